@@ -1,0 +1,39 @@
+"""Learn a calibrated decision head from a log of right and wrong outcomes.
+
+What this module exports, and the plugin contracts in docs/plugins.md, are the public API.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from decisiontool.errors import DecisionToolError, InputError, ModelError, TrainingError
+from decisiontool.events import Caution, Event, Note, Progress
+
+if TYPE_CHECKING:
+    from decisiontool.schema.questions import Choice, Independent, Noul, Question, Score
+    from decisiontool.workspace import Workspace
+
+__all__ = [
+    "Caution",
+    "Choice",
+    "DecisionToolError",
+    "Event",
+    "Independent",
+    "InputError",
+    "ModelError",
+    "Note",
+    "Noul",
+    "Progress",
+    "Question",
+    "Score",
+    "TrainingError",
+    "Workspace",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `--help` loads neither DuckDB nor NumPy.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "workspace" if name == "Workspace" else "schema.questions"
+    return getattr(import_module(f"{__name__}.{module}"), name)

@@ -1,0 +1,140 @@
+"""`decisiontool log ...`"""
+
+from typing import Annotated
+
+import typer
+
+from decisiontool.cli.console import say, show
+from decisiontool.cli.options import (
+    Encoding,
+    Folder,
+    Json,
+    Log,
+    Map,
+    Profile,
+    open_workspace,
+    pairs,
+    suggest,
+)
+from decisiontool.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, help="Make, inspect and export logs of interactions.")
+
+
+@app.command()
+def simulate(
+    ctx: typer.Context,
+    dataset: Annotated[
+        str,
+        typer.Argument(help="A known name such as banking77, a file, a folder, or a Hub id."),
+    ],
+    n: Annotated[int | None, typer.Option("--n", help="Interactions to log. Default: all.")] = None,
+    options: Annotated[
+        str | None,
+        typer.Option(metavar="K|all", help="Options per question. Default: all; banking77 has 10."),
+    ] = None,
+    epsilon: Annotated[float, typer.Option(help="The share of actions drawn uniformly.")] = 0.1,
+    flip: Annotated[float, typer.Option(help="The share of outcomes logged wrongly.")] = 0.0,
+    seed: Annotated[int, typer.Option(help="Seeds the order, options and actions.")] = 0,
+    head: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The head that acts. Default: start.")
+    ] = None,
+    profile: Profile = None,
+    columns: Map = None,
+    encoding: Encoding = None,
+    folder: Folder = None,
+    log: Annotated[
+        str | None,
+        typer.Option("--log", metavar="NAME", help="The new log's name. Default: the data set's."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a head over labelled data, and log only whether it was right."""
+    from decisiontool.report import logs as pages
+
+    result = open_workspace(ctx, folder, log).simulate(
+        dataset,
+        n=n,
+        options=options,
+        epsilon=epsilon,
+        flip=flip,
+        seed=seed,
+        head=head,
+        profile=profile,
+        columns=pairs("--map", columns),
+        encoding=encoding,
+    )
+    show(result, pages.simulated(result), as_json)
+    suggest(ctx, "train", log=None if result.current else result.log)
+
+
+@app.command("list")
+def list_logs(ctx: typer.Context, folder: Folder = None, as_json: Json = False) -> None:
+    """List the workspace's logs."""
+    from decisiontool.report import logs as pages
+
+    summaries = open_workspace(ctx, folder).list_logs()
+    show({"logs": summaries}, pages.listing(summaries), as_json)
+    if not summaries:
+        suggest(ctx, "log", "simulate", "banking77", "--n", "5000")
+
+
+@app.command()
+def use(
+    ctx: typer.Context,
+    name: Annotated[str, typer.Argument(help="A name from `log list`.")],
+    folder: Folder = None,
+    as_json: Json = False,
+) -> None:
+    """Choose the log that commands use by default."""
+    open_workspace(ctx, folder).use_log(name)
+    show({"log": name}, [f"The current log is now {name}."], as_json)
+
+
+@app.command()
+def stats(
+    ctx: typer.Context,
+    every_option: Annotated[bool, typer.Option("--all", help="List every option.")] = False,
+    folder: Folder = None,
+    log: Log = None,
+    as_json: Json = False,
+) -> None:
+    """Count a log's outcomes, overall and by option."""
+    from decisiontool.report import logs as pages
+
+    result = open_workspace(ctx, folder, log).log_stats()
+    show(result, pages.stats(result, every_option), as_json)
+
+
+@app.command()
+def export(
+    ctx: typer.Context,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="A file, or - for stdout.")
+    ] = "-",
+    file_format: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            metavar="NAME",
+            help="jsonl, json, csv, tsv or parquet. Default: by the file's suffix, or jsonl.",
+        ),
+    ] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Write this labelled split, such as test, instead."),
+    ] = None,
+    folder: Folder = None,
+    log: Log = None,
+    as_json: Json = False,
+) -> None:
+    """Write a log's interactions. They never include gold labels."""
+    if as_json and output == "-":
+        if file_format not in (None, "json"):
+            raise InputError(f"--json and --format {file_format} both want stdout. Add --output.")
+        file_format = "json"
+    result = open_workspace(ctx, folder, log).export_log(output, format=file_format, split=split)
+    if output != "-" and as_json:
+        show(result, [], as_json)
+    elif output != "-":
+        say(f"Wrote {result.rows:,} rows of the log {result.log} to {output}.")

@@ -1,0 +1,100 @@
+"""The `decisiontool` command, and the one place where failures become messages and exit codes."""
+
+import errno
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from decisiontool.cli import heads, logs, results
+from decisiontool.cli.console import say
+from decisiontool.cli.options import Folder, Log
+from decisiontool.errors import DecisionToolError, first_line
+
+_ORDER = ("demo", "log", "train", "select", "eval", "correct", "report", "profiles")
+
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        """In the order of use."""
+        return sorted(self.commands, key=_ORDER.index)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta["arguments"] = list(args)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (typer.TyperException, typer.Exit, typer.Abort):
+            raise
+        except BrokenPipeError:
+            # The reader has had enough, as `head` does. Python would complain again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise typer.Exit(0) from None
+        except Exception as error:
+            if os.environ.get("DECISIONTOOL_DEBUG", "0") not in ("", "0"):
+                raise
+            say(_message(error), "Error: ", "bold red")
+            raise typer.Exit(getattr(error, "exit_code", 1)) from None
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, DecisionToolError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return "The disk is full. Free some space and run the command again."
+    if isinstance(error, OSError) and error.filename:
+        return f"Can't use {error.filename}: {error.strerror}."
+    return (
+        f"Unexpected {type(error).__name__}: {first_line(error)}. "
+        "Run again with DECISIONTOOL_DEBUG=1 to see where."
+    )
+
+
+app = typer.Typer(
+    name="decisiontool",
+    cls=_Commands,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"decisiontool {version('decisiontool')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    folder: Folder = None,
+    log: Log = None,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Learn a calibrated decision head from a log of right and wrong outcomes.
+
+    Start with `decisiontool demo`, or step by step: log simulate, train, eval, report.
+    """
+
+
+app.add_typer(logs.app, name="log")
+app.add_typer(heads.app)
+app.add_typer(results.app)
+
+
+def main() -> None:
+    # A terminal that can't show a character should print a stand-in, not fail.
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    app(prog_name="decisiontool")

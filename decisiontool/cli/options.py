@@ -1,0 +1,77 @@
+"""The options that several commands share, and the workspace that they describe."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from decisiontool.cli.console import Listener, say
+from decisiontool.errors import InputError
+
+if TYPE_CHECKING:
+    from decisiontool.workspace import Workspace
+
+Folder = Annotated[
+    Path | None,
+    typer.Option(
+        "--workspace",
+        metavar="DIR",
+        help="The workspace. Default: $DECISIONTOOL_WORKSPACE, or ./.decisiontool.",
+    ),
+]
+Log = Annotated[
+    str | None,
+    typer.Option(
+        "--log", metavar="NAME", help="The log. Default: $DECISIONTOOL_LOG, or the current one."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, unrounded.")]
+Profile = Annotated[
+    str | None, typer.Option(metavar="NAME|FILE", help="A profile; see `decisiontool profiles`.")
+]
+Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="A name for the result.")]
+Head = Annotated[
+    str | None,
+    typer.Argument(help="A run's name or id, or start, latest or live. Default: the newest run."),
+]
+Map = Annotated[
+    list[str] | None,
+    typer.Option("--map", metavar="FIELD=COLUMN", help="Read a field from another column."),
+]
+Encoding = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The file's encoding, where it can't be worked out."),
+]
+
+
+def open_workspace(ctx: typer.Context, folder: Path | None, log: str | None = None) -> "Workspace":
+    """`--workspace` and `--log` may also stand before the command's name."""
+    from decisiontool.workspace import Workspace
+
+    listener = Listener()
+    ctx.call_on_close(listener.close)
+    before = ctx.find_root().params
+    folder, log = folder or before.get("folder"), log or before.get("log")
+    ctx.meta["flags"] = ["--workspace", str(folder)] if folder else []
+    ctx.meta["log"] = log
+    command = shlex.join(["decisiontool", *ctx.meta.get("arguments", sys.argv[1:])])
+    return Workspace(folder, log=log, on_event=listener, command=command)
+
+
+def suggest(ctx: typer.Context, *words: str, log: str | None = None) -> None:
+    """Name the next command, with the flags that would keep it in this workspace and log."""
+    log = log or ctx.meta["log"]
+    flags = [*ctx.meta["flags"], *(["--log", log] if log else [])]
+    say(shlex.join(["decisiontool", *words, *flags]), "Next: ", "dim")
+
+
+def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    found = {}
+    for each in given or []:
+        key, equals, value = each.partition("=")
+        if not (key.strip() and equals):
+            raise InputError(f"{flag} takes NAME=VALUE, not {each!r}.")
+        found[key.strip()] = value.strip()
+    return found

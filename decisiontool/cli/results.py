@@ -1,0 +1,195 @@
+"""The commands that say how good heads are."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from decisiontool.cli.console import rendered, say, show
+from decisiontool.cli.options import (
+    Encoding,
+    Folder,
+    Head,
+    Json,
+    Log,
+    Map,
+    Profile,
+    open_workspace,
+    pairs,
+    suggest,
+)
+from decisiontool.errors import InputError, listed
+
+app = typer.Typer()
+
+
+class Style(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+    MARKDOWN = "markdown"
+
+
+@app.command()
+def demo(
+    ctx: typer.Context,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="DATASET", help="Default: banking77, or else the bundled sample."),
+    ] = None,
+    n: Annotated[int, typer.Option("--n", help="Interactions to log, at most.")] = 5000,
+    profile: Profile = None,
+    folder: Folder = None,
+    log: Log = None,
+    as_json: Json = False,
+) -> None:
+    """Run the whole loop, and see what a log's failures are worth."""
+    from decisiontool.report import evaluations as pages
+
+    result = open_workspace(ctx, folder, log).demo(dataset=data, n=n, profile=profile)
+    show(result, pages.demo(result), as_json)
+
+
+@app.command("eval")
+def evaluate(
+    ctx: typer.Context,
+    head: Head = None,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|DATASET", help="Labelled rows. Default: the log's own splits."),
+    ] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Default: test. To choose settings, use unlogged."),
+    ] = None,
+    options: Annotated[
+        str | None, typer.Option(metavar="K|all|a,b,c", help="What to offer for rows of --data.")
+    ] = None,
+    predictions: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Judge any model's probabilities, in place of a head."),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="A name for --predictions.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Evaluate start and every run.")] = False,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Save each record's probabilities."),
+    ] = None,
+    profile: Profile = None,
+    columns: Map = None,
+    encoding: Encoding = None,
+    folder: Folder = None,
+    log: Log = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a head against labels, with 95% intervals."""
+    from decisiontool.report import evaluations as pages
+
+    workspace, mapped = open_workspace(ctx, folder, log), pairs("--map", columns)
+    for_one = {
+        "a head": head,
+        "--data": data,
+        "--options": options,
+        "--output": output,
+        "--profile": profile,
+    }
+    if predictions is not None:
+        _refuse("--predictions", for_one | {"--split": split, "--all": every})
+        result = workspace.evaluate_predictions(
+            predictions, name=name, columns=mapped, encoding=encoding
+        )
+    elif name is not None:
+        raise InputError("--name names the file given to --predictions, which is missing.")
+    elif every:
+        _refuse("--all", for_one | {"--map": mapped, "--encoding": encoding})
+        results = workspace.evaluate_all(split=split)
+        show({"evaluations": results}, [pages.side_by_side(results)], as_json)
+        return suggest(ctx, "report")
+    elif output == "-":
+        raise InputError("The metrics go to stdout, so --output needs a file's name.")
+    else:
+        result = workspace.evaluate(
+            head,
+            data=data,
+            split=split,
+            options=options,
+            profile=profile,
+            columns=mapped,
+            encoding=encoding,
+            output=output,
+        )
+    show(result, pages.evaluation(result), as_json)
+    return suggest(ctx, "report")
+
+
+def _refuse(flag: str, others: dict[str, object]) -> None:
+    if given := [name for name, value in others.items() if value]:
+        raise InputError(f"{flag} can't be combined with {listed(given)}.")
+
+
+@app.command()
+def report(
+    ctx: typer.Context,
+    compare: Annotated[
+        tuple[str, str] | None,
+        typer.Option(metavar="A B", help="Paired differences of two heads, or of two recipes."),
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="RECIPE", help="What verdicts compare with. Default: the first."),
+    ] = None,
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="Only this split.")] = None,
+    style: Annotated[Style | None, typer.Option("--format", help="Default: table.")] = None,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="A file, or - for stdout.")
+    ] = "-",
+    folder: Folder = None,
+    log: Log = None,
+    as_json: Json = False,
+) -> None:
+    """Show stored evaluations, with means over seeds.
+
+    A recipe is the runs that differ only in their seed, and is usually named by its learner.
+    """
+    from decisiontool.data import files
+    from decisiontool.report import evaluations as pages
+    from decisiontool.report import markdown, plain_data
+
+    style = _style(style, as_json, output)
+    workspace = open_workspace(ctx, folder, log)
+    result: object
+    if compare:
+        _refuse("--compare", {"--baseline": baseline})
+        result = comparison = workspace.compare(*compare, split=split)
+        blocks, as_csv = list(pages.comparison(comparison)), plain_data.comparison_csv(comparison)
+    else:
+        result = overview = workspace.report(split=split, baseline=baseline)
+        blocks, as_csv = list(pages.report(overview)), plain_data.report_csv(overview)
+    if style is Style.TABLE and output == "-":
+        show(result, blocks, as_json=False)
+    else:
+        text = {
+            Style.TABLE: lambda: rendered(blocks, for_terminal=False),
+            Style.JSON: lambda: plain_data.as_json(result),
+            Style.CSV: lambda: as_csv,
+            Style.MARKDOWN: lambda: markdown.render(blocks),
+        }[style]()
+        with files.replacing(output) as stream:
+            stream.write(text.encode())
+    if output != "-":
+        say(f"Wrote {output}.")
+    if not compare and overview.not_evaluated:
+        say(f"Not evaluated yet: {listed(overview.not_evaluated, 5)}.")
+        suggest(ctx, "eval", "--all")
+    elif not compare and not overview.evaluations:
+        suggest(ctx, "train" if overview.log else "demo")
+
+
+def _style(style: Style | None, as_json: bool, output: str) -> Style:
+    if as_json and style not in (None, Style.JSON):
+        raise InputError(f"--json and --format {style} disagree. Give one of them.")
+    by_suffix = {"json": Style.JSON, "csv": Style.CSV, "md": Style.MARKDOWN}
+    implied = by_suffix.get(output.rpartition(".")[2].lower(), Style.TABLE)
+    return Style.JSON if as_json else style or implied

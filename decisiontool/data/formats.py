@@ -1,0 +1,51 @@
+"""The file format contract."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar, NamedTuple
+
+from decisiontool.errors import InputError
+from decisiontool.events import OnEvent, ignore
+
+
+class Row(NamedTuple):
+    number: int
+    """As the user's editor shows it: the line or the sheet's row, from 1."""
+    values: dict[str, Any]
+    """By column. An empty cell is None, and a cell of a text file is always text."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    path: Path
+    """A plain file: anything compressed or piped has been unpacked."""
+    origin: str
+    """The file's name in messages."""
+    expected: Collection[str] = ()
+    """Folded column names, by which a header is told from a title above it."""
+    encoding: str | None = None
+    on_event: OnEvent = ignore
+
+    def problem(self, row: int, text: str) -> InputError:
+        return InputError(f"{self.origin}, row {row}: {text}")
+
+
+class Format(ABC):
+    """A kind of file. Its name is its entry point in `decisiontool.formats`."""
+
+    suffixes: ClassVar[tuple[str, ...]]
+
+    def recognises(self, start: bytes) -> bool:
+        """Whether a file that begins so is of this format, for files with no telling suffix."""
+        return False
+
+    @abstractmethod
+    def read(self, reading: Reading) -> Iterator[Row]: ...
+
+    def write(
+        self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO
+    ) -> None:
+        """Values are JSON values. A row may lack some of the columns."""
+        raise InputError(f"{self.suffixes[0]} files can be read but not written. Use csv or jsonl.")

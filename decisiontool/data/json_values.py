@@ -1,0 +1,47 @@
+"""JSON from outside, parsed strictly enough to store, and JSON that is safe to print."""
+
+import json
+import re
+from typing import Any
+
+MAX_NESTING = 64
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+# json escapes the first 32 control characters. Terminals obey these too, and some readers of
+# JSON Lines end a line at the last two.
+_CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029]")
+
+
+def dump(value: Any, indent: int | None = None) -> str:
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def parse(text: str) -> Any:
+    """Raises ValueError, with a message for the user."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"nested more than {MAX_NESTING} deep") from None
+    if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(value):
+        raise ValueError(f"nested more than {MAX_NESTING} deep")
+    if _SURROGATE_ESCAPE.search(text):
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise ValueError("it holds half of a surrogate pair, which is not text") from None
+    return value
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [v.values() if isinstance(v, dict) else v for v in level if _nests(v)]
+        if not containers:
+            return False
+        level = [child for container in containers for child in container]
+    return True
+
+
+def _nests(value: Any) -> bool:
+    return isinstance(value, dict | list)

@@ -1,0 +1,160 @@
+"""From what a user types as DATASET to labelled splits."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from decisiontool import registry
+from decisiontool.data import files
+from decisiontool.data.columns import fold, spellings
+from decisiontool.data.formats import Row
+from decisiontool.data.labelled import Example, columns_for, examples_of
+from decisiontool.errors import DecisionToolError, InputError, first_line, listed, unknown
+from decisiontool.events import Note, OnEvent
+from decisiontool.hub import quiet_hub
+
+DATA_VARIABLE = "DECISIONTOOL_DATA"
+WHOLE_FILE = "all"
+"""The only split of a data set that is one file."""
+
+_SPLITS = {"train": "train", "validation": "validation", "dev": "validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A known data set. Its name is its entry point in `decisiontool.sources`."""
+
+    hub_id: str | None = None
+    hub_config: str | None = None
+    folder: Path | None = None
+    """For a data set that a package ships, with `train.*` and `test.*` in it."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """As `--map` would give them."""
+    options: int | None = None
+    """How many options a question offers by default. None offers every label."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    splits: dict[str, list[Example]]
+    source: Source
+
+    @property
+    def labels(self) -> list[str]:
+        return sorted({example.label for rows in self.splits.values() for example in rows})
+
+
+class UnavailableError(DecisionToolError):
+    """A known data set is neither on this machine nor reachable."""
+
+
+def load(
+    name: str,
+    on_event: OnEvent,
+    mapped: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+) -> Dataset:
+    """A known name, a file, a folder of splits, a folder under DECISIONTOOL_DATA, or a Hub id."""
+    known = name in registry.names("source")
+    source: Source = registry.load("source", name) if known else Source()
+    columns = columns_for({**source.columns, **(mapped or {})})
+    path = _local(name, source, known)
+    splits = {}
+    if path is None:
+        for split, rows in _from_hub(name, source, on_event):
+            splits[split] = examples_of(rows, columns, f"{name} ({split})", split)
+    else:
+        for split, file in (_split_files(path) if path.is_dir() else {WHOLE_FILE: path}).items():
+            rows = files.read_rows(file, columns.expected, encoding=encoding, on_event=on_event)
+            splits[split] = examples_of(rows, columns, files.origin_of(file), split)
+        name = name if known else "stdin" if name == files.STREAM else _stem(path.resolve())
+    chosen = spellings(example.label for rows in splits.values() for example in rows)
+    return Dataset(name, {s: respelled(rows, chosen) for s, rows in splits.items()}, source)
+
+
+def respelled(examples: list[Example], chosen: Mapping[str, str]) -> list[Example]:
+    """With each label and option in the spelling that `chosen` gives for its folded name."""
+
+    def spell(name: str) -> str:
+        return chosen.get(fold(name), name)
+
+    return [
+        replace(e, label=spell(e.label), options=e.options and tuple(map(spell, e.options)))
+        for e in examples
+    ]
+
+
+def _stem(path: Path) -> str:
+    return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+
+
+def _local(name: str, source: Source, known: bool) -> Path | None:
+    """Where the data set is on this machine, or None if the Hub should be asked."""
+    if source.folder is not None:
+        return source.folder
+    path, root = Path(name).expanduser(), os.environ.get(DATA_VARIABLE)
+    if not known and name and (name == files.STREAM or path.exists()):
+        return path
+    if root and name and (Path(root).expanduser() / name).is_dir():
+        return Path(root).expanduser() / name
+    is_file_name = files.format_by_suffix(name) is not None
+    if known or (re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not is_file_name):
+        return None
+    if is_file_name or os.sep in name:
+        raise InputError(f"There is no file or folder {name}.")
+    advice = "A file, a folder with train.* and test.*, or a Hub id (owner/name) works too."
+    raise unknown("data set", name, registry.names("source"), advice)
+
+
+def _split_files(folder: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        split = _SPLITS.get(_stem(path).lower())
+        if split is not None and files.format_by_suffix(path) is not None:
+            if split in found:
+                raise InputError(
+                    f"{folder} has two files for the {split} split, {found[split].name} and "
+                    f"{path.name}. Move one away."
+                )
+            found[split] = path
+    if not found:
+        raise InputError(f"{folder} has no train.* or test.* file. Add them, or name one file.")
+    return found
+
+
+def _from_hub(name: str, source: Source, on_event: OnEvent) -> Iterator[tuple[str, Iterator[Row]]]:
+    import datasets
+
+    hub_id = source.hub_id or name
+    try:
+        with quiet_hub():
+            loaded = datasets.load_dataset(hub_id, source.hub_config)
+    except Exception as error:
+        failure = (
+            f"Can't load the data set {hub_id} from the Hugging Face Hub: {first_line(error)}."
+        )
+        if source.hub_id is None:
+            raise InputError(f"{failure} Known: {listed(registry.names('source'))}.") from error
+        advice = f"Set {DATA_VARIABLE} to a folder that holds {name}/train.* and {name}/test.*."
+        raise UnavailableError(f"{failure} {advice}") from error
+    on_event(Note(f"Using {hub_id} from the Hugging Face Hub."))
+    for split, table in loaded.items():
+        rows = list(_named_classes(table))
+        # Many sets hide their test labels, as -1.
+        hidden = rows and all(None in row.values.values() for row in rows) and split != "train"
+        if not hidden:
+            yield _SPLITS.get(split, split), iter(rows)
+
+
+def _named_classes(table: Any) -> Iterator[Row]:
+    classes = {
+        column: dict(enumerate(feature.names))
+        for column, feature in table.features.items()
+        if hasattr(feature, "int2str")
+    }
+    for number, values in enumerate(table.to_list(), 1):
+        yield Row(number, values | {c: names.get(values[c]) for c, names in classes.items()})

@@ -1,0 +1,44 @@
+"""Writing CSV that a spreadsheet opens without running any of it."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+# Apostrophes before the trigger are matched too, so that guarding can be undone exactly.
+_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+
+
+def guard(text: str) -> str:
+    """An apostrophe in front makes a spreadsheet show the text, where it would run a formula."""
+    return "'" + text if _FORMULA.match(text) else text
+
+
+def unguard(text: str) -> str:
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+def flat(value: Any) -> Any:
+    """A list or an object as JSON text, for a format whose cells can't nest."""
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value
+
+
+def lines(
+    columns: Sequence[str], rows: Iterable[Mapping[str, Any]], separator: str = ","
+) -> Iterator[str]:
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, delimiter=separator)
+    for row in chain([{name: name for name in columns}], rows):
+        writer.writerow(_cell(row.get(name)) for name in columns)
+        yield buffer.getvalue()
+        buffer.seek(0)
+        buffer.truncate()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return guard(value) if isinstance(value, str) else flat(value)

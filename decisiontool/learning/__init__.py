@@ -1,0 +1,1 @@
+"""The two contracts, the training loop, selection and calibration. Needs torch."""

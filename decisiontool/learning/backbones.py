@@ -1,0 +1,117 @@
+"""Finding and loading pretrained models, by Hub name or from a folder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from decisiontool.errors import ModelError, first_line
+from decisiontool.events import Note, OnEvent
+from decisiontool.hub import quiet_hub
+from decisiontool.provenance import sha256_of_files
+
+# No pickles, and none of the ONNX or other copies that a repository keeps in subfolders.
+_WANTED = ["*.json", "*.safetensors", "*.txt", "*.model"]
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str
+    revision: str
+    """The Hub commit, or a hash of a local folder's files."""
+    folder: Path
+
+    @property
+    def config(self) -> dict[str, Any]:
+        with self.loading():
+            return dict(json.loads((self.folder / "config.json").read_text(encoding="utf-8")))
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise ModelError(
+                f"Can't load the model {self.name} from {self.folder}: {first_line(error)}. "
+                "It needs a config, a tokenizer and safetensors weights."
+            ) from error
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self.loading(), _quiet():
+            return AutoTokenizer.from_pretrained(self.folder)
+
+    def model(self, auto_class: str = "AutoModel") -> Any:
+        import torch
+        import transformers
+
+        with self.loading(), _quiet():
+            loader = getattr(transformers, auto_class)
+            return loader.from_pretrained(self.folder, use_safetensors=True, dtype=torch.float32)
+
+
+def find(name: str, revision: str | None, on_event: OnEvent) -> Backbone:
+    """A copy on this machine is used as it is, so that nothing needs the network twice."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        found = sha256_of_files(folder, "*")
+        if revision not in (None, found):
+            raise ModelError(
+                f"The model in {folder} has changed since this head was made. "
+                "Restore its files, or train again."
+            )
+        return Backbone(str(folder.resolve()), found, folder)
+    if folder.is_absolute() or name.startswith("."):
+        raise ModelError(f"There is no model folder {folder}. Check head.backbone in the profile.")
+    folder = _cached(name, revision) or _download(name, revision, on_event)
+    return Backbone(name, folder.name, folder)
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+    except ValueError:
+        return None
+    if not isinstance(config, str):
+        return None
+    # An interrupted download leaves some of the files.
+    folder = Path(config).parent
+    whole = all(any(folder.glob(pattern)) for pattern in ("*.safetensors", "tokenizer*.json"))
+    return folder if whole and not (folder / "model.safetensors.index.json").exists() else None
+
+
+def _download(name: str, revision: str | None, on_event: OnEvent) -> Path:
+    from huggingface_hub import snapshot_download
+
+    on_event(Note(f"Fetching the model {name}."))
+    try:
+        with quiet_hub():
+            return Path(
+                snapshot_download(
+                    name, revision=revision, allow_patterns=_WANTED, ignore_patterns=["*/*"]
+                )
+            )
+    except Exception as error:
+        raise ModelError(
+            f"Can't download the model {name}: {first_line(error)}. Check the name and the "
+            "network, or set head.backbone in a profile to a folder that holds the model."
+        ) from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers draws bars even when there is no terminal."""
+    from transformers.utils import logging as library
+
+    shown = library.is_progress_bar_enabled()
+    library.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            library.enable_progress_bar()

@@ -1,0 +1,134 @@
+"""The head contract: records in, one row of logits for each field out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from torch import Tensor, nn
+
+from decisiontool.errors import InputError
+from decisiontool.events import OnEvent, ignore
+from decisiontool.profiles import Settings
+from decisiontool.schema.records import Kind, Record
+from decisiontool.stats.scores import Floats, Ints
+from decisiontool_store.features import FeatureCache
+
+MEDIA = ("images", "audio", "videos")
+"""The keys under which a JSON state lists media files."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a head may use that is no part of it."""
+
+    cache: Path
+    on_event: OnEvent = ignore
+
+    def features(self, model: str) -> FeatureCache:
+        """`model` must name everything that the features depend on, other than the text."""
+        return FeatureCache(self.cache, model)
+
+
+@dataclass(frozen=True)
+class Support:
+    questions: frozenset[Kind]
+    media: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One row for each field of the records asked for, in their order."""
+
+    logits: Tensor
+    """[fields, K]. Column k is the field's k-th option."""
+    mask: Tensor
+    """[fields, K], true where the field has that option. Other logits are ignored."""
+    defer: Tensor | None = None
+    """[fields], the logit of a learned "can't tell"."""
+    auxiliary: Mapping[str, Tensor] = field(default_factory=dict)
+    """[fields, labels] for each named side output."""
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    parameters: Sequence[nn.Parameter]
+    rate: float = 1.0
+    """A multiple of the profile's `train.learning_rate`."""
+
+
+S = TypeVar("S", bound=Settings)
+Prepared = TypeVar("Prepared")
+
+
+class Head(nn.Module, ABC, Generic[S, Prepared]):
+    """A model that gives a probability for each option in one pass.
+
+    Options are inputs: a head must answer ones that it never saw, and a field's answer must not
+    depend on what else is in the batch.
+    """
+
+    name: ClassVar[str]
+    """Its entry point in the group `decisiontool.heads`."""
+    settings_type: ClassVar[type[Settings]]
+    """The keys of a profile's `[head]` table."""
+
+    def __init__(self, settings: S, resources: Resources) -> None:
+        """An untrained head. `self.settings` is saved with it, so pin in it whatever can drift."""
+        super().__init__()
+        self.settings = settings
+        self.resources = resources
+
+    @property
+    @abstractmethod
+    def supports(self) -> Support: ...
+
+    def adopt(self, records: Sequence[Record]) -> None:
+        """Make any parameters that these training records call for, changing no answer."""
+
+    @abstractmethod
+    def prepare(self, records: Sequence[Record]) -> Prepared:
+        """Do once what training doesn't change, such as tokens or frozen features."""
+
+    def lengths(self, prepared: Prepared) -> Ints | None:
+        """Each record's length, if batches of similar lengths are quicker."""
+        return None
+
+    @abstractmethod
+    def forward(self, prepared: Prepared, records: Ints) -> Answers:
+        """Answer the prepared records at these positions, on the head's own device."""
+
+    def confidence(self, top_probability: Floats) -> Floats:
+        """The chance that the top option is right."""
+        return top_probability
+
+    @abstractmethod
+    def parameter_groups(self) -> list[ParameterGroup]: ...
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write what was learned into an empty folder, as safetensors and never as pickles."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, settings: S, folder: Path, resources: Resources) -> Self:
+        """The head that `save` wrote. Missing weights are an error, never a fresh start."""
+
+
+AnyHead = Head[Any, Any]
+
+
+def check_support(head: AnyHead, records: Sequence[Record]) -> None:
+    """Refuse what the head would otherwise ignore."""
+    supports = head.supports
+    unread = [medium for medium in MEDIA if medium not in supports.media]
+    for record in records:
+        lacking = [f"{f.kind} questions" for f in record.fields if f.kind not in supports.questions]
+        if isinstance(record.state, dict):
+            lacking += [medium for medium in unread if record.state.get(medium)]
+        if lacking:
+            raise InputError(
+                f"The {head.name} head can't read {lacking[0]}, which record {record.id!r} has. "
+                "Choose a profile with another head."
+            )

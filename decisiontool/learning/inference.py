@@ -1,0 +1,67 @@
+"""The one path from a head and records to logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+
+from decisiontool.events import OnEvent, Progress, ignore
+from decisiontool.learning.head import Answers, AnyHead, check_support
+from decisiontool.learning.rows import Layout
+from decisiontool.schema.records import Record
+from decisiontool.stats.scores import Ints, Logits
+
+_RECORDS_PER_BATCH = 1024
+_TOKENS_PER_BATCH = 2048
+
+
+def device() -> torch.device:
+    """CUDA or MPS where there is one, and otherwise the CPU."""
+    return torch.device(PartialState().device)
+
+
+class Predictor:
+    """Records prepared once, for a head that may answer them many times while it trains."""
+
+    def __init__(self, head: AnyHead, records: Sequence[Record]) -> None:
+        check_support(head, records)
+        self.prepared: Any = head.prepare(records)
+        self.layout = Layout(records)
+        self.width = max(len(f.options) for record in records for f in record.fields)
+        lengths = head.lengths(self.prepared)
+        self.batches = (
+            np.array_split(np.arange(len(records)), -(-len(records) // _RECORDS_PER_BATCH))
+            if lengths is None
+            else by_length(lengths, _TOKENS_PER_BATCH)
+        )
+
+    @torch.no_grad()
+    def logits(self, head: AnyHead, on_event: OnEvent = ignore) -> Logits:
+        """[fields, K] in the records' order, -inf beyond a field's options."""
+        head.eval()
+        logits = np.full((self.layout.counts.sum(), self.width), -np.inf, dtype=np.float32)
+        done = 0
+        for batch in self.batches:
+            answers: Answers = head(self.prepared, batch)
+            values = answers.logits.float().masked_fill(~answers.mask, -torch.inf)[:, : self.width]
+            logits[self.layout.fields(batch), : values.shape[1]] = values.cpu().numpy()
+            done += len(batch)
+            on_event(Progress("Answering", done, len(self.layout.counts)))
+        return logits
+
+
+def predict(head: AnyHead, records: Sequence[Record]) -> Logits:
+    return Predictor(head, records).logits(head.to(device()), head.resources.on_event)
+
+
+def by_length(lengths: Ints, budget: int) -> list[Ints]:
+    """Positions grouped so that little is padding, and a padded batch stays within `budget`."""
+    order = np.argsort(-lengths, kind="stable")
+    batches, start = [], 0
+    while start < len(order):
+        size = max(1, budget // max(1, int(lengths[order[start]])))
+        batches.append(order[start : start + size])
+        start += size
+    return batches

@@ -1,0 +1,87 @@
+"""The learner contract: log-probabilities and feedback in, a loss out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import ClassVar
+
+from torch import Tensor
+
+from decisiontool.events import OnEvent
+from decisiontool.learning.head import Answers, AnyHead
+from decisiontool.learning.rows import Feedback, Rows
+from decisiontool.profiles import Settings
+
+ABSENT = -1e9
+"""The logit of an option that a field lacks. It is finite, so that 0 * log p is 0 and not NaN."""
+
+
+class Need(Enum):
+    """A column of `Feedback` that a learner gets only by asking."""
+
+    GOLD = "gold"
+    PROPENSITY = "propensity"
+    REFERENCE = "reference"
+    REWARDS = "rewards"
+
+
+@dataclass(frozen=True)
+class Batch:
+    feedback: Feedback
+    answers: Answers
+    """The head's whole output, for its mask, defer logit and auxiliary outputs."""
+
+    def mean(self, losses: Tensor) -> Tensor:
+        """The weighted mean of one loss for each field. Weights average 1 over the rows."""
+        return (losses * self.feedback.weight).mean()
+
+
+@dataclass(frozen=True)
+class Loss:
+    value: Tensor
+    diagnostics: Mapping[str, float] = field(default_factory=dict)
+    """Averaged between checkpoints, and stored with each."""
+
+
+class Learner(ABC):
+    """Turns interactions into gradients. Its name is its entry point in `decisiontool.learners`."""
+
+    needs: ClassVar[frozenset[Need]] = frozenset()
+    settings_type: ClassVar[type[Settings]] = Settings
+    """The keys of a profile's `[learner]` table."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def prepare(self, rows: Rows, on_event: OnEvent) -> Rows:
+        """Filter or weight the training rows. The number of steps doesn't change."""
+        return rows
+
+    @abstractmethod
+    def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
+        """`log_probabilities` is [fields, K] in float32, near ABSENT beyond a field's options."""
+
+
+class Solver(Learner):
+    """A learner that finds the minimum of its loss directly. Its run has one step."""
+
+    @abstractmethod
+    def solve(self, head: AnyHead, rows: Rows, on_event: OnEvent) -> AnyHead: ...
+
+
+def log_probabilities_of(answers: Answers) -> Tensor:
+    return answers.logits.float().masked_fill(~answers.mask, ABSENT).log_softmax(dim=-1)
+
+
+def pick(values: Tensor, options: Tensor) -> Tensor:
+    """[fields]: each row of `values` at its own option."""
+    return values.gather(1, options[:, None])[:, 0]
+
+
+def outcome_log_likelihood(log_probabilities: Tensor, feedback: Feedback) -> Tensor:
+    """[fields]: r log q + (1 - r) log(1 - q), where q is the logged action's probability."""
+    log_q = pick(log_probabilities, feedback.action)
+    # Summed over the other options, because 1 - q rounds to 0 long before the gradient should.
+    log_rest = log_probabilities.scatter(1, feedback.action[:, None], ABSENT).logsumexp(dim=1)
+    return feedback.outcome * log_q + (1 - feedback.outcome) * log_rest

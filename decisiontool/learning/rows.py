@@ -1,0 +1,92 @@
+"""Training rows: records, with what is known about each of their fields."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from decisiontool.schema.records import Record
+from decisiontool.stats.outcomes import Observed
+from decisiontool.stats.scores import Ints
+
+NO_CORRECTION = -1
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """One entry for each field. Options are given by their index in the field.
+
+    The optional ones are None unless the learner `needs` them.
+    """
+
+    action: Tensor
+    outcome: Tensor
+    """1.0 for right and 0.0 for wrong. Pending interactions never become rows."""
+    correction: Tensor
+    """The right option where a person supplied it, and NO_CORRECTION elsewhere."""
+    weight: Tensor
+    gold: Tensor | None = None
+    propensity: Tensor | None = None
+    reference: Tensor | None = None
+    """[fields, K]: the starting head's logits, -inf beyond a field's options."""
+    rewards: Tensor | None = None
+    """[fields, K]: a reward model's chance that each option would be right."""
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    """Columns that a learner's `prepare` adds for its own `loss`."""
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Feedback":
+        columns = {name: change(v) for name, v in vars(self).items() if isinstance(v, Tensor)}
+        return Feedback(**columns, extras={name: change(v) for name, v in self.extras.items()})
+
+    def observed(self) -> Observed:
+        return Observed(
+            self.action.numpy(), self.outcome.double().numpy(), self.weight.double().numpy()
+        )
+
+
+class Layout:
+    """Where each record's fields lie in a flat list of all fields."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.counts: Ints = np.array([len(record.fields) for record in records], dtype=np.int64)
+        self.starts: Ints = self.counts.cumsum() - self.counts
+
+    def fields(self, records: Ints) -> Ints:
+        counts = self.counts[records]
+        shifts = self.starts[records] - (counts.cumsum() - counts)
+        positions: Ints = np.repeat(shifts, counts) + np.arange(counts.sum())
+        return positions
+
+
+@dataclass(frozen=True)
+class Rows:
+    records: Sequence[Record]
+    feedback: Feedback
+
+    def __len__(self) -> int:
+        return len(self.feedback.action)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.records)
+
+    def keep(self, wanted: Tensor) -> "Rows":
+        """Only the fields where `wanted` is true, and the records that still have one."""
+        flags = iter(wanted.tolist())
+        records = []
+        for record in self.records:
+            if fields := tuple(f for f in record.fields if next(flags)):
+                records.append(replace(record, fields=fields))
+        return Rows(records, self.feedback.map(lambda column: column[wanted]))
+
+    def with_feedback(self, feedback: Feedback) -> "Rows":
+        return Rows(self.records, feedback)
+
+
+@dataclass(frozen=True)
+class Split:
+    train: Rows
+    held_out: Rows
+    """Chooses the checkpoint. It never carries gold."""

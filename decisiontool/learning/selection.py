@@ -1,0 +1,92 @@
+"""The one selection rule: keep the checkpoint that scores best on held-out rows."""
+
+import math
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from decisiontool.errors import TrainingError
+from decisiontool.learning import storage
+from decisiontool.learning.head import AnyHead
+from decisiontool.learning.inference import Predictor
+from decisiontool.learning.rows import Feedback, Rows
+from decisiontool.stats import bootstrap
+from decisiontool.stats.outcomes import log_likelihoods
+from decisiontool.stats.scores import Floats, Logits
+
+Criterion: TypeAlias = Callable[[Logits, Feedback], Floats]
+"""Scores each held-out field from a head's logits. The highest weighted mean wins."""
+
+
+def outcome_likelihood(logits: Logits, feedback: Feedback) -> Floats:
+    """The log-likelihood of each logged outcome. It reads no gold."""
+    return log_likelihoods(logits, feedback.observed())
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    criterion: float
+    loss: float
+    """The mean training loss since the checkpoint before."""
+    diagnostics: Mapping[str, float]
+
+
+def checkpoint_folder(folder: Path, step: int) -> Path:
+    return folder / f"step-{step}"
+
+
+class Selector:
+    """Scores checkpoints, and keeps the weights of the best one and of the last."""
+
+    def __init__(self, start: AnyHead, held_out: Rows, criterion: Criterion, folder: Path) -> None:
+        self._predictor = Predictor(start, held_out.records)
+        self._feedback = held_out.feedback
+        self._weights = held_out.feedback.observed().weight
+        self._criterion = criterion
+        self._folder = folder
+        self._start_scores = self._best_scores = self._scores(start)
+        self.start_criterion = float(np.average(self._start_scores, weights=self._weights))
+        self.checkpoints: list[Checkpoint] = []
+
+    def _scores(self, head: AnyHead) -> Floats:
+        return self._criterion(self._predictor.logits(head), self._feedback)
+
+    @property
+    def best(self) -> Checkpoint:
+        """The earliest, on a tie."""
+        return max(self.checkpoints, key=lambda point: point.criterion)
+
+    def gain(self) -> bootstrap.Estimate:
+        """The best checkpoint's criterion less the starting head's, paired."""
+        counts = self._predictor.layout.counts
+        record = np.repeat(np.arange(len(counts)), counts)
+        return bootstrap.mean(self._best_scores - self._start_scores, self._weights, record)
+
+    def check(
+        self, head: AnyHead, step: int, loss: float, diagnostics: Mapping[str, float], last: bool
+    ) -> None:
+        scores = self._scores(head)
+        criterion = float(np.average(scores, weights=self._weights))
+        if not math.isfinite(criterion):
+            raise diverged("held-out score", criterion, step)
+        before = self.best if self.checkpoints else None
+        self.checkpoints.append(Checkpoint(step, criterion, loss, diagnostics))
+        if self.best.step == step or last:
+            storage.save(head, checkpoint_folder(self._folder, step))
+        if self.best.step == step:
+            self._best_scores = scores
+            if before is not None:
+                shutil.rmtree(checkpoint_folder(self._folder, before.step))
+
+
+def diverged(what: str, value: float, step: int) -> TrainingError:
+    shown = "NaN" if math.isnan(value) else "infinite"
+    return TrainingError(
+        f"The {what} became {shown} at step {step}, so training stopped and no run was stored. "
+        "Try a lower --learning-rate."
+    )

@@ -1,0 +1,63 @@
+"""Making heads, and keeping them in folders: `head.json` beside whatever the head writes."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from decisiontool import registry
+from decisiontool.errors import InputError, ModelError, first_line
+from decisiontool.learning.head import AnyHead, Resources
+from decisiontool.profiles import Settings, validate
+
+FORMAT = 1
+MANIFEST = "head.json"
+
+
+def check(name: str, values: Mapping[str, Any], origin: str) -> tuple[type[AnyHead], Settings]:
+    """The head's class, and its `[head]` table validated."""
+    head_type: type[AnyHead] = registry.load("head", name)
+    return head_type, validate(head_type.settings_type, values, origin, "head")
+
+
+def create(name: str, values: Mapping[str, Any], origin: str, resources: Resources) -> AnyHead:
+    if name == "calibrated":
+        raise InputError(f"{origin}: a calibrated head wraps another. `correct` makes one.")
+    head_type, settings = check(name, values, origin)
+    return head_type(settings, resources)
+
+
+def save(head: AnyHead, folder: Path) -> None:
+    """Write beside `folder` and then rename, so that the folder is whole or absent."""
+    draft = folder.with_name(folder.name + ".draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    head.save(draft)
+    manifest = {"format": FORMAT, "type": head.name, "settings": head.settings.model_dump()}
+    (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    for path in draft.rglob("*"):
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+    draft.rename(folder)
+
+
+def load(folder: Path, resources: Resources) -> AnyHead:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        if manifest["format"] > FORMAT:
+            raise ModelError(
+                f"The head in {folder} has format {manifest['format']}, and this decisiontool "
+                f"reads up to {FORMAT}. Upgrade decisiontool."
+            )
+        head_type, settings = check(manifest["type"], manifest["settings"], str(folder / MANIFEST))
+        return head_type.load(settings, folder, resources)
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        raise ModelError(
+            f"The head in {folder} is missing or damaged: {first_line(error)}. "
+            "Restore the folder from a backup, or train again."
+        ) from error

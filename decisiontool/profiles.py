@@ -1,0 +1,182 @@
+"""Profiles: TOML files that name a head, its backbone and its training settings."""
+
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from decisiontool.errors import InputError, unknown
+
+DEFAULT = "default"
+
+
+class Settings(BaseModel):
+    """The base of every table in a profile. Unknown keys and wrong types are refused."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class TrainSettings(Settings):
+    """The `[train]` table. docs/profiles.md explains each key."""
+
+    learner: str = "caps-brier"
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    epochs: float = Field(default=10.0, gt=0)
+    min_steps: int = Field(default=200, ge=1)
+    steps: int | None = Field(default=None, ge=1)
+    batch_size: int = Field(default=32, ge=1)
+    micro_batch_size: int | None = Field(default=None, ge=1)
+    learning_rate: float = Field(default=1e-3, gt=0)
+    warmup_steps: int = Field(default=20, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
+    gradient_clip: float = Field(default=1.0, gt=0)
+    held_out: float = Field(default=0.1, gt=0, lt=1)
+    check_every: int = Field(default=50, ge=1)
+    max_checks: int = Field(default=100, ge=1)
+
+
+class Recipe(Settings):
+    """A profile's tables. The plugins that own `head` and `learner` check those two."""
+
+    description: str = ""
+    extends: str | None = None
+    head: dict[str, Any]
+    learner: dict[str, Any] = Field(default_factory=dict)
+    train: TrainSettings = TrainSettings()
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    origin: str
+    """Where its keys came from, for messages."""
+    recipe: Recipe
+
+    @property
+    def head_type(self) -> str:
+        return str(self.recipe.head["type"])
+
+    @property
+    def head_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.recipe.head.items() if key != "type"}
+
+
+def bundled_folder() -> Path:
+    # Not importlib.resources: an editable install leaves a stale copy in site-packages.
+    package = Path(__file__).parent
+    installed = package / "_profiles"
+    return installed if installed.is_dir() else package.parent / "profiles"
+
+
+def available(workspace: Path) -> dict[str, Path]:
+    """Profiles by name. One in the workspace's `profiles` folder hides a bundled one."""
+    folders = (bundled_folder(), workspace / "profiles")
+    return {path.stem: path for folder in folders for path in sorted(folder.glob("*.toml"))}
+
+
+def locate(name: str, workspace: Path, beside: Path = Path()) -> Path:
+    """The file of a profile's name, or of a path that is relative to `beside`."""
+    known = available(workspace)
+    if name in known:
+        return known[name]
+    path = beside / Path(name).expanduser()
+    if path.is_file():
+        return path
+    raise unknown("profile", name, known, "A path to your own TOML file works too.")
+
+
+def reference(name: str, workspace: Path) -> str:
+    """How to name this profile later, from any folder."""
+    return name if name in available(workspace) else str(locate(name, workspace).resolve())
+
+
+def load(name: str, workspace: Path, overrides: Mapping[str, Any] | None = None) -> Profile:
+    """Read a profile. `overrides` maps dotted keys, such as `train.epochs`, to values."""
+    path = locate(name, workspace)
+    return build(path.stem, str(path), _read(path, workspace, ()), overrides or {})
+
+
+def build(
+    name: str, origin: str, tables: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Profile:
+    for dotted, value in overrides.items():
+        for key in reversed(dotted.split(".")):
+            value = {key: value}
+        tables = _merged(tables, value)
+    if overrides:
+        origin += " with the settings given"
+    recipe = validate(Recipe, tables, origin)
+    if not isinstance(recipe.head.get("type"), str):
+        raise InputError(f'{origin}: head.type is missing. Add, say, type = "encoder" to [head].')
+    return Profile(name, origin, recipe)
+
+
+def _read(path: Path, workspace: Path, children: Sequence[Path]) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise InputError(f"{path}: this profile extends itself.")
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} can't be read as UTF-8 TOML: {error}.") from error
+    parent = tables.pop("extends", None)
+    if parent is None:
+        return tables
+    parent_path = locate(str(parent), workspace, path.parent)
+    bundled = bundled_folder() / path.name
+    if parent_path == path and bundled.is_file():
+        parent_path = bundled  # A workspace's `default` may extend the one that it hides.
+    inherited = _read(parent_path, workspace, [*children, path.resolve()])
+    return _merged(inherited | {"description": ""}, tables)
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged
+
+
+def flattened(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value with its dotted key."""
+    for key, value in tables.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validate(model: type[Model], values: Mapping[str, Any], origin: str, table: str = "") -> Model:
+    """Check a table, naming every bad key at once."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problems = []
+        for detail in error.errors():
+            *tables, key = path = [str(part) for part in detail["loc"]] or [""]
+            dotted = ".".join(filter(None, [table, *path]))
+            if detail["type"] == "extra_forbidden":
+                prefix = dotted.removesuffix(key)
+                keys = [prefix + name for name in _keys(model, tables)]
+                problems.append(str(unknown("key", dotted, keys)))
+            elif detail["type"] == "missing":
+                problems.append(f"{dotted} is missing.")
+            else:
+                rule = detail["msg"].removeprefix("Input ")
+                problems.append(f"{dotted} is {detail['input']!r}, but {rule}.")
+        raise InputError(f"{origin}: {' '.join(problems)}") from error
+
+
+def _keys(model: type[BaseModel], tables: Sequence[str]) -> list[str]:
+    for table in tables:
+        annotation = model.model_fields[table].annotation
+        for candidate in (annotation, *get_args(annotation)):
+            if isinstance(candidate, type) and issubclass(candidate, BaseModel):
+                model = candidate
+    return list(model.model_fields)

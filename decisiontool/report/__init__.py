@@ -1,0 +1,1 @@
+"""Results as tables and sentences, and those as terminal text, Markdown, CSV or JSON."""

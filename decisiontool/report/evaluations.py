@@ -1,0 +1,144 @@
+"""Pages about how good heads are: `eval`, `report` and `demo`."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from decisiontool.report import figures
+from decisiontool.report.blocks import Block, Cell, Column, Table, label
+from decisiontool.report.figures import counted, estimate_cell, spread_cell
+from decisiontool.workflows.compare import Comparison
+from decisiontool.workflows.demo import Demo
+from decisiontool.workflows.report import HeadRow, RecipeRow, Report
+from decisiontool.workflows.results import Evaluated
+
+_HEADLINE = ("accuracy", "ece", "aurc")
+_OVERVIEW = (*_HEADLINE, "coverage_at_0.05", "macro_f1", "brier", "nll")
+
+_MEANINGS = {
+    "accuracy": "share of top answers that are right",
+    "macro_f1": "F1, with every option counting the same",
+    "ece": "gap between confidence and accuracy",
+    "brier": "squared error of the probabilities",
+    "nll": "surprise at the right answer, in nats",
+    "aurc": "error rate, averaged over all thresholds",
+}
+
+
+def _metric_columns(metrics: Sequence[str]) -> list[Column]:
+    return [Column(figures.title(name), essential=name == "accuracy") for name in metrics]
+
+
+def evaluation(result: Evaluated) -> Iterator[Block]:
+    yield Table(
+        f"{result.head} on {result.split}: {counted(result.n, 'answer')}",
+        [
+            label("metric"),
+            Column("value", essential=True),
+            Column("95% interval", essential=True),
+            Column("", numeric=False),
+        ],
+        [
+            [
+                figures.title(name),
+                figures.number(estimate.value, name),
+                figures.interval(estimate, name) or "n/a",
+                _MEANINGS.get(name, "share it could answer at that error rate"),
+            ]
+            for name, estimate in result.metrics.items()
+        ],
+    )
+
+
+def side_by_side(rows: Sequence[Evaluated | HeadRow], metrics: Sequence[str] = _OVERVIEW) -> Table:
+    """Heads that were evaluated on the same rows."""
+    return Table(
+        f"{rows[0].split}: {counted(rows[0].n, 'answer')}, with 95% intervals",
+        [label("head"), *_metric_columns(metrics)],
+        [[row.head, *(estimate_cell(row.metrics[m], m) for m in metrics)] for row in rows],
+    )
+
+
+def report(result: Report) -> Iterator[Block]:
+    if not result.evaluations:
+        yield "Nothing has been evaluated yet."
+    for split, rows in groupby(result.evaluations, key=lambda row: row.split):
+        yield side_by_side(list(rows))
+        recipes = [row for row in result.recipes if row.split == split]
+        if any(len(row.seeds) > 1 for row in recipes):
+            yield _seed_means(split, recipes)
+
+
+def _seed_means(split: str, rows: Sequence[RecipeRow]) -> Table:
+    baseline = next(row.recipe for row in rows if row.baseline is None)
+    return Table(
+        f"{split}: means over seeds with their range, and accuracy against {baseline}",
+        [
+            label("recipe"),
+            Column("seeds", essential=True),
+            *_metric_columns(_HEADLINE),
+            label("verdict"),
+        ],
+        [
+            [
+                row.recipe,
+                str(len(row.seeds)),
+                *(spread_cell(row.metrics[m], m, len(row.seeds)) for m in _HEADLINE),
+                _verdict(row.verdict or "baseline", row.reason),
+            ]
+            for row in rows
+        ],
+    )
+
+
+def _verdict(verdict: str, reason: str | None) -> Cell:
+    return Cell(verdict, f"({reason})" if reason else "")
+
+
+def comparison(result: Comparison) -> Iterator[Block]:
+    seeds = len(result.first_heads), len(result.second_heads)
+    yield (
+        f"A is {result.first} ({counted(seeds[0], 'head')}) and B is {result.second} "
+        f"({counted(seeds[1], 'head')}), paired on {counted(result.n, 'answer')} of {result.split}."
+    )
+    yield Table(
+        "",
+        [
+            label("metric"),
+            Column("A"),
+            Column("B"),
+            Column("A - B, 95% interval", essential=True),
+            label("A is"),
+        ],
+        [
+            [
+                figures.title(name),
+                spread_cell(gap.first, name, seeds[0]),
+                spread_cell(gap.second, name, seeds[1]),
+                estimate_cell(gap, name, "+"),
+                gap.verdict,
+            ]
+            for name, gap in result.metrics.items()
+        ],
+    )
+    reasons: dict[str, list[str]] = {}
+    for name, gap in result.metrics.items():
+        if gap.reason:
+            reasons.setdefault(gap.reason, []).append(figures.title(name))
+    for reason, names in reasons.items():
+        which = "" if len(names) == len(result.metrics) else f" ({', '.join(names)})"
+        yield f"Unresolved{which}: {reason}."
+
+
+def demo(result: Demo) -> Iterator[Block]:
+    yield side_by_side(result.evaluations, _OVERVIEW[:4])
+    gap = result.accuracy
+    low, high = (100 * (gap.value if end is None else end) for end in (gap.low, gap.high))
+    effect = "bought" if gap.value >= 0 else "cost"
+    doubt = ", which may be chance" if low <= 0 <= high else ""
+    where = "On the model-written sample, learning" if result.model_written else "Learning"
+    yield (
+        f"{where} from the log's {counted(result.failures, 'failure')} {effect} "
+        f"{abs(100 * gap.value):.1f} points of accuracy over learning from its successes alone "
+        f"(95% interval {low:+z.1f} to {high:+z.1f}{doubt}), and took the calibration error from "
+        f"{result.ece.second.mean:.3f} to {result.ece.first.mean:.3f}."
+    )

@@ -1,0 +1,59 @@
+"""Results for programs: JSON, and flat rows for CSV. Nothing is rounded."""
+
+import math
+from dataclasses import asdict, is_dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from decisiontool.data import json_values, spreadsheet
+
+if TYPE_CHECKING:
+    from decisiontool.workflows.compare import Comparison
+    from decisiontool.workflows.report import Report
+
+
+def as_json(result: object) -> str:
+    return json_values.dump(_plain(result), indent=2) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        value = asdict(value)
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, datetime):
+        return value.isoformat().replace("+00:00", "Z")
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def report_csv(report: "Report") -> str:
+    """One row for each evaluation, with NAME, NAME_low and NAME_high for each metric."""
+    from decisiontool.stats.metrics import METRICS
+
+    ends = {"value": "", "low": "_low", "high": "_high"}
+    figures = {name + end: (name, key) for name in METRICS for key, end in ends.items()}
+    rows = [
+        row | {column: row["metrics"][name][key] for column, (name, key) in figures.items()}
+        for row in _plain(report.evaluations)
+    ]
+    about = ["head", "run_id", "learner", "profile", "trained_on", "seed", "split", "n"]
+    return "".join(spreadsheet.lines([*about, *figures], rows))
+
+
+def comparison_csv(comparison: "Comparison") -> str:
+    """One row for each metric."""
+    about = {name: getattr(comparison, name) for name in ("first", "second", "split", "n")}
+    rows = [
+        {
+            **about,
+            "metric": name,
+            **{f"first_{key}": value for key, value in vars(gap.first).items()},
+            **{f"second_{key}": value for key, value in vars(gap.second).items()},
+            "difference": gap.value,
+            **{key: getattr(gap, key) for key in ("low", "high", "verdict", "reason")},
+        }
+        for name, gap in comparison.metrics.items()
+    ]
+    return "".join(spreadsheet.lines(list(rows[0]), rows))

@@ -1,0 +1,78 @@
+"""Pages about making heads: `train`, `select`, `correct` and `profiles`."""
+
+from collections.abc import Iterator, Sequence
+
+from decisiontool.profiles import flattened
+from decisiontool.report import figures
+from decisiontool.report.blocks import Block, Column, Table, label
+from decisiontool.report.figures import counted
+from decisiontool.workflows.correct import Corrected
+from decisiontool.workflows.profiles import ProfileSummary
+from decisiontool.workflows.select import Selection
+from decisiontool.workflows.train import Trained
+
+_CRITERION = Column("held-out log-likelihood", essential=True)
+
+
+def trained(result: Trained) -> Iterator[Block]:
+    kept = f"Kept step {result.selected_step:,} of {result.steps:,}"
+    if result.temperature is not None:
+        kept = f"Fitted temperature {result.temperature:.3f}"
+    yield (
+        f"Trained {result.run} on {counted(result.n, 'interaction')} in {result.seconds:.0f} s "
+        f"({result.device}). {kept}, which took the held-out log-likelihood from "
+        f"{result.start_criterion:.3f} to {result.criterion:.3f}."
+    )
+
+
+def selection(result: Selection) -> Iterator[Block]:
+    if len(result.candidates) > 1:
+        yield Table(
+            "Runs, best first",
+            [label("run"), Column("step"), _CRITERION],
+            [[c.head, f"{c.selected_step:,}", f"{c.criterion:.4f}"] for c in result.candidates],
+        )
+    yield Table(
+        f"Checkpoints of {result.head}",
+        [Column("step", essential=True), Column("training loss"), _CRITERION, label("")],
+        [
+            [f"{p.step:,}", f"{p.loss:.4f}", f"{p.criterion:.4f}", "selected" * p.selected]
+            for p in result.checkpoints
+        ],
+    )
+    gain = figures.estimate_cell(result.gain, "", "+")
+    yield (
+        f"Step {result.selected_step:,} best explains the {counted(result.held_out, 'outcome')} "
+        f"held out; no label was read. Against {result.against} it is {result.verdict}: "
+        f"{f'{gain.text} {gain.detail}'.strip()} nats an outcome, on the rows that also chose it."
+    )
+
+
+def corrected(result: Corrected) -> Iterator[Block]:
+    change = f"temperature {result.temperature:.3f}"
+    if result.method == "backward":
+        change = "backward correction"
+    rate = f" for a flip rate of {result.false_right:g}" if result.false_right else ""
+    text = f"Made {result.head}: {result.parent} with {change}{rate}."
+    if result.likelihood_before is not None:
+        text += (
+            f" The log-likelihood of {counted(result.n, 'outcome')} went from "
+            f"{result.likelihood_before:.4f} to {result.likelihood_after:.4f}."
+        )
+    yield text
+
+
+def profiles(summaries: Sequence[ProfileSummary]) -> Iterator[Block]:
+    yield Table(
+        "",
+        [label("profile"), label("head"), label("learner"), label("description")],
+        [[p.name, p.head, p.learner, p.description] for p in summaries],
+    )
+
+
+def profile(summary: ProfileSummary) -> Iterator[Block]:
+    yield Table(
+        f"{summary.name} is valid: {summary.path}",
+        [label("key"), label("value")],
+        [[key, str(value)] for key, value in flattened(summary.settings) if value is not None],
+    )

@@ -1,0 +1,74 @@
+"""Blocks on a terminal. Text goes to Rich only as `Text`, so it is never read as markup."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from decisiontool.report.blocks import Block, Cell, Table, printable
+
+_GAP = 2
+
+
+def show(blocks: Iterable[Block], console: Console) -> None:
+    for i, block in enumerate(blocks):
+        if i:
+            console.print()
+        if isinstance(block, str):
+            console.print(Text(printable(block)), soft_wrap=not console.is_terminal)
+            continue
+        if block.title:
+            console.print(Text(printable(block.title), style="bold"))
+        console.print(_fitted(block, console.width))
+
+
+def _layouts(table: Table) -> Iterator[dict[int, bool]]:
+    """Which columns to show, and whether with details, from the fullest to the barest."""
+    layout = dict.fromkeys(range(len(table.columns)), True)
+    yield dict(layout)
+    optional = [i for i, column in enumerate(table.columns) if not column.essential]
+    layout |= dict.fromkeys(optional, False)
+    yield dict(layout)
+    for i in reversed(optional):
+        del layout[i]
+        yield dict(layout)
+    for i in reversed(list(layout)):
+        layout[i] = False
+        yield dict(layout)
+
+
+def _fitted(table: Table, width: int) -> RichTable:
+    cells = table.cells
+    for layout in _layouts(table):
+        columns = {i: _texts([row[i] for row in cells], details) for i, details in layout.items()}
+        widths = [
+            max(map(cell_len, [table.columns[i].title, *(text.plain for text in texts)]))
+            for i, texts in columns.items()
+        ]
+        if sum(widths) + _GAP * (len(widths) - 1) <= width:
+            break
+    shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for i in columns:
+        numeric = table.columns[i].numeric
+        shown.add_column(
+            Text(printable(table.columns[i].title)),
+            justify="right" if numeric else "left",
+            no_wrap=numeric,
+            overflow="fold",
+        )
+    for row in zip(*columns.values(), strict=True):
+        shown.add_row(*row)
+    return shown
+
+
+def _texts(cells: Sequence[Cell], details: bool) -> list[Text]:
+    """Details are padded to one width, so that the figures before them line up."""
+    width = max((len(cell.detail) for cell in cells), default=0) if details else 0
+    texts = [Text(printable(cell.text)) for cell in cells]
+    if width:
+        for text, cell in zip(texts, cells, strict=True):
+            text.append(" " + printable(cell.detail).rjust(width), style="dim")
+    return texts

@@ -1,0 +1,1 @@
+"""The shapes of questions, interactions and records."""

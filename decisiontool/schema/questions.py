@@ -1,0 +1,79 @@
+"""The four question types, spelt as in the System One API (`independent` is our extension)."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from decisiontool.schema.records import YES_NO, Content, Kind, Option
+
+_Name: TypeAlias = Annotated[str, Field(min_length=1)]
+
+
+class _Question(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    instructions: Content | None = None
+
+
+class _Named(_Question):
+    criteria: dict[_Name, Content | None] = Field(min_length=1)
+    """A description for each name, or None where the name says it all."""
+
+    def options(self) -> list[Option]:
+        return [Option(name, name, text) for name, text in self.criteria.items()]
+
+
+class Choice(_Named):
+    """One of several named options."""
+
+    type: Literal["choice"] = "choice"
+
+
+class Independent(_Named):
+    """Yes or no for each of several labels."""
+
+    type: Literal["independent"] = "independent"
+
+
+class Noul(_Question):
+    """Yes or no."""
+
+    type: Literal["noul"] = "noul"
+    criteria: dict[Literal["true", "false"], Content | None] | None = None
+
+    def options(self) -> list[Option]:
+        described = {str(side): text for side, text in (self.criteria or {}).items()}
+        return [Option(side, side, described.get(side)) for side in YES_NO]
+
+
+class Score(_Question):
+    """One of several ordered levels, lowest first. A level is named by its position, from 0."""
+
+    type: Literal["score"] = "score"
+    criteria: list[Content] = Field(min_length=1)
+
+    def options(self) -> list[Option]:
+        return [Option(str(i), str(i), text) for i, text in enumerate(self.criteria)]
+
+
+Question: TypeAlias = Annotated[Choice | Noul | Score | Independent, Field(discriminator="type")]
+
+QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
+
+
+def choice_of(names: Iterable[str]) -> Choice:
+    return Choice(criteria=dict.fromkeys(names))
+
+
+def rebuild(kind: Kind, instructions: Content | None, options: Iterable[Option]) -> Question:
+    """The question whose `options()` these are."""
+    described = {option.name: option.description for option in options}
+    criteria: object = described
+    if kind == "score":
+        criteria = list(described.values())
+    elif kind == "noul":
+        criteria = {side: text for side, text in described.items() if text is not None} or None
+    return QUESTION.validate_python(
+        {"type": kind, "instructions": instructions, "criteria": criteria}
+    )

@@ -1,0 +1,63 @@
+"""What a head reads: records, each a state with its fields. A field is one softmax."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+Content: TypeAlias = str | dict[str, Any] | list[Any]
+Kind: TypeAlias = Literal["choice", "noul", "score", "independent"]
+
+DEFAULT_QUESTION = "answer"
+"""The name of the only question in a row that gives just its options."""
+
+YES_NO = ("false", "true")
+"""The options of a two-way field. A tie goes to the first option, so no comes first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    key: str
+    """Stays the same when the option is renamed. Learned weights belong to the key."""
+    name: str
+    description: Content | None = None
+
+
+@dataclass(frozen=True)
+class Field:
+    """A question, or one label of an `independent` question, whose options are then no and yes."""
+
+    question: str
+    kind: Kind
+    options: tuple[Option, ...]
+    instructions: Content | None = None
+    label: Option | None = None
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(option.key for option in self.options)
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    id: str
+    state: Content
+    fields: tuple[Field, ...]
+
+
+def fields_of(
+    question: str, kind: Kind, instructions: Content | None, options: Sequence[Option]
+) -> list[Field]:
+    """A question's fields. The `options` of an `independent` question are its labels."""
+    if kind != "independent":
+        return [Field(question, kind, tuple(options), instructions)]
+    sides = tuple(Option(side, side) for side in YES_NO)
+    return [Field(question, kind, sides, instructions, label) for label in options]
+
+
+def as_text(content: Content | None) -> str:
+    """Content for a model that reads only text."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return json.dumps(content, ensure_ascii=False)

@@ -1,0 +1,74 @@
+"""95% percentile intervals from resampling records. They hold no training-seed variance."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from decisiontool.stats.metrics import METRICS
+from decisiontool.stats.scores import Floats, Ints, Results
+
+RESAMPLES = 1000
+
+# Bounds memory at any size, and keeps a block's arrays in the processor's cache.
+_CELLS_PER_BLOCK = 200_000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float | None
+    """None where a single record leaves nothing to resample."""
+    high: float | None
+
+
+def estimates(results: Results, names: Iterable[str] = METRICS) -> dict[str, Estimate]:
+    return _weighted_sum([results], [1.0], names)
+
+
+def differences(
+    first: Sequence[Results], second: Sequence[Results], names: Iterable[str] = METRICS
+) -> dict[str, Estimate]:
+    """The mean of `first` less that of `second`, paired: all must list the same records."""
+    weights = [1 / len(first)] * len(first) + [-1 / len(second)] * len(second)
+    return _weighted_sum([*first, *second], weights, names)
+
+
+def mean(values: Floats, weights: Floats, record: Ints) -> Estimate:
+    """The weighted mean of one value for each field."""
+    blocks = [counts @ (values * weights) / (counts @ weights) for counts in _samples(record)]
+    return _summarise(np.concatenate(blocks))
+
+
+def _weighted_sum(
+    evaluations: Sequence[Results], weights: Sequence[float], names: Iterable[str]
+) -> dict[str, Estimate]:
+    record = evaluations[0].record
+    blocks: dict[str, list[Floats]] = {name: [] for name in names}
+    for counts in _samples(record):
+        for name, values in blocks.items():
+            each = np.stack([METRICS[name](results, counts) for results in evaluations])
+            values.append((np.asarray(weights)[:, None] * each).sum(axis=0))
+    return {name: _summarise(np.concatenate(values)) for name, values in blocks.items()}
+
+
+def _samples(record: Ints) -> Iterator[Floats]:
+    """Blocks of counts: first the data as they are, then the resamples."""
+    yield np.ones((1, len(record)))
+    records = int(record.max()) + 1
+    if records < 2:
+        return
+    # A fixed seed, so that the same results always print the same interval.
+    generator = np.random.default_rng(0)
+    block = max(1, _CELLS_PER_BLOCK // len(record))
+    for start in range(0, RESAMPLES, block):
+        draws = generator.integers(records, size=(min(block, RESAMPLES - start), records))
+        times = np.stack([np.bincount(row, minlength=records) for row in draws])
+        yield times.take(record, axis=1).astype(np.float64)
+
+
+def _summarise(values: Floats) -> Estimate:
+    if len(values) == 1:
+        return Estimate(float(values[0]), None, None)
+    low, high = np.percentile(values[1:], [2.5, 97.5])
+    return Estimate(float(values[0]), float(low), float(high))

@@ -1,0 +1,69 @@
+"""Evaluation metrics.
+
+Each takes `counts` of shape [samples, fields], which says how often each field occurs in each
+sample, and gives one value for each sample. A row of ones is the data as they are, so an estimate
+and its bootstrap come from the same code.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from decisiontool.stats import selective
+from decisiontool.stats.scores import Floats, Ints, Results
+
+Metric: TypeAlias = Callable[[Results, Floats], Floats]
+
+ECE_BINS = 15
+RISK_LIMITS = (0.05, 0.1, 0.2)
+
+
+def _mean(values: Floats, counts: Floats) -> Floats:
+    result: Floats = counts @ values / counts.sum(axis=1)
+    return result
+
+
+def _totals(groups: Ints, weights: Floats, size: int) -> Floats:
+    """[samples, size]: each sample's weights, summed by group."""
+    return np.stack([np.bincount(groups, row, size) for row in weights]).astype(np.float64)
+
+
+def confidence_bin(confidence: Floats) -> Ints:
+    """Equal-width bins, with 1.0 in the last."""
+    return np.minimum((confidence * ECE_BINS).astype(np.int64), ECE_BINS - 1)
+
+
+def ece(results: Results, counts: Floats) -> Floats:
+    """The gap between confidence and accuracy in each bin, weighted by the bin's count."""
+    gaps = counts * (results.correct - results.confidence)
+    by_bin = _totals(confidence_bin(results.confidence), gaps, ECE_BINS)
+    result: Floats = np.abs(by_bin).sum(axis=1) / counts.sum(axis=1)
+    return result
+
+
+def macro_f1(results: Results, counts: Floats) -> Floats:
+    """The mean F1 of the classes that occur in a sample, as gold or as a prediction."""
+    classes = int(max(results.gold.max(), results.predicted.max())) + 1
+    hits = _totals(results.gold, counts * results.correct, classes)
+    seen = _totals(results.gold, counts, classes) + _totals(results.predicted, counts, classes)
+    result: Floats = (2 * hits / np.maximum(seen, 1)).sum(axis=1) / (seen > 0).sum(axis=1)
+    return result
+
+
+def _coverage(results: Results, counts: Floats, limit: float) -> Floats:
+    return selective.coverage_at(results.confidence, results.correct, counts, limit)
+
+
+METRICS: dict[str, Metric] = {
+    "accuracy": lambda results, counts: _mean(results.correct, counts),
+    "macro_f1": macro_f1,
+    "ece": ece,
+    "brier": lambda results, counts: _mean(results.brier, counts),
+    "nll": lambda results, counts: _mean(results.nll, counts),
+    "aurc": lambda results, counts: selective.aurc(results.confidence, results.correct, counts),
+    **{f"coverage_at_{limit}": partial(_coverage, limit=limit) for limit in RISK_LIMITS},
+}
+
+LOWER_IS_BETTER = frozenset({"ece", "brier", "nll", "aurc"})

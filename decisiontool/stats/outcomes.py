@@ -1,0 +1,101 @@
+"""How well probabilities explain logged outcomes, and the temperature that explains them best.
+
+With q the probability of the logged action, an outcome is right with probability q. Where outcomes
+are flipped at known rates, it is `false_right + (1 - false_right - false_wrong) q`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from decisiontool.stats.scores import Floats, Ints, Logits, log_softmax
+
+TEMPERATURE_BOUNDS = (0.05, 20.0)
+
+
+@dataclass(frozen=True)
+class Channel:
+    """The rates at which outcomes are logged wrongly."""
+
+    false_right: float = 0.0
+    """A wrong action logged as right."""
+    false_wrong: float = 0.0
+
+    @property
+    def gain(self) -> float:
+        return 1 - self.false_right - self.false_wrong
+
+    def undo(self, confidence: Floats) -> Floats:
+        """Backward correction. It magnifies any error in `confidence` by 1 / gain."""
+        return np.clip((confidence - self.false_right) / self.gain, 0, 1)
+
+
+CLEAN = Channel()
+
+
+@dataclass(frozen=True)
+class Observed:
+    """Each of shape [fields]. An action is the index of an option; an outcome is 1 or 0."""
+
+    action: Ints
+    outcome: Floats
+    weight: Floats
+
+
+def log_likelihoods(logits: Logits, observed: Observed, channel: Channel = CLEAN) -> Floats:
+    """r log q + (1 - r) log(1 - q) for each field."""
+    probabilities = np.exp(log_softmax(logits))
+    chosen = np.arange(logits.shape[1]) == observed.action[:, None]
+    # 1 - q is summed from the other options, as a subtraction loses it where q is near 1.
+    agreeing = np.where(chosen == (observed.outcome[:, None] == 1), probabilities, 0).sum(axis=1)
+    return _through(channel, agreeing, observed)
+
+
+def log_likelihood(logits: Logits, observed: Observed, channel: Channel = CLEAN) -> float:
+    return float(np.average(log_likelihoods(logits, observed, channel), weights=observed.weight))
+
+
+def confidence_log_likelihood(confidence: Floats, observed: Observed, channel: Channel) -> float:
+    """The same mean for rows whose action was the top option, from its confidence alone."""
+    agreeing = np.where(observed.outcome == 1, confidence, 1 - confidence)
+    return float(np.average(_through(channel, agreeing, observed), weights=observed.weight))
+
+
+def _through(channel: Channel, agreeing: Floats, observed: Observed) -> Floats:
+    """`agreeing` is the chance that the true outcome is the one logged."""
+    flipped = np.where(observed.outcome == 1, channel.false_right, channel.false_wrong)
+    # The floor only keeps an underflow finite; a higher one would forgive confident errors.
+    logs: Floats = np.log(np.maximum(flipped + channel.gain * agreeing, np.finfo(np.float64).tiny))
+    return logs
+
+
+@dataclass(frozen=True)
+class FittedTemperature:
+    value: float
+    at_bound: bool
+    """The outcomes set no limit, as when every confident answer was right."""
+
+
+def fit_temperature(
+    logits: Logits, observed: Observed, channel: Channel = CLEAN
+) -> FittedTemperature:
+    """The T within TEMPERATURE_BOUNDS at which logits / T best explain the outcomes."""
+    from scipy.optimize import minimize_scalar  # Slow to import, and seldom needed.
+
+    exact = logits.astype(np.float64)
+
+    def loss(log_temperature: float) -> float:
+        return -log_likelihood(exact / np.exp(log_temperature), observed, channel)
+
+    # The likelihood of failures isn't concave in T, so a grid finds the right peak first.
+    grid = np.linspace(np.log(TEMPERATURE_BOUNDS[0]), np.log(TEMPERATURE_BOUNDS[1]), 25)
+    losses = np.array([loss(point) for point in grid])
+    if np.ptp(losses) < 1e-12:
+        return FittedTemperature(1.0, at_bound=False)
+    best = int(losses.argmin())
+    around = (grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)])
+    found = minimize_scalar(loss, bounds=around, method="bounded", options={"xatol": 1e-9})
+    for bound, at_edge in zip(TEMPERATURE_BOUNDS, losses[[0, -1]], strict=True):
+        if at_edge <= found.fun + 1e-12:
+            return FittedTemperature(bound, at_bound=True)
+    return FittedTemperature(float(np.exp(found.x)), at_bound=False)

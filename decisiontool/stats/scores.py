@@ -1,0 +1,76 @@
+"""From a head's answers to the per-field figures that every metric is built on."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float64]
+Ints: TypeAlias = NDArray[np.int64]
+Logits: TypeAlias = NDArray[np.floating[Any]]
+"""[fields, K]. Beyond a field's own options, the logit is -inf."""
+
+SMALLEST_PROBABILITY = 1e-12
+
+
+def log_softmax(logits: Logits) -> Floats:
+    """Over the last axis, in float64."""
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    result: Floats = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return result
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each of shape [fields]."""
+
+    top: Ints
+    confidence: Floats
+    margin: Floats
+    entropy: Floats
+    """Over ln K, so 0 is certain and 1 is uniform."""
+    correct: Floats
+    brier: Floats
+    nll: Floats
+
+
+def score(probabilities: Floats, sizes: Ints, gold: Ints) -> Scores:
+    """`probabilities` is [fields, K], zero beyond each field's size. Ties go to the first."""
+    rows = np.arange(len(gold))
+    top = probabilities.argmax(axis=1)
+    confidence = probabilities[rows, top]
+    others = probabilities.copy()
+    others[rows, top] = 0
+    errors = probabilities.copy()
+    errors[rows, gold] -= 1
+    nats = -(probabilities * np.log(np.where(probabilities > 0, probabilities, 1))).sum(axis=1)
+    return Scores(
+        top=top,
+        confidence=confidence,
+        margin=confidence - others.max(axis=1),
+        entropy=nats / np.log(np.maximum(sizes, 2)),
+        correct=(top == gold).astype(np.float64),
+        brier=(errors**2).sum(axis=1),
+        nll=-np.log(np.maximum(probabilities[rows, gold], SMALLEST_PROBABILITY)),
+    )
+
+
+@dataclass(frozen=True)
+class Results:
+    """An evaluation's rows as metrics need them, each of shape [fields]."""
+
+    record: Ints
+    """Numbered from 0. A record's fields stay together in a resample."""
+    predicted: Ints
+    """A class number, shared with `gold`."""
+    gold: Ints
+    confidence: Floats
+    correct: Floats
+    brier: Floats
+    nll: Floats
+
+    def take(self, rows: Ints) -> Self:
+        taken = {column.name: getattr(self, column.name)[rows] for column in fields(self)}
+        taken["record"] = np.unique(taken["record"], return_inverse=True)[1]
+        return type(self)(**taken)

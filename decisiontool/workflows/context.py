@@ -1,0 +1,89 @@
+"""Where a workflow runs: the workspace, the log in use, and who is listening."""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from itertools import count
+from pathlib import Path
+
+from decisiontool.errors import InputError, unknown
+from decisiontool.events import Caution, Note, OnEvent, ignore
+from decisiontool_store import logs
+from decisiontool_store.connection import Db, transaction
+
+_NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+
+class Context:
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        *,
+        log: str | None = None,
+        on_event: OnEvent = ignore,
+        command: str | None = None,
+    ) -> None:
+        """Nothing is opened or created until it is needed.
+
+        `path` defaults to DECISIONTOOL_WORKSPACE and then `.decisiontool`; `log` to
+        DECISIONTOOL_LOG and then the current log. `command` is what runs record as their origin.
+        """
+        folder = path or os.environ.get("DECISIONTOOL_WORKSPACE") or ".decisiontool"
+        self.path = Path(folder).expanduser().absolute()
+        self.log = log or os.environ.get("DECISIONTOOL_LOG") or None
+        self.on_event = on_event
+        self.command = command
+
+
+def cache_folder(context: Context) -> Path:
+    return Path(os.environ.get("DECISIONTOOL_CACHE") or context.path / "cache").expanduser()
+
+
+def reading(context: Context) -> AbstractContextManager[Db]:
+    return transaction(context.path)
+
+
+def writing(context: Context) -> AbstractContextManager[Db]:
+    return transaction(context.path, write=True)
+
+
+def note(context: Context, text: str) -> None:
+    context.on_event(Note(text))
+
+
+def caution(context: Context, text: str) -> None:
+    context.on_event(Caution(text))
+
+
+def optional_log(db: Db, name: str | None) -> logs.Log | None:
+    """The named log, or the current one. None only in a workspace that has no log."""
+    if name is None:
+        return logs.current(db)
+    if (log := logs.named(db, name)) is None:
+        raise unknown("log", name, [each.name for each in logs.every(db)])
+    return log
+
+
+def find_log(db: Db, context: Context) -> logs.Log:
+    if (log := optional_log(db, context.log)) is None:
+        raise InputError(
+            f"The workspace {context.path} has no log. "
+            "Make one with `decisiontool log simulate banking77`, or try `decisiontool demo`."
+        )
+    return log
+
+
+def check_name(what: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r} can't name a {what}. Use up to 100 letters, digits and _ . + - characters, "
+            "starting with a letter or a digit."
+        )
+
+
+def free_name(wanted: str, taken: Collection[str]) -> str:
+    """`wanted` as a valid name, numbered if it is taken."""
+    base = re.sub(r"[^\w.+-]+", "-", wanted).lstrip(".+-")[:100] or "unnamed"
+    names = (base if number == 1 else f"{base[:90]}-{number}" for number in count(1))
+    return next(name for name in names if name not in taken)

@@ -1,0 +1,171 @@
+"""`correct`: mend a head's confidence from outcomes that it wasn't trained on."""
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from decisiontool.errors import InputError, unknown
+from decisiontool.stats import outcomes as likelihood
+from decisiontool.stats.outcomes import Channel, Observed
+from decisiontool.stats.scores import Logits, log_softmax
+from decisiontool.workflows import feedback, heads
+from decisiontool.workflows.catalogue import Catalogue
+from decisiontool.workflows.context import Context, caution, find_log, note, reading
+from decisiontool.workflows.logs import warn_if_one_sided
+from decisiontool_store import interactions, outcomes, runs
+from decisiontool_store.runs import Run
+
+if TYPE_CHECKING:
+    from decisiontool.learning.calibration import Calibrated
+    from decisiontool.learning.head import AnyHead
+
+METHODS = ("temperature", "backward")
+
+
+@dataclass(frozen=True)
+class Corrected:
+    head: str
+    """The new head. The one that it corrects stays as it was."""
+    run_id: str
+    parent: str
+    method: str
+    temperature: float
+    false_right: float
+    """The rate at which a wrong action is logged as right."""
+    false_wrong: float
+    n: int
+    """The outcomes that the likelihoods are measured on."""
+    likelihood_before: float | None
+    likelihood_after: float | None
+
+
+def correct(
+    context: Context,
+    /,
+    head: str | None = None,
+    *,
+    method: str = "temperature",
+    flip_rate: float | None = None,
+    name: str | None = None,
+) -> Corrected:
+    """Store a head that gives the same answers as `head` (default: the newest), recalibrated.
+
+    `temperature` fits one number, through the flip rate if one is given. `backward` undoes a
+    known flip rate on the top probability.
+    """
+    began = time.monotonic()
+    channel = _channel(method, flip_rate)
+    with reading(context) as db:
+        log = find_log(db, context)
+        heads.check_free(db, log, name)
+        named = heads.find(db, log, head or heads.LATEST)
+        parent = named and heads.uncorrected(db, named)
+        cutoff = outcomes.cutoff(db)
+        answered = interactions.read(db, log.log_id, cutoff=cutoff, answered=True)
+        catalogue = Catalogue.of(db, log.log_id)
+        seen = runs.rows_used(db, parent.run_id, "train") if parent else set()
+    rows = [row for row in feedback.teachable(answered, catalogue) if row.seq not in seen]
+    if not rows:
+        raise InputError(
+            f"The log {log.name} has no outcome that this head wasn't trained on. Log some more."
+        )
+    if named is not None and named is not parent:
+        note(context, f"{named.name} is a correction already, so this one takes its place.")
+    parent = parent or heads.start_run(context, log, heads.log_profile(context, log, None, {}))
+    note(context, f"Correcting {parent.name}, with {len(rows):,} outcomes that didn't train it.")
+    right = sum(bool(row.outcome) for row in rows)
+    warn_if_one_sided(context, right, len(rows) - right)
+
+    from decisiontool.learning import storage
+    from decisiontool.learning.calibration import with_temperature
+    from decisiontool.learning.inference import predict
+
+    inner = heads.load(context, parent)
+    evidence = feedback.as_rows(catalogue.group(rows))
+    logits, observed = predict(inner, evidence.records), evidence.feedback.observed()
+    if method == "temperature":
+        corrected = with_temperature(inner, logits, observed, context.on_event, channel)
+        scaled = logits / corrected.settings.temperature
+        check = _Check(
+            len(rows), *(likelihood.log_likelihood(x, observed, channel) for x in (logits, scaled))
+        )
+    else:
+        corrected, check = _backward(context, inner, logits, observed, channel)
+    figures = {
+        "method": method,
+        "temperature": corrected.settings.temperature,
+        **vars(channel),
+        "likelihood_before": check.before,
+        "likelihood_after": check.after,
+    }
+    with heads.new_folder(context) as folder:
+        draft = Run(
+            run_id=folder.name,
+            log_id=log.log_id,
+            name=f"{parent.name}+{method}",
+            kind="correct",
+            parent_id=parent.run_id,
+            learner=parent.learner,
+            profile=parent.profile,
+            settings=parent.settings,
+            seed=parent.seed,
+            n=parent.n,
+            outcome_cutoff=cutoff,
+            data_sha256=feedback.sha256_of(rows),
+            diagnostics=figures,
+            seconds=time.monotonic() - began,
+        )
+        storage.save(corrected, heads.weights_folder(context, draft))
+        # Backward correction fits nothing, so its rows stay unseen.
+        roles = {"calibrate": [row.seq for row in rows]} if method == "temperature" else {}
+        run = heads.store(context, draft, roles=roles, name=name)
+    return Corrected(run.name, run.run_id, parent.name, n=check.n, **run.diagnostics)
+
+
+def _channel(method: str, flip_rate: float | None) -> Channel:
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)
+    if method == "backward" and flip_rate is None:
+        raise InputError("Backward correction needs the rate of flipped outcomes: add --flip-rate.")
+    rate = float(flip_rate or 0)
+    if not 0 <= rate < 0.5:
+        raise InputError(
+            f"--flip-rate is {flip_rate}, but must be at least 0 and under 0.5, at which outcomes "
+            "say nothing."
+        )
+    return Channel(rate, rate)
+
+
+@dataclass(frozen=True)
+class _Check:
+    n: int
+    before: float | None = None
+    after: float | None = None
+
+
+def _backward(
+    context: Context, inner: "AnyHead", logits: Logits, observed: Observed, channel: Channel
+) -> tuple["Calibrated", _Check]:
+    """It changes only the top probability, so only rows that took the top option can check it."""
+    from decisiontool.learning.calibration import Calibrated, Calibration
+
+    corrected = Calibrated(Calibration(backward=True, **vars(channel)), inner.resources, inner)
+    top = observed.action == logits.argmax(axis=1)
+    if not top.any():
+        return corrected, _Check(0)
+    confidence = np.exp(log_softmax(logits[top]).max(axis=1))
+    those = Observed(observed.action[top], observed.outcome[top], observed.weight[top])
+    before, after = (
+        likelihood.confidence_log_likelihood(head.confidence(confidence), those, channel)
+        for head in (inner, corrected)
+    )
+    if after < before:
+        caution(
+            context,
+            "The corrected confidences explain held-out outcomes less well than the original ones: "
+            "either the rate is off, or this head's confidence never sank to it. "
+            "Try --method temperature with the same --flip-rate.",
+        )
+    return corrected, _Check(int(top.sum()), before, after)

@@ -1,0 +1,100 @@
+"""`log export`: a log's interactions, or one of its labelled splits, as a file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from decisiontool.data import files
+from decisiontool.errors import unknown
+from decisiontool.schema.records import DEFAULT_QUESTION, Field, Kind
+from decisiontool.workflows.catalogue import Catalogue, FieldRow
+from decisiontool.workflows.context import Context, find_log, reading
+from decisiontool_store import gold, interactions
+
+_ASKED = ("id", "state", "options", "question", "question_name")
+_ALWAYS = ("action", "propensity", "outcome", "correction", "time")
+_IF_PRESENT = ("group", "subject", "weight", "meta")
+
+
+@dataclass(frozen=True)
+class Exported:
+    log: str
+    rows: int
+    output: str
+
+
+def export_log(
+    context: Context,
+    /,
+    output: str | Path = files.STREAM,
+    *,
+    format: str | None = None,
+    split: str | None = None,
+) -> Exported:
+    """Write the log, oldest first and with no gold. With `split`, write those labelled rows."""
+    writer = files.writer_for(output, format)
+    with reading(context) as db:
+        log = find_log(db, context)
+        describer = _Describer(Catalogue.of(db, log.log_id))
+        if split is not None and split not in (known := gold.splits(db, log.log_id)):
+            raise unknown("split", split, known)
+        logged = interactions.read(db, log.log_id) if split is None else []
+        labelled = [] if split is None else gold.read(db, log.log_id, split)
+    rows = [*map(describer.interaction, logged), *map(describer.example, labelled)]
+    present = {"id", "state", *(_ALWAYS if split is None else ())}.union(*rows)
+    columns = [name for name in (*_ASKED, "label", *_ALWAYS, *_IF_PRESENT) if name in present]
+    files.write_rows(output, writer, columns, rows)
+    return Exported(log.name, len(rows), str(output))
+
+
+class _Describer:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        self._questions: dict[tuple[str, str], dict[str, Any]] = {}
+
+    def interaction(self, row: interactions.Interaction) -> dict[str, Any]:
+        field = self._catalogue.field(row)
+        optional = {
+            "label": field.label and field.label.name,
+            "group": row.group_id,
+            "subject": row.subject,
+            "weight": None if row.weight == 1 else row.weight,
+            "meta": row.meta and json.loads(row.meta),
+        }
+        return (
+            self._asked(row)
+            | {
+                "action": _name(field, row.action),
+                "propensity": row.propensity,
+                "outcome": row.outcome,
+                "correction": _name(field, row.correction),
+                "time": row.time and row.time.isoformat() + "Z",
+            }
+            | {name: value for name, value in optional.items() if value is not None}
+        )
+
+    def example(self, row: gold.Gold) -> dict[str, Any]:
+        return self._asked(row) | {"label": _name(self._catalogue.field(row), row.answer)}
+
+    def _asked(self, row: FieldRow) -> dict[str, Any]:
+        key = (row.question, row.asked.question_id)
+        if key not in self._questions:
+            self._questions[key] = self._question(row)
+        return {"id": row.id, "state": json.loads(row.state), **self._questions[key]}
+
+    def _question(self, row: FieldRow) -> dict[str, Any]:
+        from decisiontool.schema.questions import rebuild
+
+        options = self._catalogue.options(row.question, row.asked)
+        instructions = json.loads(row.asked.instructions)
+        named = {} if row.question == DEFAULT_QUESTION else {"question_name": row.question}
+        plain = instructions is None and all(option.description is None for option in options)
+        if row.asked.kind == "choice" and plain:
+            return {"options": [option.name for option in options], **named}
+        question = rebuild(cast(Kind, row.asked.kind), instructions, options)
+        return {"question": question.model_dump(), **named}
+
+
+def _name(field: Field, key: str | None) -> str | None:
+    return next((option.name for option in field.options if option.key == key), key)

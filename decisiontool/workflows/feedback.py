@@ -1,0 +1,107 @@
+"""From a log's answered interactions to training rows."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from decisiontool import provenance
+from decisiontool.errors import InputError
+from decisiontool.workflows.catalogue import Catalogue, Grouped
+from decisiontool_store.interactions import Interaction
+
+if TYPE_CHECKING:
+    from decisiontool.learning.rows import Rows
+
+
+def teachable(rows: Sequence[Interaction], catalogue: Catalogue) -> list[Interaction]:
+    """Without the rows that say nothing: one option only, or an action that wasn't offered."""
+    kept = []
+    for row in rows:
+        keys = catalogue.field(row).keys
+        if row.correction is not None and row.correction not in keys:
+            row = row._replace(correction=None)
+        if row.action not in keys:
+            # A person decided with no action of ours to judge: their answer was taken, and right.
+            row = row._replace(action=row.correction, outcome=True, propensity=None)
+        if len(keys) > 1 and row.action is not None and row.outcome is not None:
+            kept.append(row)
+    return kept
+
+
+def hold_out(
+    rows: Sequence[Interaction], share: float, trained: Collection[int] = ()
+) -> tuple[list[Interaction], list[Interaction]]:
+    """The older rows to train on, and the newest `share` to choose a checkpoint with.
+
+    Rows of one record or one group stay on the same side. Those that the starting head was
+    `trained` on would flatter its early checkpoints, so they are never held out.
+    """
+    units = [("id", row.id) if row.group_id is None else ("group", row.group_id) for row in rows]
+    sizes: dict[tuple[str, str], int] = {}
+    for unit in reversed(units):
+        sizes[unit] = sizes.get(unit, 0) + 1
+    seen = {unit for unit, row in zip(units, rows, strict=True) if row.seq in trained}
+    wanted = math.floor(len(rows) * share + 1e-9)
+    held, size = set(), 0
+    for unit, members in sizes.items():
+        if size >= wanted:
+            break
+        if unit not in seen and size + members < len(rows):
+            held.add(unit)
+            size += members
+    if not held:
+        if not wanted:
+            why = f"holding out {share:.0%} takes at least {math.ceil(1 / share - 1e-9)}"
+        elif seen:
+            why = "the head that this starts from was trained on them"
+        else:
+            why = "they all belong to one record or group"
+        raise InputError(
+            f"{len(rows):,} answered interactions are too few to hold any out for choosing a "
+            f"checkpoint: {why}. Log more outcomes."
+        )
+    sides: tuple[list[Interaction], list[Interaction]] = ([], [])
+    for unit, row in zip(units, rows, strict=True):
+        sides[unit in held].append(row)
+    return sides
+
+
+def as_rows(
+    grouped: Grouped[Interaction], answers: Mapping[tuple[str, str, str], str] | None = None
+) -> "Rows":
+    """`answers` is gold by (id, question, label), for the learners that need it."""
+    import torch
+
+    from decisiontool.learning.rows import NO_CORRECTION, Feedback, Rows
+
+    rows, fields = grouped.rows, grouped.fields
+
+    def indices(keys: Sequence[str | None]) -> torch.Tensor:
+        pairs = zip(fields, keys, strict=True)
+        return torch.tensor([NO_CORRECTION if k is None else f.keys.index(k) for f, k in pairs])
+
+    weight = torch.tensor([row.weight for row in rows], dtype=torch.float64)
+    propensities = [row.propensity for row in rows]
+    feedback = Feedback(
+        action=indices([row.action for row in rows]),
+        outcome=torch.tensor([row.outcome for row in rows], dtype=torch.float32),
+        correction=indices([row.correction for row in rows]),
+        weight=(weight / weight.mean()).float(),
+        gold=indices([answers[r.id, r.question, r.label] for r in rows]) if answers else None,
+        propensity=None if None in propensities else torch.tensor(propensities),
+    )
+    return Rows(grouped.records, feedback)
+
+
+def sha256_of(
+    rows: Sequence[Interaction], answers: Mapping[tuple[str, str, str], str] | None = None
+) -> str:
+    """Covers what a run read of these rows, and so gold only where it was given."""
+    return provenance.sha256_of_rows(
+        (
+            *(row.id, row.question, row.label, row.asked.question_id, row.state, row.action),
+            *(row.outcome, row.correction, row.weight),
+            answers.get((row.id, row.question, row.label)) if answers else None,
+        )
+        for row in rows
+    )

@@ -1,0 +1,52 @@
+"""`profiles`: what can be named with `--profile`, and what one of them sets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from decisiontool import profiles, registry
+from decisiontool.errors import InputError
+from decisiontool.workflows.context import Context, caution
+
+
+@dataclass(frozen=True)
+class ProfileSummary:
+    name: str
+    description: str
+    head: str
+    learner: str
+    path: str
+    settings: dict[str, Any]
+
+
+def list_profiles(context: Context, /) -> list[ProfileSummary]:
+    """The bundled profiles, and those in the workspace's `profiles` folder."""
+    summaries = []
+    for name in profiles.available(context.path):
+        try:
+            summaries.append(_summary(profiles.load(name, context.path)))
+        except InputError as error:
+            caution(context, str(error))
+    return summaries
+
+
+def check_profile(context: Context, /, name: str) -> ProfileSummary:
+    """One profile, by name or path, once its head and its learner have checked their keys."""
+    profile = profiles.load(name, context.path)
+    registry.require("learner", profile.recipe.train.learner)
+
+    from decisiontool.learning import loop, storage
+
+    storage.check(profile.head_type, profile.head_settings, profile.origin)
+    loop.make_learner(profile)
+    return _summary(profile)
+
+
+def _summary(profile: profiles.Profile) -> ProfileSummary:
+    return ProfileSummary(
+        name=profile.name,
+        description=profile.recipe.description,
+        head=profile.head_type,
+        learner=profile.recipe.train.learner,
+        path=profile.origin,
+        settings=profile.recipe.model_dump(exclude={"description", "extends"}),
+    )

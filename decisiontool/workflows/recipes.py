@@ -1,0 +1,88 @@
+"""Evaluations grouped by recipe: the runs that differ only in their seed."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from decisiontool.profiles import flattened
+from decisiontool.workflows.context import free_name
+from decisiontool_store.evaluations import Evaluation
+from decisiontool_store.runs import Run
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    run: Run | None
+    """One of its runs, or None for another model's predictions."""
+    by_seed: dict[int | None, Evaluation]
+
+
+def by_rows(evaluations: Sequence[Evaluation]) -> dict[str, list[Evaluation]]:
+    """Evaluations by the hash of the rows that they judged. Only those of one hash compare."""
+    sets: dict[str, list[Evaluation]] = {}
+    for evaluation in evaluations:
+        sets.setdefault(evaluation.data_sha256, []).append(evaluation)
+    return sets
+
+
+def groups_of(evaluations: Sequence[Evaluation], runs: Mapping[str, Run]) -> list[Group]:
+    """Group evaluations of the same rows. A repeated seed counts once, by its newest run."""
+    order = {run_id: place for place, run_id in enumerate(runs)}
+    members: dict[str, dict[int | None, Evaluation]] = {}
+    firsts: dict[str, Run | None] = {}
+    for evaluation in sorted(evaluations, key=lambda e: order.get(e.run_id or "", len(order))):
+        run = runs.get(evaluation.run_id or "")
+        key = evaluation.name if run is None else json.dumps(_recipe(run, runs), sort_keys=True)
+        members.setdefault(key, {})[run.seed if run else None] = evaluation
+        firsts.setdefault(key, run)
+    groups: list[Group] = []
+    for key, run in firsts.items():
+        peers = [other for other in firsts.values() if other is not None]
+        name = key if run is None else _name(run, peers, runs)
+        taken = [group.name for group in groups]
+        groups.append(Group(free_name(name, taken) if name in taken else name, run, members[key]))
+    return groups
+
+
+def _correction(run: Run) -> str:
+    rate = run.diagnostics["false_right"]
+    return f"+{run.diagnostics['method']}" + (f"({rate:g})" if rate else "")
+
+
+def _recipe(run: Run, runs: Mapping[str, Run]) -> list[Any]:
+    parent = _recipe(runs[run.parent_id], runs) if run.parent_id else None
+    own = _correction(run) if run.kind == "correct" else _settings(run)
+    return [run.kind, run.log_id, run.data_sha256, own, parent]
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    """What shapes a run, other than its seed, by dotted key."""
+    ignored = ("description", "extends", "train.seed")
+    return {key: value for key, value in flattened(run.settings) if key not in ignored}
+
+
+def _name(run: Run, peers: Sequence[Run], runs: Mapping[str, Run]) -> str:
+    """The learner, with only as much more as tells this recipe from the others."""
+    if run.kind == "correct" and run.parent_id:
+        return _name(runs[run.parent_id], peers, runs) + _correction(run)
+    if run.learner is None:
+        return run.name
+    trained = [peer for peer in peers if peer.learner is not None]
+    parts = [run.learner]
+    if any(peer.profile != run.profile for peer in trained):
+        parts.append(f"profile={run.profile}")
+    if any(peer.n != run.n for peer in trained):
+        parts.append(f"n={run.n}")
+    if run.parent_id:
+        parts.append(f"from={runs[run.parent_id].name}")
+    alike = [
+        _settings(peer)
+        for peer in trained
+        if (peer.learner, peer.profile, peer.n) == (run.learner, run.profile, run.n)
+    ]
+    for key, value in _settings(run).items():
+        if value is not None and any(other.get(key) != value for other in alike):
+            parts.append(f"{key.rpartition('.')[2]}={value}")
+    return ",".join(parts)

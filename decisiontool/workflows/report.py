@@ -1,0 +1,137 @@
+"""`report`: every stored evaluation of a log, and the means over seeds. No model is loaded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from decisiontool.errors import unknown
+from decisiontool.stats.bootstrap import Estimate
+from decisiontool.stats.verdicts import SEEDS_NEEDED, TOO_FEW_SEEDS, Verdict
+from decisiontool.workflows import compare, heads, recipes, results
+from decisiontool.workflows.compare import Spread
+from decisiontool.workflows.context import Context, optional_log, reading
+from decisiontool.workflows.recipes import Group
+from decisiontool_store import evaluations, runs
+from decisiontool_store.evaluations import Evaluation
+from decisiontool_store.runs import Run
+
+
+@dataclass(frozen=True)
+class HeadRow:
+    head: str
+    run_id: str | None
+    learner: str | None
+    profile: str | None
+    trained_on: int | None
+    seed: int | None
+    split: str
+    n: int
+    metrics: dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class RecipeRow:
+    recipe: str
+    learner: str | None
+    trained_on: int | None
+    seeds: list[int]
+    split: str
+    metrics: dict[str, Spread]
+    baseline: str | None
+    """None on the baseline's own row."""
+    verdict: Verdict | None
+    """On its accuracy, against the baseline's."""
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Report:
+    log: str | None
+    evaluations: list[HeadRow]
+    recipes: list[RecipeRow]
+    not_evaluated: list[str]
+
+
+def report(context: Context, /, *, split: str | None = None, baseline: str | None = None) -> Report:
+    """Verdicts are against the recipe `baseline`: by default, the first one with enough seeds."""
+    with reading(context) as db:
+        log = optional_log(db, context.log)
+        every = evaluations.every(db, log.log_id if log else None)
+        by_id = {run.run_id: run for run in runs.every(db)}
+    if split is not None and split not in (known := dict.fromkeys(e.split for e in every)):
+        raise unknown("evaluated split", split, known)
+    sets = recipes.by_rows([e for e in every if split in (None, e.split)])
+    groups = {key: recipes.groups_of(rows, by_id) for key, rows in sets.items()}
+    names = dict.fromkeys(g.name for each in groups.values() for g in each if g.run is not None)
+    if baseline is not None and baseline not in names:
+        raise unknown("recipe", baseline, names)
+    order = {run.run_id: (run.kind != heads.START, i) for i, run in enumerate(by_id.values())}
+    head_rows, recipe_rows = [], []
+    for key, title in _titles(sets).items():
+        for evaluation in sorted(sets[key], key=lambda e: order.get(e.run_id or "", (True, 1e9))):
+            head_rows.append(_head_row(evaluation, by_id.get(evaluation.run_id or ""), title))
+        trained = [group for group in groups[key] if group.run and group.run.learner]
+        recipe_rows += _recipe_rows(context, trained, baseline, title)
+    judged = {row.run_id for row in head_rows}
+    waiting = [
+        run.name
+        for run in by_id.values()
+        if log and run.log_id == log.log_id and run.kind != heads.START and run.run_id not in judged
+    ]
+    return Report(log.name if log else None, head_rows, recipe_rows, waiting)
+
+
+def _titles(sets: Mapping[str, Sequence[Evaluation]]) -> dict[str, str]:
+    """Each set's split, with the start of its hash where another set has that name too."""
+    names = [rows[0].split for rows in sets.values()]
+    return {
+        key: name if names.count(name) == 1 else f"{name} [{key[:6]}]"
+        for key, name in zip(sets, names, strict=True)
+    }
+
+
+def _head_row(evaluation: Evaluation, run: Run | None, split: str) -> HeadRow:
+    return HeadRow(
+        head=evaluation.name,
+        run_id=evaluation.run_id,
+        learner=run.learner if run else None,
+        profile=run.profile if run else None,
+        trained_on=run.n if run else None,
+        seed=run.seed if run else None,
+        split=split,
+        n=evaluation.n,
+        metrics=results.metrics_of(evaluation),
+    )
+
+
+def _recipe_rows(
+    context: Context, groups: Sequence[Group], baseline: str | None, split: str
+) -> list[RecipeRow]:
+    if not groups:
+        return []
+    base = max(groups, key=lambda g: (g.name == baseline, len(g.by_seed) >= SEEDS_NEEDED))
+    rows = []
+    for group in groups:
+        ours, theirs = list(group.by_seed.values()), list(base.by_seed.values())
+        verdict: Verdict | None = None
+        reason = None
+        if group is not base and min(len(ours), len(theirs)) < SEEDS_NEEDED:
+            verdict, reason = "unresolved", TOO_FEW_SEEDS
+        elif group is not base:
+            aligned = compare.paired(context, [*ours, *theirs])
+            gap = compare.differences(aligned[: len(ours)], aligned[len(ours) :], ["accuracy"])
+            verdict, reason = gap["accuracy"].verdict, gap["accuracy"].reason
+        each = [results.metrics_of(evaluation) for evaluation in ours]
+        rows.append(
+            RecipeRow(
+                recipe=group.name,
+                learner=group.run.learner if group.run else None,
+                trained_on=group.run.n if group.run else None,
+                seeds=sorted(seed for seed in group.by_seed if seed is not None),
+                split=split,
+                metrics={name: Spread.of([m[name].value for m in each]) for name in each[0]},
+                baseline=None if group is base else base.name,
+                verdict=verdict,
+                reason=reason,
+            )
+        )
+    return rows

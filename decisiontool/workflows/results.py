@@ -1,0 +1,122 @@
+"""The one evaluation path: probabilities to per-record results, and those to metrics."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from decisiontool import provenance
+from decisiontool.schema.records import Field
+from decisiontool.stats import bootstrap
+from decisiontool.stats.bootstrap import Estimate
+from decisiontool.stats.scores import Floats, Ints, Logits, Results, score
+from decisiontool.workflows.context import Context, writing
+from decisiontool_store import evaluations, logs
+from decisiontool_store.evaluations import Evaluation
+from decisiontool_store.gold import Gold
+from decisiontool_store.runs import Run
+
+NO_STATE = "null"
+"""The state of a row in a file of predictions."""
+
+ROW_NUMBER = "row "
+"""Begins the id of a prediction that has none of its own."""
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    head: str
+    run_id: str | None
+    """None for another model's predictions."""
+    log: str | None
+    split: str
+    n: int
+    metrics: dict[str, Estimate]
+    evaluation_id: str
+
+
+@dataclass(frozen=True)
+class Answered:
+    """Labelled fields with a model's answers. Each member has one entry for each field."""
+
+    rows: Sequence[Gold]
+    fields: Sequence[Field]
+    logits: Logits
+    probabilities: Floats
+    confidence: Floats
+
+
+def record(
+    context: Context,
+    answered: Answered,
+    log: logs.Log | None,
+    run: Run | None,
+    name: str,
+    split: str,
+) -> Evaluated:
+    """Score the answers, and store the results with their summary."""
+    rows, fields = answered.rows, answered.fields
+    sizes = np.array([len(field.keys) for field in fields])
+    gold = np.array([f.keys.index(row.answer) for f, row in zip(fields, rows, strict=True)])
+    scores = score(answered.probabilities, sizes, gold)
+    columns: dict[str, Any] = {
+        "id": [row.id for row in rows],
+        "question": [row.question for row in rows],
+        "label": [row.label for row in rows],
+        "logits": [each[:size] for each, size in zip(answered.logits, sizes, strict=True)],
+        "predicted": [field.keys[top] for field, top in zip(fields, scores.top, strict=True)],
+        "gold": [row.answer for row in rows],
+        "confidence": answered.confidence,
+        **{key: getattr(scores, key) for key in ("margin", "entropy", "correct", "brier", "nll")},
+    }
+    metrics = bootstrap.estimates(results_of(columns))
+    evaluation = Evaluation(
+        evaluation_id=secrets.token_hex(6),
+        log_id=log.log_id if log else None,
+        run_id=run.run_id if run else None,
+        step=run.selected_step if run else None,
+        name=name,
+        split=split,
+        kind="labelled",
+        data_sha256=provenance.sha256_of_rows(
+            (row.id, row.question, row.label, row.asked.question_id, row.state, row.answer)
+            for row in rows
+        ),
+        n=len(rows),
+        summary={"metrics": {key: asdict(estimate) for key, estimate in metrics.items()}},
+    )
+    states = [None if row.state == NO_STATE else row.state for row in rows]
+    with writing(context) as db:
+        evaluations.add(db, evaluation, [row.asked for row in rows], states, columns)
+    return Evaluated(
+        name,
+        evaluation.run_id,
+        log.name if log else None,
+        split,
+        len(rows),
+        metrics,
+        evaluation.evaluation_id,
+    )
+
+
+def metrics_of(evaluation: Evaluation) -> dict[str, Estimate]:
+    return {name: Estimate(**values) for name, values in evaluation.summary["metrics"].items()}
+
+
+def results_of(columns: Mapping[str, Any]) -> Results:
+    """From the columns that the store keeps."""
+    classes: dict[object, int] = {}
+
+    def classes_of(column: str) -> Ints:
+        scoped = zip(columns["question"], columns["label"], columns[column], strict=True)
+        return np.array([classes.setdefault(key, len(classes)) for key in scoped])
+
+    records: dict[str, int] = {}
+    return Results(
+        record=np.array([records.setdefault(key, len(records)) for key in columns["id"]]),
+        predicted=classes_of("predicted"),
+        gold=classes_of("gold"),
+        **{key: np.asarray(columns[key]) for key in ("confidence", "correct", "brier", "nll")},
+    )

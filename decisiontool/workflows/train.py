@@ -1,0 +1,247 @@
+"""`train`: learn a head from a log, and keep the checkpoint that held-out outcomes favour."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from decisiontool import profiles, registry
+from decisiontool.errors import InputError
+from decisiontool.profiles import Profile
+from decisiontool.workflows import feedback, heads
+from decisiontool.workflows.catalogue import Catalogue
+from decisiontool.workflows.context import Context, cache_folder, caution, find_log, note, reading
+from decisiontool.workflows.logs import warn_if_one_sided
+from decisiontool_store import counts, gold, interactions, logs, outcomes, runs
+from decisiontool_store.interactions import Interaction
+from decisiontool_store.runs import Run
+
+if TYPE_CHECKING:
+    from decisiontool.learning.loop import Fitted
+
+_FEW_HELD_OUT = 30
+
+
+@dataclass(frozen=True)
+class Trained:
+    run: str
+    """Its name."""
+    run_id: str
+    log: str
+    learner: str
+    profile: str
+    n: int
+    """The interactions used, held-out ones included."""
+    held_out: int
+    seed: int
+    steps: int
+    selected_step: int
+    criterion: float
+    """The mean log-likelihood of the held-out outcomes at the selected step."""
+    start_criterion: float
+    temperature: float | None
+    device: str
+    seconds: float
+    data_sha256: str | None
+    weights_sha256: str
+
+
+def train(
+    context: Context,
+    /,
+    *,
+    learner: str | None = None,
+    n: int | None = None,
+    seed: int | None = None,
+    profile: str | None = None,
+    name: str | None = None,
+    from_head: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Trained:
+    """Train on the log's answered interactions: all of them, or at most `n`.
+
+    `learner`, `seed` and `settings` (by dotted key, such as `train.epochs`) beat the profile.
+    """
+    began = time.monotonic()
+    given = {"train.learner": learner, "train.seed": seed}
+    overrides = {**(settings or {}), **{k: v for k, v in given.items() if v is not None}}
+    if learner is not None:
+        registry.require("learner", learner)
+    if n is not None and n < 1:
+        raise InputError(f"--n is {n}, but must be at least 1.")
+    with reading(context) as db:
+        log = find_log(db, context)
+        heads.check_free(db, log, name)
+        parent = heads.find(db, log, from_head or heads.START)
+        parent = parent and heads.uncorrected(db, parent)
+        chosen = _profile(context, log, profile, parent, overrides)
+        registry.require("learner", chosen.recipe.train.learner)
+        cutoff = outcomes.cutoff(db)
+        answered = interactions.read(db, log.log_id, cutoff=cutoff, answered=True)
+        size = counts.size(db, log.log_id)
+        catalogue = Catalogue.of(db, log.log_id)
+        seen = runs.rows_used(db, parent.run_id, "train") if parent else set()
+    plan = chosen.recipe.train
+    rows = _capped(context, log, feedback.teachable(answered, catalogue), size, n)
+    taught, held = feedback.hold_out(rows, plan.held_out, seen)
+
+    from decisiontool.learning import loop, schedule, storage
+    from decisiontool.learning.learner import Need
+    from decisiontool.learning.rows import Split
+
+    storage.check(chosen.head_type, chosen.head_settings, chosen.origin)
+    needs = loop.make_learner(chosen).needs
+    answers = _gold(context, log, taught, plan.learner) if Need.GOLD in needs else None
+    if Need.PROPENSITY in needs and (lacking := sum(row.propensity is None for row in taught)):
+        raise InputError(
+            f"{plan.learner} weights by propensities, and {lacking:,} of these interactions have "
+            "none. Try --learner caps-brier, which needs none."
+        )
+    _announce(context, log, chosen, taught, held)
+    split = Split(
+        feedback.as_rows(catalogue.group(taught), answers), feedback.as_rows(catalogue.group(held))
+    )
+    start = heads.verified_folder(context, parent) if parent else None
+    with heads.new_folder(context) as folder:
+        fitted = loop.fit(
+            split,
+            loop.FitSettings(chosen, cache_folder(context), start),
+            folder,
+            context.on_event,
+            steps=schedule.step_budget(len(split.train.records), plan),
+        )
+        variant = "" if chosen.name == profiles.DEFAULT else f"-{chosen.name}"
+        draft = Run(
+            run_id=folder.name,
+            log_id=log.log_id,
+            name=f"{plan.learner}{variant}-n{len(rows)}-s{plan.seed}",
+            kind="train",
+            parent_id=parent.run_id if parent else None,
+            learner=plan.learner,
+            profile=chosen.name,
+            settings=chosen.recipe.model_dump(),
+            seed=plan.seed,
+            n=len(rows),
+            steps=fitted.steps,
+            selected_step=fitted.selected_step,
+            outcome_cutoff=cutoff,
+            data_sha256=feedback.sha256_of([*taught, *held], answers),
+            provenance={"device": fitted.device},
+            diagnostics={
+                "rows_trained": fitted.rows_trained,
+                "held_out": len(held),
+                "held_out_sha256": feedback.sha256_of(held),
+                "start_criterion": fitted.start_criterion,
+                "gain": asdict(fitted.gain),
+                "temperature": fitted.temperature,
+            },
+            seconds=time.monotonic() - began,
+        )
+        checkpoints = [runs.Checkpoint(**asdict(point)) for point in fitted.checkpoints]
+        roles = {"train": [row.seq for row in taught], "select": [row.seq for row in held]}
+        run = heads.store(context, draft, checkpoints, roles, name)
+    return _summary(context, log, run, chosen, fitted)
+
+
+def _profile(
+    context: Context,
+    log: logs.Log,
+    name: str | None,
+    parent: Run | None,
+    overrides: Mapping[str, Any],
+) -> Profile:
+    if parent is None:
+        return heads.log_profile(context, log, name, overrides)
+    if name is None:
+        chosen = profiles.build(parent.profile, f"run {parent.name}", parent.settings, overrides)
+    else:
+        chosen = profiles.load(name, context.path, overrides)
+    if chosen.recipe.head != parent.settings["head"]:
+        raise InputError(
+            f"A run that starts from {parent.name} keeps its [head] settings, and these differ. "
+            "Leave out --from, or change only [train] and [learner] keys."
+        )
+    return chosen
+
+
+def _capped(
+    context: Context, log: logs.Log, rows: list[Interaction], size: int, n: int | None
+) -> list[Interaction]:
+    """The first `n` of a simulated log, as published, and the newest `n` of a real one."""
+    if not size:
+        raise InputError(f"The log {log.name} is empty, so there is nothing to train on.")
+    if not rows:
+        raise InputError(
+            f"None of the {size:,} interactions in the log {log.name} can be learned from: each "
+            "is pending or had only one option. Log some outcomes first."
+        )
+    if n is not None and n > len(rows):
+        note(context, f"The log has only {len(rows):,} answered interactions, so all are used.")
+    if n is None:
+        return rows
+    return rows[:n] if log.simulated else rows[-n:]
+
+
+def _gold(
+    context: Context, log: logs.Log, rows: list[Interaction], learner: str
+) -> dict[tuple[str, str, str], str]:
+    with reading(context) as db:
+        labelled = gold.read(db, log.log_id, gold.LOGGED)
+    known = {(row.id, row.question, row.label): row.answer for row in labelled}
+    keys = [(row.id, row.question, row.label) for row in rows]
+    if lacking := sum(key not in known for key in keys):
+        raise InputError(
+            f"{learner} needs a data set's labels, and {lacking:,} interactions of the log "
+            f"{log.name} have none. Try --learner caps-brier, which needs only outcomes."
+        )
+    return {key: known[key] for key in keys}
+
+
+def _announce(
+    context: Context,
+    log: logs.Log,
+    profile: Profile,
+    taught: list[Interaction],
+    held: list[Interaction],
+) -> None:
+    plan = profile.recipe.train
+    note(
+        context,
+        f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on {len(taught):,} "
+        f"interactions of the log {log.name}; {len(held):,} more will choose the checkpoint.",
+    )
+    if all(row.correction is None for row in taught):
+        right = sum(bool(row.outcome) for row in (*taught, *held))
+        warn_if_one_sided(context, right, len(taught) + len(held) - right)
+    if len(held) < _FEW_HELD_OUT:
+        caution(context, f"With {len(held)} held-out outcomes, that choice is mostly luck.")
+
+
+def _summary(
+    context: Context, log: logs.Log, run: Run, profile: Profile, fitted: "Fitted"
+) -> Trained:
+    if fitted.gain.value < 0:
+        caution(
+            context,
+            "Even the best checkpoint explains the held-out outcomes less well than the head "
+            "that training started from. Its confidences may be worse, whatever its accuracy.",
+        )
+    return Trained(
+        run=run.name,
+        run_id=run.run_id,
+        log=log.name,
+        learner=profile.recipe.train.learner,
+        profile=profile.name,
+        n=run.n,
+        held_out=run.diagnostics["held_out"],
+        seed=profile.recipe.train.seed,
+        steps=run.steps,
+        selected_step=run.selected_step,
+        criterion=max(point.criterion for point in fitted.checkpoints),
+        start_criterion=fitted.start_criterion,
+        temperature=fitted.temperature,
+        device=fitted.device,
+        seconds=run.seconds,
+        data_sha256=run.data_sha256,
+        weights_sha256=run.weights_sha256,
+    )

@@ -1,0 +1,51 @@
+"""From a grid of cells to rows by column name: the part that CSV and workbooks share."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, TypeAlias
+
+from decisiontool.data.columns import fold
+from decisiontool.data.formats import Reading, Row
+
+Line: TypeAlias = tuple[int, Sequence[Any]]
+
+HEADER_WITHIN = 30
+"""How many rows may be searched for the header."""
+
+
+def _blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def header_score(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, bool]:
+    """Higher for a likelier header: it names columns that we know, and more than one."""
+    names = {fold(str(cell)) for cell in cells if not _blank(cell)}
+    several = len(names) > 1
+    return (min(2, sum(name in expected for name in names)) if several else 0), several
+
+
+def rows_of(lines: Iterable[Line], reading: Reading) -> Iterator[Row]:
+    """Skips titles above the header, empty rows, and the header's repeats in joined files."""
+    filled = (line for line in lines if not all(map(_blank, line[1])))
+    start = list(islice(filled, HEADER_WITHIN))
+    if not start:
+        return
+    at = max(range(len(start)), key=lambda i: header_score(start[i][1], reading.expected))
+    number, header = start[at]
+    names = ["" if _blank(cell) else str(cell).strip() for cell in header]
+    folded = [fold(name) for name in names]
+    for name, key in zip(names, folded, strict=True):
+        if key in reading.expected and folded.count(key) > 1:
+            raise reading.problem(number, f"two columns are named {name!r}. Rename one.")
+    for number, cells in chain(start[at + 1 :], filled):
+        if cells == header:
+            continue
+        if not all(map(_blank, cells[len(names) :])):
+            raise reading.problem(
+                number,
+                f"it has {len(cells)} cells, but the header has {len(names)}. "
+                "Put quotes around text that holds the separator.",
+            )
+        values: dict[str, Any] = dict.fromkeys(filter(None, names))
+        values.update((n, c) for n, c in zip(names, cells, strict=False) if n and not _blank(c))
+        yield Row(number, values)

@@ -1,0 +1,111 @@
+"""One unit vector for each text, from a transformer encoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from decisiontool.events import Progress
+from decisiontool.learning.backbones import Backbone
+from decisiontool.learning.head import Resources
+from decisiontool.learning.inference import by_length, device
+from decisiontool.stats.scores import Ints
+
+Chunks: TypeAlias = list[list[int]]
+"""A text's token ids, in as many pieces as the model's window needs."""
+
+# Measured on two cores: smaller batches stay in the processor's cache, and pad less.
+_TOKENS_PER_BATCH = 1024
+_TEXTS_PER_COMMIT = 4096
+
+
+@dataclass(frozen=True)
+class Embedder:
+    backbone: Backbone
+    pooling: Literal["mean", "cls"]
+    max_tokens: int
+    prefix: str
+
+    @cached_property
+    def size(self) -> int:
+        config = self.backbone.config
+        with self.backbone.loading():
+            return int(config.get("hidden_size") or config["dim"])
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return self.backbone.tokenizer()
+
+    def tokenize(self, texts: Sequence[str]) -> list[Chunks]:
+        """A text longer than the window is split, never cut."""
+        encoded = self._tokenizer(
+            [self.prefix + text for text in texts],
+            truncation=True,
+            max_length=min(self.max_tokens, self._tokenizer.model_max_length),
+            return_overflowing_tokens=True,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+        )
+        chunks: list[Chunks] = [[] for _ in texts]
+        for ids, text in zip(encoded.input_ids, encoded.overflow_to_sample_mapping, strict=True):
+            chunks[text].append(ids)
+        return chunks
+
+    def encode(self, model: Any, texts: Sequence[Chunks]) -> Tensor:
+        """[texts, size]. A text's chunks are averaged by their token counts."""
+        chunks = [chunk for text in texts for chunk in text]
+        owners = torch.tensor([i for i, text in enumerate(texts) for _ in text])
+        lengths = np.array([len(chunk) for chunk in chunks])
+        sums = torch.zeros(len(texts), self.size, device=model.device)
+        for batch in by_length(lengths, _TOKENS_PER_BATCH):
+            pooled = self._pool(model, [chunks[i] for i in batch])
+            sums = sums.index_add(0, owners[batch].to(model.device), pooled)
+        return normalize(sums, dim=1)
+
+    def _pool(self, model: Any, chunks: Chunks) -> Tensor:
+        # Always padded on the right, whatever the tokenizer prefers: positions count from the left.
+        width, pad = max(map(len, chunks)), self._tokenizer.pad_token_id or 0
+        ids = torch.tensor([c + [pad] * (width - len(c)) for c in chunks], device=model.device)
+        lengths = torch.tensor([len(chunk) for chunk in chunks], device=model.device)[:, None]
+        mask = torch.arange(width, device=model.device) < lengths
+        hidden: Tensor = model(input_ids=ids, attention_mask=mask.long()).last_hidden_state.float()
+        if self.pooling == "cls":
+            return hidden[:, 0] * lengths
+        return (hidden * mask[:, :, None]).sum(dim=1)
+
+    def frozen(self, texts: Sequence[str], resources: Resources) -> Tensor:
+        """[texts, size] for distinct texts. The model loads only if the cache lacks one."""
+        identity = (self.backbone.revision, self.pooling, self.max_tokens, self.prefix)
+        cache = resources.features(repr(identity))
+        features = np.empty((len(texts), self.size), dtype="<f4")
+        known = np.zeros(len(texts), dtype=bool)
+        for i, stored in cache.get(texts):
+            features[i], known[i] = np.frombuffer(stored, dtype="<f4"), True
+        missing, done = np.flatnonzero(~known), 0
+        # Committed in parts, so that an interrupted run keeps most of its work.
+        for start in range(0, len(missing), _TEXTS_PER_COMMIT):
+            part = missing[start : start + _TEXTS_PER_COMMIT]
+            model = _frozen_model(self.backbone)
+            tokens = self.tokenize([texts[i] for i in part])
+            for batch in by_length(token_counts(tokens), _TOKENS_PER_BATCH):
+                with torch.inference_mode():
+                    encoded = self.encode(model, [tokens[i] for i in batch])
+                features[part[batch]] = encoded.cpu().numpy()
+                done += len(batch)
+                resources.on_event(Progress("Embedding", done, len(missing)))
+            cache.put({texts[i]: features[i].tobytes() for i in part})
+        return torch.from_numpy(features)
+
+
+def token_counts(texts: Sequence[Chunks]) -> Ints:
+    return np.array([sum(map(len, chunks)) for chunks in texts], dtype=np.int64)
+
+
+@lru_cache(maxsize=1)
+def _frozen_model(backbone: Backbone) -> Any:
+    return backbone.model().eval().to(device())

@@ -1,0 +1,196 @@
+"""The `encoder` head: how close a state's embedding is to each option's.
+
+    logit = scale * cos(x + xW, e + d)
+
+x embeds the state and e the option's name and description. W and each option's offset d start at
+zero, so an untrained head is the backbone's own similarity, and an option that it never saw still
+works from its text. With a `[head.lora]` table, the encoder of states is trained as well.
+"""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import Field as Key
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from decisiontool.learning import backbones
+from decisiontool.learning.head import Answers, Head, ParameterGroup, Resources, Support
+from decisiontool.learning.rows import Layout
+from decisiontool.profiles import Settings
+from decisiontool.schema.records import Field, Record, as_text
+from decisiontool.stats.scores import Ints
+from decisiontool_plugins.heads import lora
+from decisiontool_plugins.heads.embedding import Chunks, Embedder, token_counts
+from decisiontool_plugins.heads.lora import LoraSettings
+from decisiontool_plugins.heads.option_text import Identity, Slots, identity, option_text
+
+_WEIGHTS = "weights.safetensors"
+_OPTIONS = "options.json"
+
+
+class EncoderSettings(Settings):
+    """docs/profiles.md explains each key."""
+
+    backbone: str
+    revision: str | None = None
+    pooling: Literal["mean", "cls"] = "mean"
+    prefix: str = ""
+    max_tokens: int = Key(default=256, ge=8)
+    scale: float = Key(default=20.0, gt=0)
+    noise: float = Key(default=0.0, ge=0)
+    offset_rate: float = Key(default=1.0, ge=0)
+    projection_rate: float = Key(default=0.03, ge=0)
+    scale_rate: float = Key(default=0.1, ge=0)
+    lora: LoraSettings | None = None
+
+
+@dataclass(frozen=True)
+class Encoded:
+    layout: Layout
+    state_of: Ints
+    """[records]: a row of `states`."""
+    states: Tensor | list[Chunks]
+    """Frozen features, or tokens when the encoder is trained."""
+    menu_of: Ints
+    """[fields]: a row of `menus`."""
+    menus: Ints
+    """[distinct fields, K]: rows of `options`, padded with -1."""
+    options: Tensor
+    slots: Tensor
+    """For each row of `options`, its row of the offsets, or -1 for none."""
+
+
+class EncoderHead(Head[EncoderSettings, Encoded]):
+    name = "encoder"
+    settings_type = EncoderSettings
+
+    def __init__(self, settings: EncoderSettings, resources: Resources) -> None:
+        found = backbones.find(settings.backbone, settings.revision, resources.on_event)
+        pinned = settings.model_copy(update={"backbone": found.name, "revision": found.revision})
+        super().__init__(pinned, resources)
+        self.embedder = Embedder(found, settings.pooling, settings.max_tokens, settings.prefix)
+        size = self.embedder.size
+        self.slots = Slots([])
+        self.offsets = nn.Parameter(torch.zeros(0, size))
+        self.projection = nn.Parameter(torch.zeros(size, size))
+        self.log_scale = nn.Parameter(torch.tensor(math.log(settings.scale)))
+        self.adapted: Any = lora.adapt(found, settings.lora) if settings.lora else None
+
+    @property
+    def supports(self) -> Support:
+        return Support(frozenset({"choice", "noul", "score", "independent"}))
+
+    def adopt(self, records: Sequence[Record]) -> None:
+        offered: Counter[Identity] = Counter()
+        fields, field_of = _distinct_fields(records)
+        for field, times in zip(fields, np.bincount(field_of).tolist(), strict=True):
+            offered.update({identity(field, option): times for option in field.options})
+        # An offset for an option that is offered once could only memorise that row.
+        new = sorted(i for i, times in offered.items() if times > 1 and i not in self.slots.index)
+        inherited = self._offsets(torch.tensor([self.slots.find(i) for i in new], dtype=torch.long))
+        self.offsets = nn.Parameter(torch.cat([self.offsets, inherited]).detach())
+        self.slots = Slots([*self.slots.index, *new])
+
+    def prepare(self, records: Sequence[Record]) -> Encoded:
+        states: dict[str, int] = {}
+        state_of = [states.setdefault(as_text(record.state), len(states)) for record in records]
+        fields, menu_of = _distinct_fields(records)
+        options: dict[tuple[str, int], int] = {}
+        menus = np.full((len(fields), max(len(field.options) for field in fields)), -1)
+        for menu, field in zip(menus, fields, strict=True):
+            for k, option in enumerate(field.options):
+                entry = (option_text(field, option), self.slots.find(identity(field, option)))
+                menu[k] = options.setdefault(entry, len(options))
+        texts = {text: i for i, text in enumerate(dict.fromkeys(text for text, _ in options))}
+        embedded = self.embedder.frozen(list(texts), self.resources)
+        return Encoded(
+            layout=Layout(records),
+            state_of=np.array(state_of),
+            states=self.embedder.frozen(list(states), self.resources)
+            if self.adapted is None
+            else self.embedder.tokenize(list(states)),
+            menu_of=menu_of,
+            menus=menus,
+            options=embedded[[texts[text] for text, _ in options]],
+            slots=torch.tensor([slot for _, slot in options]),
+        )
+
+    def lengths(self, prepared: Encoded) -> Ints | None:
+        if isinstance(prepared.states, Tensor):
+            return None
+        return token_counts(prepared.states)[prepared.state_of]
+
+    def forward(self, prepared: Encoded, records: Ints) -> Answers:
+        device = self.projection.device
+        rows = prepared.state_of[records]
+        if isinstance(prepared.states, Tensor):
+            x = prepared.states[torch.from_numpy(rows)].to(device)
+        else:
+            x = self.embedder.encode(self.adapted, [prepared.states[i] for i in rows])
+        if self.training and self.settings.noise:
+            x = x + torch.randn_like(x) * (self.settings.noise / math.sqrt(x.shape[1]))
+        x = normalize(x + x @ self.projection, dim=1)
+
+        # Each option of the batch is computed once, however many fields offer it.
+        menus = prepared.menus[prepared.menu_of[prepared.layout.fields(records)]]
+        used, columns = map(torch.from_numpy, np.unique(menus.clip(min=0), return_inverse=True))
+        e = prepared.options[used].to(device) + self._offsets(prepared.slots[used])
+        cosines = x @ normalize(e, dim=1).T
+        counts = torch.from_numpy(prepared.layout.counts[records]).to(device)
+        by_field = cosines.repeat_interleave(counts, dim=0, output_size=len(menus))
+        logits = self.log_scale.exp() * by_field.gather(1, columns.reshape(menus.shape).to(device))
+        return Answers(logits, mask=torch.from_numpy(menus >= 0).to(device))
+
+    def _offsets(self, slots: Tensor) -> Tensor:
+        none = self.offsets.new_zeros(1, self.offsets.shape[1])
+        return torch.cat([none, self.offsets]).index_select(0, slots.to(none.device) + 1)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        groups = [
+            ParameterGroup([self.offsets], self.settings.offset_rate),
+            ParameterGroup([self.projection], self.settings.projection_rate),
+            ParameterGroup([self.log_scale], self.settings.scale_rate),
+        ]
+        if self.adapted is not None:
+            groups.append(ParameterGroup([p for p in self.adapted.parameters() if p.requires_grad]))
+        return groups
+
+    def save(self, folder: Path) -> None:
+        own = {name: value.detach().cpu() for name, value in self.named_parameters(recurse=False)}
+        save_file(own, folder / _WEIGHTS)
+        (folder / _OPTIONS).write_text(json.dumps(list(self.slots.index)), encoding="utf-8")
+        if self.adapted is not None:
+            lora.save(self.adapted, self.embedder.backbone, folder)
+
+    @classmethod
+    def load(cls, settings: EncoderSettings, folder: Path, resources: Resources) -> Self:
+        head = cls(settings, resources)
+        listed = json.loads((folder / _OPTIONS).read_text(encoding="utf-8"))
+        head.slots = Slots([Identity(*entry) for entry in listed])
+        head.offsets = nn.Parameter(torch.zeros(len(listed), head.embedder.size))
+        weights = load_file(folder / _WEIGHTS)
+        for name, parameter in head.named_parameters(recurse=False):
+            parameter.data.copy_(weights[name].reshape(parameter.shape))
+        if head.adapted is not None:
+            lora.restore(head.adapted, folder)
+        return head
+
+
+def _distinct_fields(records: Sequence[Record]) -> tuple[list[Field], Ints]:
+    """The fields without repeats, and each field's place among them.
+
+    Rows of a log share Field objects, so comparing by identity saves hashing every option.
+    """
+    every = [field for record in records for field in record.fields]
+    distinct = {id(field): field for field in every}
+    places = {key: place for place, key in enumerate(distinct)}
+    return list(distinct.values()), np.array([places[id(field)] for field in every])

@@ -1,0 +1,72 @@
+"""LoRA on a backbone, through peft. The adapter is saved in peft's own layout."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from decisiontool.errors import InputError, first_line
+from decisiontool.learning.backbones import Backbone
+from decisiontool.profiles import Settings
+
+_FOLDER = "adapter"
+_WEIGHTS = "adapter_model.safetensors"
+
+
+class LoraSettings(Settings):
+    rank: int = Field(default=16, ge=1)
+    alpha: int = Field(default=32, ge=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    backbone_dropout: bool = False
+    targets: str | list[str] = "all-linear"
+
+
+def adapt(backbone: Backbone, settings: LoraSettings) -> Any:
+    from peft import LoraConfig, get_peft_model  # Seconds to import; frozen heads never do.
+
+    model = backbone.model()
+    if not settings.backbone_dropout:
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+    config = LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        lora_dropout=settings.dropout,
+        target_modules=settings.targets,
+    )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(
+            f"head.lora.targets doesn't fit {backbone.name}: {first_line(error)}."
+        ) from error
+
+
+def save(model: Any, backbone: Backbone, folder: Path) -> None:
+    config = model.peft_config["default"]
+    config.base_model_name_or_path = backbone.name
+    # peft keeps a set, whose order would give equal weights different hashes.
+    if not isinstance(config.target_modules, str):
+        config.target_modules = sorted(config.target_modules)
+    config.save_pretrained(folder / _FOLDER)
+    weights = {name: value.cpu() for name, value in _weights(model).items()}
+    save_file(weights, folder / _FOLDER / _WEIGHTS, metadata={"format": "pt"})
+
+
+def restore(model: Any, folder: Path) -> None:
+    from peft import set_peft_model_state_dict
+
+    weights = load_file(folder / _FOLDER / _WEIGHTS)
+    if missing := _weights(model).keys() - weights.keys():
+        raise ValueError(f"the adapter lacks {min(missing)}")
+    set_peft_model_state_dict(model, weights)
+
+
+def _weights(model: Any) -> dict[str, Any]:
+    from peft import get_peft_model_state_dict
+
+    # Left on "auto", peft asks the Hub whether the embeddings were resized.
+    return dict(get_peft_model_state_dict(model, save_embedding_layers=False))

@@ -1,0 +1,36 @@
+"""Chosen-action proper scoring (CAPS): score the logged action's probability against its outcome.
+
+The score is a loss, differentiated through q, so a failure pushes probability away from the action
+as a success pulls it in. Propensities are not used. Where a person supplied the right answer, the
+same score is applied to the whole distribution instead.
+"""
+
+import torch
+from torch import Tensor
+
+from decisiontool.learning.learner import Batch, Learner, Loss, outcome_log_likelihood, pick
+from decisiontool.learning.rows import NO_CORRECTION
+
+
+class CapsBrier(Learner):
+    """(q - r)^2. Bounded, so one wrongly logged outcome can do only so much harm."""
+
+    def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
+        feedback, p = batch.feedback, log_probabilities.exp()
+        by_outcome = (pick(p, feedback.action) - feedback.outcome) ** 2
+        by_label = (p**2).sum(dim=1) - 2 * pick(p, feedback.correction.clamp(min=0)) + 1
+        return Loss(
+            batch.mean(torch.where(feedback.correction == NO_CORRECTION, by_outcome, by_label))
+        )
+
+
+class CapsLog(Learner):
+    """-r log q - (1 - r) log(1 - q). It keeps learning from confident mistakes."""
+
+    def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
+        feedback = batch.feedback
+        by_outcome = outcome_log_likelihood(log_probabilities, feedback)
+        by_label = pick(log_probabilities, feedback.correction.clamp(min=0))
+        return Loss(
+            -batch.mean(torch.where(feedback.correction == NO_CORRECTION, by_outcome, by_label))
+        )

@@ -1,0 +1,23 @@
+"""The baseline that only calibrates."""
+
+from torch import Tensor
+
+from decisiontool.events import OnEvent
+from decisiontool.learning.calibration import with_temperature
+from decisiontool.learning.head import AnyHead
+from decisiontool.learning.learner import Batch, Loss, Need, Solver, outcome_log_likelihood
+from decisiontool.learning.rows import Rows
+
+
+class Temperature(Solver):
+    """The one temperature that makes the logged outcomes likeliest. It changes no answer."""
+
+    needs = frozenset({Need.REFERENCE})
+
+    def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
+        return Loss(-batch.mean(outcome_log_likelihood(log_probabilities, batch.feedback)))
+
+    def solve(self, head: AnyHead, rows: Rows, on_event: OnEvent) -> AnyHead:
+        assert rows.feedback.reference is not None
+        logits = rows.feedback.reference.numpy()
+        return with_temperature(head, logits, rows.feedback.observed(), on_event)

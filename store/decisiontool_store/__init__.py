@@ -1,0 +1,1 @@
+"""All of decisiontool's SQL. Internal: programs use `decisiontool.Workspace`."""

@@ -1,0 +1,107 @@
+"""States, questions and options: each stored once, and shared by the rows that use it."""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from decisiontool_store.connection import Db, now, staged
+
+
+def content_id(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class StoredQuestion:
+    """A question as asked. `instructions` and `descriptions` are JSON texts."""
+
+    kind: str
+    instructions: str
+    option_ids: tuple[str, ...]
+    descriptions: str = field(repr=False)
+
+    @cached_property
+    def question_id(self) -> str:
+        parts = [self.kind, self.instructions, self.option_ids, self.descriptions]
+        return content_id(json.dumps(parts))
+
+
+class StoredOption(NamedTuple):
+    question: str
+    option_id: str
+    name: str
+    description: str | None
+
+
+def intern(
+    db: Db, asked: Sequence[StoredQuestion], states: Sequence[str | None]
+) -> dict[str, list[Any]]:
+    """Store the questions and states that are new; give the columns that refer to them."""
+    _add_questions(db, asked)
+    ids = {state: content_id(state) for state in dict.fromkeys(states) if state is not None}
+    if ids:
+        with staged(db, {"content": list(ids), "state_id": list(ids.values())}):
+            db.execute(
+                "INSERT INTO states (state_id, content) "
+                "SELECT state_id, content FROM staged ANTI JOIN states USING (state_id)"
+            )
+    return {
+        "question_id": [question.question_id for question in asked],
+        "state_id": [None if state is None else ids[state] for state in states],
+    }
+
+
+def _add_questions(db: Db, questions: Iterable[StoredQuestion]) -> None:
+    distinct = {q.question_id: q for q in questions}
+    if not distinct:
+        return
+    columns = {
+        name: [getattr(q, name) for q in distinct.values()]
+        for name in ("question_id", "kind", "instructions", "option_ids", "descriptions")
+    }
+    with staged(db, columns):
+        db.execute(
+            "INSERT INTO questions BY NAME "
+            "SELECT * EXCLUDE (ordinal) FROM staged ANTI JOIN questions USING (question_id)"
+        )
+
+
+def questions(db: Db, ids: Collection[str]) -> dict[str, StoredQuestion]:
+    rows = db.execute(
+        "SELECT question_id, kind, instructions, option_ids, descriptions FROM questions "
+        # One joined text binds far faster than a list of thousands.
+        "WHERE question_id IN (SELECT unnest(string_split(?, ' ')))",
+        [" ".join(ids)],
+    ).fetchall()
+    return {i: StoredQuestion(kind, text, tuple(o), d) for i, kind, text, o, d in rows}
+
+
+def register_options(db: Db, log_id: int, after_seq: int) -> None:
+    """List the options that a log's interactions after `after_seq` offer for the first time."""
+    db.execute(
+        """
+        INSERT INTO options (log_id, question, option_id, name, added_at)
+        WITH asked AS (
+            SELECT question, question_id, min(coalesce(time, $now)) AS first_time
+            FROM interactions WHERE log_id = $log AND seq > $after GROUP BY ALL
+        ), offered AS (
+            SELECT question, unnest(option_ids) AS option_id, first_time
+            FROM asked JOIN questions USING (question_id)
+        )
+        SELECT $log, question, option_id, option_id, min(first_time)
+        FROM offered ANTI JOIN (FROM options WHERE log_id = $log) USING (question, option_id)
+        GROUP BY question, option_id
+        """,
+        {"log": log_id, "after": after_seq, "now": now()},
+    )
+
+
+def options(db: Db, log_id: int) -> list[StoredOption]:
+    rows = db.execute(
+        "SELECT question, option_id, name, description FROM options WHERE log_id = ? ORDER BY ALL",
+        [log_id],
+    ).fetchall()
+    return [StoredOption(*row) for row in rows]

@@ -1,0 +1,75 @@
+"""Counts over a log, made in SQL so that they stay quick at a million rows."""
+
+from typing import NamedTuple
+
+from decisiontool_store import outcomes
+from decisiontool_store.connection import Db, scalar
+
+
+class Totals(NamedTuple):
+    interactions: int
+    right: int
+    wrong: int
+    pending: int
+    corrections: int
+    with_propensity: int
+    min_propensity: float | None
+    max_propensity: float | None
+
+
+class OptionCount(NamedTuple):
+    question: str
+    label: str
+    option: str
+    offered: int
+    taken: int
+    right: int
+    wrong: int
+
+
+def totals(db: Db, log_id: int) -> Totals:
+    row = db.execute(
+        f"""
+        {outcomes.RESOLVED}
+        SELECT count(*), count(*) FILTER (outcome), count(*) FILTER (NOT outcome),
+            count(*) FILTER (outcome IS NULL AND correction IS NULL), count(correction),
+            count(propensity), min(propensity), max(propensity)
+        FROM resolved
+        """,
+        {"log": log_id, "cutoff": outcomes.cutoff(db)},
+    ).fetchall()[0]
+    return Totals(*row)
+
+
+def by_option(db: Db, log_id: int) -> list[OptionCount]:
+    """Every option that was ever offered, most often taken first."""
+    rows = db.execute(
+        f"""
+        {outcomes.RESOLVED}, asked AS (
+            SELECT question, label, question_id, count(*) AS times FROM resolved GROUP BY ALL
+        ), offered AS (
+            SELECT question, label, option_id, sum(times) AS offered
+            FROM (
+                SELECT question, label, times,
+                    unnest(if(kind = 'independent', ['false', 'true'], option_ids)) AS option_id
+                FROM asked JOIN questions USING (question_id)
+            )
+            GROUP BY ALL
+        ), tried AS (
+            SELECT question, label, action AS option_id, count(*) AS taken,
+                count(*) FILTER (outcome) AS hits, count(*) FILTER (NOT outcome) AS misses
+            FROM resolved GROUP BY ALL
+        )
+        SELECT question, label, coalesce(name, option_id) AS option, offered,
+            coalesce(taken, 0) AS times_taken, coalesce(hits, 0), coalesce(misses, 0)
+        FROM offered LEFT JOIN tried USING (question, label, option_id)
+        LEFT JOIN (FROM options WHERE log_id = $log) USING (question, option_id)
+        ORDER BY question, label, times_taken DESC, option
+        """,
+        {"log": log_id, "cutoff": outcomes.cutoff(db)},
+    ).fetchall()
+    return [OptionCount(*row) for row in rows]
+
+
+def size(db: Db, log_id: int) -> int:
+    return int(scalar(db, "SELECT count(*) FROM interactions WHERE log_id = ?", [log_id]))

@@ -1,0 +1,79 @@
+"""Evaluations, and the per-record results from which every metric follows."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from typing import Any
+
+from decisiontool_store import content
+from decisiontool_store.connection import Db, insert_row, now, scalar, staged
+from decisiontool_store.content import StoredQuestion
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    evaluation_id: str
+    log_id: int | None
+    run_id: str | None
+    step: int | None
+    name: str
+    split: str
+    kind: str
+    data_sha256: str
+    n: int
+    summary: dict[str, Any]
+    created_at: datetime = field(default_factory=now)
+
+
+_COLUMNS = [column.name for column in fields(Evaluation)]
+
+
+def add(
+    db: Db,
+    evaluation: Evaluation,
+    asked: Sequence[StoredQuestion],
+    states: Sequence[str | None],
+    columns: Mapping[str, Sequence[Any]],
+) -> None:
+    """Store an evaluation with its results, in place of an earlier one of the same thing."""
+    same: tuple[str, ...] = ("log_id", "run_id", "step", "name", "kind")
+    # A head is replaced on the same rows. Predictions are known only by their name.
+    same += ("data_sha256",) if evaluation.run_id or any(states) else ()
+    earlier = "SELECT evaluation_id FROM evaluations WHERE " + " AND ".join(
+        f"{name} IS NOT DISTINCT FROM ?" for name in same
+    )
+    for table in ("results", "evaluations"):
+        db.execute(
+            f"DELETE FROM {table} WHERE evaluation_id IN ({earlier})",
+            [getattr(evaluation, name) for name in same],
+        )
+    number = scalar(db, "SELECT coalesce(max(number), 0) + 1 FROM evaluations")
+    extra = {"number": number, "summary": json.dumps(evaluation.summary)}
+    insert_row(db, "evaluations", vars(evaluation) | extra)
+    with staged(db, {**columns, **content.intern(db, asked, states)}):
+        db.execute(
+            "INSERT INTO results BY NAME "
+            "SELECT * RENAME (ordinal AS position), ? AS evaluation_id FROM staged",
+            [evaluation.evaluation_id],
+        )
+
+
+def every(db: Db, log_id: int | None) -> list[Evaluation]:
+    """A log's evaluations and those that belong to no log, oldest first."""
+    rows = db.execute(
+        f"SELECT {', '.join(_COLUMNS)} FROM evaluations WHERE log_id = ? OR log_id IS NULL "
+        "ORDER BY number",
+        [log_id],
+    ).fetchall()
+    found = (dict(zip(_COLUMNS, row, strict=True)) for row in rows)
+    return [Evaluation(**row | {"summary": json.loads(row["summary"])}) for row in found]
+
+
+def results(db: Db, evaluation_id: str) -> dict[str, Any]:
+    """The columns that metrics need, as NumPy arrays in the order evaluated."""
+    return db.execute(
+        "SELECT id, question, label, predicted, gold, confidence, entropy, correct, brier, nll "
+        "FROM results WHERE evaluation_id = ? ORDER BY position",
+        [evaluation_id],
+    ).fetchnumpy()

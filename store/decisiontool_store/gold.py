@@ -1,0 +1,53 @@
+"""Data sets' labels. Nothing that reads a log joins this table."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from decisiontool_store import content
+from decisiontool_store.connection import Db, staged, transposed
+from decisiontool_store.content import StoredQuestion
+
+LOGGED = "logged"
+"""The split that holds the labels of the log's own interactions."""
+
+
+class Gold(NamedTuple):
+    id: str
+    question: str
+    label: str
+    asked: StoredQuestion
+    state: str
+    answer: str
+
+
+def add(db: Db, log_id: int, split: str, rows: Sequence[Gold]) -> None:
+    if not rows:
+        return
+    columns = transposed(rows, Gold._fields)
+    columns |= content.intern(db, columns.pop("asked"), columns.pop("state"))
+    with staged(db, columns):
+        db.execute(
+            "INSERT INTO gold BY NAME "
+            "SELECT * RENAME (ordinal AS position), ? AS log_id, ? AS split FROM staged",
+            [log_id, split],
+        )
+
+
+def splits(db: Db, log_id: int) -> dict[str, int]:
+    """The size of each labelled split."""
+    return dict(
+        db.execute(
+            "SELECT split, count(*) FROM gold WHERE log_id = ? GROUP BY split ORDER BY split",
+            [log_id],
+        ).fetchall()
+    )
+
+
+def read(db: Db, log_id: int, split: str) -> list[Gold]:
+    rows = db.execute(
+        "SELECT id, question, label, question_id, content, answer "
+        "FROM gold JOIN states USING (state_id) WHERE log_id = ? AND split = ? ORDER BY position",
+        [log_id, split],
+    ).fetchall()
+    asked = content.questions(db, {row[3] for row in rows})
+    return [Gold(i, name, label, asked[q], state, a) for i, name, label, q, state, a in rows]

@@ -1,0 +1,113 @@
+"""Runs, their checkpoints, and the role that each logged row had in them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from typing import Any
+
+from decisiontool_store.connection import Db, insert_row, now, scalar, staged
+from decisiontool_store.content import content_id
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    run_id: str
+    log_id: int
+    name: str
+    kind: str
+    profile: str
+    settings: dict[str, Any]
+    weights_sha256: str = ""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    parent_id: str | None = None
+    learner: str | None = None
+    seed: int | None = None
+    n: int = 0
+    steps: int = 0
+    selected_step: int = 0
+    outcome_cutoff: int | None = None
+    data_sha256: str | None = None
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0.0
+    created_at: datetime = field(default_factory=now)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    criterion: float
+    loss: float
+    diagnostics: dict[str, float] = field(default_factory=dict)
+
+
+_COLUMNS = [column.name for column in fields(Run)]
+_JSON = ("settings", "provenance", "diagnostics")
+
+
+def add(
+    db: Db, run: Run, checkpoints: Sequence[Checkpoint], roles: Mapping[str, Sequence[int]]
+) -> None:
+    """Store a finished run. `roles` lists interactions by seq; the parent's are inherited."""
+    number = scalar(db, "SELECT coalesce(max(number), 0) + 1 FROM runs")
+    encoded = {name: json.dumps(getattr(run, name)) for name in _JSON}
+    insert_row(db, "runs", vars(run) | encoded | {"number": number})
+    for point in checkpoints:
+        extra = {"run_id": run.run_id, "diagnostics": json.dumps(point.diagnostics)}
+        insert_row(db, "checkpoints", vars(point) | extra)
+    for role, seqs in roles.items():
+        if len(seqs):
+            with staged(db, {"seq": seqs}):
+                db.execute(
+                    "INSERT INTO run_rows SELECT ?, seq, ?, NULL FROM staged", [run.run_id, role]
+                )
+    db.execute(
+        "INSERT INTO run_rows SELECT $1, * FROM ("
+        "  SELECT seq, role, fold FROM run_rows WHERE run_id = $2"
+        "  EXCEPT SELECT seq, role, fold FROM run_rows WHERE run_id = $1)",
+        [run.run_id, run.parent_id],
+    )
+
+
+def every(db: Db, log_id: int | None = None) -> list[Run]:
+    """A log's runs, or the workspace's, oldest first."""
+    rows = db.execute(
+        f"SELECT {', '.join(_COLUMNS)} FROM runs WHERE $1::INTEGER IS NULL OR log_id = $1 "
+        "ORDER BY number",
+        [log_id],
+    ).fetchall()
+    found = (dict(zip(_COLUMNS, row, strict=True)) for row in rows)
+    return [Run(**run | {name: json.loads(run[name]) for name in _JSON}) for run in found]
+
+
+def checkpoints(db: Db, run_id: str) -> list[Checkpoint]:
+    rows = db.execute(
+        "SELECT step, criterion, loss, diagnostics FROM checkpoints WHERE run_id = ? ORDER BY step",
+        [run_id],
+    ).fetchall()
+    return [Checkpoint(step, value, loss, json.loads(extra)) for step, value, loss, extra in rows]
+
+
+def rows_used(db: Db, run_id: str, role: str) -> set[int]:
+    """The seq of each interaction that had this role in the run or in an ancestor."""
+    rows = db.execute("SELECT seq FROM run_rows WHERE run_id = ? AND role = ?", [run_id, role])
+    return {seq for (seq,) in rows.fetchall()}
+
+
+def states_seen(db: Db, run_id: str, states: Sequence[str]) -> int:
+    """How many of these states are in an interaction that had any role in the run."""
+    return int(
+        scalar(
+            db,
+            "SELECT count(DISTINCT state_id) FROM interactions "
+            "SEMI JOIN (FROM run_rows WHERE run_id = ?) USING (seq) "
+            "WHERE state_id IN (SELECT unnest(string_split(?, ' ')))",
+            [run_id, " ".join(map(content_id, states))],
+        )
+    )
+
+
+def live_id(db: Db, log_id: int) -> str | None:
+    """The promoted run, if there is one."""
+    found = scalar(db, "SELECT arg_max(run_id, number) FROM promotions WHERE log_id = ?", [log_id])
+    return None if found is None else str(found)
