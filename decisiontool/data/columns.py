@@ -1,5 +1,6 @@
 """Matching a file's column and option names to ours, whatever their case and spacing."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -21,6 +22,8 @@ def cell_text(value: Any) -> str | None:
     """A name or id as text, or None if it is blank. A spreadsheet's 3.0 is 3."""
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, float) and math.isnan(value):  # How pandas writes a blank.
+        return None
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return None if value is None else str(value).strip() or None

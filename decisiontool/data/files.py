@@ -88,12 +88,18 @@ def _spool(source: IO[bytes] | gzip.GzipFile, origin: str, stack: ExitStack) -> 
 
 def writer_for(path: str | Path, name: str | None) -> Format:
     """The named format, or else the one that the suffix implies. A stream gets JSON Lines."""
+    _check_target(path)
     if name is not None or str(path) == STREAM:
         return cast(Format, registry.load("format", name or "jsonl")())
     if (writer := format_by_suffix(path)) is None:
         known = listed(registry.names("format"))
         raise InputError(f"The name {path} implies no format. End it with one of: {known}.")
     return writer
+
+
+def _check_target(path: str | Path) -> None:
+    if Path(path).is_dir() or not Path(path).parent.is_dir():
+        raise InputError(f"Can't write {path}: name a file in a folder that exists.")
 
 
 def write_rows(
@@ -110,9 +116,8 @@ def replacing(path: str | Path) -> Iterator[BinaryIO]:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
         return
+    _check_target(path)
     target = Path(path)
-    if target.is_dir() or not target.parent.is_dir():
-        raise InputError(f"Can't write {path}: name a file in a folder that exists.")
     if target.exists() and not target.is_file():  # A device or a pipe can't be renamed over.
         with target.open("wb") as device:
             yield device

@@ -78,7 +78,7 @@ def state_of(value: Any) -> Content:
 def name_of(value: Any) -> str:
     if isinstance(value, dict | list):
         raise ValueError("it must be one name")
-    if value != value or (name := cell_text(value)) is None:  # NaN is how pandas writes a blank.
+    if (name := cell_text(value)) is None:
         raise ValueError("it is empty")
     return name
 

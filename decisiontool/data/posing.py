@@ -1,6 +1,6 @@
 """Turning a labelled data set into the questions that a head is asked."""
 
-import re
+import unicodedata
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -61,7 +61,9 @@ def split_seed(split: str) -> list[int]:
 def fingerprint(example: Example) -> str:
     """Equal for texts that differ only in case, punctuation and spacing."""
     text = as_text(example.state)
-    return " ".join(re.sub(r"[^\w\s]", "", text.casefold()).split()) or text
+    # By category, since a regular expression's \W would also drop emoji and Indic vowel signs.
+    kept = (" " if unicodedata.category(c)[0] == "P" else c for c in text.casefold())
+    return " ".join("".join(kept).split()) or text
 
 
 @dataclass(frozen=True)

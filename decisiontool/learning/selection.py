@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+from torch.nn.utils import get_total_norm
 
 from decisiontool.errors import TrainingError
 from decisiontool.learning import storage
@@ -70,6 +71,10 @@ class Selector:
     def check(
         self, head: AnyHead, step: int, loss: float, diagnostics: Mapping[str, float], last: bool
     ) -> None:
+        # Weights can overflow a normalisation into zeros, which gives finite, meaningless answers.
+        size = float(get_total_norm(p.detach() for p in head.parameters() if p.requires_grad))
+        if not math.isfinite(size):
+            raise diverged("weights", size, step)
         scores = self._scores(head)
         criterion = float(np.average(scores, weights=self._weights))
         if not math.isfinite(criterion):

@@ -45,11 +45,11 @@ class EncoderSettings(Settings):
     pooling: Literal["mean", "cls"] = "mean"
     prefix: str = ""
     max_tokens: int = Key(default=256, ge=8)
-    scale: float = Key(default=20.0, gt=0)
+    scale: float = Key(default=25.0, gt=0)
     noise: float = Key(default=0.0, ge=0)
     offset_rate: float = Key(default=1.0, ge=0)
-    projection_rate: float = Key(default=0.03, ge=0)
-    scale_rate: float = Key(default=0.1, ge=0)
+    projection_rate: float = Key(default=0.025, ge=0)
+    scale_rate: float = Key(default=0.75, ge=0)
     lora: LoraSettings | None = None
 
 

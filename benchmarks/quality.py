@@ -1,0 +1,135 @@
+"""The accuracy and calibration figures of docs/results.md, printed as Markdown.
+
+    python benchmarks/quality.py [STUDY ...] [--split unlogged]
+
+Data sets come from DECISIONTOOL_DATA or the Hub. Use `--split unlogged` while choosing settings,
+and the test split only to report them. Set DECISIONTOOL_CACHE to keep embeddings between calls.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from decisiontool import Workspace
+from decisiontool.report import figures, markdown
+from decisiontool.report.blocks import Block, Cell, Column, Table, label
+from decisiontool.workflows.compare import Spread
+from decisiontool.workflows.results import Evaluated
+
+N = 5000
+SEEDS = (0, 1, 2)
+METRICS = ("accuracy", "ece", "aurc", "coverage_at_0.05")
+LEARNERS = ("temperature", "positive-sft", "caps-brier", "caps-log", "full-sft")
+RIVALS = ("positive-sft", "caps-brier")
+
+
+@dataclass(frozen=True)
+class Bench:
+    workspace: Workspace
+    split: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def judge(self, head: str | None = None) -> Evaluated:
+        return self.workspace.evaluate(head, split=self.split)
+
+    def trained(self, learner: str, seed: int, profile: str | None = None) -> Evaluated:
+        self.workspace.train(learner=learner, seed=seed, profile=profile, settings=self.settings)
+        return self.judge()
+
+
+def table(title: str, rows: Mapping[str, Sequence[Evaluated]]) -> Table:
+    def cells(results: Sequence[Evaluated]) -> Iterator[Cell]:
+        for name in METRICS:
+            spread = Spread.of([result.metrics[name].value for result in results])
+            yield figures.spread_cell(spread, name, len(results))
+
+    columns = [label("head"), *(Column(figures.title(name)) for name in METRICS)]
+    return Table(title, columns, [[name, *cells(results)] for name, results in rows.items()])
+
+
+def learners(bench: Bench, dataset: str, options: str | None) -> Iterator[Block]:
+    """One log, and three training seeds of every learner."""
+    made = bench.workspace.simulate(dataset, n=N, options=options)
+    rows = {"start": [bench.judge("start")]}
+    rows |= {name: [bench.trained(name, seed) for seed in SEEDS] for name in LEARNERS}
+    yield table(f"{dataset}, {made.settings['options']} options, {made.wrong} failures", rows)
+    gap = bench.workspace.compare(*reversed(RIVALS), split=bench.split).metrics["accuracy"]
+    interval = figures.interval(gap, sign="+")
+    yield f"caps-brier less positive-sft: {gap.value:+.3f} {interval}, {gap.verdict}."
+
+
+def draws(bench: Bench, dataset: str, options: str | None = None) -> Iterator[Block]:
+    """Three logs, each with its own training seed."""
+    rows: dict[str, list[Evaluated]] = {name: [] for name in ("start", *RIVALS)}
+    for seed in SEEDS:
+        bench.workspace.simulate(dataset, n=N, options=options, seed=seed)
+        rows["start"].append(bench.judge("start"))
+        for name in RIVALS:
+            rows[name].append(bench.trained(name, seed))
+    yield table(f"{dataset}, {options or 'default'} options, three logs", rows)
+
+
+def banking(bench: Bench) -> Iterator[Block]:
+    yield from learners(bench, "banking77", None)
+    yield from learners(bench, "banking77", "all")
+
+
+def other_draws(bench: Bench) -> Iterator[Block]:
+    for dataset in ("banking77", "clinc150", "ag_news", "emotion"):
+        yield from draws(bench, dataset)
+    yield from draws(bench, "banking77", "all")
+
+
+def soft(bench: Bench) -> Iterator[Block]:
+    """How much of the gap between the learners is owed to their shared settings."""
+    softer = {"head.scale": 20.0, "head.scale_rate": 0.1, "train.learning_rate": 3e-3}
+    yield from draws(Bench(bench.workspace, bench.split, softer), "banking77")
+
+
+def noise(bench: Bench) -> Iterator[Block]:
+    rows: dict[str, list[Evaluated]] = {}
+    for rate in (0.1, 0.2, 0.3):
+        bench.workspace.simulate("banking77", n=N, flip=rate)
+        for seed in SEEDS:
+            raw = bench.trained("caps-brier", seed)
+            rows.setdefault(f"flip {rate}", []).append(raw)
+            for method in ("backward", "temperature"):
+                bench.workspace.correct(raw.head, method=method, flip_rate=rate)
+                rows.setdefault(f"flip {rate}, {method}", []).append(bench.judge())
+    yield table("banking77, flipped outcomes at a known rate", rows)
+
+
+def tuned(bench: Bench) -> Iterator[Block]:
+    bench.workspace.simulate("emotion", n=N)
+    rows = {"start": [bench.judge("start")]}
+    rows["caps-log"] = [bench.trained("caps-log", seed, "tuned") for seed in SEEDS]
+    rows |= {name: [bench.trained(name, SEEDS[0], "tuned")] for name in RIVALS}
+    yield table("emotion, profile tuned", rows)
+
+
+STUDIES: dict[str, Callable[[Bench], Iterator[Block]]] = {
+    "banking": banking,
+    "draws": other_draws,
+    "soft": soft,
+    "noise": noise,
+    "tuned": tuned,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
+    parser.add_argument("--split", default="test")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.studies) - set(STUDIES):
+        parser.error(f"unknown studies: {', '.join(sorted(unknown))}")
+    for name in arguments.studies or STUDIES:
+        with tempfile.TemporaryDirectory() as folder:
+            for block in STUDIES[name](Bench(Workspace(folder), arguments.split)):
+                print(markdown.render([block]), flush=True)
+
+
+if __name__ == "__main__":
+    main()

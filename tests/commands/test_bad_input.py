@@ -1,0 +1,144 @@
+import math
+from pathlib import Path
+
+import pytest
+
+from decisiontool import Progress, Workspace
+from decisiontool_plugins.learners.caps import CapsBrier
+
+
+@pytest.fixture
+def contents(empty, sql):
+    """Every row count and every file of the workspace."""
+
+    def take():
+        counts = {name: sql(f"SELECT count(*) FROM {name}") for (name,) in sql("SHOW TABLES")}
+        return counts, sorted(empty.path.rglob("*"))
+
+    return take
+
+
+def the_error(result):
+    *_, last = result.stderr.splitlines()
+    assert result.stdout == ""
+    assert result.stderr.count("Error") == 1
+    assert last.startswith("Error: ")
+    return last
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("train --learner caps-bier", "mean 'caps-brier'? Known: caps-brier, caps-log"),
+        ("train --profile tuend", "Did you mean 'tuned'? Known: default, "),
+        ("train --set train.epoch=2", "Unknown key 'train.epoch'"),
+        ("train --set head.noize=2", "Unknown key 'head.noize'"),
+        ("train --set epochs", "NAME=VALUE"),
+        ("train --set head.type=calibrated", "head"),
+        ("train --log nope", "Unknown log 'nope'. Known: tickets."),
+        ("train --from nope", "Unknown run 'nope'"),
+        ("train --n 9", "too few to hold any out"),
+        ("train --n 0", "at least 1"),
+        ("train --seed -1", "train.seed"),
+        ("train --name live", "already has a meaning"),
+        ("train --name ../x", "can't name a run"),
+        ("eval nope", "Unknown run 'nope'. Known: start, latest, live."),
+        ("eval latest", "has no run yet"),
+        ("eval --split tset", "Did you mean 'test'?"),
+        ("eval --data absent.csv", "no file or folder absent.csv"),
+        ("eval start --predictions a.jsonl", "can't be combined"),
+        ("eval --predictions absent.jsonl", "Can't read absent.jsonl"),
+        ("eval --output absent/a.jsonl", "a folder that exists"),
+        ("select", "has no run yet"),
+        ("select start", "never trained"),
+        ("correct start --method backward", "add --flip-rate"),
+        ("correct start --method backward --flip-rate 0.5", "under 0.5"),
+        ("correct start --flip-rate nan", "under 0.5"),
+        ("correct start --method platt", "Known: temperature, backward"),
+        ("report --compare a b", "Unknown run or recipe 'a'"),
+        ("report --json --format csv", "disagree"),
+        ("report --output absent/a.md", "a folder that exists"),
+        ("log simulate bankng77", "Did you mean 'banking77'? Known: ag_news, banking77"),
+        ("log simulate support_sample --options 2", "from 3 up"),
+        ("log simulate support_sample --epsilon nan", "from 0 to 1"),
+        ("log simulate support_sample --flip 1.5", "from 0 to 1"),
+        ("log simulate support_sample --log tickets", "already exists"),
+        ("log simulate support_sample --map colour=a", "Unknown field in --map"),
+        ("log use nope", "Known: tickets"),
+        ("log export --format yaml", "Known: csv"),
+        ("log export -o log.xlsx", "not written"),
+        ("profiles nope", "Unknown profile"),
+    ],
+)
+def test_bad_input_gets_one_message_and_changes_nothing(logged, cli, contents, command, words):
+    before = contents()
+    assert words in the_error(cli(*command.split(), code=2))
+    assert contents() == before
+    assert list(Path().iterdir()) == [Path(".decisiontool")]
+
+
+@pytest.mark.parametrize("command", ["train", "eval", "select", "correct", "log stats"])
+def test_a_workspace_with_no_log_names_the_command_that_makes_one(cli, empty, command):
+    assert "log simulate" in the_error(cli(*command.split(), code=2))
+    assert not empty.path.exists()
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"), [([], "is empty"), ([("help", "cards", None)] * 20, "is pending")]
+)
+def test_a_log_with_no_outcomes_is_refused(add_log, cli, rows, words):
+    add_log("real", rows)
+    assert words in the_error(cli("train", code=2))
+
+
+def test_a_name_in_use_is_refused_before_training(logged, cli):
+    cli("train", "--name", "mine")
+    assert cli("train", "--name", "mine", code=2).stderr.startswith(
+        "Error: The log tickets already"
+    )
+
+
+def test_a_loss_that_goes_nan_stores_nothing(logged, cli, contents, monkeypatch):
+    real, calls = CapsBrier.loss, []
+
+    def spoiled(self, log_probabilities, batch):
+        calls.append(1)
+        return real(self, log_probabilities * (math.nan if len(calls) == 25 else 1), batch)
+
+    monkeypatch.setattr(CapsBrier, "loss", spoiled)
+    before = contents()
+    assert "loss became NaN at step 25" in the_error(cli("train", code=1))
+    assert contents() == before
+
+
+@pytest.mark.parametrize("rate", [1e30, 1e300])
+def test_an_absurd_learning_rate_is_caught(logged, cli, contents, rate):
+    before = contents()
+    assert "lower --learning-rate" in the_error(cli("train", "--learning-rate", rate, code=1))
+    assert contents() == before
+
+
+def test_ctrl_c_leaves_no_half_written_run(logged, cli, contents, monkeypatch):
+    def interrupt(self, event):
+        if isinstance(event, Progress) and event.task == "Training" and event.done == 25:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("decisiontool.cli.console.Listener.__call__", interrupt)
+    before = contents()
+    cli("train", code=130)
+    assert contents() == before
+
+
+def test_a_model_that_cannot_be_downloaded_is_one_message(process, empty, tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "no-models")}
+    result = process("log", "simulate", "support_sample", **offline)
+    assert result.returncode == 1
+    assert "Can't download the model sentence-transformers/" in the_error(result)
+    assert not empty.path.exists()
+
+
+def test_an_unexpected_failure_shows_its_traceback_only_on_request(cli, monkeypatch):
+    monkeypatch.setattr(Workspace, "list_logs", lambda self: 1 / 0)
+    assert "DECISIONTOOL_DEBUG=1" in cli("log", "list", code=1).stderr
+    monkeypatch.setenv("DECISIONTOOL_DEBUG", "1")
+    assert isinstance(cli("log", "list", code=1).exception, ZeroDivisionError)

@@ -1,0 +1,95 @@
+import json
+
+import datasets
+import pytest
+
+from decisiontool import ModelError
+from decisiontool.events import ignore
+
+HEAVY = {"torch", "transformers", "peft", "accelerate", "datasets", "scipy", "pandas", "textual"}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--help",
+        "train --help",
+        "report",
+        "report --compare latest start",
+        "select",
+        "log stats",
+        "log list",
+        "log export",
+        "profiles",
+    ],
+)
+def test_commands_that_only_read_import_nothing_heavy(logged, process, command):
+    logged.train(settings={"train.steps": 1})
+    logged.evaluate_all()
+    result = process(*command.split(), python=["-X", "importtime"])
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert (result.returncode, "typer" in imported) == (0, True)
+    assert imported & (HEAVY | ({"numpy", "duckdb"} if "--help" in command else set())) == set()
+
+
+def test_each_command_suggests_one_that_works(cli, tickets, tiny_profile):
+    command = ["log", "simulate", tickets, "--profile", tiny_profile, "--workspace", "there"]
+    for expected in ("train", "eval", "report"):
+        command = cli(*command).stderr.splitlines()[-1].split()[2:]
+        assert command[0] == expected
+    result = cli(*command)
+    assert "caps-brier-tiny-n500-s0" in result.stdout
+    assert "\x1b" not in result.stdout + result.stderr
+
+
+def test_the_demo_can_be_run_again(cli_json, tickets, tiny_profile):
+    first, second = (cli_json("demo", "--data", tickets, "--profile", tiny_profile) for _ in "12")
+    assert first["accuracy"] == second["accuracy"]
+    assert [(log["name"], log["runs"]) for log in cli_json("log", "list")["logs"]] == [
+        ("tickets", 2)
+    ]
+
+
+@pytest.fixture(scope="session")
+def _real_model():
+    from decisiontool.learning import backbones
+
+    try:
+        backbones.find("sentence-transformers/all-MiniLM-L6-v2", None, ignore)
+    except ModelError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.usefixtures("_real_model")
+def test_the_demo_falls_back_to_the_bundled_sample(cli, cli_json, monkeypatch):
+    def unreachable(*given):
+        raise ConnectionError("offline")
+
+    monkeypatch.setattr(datasets, "load_dataset", unreachable)
+    result = cli("demo")
+    assert result.stderr.count("Banking77 didn't load") == 1
+    start, positive, caps = (
+        row["metrics"]["accuracy"]["value"] for row in cli_json("report")["evaluations"]
+    )
+    assert caps > start + 0.1
+    sentence = result.stdout.splitlines()[-1]
+    assert sentence.startswith("On the model-written sample")
+    assert f"{cli_json('log', 'stats')['wrong']} failures" in sentence
+    assert f" {100 * abs(caps - positive):.1f} points" in sentence
+
+
+@pytest.mark.usefixtures("_real_model", "public_data")
+def test_the_main_job_on_banking77(cli, cli_json):
+    cli("log", "simulate", "banking77", "--n", 5000)
+    trained = cli_json("train", "--learner", "caps-brier", "--n", 5000)
+    evaluated = cli_json("eval")
+    assert (trained["n"], trained["steps"], evaluated["n"]) == (5000, 1407, 3080)
+    # The published figures for a 0.6B model, which one seed of the default profile must beat.
+    metrics = {name: estimate["value"] for name, estimate in evaluated["metrics"].items()}
+    assert (metrics["accuracy"] > 0.931, metrics["ece"] < 0.025, metrics["aurc"] < 0.0107) == (
+        True,
+    ) * 3
+    assert (
+        json.loads(cli("report", "--json").stdout)["evaluations"][0]["metrics"]
+        == evaluated["metrics"]
+    )

@@ -1,0 +1,191 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn import metrics as reference
+
+METRICS = ["accuracy", "macro_f1", "ece", "brier", "nll", "aurc", "coverage_at_0.05"]
+
+
+def write(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def read(name):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def values(result):
+    return {name: estimate["value"] for name, estimate in result["metrics"].items()}
+
+
+def test_a_heads_metrics_agree_with_scikit_learn_and_with_its_saved_answers(logged, cli_json):
+    result = cli_json("eval", "start", "--output", "answers.jsonl")
+    rows = read("answers.jsonl")
+    names, gold = list(rows[0]["probabilities"]), [row["label"] for row in rows]
+    p = np.array([list(row["probabilities"].values()) for row in rows])
+    top = [names[i] for i in p.argmax(axis=1)]
+    assert result["n"] == 120
+    assert values(result)["accuracy"] == pytest.approx(reference.accuracy_score(gold, top))
+    assert values(result)["macro_f1"] == pytest.approx(
+        reference.f1_score(gold, top, average="macro")
+    )
+    assert values(result)["nll"] == pytest.approx(reference.log_loss(gold, p, labels=names))
+    assert all(result["metrics"][name]["low"] < result["metrics"][name]["high"] for name in METRICS)
+    assert cli_json("eval", "--predictions", "answers.jsonl")["metrics"] == result["metrics"]
+
+
+def binary(confidences, rights):
+    return [
+        {"probabilities": {"a": c, "b": 1 - c}, "label": "a" if right else "b"}
+        for c, right in zip(confidences, rights, strict=True)
+    ]
+
+
+def test_predictions_by_hand_in_a_workspace_with_no_log(cli, cli_json):
+    edge = values(cli_json("eval", "--predictions", write("a.jsonl", binary([0.96, 1.0], [1, 0]))))
+    assert edge["ece"] == pytest.approx(0.48)
+    assert edge["nll"] == pytest.approx(-(math.log(0.96) + math.log(1e-12)) / 2)
+    tied = Path(write("b.jsonl", binary([0.9, 0.9, 0.6, 0.6], [1, 0, 1, 1]))).read_text()
+    piped = values(json.loads(cli("eval", "--predictions", "-", "--json", stdin=tied).stdout))
+    assert (piped["aurc"], piped["coverage_at_0.05"]) == (pytest.approx(19 / 48), 0)
+    assert [row["head"] for row in cli_json("report")["evaluations"]] == ["a.jsonl", "stdin"]
+
+
+def test_rows_may_offer_different_options_and_a_tie_goes_to_the_first(cli_json):
+    rows = [
+        {"probabilities": {"z": 0.5, "a": 0.5}, "label": "z"},
+        {"probabilities": {"a": 0.33, "b": 0.33, "c": 0.33}, "label": " A"},
+        {"probabilities": {"only": 1}, "label": "only"},
+    ]
+    result = values(cli_json("eval", "--predictions", write("a.jsonl", rows)))
+    assert (result["accuracy"], result["nll"]) == (1, pytest.approx(math.log(6) / 3))
+
+
+def test_one_record_has_a_null_interval(cli_json):
+    result = cli_json("eval", "--predictions", write("a.jsonl", binary([0.7], [1])))
+    assert result["metrics"]["accuracy"] == {"value": 1, "low": None, "high": None}
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"probabilities": {"a": 0.7, "b": 0.7}, "label": "a"}, "sum to 1.4"),
+        ({"probabilities": {"a": 1.2, "b": -0.2}, "label": "a"}, "from 0 to 1"),
+        ({"probabilities": {"a": math.nan, "b": 1}, "label": "a"}, "from 0 to 1"),
+        ({"probabilities": {"a": True}, "label": "a"}, "from 0 to 1"),
+        ({"probabilities": {}, "label": "a"}, "sum to 0"),
+        ({"probabilities": [0.5, 0.5], "label": 0}, "must map options"),
+        ({"probabilities": {"a": 1}, "label": "c"}, "'c' isn't one of the options"),
+        ({"probabilities": {"a": 1}}, "no column for the label"),
+        ({"probabilities": {"a": 1}, "label": "a", "id": "x"}, "repeats the id 'x' of row 1"),
+    ],
+)
+def test_a_bad_prediction_is_named_by_row(cli, empty, row, words):
+    name = write("a.jsonl", [binary([0.6], [1])[0] | {"id": "x"}, row])
+    message = cli("eval", "--predictions", name, code=2).stderr
+    assert "a.jsonl, row 2" in message
+    assert words in message
+    assert not empty.path.exists()
+
+
+def test_data_gives_the_same_figures_as_the_logs_own_split(logged, cli, cli_json, tickets):
+    cli("train")
+    cli("log", "export", "--split", "test", "-o", "split.csv")
+    own = cli_json("eval")["metrics"]
+    for data in (tickets, tickets / "test.csv", "split.csv"):
+        assert cli_json("eval", "--data", data)["metrics"] == own
+
+
+def test_a_file_with_few_labels_is_still_offered_all_of_the_logs_options(logged, cli):
+    Path("few.csv").write_text("text,label\nmy pin,CARDS\nscam,Fraud\n")
+    cli("eval", "--data", "few.csv", "-o", "all.jsonl")
+    assert list(read("all.jsonl")[0]["probabilities"]) == ["billing", "cards", "fraud", "travel"]
+    cli("eval", "--data", "few.csv", "--options", "cards,fraud,visa", "-o", "some.jsonl")
+    assert list(read("some.jsonl")[0]["probabilities"]) == ["cards", "fraud", "visa"]
+
+
+def test_an_untrained_head_can_be_measured_with_no_log(cli_json, tickets, tiny_profile):
+    result = cli_json("eval", "--data", tickets, "--profile", tiny_profile)
+    assert (result["head"], result["log"], result["n"]) == ("start", None, 120)
+
+
+def test_evaluating_on_rows_that_made_the_head_is_flagged(logged, cli, tickets):
+    cli("train")
+    assert "made with 400 of these" in cli("eval", "--data", tickets, "--split", "train").stderr
+    assert "Warning" not in cli("eval", "--split", "unlogged").stderr
+
+
+def test_heads_are_named_by_name_id_or_role(logged, cli_json):
+    first, second = cli_json("train", "--name", "first"), cli_json("train", "--seed", 1)
+    names = {"first": "first", first["run_id"]: "first", "latest": second["run"], "live": "start"}
+    assert {name: cli_json("eval", name)["head"] for name in names} == names
+    assert cli_json("eval")["head"] == second["run"]
+
+
+def test_changed_weights_are_refused(logged, cli):
+    run = logged.train()
+    folder = logged.path / "runs" / run.run_id / f"step-{run.selected_step}"
+    (folder / "weights.safetensors").write_bytes(b"")
+    assert "missing or have changed" in cli("eval", code=1).stderr
+
+
+def test_select_ranks_runs_by_held_out_outcomes(logged, cli, cli_json):
+    weak = cli_json("train", "--learner", "temperature")
+    strong = cli_json("train")
+    chosen = cli_json("select", weak["run"], strong["run"])
+    assert (chosen["head"], chosen["selected_step"]) == (strong["run"], strong["selected_step"])
+    assert (chosen["verdict"], chosen["against"], chosen["promoted"]) == ("better", "start", False)
+    assert chosen["gain"]["value"] == pytest.approx(strong["criterion"] - strong["start_criterion"])
+    (marked,) = [line for line in cli("select").stdout.splitlines() if line.endswith("selected")]
+    assert int(marked.split()[0]) == strong["selected_step"]
+    other = cli_json("train", "--n", 100)["run"]
+    assert "held out different" in cli("select", other, strong["run"], code=2).stderr
+
+
+def test_a_temperature_mends_an_overconfident_head_on_unseen_rows(logged, cli_json, sql):
+    logged.train(n=100, settings={"head.scale": 200.0, "train.steps": 2}, name="bold")
+    before = values(cli_json("eval"))
+    result = cli_json("correct")
+    after = cli_json("eval")
+    assert (result["head"], after["head"]) == ("bold+temperature", "bold+temperature")
+    assert (result["n"], result["false_right"], result["false_wrong"]) == (310, 0, 0)
+    assert sql("SELECT min(seq) FROM run_rows WHERE role = 'calibrate'") == [(91,)]
+    assert result["temperature"] > 3
+    assert values(after)["accuracy"] == before["accuracy"]
+    assert values(after)["nll"] < before["nll"] / 2
+    # Correcting again starts from the same run, and doesn't pile one temperature on another.
+    again = cli_json("correct", "--name", "again")
+    assert (again["parent"], again["temperature"]) == ("bold", result["temperature"])
+
+
+def test_backward_correction_maps_the_top_probability(logged, cli, cli_json, sql):
+    cli("eval", "start")
+    result = cli_json("correct", "start", "--method", "backward", "--flip-rate", 0.2)
+    cli("eval")
+    assert (result["temperature"], result["false_right"], result["false_wrong"]) == (1, 0.2, 0.2)
+    query = "SELECT confidence FROM results NATURAL JOIN evaluations ORDER BY number, position"
+    before, after = np.reshape(sql(query), (2, 120))
+    np.testing.assert_allclose(after, np.clip((before - 0.2) / 0.6, 0, 1))
+
+
+@pytest.mark.parametrize(("scale", "overshoots"), [(60.0, True), (4.0, False)])
+def test_backward_correction_warns_when_it_overshoots(
+    logged, tickets, tiny_profile, cautions, scale, overshoots
+):
+    # A bold head that has learned little gets bolder; a timid one that has learned well gains.
+    fixed = {"head.scale": scale, "head.scale_rate": 0.0, "train.steps": 1 if overshoots else 60}
+    logged.train(name="head", settings=fixed)
+    logged.simulate(tickets, flip=0.2, profile=tiny_profile)
+    result = logged.correct("head", method="backward", flip_rate=0.2)
+    assert (result.likelihood_after < result.likelihood_before) == overshoots
+    assert ("less well than the original" in cautions()) == overshoots
+
+
+def test_a_temperature_at_its_bound_is_flagged(add_log, empty, tiny_profile, cautions):
+    add_log("real", [("cards pin", "cards", True)] * 30)
+    empty.train(profile=tiny_profile, learner="temperature")
+    assert "stopped at its bound" in cautions()

@@ -1,0 +1,201 @@
+import csv
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from typer.testing import CliRunner
+
+from decisiontool import Caution, Workspace
+from decisiontool.cli.main import app
+
+# Tiny models gain nothing from threads, and the test workers would fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+PUBLIC_DATA = Path(
+    os.environ.get("DECISIONTOOL_DATA") or Path(__file__).parents[2] / "shared" / "data"
+).resolve()
+
+TOPICS = {
+    "billing": "billing invoice charge receipt payment",
+    "cards": "cards pin chip wallet plastic",
+    "fraud": "fraud stolen scam thief suspicious",
+    "travel": "travel flight abroad hotel visa",
+}
+FILLERS = "my the please help today again why is now urgent about need not other yes no"
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("DECISIONTOOL_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.delenv("COLUMNS", raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def public_data(monkeypatch):
+    if not (PUBLIC_DATA / "banking77").is_dir():
+        pytest.skip("needs DECISIONTOOL_DATA to name a folder with banking77 in it")
+    monkeypatch.setenv("DECISIONTOOL_DATA", str(PUBLIC_DATA))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random one-layer BERT. Texts that share words get similar embeddings, which is enough."""
+    import torch
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    folder = tmp_path_factory.mktemp("model")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *" ".join(TOPICS.values()).split()]
+    vocabulary = {word: i for i, word in enumerate([*words, *FILLERS.split()])}
+    BertTokenizer(vocab=vocabulary, model_max_length=32).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = BertConfig(
+        vocab_size=len(vocabulary),
+        hidden_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=48,
+        max_position_embeddings=32,
+    )
+    model = BertModel(config)
+    with torch.no_grad():
+        model.embeddings.word_embeddings.weight *= 5
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_profile(tmp_path_factory, tiny_model):
+    path = tmp_path_factory.mktemp("profile") / "tiny.toml"
+    path.write_text(
+        f'extends = "default"\n[head]\nbackbone = {json.dumps(str(tiny_model))}\n'
+        "[train]\nlearning_rate = 0.02\nepochs = 4\nmin_steps = 40\ncheck_every = 10\n"
+    )
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def tickets(tmp_path_factory):
+    """A labelled data set: 500 training and 120 test texts, all distinct, over four topics."""
+    folder = tmp_path_factory.mktemp("data") / "tickets"
+    folder.mkdir()
+    draw, rows = random.Random(0), {}
+    while len(rows) < 620:
+        label = draw.choice(sorted(TOPICS))
+        words = draw.sample(TOPICS[label].split(), 2) + draw.sample(FILLERS.split(), 3)
+        draw.shuffle(words)
+        rows[" ".join(words)] = label
+    for split, part in (("train", list(rows.items())[:500]), ("test", list(rows.items())[500:])):
+        with (folder / f"{split}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([("text", "label"), *part])
+    return folder
+
+
+@pytest.fixture
+def events():
+    return []
+
+
+@pytest.fixture
+def cautions(events):
+    return lambda: " ".join(event.text for event in events if isinstance(event, Caution))
+
+
+@pytest.fixture
+def empty(tmp_path, events):
+    """The default workspace of the test's folder, with nothing in it."""
+    return Workspace(tmp_path / ".decisiontool", on_event=events.append)
+
+
+@pytest.fixture(scope="session")
+def _simulated(tmp_path_factory, tickets, tiny_profile):
+    workspace = Workspace(tmp_path_factory.mktemp("logged") / "workspace")
+    workspace.simulate(tickets, n=400, profile=tiny_profile)
+    return workspace.path
+
+
+@pytest.fixture
+def logged(empty, _simulated):
+    """That workspace with a simulated log of 400 interactions, named tickets."""
+    shutil.copytree(_simulated, empty.path)
+    return empty
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, code=0, stdin=None):
+        result = CliRunner().invoke(app, [str(a) for a in arguments], input=stdin)
+        assert result.exit_code == code, result.stderr or result.exception
+        return result
+
+    return run
+
+
+@pytest.fixture
+def cli_json(cli):
+    return lambda *arguments: json.loads(cli(*arguments, "--json").stdout)
+
+
+@pytest.fixture
+def process():
+    """Runs the real program, for what only a new process shows."""
+
+    def run(*arguments, python=(), **environment):
+        command = [sys.executable, *python, "-m", "decisiontool", *map(str, arguments)]
+        return subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | environment, timeout=280
+        )
+
+    return run
+
+
+@pytest.fixture
+def sql(empty):
+    from decisiontool_store.connection import transaction
+
+    def run(query, *parameters):
+        with transaction(empty.path, write=True) as db:
+            return db.execute(query, parameters).fetchall()
+
+    return run
+
+
+@pytest.fixture
+def add_log(empty):
+    """Makes a log of real interactions from (state, action, outcome, other columns) rows."""
+    from decisiontool.workflows.catalogue import encoded, stored_choice
+    from decisiontool_store import interactions, logs, outcomes
+    from decisiontool_store.connection import transaction
+
+    def add(name, rows):
+        asked, events = [], []
+        for i, (state, action, outcome, *more) in enumerate(rows):
+            extra = {"id": f"r{i}", "question": "answer", "label": ""}
+            extra |= {"asked": stored_choice(TOPICS)} | (more[0] if more else {})
+            correction = extra.pop("correction", None)
+            row = interactions.NewInteraction(state=encoded(state), action=action, **extra)
+            asked.append(row)
+            events.append(outcomes.Outcome(row.id, row.question, row.label, outcome, correction))
+        with transaction(empty.path, write=True) as db:
+            log = logs.create(db, name, simulated=False, settings={})
+            interactions.append(db, log.log_id, asked)
+            outcomes.append(db, log.log_id, events, dated_on_receipt=False)
+
+    return add
+
+
+@pytest.fixture(scope="session")
+def labelled(tickets):
+    """The training split as (text, label) pairs."""
+    with (tickets / "train.csv").open() as file:
+        return [(row["text"], row["label"]) for row in csv.DictReader(file)]

@@ -1,0 +1,105 @@
+from collections import Counter
+
+import datasets
+import pytest
+
+from decisiontool import InputError
+from decisiontool.data import posing, sources
+from decisiontool.data.labelled import Example
+from decisiontool.events import ignore
+
+LABELS = [f"intent_{i}" for i in range(20)]
+
+
+def dataset(**splits):
+    examples = {
+        split: [Example(f"{split}{i}", text, "a") for i, text in enumerate(texts)]
+        for split, texts in splits.items()
+    }
+    return sources.Dataset("made", examples, sources.Source())
+
+
+def test_repeats_and_test_texts_are_dropped_whatever_their_case_and_punctuation():
+    made = dataset(train=["My card", "my card!", "Lost  it.", "?", "!", "kept"], test=["lost it"])
+    parts = posing.partition(made, ignore)
+    assert [example.state for example in parts.train] == ["My card", "?", "!", "kept"]
+    assert (parts.repeats, parts.overlaps) == (1, 1)
+
+
+def test_texts_that_differ_in_an_emoji_or_a_vowel_sign_are_not_repeats():
+    texts = ["fine \U0001f600", "fine \U0001f621", "\u0926\u093f\u0928", "\u0926\u093e\u0928"]
+    assert posing.partition(dataset(train=texts, test=["x"]), ignore).repeats == 0
+
+
+def test_a_fifth_is_set_aside_where_there_is_no_test_split():
+    parts = posing.partition(dataset(train=[f"text {i}" for i in range(100)]), ignore)
+    assert (len(parts.train), len(parts.held_out["test"]), parts.overlaps) == (80, 20, 0)
+    assert not set(parts.train) & set(parts.held_out["test"])
+
+
+def test_a_sampled_question_has_gold_uniform_distractors_and_other():
+    posed = posing.offer([Example("", "", "intent_7")] * 3000, LABELS, 10, [0])
+    assert all(len(set(example.options)) == 10 for example in posed)
+    offered = Counter(option for example in posed for option in example.options)
+    assert offered.pop("intent_7") == offered.pop("other") == 3000
+    assert list(offered.values()) == pytest.approx([3000 * 8 / 19] * 19, rel=0.08)
+    places = Counter(example.options.index("intent_7") for example in posed)
+    assert list(places.values()) == pytest.approx([300] * 10, rel=0.2)
+
+
+def test_a_real_label_called_other_is_not_added_again():
+    posed = posing.offer([Example("", "", "Other")] * 20, ["Other", *LABELS], 5, [0])
+    assert all(len(e.options) == 5 and "other" not in e.options for e in posed)
+
+
+@pytest.fixture
+def hub_copy():
+    features = {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["b", "a"])}
+    return lambda labels: datasets.Dataset.from_dict(
+        {"text": ["one", "two"], "label": labels}, datasets.Features(features)
+    )
+
+
+def test_a_known_name_falls_back_to_the_hub_and_names_its_classes(monkeypatch, hub_copy):
+    asked = []
+    copy = {"train": hub_copy([1, 0]), "test": hub_copy([-1, -1])}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *given: asked.append(given) or copy)
+    loaded = sources.load("banking77", ignore)
+    assert asked == [("legacy-datasets/banking77", None)]
+    assert {s: [e.label for e in rows] for s, rows in loaded.splits.items()} == {
+        "train": ["a", "b"]
+    }
+
+
+def test_a_downloaded_hub_file_names_its_classes_too(hub_copy):
+    hub_copy([1, 0]).to_parquet("rows.parquet")
+    assert [e.label for e in sources.load("rows.parquet", ignore).splits["all"]] == ["a", "b"]
+
+
+def test_a_known_name_is_looked_up_in_the_data_folder_first(monkeypatch, tmp_path):
+    (tmp_path / "data/emotion").mkdir(parents=True)
+    (tmp_path / "data/emotion/train.csv").write_text("text,label\nhi,joy\n")
+    monkeypatch.setenv("DECISIONTOOL_DATA", str(tmp_path / "data"))
+    assert sources.load("emotion", ignore).labels == ["joy"]
+
+
+def test_a_hub_id_that_fails_lists_the_known_names(monkeypatch):
+    def refuse(*given):
+        raise ConnectionError("no route\nand much more")
+
+    monkeypatch.setattr(datasets, "load_dataset", refuse)
+    with pytest.raises(InputError, match=r"some/thing .*no route\. Known: ag_news, banking77"):
+        sources.load("some/thing", ignore)
+
+
+def test_the_bundled_sample_is_varied_and_keeps_its_splits_apart():
+    sample = sources.load("support_sample", ignore)
+    parts = posing.partition(sample, ignore)
+    texts = [example.state for rows in sample.splits.values() for example in rows]
+    assert (len(texts), len(sample.labels), parts.repeats, parts.overlaps) == (1050, 14, 0, 0)
+    assert len({" ".join(text.lower().split()[:4]) for text in texts}) > 950
+
+
+def test_banking77_loses_the_known_number_of_rows(public_data):
+    parts = posing.partition(sources.load("banking77", ignore), ignore)
+    assert (parts.repeats, parts.overlaps, len(parts.held_out["test"])) == (31, 25, 3080)

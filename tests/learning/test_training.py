@@ -1,0 +1,308 @@
+import hashlib
+import json
+import math
+from itertools import cycle
+from typing import ClassVar
+
+import numpy as np
+import pytest
+
+from decisiontool import Independent, InputError, Noul, Score, Workspace, registry
+from decisiontool.learning.learner import Need
+from decisiontool.workflows.catalogue import stored_choice, stored_question
+from decisiontool_plugins.learners.caps import CapsLog
+
+BANDIT = ["caps-brier", "caps-log", "positive-sft", "temperature"]
+LORA = {"head.lora.rank": 2, "head.lora.dropout": 0.1, "train.steps": 12}
+
+
+def accuracy(workspace, head=None, **where):
+    return workspace.evaluate(head, **where).metrics["accuracy"].value
+
+
+def test_the_bundled_learners_are_all_found():
+    assert set(registry.names("learner")) >= {*BANDIT, "full-sft"}
+
+
+@pytest.mark.parametrize("learner", ["caps-brier", "caps-log", "full-sft"])
+def test_learning_beats_the_starting_head(logged, learner):
+    logged.train(learner=learner)
+    assert accuracy(logged) > 0.9
+    assert accuracy(logged, "start") < 0.75
+
+
+def test_lora_alone_can_learn(logged):
+    frozen = {f"head.{part}_rate": 0.0 for part in ("offset", "projection", "scale")}
+    logged.train(learner="caps-log", settings={"head.lora.rank": 4} | frozen)
+    assert accuracy(logged) > accuracy(logged, "start") + 0.15
+
+
+def test_the_temperature_learner_changes_confidence_but_no_answer(logged, sql):
+    result = logged.train(learner="temperature")
+    logged.evaluate_all()
+    query = "SELECT logits FROM results NATURAL JOIN evaluations ORDER BY number, position"
+    before, after = np.reshape(sql(query), (2, 120, 4))
+    assert (result.steps, result.selected_step) == (1, 1)
+    assert abs(result.temperature - 1) > 0.02
+    np.testing.assert_allclose(after, before / result.temperature, rtol=1e-5)
+
+
+def test_scrambling_gold_changes_no_bandit_run(logged, sql):
+    def everything():
+        trained = [logged.train(learner=learner) for learner in [*BANDIT, "full-sft"]]
+        corrected = logged.correct(trained[0].run).temperature
+        return [(t.weights_sha256, t.selected_step, t.criterion) for t in trained], corrected
+
+    (*bandit, supervised), temperature = everything()
+    sql("UPDATE gold SET answer = ['billing', 'cards', 'fraud', 'travel'][position % 4 + 1]")
+    (*bandit_after, supervised_after), temperature_after = everything()
+    assert (bandit, temperature) == (bandit_after, temperature_after)
+    assert supervised != supervised_after
+
+
+def test_propensities_change_no_caps_run(logged, sql):
+    first = logged.train()
+    sql("UPDATE interactions SET propensity = CASE WHEN seq % 2 = 0 THEN 0.01 END")
+    assert logged.train().weights_sha256 == first.weights_sha256
+
+
+def test_positive_sft_ignores_failures_but_takes_as_many_steps(logged, sql):
+    first, caps = logged.train(learner="positive-sft"), logged.train()
+    failures = "SELECT id FROM outcomes WHERE NOT outcome"
+    sql(f"UPDATE interactions SET action = 'travel' WHERE seq <= 360 AND id IN ({failures})")
+    assert logged.train(learner="positive-sft").weights_sha256 == first.weights_sha256
+    assert logged.train().weights_sha256 != caps.weights_sha256
+    assert first.steps == caps.steps == math.ceil(4 * 360 / 32)
+
+
+@pytest.mark.parametrize("settings", [{}, LORA], ids=["frozen", "lora"])
+def test_the_same_seed_gives_the_same_run(logged, settings):
+    hashes = [logged.train(seed=seed, settings=settings).weights_sha256 for seed in (1, 2, 1)]
+    assert hashes[0] == hashes[2] != hashes[1]
+
+
+def test_a_new_process_repeats_a_run_and_its_answers(logged, process):
+    here = logged.train(settings=LORA)
+    flags = [f"--set={key}={value}" for key, value in LORA.items()]
+    there = json.loads(process("train", "--json", *flags, PYTHONHASHSEED="7").stdout)
+    assert there["weights_sha256"] == here.weights_sha256
+
+
+def test_cached_features_need_no_backbone(logged, process):
+    imports = process("train", python=["-X", "importtime"])
+    assert imports.returncode == 0
+    assert " torch\n" in imports.stderr
+    assert " transformers\n" not in imports.stderr
+
+
+def test_micro_batches_add_up_to_the_batch(logged):
+    curves = []
+    for extra in ({}, {"train.micro_batch_size": 5}):
+        logged.train(settings={"head.noise": 0.0} | extra)
+        curves.append([(point.loss, point.criterion) for point in logged.select().checkpoints])
+    np.testing.assert_allclose(*curves, rtol=1e-3)
+
+
+def test_the_kept_weights_are_those_that_best_explain_the_last_tenth(
+    logged, tickets, tiny_profile, tmp_path
+):
+    # Noisy outcomes and a long run make the head overfit, so that the best step isn't the last.
+    logged.simulate(tickets, n=300, flip=0.25, profile=tiny_profile)
+    result = logged.train(settings={"train.steps": 205})
+    points = logged.select().checkpoints
+    assert [point.step for point in points] == [*range(10, 201, 10), 205]
+    assert result.selected_step == max(points, key=lambda point: point.criterion).step < 205
+
+    logged.export_log(tmp_path / "log.jsonl")
+    logged.evaluate(split="logged", output=tmp_path / "answers.jsonl")
+    rows, answers = (
+        [json.loads(line) for line in (tmp_path / name).read_text().splitlines()][270:]
+        for name in ("log.jsonl", "answers.jsonl")
+    )
+    q = [answer["probabilities"][row["action"]] for row, answer in zip(rows, answers, strict=True)]
+    logs = [math.log(p if row["outcome"] else 1 - p) for p, row in zip(q, rows, strict=True)]
+    assert result.criterion == pytest.approx(np.mean(logs), abs=1e-5)
+    kept = {path.name for path in (logged.path / "runs" / result.run_id).iterdir()}
+    assert kept == {f"step-{result.selected_step}", "step-205"}
+
+
+def roles(sql, run):
+    query = "SELECT role, min(seq), max(seq), count(*) FROM run_rows WHERE run_id = ? GROUP BY 1"
+    return {role: tuple(rest) for role, *rest in sql(query, run.run_id)}
+
+
+def test_n_takes_the_first_rows_of_a_simulated_log(logged, sql):
+    assert roles(sql, logged.train(n=200)) == {"train": (1, 180, 180), "select": (181, 200, 20)}
+
+
+def test_n_above_the_logs_size_uses_everything_and_says_so(logged, cli):
+    result = cli("train", "--n", 5000, "--json")
+    assert json.loads(result.stdout)["n"] == 400
+    assert "only 400 answered" in result.stderr
+
+
+def test_a_run_inherits_the_rows_of_the_head_that_it_starts_from(logged, sql):
+    parent = logged.train(n=200)
+    child = logged.train(
+        from_head=parent.run, settings={"train.steps": 1, "train.learning_rate": 1e-9}
+    )
+    assert roles(sql, child) == {"train": (1, 360, 360), "select": (181, 400, 60)}
+    assert accuracy(logged, child.run) == accuracy(logged, parent.run)
+    with pytest.raises(InputError, match="was trained on them"):
+        logged.train(from_head=parent.run, n=100)
+    with pytest.raises(InputError, match=r"keeps its \[head\] settings"):
+        logged.train(from_head=parent.run, settings={"head.scale": 3.0})
+
+
+def test_a_run_records_how_it_was_made(logged, cli_json, sql):
+    result = cli_json("train", "--seed", 3, "--epochs", 2, "--name", "mine")
+    ((settings, made, cutoff, data),) = sql(
+        "SELECT settings, provenance, outcome_cutoff, data_sha256 FROM runs"
+    )
+    settings, made = json.loads(settings), json.loads(made)
+    assert (settings["train"]["seed"], settings["train"]["epochs"], cutoff) == (3, 2, 400)
+    assert made["command"] == "decisiontool train --seed 3 --epochs 2 --name mine --json"
+    assert made["packages"]["numpy"] == np.__version__
+    assert made["commit"] is None or len(made["commit"]) == 40
+    folder = logged.path / "runs" / result["run_id"] / f"step-{result['selected_step']}"
+    listing = "".join(
+        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n"
+        for path in sorted(folder.iterdir())
+    )
+    assert result["weights_sha256"] == hashlib.sha256(listing.encode()).hexdigest()
+    assert logged.train().data_sha256 == data
+    sql("UPDATE outcomes SET outcome = NOT outcome WHERE arrival = 7")
+    assert logged.train().data_sha256 != data
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """Stands in for caps-log, and keeps the feedback that it is given."""
+
+    class Spy(CapsLog):
+        seen: ClassVar[list] = []
+
+        def loss(self, log_probabilities, batch):
+            self.seen.append((log_probabilities.detach(), batch.feedback))
+            return super().loss(log_probabilities, batch)
+
+    real = registry.load
+    monkeypatch.setattr(registry, "load", lambda k, n: Spy if n == "caps-log" else real(k, n))
+    return Spy
+
+
+@pytest.mark.parametrize("need", [None, *Need])
+def test_a_learner_gets_what_it_needs_and_nothing_else(logged, spy, need):
+    spy.needs = frozenset([need] if need else [])
+    logged.train(learner="caps-log", settings={"train.steps": 1, "head.noise": 0.0})
+    ((log_probabilities, feedback),) = spy.seen
+    assert {n for n in Need if getattr(feedback, n.value) is not None} == spy.needs
+    if need is Need.GOLD:
+        assert ((feedback.gold == feedback.action) == feedback.outcome.bool()).all()
+    if need is Need.REFERENCE:
+        np.testing.assert_allclose(feedback.reference.log_softmax(1), log_probabilities, atol=1e-4)
+    if need is Need.PROPENSITY:
+        q = log_probabilities.exp().gather(1, feedback.action[:, None])[:, 0]
+        np.testing.assert_allclose(feedback.propensity, 0.9 * q + 0.1 / 4, atol=1e-4)
+
+
+class TestRealLogs:
+    @pytest.fixture
+    def rows(self, labelled):
+        actions = cycle(["billing", "cards", "fraud", "travel"])
+        return [(text, a, a == label) for (text, label), a in zip(labelled, actions, strict=False)]
+
+    @pytest.fixture
+    def train(self, empty, tiny_profile):
+        return lambda **given: empty.train(profile=tiny_profile, **given)
+
+    def test_n_takes_the_newest_rows(self, add_log, rows, train, sql):
+        add_log("real", rows)
+        assert roles(sql, train(n=100)) == {"train": (401, 490, 90), "select": (491, 500, 10)}
+
+    def test_pending_deferred_and_forced_rows_teach_nothing(self, add_log, rows, train):
+        idle = [
+            ("help", "cards", None),
+            ("help", None, None, {"route": "defer"}),
+            ("help", "cards", True, {"asked": stored_choice(["cards"])}),
+        ]
+        add_log("real", rows[:50] + idle * 10)
+        assert train().n == 50
+
+    def test_corrections_alone_are_learned_as_labels(
+        self, add_log, labelled, train, empty, tickets
+    ):
+        add_log("real", [(t, None, None, {"correction": label}) for t, label in labelled])
+        train()
+        assert accuracy(empty, data=tickets) > 0.9
+
+    def test_a_group_stays_on_one_side(self, add_log, rows, train, sql):
+        add_log("real", [(*row, {"group_id": f"g{i % 30}"}) for i, row in enumerate(rows)])
+        train()
+        sides = "SELECT count(DISTINCT role) FROM run_rows NATURAL JOIN interactions"
+        assert set(sql(f"{sides} GROUP BY group_id")) == {(1,)}
+
+    @pytest.mark.parametrize(
+        ("outcome", "words"), [(True, "only successes"), (False, "only failures")]
+    )
+    def test_a_one_sided_log_trains_with_a_warning(
+        self, add_log, rows, train, cautions, outcome, words
+    ):
+        add_log("real", [row for row in rows if row[2] == outcome])
+        train()
+        assert words in cautions()
+        assert "can't learn" in cautions()
+
+    def test_a_learner_that_lacks_what_it_needs_says_so(self, add_log, rows, train, spy):
+        add_log("real", [row for row in rows if not row[2]])
+        spy.needs = frozenset([Need.PROPENSITY])
+        for learner, words in [
+            ("full-sft", "needs a data set's labels"),
+            ("caps-log", "weights by propensities"),
+            ("positive-sft", "nothing to learn from"),
+        ]:
+            with pytest.raises(InputError, match=words):
+                train(learner=learner)
+
+    def test_every_question_type_is_learned_from_one_log(self, add_log, labelled, train, empty):
+        noul, score, tags = (
+            stored_question(q.type, q.instructions, q.options())
+            for q in (
+                Noul(instructions="urgent"),
+                Score(criteria=["no", "today", "now"]),
+                Independent(criteria={"help": None, "need": None}),
+            )
+        )
+        rows = []
+        for i, (text, label) in enumerate(labelled):
+            level = {"billing": "0", "cards": "1"}.get(label, "2")
+            for question, tag, asked, action, right in [
+                ("urgent", "", noul, "true", label == "fraud"),
+                ("harm", "", score, str(i % 3), level == str(i % 3)),
+                ("tags", "help", tags, "true", label == "travel"),
+                ("tags", "need", tags, "false", label != "cards"),
+            ]:
+                key = {"id": str(i), "question": question, "label": tag, "asked": asked}
+                rows.append(({"text": text}, action, right, key))
+        add_log("mixed", rows)
+        result = train(learner="caps-log", settings={"train.epochs": 10})
+        assert (result.n, result.held_out) == (2000, 200)
+        assert result.start_criterion < -0.5 < -0.25 < result.criterion
+        assert {(o.question, o.label) for o in empty.log_stats().options} == {
+            ("urgent", None),
+            ("harm", None),
+            ("tags", "help"),
+            ("tags", "need"),
+        }
+
+
+def test_a_head_can_be_judged_on_another_log(logged, tickets, tiny_profile):
+    logged.train(name="mine")
+    own = accuracy(logged)
+    Workspace(logged.path, log="second").simulate(tickets, seed=1, profile=tiny_profile)
+    result = logged.evaluate("mine")
+    assert (result.log, result.head, result.metrics["accuracy"].value) == (
+        "second",
+        "tickets/mine",
+        own,
+    )

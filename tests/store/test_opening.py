@@ -1,0 +1,90 @@
+import subprocess
+import sys
+
+import duckdb
+import pytest
+
+from decisiontool_store import logs, migrate
+from decisiontool_store.connection import transaction
+from decisiontool_store.errors import StoreError
+from decisiontool_store.features import FeatureCache
+
+
+def add(folder, name):
+    with transaction(folder, write=True) as db:
+        logs.create(db, name, simulated=False, settings={})
+
+
+def names(folder):
+    with transaction(folder) as db:
+        return [log.name for log in logs.every(db)]
+
+
+def test_reading_a_missing_workspace_creates_nothing(tmp_path):
+    assert names(tmp_path / "absent") == []
+    assert not (tmp_path / "absent").exists()
+
+
+def test_a_failed_transaction_changes_nothing(tmp_path):
+    add(tmp_path, "kept")
+    with pytest.raises(KeyboardInterrupt), transaction(tmp_path, write=True) as db:
+        logs.create(db, "lost", simulated=False, settings={})
+        raise KeyboardInterrupt
+    assert names(tmp_path) == ["kept"]
+
+
+def test_even_a_reader_upgrades_an_older_store_and_keeps_its_rows(tmp_path, monkeypatch):
+    add(tmp_path, "old")
+    later = [*migrate.bundled(), "ALTER TABLE logs ADD COLUMN colour TEXT DEFAULT 'red'"]
+    monkeypatch.setattr(migrate, "bundled", lambda: later)
+    with transaction(tmp_path) as db:
+        assert db.execute("SELECT name, colour FROM logs").fetchall() == [("old", "red")]
+        assert migrate.version(db) == len(later)
+
+
+def test_a_failed_migration_leaves_the_format_before_it():
+    with duckdb.connect() as db:
+        with pytest.raises(duckdb.CatalogException):
+            migrate.upgrade(db, ["CREATE TABLE a (x INT)", "CREATE TABLE b (x INT); FROM absent"])
+        assert migrate.version(db) == 1
+        assert db.execute("SHOW TABLES").fetchall() == [("a",), ("migrations",)]
+
+
+def test_a_newer_format_is_refused(logged, sql, cli):
+    sql("INSERT INTO migrations VALUES (99, now())")
+    assert "format 99" in cli("log", "list", code=1).stderr
+
+
+def test_a_damaged_store_is_named(tmp_path):
+    (tmp_path / "store.duckdb").write_bytes(b"not a database" * 999)
+    with pytest.raises(StoreError, match=r"store\.duckdb"):
+        names(tmp_path)
+
+
+WRITER = """
+import sys
+from pathlib import Path
+from decisiontool_store import logs
+from decisiontool_store.connection import transaction
+for i in range(5):
+    with transaction(Path(sys.argv[1]), write=True) as db:
+        logs.create(db, f"{sys.argv[2]}{i}", simulated=False, settings={})
+    with transaction(Path(sys.argv[1])) as db:
+        assert logs.named(db, f"{sys.argv[2]}{i}")
+"""
+
+
+def test_processes_that_share_a_new_workspace_queue_and_lose_nothing(tmp_path):
+    folder = tmp_path / "new"
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, folder, w]) for w in "abcd"]
+    assert [writer.wait(120) for writer in writers] == [0] * 4
+    assert sorted(names(folder)) == [f"{w}{i}" for w in "abcd" for i in range(5)]
+
+
+def test_features_are_cached_by_model_and_text_without_the_text(tmp_path):
+    cache = FeatureCache(tmp_path, "model")
+    cache.put({f"secret {i}": bytes([i % 256]) for i in range(1200)})
+    texts = ["absent", *(f"secret {i}" for i in range(1200))]
+    assert dict(cache.get(texts)) == {i + 1: bytes([i % 256]) for i in range(1200)}
+    assert list(FeatureCache(tmp_path, "another").get(texts)) == []
+    assert b"secret" not in cache.path.read_bytes()

@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import pytest
+
+from decisiontool import InputError, profiles
+
+
+def test_every_bundled_profile_is_valid(empty):
+    names = [profile.name for profile in empty.list_profiles()]
+    assert {"default", "tuned"} <= set(names)
+    assert all(empty.check_profile(name).description for name in names)
+
+
+def test_a_file_extends_a_profile_and_a_flag_beats_both(empty):
+    Path("mine.toml").write_text(
+        'extends = "tuned"\n[head.lora]\nrank = 4\n[train]\nepochs = 7\nseed = 5'
+    )
+    recipe = profiles.load("mine.toml", empty.path, {"train.seed": 6}).recipe
+    assert (recipe.head["lora"]["rank"], recipe.head["lora"]["alpha"]) == (4, 32)
+    assert (recipe.train.epochs, recipe.train.seed, recipe.train.learner) == (7, 6, "caps-log")
+
+
+def test_a_flag_beats_the_profile_only_when_it_is_typed(logged, cli_json, tiny_profile):
+    Path("mine.toml").write_text(
+        f'extends = "{tiny_profile}"\n[train]\nlearner = "caps-log"\nsteps = 11\nseed = 4'
+    )
+    keys = ("learner", "steps", "seed")
+    plain = cli_json("train", "--profile", "mine.toml")
+    flags = ("--learner", "caps-brier", "--steps", 12, "--seed", 0)
+    flagged = cli_json("train", "--profile", "mine.toml", *flags)
+    assert [plain[key] for key in keys] == ["caps-log", 11, 4]
+    assert [flagged[key] for key in keys] == ["caps-brier", 12, 0]
+
+
+def test_a_workspace_profile_can_extend_the_bundled_one_that_it_hides(empty):
+    (empty.path / "profiles").mkdir(parents=True)
+    (empty.path / "profiles/default.toml").write_text('extends = "default"\n[train]\nepochs = 2')
+    recipe = profiles.load("default", empty.path).recipe
+    assert (recipe.train.epochs, recipe.head["type"]) == (2, "encoder")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[train]\nepoch = 1", "'train.epoch'. Did you mean 'train.epochs'?"),
+        ("[trian]\nepochs = 1", "'trian'. Did you mean 'train'?"),
+        ("[head]\nbackbon = 'x'", "'head.backbon'. Did you mean 'head.backbone'?"),
+        ("[head.lora]\nrnak = 1", "'head.lora.rnak'. Did you mean 'head.lora.rank'?"),
+        ("[learner]\nclip = 1", "'learner.clip'"),
+        ("[head]\ntype = 'encodr'", "Did you mean 'encoder'?"),
+        ("[train]\nepochs = '3'", "train.epochs is '3'"),
+        ("[train]\nlearning_rate = nan", "train.learning_rate is nan"),
+        ("[train]\nheld_out = 1.0\nbatch_size = 0", "batch_size is 0"),
+        ("[train\n", "line 2"),
+    ],
+)
+def test_a_mistake_in_a_profile_is_named(empty, text, words):
+    Path("mine.toml").write_text(f'extends = "default"\n{text}')
+    with pytest.raises(InputError) as refusal:
+        empty.check_profile("mine.toml")
+    assert words in str(refusal.value)
+
+
+def test_profiles_that_extend_each_other_are_refused(empty):
+    Path("a.toml").write_text('extends = "b.toml"')
+    Path("b.toml").write_text('extends = "a.toml"')
+    with pytest.raises(InputError, match="extends itself"):
+        profiles.load("a.toml", empty.path)
+
+
+def test_the_manual_explains_every_key():
+    from decisiontool_plugins.heads.encoder import EncoderSettings, LoraSettings
+
+    manual = (Path(__file__).parents[1] / "docs/profiles.md").read_text()
+    tables = (profiles.TrainSettings, EncoderSettings, LoraSettings)
+    assert [key for t in tables for key in t.model_fields if f"`{key}`" not in manual] == []
