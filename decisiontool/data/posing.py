@@ -59,10 +59,10 @@ def split_seed(split: str) -> list[int]:
 
 
 def fingerprint(example: Example) -> str:
-    """Equal for texts that differ only in case, punctuation and spacing."""
+    """Equal for texts that differ only in case, punctuation, currency signs and spacing."""
     text = as_text(example.state)
     # By category, since a regular expression's \W would also drop emoji and Indic vowel signs.
-    kept = (" " if unicodedata.category(c)[0] == "P" else c for c in text.casefold())
+    kept = (" " if unicodedata.category(c).startswith(("P", "Sc")) else c for c in text.casefold())
     return " ".join("".join(kept).split()) or text
 
 

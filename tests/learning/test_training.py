@@ -239,7 +239,7 @@ class TestRealLogs:
     def test_a_group_stays_on_one_side(self, add_log, rows, train, sql):
         add_log("real", [(*row, {"group_id": f"g{i % 30}"}) for i, row in enumerate(rows)])
         train()
-        sides = "SELECT count(DISTINCT role) FROM run_rows NATURAL JOIN interactions"
+        sides = "SELECT count(DISTINCT role) FROM run_rows JOIN interactions USING (seq)"
         assert set(sql(f"{sides} GROUP BY group_id")) == {(1,)}
 
     @pytest.mark.parametrize(

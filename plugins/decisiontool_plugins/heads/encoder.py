@@ -48,8 +48,8 @@ class EncoderSettings(Settings):
     scale: float = Key(default=25.0, gt=0)
     noise: float = Key(default=0.0, ge=0)
     offset_rate: float = Key(default=1.0, ge=0)
-    projection_rate: float = Key(default=0.025, ge=0)
-    scale_rate: float = Key(default=0.75, ge=0)
+    projection_rate: float = Key(default=0.05, ge=0)
+    scale_rate: float = Key(default=1.0, ge=0)
     lora: LoraSettings | None = None
 
 
