@@ -2,22 +2,11 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from importlib import import_module
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 from decisiontool.errors import DecisionToolError
-from decisiontool.workflows import (
-    compare,
-    correct,
-    demo,
-    evaluate,
-    export,
-    logs,
-    profiles,
-    report,
-    select,
-    simulate,
-    train,
-)
 from decisiontool.workflows.context import Context
 from decisiontool_store.errors import StoreError
 
@@ -25,17 +14,48 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _verb(workflow: Callable[P, T]) -> Callable[P, T]:
-    """The store sits below our error classes, so its own are translated here."""
+class _Workflows:
+    """Imports a workflow on first use. All of them together would double `report`'s start-up."""
 
-    @wraps(workflow)
-    def method(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return workflow(*args, **kwargs)
-        except StoreError as error:
-            raise DecisionToolError(str(error)) from error
+    def __getattr__(self, name: str) -> Any:
+        return import_module(f"decisiontool.workflows.{name}")
 
-    return method
+
+if TYPE_CHECKING:
+    import decisiontool.workflows.compare
+    import decisiontool.workflows.correct
+    import decisiontool.workflows.demo
+    import decisiontool.workflows.evaluate
+    import decisiontool.workflows.export
+    import decisiontool.workflows.logs
+    import decisiontool.workflows.profiles
+    import decisiontool.workflows.report
+    import decisiontool.workflows.select
+    import decisiontool.workflows.simulate
+    import decisiontool.workflows.train
+
+    flows = decisiontool.workflows
+else:
+    flows = _Workflows()
+
+
+class _Verb(Generic[P, T]):
+    """A workflow as a method, with its own signature and docstring."""
+
+    def __init__(self, find: Callable[[], Callable[Concatenate[Context, P], T]]) -> None:
+        self._find = find
+
+    def __get__(self, workspace: Context | None, owner: object = None) -> Callable[P, T]:
+        workflow = self._find()
+
+        @wraps(workflow)
+        def method(context: Context, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            try:
+                return workflow(context, *args, **kwargs)
+            except StoreError as error:  # The store sits below our own error classes.
+                raise DecisionToolError(str(error)) from error
+
+        return cast(Callable[P, T], method if workspace is None else MethodType(method, workspace))
 
 
 class Workspace(Context):
@@ -45,19 +65,19 @@ class Workspace(Context):
     `DecisionToolError`.
     """
 
-    demo = _verb(demo.demo)
-    simulate = _verb(simulate.simulate)
-    list_logs = _verb(logs.list_logs)
-    use_log = _verb(logs.use_log)
-    log_stats = _verb(logs.log_stats)
-    export_log = _verb(export.export_log)
-    train = _verb(train.train)
-    select = _verb(select.select)
-    evaluate_all = _verb(evaluate.evaluate_all)
-    evaluate_predictions = _verb(evaluate.evaluate_predictions)
-    evaluate = _verb(evaluate.evaluate)
-    correct = _verb(correct.correct)
-    report = _verb(report.report)
-    compare = _verb(compare.compare)
-    list_profiles = _verb(profiles.list_profiles)
-    check_profile = _verb(profiles.check_profile)
+    demo = _Verb(lambda: flows.demo.demo)
+    simulate = _Verb(lambda: flows.simulate.simulate)
+    list_logs = _Verb(lambda: flows.logs.list_logs)
+    use_log = _Verb(lambda: flows.logs.use_log)
+    log_stats = _Verb(lambda: flows.logs.log_stats)
+    export_log = _Verb(lambda: flows.export.export_log)
+    train = _Verb(lambda: flows.train.train)
+    select = _Verb(lambda: flows.select.select)
+    evaluate = _Verb(lambda: flows.evaluate.evaluate)
+    evaluate_all = _Verb(lambda: flows.evaluate.evaluate_all)
+    evaluate_predictions = _Verb(lambda: flows.evaluate.evaluate_predictions)
+    correct = _Verb(lambda: flows.correct.correct)
+    report = _Verb(lambda: flows.report.report)
+    compare = _Verb(lambda: flows.compare.compare)
+    list_profiles = _Verb(lambda: flows.profiles.list_profiles)
+    check_profile = _Verb(lambda: flows.profiles.check_profile)

@@ -1,15 +1,20 @@
 """Pages about how good heads are: `eval`, `report` and `demo`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from decisiontool.report import figures
 from decisiontool.report.blocks import Block, Cell, Column, Table, label
 from decisiontool.report.figures import counted, estimate_cell, spread_cell
-from decisiontool.workflows.compare import Comparison
-from decisiontool.workflows.demo import Demo
-from decisiontool.workflows.report import HeadRow, RecipeRow, Report
-from decisiontool.workflows.results import Evaluated
+
+if TYPE_CHECKING:
+    from decisiontool.workflows.compare import Comparison
+    from decisiontool.workflows.demo import Demo
+    from decisiontool.workflows.report import HeadRow, RecipeRow, Report
+    from decisiontool.workflows.results import Evaluated
 
 _HEADLINE = ("accuracy", "ece", "aurc")
 _OVERVIEW = (*_HEADLINE, "coverage_at_0.05", "macro_f1", "brier", "nll")

@@ -1,5 +1,7 @@
 """How numbers are named and written."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 from decisiontool.report.blocks import Cell
@@ -23,17 +25,17 @@ def number(value: float | None, metric: str = "", sign: str = "") -> str:
     return "n/a" if value is None else f"{value:{sign}z.{4 if metric == 'aurc' else 3}f}"
 
 
-def interval(estimate: "Estimate | Difference", metric: str = "", sign: str = "") -> str:
+def interval(estimate: Estimate | Difference, metric: str = "", sign: str = "") -> str:
     if estimate.low is None:
         return ""
     return f"[{number(estimate.low, metric, sign)}, {number(estimate.high, metric, sign)}]"
 
 
-def estimate_cell(estimate: "Estimate | Difference", metric: str, sign: str = "") -> Cell:
+def estimate_cell(estimate: Estimate | Difference, metric: str, sign: str = "") -> Cell:
     return Cell(number(estimate.value, metric, sign), interval(estimate, metric, sign))
 
 
-def spread_cell(spread: "Spread", metric: str, seeds: int) -> Cell:
+def spread_cell(spread: Spread, metric: str, seeds: int) -> Cell:
     """One seed has no range, and is shown with none."""
     ends = f"({number(spread.min, metric)}-{number(spread.max, metric)})"
     return Cell(number(spread.mean, metric), ends if seeds > 1 else "")

@@ -1,13 +1,18 @@
 """Pages about logs."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from decisiontool.errors import listed
 from decisiontool.report.blocks import Block, Column, Table, label
 from decisiontool.report.figures import counted
 from decisiontool.schema.records import DEFAULT_QUESTION
-from decisiontool.workflows.logs import LogStats, LogSummary, OptionStats
-from decisiontool.workflows.simulate import Simulated
+
+if TYPE_CHECKING:
+    from decisiontool.workflows.logs import LogStats, LogSummary, OptionStats
+    from decisiontool.workflows.simulate import Simulated
 
 _MOST_OPTIONS = 12
 

@@ -1,15 +1,20 @@
 """Pages about making heads: `train`, `select`, `correct` and `profiles`."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
 
-from decisiontool.profiles import flattened
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
 from decisiontool.report import figures
 from decisiontool.report.blocks import Block, Column, Table, label
 from decisiontool.report.figures import counted
-from decisiontool.workflows.correct import Corrected
-from decisiontool.workflows.profiles import ProfileSummary
-from decisiontool.workflows.select import Selection
-from decisiontool.workflows.train import Trained
+from decisiontool.workflows.recipes import flattened
+
+if TYPE_CHECKING:
+    from decisiontool.workflows.correct import Corrected
+    from decisiontool.workflows.profiles import ProfileSummary
+    from decisiontool.workflows.select import Selection
+    from decisiontool.workflows.train import Trained
 
 _CRITERION = Column("held-out log-likelihood", essential=True)
 

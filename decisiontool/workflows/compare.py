@@ -12,7 +12,7 @@ from decisiontool.stats import bootstrap
 from decisiontool.stats.metrics import LOWER_IS_BETTER, METRICS
 from decisiontool.stats.scores import Results
 from decisiontool.stats.verdicts import Verdict, judge
-from decisiontool.workflows import heads, recipes, results
+from decisiontool.workflows import naming, recipes, results
 from decisiontool.workflows.context import Context, optional_log, reading
 from decisiontool_store import evaluations, logs, runs
 from decisiontool_store.connection import Db
@@ -159,11 +159,11 @@ def _candidates(
         if variants := {g.name for g in groups if g.run and g.run.learner == name}:
             raise InputError(f"Say which {name} recipe: {listed(map(repr, sorted(variants)))}.")
         try:
-            run = heads.find(db, log, name)
+            run = naming.find(db, log, name)
         except InputError:
             names = [*(each.name for each in every), *(group.name for group in groups)]
             raise unknown("run or recipe", name, dict.fromkeys(names)) from None
-        wanted = [e for e in every if (e.run_id == run.run_id if run else e.name == heads.START)]
+        wanted = [e for e in every if (e.run_id == run.run_id if run else e.name == naming.START)]
         found = [[evaluation] for evaluation in wanted]
     found = [each for each in found if split in (None, each[0].split) or each[0].run_id is None]
     if not found:

@@ -10,7 +10,7 @@ from decisiontool.errors import InputError, unknown
 from decisiontool.stats import outcomes as likelihood
 from decisiontool.stats.outcomes import Channel, Observed
 from decisiontool.stats.scores import Logits, log_softmax
-from decisiontool.workflows import feedback, heads
+from decisiontool.workflows import feedback, heads, naming
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, caution, find_log, note, reading
 from decisiontool.workflows.logs import warn_if_one_sided
@@ -59,9 +59,9 @@ def correct(
     channel = _channel(method, flip_rate)
     with reading(context) as db:
         log = find_log(db, context)
-        heads.check_free(db, log, name)
-        named = heads.find(db, log, head or heads.LATEST)
-        parent = named and heads.uncorrected(db, named)
+        naming.check_free(db, log, name)
+        named = naming.find(db, log, head or naming.LATEST)
+        parent = named and naming.uncorrected(db, named)
         cutoff = outcomes.cutoff(db)
         answered = interactions.read(db, log.log_id, cutoff=cutoff, answered=True)
         catalogue = Catalogue.of(db, log.log_id)

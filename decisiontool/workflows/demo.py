@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from decisiontool.data.sources import UnavailableError
-from decisiontool.workflows import heads
+from decisiontool.workflows import naming
 from decisiontool.workflows.compare import Difference, compare
 from decisiontool.workflows.context import Context, find_log, note, reading
 from decisiontool.workflows.evaluate import evaluate
@@ -50,7 +50,7 @@ def demo(
     for learner, name in zip(_LEARNERS, names, strict=True):
         if name not in earlier:
             train(within, learner=learner, name=name)
-    evaluated = [evaluate(within, name) for name in (heads.START, *names)]
+    evaluated = [evaluate(within, name) for name in (naming.START, *names)]
     gaps = compare(within, names[1], names[0], split=evaluated[0].split).metrics
     return Demo(
         log=made.log,

@@ -13,7 +13,7 @@ from decisiontool.data.labelled import Example, options_of
 from decisiontool.errors import InputError, listed, unknown
 from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool.stats.scores import log_softmax
-from decisiontool.workflows import heads, results
+from decisiontool.workflows import heads, naming, results
 from decisiontool.workflows.catalogue import Catalogue, Grouped, gold_rows, stored_choice
 from decisiontool.workflows.context import Context, caution, find_log, note, optional_log, reading
 from decisiontool.workflows.results import Answered, Evaluated
@@ -47,9 +47,9 @@ def evaluate(
     writer = None if output is None else files.writer_for(output, None)
     with reading(context) as db:
         log = find_log(db, context) if data is None else optional_log(db, context.log)
-        if head is None and (profile or not log or not heads.latest(runs.every(db, log.log_id))):
-            head = heads.START
-        run = heads.find(db, log, head or heads.LATEST)
+        if head is None and (profile or not log or not naming.latest(runs.every(db, log.log_id))):
+            head = naming.START
+        run = naming.find(db, log, head or naming.LATEST)
         catalogue = Catalogue.of(db, log.log_id if log else None)
         owners = {each.log_id: each.name for each in logs.every(db)}
         rows = _own_split(db, log, split or TEST) if log and data is None else []
@@ -70,13 +70,13 @@ def evaluate(
     else:
         model = heads.untrained(context, untrained)
     grouped = catalogue.group(rows)
-    note(context, f"Evaluating {run.name if run else heads.START} on {split}: {len(rows):,} rows.")
+    note(context, f"Evaluating {run.name if run else naming.START} on {split}: {len(rows):,} rows.")
     if run is not None:
         _warn_if_seen(context, run, rows)
     logits = predict(model, grouped.records)
     if untrained is not None and log is not None:
         run = heads.start_run(context, log, untrained)
-    name = heads.START if run is None else run.name
+    name = naming.START if run is None else run.name
     if run is not None and log is not None and run.log_id != log.log_id:
         name = f"{owners[run.log_id]}/{name}"
     probabilities = np.exp(log_softmax(logits))
@@ -92,7 +92,7 @@ def evaluate_all(context: Context, /, *, split: str | None = None) -> list[Evalu
     """Measure the untrained head and every run of the log on one of its splits."""
     with reading(context) as db:
         every = runs.every(db, find_log(db, context).log_id)
-    names = [heads.START, *(run.run_id for run in every if run.kind != heads.START)]
+    names = [naming.START, *(run.run_id for run in every if run.kind != naming.START)]
     return [evaluate(context, name, split=split) for name in names]
 
 
@@ -109,7 +109,7 @@ def evaluate_predictions(
     with reading(context) as db:
         log = optional_log(db, context.log)
         if log is not None:
-            heads.check_free(db, log, name)
+            naming.check_free(db, log, name)
     read = predictions.read(path, context.on_event, columns, encoding)
     asked = cache(stored_choice)
     rows = [

@@ -1,4 +1,4 @@
-"""Heads by name, and the folders that hold their weights."""
+"""Heads in memory, and the folders that hold their weights."""
 
 import secrets
 import shutil
@@ -9,74 +9,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from decisiontool import profiles, provenance
-from decisiontool.errors import InputError, ModelError, listed, unknown
+from decisiontool.errors import ModelError
 from decisiontool.profiles import Profile
 from decisiontool.workflows.context import (
     Context,
     cache_folder,
     caution,
-    check_name,
     free_name,
     reading,
     writing,
 )
+from decisiontool.workflows.naming import START
 from decisiontool_store import logs, runs
-from decisiontool_store.connection import Db
 from decisiontool_store.runs import Run
 
 if TYPE_CHECKING:
     from decisiontool.learning.head import AnyHead, Resources
-
-START, LATEST, LIVE = "start", "latest", "live"
-
-
-def find(db: Db, log: logs.Log | None, name: str) -> Run | None:
-    """The run that a name or an id refers to, or None for the untrained head.
-
-    Another log's run is `LOG/NAME`, or just its name where that can mean only one.
-    """
-    everywhere = runs.every(db)
-    own = [run for run in everywhere if log is not None and run.log_id == log.log_id]
-    if name == LIVE and log is not None:
-        name = runs.live_id(db, log.log_id) or START
-    if name in (START, LIVE):
-        return None
-    if name == LATEST:
-        if (newest := latest(own)) is None:
-            where = "This workspace" if log is None else f"The log {log.name}"
-            raise InputError(f"{where} has no run yet. Make one with `decisiontool train`.")
-        return newest
-    log_names = {each.log_id: each.name for each in logs.every(db)}
-    full = {f"{log_names[run.log_id]}/{run.name}": run for run in everywhere}
-    found = [key for key, run in full.items() if name in (key, run.name, run.run_id)]
-    found = [key for key in found if full[key] in own] or found
-    if len(found) > 1:
-        raise InputError(f"Several logs have a run named {name!r}. Say which: {listed(found)}.")
-    if not found:
-        raise unknown("run", name, dict.fromkeys([*(r.name for r in own), START, LATEST, LIVE]))
-    return full[found[0]]
-
-
-def latest(candidates: Sequence[Run]) -> Run | None:
-    return next((run for run in reversed(candidates) if run.kind != START), None)
-
-
-def by_id(db: Db, run_id: str | None) -> Run:
-    return next(run for run in runs.every(db) if run.run_id == run_id)
-
-
-def uncorrected(db: Db, run: Run) -> Run:
-    return by_id(db, run.parent_id) if run.kind == "correct" else run
-
-
-def check_free(db: Db, log: logs.Log, name: str | None) -> None:
-    if name is None:
-        return
-    check_name("run", name)
-    if name in (START, LATEST, LIVE):
-        raise InputError(f"{name!r} already has a meaning as a head's name. Choose another --name.")
-    if any(name == run.name for run in runs.every(db, log.log_id)):
-        raise InputError(f"The log {log.name} already has a run {name!r}. Choose another --name.")
 
 
 def log_profile(

@@ -1,11 +1,10 @@
 """Evaluations grouped by recipe: the runs that differ only in their seed."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from decisiontool.profiles import flattened
 from decisiontool.workflows.context import free_name
 from decisiontool_store.evaluations import Evaluation
 from decisiontool_store.runs import Run
@@ -55,6 +54,15 @@ def _recipe(run: Run, runs: Mapping[str, Run]) -> list[Any]:
     parent = _recipe(runs[run.parent_id], runs) if run.parent_id else None
     own = _correction(run) if run.kind == "correct" else _settings(run)
     return [run.kind, run.log_id, run.data_sha256, own, parent]
+
+
+def flattened(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value with its dotted key."""
+    for key, value in tables.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _settings(run: Run) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decisiontool.errors import unknown
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import SEEDS_NEEDED, TOO_FEW_SEEDS, Verdict
-from decisiontool.workflows import compare, heads, recipes, results
+from decisiontool.workflows import compare, naming, recipes, results
 from decisiontool.workflows.compare import Spread
 from decisiontool.workflows.context import Context, optional_log, reading
 from decisiontool.workflows.recipes import Group
@@ -64,7 +64,7 @@ def report(context: Context, /, *, split: str | None = None, baseline: str | Non
     names = dict.fromkeys(g.name for each in groups.values() for g in each if g.run is not None)
     if baseline is not None and baseline not in names:
         raise unknown("recipe", baseline, names)
-    order = {run.run_id: (run.kind != heads.START, i) for i, run in enumerate(by_id.values())}
+    order = {run.run_id: (run.kind != naming.START, i) for i, run in enumerate(by_id.values())}
     head_rows, recipe_rows = [], []
     for key, title in _titles(sets).items():
         for evaluation in sorted(sets[key], key=lambda e: order.get(e.run_id or "", (True, 1e9))):
@@ -75,7 +75,10 @@ def report(context: Context, /, *, split: str | None = None, baseline: str | Non
     waiting = [
         run.name
         for run in by_id.values()
-        if log and run.log_id == log.log_id and run.kind != heads.START and run.run_id not in judged
+        if log
+        and run.log_id == log.log_id
+        and run.kind != naming.START
+        and run.run_id not in judged
     ]
     return Report(log.name if log else None, head_rows, recipe_rows, waiting)
 

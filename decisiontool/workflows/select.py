@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decisiontool.errors import InputError
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import Verdict, verdict_of
-from decisiontool.workflows import heads
+from decisiontool.workflows import naming
 from decisiontool.workflows.context import Context, find_log, reading
 from decisiontool_store import logs, runs
 from decisiontool_store.connection import Db
@@ -51,7 +51,7 @@ def select(context: Context, /, names: Sequence[str] = ()) -> Selection:
     """The best checkpoint of the named runs (default: the newest), by held-out likelihood."""
     with reading(context) as db:
         log = find_log(db, context)
-        named = [_trained(db, log, name) for name in names or [heads.LATEST]]
+        named = [_trained(db, log, name) for name in names or [naming.LATEST]]
         found = {run.run_id: run for run in named}
         points = {run_id: runs.checkpoints(db, run_id) for run_id in found}
         names_by_id = {run.run_id: run.name for run in runs.every(db)}
@@ -71,7 +71,7 @@ def select(context: Context, /, names: Sequence[str] = ()) -> Selection:
         selected_step=best.selected_step,
         criterion=scores[best.run_id],
         held_out=best.diagnostics["held_out"],
-        against=names_by_id[best.parent_id] if best.parent_id else heads.START,
+        against=names_by_id[best.parent_id] if best.parent_id else naming.START,
         gain=gain,
         verdict=verdict_of(gain),
         promoted=best.run_id == live,
@@ -85,8 +85,8 @@ def select(context: Context, /, names: Sequence[str] = ()) -> Selection:
 
 def _trained(db: Db, log: logs.Log, name: str) -> Run:
     """A correction has no checkpoints of its own, so it stands for the run that it corrects."""
-    run = heads.find(db, log, name)
-    run = run and heads.uncorrected(db, run)
-    if run is None or run.kind == heads.START:
+    run = naming.find(db, log, name)
+    run = run and naming.uncorrected(db, run)
+    if run is None or run.kind == naming.START:
         raise InputError(f"{name} was never trained, so it has no checkpoints. Name a run.")
     return run

@@ -12,7 +12,7 @@ from decisiontool.data import posing, sources
 from decisiontool.errors import InputError
 from decisiontool.stats import simulation
 from decisiontool.stats.scores import log_softmax
-from decisiontool.workflows import heads
+from decisiontool.workflows import heads, naming
 from decisiontool.workflows.catalogue import Catalogue, gold_rows
 from decisiontool.workflows.context import (
     Context,
@@ -75,7 +75,7 @@ def simulate(
     if context.log is not None:
         check_name("log", context.log)
     with reading(context) as db:
-        logger = heads.find(db, logs.current(db), head or heads.START)
+        logger = naming.find(db, logs.current(db), head or naming.START)
     chosen = profiles.load(profile or profiles.DEFAULT, context.path)
     data = sources.load(str(dataset), context.on_event, columns, encoding)
     count = posing.option_count(options, data)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from decisiontool import profiles, registry
 from decisiontool.errors import InputError
 from decisiontool.profiles import Profile
-from decisiontool.workflows import feedback, heads
+from decisiontool.workflows import feedback, heads, naming
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, cache_folder, caution, find_log, note, reading
 from decisiontool.workflows.logs import warn_if_one_sided
@@ -71,9 +71,9 @@ def train(
         raise InputError(f"--n is {n}, but must be at least 1.")
     with reading(context) as db:
         log = find_log(db, context)
-        heads.check_free(db, log, name)
-        parent = heads.find(db, log, from_head or heads.START)
-        parent = parent and heads.uncorrected(db, parent)
+        naming.check_free(db, log, name)
+        parent = naming.find(db, log, from_head or naming.START)
+        parent = parent and naming.uncorrected(db, parent)
         chosen = _profile(context, log, profile, parent, overrides)
         registry.require("learner", chosen.recipe.train.learner)
         cutoff = outcomes.cutoff(db)
