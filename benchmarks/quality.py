@@ -7,9 +7,12 @@ and the test split only to report them. Set DECISIONTOOL_CACHE to keep embedding
 """
 
 import argparse
+import csv
+import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from decisiontool import Workspace
@@ -109,11 +112,32 @@ def tuned(bench: Bench) -> Iterator[Block]:
     yield table("emotion, profile tuned", rows)
 
 
+def spreadsheet(bench: Bench) -> Iterator[Block]:
+    """The all-options log, cut down to three columns and imported into an empty workspace."""
+    bench.workspace.simulate("banking77", n=N, options="all")
+    with tempfile.TemporaryDirectory() as name:
+        whole, three, labels = (Path(name, file) for file in ("a.jsonl", "b.csv", "c.jsonl"))
+        bench.workspace.export_log(whole)
+        bench.workspace.export_log(labels, split=bench.split)
+        with three.open("w", newline="", encoding="utf-8") as file:
+            logged = map(json.loads, whole.read_bytes().splitlines())
+            columns = ((row["state"], row["action"], row["outcome"]) for row in logged)
+            csv.writer(file).writerows([("text", "action", "outcome"), *columns])
+        empty = Workspace(Path(name, "workspace"))
+        empty.import_log(three)
+        rows: dict[str, list[Evaluated]] = {"simulated": [], "imported": []}
+        for seed in SEEDS:
+            rows["simulated"].append(bench.trained("caps-brier", seed))
+            rows["imported"].append(empty.evaluate(empty.train(seed=seed).run, data=labels))
+    yield table("banking77, all options, from text, action and outcome alone", rows)
+
+
 STUDIES: dict[str, Callable[[Bench], Iterator[Block]]] = {
     "banking": banking,
     "draws": other_draws,
     "soft": soft,
     "noise": noise,
+    "spreadsheet": spreadsheet,
     "tuned": tuned,
 }
 

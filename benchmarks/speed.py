@@ -1,4 +1,4 @@
-"""The times and memory of docs/results.md, printed as Markdown. Run it on an idle machine.
+"""The main job's times and memory, printed as Markdown. Run it on an idle machine.
 
     python benchmarks/speed.py [--tuned]
 
@@ -11,7 +11,8 @@ import platform
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Mapping
+from pathlib import Path
 from statistics import median
 
 from decisiontool.report import markdown
@@ -26,22 +27,36 @@ MAIN_JOB = (
 TUNED_JOB = ("log simulate emotion --n 5000", "train --profile tuned", "eval")
 QUICK = ("--help", "report")
 
+# A child's peak memory starts from its parent's, so a small process in between does the measuring.
+_WATCHER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+command = [sys.executable, "-m", "decisiontool", *sys.argv[1:]]
+subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
-def measure(command: str, folder: str) -> tuple[float, float]:
+
+def measure(command: str, workspace: str, stdin: Path = Path(os.devnull)) -> tuple[float, float]:
     """Seconds, and peak resident megabytes."""
     shared = ("DECISIONTOOL_CACHE", "DECISIONTOOL_LOG")
     environment = {name: value for name, value in os.environ.items() if name not in shared}
-    began = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "decisiontool", *command.split()],
-        env=environment | {"DECISIONTOOL_WORKSPACE": folder},
-        stdout=sys.stderr,
+    with stdin.open("rb") as lines:
+        output = subprocess.check_output(
+            [sys.executable, "-c", _WATCHER, *command.split()],
+            env=environment | {"DECISIONTOOL_WORKSPACE": workspace},
+            stdin=lines,
+        )
+    seconds, peak = map(float, output.split())
+    return seconds, peak / (1 << (20 if sys.platform == "darwin" else 10))
+
+
+def table_of(found: Mapping[str, tuple[float, float]]) -> Table:
+    return Table(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}",
+        [label("command"), Column("seconds"), Column("peak MB")],
+        [[command, f"{s:.2f}", f"{mb:,.0f}"] for command, (s, mb) in found.items()],
     )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"decisiontool {command} failed.")
-    kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
-    return time.perf_counter() - began, kilobytes / 1024
 
 
 def main() -> None:
@@ -52,19 +67,12 @@ def main() -> None:
         found = {
             command: measure(command, folder) for command in (TUNED_JOB if tuned else MAIN_JOB)
         }
-        found["all of the above"] = (
-            sum(s for s, _ in found.values()),
-            max(m for _, m in found.values()),
-        )
+        seconds, megabytes = zip(*found.values(), strict=True)
+        found["all of the above"] = sum(seconds), max(megabytes)
         for command in () if tuned else QUICK:
             seconds, megabytes = zip(*(measure(command, folder) for _ in range(5)), strict=True)
             found[f"{command} (median of 5)"] = median(seconds), max(megabytes)
-    table = Table(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}",
-        [label("command"), Column("seconds"), Column("peak MB")],
-        [[command, f"{s:.2f}", f"{mb:,.0f}"] for command, (s, mb) in found.items()],
-    )
-    print(markdown.render([table]))
+    print(markdown.render([table_of(found)]))
 
 
 if __name__ == "__main__":

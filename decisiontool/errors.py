@@ -1,7 +1,7 @@
 """Failures that a user can act on. A message says what failed, where, and what to try."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _MOST_LISTED = 30
 
@@ -10,6 +10,11 @@ class DecisionToolError(Exception):
     """The base of every expected failure."""
 
     exit_code = 1
+
+    def __init__(self, summary: str, details: Sequence[str] = ()) -> None:
+        """`details` are further lines, such as one for each bad row."""
+        super().__init__("\n  ".join([summary, *details]))
+        self.summary, self.details = summary, list(details)
 
 
 class InputError(DecisionToolError):

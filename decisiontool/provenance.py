@@ -1,5 +1,6 @@
 """What is needed to tell, later, how a run was made."""
 
+import getpass
 import hashlib
 import json
 import platform
@@ -26,6 +27,13 @@ def describe(command: str | None) -> dict[str, Any]:
         "commit": commit,
         "modified": modified,
     }
+
+
+def user() -> str:
+    """The login name, for the record of who promoted what."""
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return "unknown"
 
 
 def _commit() -> tuple[str | None, bool | None]:

@@ -6,9 +6,7 @@ from importlib import import_module
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
-from decisiontool.errors import DecisionToolError
-from decisiontool.workflows.context import Context
-from decisiontool_store.errors import StoreError
+from decisiontool.workflows.context import Context, store_errors
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,15 +22,21 @@ class _Workflows:
 if TYPE_CHECKING:
     import decisiontool.workflows.compare
     import decisiontool.workflows.correct
+    import decisiontool.workflows.decide
     import decisiontool.workflows.demo
     import decisiontool.workflows.evaluate
     import decisiontool.workflows.export
+    import decisiontool.workflows.housekeeping
+    import decisiontool.workflows.importing
     import decisiontool.workflows.logs
+    import decisiontool.workflows.outcomes
     import decisiontool.workflows.profiles
+    import decisiontool.workflows.promote
     import decisiontool.workflows.report
     import decisiontool.workflows.select
     import decisiontool.workflows.simulate
     import decisiontool.workflows.train
+    import decisiontool.workflows.transfer
 
     flows = decisiontool.workflows
 else:
@@ -50,10 +54,8 @@ class _Verb(Generic[P, T]):
 
         @wraps(workflow)
         def method(context: Context, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            try:
+            with store_errors():
                 return workflow(context, *args, **kwargs)
-            except StoreError as error:  # The store sits below our own error classes.
-                raise DecisionToolError(str(error)) from error
 
         return cast(Callable[P, T], method if workspace is None else MethodType(method, workspace))
 
@@ -67,12 +69,19 @@ class Workspace(Context):
 
     demo = _Verb(lambda: flows.demo.demo)
     simulate = _Verb(lambda: flows.simulate.simulate)
+    import_log = _Verb(lambda: flows.importing.import_log)
+    log_outcome = _Verb(lambda: flows.outcomes.log_outcome)
+    log_outcomes = _Verb(lambda: flows.outcomes.log_outcomes)
+    remove_log = _Verb(lambda: flows.housekeeping.remove_log)
     list_logs = _Verb(lambda: flows.logs.list_logs)
     use_log = _Verb(lambda: flows.logs.use_log)
     log_stats = _Verb(lambda: flows.logs.log_stats)
     export_log = _Verb(lambda: flows.export.export_log)
     train = _Verb(lambda: flows.train.train)
     select = _Verb(lambda: flows.select.select)
+    rollback = _Verb(lambda: flows.promote.rollback)
+    decide = _Verb(lambda: flows.decide.decide)
+    decider = _Verb(lambda: flows.decide.decider)
     evaluate = _Verb(lambda: flows.evaluate.evaluate)
     evaluate_all = _Verb(lambda: flows.evaluate.evaluate_all)
     evaluate_predictions = _Verb(lambda: flows.evaluate.evaluate_predictions)
@@ -81,3 +90,9 @@ class Workspace(Context):
     compare = _Verb(lambda: flows.compare.compare)
     list_profiles = _Verb(lambda: flows.profiles.list_profiles)
     check_profile = _Verb(lambda: flows.profiles.check_profile)
+    list_runs = _Verb(lambda: flows.housekeeping.list_runs)
+    remove_runs = _Verb(lambda: flows.housekeeping.remove_runs)
+    prune = _Verb(lambda: flows.housekeeping.prune)
+    backup = _Verb(lambda: flows.housekeeping.backup)
+    export_head = _Verb(lambda: flows.transfer.export_head)
+    import_head = _Verb(lambda: flows.transfer.import_head)

@@ -132,6 +132,18 @@ def logged(empty, _simulated):
 
 
 @pytest.fixture
+def tiny_default(empty, tiny_profile):
+    """Makes the tiny profile the workspace's default, for logs that name none."""
+    (empty.path / "profiles").mkdir(parents=True, exist_ok=True)
+    shutil.copy(tiny_profile, empty.path / "profiles/default.toml")
+
+
+@pytest.fixture
+def exported(cli):
+    return lambda *flags: [json.loads(x) for x in cli("log", "export", *flags).stdout.splitlines()]
+
+
+@pytest.fixture
 def cli():
     def run(*arguments, code=0, stdin=None):
         result = CliRunner().invoke(app, [str(a) for a in arguments], input=stdin)
@@ -173,7 +185,8 @@ def sql(empty):
 @pytest.fixture
 def add_log(empty):
     """Makes a log of real interactions from (state, action, outcome, other columns) rows."""
-    from decisiontool.workflows.catalogue import encoded, stored_choice
+    from decisiontool.schema.records import encoded
+    from decisiontool.workflows.catalogue import stored_choice
     from decisiontool_store import interactions, logs, outcomes
     from decisiontool_store.connection import transaction
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from decisiontool.events import Caution, Event, Progress
-from decisiontool.report.blocks import Block, printable
+from decisiontool.markup import printable
+from decisiontool.report.blocks import Block
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
@@ -16,15 +17,16 @@ _SECONDS_BETWEEN_LINES = 30
 _UNLIMITED_WIDTH = 10_000
 
 
-def say(text: str, prefix: str = "", style: str = "") -> None:
-    """One message on stderr."""
+def say(text: str, prefix: str = "", style: str = "", details: Iterable[str] = ()) -> None:
+    """One message on stderr, with any further lines indented under it."""
+    body = "\n  ".join(map(printable, [text, *details]))
     if not sys.stderr.isatty():
-        print(prefix + printable(text), file=sys.stderr, flush=True)
+        print(prefix + body, file=sys.stderr, flush=True)
         return
     from rich.console import Console
     from rich.text import Text
 
-    Console(stderr=True).print(Text.assemble((prefix, style), printable(text)))
+    Console(stderr=True).print(Text.assemble((prefix, style), body))
 
 
 def show(result: object, blocks: Iterable[Block], as_json: bool) -> None:

@@ -15,6 +15,7 @@ from decisiontool.cli.options import (
     Profile,
     open_workspace,
     pairs,
+    refuse_with,
     suggest,
 )
 
@@ -49,6 +50,9 @@ def train(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Any profile key, as in head.scale=25."),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the newest interrupted training.")
+    ] = False,
     folder: Folder = None,
     log: Log = None,
     as_json: Json = False,
@@ -76,9 +80,10 @@ def train(
         name=name,
         from_head=from_head,
         settings=changes,
+        resume=resume,
     )
     show(result, pages.trained(result), as_json)
-    suggest(ctx, "eval")
+    suggest(ctx, "eval" if result.labelled else "correct")
 
 
 def _value(text: str) -> Any:
@@ -95,16 +100,31 @@ def select(
     runs: Annotated[
         list[str] | None, typer.Argument(help="Runs to choose among. Default: the newest.")
     ] = None,
+    promote: Annotated[
+        bool, typer.Option("--promote", help="Make it the live head, which `decide` uses.")
+    ] = False,
+    rollback: Annotated[bool, typer.Option("--rollback", help="Undo the last promotion.")] = False,
+    reason: Annotated[
+        str, typer.Option(metavar="TEXT", help="Why, for the record.", show_default=False)
+    ] = "",
     folder: Folder = None,
     log: Log = None,
     as_json: Json = False,
 ) -> None:
-    """Show the checkpoints, and which one held-out outcomes favour."""
+    """Show which checkpoint held-out outcomes favour, or promote it."""
     from decisiontool.report import runs as pages
 
-    result = open_workspace(ctx, folder, log).select(runs or ())
-    show(result, pages.selection(result), as_json)
-    suggest(ctx, "eval", result.head)
+    workspace = open_workspace(ctx, folder, log)
+    if rollback:
+        refuse_with("--rollback", {"--promote": promote, "a run": runs})
+        undone = workspace.rollback(reason=reason)
+        show(undone, [f"The live head is {undone.head} again, not {undone.previous}."], as_json)
+        return
+    result = workspace.select(runs or (), promote=promote, reason=reason)
+    show(result, pages.selection(result, checkpoints=not promote), as_json)
+    suggest(
+        ctx, *(["decide", "some text"] if result.promoted else ["select", result.head, "--promote"])
+    )
 
 
 @app.command()
@@ -133,7 +153,7 @@ def correct(
     workspace = open_workspace(ctx, folder, log)
     result = workspace.correct(head, method=method, flip_rate=flip_rate, name=name)
     show(result, pages.corrected(result), as_json)
-    suggest(ctx, "eval")
+    suggest(ctx, *(["eval"] if result.labelled else ["select", "--promote"]))
 
 
 @app.command()

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from decisiontool.cli import feedback
 from decisiontool.cli.console import say, show
 from decisiontool.cli.options import (
     Encoding,
@@ -12,13 +13,16 @@ from decisiontool.cli.options import (
     Log,
     Map,
     Profile,
+    Yes,
+    column_map,
+    confirm,
     open_workspace,
-    pairs,
     suggest,
 )
 from decisiontool.errors import InputError
 
-app = typer.Typer(no_args_is_help=True, help="Make, inspect and export logs of interactions.")
+app = typer.Typer(no_args_is_help=True, help="Import, simulate, inspect and export logs.")
+app.add_typer(feedback.app)
 
 
 @app.command()
@@ -61,7 +65,7 @@ def simulate(
         seed=seed,
         head=head,
         profile=profile,
-        columns=pairs("--map", columns),
+        columns=column_map(columns),
         encoding=encoding,
     )
     show(result, pages.simulated(result), as_json)
@@ -99,11 +103,13 @@ def stats(
     log: Log = None,
     as_json: Json = False,
 ) -> None:
-    """Count a log's outcomes, overall and by option."""
+    """Say what a log holds, and whether it can teach anything."""
     from decisiontool.report import logs as pages
 
     result = open_workspace(ctx, folder, log).log_stats()
     show(result, pages.stats(result, every_option), as_json)
+    if result.teachable:
+        suggest(ctx, "train")
 
 
 @app.command()
@@ -117,7 +123,7 @@ def export(
         typer.Option(
             "--format",
             metavar="NAME",
-            help="jsonl, json, csv, tsv or parquet. Default: by the file's suffix, or jsonl.",
+            help="jsonl, json, csv, tsv, parquet or dsjson. Default: by the suffix, or jsonl.",
         ),
     ] = None,
     split: Annotated[
@@ -138,3 +144,20 @@ def export(
         show(result, [], as_json)
     elif output != "-":
         say(f"Wrote {result.rows:,} rows of the log {result.log} to {output}.")
+
+
+@app.command()
+def remove(
+    ctx: typer.Context,
+    name: Annotated[str, typer.Argument(help="A name from `log list`.")],
+    yes: Yes = False,
+    folder: Folder = None,
+    as_json: Json = False,
+) -> None:
+    """Remove a log, with its outcomes, audit records and runs."""
+    from decisiontool.report import housekeeping as pages
+
+    workspace = open_workspace(ctx, folder)
+    confirm(pages.what_goes(workspace.remove_log(name, dry_run=True)), yes)
+    result = workspace.remove_log(name)
+    show(result, [f"Removed {pages.what_goes(result)}."], as_json)

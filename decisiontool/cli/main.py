@@ -8,12 +8,24 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from decisiontool.cli import heads, logs, results
+from decisiontool.cli import decide, heads, logs, results, runs
 from decisiontool.cli.console import say
 from decisiontool.cli.options import Folder, Log
 from decisiontool.errors import DecisionToolError, first_line
 
-_ORDER = ("demo", "log", "train", "select", "eval", "correct", "report", "profiles")
+_ORDER = (
+    "demo",
+    "log",
+    "train",
+    "select",
+    "eval",
+    "correct",
+    "report",
+    "decide",
+    "runs",
+    "backup",
+    "profiles",
+)
 
 
 class _Commands(TyperGroup):
@@ -37,17 +49,17 @@ class _Commands(TyperGroup):
         except Exception as error:
             if os.environ.get("DECISIONTOOL_DEBUG", "0") not in ("", "0"):
                 raise
-            say(_message(error), "Error: ", "bold red")
+            say(_message(error), "Error: ", "bold red", getattr(error, "details", ()))
             raise typer.Exit(getattr(error, "exit_code", 1)) from None
 
 
 def _message(error: Exception) -> str:
     if isinstance(error, DecisionToolError):
-        return str(error)
-    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return error.summary
+    if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
         return "The disk is full. Free some space and run the command again."
-    if isinstance(error, OSError) and error.filename:
-        return f"Can't use {error.filename}: {error.strerror}."
+    if isinstance(error, OSError) and error.strerror:
+        return f"Can't use {error.filename or 'a file'}: {error.strerror}."
     return (
         f"Unexpected {type(error).__name__}: {first_line(error)}. "
         "Run again with DECISIONTOOL_DEBUG=1 to see where."
@@ -83,13 +95,16 @@ def _root(
 ) -> None:
     """Learn a calibrated decision head from a log of right and wrong outcomes.
 
-    Start with `decisiontool demo`, or step by step: log simulate, train, eval, report.
+    Start with `decisiontool demo`. With your own log: log import, train, select --promote, decide.
     """
 
 
 app.add_typer(logs.app, name="log")
 app.add_typer(heads.app)
 app.add_typer(results.app)
+app.add_typer(decide.app)
+app.add_typer(runs.app, name="runs")
+app.command()(runs.backup)
 
 
 def main() -> None:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from decisiontool.cli.console import Listener, say
-from decisiontool.errors import InputError
+from decisiontool.errors import InputError, listed
+from decisiontool.markup import printable
 
 if TYPE_CHECKING:
     from decisiontool.workspace import Workspace
@@ -38,12 +39,22 @@ Head = Annotated[
 ]
 Map = Annotated[
     list[str] | None,
-    typer.Option("--map", metavar="FIELD=COLUMN", help="Read a field from another column."),
+    typer.Option(
+        "--map", metavar="FIELD=COLUMN", help="Read a field from this column; state=A+B joins two."
+    ),
 ]
 Encoding = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The file's encoding, where it can't be worked out."),
 ]
+Options = Annotated[
+    str | None,
+    typer.Option(
+        metavar="a,b,c|FILE",
+        help="Options for rows that list none: names, or a file of names with descriptions.",
+    ),
+]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
 
 
 def open_workspace(ctx: typer.Context, folder: Path | None, log: str | None = None) -> "Workspace":
@@ -75,3 +86,25 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
             raise InputError(f"{flag} takes NAME=VALUE, not {each!r}.")
         found[key.strip()] = value.strip()
     return found
+
+
+def column_map(given: list[str] | None) -> dict[str, str]:
+    """A field that is mapped twice joins both columns."""
+    mapped: dict[str, str] = {}
+    for each in given or []:
+        ((field, column),) = pairs("--map", [each]).items()
+        mapped[field] = f"{mapped[field]}+{column}" if field in mapped else column
+    return mapped
+
+
+def refuse_with(flag: str, others: dict[str, object]) -> None:
+    if given := [name for name, value in others.items() if value]:
+        raise InputError(f"{flag} can't be combined with {listed(given)}.")
+
+
+def confirm(what_goes: str, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise InputError(f"This would remove {what_goes} for good. Add --yes to go ahead.")
+    typer.confirm(printable(f"Remove {what_goes} for good?"), abort=True, err=True)

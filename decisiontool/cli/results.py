@@ -14,8 +14,9 @@ from decisiontool.cli.options import (
     Log,
     Map,
     Profile,
+    column_map,
     open_workspace,
-    pairs,
+    refuse_with,
     suggest,
 )
 from decisiontool.errors import InputError, listed
@@ -87,7 +88,7 @@ def evaluate(
     """Measure a head against labels, with 95% intervals."""
     from decisiontool.report import evaluations as pages
 
-    workspace, mapped = open_workspace(ctx, folder, log), pairs("--map", columns)
+    workspace, mapped = open_workspace(ctx, folder, log), column_map(columns)
     for_one = {
         "a head": head,
         "--data": data,
@@ -96,14 +97,14 @@ def evaluate(
         "--profile": profile,
     }
     if predictions is not None:
-        _refuse("--predictions", for_one | {"--split": split, "--all": every})
+        refuse_with("--predictions", for_one | {"--split": split, "--all": every})
         result = workspace.evaluate_predictions(
             predictions, name=name, columns=mapped, encoding=encoding
         )
     elif name is not None:
         raise InputError("--name names the file given to --predictions, which is missing.")
     elif every:
-        _refuse("--all", for_one | {"--map": mapped, "--encoding": encoding})
+        refuse_with("--all", for_one | {"--map": mapped, "--encoding": encoding})
         results = workspace.evaluate_all(split=split)
         show({"evaluations": results}, [pages.side_by_side(results)], as_json)
         return suggest(ctx, "report")
@@ -122,11 +123,6 @@ def evaluate(
         )
     show(result, pages.evaluation(result), as_json)
     return suggest(ctx, "report")
-
-
-def _refuse(flag: str, others: dict[str, object]) -> None:
-    if given := [name for name, value in others.items() if value]:
-        raise InputError(f"{flag} can't be combined with {listed(given)}.")
 
 
 @app.command()
@@ -161,7 +157,7 @@ def report(
     workspace = open_workspace(ctx, folder, log)
     result: object
     if compare:
-        _refuse("--compare", {"--baseline": baseline})
+        refuse_with("--compare", {"--baseline": baseline})
         result = comparison = workspace.compare(*compare, split=split)
         blocks, as_csv = list(pages.comparison(comparison)), plain_data.comparison_csv(comparison)
     else:

@@ -1,14 +1,14 @@
 """Matching a file's column and option names to ours, whatever their case and spacing."""
 
-import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 from decisiontool.errors import InputError, listed, unknown
+
+JOINABLE = ("state", "meta")
 
 
 @lru_cache(maxsize=65536)
@@ -18,59 +18,61 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "_", plain.strip())
 
 
-def cell_text(value: Any) -> str | None:
-    """A name or id as text, or None if it is blank. A spreadsheet's 3.0 is 3."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float) and math.isnan(value):  # How pandas writes a blank.
-        return None
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return None if value is None else str(value).strip() or None
-
-
 class Columns:
-    """Which of a file's columns fills each field."""
+    """Which of a file's columns fill each field."""
 
     def __init__(self, usual: Mapping[str, Sequence[str]], mapped: Mapping[str, str]) -> None:
-        """`usual` lists each field's folded names, best first. `mapped` is the user's `--map`."""
-        self._names = {field: list(names) for field, names in usual.items()}
-        self._mapped: dict[str, str] = {}
+        """`usual` lists each field's folded names, best first. `mapped` is the user's `--map`.
+
+        A mapped value may join columns with `+`, or be empty to leave the field unfilled.
+        """
+        self._usual = usual
+        self.mapped: dict[str, str] = {}
         for given, column in mapped.items():
-            field = next((f for f, names in usual.items() if fold(given) in (f, *names)), None)
+            field = fold(given) if fold(given) in usual else None
+            field = field or next((f for f, names in usual.items() if fold(given) in names), None)
             if field is None:
-                raise unknown("field in --map", given, usual)
-            self._names[field], self._mapped[field] = [fold(column)], column
+                raise unknown("field in --map", given, usual, "The form is --map FIELD=COLUMN.")
+            self.mapped[field] = column
 
     @property
     def expected(self) -> set[str]:
-        return {name for names in self._names.values() for name in names}
+        own = [name for column in self.mapped.values() for name in (column, *_joined(column))]
+        return {name for names in self._usual.values() for name in names} | set(map(fold, own))
 
     def match(
         self, header: Collection[str], required: Collection[str], origin: str
-    ) -> dict[str, str]:
-        """The column for each field that has one."""
+    ) -> dict[str, list[str]]:
+        """The columns of each field that has any."""
         present = {fold(column): column for column in header}
-        claimed = {fold(column) for column in self._mapped.values()}
-        found = {}
-        for field, names in self._names.items():
-            free = [
-                n for n in names if n in present and (field in self._mapped or n not in claimed)
-            ]
-            if free:
-                found[field] = present[free[0]]
-            elif field in self._mapped:
-                raise InputError(f"{origin}: {unknown('column', self._mapped[field], header)}")
-            elif field in required:
+        found: dict[str, list[str]] = {}
+        for field, column in self.mapped.items():
+            names = [column] if column and fold(column) in present else _joined(column)
+            if missing := [name for name in names if fold(name) not in present]:
+                raise InputError(f"{origin}: {unknown('column', missing[0], header)}")
+            if len(names) > 1 and field not in JOINABLE:
+                raise InputError(f"--map {field}={column}: the {field} comes from one column.")
+            found[field] = [present[fold(name)] for name in names]
+        for field, usual in self._usual.items():
+            claimed = {fold(column) for columns in found.values() for column in columns}
+            free = [present[name] for name in usual if name in present and name not in claimed]
+            if not found.setdefault(field, free[:1]) and field in required:
                 raise InputError(
                     f"{origin} has no column for the {field}. Its columns are: "
                     f"{listed(map(repr, header))}. Name one with --map {field}=COLUMN."
                 )
-        return found
+        return {field: found[field] for field in self._usual if found[field]}
 
 
-def spellings(names: Iterable[str], preferred: Iterable[str] = ()) -> dict[str, str]:
-    """One spelling for each folded name: a preferred one, or else the commonest."""
+def _joined(column: str) -> list[str]:
+    return [name.strip() for name in re.split(r"[+,]", column) if name.strip()]
+
+
+def spellings(names: Iterable[str] | Counter[str], preferred: Iterable[str] = ()) -> dict[str, str]:
+    """One spelling for each folded name: a preferred one, or else the commonest.
+
+    Of two preferred ones, the later wins.
+    """
     chosen = {fold(name): name for name in preferred}
     for name, _ in Counter(names).most_common():
         chosen.setdefault(fold(name), name)

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import shutil
 import sys
 import tempfile
 import zlib
@@ -10,18 +11,22 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
-from decisiontool import registry
+from decisiontool import limits, registry
 from decisiontool.data.formats import Format, Reading, Row
 from decisiontool.errors import InputError, first_line, listed
 from decisiontool.events import OnEvent, ignore
 
 STREAM = "-"
-MAX_UNPACKED_BYTES = 4 << 30
+_SNIFFED_BYTES = 1 << 16
 _GZIP = b"\x1f\x8b"
 
 
 def origin_of(path: str | Path) -> str:
     return "standard input" if str(path) == STREAM else str(path)
+
+
+def stem(path: Path) -> str:
+    return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
 
 
 def _formats() -> list[Format]:
@@ -33,6 +38,33 @@ def format_by_suffix(path: str | Path) -> Format | None:
     return next((each for each in _formats() if suffix in each.suffixes), None)
 
 
+@contextmanager
+def opened(
+    path: str | Path,
+    expected: Collection[str] = (),
+    *,
+    format: str | None = None,
+    encoding: str | None = None,
+    on_event: OnEvent = ignore,
+    options: Sequence[str] = (),
+) -> Iterator[tuple[Format, Reading]]:
+    """A file, or standard input for `-`, ready to be read as often as needed."""
+    origin = origin_of(path)
+    named = None if format is None else registry.load("format", format)()
+    with _plain_file(path, origin) as plain:
+        with plain.open("rb") as file:
+            start = file.read(_SNIFFED_BYTES)
+        likely = [each for each in _formats() if each.recognises(start)]
+        reader = (
+            named
+            or next((each for each in likely if each.dialect), None)
+            or format_by_suffix(path)
+            or next(iter(likely), None)
+            or registry.load("format", "csv")()
+        )
+        yield reader, Reading(plain, origin, expected, encoding, on_event, options)
+
+
 def read_rows(
     path: str | Path,
     expected: Collection[str] = (),
@@ -40,17 +72,12 @@ def read_rows(
     encoding: str | None = None,
     on_event: OnEvent = ignore,
 ) -> Iterator[Row]:
-    """The rows of a file, or of standard input for `-`. Gzip is unpacked whatever the name."""
-    origin = origin_of(path)
-    with _plain_file(path, origin) as plain:
-        with plain.open("rb") as file:
-            start = file.read(4096)
-        reader = (
-            format_by_suffix(path)
-            or next((each for each in _formats() if each.recognises(start)), None)
-            or registry.load("format", "csv")()
-        )
-        yield from reader.read(Reading(plain, origin, expected, encoding, on_event))
+    """The rows of a file, refusing it at the first that is broken."""
+    with opened(path, expected, encoding=encoding, on_event=on_event) as (reader, reading):
+        for row in reader.read(reading):
+            if row.problem is not None:
+                raise reading.problem(row.number, f"{row.problem}.")
+            yield row
 
 
 @contextmanager
@@ -60,6 +87,8 @@ def _plain_file(path: str | Path, origin: str) -> Iterator[Path]:
         try:
             plain = Path(path)
             if str(path) == STREAM:
+                if sys.stdin.isatty():
+                    raise InputError("`-` reads standard input, but nothing is piped into it.")
                 plain = _spool(sys.stdin.buffer, origin, stack)
             elif not plain.is_file():
                 plain = _spool(stack.enter_context(plain.open("rb")), origin, stack)
@@ -79,16 +108,16 @@ def _spool(source: IO[bytes] | gzip.GzipFile, origin: str, stack: ExitStack) -> 
     with copy.open("wb") as file:
         while block := source.read(1 << 20):
             file.write(block)
-            if file.tell() > MAX_UNPACKED_BYTES:
+            if file.tell() > limits.UNPACKED_BYTES:
                 raise InputError(
-                    f"{origin} holds more than {MAX_UNPACKED_BYTES >> 30} GiB. Split it into parts."
+                    f"{origin} holds more than {limits.UNPACKED_BYTES >> 30} GiB. Split it up."
                 )
     return copy
 
 
 def writer_for(path: str | Path, name: str | None) -> Format:
     """The named format, or else the one that the suffix implies. A stream gets JSON Lines."""
-    _check_target(path)
+    check_target(path)
     if name is not None or str(path) == STREAM:
         return cast(Format, registry.load("format", name or "jsonl")())
     if (writer := format_by_suffix(path)) is None:
@@ -97,7 +126,7 @@ def writer_for(path: str | Path, name: str | None) -> Format:
     return writer
 
 
-def _check_target(path: str | Path) -> None:
+def check_target(path: str | Path) -> None:
     if Path(path).is_dir() or not Path(path).parent.is_dir():
         raise InputError(f"Can't write {path}: name a file in a folder that exists.")
 
@@ -116,7 +145,7 @@ def replacing(path: str | Path) -> Iterator[BinaryIO]:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
         return
-    _check_target(path)
+    check_target(path)
     target = Path(path)
     if target.exists() and not target.is_file():  # A device or a pipe can't be renamed over.
         with target.open("wb") as device:
@@ -130,3 +159,20 @@ def replacing(path: str | Path) -> Iterator[BinaryIO]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """A folder that takes the name `target` only once it is complete. Nothing is overwritten."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} already exists. Name a new folder.")
+    target = target.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        if target.exists():
+            target.rmdir()
+        draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

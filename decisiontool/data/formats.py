@@ -15,6 +15,10 @@ class Row(NamedTuple):
     """As the user's editor shows it: the line or the sheet's row, from 1."""
     values: dict[str, Any]
     """By column. An empty cell is None, and a cell of a text file is always text."""
+    problem: str | None = None
+    """Why the row couldn't be split into columns. `values` then keeps what there was."""
+    outcome_only: bool = False
+    """An outcome for an id, in a file that otherwise holds interactions."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Reading:
     """Folded column names, by which a header is told from a title above it."""
     encoding: str | None = None
     on_event: OnEvent = ignore
+    options: Sequence[str] = ()
+    """The names that the user gave, for a format that only numbers its options."""
 
     def problem(self, row: int, text: str) -> InputError:
         return InputError(f"{self.origin}, row {row}: {text}")
@@ -36,6 +42,10 @@ class Format(ABC):
     """A kind of file. Its name is its entry point in `decisiontool.formats`."""
 
     suffixes: ClassVar[tuple[str, ...]]
+    dialect: ClassVar[bool] = False
+    """Whether its files often carry another format's suffix, so that `recognises` comes first."""
+    needs: ClassVar[tuple[str, ...]] = ()
+    """The columns without which a row can't be written in this format."""
 
     def recognises(self, start: bytes) -> bool:
         """Whether a file that begins so is of this format, for files with no telling suffix."""

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-MAX_NESTING = 64
+from decisiontool import limits
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 # json escapes the first 32 control characters. Terminals obey these too, and some readers of
@@ -12,8 +12,9 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
-def dump(value: Any, indent: int | None = None) -> str:
-    text = json.dumps(value, ensure_ascii=False, indent=indent)
+def dump(value: Any, indent: int | None = None, *, compact: bool = False) -> str:
+    separators = (",", ":") if compact else None
+    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, default=str)
     return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
@@ -22,9 +23,9 @@ def parse(text: str) -> Any:
     try:
         value = json.loads(text)
     except RecursionError:
-        raise ValueError(f"nested more than {MAX_NESTING} deep") from None
-    if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(value):
-        raise ValueError(f"nested more than {MAX_NESTING} deep")
+        raise ValueError(f"nested more than {limits.JSON_NESTING} deep") from None
+    if text.count("[") + text.count("{") > limits.JSON_NESTING and _too_deep(value):
+        raise ValueError(f"nested more than {limits.JSON_NESTING} deep")
     if _SURROGATE_ESCAPE.search(text):
         try:
             json.dumps(value, ensure_ascii=False).encode()
@@ -33,9 +34,17 @@ def parse(text: str) -> Any:
     return value
 
 
+def explain(error: ValueError) -> str:
+    """Why `parse` failed."""
+    why = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        why = f"{error.msg}, at column {error.colno}"
+    return f"this isn't usable JSON ({why})"
+
+
 def _too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(limits.JSON_NESTING + 1):
         containers = [v.values() if isinstance(v, dict) else v for v in level if _nests(v)]
         if not containers:
             return False

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from decisiontool.data import files, json_values
-from decisiontool.data.columns import Columns, cell_text, fold
-from decisiontool.data.labelled import name_of
+from decisiontool.data.cells import name_of, text_of
+from decisiontool.data.columns import Columns, fold
 from decisiontool.errors import InputError, listed
 from decisiontool.events import OnEvent
 from decisiontool.schema.records import DEFAULT_QUESTION
@@ -42,16 +42,16 @@ def read(
     for row in files.read_rows(path, columns.expected, encoding=encoding, on_event=on_event):
         where = f"{origin}, row {row.number}"
         found = columns.match(row.values, ("probabilities", "label"), where)
-        values = {field: row.values[column] for field, column in found.items()}
+        values = {field: row.values[column] for field, (column,) in found.items()}
         field = "probabilities"
         try:
             probabilities = _distribution(values[field])
             field = "label"
             label = _among(name_of(values[field]), probabilities)
         except ValueError as error:
-            raise InputError(f"{where}, column {found[field]!r}: {error}.") from error
-        own_id = cell_text(values.get("id"))
-        question = cell_text(values.get("question")) or DEFAULT_QUESTION
+            raise InputError(f"{where}, column {found[field][0]!r}: {error}.") from error
+        own_id = text_of(values.get("id"))
+        question = text_of(values.get("question")) or DEFAULT_QUESTION
         if own_id and (first := seen.setdefault((own_id, question), row.number)) != row.number:
             raise InputError(
                 f"{where} repeats the id {own_id!r} of row {first}. If they are two questions "

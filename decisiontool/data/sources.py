@@ -69,9 +69,12 @@ def load(
             splits[split] = examples_of(rows, columns, f"{name} ({split})", split)
     else:
         for split, file in (_split_files(path) if path.is_dir() else {WHOLE_FILE: path}).items():
-            rows = files.read_rows(file, columns.expected, encoding=encoding, on_event=on_event)
-            splits[split] = examples_of(rows, columns, files.origin_of(file), split)
-        name = name if known else "stdin" if name == files.STREAM else _stem(path.resolve())
+            with files.opened(file, columns.expected, encoding=encoding, on_event=on_event) as (
+                reader,
+                reading,
+            ):
+                splits[split] = examples_of(reader.read(reading), columns, reading.origin, split)
+        name = name if known else "stdin" if name == files.STREAM else files.stem(path.resolve())
     chosen = spellings(example.label for rows in splits.values() for example in rows)
     return Dataset(name, {s: respelled(rows, chosen) for s, rows in splits.items()}, source)
 
@@ -86,10 +89,6 @@ def respelled(examples: list[Example], chosen: Mapping[str, str]) -> list[Exampl
         replace(e, label=spell(e.label), options=e.options and tuple(map(spell, e.options)))
         for e in examples
     ]
-
-
-def _stem(path: Path) -> str:
-    return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
 
 
 def _local(name: str, source: Source, known: bool) -> Path | None:
@@ -113,7 +112,7 @@ def _local(name: str, source: Source, known: bool) -> Path | None:
 def _split_files(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
-        split = _SPLITS.get(_stem(path).lower())
+        split = _SPLITS.get(files.stem(path).lower())
         if split is not None and files.format_by_suffix(path) is not None:
             if split in found:
                 raise InputError(

@@ -23,7 +23,11 @@ def unguard(text: str) -> str:
 
 def flat(value: Any) -> Any:
     """A list or an object as JSON text, for a format whose cells can't nest."""
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value
+    return (
+        json.dumps(value, ensure_ascii=False, default=str)
+        if isinstance(value, dict | list)
+        else value
+    )
 
 
 def lines(

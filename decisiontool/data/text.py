@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from decisiontool import limits
 from decisiontool.data.formats import Reading
 from decisiontool.errors import InputError
 from decisiontool.events import Note
-
-MAX_LINE_CHARACTERS = 32 << 20
 
 # UTF-32 comes first, since its little-endian mark begins with UTF-16's.
 _MARKS = (
@@ -26,10 +25,10 @@ def lines(reading: Reading, encoding: str) -> Iterator[str]:
     number = 0
     try:
         with reading.path.open(encoding=encoding) as file:
-            while line := file.readline(MAX_LINE_CHARACTERS + 1):
+            while line := file.readline(limits.LINE_BYTES + 1):
                 number += 1
-                if len(line) > MAX_LINE_CHARACTERS:
-                    limit = f"{MAX_LINE_CHARACTERS:,} characters"
+                if len(line) > limits.LINE_BYTES:
+                    limit = f"{limits.LINE_BYTES:,} characters"
                     raise reading.problem(number, f"the line is longer than {limit}.")
                 # Joined files have a mark at each seam, and DOS programs end with Ctrl-Z.
                 yield "" if line == "\x1a" else line.removeprefix("\ufeff")

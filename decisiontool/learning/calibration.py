@@ -9,7 +9,15 @@ from pydantic import Field
 
 from decisiontool.events import Caution, OnEvent
 from decisiontool.learning import storage
-from decisiontool.learning.head import Answers, AnyHead, Head, ParameterGroup, Resources, Support
+from decisiontool.learning.head import (
+    Answers,
+    AnyHead,
+    Fit,
+    Head,
+    ParameterGroup,
+    Resources,
+    Support,
+)
 from decisiontool.profiles import Settings
 from decisiontool.schema.records import Record
 from decisiontool.stats.outcomes import CLEAN, Channel, Observed, fit_temperature
@@ -40,6 +48,9 @@ class Calibrated(Head[Calibration, Any]):
     def supports(self) -> Support:
         return self.inner.supports
 
+    def fits(self, records: Sequence[Record]) -> list[Fit]:
+        return self.inner.fits(records)
+
     def prepare(self, records: Sequence[Record]) -> Any:
         return self.inner.prepare(records)
 
@@ -69,7 +80,7 @@ class Calibrated(Head[Calibration, Any]):
 
 def uncalibrated(head: AnyHead) -> AnyHead:
     """A calibration describes the weights that it was fitted to, so it goes when they change."""
-    return head.inner if isinstance(head, Calibrated) else head
+    return uncalibrated(head.inner) if isinstance(head, Calibrated) else head
 
 
 def with_temperature(

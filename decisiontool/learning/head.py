@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from torch import Tensor, nn
 
@@ -35,6 +35,8 @@ class Resources:
 class Support:
     questions: frozenset[Kind]
     media: frozenset[str] = frozenset()
+    any_length: bool = True
+    """Whether it reads all of every state. If not, `fits` must say which it doesn't."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,19 @@ class ParameterGroup:
     parameters: Sequence[nn.Parameter]
     rate: float = 1.0
     """A multiple of the profile's `train.learning_rate`."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How a record's state fits the head's window."""
+
+    tokens: int = 0
+    overlong: Literal["chunked", "truncated", "deferred"] | None = None
+    """What the head does about a state that is too long."""
+
+    @property
+    def deferred(self) -> bool:
+        return self.overlong == "deferred"
 
 
 S = TypeVar("S", bound=Settings)
@@ -83,6 +98,9 @@ class Head(nn.Module, ABC, Generic[S, Prepared]):
     @property
     @abstractmethod
     def supports(self) -> Support: ...
+
+    def fits(self, records: Sequence[Record]) -> list[Fit]:
+        return [Fit()] * len(records)
 
     def adopt(self, records: Sequence[Record]) -> None:
         """Make any parameters that these training records call for, changing no answer."""

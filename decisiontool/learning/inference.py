@@ -1,5 +1,6 @@
 """The one path from a head and records to logits."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 import torch
 from accelerate import PartialState
 
-from decisiontool.events import OnEvent, Progress, ignore
+from decisiontool.errors import InputError
+from decisiontool.events import Note, OnEvent, Progress, ignore
 from decisiontool.learning.head import Answers, AnyHead, check_support
 from decisiontool.learning.rows import Layout
 from decisiontool.schema.records import Record
@@ -54,6 +56,24 @@ class Predictor:
 
 def predict(head: AnyHead, records: Sequence[Record]) -> Logits:
     return Predictor(head, records).logits(head.to(device()), head.resources.on_event)
+
+
+def within_window(head: AnyHead, records: Sequence[Record]) -> list[bool]:
+    """Which records the head doesn't defer as too long. It says how many it defers or cuts."""
+    if head.supports.any_length:
+        return [True] * len(records)
+    fits = head.fits(records)
+    if all(fit.deferred for fit in fits):
+        raise InputError(
+            f"The profile defers all {len(fits):,} of these states as too long. Set head.overlong "
+            'to "chunk", or raise head.max_tokens.'
+        )
+    for way, count in Counter(fit.overlong for fit in fits if fit.overlong).items():
+        fate = "left out, since the head defers them" if way == "deferred" else way
+        head.resources.on_event(
+            Note(f"{count:,} of {len(fits):,} states are too long, and are {fate}.")
+        )
+    return [not fit.deferred for fit in fits]
 
 
 def by_length(lengths: Ints, budget: int) -> list[Ints]:

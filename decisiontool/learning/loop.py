@@ -1,10 +1,7 @@
 """The one training loop. It knows no store and no screen, so it can run anywhere."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,21 +17,22 @@ from decisiontool.errors import InputError
 from decisiontool.events import OnEvent, Progress
 from decisiontool.learning import schedule, storage
 from decisiontool.learning.calibration import Calibrated, uncalibrated
+from decisiontool.learning.descent import Descent, loss_of
 from decisiontool.learning.head import Answers, AnyHead, Resources, check_support
-from decisiontool.learning.inference import predict
-from decisiontool.learning.learner import Batch, Learner, Loss, Need, Solver, log_probabilities_of
+from decisiontool.learning.inference import predict, within_window
+from decisiontool.learning.learner import Learner, Need, Solver
+from decisiontool.learning.resume import Snapshot
 from decisiontool.learning.rows import Rows, Split
 from decisiontool.learning.selection import (
     Checkpoint,
     Criterion,
     Selector,
-    diverged,
     outcome_likelihood,
 )
-from decisiontool.profiles import Profile, TrainSettings, validate
+from decisiontool.profiles import Profile, validate
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.outcomes import fit_temperature
-from decisiontool.stats.scores import Ints, log_softmax
+from decisiontool.stats.scores import log_softmax
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,10 @@ def fit(
     steps: int,
     criterion: Criterion = outcome_likelihood,
 ) -> Fitted:
-    """Train for `steps`, leaving the best checkpoint and the last in `folder`."""
+    """Train for `steps`, leaving the best checkpoint and the last in `folder`.
+
+    Called again with the same arguments after an interruption, it goes on to the same result.
+    """
     profile, train = settings.profile, settings.profile.recipe.train
     accelerator = Accelerator()
     if accelerator.num_processes > 1:
@@ -85,7 +86,7 @@ def fit(
         head = storage.create(profile.head_type, profile.head_settings, profile.origin, resources)
     else:
         head = uncalibrated(storage.load(settings.parent, resources))
-    check_support(head, rows.train.records)
+    rows = Split(_readable(head, rows.train), _readable(head, rows.held_out))
     taught = learner.prepare(_as_needed(rows.train, learner, head), on_event)
     if not len(taught):
         raise InputError(
@@ -97,23 +98,13 @@ def fit(
     selector = Selector(head, rows.held_out, criterion, folder)
 
     if isinstance(learner, Solver):
+        selector.tidy()
         head, steps = learner.solve(head, taught, on_event), 1
         selector.check(head, steps, _whole_loss(head, learner, taught), {}, last=True)
     else:
         checks = schedule.checkpoint_steps(steps, train)
-        recent: defaultdict[str, list[float]] = defaultdict(list)
-        detail = ""
-        for step, figures in enumerate(
-            _descend(accelerator, head, learner, taught, train, steps), 1
-        ):
-            for name, value in figures.items():
-                recent[name].append(value)
-            if step in checks:
-                means = {name: fmean(values) for name, values in recent.items()}
-                selector.check(head, step, means.pop("loss"), means, last=step == steps)
-                recent.clear()
-                detail = f"best {selector.best.criterion:.4f} at step {selector.best.step}"
-            on_event(Progress("Training", step, steps, detail))
+        descent = Descent(accelerator, head, learner, taught, train)
+        _iterate(descent, head, selector, checks, folder, on_event)
 
     return Fitted(
         steps=steps,
@@ -144,65 +135,45 @@ def _as_needed(rows: Rows, learner: Learner, head: AnyHead) -> Rows:
     return rows.with_feedback(replace(rows.feedback, **given))
 
 
-def _descend(
-    accelerator: Accelerator,
+def _readable(head: AnyHead, rows: Rows) -> Rows:
+    check_support(head, rows.records)
+    wanted = within_window(head, rows.records)
+    return (
+        rows if all(wanted) else rows.keep(torch.from_numpy(np.repeat(wanted, rows.layout.counts)))
+    )
+
+
+def _iterate(
+    descent: Descent,
     head: AnyHead,
-    learner: Learner,
-    rows: Rows,
-    train: TrainSettings,
-    steps: int,
-) -> Iterator[dict[str, float]]:
-    """Take one optimiser step at a time, giving its loss and the learner's diagnostics."""
-    prepared = head.prepare(rows.records)
-    groups = [group for group in head.parameter_groups() if group.rate > 0]
-    parameters = [parameter for group in groups for parameter in group.parameters]
-    optimizer = torch.optim.AdamW(
-        [{"params": g.parameters, "lr": g.rate * train.learning_rate} for g in groups],
-        weight_decay=train.weight_decay,
-        fused=accelerator.device.type in ("cpu", "cuda"),
-    )
-    rate = partial(schedule.rate_factor, steps=steps, warmup=train.warmup_steps)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
-    model, optimizer = accelerator.prepare(head, optimizer)
-    # Seeded again, since loading a backbone draws random numbers and a warm cache skips that.
-    set_seed(train.seed)
-    stream = schedule.batches(
-        len(rows.records), train.batch_size, train.seed, head.lengths(prepared)
-    )
-
-    for step, batch in zip(range(1, steps + 1), stream, strict=False):
-        if not model.training:
-            model.train()
-        figures: defaultdict[str, float] = defaultdict(float)
-        pieces = math.ceil(len(batch) / (train.micro_batch_size or len(batch)))
-        for piece in np.array_split(batch, pieces):
-            loss = _loss(model(prepared, piece), learner, rows, piece)
-            share = float(rows.layout.counts[piece].sum() / rows.layout.counts[batch].sum())
-            accelerator.backward(loss.value * share)
-            for name, value in {"loss": loss.value.item(), **loss.diagnostics}.items():
-                figures[name] += value * share
-        norm = float(accelerator.clip_grad_norm_(parameters, train.gradient_clip))
-        for what, value in (("loss", figures["loss"]), ("gradient", norm)):
-            if not math.isfinite(value):
-                raise diverged(what, value, step)
-        optimizer.step()
-        scheduler.step()
-        model.zero_grad()
-        yield figures
-
-
-def _loss(answers: Answers, learner: Learner, rows: Rows, records: Ints) -> Loss:
-    fields = torch.from_numpy(rows.layout.fields(records))
-    width = answers.logits.shape[1]
-
-    def for_batch(column: Tensor) -> Tensor:
-        taken = column[fields] if column.ndim == 1 else column[fields, :width]
-        return taken.to(answers.logits.device)
-
-    return learner.loss(log_probabilities_of(answers), Batch(rows.feedback.map(for_batch), answers))
+    selector: Selector,
+    checks: set[int],
+    folder: Path,
+    on_event: OnEvent,
+) -> None:
+    """Train up to the last of `checks`, from the folder's snapshot if it has one."""
+    if (snapshot := Snapshot.find(folder)) is not None:
+        descent.restore(snapshot.tensors)
+        selector.restore(snapshot)
+    selector.tidy()
+    done, steps = selector.checkpoints[-1].step if selector.checkpoints else 0, max(checks)
+    recent: defaultdict[str, list[float]] = defaultdict(list)
+    detail = ""
+    for step, figures in descent.run(done, steps):
+        for name, value in figures.items():
+            recent[name].append(value)
+        if step in checks:
+            means = {name: fmean(values) for name, values in recent.items()}
+            selector.check(head, step, means.pop("loss"), means, last=step == steps)
+            # The old best goes only once a snapshot that doesn't need it is on disk.
+            selector.snapshot(descent.capture()).save(folder)
+            selector.tidy()
+            recent.clear()
+            detail = f"best {selector.best.criterion:.4f} at step {selector.best.step}"
+        on_event(Progress("Training", step, steps, detail))
 
 
 def _whole_loss(head: AnyHead, learner: Learner, rows: Rows) -> float:
     logits = torch.from_numpy(predict(head, rows.records))
     answers = Answers(logits, mask=logits > -torch.inf)
-    return _loss(answers, learner, rows, np.arange(len(rows.records))).value.item()
+    return loss_of(answers, learner, rows, np.arange(len(rows.records))).value.item()

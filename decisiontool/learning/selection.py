@@ -3,17 +3,20 @@
 import math
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from decisiontool.errors import TrainingError
 from decisiontool.learning import storage
 from decisiontool.learning.head import AnyHead
 from decisiontool.learning.inference import Predictor
+from decisiontool.learning.resume import Snapshot
 from decisiontool.learning.rows import Feedback, Rows
 from decisiontool.stats import bootstrap
 from decisiontool.stats.outcomes import log_likelihoods
@@ -79,14 +82,27 @@ class Selector:
         criterion = float(np.average(scores, weights=self._weights))
         if not math.isfinite(criterion):
             raise diverged("held-out score", criterion, step)
-        before = self.best if self.checkpoints else None
         self.checkpoints.append(Checkpoint(step, criterion, loss, diagnostics))
         if self.best.step == step or last:
             storage.save(head, checkpoint_folder(self._folder, step))
         if self.best.step == step:
             self._best_scores = scores
-            if before is not None:
-                shutil.rmtree(checkpoint_folder(self._folder, before.step))
+
+    def tidy(self) -> None:
+        """Delete the weights of every step but the best and the newest."""
+        steps = (self.best.step, self.checkpoints[-1].step) if self.checkpoints else ()
+        kept = {checkpoint_folder(self._folder, step) for step in steps}
+        for path in set(self._folder.glob("step-*")) - kept:
+            shutil.rmtree(path)
+
+    def snapshot(self, tensors: dict[str, Tensor]) -> Snapshot:
+        """These tensors, with what the selector knows so far."""
+        own = {"best_scores": torch.from_numpy(self._best_scores)}
+        return Snapshot(tensors | own, [asdict(point) for point in self.checkpoints])
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.checkpoints = [Checkpoint(**point) for point in snapshot.notes]
+        self._best_scores = snapshot.tensors["best_scores"].numpy()
 
 
 def diverged(what: str, value: float, step: int) -> TrainingError:

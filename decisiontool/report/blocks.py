@@ -1,12 +1,8 @@
 """What a page is made of, in any format: tables and paragraphs of plain text."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
-
-# Control characters, and the ones that reorder the text around them.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -36,11 +32,6 @@ class Table:
 
 
 Block: TypeAlias = Table | str
-
-
-def printable(text: str) -> str:
-    """With anything that a terminal would obey spelt out instead, as in `\\x1b`."""
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def label(title: str) -> Column:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 from decisiontool.errors import listed
 from decisiontool.report.blocks import Block, Column, Table, label
 from decisiontool.report.figures import counted
-from decisiontool.schema.records import DEFAULT_QUESTION
 
 if TYPE_CHECKING:
+    from decisiontool.workflows.importing import Imported
     from decisiontool.workflows.logs import LogStats, LogSummary, OptionStats
+    from decisiontool.workflows.outcomes import Recorded
     from decisiontool.workflows.simulate import Simulated
 
 _MOST_OPTIONS = 12
@@ -58,32 +59,76 @@ def _source(summary: LogSummary) -> str:
     return f"simulated {given['dataset']}: {details}"
 
 
-def stats(result: LogStats, every_option: bool) -> Iterator[Block]:
-    propensities = "unknown"
-    if result.with_propensity:
-        propensities = f"{result.min_propensity:.3g} to {result.max_propensity:.3g}"
-        propensities += f", known for {result.with_propensity:,}"
+def imported(result: Imported) -> Iterator[Block]:
     yield Table(
+        "",
+        [label("field"), label("from column")],
+        [[field, " + ".join(columns)] for field, columns in result.mapping.items()]
+        + [["(ignored)", listed(result.ignored_columns)]] * bool(result.ignored_columns),
+    )
+    found = {name: f"{getattr(result, name):,}" for name in ("rows", "options", "right", "wrong")}
+    found |= {"success": _share(result.success_rate)}
+    found |= {name: f"{getattr(result, name):,}" for name in ("pending", "duplicates", "invalid")}
+    yield _figures("", found)
+    added = f"{counted(result.added, 'interaction')} to the log {result.log}"
+    if result.dry_run:
+        yield f"This was a dry run. It would add {added}."
+    else:
+        yield f"Added {added}, and {counted(result.outcomes_added or 0, 'new outcome')}."
+
+
+def recorded(result: Recorded) -> Iterator[Block]:
+    others = {"already there": result.repeats, "still pending": result.pending}
+    rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
+    yield f"Recorded {counted(result.added, 'outcome')} in the log {result.log}{rest}."
+
+
+def _figures(title: str, figures: dict[str, str]) -> Table:
+    return Table(
+        title, [Column(name, essential=True) for name in figures], [list(figures.values())]
+    )
+
+
+def stats(result: LogStats, every_option: bool) -> Iterator[Block]:
+    rare = {
+        "corrections": result.corrections,
+        "deferred": result.deferred,
+        "orphans": result.orphan_outcomes,
+    }
+    yield _figures(
         f"The log {result.log}: {counted(result.interactions, 'interaction')}",
-        [Column(name, essential=True) for name in ("right", "wrong", "pending", "success")]
-        + [Column("corrections"), Column("orphan outcomes")],
-        [
-            [
-                *(f"{count:,}" for count in (result.right, result.wrong, result.pending)),
-                _share(result.success_rate),
-                *(f"{count:,}" for count in (result.corrections, result.orphan_outcomes)),
-            ]
-        ],
+        {
+            "right": f"{result.right:,}",
+            "wrong": f"{result.wrong:,}",
+            "success": _share(result.success_rate),
+            "pending": f"{result.pending:,} ({_share(result.pending_share)})",
+            **{name: f"{count:,}" for name, count in rare.items() if count},
+        },
     )
     if result.options:
         yield _by_option(result.options, every_option)
-    untried = [_option_name(option) for option in result.options if not option.taken]
-    unconfirmed = [_option_name(o) for o in result.options if o.wrong and not o.right]
-    yield " ".join(
-        [f"Propensities: {propensities}."]
-        + [f"Never tried: {listed(untried, _MOST_OPTIONS)}."] * bool(untried)
-        + [f"Tried but never right: {listed(unconfirmed, _MOST_OPTIONS)}."] * bool(unconfirmed)
-    )
+    if len(result.over_time) > 1:
+        yield Table(
+            f"By {result.period}",
+            [label("from"), *map(Column, ("interactions", "right", "wrong", "pending", "success"))],
+            [
+                [
+                    str(p.start),
+                    *(f"{count:,}" for count in (p.interactions, p.right, p.wrong, p.pending)),
+                    _share(p.success_rate),
+                ]
+                for p in result.over_time
+            ],
+        )
+    verdict = [
+        "This log can teach a head." if result.teachable else "This log can't teach a head yet."
+    ]
+    if result.with_propensity:
+        verdict.append(
+            f"Propensities run from {result.min_propensity:.3g} to {result.max_propensity:.3g}, "
+            f"and are known for {result.with_propensity:,}."
+        )
+    yield " ".join([verdict[0], *result.advice, *verdict[1:]])
 
 
 def _by_option(options: Sequence[OptionStats], every_option: bool) -> Table:
@@ -96,15 +141,10 @@ def _by_option(options: Sequence[OptionStats], every_option: bool) -> Table:
         [label("option"), *map(Column, ("offered", "taken", "right", "wrong", "success"))],
         [
             [
-                _option_name(o),
+                o.title,
                 *(f"{count:,}" for count in (o.offered, o.taken, o.right, o.wrong)),
                 _share(o.success_rate),
             ]
             for o in options
         ],
     )
-
-
-def _option_name(option: OptionStats) -> str:
-    question = None if option.question == DEFAULT_QUESTION else option.question
-    return " / ".join(filter(None, [question, option.label, option.option]))

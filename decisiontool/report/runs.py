@@ -30,27 +30,34 @@ def trained(result: Trained) -> Iterator[Block]:
     )
 
 
-def selection(result: Selection) -> Iterator[Block]:
+def selection(result: Selection, checkpoints: bool) -> Iterator[Block]:
     if len(result.candidates) > 1:
         yield Table(
             "Runs, best first",
             [label("run"), Column("step"), _CRITERION],
             [[c.head, f"{c.selected_step:,}", f"{c.criterion:.4f}"] for c in result.candidates],
         )
-    yield Table(
-        f"Checkpoints of {result.head}",
-        [Column("step", essential=True), Column("training loss"), _CRITERION, label("")],
-        [
-            [f"{p.step:,}", f"{p.loss:.4f}", f"{p.criterion:.4f}", "selected" * p.selected]
-            for p in result.checkpoints
-        ],
-    )
-    gain = figures.estimate_cell(result.gain, "", "+")
-    yield (
-        f"Step {result.selected_step:,} best explains the {counted(result.held_out, 'outcome')} "
-        f"held out; no label was read. Against {result.against} it is {result.verdict}: "
-        f"{f'{gain.text} {gain.detail}'.strip()} nats an outcome, on the rows that also chose it."
-    )
+    if checkpoints and result.checkpoints:
+        yield Table(
+            f"Checkpoints of {result.head}",
+            [Column("step", essential=True), Column("training loss"), _CRITERION, label("")],
+            [
+                [f"{p.step:,}", f"{p.loss:.4f}", f"{p.criterion:.4f}", "selected" * p.selected]
+                for p in result.checkpoints
+            ],
+        )
+    if result.gain is None:
+        yield f"{result.head} was imported, so no outcome of this log has judged it."
+    else:
+        gain = figures.estimate_cell(result.gain, "", "+")
+        held_out, size = counted(result.held_out, "outcome"), f"{gain.text} {gain.detail}".strip()
+        yield (
+            f"Step {result.selected_step:,} best explains the {held_out} held out; no label was "
+            f"read. Against {result.against} it is {result.verdict}: {size} nats an outcome, on "
+            "the rows that also chose it."
+        )
+    if result.promoted:
+        yield f"{result.head} is the live head."
 
 
 def corrected(result: Corrected) -> Iterator[Block]:

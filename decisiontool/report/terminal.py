@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from decisiontool.report.blocks import Block, Cell, Table, printable
+from decisiontool.markup import printable
+from decisiontool.report.blocks import Block, Cell, Table
 
 _GAP = 2
 

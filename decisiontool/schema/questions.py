@@ -1,23 +1,26 @@
 """The four question types, spelt as in the System One API (`independent` is our extension)."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
+from decisiontool import limits
 from decisiontool.schema.records import YES_NO, Content, Kind, Option
 
-_Name: TypeAlias = Annotated[str, Field(min_length=1)]
+_Name: TypeAlias = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARACTERS)]
 
 
 class _Question(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     instructions: Content | None = None
 
 
 class _Named(_Question):
-    criteria: dict[_Name, Content | None] = Field(min_length=1)
+    criteria: dict[_Name, Content | None] = Field(
+        min_length=1, max_length=limits.OPTIONS_PER_QUESTION
+    )
     """A description for each name, or None where the name says it all."""
 
     def options(self) -> list[Option]:
@@ -42,6 +45,12 @@ class Noul(_Question):
     type: Literal["noul"] = "noul"
     criteria: dict[Literal["true", "false"], Content | None] | None = None
 
+    @model_validator(mode="after")
+    def _asks_something(self) -> Self:
+        if not self.instructions and not any((self.criteria or {}).values()):
+            raise ValueError("a noul needs instructions, or a description of true or false")
+        return self
+
     def options(self) -> list[Option]:
         described = {str(side): text for side, text in (self.criteria or {}).items()}
         return [Option(side, side, described.get(side)) for side in YES_NO]
@@ -51,7 +60,7 @@ class Score(_Question):
     """One of several ordered levels, lowest first. A level is named by its position, from 0."""
 
     type: Literal["score"] = "score"
-    criteria: list[Content] = Field(min_length=1)
+    criteria: list[Content] = Field(min_length=1, max_length=limits.OPTIONS_PER_QUESTION)
 
     def options(self) -> list[Option]:
         return [Option(str(i), str(i), text) for i, text in enumerate(self.criteria)]
@@ -60,6 +69,19 @@ class Score(_Question):
 Question: TypeAlias = Annotated[Choice | Noul | Score | Independent, Field(discriminator="type")]
 
 QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
+
+
+def question_of(value: object) -> Question:
+    """Raises ValueError, with the first thing that is wrong in a few words."""
+    try:
+        return QUESTION.validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(part) for part in first["loc"][1:3])
+        reason = first["msg"].removeprefix("Value error, ")
+        if first["type"].startswith("union_tag"):
+            reason = "its type must be choice, noul, score or independent"
+        raise ValueError(f"{place}: {reason}" if place else reason) from None
 
 
 def choice_of(names: Iterable[str]) -> Choice:

@@ -56,6 +56,10 @@ def fields_of(
     return [Field(question, kind, sides, instructions, label) for label in options]
 
 
+encoded = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+"""JSON as the store keeps it. Key order is kept, because heads read it."""
+
+
 def as_text(content: Content | None) -> str:
     """Content for a model that reads only text."""
     if content is None or isinstance(content, str):

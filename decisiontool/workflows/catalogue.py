@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
-from typing import Generic, NamedTuple, Protocol, TypeVar, cast
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
 
+from decisiontool.data.columns import fold
 from decisiontool.data.labelled import Example
 from decisiontool.schema.records import (
     DEFAULT_QUESTION,
@@ -13,17 +15,16 @@ from decisiontool.schema.records import (
     Kind,
     Option,
     Record,
+    encoded,
     fields_of,
 )
 from decisiontool_store import content
-from decisiontool_store.connection import Db
 from decisiontool_store.content import StoredOption, StoredQuestion
 from decisiontool_store.gold import Gold
+from decisiontool_store.sql import Db
 
-
-def encoded(value: object) -> str:
-    """JSON as the store keeps it. Key order is kept, because heads read it."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+if TYPE_CHECKING:
+    from decisiontool.schema.questions import Question
 
 
 def stored_question(
@@ -81,6 +82,7 @@ class Catalogue:
         self._current: Mapping[tuple[str, str], StoredOption] = {
             (option.question, option.option_id): option for option in options
         }
+        self._asked: dict[tuple[str, str], StoredQuestion] = {}
         self._fields: dict[tuple[str, str], dict[str, Field]] = {}
 
     @classmethod
@@ -90,11 +92,45 @@ class Catalogue:
     def names(self, question: str) -> list[str]:
         return [option.name for option in self._current.values() if option.question == question]
 
+    def stored(
+        self, question: str, kind: Kind, instructions: Content | None, options: Sequence[Option]
+    ) -> StoredQuestion:
+        """A question as a user wrote it, with each option under the id that the log knows it by."""
+        if kind in ("choice", "independent"):
+            keys = [self.key(question, option.name) for option in options]
+            if len(set(keys)) == len(keys):
+                options = [replace(o, key=key) for o, key in zip(options, keys, strict=True)]
+        return stored_question(kind, instructions, options)
+
+    def stored_question(self, name: str, question: "Question") -> StoredQuestion:
+        """The same for a request's question. Most requests repeat one, so it is remembered."""
+        key = (name, question.model_dump_json())
+        if key not in self._asked:
+            options = question.options()
+            self._asked[key] = self.stored(name, question.type, question.instructions, options)
+        return self._asked[key]
+
+    def trim(self, most: int) -> None:
+        """Forget what was remembered, so that an endless stream of new questions needs no more."""
+        if len(self._fields) > most:
+            self._fields.clear()
+            self._asked.clear()
+
+    def key(self, question: str, name: str) -> str:
+        """The id of the option that has this name, in any case. A new option's is its name."""
+        return self._keys.get((question, name)) or self._keys.get((question, fold(name)), name)
+
+    @cached_property
+    def _keys(self) -> dict[tuple[str, str], str]:
+        options = self._current.values()
+        folded = {(o.question, fold(o.name)): o.option_id for o in options}
+        return folded | {(o.question, o.name): o.option_id for o in options}
+
     def options(self, question: str, asked: StoredQuestion) -> list[Option]:
         options = []
         for key, description in zip(asked.option_ids, json.loads(asked.descriptions), strict=True):
             now = self._current.get((question, key))
-            if now is not None and now.description is not None:
+            if description is None and now is not None and now.description is not None:
                 description = json.loads(now.description)
             options.append(Option(key, key if now is None else now.name, description))
         return options

@@ -15,8 +15,8 @@ from decisiontool.stats.verdicts import Verdict, judge
 from decisiontool.workflows import naming, recipes, results
 from decisiontool.workflows.context import Context, optional_log, reading
 from decisiontool_store import evaluations, logs, runs
-from decisiontool_store.connection import Db
 from decisiontool_store.evaluations import Evaluation
+from decisiontool_store.sql import Db
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,17 @@
 
 import os
 import re
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
 
-from decisiontool.errors import InputError, unknown
+from decisiontool.errors import DecisionToolError, InputError, unknown
 from decisiontool.events import Caution, Note, OnEvent, ignore
 from decisiontool_store import logs
-from decisiontool_store.connection import Db, transaction
+from decisiontool_store.connection import transaction
+from decisiontool_store.errors import StoreError
+from decisiontool_store.sql import Db
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
@@ -48,6 +50,15 @@ def writing(context: Context) -> AbstractContextManager[Db]:
     return transaction(context.path, write=True)
 
 
+@contextmanager
+def store_errors() -> Iterator[None]:
+    """The store sits below our own error classes, so its errors are translated."""
+    try:
+        yield
+    except StoreError as error:
+        raise DecisionToolError(str(error)) from error
+
+
 def note(context: Context, text: str) -> None:
     context.on_event(Note(text))
 
@@ -69,9 +80,22 @@ def find_log(db: Db, context: Context) -> logs.Log:
     if (log := optional_log(db, context.log)) is None:
         raise InputError(
             f"The workspace {context.path} has no log. "
-            "Make one with `decisiontool log simulate banking77`, or try `decisiontool demo`."
+            "Make one with `decisiontool log import FILE` or `decisiontool log simulate banking77`."
         )
     return log
+
+
+def log_to_write(db: Db, context: Context) -> str:
+    """The named log, which may be new, or the current one."""
+    if context.log is not None:
+        check_name("log", context.log)
+    current = logs.current(db)
+    return context.log or (current.name if current else "default")
+
+
+def writable_log(db: Db, name: str) -> logs.Log:
+    """Writing to a new name makes that log."""
+    return logs.named(db, name) or logs.create(db, name, simulated=False, settings={})
 
 
 def check_name(what: str, name: str) -> None:

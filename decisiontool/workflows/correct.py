@@ -10,7 +10,7 @@ from decisiontool.errors import InputError, unknown
 from decisiontool.stats import outcomes as likelihood
 from decisiontool.stats.outcomes import Channel, Observed
 from decisiontool.stats.scores import Logits, log_softmax
-from decisiontool.workflows import feedback, heads, naming
+from decisiontool.workflows import feedback, folders, heads, naming
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, caution, find_log, note, reading
 from decisiontool.workflows.logs import warn_if_one_sided
@@ -39,6 +39,8 @@ class Corrected:
     """The outcomes that the likelihoods are measured on."""
     likelihood_before: float | None
     likelihood_after: float | None
+    labelled: bool
+    """Whether the log has a test split for `eval`."""
 
 
 def correct(
@@ -83,7 +85,8 @@ def correct(
     from decisiontool.learning.inference import predict
 
     inner = heads.load(context, parent)
-    evidence = feedback.as_rows(catalogue.group(rows))
+    grouped = heads.readable(inner, catalogue.group(rows))
+    rows, evidence = grouped.rows, feedback.as_rows(grouped)
     logits, observed = predict(inner, evidence.records), evidence.feedback.observed()
     if method == "temperature":
         corrected = with_temperature(inner, logits, observed, context.on_event, channel)
@@ -100,7 +103,7 @@ def correct(
         "likelihood_before": check.before,
         "likelihood_after": check.after,
     }
-    with heads.new_folder(context) as folder:
+    with folders.working_in(context) as folder:
         draft = Run(
             run_id=folder.name,
             log_id=log.log_id,
@@ -117,11 +120,13 @@ def correct(
             diagnostics=figures,
             seconds=time.monotonic() - began,
         )
-        storage.save(corrected, heads.weights_folder(context, draft))
+        storage.save(corrected, folders.weights_folder(context, draft))
         # Backward correction fits nothing, so its rows stay unseen.
         roles = {"calibrate": [row.seq for row in rows]} if method == "temperature" else {}
         run = heads.store(context, draft, roles=roles, name=name)
-    return Corrected(run.name, run.run_id, parent.name, n=check.n, **run.diagnostics)
+    return Corrected(
+        run.name, run.run_id, parent.name, n=check.n, labelled=log.simulated, **run.diagnostics
+    )
 
 
 def _channel(method: str, flip_rate: float | None) -> Channel:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.data import files, posing, predictions, sources
+from decisiontool.data import files, option_lists, posing, predictions, sources
 from decisiontool.data.columns import fold, spellings
-from decisiontool.data.labelled import Example, options_of
+from decisiontool.data.labelled import Example
 from decisiontool.errors import InputError, listed, unknown
 from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool.stats.scores import log_softmax
@@ -18,9 +18,9 @@ from decisiontool.workflows.catalogue import Catalogue, Grouped, gold_rows, stor
 from decisiontool.workflows.context import Context, caution, find_log, note, optional_log, reading
 from decisiontool.workflows.results import Answered, Evaluated
 from decisiontool_store import gold, logs, runs
-from decisiontool_store.connection import Db
 from decisiontool_store.gold import Gold
 from decisiontool_store.runs import Run
+from decisiontool_store.sql import Db
 
 TEST = "test"
 
@@ -53,9 +53,7 @@ def evaluate(
         catalogue = Catalogue.of(db, log.log_id if log else None)
         owners = {each.log_id: each.name for each in logs.every(db)}
         rows = _own_split(db, log, split or TEST) if log and data is None else []
-    if run is not None and profile is not None:
-        raise InputError(f"{run.name} has its own profile. --profile goes with the head `start`.")
-    untrained = heads.log_profile(context, log, profile, {}) if run is None else None
+    untrained = heads.start_profile(context, log, run, profile)
     if data is not None:
         dataset = sources.load(str(data), context.on_event, columns, encoding)
         split, examples = _posed(context, dataset, split, options, catalogue)
@@ -64,12 +62,9 @@ def evaluate(
 
     from decisiontool.learning.inference import predict
 
-    if untrained is None:
-        assert run is not None
-        model = heads.load(context, run)
-    else:
-        model = heads.untrained(context, untrained)
-    grouped = catalogue.group(rows)
+    model = heads.load_or_start(context, run, untrained)
+    grouped = heads.readable(model, catalogue.group(rows))
+    rows = grouped.rows
     note(context, f"Evaluating {run.name if run else naming.START} on {split}: {len(rows):,} rows.")
     if run is not None:
         _warn_if_seen(context, run, rows)
@@ -108,8 +103,7 @@ def evaluate_predictions(
     """Measure any model from rows like `{"probabilities": {"a": 0.7, "b": 0.3}, "label": "a"}`."""
     with reading(context) as db:
         log = optional_log(db, context.log)
-        if log is not None:
-            naming.check_free(db, log, name)
+        naming.check_free(db, log, name)
     read = predictions.read(path, context.on_event, columns, encoding)
     asked = cache(stored_choice)
     rows = [
@@ -166,10 +160,7 @@ def _posed(
 
 
 def _listed_options(options: str, dataset: sources.Dataset) -> Sequence[str]:
-    try:
-        names = options_of(options.split(",")) or ()
-    except ValueError as error:
-        raise InputError(f"--options {options!r} can't be used: {error}.") from error
+    names = list(option_lists.read(options))
     if missing := [label for label in dataset.labels if fold(label) not in map(fold, names)]:
         raise InputError(f"--options lacks labels that {dataset.name} has: {listed(missing, 10)}.")
     return names

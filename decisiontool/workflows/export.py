@@ -2,19 +2,20 @@
 
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
 
 from decisiontool.data import files
-from decisiontool.errors import unknown
+from decisiontool.errors import InputError, unknown
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, Kind
 from decisiontool.workflows.catalogue import Catalogue, FieldRow
-from decisiontool.workflows.context import Context, find_log, reading
+from decisiontool.workflows.context import Context, caution, find_log, reading
 from decisiontool_store import gold, interactions
 
 _ASKED = ("id", "state", "options", "question", "question_name")
 _ALWAYS = ("action", "propensity", "outcome", "correction", "time")
-_IF_PRESENT = ("group", "subject", "weight", "meta")
+_IF_PRESENT = ("group", "subject", "weight", "meta", "outcome_time", "recommendation", "route")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,15 @@ def export_log(
         logged = interactions.read(db, log.log_id) if split is None else []
         labelled = [] if split is None else gold.read(db, log.log_id, split)
     rows = [*map(describer.interaction, logged), *map(describer.example, labelled)]
+    total, rows = (
+        len(rows),
+        [r for r in rows if all(r.get(key) is not None for key in writer.needs)],
+    )
+    if len(rows) < total:
+        lacking = f"That format needs each row's {' and '.join(writer.needs)}"
+        if not rows:
+            raise InputError(f"{lacking}, and no row here has them. Use jsonl or csv.")
+        caution(context, f"{lacking}, so {total - len(rows):,} of {total:,} rows are left out.")
     present = {"id", "state", *(_ALWAYS if split is None else ())}.union(*rows)
     columns = [name for name in (*_ASKED, "label", *_ALWAYS, *_IF_PRESENT) if name in present]
     files.write_rows(output, writer, columns, rows)
@@ -61,6 +71,9 @@ class _Describer:
             "subject": row.subject,
             "weight": None if row.weight == 1 else row.weight,
             "meta": row.meta and json.loads(row.meta),
+            "outcome_time": _time(row.outcome_time),
+            "recommendation": _name(field, row.recommendation),
+            "route": row.route,
         }
         return (
             self._asked(row)
@@ -69,7 +82,7 @@ class _Describer:
                 "propensity": row.propensity,
                 "outcome": row.outcome,
                 "correction": _name(field, row.correction),
-                "time": row.time and row.time.isoformat() + "Z",
+                "time": _time(row.time),
             }
             | {name: value for name, value in optional.items() if value is not None}
         )
@@ -94,6 +107,10 @@ class _Describer:
             return {"options": [option.name for option in options], **named}
         question = rebuild(cast(Kind, row.asked.kind), instructions, options)
         return {"question": question.model_dump(), **named}
+
+
+def _time(moment: datetime | None) -> str | None:
+    return None if moment is None else moment.isoformat() + "Z"
 
 
 def _name(field: Field, key: str | None) -> str | None:

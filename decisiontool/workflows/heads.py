@@ -1,16 +1,15 @@
-"""Heads in memory, and the folders that hold their weights."""
+"""Loading a run's head, and storing a new one as a run."""
 
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from decisiontool import profiles, provenance
-from decisiontool.errors import ModelError
+from decisiontool.errors import InputError
 from decisiontool.profiles import Profile
+from decisiontool.workflows.catalogue import Grouped, R
 from decisiontool.workflows.context import (
     Context,
     cache_folder,
@@ -19,6 +18,7 @@ from decisiontool.workflows.context import (
     reading,
     writing,
 )
+from decisiontool.workflows.folders import verified_folder, weights_folder, working_in
 from decisiontool.workflows.naming import START
 from decisiontool_store import logs, runs
 from decisiontool_store.runs import Run
@@ -53,41 +53,35 @@ def untrained(context: Context, profile: Profile) -> "AnyHead":
         )
 
 
-def weights_folder(context: Context, run: Run) -> Path:
-    from decisiontool.learning.selection import checkpoint_folder
-
-    return checkpoint_folder(context.path / "runs" / run.run_id, run.selected_step)
-
-
-def verified_folder(context: Context, run: Run) -> Path:
-    folder = weights_folder(context, run)
-    if provenance.sha256_of_files(folder) != run.weights_sha256:
-        raise ModelError(
-            f"The weights of {run.name} in {folder} are missing or have changed. "
-            "Restore the folder from a backup, or train again."
-        )
-    return folder
-
-
 def load(context: Context, run: Run) -> "AnyHead":
     from decisiontool.learning import storage
 
     return storage.load(verified_folder(context, run), resources(context))
 
 
-@contextmanager
-def new_folder(context: Context) -> Iterator[Path]:
-    """A folder for a new run, named by its id. It is removed unless the run gets stored."""
-    folder = context.path / "runs" / secrets.token_hex(6)
-    try:
-        yield folder
-    except BaseException:
-        # Ctrl-C can land just after the commit, and a stored run must keep its weights.
-        with suppress(Exception), reading(context) as db:
-            if all(run.run_id != folder.name for run in runs.every(db)):
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.parent.rmdir()
-        raise
+def start_profile(
+    context: Context, log: logs.Log | None, run: Run | None, name: str | None
+) -> Profile | None:
+    """The profile whose untrained head stands in where there is no run."""
+    if run is not None and name is not None:
+        raise InputError(f"{run.name} has its own profile. --profile goes with the head `start`.")
+    return log_profile(context, log, name, {}) if run is None else None
+
+
+def load_or_start(context: Context, run: Run | None, profile: Profile | None) -> "AnyHead":
+    if run is not None:
+        return load(context, run)
+    assert profile is not None
+    return untrained(context, profile)
+
+
+def readable(head: "AnyHead", grouped: Grouped[R]) -> Grouped[R]:
+    """Without the records that the head defers as too long, as it does in training."""
+    from decisiontool.learning.inference import within_window
+
+    wanted = within_window(head, grouped.records)
+    fields = (keep for keep, r in zip(wanted, grouped.records, strict=True) for _ in r.fields)
+    return Grouped(list(compress(grouped.records, wanted)), list(compress(grouped.rows, fields)))
 
 
 def store(
@@ -107,6 +101,11 @@ def store(
         provenance=provenance.describe(context.command) | draft.provenance,
     )
     with writing(context) as db:
+        known = {*(log.log_id for log in logs.every(db)), *(r.run_id for r in runs.every(db)), None}
+        if not {run.log_id, run.parent_id} <= known:
+            raise InputError(
+                "Its log or its starting head was removed meanwhile, so no run is kept."
+            )
         taken = {each.name for each in runs.every(db, run.log_id)}
         run = replace(run, name=free_name(name or run.name, taken))
         runs.add(db, run, checkpoints, roles or {})
@@ -124,7 +123,7 @@ def start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
             if run.kind == START and run.settings["head"] == profile.recipe.head:
                 return run
     usual = Path(log.settings.get("profile") or profiles.DEFAULT).stem == profile.name
-    with new_folder(context) as folder:
+    with working_in(context) as folder:
         draft = Run(
             run_id=folder.name,
             log_id=log.log_id,

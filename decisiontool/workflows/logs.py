@@ -1,12 +1,17 @@
 """`log list`, `log use` and `log stats`."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from typing import Any
 
-from decisiontool.errors import unknown
+from decisiontool.errors import listed, unknown
+from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool.workflows.context import Context, caution, find_log, reading, writing
 from decisiontool_store import counts, gold, logs, outcomes, runs
+
+_FEWEST_TO_TRAIN = 10
+_WORRYING_PENDING_SHARE = 0.2
+_MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,21 @@ class OptionStats:
     wrong: int
     success_rate: float | None
 
+    @property
+    def title(self) -> str:
+        question = None if self.question == DEFAULT_QUESTION else self.question
+        return " / ".join(filter(None, [question, self.label, self.option]))
+
+
+@dataclass(frozen=True)
+class PeriodStats:
+    start: date
+    interactions: int
+    right: int
+    wrong: int
+    pending: int
+    success_rate: float | None
+
 
 @dataclass(frozen=True)
 class LogStats:
@@ -47,7 +67,16 @@ class LogStats:
     with_propensity: int
     min_propensity: float | None
     max_propensity: float | None
+    deferred: int
+    pending_share: float | None
     options: list[OptionStats]
+    never_tried: list[str]
+    period: str | None
+    """The unit of `over_time`: day, week, month or year. None if no row has a time."""
+    over_time: list[PeriodStats]
+    teachable: bool
+    """Whether there are enough outcomes, of both kinds, to learn from."""
+    advice: list[str]
     splits: dict[str, int]
 
 
@@ -80,49 +109,76 @@ def use_log(context: Context, /, name: str) -> None:
 
 
 def log_stats(context: Context, /) -> LogStats:
-    """What the log holds, overall and by option."""
+    """What the log holds, by option and over time, and whether it can teach anything."""
     with reading(context) as db:
         log = find_log(db, context)
         totals = counts.totals(db, log.log_id)
         by_option = counts.by_option(db, log.log_id)
+        period, over_time = counts.over_time(db, log.log_id)
         orphans = outcomes.orphans(db, log.log_id)
         splits = gold.splits(db, log.log_id)
-    if not totals.corrections:
-        warn_if_one_sided(context, totals.right, totals.wrong)
+    options = [OptionStats(row.question, row.label or None, *row[2:]) for row in by_option]
+    obstacle = _obstacle(totals, len(options))
     return LogStats(
         log=log.name,
         simulated=log.simulated,
         orphan_outcomes=orphans,
-        success_rate=_rate(totals.right, totals.wrong),
-        options=[
-            OptionStats(
-                *(row.question, row.label or None, row.option),
-                *(row.offered, row.taken, row.right, row.wrong),
-                success_rate=_rate(row.right, row.wrong),
-            )
-            for row in by_option
-        ],
+        pending_share=totals.pending / totals.interactions if totals.interactions else None,
+        options=options,
+        never_tried=[option.title for option in options if not option.taken],
+        period=period,
+        over_time=[PeriodStats(*row) for row in over_time],
+        teachable=obstacle is None,
+        advice=[*filter(None, [obstacle]), *_advice(totals, options)],
         splits={split: size for split, size in splits.items() if split != gold.LOGGED},
         **totals._asdict(),
     )
 
 
-def _rate(right: int, wrong: int) -> float | None:
-    return right / (right + wrong) if right + wrong else None
+def _obstacle(totals: counts.Totals, options: int) -> str | None:
+    answered = totals.interactions - totals.pending
+    if answered < _FEWEST_TO_TRAIN:
+        return f"Training needs at least {_FEWEST_TO_TRAIN} outcomes, and the log has {answered}."
+    if options < 2:
+        return "Only one option was ever offered."
+    return None if totals.corrections else one_sided(totals.right, totals.wrong)
+
+
+def _advice(totals: counts.Totals, options: list[OptionStats]) -> list[str]:
+    advice = []
+    if untried := [option.title for option in options if not option.taken]:
+        advice.append(
+            f"Never tried: {listed(untried, _MOST_NAMED)}. Only corrections, or "
+            "`decide --explore`, can teach where these are right."
+        )
+    if unconfirmed := [option.title for option in options if option.wrong and not option.right]:
+        advice.append(f"Tried but never right: {listed(unconfirmed, _MOST_NAMED)}.")
+    if totals.pending > _WORRYING_PENDING_SHARE * totals.interactions:
+        advice.append(
+            f"{totals.pending / totals.interactions:.0%} of it is pending. If failures are "
+            "reported sooner or later than successes, the answered rows give a skewed picture."
+        )
+    if not totals.with_propensity:
+        advice.append("It has no propensities. The CAPS learners need none.")
+    return advice
+
+
+def one_sided(right: int, wrong: int) -> str | None:
+    if right and not wrong:
+        return (
+            f"All {right:,} outcomes are right. With only successes, a head can't learn where the "
+            "logger goes wrong or how confident to be, and will be overconfident. Check that "
+            "failures are being logged."
+        )
+    if wrong and not right:
+        return (
+            f"All {wrong:,} outcomes are wrong. With only failures, a head can rule options out, "
+            "but can't learn which one is right or how confident to be. Check that successes are "
+            "being logged."
+        )
+    return None
 
 
 def warn_if_one_sided(context: Context, right: int, wrong: int) -> None:
-    if right and not wrong:
-        caution(
-            context,
-            f"All {right:,} outcomes are right. With only successes, a head can't learn where the "
-            "logger goes wrong or how confident to be, and will be overconfident. Check that "
-            "failures are being logged.",
-        )
-    if wrong and not right:
-        caution(
-            context,
-            f"All {wrong:,} outcomes are wrong. With only failures, a head can rule options out, "
-            "but can't learn which one is right or how confident to be. Check that successes are "
-            "being logged.",
-        )
+    if text := one_sided(right, wrong):
+        caution(context, text)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from decisiontool.errors import InputError, listed, unknown
 from decisiontool.workflows.context import check_name
-from decisiontool_store import logs, runs
-from decisiontool_store.connection import Db
+from decisiontool_store import logs, promotions, runs
 from decisiontool_store.runs import Run
+from decisiontool_store.sql import Db
 
 START, LATEST, LIVE = "start", "latest", "live"
 
@@ -19,7 +19,7 @@ def find(db: Db, log: logs.Log | None, name: str) -> Run | None:
     everywhere = runs.every(db)
     own = [run for run in everywhere if log is not None and run.log_id == log.log_id]
     if name == LIVE and log is not None:
-        name = runs.live_id(db, log.log_id) or START
+        name = promotions.live_id(db, log.log_id) or START
     if name in (START, LIVE):
         return None
     if name == LATEST:
@@ -50,11 +50,11 @@ def uncorrected(db: Db, run: Run) -> Run:
     return by_id(db, run.parent_id) if run.kind == "correct" else run
 
 
-def check_free(db: Db, log: logs.Log, name: str | None) -> None:
+def check_free(db: Db, log: logs.Log | None, name: str | None) -> None:
     if name is None:
         return
     check_name("run", name)
     if name in (START, LATEST, LIVE):
         raise InputError(f"{name!r} already has a meaning as a head's name. Choose another --name.")
-    if any(name == run.name for run in runs.every(db, log.log_id)):
+    if log and any(name == run.name for run in runs.every(db, log.log_id)):
         raise InputError(f"The log {log.name} already has a run {name!r}. Choose another --name.")

@@ -24,9 +24,9 @@ from decisiontool.workflows.context import (
     writing,
 )
 from decisiontool_store import counts, gold, interactions, logs, outcomes
-from decisiontool_store.connection import Db
 from decisiontool_store.gold import Gold
 from decisiontool_store.runs import Run
+from decisiontool_store.sql import Db
 
 UNLOGGED = "unlogged"
 """Training rows that the log left over: the place to choose settings without the test split."""

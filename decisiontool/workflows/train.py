@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from decisiontool import profiles, registry
-from decisiontool.errors import InputError
+from decisiontool.errors import DecisionToolError, InputError, ModelError
 from decisiontool.profiles import Profile
-from decisiontool.workflows import feedback, heads, naming
+from decisiontool.workflows import feedback, folders, heads, jobs, naming
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, cache_folder, caution, find_log, note, reading
+from decisiontool.workflows.jobs import Job
 from decisiontool.workflows.logs import warn_if_one_sided
 from decisiontool_store import counts, gold, interactions, logs, outcomes, runs
 from decisiontool_store.interactions import Interaction
@@ -40,6 +41,8 @@ class Trained:
     """The mean log-likelihood of the held-out outcomes at the selected step."""
     start_criterion: float
     temperature: float | None
+    labelled: bool
+    """Whether the log has a test split for `eval`."""
     device: str
     seconds: float
     data_sha256: str | None
@@ -57,12 +60,13 @@ def train(
     name: str | None = None,
     from_head: str | None = None,
     settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
 ) -> Trained:
     """Train on the log's answered interactions: all of them, or at most `n`.
 
-    `learner`, `seed` and `settings` (by dotted key, such as `train.epochs`) beat the profile.
+    `learner`, `seed` and `settings` (by dotted key, such as `train.epochs`) beat the profile. With
+    `resume`, go on with the newest interrupted training, on the rows that it began with.
     """
-    began = time.monotonic()
     given = {"train.learner": learner, "train.seed": seed}
     overrides = {**(settings or {}), **{k: v for k, v in given.items() if v is not None}}
     if learner is not None:
@@ -71,76 +75,129 @@ def train(
         raise InputError(f"--n is {n}, but must be at least 1.")
     with reading(context) as db:
         log = find_log(db, context)
-        naming.check_free(db, log, name)
+        naming.check_free(db, log, None if resume else name)
         parent = naming.find(db, log, from_head or naming.START)
         parent = parent and naming.uncorrected(db, parent)
-        chosen = _profile(context, log, profile, parent, overrides)
-        registry.require("learner", chosen.recipe.train.learner)
-        cutoff = outcomes.cutoff(db)
-        answered = interactions.read(db, log.log_id, cutoff=cutoff, answered=True)
+        last_seq, cutoff = interactions.last_seq(db), outcomes.cutoff(db)
+    parent_id = parent.run_id if parent else None
+    if resume:
+        profile_name = profile and profiles.locate(profile, context.path).stem
+        wanted = {"n": n, "name": name, "parent_id": parent_id, "profile_name": profile_name}
+        run_id, job = jobs.interrupted(context, log.log_id, wanted, overrides)
+        note(context, "Resuming an interrupted training.")
+        return _carry_out(context, log, job, run_id)
+    chosen = _profile(context, log, profile, parent, overrides)
+    registry.require("learner", chosen.recipe.train.learner)
+    job = Job(
+        log_id=log.log_id,
+        profile_name=chosen.name,
+        origin=chosen.origin,
+        settings=chosen.recipe.model_dump(),
+        n=n,
+        name=name,
+        parent_id=parent_id,
+        last_seq=last_seq,
+        cutoff=cutoff,
+        command=context.command,
+    )
+    return _carry_out(context, log, job, None)
+
+
+def _carry_out(context: Context, log: logs.Log, job: Job, resumed: str | None) -> Trained:
+    began, profile = time.monotonic(), job.profile
+    plan = profile.recipe.train
+    with reading(context) as db:
+        answered = interactions.read(db, log.log_id, cutoff=job.cutoff, answered=True)
         size = counts.size(db, log.log_id)
         catalogue = Catalogue.of(db, log.log_id)
+        parent = naming.find(db, log, job.parent_id or naming.START)
         seen = runs.rows_used(db, parent.run_id, "train") if parent else set()
-    plan = chosen.recipe.train
-    rows = _capped(context, log, feedback.teachable(answered, catalogue), size, n)
+    answered = [row for row in answered if row.seq <= job.last_seq]
+    rows = _capped(context, log, feedback.teachable(answered, catalogue), size, job.n)
     taught, held = feedback.hold_out(rows, plan.held_out, seen)
 
-    from decisiontool.learning import loop, schedule, storage
-    from decisiontool.learning.learner import Need
+    from decisiontool.learning import loop, schedule
     from decisiontool.learning.rows import Split
 
-    storage.check(chosen.head_type, chosen.head_settings, chosen.origin)
-    needs = loop.make_learner(chosen).needs
-    answers = _gold(context, log, taught, plan.learner) if Need.GOLD in needs else None
-    if Need.PROPENSITY in needs and (lacking := sum(row.propensity is None for row in taught)):
-        raise InputError(
-            f"{plan.learner} weights by propensities, and {lacking:,} of these interactions have "
-            "none. Try --learner caps-brier, which needs none."
-        )
-    _announce(context, log, chosen, taught, held)
+    answers = _what_the_learner_needs(context, log, profile, taught)
+    data_sha256 = feedback.sha256_of([*taught, *held], answers)
+    if job.data_sha256 not in (None, data_sha256):
+        raise InputError("The rows that this training began with have changed. Train again.")
+    _announce(context, log, profile, taught, held)
     split = Split(
         feedback.as_rows(catalogue.group(taught), answers), feedback.as_rows(catalogue.group(held))
     )
-    start = heads.verified_folder(context, parent) if parent else None
-    with heads.new_folder(context) as folder:
-        fitted = loop.fit(
-            split,
-            loop.FitSettings(chosen, cache_folder(context), start),
-            folder,
-            context.on_event,
-            steps=schedule.step_budget(len(split.train.records), plan),
-        )
-        variant = "" if chosen.name == profiles.DEFAULT else f"-{chosen.name}"
-        draft = Run(
+    start = folders.verified_folder(context, parent) if parent else None
+    settings = loop.FitSettings(profile, cache_folder(context), start)
+    steps = schedule.step_budget(len(split.train.records), plan)
+    with folders.working_in(context, resumed) as folder:
+        replace(job, data_sha256=data_sha256).save(folder)
+        try:
+            fitted = loop.fit(split, settings, folder, context.on_event, steps=steps)
+        except DecisionToolError as error:
+            # It would only fail the same way again. Earlier work outlives a missing model, though.
+            if resumed is None or not isinstance(error, ModelError):
+                (folder / folders.JOB).unlink()
+            raise
+        except KeyboardInterrupt:
+            note(context, "Interrupted. `decisiontool train --resume` goes on from here.")
+            raise
+        draft = replace(
+            _draft(job, fitted, len(rows), held),
             run_id=folder.name,
-            log_id=log.log_id,
-            name=f"{plan.learner}{variant}-n{len(rows)}-s{plan.seed}",
-            kind="train",
-            parent_id=parent.run_id if parent else None,
-            learner=plan.learner,
-            profile=chosen.name,
-            settings=chosen.recipe.model_dump(),
-            seed=plan.seed,
-            n=len(rows),
-            steps=fitted.steps,
-            selected_step=fitted.selected_step,
-            outcome_cutoff=cutoff,
-            data_sha256=feedback.sha256_of([*taught, *held], answers),
-            provenance={"device": fitted.device},
-            diagnostics={
-                "rows_trained": fitted.rows_trained,
-                "held_out": len(held),
-                "held_out_sha256": feedback.sha256_of(held),
-                "start_criterion": fitted.start_criterion,
-                "gain": asdict(fitted.gain),
-                "temperature": fitted.temperature,
-            },
+            data_sha256=data_sha256,
             seconds=time.monotonic() - began,
         )
         checkpoints = [runs.Checkpoint(**asdict(point)) for point in fitted.checkpoints]
         roles = {"train": [row.seq for row in taught], "select": [row.seq for row in held]}
-        run = heads.store(context, draft, checkpoints, roles, name)
-    return _summary(context, log, run, chosen, fitted)
+        run = heads.store(context, draft, checkpoints, roles, job.name)
+    return _summary(context, log, run, profile, fitted)
+
+
+def _what_the_learner_needs(
+    context: Context, log: logs.Log, profile: Profile, rows: list[Interaction]
+) -> dict[tuple[str, str, str], str] | None:
+    """Gold, if the learner asks for it. Refuses a profile or a log that it can't work with."""
+    from decisiontool.learning import loop, storage
+    from decisiontool.learning.learner import Need
+
+    storage.check(profile.head_type, profile.head_settings, profile.origin)
+    learner, needs = profile.recipe.train.learner, loop.make_learner(profile).needs
+    if Need.PROPENSITY in needs and (lacking := sum(row.propensity is None for row in rows)):
+        raise InputError(
+            f"{learner} weights by propensities, and {lacking:,} of these interactions have "
+            "none. Try --learner caps-brier, which needs none."
+        )
+    return _gold(context, log, rows, learner) if Need.GOLD in needs else None
+
+
+def _draft(job: Job, fitted: "Fitted", n: int, held: list[Interaction]) -> Run:
+    plan = job.profile.recipe.train
+    variant = "" if job.profile_name == profiles.DEFAULT else f"-{job.profile_name}"
+    return Run(
+        run_id="",
+        log_id=job.log_id,
+        name=f"{plan.learner}{variant}-n{n}-s{plan.seed}",
+        kind="train",
+        parent_id=job.parent_id,
+        learner=plan.learner,
+        profile=job.profile_name,
+        settings=job.settings,
+        seed=plan.seed,
+        n=n,
+        steps=fitted.steps,
+        selected_step=fitted.selected_step,
+        outcome_cutoff=job.cutoff,
+        provenance={"device": fitted.device} | ({"command": job.command} if job.command else {}),
+        diagnostics={
+            "rows_trained": fitted.rows_trained,
+            "held_out": len(held),
+            "held_out_sha256": feedback.sha256_of(held),
+            "start_criterion": fitted.start_criterion,
+            "gain": asdict(fitted.gain),
+            "temperature": fitted.temperature,
+        },
+    )
 
 
 def _profile(
@@ -240,6 +297,7 @@ def _summary(
         criterion=max(point.criterion for point in fitted.checkpoints),
         start_criterion=fitted.start_criterion,
         temperature=fitted.temperature,
+        labelled=log.simulated,
         device=fitted.device,
         seconds=run.seconds,
         data_sha256=run.data_sha256,

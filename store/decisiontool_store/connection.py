@@ -6,19 +6,16 @@ or running a model, or `a | b` deadlocks.
 """
 
 import errno
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import duckdb
 from filelock import FileLock, Timeout
 
-from decisiontool_store import migrate
-from decisiontool_store.errors import StoreError
-
-Db: TypeAlias = duckdb.DuckDBPyConnection
+from decisiontool_store import audit, inbox, migrate
+from decisiontool_store.errors import BusyError, StoreError, disk_full
+from decisiontool_store.sql import Db
 
 DATABASE = "store.duckdb"
 LOCK = "store.lock"
@@ -26,38 +23,60 @@ LOCK_WAIT_SECONDS = 600
 
 
 @contextmanager
-def transaction(workspace: Path, *, write: bool = False) -> Iterator[Db]:
+def transaction(
+    workspace: Path, *, write: bool = False, wait: float = LOCK_WAIT_SECONDS
+) -> Iterator[Db]:
     """Commit if the block ends normally, and change nothing otherwise.
 
-    A workspace that doesn't exist reads as empty, and is created by the first write.
+    A workspace that doesn't exist reads as empty, and is created by the first write. Decisions
+    that wait in the inbox are moved in first, so every reader sees all that were acknowledged.
     """
-    path = workspace / DATABASE
-    try:
-        if workspace.exists() and not workspace.is_dir():
-            raise StoreError(f"The workspace {workspace} is a file. Name a folder.")
-        if not write and not path.exists():
-            with _connect(":memory:") as db:
-                migrate.upgrade(db, migrate.bundled())
-                yield db
-            return
-        workspace.mkdir(parents=True, exist_ok=True)
-        with FileLock(workspace / LOCK, timeout=LOCK_WAIT_SECONDS), _open(path, write) as db:
-            db.begin()
+    if not write and not (workspace / DATABASE).exists() and not workspace.is_file():
+        with _connect(":memory:") as db:
+            migrate.upgrade(db, migrate.bundled())
             yield db
-            db.commit()
+        return
+    with _locked(workspace, wait), _open(workspace, write) as db:
+        db.begin()
+        yield db
+        db.commit()
+
+
+@contextmanager
+def at_rest(workspace: Path) -> Iterator[list[str]]:
+    """Hold the lock while the database is closed and whole in its one file; give its run ids.
+
+    Only then can the file be copied: committed rows may otherwise live in its `.wal` alone, and a
+    process that opens the file itself silently drops DuckDB's own lock.
+    """
+    with _locked(workspace, LOCK_WAIT_SECONDS):
+        with _open(workspace, write=True) as db:
+            run_ids = [run_id for (run_id,) in db.execute("SELECT run_id FROM runs").fetchall()]
+            db.execute("CHECKPOINT")
+        yield run_ids
+
+
+@contextmanager
+def _locked(workspace: Path, wait: float) -> Iterator[None]:
+    if workspace.exists() and not workspace.is_dir():
+        raise StoreError(f"The workspace {workspace} is a file. Name a folder.")
+    try:
+        workspace.mkdir(parents=True, exist_ok=True)
+        with FileLock(workspace / LOCK, timeout=wait):
+            yield
     except Timeout as error:
-        raise StoreError(
-            f"Another process has held {workspace / LOCK} for {LOCK_WAIT_SECONDS} s. "
+        raise BusyError(
+            f"Another process has held {workspace / LOCK} for {wait:g} s. "
             "Let it finish or stop it, then try again."
         ) from error
     except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException, OSError) as e:
-        raise StoreError(_explain(path, e)) from e
+        raise StoreError(_explain(workspace / DATABASE, e)) from e
 
 
 def _explain(path: Path, error: Exception) -> str:
     text = str(error).splitlines()[0]
-    if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in text:
-        return f"The disk that holds {path} is full. Free some space and run the command again."
+    if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
+        return disk_full(getattr(error, "filename", None) or path)
     if "lock" in text.lower() and isinstance(error, duckdb.IOException):
         return f"Another program has {path} open. Close it, then try again. ({text})"
     return f"Can't use the store {path}: {text}"
@@ -73,17 +92,20 @@ def _connect(target: str, read_only: bool = False) -> Db:
 
 
 @contextmanager
-def _open(path: Path, write: bool) -> Iterator[Db]:
-    migrations = migrate.bundled()
+def _open(workspace: Path, write: bool) -> Iterator[Db]:
+    path, migrations = workspace / DATABASE, migrate.bundled()
     if not path.exists():
         _create(path, migrations)
-    if not write:
+    waiting = inbox.newest(workspace)
+    if not write and not waiting:
         with _connect(str(path), read_only=True) as db:
             if migrate.is_current(db, migrations):
                 yield db
                 return
     with _connect(str(path)) as db:
         migrate.upgrade(db, migrations)
+        if waiting:
+            audit.drain(db, workspace, through=waiting)
         yield db
 
 
@@ -96,37 +118,3 @@ def _create(path: Path, migrations: Sequence[str]) -> None:
         migrate.upgrade(db, migrations)
         db.execute("CHECKPOINT")
     draft.replace(path)
-
-
-def now() -> datetime:
-    """UTC without a zone, as the store keeps times."""
-    return datetime.now(UTC).replace(tzinfo=None)
-
-
-def scalar(db: Db, sql: str, parameters: Sequence[object] = ()) -> Any:
-    """The first column of the first row, or None."""
-    rows = db.execute(sql, parameters).fetchall()
-    return rows[0][0] if rows else None
-
-
-def insert_row(db: Db, table: str, values: Mapping[str, object]) -> None:
-    marks = ", ".join("?" * len(values))
-    db.execute(f"INSERT INTO {table} ({', '.join(values)}) VALUES ({marks})", list(values.values()))
-
-
-@contextmanager
-def staged(db: Db, columns: Mapping[str, Sequence[Any]]) -> Iterator[None]:
-    """Offer columns to SQL as the view `staged`, with each row's index in `ordinal`.
-
-    One statement over Arrow columns is about twenty times as fast as `executemany`.
-    """
-    import pyarrow as pa  # Only writers pay for this import.
-
-    table = pa.table(dict(columns))
-    db.register("staged", table.append_column("ordinal", pa.array(range(len(table)), pa.int64())))
-    yield
-    db.unregister("staged")
-
-
-def transposed(rows: Sequence[tuple[Any, ...]], names: Sequence[str]) -> dict[str, list[Any]]:
-    return {name: [row[i] for row in rows] for i, name in enumerate(names)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from decisiontool_store.connection import Db, now, staged
+from decisiontool_store.sql import Db, now, staged, transposed
 
 
 def content_id(text: str) -> str:
@@ -105,3 +105,33 @@ def options(db: Db, log_id: int) -> list[StoredOption]:
         [log_id],
     ).fetchall()
     return [StoredOption(*row) for row in rows]
+
+
+def describe_options(db: Db, log_id: int, described: Iterable[StoredOption]) -> None:
+    """List these options in a log, and keep the descriptions that they give."""
+    rows = list(described)
+    if not rows:
+        return
+    with staged(db, transposed(rows, StoredOption._fields)):
+        db.execute(
+            "INSERT INTO options (log_id, question, option_id, name, added_at) "
+            "SELECT $1, question, option_id, name, $2 FROM staged "
+            "ANTI JOIN (FROM options WHERE log_id = $1) USING (question, option_id)",
+            [log_id, now()],
+        )
+        db.execute(
+            "UPDATE options SET description = s.description FROM staged s "
+            "WHERE log_id = ? AND options.question = s.question "
+            "AND options.option_id = s.option_id AND s.description IS NOT NULL",
+            [log_id],
+        )
+
+
+def salts(db: Db, states: Collection[str]) -> dict[str, str]:
+    """The salt of each of these stored states."""
+    by_id = {content_id(state): state for state in states}
+    with staged(db, {"state_id": list(by_id)}):
+        rows = db.execute(
+            "SELECT state_id, salt::TEXT FROM states SEMI JOIN staged USING (state_id)"
+        )
+        return {by_id[state_id]: salt for state_id, salt in rows.fetchall()}

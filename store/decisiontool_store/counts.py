@@ -1,9 +1,12 @@
 """Counts over a log, made in SQL so that they stay quick at a million rows."""
 
+from datetime import date
 from typing import NamedTuple
 
 from decisiontool_store import outcomes
-from decisiontool_store.connection import Db, scalar
+from decisiontool_store.sql import Db, scalar
+
+_RATE = "sum(weight * outcome::INTEGER) / sum(weight) FILTER (outcome IS NOT NULL)"
 
 
 class Totals(NamedTuple):
@@ -15,6 +18,9 @@ class Totals(NamedTuple):
     with_propensity: int
     min_propensity: float | None
     max_propensity: float | None
+    success_rate: float | None
+    """Weighted, where rows have weights."""
+    deferred: int
 
 
 class OptionCount(NamedTuple):
@@ -25,6 +31,16 @@ class OptionCount(NamedTuple):
     taken: int
     right: int
     wrong: int
+    success_rate: float | None
+
+
+class Period(NamedTuple):
+    start: date
+    interactions: int
+    right: int
+    wrong: int
+    pending: int
+    success_rate: float | None
 
 
 def totals(db: Db, log_id: int) -> Totals:
@@ -33,7 +49,8 @@ def totals(db: Db, log_id: int) -> Totals:
         {outcomes.RESOLVED}
         SELECT count(*), count(*) FILTER (outcome), count(*) FILTER (NOT outcome),
             count(*) FILTER (outcome IS NULL AND correction IS NULL), count(correction),
-            count(propensity), min(propensity), max(propensity)
+            count(propensity), min(propensity), max(propensity),
+            {_RATE}, count(*) FILTER (route = 'defer')
         FROM resolved
         """,
         {"log": log_id, "cutoff": outcomes.cutoff(db)},
@@ -57,11 +74,12 @@ def by_option(db: Db, log_id: int) -> list[OptionCount]:
             GROUP BY ALL
         ), tried AS (
             SELECT question, label, action AS option_id, count(*) AS taken,
-                count(*) FILTER (outcome) AS hits, count(*) FILTER (NOT outcome) AS misses
+                count(*) FILTER (outcome) AS hits, count(*) FILTER (NOT outcome) AS misses,
+                {_RATE} AS rate
             FROM resolved GROUP BY ALL
         )
         SELECT question, label, coalesce(name, option_id) AS option, offered,
-            coalesce(taken, 0) AS times_taken, coalesce(hits, 0), coalesce(misses, 0)
+            coalesce(taken, 0) AS times_taken, coalesce(hits, 0), coalesce(misses, 0), rate
         FROM offered LEFT JOIN tried USING (question, label, option_id)
         LEFT JOIN (FROM options WHERE log_id = $log) USING (question, option_id)
         ORDER BY question, label, times_taken DESC, option
@@ -69,6 +87,29 @@ def by_option(db: Db, log_id: int) -> list[OptionCount]:
         {"log": log_id, "cutoff": outcomes.cutoff(db)},
     ).fetchall()
     return [OptionCount(*row) for row in rows]
+
+
+def over_time(db: Db, log_id: int) -> tuple[str | None, list[Period]]:
+    """The rows that have a time, by the finest unit that gives about a screenful of periods."""
+    days = scalar(
+        db,
+        "SELECT date_diff('day', min(time), max(time)) FROM interactions WHERE log_id = ?",
+        [log_id],
+    )
+    if days is None:
+        return None, []
+    unit = "day" if days < 15 else "week" if days < 105 else "month" if days < 730 else "year"
+    rows = db.execute(
+        f"""
+        {outcomes.RESOLVED}
+        SELECT date_trunc('{unit}', time)::DATE AS start, count(*), count(*) FILTER (outcome),
+            count(*) FILTER (NOT outcome),
+            count(*) FILTER (outcome IS NULL AND correction IS NULL), {_RATE}
+        FROM resolved WHERE time IS NOT NULL GROUP BY start ORDER BY start
+        """,
+        {"log": log_id, "cutoff": outcomes.cutoff(db)},
+    ).fetchall()
+    return unit, [Period(*row) for row in rows]
 
 
 def size(db: Db, log_id: int) -> int:

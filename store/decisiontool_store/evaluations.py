@@ -7,8 +7,8 @@ from datetime import datetime
 from typing import Any
 
 from decisiontool_store import content
-from decisiontool_store.connection import Db, insert_row, now, scalar, staged
 from decisiontool_store.content import StoredQuestion
+from decisiontool_store.sql import Db, insert_row, now, scalar, staged
 
 
 @dataclass(frozen=True, kw_only=True)

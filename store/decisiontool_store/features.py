@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from decisiontool_store.errors import StoreError
+from decisiontool_store.side_files import connect, explained
 
 _KEYS_PER_QUERY = 500
 
@@ -41,14 +41,9 @@ class FeatureCache:
 
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self.path, timeout=120)) as db:
-                db.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)")
-                yield db
-        except sqlite3.Error as error:
-            raise StoreError(
-                f"Can't use the feature cache {self.path}: {error}. It is safe to delete."
-            ) from error
+        with explained(self.path, "It is safe to delete."), closing(connect(self.path)) as db:
+            db.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)")
+            yield db
 
 
 def _key(text: str) -> bytes:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from decisiontool_store import content
-from decisiontool_store.connection import Db, staged, transposed
 from decisiontool_store.content import StoredQuestion
+from decisiontool_store.sql import Db, staged, transposed
 
 LOGGED = "logged"
 """The split that holds the labels of the log's own interactions."""

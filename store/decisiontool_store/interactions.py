@@ -1,12 +1,12 @@
 """A log's interactions: appending them, and reading them with their outcomes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from decisiontool_store import content, outcomes
-from decisiontool_store.connection import Db, now, scalar, staged, transposed
 from decisiontool_store.content import StoredQuestion
+from decisiontool_store.sql import Db, now, parts, scalar, staged, transposed
 
 
 class NewInteraction(NamedTuple):
@@ -47,19 +47,35 @@ class Interaction(NamedTuple):
     group_id: str | None
     subject: str | None
     meta: str | None
+    recommendation: str | None
+    route: str | None
+    outcome_time: datetime | None
 
 
-def append(db: Db, log_id: int, rows: Sequence[NewInteraction]) -> int:
+def last_seq(db: Db) -> int:
+    # Runs refer to rows by seq, so one that a removed log freed must not be given out again.
+    return int(
+        scalar(
+            db,
+            "SELECT greatest(0, "
+            "(SELECT max(seq) FROM interactions), (SELECT max(seq) FROM run_rows))",
+        )
+    )
+
+
+def append(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> int:
     """Add the rows whose key is new to the log, in order; give their count."""
-    if not rows:
-        return 0
+    before = last_seq(db)
+    added = sum(_append(db, log_id, part) for part in parts(rows))
+    if added:
+        content.register_options(db, log_id, before)
+        outcomes.address_orphans(db, log_id)
+    return added
+
+
+def _append(db: Db, log_id: int, rows: Sequence[NewInteraction]) -> int:
     columns = transposed(rows, NewInteraction._fields)
     columns |= content.intern(db, columns.pop("asked"), columns.pop("state"))
-    # Runs refer to rows by seq, so one that a removed log freed must not be given out again.
-    last = scalar(
-        db,
-        "SELECT greatest((SELECT max(seq) FROM interactions), (SELECT max(seq) FROM run_rows), 0)",
-    )
     with staged(db, columns):
         added = db.execute(
             """
@@ -73,10 +89,75 @@ def append(db: Db, log_id: int, rows: Sequence[NewInteraction]) -> int:
             )
             ORDER BY seq
             """,
-            {"log": log_id, "last": last, "now": now()},
+            {"log": log_id, "last": last_seq(db), "now": now()},
         ).fetchall()
-    content.register_options(db, log_id, last)
     return int(added[0][0])
+
+
+def already_logged(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> dict[int, str | None]:
+    """For each row whose key the log has, by position: what differs about it, if anything.
+
+    An action agrees if it is the one logged, or one that an outcome named later.
+    """
+    found: dict[int, str | None] = {}
+    offset = 0
+    for part in parts(rows):
+        columns = transposed(part, ("id", "question", "label"))
+        columns["action"] = [row.action for row in part]
+        columns["state_id"] = [content.content_id(row.state) for row in part]
+        with staged(db, columns):
+            found |= db.execute(
+                """
+                WITH named AS (
+                    SELECT id, question, label, list(action) AS actions FROM outcomes
+                    WHERE log_id = $log AND action IS NOT NULL GROUP BY ALL
+                )
+                SELECT ordinal + $offset, CASE
+                    WHEN s.state_id <> i.state_id THEN 'state'
+                    WHEN s.action::TEXT IS DISTINCT FROM i.action
+                        AND NOT coalesce(list_contains(actions, s.action::TEXT), false)
+                        THEN 'action' END
+                FROM staged s
+                JOIN (FROM interactions WHERE log_id = $log) i USING (id, question, label)
+                LEFT JOIN named USING (id, question, label)
+                """,
+                {"log": log_id, "offset": offset},
+            ).fetchall()
+        offset += len(part)
+    return found
+
+
+def ids(db: Db, log_id: int) -> set[str]:
+    rows = db.execute("SELECT DISTINCT id FROM interactions WHERE log_id = ?", [log_id])
+    return {found for (found,) in rows.fetchall()}
+
+
+class Addressee(NamedTuple):
+    """A field that an outcome can be about."""
+
+    question: str
+    label: str
+    asked: StoredQuestion
+    action: str | None
+
+
+def addressees(db: Db, log_id: int, wanted: Collection[str]) -> dict[str, list[Addressee]]:
+    """The fields of each of these ids that the log has, with the action really taken."""
+    if not wanted:
+        return {}
+    with staged(db, {"id": list(wanted)}):
+        rows = db.execute(
+            f"{outcomes.RESOLVED} SELECT id, question, label, question_id, action "
+            "FROM resolved SEMI JOIN staged USING (id) ORDER BY seq",
+            {"log": log_id, "cutoff": outcomes.cutoff(db)},
+        ).fetchall()
+    asked = content.questions(db, {row[3] for row in rows})
+    found: dict[str, list[Addressee]] = {}
+    for record_id, question, label, question_id, action in rows:
+        found.setdefault(record_id, []).append(
+            Addressee(question, label, asked[question_id], action)
+        )
+    return found
 
 
 def read(
@@ -87,7 +168,7 @@ def read(
         f"""
         {outcomes.RESOLVED}
         SELECT seq, id, question, label, question_id, content, action, propensity, outcome,
-            correction, weight, time, group_id, subject, meta
+            correction, weight, time, group_id, subject, meta, recommendation, route, outcome_time
         FROM resolved JOIN states USING (state_id)
         WHERE NOT $answered OR outcome IS NOT NULL OR correction IS NOT NULL
         ORDER BY coalesce(time, received_at), seq

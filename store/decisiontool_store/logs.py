@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from decisiontool_store.connection import Db, insert_row, now, scalar
+from decisiontool_store.sql import Db, insert_row, now, scalar
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """Outcome events, and the rule that turns a field's events into its outcome."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from decisiontool_store.connection import Db, now, scalar, staged, transposed
+from decisiontool_store.sql import Db, now, parts, scalar, staged, transposed
 
 
 class Outcome(NamedTuple):
@@ -31,10 +31,11 @@ WITH events AS (
         arg_max_null(outcome, rank)
             FILTER (outcome IS NOT NULL OR correction IS NOT NULL) AS reported,
         arg_max(correction, rank) AS corrected,
-        arg_max(action, rank) AS taken
+        arg_max(action, rank) AS taken,
+        max(event_time) FILTER (outcome IS NOT NULL OR correction IS NOT NULL) AS outcome_time
     FROM events GROUP BY ALL
 ), joined AS (
-    SELECT i.*, reported, corrected, coalesce(taken, i.action) AS final_action
+    SELECT i.*, reported, corrected, outcome_time, coalesce(taken, i.action) AS final_action
     FROM (FROM interactions WHERE log_id = $log) i LEFT JOIN latest USING (id, question, label)
 ), resolved AS (
     SELECT * EXCLUDE (action, propensity, reported, corrected, final_action),
@@ -49,19 +50,25 @@ WITH events AS (
 """
 
 
+_FOLDED = r"regexp_replace(lower({}), '[\s_-]+', '_', 'g')"
+
+
 def cutoff(db: Db) -> int:
     """The newest arrival. Reading at this cut-off later gives the outcomes as they are now."""
     return int(scalar(db, "SELECT coalesce(max(arrival), 0) FROM outcomes"))
 
 
-def append(db: Db, log_id: int, events: Sequence[Outcome], *, dated_on_receipt: bool) -> int:
+def append(db: Db, log_id: int, events: Iterable[Outcome], *, dated_on_receipt: bool) -> int:
     """Add the events that say something and are not repeats; give their count.
 
     An event with no time of its own is dated now if `dated_on_receipt`. Otherwise it stays
     undated and loses to every dated one, so that an old export can't undo a revision.
     """
-    if not events:
-        return 0
+    default_time = now() if dated_on_receipt else None
+    return sum(_append(db, log_id, part, default_time) for part in parts(events))
+
+
+def _append(db: Db, log_id: int, events: Sequence[Outcome], default_time: datetime | None) -> int:
     with staged(db, transposed(events, Outcome._fields)):
         added = db.execute(
             """
@@ -69,7 +76,7 @@ def append(db: Db, log_id: int, events: Sequence[Outcome], *, dated_on_receipt: 
             WITH sent AS (
                 SELECT id, question, label, outcome::BOOLEAN AS outcome,
                     correction::TEXT AS correction, action::TEXT AS action, inferred,
-                    event_time::TIMESTAMP AS stated, min(ordinal) AS ordinal
+                    event_time::TIMESTAMP AS stated, max(ordinal) AS ordinal
                 FROM staged
                 WHERE outcome IS NOT NULL OR correction IS NOT NULL OR action IS NOT NULL
                 GROUP BY ALL
@@ -93,10 +100,48 @@ def append(db: Db, log_id: int, events: Sequence[Outcome], *, dated_on_receipt: 
                 "log": log_id,
                 "cutoff": cutoff(db),
                 "now": now(),
-                "default_time": now() if dated_on_receipt else None,
+                "default_time": default_time,
             },
         ).fetchall()
     return int(added[0][0])
+
+
+def address_orphans(db: Db, log_id: int) -> None:
+    """Complete the outcomes that came before their interactions, and so couldn't be checked.
+
+    One that named no question gets its interaction's only one, and options get their ids.
+    """
+    db.execute(
+        """
+        UPDATE outcomes SET question = sole.question
+        FROM (
+            SELECT id, min(question) AS question FROM interactions
+            WHERE log_id = $log
+                AND id IN (SELECT id FROM outcomes WHERE log_id = $log AND question = '')
+            GROUP BY id HAVING count(DISTINCT question) = 1
+        ) sole
+        WHERE log_id = $log AND outcomes.question = '' AND outcomes.id = sole.id
+        """,
+        {"log": log_id},
+    )
+    for column in ("correction", "action"):
+        db.execute(
+            f"""
+            UPDATE outcomes SET {column} = meant.option_id
+            FROM (
+                SELECT question, written, min(option_id) AS option_id
+                FROM (
+                    SELECT DISTINCT question, {column} AS written FROM outcomes
+                    WHERE log_id = $log AND {column} IS NOT NULL
+                ) JOIN (FROM options WHERE log_id = $log) USING (question)
+                WHERE {_FOLDED.format("name")} = {_FOLDED.format("written")}
+                    OR (lower(written), option_id) IN (('yes', 'true'), ('no', 'false'))
+                GROUP BY ALL HAVING count(*) = 1 AND min(option_id) <> written
+            ) meant
+            WHERE log_id = $log AND outcomes.question = meant.question AND {column} = written
+            """,
+            {"log": log_id},
+        )
 
 
 def orphans(db: Db, log_id: int) -> int:

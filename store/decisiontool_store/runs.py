@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any
 
-from decisiontool_store.connection import Db, insert_row, now, scalar, staged
 from decisiontool_store.content import content_id
+from decisiontool_store.sql import Db, insert_row, now, scalar, staged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,9 +105,3 @@ def states_seen(db: Db, run_id: str, states: Sequence[str]) -> int:
             [run_id, " ".join(map(content_id, states))],
         )
     )
-
-
-def live_id(db: Db, log_id: int) -> str | None:
-    """The promoted run, if there is one."""
-    found = scalar(db, "SELECT arg_max(run_id, number) FROM promotions WHERE log_id = ?", [log_id])
-    return None if found is None else str(found)

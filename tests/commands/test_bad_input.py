@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from decisiontool import Progress, Workspace
+from decisiontool import Workspace
 from decisiontool_plugins.learners.caps import CapsBrier
 
 
@@ -67,6 +67,26 @@ def the_error(result):
         ("log use nope", "Known: tickets"),
         ("log export --format yaml", "Known: csv"),
         ("log export -o log.xlsx", "not written"),
+        ("train --resume", "no interrupted training"),
+        ("select --rollback", "nothing to undo"),
+        ("select --rollback --promote", "can't be combined"),
+        ("log import absent.csv", "Can't read absent.csv"),
+        ("log import absent.csv --format yaml", "Unknown format"),
+        ("log import absent.csv --options absent.txt", "no such file"),
+        ("log import absent.csv --timezone Mars/Base", "Unknown time zone"),
+        ("log outcome", "Give an id"),
+        ("log outcome x", "say right or wrong"),
+        ("log outcome x maybe", "neither right nor wrong"),
+        ("log outcome x right --time soon", "isn't a date"),
+        ("log remove tickets", "Add --yes"),
+        ("log remove nope --yes", "Known: tickets"),
+        ("decide help --explore 2", "from 0 to 1"),
+        ("decide help --options a,A", "listed twice"),
+        ("decide help --head nope", "Unknown run"),
+        ("runs remove nope --yes", "Unknown run"),
+        ("runs export start out", "untrained head"),
+        ("runs import absent", "isn't a head"),
+        ("backup .decisiontool/copy", "inside the workspace"),
         ("profiles nope", "Unknown profile"),
     ],
 )
@@ -115,17 +135,6 @@ def test_a_loss_that_goes_nan_stores_nothing(logged, cli, contents, monkeypatch)
 def test_an_absurd_learning_rate_is_caught(logged, cli, contents, rate):
     before = contents()
     assert "lower --learning-rate" in the_error(cli("train", "--learning-rate", rate, code=1))
-    assert contents() == before
-
-
-def test_ctrl_c_leaves_no_half_written_run(logged, cli, contents, monkeypatch):
-    def interrupt(self, event):
-        if isinstance(event, Progress) and event.task == "Training" and event.done == 25:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr("decisiontool.cli.console.Listener.__call__", interrupt)
-    before = contents()
-    cli("train", code=130)
     assert contents() == before
 
 

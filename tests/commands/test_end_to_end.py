@@ -21,6 +21,7 @@ HEAVY = {"torch", "transformers", "peft", "accelerate", "datasets", "scipy", "pa
         "log list",
         "log export",
         "profiles",
+        "runs list",
     ],
 )
 def test_commands_that_only_read_import_nothing_heavy(logged, process, command):

@@ -13,11 +13,6 @@ from decisiontool.workflows.catalogue import stored_question
 
 
 @pytest.fixture
-def exported(cli):
-    return lambda *flags: [json.loads(x) for x in cli("log", "export", *flags).stdout.splitlines()]
-
-
-@pytest.fixture
 def simulate(cli_json, tickets, tiny_profile):
     return lambda *flags: cli_json("log", "simulate", tickets, "--profile", tiny_profile, *flags)
 
@@ -30,7 +25,8 @@ def test_an_outcome_says_whether_the_action_was_gold_and_gold_is_not_logged(
     assert all(row["outcome"] == (row["action"] == gold[row["state"]]) for row in rows)
     assert all(row["correction"] is None and row["propensity"] >= 0.1 / 4 for row in rows)
     assert {key for row in rows for key in row} == {
-        *("id", "state", "options", "action", "propensity", "outcome", "correction", "time")
+        *("id", "state", "options", "action", "propensity", "outcome", "correction", "time"),
+        "recommendation",
     }
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from decisiontool import InputError
+from decisiontool import InputError, limits
 from decisiontool.data import files, json_values, sources, spreadsheet
 from decisiontool.events import ignore
 
@@ -130,8 +130,8 @@ def test_a_bad_file_is_refused_with_the_place_and_the_cause(read, name, content,
 
 
 def test_an_archive_that_unpacks_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 1000)
-    with pytest.raises(InputError, match="Split it"):
+    monkeypatch.setattr(limits, "UNPACKED_BYTES", 1000)
+    with pytest.raises(InputError, match="Split it up"):
         read("a.csv.gz", gzip.compress(CLEAN.encode() * 100))
 
 

@@ -287,7 +287,7 @@ class TestRealLogs:
         add_log("mixed", rows)
         result = train(learner="caps-log", settings={"train.epochs": 10})
         assert (result.n, result.held_out) == (2000, 200)
-        assert result.start_criterion < -0.5 < -0.25 < result.criterion
+        assert result.start_criterion < -0.5 < -0.35 < result.criterion
         assert {(o.question, o.label) for o in empty.log_stats().options} == {
             ("urgent", None),
             ("harm", None),

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO, ClassVar
 
+from decisiontool import limits
 from decisiontool.data import spreadsheet, text
 from decisiontool.data.formats import Format, Reading, Row
 from decisiontool_plugins.formats import grid
@@ -17,7 +18,7 @@ class Csv(Format):
     """Those tried when reading. The first is written, and wins a tie."""
 
     def read(self, reading: Reading) -> Iterator[Row]:
-        csv.field_size_limit(max(csv.field_size_limit(), text.MAX_LINE_CHARACTERS))
+        csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
         encoding = text.encoding_of(reading)
         start = list(islice(text.lines(reading, encoding), grid.HEADER_WITHIN))
         separator = max(self.separators, key=lambda each: _fit(start, each, reading))
@@ -59,7 +60,7 @@ def _cells(reading: Reading, encoding: str, separator: str) -> Iterator[grid.Lin
     number = 1
     try:
         for cells in reader:
-            yield number, [spreadsheet.unguard(cell) for cell in cells]
+            yield number, [spreadsheet.unguard(c) if c[:1] == "'" else c for c in cells]
             number = reader.line_num + 1
     except csv.Error as error:
         raise reading.problem(

@@ -37,15 +37,23 @@ def rows_of(lines: Iterable[Line], reading: Reading) -> Iterator[Row]:
     for name, key in zip(names, folded, strict=True):
         if key in reading.expected and folded.count(key) > 1:
             raise reading.problem(number, f"two columns are named {name!r}. Rename one.")
+    width, unnamed = len(names), "" in names
     for number, cells in chain(start[at + 1 :], filled):
         if cells == header:
             continue
-        if not all(map(_blank, cells[len(names) :])):
-            raise reading.problem(
-                number,
-                f"it has {len(cells)} cells, but the header has {len(names)}. "
-                "Put quotes around text that holds the separator.",
+        values: dict[str, Any] = {
+            name: None if cell == "" or (type(cell) is str and cell.isspace()) else cell
+            for name, cell in zip(names, cells, strict=False)
+        }
+        if unnamed:
+            values.pop("", None)
+        problem = None
+        if len(cells) < width:
+            values = dict.fromkeys(filter(None, names)) | values
+        elif len(cells) > width and not all(map(_blank, cells[width:])):
+            values["further cells"] = list(cells[width:])
+            problem = (
+                f"it has {len(cells)} cells, but the header has {width}. "
+                "Put quotes around text that holds the separator"
             )
-        values: dict[str, Any] = dict.fromkeys(filter(None, names))
-        values.update((n, c) for n, c in zip(names, cells, strict=False) if n and not _blank(c))
-        yield Row(number, values)
+        yield Row(number, values, problem)

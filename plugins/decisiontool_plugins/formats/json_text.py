@@ -1,6 +1,5 @@
 """JSON Lines, and JSON files that hold a list of objects. Either is read under either suffix."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -21,11 +20,7 @@ class JsonLines(Format):
         encoding = text.encoding_of(reading)
         start = list(islice(filter(str.strip, text.lines(reading, encoding)), 2))
         lines = text.lines(reading, encoding)
-        values = _by_line(lines, reading) if _is_lines(start) else _whole(lines, reading)
-        for number, value in values:
-            if not isinstance(value, dict):
-                raise reading.problem(number, "each row must be a JSON object.")
-            yield Row(number, value)
+        return by_line(lines) if _is_lines(start) else _whole(lines, reading)
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO
@@ -59,20 +54,28 @@ def _is_lines(start: Sequence[str]) -> bool:
     return all(line.startswith("{") for line in start)
 
 
-def _by_line(lines: Iterable[str], reading: Reading) -> Iterator[tuple[int, Any]]:
+def by_line(lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
-        if line.strip():
+        if line and not line.isspace():
             try:
-                yield number, json_values.parse(line)
+                yield _row(number, json_values.parse(line))
             except ValueError as error:
-                raise _invalid(reading, number, error) from error
+                yield Row(number, {"line": line.rstrip("\n")}, json_values.explain(error))
 
 
-def _whole(lines: Iterable[str], reading: Reading) -> Iterator[tuple[int, Any]]:
+def _row(number: int, value: Any) -> Row:
+    if isinstance(value, dict):
+        return Row(number, value)
+    return Row(number, {"line": json_values.dump(value)}, "each row must be a JSON object")
+
+
+def _whole(lines: Iterable[str], reading: Reading) -> Iterator[Row]:
     try:
         value = json_values.parse("".join(lines))
     except ValueError as error:
-        raise _invalid(reading, getattr(error, "lineno", 1), error) from error
+        raise reading.problem(
+            getattr(error, "lineno", 1), f"{json_values.explain(error)}."
+        ) from error
     if isinstance(value, dict):
         # An API's reply wraps its rows, as in {"data": [...]}; anything else is a single row.
         lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
@@ -80,11 +83,4 @@ def _whole(lines: Iterable[str], reading: Reading) -> Iterator[tuple[int, Any]]:
         value = lists[0] if wrapped else [value]
     if not isinstance(value, list):
         raise InputError(f"{reading.origin} must hold a list of JSON objects.")
-    return enumerate(value, 1)
-
-
-def _invalid(reading: Reading, number: int, error: ValueError) -> InputError:
-    why = str(error)
-    if isinstance(error, json.JSONDecodeError):
-        why = f"{error.msg}, at column {error.colno}"
-    return reading.problem(number, f"this isn't usable JSON ({why}).")
+    return (_row(number, each) for number, each in enumerate(value, 1))

@@ -15,6 +15,7 @@ from decisiontool.learning.backbones import Backbone
 from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import by_length, device
 from decisiontool.stats.scores import Ints
+from decisiontool_store.features import FeatureCache
 
 Chunks: TypeAlias = list[list[int]]
 """A text's token ids, in as many pieces as the model's window needs."""
@@ -30,6 +31,8 @@ class Embedder:
     pooling: Literal["mean", "cls"]
     max_tokens: int
     prefix: str
+    chunked: bool
+    """Whether all of a long text is read, or only its first window."""
 
     @cached_property
     def size(self) -> int:
@@ -42,7 +45,11 @@ class Embedder:
         return self.backbone.tokenizer()
 
     def tokenize(self, texts: Sequence[str]) -> list[Chunks]:
-        """A text longer than the window is split, never cut."""
+        """What the model reads of each text."""
+        windows = self.windows(texts)
+        return windows if self.chunked else [chunks[:1] for chunks in windows]
+
+    def windows(self, texts: Sequence[str]) -> list[Chunks]:
         encoded = self._tokenizer(
             [self.prefix + text for text in texts],
             truncation=True,
@@ -78,10 +85,13 @@ class Embedder:
             return hidden[:, 0] * lengths
         return (hidden * mask[:, :, None]).sum(dim=1)
 
+    def cache(self, resources: Resources) -> FeatureCache:
+        identity = (self.backbone.revision, self.pooling, self.max_tokens, self.prefix)
+        return resources.features(repr(identity if self.chunked else (*identity, "first")))
+
     def frozen(self, texts: Sequence[str], resources: Resources) -> Tensor:
         """[texts, size] for distinct texts. The model loads only if the cache lacks one."""
-        identity = (self.backbone.revision, self.pooling, self.max_tokens, self.prefix)
-        cache = resources.features(repr(identity))
+        cache = self.cache(resources)
         features = np.empty((len(texts), self.size), dtype="<f4")
         known = np.zeros(len(texts), dtype=bool)
         for i, stored in cache.get(texts):

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import torch
@@ -23,10 +23,10 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from decisiontool.learning import backbones
-from decisiontool.learning.head import Answers, Head, ParameterGroup, Resources, Support
+from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
 from decisiontool.learning.rows import Layout
 from decisiontool.profiles import Settings
-from decisiontool.schema.records import Field, Record, as_text
+from decisiontool.schema.records import Field, Kind, Record, as_text
 from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import lora
 from decisiontool_plugins.heads.embedding import Chunks, Embedder, token_counts
@@ -35,6 +35,8 @@ from decisiontool_plugins.heads.option_text import Identity, Slots, identity, op
 
 _WEIGHTS = "weights.safetensors"
 _OPTIONS = "options.json"
+_HANDLED: dict[str, Any] = {"chunk": "chunked", "truncate": "truncated", "defer": "deferred"}
+_RECORDS_TOKENIZED_AT_ONCE = 4096
 
 
 class EncoderSettings(Settings):
@@ -45,6 +47,7 @@ class EncoderSettings(Settings):
     pooling: Literal["mean", "cls"] = "mean"
     prefix: str = ""
     max_tokens: int = Key(default=256, ge=8)
+    overlong: Literal["chunk", "truncate", "defer"] = "chunk"
     scale: float = Key(default=25.0, gt=0)
     noise: float = Key(default=0.0, ge=0)
     offset_rate: float = Key(default=1.0, ge=0)
@@ -77,7 +80,13 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         found = backbones.find(settings.backbone, settings.revision, resources.on_event)
         pinned = settings.model_copy(update={"backbone": found.name, "revision": found.revision})
         super().__init__(pinned, resources)
-        self.embedder = Embedder(found, settings.pooling, settings.max_tokens, settings.prefix)
+        self.embedder = Embedder(
+            found,
+            settings.pooling,
+            settings.max_tokens,
+            settings.prefix,
+            settings.overlong == "chunk",
+        )
         size = self.embedder.size
         self.slots = Slots([])
         self.offsets = nn.Parameter(torch.zeros(0, size))
@@ -87,7 +96,17 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
 
     @property
     def supports(self) -> Support:
-        return Support(frozenset({"choice", "noul", "score", "independent"}))
+        return Support(frozenset(get_args(Kind)), any_length=self.embedder.chunked)
+
+    def fits(self, records: Sequence[Record]) -> list[Fit]:
+        fits = []
+        for start in range(0, len(records), _RECORDS_TOKENIZED_AT_ONCE):
+            part = records[start : start + _RECORDS_TOKENIZED_AT_ONCE]
+            for chunks in self.embedder.windows([as_text(record.state) for record in part]):
+                read = chunks if self.embedder.chunked else chunks[:1]
+                handled = _HANDLED[self.settings.overlong] if len(chunks) > 1 else None
+                fits.append(Fit(sum(map(len, read)), handled))
+        return fits
 
     def adopt(self, records: Sequence[Record]) -> None:
         offered: Counter[Identity] = Counter()

@@ -41,7 +41,7 @@ CREATE TABLE options (
     question     TEXT NOT NULL,
     option_id    TEXT NOT NULL,
     name         TEXT NOT NULL,
-    description  TEXT,                  -- JSON; when set, it replaces the one that was asked with
+    description  TEXT,                  -- JSON; for questions that give the option none
     added_at     TIMESTAMP NOT NULL,
     retired_at   TIMESTAMP,
     merged_into  TEXT
@@ -73,7 +73,8 @@ CREATE TABLE interactions (
     CHECK (weight > 0 AND isfinite(weight))
 );
 
--- Append-only. An event may arrive before its interaction.
+-- Append-only. An event may arrive before its interaction; if it names no question, that is ''
+-- until an interaction with only one question arrives.
 CREATE TABLE outcomes (
     arrival      BIGINT NOT NULL,       -- order of arrival, unique in the workspace
     log_id       INTEGER NOT NULL,
@@ -117,7 +118,7 @@ CREATE TABLE runs (
     number          BIGINT NOT NULL,    -- order of creation
     log_id          INTEGER NOT NULL,
     name            TEXT NOT NULL,
-    kind            TEXT NOT NULL,      -- start, train or correct
+    kind            TEXT NOT NULL,      -- start, train, correct or import
     parent_id       TEXT,
     learner         TEXT,
     profile         TEXT NOT NULL,
@@ -210,9 +211,9 @@ CREATE TABLE policies (
 CREATE TABLE promotions (
     log_id          INTEGER NOT NULL,
     number          INTEGER NOT NULL,
-    run_id          TEXT NOT NULL,
+    run_id          TEXT,               -- NULL for the untrained head
     policy_version  INTEGER,
-    restores        INTEGER,            -- for a rollback, the promotion that it returns to
+    restores        INTEGER,            -- for a rollback, the promotion that it returns to, or 0
     author          TEXT NOT NULL,
     reason          TEXT NOT NULL,
     created_at      TIMESTAMP NOT NULL
@@ -222,6 +223,7 @@ CREATE TABLE promotions (
 CREATE TABLE audit (
     log_id          INTEGER NOT NULL,
     link            BIGINT NOT NULL,
+    token           TEXT NOT NULL,      -- of the decision, so that draining it twice adds nothing
     id              TEXT NOT NULL,
     question        TEXT NOT NULL,
     label           TEXT NOT NULL,

@@ -1,0 +1,73 @@
+"""`decisiontool decide`"""
+
+import sys
+from io import BufferedIOBase
+from typing import Annotated, Any, cast
+
+import typer
+
+from decisiontool.cli.console import say, show
+from decisiontool.cli.options import Folder, Json, Log, Options, Profile, open_workspace, suggest
+from decisiontool.errors import InputError
+
+app = typer.Typer()
+
+
+@app.command()
+def decide(
+    ctx: typer.Context,
+    text: Annotated[
+        str | None, typer.Argument(help="One state to decide. Default: JSON Lines from stdin.")
+    ] = None,
+    options: Options = None,
+    head: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The head that decides. Default: live.")
+    ] = None,
+    explore: Annotated[
+        float,
+        typer.Option(
+            metavar="EPSILON",
+            help="Draw actions from (1 - EPSILON) p + EPSILON / K. Default: take the top option.",
+            show_default=False,
+        ),
+    ] = 0.0,
+    seed: Annotated[int | None, typer.Option(help="Seeds those draws. Default: random.")] = None,
+    no_log: Annotated[bool, typer.Option("--no-log", help="Log nothing.")] = False,
+    profile: Profile = None,
+    folder: Folder = None,
+    log: Log = None,
+    as_json: Json = False,
+) -> None:
+    """Answer requests with the live head, and log each decision.
+
+    A request is a line like {"state": "...", "options": ["a", "b"]}, or a System One request. Each
+    gets one reply line, in order, once it is logged. A bad line gets an error line, the rest go on,
+    and the exit code is then 2.
+    """
+    from decisiontool.data import json_values
+    from decisiontool.report import decisions as pages
+
+    workspace = open_workspace(ctx, folder, log)
+    given: dict[str, Any] = {
+        "options": options,
+        "explore": explore,
+        "seed": seed,
+        "profile": profile,
+    }
+    if text not in (None, "-"):
+        reply = workspace.decide(text, head=head, logged=not no_log, **given)
+        show(reply, pages.decision(reply), as_json)
+        if not no_log:
+            suggest(ctx, "log", "outcome", reply["id"], "right")
+        return
+    if text is None and sys.stdin.isatty():
+        raise InputError('Give a text, as in decide "my card is lost", or pipe in JSON Lines.')
+    decider = workspace.decider(head, logged=not no_log, **given)
+    answered = refused = 0
+    for replies in decider.stream(cast(BufferedIOBase, sys.stdin.buffer)):
+        sys.stdout.buffer.write("".join(json_values.dump(r) + "\n" for r in replies).encode())
+        sys.stdout.buffer.flush()
+        answered, refused = answered + len(replies), refused + sum("error" in r for r in replies)
+    if refused:
+        say(f"{refused:,} of {answered:,} requests were refused; their replies say why.", "Error: ")
+        raise typer.Exit(InputError.exit_code)

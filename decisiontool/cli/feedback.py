@@ -1,0 +1,176 @@
+"""The `log` commands that take a user's own interactions and outcomes."""
+
+from typing import Annotated, Any
+
+import typer
+
+from decisiontool.cli.console import say, show
+from decisiontool.cli.options import (
+    Encoding,
+    Folder,
+    Json,
+    Log,
+    Map,
+    Options,
+    column_map,
+    open_workspace,
+    pairs,
+    refuse_with,
+    suggest,
+)
+from decisiontool.errors import InputError
+
+app = typer.Typer()
+
+Format = Annotated[
+    str | None,
+    typer.Option(
+        "--format",
+        metavar="NAME",
+        help="csv, tsv, xlsx, json, jsonl, parquet, vw or dsjson. Default: worked out.",
+    ),
+]
+Right = Annotated[str | None, typer.Option(metavar="a,b", help="Outcome values that mean right.")]
+Wrong = Annotated[str | None, typer.Option(metavar="a,b", help="Those that mean wrong.")]
+Pending = Annotated[str | None, typer.Option(metavar="a,b", help="Those that mean not known yet.")]
+PendingIf = Annotated[
+    str | None,
+    typer.Option(metavar="COLUMN=a,b", help="Such rows are pending, whatever else they say."),
+]
+DateOrder = Annotated[
+    str | None, typer.Option(metavar="dmy|mdy", help="How to read a date like 01/02/2026.")
+]
+Timezone = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The zone of times that name none. Default: UTC.")
+]
+SkipInvalid = Annotated[
+    bool, typer.Option("--skip-invalid", help="Keep the good rows, and write the others to a file.")
+]
+Rejects = Annotated[
+    str | None, typer.Option(metavar="FILE", help="That file. Default: NAME.invalid.csv or .jsonl.")
+]
+
+
+def _about_the_file(given: dict[str, Any]) -> dict[str, Any]:
+    """The flags that both commands share, as the workflows take them."""
+
+    def values(text: str | None) -> list[str]:
+        return [] if text is None else text.split(",")
+
+    conditions = pairs("--pending-if", [given["pending_if"]] if given["pending_if"] else [])
+    return {
+        "format": given["file_format"],
+        "columns": column_map(given["columns"]),
+        "pending_if": {column: values(text) for column, text in conditions.items()},
+        "rejects_file": given["rejects"],
+        **{name: values(given[name]) for name in ("right", "wrong", "pending")},
+        **{name: given[name] for name in ("encoding", "date_order", "timezone", "skip_invalid")},
+    }
+
+
+def _left_out(problems: Any, invalid: int, rejects: str | None) -> None:
+    if invalid:
+        where = f" They are in {rejects}." if rejects else ""
+        say(f"{invalid:,} invalid rows are left out.{where}", "Warning: ", "bold yellow", problems)
+
+
+@app.command("import")
+def import_log(
+    ctx: typer.Context,
+    file: Annotated[str, typer.Argument(help="A file of interactions, or - for stdin.")],
+    file_format: Format = None,
+    columns: Map = None,
+    options: Options = None,
+    right: Right = None,
+    wrong: Wrong = None,
+    pending: Pending = None,
+    pending_if: PendingIf = None,
+    date_order: DateOrder = None,
+    timezone: Timezone = None,
+    encoding: Encoding = None,
+    skip_invalid: SkipInvalid = False,
+    rejects: Rejects = None,
+    append: Annotated[
+        bool, typer.Option("--append", help="Add rows even if the log already has them.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would be imported, and stop.")
+    ] = False,
+    folder: Folder = None,
+    log: Log = None,
+    as_json: Json = False,
+) -> None:
+    """Add interactions from a spreadsheet or a bandit system's export.
+
+    Each row needs a state and the action that was taken. Rows that the log already has are not
+    added again, but their outcomes are updated.
+    """
+    from decisiontool.report import logs as pages
+
+    result = open_workspace(ctx, folder, log).import_log(
+        file, options=options, append=append, dry_run=dry_run, **_about_the_file(ctx.params)
+    )
+    show(result, pages.imported(result), as_json)
+    _left_out(result.problems, result.invalid, result.rejects)
+    if not dry_run:
+        suggest(ctx, "log", "stats", log=None if result.current else result.log)
+
+
+@app.command()
+def outcome(
+    ctx: typer.Context,
+    id: Annotated[str | None, typer.Argument(help="The interaction's id.")] = None,
+    outcome: Annotated[str | None, typer.Argument(help="right or wrong.")] = None,
+    correction: Annotated[
+        str | None, typer.Option(metavar="OPTION", help="The right answer, if a person gave it.")
+    ] = None,
+    action: Annotated[
+        str | None, typer.Option(metavar="OPTION", help="What was done, if not what was logged.")
+    ] = None,
+    question: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which question, if it had several.")
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which label of an independent question.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="When it became known. Default: now.")
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option("--from", metavar="FILE", help="Many outcomes; - for stdin.")
+    ] = None,
+    file_format: Format = None,
+    columns: Map = None,
+    right: Right = None,
+    wrong: Wrong = None,
+    pending: Pending = None,
+    pending_if: PendingIf = None,
+    date_order: DateOrder = None,
+    timezone: Timezone = None,
+    encoding: Encoding = None,
+    skip_invalid: SkipInvalid = False,
+    rejects: Rejects = None,
+    folder: Folder = None,
+    log: Log = None,
+    as_json: Json = False,
+) -> None:
+    """Record how interactions turned out.
+
+    Outcomes may come late, twice, revised, or before their interaction. The latest one counts.
+    """
+    from decisiontool.report import logs as pages
+
+    workspace, about = open_workspace(ctx, folder, log), _about_the_file(ctx.params)
+    told = {
+        name: ctx.params[name] for name in ("correction", "action", "question", "label", "time")
+    }
+    if source is not None:
+        refuse_with("--from", {"an id": id} | {f"--{name}": value for name, value in told.items()})
+        result = workspace.log_outcomes(source, **about)
+    elif id is None:
+        raise InputError("Give an id with right or wrong, or a file with --from.")
+    else:
+        refuse_with("An id", {"the flags that describe a --from file": any(about.values())})
+        result = workspace.log_outcome(id, outcome, **told)
+    show(result, pages.recorded(result), as_json)
+    _left_out(result.problems, result.invalid, result.rejects)

@@ -1,0 +1,140 @@
+"""One cell at a time, as people and programs write them. Each raises ValueError with the reason."""
+
+import json
+import math
+import re
+import unicodedata
+from typing import Any
+
+from decisiontool import limits
+from decisiontool.data import json_values
+from decisiontool.data.columns import fold
+from decisiontool.schema.records import Content
+
+NOTHING = frozenset({"", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "null", "none", "\\n"})
+"""How exports write a missing value, in lower case."""
+
+_THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
+
+
+def text_of(value: Any) -> str | None:
+    """A name or an id, or None if it is blank. A spreadsheet's 3.0 is 3."""
+    if type(value) is not str:
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return None  # NaN is how pandas writes a blank.
+        if isinstance(value, dict | list | bytes):
+            raise ValueError("it must be one name")
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        value = str(value).lower() if isinstance(value, bool) else str(value)
+    if len(value) > limits.NAME_CHARACTERS:
+        raise ValueError(f"it is longer than {limits.NAME_CHARACTERS:,} characters")
+    return _tidy(value) or None
+
+
+def _tidy(text: str) -> str:
+    """Without the differences that depend on the program which saved it."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError("it holds bytes that aren't UTF-8 text") from None
+        text = unicodedata.normalize("NFC", text)
+    return text.strip()
+
+
+def is_nothing(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in NOTHING)
+
+
+def name_of(value: Any) -> str:
+    if (name := text_of(value)) is None:
+        raise ValueError("it is empty")
+    return name
+
+
+def state_of(value: Any) -> Content:
+    if isinstance(value, bytes):
+        raise ValueError("it holds bytes, not text")
+    state: Content | None
+    if isinstance(value, dict | list):
+        state, size = value, len(json_of(value))
+    else:
+        state = _tidy(value) if isinstance(value, str) else text_of(value)
+        size = len(state or "")
+    if not state:
+        raise ValueError("it is empty")
+    if size > limits.STATE_CHARACTERS:
+        raise ValueError(f"it is longer than {limits.STATE_CHARACTERS:,} characters")
+    return state
+
+
+def json_of(value: Any) -> str:
+    try:
+        return _tidy(json.dumps(value, ensure_ascii=False, allow_nan=False))
+    except (TypeError, ValueError):
+        raise ValueError("it holds something that JSON can't, such as NaN or a date") from None
+
+
+def nested(value: Any) -> Any:
+    """A cell that holds a JSON object or list as text, parsed. Anything else stays as it is."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        try:
+            return json_values.parse(value)
+        except ValueError as error:
+            raise ValueError(json_values.explain(error)) from None
+    return value
+
+
+def options_of(value: Any) -> tuple[str, ...] | None:
+    """A list, a JSON list in a cell, or names separated by `|`."""
+    if value is None:
+        return None
+    if isinstance(value := nested(value), str):
+        value = value.split("|")
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError("it must list the options, as JSON or separated by |")
+    if len(value) > limits.OPTIONS_PER_QUESTION:
+        raise ValueError(f"it lists more than {limits.OPTIONS_PER_QUESTION:,} options")
+    names = tuple(map(name_of, value))
+    if len(set(map(fold, names))) < len(names):
+        raise ValueError("an option is listed twice")
+    return names
+
+
+def number_of(value: Any) -> float | None:
+    """Also with a decimal comma, or as a percentage."""
+    if is_nothing(value):
+        return None
+    if not isinstance(value, bool | dict | list) and "_" not in (text := str(value)):
+        text = re.sub(r"\s", "", text).replace("\u2212", "-") if not _plain(text) else text
+        try:
+            if text.endswith("%"):
+                # In the exponent, since dividing would make 7% differ from 0.07.
+                return float(text[:-1].replace(",", ".") + "e-2")
+            return float(text.replace(",", "."))
+        except ValueError:
+            pass
+    raise ValueError(f"{value!r} isn't a number")
+
+
+def _plain(text: str) -> bool:
+    return text.isascii() and " " not in text
+
+
+def propensity_of(value: Any) -> float | None:
+    number = number_of(value)
+    if number is not None and not 0 < number <= 1:
+        raise ValueError(f"{value!r} isn't a probability above 0 and up to 1. Blank means unknown")
+    return number
+
+
+def weight_of(value: Any) -> float:
+    if isinstance(value, str) and _THOUSANDS_OR_DECIMALS.fullmatch(value.strip()):
+        raise ValueError(f"the comma in {value!r} could mark thousands or decimals. Use a point")
+    number = number_of(value)
+    if number is not None and not 0 < number < math.inf:
+        raise ValueError(f"{value!r} isn't a positive number")
+    return 1.0 if number is None else number

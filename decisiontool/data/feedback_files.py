@@ -1,0 +1,309 @@
+"""Files of interactions and of outcomes: which columns they have, and what their cells mean."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from decisiontool.data import cells, files
+from decisiontool.data.asking import Form, forms_of
+from decisiontool.data.columns import Columns, fold
+from decisiontool.data.formats import Row
+from decisiontool.data.labelled import STATE_COLUMNS
+from decisiontool.data.outcome_cells import OutcomeReader, key_of
+from decisiontool.data.table import Table
+from decisiontool.data.time_cells import TimeReader, zone_of
+from decisiontool.errors import InputError
+from decisiontool.events import OnEvent, ignore
+from decisiontool.schema.records import Content, encoded
+
+Source: TypeAlias = str | Path | Iterable[Mapping[str, Any]]
+"""A file's path, `-` for standard input, or the rows themselves."""
+
+_SHARED = {
+    "id": (
+        "id",
+        "event_id",
+        "eventid",
+        "interaction_id",
+        "request_id",
+        "ticket_id",
+        "conversation_id",
+    ),
+    "action": (
+        "action",
+        "chosen",
+        "chosen_action",
+        "choice",
+        "decision",
+        "routed_to",
+        "prediction",
+        "predicted",
+        "picked",
+        "selected",
+    ),
+    "outcome": (
+        "outcome",
+        "reward",
+        "correct",
+        "is_correct",
+        "was_correct",
+        "right",
+        "success",
+        "result",
+        "feedback",
+        "click",
+        "clicked",
+    ),
+    "cost": ("cost",),
+    "correction": ("correction", "corrected", "corrected_to", "correct_action", "correct_label"),
+    "time": ("time", "timestamp", "datetime", "date", "created_at", "created", "created_time"),
+    "status": (),
+}
+_OUR_OWN = ("question", "question_name", "label", "recommendation", "route")
+_EASILY_MISTAKEN = ("group", "subject", "weight", "meta")
+
+INTERACTION_COLUMNS: dict[str, Sequence[str]] = {
+    "id": _SHARED["id"],
+    "state": STATE_COLUMNS,
+    "options": ("options", "choices", "candidates", "actions"),
+    **_SHARED,
+    "propensity": (
+        "propensity",
+        "propensity_score",
+        "probability",
+        "prob",
+        "action_prob",
+        "pscore",
+    ),
+    "outcome_time": ("outcome_time",),
+    **{name: (name,) for name in (*_OUR_OWN, *_EASILY_MISTAKEN)},
+}
+OUTCOME_COLUMNS: dict[str, Sequence[str]] = {
+    **_SHARED,
+    "time": ("outcome_time", *_SHARED["time"][:4]),
+    "question_name": ("question_name",),
+    "question": ("question",),
+    "label": ("label",),
+}
+
+ROUTES = ("act", "defer", "shadow")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """What the user has said about a file."""
+
+    format: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    encoding: str | None = None
+    right: Sequence[str] = ()
+    wrong: Sequence[str] = ()
+    pending: Sequence[str] = ()
+    pending_if: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    date_order: str | None = None
+    timezone: str | None = None
+
+
+@dataclass(frozen=True)
+class Opened:
+    table: Table
+    rows: Callable[[], Iterable[Row]]
+    """Reads the rows again, with all their columns."""
+    flat: bool
+    """Whether its cells are those of a spreadsheet."""
+
+
+@contextmanager
+def opened(
+    source: Source,
+    usual: Mapping[str, Sequence[str]],
+    required: Sequence[str],
+    dialect: Dialect,
+    on_event: OnEvent,
+    options: Sequence[str] = (),
+) -> Iterator[Opened]:
+    if len(dialect.pending_if) > 1:
+        raise InputError("--pending-if takes one column.")
+    zone_of(dialect.timezone)
+    columns = Columns(
+        usual, {**dialect.columns, **dict(zip(["status"], dialect.pending_if, strict=False))}
+    )
+    if not isinstance(source, str | Path):
+        rows = [Row(number, dict(values)) for number, values in enumerate(source, 1)]
+        yield Opened(_table(rows, columns, required, "the input"), lambda: rows, flat=False)
+        return
+    with files.opened(
+        source,
+        columns.expected,
+        format=dialect.format,
+        encoding=dialect.encoding,
+        on_event=on_event,
+        options=options,
+    ) as (reader, reading):
+        table = _table(reader.read(reading), columns, required, reading.origin)
+        flat = reader.suffixes[0] in (".csv", ".tsv", ".xlsx")
+        yield Opened(table, lambda: reader.read(replace(reading, on_event=ignore)), flat)
+
+
+def _table(rows: Iterable[Row], columns: Columns, required: Sequence[str], origin: str) -> Table:
+    table = Table(rows, columns, required, origin)
+    # In a helpdesk's export, Group is a team and Subject a headline. Such names mean what they
+    # mean to us only beside our own.
+    ours = {"state", "action"} <= set(map(fold, table.header)) and not columns.mapped.keys() & {
+        "state",
+        "action",
+    }
+    unwanted = [] if ours else list(_EASILY_MISTAKEN)
+    if "cost" in columns.mapped:
+        unwanted.append("outcome")
+    elif "outcome" in table.mapping:
+        unwanted.append("cost")
+    if "question" not in table.mapping:
+        unwanted.append("label")
+    for name in unwanted:
+        if name not in columns.mapped:
+            table.mapping.pop(name, None)
+    return table
+
+
+def outcomes_of(table: Table, dialect: Dialect) -> list[bool | None]:
+    name = "cost" if "cost" in table.mapping else "outcome"
+    reader = OutcomeReader(
+        table.cells(name),
+        table.where(name),
+        is_cost=name == "cost",
+        right=dialect.right,
+        wrong=dialect.wrong,
+        pending=dialect.pending,
+    )
+    waiting = still_open(table, dialect)
+    outcomes = table.parsed(name, reader, skip=waiting)
+    return [None if position in waiting else each for position, each in enumerate(outcomes)]
+
+
+def still_open(table: Table, dialect: Dialect) -> set[int]:
+    """The rows that `--pending-if` names. Whatever they say of their outcome isn't final."""
+    values = {key_of(value) for given in dialect.pending_if.values() for value in given}
+    marks = table.parsed("status", lambda value: key_of(value) in values) if values else []
+    return {position for position, marked in enumerate(marks) if marked}
+
+
+def times_of(table: Table, name: str, dialect: Dialect) -> list[datetime | None]:
+    zone = zone_of(dialect.timezone, " ".join(table.mapping.get(name, [])))
+    reader = TimeReader(table.cells(name), table.where(name), dialect.date_order, zone)
+    return table.parsed(name, reader)
+
+
+def contradiction(outcome: bool | None, action: str | None, correction: str | None) -> str | None:
+    if outcome is None or action is None or correction is None or outcome == (action == correction):
+        return None
+    if outcome:
+        return f"{action!r} is marked right, yet corrected to {correction!r}"
+    return f"{action!r} is marked wrong, yet is its own correction"
+
+
+@dataclass(frozen=True)
+class Interactions:
+    """One entry for each of the table's rows. Those of its bad rows mean nothing."""
+
+    id: list[str]
+    state: list[str]
+    """As JSON."""
+    form: list[Form | None]
+    propensity: list[float | None]
+    outcome: list[bool | None]
+    time: list[datetime | None]
+    outcome_time: list[datetime | None]
+    route: list[str | None]
+    weight: list[float]
+    group: list[str | None]
+    subject: list[str | None]
+    meta: list[str | None]
+
+
+def interactions_of(
+    table: Table,
+    dialect: Dialect,
+    options: Mapping[str, Content | None],
+    known: Callable[[str], Sequence[str]],
+) -> Interactions:
+    found = Interactions(
+        id=table.parsed("id", cells.text_of),
+        state=table.parsed("state", lambda v: encoded(cells.state_of(v)), table.outcome_only),
+        form=forms_of(table, options, known),
+        propensity=table.parsed("propensity", cells.propensity_of),
+        outcome=outcomes_of(table, dialect),
+        time=times_of(table, "time", dialect),
+        outcome_time=times_of(table, "outcome_time", dialect),
+        route=table.parsed("route", _route),
+        weight=table.parsed("weight", cells.weight_of),
+        group=table.parsed("group", cells.text_of),
+        subject=table.parsed("subject", cells.text_of),
+        meta=table.parsed("meta", _meta),
+    )
+    for position in still_open(table, dialect):
+        if (form := found.form[position]) is not None:
+            found.form[position] = form._replace(correction=None)
+    _check(table, found)
+    _fill_ids(found)
+    return found
+
+
+def _route(value: Any) -> str | None:
+    route = cells.text_of(value)
+    if route is not None and route not in ROUTES:
+        raise ValueError(
+            f"{route!r} isn't act, defer or shadow. Ignore the column with --map route="
+        )
+    return route
+
+
+def _meta(value: Any) -> str | None:
+    if value is None:
+        return None
+    return cells.json_of(_dates_as_text(cells.nested(value)))
+
+
+def _dates_as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _dates_as_text(each) for key, each in value.items()}
+    return value.isoformat() if hasattr(value, "isoformat") else value
+
+
+def _check(table: Table, found: Interactions) -> None:
+    rows = zip(found.form, found.outcome, found.route, found.propensity, strict=True)
+    for position, (form, outcome, route, propensity) in enumerate(rows):
+        if form is None or position in table.outcome_only:
+            continue
+        if form.action is None:
+            if outcome is not None or (form.correction is None and route in (None, "act")):
+                table.reject(position, "action", "it is empty")
+            found.propensity[position] = None
+        elif route == "defer" and propensity is not None:
+            table.reject(position, "propensity", "a deferred case has no propensity")
+        elif form.correction and (why := contradiction(outcome, form.action, form.correction)):
+            table.reject(position, "correction", why)
+
+
+def _fill_ids(found: Interactions) -> None:
+    """A row with no id is named by what it asked and did, and by how often that came before.
+
+    Never by its outcome, which changes from one export to the next.
+    """
+    occurrences: dict[str, int] = {}
+    for position, (own, form) in enumerate(zip(found.id, found.form, strict=True)):
+        if own is None and form is not None:
+            parts = (
+                found.state[position],
+                form.ask.identity,
+                fold(form.label),
+                fold(form.action or ""),
+                found.time[position],
+            )
+            digest = hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()[:20]
+            occurrences[digest] = occurrence = occurrences.get(digest, 0) + 1
+            found.id[position] = f"{digest}-{occurrence}"

@@ -1,0 +1,43 @@
+"""Where `--skip-invalid` keeps the rows that it leaves out."""
+
+from itertools import count
+from pathlib import Path
+
+from decisiontool.data import files
+from decisiontool.data.feedback_files import Opened, Source
+from decisiontool.errors import InputError
+
+
+def check(target: str | Path | None, source: Source, skip_invalid: bool) -> None:
+    if target is None:
+        return
+    if not skip_invalid:
+        raise InputError("--rejects names the file for --skip-invalid, which is missing.")
+    same = isinstance(source, str | Path) and Path(source).resolve() == Path(target).resolve()
+    if same or str(target) == files.STREAM:
+        raise InputError(f"--rejects needs a file of its own, not {target}.")
+    files.writer_for(target, None)
+
+
+def write(file: Opened, target: str | Path | None, source: Source) -> str | None:
+    """The bad rows as they were, each with its `problem`. Mended, the file can be imported."""
+    problems = file.table.problems
+    if not problems:
+        return None
+    rows = [
+        row.values | {"problem": " ".join(problems[position])}
+        for position, row in enumerate(file.rows())
+        if position in problems
+    ]
+    target = target or _free_path(source, "csv" if file.flat else "jsonl")
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    files.write_rows(target, files.writer_for(target, None), columns, rows)
+    return str(target)
+
+
+def _free_path(source: Source, suffix: str) -> Path:
+    """In the current folder, and never in place of an earlier one."""
+    named = isinstance(source, str | Path) and str(source) != files.STREAM
+    stem = files.stem(Path(str(source))) if named else "input"
+    paths = (Path(f"{stem}.invalid{f'-{n}' if n > 1 else ''}.{suffix}") for n in count(1))
+    return next(path for path in paths if not path.exists())

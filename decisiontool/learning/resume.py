@@ -1,0 +1,79 @@
+"""All that an interrupted training needs to go on exactly as it would have, in one file."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from decisiontool.errors import TrainingError, first_line
+
+FILE = "resume.safetensors"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tensors: dict[str, Tensor]
+    notes: Any
+    """Any JSON value."""
+
+    def save(self, folder: Path) -> None:
+        draft = folder / "resume.draft"
+        tensors = {name: value.detach().cpu().clone() for name, value in self.tensors.items()}
+        save_file(tensors, draft, metadata={"notes": json.dumps(self.notes)})
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(folder / FILE)
+
+    @classmethod
+    def find(cls, folder: Path) -> "Snapshot | None":
+        if not (folder / FILE).exists():
+            return None
+        try:
+            with safe_open(folder / FILE, "pt") as file:
+                names = file.keys()
+                return cls(
+                    {n: file.get_tensor(n) for n in names}, json.loads(file.metadata()["notes"])
+                )
+        except SafetensorError as error:
+            raise TrainingError(
+                f"{folder / FILE} is damaged: {first_line(error)}. Train again."
+            ) from error
+
+
+def _generators(device: torch.device) -> dict[str, Any]:
+    return {"cpu": torch} | (
+        {} if device.type == "cpu" else {"device": getattr(torch, device.type)}
+    )
+
+
+def capture(optimizer: torch.optim.Optimizer, device: torch.device) -> dict[str, Tensor]:
+    """The trained weights, the optimiser's moments, and the random generators."""
+    tensors = {f"random.{name}": each.get_rng_state() for name, each in _generators(device).items()}
+    weights = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    tensors |= {f"weights.{i}": parameter for i, parameter in enumerate(weights)}
+    for i, moments in optimizer.state_dict()["state"].items():
+        tensors |= {f"moments.{i}.{name}": value for name, value in moments.items()}
+    return tensors
+
+
+def restore(
+    tensors: dict[str, Tensor], optimizer: torch.optim.Optimizer, device: torch.device
+) -> None:
+    weights = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    for i, parameter in enumerate(weights):
+        parameter.data.copy_(tensors[f"weights.{i}"])
+    moments: dict[int, dict[str, Tensor]] = {}
+    for key, value in tensors.items():
+        if key.startswith("moments."):
+            _, place, name = key.split(".")
+            moments.setdefault(int(place), {})[name] = value
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+    for name, generator in _generators(device).items():
+        if f"random.{name}" in tensors:
+            generator.set_rng_state(tensors[f"random.{name}"])

@@ -1,0 +1,18 @@
+"""Users' text, made inert for where it is shown."""
+
+import re
+
+# Control characters, and the ones that reorder the text around them.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+# An underscore inside a word is no emphasis, and a bracket is no link until `(` or `[` follows.
+_MARKDOWN = re.compile(r"[\\`*<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])")
+
+
+def printable(text: str) -> str:
+    """With anything that a terminal would obey spelt out instead, as in `\\x1b`."""
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def markdown_text(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", printable(text))

@@ -1,0 +1,24 @@
+"""One decision, for a person."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from decisiontool.report.blocks import Block, Column, Table, label
+
+_MOST_OPTIONS = 5
+_BAR = 20
+
+
+def decision(reply: Mapping[str, Any]) -> Iterator[Block]:
+    (answer,) = reply["answers"].values()
+    ranked = sorted(answer["probabilities"].items(), key=lambda pair: -pair[1])
+    title = answer["action"] or "Deferred to a person"
+    if answer["action"] not in (None, answer["choice"]):
+        title += f" (exploring; the top option is {answer['choice']})"
+    rows = [[name, f"{p:.1%}", "\u2588" * round(p * _BAR)] for name, p in ranked[:_MOST_OPTIONS]]
+    if rest := ranked[_MOST_OPTIONS:]:
+        rows.append([f"({len(rest):,} more)", f"{sum(p for _, p in rest):.1%}", ""])
+    columns = [label("option"), Column("probability", essential=True), Column("", numeric=False)]
+    yield Table(title, columns, rows)
+    if "overlong" in reply:
+        yield f"The text is longer than the head's window, so it was {reply['overlong']}."

@@ -1,0 +1,78 @@
+"""Answers as the System One API spells them, with our route, action and propensity."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from decisiontool.schema.questions import Independent, Noul, Question, Score
+
+
+@dataclass(frozen=True)
+class Taken:
+    """One field's answer. Options are given by their place in the question."""
+
+    probabilities: list[float]
+    top: int
+    confidence: float
+    """The chance that the top option is right."""
+    action: int | None
+    """None when the case is deferred."""
+    propensity: float | None
+
+    @property
+    def route(self) -> str:
+        return "defer" if self.action is None else "act"
+
+
+def answer(question: Question, fields: Sequence[Taken]) -> dict[str, Any]:
+    names = [option.name for option in question.options()]
+    first = fields[0]
+    done = {"route": first.route, "action": first.action, "propensity": first.propensity}
+    if isinstance(question, Independent):
+        by_label = dict(zip(names, fields, strict=True))
+        return {
+            "type": question.type,
+            "probabilities": {name: f.probabilities[1] for name, f in by_label.items()},
+            "route": first.route,
+            "action": {name: _yes(f.action) for name, f in by_label.items()},
+            "propensity": {name: f.propensity for name, f in by_label.items()},
+        }
+    if isinstance(question, Noul):
+        said = {"type": question.type, "noul": first.probabilities[1]}
+        return said | done | {"action": _yes(first.action)}
+    probabilities = dict(zip(names, first.probabilities, strict=True))
+    if isinstance(question, Score):
+        return {
+            "type": question.type,
+            "score": sum(level * p for level, p in enumerate(first.probabilities)),
+            "confidence": _score_confidence(first),
+            "legend": dict(zip(names, question.criteria, strict=True)),
+            "probabilities": probabilities,
+            **done,
+        }
+    return {
+        "type": question.type,
+        "choice": names[first.top],
+        "confidence": _choice_confidence(first),
+        "probabilities": probabilities,
+        **done,
+        "action": None if first.action is None else names[first.action],
+    }
+
+
+def _yes(action: int | None) -> bool | None:
+    return None if action is None else bool(action)
+
+
+def _choice_confidence(taken: Taken) -> float:
+    """The API's scale, from 0 at chance to 1. It is no probability of being right."""
+    chance = 1 / len(taken.probabilities)
+    return 1.0 if chance == 1 else max(0.0, (taken.confidence - chance) / (1 - chance))
+
+
+def _score_confidence(taken: Taken) -> float:
+    """1 less the mean distance from the top level, over a uniform answer's from the middle."""
+    levels = len(taken.probabilities)
+    spread = sum(p * abs(level - taken.top) for level, p in enumerate(taken.probabilities))
+    uniform = sum(abs(level - (levels - 1) / 2) for level in range(levels)) / levels
+    return 1.0 if levels == 1 else max(0.0, 1 - spread / uniform)

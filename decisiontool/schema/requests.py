@@ -1,0 +1,18 @@
+"""A request to decide: a System One request with an optional id, or the short form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from decisiontool.schema.questions import Question
+from decisiontool.schema.records import Content
+
+
+@dataclass(frozen=True)
+class Request:
+    state: Content
+    questions: Mapping[str, Question]
+    id: str | None = None
+    group: str | None = None
+    subject: str | None = None
+    meta: Any = None

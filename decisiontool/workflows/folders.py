@@ -1,0 +1,86 @@
+"""The folders under `runs/`: finished, in the making, or left by an interruption."""
+
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from decisiontool import provenance
+from decisiontool.errors import InputError, ModelError
+from decisiontool.workflows.context import Context, reading
+from decisiontool_store import runs
+from decisiontool_store.runs import Run
+
+JOB = "job.json"
+"""What an unfinished training was asked to do. A folder that has it can be resumed."""
+
+_LOCK = "busy.lock"
+
+
+def run_folder(context: Context, run_id: str) -> Path:
+    return context.path / "runs" / run_id
+
+
+def weights_folder(context: Context, run: Run) -> Path:
+    return run_folder(context, run.run_id) / f"step-{run.selected_step}"
+
+
+def verified_folder(context: Context, run: Run) -> Path:
+    folder = weights_folder(context, run)
+    if provenance.sha256_of_files(folder) != run.weights_sha256:
+        raise ModelError(
+            f"The weights of {run.name} in {folder} are missing or have changed. "
+            "Restore the folder from a backup, or train again."
+        )
+    return folder
+
+
+@contextmanager
+def working_in(context: Context, run_id: str | None = None) -> Iterator[Path]:
+    """A new run's folder, or an interrupted one's, locked while the block makes the run.
+
+    If the block fails the folder goes, unless it can be resumed.
+    """
+    folder = run_folder(context, run_id or secrets.token_hex(6))
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK, timeout=0).acquire()
+    except Timeout:
+        raise InputError("Another process has just resumed that training.") from None
+    try:
+        with lock:
+            yield folder
+    finally:
+        # The store has the last word: Ctrl-C can land just after the commit.
+        with suppress(Exception):
+            with reading(context) as db:
+                stored = any(run.run_id == folder.name for run in runs.every(db))
+            if stored:
+                for path in filter(Path.is_file, folder.iterdir()):
+                    path.unlink()
+            elif not (folder / JOB).exists():
+                shutil.rmtree(folder)
+                folder.parent.rmdir()
+
+
+def abandoned(context: Context) -> list[Path]:
+    """The folders that belong to no run and to no living process, oldest first."""
+    root = context.path / "runs"
+    idle = [path for path in root.glob("*") if path.is_dir() and not _busy(path)]
+    with reading(context) as db:  # After the locks, so that a run which just finished is seen.
+        stored = {run.run_id for run in runs.every(db)}
+    found = (path for path in idle if path.name not in stored and path.exists())
+    return sorted(found, key=lambda path: path.stat().st_mtime)
+
+
+def _busy(folder: Path) -> bool:
+    if not (folder / _LOCK).exists():
+        return not any(folder.glob("*"))  # Empty: its maker is about to take the lock.
+    try:
+        with FileLock(folder / _LOCK, timeout=0):
+            return False
+    except Timeout:
+        return True

@@ -1,0 +1,177 @@
+"""Listing and removing runs and logs, freeing disk space, and backing up."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from decisiontool.data import files
+from decisiontool.errors import InputError, listed, unknown
+from decisiontool.workflows import folders, naming
+from decisiontool.workflows.context import Context, find_log, reading, writing
+from decisiontool_store import counts, inbox, logs, promotions, removal, runs
+from decisiontool_store.connection import DATABASE, at_rest
+from decisiontool_store.runs import Run
+from decisiontool_store.sql import Db
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    name: str
+    run_id: str
+    kind: str
+    live: bool
+    learner: str | None
+    profile: str
+    n: int
+    seed: int | None
+    steps: int
+    selected_step: int
+    parent_id: str | None
+    created_at: datetime
+    data_sha256: str | None
+    weights_sha256: str
+    settings: dict[str, Any]
+    provenance: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Removed:
+    runs: list[str]
+    run_ids: list[str]
+    log: str | None = None
+    interactions: int = 0
+
+
+@dataclass(frozen=True)
+class Pruned:
+    checkpoints: int
+    interrupted: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class BackedUp:
+    path: str
+    runs: int
+    bytes: int
+
+
+def list_runs(context: Context, /) -> list[RunSummary]:
+    """The log's runs, oldest first, each with its settings and provenance."""
+    with reading(context) as db:
+        log = find_log(db, context)
+        live = promotions.live_id(db, log.log_id)
+        found = [run for run in runs.every(db) if run.log_id == log.log_id or run.run_id == live]
+    shared = RunSummary.__annotations__.keys() - {"live", "created_at"}
+    return [
+        RunSummary(
+            **{name: getattr(run, name) for name in shared},
+            live=run.run_id == live,
+            created_at=run.created_at.replace(tzinfo=UTC),
+        )
+        for run in found
+    ]
+
+
+def remove_runs(
+    context: Context, /, names: str | Sequence[str], *, dry_run: bool = False
+) -> Removed:
+    """Remove runs with their weights and evaluations. A live head, or one in use, is refused."""
+    with reading(context) as db:
+        log = find_log(db, context)
+        chosen = {}
+        for name in [names] if isinstance(names, str) else names:
+            if (run := naming.find(db, log, name)) is None:
+                raise InputError(f"{name} is the untrained head, which takes no space.")
+            chosen[run.run_id] = run
+        _check_unused(db, list(chosen.values()), None)
+    if not dry_run:
+        with writing(context) as db:
+            _check_unused(db, list(chosen.values()), None)
+            removal.remove_runs(db, chosen)
+        _remove_folders(context, list(chosen))
+    return Removed([run.name for run in chosen.values()], list(chosen))
+
+
+def remove_log(context: Context, /, name: str, *, dry_run: bool = False) -> Removed:
+    """Remove a log with its outcomes, audit records and runs."""
+    with reading(context) as db:
+        known = {log.name: log for log in logs.every(db)}
+    if name not in known:
+        raise unknown("log", name, known)
+    log = known.pop(name)
+    with reading(context) if dry_run else writing(context) as db:
+        own, size = runs.every(db, log.log_id), counts.size(db, log.log_id)
+        _check_unused(db, own, log)
+        if not dry_run:
+            was_current = logs.current(db) == log
+            removal.remove_log(db, log.log_id, [run.run_id for run in own])
+            if was_current and known:
+                logs.make_current(
+                    db, max(known.values(), key=lambda x: (not x.simulated, x.log_id))
+                )
+    if not dry_run:
+        inbox.forget_log(context.path, log.log_id)
+        _remove_folders(context, [run.run_id for run in own])
+    return Removed([run.name for run in own], [run.run_id for run in own], name, size)
+
+
+def _check_unused(db: Db, going: Sequence[Run], going_log: logs.Log | None) -> None:
+    names = {run.run_id: run.name for run in going}
+    for log in logs.every(db):
+        if log != going_log and (live := promotions.live_id(db, log.log_id)) in names:
+            raise InputError(
+                f"{names[live]} is the live head of the log {log.name}. "
+                "Promote another, or roll back, first."
+            )
+    children = [r for r in runs.every(db) if r.parent_id in names and r.run_id not in names]
+    if children:
+        raise InputError(
+            f"{listed(run.name for run in children)} came from "
+            f"{names[children[0].parent_id or '']}, and would lose their history. Remove them too."
+        )
+
+
+def _remove_folders(context: Context, run_ids: Sequence[str]) -> None:
+    for run_id in run_ids:
+        shutil.rmtree(folders.run_folder(context, run_id), ignore_errors=True)
+
+
+def prune(context: Context, /, *, interrupted: bool = False) -> Pruned:
+    """Delete every run's unselected checkpoints; with `interrupted`, resumable trainings too."""
+    with reading(context) as db:
+        every = runs.every(db)
+    unselected = [
+        path
+        for run in every
+        for path in folders.run_folder(context, run.run_id).glob("step-*")
+        if path != folders.weights_folder(context, run)
+    ]
+    left = [p for p in folders.abandoned(context) if interrupted or not (p / folders.JOB).exists()]
+    size = sum(map(_size, (*unselected, *left)))
+    for path in (*unselected, *left):
+        shutil.rmtree(path)
+    return Pruned(len(unselected), len(left), size)
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def backup(context: Context, /, destination: str | Path) -> BackedUp:
+    """Copy the workspace, as it is at one moment, to a new folder that is a workspace itself."""
+    target = Path(destination).expanduser().absolute()
+    if not (context.path / DATABASE).exists():
+        raise InputError(f"There is no workspace in {context.path} to back up.")
+    if target.resolve().is_relative_to(context.path.resolve()):
+        raise InputError(f"{destination} is inside the workspace. Back it up somewhere else.")
+    with files.new_folder(target) as draft, at_rest(context.path) as run_ids:
+        shutil.copyfile(context.path / DATABASE, draft / DATABASE)
+        for name in ("profiles", *(f"runs/{run_id}" for run_id in run_ids)):
+            if (context.path / name).is_dir():
+                unfinished = shutil.ignore_patterns("*.lock", folders.JOB, "resume.*")
+                shutil.copytree(context.path / name, draft / name, ignore=unfinished)
+    return BackedUp(str(target), len(run_ids), _size(target))

@@ -1,0 +1,50 @@
+"""`select --promote` and `--rollback`: which head is live."""
+
+from dataclasses import dataclass
+
+from decisiontool import provenance
+from decisiontool.errors import InputError
+from decisiontool.workflows import naming
+from decisiontool.workflows.context import Context, find_log, reading, writing
+from decisiontool.workflows.folders import verified_folder
+from decisiontool_store import promotions, runs
+
+
+@dataclass(frozen=True)
+class RolledBack:
+    head: str
+    """The one that is live now."""
+    previous: str
+    log: str
+
+
+def make_live(context: Context, run: runs.Run, reason: str) -> None:
+    verified_folder(context, run)
+    with writing(context) as db:
+        log = find_log(db, context)
+        naming.find(db, log, run.run_id)  # It may have been removed since it was chosen.
+        if promotions.live_id(db, log.log_id) != run.run_id:
+            promotions.add(db, log.log_id, run.run_id, provenance.user(), reason)
+
+
+def rollback(context: Context, /, *, reason: str = "") -> RolledBack:
+    """Undo the last promotion that still stands. Heads that were removed since are passed over."""
+    with reading(context) as db:
+        find_log(db, context)
+    with writing(context) as db:
+        log = find_log(db, context)
+        standing = promotions.standing(db, log.log_id)
+        if not standing:
+            raise InputError(
+                f"No head is promoted in the log {log.name}, so there is nothing to undo."
+            )
+        known = {run.run_id: run for run in runs.every(db)}
+        *before, undone = (each for each in standing if each.run_id in known)
+        number, run_id = before[-1] if before else (0, None)
+        promotions.add(db, log.log_id, run_id, provenance.user(), reason, restores=number)
+    live = known.get(run_id or "")
+    return RolledBack(
+        head=live.name if live else naming.START,
+        previous=known[undone.run_id or ""].name,
+        log=log.name,
+    )

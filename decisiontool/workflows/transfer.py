@@ -1,0 +1,114 @@
+"""A head as a folder of its own, for another workspace to load."""
+
+import json
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from decisiontool import profiles, provenance
+from decisiontool.data import files
+from decisiontool.errors import InputError, first_line
+from decisiontool.workflows import folders, heads, model_card, naming
+from decisiontool.workflows.context import (
+    Context,
+    find_log,
+    log_to_write,
+    reading,
+    writable_log,
+    writing,
+)
+from decisiontool_store import content, evaluations, logs
+from decisiontool_store.runs import Run
+
+FORMAT = 1
+_ABOUT, _CARD = "run.json", "README.md"
+_CARRIED = ("name", "learner", "profile", "settings", "seed", "n", "steps", "selected_step")
+
+
+@dataclass(frozen=True)
+class Transferred:
+    head: str
+    run_id: str
+    log: str
+    path: str
+    weights_sha256: str
+
+
+def export_head(context: Context, /, head: str, destination: str | Path) -> Transferred:
+    """Write a head to a new folder, with a model card. No state goes into it."""
+    with reading(context) as db:
+        log = find_log(db, context)
+        if (run := naming.find(db, log, head)) is None:
+            raise InputError(f"{head} is the untrained head. Any workspace has it already.")
+        trained = naming.uncorrected(db, run)
+        options = content.options(db, run.log_id)
+        results = [e for e in evaluations.every(db, log.log_id) if e.run_id == run.run_id]
+    about = {
+        "format": FORMAT,
+        **{name: getattr(trained, name) for name in (*_CARRIED, "data_sha256")},
+        "name": run.name,
+        "weights_sha256": run.weights_sha256,
+        # The command can hold the user's own paths, which shouldn't travel with a head.
+        "provenance": {key: value for key, value in trained.provenance.items() if key != "command"},
+        "options": [option._asdict() for option in options],
+    }
+    source = folders.verified_folder(context, run)
+    with files.new_folder(Path(destination)) as draft:
+        shutil.copytree(source, draft, dirs_exist_ok=True)
+        (draft / _ABOUT).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+        card = model_card.write(run, trained, options, results, draft)
+        (draft / _CARD).write_text(card, encoding="utf-8")
+    return Transferred(run.name, run.run_id, log.name, str(destination), run.weights_sha256)
+
+
+def import_head(context: Context, /, source: str | Path, *, name: str | None = None) -> Transferred:
+    """Add an exported head to the log as a run, once it has been checked and has loaded."""
+    from decisiontool.learning import storage
+
+    about, options = _about(Path(source))
+    with reading(context) as db:
+        log_name = log_to_write(db, context)
+        naming.check_free(db, logs.named(db, log_name), name)
+    with folders.working_in(context) as folder:
+        carried = {key: about[key] for key in (*_CARRIED, "data_sha256", "provenance")}
+        draft = Run(run_id=folder.name, log_id=0, kind="import", **carried)
+        weights = folders.weights_folder(context, draft)
+
+        def not_weights(parent: str, names: list[str]) -> list[str]:
+            """Also what git, the Hub or a file manager adds on the way."""
+            ours = (_ABOUT, _CARD) if Path(parent) == Path(source) else ()
+            return [each for each in names if each in ours or each.startswith(".")]
+
+        shutil.copytree(source, weights, ignore=not_weights)
+        if provenance.sha256_of_files(weights) != about["weights_sha256"]:
+            raise InputError(
+                f"The files in {source} aren't those that were exported. Copy it again."
+            )
+        storage.load(weights, heads.resources(context))
+        with writing(context) as db:
+            log = writable_log(db, log_name)
+            described = {
+                (o.question, o.option_id) for o in content.options(db, log.log_id) if o.description
+            }
+            new = [o for o in options if (o.question, o.option_id) not in described]
+            content.describe_options(db, log.log_id, new)
+        run = heads.store(context, replace(draft, log_id=log.log_id), name=name)
+    return Transferred(run.name, run.run_id, log.name, str(source), run.weights_sha256)
+
+
+def _about(folder: Path) -> tuple[dict[str, Any], list[content.StoredOption]]:
+    try:
+        about = json.loads((folder / _ABOUT).read_text(encoding="utf-8"))
+        if about["format"] > FORMAT:
+            raise InputError(f"{folder} has format {about['format']}. Upgrade decisiontool.")
+        profiles.build("", str(folder / _ABOUT), about["settings"], {})
+        # These become a path and typed columns, so they must be what they claim.
+        about |= {key: int(about[key]) for key in ("n", "steps", "selected_step")}
+        about |= {key: str(about[key]) for key in ("name", "profile", "weights_sha256")}
+        about |= {key: about[key] for key in ("learner", "seed", "data_sha256", "provenance")}
+        return about, [content.StoredOption(**option) for option in about["options"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder} isn't a head from `decisiontool runs export`: {first_line(error)}."
+        ) from error

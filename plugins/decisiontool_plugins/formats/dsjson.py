@@ -1,0 +1,183 @@
+"""DSJSON, the joined log of Vowpal Wabbit's Decision Service and of Azure Personalizer."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO
+
+from decisiontool.data import json_values, text
+from decisiontool.data.formats import Format, Reading, Row
+from decisiontool.events import Caution
+from decisiontool.schema.records import as_text
+from decisiontool_plugins.formats.json_text import by_line
+
+_UNSUPPORTED = {
+    "_label_ca": "continuous actions",
+    "_outcomes": "several slots",
+    "_slots": "several slots",
+}
+_OPENINGS = (b'"_label_cost"', b'"_labelIndex"', b'"_multi"', b'"RewardValue"', b'"_label_ca"')
+
+
+class DsJson(Format):
+    suffixes = (".dsjson",)
+    dialect = True
+    needs = ("action", "propensity")
+
+    def recognises(self, start: bytes) -> bool:
+        first = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").partition(b"\n")[0]
+        ours = b'"action"' in first and b'"_label' not in first
+        return first.startswith(b"{") and not ours and any(key in first for key in _OPENINGS)
+
+    def read(self, reading: Reading) -> Iterator[Row]:
+        unobserved = 0
+        for row in by_line(text.lines(reading, text.encoding_of(reading))):
+            event = row.values
+            if row.problem is not None:
+                yield row
+            elif "RewardValue" in event:
+                late = {"id": event.get("EventId"), "reward": event["RewardValue"]}
+                late["outcome_time"] = event.get("EnqueuedTimeUtc")
+                yield Row(row.number, late, outcome_only=True)
+            else:
+                try:
+                    values = _interaction(event)
+                except ValueError as error:
+                    yield row._replace(problem=str(error))
+                else:
+                    unobserved += values["reward"] == 0 and not event.get("o")
+                    yield Row(row.number, values)
+        if unobserved:
+            reading.on_event(
+                Caution(
+                    f"{unobserved:,} events have cost 0 and no observed outcome. They are read as "
+                    "wrong, but may only have got the default reward."
+                )
+            )
+
+    def write(
+        self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO
+    ) -> None:
+        for row in rows:
+            stream.write(json_values.dump(_event(row), compact=True).encode() + b"\n")
+
+
+def _number(event: Mapping[str, Any], key: str) -> float | None:
+    value = event.get(key)
+    if value is None or type(value) in (int, float):
+        return value
+    raise ValueError(f"{key} must be a number")
+
+
+def _interaction(event: dict[str, Any]) -> dict[str, Any]:
+    context = event.get("c")
+    for key, what in _UNSUPPORTED.items():
+        if key in event or (isinstance(context, dict) and key in context):
+            raise ValueError(f"events with {what} ({key}) can't be imported")
+    offered = context.get("_multi") if isinstance(context, dict) else None
+    if not isinstance(context, dict) or not isinstance(offered, list) or not offered:
+        raise ValueError("the event lists no options in c._multi")
+    names, ranking = _names(offered), event.get("a")
+    ranking = ranking if isinstance(ranking, list) else []
+    if not all(type(place) is int and 1 <= place <= len(names) for place in ranking):
+        raise ValueError(f"`a` must hold option numbers from 1 to {len(names)}")
+    # Where the three disagree, VW follows _labelIndex.
+    number = event.get("_label_Action") or next(iter(ranking), None)
+    chosen = event.get("_labelIndex", number - 1 if type(number) is int else None)
+    if type(chosen) is not int or not 0 <= chosen < len(names):
+        raise ValueError("_labelIndex doesn't point to one of the options")
+    # `p` lines up with the ranking, not with the options.
+    listed = event["p"] if isinstance(event.get("p"), list) else []
+    probabilities = {names[place - 1]: p for place, p in zip(ranking, listed, strict=False)}
+    cost, dropped = _number(event, "_label_cost"), _number(event, "pdrop") or 0
+    if not 0 <= dropped < 1:
+        raise ValueError("pdrop must be at least 0 and under 1")
+    descriptions = [_texts(option) or None for option in offered]
+    criteria = {n: None if d == n else d for n, d in zip(names, descriptions, strict=True)}
+    described = any(criteria.values())
+    return {
+        "id": event.get("EventId"),
+        "state": _state({key: value for key, value in context.items() if key != "_multi"}),
+        "options": None if described else names,
+        "question": {"type": "choice", "criteria": criteria} if described else None,
+        "action": names[chosen],
+        "propensity": event.get("_label_probability", probabilities.get(names[chosen])),
+        # An event that was never activated was never shown, so it has no outcome.
+        "reward": None if cost is None or event.get("_skipLearn") else -cost,
+        "time": event.get("Timestamp"),
+        "weight": 1 / (1 - dropped),
+        "meta": {"probabilities": probabilities} if len(probabilities) > 1 else None,
+    }
+
+
+def _names(offered: Sequence[Any]) -> list[str]:
+    """An id that occurs twice in an event is two options, so later ones are numbered."""
+    names, seen = [], Counter[str]()
+    for option in offered:
+        if not isinstance(option, dict):
+            raise ValueError("each option in c._multi must be an object")
+        inner = option["i"] if isinstance(option.get("i"), dict) else {}
+        own = next((x for x in (option.get("_tag"), inner.get("id")) if x is not None), None)
+        name = (_texts(option) or as_text(option)) if own is None else str(own)
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return names
+
+
+def _texts(value: Any) -> str:
+    """The readable text in an object, which sits under keys that VW itself ignores."""
+    if isinstance(value, list):
+        return " ".join(filter(None, map(_texts, value)))
+    if not isinstance(value, dict):
+        return ""
+    found = (
+        v if k in ("_text", "_title") and isinstance(v, str) else _texts(v)
+        for k, v in value.items()
+    )
+    return " ".join(filter(None, found))
+
+
+def _state(context: dict[str, Any]) -> Any:
+    """Just the text, where the context holds nothing else."""
+    inner: Any = context
+    while isinstance(inner, dict) and len(inner) == 1:
+        ((key, inner),) = inner.items()
+        if key == "_text":
+            return inner
+    return context
+
+
+def _event(row: Mapping[str, Any]) -> dict[str, Any]:
+    question = row.get("question") or {"type": "choice", "criteria": dict.fromkeys(row["options"])}
+    criteria = question["criteria"]
+    if question["type"] == "score":
+        criteria = {str(level): content for level, content in enumerate(criteria)}
+    elif question["type"] != "choice":
+        criteria = {"false": None, "true": None}
+    chosen = list(criteria).index(row["action"])
+    answered = row["outcome"] is not None
+    event_id = "/".join(filter(None, (row["id"], row.get("question_name"), row.get("label"))))
+    # The labels come first: VW silently loses one that follows the context.
+    event: dict[str, Any] = {
+        "_label_cost": -int(bool(row["outcome"])),
+        "_label_probability": row["propensity"],
+        "_label_Action": chosen + 1,
+        "_labelIndex": chosen,
+        **({"o": [{"v": int(row["outcome"]), "EventId": event_id}]} if answered else {}),
+        **({} if answered else {"_skipLearn": True}),
+        **({"Timestamp": row["time"]} if row["time"] else {}),
+        "Version": "1",
+        "EventId": event_id,
+        # Only the chosen option's probability is known, so the ranking stops there.
+        "a": [chosen + 1],
+        "c": {
+            "state": {"_text": as_text(row["state"])},
+            "_multi": [
+                {"i": {"id": name}} | ({"j": {"_text": as_text(content)}} if content else {})
+                for name, content in criteria.items()
+            ],
+        },
+        "p": [row["propensity"]],
+    }
+    if row.get("weight", 1) > 1:
+        event["pdrop"] = 1 - 1 / row["weight"]
+    return event

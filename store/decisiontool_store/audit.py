@@ -1,0 +1,122 @@
+"""Moving decisions from the inbox into their log and its hash chain.
+
+A link's hash is the SHA-256 of the JSON list of its CHAINED columns, with no spaces and only ASCII,
+so it covers the hash before it. A state enters only as a salted digest, which says nothing about it
+once the state and its salt are erased.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from decisiontool_store import content, inbox, interactions, logs
+from decisiontool_store.content import StoredQuestion
+from decisiontool_store.inbox import DecidedField, Decision
+from decisiontool_store.sql import Db, staged
+
+CHAINED = (
+    *("link", "token", "id", "question", "label", "question_id", "state_digest"),
+    *("run_id", "weights_sha256", "policy_version", "probabilities", "confidence", "threshold"),
+    *("rule", "route", "action", "propensity", "auxiliary", "decided_at", "previous_hash"),
+)
+FIRST_HASH = "0" * 64
+
+_ENTRIES_PER_TRANSACTION = 10_000
+
+
+def drain(db: Db, workspace: Path, through: int) -> None:
+    """Move in the entries up to number `through`. Killed halfway, it can simply run again."""
+    known = {log.log_id for log in logs.every(db)}
+    while entries := inbox.oldest(workspace, _ENTRIES_PER_TRANSACTION):
+        db.begin()
+        # A log that was removed while `decide` ran takes its last decisions with it.
+        for log_id in sorted(known & {log_id for _, log_id, _ in entries}):
+            _append(db, log_id, [decision for _, owner, decision in entries if owner == log_id])
+        db.commit()
+        inbox.discard(workspace, entries[-1][0])
+        if entries[-1][0] >= through:
+            break
+
+
+def _present(db: Db, table: str, column: str, log_id: int, values: Sequence[str]) -> set[str]:
+    with staged(db, {column: values}):
+        rows = db.execute(
+            f"SELECT {column} FROM staged "
+            f"SEMI JOIN (FROM {table} WHERE log_id = ?) USING ({column})",
+            [log_id],
+        ).fetchall()
+    return {value for (value,) in rows}
+
+
+def _append(db: Db, log_id: int, decisions: list[Decision]) -> None:
+    drained = _present(db, "audit", "token", log_id, [d.token for d in decisions])
+    decisions = [decision for decision in decisions if decision.token not in drained]
+    if not decisions:
+        return
+    # An import can take an id between `decide`'s check and now. Both are kept, and told apart.
+    taken = _present(db, "interactions", "id", log_id, [d.id for d in decisions])
+    decisions = [replace(d, id=f"{d.id}~{d.token}") if d.id in taken else d for d in decisions]
+    questions: dict[tuple[Any, ...], StoredQuestion] = {}
+    rows = []
+    for decision in decisions:
+        for field in decision.fields:
+            kind, instructions, option_ids, descriptions = field.asked
+            key = (kind, instructions, tuple(option_ids), descriptions)
+            rows.append((decision, field, questions.setdefault(key, StoredQuestion(*key))))
+    interactions.append(db, log_id, (_interaction(*row) for row in rows))
+    _chain(db, log_id, rows)
+
+
+def _interaction(
+    decision: Decision, field: DecidedField, asked: StoredQuestion
+) -> interactions.NewInteraction:
+    return interactions.NewInteraction(
+        *(decision.id, field.question, field.label, asked, decision.state),
+        action=field.action,
+        propensity=field.propensity,
+        recommendation=field.recommendation,
+        route=field.route,
+        run_id=decision.run_id,
+        time=datetime.fromisoformat(decision.time),
+        group_id=decision.group_id,
+        subject=decision.subject,
+        meta=decision.meta,
+    )
+
+
+def _chain(
+    db: Db, log_id: int, rows: Sequence[tuple[Decision, DecidedField, StoredQuestion]]
+) -> None:
+    salts = content.salts(db, {decision.state for decision, _, _ in rows})
+    last = db.execute(
+        "SELECT link, hash FROM audit WHERE log_id = ? ORDER BY link DESC LIMIT 1", [log_id]
+    ).fetchall()
+    link, previous = last[0] if last else (0, FIRST_HASH)
+    columns: dict[str, list[Any]] = {name: [] for name in (*CHAINED, "hash")}
+    for decision, field, asked in rows:
+        link += 1
+        values = vars(decision) | vars(field)
+        values |= {
+            "link": link,
+            "question_id": asked.question_id,
+            "state_digest": _sha256(salts[decision.state] + decision.state),
+            "decided_at": decision.time,
+            "previous_hash": previous,
+        }
+        chained = json.dumps([values[name] for name in CHAINED], separators=(",", ":"))
+        values["hash"] = previous = _sha256(chained)
+        for name, column in columns.items():
+            column.append(values[name])
+    with staged(db, columns):
+        db.execute(
+            "INSERT INTO audit BY NAME SELECT * EXCLUDE (ordinal), ? AS log_id FROM staged",
+            [log_id],
+        )
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,141 @@
+"""Where decisions are made durable without the store's lock, until a reader moves them in."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from decisiontool_store.side_files import connect, explained
+
+FILE = "inbox.sqlite"
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS entries (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, log_id INTEGER NOT NULL, decision TEXT NOT NULL
+);
+CREATE TABLE IF NOT EXISTS receipts (
+    log_id INTEGER, id TEXT, digest TEXT NOT NULL, taken TEXT NOT NULL, PRIMARY KEY (log_id, id)
+) WITHOUT ROWID;
+"""
+
+
+@dataclass(frozen=True)
+class DecidedField:
+    """Options are given by id. `asked` holds the arguments of a StoredQuestion."""
+
+    question: str
+    label: str
+    asked: tuple[str, str, Sequence[str], str]
+    probabilities: list[float]
+    confidence: float
+    recommendation: str
+    rule: str
+    route: str
+    action: str | None
+    propensity: float | None
+    threshold: float | None = None
+    auxiliary: str = "{}"
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`state` and `meta` are JSON texts, and `time` is ISO 8601 in UTC with no zone."""
+
+    token: str
+    id: str
+    state: str
+    time: str
+    run_id: str
+    weights_sha256: str
+    policy_version: int
+    fields: list[DecidedField]
+    group_id: str | None = None
+    subject: str | None = None
+    meta: str | None = None
+
+
+class Receipt(NamedTuple):
+    """What was done under an id that a caller chose, kept so that a retry gets the same."""
+
+    digest: str
+    taken: Any
+
+
+@contextmanager
+def _opened(workspace: Path) -> Iterator[sqlite3.Connection]:
+    path = workspace / FILE
+    advice = "It holds decisions that aren't in the store yet, so don't delete it."
+    with explained(path, advice), closing(connect(path)) as db:
+        db.isolation_level = None
+        # SQLite's rollback journal, not WAL: it needs no shared memory, which a full disk can't
+        # give, and processes that create the file at once simply wait for each other.
+        db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA secure_delete = ON")
+        db.executescript(_SCHEMA)
+        yield db
+
+
+def submit(
+    workspace: Path, log_id: int, entries: Sequence[tuple[Decision, Receipt | None]]
+) -> list[Receipt | None]:
+    """Make decisions durable. One whose id has a receipt is left out, and gets that receipt."""
+    earlier: list[Receipt | None] = []
+    with _opened(workspace) as db:
+        db.execute("BEGIN IMMEDIATE")
+        for decision, receipt in entries:
+            known = receipt and _receipt(db, log_id, decision.id)
+            earlier.append(known)
+            if known:
+                continue
+            if receipt:
+                values = (log_id, decision.id, receipt.digest, json.dumps(receipt.taken))
+                db.execute("INSERT INTO receipts VALUES (?, ?, ?, ?)", values)
+            text = json.dumps(decision, default=vars)
+            db.execute("INSERT INTO entries (log_id, decision) VALUES (?, ?)", (log_id, text))
+        db.execute("COMMIT")
+    return earlier
+
+
+def _receipt(db: sqlite3.Connection, log_id: int, record_id: str) -> Receipt | None:
+    query = "SELECT digest, taken FROM receipts WHERE log_id = ? AND id = ?"
+    row = db.execute(query, (log_id, record_id)).fetchone()
+    return None if row is None else Receipt(row[0], json.loads(row[1]))
+
+
+def has_receipt(workspace: Path, log_id: int, record_id: str) -> bool:
+    with _opened(workspace) as db:
+        return _receipt(db, log_id, record_id) is not None
+
+
+def newest(workspace: Path) -> int:
+    """The number of the last entry that waits, or 0."""
+    if not (workspace / FILE).exists():
+        return 0
+    with _opened(workspace) as db:
+        return int(db.execute("SELECT coalesce(max(number), 0) FROM entries").fetchone()[0])
+
+
+def oldest(workspace: Path, limit: int) -> list[tuple[int, int, Decision]]:
+    """Entries as (number, log id, decision)."""
+    with _opened(workspace) as db:
+        rows = db.execute("SELECT * FROM entries ORDER BY number LIMIT ?", (limit,)).fetchall()
+    entries = []
+    for number, log_id, text in rows:
+        values = json.loads(text)
+        values["fields"] = [DecidedField(**field) for field in values["fields"]]
+        entries.append((number, log_id, Decision(**values)))
+    return entries
+
+
+def discard(workspace: Path, through: int) -> None:
+    with _opened(workspace) as db:
+        db.execute("DELETE FROM entries WHERE number <= ?", (through,))
+
+
+def forget_log(workspace: Path, log_id: int) -> None:
+    if (workspace / FILE).exists():
+        with _opened(workspace) as db:
+            db.execute("DELETE FROM receipts WHERE log_id = ?", (log_id,))

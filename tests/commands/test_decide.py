@@ -1,0 +1,274 @@
+import hashlib
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from filelock import FileLock
+
+from decisiontool import Score
+from decisiontool.schema import replies
+from decisiontool.schema.questions import choice_of
+from decisiontool_store import audit, inbox
+
+pytestmark = pytest.mark.usefixtures("logged")
+
+ASK = {"state": "my pin wallet", "options": ["billing", "cards", "fraud"]}
+MIXED = {
+    "model": "anything",
+    "state": {"note": "stolen wallet"},
+    "questions": {
+        "wake": {"type": "noul", "instructions": "is urgent"},
+        "crew": {"type": "choice", "criteria": {"cards": "pin", "fraud": None}},
+        "harm": {"type": "score", "criteria": ["no", "charge", "stolen"]},
+        "tags": {"type": "independent", "criteria": {"travel": None, "fraud": None}},
+    },
+}
+
+
+@pytest.fixture
+def decide(cli):
+    def run(requests, *flags, code=0):
+        lines = [r if isinstance(r, bytes) else json.dumps(r).encode() for r in requests]
+        result = cli("decide", *flags, stdin=b"\n".join(lines), code=code)
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    return run
+
+
+def test_the_top_option_is_taken_and_logged_as_pending(decide, exported):
+    (reply,) = decide([ASK | {"id": "007", "subject": "ann", "meta": {"k": 1}}])
+    answer = reply["answers"]["answer"]
+    assert (reply["id"], reply["model"], reply["policy"]) == ("007", "start", 1)
+    assert reply["usage"] == {"input_tokens": 5, "output_tokens": 0}
+    assert list(answer["probabilities"]) == ASK["options"]
+    assert sum(answer["probabilities"].values()) == pytest.approx(1, abs=1e-12)
+    top = max(answer["probabilities"], key=answer["probabilities"].get)
+    assert [answer[key] for key in ("choice", "action", "route", "propensity")] == [
+        top,
+        top,
+        "act",
+        1,
+    ]
+    row = exported()[-1]
+    assert [row[key] for key in ("id", "action", "outcome", "subject", "meta")] == [
+        "007",
+        top,
+        None,
+        "ann",
+        {"k": 1},
+    ]
+
+
+def test_deciding_gives_the_probabilities_that_eval_measured(logged, decide, exported, tmp_path):
+    logged.train()
+    logged.correct()
+    logged.evaluate(output="answers.jsonl")
+    logged.select(promote=True)
+    asked = [{"state": r["state"], "options": r["options"]} for r in exported("--split", "test")]
+    for reply, line in zip(decide(asked), (tmp_path / "answers.jsonl").open(), strict=True):
+        assert reply["model"].endswith("+temperature")
+        assert reply["answers"]["answer"]["probabilities"] == pytest.approx(
+            json.loads(line)["probabilities"], abs=1e-5
+        )
+
+
+def test_all_four_question_types_are_answered_and_take_outcomes(decide, logged, exported):
+    (reply,) = decide([MIXED])
+    wake, crew, harm, tags = reply["answers"].values()
+    assert (wake["action"], "confidence" in wake) == (wake["noul"] > 0.5, False)
+    assert harm["score"] == pytest.approx(sum(int(k) * p for k, p in harm["probabilities"].items()))
+    assert harm["legend"] == {"0": "no", "1": "charge", "2": "stolen"}
+    assert tags["action"] == {label: p > 0.5 for label, p in tags["probabilities"].items()}
+    logged.log_outcome(reply["id"], True, question="crew")
+    rows = [(r["question_name"], r.get("label"), r["outcome"]) for r in exported()[400:]]
+    assert rows == [
+        ("wake", None, None),
+        ("crew", None, True),
+        ("harm", None, None),
+        ("tags", "travel", None),
+        ("tags", "fraud", None),
+    ]
+    assert exported()[401]["action"] == crew["action"]
+
+
+def test_confidences_follow_the_system_one_formulas():
+    def confidence(question, p):
+        taken = replies.Taken(p, p.index(max(p)), max(p), 0, 1.0)
+        return replies.answer(question, [taken])["confidence"]
+
+    assert confidence(choice_of("abc"), [0.7, 0.2, 0.1]) == pytest.approx(0.55)
+    assert confidence(Score(criteria=list("abcd")), [0.05, 0.7, 0.2, 0.05]) == pytest.approx(0.65)
+    assert confidence(choice_of("a"), [1.0]) == confidence(Score(criteria=["a"]), [1.0]) == 1
+
+
+def test_exploring_takes_each_action_as_often_as_its_logged_propensity(decide, exported):
+    answers = [r["answers"]["answer"] for r in decide([ASK] * 3000, "--explore", 0.3, "--seed", 0)]
+    expected = {name: 0.7 * p + 0.1 for name, p in answers[0]["probabilities"].items()}
+    assert {a["action"]: a["propensity"] for a in answers} == pytest.approx(expected, abs=1e-6)
+    shares = {name: n / 3000 for name, n in Counter(a["action"] for a in answers).items()}
+    assert shares == pytest.approx(expected, abs=0.03)
+    logged = [(row["action"], row["propensity"]) for row in exported()[400:]]
+    assert logged == [(a["action"], a["propensity"]) for a in answers]
+
+
+def test_a_bad_line_gets_an_error_line_and_the_rest_go_on(decide, logged, exported):
+    bad = {
+        "usable JSON": b'{"state": ',
+        "isn't UTF-8": b'"\xff"',
+        "nested more than 64": b"[" * 100_000,
+        "must be a JSON object": [1],
+        "state: it is empty": {"id": "x", "options": ["a"]},
+        "state: it must be text": ASK | {"state": 5},
+        "Did you mean 'options'": {"state": "a", "option": ["a"]},
+        "listed twice": ASK | {"options": ["a", "a"]},
+        "not both": ASK | {"questions": MIXED["questions"]},
+        "needs instructions": {"state": "a", "questions": {"q": {"type": "noul"}}},
+        "can't read images": ASK | {"state": {"images": ["a.png"]}},
+        "already has an interaction": ASK | {"id": exported()[0]["id"]},
+    }
+    first, *errors, last = decide([ASK, *bad.values(), b"  ", ASK], code=2)
+    for line, (words, reply) in enumerate(zip(bad, errors, strict=True), 2):
+        assert (words in reply["error"], reply["line"], "answers" in reply) == (True, line, False)
+    assert errors[4]["id"] == "x"
+    assert first["answers"] == last["answers"]
+    assert logged.log_stats().interactions == 402
+
+
+def test_a_retry_gets_the_action_that_was_logged_and_is_not_logged_again(decide, logged):
+    asked = [ASK | {"id": str(i)} for i in range(20)]
+    first = decide(asked, "--explore", 1)
+    assert logged.log_stats().interactions == 420
+    again = decide([*asked, ASK | {"id": "0", "state": "other"}], "--explore", 1, code=2)
+    assert "another request" in again.pop()["error"]
+
+    def done(reply):
+        return reply["id"], *map(reply["answers"]["answer"].get, ("action", "propensity"))
+
+    assert list(map(done, again)) == list(map(done, first))
+    assert all(reply["repeated"] for reply in again)
+    assert logged.log_stats().interactions == 420
+
+
+def test_no_log_logs_nothing(decide, logged, sql):
+    assert "answers" in decide([ASK], "--no-log")[0]
+    assert (logged.log_stats().interactions, sql("SELECT count(*) FROM audit")) == (400, [(0,)])
+
+
+def test_a_person_can_decide_one_text_among_the_logs_options(cli, cli_json, logged):
+    assert cli("decide", "travel abroad", "--options", "cards,travel").stdout.startswith("travel\n")
+    reply = cli_json("decide", "fraud scam")
+    assert list(reply["answers"]["answer"]["probabilities"]) == [
+        "billing",
+        "cards",
+        "fraud",
+        "travel",
+    ]
+    assert logged.log_outcome(reply["id"], "right").orphans == 0
+
+
+def test_a_new_log_is_made_and_borrows_a_head_only_when_told(decide, logged, tiny_profile):
+    logged.train(name="mine")
+    logged.select(promote=True)
+    assert decide([ASK], "--log", "new", "--profile", tiny_profile)[0]["model"] == "start-tiny"
+    assert decide([ASK], "--log", "new", "--head", "mine")[0]["model"] == "mine"
+    assert [(x.name, x.interactions, x.current) for x in logged.list_logs()] == [
+        ("tickets", 400, True),
+        ("new", 2, False),
+    ]
+
+
+def test_promotions_and_rollbacks_stack(decide, logged, cli, cli_json):
+    def live():
+        return decide([ASK], "--no-log")[0]["model"]
+
+    for name in "abc":
+        logged.train(name=name, settings={"train.steps": 2})
+        assert live() != name
+        assert cli_json("select", "--promote")["promoted"]
+        assert live() == name
+    assert cli_json("select", "--rollback")["head"] == live() == "b"
+    cli("select", "c", "--promote")
+    logged.remove_runs("b")
+    assert [cli_json("select", "--rollback")["head"] for _ in range(2)] == ["a", "start"]
+    assert live() == "start"
+    cli("select", "--rollback", code=2)
+
+
+def test_every_decision_has_a_link_in_the_hash_chain(decide, sql, logged):
+    (reply,) = decide([ASK], "--explore", 0.5)
+    logged.log_stats()
+    decide([MIXED, ASK])
+    rows = sql(f"SELECT {', '.join(audit.CHAINED)}, hash FROM audit ORDER BY link")
+    records = [dict(zip((*audit.CHAINED, "hash"), row, strict=True)) for row in rows]
+    previous = "0" * 64
+    for link, record in enumerate(records, 1):
+        assert (record["link"], record["previous_hash"]) == (link, previous)
+        record["decided_at"] = record["decided_at"].isoformat(timespec="microseconds")
+        text = json.dumps([record[name] for name in audit.CHAINED], separators=(",", ":"))
+        assert record["hash"] == (previous := hashlib.sha256(text.encode()).hexdigest())
+    first, answer = records[0], reply["answers"]["answer"]
+    assert len(records) == 7
+    assert first["probabilities"] == list(answer["probabilities"].values())
+    assert (first["action"], first["propensity"]) == (answer["action"], answer["propensity"])
+    assert [(first["weights_sha256"],)] == sql("SELECT weights_sha256 FROM runs")
+    salted = "SELECT sha256(salt::TEXT || content) FROM states WHERE content = '\"my pin wallet\"'"
+    assert [(first["state_digest"],)] == sql(salted)
+
+
+def test_a_drain_that_was_cut_off_adds_nothing_twice(decide, logged, monkeypatch, sql):
+    decide([ASK] * 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(inbox, "discard", lambda *_: None)
+        assert logged.log_stats().interactions == 403
+    assert inbox.newest(logged.path) == 3
+    assert (logged.log_stats().interactions, sql("SELECT count(*) FROM audit")) == (403, [(3,)])
+    assert inbox.newest(logged.path) == 0
+
+
+def test_it_works_as_a_co_process_even_while_the_store_is_held(logged):
+    command = [sys.executable, "-m", "decisiontool", "decide"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as child:
+
+        def ask(name):
+            print(json.dumps(ASK | {"id": name}), file=child.stdin, flush=True)
+            return json.loads(child.stdout.readline())["id"]
+
+        assert ask("a") == "a"
+        assert logged.log_outcome("a", True).orphans == 0
+        with FileLock(logged.path / "store.lock"):
+            assert [ask(name) for name in "bc"] == ["b", "c"]
+        child.stdin.close()
+        assert child.wait(60) == 0
+    assert logged.log_stats().interactions == 403
+
+
+LONG = "cards pin " * 15 + "fraud scam stolen " * 40
+
+
+@pytest.mark.parametrize(
+    ("setting", "said", "action"),
+    [
+        ("chunk", "chunked", "fraud"),
+        ("truncate", "truncated", "cards"),
+        ("defer", "deferred", None),
+    ],
+)
+def test_a_long_text_is_handled_as_the_profile_says_and_the_reply_tells(
+    logged, decide, exported, events, setting, said, action
+):
+    logged.log = "tickets"
+    logged.import_log([{"state": LONG, "action": "fraud", "outcome": True, "time": "2020-01-01"}])
+    logged.train(settings={"head.overlong": setting})
+    noted = [event.text for event in events if "too long" in getattr(event, "text", "")]
+    assert len(noted) == (setting != "chunk")
+    short, long = decide(
+        [ASK, ASK | {"state": LONG}], "--head", "latest", "--explore", 0.5 * (action is None)
+    )
+    answer = long["answers"]["answer"]
+    assert ("overlong" in short, long["overlong"], answer["action"]) == (False, said, action)
+    assert (answer["route"], answer["propensity"]) == (("act", 1) if action else ("defer", None))
+    assert exported()[-1]["route"] == answer["route"]

@@ -1,0 +1,131 @@
+import io
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from decisiontool import limits
+from decisiontool.data import cells, requests
+from decisiontool.data.outcome_cells import OutcomeReader
+from decisiontool.data.time_cells import TimeReader, zone_of
+
+moments = st.datetimes(datetime(2001, 1, 1), datetime(2060, 1, 1)).map(
+    lambda t: t.replace(microsecond=0)
+)
+WAYS = [
+    ("%Y-%m-%dT%H:%M:%SZ", None),
+    ("%Y-%m-%d %H:%M:%S.%f0+00:00", None),
+    ("%Y/%m/%d %H:%M:%S", None),
+    ("%Y%m%dT%H%M%S", None),
+    ("%d.%m.%Y %H:%M:%S", None),
+    ("%d/%m/%y, %H:%M:%S", "dmy"),
+    ("%m/%d/%Y %I:%M:%S %p", "mdy"),
+    ("%a, %d %b %Y %H:%M:%S GMT", None),
+    ("%B %d, %Y %I:%M:%S %p", None),
+]
+
+
+def read_time(value, order=None):
+    return TimeReader([value], "here", order, UTC)(value)
+
+
+@pytest.mark.parametrize(("pattern", "order"), WAYS)
+@given(moments)
+def test_any_moment_reads_back_however_it_is_written(pattern, order, moment):
+    assert read_time(moment.strftime(pattern), order) == moment
+
+
+@given(moments, st.integers(-11, 12))
+def test_offsets_epochs_and_spreadsheet_days_become_utc(moment, hours):
+    utc = moment.replace(tzinfo=UTC)
+    local = utc.astimezone(timezone(timedelta(hours=hours)))
+    days = (moment - datetime(1899, 12, 30)) / timedelta(days=1)
+    seconds = int(utc.timestamp())
+    written = [
+        local,
+        local.isoformat(),
+        f"{local:%d %b %Y %H:%M:%S} GMT{hours:+}",
+        seconds,
+        str(seconds * 1000),
+        days,
+    ]
+    assert [read_time(each) for each in written] == [moment] * 6
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["5", "March", "09:00", "March 2026", "2026-02-30", "1 March 2026 09:00 XYZT", "31/31/2026"],
+)
+def test_part_of_a_date_is_not_filled_in(text):
+    with pytest.raises(ValueError, match="isn't a date"):
+        read_time(text)
+
+
+def test_a_zone_in_the_header_is_used():
+    zone = zone_of(None, "Conversation started at (Europe/Paris)")
+    assert TimeReader([], "here", None, zone)("2026-01-05 09:00") == datetime(2026, 1, 5, 8)
+
+
+@given(st.integers(1, 10_000))
+def test_a_probability_is_the_same_number_in_every_spelling(basis_points):
+    plain, percent = f"{basis_points / 10_000:.4f}", f"{basis_points / 100:.2f}"
+    spellings = [
+        plain,
+        plain.replace(".", ","),
+        f"{percent}%",
+        f" {percent.replace('.', ',')}\u00a0% ",
+    ]
+    assert {cells.propensity_of(text) for text in spellings} == {float(plain)}
+
+
+anything = (
+    st.text('0123456789-/.:, %eTZ+|[]"{aM', max_size=24)
+    | st.floats()
+    | st.integers()
+    | st.lists(st.integers(), max_size=2)
+)
+
+
+@pytest.mark.parametrize(
+    "parse",
+    [
+        cells.propensity_of,
+        cells.weight_of,
+        cells.options_of,
+        cells.state_of,
+        OutcomeReader([], "here"),
+        TimeReader([], "here", "dmy", UTC),
+    ],
+    ids=["propensity", "weight", "options", "state", "outcome", "time"],
+)
+@given(anything)
+def test_a_cell_is_read_or_refused_with_a_reason(parse, value):
+    try:
+        parsed = parse(value)
+    except ValueError as refusal:
+        assert str(refusal)
+    else:
+        assert parsed == parsed, "NaN got through"
+
+
+class Trickle(io.BytesIO):
+    def __init__(self, data, size):
+        super().__init__(data)
+        self.size = size
+
+    def read1(self, _):
+        return self.read(self.size)
+
+
+@given(
+    st.lists(st.sampled_from([b"", b" \r", b"a", b"12345678", b"123456789", b"x" * 30])),
+    st.integers(1, 40),
+    st.booleans(),
+)
+def test_lines_are_the_same_however_they_arrive(lines, size, ended):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "LINE_BYTES", 8)
+        batches = list(requests.waiting_lines(Trickle(b"\n".join(lines) + b"\n" * ended, size)))
+    expected = [(n, None if len(x) > 8 else x) for n, x in enumerate(lines, 1) if x.strip()]
+    assert [line for batch in batches for line in batch] == expected
