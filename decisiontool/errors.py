@@ -52,3 +52,7 @@ def first_line(error: BaseException) -> str:
     """A library's message, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return (lines[0][:300] if lines else type(error).__name__).rstrip(".")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -187,7 +187,7 @@ def add_log(empty):
     """Makes a log of real interactions from (state, action, outcome, other columns) rows."""
     from decisiontool.schema.records import encoded
     from decisiontool.workflows.catalogue import stored_choice
-    from decisiontool_store import interactions, logs, outcomes
+    from decisiontool_store import addressing, interactions, logs, outcomes
     from decisiontool_store.connection import transaction
 
     def add(name, rows):
@@ -203,6 +203,7 @@ def add_log(empty):
             log = logs.create(db, name, simulated=False, settings={})
             interactions.append(db, log.log_id, asked)
             outcomes.append(db, log.log_id, events, dated_on_receipt=False)
+            addressing.settle(db, log.log_id)
 
     return add
 

@@ -1,5 +1,6 @@
 """The `log` commands that take a user's own interactions and outcomes."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
@@ -18,7 +19,7 @@ from decisiontool.cli.options import (
     refuse_with,
     suggest,
 )
-from decisiontool.errors import InputError
+from decisiontool.errors import InputError, counted
 
 app = typer.Typer()
 
@@ -68,10 +69,15 @@ def _about_the_file(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _left_out(problems: Any, invalid: int, rejects: str | None) -> None:
+def _left_out(problems: Sequence[str], invalid: int, rejects: str | None) -> None:
     if invalid:
-        where = f" They are in {rejects}." if rejects else ""
-        say(f"{invalid:,} invalid rows are left out.{where}", "Warning: ", "bold yellow", problems)
+        where = f", and kept in {rejects}" if rejects else ""
+        say(
+            f"Left out as invalid{where}: {counted(invalid, 'row')}.",
+            "Warning: ",
+            "bold yellow",
+            problems,
+        )
 
 
 @app.command("import")
@@ -112,8 +118,11 @@ def import_log(
     )
     show(result, pages.imported(result), as_json)
     _left_out(result.problems, result.invalid, result.rejects)
-    if not dry_run:
-        suggest(ctx, "log", "stats", log=None if result.current else result.log)
+    if not dry_run and (result.current or ctx.meta["log"]):
+        suggest(ctx, "log", "stats")
+    elif not dry_run:
+        say("Commands go on using the current log, a simulated one, until you switch.")
+        suggest(ctx, "log", "use", result.log)
 
 
 @app.command()

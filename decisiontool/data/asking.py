@@ -1,37 +1,20 @@
 """What each imported row asked, and which of its options the row names."""
 
+import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from decisiontool import limits
-from decisiontool.data import cells, outcome_cells
-from decisiontool.data.columns import fold, spellings
+from decisiontool.data import cells
+from decisiontool.data.columns import spellings
 from decisiontool.data.table import Table
-from decisiontool.errors import InputError, listed
+from decisiontool.errors import InputError
 from decisiontool.schema.questions import question_of
-from decisiontool.schema.records import DEFAULT_QUESTION, YES_NO, Content, Kind, Option
-
-
-class CellError(ValueError):
-    def __init__(self, field: str, reason: str) -> None:
-        super().__init__(reason)
-        self.field = field
-
-
-def among(name: str, names: Iterable[str], field: str) -> str:
-    """The one of `names` that a cell means, whatever its case and spacing."""
-    names = list(names)
-    if name in names:
-        return name
-    if tuple(names) == YES_NO:
-        name = outcome_cells.side_of(name)
-    alike = [each for each in names if fold(each) == fold(name)]
-    if len(alike) != 1:
-        raise CellError(field, f"{name!r} isn't one of the options ({listed(names, 8)})")
-    return alike[0]
+from decisiontool.schema.records import DEFAULT_QUESTION, Content, Kind, Option
+from decisiontool_store.names import YES_NO, MismatchError, among, fold
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +48,12 @@ def _question(value: Any) -> Ask | str | None:
     """A full question, or only a question's name."""
     if not isinstance(value := cells.nested(value), dict):
         return cells.text_of(value)
-    question = question_of(value)
+    return _full_question(cells.json_of(value))
+
+
+@lru_cache(maxsize=4096)
+def _full_question(text: str) -> Ask:
+    question = question_of(json.loads(text))
     return Ask("", question.type, question.instructions, tuple(question.options()), explicit=True)
 
 
@@ -86,18 +74,18 @@ def forms_of(
     ]
     counts = Counter(zip(*columns, strict=True))
     builder = _Builder(counts, given, known, table)
-    forms: dict[tuple[Any, ...], Form | CellError] = {}
+    forms: dict[tuple[Any, ...], Form | MismatchError] = {}
     for row in counts:
         try:
             forms[row] = builder.form(*row)
-        except CellError as error:
+        except MismatchError as error:
             forms[row] = error
     found: list[Form | None] = []
     for position, row in enumerate(zip(*columns, strict=True)):
         form = forms[row]
-        if isinstance(form, CellError) and position not in table.outcome_only:
+        if isinstance(form, MismatchError) and position not in table.outcome_only:
             table.reject(position, form.field, str(form))
-        found.append(None if isinstance(form, CellError) else form)
+        found.append(None if isinstance(form, MismatchError) else form)
     return found
 
 
@@ -114,22 +102,24 @@ class _Builder:
         table: Table,
     ) -> None:
         offered: dict[str, Counter[str]] = {}
-        implied: dict[str, set[str]] = {}
+        implied: set[str] = set()
         for (question, name, options, action, correction, pick, _), times in counts.items():
             if not isinstance(question, Ask):
                 name = _name_of(question, name)
                 named = [action, pick, None if cells.is_nothing(correction) else correction]
-                seen = options or [each for each in named if each not in (None, "-")]
+                seen = options or [each for each in named if not cells.is_no_name(each)]
                 offered.setdefault(name, Counter()).update(dict.fromkeys(seen, times))
                 if options is None:
-                    implied.setdefault(name, set()).update(map(fold, seen))
+                    implied.add(name)
         self._spelt = {name: spellings(offered[name], [*given, *known(name)]) for name in offered}
         self._asks: dict[tuple[Any, ...], Ask] = {}
         self._implied = {}
-        for name, folded in implied.items():
+        for name in implied:
             spelt = self._spelt[name]
             names = [spelt[fold(each)] for each in given]
-            self._implied[name] = names or sorted({*known(name), *(spelt[key] for key in folded)})
+            self._implied[name] = names or sorted(
+                spelt[key] for key in set(map(fold, [*known(name), *offered[name]]))
+            )
             if len(self._implied[name]) > limits.OPTIONS_PER_QUESTION:
                 raise InputError(
                     f"{table.where('action')} names more than {limits.OPTIONS_PER_QUESTION:,} "
@@ -162,12 +152,13 @@ class _Builder:
         if ask.kind != "independent":
             label = ""
         elif label is None:
-            raise CellError("question", "an independent question needs a `label` on each row")
+            raise MismatchError("question", "an independent question needs a `label` on each row")
         else:
             label, names = among(str(label).strip(), names, "label"), YES_NO
 
         def option(field: str, value: str | None) -> str | None:
-            if value is None or (cells.is_nothing(value) and fold(value) not in map(fold, names)):
+            blank = cells.is_nothing(value) or cells.is_no_name(value)
+            if value is None or (blank and fold(value) not in map(fold, names)):
                 return None
             return among(value, names, field)
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from decisiontool import limits
 from decisiontool.data import json_values
-from decisiontool.data.columns import fold
 from decisiontool.schema.records import Content
+from decisiontool_store.names import fold
 
 NOTHING = frozenset({"", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "null", "none", "\\n"})
 """How exports write a missing value, in lower case."""
 
+_NO_NAME = NOTHING - {"na", "none"} | {"nan"}
 _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
@@ -47,6 +48,15 @@ def _tidy(text: str) -> str:
 
 def is_nothing(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in NOTHING)
+
+
+def is_no_name(value: Any) -> bool:
+    """Narrower, since a team may well be called NA, and an option None."""
+    return value is None or str(value).strip().lower() in _NO_NAME
+
+
+def id_of(value: Any) -> str | None:
+    return None if is_no_name(value) else text_of(value)
 
 
 def name_of(value: Any) -> str:
@@ -90,7 +100,7 @@ def nested(value: Any) -> Any:
 
 def options_of(value: Any) -> tuple[str, ...] | None:
     """A list, a JSON list in a cell, or names separated by `|`."""
-    if value is None:
+    if value is None or (isinstance(value, str) and not value.strip()):
         return None
     if isinstance(value := nested(value), str):
         value = value.split("|")

@@ -1,21 +1,13 @@
 """Matching a file's column and option names to ours, whatever their case and spacing."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import lru_cache
 
 from decisiontool.errors import InputError, listed, unknown
+from decisiontool_store.names import fold
 
 JOINABLE = ("state", "meta")
-
-
-@lru_cache(maxsize=65536)
-def fold(name: str) -> str:
-    """`Created  At`, `created-at` and `created_at` are one name."""
-    plain = unicodedata.normalize("NFKC", name).casefold().replace("\u200b", "")
-    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "_", plain.strip())
 
 
 class Columns:
@@ -74,6 +66,8 @@ def spellings(names: Iterable[str] | Counter[str], preferred: Iterable[str] = ()
     Of two preferred ones, the later wins.
     """
     chosen = {fold(name): name for name in preferred}
-    for name, _ in Counter(names).most_common():
+    for name, _ in sorted(
+        Counter(names).items(), key=lambda x: (-x[1], not x[0].isascii(), len(x[0]))
+    ):
         chosen.setdefault(fold(name), name)
     return chosen

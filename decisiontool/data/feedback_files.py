@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from decisiontool.data import cells, files
 from decisiontool.data.asking import Form, forms_of
-from decisiontool.data.columns import Columns, fold
+from decisiontool.data.columns import Columns
 from decisiontool.data.formats import Row
 from decisiontool.data.labelled import STATE_COLUMNS
 from decisiontool.data.outcome_cells import OutcomeReader, key_of
@@ -19,6 +19,7 @@ from decisiontool.data.time_cells import TimeReader, zone_of
 from decisiontool.errors import InputError
 from decisiontool.events import OnEvent, ignore
 from decisiontool.schema.records import Content, encoded
+from decisiontool_store.names import MismatchError, check_agreement, fold
 
 Source: TypeAlias = str | Path | Iterable[Mapping[str, Any]]
 """A file's path, `-` for standard input, or the rows themselves."""
@@ -63,8 +64,7 @@ _SHARED = {
     "time": ("time", "timestamp", "datetime", "date", "created_at", "created", "created_time"),
     "status": (),
 }
-_OUR_OWN = ("question", "question_name", "label", "recommendation", "route")
-_EASILY_MISTAKEN = ("group", "subject", "weight", "meta")
+_EASILY_MISTAKEN = ("question", "recommendation", "route", "group", "subject", "weight", "meta")
 
 INTERACTION_COLUMNS: dict[str, Sequence[str]] = {
     "id": _SHARED["id"],
@@ -80,7 +80,7 @@ INTERACTION_COLUMNS: dict[str, Sequence[str]] = {
         "pscore",
     ),
     "outcome_time": ("outcome_time",),
-    **{name: (name,) for name in (*_OUR_OWN, *_EASILY_MISTAKEN)},
+    **{name: (name,) for name in ("question_name", "label", *_EASILY_MISTAKEN)},
 }
 OUTCOME_COLUMNS: dict[str, Sequence[str]] = {
     **_SHARED,
@@ -89,6 +89,8 @@ OUTCOME_COLUMNS: dict[str, Sequence[str]] = {
     "question": ("question",),
     "label": ("label",),
 }
+
+_IDENTIFYING = {"id", "state", "action", "time", "options", "question", "question_name"}
 
 ROUTES = ("act", "defer", "shadow")
 
@@ -152,18 +154,21 @@ def opened(
 def _table(rows: Iterable[Row], columns: Columns, required: Sequence[str], origin: str) -> Table:
     table = Table(rows, columns, required, origin)
     # In a helpdesk's export, Group is a team and Subject a headline. Such names mean what they
-    # mean to us only beside our own.
-    ours = {"state", "action"} <= set(map(fold, table.header)) and not columns.mapped.keys() & {
-        "state",
-        "action",
-    }
-    unwanted = [] if ours else list(_EASILY_MISTAKEN)
+    # mean to us only where the state and the action have our names too.
+    own = [
+        [fold(column) for column in table.mapping.get(name, [name])] for name in ("state", "action")
+    ]
+    unwanted = (
+        []
+        if own == [["state"], ["action"]] or "state" not in table.mapping
+        else list(_EASILY_MISTAKEN)
+    )
     if "cost" in columns.mapped:
         unwanted.append("outcome")
     elif "outcome" in table.mapping:
         unwanted.append("cost")
-    if "question" not in table.mapping:
-        unwanted.append("label")
+    if "state" in table.mapping and ("question" not in table.mapping or "question" in unwanted):
+        unwanted += [] if "question" in columns.mapped else ["label"]
     for name in unwanted:
         if name not in columns.mapped:
             table.mapping.pop(name, None)
@@ -188,22 +193,15 @@ def outcomes_of(table: Table, dialect: Dialect) -> list[bool | None]:
 def still_open(table: Table, dialect: Dialect) -> set[int]:
     """The rows that `--pending-if` names. Whatever they say of their outcome isn't final."""
     values = {key_of(value) for given in dialect.pending_if.values() for value in given}
-    marks = table.parsed("status", lambda value: key_of(value) in values) if values else []
-    return {position for position, marked in enumerate(marks) if marked}
+    statuses = ["" if cell is None else str(cell) for cell in table.cells("status") if values]
+    marked = {status for status in set(statuses) if key_of(status) in values}
+    return {position for position, status in enumerate(statuses) if status in marked}
 
 
 def times_of(table: Table, name: str, dialect: Dialect) -> list[datetime | None]:
     zone = zone_of(dialect.timezone, " ".join(table.mapping.get(name, [])))
     reader = TimeReader(table.cells(name), table.where(name), dialect.date_order, zone)
     return table.parsed(name, reader)
-
-
-def contradiction(outcome: bool | None, action: str | None, correction: str | None) -> str | None:
-    if outcome is None or action is None or correction is None or outcome == (action == correction):
-        return None
-    if outcome:
-        return f"{action!r} is marked right, yet corrected to {correction!r}"
-    return f"{action!r} is marked wrong, yet is its own correction"
 
 
 @dataclass(frozen=True)
@@ -232,7 +230,7 @@ def interactions_of(
     known: Callable[[str], Sequence[str]],
 ) -> Interactions:
     found = Interactions(
-        id=table.parsed("id", cells.text_of),
+        id=table.parsed("id", cells.id_of),
         state=table.parsed("state", lambda v: encoded(cells.state_of(v)), table.outcome_only),
         form=forms_of(table, options, known),
         propensity=table.parsed("propensity", cells.propensity_of),
@@ -249,7 +247,7 @@ def interactions_of(
         if (form := found.form[position]) is not None:
             found.form[position] = form._replace(correction=None)
     _check(table, found)
-    _fill_ids(found)
+    _fill_ids(table, found)
     return found
 
 
@@ -263,9 +261,11 @@ def _route(value: Any) -> str | None:
 
 
 def _meta(value: Any) -> str | None:
-    if value is None:
+    if value is None or (isinstance(value, str) and not value.strip()):
         return None
-    return cells.json_of(_dates_as_text(cells.nested(value)))
+    with suppress(ValueError):  # Text that merely starts with a bracket stays text.
+        value = cells.nested(value)
+    return cells.json_of(_dates_as_text(value))
 
 
 def _dates_as_text(value: Any) -> Any:
@@ -285,11 +285,14 @@ def _check(table: Table, found: Interactions) -> None:
             found.propensity[position] = None
         elif route == "defer" and propensity is not None:
             table.reject(position, "propensity", "a deferred case has no propensity")
-        elif form.correction and (why := contradiction(outcome, form.action, form.correction)):
-            table.reject(position, "correction", why)
+        elif form.correction is not None:
+            try:
+                check_agreement(outcome, form.action, form.correction)
+            except MismatchError as error:
+                table.reject(position, error.field, str(error))
 
 
-def _fill_ids(found: Interactions) -> None:
+def _fill_ids(table: Table, found: Interactions) -> None:
     """A row with no id is named by what it asked and did, and by how often that came before.
 
     Never by its outcome, which changes from one export to the next.
@@ -307,3 +310,6 @@ def _fill_ids(found: Interactions) -> None:
             digest = hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()[:20]
             occurrences[digest] = occurrence = occurrences.get(digest, 0) + 1
             found.id[position] = f"{digest}-{occurrence}"
+            if position in table.problems and not table.faults[position] & _IDENTIFYING:
+                # Alone in a file of rejects, the row would be counted as the first of its kind.
+                table.made_ids[position] = found.id[position]

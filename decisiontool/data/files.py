@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -23,6 +24,12 @@ _GZIP = b"\x1f\x8b"
 
 def origin_of(path: str | Path) -> str:
     return "standard input" if str(path) == STREAM else str(path)
+
+
+def without_sheet(path: str | Path) -> tuple[str | Path, str | None]:
+    """`book.xlsx#April` is one sheet of a workbook."""
+    found = re.fullmatch(r"(.+\.(?:xls[xm]?|ods))#(.+)", str(path), re.IGNORECASE)
+    return (found[1], found[2]) if found else (path, None)
 
 
 def stem(path: Path) -> str:
@@ -49,7 +56,7 @@ def opened(
     options: Sequence[str] = (),
 ) -> Iterator[tuple[Format, Reading]]:
     """A file, or standard input for `-`, ready to be read as often as needed."""
-    origin = origin_of(path)
+    origin, (path, sheet) = origin_of(path), without_sheet(path)
     named = None if format is None else registry.load("format", format)()
     with _plain_file(path, origin) as plain:
         with plain.open("rb") as file:
@@ -62,7 +69,7 @@ def opened(
             or next(iter(likely), None)
             or registry.load("format", "csv")()
         )
-        yield reader, Reading(plain, origin, expected, encoding, on_event, options)
+        yield reader, Reading(plain, origin, expected, encoding, on_event, sheet, options)
 
 
 def read_rows(
@@ -129,6 +136,9 @@ def writer_for(path: str | Path, name: str | None) -> Format:
 def check_target(path: str | Path) -> None:
     if Path(path).is_dir() or not Path(path).parent.is_dir():
         raise InputError(f"Can't write {path}: name a file in a folder that exists.")
+    target = Path(path).resolve()
+    if target.name.startswith(("store.", "inbox.")) and target.with_name("store.lock").exists():
+        raise InputError(f"{path} is part of a workspace. Name another file.")
 
 
 def write_rows(

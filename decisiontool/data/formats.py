@@ -31,6 +31,7 @@ class Reading:
     """Folded column names, by which a header is told from a title above it."""
     encoding: str | None = None
     on_event: OnEvent = ignore
+    sheet: str | None = None
     options: Sequence[str] = ()
     """The names that the user gave, for a format that only numbers its options."""
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from decisiontool.data import cells
-from decisiontool.data.columns import Columns, fold
+from decisiontool.data.columns import Columns
 from decisiontool.data.formats import Row
 from decisiontool.data.table import Table
 from decisiontool.schema.records import Content
+from decisiontool_store.names import fold
 
 STATE_COLUMNS = (
     *("state", "text", "message", "body", "description", "content", "context", "input", "prompt"),

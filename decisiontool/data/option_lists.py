@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from decisiontool.data import cells, files, json_values, text
-from decisiontool.data.columns import fold
 from decisiontool.data.formats import Format, Reading
 from decisiontool.errors import InputError
 from decisiontool.schema.records import Content
+from decisiontool_store.names import fold
 
 Given: TypeAlias = str | Path | Sequence[str] | Mapping[str, Content | None]
 

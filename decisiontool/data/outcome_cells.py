@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from decisiontool.data import cells
-from decisiontool.data.columns import fold
 from decisiontool.errors import InputError, listed
+from decisiontool_store.names import fold
 
 Key: TypeAlias = str | float
 
@@ -51,7 +51,11 @@ class OutcomeReader:
                     )
         distinct = {value for value in column if not isinstance(value, dict | list)}
         numbers = {key for key in map(key_of, distinct) if isinstance(key, float)}
-        words = ((PENDING, None), (RIGHT, True), (WRONG, False))
+        # `--right no` for a column such as Reassigned turns yes round as well.
+        turned = any(
+            key in (WRONG if m else RIGHT) for key, m in self._meaning.items() if m is not None
+        )
+        words = ((PENDING, None), (RIGHT, not turned), (WRONG, turned))
         usual: dict[Key, bool | None] = {w: meaning for each, meaning in words for w in each}
         self._meaning = usual | self._numbers(numbers, where, is_cost) | self._meaning
 
@@ -65,10 +69,10 @@ class OutcomeReader:
             return {-1.0: True, 0.0: False}
         if is_cost or {-1, 0} <= rest:
             values = listed((f"{number:g}" for number in sorted(rest)), 8)
-            hint = f"--right {min(rest):g}" if is_cost else "--right, --wrong and --pending"
+            hint = "--right 0 or --wrong 0. If it is no outcome, add --map cost="
             raise InputError(
-                f"{where} holds {values}, and logs differ on which of those means right. "
-                f"Say so, as in {hint}."
+                f"{where} holds {values}, and logs differ on which of those means right. Say so "
+                + (f"with, say, {hint}" if is_cost else "with --right, --wrong and --pending.")
             )
         return {1.0: True, 0.0: False, -1.0: False}
 
@@ -79,9 +83,3 @@ class OutcomeReader:
                 "Say which with --right, --wrong or --pending"
             )
         return self._meaning[key]
-
-
-def side_of(name: str) -> str:
-    """The option of a yes-or-no field that this text stands for, or else the text itself."""
-    key = key_of(name)
-    return "true" if key == 1 or key in RIGHT else "false" if key == 0 or key in WRONG else name

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from decisiontool.data.columns import fold
 from decisiontool.data.labelled import Example
 from decisiontool.data.sources import WHOLE_FILE, Dataset
 from decisiontool.errors import InputError, listed
 from decisiontool.events import Note, OnEvent
 from decisiontool.schema.records import as_text
+from decisiontool_store.names import fold
 
 FILLER = "other"
 """Offered in every sampled question, as published, and never right."""

@@ -8,10 +8,11 @@ from typing import Any
 
 from decisiontool.data import files, json_values
 from decisiontool.data.cells import name_of, text_of
-from decisiontool.data.columns import Columns, fold
-from decisiontool.errors import InputError, listed
+from decisiontool.data.columns import Columns
+from decisiontool.errors import InputError
 from decisiontool.events import OnEvent
 from decisiontool.schema.records import DEFAULT_QUESTION
+from decisiontool_store.names import among
 
 _USUAL = {
     "probabilities": ("probabilities",),
@@ -47,7 +48,7 @@ def read(
         try:
             probabilities = _distribution(values[field])
             field = "label"
-            label = _among(name_of(values[field]), probabilities)
+            label = among(name_of(values[field]), probabilities, field)
         except ValueError as error:
             raise InputError(f"{where}, column {found[field][0]!r}: {error}.") from error
         own_id = text_of(values.get("id"))
@@ -79,12 +80,3 @@ def _distribution(value: Any) -> dict[str, float]:
     # Left alone when they do sum to 1, since dividing could move one across a bin's edge.
     scale = 1.0 if math.isclose(total, 1, abs_tol=1e-9) else total
     return {name: p / scale for name, p in given.items()}
-
-
-def _among(label: str, probabilities: Mapping[str, float]) -> str:
-    if label in probabilities:
-        return label
-    alike = [name for name in probabilities if fold(name) == fold(label)]
-    if len(alike) != 1:
-        raise ValueError(f"{label!r} isn't one of the options ({listed(probabilities, 10)})")
-    return alike[0]

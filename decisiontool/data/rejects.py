@@ -21,14 +21,15 @@ def check(target: str | Path | None, source: Source, skip_invalid: bool) -> None
 
 def write(file: Opened, target: str | Path | None, source: Source) -> str | None:
     """The bad rows as they were, each with its `problem`. Mended, the file can be imported."""
-    problems = file.table.problems
-    if not problems:
+    table = file.table
+    if not table.problems:
         return None
-    rows = [
-        row.values | {"problem": " ".join(problems[position])}
-        for position, row in enumerate(file.rows())
-        if position in problems
-    ]
+    rows = []
+    for position, row in enumerate(file.rows()):
+        if position in table.problems:
+            rows.append(row.values | {"problem": " ".join(table.problems[position])})
+            if position in table.made_ids:
+                rows[-1][table.mapping.get("id", ["id"])[0]] = table.made_ids[position]
     target = target or _free_path(source, "csv" if file.flat else "jsonl")
     columns = list(dict.fromkeys(column for row in rows for column in row))
     files.write_rows(target, files.writer_for(target, None), columns, rows)

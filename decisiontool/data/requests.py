@@ -33,13 +33,17 @@ def request_of(value: Any, usual: Choice | None) -> Request:
 
     if isinstance(value.get("state"), bool | int | float):
         raise ValueError("state: it must be text, an object or a list")
+    if isinstance(value.get("options"), str):
+        raise ValueError('options: it must be a list, as in ["a", "b"]')
     questions = part("questions", _questions)
     options = part("options", cells.options_of)
     if questions and options:
         raise ValueError("give `options` or `questions`, not both")
     if not questions:
         if (only := _choice(options) if options else usual) is None:
-            raise ValueError("give `options` or `questions`, since the log knows no options yet")
+            raise ValueError(
+                "give `options` or `questions`, since the log has no list of options to offer"
+            )
         questions = {DEFAULT_QUESTION: only}
     part("meta", cells.json_of)
     names = {key: part(key, cells.text_of) for key in ("id", "group", "subject")}

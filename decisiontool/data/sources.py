@@ -9,12 +9,13 @@ from typing import Any
 
 from decisiontool import registry
 from decisiontool.data import files
-from decisiontool.data.columns import fold, spellings
+from decisiontool.data.columns import spellings
 from decisiontool.data.formats import Row
 from decisiontool.data.labelled import Example, columns_for, examples_of
 from decisiontool.errors import DecisionToolError, InputError, first_line, listed, unknown
 from decisiontool.events import Note, OnEvent
 from decisiontool.hub import quiet_hub
+from decisiontool_store.names import fold
 
 DATA_VARIABLE = "DECISIONTOOL_DATA"
 WHOLE_FILE = "all"
@@ -96,7 +97,7 @@ def _local(name: str, source: Source, known: bool) -> Path | None:
     if source.folder is not None:
         return source.folder
     path, root = Path(name).expanduser(), os.environ.get(DATA_VARIABLE)
-    if not known and name and (name == files.STREAM or path.exists()):
+    if not known and name and (name == files.STREAM or Path(files.without_sheet(path)[0]).exists()):
         return path
     if root and name and (Path(root).expanduser() / name).is_dir():
         return Path(root).expanduser() / name

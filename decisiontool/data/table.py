@@ -4,16 +4,19 @@ Columns, because some things can be decided only by all of a column: what 01/02 
 of 0, or which spelling of an option is the usual one.
 """
 
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from decisiontool.data import spreadsheet
-from decisiontool.data.columns import Columns, fold
+from decisiontool.data.columns import Columns
 from decisiontool.data.formats import Row
-from decisiontool.errors import InputError
+from decisiontool.errors import InputError, counted
+from decisiontool_store.names import fold
 
 _PROBLEMS_SHOWN = 10
-_MOST_REMEMBERED = 50_000
+_MOST_SHARED = 2_000
 
 
 class Table:
@@ -22,9 +25,13 @@ class Table:
     ) -> None:
         """Only the columns that could fill a field are kept; the rest may be personal data."""
         self.origin = origin
-        self.numbers: list[int] = []
+        self.numbers = array("q")
         self.problems: dict[int, list[str]] = {}
         """By position, from 0."""
+        self.faults: defaultdict[int, set[str | None]] = defaultdict(set)
+        """The fields that each problem row has wrong."""
+        self.made_ids: dict[int, str] = {}
+        """For problem rows with no id, the one that they will need once mended."""
         self.outcome_only: set[int] = set()
         self._broken: set[int] = set()
         self._cells: dict[str, list[Any]] = {}
@@ -39,30 +46,32 @@ class Table:
         return len(self.numbers)
 
     def _load(self, rows: Iterable[Row], expected: Collection[str]) -> list[str]:
-        targets: dict[str, list[Any] | None] = {}
-        for position, row in enumerate(rows):
-            self.numbers.append(row.number)
-            if row.problem is not None:
-                self.problems[position] = [f"row {row.number}: {row.problem}."]
+        targets: dict[str, tuple[list[Any], dict[str, str]] | None] = {}
+        for position, (number, values, problem, outcome_only) in enumerate(rows):
+            self.numbers.append(number)
+            if problem is not None:
+                self.problems[position] = [f"row {number}: {problem}."]
                 self._broken.add(position)
                 continue
-            if row.outcome_only:
+            if outcome_only:
                 self.outcome_only.add(position)
-            for name, value in row.values.items():
+            for name, value in values.items():
                 if name not in targets:
-                    key = fold(name)
-                    targets[name] = self._cells.setdefault(key, []) if key in expected else None
-                if (column := targets[name]) is None or value is None:
+                    wanted = fold(name) in expected
+                    targets[name] = (self._cells.setdefault(fold(name), []), {}) if wanted else None
+                if (target := targets[name]) is None or value is None:
                     continue
-                if len(column) != position:
-                    if len(column) > position:
-                        continue  # Two spellings of one key in an object: the first stands.
-                    column.extend([None] * (position - len(column)))
-                elif position and type(value) in (str, list) and value == column[-1]:
-                    value = column[-1]  # A million rows mustn't hold a million option lists.
-                elif position and type(value) is dict and _same_object(value, column[-1]):
+                column, seen = target
+                # Repeats share one object: a million rows mustn't hold a million option lists.
+                if type(value) is str:
+                    if len(seen) < _MOST_SHARED:
+                        value = seen.setdefault(value, value)
+                elif column and type(value) in (list, dict) and _same(value, column[-1]):
                     value = column[-1]
-                column.append(value)
+                if len(column) == position:
+                    column.append(value)
+                elif len(column) < position:  # Of two spellings of one key, the first stands.
+                    column += [None] * (position - len(column)) + [value]
         for column in self._cells.values():
             column.extend([None] * (len(self.numbers) - len(column)))
         return list(targets)
@@ -77,7 +86,9 @@ class Table:
             pairs = (zip(names, row, strict=True) for row in zip(*columns, strict=True))
             return [{name: v for name, v in row if v is not None} or None for row in pairs]
         return [
-            "\n\n".join(str(spreadsheet.flat(v)).strip() for v in row if v is not None)
+            "\n\n".join(
+                filter(None, (str(spreadsheet.flat(v)).strip() for v in row if v is not None))
+            )
             for row in zip(*columns, strict=True)
         ]
 
@@ -91,28 +102,34 @@ class Table:
     def parsed(
         self, field: str, parse: Callable[[Any], Any], skip: Collection[int] = ()
     ) -> list[Any]:
-        """`parse` of each cell, or None where it fails. A repeated value is parsed once."""
+        """`parse` of each cell, or None where it fails. A repeated value is parsed once.
+
+        The results take the cells' place, to halve the memory, so a field is parsed only once.
+        """
         if field not in self.mapping:
             return [parse(None)] * len(self)
-        known: dict[object, Any] = {}
-        results: list[Any] = []
-        for position, value in enumerate(self.cells(field)):
+        column = self.cells(field)
+        if sum(self.mapping[field][0] in names for names in self.mapping.values()) > 1:
+            column = list(column)
+        known: dict[object, tuple[Any, Any]] = {}
+        for position, value in enumerate(column):
             key = value if type(value) is str else id(value)
             if key in known:
-                results.append(known[key])
+                column[position] = known[key][1]
                 continue
             try:
-                results.append(parse(value))
+                column[position] = parse(value)
             except ValueError as error:
-                results.append(None)
+                column[position] = None
                 if position not in skip:
                     self.reject(position, field, str(error))
             else:
-                if len(known) < _MOST_REMEMBERED:
-                    known[key] = results[-1]
-        return results
+                if len(known) < _MOST_SHARED:
+                    known[key] = value, column[position]  # Kept alive, so its id stays its own.
+        return column
 
     def reject(self, position: int, field: str | None, reason: str) -> None:
+        self.faults[position].add(field)
         if position in self._broken:
             return
         names = self.mapping.get(field or "")
@@ -129,12 +146,18 @@ class Table:
     def refuse_problems(self, advice: str) -> None:
         if self.problems:
             raise InputError(
-                f"{self.origin} has problems in {len(self.problems):,} of its {len(self):,} rows. "
-                + advice,
+                f"{self.origin} has problems in {len(self.problems):,} of its "
+                f"{counted(len(self), 'row')}. {advice}",
                 self.problem_lines(),
             )
 
 
-def _same_object(first: dict[str, Any], second: Any) -> bool:
+def _same(first: Any, second: Any) -> bool:
     """Equal dicts may still differ in order, and the order of a question's options matters."""
-    return first == second and repr(first) == repr(second)
+    if first != second:
+        return False
+    return (
+        all(type(each) is str for each in first)
+        if type(first) is list
+        else repr(first) == repr(second)
+    )

@@ -76,15 +76,19 @@ def _single_byte(reading: Reading) -> str | None:
     sample = b"".join(foreign)
     # Western text is mostly ASCII letters; Cyrillic, Greek or CJK bytes come in long runs.
     runs = sum(len(word) for word in _high_runs(sample) if len(word) > 2)
-    if not accented_utf8 and runs <= sum(byte > 127 for byte in sample) / 4:
-        reading.on_event(Note(f"{reading.origin} isn't UTF-8, so it is read as Windows-1252."))
+    # In Central European and other code pages, these signs stand for letters.
+    signs_in_words = re.search(rb"[A-Za-z\xc0-\xff][\xa3\xa5\xaf\xb3\xb9\xbc\xbe\xbf][a-z]", sample)
+    if not (accented_utf8 or signs_in_words) and runs <= sum(byte > 127 for byte in sample) / 4:
+        reading.on_event(
+            Note(f"{reading.origin} is read as Windows-1252. If it isn't that, use --encoding.")
+        )
         return "cp1252"
     from charset_normalizer import from_bytes
 
     guess: Any = None if accented_utf8 else from_bytes(sample).best()
-    example = f", perhaps --encoding {guess.encoding}" if guess else ""
+    example = f", perhaps {guess.encoding}" if guess else ""
     raise reading.problem(
-        first, f"this isn't UTF-8. Save the file as UTF-8, or name its encoding{example}."
+        first, f"this isn't UTF-8. Save it as UTF-8, or name its encoding with --encoding{example}."
     )
 
 

@@ -14,7 +14,7 @@ from decisiontool.errors import InputError, unknown
 
 ORDERS = ("dmy", "mdy")
 
-_DAY_AND_MONTH = re.compile(r"\s*(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)[\s,T]*(.*)")
+_DAY_AND_MONTH = re.compile(r"(?<![\d/.:-])(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?![\d:])T?")
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30)
 
 
@@ -37,6 +37,11 @@ class TimeReader:
         self._order = order or _order_of(column, where)
 
     def __call__(self, value: Any) -> datetime | None:
+        if type(value) is str and len(value) == 20 and value[4] == "-" and value[-1] == "Z":
+            try:  # The usual case, at a fifth of the cost.
+                return datetime.fromisoformat(value[:-1])
+            except ValueError:
+                pass
         if cells.is_nothing(value):
             return None
         try:
@@ -46,7 +51,9 @@ class TimeReader:
             zoned = moment if moment.tzinfo else moment.replace(tzinfo=self._zone)
             return zoned.astimezone(UTC).replace(tzinfo=None)
         except (ValueError, OverflowError, OSError):
-            raise ValueError(f"{value!r} isn't a date, such as 2026-03-01T09:00Z") from None
+            raise ValueError(
+                f"{value!r} isn't a date with a known zone, or none, like 2026-03-01 09:00 -05:00"
+            ) from None
 
     def _parse(self, value: Any) -> datetime:
         if isinstance(value, date):
@@ -55,10 +62,11 @@ class TimeReader:
         if text[4:5] == "-" or (len(text) in (8, 15, 16) and text[:2] in ("19", "20")):
             with suppress(ValueError):
                 return datetime.fromisoformat(text)
-        if found := _DAY_AND_MONTH.fullmatch(text):
-            first, _, second, year, clock = found.groups()
+        if found := _DAY_AND_MONTH.search(text):
+            first, _, second, year = found.groups()
+            clock = f"{text[: found.start()]} {text[found.end() :]}"
             day, month = (first, second) if self._order == "dmy" else (second, first)
-            whole_year = int(year) + 2000 * (len(year) == 2)
+            whole_year = int(year) if len(year) == 4 else (int(year) - 69) % 100 + 1969
             return datetime.combine(date(whole_year, int(month), int(day)), _clock(clock))
         if re.fullmatch(r"\d+([.,]\d+)?", text):
             return _from_number(float(text.replace(",", ".")))
@@ -68,7 +76,11 @@ class TimeReader:
 def _order_of(column: Iterable[Any], where: str) -> str:
     orders, doubtful = set(), None
     for value in column:
-        if isinstance(value, str) and (found := _DAY_AND_MONTH.match(value)):
+        if (
+            isinstance(value, str)
+            and not value[:4].isdecimal()
+            and (found := _DAY_AND_MONTH.search(value))
+        ):
             first, second = int(found[1]), int(found[3])
             # Dates with points are written day first wherever they are written.
             if first > 12 >= second or (found[2] == "." and second <= 12):

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from decisiontool.errors import counted
 from decisiontool.report import figures
 from decisiontool.report.blocks import Block, Cell, Column, Table, label
-from decisiontool.report.figures import counted, estimate_cell, spread_cell
+from decisiontool.report.figures import estimate_cell, spread_cell
 
 if TYPE_CHECKING:
     from decisiontool.workflows.compare import Comparison

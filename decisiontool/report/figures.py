@@ -39,7 +39,3 @@ def spread_cell(spread: Spread, metric: str, seeds: int) -> Cell:
     """One seed has no range, and is shown with none."""
     ends = f"({number(spread.min, metric)}-{number(spread.max, metric)})"
     return Cell(number(spread.mean, metric), ends if seeds > 1 else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

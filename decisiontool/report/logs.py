@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from decisiontool.errors import listed
+from decisiontool.errors import counted, listed
 from decisiontool.report.blocks import Block, Column, Table, label
-from decisiontool.report.figures import counted
 
 if TYPE_CHECKING:
     from decisiontool.workflows.importing import Imported

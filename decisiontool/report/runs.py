@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from decisiontool.errors import counted
 from decisiontool.report import figures
 from decisiontool.report.blocks import Block, Column, Table, label
-from decisiontool.report.figures import counted
 from decisiontool.workflows.recipes import flattened
 
 if TYPE_CHECKING:

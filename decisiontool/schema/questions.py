@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from decisiontool import limits
-from decisiontool.schema.records import YES_NO, Content, Kind, Option
+from decisiontool.schema.records import Content, Kind, Option
+from decisiontool_store.names import YES_NO
 
 _Name: TypeAlias = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARACTERS)]
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
+from decisiontool_store.names import YES_NO
+
 Content: TypeAlias = str | dict[str, Any] | list[Any]
 Kind: TypeAlias = Literal["choice", "noul", "score", "independent"]
 
 DEFAULT_QUESTION = "answer"
 """The name of the only question in a row that gives just its options."""
-
-YES_NO = ("false", "true")
-"""The options of a two-way field. A tie goes to the first option, so no comes first."""
 
 
 @dataclass(frozen=True, slots=True)

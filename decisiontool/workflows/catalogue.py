@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
 
-from decisiontool.data.columns import fold
 from decisiontool.data.labelled import Example
 from decisiontool.schema.records import (
     DEFAULT_QUESTION,
@@ -21,6 +20,7 @@ from decisiontool.schema.records import (
 from decisiontool_store import content
 from decisiontool_store.content import StoredOption, StoredQuestion
 from decisiontool_store.gold import Gold
+from decisiontool_store.names import fold
 from decisiontool_store.sql import Db
 
 if TYPE_CHECKING:
@@ -90,7 +90,10 @@ class Catalogue:
         return cls(() if log_id is None else content.options(db, log_id))
 
     def names(self, question: str) -> list[str]:
-        return [option.name for option in self._current.values() if option.question == question]
+        """The log's own options. Those of single requests count only where it has no others."""
+        own = [option for option in self._current.values() if option.question == question]
+        usual = [option for option in own if option.usual] or own
+        return list({fold(option.name): option.name for option in usual}.values())
 
     def stored(
         self, question: str, kind: Kind, instructions: Content | None, options: Sequence[Option]
@@ -115,10 +118,14 @@ class Catalogue:
         if len(self._fields) > most:
             self._fields.clear()
             self._asked.clear()
+        if len(self._keys) > 2 * len(self._current) + 100 * most:
+            del self._keys
 
     def key(self, question: str, name: str) -> str:
         """The id of the option that has this name, in any case. A new option's is its name."""
-        return self._keys.get((question, name)) or self._keys.get((question, fold(name)), name)
+        return self._keys.get((question, name)) or self._keys.setdefault(
+            (question, fold(name)), name
+        )
 
     @cached_property
     def _keys(self) -> dict[tuple[str, str], str]:

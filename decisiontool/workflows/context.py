@@ -33,6 +33,8 @@ class Context:
         """
         folder = path or os.environ.get("DECISIONTOOL_WORKSPACE") or ".decisiontool"
         self.path = Path(folder).expanduser().absolute()
+        if self.path.is_file():
+            raise InputError(f"The workspace {folder} is a file. Name a folder.")
         self.log = log or os.environ.get("DECISIONTOOL_LOG") or None
         self.on_event = on_event
         self.command = command
@@ -42,8 +44,8 @@ def cache_folder(context: Context) -> Path:
     return Path(os.environ.get("DECISIONTOOL_CACHE") or context.path / "cache").expanduser()
 
 
-def reading(context: Context) -> AbstractContextManager[Db]:
-    return transaction(context.path)
+def reading(context: Context, *, drain: bool = True) -> AbstractContextManager[Db]:
+    return transaction(context.path, drain=drain)
 
 
 def writing(context: Context) -> AbstractContextManager[Db]:

@@ -4,13 +4,13 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from io import BufferedIOBase
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from decisiontool import provenance
+from decisiontool import limits
 from decisiontool.data import cells, option_lists, requests
 from decisiontool.errors import InputError
 from decisiontool.events import Progress
@@ -18,7 +18,6 @@ from decisiontool.schema import replies
 from decisiontool.schema.questions import Choice, choice_of
 from decisiontool.schema.records import DEFAULT_QUESTION, Record, encoded
 from decisiontool.schema.replies import Taken
-from decisiontool.schema.requests import Request
 from decisiontool.stats import simulation
 from decisiontool.stats.scores import log_softmax
 from decisiontool.workflows import heads, naming
@@ -29,14 +28,9 @@ from decisiontool.workflows.context import (
     note,
     reading,
     store_errors,
-    writable_log,
-    writing,
 )
-from decisiontool_store import inbox, interactions, logs, promotions
-from decisiontool_store.connection import transaction
-from decisiontool_store.content import StoredQuestion
-from decisiontool_store.errors import BusyError
-from decisiontool_store.sql import now
+from decisiontool.workflows.decision_log import Case, DecisionLog, Slot
+from decisiontool_store import logs, promotions
 
 if TYPE_CHECKING:
     from decisiontool.learning.head import Fit
@@ -44,25 +38,7 @@ if TYPE_CHECKING:
 Reply = dict[str, Any]
 
 _REQUESTS_PER_BATCH = 512
-_DECISIONS_BETWEEN_DRAINS = 5000
 _MOST_QUESTIONS_REMEMBERED = 1000
-
-
-class _Slot(NamedTuple):
-    """One field of a request, as the store keeps it."""
-
-    id: str
-    question: str
-    label: str
-    asked: StoredQuestion
-    state: str
-
-
-@dataclass(frozen=True)
-class _Case:
-    request: Request
-    record: Record
-    slots: list[_Slot]
 
 
 class Decider:
@@ -78,30 +54,26 @@ class Decider:
         logged: bool,
         profile: str | None,
     ) -> None:
-        self._context, self._explore, self._logged = context, explore, logged
-        self._random = np.random.default_rng(seed)
-        self._ids: set[str] | None = None
-        self._undrained = 0
+        self._explore, self._random = explore, np.random.default_rng(seed)
         with reading(context) as db:
             self.log = log_to_write(db, context)
             log = logs.named(db, self.log)
-            self._run = naming.find(db, log, head or (naming.START if profile else naming.LIVE))
-            self._log_id = log.log_id if log else None
-            self._catalogue = Catalogue.of(db, self._log_id)
-            self._policy = promotions.policy_version(db, log.log_id) if log else None
+            run = naming.find(db, log, head or (naming.START if profile else naming.LIVE))
+            self._catalogue = Catalogue.of(db, log.log_id if log else None)
+            policy = promotions.policy_version(db, log.log_id) if log else None
+        self.head = run.name if run else naming.START
+        self._policy = policy or promotions.FIRST_POLICY
         known = self._catalogue.names(DEFAULT_QUESTION)
-        self._usual = usual or (choice_of(known) if known else None)
-        self._profile = heads.start_profile(context, log, self._run, profile)
+        offerable = 0 < len(known) <= limits.OPTIONS_PER_QUESTION
+        self._usual = usual or (choice_of(known) if offerable else None)
+        start = heads.start_profile(context, log, run, profile)
         # A bar for each batch would only get between the replies.
         quiet = copy(context)
         quiet.on_event = lambda event: (
             None if isinstance(event, Progress) else context.on_event(event)
         )
-        self._head = heads.load_or_start(quiet, self._run, self._profile)
-
-    @property
-    def head(self) -> str:
-        return self._run.name if self._run else naming.START
+        self._head = heads.load_or_start(quiet, run, start)
+        self._log = DecisionLog(context, self.log, run, start) if logged else None
 
     def decide(self, batch: Iterable[Mapping[str, Any]]) -> list[Reply]:
         """One reply for each request, in order. A bad request's reply has `error` and no answers.
@@ -134,8 +106,10 @@ class Decider:
 
     def _batch(self, values: Sequence[Any]) -> list[Reply]:
         self._catalogue.trim(_MOST_QUESTIONS_REMEMBERED)
+        if self._log is not None:
+            self._log.refresh()
         answered: dict[int, Reply] = {}
-        cases: dict[int, _Case] = {}
+        cases: dict[int, Case] = {}
         for place, value in enumerate(values):
             try:
                 cases[place] = self._case(value)
@@ -145,53 +119,42 @@ class Decider:
             answered |= zip(cases, self._answer(list(cases.values())), strict=True)
         return [answered[place] for place in range(len(values))]
 
-    def _case(self, value: Any) -> _Case:
+    def _case(self, value: Any) -> Case:
         from decisiontool.learning.head import check_support
 
         if isinstance(value, ValueError):
             raise value
         request = requests.request_of(value, self._usual)
-        if request.id is not None and self._logged and self._is_imported(request.id):
+        if request.id is not None and self._log and self._log.is_taken(request.id):
             raise ValueError("the log already has an interaction with this id")
         record_id, state = request.id or secrets.token_hex(8), encoded(request.state)
         slots = []
         for name, question in request.questions.items():
             asked = self._catalogue.stored_question(name, question)
             labels = asked.option_ids if question.type == "independent" else [""]
-            slots += [_Slot(record_id, name, label, asked, state) for label in labels]
+            slots += [Slot(record_id, name, label, asked, state) for label in labels]
         record = Record(record_id, request.state, tuple(map(self._catalogue.field, slots)))
         check_support(self._head, [record])
-        return _Case(request, record, slots)
+        return Case(request, record, slots)
 
-    def _is_imported(self, record_id: str) -> bool:
-        """Whether the id is taken by anything but a decision that a retry could be given again."""
-        if self._log_id is None:
-            return False
-        if self._ids is None:
-            with reading(self._context) as db:
-                self._ids = interactions.ids(db, self._log_id)
-        return record_id in self._ids and not inbox.has_receipt(
-            self._context.path, self._log_id, record_id
-        )
-
-    def _answer(self, cases: list[_Case]) -> list[Reply]:
+    def _answer(self, cases: list[Case]) -> list[Reply]:
         fits = self._head.fits([case.record for case in cases])
         taken = self._take(cases, fits)
-        earlier = self._record(cases, taken) if self._logged else [None] * len(cases)
-        answered = []
-        for case, fields, fit, receipt in zip(cases, taken, fits, earlier, strict=True):
-            if receipt is None:
-                answered.append(self._reply(case, fields, fit))
-            elif receipt.digest == _digest(case):
-                pairs = zip(fields, receipt.taken, strict=True)
-                again = [replace(f, action=action, propensity=p) for f, (action, p) in pairs]
-                answered.append(self._reply(case, again, fit) | {"repeated": True})
-            else:
+        if self._log is None:
+            return list(map(self._reply, cases, taken, fits))
+        _, run, self._policy = self._log.open()
+        self.head = run.name
+        answered = list(map(self._reply, cases, taken, fits))
+        earlier = self._log.record(cases, taken, answered, "explore" if self._explore else "always")
+        for place, (case, receipt) in enumerate(zip(cases, earlier, strict=True)):
+            if receipt is not None and receipt.digest == case.digest:
+                answered[place] = receipt.reply | {"repeated": True}
+            elif receipt is not None:
                 why = "this id was already used for another request"
-                answered.append(_refusal({"id": case.record.id}, why))
+                answered[place] = _refusal({"id": case.record.id}, why)
         return answered
 
-    def _take(self, cases: list[_Case], fits: Sequence["Fit"]) -> list[list[Taken]]:
+    def _take(self, cases: list[Case], fits: Sequence["Fit"]) -> list[list[Taken]]:
         from decisiontool.learning.inference import predict
 
         records = [case.record for case in cases]
@@ -216,80 +179,14 @@ class Decider:
             for fields, fit in zip(taken, fits, strict=True)
         ]
 
-    def _open_log(self) -> int:
-        """Made at the first good request, so that input with none changes nothing."""
-        if self._log_id is None or self._policy is None:
-            with writing(self._context) as db:
-                self._log_id = writable_log(db, self.log).log_id
-                self._policy = promotions.ensure_policy(db, self._log_id, provenance.user())
-        if self._run is None:
-            with reading(self._context) as db:
-                log = writable_log(db, self.log)
-            assert self._profile is not None
-            self._run = heads.start_run(self._context, log, self._profile)
-        return self._log_id
-
-    def _record(self, cases: list[_Case], taken: list[list[Taken]]) -> list[inbox.Receipt | None]:
-        log_id = self._open_log()
-        if self._undrained >= _DECISIONS_BETWEEN_DRAINS:
-            # Only if the lock is free, so that a long stream leaves no backlog for the next reader.
-            self._undrained = 0
-            with suppress(BusyError), transaction(self._context.path, wait=0):
-                pass
-        entries = []
-        for case, fields in zip(cases, taken, strict=True):
-            done = [(field.action, field.propensity) for field in fields]
-            receipt = None if case.request.id is None else inbox.Receipt(_digest(case), done)
-            entries.append((self._decision(case, fields), receipt))
-        self._undrained += len(entries)
-        return inbox.submit(self._context.path, log_id, entries)
-
-    def _decision(self, case: _Case, taken: list[Taken]) -> inbox.Decision:
-        assert self._run is not None and self._policy is not None
-        fields = [
-            inbox.DecidedField(
-                question=slot.question,
-                label=slot.label,
-                asked=(
-                    *(slot.asked.kind, slot.asked.instructions),
-                    *(slot.asked.option_ids, slot.asked.descriptions),
-                ),
-                probabilities=each.probabilities,
-                confidence=each.confidence,
-                recommendation=field.keys[each.top],
-                rule="overlong"
-                if each.action is None
-                else "explore"
-                if self._explore
-                else "always",
-                route=each.route,
-                action=None if each.action is None else field.keys[each.action],
-                propensity=each.propensity,
-            )
-            for slot, field, each in zip(case.slots, case.record.fields, taken, strict=True)
-        ]
-        return inbox.Decision(
-            token=secrets.token_hex(8),
-            id=case.record.id,
-            state=case.slots[0].state,
-            time=now().isoformat(timespec="microseconds"),
-            run_id=self._run.run_id,
-            weights_sha256=self._run.weights_sha256,
-            policy_version=self._policy,
-            fields=fields,
-            group_id=case.request.group,
-            subject=case.request.subject,
-            meta=None if case.request.meta is None else cells.json_of(case.request.meta),
-        )
-
-    def _reply(self, case: _Case, taken: list[Taken], fit: "Fit") -> Reply:
+    def _reply(self, case: Case, taken: list[Taken], fit: "Fit") -> Reply:
         by_question: dict[str, list[Taken]] = {}
         for slot, each in zip(case.slots, taken, strict=True):
             by_question.setdefault(slot.question, []).append(each)
         return {
             "id": case.record.id,
             "model": self.head,
-            "policy": self._policy or promotions.FIRST_POLICY,
+            "policy": self._policy,
             "answers": {
                 name: replies.answer(question, by_question[name])
                 for name, question in case.request.questions.items()
@@ -297,12 +194,6 @@ class Decider:
             "usage": {"input_tokens": fit.tokens, "output_tokens": 0},
             **({"overlong": fit.overlong} if fit.overlong else {}),
         }
-
-
-def _digest(case: _Case) -> str:
-    return provenance.sha256_of_rows(
-        [(case.slots[0].state,), *((s.question, s.asked.question_id) for s in case.slots)]
-    )
 
 
 def _refusal(value: Any, why: str) -> Reply:

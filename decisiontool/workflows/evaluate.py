@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from decisiontool.data import files, option_lists, posing, predictions, sources
-from decisiontool.data.columns import fold, spellings
+from decisiontool.data.columns import spellings
 from decisiontool.data.labelled import Example
 from decisiontool.errors import InputError, listed, unknown
 from decisiontool.schema.records import DEFAULT_QUESTION
@@ -19,6 +19,7 @@ from decisiontool.workflows.context import Context, caution, find_log, note, opt
 from decisiontool.workflows.results import Answered, Evaluated
 from decisiontool_store import gold, logs, runs
 from decisiontool_store.gold import Gold
+from decisiontool_store.names import fold
 from decisiontool_store.runs import Run
 from decisiontool_store.sql import Db
 

@@ -43,12 +43,15 @@ def hold_out(
     seen = {unit for unit, row in zip(units, rows, strict=True) if row.seq in trained}
     wanted = math.floor(len(rows) * share + 1e-9)
     held, size = set(), 0
-    for unit, members in sizes.items():
+    free = {unit: n for unit, n in sizes.items() if unit not in seen and n < len(rows)}
+    for unit, members in free.items():
         if size >= wanted:
             break
-        if unit not in seen and size + members < len(rows):
+        if size + members <= 2 * wanted:  # One huge group mustn't take most of the log with it.
             held.add(unit)
             size += members
+    if wanted and free and not held:
+        held.add(min(free, key=free.__getitem__))
     if not held:
         if not wanted:
             why = f"holding out {share:.0%} takes at least {math.ceil(1 / share - 1e-9)}"

@@ -50,27 +50,34 @@ def working_in(context: Context, run_id: str | None = None) -> Iterator[Path]:
         lock = FileLock(folder / _LOCK, timeout=0).acquire()
     except Timeout:
         raise InputError("Another process has just resumed that training.") from None
-    try:
-        with lock:
+    with lock:
+        if run_id is not None and not (folder / JOB).exists():
+            raise InputError("Another process has just finished that training.")
+        try:
             yield folder
-    finally:
-        # The store has the last word: Ctrl-C can land just after the commit.
-        with suppress(Exception):
-            with reading(context) as db:
-                stored = any(run.run_id == folder.name for run in runs.every(db))
-            if stored:
-                for path in filter(Path.is_file, folder.iterdir()):
-                    path.unlink()
-            elif not (folder / JOB).exists():
-                shutil.rmtree(folder)
-                folder.parent.rmdir()
+        finally:
+            _clean_up(context, folder)
+
+
+def _clean_up(context: Context, folder: Path) -> None:
+    # The store has the last word: Ctrl-C can land just after the commit.
+    with suppress(Exception):
+        with reading(context, drain=False) as db:
+            stored = any(run.run_id == folder.name for run in runs.every(db))
+        if stored:
+            for path in filter(Path.is_file, folder.iterdir()):
+                path.unlink()
+        elif not (folder / JOB).exists():
+            shutil.rmtree(folder)
+            folder.parent.rmdir()
 
 
 def abandoned(context: Context) -> list[Path]:
     """The folders that belong to no run and to no living process, oldest first."""
     root = context.path / "runs"
     idle = [path for path in root.glob("*") if path.is_dir() and not _busy(path)]
-    with reading(context) as db:  # After the locks, so that a run which just finished is seen.
+    # After the locks, so that a run which has just finished is seen.
+    with reading(context, drain=False) as db:
         stored = {run.run_id for run in runs.every(db)}
     found = (path for path in idle if path.name not in stored and path.exists())
     return sorted(found, key=lambda path: path.stat().st_mtime)

@@ -10,7 +10,7 @@ from typing import Any
 from decisiontool.data import files
 from decisiontool.errors import InputError, listed, unknown
 from decisiontool.workflows import folders, naming
-from decisiontool.workflows.context import Context, find_log, reading, writing
+from decisiontool.workflows.context import Context, find_log, note, reading, writing
 from decisiontool_store import counts, inbox, logs, promotions, removal, runs
 from decisiontool_store.connection import DATABASE, at_rest
 from decisiontool_store.runs import Run
@@ -65,6 +65,8 @@ def list_runs(context: Context, /) -> list[RunSummary]:
         log = find_log(db, context)
         live = promotions.live_id(db, log.log_id)
         found = [run for run in runs.every(db) if run.log_id == log.log_id or run.run_id == live]
+    if any((folder / folders.JOB).exists() for folder in folders.abandoned(context)):
+        note(context, "A training was interrupted. `decisiontool train --resume` goes on with it.")
     shared = RunSummary.__annotations__.keys() - {"live", "created_at"}
     return [
         RunSummary(
@@ -86,6 +88,10 @@ def remove_runs(
         for name in [names] if isinstance(names, str) else names:
             if (run := naming.find(db, log, name)) is None:
                 raise InputError(f"{name} is the untrained head, which takes no space.")
+            if run.log_id != log.log_id and name == run.name:
+                raise InputError(
+                    f"The log {log.name} has no run {name!r}. Name another log's run as LOG/{name}."
+                )
             chosen[run.run_id] = run
         _check_unused(db, list(chosen.values()), None)
     if not dry_run:
@@ -114,7 +120,7 @@ def remove_log(context: Context, /, name: str, *, dry_run: bool = False) -> Remo
                     db, max(known.values(), key=lambda x: (not x.simulated, x.log_id))
                 )
     if not dry_run:
-        inbox.forget_log(context.path, log.log_id)
+        inbox.close_log(context.path, log.log_id)
         _remove_folders(context, [run.run_id for run in own])
     return Removed([run.name for run in own], [run.run_id for run in own], name, size)
 
@@ -142,7 +148,7 @@ def _remove_folders(context: Context, run_ids: Sequence[str]) -> None:
 
 def prune(context: Context, /, *, interrupted: bool = False) -> Pruned:
     """Delete every run's unselected checkpoints; with `interrupted`, resumable trainings too."""
-    with reading(context) as db:
+    with reading(context, drain=False) as db:
         every = runs.every(db)
     unselected = [
         path

@@ -1,18 +1,15 @@
 """`log import`: a user's own interactions, all or nothing, and nothing twice."""
 
+import gc
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from decisiontool.data import feedback_files, files, option_lists, rejects
-from decisiontool.data.asking import Ask
-from decisiontool.data.feedback_files import Dialect, Interactions, Source
-from decisiontool.data.table import Table
-from decisiontool.schema.records import DEFAULT_QUESTION, Content, encoded
+from decisiontool.data.feedback_files import Dialect, Source
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import (
     Context,
@@ -24,10 +21,10 @@ from decisiontool.workflows.context import (
     writable_log,
     writing,
 )
+from decisiontool.workflows.import_batch import Batch
 from decisiontool.workflows.logs import warn_if_one_sided
-from decisiontool_store import content, counts, interactions, logs, outcomes
-from decisiontool_store.content import StoredOption, StoredQuestion
-from decisiontool_store.interactions import NewInteraction
+from decisiontool.workflows.outcomes import append_events, warn_if_outranked
+from decisiontool_store import content, counts, interactions, logs
 from decisiontool_store.sql import Db
 
 _ADVICE = "Nothing was imported. Fix them, or add --skip-invalid to import the other rows."
@@ -78,7 +75,41 @@ def import_log(
     with `append` they are added again. `dialect` takes `format`, `columns`, `encoding`, `right`,
     `wrong`, `pending`, `pending_if`, `date_order` and `timezone`.
     """
-    how = Dialect(**dialect)
+    with _without_cycle_collection():
+        return _import(
+            context,
+            source,
+            Dialect(**dialect),
+            options,
+            skip_invalid,
+            rejects_file,
+            append,
+            dry_run,
+        )
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Python would search a million live rows for garbage again and again, and find none."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _import(
+    context: Context,
+    source: Source,
+    how: Dialect,
+    options: option_lists.Given | None,
+    skip_invalid: bool,
+    rejects_file: str | Path | None,
+    append: bool,
+    dry_run: bool,
+) -> Imported:
     given = {} if options is None else option_lists.read(options)
     rejects.check(rejects_file, source, skip_invalid)
     with reading(context) as db:
@@ -89,14 +120,16 @@ def import_log(
     with feedback_files.opened(source, usual, required, how, context.on_event, list(given)) as file:
         table = file.table
         parsed = feedback_files.interactions_of(table, how, given, catalogue.names)
+        if how.pending_if and not feedback_files.still_open(table, how):
+            caution(context, f"--pending-if matches no row of {table.where('status')}.")
         table.release()
-        batch = _Batch(table, parsed, catalogue)
+        batch = Batch(table, parsed, catalogue)
         with reading(context) as db:
-            size, repeated = batch.compare(db, log, append)
+            size = batch.compare(db, log, append)
         if not skip_invalid or len(table.problems) == len(table):
             table.refuse_problems(_ADVICE if not skip_invalid else "Nothing was imported.")
         kept_in = None if dry_run else rejects.write(file, rejects_file, source)
-    added, events = len(batch.valid) - repeated, None
+    added, events = len(batch.valid) - len(batch.repeats), None
     if not dry_run:
         with writing(context) as db:
             log = writable_log(db, name)
@@ -106,8 +139,12 @@ def import_log(
                 if len(table.problems) > known:
                     table.refuse_problems("Nothing was imported. Run the command again.")
             added = interactions.append(db, log.log_id, batch.interactions(batch.valid))
-            events = outcomes.append(db, log.log_id, batch.outcomes(), dated_on_receipt=False)
+            interactions.widen(db, log.log_id, batch.corrected_repeats())
+            events, outranked = append_events(
+                db, log.log_id, batch.outcomes(), dated_on_receipt=False
+            )
             content.describe_options(db, log.log_id, batch.described(given))
+        warn_if_outranked(context, outranked)
     with reading(context) as db:
         current = logs.current(db)
     return _summary(
@@ -134,121 +171,7 @@ def _destination(db: Db, context: Context, source: Source) -> str:
     return free_name(wanted, [log.name for log in logs.every(db) if log.simulated])
 
 
-class _Batch:
-    """A file's parsed rows, as the store takes them."""
-
-    def __init__(self, table: Table, parsed: Interactions, catalogue: Catalogue) -> None:
-        self.table, self.parsed, self._catalogue = table, parsed, catalogue
-        self.valid: Sequence[int] = []
-        self._stored = cache(self._store_form)
-        self._asked = cache(self._store_question)
-
-    def _store_question(self, ask: Ask) -> StoredQuestion:
-        return self._catalogue.stored(ask.name, ask.kind, ask.instructions, ask.options)
-
-    def _store_form(self, form: Any) -> tuple[Any, ...]:
-        """(question, label, asked, action, correction, recommendation), with options by id."""
-        ask, label, *named = form
-        asked = self._asked(ask)
-        keys = dict(zip((option.name for option in ask.options), asked.option_ids, strict=True))
-        if ask.kind == "independent":
-            return (ask.name, keys[label], asked, *named)
-        return (ask.name, "", asked, *(name and keys[name] for name in named))
-
-    def interactions(self, positions: Sequence[int]) -> Iterator[NewInteraction]:
-        p = self.parsed
-        for i in positions:
-            question, label, asked, action, _, recommendation = self._stored(p.form[i])
-            yield NewInteraction(
-                *(p.id[i], question, label, asked, p.state[i], action, p.propensity[i]),
-                *(recommendation, p.route[i], None, p.weight[i], p.time[i]),
-                *(p.group[i], p.subject[i], p.meta[i]),
-            )
-
-    def outcomes(self) -> Iterator[outcomes.Outcome]:
-        p = self.parsed
-        for i in self.valid:
-            question, label, _, _, correction, _ = self._stored(p.form[i])
-            when = p.outcome_time[i]
-            yield outcomes.Outcome(p.id[i], question, label, p.outcome[i], correction, None, when)
-        for i in sorted(self.table.outcome_only - self.table.problems.keys()):
-            when = p.outcome_time[i]
-            yield outcomes.Outcome(p.id[i], DEFAULT_QUESTION, "", p.outcome[i], event_time=when)
-
-    def described(self, given: Mapping[str, Content | None]) -> Iterator[StoredOption]:
-        asks = {form.ask for form in set(self.parsed.form) if form and form.ask.kind == "choice"}
-        for question in {ask.name for ask in asks}:
-            for name, description in given.items():
-                if description is not None:
-                    key = self._catalogue.key(question, name)
-                    yield StoredOption(question, key, name, encoded(description))
-
-    def compare(self, db: Db, log: logs.Log | None, append: bool) -> tuple[int, int]:
-        """Reject rows that contradict others of their id. Give the log's size and the repeats."""
-        size = counts.size(db, log.log_id) if log else 0
-        self._keep_valid()
-        if append:
-            self._rename(interactions.ids(db, log.log_id) if log else set())
-            return size, 0
-        repeated = self._repeats_in_file()
-        if log is not None and size:
-            found = interactions.already_logged(db, log.log_id, self.interactions(self.valid))
-            for place, difference in found.items():
-                repeated.add(position := self.valid[place])
-                if difference is not None:
-                    self._conflict(position, difference, "the log's row")
-        self._keep_valid()
-        return size, len(repeated - self.table.problems.keys())
-
-    def _keep_valid(self) -> None:
-        left_out = self.table.problems.keys() | self.table.outcome_only
-        every = range(len(self.table))
-        self.valid = [i for i in every if i not in left_out] if left_out else every
-
-    def _repeats_in_file(self) -> set[int]:
-        p, repeated = self.parsed, set()
-        times = Counter(p.id[i] for i in self.valid)
-        firsts: dict[tuple[str, str, str], int] = {}
-        for i in (i for i in self.valid if times[p.id[i]] > 1):
-            question, label, _, action, *_ = self._stored(p.form[i])
-            if (first := firsts.setdefault((p.id[i], question, label), i)) != i:
-                repeated.add(i)
-                other = f"row {self.table.numbers[first]}"
-                if p.state[i] != p.state[first]:
-                    self._conflict(i, "state", other)
-                elif action != self._stored(p.form[first])[3]:
-                    self._conflict(i, "action", other)
-        self._keep_valid()
-        return repeated
-
-    def _conflict(self, position: int, field: str, other: str) -> None:
-        record_id = self.parsed.id[position]
-        self.table.reject(
-            position,
-            field,
-            f"a conflict: {other} has the id {record_id!r} too, but another {field}",
-        )
-
-    def _rename(self, taken: set[str]) -> None:
-        """Give each repeat of an id a free one. The fields of one record go on sharing theirs."""
-        ids = self.parsed.id
-        own = {ids[i] for i in self.valid}
-        seen: Counter[tuple[str, ...]] = Counter()
-        renamed: dict[tuple[str, int], str] = {}
-        free: dict[str, Iterator[str]] = {}
-        for i in self.valid:
-            key = (ids[i], *self._stored(self.parsed.form[i])[:2])
-            seen[key] += 1
-            if seen[key] > 1 or ids[i] in taken:
-                if (ids[i], seen[key]) not in renamed:
-                    names = free.setdefault(ids[i], map(f"{ids[i]}~".__add__, map(str, count(2))))
-                    renamed[ids[i], seen[key]] = next(
-                        name for name in names if name not in taken and name not in own
-                    )
-                ids[i] = renamed[ids[i], seen[key]]
-
-
-def _summary(context: Context, batch: _Batch, *, added: int, **known: Any) -> Imported:
+def _summary(context: Context, batch: Batch, *, added: int, **known: Any) -> Imported:
     table, p = batch.table, batch.parsed
     tally: Counter[bool | None] = Counter()
     weights = {True: 0.0, False: 0.0, None: 0.0}
@@ -286,7 +209,7 @@ def _summary(context: Context, batch: _Batch, *, added: int, **known: Any) -> Im
     )
 
 
-def _advise(context: Context, batch: _Batch, options: int) -> None:
+def _advise(context: Context, batch: Batch, options: int) -> None:
     table = batch.table
     if not table.mapping.keys() & {"outcome", "cost", "correction"}:
         note(

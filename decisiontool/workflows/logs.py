@@ -1,5 +1,6 @@
 """`log list`, `log use` and `log stats`."""
 
+import math
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from typing import Any
@@ -61,7 +62,7 @@ class LogStats:
     wrong: int
     pending: int
     orphan_outcomes: int
-    """Outcomes whose interaction hasn't arrived."""
+    """Outcomes whose interaction hasn't arrived, or turned out not to fit them."""
     corrections: int
     success_rate: float | None
     with_propensity: int
@@ -158,6 +159,9 @@ def _advice(totals: counts.Totals, options: list[OptionStats]) -> list[str]:
             f"{totals.pending / totals.interactions:.0%} of it is pending. If failures are "
             "reported sooner or later than successes, the answered rows give a skewed picture."
         )
+    answered = totals.right + totals.wrong
+    if answered and not math.isclose(totals.success_rate or 0, totals.right / answered):
+        advice.append("Its success rates count each row by its weight.")
     if not totals.with_propensity:
         advice.append("It has no propensities. The CAPS learners need none.")
     return advice

@@ -205,6 +205,8 @@ def _deploy(
     right = np.array([done.action == row.answer for done, row in zip(taken, rows, strict=True)])
     seen = simulation.flip(right, settings["flip"], for_flips).tolist()
     return taken, [
-        outcomes.Outcome(row.id, row.question, row.label, outcome)
-        for row, outcome in zip(rows, seen, strict=True)
+        outcomes.Outcome(
+            done.id, done.question, done.label, outcome, judged=done.action, status=outcomes.MATCHED
+        )
+        for done, outcome in zip(taken, seen, strict=True)
     ]

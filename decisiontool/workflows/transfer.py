@@ -42,7 +42,7 @@ def export_head(context: Context, /, head: str, destination: str | Path) -> Tran
         if (run := naming.find(db, log, head)) is None:
             raise InputError(f"{head} is the untrained head. Any workspace has it already.")
         trained = naming.uncorrected(db, run)
-        options = content.options(db, run.log_id)
+        options = [option for option in content.options(db, run.log_id) if option.usual]
         results = [e for e in evaluations.every(db, log.log_id) if e.run_id == run.run_id]
     about = {
         "format": FORMAT,

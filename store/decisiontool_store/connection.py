@@ -24,19 +24,20 @@ LOCK_WAIT_SECONDS = 600
 
 @contextmanager
 def transaction(
-    workspace: Path, *, write: bool = False, wait: float = LOCK_WAIT_SECONDS
+    workspace: Path, *, write: bool = False, wait: float = LOCK_WAIT_SECONDS, drain: bool = True
 ) -> Iterator[Db]:
     """Commit if the block ends normally, and change nothing otherwise.
 
     A workspace that doesn't exist reads as empty, and is created by the first write. Decisions
     that wait in the inbox are moved in first, so every reader sees all that were acknowledged.
+    A reader that needs none of them can pass `drain=False`, and then works on a full disk too.
     """
-    if not write and not (workspace / DATABASE).exists() and not workspace.is_file():
+    if not write and not (workspace / DATABASE).exists():
         with _connect(":memory:") as db:
             migrate.upgrade(db, migrate.bundled())
             yield db
         return
-    with _locked(workspace, wait), _open(workspace, write) as db:
+    with _locked(workspace, wait), _open(workspace, write, drain) as db:
         db.begin()
         yield db
         db.commit()
@@ -58,8 +59,6 @@ def at_rest(workspace: Path) -> Iterator[list[str]]:
 
 @contextmanager
 def _locked(workspace: Path, wait: float) -> Iterator[None]:
-    if workspace.exists() and not workspace.is_dir():
-        raise StoreError(f"The workspace {workspace} is a file. Name a folder.")
     try:
         workspace.mkdir(parents=True, exist_ok=True)
         with FileLock(workspace / LOCK, timeout=wait):
@@ -92,11 +91,11 @@ def _connect(target: str, read_only: bool = False) -> Db:
 
 
 @contextmanager
-def _open(workspace: Path, write: bool) -> Iterator[Db]:
+def _open(workspace: Path, write: bool, drain: bool = True) -> Iterator[Db]:
     path, migrations = workspace / DATABASE, migrate.bundled()
     if not path.exists():
         _create(path, migrations)
-    waiting = inbox.newest(workspace)
+    waiting = inbox.newest(workspace) if drain else 0
     if not write and not waiting:
         with _connect(str(path), read_only=True) as db:
             if migrate.is_current(db, migrations):

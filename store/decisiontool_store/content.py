@@ -34,6 +34,7 @@ class StoredOption(NamedTuple):
     option_id: str
     name: str
     description: str | None
+    usual: bool = True
 
 
 def intern(
@@ -80,20 +81,25 @@ def questions(db: Db, ids: Collection[str]) -> dict[str, StoredQuestion]:
 
 
 def register_options(db: Db, log_id: int, after_seq: int) -> None:
-    """List the options that a log's interactions after `after_seq` offer for the first time."""
+    """List the options that a log's interactions after `after_seq` offer."""
     db.execute(
         """
-        INSERT INTO options (log_id, question, option_id, name, added_at)
-        WITH asked AS (
-            SELECT question, question_id, min(coalesce(time, $now)) AS first_time
-            FROM interactions WHERE log_id = $log AND seq > $after GROUP BY ALL
-        ), offered AS (
-            SELECT question, unnest(option_ids) AS option_id, first_time
-            FROM asked JOIN questions USING (question_id)
-        )
-        SELECT $log, question, option_id, option_id, min(first_time)
-        FROM offered ANTI JOIN (FROM options WHERE log_id = $log) USING (question, option_id)
-        GROUP BY question, option_id
+        MERGE INTO options USING (
+            WITH asked AS (
+                SELECT question, question_id, min(coalesce(time, $now)) AS first_time,
+                    bool_or(route IS NULL) AS usual
+                FROM interactions WHERE log_id = $log AND seq > $after GROUP BY ALL
+            )
+            SELECT $log AS log_id, question, option_id, option_id AS name,
+                bool_or(usual) AS usual, min(first_time) AS added_at
+            FROM (
+                SELECT question, unnest(option_ids) AS option_id, usual, first_time
+                FROM asked JOIN questions USING (question_id)
+            )
+            GROUP BY question, option_id
+        ) offered USING (log_id, question, option_id)
+        WHEN MATCHED AND offered.usual AND NOT options.usual THEN UPDATE SET usual = true
+        WHEN NOT MATCHED THEN INSERT BY NAME
         """,
         {"log": log_id, "after": after_seq, "now": now()},
     )
@@ -101,7 +107,8 @@ def register_options(db: Db, log_id: int, after_seq: int) -> None:
 
 def options(db: Db, log_id: int) -> list[StoredOption]:
     rows = db.execute(
-        "SELECT question, option_id, name, description FROM options WHERE log_id = ? ORDER BY ALL",
+        "SELECT question, option_id, name, description, usual FROM options "
+        "WHERE log_id = ? ORDER BY ALL",
         [log_id],
     ).fetchall()
     return [StoredOption(*row) for row in rows]
@@ -114,8 +121,8 @@ def describe_options(db: Db, log_id: int, described: Iterable[StoredOption]) -> 
         return
     with staged(db, transposed(rows, StoredOption._fields)):
         db.execute(
-            "INSERT INTO options (log_id, question, option_id, name, added_at) "
-            "SELECT $1, question, option_id, name, $2 FROM staged "
+            "INSERT INTO options (log_id, question, option_id, name, usual, added_at) "
+            "SELECT $1, question, option_id, name, usual, $2 FROM staged "
             "ANTI JOIN (FROM options WHERE log_id = $1) USING (question, option_id)",
             [log_id, now()],
         )

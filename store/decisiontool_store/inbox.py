@@ -8,17 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from decisiontool_store.errors import StoreError
 from decisiontool_store.side_files import connect, explained
 
 FILE = "inbox.sqlite"
+RECEIPTS_KEPT = 100_000
+"""Retries come soon, and a reply can take kilobytes."""
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS entries (
     number INTEGER PRIMARY KEY AUTOINCREMENT, log_id INTEGER NOT NULL, decision TEXT NOT NULL
 );
 CREATE TABLE IF NOT EXISTS receipts (
-    log_id INTEGER, id TEXT, digest TEXT NOT NULL, taken TEXT NOT NULL, PRIMARY KEY (log_id, id)
-) WITHOUT ROWID;
+    number INTEGER PRIMARY KEY AUTOINCREMENT, log_id INTEGER NOT NULL, id TEXT NOT NULL,
+    digest TEXT NOT NULL, reply TEXT NOT NULL, UNIQUE (log_id, id)
+);
+CREATE TABLE IF NOT EXISTS removed_logs (log_id INTEGER PRIMARY KEY);
 """
 
 
@@ -58,10 +63,10 @@ class Decision:
 
 
 class Receipt(NamedTuple):
-    """What was done under an id that a caller chose, kept so that a retry gets the same."""
+    """The reply under an id that a caller chose, kept so that a retry gets the same."""
 
     digest: str
-    taken: Any
+    reply: Any
 
 
 @contextmanager
@@ -85,22 +90,28 @@ def submit(
     earlier: list[Receipt | None] = []
     with _opened(workspace) as db:
         db.execute("BEGIN IMMEDIATE")
+        if db.execute("SELECT 1 FROM removed_logs WHERE log_id = ?", (log_id,)).fetchone():
+            raise StoreError("The log has been removed, so nothing more can be decided into it.")
         for decision, receipt in entries:
             known = receipt and _receipt(db, log_id, decision.id)
             earlier.append(known)
             if known:
                 continue
             if receipt:
-                values = (log_id, decision.id, receipt.digest, json.dumps(receipt.taken))
-                db.execute("INSERT INTO receipts VALUES (?, ?, ?, ?)", values)
+                values = (log_id, decision.id, receipt.digest, json.dumps(receipt.reply))
+                db.execute("INSERT INTO receipts VALUES (NULL, ?, ?, ?, ?)", values)
             text = json.dumps(decision, default=vars)
             db.execute("INSERT INTO entries (log_id, decision) VALUES (?, ?)", (log_id, text))
+        db.execute(
+            "DELETE FROM receipts WHERE number <= (SELECT max(number) FROM receipts) - ?",
+            (RECEIPTS_KEPT,),
+        )
         db.execute("COMMIT")
     return earlier
 
 
 def _receipt(db: sqlite3.Connection, log_id: int, record_id: str) -> Receipt | None:
-    query = "SELECT digest, taken FROM receipts WHERE log_id = ? AND id = ?"
+    query = "SELECT digest, reply FROM receipts WHERE log_id = ? AND id = ?"
     row = db.execute(query, (log_id, record_id)).fetchone()
     return None if row is None else Receipt(row[0], json.loads(row[1]))
 
@@ -135,7 +146,8 @@ def discard(workspace: Path, through: int) -> None:
         db.execute("DELETE FROM entries WHERE number <= ?", (through,))
 
 
-def forget_log(workspace: Path, log_id: int) -> None:
-    if (workspace / FILE).exists():
-        with _opened(workspace) as db:
-            db.execute("DELETE FROM receipts WHERE log_id = ?", (log_id,))
+def close_log(workspace: Path, log_id: int) -> None:
+    """Drop a removed log's receipts, and stop any `decide` that is still writing to it."""
+    with _opened(workspace) as db:
+        db.execute("INSERT OR IGNORE INTO removed_logs VALUES (?)", (log_id,))
+        db.execute("DELETE FROM receipts WHERE log_id = ?", (log_id,))

@@ -1,12 +1,12 @@
 """A log's interactions: appending them, and reading them with their outcomes."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from decisiontool_store import content, outcomes
+from decisiontool_store import addressing, content, outcomes
 from decisiontool_store.content import StoredQuestion
-from decisiontool_store.sql import Db, now, parts, scalar, staged, transposed
+from decisiontool_store.sql import Db, highest, now, parts, scalar, staged, transposed
 
 
 class NewInteraction(NamedTuple):
@@ -53,14 +53,7 @@ class Interaction(NamedTuple):
 
 
 def last_seq(db: Db) -> int:
-    # Runs refer to rows by seq, so one that a removed log freed must not be given out again.
-    return int(
-        scalar(
-            db,
-            "SELECT greatest(0, "
-            "(SELECT max(seq) FROM interactions), (SELECT max(seq) FROM run_rows))",
-        )
-    )
+    return highest(db, "interactions", "seq")
 
 
 def append(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> int:
@@ -69,7 +62,7 @@ def append(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> int:
     added = sum(_append(db, log_id, part) for part in parts(rows))
     if added:
         content.register_options(db, log_id, before)
-        outcomes.address_orphans(db, log_id)
+        addressing.settle(db, log_id)
     return added
 
 
@@ -97,7 +90,8 @@ def _append(db: Db, log_id: int, rows: Sequence[NewInteraction]) -> int:
 def already_logged(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> dict[int, str | None]:
     """For each row whose key the log has, by position: what differs about it, if anything.
 
-    An action agrees if it is the one logged, or one that an outcome named later.
+    An action agrees if it is the one logged, or one that an outcome named later. A decision's
+    state may differ, since a helpdesk seldom exports the very text that `decide` was sent.
     """
     found: dict[int, str | None] = {}
     offset = 0
@@ -110,10 +104,10 @@ def already_logged(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> dict[
                 """
                 WITH named AS (
                     SELECT id, question, label, list(action) AS actions FROM outcomes
-                    WHERE log_id = $log AND action IS NOT NULL GROUP BY ALL
+                    WHERE log_id = $log AND action IS NOT NULL AND status = 'matched' GROUP BY ALL
                 )
                 SELECT ordinal + $offset, CASE
-                    WHEN s.state_id <> i.state_id THEN 'state'
+                    WHEN s.state_id <> i.state_id AND i.route IS NULL THEN 'state'
                     WHEN s.action::TEXT IS DISTINCT FROM i.action
                         AND NOT coalesce(list_contains(actions, s.action::TEXT), false)
                         THEN 'action' END
@@ -127,51 +121,53 @@ def already_logged(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> dict[
     return found
 
 
-def ids(db: Db, log_id: int) -> set[str]:
-    rows = db.execute("SELECT DISTINCT id FROM interactions WHERE log_id = ?", [log_id])
-    return {found for (found,) in rows.fetchall()}
+def widen(db: Db, log_id: int, corrected: Iterable[tuple[NewInteraction, str]]) -> None:
+    """Give a logged row the options of its repeat, if that is corrected to one which it lacked.
+
+    A file's options are often just those seen so far, and a later export can reveal another.
+    """
+    changed = 0
+    for part in parts(corrected):
+        rows = [row for row, _ in part]
+        columns = transposed(rows, ("id", "question", "label"))
+        columns["correction"] = [correction for _, correction in part]
+        columns |= content.intern(db, [row.asked for row in rows], [None] * len(rows))
+        with staged(db, columns):
+            changed += scalar(
+                db,
+                """
+                UPDATE interactions i SET question_id = s.question_id FROM staged s, questions q
+                WHERE i.log_id = ? AND i.id = s.id AND i.question = s.question
+                    AND q.question_id = i.question_id AND q.kind = 'choice'
+                    AND NOT list_contains(q.option_ids, s.correction)
+                """,
+                [log_id],
+            )
+    if changed:
+        content.register_options(db, log_id, 0)
 
 
-class Addressee(NamedTuple):
-    """A field that an outcome can be about."""
-
-    question: str
-    label: str
-    asked: StoredQuestion
-    action: str | None
-
-
-def addressees(db: Db, log_id: int, wanted: Collection[str]) -> dict[str, list[Addressee]]:
-    """The fields of each of these ids that the log has, with the action really taken."""
-    if not wanted:
-        return {}
-    with staged(db, {"id": list(wanted)}):
-        rows = db.execute(
-            f"{outcomes.RESOLVED} SELECT id, question, label, question_id, action "
-            "FROM resolved SEMI JOIN staged USING (id) ORDER BY seq",
-            {"log": log_id, "cutoff": outcomes.cutoff(db)},
-        ).fetchall()
-    asked = content.questions(db, {row[3] for row in rows})
-    found: dict[str, list[Addressee]] = {}
-    for record_id, question, label, question_id, action in rows:
-        found.setdefault(record_id, []).append(
-            Addressee(question, label, asked[question_id], action)
-        )
-    return found
+def ids(db: Db, log_id: int, after_seq: int = 0) -> set[str]:
+    query = "SELECT DISTINCT id FROM interactions WHERE log_id = ? AND seq > ?"
+    return {found for (found,) in db.execute(query, [log_id, after_seq]).fetchall()}
 
 
 def read(
     db: Db, log_id: int, *, cutoff: int | None = None, answered: bool = False
 ) -> list[Interaction]:
-    """A log, oldest first, with outcomes as they stood at `cutoff`. Erased rows are left out."""
+    """A log, oldest first, with outcomes as they stood at `cutoff`. Erased rows are left out.
+
+    A row with no time comes after all that arrived before it.
+    """
     rows = db.execute(
         f"""
         {outcomes.RESOLVED}
         SELECT seq, id, question, label, question_id, content, action, propensity, outcome,
             correction, weight, time, group_id, subject, meta, recommendation, route, outcome_time
-        FROM resolved JOIN states USING (state_id)
+        FROM (SELECT *, max(time) OVER (ORDER BY seq) AS newest_before FROM resolved)
+        JOIN states USING (state_id)
         WHERE NOT $answered OR outcome IS NOT NULL OR correction IS NOT NULL
-        ORDER BY coalesce(time, received_at), seq
+        ORDER BY coalesce(time, newest_before) NULLS FIRST, seq
         """,
         {
             "log": log_id,

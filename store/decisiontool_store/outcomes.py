@@ -4,34 +4,44 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from decisiontool_store.sql import Db, now, parts, scalar, staged, transposed
+from decisiontool_store.sql import Db, highest, now, parts, scalar, staged, transposed
+
+MATCHED, EARLY, MISMATCHED = "matched", "early", "mismatched"
 
 
 class Outcome(NamedTuple):
     id: str
     question: str
+    """May be '' in an event that isn't matched yet."""
     label: str
     outcome: bool | None
     correction: str | None = None
     action: str | None = None
     event_time: datetime | None = None
+    judged: str | None = None
+    status: str = EARLY
     inferred: bool = False
 
 
 # The interactions of log $log with their outcomes as they stood at arrival $cutoff.
 # The latest event time wins, then the latest arrival, and a null never overwrites. A correction
-# alone implies the outcome; one that a later outcome contradicts is dropped. A propensity belongs
-# to the logged action, so it is unknown once an event names another.
+# alone implies the outcome; one that a later outcome contradicts is dropped. An outcome and a
+# propensity each belong to one action, so they go once an event names another.
 RESOLVED = """
-WITH events AS (
+WITH ranked AS (
     SELECT *, (NOT inferred, coalesce(event_time, TIMESTAMP '-infinity'), arrival) AS rank
-    FROM outcomes WHERE log_id = $log AND arrival <= $cutoff
+    FROM outcomes WHERE log_id = $log AND arrival <= $cutoff AND status = 'matched'
+), overrides AS (
+    SELECT id, question, label, arg_max(action, rank) AS taken
+    FROM ranked WHERE action IS NOT NULL GROUP BY ALL
+), events AS (
+    SELECT * REPLACE (CASE WHEN taken IS NULL OR taken = judged THEN outcome END AS outcome)
+    FROM ranked LEFT JOIN overrides USING (id, question, label)
 ), latest AS (
-    SELECT id, question, label,
+    SELECT id, question, label, taken,
         arg_max_null(outcome, rank)
             FILTER (outcome IS NOT NULL OR correction IS NOT NULL) AS reported,
         arg_max(correction, rank) AS corrected,
-        arg_max(action, rank) AS taken,
         max(event_time) FILTER (outcome IS NOT NULL OR correction IS NOT NULL) AS outcome_time
     FROM events GROUP BY ALL
 ), joined AS (
@@ -50,12 +60,9 @@ WITH events AS (
 """
 
 
-_FOLDED = r"regexp_replace(lower({}), '[\s_-]+', '_', 'g')"
-
-
 def cutoff(db: Db) -> int:
     """The newest arrival. Reading at this cut-off later gives the outcomes as they are now."""
-    return int(scalar(db, "SELECT coalesce(max(arrival), 0) FROM outcomes"))
+    return highest(db, "outcomes", "arrival")
 
 
 def append(db: Db, log_id: int, events: Iterable[Outcome], *, dated_on_receipt: bool) -> int:
@@ -75,7 +82,8 @@ def _append(db: Db, log_id: int, events: Sequence[Outcome], default_time: dateti
             INSERT INTO outcomes BY NAME
             WITH sent AS (
                 SELECT id, question, label, outcome::BOOLEAN AS outcome,
-                    correction::TEXT AS correction, action::TEXT AS action, inferred,
+                    correction::TEXT AS correction, action::TEXT AS action, inferred, status,
+                    arg_max_null(judged::TEXT, ordinal) AS judged,
                     event_time::TIMESTAMP AS stated, max(ordinal) AS ordinal
                 FROM staged
                 WHERE outcome IS NOT NULL OR correction IS NOT NULL OR action IS NOT NULL
@@ -106,51 +114,23 @@ def _append(db: Db, log_id: int, events: Sequence[Outcome], default_time: dateti
     return int(added[0][0])
 
 
-def address_orphans(db: Db, log_id: int) -> None:
-    """Complete the outcomes that came before their interactions, and so couldn't be checked.
-
-    One that named no question gets its interaction's only one, and options get their ids.
-    """
-    db.execute(
-        """
-        UPDATE outcomes SET question = sole.question
-        FROM (
-            SELECT id, min(question) AS question FROM interactions
-            WHERE log_id = $log
-                AND id IN (SELECT id FROM outcomes WHERE log_id = $log AND question = '')
-            GROUP BY id HAVING count(DISTINCT question) = 1
-        ) sole
-        WHERE log_id = $log AND outcomes.question = '' AND outcomes.id = sole.id
-        """,
-        {"log": log_id},
-    )
-    for column in ("correction", "action"):
-        db.execute(
-            f"""
-            UPDATE outcomes SET {column} = meant.option_id
-            FROM (
-                SELECT question, written, min(option_id) AS option_id
-                FROM (
-                    SELECT DISTINCT question, {column} AS written FROM outcomes
-                    WHERE log_id = $log AND {column} IS NOT NULL
-                ) JOIN (FROM options WHERE log_id = $log) USING (question)
-                WHERE {_FOLDED.format("name")} = {_FOLDED.format("written")}
-                    OR (lower(written), option_id) IN (('yes', 'true'), ('no', 'false'))
-                GROUP BY ALL HAVING count(*) = 1 AND min(option_id) <> written
-            ) meant
-            WHERE log_id = $log AND outcomes.question = meant.question AND {column} = written
-            """,
-            {"log": log_id},
-        )
-
-
 def orphans(db: Db, log_id: int) -> int:
-    """How many fields have an outcome but no interaction yet."""
-    return int(
-        scalar(
-            db,
-            "SELECT count(DISTINCT (id, question, label)) FROM (FROM outcomes WHERE log_id = $1) "
-            "ANTI JOIN (FROM interactions WHERE log_id = $1) USING (id, question, label)",
-            [log_id],
-        )
+    """How many fields have an outcome that fits no interaction."""
+    query = (
+        "SELECT count(DISTINCT (id, question, label)) FROM outcomes "
+        "WHERE log_id = ? AND status <> ?"
     )
+    return int(scalar(db, query, [log_id, MATCHED]))
+
+
+def outranked(db: Db, log_id: int, after: int) -> int:
+    """How many events since arrival `after` lose to an earlier arrival that says otherwise."""
+    query = f"""
+        {RESOLVED}
+        SELECT count(DISTINCT new.arrival)
+        FROM ranked new JOIN ranked old USING (id, question, label)
+        WHERE new.arrival > $after AND old.arrival <= $after AND old.rank > new.rank
+            AND (old.outcome <> new.outcome OR old.correction <> new.correction)
+    """
+    parameters = {"log": log_id, "cutoff": cutoff(db), "after": after}
+    return int(db.execute(query, parameters).fetchall()[0][0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from decisiontool_store.sql import Db
+from decisiontool_store.sql import Db, remember_highest
 
 _OF_A_LOG = (
     *("interactions", "outcomes", "options", "gold", "tombstones"),
@@ -20,6 +20,8 @@ def remove_runs(db: Db, run_ids: Collection[str]) -> None:
 
 
 def remove_log(db: Db, log_id: int, run_ids: Collection[str]) -> None:
+    remember_highest(db, "interactions", "seq")
+    remember_highest(db, "outcomes", "arrival")
     _remove_evaluations(db, "log_id", log_id)
     for table in _OF_A_LOG:
         db.execute(f"DELETE FROM {table} WHERE log_id = ?", [log_id])

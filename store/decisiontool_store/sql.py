@@ -12,7 +12,7 @@ import duckdb
 Db: TypeAlias = duckdb.DuckDBPyConnection
 T = TypeVar("T")
 
-ROWS_PER_STATEMENT = 200_000
+ROWS_PER_STATEMENT = 125_000
 """Bulk writes go in parts of this size, within one transaction, to bound their memory."""
 
 
@@ -27,6 +27,24 @@ def scalar(db: Db, sql: str, parameters: Sequence[object] = ()) -> Any:
     return rows[0][0] if rows else None
 
 
+def highest(db: Db, table: str, column: str) -> int:
+    """The highest number that the column ever held. Runs refer to these, so none is used twice."""
+    return int(
+        scalar(
+            db,
+            f"SELECT greatest(0, (SELECT max({column}) FROM {table}), "
+            "(SELECT value::BIGINT FROM workspace WHERE key = ?))",
+            [f"highest_{column}"],
+        )
+    )
+
+
+def remember_highest(db: Db, table: str, column: str) -> None:
+    """Call before deleting rows."""
+    values = [f"highest_{column}", str(highest(db, table, column))]
+    db.execute("INSERT OR REPLACE INTO workspace VALUES (?, ?)", values)
+
+
 def insert_row(db: Db, table: str, values: Mapping[str, object]) -> None:
     marks = ", ".join("?" * len(values))
     db.execute(f"INSERT INTO {table} ({', '.join(values)}) VALUES ({marks})", list(values.values()))
@@ -38,10 +56,12 @@ def staged(db: Db, columns: Mapping[str, Sequence[Any]]) -> Iterator[None]:
 
     One statement over Arrow columns is about twenty times as fast as `executemany`.
     """
-    import pyarrow as pa  # Only writers pay for this import.
+    # Only writers pay for these imports.
+    import numpy as np
+    import pyarrow as pa
 
     table = pa.table(dict(columns))
-    db.register("staged", table.append_column("ordinal", pa.array(range(len(table)), pa.int64())))
+    db.register("staged", table.append_column("ordinal", pa.array(np.arange(len(table)))))
     yield
     db.unregister("staged")
 

@@ -74,6 +74,8 @@ def the_error(result):
         ("log import absent.csv --format yaml", "Unknown format"),
         ("log import absent.csv --options absent.txt", "no such file"),
         ("log import absent.csv --timezone Mars/Base", "Unknown time zone"),
+        ("log export --format csv -o .decisiontool/store.duckdb", "part of a workspace"),
+        ("log list --workspace .decisiontool/store.lock", "is a file"),
         ("log outcome", "Give an id"),
         ("log outcome x", "say right or wrong"),
         ("log outcome x maybe", "neither right nor wrong"),

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from filelock import FileLock
 
-from decisiontool import Score
+from decisiontool import DecisionToolError, Score
 from decisiontool.schema import replies
 from decisiontool.schema.questions import choice_of
 from decisiontool_store import audit, inbox
@@ -123,6 +123,7 @@ def test_a_bad_line_gets_an_error_line_and_the_rest_go_on(decide, logged, export
         "state: it must be text": ASK | {"state": 5},
         "Did you mean 'options'": {"state": "a", "option": ["a"]},
         "listed twice": ASK | {"options": ["a", "a"]},
+        "must be a list": ASK | {"options": "a,b"},
         "not both": ASK | {"questions": MIXED["questions"]},
         "needs instructions": {"state": "a", "questions": {"q": {"type": "noul"}}},
         "can't read images": ASK | {"state": {"images": ["a.png"]}},
@@ -140,15 +141,40 @@ def test_a_retry_gets_the_action_that_was_logged_and_is_not_logged_again(decide,
     asked = [ASK | {"id": str(i)} for i in range(20)]
     first = decide(asked, "--explore", 1)
     assert logged.log_stats().interactions == 420
+    logged.train()
+    logged.select(promote=True)
     again = decide([*asked, ASK | {"id": "0", "state": "other"}], "--explore", 1, code=2)
     assert "another request" in again.pop()["error"]
-
-    def done(reply):
-        return reply["id"], *map(reply["answers"]["answer"].get, ("action", "propensity"))
-
-    assert list(map(done, again)) == list(map(done, first))
-    assert all(reply["repeated"] for reply in again)
+    assert again == [reply | {"repeated": True} for reply in first]
     assert logged.log_stats().interactions == 420
+
+
+def test_a_running_decider_keeps_up_with_the_store(logged):
+    logged.log = "tickets"
+    decider = logged.decider()
+    asked = [ASK | {"id": "1", "options": ["New", "b"]}, ASK | {"options": ["new", "b"]}]
+    assert all("answers" in reply for reply in decider.decide(asked))
+    assert [o.offered for o in logged.log_stats().options if o.option.lower() == "new"] == [2]
+    logged.import_log([{"id": "2", "state": "help", "action": "cards"}])
+    assert "already has" in decider.decide([ASK | {"id": "2"}])[0]["error"]
+    logged.remove_log("tickets")
+    with pytest.raises(DecisionToolError, match="has been removed"):
+        decider.decide([ASK])
+
+
+def test_an_id_whose_receipt_has_expired_is_refused(logged, monkeypatch):
+    monkeypatch.setattr(inbox, "RECEIPTS_KEPT", 1)
+    logged.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
+    old, new = logged.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
+    assert ("already has" in old["error"], new["repeated"]) == (True, True)
+
+
+def test_an_export_brings_the_outcome_of_a_decided_ticket(logged):
+    logged.log = "tickets"
+    action = logged.decide("my pin", id="T-1")["answers"]["answer"]["action"]
+    row = {"id": "T-1", "state": "Subject\n\nmy pin", "action": action, "outcome": True}
+    result = logged.import_log([row])
+    assert (result.duplicates, result.outcomes_added, logged.log_stats().pending) == (1, 1, 0)
 
 
 def test_no_log_logs_nothing(decide, logged, sql):
@@ -158,6 +184,7 @@ def test_no_log_logs_nothing(decide, logged, sql):
 
 def test_a_person_can_decide_one_text_among_the_logs_options(cli, cli_json, logged):
     assert cli("decide", "travel abroad", "--options", "cards,travel").stdout.startswith("travel\n")
+    cli("decide", "help", "--options", "yes,no")
     reply = cli_json("decide", "fraud scam")
     assert list(reply["answers"]["answer"]["probabilities"]) == [
         "billing",

@@ -107,9 +107,25 @@ def test_removing_a_log_takes_all_that_is_its_own_and_nothing_else(logged, cli, 
     cli("log", "remove", "tickets", "--yes")
     assert [row["state"] for row in exported()] == ["my pin"]
     sizes = {name: sql(f"SELECT count(*) FROM {name}")[0][0] for (name,) in sql("SHOW TABLES")}
-    kept = ("interactions", "logs", "migrations", "options", "questions", "states", "workspace")
+    del sizes["workspace"]
+    kept = ("interactions", "logs", "migrations", "options", "questions", "states")
     assert {name: size for name, size in sizes.items() if size} == dict.fromkeys(kept, 1)
     assert list((logged.path / "runs").iterdir()) == []
+
+
+def test_a_bare_name_never_removes_another_logs_run(logged):
+    logged.train(name="mine", settings={"train.steps": 1})
+    other = Workspace(logged.path, log="other")
+    other.import_log([{"state": "hi", "action": "a"}])
+    with pytest.raises(InputError, match="LOG/mine"):
+        other.remove_runs("mine")
+    assert other.remove_runs("tickets/mine").runs == ["mine"]
+
+
+def test_numbers_that_a_removed_log_used_are_not_given_out_again(logged, sql):
+    logged.remove_log("tickets")
+    logged.import_log([{"state": "hi", "action": "a", "outcome": True}])
+    assert sql("SELECT seq, arrival FROM interactions, outcomes") == [(401, 401)]
 
 
 def test_a_backup_is_a_whole_workspace_with_the_newest_decisions(logged, cli, cli_json):

@@ -194,6 +194,8 @@ def test_importing_an_old_export_again_keeps_a_revision(load, cli, exported):
     cli("log", "outcome", "007", "wrong")
     load(CLEAN)
     assert exported()[0]["outcome"] is False
+    late = cli("log", "outcome", "007", "right", "--time", "2020-01-01")
+    assert "1 outcome changed nothing" in late.stderr
 
 
 @pytest.mark.parametrize(
@@ -226,6 +228,7 @@ def test_a_rows_own_options_beat_the_flag(load, exported):
         ("cost", ["1", "0"], [], "--right 0"),
         ("cost", ["0", "0"], [], "--right 0"),
         ("cost", ["1", "0"], ["--right", "0"], [False, True]),
+        ("outcome", ["yes", "no"], ["--right", "no"], [False, True]),
         ("reward", ["1", "-1"], [], [True, False]),
         ("reward", ["1", "0", "-1"], [], "--right, --wrong and --pending"),
         ("reward", ["1", "0", "-1"], ["--pending", "-1"], [True, False, None]),
@@ -420,3 +423,75 @@ def test_three_columns_train_to_the_same_head_as_the_simulated_log(
     cli("log", "import", "three.csv")
     cli("log", "use", "three")
     assert logged.train().weights_sha256 == simulated.weights_sha256
+
+
+def test_a_mended_row_with_no_id_is_not_taken_for_its_twin(load, exported):
+    whole = "text,action,outcome\nhi,a,right\nhi,a,wrnog\n"
+    load(whole, "--skip-invalid")
+    load(Path("in.invalid.csv").read_text().replace("hi,a,wrnog", "hi,a,wrong"))
+    assert load(whole.replace("wrnog", "wrong"))["added"] == 0
+    assert [row["outcome"] for row in exported()] == [True, False]
+
+
+def test_variant_spellings_are_one_option_under_the_plainest(load, exported):
+    load("text,action\na,billing.\nb,\uff42illing\nc,billing\n")
+    assert [row["options"] for row in exported()] == [["billing"]] * 3
+
+
+def test_a_question_column_of_free_text_is_not_taken_for_ours(load):
+    found = load("Question,Description,Action\nWhy?,hi,a\nHow?,ho,b\n")
+    assert (found["ignored_columns"], found["options"]) == (["Question"], 2)
+
+
+def test_meta_that_only_looks_like_json_stays_text(empty, exported):
+    empty.import_log([{"state": "hi", "action": "a", "meta": "[urgent] x"}])
+    assert exported()[0]["meta"] == "[urgent] x"
+
+
+def test_a_workbook_past_the_limit_is_refused_unread(empty, monkeypatch):
+    Path("a.xlsx").write_bytes(SAME["a.xlsx"])
+    monkeypatch.setattr(limits, "UNPACKED_BYTES", 1000)
+    with pytest.raises(InputError, match="Split it up"):
+        empty.import_log("a.xlsx")
+
+
+def test_a_later_export_can_reveal_an_option(load, exported, cli):
+    head, flags = "id,text,action,correction,status\n", ("--pending-if", "status=open")
+    load(head + "1,hi,cards,cards,done\n2,scam,cards,cards,open\n", *flags)
+    load(head + "1,hi,cards,cards,done\n2,scam,cards,fraud,done\n", *flags)
+    row = exported()[1]
+    assert (row["options"], row["outcome"], row["correction"]) == (
+        ["cards", "fraud"],
+        False,
+        "fraud",
+    )
+    assert "Never tried: fraud" in cli("log", "stats").stdout
+    assert "matches no row" in cli("log", "import", "in.csv", "--dry-run", *flags).stderr
+
+
+def test_ways_to_write_nothing_never_become_names(load, exported):
+    load("id,text,action,correction\nNULL,a,NA,NaN\nNULL,b,N/A,none of these\n")
+    rows = [(row["options"], row["action"], row["correction"]) for row in exported()]
+    assert rows == [
+        (["NA", "none of these"], "NA", None),
+        (["NA", "none of these"], None, "none of these"),
+    ]
+
+
+def test_a_workbook_with_two_sheets_of_rows_must_name_one(empty):
+    book = openpyxl.Workbook()
+    for month in ("March", "April"):
+        sheet = book.create_sheet(month)
+        sheet.append(["text", "action"])
+        sheet.append([month, "a"])
+    book.save("b.xlsx")
+    with pytest.raises(InputError, match=r"b\.xlsx#March"):
+        empty.import_log("b.xlsx")
+    assert [empty.import_log(f"b.xlsx#{month}").added for month in ("March", "April")] == [1, 1]
+
+
+def test_rows_with_no_time_keep_their_place_in_a_round_trip(empty, cli, exported):
+    for state, time in [("first", None), ("second", "2020-01-01"), ("third", None)]:
+        empty.import_log([{"state": state, "action": "a", "time": time}])
+    cli("log", "import", "-", "--log", "copy", stdin=cli("log", "export").stdout)
+    assert [row["state"] for row in exported("--log", "copy")] == ["first", "second", "third"]

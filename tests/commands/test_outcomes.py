@@ -45,11 +45,7 @@ def test_a_correction_and_an_override(empty, cli, told, exported):
     assert told() == [("cards", False, "Fraud Team")]
     cli("log", "outcome", "t", "right", "--action", "Fraud Team")
     assert (told(), exported()[0]["propensity"]) == ([("Fraud Team", True, "Fraud Team")], None)
-    assert (
-        empty.import_log([ONE, *exported()][1:]).duplicates
-        == empty.import_log([ONE]).duplicates
-        == 1
-    )
+    assert empty.import_log(exported()).duplicates == empty.import_log([ONE]).duplicates == 1
 
 
 @pytest.mark.parametrize(
@@ -103,3 +99,38 @@ def test_bulk_outcomes_are_all_or_nothing(empty, cli, told):
     cli("log", "outcome", "--from", "o.csv", "--skip-invalid")
     assert [outcome for _, outcome, _ in told()] == [True, None]
     assert "u,wrong,billing" in Path("o.invalid.csv").read_text()
+
+
+def test_an_outcome_stays_with_the_action_that_it_judged(empty, told):
+    empty.import_log([ONE | {"outcome": False}, ONE | {"id": "u"}])
+    empty.log_outcome("u", False, correction="Fraud Team")
+    for name in "tu":
+        empty.log_outcome(name, action="Fraud Team")
+    assert told() == [("Fraud Team", None, None), ("Fraud Team", True, "Fraud Team")]
+
+
+NOUL = {"id": "t", "state": "hi", "question": {"type": "noul", "instructions": "?"}, "action": True}
+
+
+@pytest.mark.parametrize(
+    ("row", "event"),
+    [
+        (NOUL, {"correction": "1"}),
+        (NOUL | {"question": TAGS, "label": "vip"}, {"correction": "No", "label": "VIP"}),
+        (ONE, {"outcome": True, "action": "fraud-team"}),
+        (ONE, {"outcome": False, "correction": "typo"}),
+        (ONE, {"outcome": False, "correction": "cards"}),
+    ],
+)
+def test_early_and_late_outcomes_end_the_same_even_when_they_do_not_fit(empty, told, row, event):
+    empty.log = "late"
+    empty.import_log([row])
+    refused = empty.log_outcomes([event | {"id": "t"}], skip_invalid=True).invalid
+    empty.use_log("late")
+    late = told()
+    empty.log = "early"
+    empty.log_outcome("t", **event)
+    empty.import_log([row])
+    empty.use_log("early")
+    assert (told(), empty.log_stats().orphan_outcomes) == (late, refused)
+    assert (late[0][1] is None) == bool(refused)

@@ -33,6 +33,10 @@ def test_cb_lines_with_named_options(load):
     ]
 
 
+def test_an_unrestricted_cb_line_offers_every_action_in_the_file(load):
+    assert load(CB, keys=("options",))[0] == (["1", "2", "3"],)
+
+
 def test_vw_costs_of_0_and_1_need_a_flag(load):
     text = "1:0:0.5 | a\n2:1:0.5 | b\n"
     with pytest.raises(InputError, match="--right 0"):
@@ -58,6 +62,8 @@ def test_adf_blocks_by_content_with_or_without_blank_lines(load):
         ("card declined", ["billing", "cards"], "cards", 0.8, True),
         ("reset it", ["login help", "billing"], "login help", 0.5, False),
     ]
+    with pytest.raises(InputError, match="no `shared` line"):
+        load("0:-1:0.5 | a\n| b\n\n| a\n0:0:0.5 | b\n", "a.vw")
     with pytest.raises(InputError, match="row 1: exactly one"):
         load("shared | a\n0:0:0.5 | b\n0:0:0.5 | c\n")
 
@@ -129,6 +135,13 @@ def test_dsjson_dangling_rewards_and_events_that_were_never_shown(load, empty):
     lines = [dangling[0], event(_skipLearn=True), event(EventId="e2", _label_cost=0), dangling[1]]
     assert load("\n".join(lines), keys=("id", "outcome")) == [("e1", None), ("e2", True)]
     assert empty.log_stats().orphan_outcomes == 1
+
+
+def test_dsjson_rewards_may_come_in_a_file_of_their_own_and_probabilities_go_out_again(load, cli):
+    load(event(_label_cost=0))
+    assert load('{"RewardValue": 1, "EventId": "e1"}', keys=("outcome",)) == [(True,)]
+    written = json.loads(cli("log", "export", "--format", "dsjson").stdout)
+    assert (written["a"], written["p"]) == ([3, 1, 2], [0.1, 0.7, 0.2])
 
 
 def test_dsjson_follows_the_label_index_and_keeps_namesakes_apart(load):

@@ -10,7 +10,7 @@ from decisiontool.data import cells, requests
 from decisiontool.data.outcome_cells import OutcomeReader
 from decisiontool.data.time_cells import TimeReader, zone_of
 
-moments = st.datetimes(datetime(2001, 1, 1), datetime(2060, 1, 1)).map(
+moments = st.datetimes(datetime(1990, 1, 1), datetime(2060, 1, 1)).map(
     lambda t: t.replace(microsecond=0)
 )
 WAYS = [
@@ -18,6 +18,8 @@ WAYS = [
     ("%Y-%m-%d %H:%M:%S.%f0+00:00", None),
     ("%Y/%m/%d %H:%M:%S", None),
     ("%Y%m%dT%H%M%S", None),
+    ("%a %d/%m/%Y %H:%M:%S", "dmy"),
+    ("%H:%M:%S %d-%m-%Y", "dmy"),
     ("%d.%m.%Y %H:%M:%S", None),
     ("%d/%m/%y, %H:%M:%S", "dmy"),
     ("%m/%d/%Y %I:%M:%S %p", "mdy"),

@@ -81,6 +81,11 @@ def test_a_tsv_with_no_quoting_keeps_its_quotation_marks(read):
     assert read("raw.tsv", content) == [('"Never" he said', "a"), ('5" nail', "b")]
 
 
+def test_two_stray_quotation_marks_do_not_swallow_the_rows_between(read):
+    content = 'text\tlabel\n"Never\ta\nplain\tb\nscreen 27"\tc\n'
+    assert read("raw.tsv", content) == [('"Never', "a"), ("plain", "b"), ('screen 27"', "c")]
+
+
 def test_map_names_the_columns(read):
     content = "text,Was Said,team\nx,hello,cards\n"
     assert read("a.csv", content, mapped={"state": "was said", "label": "team"}) == [
@@ -112,6 +117,7 @@ def test_an_encoding_that_cannot_be_told_must_be_named(read):
         ("a.csv", "text,label,options\nhi,a,a|A\n", "listed twice"),
         ("a.csv", "text,label\n\u00e9,a\n".encode() + b"\xe9,b\n", "row 3: this isn't UTF-8"),
         ("a.jsonl", LINES + '{"text": \n', "row 4: this isn't usable JSON"),
+        ("a.csv", "text,label\nkarta zgin\u0119\u0142a,a\n".encode("cp1250"), "--encoding"),
         ("a.jsonl", LINES + "[1]\n", "row 4: each row must be a JSON object"),
         ("a.jsonl", '{"text": "\\ud800", "label": "a"}', "surrogate"),
         ("a.jsonl", '{"text": "hi", "label": ["a"]}', "one name"),
@@ -151,7 +157,8 @@ awkward = st.text("ab,;|\t\"'=+-@ \n\u00e9\u4e2d\x1b\u2028", min_size=1).filter(
 @reusing_folder
 @given(st.lists(st.fixed_dictionaries({"text": awkward, "label": awkward}), min_size=1, max_size=5))
 def test_what_is_written_reads_back_the_same(name, rows):
-    files.write_rows(name, files.writer_for(name, None), ["text", "label"], rows)
+    rows = [{"id": str(i), **row, "split": "test"} for i, row in enumerate(rows)]
+    files.write_rows(name, files.writer_for(name, None), list(rows[0]), rows)
     assert [row.values for row in files.read_rows(name, {"text", "label"})] == rows
 
 

@@ -236,6 +236,12 @@ class TestRealLogs:
         train()
         assert accuracy(empty, data=tickets) > 0.9
 
+    def test_one_huge_group_is_trained_on_and_not_held_out(self, add_log, rows, train):
+        add_log(
+            "real", [(*r, {"group_id": "big" if i >= 60 else None}) for i, r in enumerate(rows)]
+        )
+        assert train().held_out == 50
+
     def test_a_group_stays_on_one_side(self, add_log, rows, train, sql):
         add_log("real", [(*row, {"group_id": f"g{i % 30}"}) for i, row in enumerate(rows)])
         train()

@@ -4,7 +4,7 @@ import duckdb
 import pytest
 
 from decisiontool.workflows.catalogue import stored_choice
-from decisiontool_store import counts, interactions, logs, migrate, outcomes
+from decisiontool_store import addressing, counts, interactions, logs, migrate, outcomes
 
 MONDAY, TUESDAY = datetime(2026, 3, 2), datetime(2026, 3, 3)
 
@@ -24,7 +24,9 @@ def ask(db, id="t", action="a", log=1, **more):
 
 def tell(db, outcome=None, id="t", dated=False, log=1, **more):
     event = outcomes.Outcome(id, "q", "", outcome, **more)
-    return outcomes.append(db, log, [event], dated_on_receipt=dated)
+    added = outcomes.append(db, log, [event], dated_on_receipt=dated)
+    addressing.settle(db, log)
+    return added
 
 
 def resolved(db, **more):

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, ClassVar
 from decisiontool import limits
 from decisiontool.data import spreadsheet, text
 from decisiontool.data.formats import Format, Reading, Row
+from decisiontool.events import Note
 from decisiontool_plugins.formats import grid
 
 
@@ -47,9 +48,7 @@ def _fit(start: Sequence[str], separator: str, reading: Reading) -> tuple[int, b
 
 
 def _cells(reading: Reading, encoding: str, separator: str) -> Iterator[grid.Line]:
-    # Tab-separated files come both with CSV's quoting and with none, where a text may well start
-    # with a quotation mark. Only the first kind parses strictly.
-    quoted = separator != "\t" or _parses(text.lines(reading, encoding))
+    quoted = separator != "\t" or _has_quoting(reading, encoding)
     reader = csv.reader(
         text.lines(reading, encoding),
         delimiter=separator,
@@ -70,10 +69,20 @@ def _cells(reading: Reading, encoding: str, separator: str) -> Iterator[grid.Lin
         ) from error
 
 
-def _parses(lines: Iterable[str]) -> bool:
+def _has_quoting(reading: Reading, encoding: str) -> bool:
+    """Tab-separated files come with CSV's quoting, or with none and texts that start with quotes.
+
+    In the second kind, quoting either fails to parse, or joins lines that are whole rows already.
+    """
+    rows = csv.reader(
+        text.lines(reading, encoding), delimiter="\t", skipinitialspace=True, strict=True
+    )
     try:
-        for _ in csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True):
-            pass
+        if not any("\n" in cell for cells in rows for cell in cells if "\t" in cell):
+            return True
+        if len({line.count("\t") for line in text.lines(reading, encoding) if line.strip()}) > 1:
+            return True
     except csv.Error:
-        return False
-    return True
+        pass
+    reading.on_event(Note(f"{reading.origin} has stray quotes, so all of them are read as text."))
+    return False

@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 from decisiontool.data import json_values, text
 from decisiontool.data.formats import Format, Reading, Row
+from decisiontool.errors import counted
 from decisiontool.events import Caution
 from decisiontool.schema.records import as_text
 from decisiontool_plugins.formats.json_text import by_line
@@ -36,7 +37,11 @@ class DsJson(Format):
                 yield row
             elif "RewardValue" in event:
                 late = {"id": event.get("EventId"), "reward": event["RewardValue"]}
-                late["outcome_time"] = event.get("EnqueuedTimeUtc")
+                late |= {
+                    "outcome_time": event.get("EnqueuedTimeUtc"),
+                    "state": None,
+                    "action": None,
+                }
                 yield Row(row.number, late, outcome_only=True)
             else:
                 try:
@@ -49,8 +54,8 @@ class DsJson(Format):
         if unobserved:
             reading.on_event(
                 Caution(
-                    f"{unobserved:,} events have cost 0 and no observed outcome. They are read as "
-                    "wrong, but may only have got the default reward."
+                    f"Cost 0 with no observed outcome is read as wrong, though it may be only the "
+                    f"default reward: {counted(unobserved, 'event')}."
                 )
             )
 
@@ -153,7 +158,13 @@ def _event(row: Mapping[str, Any]) -> dict[str, Any]:
         criteria = {str(level): content for level, content in enumerate(criteria)}
     elif question["type"] != "choice":
         criteria = {"false": None, "true": None}
-    chosen = list(criteria).index(row["action"])
+    names = list(criteria)
+    chosen = names.index(row["action"])
+    # The ranking lists only the options whose probability is known; none is made up.
+    known = {row["action"]: row["propensity"]}
+    kept = row["meta"].get("probabilities") if isinstance(row.get("meta"), dict) else None
+    if isinstance(kept, dict) and kept.keys() == criteria.keys():
+        known |= {name: p for name, p in kept.items() if name != row["action"]}
     answered = row["outcome"] is not None
     event_id = "/".join(filter(None, (row["id"], row.get("question_name"), row.get("label"))))
     # The labels come first: VW silently loses one that follows the context.
@@ -167,8 +178,7 @@ def _event(row: Mapping[str, Any]) -> dict[str, Any]:
         **({"Timestamp": row["time"]} if row["time"] else {}),
         "Version": "1",
         "EventId": event_id,
-        # Only the chosen option's probability is known, so the ranking stops there.
-        "a": [chosen + 1],
+        "a": [names.index(name) + 1 for name in known],
         "c": {
             "state": {"_text": as_text(row["state"])},
             "_multi": [
@@ -176,7 +186,7 @@ def _event(row: Mapping[str, Any]) -> dict[str, Any]:
                 for name, content in criteria.items()
             ],
         },
-        "p": [row["propensity"]],
+        "p": list(known.values()),
     }
     if row.get("weight", 1) > 1:
         event["pdrop"] = 1 - 1 / row["weight"]

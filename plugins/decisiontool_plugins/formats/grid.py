@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
-from decisiontool.data.columns import fold
 from decisiontool.data.formats import Reading, Row
+from decisiontool_store.names import fold
 
 Line: TypeAlias = tuple[int, Sequence[Any]]
 
@@ -17,6 +17,10 @@ def _blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
+def _filled(cells: Sequence[Any]) -> bool:
+    return bool(cells) and not (_blank(cells[0]) and all(map(_blank, cells)))
+
+
 def header_score(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, bool]:
     """Higher for a likelier header: it names columns that we know, and more than one."""
     names = {fold(str(cell)) for cell in cells if not _blank(cell)}
@@ -26,7 +30,7 @@ def header_score(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, 
 
 def rows_of(lines: Iterable[Line], reading: Reading) -> Iterator[Row]:
     """Skips titles above the header, empty rows, and the header's repeats in joined files."""
-    filled = (line for line in lines if not all(map(_blank, line[1])))
+    filled = (line for line in lines if _filled(line[1]))
     start = list(islice(filled, HEADER_WITHIN))
     if not start:
         return
@@ -41,10 +45,9 @@ def rows_of(lines: Iterable[Line], reading: Reading) -> Iterator[Row]:
     for number, cells in chain(start[at + 1 :], filled):
         if cells == header:
             continue
-        values: dict[str, Any] = {
-            name: None if cell == "" or (type(cell) is str and cell.isspace()) else cell
-            for name, cell in zip(names, cells, strict=False)
-        }
+        values: dict[str, Any] = dict(zip(names, cells, strict=False))
+        if "" in cells:
+            values = {name: None if cell == "" else cell for name, cell in values.items()}
         if unnamed:
             values.pop("", None)
         problem = None

@@ -6,13 +6,16 @@ other file's. Features become the state's words; namespaces are dropped.
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from decisiontool.data import text
 from decisiontool.data.formats import Format, Reading, Row
+from decisiontool.errors import counted
 from decisiontool.events import Note
 
 _FIRST_LINE = re.compile(rb"\s*(shared\s*\||(\d+\s+)*\d+:[-+\d.e]+:[-+\d.e]+[^|,;\n]*\|)")
+_LINES_EXAMINED = 10_000
 
 
 class _Line(NamedTuple):
@@ -35,9 +38,7 @@ class VowpalWabbit(Format):
 
     def read(self, reading: Reading) -> Iterator[Row]:
         encoding = text.encoding_of(reading)
-        in_blocks = any(
-            line.lstrip().startswith("shared") for line in text.lines(reading, encoding)
-        )
+        in_blocks = _has_blocks(text.lines(reading, encoding))
         lines = (_parse(n, line) for n, line in enumerate(text.lines(reading, encoding), 1))
         if in_blocks:
             rows = (_block_row(block) for block in _blocks(lines))
@@ -50,9 +51,14 @@ class VowpalWabbit(Format):
             else:
                 yield row
         if unlabelled:
-            reading.on_event(
-                Note(f"Left out {unlabelled:,} events with no label: nothing was done.")
-            )
+            reading.on_event(Note(f"Left out {counted(unlabelled, 'event')} with no label."))
+
+
+def _has_blocks(lines: Iterable[str]) -> bool:
+    """A `shared` line says so. So do groups of several lines with one label each."""
+    blocks = list(_blocks(_parse(0, line) for line in islice(lines, _LINES_EXAMINED)))
+    one_label = (len(b) > 1 and sum(bool(line.labels) for line in b) == 1 for b in blocks)
+    return any(block[0].shared for block in blocks) or (len(blocks) > 1 and all(one_label))
 
 
 def _parse(number: int, line: str) -> _Line:

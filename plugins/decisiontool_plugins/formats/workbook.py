@@ -1,10 +1,13 @@
 """Excel and OpenDocument workbooks, through calamine. Formulas are read as their saved values."""
 
+import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+from decisiontool import limits
 from decisiontool.data.formats import Format, Reading, Row
-from decisiontool.errors import InputError, first_line
+from decisiontool.errors import InputError, first_line, listed, unknown
 from decisiontool.events import Note
 from decisiontool_plugins.formats import grid
 
@@ -18,6 +21,7 @@ class Workbook(Format):
     def read(self, reading: Reading) -> Iterator[Row]:
         from python_calamine import CalamineError, CalamineWorkbook
 
+        _check_size(reading)
         try:
             with reading.path.open("rb") as file:
                 book = CalamineWorkbook.from_filelike(file)
@@ -34,7 +38,24 @@ class Workbook(Format):
             start = cells[: grid.HEADER_WITHIN]
             return max((grid.header_score(r, reading.expected) for r in start), default=(0, False))
 
-        name = max(sheets, key=lambda each: fit(sheets[each]))
-        if len(sheets) > 1:
+        best = max(map(fit, sheets.values()))
+        likely = [name for name, cells in sheets.items() if fit(cells) == best]
+        name = likely[0] if reading.sheet is None else reading.sheet
+        if name not in sheets:
+            raise unknown("sheet", name, sheets)
+        if reading.sheet is None and len(likely) > 1 and best[0]:
+            raise InputError(
+                f"{reading.origin} has rows in several sheets: {listed(likely)}. "
+                f"Name one at a time, as in '{reading.origin}#{name}'."
+            )
+        if reading.sheet is None and len(sheets) > 1:
             reading.on_event(Note(f"Reading only the sheet {name!r} of {reading.origin}."))
         return grid.rows_of(enumerate(sheets[name], 1), reading)
+
+
+def _check_size(reading: Reading) -> None:
+    """A workbook is a zip file, and is unpacked in memory."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(reading.path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > limits.UNPACKED_BYTES:
+            limit = f"{limits.UNPACKED_BYTES >> 30} GiB"
+            raise InputError(f"{reading.origin} holds more than {limit}. Split it up.")

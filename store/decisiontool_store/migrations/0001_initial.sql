@@ -42,6 +42,7 @@ CREATE TABLE options (
     option_id    TEXT NOT NULL,
     name         TEXT NOT NULL,
     description  TEXT,                  -- JSON; for questions that give the option none
+    usual        BOOLEAN NOT NULL,      -- false if only requests to decide ever offered it
     added_at     TIMESTAMP NOT NULL,
     retired_at   TIMESTAMP,
     merged_into  TEXT
@@ -73,8 +74,8 @@ CREATE TABLE interactions (
     CHECK (weight > 0 AND isfinite(weight))
 );
 
--- Append-only. An event may arrive before its interaction; if it names no question, that is ''
--- until an interaction with only one question arrives.
+-- Append-only. An event may arrive before its interaction. It is then kept as it was written, and
+-- its question, label and options are replaced by their ids once the interaction is there.
 CREATE TABLE outcomes (
     arrival      BIGINT NOT NULL,       -- order of arrival, unique in the workspace
     log_id       INTEGER NOT NULL,
@@ -84,6 +85,8 @@ CREATE TABLE outcomes (
     outcome      BOOLEAN,
     correction   TEXT,
     action       TEXT,                  -- set when the action taken was not the one logged
+    judged       TEXT,                  -- the action that the outcome is about
+    status       TEXT NOT NULL,         -- matched, early or mismatched; only the first counts
     inferred     BOOLEAN NOT NULL,      -- follows from a rule; any reported outcome beats it
     event_time   TIMESTAMP,             -- NULL loses to every known time
     time_stated  BOOLEAN NOT NULL,      -- false when event_time is only the receipt time

@@ -1,0 +1,140 @@
+"""A file's parsed rows as the store takes them, and how they compare with what a log has."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+
+from decisiontool.data.asking import Ask
+from decisiontool.data.feedback_files import Interactions
+from decisiontool.data.table import Table
+from decisiontool.schema.records import Content, encoded
+from decisiontool.workflows.catalogue import Catalogue
+from decisiontool_store import counts, interactions, logs, outcomes
+from decisiontool_store.content import StoredOption, StoredQuestion
+from decisiontool_store.interactions import NewInteraction
+from decisiontool_store.sql import Db
+
+
+class Batch:
+    def __init__(self, table: Table, parsed: Interactions, catalogue: Catalogue) -> None:
+        self.table, self.parsed, self._catalogue = table, parsed, catalogue
+        self.valid: Sequence[int] = []
+        self.repeats: set[int] = set()
+        self._stored = cache(self._store_form)
+        self._asked = cache(self._store_question)
+
+    def _store_question(self, ask: Ask) -> StoredQuestion:
+        return self._catalogue.stored(ask.name, ask.kind, ask.instructions, ask.options)
+
+    def _store_form(self, form: Any) -> tuple[Any, ...]:
+        """(question, label, asked, action, correction, recommendation), with options by id."""
+        ask, label, *named = form
+        asked = self._asked(ask)
+        keys = dict(zip((option.name for option in ask.options), asked.option_ids, strict=True))
+        if ask.kind == "independent":
+            return (ask.name, keys[label], asked, *named)
+        return (ask.name, "", asked, *(name and keys[name] for name in named))
+
+    def interactions(self, positions: Sequence[int]) -> Iterator[NewInteraction]:
+        p = self.parsed
+        for i in positions:
+            question, label, asked, action, _, recommendation = self._stored(p.form[i])
+            yield NewInteraction(
+                *(p.id[i], question, label, asked, p.state[i], action, p.propensity[i]),
+                *(recommendation, p.route[i], None, p.weight[i], p.time[i]),
+                *(p.group[i], p.subject[i], p.meta[i]),
+            )
+
+    def outcomes(self) -> Iterator[outcomes.Outcome]:
+        p = self.parsed
+        for i in self.valid:
+            question, label, _, action, correction, _ = self._stored(p.form[i])
+            yield outcomes.Outcome(
+                *(p.id[i], question, label, p.outcome[i], correction, None, p.outcome_time[i]),
+                *(action, outcomes.MATCHED),
+            )
+        for i in sorted(self.table.outcome_only - self.table.problems.keys()):
+            when = p.outcome_time[i]
+            yield outcomes.Outcome(p.id[i], "", "", p.outcome[i], event_time=when)
+
+    def corrected_repeats(self) -> Iterator[tuple[NewInteraction, str]]:
+        corrections = ((i, self._stored(self.parsed.form[i])[4]) for i in sorted(self.repeats))
+        corrected = {i: correction for i, correction in corrections if correction is not None}
+        return zip(self.interactions(list(corrected)), corrected.values(), strict=True)
+
+    def described(self, given: Mapping[str, Content | None]) -> Iterator[StoredOption]:
+        asks = {form.ask for form in set(self.parsed.form) if form and form.ask.kind == "choice"}
+        for question in {ask.name for ask in asks}:
+            for name, description in given.items():
+                if description is not None:
+                    key = self._catalogue.key(question, name)
+                    yield StoredOption(question, key, name, encoded(description))
+
+    def compare(self, db: Db, log: logs.Log | None, append: bool) -> int:
+        """Reject rows that contradict others of their id. Find the repeats; give the log's size."""
+        size = counts.size(db, log.log_id) if log else 0
+        self._keep_valid()
+        if append:
+            self._rename(interactions.ids(db, log.log_id) if log else set())
+            return size
+        repeated = self._repeats_in_file()
+        if log is not None and size:
+            found = interactions.already_logged(db, log.log_id, self.interactions(self.valid))
+            for place, difference in found.items():
+                repeated.add(position := self.valid[place])
+                if difference is not None:
+                    self._conflict(position, difference, "the log's row")
+        self._keep_valid()
+        self.repeats = repeated - self.table.problems.keys()
+        return size
+
+    def _keep_valid(self) -> None:
+        left_out = self.table.problems.keys() | self.table.outcome_only
+        every = range(len(self.table))
+        self.valid = [i for i in every if i not in left_out] if left_out else every
+
+    def _repeats_in_file(self) -> set[int]:
+        p, repeated = self.parsed, set[int]()
+        if len(set(p.id)) == len(p.id):
+            return repeated
+        times = Counter(p.id[i] for i in self.valid)
+        firsts: dict[tuple[str, str, str], int] = {}
+        for i in (i for i in self.valid if times[p.id[i]] > 1):
+            question, label, _, action, *_ = self._stored(p.form[i])
+            if (first := firsts.setdefault((p.id[i], question, label), i)) != i:
+                repeated.add(i)
+                other = f"row {self.table.numbers[first]}"
+                if p.state[i] != p.state[first]:
+                    self._conflict(i, "state", other)
+                elif action != self._stored(p.form[first])[3]:
+                    self._conflict(i, "action", other)
+        self._keep_valid()
+        return repeated
+
+    def _conflict(self, position: int, field: str, other: str) -> None:
+        record_id = self.parsed.id[position]
+        self.table.reject(
+            position,
+            field,
+            f"a conflict: {other} has the id {record_id!r} too, but another {field}",
+        )
+
+    def _rename(self, taken: set[str]) -> None:
+        """Give each repeat of an id a free one. The fields of one record go on sharing theirs."""
+        ids = self.parsed.id
+        own = {ids[i] for i in self.valid}
+        seen: Counter[tuple[str, ...]] = Counter()
+        renamed: dict[tuple[str, int], str] = {}
+        free: dict[str, Iterator[str]] = {}
+        for i in self.valid:
+            key = (ids[i], *self._stored(self.parsed.form[i])[:2])
+            seen[key] += 1
+            if seen[key] > 1 or ids[i] in taken:
+                if (ids[i], seen[key]) not in renamed:
+                    names = free.setdefault(ids[i], map(f"{ids[i]}~".__add__, map(str, count(2))))
+                    renamed[ids[i], seen[key]] = next(
+                        name for name in names if name not in taken and name not in own
+                    )
+                ids[i] = renamed[ids[i], seen[key]]
