@@ -56,7 +56,8 @@ def is_no_name(value: Any) -> bool:
 
 
 def id_of(value: Any) -> str | None:
-    return None if is_no_name(value) else text_of(value)
+    text = text_of(value)
+    return None if text is None or text.lower() in _NO_NAME else text
 
 
 def name_of(value: Any) -> str:
@@ -66,6 +67,8 @@ def name_of(value: Any) -> str:
 
 
 def state_of(value: Any) -> Content:
+    if type(value) is str and len(value) <= limits.STATE_CHARACTERS and (text := _tidy(value)):
+        return text
     if isinstance(value, bytes):
         raise ValueError("it holds bytes, not text")
     state: Content | None
@@ -135,6 +138,13 @@ def _plain(text: str) -> bool:
 
 
 def propensity_of(value: Any) -> float | None:
+    if (
+        type(value) is str
+        and value[:2] == "0."
+        and value[2:].isdecimal()
+        and (plain := float(value))
+    ):
+        return plain
     number = number_of(value)
     if number is not None and not 0 < number <= 1:
         raise ValueError(f"{value!r} isn't a probability above 0 and up to 1. Blank means unknown")

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from decisiontool.data import cells, files
 from decisiontool.data.asking import Form, forms_of
 from decisiontool.data.columns import Columns
-from decisiontool.data.formats import Row
+from decisiontool.data.formats import Block, Row, blocks_of
 from decisiontool.data.labelled import STATE_COLUMNS
 from decisiontool.data.outcome_cells import OutcomeReader, key_of
 from decisiontool.data.table import Table
@@ -136,7 +136,9 @@ def opened(
     )
     if not isinstance(source, str | Path):
         rows = [Row(number, dict(values)) for number, values in enumerate(source, 1)]
-        yield Opened(_table(rows, columns, required, "the input"), lambda: rows, flat=False)
+        yield Opened(
+            _table(blocks_of(rows), columns, required, "the input"), lambda: rows, flat=False
+        )
         return
     with files.opened(
         source,
@@ -146,13 +148,15 @@ def opened(
         on_event=on_event,
         options=options,
     ) as (reader, reading):
-        table = _table(reader.read(reading), columns, required, reading.origin)
+        table = _table(reader.blocks(reading), columns, required, reading.origin)
         flat = reader.suffixes[0] in (".csv", ".tsv", ".xlsx")
         yield Opened(table, lambda: reader.read(replace(reading, on_event=ignore)), flat)
 
 
-def _table(rows: Iterable[Row], columns: Columns, required: Sequence[str], origin: str) -> Table:
-    table = Table(rows, columns, required, origin)
+def _table(
+    blocks: Iterable[Block], columns: Columns, required: Sequence[str], origin: str
+) -> Table:
+    table = Table(blocks, columns, required, origin)
     # In a helpdesk's export, Group is a team and Subject a headline. Such names mean what they
     # mean to us only where the state and the action have our names too.
     own = [

@@ -3,11 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from decisiontool.errors import InputError
 from decisiontool.events import OnEvent, ignore
+
+ROWS_PER_BLOCK = 1024
 
 
 class Row(NamedTuple):
@@ -19,6 +22,28 @@ class Row(NamedTuple):
     """Why the row couldn't be split into columns. `values` then keeps what there was."""
     outcome_only: bool = False
     """An outcome for an id, in a file that otherwise holds interactions."""
+
+
+class Block(NamedTuple):
+    """Consecutive rows, by column. Places count from the block's first row."""
+
+    numbers: Sequence[int]
+    columns: dict[str, list[Any]]
+    problems: Sequence[tuple[int, str]] = ()
+    outcome_only: Sequence[int] = ()
+
+
+def blocks_of(rows: Iterable[Row]) -> Iterator[Block]:
+    remaining = iter(rows)
+    while part := list(islice(remaining, ROWS_PER_BLOCK)):
+        objects = [{} if row.problem else row.values for row in part]
+        names = dict.fromkeys(chain.from_iterable(objects))
+        yield Block(
+            [row.number for row in part],
+            {name: [each.get(name) for each in objects] for name in names},
+            [(place, row.problem) for place, row in enumerate(part) if row.problem],
+            [place for place, row in enumerate(part) if row.outcome_only],
+        )
 
 
 @dataclass(frozen=True)
@@ -54,6 +79,10 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, reading: Reading) -> Iterator[Row]: ...
+
+    def blocks(self, reading: Reading) -> Iterator[Block]:
+        """The same rows as `read` gives. Worth overriding where columns come quicker than rows."""
+        return blocks_of(self.read(reading))
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from decisiontool.data import cells
 from decisiontool.data.columns import Columns
-from decisiontool.data.formats import Row
+from decisiontool.data.formats import Block
 from decisiontool.data.table import Table
 from decisiontool.schema.records import Content
 from decisiontool_store.names import fold
@@ -36,9 +36,11 @@ def columns_for(mapped: Mapping[str, str] | None) -> Columns:
     return Columns(USUAL, mapped or {})
 
 
-def examples_of(rows: Iterable[Row], columns: Columns, origin: str, split: str) -> list[Example]:
+def examples_of(
+    blocks: Iterable[Block], columns: Columns, origin: str, split: str
+) -> list[Example]:
     """A row with no id of its own is named by its split and its position, from 1."""
-    table = Table(rows, columns, ("state", "label"), origin)
+    table = Table(blocks, columns, ("state", "label"), origin)
     states, labels = table.parsed("state", cells.state_of), table.parsed("label", cells.name_of)
     offers, ids = table.parsed("options", cells.options_of), table.parsed("id", cells.text_of)
     for position, (label, options) in enumerate(zip(labels, offers, strict=True)):

@@ -10,7 +10,7 @@ from typing import Any
 from decisiontool import registry
 from decisiontool.data import files
 from decisiontool.data.columns import spellings
-from decisiontool.data.formats import Row
+from decisiontool.data.formats import Row, blocks_of
 from decisiontool.data.labelled import Example, columns_for, examples_of
 from decisiontool.errors import DecisionToolError, InputError, first_line, listed, unknown
 from decisiontool.events import Note, OnEvent
@@ -67,14 +67,14 @@ def load(
     splits = {}
     if path is None:
         for split, rows in _from_hub(name, source, on_event):
-            splits[split] = examples_of(rows, columns, f"{name} ({split})", split)
+            splits[split] = examples_of(blocks_of(rows), columns, f"{name} ({split})", split)
     else:
         for split, file in (_split_files(path) if path.is_dir() else {WHOLE_FILE: path}).items():
             with files.opened(file, columns.expected, encoding=encoding, on_event=on_event) as (
                 reader,
                 reading,
             ):
-                splits[split] = examples_of(reader.read(reading), columns, reading.origin, split)
+                splits[split] = examples_of(reader.blocks(reading), columns, reading.origin, split)
         name = name if known else "stdin" if name == files.STREAM else files.stem(path.resolve())
     chosen = spellings(example.label for rows in splits.values() for example in rows)
     return Dataset(name, {s: respelled(rows, chosen) for s, rows in splits.items()}, source)

@@ -11,7 +11,7 @@ from typing import Any
 
 from decisiontool.data import spreadsheet
 from decisiontool.data.columns import Columns
-from decisiontool.data.formats import Row
+from decisiontool.data.formats import Block
 from decisiontool.errors import InputError, counted
 from decisiontool_store.names import fold
 
@@ -21,7 +21,7 @@ _MOST_SHARED = 2_000
 
 class Table:
     def __init__(
-        self, rows: Iterable[Row], columns: Columns, required: Collection[str], origin: str
+        self, blocks: Iterable[Block], columns: Columns, required: Collection[str], origin: str
     ) -> None:
         """Only the columns that could fill a field are kept; the rest may be personal data."""
         self.origin = origin
@@ -35,7 +35,7 @@ class Table:
         self.outcome_only: set[int] = set()
         self._broken: set[int] = set()
         self._cells: dict[str, list[Any]] = {}
-        self.header = self._load(rows, columns.expected)
+        self.header = self._load(blocks, columns.expected)
         if not self.numbers:
             raise InputError(f"{origin} has no rows.")
         if not self.header:
@@ -45,36 +45,27 @@ class Table:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def _load(self, rows: Iterable[Row], expected: Collection[str]) -> list[str]:
-        targets: dict[str, tuple[list[Any], dict[str, str]] | None] = {}
-        for position, (number, values, problem, outcome_only) in enumerate(rows):
-            self.numbers.append(number)
-            if problem is not None:
-                self.problems[position] = [f"row {number}: {problem}."]
-                self._broken.add(position)
-                continue
-            if outcome_only:
-                self.outcome_only.add(position)
-            for name, value in values.items():
-                if name not in targets:
-                    wanted = fold(name) in expected
-                    targets[name] = (self._cells.setdefault(fold(name), []), {}) if wanted else None
-                if (target := targets[name]) is None or value is None:
-                    continue
-                column, seen = target
-                # Repeats share one object: a million rows mustn't hold a million option lists.
-                if type(value) is str:
-                    if len(seen) < _MOST_SHARED:
-                        value = seen.setdefault(value, value)
-                elif column and type(value) in (list, dict) and _same(value, column[-1]):
-                    value = column[-1]
-                if len(column) == position:
-                    column.append(value)
-                elif len(column) < position:  # Of two spellings of one key, the first stands.
-                    column += [None] * (position - len(column)) + [value]
+    def _load(self, blocks: Iterable[Block], expected: Collection[str]) -> list[str]:
+        header: dict[str, None] = {}
+        shared: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for block in blocks:
+            start = len(self.numbers)
+            self.numbers.extend(block.numbers)
+            for place, problem in block.problems:
+                self.problems[start + place] = [f"row {block.numbers[place]}: {problem}."]
+                self._broken.add(start + place)
+            self.outcome_only.update(start + place for place in block.outcome_only)
+            header |= dict.fromkeys(block.columns)
+            for name in (name for name in block.columns if fold(name) in expected):
+                column = self._cells.setdefault(fold(name), [])
+                cells = _sharing(block.columns[name], shared[name])
+                if len(column) > start:  # Another spelling of the same key came first.
+                    pairs = zip(column[start:], cells, strict=True)
+                    cells = [second if first is None else first for first, second in pairs]
+                column[start:] = [None] * (start - len(column)) + cells
         for column in self._cells.values():
             column.extend([None] * (len(self.numbers) - len(column)))
-        return list(targets)
+        return list(header)
 
     def cells(self, field: str) -> list[Any]:
         """A field's cells. Joined columns give paragraphs of a state, or the keys of `meta`."""
@@ -114,8 +105,8 @@ class Table:
         known: dict[object, tuple[Any, Any]] = {}
         for position, value in enumerate(column):
             key = value if type(value) is str else id(value)
-            if key in known:
-                column[position] = known[key][1]
+            if (earlier := known.get(key)) is not None:
+                column[position] = earlier[1]
                 continue
             try:
                 column[position] = parse(value)
@@ -150,6 +141,18 @@ class Table:
                 f"{counted(len(self), 'row')}. {advice}",
                 self.problem_lines(),
             )
+
+
+def _sharing(cells: list[Any], seen: dict[str, str]) -> list[Any]:
+    """With repeats as one object: a million rows mustn't hold a million lists of options."""
+    if len(seen) >= _MOST_SHARED:
+        return cells
+    for i, cell in enumerate(cells):
+        if type(cell) is str:
+            cells[i] = seen.setdefault(cell, cell)
+        elif i and type(cell) in (list, dict) and _same(cell, cells[i - 1]):
+            cells[i] = cells[i - 1]
+    return cells
 
 
 def _same(first: Any, second: Any) -> bool:

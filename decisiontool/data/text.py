@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from decisiontool import limits
@@ -58,6 +59,10 @@ def encoding_of(reading: Reading) -> str:
 
 def _single_byte(reading: Reading) -> str | None:
     """None for UTF-8. Windows-1252 is taken where it reads as text; any other must be named."""
+    with reading.path.open(encoding="utf-8") as attempt, suppress(UnicodeDecodeError):
+        while attempt.read(1 << 20):
+            pass
+        return None
     foreign: list[bytes] = []
     first, accented_utf8 = 0, False
     with reading.path.open("rb") as file:
@@ -71,8 +76,6 @@ def _single_byte(reading: Reading) -> str | None:
                     foreign.append(line[:2000])
                     if len(foreign) == 200:
                         break
-    if not foreign:
-        return None
     sample = b"".join(foreign)
     # Western text is mostly ASCII letters; Cyrillic, Greek or CJK bytes come in long runs.
     runs = sum(len(word) for word in _high_runs(sample) if len(word) > 2)

@@ -13,8 +13,16 @@ from decisiontool.schema.records import Content, encoded
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool_store import counts, interactions, logs, outcomes
 from decisiontool_store.content import StoredOption, StoredQuestion
-from decisiontool_store.interactions import NewInteraction
-from decisiontool_store.sql import Db
+from decisiontool_store.outcomes import Outcome
+from decisiontool_store.sql import ROWS_PER_STATEMENT, Columns, Db, parts, transposed
+
+_STORED = ("question", "label", "asked", "action", "correction", "recommendation")
+
+
+def _taken(column: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    if isinstance(positions, range):
+        return list(column[positions.start : positions.stop])
+    return [column[i] for i in positions]
 
 
 class Batch:
@@ -29,7 +37,7 @@ class Batch:
         return self._catalogue.stored(ask.name, ask.kind, ask.instructions, ask.options)
 
     def _store_form(self, form: Any) -> tuple[Any, ...]:
-        """(question, label, asked, action, correction, recommendation), with options by id."""
+        """The values of _STORED, with options by id."""
         ask, label, *named = form
         asked = self._asked(ask)
         keys = dict(zip((option.name for option in ask.options), asked.option_ids, strict=True))
@@ -37,32 +45,38 @@ class Batch:
             return (ask.name, keys[label], asked, *named)
         return (ask.name, "", asked, *(name and keys[name] for name in named))
 
-    def interactions(self, positions: Sequence[int]) -> Iterator[NewInteraction]:
-        p = self.parsed
-        for i in positions:
-            question, label, asked, action, _, recommendation = self._stored(p.form[i])
-            yield NewInteraction(
-                *(p.id[i], question, label, asked, p.state[i], action, p.propensity[i]),
-                *(recommendation, p.route[i], None, p.weight[i], p.time[i]),
-                *(p.group[i], p.subject[i], p.meta[i]),
-            )
+    def _blocks(self, positions: Sequence[int], **sources: Sequence[Any]) -> Iterator[Columns]:
+        """These rows of each of `sources`, beside their ids and their stored forms."""
+        for start in range(0, len(positions), ROWS_PER_STATEMENT):
+            part = positions[start : start + ROWS_PER_STATEMENT]
+            forms = list(map(self._stored, _taken(self.parsed.form, part)))
+            own = {name: _taken(column, part) for name, column in sources.items()}
+            yield {"id": _taken(self.parsed.id, part), **transposed(forms, _STORED), **own}
 
-    def outcomes(self) -> Iterator[outcomes.Outcome]:
+    def interactions(self) -> Iterator[Columns]:
         p = self.parsed
-        for i in self.valid:
-            question, label, _, action, correction, _ = self._stored(p.form[i])
-            yield outcomes.Outcome(
-                *(p.id[i], question, label, p.outcome[i], correction, None, p.outcome_time[i]),
-                *(action, outcomes.MATCHED),
-            )
-        for i in sorted(self.table.outcome_only - self.table.problems.keys()):
-            when = p.outcome_time[i]
-            yield outcomes.Outcome(p.id[i], "", "", p.outcome[i], event_time=when)
+        names = ("state", "propensity", "route", "weight", "time", "subject", "meta")
+        sources = {name: getattr(p, name) for name in names}
+        for block in self._blocks(self.valid, group_id=p.group, **sources):
+            del block["correction"]
+            yield block
 
-    def corrected_repeats(self) -> Iterator[tuple[NewInteraction, str]]:
-        corrections = ((i, self._stored(self.parsed.form[i])[4]) for i in sorted(self.repeats))
-        corrected = {i: correction for i, correction in corrections if correction is not None}
-        return zip(self.interactions(list(corrected)), corrected.values(), strict=True)
+    def outcomes(self) -> Iterator[Columns]:
+        p = self.parsed
+        for block in self._blocks(self.valid, outcome=p.outcome, event_time=p.outcome_time):
+            size = len(block["id"])
+            block["judged"], block["action"] = block["action"], [None] * size
+            block["status"], block["inferred"] = [outcomes.MATCHED] * size, [False] * size
+            yield {name: block[name] for name in Outcome._fields}
+        alone = sorted(self.table.outcome_only - self.table.problems.keys())
+        events = (
+            Outcome(p.id[i], "", "", p.outcome[i], event_time=p.outcome_time[i]) for i in alone
+        )
+        yield from parts(events, Outcome._fields)
+
+    def corrected_repeats(self) -> Iterator[Columns]:
+        forms = self.parsed.form
+        return self._blocks([i for i in sorted(self.repeats) if (f := forms[i]) and f.correction])
 
     def described(self, given: Mapping[str, Content | None]) -> Iterator[StoredOption]:
         asks = {form.ask for form in set(self.parsed.form) if form and form.ask.kind == "choice"}
@@ -81,7 +95,7 @@ class Batch:
             return size
         repeated = self._repeats_in_file()
         if log is not None and size:
-            found = interactions.already_logged(db, log.log_id, self.interactions(self.valid))
+            found = interactions.already_logged(db, log.log_id, self.interactions())
             for place, difference in found.items():
                 repeated.add(position := self.valid[place])
                 if difference is not None:

@@ -138,7 +138,7 @@ def _import(
                 batch.compare(db, log, append)
                 if len(table.problems) > known:
                     table.refuse_problems("Nothing was imported. Run the command again.")
-            added = interactions.append(db, log.log_id, batch.interactions(batch.valid))
+            added = interactions.append_columns(db, log.log_id, batch.interactions())
             interactions.widen(db, log.log_id, batch.corrected_repeats())
             events, outranked = append_events(
                 db, log.log_id, batch.outcomes(), dated_on_receipt=False

@@ -24,7 +24,7 @@ from decisiontool_store import addressing, logs, outcomes
 from decisiontool_store.addressing import Addresser
 from decisiontool_store.names import MismatchError
 from decisiontool_store.outcomes import Outcome
-from decisiontool_store.sql import Db, now
+from decisiontool_store.sql import Columns, Db, now, parts
 
 
 @dataclass(frozen=True)
@@ -172,17 +172,19 @@ def _store(context: Context, name: str, events: Sequence[Outcome]) -> int:
         return 0
     with writing(context) as db:
         log = writable_log(db, name)
-        added, outranked = append_events(db, log.log_id, events, dated_on_receipt=True)
+        added, outranked = append_events(
+            db, log.log_id, parts(events, Outcome._fields), dated_on_receipt=True
+        )
     warn_if_outranked(context, outranked)
     return added
 
 
 def append_events(
-    db: Db, log_id: int, events: Iterable[Outcome], *, dated_on_receipt: bool
+    db: Db, log_id: int, blocks: Iterable[Columns], *, dated_on_receipt: bool
 ) -> tuple[int, int]:
     """How many were new, and how many of those change nothing because a later one is on record."""
     before = outcomes.cutoff(db)
-    added = outcomes.append(db, log_id, events, dated_on_receipt=dated_on_receipt)
+    added = outcomes.append_columns(db, log_id, blocks, dated_on_receipt)
     addressing.settle(db, log_id)
     return added, outcomes.outranked(db, log_id, before) if added and before else 0
 

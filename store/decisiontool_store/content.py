@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -41,8 +41,9 @@ def intern(
     db: Db, asked: Sequence[StoredQuestion], states: Sequence[str | None]
 ) -> dict[str, list[Any]]:
     """Store the questions and states that are new; give the columns that refer to them."""
-    _add_questions(db, asked)
-    ids = {state: content_id(state) for state in dict.fromkeys(states) if state is not None}
+    question_ids = [question.question_id for question in asked]
+    _add_questions(db, dict(zip(question_ids, asked, strict=True)))
+    ids: dict[Any, str] = {state: content_id(state) for state in states if state is not None}
     if ids:
         with staged(db, {"content": list(ids), "state_id": list(ids.values())}):
             db.execute(
@@ -50,13 +51,12 @@ def intern(
                 "SELECT state_id, content FROM staged ANTI JOIN states USING (state_id)"
             )
     return {
-        "question_id": [question.question_id for question in asked],
-        "state_id": [None if state is None else ids[state] for state in states],
+        "question_id": question_ids,
+        "state_id": list(map(ids.get, states)),
     }
 
 
-def _add_questions(db: Db, questions: Iterable[StoredQuestion]) -> None:
-    distinct = {q.question_id: q for q in questions}
+def _add_questions(db: Db, distinct: Mapping[str, StoredQuestion]) -> None:
     if not distinct:
         return
     columns = {

@@ -1,12 +1,23 @@
 """A log's interactions: appending them, and reading them with their outcomes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
 from decisiontool_store import addressing, content, outcomes
 from decisiontool_store.content import StoredQuestion
-from decisiontool_store.sql import Db, highest, now, parts, scalar, staged, transposed
+from decisiontool_store.sql import (
+    Columns,
+    Db,
+    highest,
+    now,
+    parts,
+    scalar,
+    staged,
+    without_repeats,
+)
+
+_KEY = ("id", "question", "label")
 
 
 class NewInteraction(NamedTuple):
@@ -58,36 +69,37 @@ def last_seq(db: Db) -> int:
 
 def append(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> int:
     """Add the rows whose key is new to the log, in order; give their count."""
+    return append_columns(db, log_id, parts(rows, NewInteraction._fields))
+
+
+def append_columns(db: Db, log_id: int, blocks: Iterable[Columns]) -> int:
+    """The same for blocks of NewInteraction's columns, which is quicker in bulk."""
     before = last_seq(db)
-    added = sum(_append(db, log_id, part) for part in parts(rows))
+    added = sum(_append(db, log_id, block) for block in blocks)
     if added:
         content.register_options(db, log_id, before)
         addressing.settle(db, log_id)
     return added
 
 
-def _append(db: Db, log_id: int, rows: Sequence[NewInteraction]) -> int:
-    columns = transposed(rows, NewInteraction._fields)
+def _append(db: Db, log_id: int, block: Columns) -> int:
+    columns = dict(without_repeats(block, _KEY))
     columns |= content.intern(db, columns.pop("asked"), columns.pop("state"))
     with staged(db, columns):
         added = db.execute(
             """
             INSERT INTO interactions BY NAME
             SELECT * EXCLUDE (ordinal), $log AS log_id, $now AS received_at,
-                $last + row_number() OVER (ORDER BY ordinal) AS seq
-            FROM (
-                FROM staged
-                ANTI JOIN (FROM interactions WHERE log_id = $log) USING (id, question, label)
-                QUALIFY ordinal = min(ordinal) OVER (PARTITION BY id, question, label)
-            )
-            ORDER BY seq
+                $last + ordinal + 1 AS seq
+            FROM staged
+            ANTI JOIN (FROM interactions WHERE log_id = $log) USING (id, question, label)
             """,
             {"log": log_id, "last": last_seq(db), "now": now()},
         ).fetchall()
     return int(added[0][0])
 
 
-def already_logged(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> dict[int, str | None]:
+def already_logged(db: Db, log_id: int, blocks: Iterable[Columns]) -> dict[int, str | None]:
     """For each row whose key the log has, by position: what differs about it, if anything.
 
     An action agrees if it is the one logged, or one that an outcome named later. A decision's
@@ -95,10 +107,9 @@ def already_logged(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> dict[
     """
     found: dict[int, str | None] = {}
     offset = 0
-    for part in parts(rows):
-        columns = transposed(part, ("id", "question", "label"))
-        columns["action"] = [row.action for row in part]
-        columns["state_id"] = [content.content_id(row.state) for row in part]
+    for block in blocks:
+        columns = {name: block[name] for name in (*_KEY, "action")}
+        columns["state_id"] = list(map(content.content_id, block["state"]))
         with staged(db, columns):
             found |= db.execute(
                 """
@@ -117,21 +128,20 @@ def already_logged(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> dict[
                 """,
                 {"log": log_id, "offset": offset},
             ).fetchall()
-        offset += len(part)
+        offset += len(block["id"])
     return found
 
 
-def widen(db: Db, log_id: int, corrected: Iterable[tuple[NewInteraction, str]]) -> None:
+def widen(db: Db, log_id: int, blocks: Iterable[Columns]) -> None:
     """Give a logged row the options of its repeat, if that is corrected to one which it lacked.
 
     A file's options are often just those seen so far, and a later export can reveal another.
+    The blocks have `id`, `question`, `label`, `asked` and `correction`.
     """
     changed = 0
-    for part in parts(corrected):
-        rows = [row for row, _ in part]
-        columns = transposed(rows, ("id", "question", "label"))
-        columns["correction"] = [correction for _, correction in part]
-        columns |= content.intern(db, [row.asked for row in rows], [None] * len(rows))
+    for block in blocks:
+        columns = {name: block[name] for name in (*_KEY, "correction")}
+        columns |= content.intern(db, block["asked"], [None] * len(block["id"]))
         with staged(db, columns):
             changed += scalar(
                 db,

@@ -1,10 +1,19 @@
 """Outcome events, and the rule that turns a field's events into its outcome."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
-from decisiontool_store.sql import Db, highest, now, parts, scalar, staged, transposed
+from decisiontool_store.sql import (
+    Columns,
+    Db,
+    highest,
+    now,
+    parts,
+    scalar,
+    staged,
+    without_repeats,
+)
 
 MATCHED, EARLY, MISMATCHED = "matched", "early", "mismatched"
 
@@ -71,29 +80,33 @@ def append(db: Db, log_id: int, events: Iterable[Outcome], *, dated_on_receipt: 
     An event with no time of its own is dated now if `dated_on_receipt`. Otherwise it stays
     undated and loses to every dated one, so that an old export can't undo a revision.
     """
+    return append_columns(db, log_id, parts(events, Outcome._fields), dated_on_receipt)
+
+
+def append_columns(db: Db, log_id: int, blocks: Iterable[Columns], dated_on_receipt: bool) -> int:
+    """The same for blocks of Outcome's columns, which is quicker in bulk."""
     default_time = now() if dated_on_receipt else None
-    return sum(_append(db, log_id, part, default_time) for part in parts(events))
+    return sum(_append(db, log_id, block, default_time) for block in blocks)
 
 
-def _append(db: Db, log_id: int, events: Sequence[Outcome], default_time: datetime | None) -> int:
-    with staged(db, transposed(events, Outcome._fields)):
+def _append(db: Db, log_id: int, block: Columns, default_time: datetime | None) -> int:
+    with staged(db, without_repeats(block, Outcome._fields, keep_last=True)):
         added = db.execute(
             """
             INSERT INTO outcomes BY NAME
             WITH sent AS (
                 SELECT id, question, label, outcome::BOOLEAN AS outcome,
                     correction::TEXT AS correction, action::TEXT AS action, inferred, status,
-                    arg_max_null(judged::TEXT, ordinal) AS judged,
-                    event_time::TIMESTAMP AS stated, max(ordinal) AS ordinal
+                    judged::TEXT AS judged,
+                    event_time::TIMESTAMP AS stated, ordinal
                 FROM staged
                 WHERE outcome IS NOT NULL OR correction IS NOT NULL OR action IS NOT NULL
-                GROUP BY ALL
             ), known AS (
                 SELECT *, CASE WHEN time_stated THEN event_time END AS stated
                 FROM outcomes WHERE log_id = $log
             )
             SELECT s.* EXCLUDE (stated, ordinal), $log AS log_id,
-                $cutoff + row_number() OVER (ORDER BY s.ordinal) AS arrival,
+                $cutoff + s.ordinal + 1 AS arrival,
                 coalesce(s.stated, $default_time::TIMESTAMP) AS event_time,
                 s.stated IS NOT NULL AS time_stated, $now AS received_at
             FROM sent s ANTI JOIN known k

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import islice
 from operator import itemgetter
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import duckdb
 
 Db: TypeAlias = duckdb.DuckDBPyConnection
-T = TypeVar("T")
+Columns: TypeAlias = dict[str, list[Any]]
 
-ROWS_PER_STATEMENT = 125_000
+ROWS_PER_STATEMENT = 200_000
 """Bulk writes go in parts of this size, within one transaction, to bound their memory."""
 
 
@@ -66,11 +66,22 @@ def staged(db: Db, columns: Mapping[str, Sequence[Any]]) -> Iterator[None]:
     db.unregister("staged")
 
 
-def transposed(rows: Sequence[tuple[Any, ...]], names: Sequence[str]) -> dict[str, list[Any]]:
+def transposed(rows: Sequence[tuple[Any, ...]], names: Sequence[str]) -> Columns:
     return {name: list(map(itemgetter(i), rows)) for i, name in enumerate(names)}
 
 
-def parts(rows: Iterable[T]) -> Iterator[list[T]]:
+def parts(rows: Iterable[tuple[Any, ...]], names: Sequence[str]) -> Iterator[Columns]:
+    """Rows as blocks of columns."""
     remaining = iter(rows)
     while part := list(islice(remaining, ROWS_PER_STATEMENT)):
-        yield part
+        yield transposed(part, names)
+
+
+def without_repeats(columns: Columns, key: Sequence[str], *, keep_last: bool = False) -> Columns:
+    """`key` must include `id`, by which the usual case, with no repeats, is told quickly."""
+    size = len(columns["id"])
+    if len(set(columns["id"])) == size:
+        return columns
+    keys = list(zip(*(columns[name] for name in key), strict=True))
+    kept = sorted({keys[i]: i for i in range(size)[:: 1 if keep_last else -1]}.values())
+    return {name: [column[i] for i in kept] for name, column in columns.items()}

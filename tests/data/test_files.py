@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from decisiontool import InputError, limits
 from decisiontool.data import files, json_values, sources, spreadsheet
+from decisiontool.data.formats import blocks_of
 from decisiontool.events import ignore
 
 EXPECTED = [("Caf\u00e9 bill, twice", "billing"), ('lost\n"it"', "cards"), ("007", "cards")]
@@ -172,6 +174,17 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, name, whole, 
         assert name in str(refusal)
     else:
         assert rows and all(state and label for state, label in rows)
+
+
+@reusing_folder
+@given(
+    st.lists(st.sampled_from(["a,b", "a,", ",b", " , ", "", "a", "a,b,c", "a,b,", "text,label"]))
+)
+def test_a_csv_gives_the_same_by_block_as_by_row(lines):
+    Path("a.csv").write_text("\n".join(["text,label", *lines]))
+    with files.opened("a.csv", {"text", "label"}) as (reader, reading):
+        quick, plain = list(reader.blocks(reading)), list(blocks_of(reader.read(reading)))
+    assert [(list(b.numbers), b.columns, list(b.problems)) for b in quick] == [b[:3] for b in plain]
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "  =1", "'=1"])

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, ClassVar
 
 from decisiontool import limits
 from decisiontool.data import spreadsheet, text
-from decisiontool.data.formats import Format, Reading, Row
+from decisiontool.data.formats import Block, Format, Reading, Row
 from decisiontool.events import Note
 from decisiontool_plugins.formats import grid
 
@@ -19,11 +19,17 @@ class Csv(Format):
     """Those tried when reading. The first is written, and wins a tie."""
 
     def read(self, reading: Reading) -> Iterator[Row]:
+        return self._grid(reading).rows()
+
+    def blocks(self, reading: Reading) -> Iterator[Block]:
+        return self._grid(reading).blocks()
+
+    def _grid(self, reading: Reading) -> grid.Grid:
         csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
         encoding = text.encoding_of(reading)
         start = list(islice(text.lines(reading, encoding), grid.HEADER_WITHIN))
         separator = max(self.separators, key=lambda each: _fit(start, each, reading))
-        return grid.rows_of(_cells(reading, encoding, separator), reading)
+        return grid.Grid(_cells(reading, encoding, separator), reading)
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO

@@ -1,10 +1,10 @@
 """From a grid of cells to rows by column name: the part that CSV and workbooks share."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import Any, TypeAlias
 
-from decisiontool.data.formats import Reading, Row
+from decisiontool.data.formats import ROWS_PER_BLOCK, Block, Reading, Row, blocks_of
 from decisiontool_store.names import fold
 
 Line: TypeAlias = tuple[int, Sequence[Any]]
@@ -17,10 +17,6 @@ def _blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def _filled(cells: Sequence[Any]) -> bool:
-    return bool(cells) and not (_blank(cells[0]) and all(map(_blank, cells)))
-
-
 def header_score(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, bool]:
     """Higher for a likelier header: it names columns that we know, and more than one."""
     names = {fold(str(cell)) for cell in cells if not _blank(cell)}
@@ -28,35 +24,53 @@ def header_score(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, 
     return (min(2, sum(name in expected for name in names)) if several else 0), several
 
 
-def rows_of(lines: Iterable[Line], reading: Reading) -> Iterator[Row]:
+class Grid:
     """Skips titles above the header, empty rows, and the header's repeats in joined files."""
-    filled = (line for line in lines if _filled(line[1]))
-    start = list(islice(filled, HEADER_WITHIN))
-    if not start:
-        return
-    at = max(range(len(start)), key=lambda i: header_score(start[i][1], reading.expected))
-    number, header = start[at]
-    names = ["" if _blank(cell) else str(cell).strip() for cell in header]
-    folded = [fold(name) for name in names]
-    for name, key in zip(names, folded, strict=True):
-        if key in reading.expected and folded.count(key) > 1:
-            raise reading.problem(number, f"two columns are named {name!r}. Rename one.")
-    width, unnamed = len(names), "" in names
-    for number, cells in chain(start[at + 1 :], filled):
-        if cells == header:
-            continue
-        values: dict[str, Any] = dict(zip(names, cells, strict=False))
-        if "" in cells:
-            values = {name: None if cell == "" else cell for name, cell in values.items()}
-        if unnamed:
+
+    def __init__(self, lines: Iterable[Line], reading: Reading) -> None:
+        remaining = iter(lines)
+        filled = (line for line in remaining if not all(map(_blank, line[1])))
+        start = list(islice(filled, HEADER_WITHIN)) or [(1, [])]
+        at = max(range(len(start)), key=lambda i: header_score(start[i][1], reading.expected))
+        number, self._header = start[at]
+        self._lines = chain(start[at + 1 :], remaining)
+        self._names = ["" if _blank(cell) else str(cell).strip() for cell in self._header]
+        folded = [fold(name) for name in self._names]
+        for name, key in zip(self._names, folded, strict=True):
+            if key in reading.expected and folded.count(key) > 1:
+                raise reading.problem(number, f"two columns are named {name!r}. Rename one.")
+
+    def rows(self) -> Iterator[Row]:
+        return self._rows(self._lines)
+
+    def blocks(self) -> Iterator[Block]:
+        """A block in which every line is a plain, full row is just turned on its side."""
+        while lines := list(islice(self._lines, ROWS_PER_BLOCK)):
+            numbers, rows = zip(*lines, strict=True)
+            even = set(map(len, rows)) == {len(self._names)} and self._header not in rows
+            columns = list(zip(*rows, strict=True)) if even else []
+            if all(any(map(_blank, column)) for column in columns):
+                yield from blocks_of(self._rows(lines))
+            else:
+                named = zip(self._names, columns, strict=True)
+                yield Block(numbers, {name: _values(column) for name, column in named if name})
+
+    def _rows(self, lines: Iterable[Line]) -> Iterator[Row]:
+        names, width = self._names, len(self._names)
+        for number, cells in lines:
+            if cells == self._header or all(map(_blank, cells)):
+                continue
+            values = dict(zip_longest(names, _values(cells[:width])))
             values.pop("", None)
-        problem = None
-        if len(cells) < width:
-            values = dict.fromkeys(filter(None, names)) | values
-        elif len(cells) > width and not all(map(_blank, cells[width:])):
-            values["further cells"] = list(cells[width:])
-            problem = (
-                f"it has {len(cells)} cells, but the header has {width}. "
-                "Put quotes around text that holds the separator"
-            )
-        yield Row(number, values, problem)
+            problem = None
+            if not all(map(_blank, cells[width:])):
+                values["further cells"] = list(cells[width:])
+                problem = (
+                    f"it has {len(cells)} cells, but the header has {width}. "
+                    "Put quotes around text that holds the separator"
+                )
+            yield Row(number, values, problem)
+
+
+def _values(cells: Sequence[Any]) -> list[Any]:
+    return [None if cell == "" else cell for cell in cells] if "" in cells else list(cells)

@@ -50,7 +50,7 @@ class Workbook(Format):
             )
         if reading.sheet is None and len(sheets) > 1:
             reading.on_event(Note(f"Reading only the sheet {name!r} of {reading.origin}."))
-        return grid.rows_of(enumerate(sheets[name], 1), reading)
+        return grid.Grid(enumerate(sheets[name], 1), reading).rows()
 
 
 def _check_size(reading: Reading) -> None:
