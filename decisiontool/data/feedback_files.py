@@ -157,26 +157,30 @@ def _table(
     blocks: Iterable[Block], columns: Columns, required: Sequence[str], origin: str
 ) -> Table:
     table = Table(blocks, columns, required, origin)
-    # In a helpdesk's export, Group is a team and Subject a headline. Such names mean what they
-    # mean to us only where the state and the action have our names too.
-    own = [
-        [fold(column) for column in table.mapping.get(name, [name])] for name in ("state", "action")
-    ]
-    unwanted = (
-        []
-        if own == [["state"], ["action"]] or "state" not in table.mapping
-        else list(_EASILY_MISTAKEN)
-    )
-    if "cost" in columns.mapped:
-        unwanted.append("outcome")
-    elif "outcome" in table.mapping:
-        unwanted.append("cost")
-    if "state" in table.mapping and ("question" not in table.mapping or "question" in unwanted):
-        unwanted += [] if "question" in columns.mapped else ["label"]
-    for name in unwanted:
-        if name not in columns.mapped:
-            table.mapping.pop(name, None)
+    unwanted = {"outcome"} if "cost" in columns.mapped else set()
+    if "outcome" in table.mapping:
+        unwanted.add("cost")
+    if "state" in table.mapping:
+        unwanted |= _misleading(table)
+    for name in unwanted - columns.mapped.keys():
+        table.mapping.pop(name, None)
     return table
+
+
+def _misleading(table: Table) -> set[str]:
+    """In a helpdesk's export, Group is a team and Subject a headline.
+
+    Such names mean what they mean to us only where the state and the action have our names too.
+    """
+    ours = all(list(map(fold, table.mapping[name])) == [name] for name in ("state", "action"))
+    misleading = set() if ours else set(_EASILY_MISTAKEN)
+    if "question" in table.mapping and any(map(_is_object, table.cells("question"))):
+        return misleading - {"question"}
+    return misleading | {"label"}
+
+
+def _is_object(cell: Any) -> bool:
+    return isinstance(cell, dict) or (isinstance(cell, str) and cell.lstrip().startswith("{"))
 
 
 def outcomes_of(table: Table, dialect: Dialect) -> list[bool | None]:
