@@ -137,12 +137,12 @@ def _by_option(options: Sequence[OptionStats], every_option: bool) -> Table:
         options = sorted(options, key=lambda option: -option.taken)[:_MOST_OPTIONS]
     return Table(
         title,
-        [label("option"), *map(Column, ("offered", "taken", "right", "wrong", "success"))],
+        [label("option"), *map(Column, ("success", "right", "wrong", "taken", "offered"))],
         [
             [
                 o.title,
-                *(f"{count:,}" for count in (o.offered, o.taken, o.right, o.wrong)),
                 _share(o.success_rate),
+                *(f"{count:,}" for count in (o.right, o.wrong, o.taken, o.offered)),
             ]
             for o in options
         ],
