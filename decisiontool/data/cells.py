@@ -42,7 +42,7 @@ def _tidy(text: str) -> str:
             text.encode()
         except UnicodeEncodeError:
             raise ValueError("it holds bytes that aren't UTF-8 text") from None
-        text = unicodedata.normalize("NFC", text)
+        text = unicodedata.normalize("NFC", text).replace("\u00a0", " ")
     return text.strip()
 
 

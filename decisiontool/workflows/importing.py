@@ -19,12 +19,12 @@ from decisiontool.workflows.context import (
     note,
     reading,
     writable_log,
-    writing,
 )
 from decisiontool.workflows.import_batch import Batch
 from decisiontool.workflows.logs import warn_if_one_sided
 from decisiontool.workflows.outcomes import append_events, warn_if_outranked
 from decisiontool_store import content, counts, interactions, logs
+from decisiontool_store.connection import bulk_transaction
 from decisiontool_store.sql import Db
 
 _ADVICE = "Nothing was imported. Fix them, or add --skip-invalid to import the other rows."
@@ -131,7 +131,7 @@ def _import(
         kept_in = None if dry_run else rejects.write(file, rejects_file, source)
     added, events = len(batch.valid) - len(batch.repeats), None
     if not dry_run:
-        with writing(context) as db:
+        with bulk_transaction(context.path) as db:
             log = writable_log(db, name)
             if counts.size(db, log.log_id) != size:  # Another process wrote in the meantime.
                 known = len(table.problems)

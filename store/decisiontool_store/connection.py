@@ -6,9 +6,11 @@ or running a model, or `a | b` deadlocks.
 """
 
 import errno
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import duckdb
 from filelock import FileLock, Timeout
@@ -20,6 +22,7 @@ from decisiontool_store.sql import Db
 DATABASE = "store.duckdb"
 LOCK = "store.lock"
 LOCK_WAIT_SECONDS = 600
+_RESERVE_BYTES = 1 << 20
 
 
 @contextmanager
@@ -41,6 +44,26 @@ def transaction(
         db.begin()
         yield db
         db.commit()
+
+
+@contextmanager
+def bulk_transaction(workspace: Path) -> Iterator[Db]:
+    """A write that could fill the disk, and gives the space back if it does.
+
+    DuckDB keeps a failed write's blocks until its next commit, which itself needs a little room.
+    """
+    try:
+        with ExitStack() as stack:
+            with suppress(OSError):
+                reserve = stack.enter_context(TemporaryFile(dir=workspace, buffering=0))
+                reserve.write(os.urandom(_RESERVE_BYTES))
+            yield stack.enter_context(transaction(workspace, write=True))
+    except BusyError:
+        raise
+    except StoreError:
+        with suppress(StoreError), transaction(workspace, write=True, drain=False) as db:
+            db.execute("INSERT OR REPLACE INTO workspace VALUES ('last_failed_write', now()::TEXT)")
+        raise
 
 
 @contextmanager

@@ -42,7 +42,7 @@ AMERICAN = (
     "id\tmessage\tchosen\tprob\treward\ttimestamp\n"
     "007\tCaf\u00e9 bill, twice\tbilling\t.8\t1.0\t3/1/26 9:00 AM\n"
     '1e3\t"lost\n""it"""\tcards\t7e-2\t0\t3/14/2026 5:30 PM\n'
-    "t-3\tmy pin\tcards\t1\tN/A\tMarch 20, 2026\n"
+    "t-3\tmy\u00a0pin\tcards\t1\tN/A\tMarch 20, 2026\n"
 )
 
 
