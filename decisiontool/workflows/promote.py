@@ -1,6 +1,7 @@
 """`select --promote` and `--rollback`: which head is live."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from decisiontool import provenance
 from decisiontool.errors import InputError
@@ -12,10 +13,17 @@ from decisiontool_store import promotions, runs
 
 @dataclass(frozen=True)
 class RolledBack:
+    """It has the keys that scripts read from any `select`."""
+
     head: str
     """The one that is live now."""
+    selected_step: int
+    promoted: bool
+    """False once the untrained head is live again."""
     previous: str
     log: str
+    verdict: Literal["unresolved"] = "unresolved"
+    """A rollback compares nothing."""
 
 
 def make_live(context: Context, run: runs.Run, reason: str) -> None:
@@ -42,9 +50,12 @@ def rollback(context: Context, /, *, reason: str = "") -> RolledBack:
         *before, undone = (each for each in standing if each.run_id in known)
         number, run_id = before[-1] if before else (0, None)
         promotions.add(db, log.log_id, run_id, provenance.user(), reason, restores=number)
-    live = known.get(run_id or "")
+        live = known.get(run_id or "")
+        step = naming.uncorrected(db, live).selected_step if live else 0
     return RolledBack(
         head=live.name if live else naming.START,
+        selected_step=step,
+        promoted=live is not None,
         previous=known[undone.run_id or ""].name,
         log=log.name,
     )

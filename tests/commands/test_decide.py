@@ -215,7 +215,9 @@ def test_promotions_and_rollbacks_stack(decide, logged, cli, cli_json):
         assert live() != name
         assert cli_json("select", "--promote")["promoted"]
         assert live() == name
-    assert cli_json("select", "--rollback")["head"] == live() == "b"
+    undone = cli_json("select", "--rollback")
+    assert (undone["head"], undone["selected_step"], undone["promoted"]) == (live(), 2, True)
+    assert live() == "b"
     cli("select", "c", "--promote")
     logged.remove_runs("b")
     assert [cli_json("select", "--rollback")["head"] for _ in range(2)] == ["a", "start"]
