@@ -119,6 +119,13 @@ class Opened:
     """Whether its cells are those of a spreadsheet."""
 
 
+def stem_of(source: Source) -> str | None:
+    """A file's name without its suffixes. Standard input and rows in memory have none."""
+    if isinstance(source, str | Path) and str(source) != files.STREAM:
+        return files.stem(Path(source))
+    return None
+
+
 @contextmanager
 def opened(
     source: Source,

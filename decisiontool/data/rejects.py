@@ -4,7 +4,7 @@ from itertools import count
 from pathlib import Path
 
 from decisiontool.data import files
-from decisiontool.data.feedback_files import Opened, Source
+from decisiontool.data.feedback_files import Opened, Source, stem_of
 from decisiontool.errors import InputError
 
 
@@ -38,7 +38,6 @@ def write(file: Opened, target: str | Path | None, source: Source) -> str | None
 
 def _free_path(source: Source, suffix: str) -> Path:
     """In the current folder, and never in place of an earlier one."""
-    named = isinstance(source, str | Path) and str(source) != files.STREAM
-    stem = files.stem(Path(str(source))) if named else "input"
+    stem = stem_of(source) or "input"
     paths = (Path(f"{stem}.invalid{f'-{n}' if n > 1 else ''}.{suffix}") for n in count(1))
     return next(path for path in paths if not path.exists())

@@ -16,6 +16,7 @@ from decisiontool.errors import TrainingError
 from decisiontool.learning import storage
 from decisiontool.learning.head import AnyHead
 from decisiontool.learning.inference import Predictor
+from decisiontool.learning.paths import checkpoint_folder, checkpoint_folders
 from decisiontool.learning.resume import Snapshot
 from decisiontool.learning.rows import Feedback, Rows
 from decisiontool.stats import bootstrap
@@ -38,10 +39,6 @@ class Checkpoint:
     loss: float
     """The mean training loss since the checkpoint before."""
     diagnostics: Mapping[str, float]
-
-
-def checkpoint_folder(folder: Path, step: int) -> Path:
-    return folder / f"step-{step}"
 
 
 class Selector:
@@ -92,7 +89,7 @@ class Selector:
         """Delete the weights of every step but the best and the newest."""
         steps = (self.best.step, self.checkpoints[-1].step) if self.checkpoints else ()
         kept = {checkpoint_folder(self._folder, step) for step in steps}
-        for path in set(self._folder.glob("step-*")) - kept:
+        for path in checkpoint_folders(self._folder) - kept:
             shutil.rmtree(path)
 
     def snapshot(self, tensors: dict[str, Tensor]) -> Snapshot:

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from decisiontool import provenance
 from decisiontool.errors import InputError, ModelError
+from decisiontool.learning.paths import checkpoint_folder
 from decisiontool.workflows.context import Context, reading
 from decisiontool_store import runs
 from decisiontool_store.runs import Run
@@ -25,7 +26,7 @@ def run_folder(context: Context, run_id: str) -> Path:
 
 
 def weights_folder(context: Context, run: Run) -> Path:
-    return run_folder(context, run.run_id) / f"step-{run.selected_step}"
+    return checkpoint_folder(run_folder(context, run.run_id), run.selected_step)
 
 
 def verified_folder(context: Context, run: Run) -> Path:

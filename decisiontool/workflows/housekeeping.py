@@ -9,6 +9,7 @@ from typing import Any
 
 from decisiontool.data import files
 from decisiontool.errors import InputError, listed, unknown
+from decisiontool.learning.paths import checkpoint_folders
 from decisiontool.workflows import folders, naming
 from decisiontool.workflows.context import Context, find_log, note, reading, writing
 from decisiontool_store import counts, inbox, logs, promotions, removal, runs
@@ -153,7 +154,7 @@ def prune(context: Context, /, *, interrupted: bool = False) -> Pruned:
     unselected = [
         path
         for run in every
-        for path in folders.run_folder(context, run.run_id).glob("step-*")
+        for path in checkpoint_folders(folders.run_folder(context, run.run_id))
         if path != folders.weights_folder(context, run)
     ]
     left = [p for p in folders.abandoned(context) if interrupted or not (p / folders.JOB).exists()]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from decisiontool.data import feedback_files, files, option_lists, rejects
+from decisiontool.data import feedback_files, option_lists, rejects
 from decisiontool.data.feedback_files import Dialect, Source
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import (
@@ -76,15 +76,55 @@ def import_log(
     `wrong`, `pending`, `pending_if`, `date_order` and `timezone`.
     """
     with _without_cycle_collection():
-        return _import(
+        how = Dialect(**dialect)
+        given = {} if options is None else option_lists.read(options)
+        rejects.check(rejects_file, source, skip_invalid)
+        with reading(context) as db:
+            name = _destination(db, context, source)
+            log = logs.named(db, name)
+            catalogue = Catalogue.of(db, log.log_id if log else None)
+        usual, required = feedback_files.INTERACTION_COLUMNS, ("state", "action")
+        with feedback_files.opened(
+            source, usual, required, how, context.on_event, list(given)
+        ) as file:
+            table = file.table
+            parsed = feedback_files.interactions_of(table, how, given, catalogue.names)
+            if how.pending_if and not feedback_files.still_open(table, how):
+                caution(context, f"--pending-if matches no row of {table.where('status')}.")
+            table.release()
+            batch = Batch(table, parsed, catalogue)
+            with reading(context) as db:
+                size = batch.compare(db, log, append)
+            if not skip_invalid or len(table.problems) == len(table):
+                table.refuse_problems(_ADVICE if not skip_invalid else "Nothing was imported.")
+            kept_in = None if dry_run else rejects.write(file, rejects_file, source)
+        added, events = len(batch.valid) - len(batch.repeats), None
+        if not dry_run:
+            with bulk_transaction(context.path) as db:
+                log = writable_log(db, name)
+                if counts.size(db, log.log_id) != size:  # Another process wrote in the meantime.
+                    known = len(table.problems)
+                    batch.compare(db, log, append)
+                    if len(table.problems) > known:
+                        table.refuse_problems("Nothing was imported. Run the command again.")
+                added = interactions.append_columns(db, log.log_id, batch.interactions())
+                interactions.widen(db, log.log_id, batch.corrected_repeats())
+                events, outranked = append_events(
+                    db, log.log_id, batch.outcomes(), dated_on_receipt=False
+                )
+                content.describe_options(db, log.log_id, batch.described(given))
+            warn_if_outranked(context, outranked)
+        with reading(context) as db:
+            current = logs.current(db)
+        return _summary(
             context,
-            source,
-            Dialect(**dialect),
-            options,
-            skip_invalid,
-            rejects_file,
-            append,
-            dry_run,
+            batch,
+            log=name,
+            current=current is None or current.name == name,
+            dry_run=dry_run,
+            added=added,
+            outcomes_added=events,
+            rejects=kept_in,
         )
 
 
@@ -100,65 +140,6 @@ def _without_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _import(
-    context: Context,
-    source: Source,
-    how: Dialect,
-    options: option_lists.Given | None,
-    skip_invalid: bool,
-    rejects_file: str | Path | None,
-    append: bool,
-    dry_run: bool,
-) -> Imported:
-    given = {} if options is None else option_lists.read(options)
-    rejects.check(rejects_file, source, skip_invalid)
-    with reading(context) as db:
-        name = _destination(db, context, source)
-        log = logs.named(db, name)
-        catalogue = Catalogue.of(db, log.log_id if log else None)
-    usual, required = feedback_files.INTERACTION_COLUMNS, ("state", "action")
-    with feedback_files.opened(source, usual, required, how, context.on_event, list(given)) as file:
-        table = file.table
-        parsed = feedback_files.interactions_of(table, how, given, catalogue.names)
-        if how.pending_if and not feedback_files.still_open(table, how):
-            caution(context, f"--pending-if matches no row of {table.where('status')}.")
-        table.release()
-        batch = Batch(table, parsed, catalogue)
-        with reading(context) as db:
-            size = batch.compare(db, log, append)
-        if not skip_invalid or len(table.problems) == len(table):
-            table.refuse_problems(_ADVICE if not skip_invalid else "Nothing was imported.")
-        kept_in = None if dry_run else rejects.write(file, rejects_file, source)
-    added, events = len(batch.valid) - len(batch.repeats), None
-    if not dry_run:
-        with bulk_transaction(context.path) as db:
-            log = writable_log(db, name)
-            if counts.size(db, log.log_id) != size:  # Another process wrote in the meantime.
-                known = len(table.problems)
-                batch.compare(db, log, append)
-                if len(table.problems) > known:
-                    table.refuse_problems("Nothing was imported. Run the command again.")
-            added = interactions.append_columns(db, log.log_id, batch.interactions())
-            interactions.widen(db, log.log_id, batch.corrected_repeats())
-            events, outranked = append_events(
-                db, log.log_id, batch.outcomes(), dated_on_receipt=False
-            )
-            content.describe_options(db, log.log_id, batch.described(given))
-        warn_if_outranked(context, outranked)
-    with reading(context) as db:
-        current = logs.current(db)
-    return _summary(
-        context,
-        batch,
-        log=name,
-        current=current is None or current.name == name,
-        dry_run=dry_run,
-        added=added,
-        outcomes_added=events,
-        rejects=kept_in,
-    )
-
-
 def _destination(db: Db, context: Context, source: Source) -> str:
     """The named log, or the current one. Real rows don't join a simulation unless told to."""
     if context.log is not None:
@@ -166,8 +147,7 @@ def _destination(db: Db, context: Context, source: Source) -> str:
         return context.log
     if (current := logs.current(db)) is not None and not current.simulated:
         return current.name
-    from_file = isinstance(source, str | Path) and str(source) != files.STREAM
-    wanted = files.stem(Path(str(source))) if from_file else "imported"
+    wanted = feedback_files.stem_of(source) or "imported"
     return free_name(wanted, [log.name for log in logs.every(db) if log.simulated])
 
 

@@ -119,6 +119,7 @@ def log_stats(context: Context, /) -> LogStats:
         orphans = outcomes.orphans(db, log.log_id)
         splits = gold.splits(db, log.log_id)
     options = [OptionStats(row.question, row.label or None, *row[2:]) for row in by_option]
+    untried = [option.title for option in options if not option.taken]
     obstacle = _obstacle(totals, len(options))
     return LogStats(
         log=log.name,
@@ -126,11 +127,11 @@ def log_stats(context: Context, /) -> LogStats:
         orphan_outcomes=orphans,
         pending_share=totals.pending / totals.interactions if totals.interactions else None,
         options=options,
-        never_tried=[option.title for option in options if not option.taken],
+        never_tried=untried,
         period=period,
         over_time=[PeriodStats(*row) for row in over_time],
         teachable=obstacle is None,
-        advice=[*filter(None, [obstacle]), *_advice(totals, options)],
+        advice=[*filter(None, [obstacle]), *_advice(totals, options, untried)],
         splits={split: size for split, size in splits.items() if split != gold.LOGGED},
         **totals._asdict(),
     )
@@ -145,9 +146,9 @@ def _obstacle(totals: counts.Totals, options: int) -> str | None:
     return None if totals.corrections else one_sided(totals.right, totals.wrong)
 
 
-def _advice(totals: counts.Totals, options: list[OptionStats]) -> list[str]:
+def _advice(totals: counts.Totals, options: list[OptionStats], untried: list[str]) -> list[str]:
     advice = []
-    if untried := [option.title for option in options if not option.taken]:
+    if untried:
         advice.append(
             f"Never tried: {listed(untried, _MOST_NAMED)}. Only corrections, or "
             "`decide --explore`, can teach where these are right."
