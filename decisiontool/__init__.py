@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from decisiontool.errors import DecisionToolError, InputError, ModelError, TrainingError
-from decisiontool.events import Caution, Event, Note, Progress
+from decisiontool.events import Caution, Event, Forecast, Note, Progress
 
 if TYPE_CHECKING:
     from decisiontool.schema.questions import Choice, Independent, Noul, Question, Score
@@ -18,6 +18,7 @@ __all__ = [
     "Choice",
     "DecisionToolError",
     "Event",
+    "Forecast",
     "Independent",
     "InputError",
     "ModelError",

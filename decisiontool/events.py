@@ -13,6 +13,13 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Forecast(Note):
+    """How long the work that is starting will take."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Caution:
     """Something that makes a result less trustworthy than it looks."""
 

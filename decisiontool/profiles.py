@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from decisiontool.errors import InputError, unknown
 
 DEFAULT = "default"
+LABEL_LEARNER = "full-sft"
 
 
 class Settings(BaseModel):
@@ -31,11 +32,21 @@ class TrainSettings(Settings):
     micro_batch_size: int | None = Field(default=None, ge=1)
     learning_rate: float = Field(default=1e-3, gt=0)
     warmup_steps: int = Field(default=20, ge=0)
+    warmup_share: float | None = Field(default=None, ge=0, le=1)
     weight_decay: float = Field(default=0.0, ge=0)
     gradient_clip: float = Field(default=1.0, gt=0)
     held_out: float = Field(default=0.1, gt=0, lt=1)
+    validation_records: int = Field(default=1000, ge=1)
     check_every: int = Field(default=50, ge=1)
     max_checks: int = Field(default=100, ge=1)
+
+
+class ArmSettings(Settings):
+    """The `[arm]` table: how a bandit learner meets labelled rows."""
+
+    group_size: int = Field(default=4, ge=2)
+    epsilon: float = Field(default=0.1, ge=0, le=1)
+    kl: float = Field(default=0.02, ge=0)
 
 
 class Recipe(Settings):
@@ -46,6 +57,9 @@ class Recipe(Settings):
     head: dict[str, Any]
     learner: dict[str, Any] = Field(default_factory=dict)
     train: TrainSettings = TrainSettings()
+    labels: dict[str, Any] = Field(default_factory=dict)
+    """The keys of `train` that differ for `train --labels`."""
+    arm: ArmSettings = ArmSettings()
 
 
 @dataclass(frozen=True)
@@ -63,12 +77,18 @@ class Profile:
     def head_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self.recipe.head.items() if key != "type"}
 
+    def on_labels(self) -> "Profile":
+        """With `[labels]` laid over `[train]`."""
+        keys = self.recipe.train.model_dump() | {"learner": LABEL_LEARNER} | self.recipe.labels
+        train = validate(TrainSettings, keys, self.origin, "labels")
+        return replace(self, recipe=self.recipe.model_copy(update={"train": train}))
 
-def bundled_folder() -> Path:
+
+def bundled_folder(name: str = "profiles") -> Path:
     # Not importlib.resources: an editable install leaves a stale copy in site-packages.
     package = Path(__file__).parent
-    installed = package / "_profiles"
-    return installed if installed.is_dir() else package.parent / "profiles"
+    installed = package / f"_{name}"
+    return installed if installed.is_dir() else package.parent / name
 
 
 def available(workspace: Path) -> dict[str, Path]:
@@ -111,16 +131,22 @@ def build(
     recipe = validate(Recipe, tables, origin)
     if not isinstance(recipe.head.get("type"), str):
         raise InputError(f'{origin}: head.type is missing. Add, say, type = "encoder" to [head].')
-    return Profile(name, origin, recipe)
+    profile = Profile(name, origin, recipe)
+    profile.on_labels()  # So that a mistake there shows now.
+    return profile
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} can't be read as UTF-8 TOML: {error}.") from error
 
 
 def _read(path: Path, workspace: Path, children: Sequence[Path]) -> dict[str, Any]:
     if path.resolve() in children:
         raise InputError(f"{path}: this profile extends itself.")
-    try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} can't be read as UTF-8 TOML: {error}.") from error
+    tables = read_toml(path)
     parent = tables.pop("extends", None)
     if parent is None:
         return tables

@@ -24,10 +24,13 @@ if TYPE_CHECKING:
     import decisiontool.workflows.correct
     import decisiontool.workflows.decide
     import decisiontool.workflows.demo
+    import decisiontool.workflows.diagnose
     import decisiontool.workflows.evaluate
     import decisiontool.workflows.export
+    import decisiontool.workflows.gates
     import decisiontool.workflows.housekeeping
     import decisiontool.workflows.importing
+    import decisiontool.workflows.label_audit
     import decisiontool.workflows.logs
     import decisiontool.workflows.outcomes
     import decisiontool.workflows.profiles
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
     import decisiontool.workflows.report
     import decisiontool.workflows.select
     import decisiontool.workflows.simulate
+    import decisiontool.workflows.study_tables
+    import decisiontool.workflows.sweep
     import decisiontool.workflows.train
     import decisiontool.workflows.transfer
 
@@ -88,6 +93,13 @@ class Workspace(Context):
     correct = _Verb(lambda: flows.correct.correct)
     report = _Verb(lambda: flows.report.report)
     compare = _Verb(lambda: flows.compare.compare)
+    diagnose = _Verb(lambda: flows.diagnose.diagnose)
+    sweep = _Verb(lambda: flows.sweep.sweep)
+    list_studies = _Verb(lambda: flows.sweep.list_studies)
+    report_studies = _Verb(lambda: flows.study_tables.report_studies)
+    check_data = _Verb(lambda: flows.gates.check_data)
+    export_audit = _Verb(lambda: flows.label_audit.export_audit)
+    read_audit = _Verb(lambda: flows.label_audit.read_audit)
     list_profiles = _Verb(lambda: flows.profiles.list_profiles)
     check_profile = _Verb(lambda: flows.profiles.check_profile)
     list_runs = _Verb(lambda: flows.housekeeping.list_runs)

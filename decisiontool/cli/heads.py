@@ -1,20 +1,23 @@
 """The commands that make and choose heads."""
 
-import tomllib
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from decisiontool.cli.console import show
 from decisiontool.cli.options import (
+    Encoding,
     Folder,
     Head,
     Json,
     Log,
+    Map,
     Name,
     Profile,
+    Set,
+    column_map,
     open_workspace,
-    pairs,
+    profile_changes,
     refuse_with,
     suggest,
 )
@@ -29,12 +32,20 @@ def train(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="caps-brier, caps-log, positive-sft, full-sft, temperature, or a plugin's. "
-            "Default: the profile's.",
+            help="caps-brier, caps-log, positive-sft, full-sft, temperature, ips-caps-log, "
+            "ips-positive-sft, reinforce-r-minus-p, reinforce-outcome, reinforce-brier, "
+            "reinforce-log, soft-target, or a plugin's. Default: the profile's.",
         ),
     ] = None,
     n: Annotated[
-        int | None, typer.Option("--n", help="Use at most this many interactions. Default: all.")
+        int | None, typer.Option("--n", help="Use at most this many rows. Default: all.")
+    ] = None,
+    labels: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|DATASET",
+            help="Learn from labels, in place of the log. `general` makes the general head.",
+        ),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="The training seed. Default: 0.")] = None,
     profile: Profile = None,
@@ -46,13 +57,15 @@ def train(
     steps: Annotated[int | None, typer.Option(help="An exact number of steps instead.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Records in a step.")] = None,
     learning_rate: Annotated[float | None, typer.Option(help="The peak rate.")] = None,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Any profile key, as in head.scale=25."),
-    ] = None,
+    settings: Set = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the newest interrupted training.")
     ] = False,
+    options: Annotated[
+        str | None, typer.Option(metavar="K|all", help="How many to offer for rows of --labels.")
+    ] = None,
+    columns: Map = None,
+    encoding: Encoding = None,
     folder: Folder = None,
     log: Log = None,
     as_json: Json = False,
@@ -60,7 +73,7 @@ def train(
     """Learn a head from a log, and keep its best checkpoint.
 
     The newest tenth of the interactions is held out, and its outcomes choose the checkpoint.
-    Flags beat the profile.
+    With --labels, the validation split does. Flags beat the profile.
     """
     from decisiontool.report import runs as pages
 
@@ -70,7 +83,7 @@ def train(
         "batch_size": batch_size,
         "learning_rate": learning_rate,
     }
-    changes = {key: _value(text) for key, text in pairs("--set", settings).items()}
+    changes = profile_changes(settings)
     changes |= {f"train.{key}": value for key, value in flags.items() if value is not None}
     result = open_workspace(ctx, folder, log).train(
         learner=learner,
@@ -81,17 +94,13 @@ def train(
         from_head=from_head,
         settings=changes,
         resume=resume,
+        labels=labels,
+        options=options,
+        columns=column_map(columns),
+        encoding=encoding,
     )
     show(result, pages.trained(result), as_json)
     suggest(ctx, "eval" if result.labelled else "correct")
-
-
-def _value(text: str) -> Any:
-    """As TOML reads it, except that text needs no quotes."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text
 
 
 @app.command()
@@ -138,6 +147,10 @@ def correct(
         float | None,
         typer.Option(metavar="F", help="The known share of outcomes that are logged wrongly."),
     ] = None,
+    labels: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|DATASET", help="Fit the temperature on these labels instead."),
+    ] = None,
     name: Name = None,
     folder: Folder = None,
     log: Log = None,
@@ -151,7 +164,7 @@ def correct(
     from decisiontool.report import runs as pages
 
     workspace = open_workspace(ctx, folder, log)
-    result = workspace.correct(head, method=method, flip_rate=flip_rate, name=name)
+    result = workspace.correct(head, method=method, flip_rate=flip_rate, name=name, labels=labels)
     show(result, pages.corrected(result), as_json)
     suggest(ctx, *(["eval"] if result.labelled else ["select", "--promote"]))
 

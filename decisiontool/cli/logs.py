@@ -13,6 +13,7 @@ from decisiontool.cli.options import (
     Log,
     Map,
     Profile,
+    Sample,
     Yes,
     column_map,
     confirm,
@@ -130,6 +131,7 @@ def export(
         str | None,
         typer.Option(metavar="NAME", help="Write this labelled split, such as test, instead."),
     ] = None,
+    sample: Sample = None,
     folder: Folder = None,
     log: Log = None,
     as_json: Json = False,
@@ -139,7 +141,9 @@ def export(
         if file_format not in (None, "json"):
             raise InputError(f"--json and --format {file_format} both want stdout. Add --output.")
         file_format = "json"
-    result = open_workspace(ctx, folder, log).export_log(output, format=file_format, split=split)
+    result = open_workspace(ctx, folder, log).export_log(
+        output, format=file_format, split=split, sample=sample
+    )
     if output != "-" and as_json:
         show(result, [], as_json)
     elif output != "-":

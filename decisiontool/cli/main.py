@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from decisiontool.cli import decide, heads, logs, results, runs
+from decisiontool.cli import data, decide, heads, logs, results, runs, studies
 from decisiontool.cli.console import say
 from decisiontool.cli.options import Folder, Log
 from decisiontool.errors import DecisionToolError, first_line
@@ -21,7 +21,10 @@ _ORDER = (
     "eval",
     "correct",
     "report",
+    "diagnose",
     "decide",
+    "sweep",
+    "data",
     "runs",
     "backup",
     "profiles",
@@ -103,6 +106,8 @@ app.add_typer(logs.app, name="log")
 app.add_typer(heads.app)
 app.add_typer(results.app)
 app.add_typer(decide.app)
+app.add_typer(studies.app)
+app.add_typer(data.app, name="data")
 app.add_typer(runs.app, name="runs")
 app.command()(runs.backup)
 

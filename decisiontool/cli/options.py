@@ -2,8 +2,9 @@
 
 import shlex
 import sys
+import tomllib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,6 +14,9 @@ from decisiontool.markup import printable
 
 if TYPE_CHECKING:
     from decisiontool.workspace import Workspace
+
+GATE_NOT_MET = 3
+"""The exit code of a check that ran, and failed."""
 
 Folder = Annotated[
     Path | None,
@@ -54,6 +58,13 @@ Options = Annotated[
         help="Options for rows that list none: names, or a file of names with descriptions.",
     ),
 ]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Any profile key, as in head.scale=25."),
+]
+Sample = Annotated[
+    int | None, typer.Option(metavar="N", help="Only N records of the split, the same every time.")
+]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
 
 
@@ -86,6 +97,18 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
             raise InputError(f"{flag} takes NAME=VALUE, not {each!r}.")
         found[key.strip()] = value.strip()
     return found
+
+
+def profile_changes(given: list[str] | None) -> dict[str, Any]:
+    return {key: _value(text) for key, text in pairs("--set", given).items()}
+
+
+def _value(text: str) -> Any:
+    """As TOML reads it, except that text needs no quotes."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
 
 
 def column_map(given: list[str] | None) -> dict[str, str]:

@@ -14,6 +14,7 @@ from decisiontool.cli.options import (
     Log,
     Map,
     Profile,
+    Sample,
     column_map,
     open_workspace,
     refuse_with,
@@ -73,6 +74,10 @@ def evaluate(
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="A name for --predictions.")
     ] = None,
+    sample: Sample = None,
+    last: Annotated[
+        bool, typer.Option("--last", help="The run's last checkpoint, not the selected one.")
+    ] = False,
     every: Annotated[bool, typer.Option("--all", help="Evaluate start and every run.")] = False,
     output: Annotated[
         str | None,
@@ -95,6 +100,8 @@ def evaluate(
         "--options": options,
         "--output": output,
         "--profile": profile,
+        "--sample": sample is not None,
+        "--last": last,
     }
     if predictions is not None:
         refuse_with("--predictions", for_one | {"--split": split, "--all": every})
@@ -120,6 +127,8 @@ def evaluate(
             columns=mapped,
             encoding=encoding,
             output=output,
+            sample=sample,
+            last=last,
         )
     show(result, pages.evaluation(result), as_json)
     return suggest(ctx, "report")
@@ -131,6 +140,10 @@ def report(
     compare: Annotated[
         tuple[str, str] | None,
         typer.Option(metavar="A B", help="Paired differences of two heads, or of two recipes."),
+    ] = None,
+    study: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME|all", help="The tables of a study that `sweep` has run."),
     ] = None,
     baseline: Annotated[
         str | None,
@@ -145,18 +158,23 @@ def report(
     log: Log = None,
     as_json: Json = False,
 ) -> None:
-    """Show stored evaluations, with means over seeds.
+    """Show stored evaluations, with means over seeds, or a study's tables.
 
     A recipe is the runs that differ only in their seed, and is usually named by its learner.
     """
     from decisiontool.data import files
     from decisiontool.report import evaluations as pages
-    from decisiontool.report import markdown, plain_data
+    from decisiontool.report import markdown, plain_data, studies
 
     style = _style(style, as_json, output)
     workspace = open_workspace(ctx, folder, log)
     result: object
-    if compare:
+    if study:
+        refuse_with("--study", {"--compare": compare, "--baseline": baseline, "--split": split})
+        swept = workspace.report_studies(study)
+        result = {"studies": swept}
+        blocks, as_csv = list(studies.reports(swept)), plain_data.studies_csv(swept)
+    elif compare:
         refuse_with("--compare", {"--baseline": baseline})
         result = comparison = workspace.compare(*compare, split=split)
         blocks, as_csv = list(pages.comparison(comparison)), plain_data.comparison_csv(comparison)
@@ -176,10 +194,15 @@ def report(
             stream.write(text.encode())
     if output != "-":
         say(f"Wrote {output}.")
-    if not compare and overview.not_evaluated:
+    if study or compare:
+        return
+    if overview.studies:
+        say(f"Studies with tables of their own: {listed(overview.studies)}.")
+        suggest(ctx, "report", "--study", overview.studies[-1])
+    elif overview.not_evaluated:
         say(f"Not evaluated yet: {listed(overview.not_evaluated, 5)}.")
         suggest(ctx, "eval", "--all")
-    elif not compare and not overview.evaluations:
+    elif not overview.evaluations:
         suggest(ctx, "train" if overview.log else "demo")
 
 

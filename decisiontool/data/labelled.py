@@ -7,7 +7,7 @@ from decisiontool.data import cells
 from decisiontool.data.columns import Columns
 from decisiontool.data.formats import Block
 from decisiontool.data.table import Table
-from decisiontool.schema.records import Content
+from decisiontool.schema.records import DEFAULT_QUESTION, Content, Kind
 from decisiontool_store.names import fold
 
 STATE_COLUMNS = (
@@ -30,6 +30,11 @@ class Example:
     state: Content
     label: str
     options: tuple[str, ...] | None = None
+    question: str = DEFAULT_QUESTION
+    """Examples that share an id are the questions of one record."""
+    kind: Kind = "choice"
+    instructions: str | None = None
+    descriptions: tuple[str, ...] | None = None
 
 
 def columns_for(mapped: Mapping[str, str] | None) -> Columns:

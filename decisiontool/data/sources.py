@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from decisiontool import registry
 from decisiontool.data import files
@@ -36,6 +36,8 @@ class Source:
     """As `--map` would give them."""
     options: int | None = None
     """How many options a question offers by default. None offers every label."""
+    compose: "Callable[[Load], dict[str, list[Example]]] | None" = None
+    """For a data set that is made of others: gives its splits, with their questions posed."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Dataset:
     @property
     def labels(self) -> list[str]:
         return sorted({example.label for rows in self.splits.values() for example in rows})
+
+
+Load: TypeAlias = Callable[[str, Source, Collection[str]], Dataset]
+"""Reads some splits of a source. The name is its folder under DECISIONTOOL_DATA."""
 
 
 class UnavailableError(DecisionToolError):
@@ -62,14 +68,39 @@ def load(
     """A known name, a file, a folder of splits, a folder under DECISIONTOOL_DATA, or a Hub id."""
     known = name in registry.names("source")
     source: Source = registry.load("source", name) if known else Source()
+    if source.compose is None:
+        return _read(name, source, known, on_event, mapped, encoding)
+    if mapped or encoding:
+        raise InputError(f"{name} is made of other data sets, so it takes no --map or --encoding.")
+
+    def load_part(part: str, its_source: Source, wanted: Collection[str]) -> Dataset:
+        found = _read(part, its_source, True, on_event, wanted=wanted)
+        if missing := [split for split in wanted if split not in found.splits]:
+            raise InputError(f"{name} needs the {missing[0]} split of {part}, which has none.")
+        return found
+
+    return Dataset(name, source.compose(load_part), source)
+
+
+def _read(
+    name: str,
+    source: Source,
+    known: bool,
+    on_event: OnEvent,
+    mapped: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    wanted: Collection[str] | None = None,
+) -> Dataset:
     columns = columns_for({**source.columns, **(mapped or {})})
     path = _local(name, source, known)
     splits = {}
     if path is None:
-        for split, rows in _from_hub(name, source, on_event):
+        for split, rows in _from_hub(name, source, on_event, wanted):
             splits[split] = examples_of(blocks_of(rows), columns, f"{name} ({split})", split)
     else:
         for split, file in (_split_files(path) if path.is_dir() else {WHOLE_FILE: path}).items():
+            if wanted is not None and split not in wanted:
+                continue
             with files.opened(file, columns.expected, encoding=encoding, on_event=on_event) as (
                 reader,
                 reading,
@@ -88,6 +119,8 @@ def respelled(examples: list[Example], chosen: Mapping[str, str]) -> list[Exampl
 
     return [
         replace(e, label=spell(e.label), options=e.options and tuple(map(spell, e.options)))
+        if e.kind == "choice"
+        else e
         for e in examples
     ]
 
@@ -126,7 +159,9 @@ def _split_files(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _from_hub(name: str, source: Source, on_event: OnEvent) -> Iterator[tuple[str, Iterator[Row]]]:
+def _from_hub(
+    name: str, source: Source, on_event: OnEvent, wanted: Collection[str] | None
+) -> Iterator[tuple[str, Iterator[Row]]]:
     import datasets
 
     hub_id = source.hub_id or name
@@ -143,6 +178,8 @@ def _from_hub(name: str, source: Source, on_event: OnEvent) -> Iterator[tuple[st
         raise UnavailableError(f"{failure} {advice}") from error
     on_event(Note(f"Using {hub_id} from the Hugging Face Hub."))
     for split, table in loaded.items():
+        if wanted is not None and _SPLITS.get(split) not in wanted:
+            continue
         rows = list(_named_classes(table))
         # Many sets hide their test labels, as -1.
         hidden = rows and all(None in row.values.values() for row in rows) and split != "train"

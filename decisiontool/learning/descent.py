@@ -1,7 +1,8 @@
 """Optimiser steps."""
 
 import math
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
@@ -19,6 +20,8 @@ from decisiontool.learning.rows import Rows
 from decisiontool.learning.selection import diverged
 from decisiontool.profiles import TrainSettings
 from decisiontool.stats.scores import Ints
+
+_SCALING = "scaling."
 
 
 class Descent:
@@ -47,48 +50,85 @@ class Descent:
             fused=accelerator.device.type in ("cpu", "cuda"),
         )
         self._model, self._optimizer = accelerator.prepare(head, optimizer)
-        # Seeded again, since loading a backbone draws random numbers and a warm cache skips that.
-        set_seed(train.seed)
+        self._scaler = torch.GradScaler(
+            accelerator.device.type, enabled=head.precision == torch.float16
+        )
+        self._unwrapped = optimizer
+
+    @property
+    def records_per_step(self) -> float:
+        records = len(self._rows.records)
+        return records / math.ceil(records / self._train.batch_size)
+
+    def rehearse(self) -> float:
+        """The seconds that training takes for an average record. It changes no weight."""
+        order = np.arange(len(self._rows.records))
+        lengths = np.ones_like(order) if self._lengths is None else self._lengths
+        size = min(len(order), self._train.micro_batch_size or self._train.batch_size)
+        middle = np.argsort(lengths, kind="stable")[(len(order) - size) // 2 :][:size]
+        began = time.perf_counter()
+        self._backward(middle)
+        seconds = time.perf_counter() - began
+        self._model.zero_grad()
+        return float(seconds * lengths.mean() / lengths[middle].sum())
 
     def capture(self) -> dict[str, Tensor]:
-        return resume.capture(self._optimizer, self._accelerator.device)
+        scaling = {_SCALING + k: torch.tensor(v) for k, v in self._scaler.state_dict().items()}
+        return resume.capture(self._optimizer, self._accelerator.device) | scaling
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         resume.restore(tensors, self._optimizer, self._accelerator.device)
+        if scaling := [key for key in tensors if key.startswith(_SCALING)]:
+            self._scaler.load_state_dict(
+                {key.removeprefix(_SCALING): tensors[key].item() for key in scaling}
+            )
 
-    def run(self, done: int, steps: int) -> Iterator[tuple[int, dict[str, float]]]:
-        """Take the steps after `done`, giving each with its loss and the learner's diagnostics."""
+    def run(self, done: int, steps: int) -> Iterator[tuple[int, dict[str, float], Counter[str]]]:
+        """Take the steps after `done`, giving each with its loss, diagnostics and counts."""
         train = self._train
-        parameters = [parameter for group in self._groups for parameter in group.parameters]
+        if not done:
+            # Seeded again: loading a backbone and rehearsing draw random numbers, and a warm
+            # cache or a quick machine does less of each.
+            set_seed(train.seed)
         stream = schedule.batches(
             len(self._rows.records), train.batch_size, train.seed, self._lengths
         )
+        warmup = schedule.warmup_steps(steps, train)
         for step, batch in enumerate(islice(stream, done, steps), done + 1):
-            figures = self._backward(batch)
-            norm = float(self._accelerator.clip_grad_norm_(parameters, train.gradient_clip))
-            for what, value in (("loss", figures["loss"]), ("gradient", norm)):
-                if not math.isfinite(value):
-                    raise diverged(what, value, step)
-            factor = schedule.rate_factor(step - 1, steps, train.warmup_steps)
-            for options, group in zip(self._optimizer.param_groups, self._groups, strict=True):
-                options["lr"] = group.rate * train.learning_rate * factor
-            self._optimizer.step()
-            self._model.zero_grad()
-            yield step, figures
+            figures, counts = self._backward(batch)
+            if not math.isfinite(figures["loss"]):
+                raise diverged("loss", figures["loss"], step)
+            self._update(step, train.learning_rate * schedule.rate_factor(step - 1, steps, warmup))
+            yield step, figures, counts
 
-    def _backward(self, batch: Ints) -> dict[str, float]:
+    def _update(self, step: int, rate: float) -> None:
+        parameters = [parameter for group in self._groups for parameter in group.parameters]
+        self._scaler.unscale_(self._unwrapped)
+        norm = float(self._accelerator.clip_grad_norm_(parameters, self._train.gradient_clip))
+        if math.isfinite(norm):
+            for options, group in zip(self._optimizer.param_groups, self._groups, strict=True):
+                options["lr"] = group.rate * rate
+            self._optimizer.step()
+        elif self._scaler.get_scale() <= 1:  # Above that, an overflow only lowers the scale.
+            raise diverged("gradient", norm, step)
+        self._scaler.update()
+        self._model.zero_grad()
+
+    def _backward(self, batch: Ints) -> tuple[dict[str, float], Counter[str]]:
         if not self._model.training:
             self._model.train()
         figures: defaultdict[str, float] = defaultdict(float)
-        counts = self._rows.layout.counts
+        counts: Counter[str] = Counter()
+        fields = self._rows.layout.counts
         pieces = math.ceil(len(batch) / (self._train.micro_batch_size or len(batch)))
         for piece in np.array_split(batch, pieces):
             loss = loss_of(self._model(self._prepared, piece), self._learner, self._rows, piece)
-            share = float(counts[piece].sum() / counts[batch].sum())
-            self._accelerator.backward(loss.value * share)
+            share = float(fields[piece].sum() / fields[batch].sum())
+            self._accelerator.backward(self._scaler.scale(loss.value * share))
+            counts.update(loss.counts)
             for name, value in {"loss": loss.value.item(), **loss.diagnostics}.items():
                 figures[name] += value * share
-        return figures
+        return figures, counts
 
 
 def loss_of(answers: Answers, learner: Learner, rows: Rows, records: Ints) -> Loss:

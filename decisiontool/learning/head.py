@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from decisiontool.errors import InputError
@@ -37,6 +38,8 @@ class Support:
     media: frozenset[str] = frozenset()
     any_length: bool = True
     """Whether it reads all of every state. If not, `fits` must say which it doesn't."""
+    most_options: int | None = None
+    """The most that a field may have, if there is a limit."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,11 @@ class Head(nn.Module, ABC, Generic[S, Prepared]):
     @abstractmethod
     def supports(self) -> Support: ...
 
+    @property
+    def precision(self) -> torch.dtype:
+        """What `forward` computes in. For float16, the loop scales the loss against underflow."""
+        return torch.float32
+
     def fits(self, records: Sequence[Record]) -> list[Fit]:
         return [Fit()] * len(records)
 
@@ -139,7 +147,7 @@ AnyHead = Head[Any, Any]
 
 def check_support(head: AnyHead, records: Sequence[Record]) -> None:
     """Refuse what the head would otherwise ignore."""
-    supports = head.supports
+    supports, name = head.supports, getattr(head, "inner", head).name
     unread = [medium for medium in MEDIA if medium not in supports.media]
     for record in records:
         lacking = [f"{f.kind} questions" for f in record.fields if f.kind not in supports.questions]
@@ -147,6 +155,13 @@ def check_support(head: AnyHead, records: Sequence[Record]) -> None:
             lacking += [medium for medium in unread if record.state.get(medium)]
         if lacking:
             raise InputError(
-                f"The {head.name} head can't read {lacking[0]}, which record {record.id!r} has. "
+                f"The {name} head can't read {lacking[0]}, which record {record.id!r} has. "
                 "Choose a profile with another head."
+            )
+        widest = max(len(f.options) for f in record.fields)
+        if widest > (supports.most_options or widest):
+            raise InputError(
+                f"The {name} head reads at most {supports.most_options} options, and record "
+                f"{record.id!r} offers {widest}. Offer fewer, or use the encoder head "
+                "(--profile default or tuned), which has no limit."
             )

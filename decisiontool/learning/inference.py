@@ -65,8 +65,8 @@ def within_window(head: AnyHead, records: Sequence[Record]) -> list[bool]:
     fits = head.fits(records)
     if all(fit.deferred for fit in fits):
         raise InputError(
-            f"The profile defers all {len(fits):,} of these states as too long. Set head.overlong "
-            'to "chunk", or raise head.max_tokens.'
+            f"The profile defers all {len(fits):,} of these states as too long. Raise "
+            'head.max_tokens, or use the encoder head with head.overlong set to "chunk".'
         )
     for way, count in Counter(fit.overlong for fit in fits if fit.overlong).items():
         fate = "left out, since the head defers them" if way == "deferred" else way

@@ -31,6 +31,13 @@ class Batch:
     feedback: Feedback
     answers: Answers
     """The head's whole output, for its mask, defer logit and auxiliary outputs."""
+    group_size: int | None = None
+    """Set when each run of this many fields is one question, with another action drawn."""
+
+    def centred(self, values: Tensor) -> Tensor:
+        """Less their mean over each group, or over the batch if it has none."""
+        groups = values.view(-1, self.group_size or len(values))
+        return (groups - groups.mean(dim=1, keepdim=True)).flatten()
 
     def mean(self, losses: Tensor) -> Tensor:
         """The weighted mean of one loss for each field. Weights average 1 over the rows."""
@@ -42,17 +49,26 @@ class Loss:
     value: Tensor
     diagnostics: Mapping[str, float] = field(default_factory=dict)
     """Averaged between checkpoints, and stored with each."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """Summed over the run, and stored with it."""
 
 
 class Learner(ABC):
     """Turns interactions into gradients. Its name is its entry point in `decisiontool.learners`."""
 
-    needs: ClassVar[frozenset[Need]] = frozenset()
+    needs: frozenset[Need] = frozenset()
     settings_type: ClassVar[type[Settings]] = Settings
     """The keys of a profile's `[learner]` table."""
+    samples: ClassVar[bool] = False
+    """On labelled rows: whether it learns from actions drawn at each step, as a bandit arm.
+    Otherwise each label reaches it as an action that was right."""
+    caution: ClassVar[str | None] = None
+    """Shown to whoever trains with it."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.counts: dict[str, int] = {}
+        """Whatever `prepare` counted. It is stored with the run."""
 
     def prepare(self, rows: Rows, on_event: OnEvent) -> Rows:
         """Filter or weight the training rows. The number of steps doesn't change."""

@@ -1,21 +1,20 @@
 """The one training loop. It knows no store and no screen, so it can run anywhere."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
-from torch import Tensor
 
 from decisiontool import registry
 from decisiontool.errors import InputError
 from decisiontool.events import OnEvent, Progress
-from decisiontool.learning import schedule, storage
+from decisiontool.learning import pace, schedule, storage
+from decisiontool.learning.arm import Arm
 from decisiontool.learning.calibration import Calibrated, uncalibrated
 from decisiontool.learning.descent import Descent, loss_of
 from decisiontool.learning.head import Answers, AnyHead, Resources, check_support
@@ -26,6 +25,7 @@ from decisiontool.learning.rows import Rows, Split
 from decisiontool.learning.selection import (
     Checkpoint,
     Criterion,
+    Interval,
     Selector,
     outcome_likelihood,
 )
@@ -51,6 +51,9 @@ class Fitted:
     start_criterion: float
     gain: Estimate
     rows_trained: int
+    records_trained: int
+    counts: dict[str, int]
+    """The learner's own, such as `clipped` out of `weights`."""
     temperature: float | None
     device: str
 
@@ -80,13 +83,15 @@ def fit(
     if accelerator.num_processes > 1:
         raise InputError("Training runs in one process. Start it without `accelerate launch`.")
     learner = make_learner(profile)
+    if rows.labelled and learner.samples:
+        learner = Arm(profile.recipe.arm, learner)
     resources = Resources(settings.cache, on_event)
     set_seed(train.seed)
     if settings.parent is None:
         head = storage.create(profile.head_type, profile.head_settings, profile.origin, resources)
     else:
         head = uncalibrated(storage.load(settings.parent, resources))
-    rows = Split(_readable(head, rows.train), _readable(head, rows.held_out))
+    rows = replace(rows, train=_readable(head, rows.train), held_out=_readable(head, rows.held_out))
     taught = learner.prepare(_as_needed(rows.train, learner, head), on_event)
     if not len(taught):
         raise InputError(
@@ -95,17 +100,26 @@ def fit(
         )
     head.adopt(taught.records)
     head.to(accelerator.device)
-    selector = Selector(head, rows.held_out, criterion, folder)
 
     if isinstance(learner, Solver):
+        selector = Selector(head, rows.held_out, criterion, folder)
         selector.tidy()
         head, steps = learner.solve(head, taught, on_event), 1
-        selector.check(head, steps, _whole_loss(head, learner, taught), {}, last=True)
+        selector.check(head, Interval(steps, _whole_loss(head, learner, taught)), last=True)
     else:
-        checks = schedule.checkpoint_steps(steps, train)
+        checks, snapshot = schedule.checkpoint_steps(steps, train), Snapshot.find(folder)
         descent = Descent(accelerator, head, learner, taught, train)
+        done = snapshot.notes[-1]["step"] if snapshot else 0
+        pace.announce(descent, done, checks, len(rows.held_out.records), on_event)
+        selector = Selector(head, rows.held_out, criterion, folder)
+        if snapshot is not None:
+            descent.restore(snapshot.tensors)
+            selector.restore(snapshot)
         _iterate(descent, head, selector, checks, folder, on_event)
 
+    counts = Counter(learner.counts)
+    for point in selector.checkpoints:
+        counts.update(point.counts)
     return Fitted(
         steps=steps,
         selected_step=selector.best.step,
@@ -113,6 +127,8 @@ def fit(
         start_criterion=selector.start_criterion,
         gain=selector.gain(),
         rows_trained=len(taught),
+        records_trained=len(taught.records),
+        counts=dict(counts),
         temperature=head.settings.temperature if isinstance(head, Calibrated) else None,
         device=accelerator.device.type,
     )
@@ -120,19 +136,16 @@ def fit(
 
 def _as_needed(rows: Rows, learner: Learner, head: AnyHead) -> Rows:
     """The rows with exactly the optional columns that the learner asked for."""
-    columns: dict[Need, Tensor | None] = {
-        Need.GOLD: rows.feedback.gold,
-        Need.PROPENSITY: rows.feedback.propensity,
-    }
+    feedback = rows.feedback
     if learner.needs & {Need.REFERENCE, Need.REWARDS}:
         logits = predict(head, rows.records)
-        columns[Need.REFERENCE] = torch.from_numpy(logits)
+        feedback = replace(feedback, reference=torch.from_numpy(logits))
         if Need.REWARDS in learner.needs:
             # The starting head, calibrated: one fitted number can't memorise these outcomes.
-            scaled = logits / fit_temperature(logits, rows.feedback.observed()).value
-            columns[Need.REWARDS] = torch.from_numpy(np.exp(log_softmax(scaled))).float()
-    given: dict[str, Any] = {n.value: columns[n] if n in learner.needs else None for n in Need}
-    return rows.with_feedback(replace(rows.feedback, **given))
+            scaled = logits / fit_temperature(logits, feedback.observed()).value
+            rewards = torch.from_numpy(np.exp(log_softmax(scaled))).float()
+            feedback = replace(feedback, rewards=rewards)
+    return rows.with_feedback(feedback.only(need.value for need in learner.needs))
 
 
 def _readable(head: AnyHead, rows: Rows) -> Rows:
@@ -151,24 +164,25 @@ def _iterate(
     folder: Path,
     on_event: OnEvent,
 ) -> None:
-    """Train up to the last of `checks`, from the folder's snapshot if it has one."""
-    if (snapshot := Snapshot.find(folder)) is not None:
-        descent.restore(snapshot.tensors)
-        selector.restore(snapshot)
+    """Train from the selector's last checkpoint up to the last of `checks`."""
     selector.tidy()
     done, steps = selector.checkpoints[-1].step if selector.checkpoints else 0, max(checks)
     recent: defaultdict[str, list[float]] = defaultdict(list)
+    counts: Counter[str] = Counter()
     detail = ""
-    for step, figures in descent.run(done, steps):
+    for step, figures, counted in descent.run(done, steps):
+        counts.update(counted)
         for name, value in figures.items():
             recent[name].append(value)
         if step in checks:
             means = {name: fmean(values) for name, values in recent.items()}
-            selector.check(head, step, means.pop("loss"), means, last=step == steps)
+            interval = Interval(step, means.pop("loss"), means, dict(counts))
+            selector.check(head, interval, last=step == steps)
             # The old best goes only once a snapshot that doesn't need it is on disk.
             selector.snapshot(descent.capture()).save(folder)
             selector.tidy()
             recent.clear()
+            counts.clear()
             detail = f"best {selector.best.criterion:.4f} at step {selector.best.step}"
         on_event(Progress("Training", step, steps, detail))
 

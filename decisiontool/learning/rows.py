@@ -1,8 +1,9 @@
 """Training rows: records, with what is known about each of their fields."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +13,8 @@ from decisiontool.stats.outcomes import Observed
 from decisiontool.stats.scores import Ints
 
 NO_CORRECTION = -1
+
+_OPTIONAL = frozenset({"gold", "propensity", "reference", "rewards"})
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class Feedback:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Feedback":
         columns = {name: change(v) for name, v in vars(self).items() if isinstance(v, Tensor)}
         return Feedback(**columns, extras={name: change(v) for name, v in self.extras.items()})
+
+    def only(self, optional: Iterable[str]) -> "Feedback":
+        """Without the optional columns that aren't named."""
+        hidden: dict[str, Any] = dict.fromkeys(_OPTIONAL - set(optional))
+        return replace(self, **hidden)
 
     def observed(self) -> Observed:
         return Observed(
@@ -90,3 +98,6 @@ class Split:
     train: Rows
     held_out: Rows
     """Chooses the checkpoint. It never carries gold."""
+    labelled: bool = False
+    """Whether the rows are labels, each given as an action that was right. The likelihood of
+    those outcomes is then that of the labels."""

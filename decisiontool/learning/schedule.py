@@ -29,6 +29,11 @@ def checkpoint_steps(steps: int, settings: TrainSettings) -> set[int]:
     return {*range(every, steps, every), steps}
 
 
+def warmup_steps(steps: int, settings: TrainSettings) -> int:
+    share = settings.warmup_share
+    return settings.warmup_steps if share is None else round(share * steps)
+
+
 def rate_factor(done: int, steps: int, warmup: int) -> float:
     """A linear rise over `warmup` steps, then a linear fall that reaches 0 after the last."""
     if done < warmup:

@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
@@ -33,12 +33,18 @@ def outcome_likelihood(logits: Logits, feedback: Feedback) -> Floats:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Interval:
+    """Training since the checkpoint before, up to `step`."""
+
     step: int
-    criterion: float
     loss: float
-    """The mean training loss since the checkpoint before."""
-    diagnostics: Mapping[str, float]
+    diagnostics: Mapping[str, float] = field(default_factory=dict)
+    counts: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Interval):
+    criterion: float
 
 
 class Selector:
@@ -68,9 +74,8 @@ class Selector:
         record = np.repeat(np.arange(len(counts)), counts)
         return bootstrap.mean(self._best_scores - self._start_scores, self._weights, record)
 
-    def check(
-        self, head: AnyHead, step: int, loss: float, diagnostics: Mapping[str, float], last: bool
-    ) -> None:
+    def check(self, head: AnyHead, interval: Interval, last: bool) -> None:
+        step = interval.step
         # Weights can overflow a normalisation into zeros, which gives finite, meaningless answers.
         size = float(get_total_norm(p.detach() for p in head.parameters() if p.requires_grad))
         if not math.isfinite(size):
@@ -79,7 +84,7 @@ class Selector:
         criterion = float(np.average(scores, weights=self._weights))
         if not math.isfinite(criterion):
             raise diverged("held-out score", criterion, step)
-        self.checkpoints.append(Checkpoint(step, criterion, loss, diagnostics))
+        self.checkpoints.append(Checkpoint(**vars(interval), criterion=criterion))
         if self.best.step == step or last:
             storage.save(head, checkpoint_folder(self._folder, step))
         if self.best.step == step:

@@ -25,6 +25,8 @@ class Table:
     title: str
     columns: Sequence[Column]
     rows: Sequence[Sequence[Cell | str]]
+    foldable: bool = False
+    """Whether a narrow terminal continues its columns in another table, and drops none."""
 
     @property
     def cells(self) -> list[list[Cell]]:

@@ -10,6 +10,7 @@ from decisiontool.errors import counted
 from decisiontool.report import figures
 from decisiontool.report.blocks import Block, Cell, Column, Table, label
 from decisiontool.report.figures import estimate_cell, spread_cell
+from decisiontool.stats.metrics import BY_ENTROPY
 
 if TYPE_CHECKING:
     from decisiontool.workflows.compare import Comparison
@@ -51,6 +52,7 @@ def evaluation(result: Evaluated) -> Iterator[Block]:
                 _MEANINGS.get(name, "share it could answer at that error rate"),
             ]
             for name, estimate in result.metrics.items()
+            if not name.endswith(BY_ENTROPY)
         ],
     )
 

@@ -5,24 +5,36 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from decisiontool.report.blocks import Cell
+from decisiontool.stats.metrics import BY_ENTROPY
 
 if TYPE_CHECKING:
     from decisiontool.stats.bootstrap import Estimate
+    from decisiontool.stats.proportions import Share
     from decisiontool.workflows.compare import Difference, Spread
 
-_TITLES = {"macro_f1": "macro F1", "ece": "ECE", "brier": "Brier", "nll": "NLL", "aurc": "AURC"}
+_TITLES = {
+    **{"macro_f1": "macro F1", "ece": "ECE", "brier": "Brier", "nll": "NLL", "aurc": "AURC"},
+    **{f"{name}_ece": f"{name} ECE" for name in ("channel", "mapped", "backward")},
+}
+_PLACES = {
+    # A good head's AURC is a few thousandths, so it needs a fourth place.
+    **dict.fromkeys(("aurc", f"aurc{BY_ENTROPY}"), 4),
+    **dict.fromkeys(("epochs", "selected_epochs"), 1),
+    **dict.fromkeys(("steps", "selected_step", "clipped", "weights"), 0),
+}
 _COVERAGE = "coverage_at_"
 
 
 def title(metric: str) -> str:
+    if metric.endswith(BY_ENTROPY):
+        return f"{title(metric.removesuffix(BY_ENTROPY))} by entropy"
     if metric.startswith(_COVERAGE):
         return f"coverage@{float(metric.removeprefix(_COVERAGE)):.0%}"
-    return _TITLES.get(metric, metric)
+    return _TITLES.get(metric, metric.replace("_", " "))
 
 
 def number(value: float | None, metric: str = "", sign: str = "") -> str:
-    # A good head's AURC is a few thousandths, so it needs a fourth place.
-    return "n/a" if value is None else f"{value:{sign}z.{4 if metric == 'aurc' else 3}f}"
+    return "n/a" if value is None else f"{value:{sign}z.{_PLACES.get(metric, 3)}f}"
 
 
 def interval(estimate: Estimate | Difference, metric: str = "", sign: str = "") -> str:
@@ -33,6 +45,11 @@ def interval(estimate: Estimate | Difference, metric: str = "", sign: str = "") 
 
 def estimate_cell(estimate: Estimate | Difference, metric: str, sign: str = "") -> Cell:
     return Cell(number(estimate.value, metric, sign), interval(estimate, metric, sign))
+
+
+def share_cell(share: Share) -> Cell:
+    ends = f"[{number(share.low)}, {number(share.high)}]"
+    return Cell(number(share.value), ends if share.of else "")
 
 
 def spread_cell(spread: Spread, metric: str, seeds: int) -> Cell:

@@ -1,6 +1,7 @@
 """Results for programs: JSON, and flat rows for CSV. Nothing is rounded."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import date
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from decisiontool.data import json_values, spreadsheet
 if TYPE_CHECKING:
     from decisiontool.workflows.compare import Comparison
     from decisiontool.workflows.report import Report
+    from decisiontool.workflows.study_tables import StudyReport
 
 
 def as_json(result: object) -> str:
@@ -35,11 +37,29 @@ def report_csv(report: "Report") -> str:
     ends = {"value": "", "low": "_low", "high": "_high"}
     figures = {name + end: (name, key) for name in METRICS for key, end in ends.items()}
     rows = [
-        row | {column: row["metrics"][name][key] for column, (name, key) in figures.items()}
+        row
+        | {column: row["metrics"].get(name, {}).get(key) for column, (name, key) in figures.items()}
         for row in _plain(report.evaluations)
     ]
     about = ["head", "run_id", "learner", "profile", "trained_on", "seed", "split", "n"]
     return "".join(spreadsheet.lines([*about, *figures], rows))
+
+
+def studies_csv(reports: Sequence["StudyReport"]) -> str:
+    """One row for each figure."""
+    from decisiontool.report.studies import title
+
+    rows = []
+    for report, table in ((each, table) for each in reports for table in each.tables):
+        for row in table.rows:
+            about = {"study": report.study, "table": table.title, **vars(row.arm)}
+            for column, figure in zip(table.columns, row.figures, strict=True):
+                if figure is not None:
+                    rows.append(about | {"figure": title(column), **vars(figure)})
+            for moved in map(asdict, row.rewards):
+                name = f"{moved.pop('reward')} {moved.pop('kind')}"
+                rows += [about | {"figure": f"{name} {k}", "value": v} for k, v in moved.items()]
+    return "".join(spreadsheet.lines(list(dict.fromkeys(key for r in rows for key in r)), rows))
 
 
 def comparison_csv(comparison: "Comparison") -> str:

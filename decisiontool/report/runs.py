@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from decisiontool.dotted import flattened
 from decisiontool.errors import counted
 from decisiontool.report import figures
 from decisiontool.report.blocks import Block, Column, Table, label
-from decisiontool.workflows.recipes import flattened
 
 if TYPE_CHECKING:
     from decisiontool.workflows.correct import Corrected
@@ -23,11 +23,15 @@ def trained(result: Trained) -> Iterator[Block]:
     kept = f"Kept step {result.selected_step:,} of {result.steps:,}"
     if result.temperature is not None:
         kept = f"Fitted temperature {result.temperature:.3f}"
-    yield (
-        f"Trained {result.run} on {counted(result.n, 'interaction')} in {result.seconds:.0f} s "
-        f"({result.device}). {kept}, which took the held-out log-likelihood from "
-        f"{result.start_criterion:.3f} to {result.criterion:.3f}."
+    rows = counted(result.n, "interaction" if result.labels is None else "labelled record")
+    text = (
+        f"Trained {result.run} on {rows} in {result.seconds:.0f} s ({result.device}). {kept}, "
+        f"which took the held-out log-likelihood from {result.start_criterion:.3f} to "
+        f"{result.criterion:.3f}."
     )
+    if {"clipped", "weights"} <= result.counts.keys():
+        text += " {clipped:,} of {weights:,} weights were clipped.".format_map(result.counts)
+    yield text
 
 
 def selection(result: Selection, checkpoints: bool) -> Iterator[Block]:

@@ -1,6 +1,7 @@
 """Blocks on a terminal. Text goes to Rich only as `Text`, so it is never read as markup."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from rich import box
 from rich.cells import cell_len
@@ -23,7 +24,38 @@ def show(blocks: Iterable[Block], console: Console) -> None:
             continue
         if block.title:
             console.print(Text(printable(block.title), style="bold"))
-        console.print(_fitted(block, console.width))
+        for part, table in enumerate(_folded(block, console.width)):
+            if part:
+                console.print()
+            console.print(_fitted(table, console.width))
+
+
+def _folded(table: Table, width: int) -> Iterator[Table]:
+    """As many tables as the width calls for, each with the columns that name the rows."""
+    if not table.foldable:
+        yield table
+        return
+    cells = table.cells
+    widths = [
+        _width(column.title, _texts([row[i] for row in cells], True)) + _GAP
+        for i, column in enumerate(table.columns)
+    ]
+    names = [i for i, column in enumerate(table.columns) if not column.numeric]
+    parts: list[list[int]] = []
+    for i in (i for i in range(len(widths)) if i not in names):
+        if not parts or sum(widths[j] for j in (*parts[-1], i)) - _GAP > width:
+            parts.append(list(names))
+        parts[-1].append(i)
+    for part in parts:
+        columns = [replace(table.columns[i], essential=True) for i in part]
+        rows = [
+            row for row in cells if len(parts) == 1 or any(row[i].text for i in part[len(names) :])
+        ]
+        yield Table("", columns, [[row[i] for i in part] for row in rows])
+
+
+def _width(title: str, texts: Iterable[Text]) -> int:
+    return max(map(cell_len, [title, *(text.plain for text in texts)]))
 
 
 def _layouts(table: Table) -> Iterator[dict[int, bool]]:
@@ -45,10 +77,7 @@ def _fitted(table: Table, width: int) -> RichTable:
     cells = table.cells
     for layout in _layouts(table):
         columns = {i: _texts([row[i] for row in cells], details) for i, details in layout.items()}
-        widths = [
-            max(map(cell_len, [table.columns[i].title, *(text.plain for text in texts)]))
-            for i, texts in columns.items()
-        ]
+        widths = [_width(table.columns[i].title, texts) for i, texts in columns.items()]
         if sum(widths) + _GAP * (len(widths) - 1) <= width:
             break
     shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stats.metrics import METRICS
+from decisiontool.stats.metrics import METRICS, Metric
 from decisiontool.stats.scores import Floats, Ints, Results
 
 RESAMPLES = 1000
@@ -37,7 +37,16 @@ def differences(
 def mean(values: Floats, weights: Floats, record: Ints) -> Estimate:
     """The weighted mean of one value for each field."""
     blocks = [counts @ (values * weights) / (counts @ weights) for counts in _samples(record)]
-    return _summarise(np.concatenate(blocks))
+    return summarise(np.concatenate(blocks))
+
+
+def resampled(results: Results, metric: Metric, stream: int = 0) -> Floats:
+    """The metric on the data as they are, and then on each resample.
+
+    Results of the same records meet the same resamples, so a difference of these is paired. Give
+    each independent set of records its own `stream`.
+    """
+    return np.concatenate([metric(results, counts) for counts in _samples(results.record, stream)])
 
 
 def _weighted_sum(
@@ -49,17 +58,17 @@ def _weighted_sum(
         for name, values in blocks.items():
             each = np.stack([METRICS[name](results, counts) for results in evaluations])
             values.append((np.asarray(weights)[:, None] * each).sum(axis=0))
-    return {name: _summarise(np.concatenate(values)) for name, values in blocks.items()}
+    return {name: summarise(np.concatenate(values)) for name, values in blocks.items()}
 
 
-def _samples(record: Ints) -> Iterator[Floats]:
+def _samples(record: Ints, stream: int = 0) -> Iterator[Floats]:
     """Blocks of counts: first the data as they are, then the resamples."""
     yield np.ones((1, len(record)))
     records = int(record.max()) + 1
     if records < 2:
         return
     # A fixed seed, so that the same results always print the same interval.
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(stream)
     block = max(1, _CELLS_PER_BLOCK // len(record))
     for start in range(0, RESAMPLES, block):
         draws = generator.integers(records, size=(min(block, RESAMPLES - start), records))
@@ -67,8 +76,9 @@ def _samples(record: Ints) -> Iterator[Floats]:
         yield times.take(record, axis=1).astype(np.float64)
 
 
-def _summarise(values: Floats) -> Estimate:
-    if len(values) == 1:
+def summarise(values: Floats) -> Estimate:
+    """From what `resampled` gives. A figure that some resample lacks has no interval."""
+    if len(values) == 1 or np.isnan(values).any():
         return Estimate(float(values[0]), None, None)
     low, high = np.percentile(values[1:], [2.5, 97.5])
     return Estimate(float(values[0]), float(low), float(high))

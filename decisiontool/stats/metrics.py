@@ -18,9 +18,11 @@ Metric: TypeAlias = Callable[[Results, Floats], Floats]
 
 ECE_BINS = 15
 RISK_LIMITS = (0.05, 0.1, 0.2)
+BY_ENTROPY = "_entropy"
+"""Ends the name of a selective metric that ranks by entropy, not by confidence."""
 
 
-def _mean(values: Floats, counts: Floats) -> Floats:
+def mean(values: Floats, counts: Floats) -> Floats:
     result: Floats = counts @ values / counts.sum(axis=1)
     return result
 
@@ -52,18 +54,25 @@ def macro_f1(results: Results, counts: Floats) -> Floats:
     return result
 
 
-def _coverage(results: Results, counts: Floats, limit: float) -> Floats:
-    return selective.coverage_at(results.confidence, results.correct, counts, limit)
+def _selective(rank: Callable[[Results], Floats], suffix: str) -> dict[str, Metric]:
+    def coverage(results: Results, counts: Floats, limit: float) -> Floats:
+        return selective.coverage_at(rank(results), results.correct, counts, limit)
+
+    return {
+        f"aurc{suffix}": lambda r, counts: selective.aurc(rank(r), r.correct, counts),
+        **{f"coverage_at_{e}{suffix}": partial(coverage, limit=e) for e in RISK_LIMITS},
+    }
 
 
 METRICS: dict[str, Metric] = {
-    "accuracy": lambda results, counts: _mean(results.correct, counts),
+    "accuracy": lambda results, counts: mean(results.correct, counts),
     "macro_f1": macro_f1,
     "ece": ece,
-    "brier": lambda results, counts: _mean(results.brier, counts),
-    "nll": lambda results, counts: _mean(results.nll, counts),
-    "aurc": lambda results, counts: selective.aurc(results.confidence, results.correct, counts),
-    **{f"coverage_at_{limit}": partial(_coverage, limit=limit) for limit in RISK_LIMITS},
+    "brier": lambda results, counts: mean(results.brier, counts),
+    "nll": lambda results, counts: mean(results.nll, counts),
+    **_selective(lambda results: results.confidence, ""),
+    # Negated, and not taken from 1, which would tie the entropies that are nearly 0.
+    **_selective(lambda results: -results.entropy, BY_ENTROPY),
 }
 
-LOWER_IS_BETTER = frozenset({"ece", "brier", "nll", "aurc"})
+LOWER_IS_BETTER = frozenset({"ece", "brier", "nll", "aurc", f"aurc{BY_ENTROPY}"})

@@ -69,6 +69,7 @@ class Results:
     correct: Floats
     brier: Floats
     nll: Floats
+    entropy: Floats
 
     def take(self, rows: Ints) -> Self:
         taken = {column.name: getattr(self, column.name)[rows] for column in fields(self)}

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
 
+from decisiontool import provenance
+from decisiontool.data import sources
 from decisiontool.data.labelled import Example
 from decisiontool.schema.records import (
     DEFAULT_QUESTION,
@@ -40,11 +42,28 @@ def stored_choice(names: Iterable[str]) -> StoredQuestion:
 
 def gold_rows(examples: Iterable[Example]) -> list[Gold]:
     """Examples that have their options, as the store keeps them."""
-    asked = cache(stored_choice)
+
+    @cache
+    def asked(
+        kind: Kind, instructions: str | None, keys: tuple[str, ...], texts: tuple[str, ...] | None
+    ) -> StoredQuestion:
+        described = zip(keys, texts or [None] * len(keys), strict=True)
+        return stored_question(kind, instructions, [Option(k, k, text) for k, text in described])
+
     return [
-        Gold(e.id, DEFAULT_QUESTION, "", asked(e.options), encoded(e.state), e.label)
+        Gold(
+            *(e.id, e.question, ""),
+            *(asked(e.kind, e.instructions, e.options, e.descriptions), encoded(e.state), e.label),
+        )
         for e in examples
     ]
+
+
+def sha256_of_gold(rows: Iterable[Gold]) -> str:
+    return provenance.sha256_of_rows(
+        (row.id, row.question, row.label, row.asked.question_id, row.state, row.answer)
+        for row in rows
+    )
 
 
 class FieldRow(Protocol):
@@ -94,6 +113,11 @@ class Catalogue:
         own = [option for option in self._current.values() if option.question == question]
         usual = [option for option in own if option.usual] or own
         return list({fold(option.name): option.name for option in usual}.values())
+
+    def respelled(self, examples: list[Example]) -> list[Example]:
+        """With each option in the log's own spelling, so that what is learned carries over."""
+        own = {fold(name): name for name in self.names(DEFAULT_QUESTION)}
+        return sources.respelled(examples, own) if own else examples
 
     def stored(
         self, question: str, kind: Kind, instructions: Content | None, options: Sequence[Option]

@@ -76,15 +76,15 @@ def compare(
     ours, theirs = max(
         pairs, key=lambda p: ("test" in (p[0][0].split, p[1][0].split), p[0][0].created_at)
     )
-    aligned = paired(context, [*ours, *theirs])
+    each = paired(context, [*ours, *theirs])
     return Comparison(
         first=first,
         second=second,
         first_heads=[evaluation.name for evaluation in ours],
         second_heads=[evaluation.name for evaluation in theirs],
         split=(ours if ours[0].run_id else theirs)[0].split,
-        n=len(aligned[0].record),
-        metrics=differences(aligned[: len(ours)], aligned[len(ours) :], METRICS),
+        n=len(each[0].record),
+        metrics=differences(each[: len(ours)], each[len(ours) :], METRICS),
     )
 
 
@@ -112,17 +112,26 @@ def paired(context: Context, chosen: Sequence[Evaluation]) -> list[Results]:
     """Each evaluation's results for the records that all of them have, in one order."""
     with reading(context) as db:
         stored = [evaluations.results(db, evaluation.evaluation_id) for evaluation in chosen]
-    if len({evaluation.data_sha256 for evaluation in chosen}) == 1:
-        return [results.results_of(columns) for columns in stored]
-    keys = _keys(stored)
-    shared = [key for key in keys[0] if all(key in others for others in keys)]
-    rows = [np.array([places[key] for key in shared], dtype=np.int64) for places in keys]
-    answers = {tuple(columns["gold"][each]) for columns, each in zip(stored, rows, strict=True)}
-    if not shared or len(answers) > 1:
-        raise InputError(
-            f"{chosen[0].name} and {chosen[-1].name} can't be paired: they need rows with the same "
-            "ids and labels, or with no ids and the same labels in the same order."
-        )
+    return aligned(chosen, stored)
+
+
+def aligned(
+    chosen: Sequence[Evaluation], stored: Sequence[Mapping[str, Any]], kind: str | None = None
+) -> list[Results]:
+    """The same, from their columns, and only for one `kind` of question if that is given."""
+    rows = [np.arange(len(columns["id"])) for columns in stored]
+    if len({evaluation.data_sha256 for evaluation in chosen}) > 1:
+        keys = _keys(stored)
+        shared = [key for key in keys[0] if all(key in others for others in keys)]
+        rows = [np.array([places[key] for key in shared], dtype=np.int64) for places in keys]
+        answers = {tuple(columns["gold"][each]) for columns, each in zip(stored, rows, strict=True)}
+        if not shared or len(answers) > 1:
+            raise InputError(
+                f"{chosen[0].name} and {chosen[-1].name} can't be paired: they need rows with the "
+                "same ids and labels, or with no ids and the same labels in the same order."
+            )
+    if kind is not None:
+        rows = [each[c["kind"][each] == kind] for c, each in zip(stored, rows, strict=True)]
     return [results.results_of(c).take(each) for c, each in zip(stored, rows, strict=True)]
 
 
@@ -163,7 +172,7 @@ def _candidates(
         except InputError:
             names = [*(each.name for each in every), *(group.name for group in groups)]
             raise unknown("run or recipe", name, dict.fromkeys(names)) from None
-        wanted = [e for e in every if (e.run_id == run.run_id if run else e.name == naming.START)]
+        wanted = [e for e in every if (results.is_of(e, run) if run else e.name == naming.START)]
         found = [[evaluation] for evaluation in wanted]
     found = [each for each in found if split in (None, each[0].split) or each[0].run_id is None]
     if not found:

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from decisiontool.errors import DecisionToolError, InputError, unknown
 from decisiontool.events import Caution, Note, OnEvent, ignore
@@ -15,6 +16,8 @@ from decisiontool_store.errors import StoreError
 from decisiontool_store.sql import Db
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+T = TypeVar("T")
 
 
 class Context:
@@ -38,6 +41,21 @@ class Context:
         self.log = log or os.environ.get("DECISIONTOOL_LOG") or None
         self.on_event = on_event
         self.command = command
+        self._kept: dict[Hashable, Any] | None = None
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, which a context from `derived` calls only once for each key."""
+        if self._kept is None:
+            return make()
+        if key not in self._kept:
+            self._kept[key] = make()
+        return cast(T, self._kept[key])
+
+    def derived(self, log: str | None, on_event: OnEvent | None = None) -> "Context":
+        """For the parts of one command, during which its data sets can't change."""
+        part = Context(self.path, on_event=on_event or self.on_event, command=self.command)
+        part.log, part._kept = log, {} if self._kept is None else self._kept
+        return part
 
 
 def cache_folder(context: Context) -> Path:

@@ -2,19 +2,24 @@
 
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from decisiontool.data.sources import WHOLE_FILE
 from decisiontool.errors import InputError, unknown
 from decisiontool.stats import outcomes as likelihood
 from decisiontool.stats.outcomes import Channel, Observed
 from decisiontool.stats.scores import Logits, log_softmax
 from decisiontool.workflows import feedback, folders, heads, naming
-from decisiontool.workflows.catalogue import Catalogue
+from decisiontool.workflows.catalogue import Catalogue, sha256_of_gold
 from decisiontool.workflows.context import Context, caution, find_log, note, reading
+from decisiontool.workflows.labels import KIND, VALIDATION, Labels, dataset, reference
 from decisiontool.workflows.logs import warn_if_one_sided
-from decisiontool_store import interactions, outcomes, runs
+from decisiontool.workflows.splits import of_dataset, of_labels
+from decisiontool_store import interactions, logs, outcomes, runs
+from decisiontool_store.gold import Gold
 from decisiontool_store.runs import Run
 
 if TYPE_CHECKING:
@@ -51,11 +56,13 @@ def correct(
     method: str = "temperature",
     flip_rate: float | None = None,
     name: str | None = None,
+    labels: str | Path | None = None,
 ) -> Corrected:
     """Store a head that gives the same answers as `head` (default: the newest), recalibrated.
 
     `temperature` fits one number, through the flip rate if one is given. `backward` undoes a
-    known flip rate on the top probability.
+    known flip rate on the top probability. With `labels`, the temperature is fitted on that data
+    set's validation split, as it is for a head trained on labels in a log with no outcomes.
     """
     began = time.monotonic()
     channel = _channel(method, flip_rate)
@@ -69,34 +76,50 @@ def correct(
         catalogue = Catalogue.of(db, log.log_id)
         seen = runs.rows_used(db, parent.run_id, "train") if parent else set()
     rows = [row for row in feedback.teachable(answered, catalogue) if row.seq not in seen]
-    if not rows:
+    own = Labels.of(parent)
+    source = own if not rows else None
+    if labels is not None:
+        source = own if own and own.data == reference(labels) else Labels(reference(labels))
+    if source is not None and flip_rate is not None:
+        raise InputError("--flip-rate describes logged outcomes, and labels have none.")
+    if source is None and not rows:
         raise InputError(
             f"The log {log.name} has no outcome that this head wasn't trained on. Log some more."
         )
+    known = [] if source is None else _held_out_labels(context, log, source, own, catalogue)
     if named is not None and named is not parent:
         note(context, f"{named.name} is a correction already, so this one takes its place.")
     parent = parent or heads.start_run(context, log, heads.log_profile(context, log, None, {}))
-    note(context, f"Correcting {parent.name}, with {len(rows):,} outcomes that didn't train it.")
-    right = sum(bool(row.outcome) for row in rows)
-    warn_if_one_sided(context, right, len(rows) - right)
+    if known:
+        note(context, f"Correcting {parent.name}, with {len(known):,} labels.")
+    else:
+        note(
+            context, f"Correcting {parent.name}, with {len(rows):,} outcomes that didn't train it."
+        )
+        right = sum(bool(row.outcome) for row in rows)
+        warn_if_one_sided(context, right, len(rows) - right)
 
     from decisiontool.learning import storage
     from decisiontool.learning.calibration import with_temperature
     from decisiontool.learning.inference import predict
 
     inner = heads.load(context, parent)
-    grouped = heads.readable(inner, catalogue.group(rows))
-    rows, evidence = grouped.rows, feedback.as_rows(grouped)
+    if known:
+        rows, evidence = [], feedback.labels_as_rows(heads.readable(inner, catalogue.group(known)))
+    else:
+        grouped = heads.readable(inner, catalogue.group(rows))
+        rows, evidence = grouped.rows, feedback.as_rows(grouped)
     logits, observed = predict(inner, evidence.records), evidence.feedback.observed()
     if method == "temperature":
         corrected = with_temperature(inner, logits, observed, context.on_event, channel)
         scaled = logits / corrected.settings.temperature
         check = _Check(
-            len(rows), *(likelihood.log_likelihood(x, observed, channel) for x in (logits, scaled))
+            len(logits),
+            *(likelihood.log_likelihood(x, observed, channel) for x in (logits, scaled)),
         )
     else:
         corrected, check = _backward(context, inner, logits, observed, channel)
-    figures = {
+    figures: dict[str, Any] = {
         "method": method,
         "temperature": corrected.settings.temperature,
         **vars(channel),
@@ -116,17 +139,29 @@ def correct(
             seed=parent.seed,
             n=parent.n,
             outcome_cutoff=cutoff,
-            data_sha256=feedback.sha256_of(rows),
-            diagnostics=figures,
+            data_sha256=sha256_of_gold(known) if known else feedback.sha256_of(rows),
+            diagnostics=figures | ({KIND: vars(own)} if own else {}),
             seconds=time.monotonic() - began,
         )
         storage.save(corrected, folders.weights_folder(context, draft))
         # Backward correction fits nothing, so its rows stay unseen.
         roles = {"calibrate": [row.seq for row in rows]} if method == "temperature" else {}
-        run = heads.store(context, draft, roles=roles, name=name)
-    return Corrected(
-        run.name, run.run_id, parent.name, n=check.n, labelled=log.simulated, **run.diagnostics
-    )
+        run = heads.store(context, draft, (), roles, name, [row.state for row in known])
+    labelled = log.simulated or own is not None
+    return Corrected(run.name, run.run_id, parent.name, n=check.n, labelled=labelled, **figures)
+
+
+def _held_out_labels(
+    context: Context, log: logs.Log, source: Labels, own: Labels | None, catalogue: Catalogue
+) -> list[Gold]:
+    """A validation split, or all of a single file that the head wasn't trained on."""
+    if source == own:
+        return of_labels(context, log, source, VALIDATION).rows
+    data = dataset(context, source.data)
+    split = next((name for name in (VALIDATION, WHOLE_FILE, "train") if name in data.splits), None)
+    if split is None:
+        raise InputError(f"{data.name} has only a test split, which must not set a temperature.")
+    return of_dataset(context, data, split, None, catalogue).rows
 
 
 def _channel(method: str, flip_rate: float | None) -> Channel:

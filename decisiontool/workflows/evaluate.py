@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.data import files, option_lists, posing, predictions, sources
-from decisiontool.data.columns import spellings
-from decisiontool.data.labelled import Example
-from decisiontool.errors import InputError, listed, unknown
-from decisiontool.schema.records import DEFAULT_QUESTION
+from decisiontool.data import files, predictions
+from decisiontool.errors import InputError
+from decisiontool.profiles import Profile
 from decisiontool.stats.scores import log_softmax
-from decisiontool.workflows import heads, naming, results
-from decisiontool.workflows.catalogue import Catalogue, Grouped, gold_rows, stored_choice
+from decisiontool.workflows import heads, labels, naming, results, splits
+from decisiontool.workflows.catalogue import (
+    Catalogue,
+    sha256_of_gold,
+    stored_choice,
+)
 from decisiontool.workflows.context import Context, caution, find_log, note, optional_log, reading
 from decisiontool.workflows.results import Answered, Evaluated
-from decisiontool_store import gold, logs, runs
+from decisiontool.workflows.splits import Labelled
+from decisiontool_store import evaluations, logs, runs
+from decisiontool_store.evaluations import Evaluation
 from decisiontool_store.gold import Gold
-from decisiontool_store.names import fold
 from decisiontool_store.runs import Run
-from decisiontool_store.sql import Db
-
-TEST = "test"
 
 
 def evaluate(
@@ -38,50 +38,87 @@ def evaluate(
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
     output: str | Path | None = None,
+    sample: int | None = None,
+    last: bool = False,
 ) -> Evaluated:
     """Measure `head` (default: the newest run) on the log's test split, or on other `data`.
 
     `profile` says which untrained head `start` is. `output` gets each record's probabilities.
+    `sample` keeps that many records, always the same ones. With `last`, the run's last checkpoint
+    answers in place of the selected one.
     """
     if data is None and (options is not None or columns or encoding):
         raise InputError("--options, --map and --encoding describe --data, which is missing.")
     writer = None if output is None else files.writer_for(output, None)
     with reading(context) as db:
         log = find_log(db, context) if data is None else optional_log(db, context.log)
-        if head is None and (profile or not log or not naming.latest(runs.every(db, log.log_id))):
-            head = naming.START
-        run = naming.find(db, log, head or naming.LATEST)
+        run = naming.find(db, log, head or (naming.START if profile else naming.default(db, log)))
         catalogue = Catalogue.of(db, log.log_id if log else None)
-        owners = {each.log_id: each.name for each in logs.every(db)}
-        rows = _own_split(db, log, split or TEST) if log and data is None else []
     untrained = heads.start_profile(context, log, run, profile)
+    step = heads.last_step(context, run) if last else None
     if data is not None:
-        dataset = sources.load(str(data), context.on_event, columns, encoding)
-        split, examples = _posed(context, dataset, split, options, catalogue)
-        rows = gold_rows(examples)
-    split = split or TEST
+        dataset = labels.dataset(context, data, columns, encoding)
+        rows = splits.of_dataset(context, dataset, split, options, catalogue)
+    else:
+        assert log is not None
+        rows = splits.own(context, log, run, split)
+    answered, evaluated = measure(context, log, run or untrained, rows.sample(sample), step)
+    if writer is not None and output is not None:
+        header = ("id", "question", "probabilities", "label")
+        files.write_rows(output, writer, header, _as_predictions(answered))
+    return evaluated
 
+
+def measure(
+    context: Context,
+    log: logs.Log | None,
+    head: Run | Profile | None,
+    split: Labelled,
+    step: int | None = None,
+) -> tuple[Answered, Evaluated]:
+    """Have a run, or a profile's untrained head, answer these rows, and store the results."""
     from decisiontool.learning.inference import predict
 
-    model = heads.load_or_start(context, run, untrained)
-    grouped = heads.readable(model, catalogue.group(rows))
-    rows = grouped.rows
-    note(context, f"Evaluating {run.name if run else naming.START} on {split}: {len(rows):,} rows.")
+    run, untrained = (head, None) if isinstance(head, Run) else (None, head)
+    with reading(context) as db:
+        catalogue = Catalogue.of(db, log.log_id if log else None)
+        owners = {each.log_id: each.name for each in logs.every(db)}
+    model = heads.load_or_start(context, run, untrained, step)
+    grouped = heads.readable(model, catalogue.group(split.rows))
+    name = run.name if run else naming.START
+    note(context, f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
     if run is not None:
-        _warn_if_seen(context, run, rows)
+        _warn_if_seen(context, run, grouped.rows)
     logits = predict(model, grouped.records)
     if untrained is not None and log is not None:
         run = heads.start_run(context, log, untrained)
-    name = naming.START if run is None else run.name
+        name = run.name
     if run is not None and log is not None and run.log_id != log.log_id:
         name = f"{owners[run.log_id]}/{name}"
+    if run is not None and step not in (None, run.selected_step):
+        name += naming.LAST
     probabilities = np.exp(log_softmax(logits))
     confidence = model.confidence(probabilities.max(axis=1))
     answered = Answered(grouped.rows, grouped.fields, logits, probabilities, confidence)
-    if writer is not None and output is not None:
-        header = ("id", "question", "probabilities", "label")
-        files.write_rows(output, writer, header, _as_predictions(grouped, answered))
-    return results.record(context, answered, log, run, name, split)
+    return answered, results.record(context, answered, log, run, name, split.name, step)
+
+
+def evaluation_for(
+    context: Context, log: logs.Log, run: Run, split: Labelled, *, last: bool = False
+) -> Evaluation:
+    """The run's stored evaluation on these rows, made now if there is none."""
+
+    def stored() -> Evaluation | None:
+        with reading(context) as db:
+            return results.newest(evaluations.every(db, log.log_id), run, split.name, last=last)
+
+    found = stored()
+    # A file's rows can change under its name. Rows that a head defers change the hash too.
+    if found is None or found.data_sha256 != sha256_of_gold(split.rows):
+        measure(context, log, run, split, heads.last_step(context, run) if last else None)
+        found = stored()
+    assert found is not None
+    return found
 
 
 def evaluate_all(context: Context, /, *, split: str | None = None) -> list[Evaluated]:
@@ -125,61 +162,6 @@ def evaluate_predictions(
     return results.record(context, answered, log, None, name, "predictions")
 
 
-def _own_split(db: Db, log: logs.Log, split: str) -> list[Gold]:
-    known = gold.splits(db, log.log_id)
-    if not known:
-        raise InputError(f"The log {log.name} has no labelled split. Name labels with --data FILE.")
-    if split not in known:
-        raise unknown("split", split, known, "Name one with --split.")
-    return gold.read(db, log.log_id, split)
-
-
-def _posed(
-    context: Context,
-    dataset: sources.Dataset,
-    split: str | None,
-    options: int | str | None,
-    catalogue: Catalogue,
-) -> tuple[str, list[Example]]:
-    """A name for the rows, and the rows with their options."""
-    if split is None:
-        split = TEST if len(dataset.splits) > 1 else next(iter(dataset.splits))
-    if split not in dataset.splits:
-        raise unknown("split", split, dataset.splits, "Name one with --split.")
-    if isinstance(options, str) and "," in options:
-        offered, count = _listed_options(options, dataset), None
-    else:
-        count = posing.option_count(options, dataset)
-        offered = _with_log_options(context, dataset, split, catalogue.names(DEFAULT_QUESTION))
-    chosen = spellings([*offered, *dataset.labels], catalogue.names(DEFAULT_QUESTION))
-    labels = sorted({chosen[fold(name)] for name in offered})
-    examples = sources.respelled(dataset.splits[split], chosen)
-    if len(labels) < 2 and not all(example.options for example in examples):
-        raise InputError(f"{dataset.name} has only one label. List the options: --options a,b,c.")
-    name = dataset.name if split == sources.WHOLE_FILE else f"{dataset.name}:{split}"
-    return name, posing.offer(examples, labels, count, posing.split_seed(split))
-
-
-def _listed_options(options: str, dataset: sources.Dataset) -> Sequence[str]:
-    names = list(option_lists.read(options))
-    if missing := [label for label in dataset.labels if fold(label) not in map(fold, names)]:
-        raise InputError(f"--options lacks labels that {dataset.name} has: {listed(missing, 10)}.")
-    return names
-
-
-def _with_log_options(
-    context: Context, dataset: sources.Dataset, split: str, of_log: Sequence[str]
-) -> Sequence[str]:
-    """A file that happens to hold three of forty queues must still be asked about all forty."""
-    own, known = {fold(label) for label in dataset.labels}, set(map(fold, of_log))
-    posed = all(example.options for example in dataset.splits[split])
-    if posed or split != sources.WHOLE_FILE or 2 * len(own & known) < len(own):
-        return dataset.labels
-    if known - own:
-        note(context, f"Offering the log's {len(known):,} options, not only the file's labels.")
-    return [*dataset.labels, *of_log]
-
-
 def _warn_if_seen(context: Context, run: Run, rows: Sequence[Gold]) -> None:
     with reading(context) as db:
         seen = runs.states_seen(db, run.run_id, [row.state for row in rows])
@@ -190,8 +172,10 @@ def _warn_if_seen(context: Context, run: Run, rows: Sequence[Gold]) -> None:
         )
 
 
-def _as_predictions(grouped: Grouped[Gold], answered: Answered) -> Iterator[dict[str, Any]]:
-    for row, field, each in zip(grouped.rows, answered.fields, answered.probabilities, strict=True):
+def _as_predictions(answered: Answered) -> Iterator[dict[str, Any]]:
+    for row, field, each in zip(
+        answered.rows, answered.fields, answered.probabilities, strict=True
+    ):
         names = [option.name for option in field.options]
         yield {
             "id": row.id,

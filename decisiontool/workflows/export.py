@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
 
-from decisiontool.data import files
+from decisiontool.data import files, posing
 from decisiontool.errors import InputError, unknown
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, Kind
 from decisiontool.workflows.catalogue import Catalogue, FieldRow
@@ -32,8 +32,14 @@ def export_log(
     *,
     format: str | None = None,
     split: str | None = None,
+    sample: int | None = None,
 ) -> Exported:
-    """Write the log, oldest first and with no gold. With `split`, write those labelled rows."""
+    """Write the log, oldest first and with no gold. With `split`, write those labelled rows.
+
+    `sample` keeps that many of a split's records: the ones that `eval` samples.
+    """
+    if sample is not None and split is None:
+        raise InputError("--sample goes with --split, which is missing.")
     writer = files.writer_for(output, format)
     with reading(context) as db:
         log = find_log(db, context)
@@ -42,6 +48,7 @@ def export_log(
             raise unknown("split", split, known)
         logged = interactions.read(db, log.log_id) if split is None else []
         labelled = [] if split is None else gold.read(db, log.log_id, split)
+    labelled = posing.sample(labelled, sample)
     rows = [*map(describer.interaction, logged), *map(describer.example, labelled)]
     total, rows = (
         len(rows),

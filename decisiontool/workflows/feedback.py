@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from decisiontool import provenance
 from decisiontool.errors import InputError
 from decisiontool.workflows.catalogue import Catalogue, Grouped
+from decisiontool_store.gold import Gold
 from decisiontool_store.interactions import Interaction
 
 if TYPE_CHECKING:
@@ -94,6 +95,18 @@ def as_rows(
         propensity=None if None in propensities else torch.tensor(propensities),
     )
     return Rows(grouped.records, feedback)
+
+
+def labels_as_rows(grouped: Grouped[Gold], *, gold: bool = False) -> "Rows":
+    """Each label as an action that was right, and with `gold` as that column too."""
+    import torch
+
+    from decisiontool.learning.rows import NO_CORRECTION, Feedback, Rows
+
+    pairs = zip(grouped.fields, grouped.rows, strict=True)
+    action = torch.tensor([field.keys.index(row.answer) for field, row in pairs])
+    ones, none = torch.ones(len(action)), torch.full_like(action, NO_CORRECTION)
+    return Rows(grouped.records, Feedback(action, ones, none, ones, action if gold else None))
 
 
 def sha256_of(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from decisiontool import profiles, provenance
 from decisiontool.errors import InputError
+from decisiontool.learning.paths import checkpoint_folder
 from decisiontool.profiles import Profile
 from decisiontool.workflows.catalogue import Grouped, R
 from decisiontool.workflows.context import (
@@ -18,7 +19,7 @@ from decisiontool.workflows.context import (
     reading,
     writing,
 )
-from decisiontool.workflows.folders import verified_folder, weights_folder, working_in
+from decisiontool.workflows.folders import run_folder, verified_folder, weights_folder, working_in
 from decisiontool.workflows.naming import START
 from decisiontool_store import logs, runs
 from decisiontool_store.runs import Run
@@ -53,10 +54,27 @@ def untrained(context: Context, profile: Profile) -> "AnyHead":
         )
 
 
-def load(context: Context, run: Run) -> "AnyHead":
+def load(context: Context, run: Run, step: int | None = None) -> "AnyHead":
     from decisiontool.learning import storage
 
-    return storage.load(verified_folder(context, run), resources(context))
+    if step is None or step == run.selected_step:
+        return storage.load(verified_folder(context, run), resources(context))
+    return storage.load(
+        checkpoint_folder(run_folder(context, run.run_id), step), resources(context)
+    )
+
+
+def has_last_step(context: Context, run: Run) -> bool:
+    return run.steps > 0 and checkpoint_folder(run_folder(context, run.run_id), run.steps).is_dir()
+
+
+def last_step(context: Context, run: Run | None) -> int:
+    if run is None or not has_last_step(context, run):
+        raise InputError(
+            f"{run.name if run else START} has no last checkpoint. Only a trained run has one, "
+            "until `runs prune` deletes it."
+        )
+    return run.steps
 
 
 def start_profile(
@@ -68,9 +86,11 @@ def start_profile(
     return log_profile(context, log, name, {}) if run is None else None
 
 
-def load_or_start(context: Context, run: Run | None, profile: Profile | None) -> "AnyHead":
+def load_or_start(
+    context: Context, run: Run | None, profile: Profile | None, step: int | None = None
+) -> "AnyHead":
     if run is not None:
-        return load(context, run)
+        return load(context, run, step)
     assert profile is not None
     return untrained(context, profile)
 
@@ -90,10 +110,12 @@ def store(
     checkpoints: Sequence[runs.Checkpoint] = (),
     roles: Mapping[str, Sequence[int]] | None = None,
     name: str | None = None,
+    states: Sequence[str] = (),
 ) -> Run:
     """Record a run whose weights are in place, with their hash and its provenance.
 
     It gets `name`, or else the draft's, numbered if need be: finished work is never refused.
+    `roles` lists the log's rows that it used, and `states` a data set's.
     """
     run = replace(
         draft,
@@ -109,19 +131,24 @@ def store(
         taken = {each.name for each in runs.every(db, run.log_id)}
         run = replace(run, name=free_name(name or run.name, taken))
         runs.add(db, run, checkpoints, roles or {})
+        runs.add_states(db, run.data_sha256, states)
     if name not in (None, run.name):
         caution(context, f"Another run took the name {name} meanwhile, so this one is {run.name}.")
     return run
+
+
+def existing_start(context: Context, log: logs.Log, profile: Profile) -> Run | None:
+    with reading(context) as db:
+        starts = (run for run in runs.every(db, log.log_id) if run.kind == START)
+    return next((run for run in starts if run.settings["head"] == profile.recipe.head), None)
 
 
 def start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
     """A profile's untrained head as a run of the log, so that results can refer to it."""
     from decisiontool.learning import storage
 
-    with reading(context) as db:
-        for run in runs.every(db, log.log_id):
-            if run.kind == START and run.settings["head"] == profile.recipe.head:
-                return run
+    if (run := existing_start(context, log, profile)) is not None:
+        return run
     usual = Path(log.settings.get("profile") or profiles.DEFAULT).stem == profile.name
     with working_in(context) as folder:
         draft = Run(

@@ -21,11 +21,12 @@ def write(
 ) -> str:
     """`trained` is `run` itself, or the run that it corrects."""
     backbone = str(trained.settings["head"].get("backbone", ""))
+    source = "labels" if trained.kind == "labels" else "a log of right and wrong outcomes"
     facts = {
         "Head": f"{trained.settings['head']['type']}, on {backbone}",
         "Learner": trained.learner or "none",
-        "Interactions": f"{trained.n:,}",
-        "Step": f"{trained.selected_step:,} of {trained.steps:,}, chosen by held-out outcomes",
+        "Labelled records" if trained.kind == "labels" else "Interactions": f"{trained.n:,}",
+        "Step": f"{trained.selected_step:,} of {trained.steps:,}, chosen on held-out rows",
         "Correction": run.diagnostics.get("method", "none"),
         "Options seen": listed((option.name for option in options), 200),
         "SHA-256 of the weights": run.weights_sha256,
@@ -34,8 +35,8 @@ def write(
         *("---", "library_name: decisiontool"),
         *([] if Path(backbone).is_absolute() else [f"base_model: {json.dumps(backbone)}"]),
         *("---", "", f"# {markdown_text(run.name)}", ""),
-        "A decision head, learned from a log of right and wrong outcomes. It gives a probability "
-        "for each option that it is offered.",
+        f"A decision head, learned from {source}. It gives a probability for each option that it "
+        "is offered.",
         *("", "| | |", "|---|---|"),
         *(f"| {name} | {markdown_text(text)} |" for name, text in facts.items()),
         *("", "## Use", "", "```console", "decisiontool runs import FOLDER"),

@@ -10,6 +10,15 @@ from decisiontool_store.sql import Db
 
 START, LATEST, LIVE = "start", "latest", "live"
 
+LAST = "@last"
+"""Ends the name of an evaluation of a run's last checkpoint."""
+
+CORRECTED = "+temperature"
+"""Ends the name of a run with a fitted temperature."""
+
+EVERY = "all"
+"""Names every study at once."""
+
 
 def find(db: Db, log: logs.Log | None, name: str) -> Run | None:
     """The run that a name or an id refers to, or None for the untrained head.
@@ -40,6 +49,11 @@ def find(db: Db, log: logs.Log | None, name: str) -> Run | None:
 
 def latest(candidates: Sequence[Run]) -> Run | None:
     return next((run for run in reversed(candidates) if run.kind != START), None)
+
+
+def default(db: Db, log: logs.Log | None) -> str:
+    """The newest run, or the untrained head where there is none."""
+    return LATEST if log and latest(runs.every(db, log.log_id)) else START
 
 
 def by_id(db: Db, run_id: str | None) -> Run:

@@ -1,11 +1,13 @@
 """Evaluations grouped by recipe: the runs that differ only in their seed."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from decisiontool.dotted import flattened
 from decisiontool.workflows.context import free_name
+from decisiontool.workflows.naming import LAST
 from decisiontool_store.evaluations import Evaluation
 from decisiontool_store.runs import Run
 
@@ -34,12 +36,14 @@ def groups_of(evaluations: Sequence[Evaluation], runs: Mapping[str, Run]) -> lis
     for evaluation in sorted(evaluations, key=lambda e: order.get(e.run_id or "", len(order))):
         run = runs.get(evaluation.run_id or "")
         key = evaluation.name if run is None else json.dumps(_recipe(run, runs), sort_keys=True)
+        if run is not None and evaluation.step != run.selected_step:
+            key += LAST
         members.setdefault(key, {})[run.seed if run else None] = evaluation
         firsts.setdefault(key, run)
     groups: list[Group] = []
     for key, run in firsts.items():
         peers = [other for other in firsts.values() if other is not None]
-        name = key if run is None else _name(run, peers, runs)
+        name = key if run is None else _name(run, peers, runs) + LAST * key.endswith(LAST)
         taken = [group.name for group in groups]
         groups.append(Group(free_name(name, taken) if name in taken else name, run, members[key]))
     return groups
@@ -56,19 +60,13 @@ def _recipe(run: Run, runs: Mapping[str, Run]) -> list[Any]:
     return [run.kind, run.log_id, run.data_sha256, own, parent]
 
 
-def flattened(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value with its dotted key."""
-    for key, value in tables.items():
-        if isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
 def _settings(run: Run) -> dict[str, Any]:
     """What shapes a run, other than its seed, by dotted key."""
-    ignored = ("description", "extends", "train.seed")
-    return {key: value for key, value in flattened(run.settings) if key not in ignored}
+    tables = {name: run.settings.get(name, {}) for name in ("head", "learner", "train")}
+    if run.kind == "labels":
+        tables["train"] = tables["train"] | run.settings["labels"] | {"learner": run.learner}
+        tables["arm"] = run.settings["arm"]
+    return {key: value for key, value in flattened(tables) if key != "train.seed"}
 
 
 def _name(run: Run, peers: Sequence[Run], runs: Mapping[str, Run]) -> str:

@@ -10,7 +10,7 @@ from decisiontool.workflows import compare, naming, recipes, results
 from decisiontool.workflows.compare import Spread
 from decisiontool.workflows.context import Context, optional_log, reading
 from decisiontool.workflows.recipes import Group
-from decisiontool_store import evaluations, runs
+from decisiontool_store import evaluations, runs, studies
 from decisiontool_store.evaluations import Evaluation
 from decisiontool_store.runs import Run
 
@@ -49,6 +49,8 @@ class Report:
     evaluations: list[HeadRow]
     recipes: list[RecipeRow]
     not_evaluated: list[str]
+    studies: list[str]
+    """Those that have run in the workspace, the latest last. `report_studies` has their tables."""
 
 
 def report(context: Context, /, *, split: str | None = None, baseline: str | None = None) -> Report:
@@ -57,6 +59,7 @@ def report(context: Context, /, *, split: str | None = None, baseline: str | Non
         log = optional_log(db, context.log)
         every = evaluations.every(db, log.log_id if log else None)
         by_id = {run.run_id: run for run in runs.every(db)}
+        swept = [study.name for study in studies.every(db)]
     if split is not None and split not in (known := dict.fromkeys(e.split for e in every)):
         raise unknown("evaluated split", split, known)
     sets = recipes.by_rows([e for e in every if split in (None, e.split)])
@@ -80,7 +83,7 @@ def report(context: Context, /, *, split: str | None = None, baseline: str | Non
         and run.kind != naming.START
         and run.run_id not in judged
     ]
-    return Report(log.name if log else None, head_rows, recipe_rows, waiting)
+    return Report(log.name if log else None, head_rows, recipe_rows, waiting, swept)
 
 
 def _titles(sets: Mapping[str, Sequence[Evaluation]]) -> dict[str, str]:
@@ -124,6 +127,7 @@ def _recipe_rows(
             gap = compare.differences(aligned[: len(ours)], aligned[len(ours) :], ["accuracy"])
             verdict, reason = gap["accuracy"].verdict, gap["accuracy"].reason
         each = [results.metrics_of(evaluation) for evaluation in ours]
+        shared = [name for name in each[0] if all(name in metrics for metrics in each)]
         rows.append(
             RecipeRow(
                 recipe=group.name,
@@ -131,7 +135,7 @@ def _recipe_rows(
                 trained_on=group.run.n if group.run else None,
                 seeds=sorted(seed for seed in group.by_seed if seed is not None),
                 split=split,
-                metrics={name: Spread.of([m[name].value for m in each]) for name in each[0]},
+                metrics={name: Spread.of([m[name].value for m in each]) for name in shared},
                 baseline=None if group is base else base.name,
                 verdict=verdict,
                 reason=reason,

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool import provenance
 from decisiontool.schema.records import Field
 from decisiontool.stats import bootstrap
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.scores import Floats, Ints, Logits, Results, score
+from decisiontool.workflows.catalogue import sha256_of_gold
 from decisiontool.workflows.context import Context, writing
 from decisiontool_store import evaluations, logs
 from decisiontool_store.evaluations import Evaluation
@@ -23,6 +23,8 @@ NO_STATE = "null"
 
 ROW_NUMBER = "row "
 """Begins the id of a prediction that has none of its own."""
+
+_FIGURES = ("confidence", "correct", "brier", "nll", "entropy")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ def record(
     run: Run | None,
     name: str,
     split: str,
+    step: int | None = None,
 ) -> Evaluated:
     """Score the answers, and store the results with their summary."""
     rows, fields = answered.rows, answered.fields
@@ -76,14 +79,11 @@ def record(
         evaluation_id=secrets.token_hex(6),
         log_id=log.log_id if log else None,
         run_id=run.run_id if run else None,
-        step=run.selected_step if run else None,
+        step=(step or run.selected_step) if run else None,
         name=name,
         split=split,
         kind="labelled",
-        data_sha256=provenance.sha256_of_rows(
-            (row.id, row.question, row.label, row.asked.question_id, row.state, row.answer)
-            for row in rows
-        ),
+        data_sha256=sha256_of_gold(rows),
         n=len(rows),
         summary={"metrics": {key: asdict(estimate) for key, estimate in metrics.items()}},
     )
@@ -99,6 +99,18 @@ def record(
         metrics,
         evaluation.evaluation_id,
     )
+
+
+def is_of(evaluation: Evaluation, run: Run, *, last: bool = False) -> bool:
+    step = run.steps if last else run.selected_step
+    return (evaluation.run_id, evaluation.step) == (run.run_id, step)
+
+
+def newest(
+    stored: Sequence[Evaluation], run: Run, split: str, *, last: bool = False
+) -> Evaluation | None:
+    found = (e for e in reversed(stored) if is_of(e, run, last=last) and e.split == split)
+    return next(found, None)
 
 
 def metrics_of(evaluation: Evaluation) -> dict[str, Estimate]:
@@ -118,5 +130,5 @@ def results_of(columns: Mapping[str, Any]) -> Results:
         record=np.array([records.setdefault(key, len(records)) for key in columns["id"]]),
         predicted=classes_of("predicted"),
         gold=classes_of("gold"),
-        **{key: np.asarray(columns[key]) for key in ("confidence", "correct", "brier", "nll")},
+        **{key: np.asarray(columns[key]) for key in _FIGURES},
     )

@@ -16,13 +16,13 @@ from decisiontool.workflows import heads, naming
 from decisiontool.workflows.catalogue import Catalogue, gold_rows
 from decisiontool.workflows.context import (
     Context,
-    caution,
     check_name,
     free_name,
     note,
     reading,
     writing,
 )
+from decisiontool.workflows.labels import dataset as labelled_dataset
 from decisiontool_store import counts, gold, interactions, logs, outcomes
 from decisiontool_store.gold import Gold
 from decisiontool_store.runs import Run
@@ -65,11 +65,13 @@ def simulate(
     profile: str | None = None,
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    switch: bool = True,
 ) -> Simulated:
     """Make a log of `n` interactions (default: every training row) from a labelled data set.
 
     The logger takes an action from (1 - epsilon) p + epsilon / K, where p comes from `head`, or
-    from the profile's untrained head. A share `flip` of the outcomes is then reversed.
+    from the profile's untrained head. A share `flip` of the outcomes is then reversed. With
+    `switch`, the log becomes the current one, unless that has real interactions.
     """
     _check(n, epsilon, flip, seed)
     if context.log is not None:
@@ -77,9 +79,9 @@ def simulate(
     with reading(context) as db:
         logger = naming.find(db, logs.current(db), head or naming.START)
     chosen = profiles.load(profile or profiles.DEFAULT, context.path)
-    data = sources.load(str(dataset), context.on_event, columns, encoding)
+    data = labelled_dataset(context, dataset, columns, encoding)
     count = posing.option_count(options, data)
-    splits = _pose(context, data, count, n, seed)
+    splits = pose(context, data, count, n, seed)
     logged = splits[gold.LOGGED]
     settings = {
         "dataset": data.name,
@@ -110,7 +112,8 @@ def simulate(
             for split, rows in splits.items():
                 gold.add(db, log.log_id, split, rows)
         before = logs.current(db)
-        current = before is None or before.simulated
+        replaceable = before is None or before.simulated or not counts.size(db, before.log_id)
+        current = before == log or (switch and replaceable)
         if current:
             logs.make_current(db, log)
         totals = counts.totals(db, log.log_id)
@@ -131,28 +134,21 @@ def _check(n: int | None, epsilon: float, flip: float, seed: int) -> None:
         raise InputError(f"--seed is {seed}, but can't be negative.")
 
 
-def _pose(
+def pose(
     context: Context, data: sources.Dataset, count: int | None, n: int | None, seed: int
 ) -> dict[str, list[Gold]]:
-    labels = data.labels
-    if len(labels) < 2:
-        raise InputError(f"{data.name} has only the label {labels[0]!r}, so nothing to decide.")
-    if all(label.lstrip("-").isdecimal() for label in labels):
-        caution(context, "The labels are numbers, so a head starts at chance. Names work better.")
-    parts = posing.partition(data, context.on_event)
+    """The rows to log, those left over, and the held-out splits, each with its options."""
+    labels, parts = data.labels, posing.usable(data, context.on_event)
     note(
         context,
         f"{data.name}: {len(parts.train):,} rows to log, after dropping {parts.repeats:,} repeats "
         f"and {parts.overlaps:,} texts that a held-out split has.",
     )
-    if not parts.train:
-        raise InputError(f"Every training text of {data.name} is in a held-out split too.")
     if n is not None and n > len(parts.train):
         note(context, f"That is fewer than --n {n:,}, so all of them are logged.")
     n = n or len(parts.train)
-    order = np.random.default_rng([seed, _SHUFFLE]).permutation(len(parts.train))
-    shuffled = [parts.train[i] for i in order[: n + _MOST_UNLOGGED]]
-    posed = posing.offer(shuffled, labels, count, [seed, _OPTIONS])
+    shuffled = posing.shuffled(parts.train, np.random.default_rng([seed, _SHUFFLE]))
+    posed = posing.offer(shuffled[: n + _MOST_UNLOGGED], labels, count, [seed, _OPTIONS])
     splits = {gold.LOGGED: posed[:n], UNLOGGED: posed[n:]}
     for split, examples in parts.held_out.items():
         splits.setdefault(split, posing.offer(examples, labels, count, posing.split_seed(split)))
@@ -178,10 +174,12 @@ def _deploy(
     profile: profiles.Profile,
     settings: Mapping[str, Any],
 ) -> tuple[list[interactions.NewInteraction], list[outcomes.Outcome]]:
-    from decisiontool.learning.inference import predict
+    from decisiontool.learning.inference import predict, within_window
 
     head = heads.untrained(context, profile) if logger is None else heads.load(context, logger)
-    probabilities = np.exp(log_softmax(predict(head, Catalogue().group(rows).records)))
+    records = Catalogue().group(rows).records
+    within_window(head, records)
+    probabilities = np.exp(log_softmax(predict(head, records)))
     for_actions, for_flips = (
         np.random.default_rng([settings["seed"], stream]).random(len(rows))
         for stream in (_ACTIONS, _FLIPS)

@@ -18,6 +18,7 @@ from decisiontool.workflows.context import (
     writable_log,
     writing,
 )
+from decisiontool.workflows.results import is_of
 from decisiontool_store import content, evaluations, logs
 from decisiontool_store.runs import Run
 
@@ -43,7 +44,7 @@ def export_head(context: Context, /, head: str, destination: str | Path) -> Tran
             raise InputError(f"{head} is the untrained head. Any workspace has it already.")
         trained = naming.uncorrected(db, run)
         options = [option for option in content.options(db, run.log_id) if option.usual]
-        results = [e for e in evaluations.every(db, log.log_id) if e.run_id == run.run_id]
+        results = [e for e in evaluations.every(db, log.log_id) if is_of(e, run)]
     about = {
         "format": FORMAT,
         **{name: getattr(trained, name) for name in (*_CARRIED, "data_sha256")},

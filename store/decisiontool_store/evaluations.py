@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from decisiontool_store import content
 from decisiontool_store.content import StoredQuestion
@@ -73,7 +73,32 @@ def every(db: Db, log_id: int | None) -> list[Evaluation]:
 def results(db: Db, evaluation_id: str) -> dict[str, Any]:
     """The columns that metrics need, as NumPy arrays in the order evaluated."""
     return db.execute(
-        "SELECT id, question, label, predicted, gold, confidence, entropy, correct, brier, nll "
-        "FROM results WHERE evaluation_id = ? ORDER BY position",
+        "SELECT id, question, label, kind, predicted, gold, confidence, entropy, correct, brier, "
+        "nll FROM results JOIN questions USING (question_id) WHERE evaluation_id = ? "
+        "ORDER BY position",
         [evaluation_id],
     ).fetchnumpy()
+
+
+class Answer(NamedTuple):
+    id: str
+    question: str
+    label: str
+    asked: StoredQuestion
+    state: str
+    """JSON null for another model's predictions."""
+    logits: list[float]
+    predicted: str
+    gold: str
+
+
+def answers(db: Db, evaluation_id: str) -> list[Answer]:
+    """Each field as it was asked and answered, in the order evaluated."""
+    rows = db.execute(
+        "SELECT id, question, label, question_id, coalesce(content, 'null'), logits, predicted, "
+        "gold FROM results LEFT JOIN states USING (state_id) WHERE evaluation_id = ? "
+        "ORDER BY position",
+        [evaluation_id],
+    ).fetchall()
+    asked = content.questions(db, {row[3] for row in rows})
+    return [Answer(i, name, label, asked[q], *rest) for i, name, label, q, *rest in rows]

@@ -16,6 +16,10 @@ def remove_runs(db: Db, run_ids: Collection[str]) -> None:
         _remove_evaluations(db, "run_id", run_id)
         for table in ("run_rows", "checkpoints", "runs"):
             db.execute(f"DELETE FROM {table} WHERE run_id = ?", [run_id])
+    db.execute(
+        "DELETE FROM labelled_states WHERE NOT EXISTS "
+        "(FROM runs WHERE runs.data_sha256 = labelled_states.data_sha256)"
+    )
     _remove_unused(db)
 
 

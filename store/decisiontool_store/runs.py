@@ -69,6 +69,16 @@ def add(
     )
 
 
+def add_states(db: Db, data_sha256: str | None, states: Sequence[str]) -> None:
+    """Note the states of the labelled rows that have this hash."""
+    if not states or scalar(
+        db, "SELECT 1 FROM labelled_states WHERE data_sha256 = ? LIMIT 1", [data_sha256]
+    ):
+        return
+    with staged(db, {"state_id": list(map(content_id, dict.fromkeys(states)))}):
+        db.execute("INSERT INTO labelled_states SELECT ?, state_id FROM staged", [data_sha256])
+
+
 def every(db: Db, log_id: int | None = None) -> list[Run]:
     """A log's runs, or the workspace's, oldest first."""
     rows = db.execute(
@@ -95,13 +105,25 @@ def rows_used(db: Db, run_id: str, role: str) -> set[int]:
 
 
 def states_seen(db: Db, run_id: str, states: Sequence[str]) -> int:
-    """How many of these states are in an interaction that had any role in the run."""
+    """How many of these states had any role in the run or an ancestor, logged or labelled."""
     return int(
         scalar(
             db,
-            "SELECT count(DISTINCT state_id) FROM interactions "
-            "SEMI JOIN (FROM run_rows WHERE run_id = ?) USING (seq) "
-            "WHERE state_id IN (SELECT unnest(string_split(?, ' ')))",
+            """
+            WITH RECURSIVE line AS (
+                SELECT parent_id, data_sha256 FROM runs WHERE run_id = $1
+                UNION ALL
+                SELECT runs.parent_id, runs.data_sha256 FROM runs, line
+                WHERE runs.run_id = line.parent_id
+            )
+            SELECT count(DISTINCT state_id) FROM (
+                SELECT state_id FROM interactions
+                SEMI JOIN (FROM run_rows WHERE run_id = $1) USING (seq)
+                UNION ALL
+                SELECT state_id FROM labelled_states SEMI JOIN line USING (data_sha256)
+            )
+            WHERE state_id IN (SELECT unnest(string_split($2, ' ')))
+            """,
             [run_id, " ".join(map(content_id, states))],
         )
     )

@@ -1,5 +1,6 @@
 """LoRA on a backbone, through peft. The adapter is saved in peft's own layout."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,10 @@ class LoraSettings(Settings):
     targets: str | list[str] = "all-linear"
 
 
-def adapt(backbone: Backbone, settings: LoraSettings) -> Any:
+def adapt(backbone: Backbone, settings: LoraSettings, auto_class: str = "AutoModel") -> Any:
     from peft import LoraConfig, get_peft_model  # Seconds to import; frozen heads never do.
 
-    model = backbone.model()
+    model = backbone.model(auto_class)
     if not settings.backbone_dropout:
         for module in model.modules():
             if isinstance(module, nn.Dropout):
@@ -38,7 +39,10 @@ def adapt(backbone: Backbone, settings: LoraSettings) -> Any:
         target_modules=settings.targets,
     )
     try:
-        return get_peft_model(model, config)
+        with warnings.catch_warnings():
+            # peft finds out by itself that GPT-2's layers are transposed, and warns that it did.
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            return get_peft_model(model, config)
     except ValueError as error:
         raise InputError(
             f"head.lora.targets doesn't fit {backbone.name}: {first_line(error)}."

@@ -9,14 +9,14 @@ from decisiontool.schema.records import Field, Option, as_text
 
 def option_text(field: Field, option: Option) -> str:
     if field.kind == "choice":
-        return _named(option)
+        return named(option)
     if option.description is not None:
         return as_text(option.description)
-    claim = as_text(field.instructions) if field.label is None else _named(field.label)
+    claim = as_text(field.instructions) if field.label is None else named(field.label)
     return claim if option.key == "true" else f"not: {claim}"
 
 
-def _named(option: Option) -> str:
+def named(option: Option) -> str:
     name = option.name.replace("_", " ")
     return f"{name}: {as_text(option.description)}" if option.description else name
 

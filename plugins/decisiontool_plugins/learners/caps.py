@@ -15,6 +15,8 @@ from decisiontool.learning.rows import NO_CORRECTION
 class CapsBrier(Learner):
     """(q - r)^2. Bounded, so one wrongly logged outcome can do only so much harm."""
 
+    samples = True
+
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         feedback, p = batch.feedback, log_probabilities.exp()
         by_outcome = (pick(p, feedback.action) - feedback.outcome) ** 2
@@ -26,6 +28,8 @@ class CapsBrier(Learner):
 
 class CapsLog(Learner):
     """-r log q - (1 - r) log(1 - q). It keeps learning from confident mistakes."""
+
+    samples = True
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         feedback = batch.feedback

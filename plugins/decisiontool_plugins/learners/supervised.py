@@ -18,7 +18,7 @@ class PositiveSft(Learner):
 
 
 class FullSft(Learner):
-    """-log p[gold] on every row. It needs a data set's labels, so only simulated logs have it."""
+    """-log p[gold] on every row. It needs labels: a simulated log's, or those of --labels."""
 
     needs = frozenset({Need.GOLD})
 

@@ -121,7 +121,7 @@ CREATE TABLE runs (
     number          BIGINT NOT NULL,    -- order of creation
     log_id          INTEGER NOT NULL,
     name            TEXT NOT NULL,
-    kind            TEXT NOT NULL,      -- start, train, correct or import
+    kind            TEXT NOT NULL,      -- start, train, labels, correct or import
     parent_id       TEXT,
     learner         TEXT,
     profile         TEXT NOT NULL,

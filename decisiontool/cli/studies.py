@@ -1,0 +1,121 @@
+"""The commands that look into results: `sweep` and `diagnose`."""
+
+from typing import Annotated
+
+import typer
+
+from decisiontool.cli.console import show
+from decisiontool.cli.options import (
+    GATE_NOT_MET,
+    Folder,
+    Head,
+    Json,
+    Log,
+    Sample,
+    Set,
+    open_workspace,
+    profile_changes,
+    refuse_with,
+    suggest,
+)
+
+app = typer.Typer()
+
+
+@app.command()
+def sweep(
+    ctx: typer.Context,
+    study: Annotated[
+        str | None, typer.Argument(help="A bundled study, or a TOML file. Default: list them.")
+    ] = None,
+    profile: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME|FILE", help="In place of the study's profiles. Repeatable."),
+    ] = None,
+    seed: Annotated[
+        list[int] | None, typer.Option(help="In place of the study's seeds. Repeatable.")
+    ] = None,
+    settings: Set = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="Default: the study's, with any --profile."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the gates and list the cells. Change nothing.")
+    ] = False,
+    folder: Folder = None,
+    as_json: Json = False,
+) -> None:
+    """Train and evaluate a grid of runs, and print its tables.
+
+    Finished cells are skipped, an interrupted one goes on, and one that fails stops no other. Data
+    that fails `data check` stops the study, with exit code 3.
+    """
+    from decisiontool.report import studies as pages
+
+    workspace = open_workspace(ctx, folder)
+    if study is None:
+        flags = {"--profile": profile, "--seed": seed, "--set": settings, "--dry-run": dry_run}
+        refuse_with("Listing the studies", flags | {"--name": name})
+        summaries = workspace.list_studies()
+        return show({"studies": summaries}, pages.studies(summaries), as_json)
+    result = workspace.sweep(
+        study,
+        profile=profile or (),
+        seeds=seed or (),
+        settings=profile_changes(settings),
+        name=name,
+        dry_run=dry_run,
+    )
+    blocks = list(pages.swept(result))
+    ran = result.passed and not dry_run and result.failed < len(result.cells)
+    if ran and not as_json:
+        blocks[:0] = pages.reports(workspace.report_studies(result.study))
+    show(result, blocks, as_json)
+    if ran:
+        suggest(ctx, "report", "--study", result.study)
+    raise typer.Exit(int(result.failed > 0) if result.passed else GATE_NOT_MET)
+
+
+@app.command()
+def diagnose(
+    ctx: typer.Context,
+    head: Head = None,
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: test.")] = None,
+    sample: Sample = None,
+    threshold: Annotated[
+        float, typer.Option(metavar="C", help="The confidence from which answers are kept.")
+    ] = 0.95,
+    flip_rate: Annotated[
+        float | None, typer.Option(metavar="F", help="Default: the rate that was simulated.")
+    ] = None,
+    earlier: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SPLIT", help="Measure forgetting on this split of the starting head's data."
+        ),
+    ] = None,
+    rewards: Annotated[
+        bool,
+        typer.Option("--rewards", help="Simulate which way each reward moves the gold logit."),
+    ] = False,
+    folder: Folder = None,
+    log: Log = None,
+    as_json: Json = False,
+) -> None:
+    """Look for memorising, forgetting, position bias and the marks of noise in a head.
+
+    It uses stored evaluations, and makes those that are missing.
+    """
+    from decisiontool.report import diagnosis as pages
+
+    result = open_workspace(ctx, folder, log).diagnose(
+        head,
+        split=split,
+        sample=sample,
+        threshold=threshold,
+        flip_rate=flip_rate,
+        earlier=earlier or (),
+        rewards=rewards,
+    )
+    show(result, pages.diagnosis(result), as_json)

@@ -1,0 +1,192 @@
+"""Studies: TOML files that give a grid of trainings, and the tables to make of them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+from pydantic import BeforeValidator, Field
+
+from decisiontool import profiles
+from decisiontool.dotted import flattened
+from decisiontool.errors import InputError, unknown
+from decisiontool.profiles import Settings
+from decisiontool.schema.records import Kind
+
+START = "start"
+"""As a learner: the head that the others start from, untouched."""
+
+FIRST = "first"
+"""In `against` and `of`: the first value that an axis takes."""
+
+OF_LABELS = "labels:"
+"""Begins the name of a split of the study's `labels`."""
+
+T = TypeVar("T")
+Several: TypeAlias = Annotated[
+    list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)
+]
+Changes: TypeAlias = dict[str, Any]
+Checkpoint: TypeAlias = Literal["selected", "last", "temperature"]
+
+
+class Grid(Settings):
+    """docs/studies.md explains the keys of these tables."""
+
+    learner: Several[str]
+    n: Several[Annotated[int, Field(ge=1)]] | None = None
+    seed: Several[Annotated[int, Field(ge=0)]] = Field([0, 1, 2])
+    flip: Several[Annotated[float, Field(ge=0, le=1)]] = Field([0.0])
+    draw: Several[Annotated[int, Field(ge=0)]] = Field([0])
+    profile: Several[str] = Field([profiles.DEFAULT])
+    variant: str = ""
+    settings: Changes = Field(default_factory=dict)
+
+
+class Column(Settings):
+    metric: str
+    title: str | None = None
+    on: Several[str] | None = None
+    kind: Kind | None = None
+    head: Checkpoint = "selected"
+    of: Changes = Field(default_factory=dict)
+    against: Several[Changes] | None = None
+
+
+class Table(Settings):
+    title: str = ""
+    where: dict[str, Several[Any]] = Field(default_factory=dict)
+    columns: list[
+        Annotated[Column, BeforeValidator(lambda v: {"metric": v} if isinstance(v, str) else v)]
+    ] = Field(default_factory=list)
+    rewards_on: str | None = None
+
+
+class Study(Settings):
+    description: str = ""
+    data: str | None = None
+    options: int | Literal["all"] | None = None
+    epsilon: float = Field(default=0.1, ge=0, le=1)
+    interactions: int | None = Field(default=None, ge=1)
+    labels: str | None = None
+    labels_n: int | None = Field(default=None, ge=1)
+    sample: int | None = Field(default=None, ge=1)
+    drop_duplicates: bool = False
+    leak_margin: float | None = Field(default=None, ge=0, le=1)
+    settings: Changes = Field(default_factory=dict)
+    grid: Several[Grid]
+    table: Several[Table] | None = None
+
+    @property
+    def usual_split(self) -> str:
+        return "test" if self.data else f"{OF_LABELS}test"
+
+    @property
+    def tables(self) -> list[Table]:
+        lead = Column(metric="accuracy", against=[{"learner": FIRST}])
+        usual = [*(Column(metric=name) for name in ("accuracy", "ece", "aurc")), lead]
+        return [
+            each if each.columns or each.rewards_on else each.model_copy(update={"columns": usual})
+            for each in self.table or [Table()]
+        ]
+
+    def cells(self) -> dict["Cell", Changes]:
+        """Each cell, with the settings that it lays over its profile."""
+        found: dict[Cell, Changes] = {}
+        for grid in self.grid:
+            changes = dict(flattened(self.settings)) | dict(flattened(grid.settings))
+            axes = (grid.profile, grid.draw, grid.flip, grid.n or [None], grid.learner, grid.seed)
+            for profile, draw, flip, n, learner, seed in product(*axes):
+                cell = Cell(Arm(profile, draw, float(flip), n, learner, grid.variant), seed)
+                if learner == START:
+                    # A log has one logger, whatever the seed of those who learn from it.
+                    cell = Cell(replace(cell.arm, n=None), None if self.data else seed)
+                if found.setdefault(cell, changes) != changes:
+                    raise InputError(
+                        f"Two grids give the cell {cell} different settings. Give one a `variant`."
+                    )
+        return found
+
+
+@dataclass(frozen=True)
+class Arm:
+    """The cells that differ only in their seed."""
+
+    profile: str
+    draw: int
+    flip: float
+    n: int | None
+    learner: str
+    variant: str
+
+    def within(self, where: Mapping[str, list[Any]]) -> bool:
+        """A start has no n, so it belongs with every n."""
+        own = {axis: value for axis, value in vars(self).items() if value is not None}
+        return all(own[axis] in values for axis, values in where.items() if axis in own)
+
+
+AXES = tuple(Arm.__annotations__)
+
+
+@dataclass(frozen=True)
+class Cell:
+    arm: Arm
+    seed: int | None
+
+    def __str__(self) -> str:
+        shown = asdict(self.arm) | {"seed": self.seed, "profile": Path(self.arm.profile).name}
+        parts = (f"{k} {v}" for k, v in shown.items() if k != "learner" and (v or k == "seed"))
+        return ", ".join([self.arm.learner, *parts]).removesuffix(", seed None")
+
+
+def bundled() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(profiles.bundled_folder("studies").glob("*.toml"))}
+
+
+def locate(name: str) -> Path:
+    if name in (known := bundled()):
+        return known[name]
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    raise unknown("study", name, known, "A path to your own TOML file works too.")
+
+
+def load(path: Path, axes: Mapping[str, list[Any]], settings: Changes) -> Study:
+    """`axes` replace those of every grid, and `settings` beat every other."""
+    study = profiles.validate(Study, profiles.read_toml(path), str(path))
+
+    def beside(name: str | None) -> str | None:
+        there = name and (path.parent / name).exists()
+        return str((path.parent / name).resolve()) if name and there else name
+
+    grids = [
+        grid.model_dump()
+        | {"profile": list(map(beside, grid.profile))}
+        | dict(axes)
+        | {"settings": dict(flattened(grid.settings)) | settings}
+        for grid in study.grid
+    ]
+    changed = {"data": beside(study.data), "labels": beside(study.labels), "grid": grids}
+    study = profiles.validate(Study, study.model_dump() | changed, str(path))
+    if problem := next(_problems(study), None):
+        raise InputError(f"{path}: {problem}")
+    return study
+
+
+def _problems(study: Study) -> Iterator[str]:
+    if not (study.data or study.labels):
+        yield "name a data set to log with `data`, or one to train on with `labels`."
+    for cell in study.cells():
+        if not study.data and (cell.arm.flip or cell.arm.draw):
+            yield "`flip` and `draw` describe a log, so they need `data`."
+        if study.data and study.interactions and (cell.arm.n or 0) > study.interactions:
+            yield f"n is {cell.arm.n:,}, but the log has {study.interactions:,} `interactions`."
+    for table in study.tables:
+        named = [*table.where]
+        for column in table.columns:
+            for change in (column.of, *(column.against or ())):
+                named += [key for key in change if key != "head"]
+                if change.get("head", "last") not in ("selected", "last", "temperature"):
+                    yield f"`head` is {change['head']!r}, not selected, last or temperature."
+        yield from (str(unknown("axis", axis, AXES)) for axis in named if axis not in AXES)

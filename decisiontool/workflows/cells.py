@@ -1,0 +1,232 @@
+"""Carrying out a study's cells.
+
+Each log and run is named by a hash of all that makes it. So what exists is found by its name, and
+studies that have a cell in common share it.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from decisiontool import profiles, provenance, registry
+from decisiontool.data import posing
+from decisiontool.errors import unknown
+from decisiontool.studies import OF_LABELS, START, Cell, Changes, Checkpoint, Study
+from decisiontool.workflows import (
+    correct,
+    evaluate,
+    heads,
+    jobs,
+    labels,
+    results,
+    simulate,
+    splits,
+    train,
+)
+from decisiontool.workflows.catalogue import gold_rows, sha256_of_gold
+from decisiontool.workflows.context import Context, free_name, reading
+from decisiontool.workflows.naming import CORRECTED
+from decisiontool.workflows.splits import Labelled
+from decisiontool_store import evaluations, logs, runs
+from decisiontool_store.runs import Run
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a cell's results are, as far as it has got."""
+
+    log: logs.Log | None = None
+    run: Run | None = None
+    finished: bool = False
+
+
+class Cells:
+    def __init__(self, context: Context, study: Study) -> None:
+        self._context, self._study = context, study
+        self.splits: dict[str, Labelled] = {}
+        """By the study's name for each. A log's `unlogged` and `logged` rows vary with its draw."""
+        self._data_key = self._labels_key = ""
+        self._failures: dict[str, Exception] = {}
+        sizes = [cell.arm.n for cell in study.cells() if cell.arm.learner != START]
+        self._size = study.interactions or (
+            None if None in sizes else max(filter(None, sizes), default=None)
+        )
+        if study.data:
+            data = labels.dataset(context, study.data)
+            count = posing.option_count(study.options, data)
+            posed = simulate.pose(context, data, count, self._size, 0)
+            self.splits |= {name: Labelled(name, rows) for name, rows in posed.items() if rows}
+            self._data_name = data.name
+            self._data_key = sha256_of_gold(row for rows in posed.values() for row in rows)
+        if study.labels:
+            self._labels = labels.Labels(
+                labels.reference(study.labels), options=None if study.data else study.options
+            )
+            known = labels.posed(context, self._labels)
+            for name, examples in known.splits.items():
+                self.splits[OF_LABELS + name] = Labelled(
+                    f"{known.name}:{name}", gold_rows(examples)
+                )
+            self._labels_name = known.name
+            taught = (self.splits[OF_LABELS + name] for name in ("train", labels.VALIDATION))
+            self._labels_key = sha256_of_gold(row for split in taught for row in split.rows)
+
+    def split_name(self, split: str) -> str:
+        """What stored evaluations call it."""
+        if split not in self.splits:
+            raise unknown("split", split, self.splits)
+        return self._context.once(
+            ("split name", split), lambda: self.splits[split].sample(self._study.sample).name
+        )
+
+    def recipe(self, cell: Cell, changes: Changes) -> profiles.Profile:
+        own = {key: value for key, value in changes.items() if not key.startswith("labels.")}
+        if cell.arm.learner != START:
+            registry.require("learner", cell.arm.learner)
+            own |= {"train.learner": cell.arm.learner, "train.seed": cell.seed}
+        return profiles.load(cell.arm.profile, self._context.path, own)
+
+    def carry_out(
+        self, cell: Cell, changes: Changes, needs: list[tuple[Checkpoint, str]], *, make: bool
+    ) -> Place:
+        """Make whatever the cell still lacks; without `make`, only find what it has."""
+        start = self._start(cell, changes, make) if self._study.labels else None
+        if self._study.labels and start is None:
+            return Place()
+        log = self._log(cell, start, make)
+        if log is None:
+            return Place()
+        run = self._run(cell, changes, log, start, make)
+        if run is None:
+            return Place(log)
+        done = all(self._evaluated(log, run, head, split, make) for head, split in needs)
+        return Place(log, run, done)
+
+    def _start(self, cell: Cell, changes: Changes, make: bool) -> Run | None:
+        """The general head: the logger's one, or else one for each seed."""
+        seed = 0 if self._study.data else cell.seed
+        own = {k: v for k, v in changes.items() if k.startswith(("head.", "labels."))}
+        profile = profiles.load(cell.arm.profile, self._context.path, own | {"labels.seed": seed})
+        title = f"{self._labels_name}-{profile.name}-s{seed}"
+        name = _named(title, _tables(profile.on_labels()), self._study.labels_n)
+        given = {"seed": seed, "n": self._study.labels_n, "settings": own, **self._on_labels()}
+        return self._shared(
+            name, lambda: self._trained(self._home(), name, cell.arm.profile, make, given)
+        )
+
+    def _home(self) -> str:
+        return _named(self._labels_name, self._labels_key)
+
+    def _on_labels(self) -> dict[str, Any]:
+        return {"labels": self._labels.data, "options": self._labels.options}
+
+    def _log(self, cell: Cell, start: Run | None, make: bool) -> logs.Log | None:
+        study, arm = self._study, cell.arm
+        if not study.data:
+            return self._find_log(self._home())
+        logger = (
+            start.run_id if start else profiles.load(arm.profile, self._context.path).recipe.head
+        )
+        title = self._data_name + f"-flip{arm.flip:g}" * bool(arm.flip)
+        name = _named(title, self._data_key, study.epsilon, arm.flip, arm.draw, logger)
+        if make and self._find_log(name) is None:
+            self._shared(
+                name,
+                lambda: simulate.simulate(
+                    self._context.derived(name),
+                    study.data or "",
+                    n=self._size,
+                    options=study.options,
+                    epsilon=study.epsilon,
+                    flip=arm.flip,
+                    seed=arm.draw,
+                    head=start and start.run_id,
+                    profile=arm.profile,
+                    switch=False,
+                ),
+            )
+        return self._find_log(name)
+
+    def _run(
+        self, cell: Cell, changes: Changes, log: logs.Log, start: Run | None, make: bool
+    ) -> Run | None:
+        arm, profile = cell.arm, self.recipe(cell, changes)
+        if arm.learner == START:
+            find = heads.start_run if make else heads.existing_start
+            return start or find(self._context, log, profile)
+        n = arm.n or (log.settings["n"] if self._study.data else None)
+        title = arm.learner + (f"-n{n}" if n else "") + f"-s{cell.seed}"
+        given = {
+            "learner": arm.learner,
+            "seed": cell.seed,
+            "n": n,
+            "from_head": start and start.run_id,
+            "settings": {k: v for k, v in changes.items() if not k.startswith("labels.")},
+            **({} if self._study.data else self._on_labels()),
+        }
+        name = _named(title, _tables(profile), start and start.run_id)
+        return self._trained(log.name, name, arm.profile, make, given)
+
+    def _trained(
+        self, log_name: str, name: str, profile: str, make: bool, given: dict[str, Any]
+    ) -> Run | None:
+        log = self._find_log(log_name)
+        if (run := self._find_run(log, name)) or not make:
+            return run
+        context = self._context.derived(log_name)
+        if log and any(job.name == name for _, job in jobs.unfinished(context, log.log_id)):
+            train.train(context, name=name, resume=True)
+        else:
+            train.train(context, name=name, profile=profile, **given)
+        return self._find_run(self._find_log(log_name), name)
+
+    def _evaluated(self, log: logs.Log, run: Run, head: Checkpoint, split: str, make: bool) -> bool:
+        context = self._context.derived(log.name)
+        if head == "temperature":
+            name = run.name + CORRECTED
+            if make and self._find_run(log, name) is None:
+                correct.correct(context, run.run_id, name=name)
+            if (corrected := self._find_run(log, name)) is None:
+                return False
+            run = corrected
+        with reading(context) as db:
+            stored = evaluations.every(db, log.log_id)
+        if results.newest(stored, run, self.split_name(split), last=head == "last") is not None:
+            return True
+        if make:
+            own = not split.startswith(OF_LABELS)
+            rows = splits.own(context, log, None, split) if own else self.splits[split]
+            step = heads.last_step(context, run) if head == "last" else None
+            evaluate.measure(context, log, run, rows.sample(self._study.sample), step)
+        return make
+
+    def _shared(self, name: str, make: Callable[[], Any]) -> Any:
+        """What many cells depend on is tried once, and its failure is theirs."""
+        if name in self._failures:
+            raise self._failures[name]
+        try:
+            return make()
+        except Exception as error:
+            self._failures[name] = error
+            raise
+
+    def _find_log(self, name: str) -> logs.Log | None:
+        with reading(self._context) as db:
+            return logs.named(db, name)
+
+    def _find_run(self, log: logs.Log | None, name: str) -> Run | None:
+        with reading(self._context) as db:
+            own = runs.every(db, log.log_id) if log else []
+        return next((run for run in own if run.name == name), None)
+
+
+def _tables(profile: profiles.Profile) -> dict[str, Any]:
+    """Without defaults, so that a key which a later version adds renames nothing."""
+    unused = {"description", "extends", "labels"}
+    return profile.recipe.model_dump(exclude=unused, exclude_defaults=True)
+
+
+def _named(title: str, *makings: object) -> str:
+    digest = provenance.sha256_of_rows([(title, json.dumps(makings, sort_keys=True))])
+    return f"{free_name(title, ())[:70]}-{digest[:8]}"

@@ -1,0 +1,156 @@
+"""`data audit`: how many of a split's labels are wrong, and so how accurate a head can look."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from decisiontool.data import files, verdicts
+from decisiontool.data.verdicts import BOTH, SHARED_ERROR, UNIFORM, VERDICTS
+from decisiontool.errors import InputError
+from decisiontool.schema.records import Option, as_text
+from decisiontool.stats.proportions import Share, share
+from decisiontool.workflows import heads, naming, splits, stored_answers
+from decisiontool.workflows.catalogue import Catalogue
+from decisiontool.workflows.context import Context, caution, find_log, reading
+from decisiontool.workflows.evaluate import evaluation_for
+from decisiontool_store.gold import Gold
+
+_COLUMNS = ("id", "question", "sample", "state", "instructions", "options", "label", "verdict")
+
+
+@dataclass(frozen=True)
+class AuditExported:
+    output: str
+    split: str
+    heads: list[str]
+    rows: int
+    uniform: int
+    shared_error: int
+    shared_errors: int
+    """The questions that every one of the heads gets wrong, from which that sample is drawn."""
+
+
+@dataclass(frozen=True)
+class AuditedSample:
+    sample: str
+    judged: int
+    blank: int
+    verdicts: dict[str, Share]
+    problem: Share
+    """Any verdict but `correct`."""
+
+
+@dataclass(frozen=True)
+class Audited:
+    file: str
+    samples: list[AuditedSample]
+    ceiling: Share
+    """The uniform sample's labels that aren't wrong."""
+    ceiling_without_conventions: Share
+    """The same for a reader of the options alone, who also misses the `convention` rows."""
+
+
+def export_audit(
+    context: Context,
+    /,
+    output: str | Path,
+    names: str | Sequence[str] = (),
+    *,
+    split: str | None = None,
+    uniform: int = 50,
+    shared_errors: int = 100,
+    seed: int = 0,
+) -> AuditExported:
+    """Write a uniform sample of a split, and one of the questions that all these heads miss.
+
+    The heads' answers are left out and the rows are shuffled, so that neither sways the judge.
+    """
+    if min(uniform, shared_errors, seed) < 0 or not uniform + shared_errors:
+        raise InputError("The samples' sizes and the seed can't be negative, nor both sizes 0.")
+    writer = files.writer_for(output, None)
+    if Path(output).is_file():
+        raise InputError(f"{output} already exists, and may hold verdicts. Name a new file.")
+    with reading(context) as db:
+        log = find_log(db, context)
+        named = [names] if isinstance(names, str) else names or [naming.default(db, log)]
+        found = [naming.find(db, log, name) for name in named]
+        catalogue = Catalogue.of(db, log.log_id)
+    labelled = splits.own(context, log, found[0], split)
+    wrong = set(map(_key, labelled.rows))
+    judged = []
+    for run in found:
+        run = run or heads.start_run(context, log, heads.log_profile(context, log, None, {}))
+        evaluation = evaluation_for(context, log, run, labelled)
+        answers = stored_answers.read(context, [evaluation])
+        wrong &= {_key(row) for row in answers if row.predicted != row.gold}
+        judged.append(evaluation.name)
+    rows, random = labelled.rows, np.random.default_rng(seed)
+    first = random.permutation(len(rows))[:uniform].tolist()
+    missed = [i for i, row in enumerate(rows) if _key(row) in wrong]
+    second = [missed[i] for i in random.permutation(len(missed))[:shared_errors]]
+    samples = dict.fromkeys(first, UNIFORM) | {
+        i: BOTH if i in first else SHARED_ERROR for i in second
+    }
+    order = random.permutation(list(samples)).tolist()
+    files.write_rows(
+        output, writer, _COLUMNS, [_for_judging(rows[i], samples[i], catalogue) for i in order]
+    )
+    return AuditExported(
+        str(output), labelled.name, judged, len(samples), len(first), len(second), len(missed)
+    )
+
+
+def _key(row: Any) -> tuple[str, str, str]:
+    return row.id, row.question, row.label
+
+
+def _for_judging(row: Gold, sample: str, catalogue: Catalogue) -> dict[str, Any]:
+    field = catalogue.field(row)
+
+    def shown(option: Option) -> str:
+        return (
+            f"{option.name}: {as_text(option.description)}" if option.description else option.name
+        )
+
+    return {
+        "id": row.id,
+        "question": f"{row.question}/{row.label}" if row.label else row.question,
+        "sample": sample,
+        "state": json.loads(row.state),
+        "instructions": field.instructions,
+        "options": list(map(shown, field.options)),
+        "label": shown(field.options[field.keys.index(row.answer)]),
+        "verdict": None,
+    }
+
+
+def read_audit(context: Context, /, path: str | Path, *, encoding: str | None = None) -> Audited:
+    """One judge's verdicts: correct, ambiguous, wrong, or convention."""
+    rows, origin = verdicts.read(path, context.on_event, encoding), files.origin_of(path)
+    blank = sum(row.verdict is None for row in rows)
+    if blank == len(rows):
+        raise InputError(
+            f"{origin} has no verdict yet. Give each row one of: {', '.join(VERDICTS)}."
+        )
+    if blank:
+        caution(
+            context,
+            f"{blank:,} of {len(rows):,} rows of {origin} have no verdict, and are left out. "
+            "If they are the hard ones, these shares flatter the labels.",
+        )
+    samples = []
+    for name in (UNIFORM, SHARED_ERROR):
+        own = [row.verdict for row in rows if row.sample in (name, BOTH)]
+        judged = len(own) - own.count(None)
+        shares = {verdict: share(own.count(verdict), judged) for verdict in VERDICTS}
+        problem = share(judged - own.count("correct"), judged)
+        samples.append(AuditedSample(name, judged, own.count(None), shares, problem))
+    judged, shares = samples[0].judged, samples[0].verdicts
+    sound = judged - shares["wrong"].count
+    return Audited(
+        origin, samples, share(sound, judged), share(sound - shares["convention"].count, judged)
+    )

@@ -1,0 +1,104 @@
+"""A labelled data set as a head is trained on it, and how to find the same rows again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from decisiontool import registry
+from decisiontool.data import files, posing, sources
+from decisiontool.data.labelled import Example
+from decisiontool.errors import InputError
+from decisiontool.workflows.context import Context, note
+from decisiontool_store.runs import Run
+
+KIND = "labels"
+"""The kind of a run that was trained on labels."""
+
+VALIDATION = "validation"
+
+
+@dataclass(frozen=True)
+class Labels:
+    data: str
+    columns: dict[str, str] = field(default_factory=dict)
+    encoding: str | None = None
+    options: int | str | None = None
+    held_out: float = 0.1
+    """The share that becomes the validation split, where the data set has none."""
+
+    @property
+    def is_at_hand(self) -> bool:
+        path = Path(files.without_sheet(self.data)[0])
+        return self.data != files.STREAM and (path.exists() or not path.is_absolute())
+
+    @classmethod
+    def of(cls, run: Run | None) -> "Labels | None":
+        """What a run, or the run that it corrects, was trained on."""
+        given = run.diagnostics.get(KIND) if run else None
+        return None if given is None else cls(**given)
+
+
+@dataclass(frozen=True)
+class Posed:
+    name: str
+    splits: dict[str, list[Example]]
+    """`train` is shuffled, with no repeats and no text that another split has."""
+
+
+def reference(data: str | Path) -> str:
+    """How to name this data set later, from any folder."""
+    name = str(data)
+    local = name not in (*registry.names("source"), files.STREAM)
+    path = Path(name).expanduser()
+    return str(path.absolute()) if local and Path(files.without_sheet(path)[0]).exists() else name
+
+
+def dataset(
+    context: Context,
+    name: str | Path,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+) -> sources.Dataset:
+    key = ("dataset", str(name), *(columns or {}).items(), encoding)
+    return context.once(key, lambda: sources.load(str(name), context.on_event, columns, encoding))
+
+
+def posed(context: Context, labels: Labels) -> Posed:
+    return context.once(("posed", repr(labels)), lambda: _pose(context, labels))
+
+
+def again(context: Context, labels: Labels) -> Posed:
+    """The rows that a stored run was trained on."""
+    if not labels.is_at_hand:
+        raise InputError(
+            f"That head's labels came from {files.origin_of(labels.data)}, which is gone. Name "
+            "others, with `eval --data` or `correct --labels`."
+        )
+    return posed(context, labels)
+
+
+def _pose(context: Context, labels: Labels) -> Posed:
+    data = dataset(context, labels.data, labels.columns, labels.encoding)
+    count = posing.option_count(labels.options, data)
+    parts = posing.usable(data, context.on_event, VALIDATION, labels.held_out)
+    if parts.repeats or parts.overlaps:
+        note(
+            context,
+            f"{data.name}: dropping {parts.repeats:,} repeats and {parts.overlaps:,} texts that a "
+            "held-out split has.",
+        )
+    if not parts.held_out.get(VALIDATION):
+        raise InputError(
+            f"{data.name} has too few rows to hold any out for choosing a checkpoint. Add more."
+        )
+    shuffled = posing.shuffled(parts.train, np.random.default_rng(posing.split_seed("order")))
+    names = data.labels
+    return Posed(
+        data.name,
+        {
+            split: posing.offer(examples, names, count, posing.split_seed(split))
+            for split, examples in ({"train": shuffled} | parts.held_out).items()
+        },
+    )

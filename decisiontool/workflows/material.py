@@ -1,0 +1,179 @@
+"""What a training learns from: a log's answered interactions, or a data set's labels."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from decisiontool.data import posing
+from decisiontool.errors import InputError
+from decisiontool.profiles import Profile
+from decisiontool.workflows import feedback, labels
+from decisiontool.workflows.catalogue import Catalogue, gold_rows, sha256_of_gold
+from decisiontool.workflows.context import Context, caution, note, reading
+from decisiontool.workflows.jobs import Job
+from decisiontool.workflows.logs import warn_if_one_sided
+from decisiontool_store import counts, gold, interactions, logs, runs
+from decisiontool_store.interactions import Interaction
+
+if TYPE_CHECKING:
+    from decisiontool.learning.learner import Learner
+    from decisiontool.learning.rows import Split
+
+_FEW_HELD_OUT = 30
+
+
+@dataclass(frozen=True)
+class Material:
+    split: "Split"
+    n: int
+    title: str
+    """What tells the run's name from that of the same learner on other rows."""
+    data_sha256: str
+    diagnostics: dict[str, Any]
+    roles: dict[str, list[int]] = field(default_factory=dict)
+    """A log's rows, by seq."""
+    states: list[str] = field(default_factory=list)
+    """A data set's rows."""
+
+
+def of_log(context: Context, log: logs.Log, job: Job) -> Material:
+    profile = job.profile
+    with reading(context) as db:
+        answered = interactions.read(db, log.log_id, cutoff=job.cutoff, answered=True)
+        size = counts.size(db, log.log_id)
+        catalogue = Catalogue.of(db, log.log_id)
+        seen = runs.rows_used(db, job.parent_id, "train") if job.parent_id else set()
+    answered = [row for row in answered if row.seq <= job.last_seq]
+    rows = _capped(context, log, feedback.teachable(answered, catalogue), size, job.n)
+    taught, held = feedback.hold_out(rows, profile.recipe.train.held_out, seen)
+
+    from decisiontool.learning.learner import Need
+    from decisiontool.learning.rows import Split
+
+    name, needs = profile.recipe.train.learner, _learner(context, profile).needs
+    if Need.PROPENSITY in needs and (lacking := sum(row.propensity is None for row in taught)):
+        raise InputError(
+            f"{name} weights by propensities, and {lacking:,} of these interactions have "
+            "none. Try --learner caps-brier, which needs none."
+        )
+    answers = _gold(context, log, taught, name) if Need.GOLD in needs else None
+    _announce(context, profile, f"{len(taught):,} interactions of the log {log.name}", len(held))
+    if all(row.correction is None for row in taught):
+        right = sum(bool(row.outcome) for row in rows)
+        warn_if_one_sided(context, right, len(rows) - right)
+    return Material(
+        split=Split(
+            feedback.as_rows(catalogue.group(taught), answers),
+            feedback.as_rows(catalogue.group(held)),
+        ),
+        n=len(rows),
+        title=f"n{len(rows)}",
+        data_sha256=feedback.sha256_of([*taught, *held], answers),
+        diagnostics={"held_out": len(held), "held_out_sha256": feedback.sha256_of(held)},
+        roles={"train": [row.seq for row in taught], "select": [row.seq for row in held]},
+    )
+
+
+def of_labels(context: Context, log: logs.Log | None, job: Job) -> Material:
+    assert job.labels is not None
+    profile, posed = job.profile, labels.posed(context, labels.Labels(**job.labels))
+    with reading(context) as db:
+        catalogue = Catalogue.of(db, log.log_id if log else None)
+    records = list(dict.fromkeys(example.id for example in posed.splits["train"]))
+    if job.n is not None and job.n > len(records):
+        note(context, f"{posed.name} has only {len(records):,} records to train on.")
+    wanted = set(records[: job.n])
+    most = profile.recipe.train.validation_records
+    taught, held = (
+        catalogue.group(gold_rows(catalogue.respelled(examples)))
+        for examples in (
+            [example for example in posed.splits["train"] if example.id in wanted],
+            posing.sample(posed.splits[labels.VALIDATION], most),
+        )
+    )
+
+    from decisiontool.learning.learner import Need
+    from decisiontool.learning.rows import Split
+
+    learner, arm = _learner(context, profile), profile.recipe.arm
+    if Need.PROPENSITY in learner.needs and not learner.samples:
+        raise InputError(
+            f"{profile.recipe.train.learner} weights by propensities, which labels don't have. "
+            "Leave out --learner, to train on the labels themselves."
+        )
+    rows = f"{len(taught.records):,} labelled records of {posed.name}"
+    _announce(context, profile, rows, len(held.records))
+    if learner.samples:
+        note(
+            context,
+            f"As a bandit arm, it learns only whether each of {arm.group_size} actions drawn for a "
+            f"question was right, with a KL term of {arm.kl:g}.",
+        )
+    return Material(
+        split=Split(
+            feedback.labels_as_rows(taught, gold=True), feedback.labels_as_rows(held), labelled=True
+        ),
+        n=len(taught.records),
+        title=posed.name,
+        data_sha256=sha256_of_gold([*taught.rows, *held.rows]),
+        diagnostics={
+            "held_out": len(held.rows),
+            "held_out_sha256": sha256_of_gold(held.rows),
+            labels.KIND: job.labels,
+        },
+        states=[row.state for row in (*taught.rows, *held.rows)],
+    )
+
+
+def _learner(context: Context, profile: Profile) -> "Learner":
+    """Refuses a profile that the head or the learner can't work with."""
+    from decisiontool.learning import loop, storage
+
+    storage.check(profile.head_type, profile.head_settings, profile.origin)
+    learner = loop.make_learner(profile)
+    if learner.caution:
+        caution(context, f"{profile.recipe.train.learner}: {learner.caution}")
+    return learner
+
+
+def _announce(context: Context, profile: Profile, rows: str, held: int) -> None:
+    plan = profile.recipe.train
+    note(
+        context,
+        f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on {rows}; "
+        f"{held:,} more will choose the checkpoint.",
+    )
+    if held < _FEW_HELD_OUT:
+        caution(context, f"With {held} held-out outcomes, that choice is mostly luck.")
+
+
+def _capped(
+    context: Context, log: logs.Log, rows: list[Interaction], size: int, n: int | None
+) -> list[Interaction]:
+    """The first `n` of a simulated log, as published, and the newest `n` of a real one."""
+    if not size:
+        raise InputError(f"The log {log.name} is empty, so there is nothing to train on.")
+    if not rows:
+        raise InputError(
+            f"None of the {size:,} interactions in the log {log.name} can be learned from: each "
+            "is pending or had only one option. Log some outcomes first."
+        )
+    if n is not None and n > len(rows):
+        note(context, f"The log has only {len(rows):,} answered interactions, so all are used.")
+    if n is None:
+        return rows
+    return rows[:n] if log.simulated else rows[-n:]
+
+
+def _gold(
+    context: Context, log: logs.Log, rows: list[Interaction], learner: str
+) -> dict[tuple[str, str, str], str]:
+    with reading(context) as db:
+        labelled = gold.read(db, log.log_id, gold.LOGGED)
+    known = {(row.id, row.question, row.label): row.answer for row in labelled}
+    keys = [(row.id, row.question, row.label) for row in rows]
+    if lacking := sum(key not in known for key in keys):
+        raise InputError(
+            f"{learner} needs a data set's labels, and {lacking:,} interactions of the log "
+            f"{log.name} have none. Try --learner caps-brier, which needs only outcomes."
+        )
+    return {key: known[key] for key in keys}

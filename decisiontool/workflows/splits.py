@@ -1,0 +1,103 @@
+"""Finding the labelled rows that a head is judged on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from decisiontool.data import option_lists, posing, sources
+from decisiontool.data.columns import spellings
+from decisiontool.errors import InputError, listed, unknown
+from decisiontool.schema.records import DEFAULT_QUESTION
+from decisiontool.workflows import labels
+from decisiontool.workflows.catalogue import Catalogue, gold_rows
+from decisiontool.workflows.context import Context, note, reading
+from decisiontool.workflows.labels import Labels
+from decisiontool_store import gold, logs
+from decisiontool_store.gold import Gold
+from decisiontool_store.names import fold
+from decisiontool_store.runs import Run
+
+TEST = "test"
+
+
+@dataclass(frozen=True)
+class Labelled:
+    name: str
+    """What evaluations call these rows."""
+    rows: list[Gold]
+
+    def sample(self, size: int | None) -> "Labelled":
+        some = posing.sample(self.rows, size)
+        return self if len(some) == len(self.rows) else Labelled(f"{self.name}[{size}]", some)
+
+
+def own(context: Context, log: logs.Log, run: Run | None, split: str | None) -> Labelled:
+    """One of the log's splits, or else of the data set that the run was trained on."""
+    trained_on = Labels.of(run)
+    with reading(context) as db:
+        known = gold.splits(db, log.log_id)
+        if (split or TEST) in known:
+            return Labelled(split or TEST, gold.read(db, log.log_id, split or TEST))
+    if trained_on is None:
+        if not known:
+            raise InputError(
+                f"The log {log.name} has no labelled split. Name labels with --data FILE."
+            )
+        raise unknown("split", split or TEST, known, "Name one with --split.")
+    return of_labels(context, log, trained_on, split)
+
+
+def of_labels(context: Context, log: logs.Log, source: Labels, split: str | None) -> Labelled:
+    """A split of the data set that a run was trained on: by default test, or else validation."""
+    with reading(context) as db:
+        catalogue = Catalogue.of(db, log.log_id)
+    posed = labels.again(context, source)
+    split = split or (TEST if TEST in posed.splits else labels.VALIDATION)
+    if split not in posed.splits:
+        raise unknown("split", split, posed.splits, "Name one with --split.")
+    return Labelled(f"{posed.name}:{split}", gold_rows(catalogue.respelled(posed.splits[split])))
+
+
+def of_dataset(
+    context: Context,
+    dataset: sources.Dataset,
+    split: str | None,
+    options: int | str | None,
+    catalogue: Catalogue,
+) -> Labelled:
+    """One split of a data set, with options for each row."""
+    if split is None:
+        split = TEST if len(dataset.splits) > 1 else next(iter(dataset.splits))
+    if split not in dataset.splits:
+        raise unknown("split", split, dataset.splits, "Name one with --split.")
+    if isinstance(options, str) and "," in options:
+        offered, count = _listed_options(options, dataset), None
+    else:
+        count = posing.option_count(options, dataset)
+        offered = _with_log_options(context, dataset, split, catalogue.names(DEFAULT_QUESTION))
+    chosen = spellings([*offered, *dataset.labels], catalogue.names(DEFAULT_QUESTION))
+    names = sorted({chosen[fold(name)] for name in offered})
+    examples = sources.respelled(dataset.splits[split], chosen)
+    if len(names) < 2 and not all(example.options for example in examples):
+        raise InputError(f"{dataset.name} has only one label. List the options: --options a,b,c.")
+    name = dataset.name if split == sources.WHOLE_FILE else f"{dataset.name}:{split}"
+    return Labelled(name, gold_rows(posing.offer(examples, names, count, posing.split_seed(split))))
+
+
+def _listed_options(options: str, dataset: sources.Dataset) -> Sequence[str]:
+    names = list(option_lists.read(options))
+    if missing := [label for label in dataset.labels if fold(label) not in map(fold, names)]:
+        raise InputError(f"--options lacks labels that {dataset.name} has: {listed(missing, 10)}.")
+    return names
+
+
+def _with_log_options(
+    context: Context, dataset: sources.Dataset, split: str, of_log: Sequence[str]
+) -> Sequence[str]:
+    """A file that happens to hold three of forty queues must still be asked about all forty."""
+    own, known = {fold(label) for label in dataset.labels}, set(map(fold, of_log))
+    posed = all(example.options for example in dataset.splits[split])
+    if posed or split != sources.WHOLE_FILE or 2 * len(own & known) < len(own):
+        return dataset.labels
+    if known - own:
+        note(context, f"Offering the log's {len(known):,} options, not only the file's labels.")
+    return [*dataset.labels, *of_log]

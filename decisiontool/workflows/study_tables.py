@@ -1,0 +1,251 @@
+"""`report --study`: a study's tables, from stored per-record results. No model is loaded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from decisiontool.errors import InputError, unknown
+from decisiontool.stats import bootstrap, diagnostics
+from decisiontool.stats.rewards import Movement
+from decisiontool.stats.scores import Floats, Results
+from decisiontool.stats.verdicts import SEEDS_NEEDED, Verdict, judge
+from decisiontool.studies import AXES, FIRST, START, Arm, Checkpoint, Column, Study, Table
+from decisiontool.workflows import compare, results, stored_answers
+from decisiontool.workflows.context import Context, reading
+from decisiontool.workflows.layout import Layout, Term
+from decisiontool.workflows.naming import CORRECTED, EVERY
+from decisiontool.workflows.training_facts import FACTS, facts_of
+from decisiontool_store import evaluations, logs, runs, studies
+from decisiontool_store.evaluations import Evaluation
+from decisiontool_store.runs import Run
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    """The mean over seeds, or a difference of such means."""
+    seeds: int
+    min: float | None = None
+    """With `max`, the range over seeds. A difference has none."""
+    max: float | None = None
+    low: float | None = None
+    """With `high`, the 95% interval of a difference, or of a single seed."""
+    high: float | None = None
+    verdict: Verdict | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class StudyRow:
+    arm: Arm
+    seeds: list[int]
+    """Those that have finished. Empty for a log's own logger, which has none."""
+    figures: list[Figure | None]
+    """One for each column. None where the figure doesn't apply, or its cells haven't run."""
+    rewards: list[Movement]
+
+
+@dataclass(frozen=True)
+class StudyTable:
+    title: str
+    axes: list[str]
+    """Those that tell its rows apart."""
+    columns: list[dict[str, Any]]
+    rows: list[StudyRow]
+
+
+@dataclass(frozen=True)
+class StudyReport:
+    study: str
+    description: str
+    cells: int
+    unfinished: int
+    failures: list[str]
+    tables: list[StudyTable]
+
+
+def report_studies(context: Context, /, names: str | Sequence[str] = EVERY) -> list[StudyReport]:
+    """The tables of studies that `sweep` has run in this workspace, by the names that it gave."""
+    with reading(context) as db:
+        known = {study.name: study for study in studies.every(db)}
+    if not known:
+        raise InputError("No study has run in this workspace. `decisiontool sweep` lists some.")
+    names = [names] if isinstance(names, str) else names
+    for name in names:
+        if name not in (*known, EVERY):
+            raise unknown("study", name, known, "Those are the ones that have run here.")
+    wanted = known if EVERY in names else dict.fromkeys(names)
+    return [_Tables(context, known[name]).report() for name in wanted]
+
+
+class _Tables:
+    def __init__(self, context: Context, stored: studies.StoredStudy) -> None:
+        self._context, self._stored = context, stored
+        self._layout = Layout(Study.model_validate(stored.definition))
+        with reading(context) as db:
+            log_ids = {log.name: log.log_id for log in logs.every(db)}
+            every = {run.run_id: run for run in runs.every(db)}
+            cells = [c for c in stored.cells if c["run_id"] in every and c["log"] in log_ids]
+            used = {log_ids[cell["log"]] for cell in cells}
+            self._evaluations = {log_id: evaluations.every(db, log_id) for log_id in used}
+            self._points = {c["run_id"]: runs.checkpoints(db, c["run_id"]) for c in cells}
+        self._named = {(run.log_id, run.name): run for run in every.values()}
+        self._cells: dict[Arm, dict[int | None, tuple[int, Run]]] = {
+            a: {} for a in self._layout.arms
+        }
+        for cell in cells:
+            arm = Arm(**{axis: cell[axis] for axis in AXES})
+            self._cells[arm][cell["seed"]] = log_ids[cell["log"]], every[cell["run_id"]]
+        self._columns: dict[str, dict[str, Any]] = {}
+        self._resampled: dict[object, Floats] = {}
+
+    def report(self) -> StudyReport:
+        study, cells = self._layout.study, self._stored.cells
+        finished = sum(
+            all(self._evaluation(place, head, split) for head, split in needs)
+            for arm, needs in self._layout.needs().items()
+            for place in self._cells[arm].values()
+        )
+        failures = list(dict.fromkeys(cell["error"] for cell in cells if cell["error"]))
+        tables = list(map(self._table, study.tables))
+        return StudyReport(
+            self._stored.name,
+            study.description,
+            len(cells),
+            len(cells) - finished,
+            failures,
+            tables,
+        )
+
+    def _table(self, table: Table) -> StudyTable:
+        arms = self._layout.rows(table)
+        rows = [
+            StudyRow(
+                arm,
+                [seed for seed in self._cells[arm] if seed is not None],
+                [self._figure(arm, column) for column in table.columns],
+                self._rewards(arm, table.rewards_on) if table.rewards_on else [],
+            )
+            for arm in arms
+        ]
+        varied = [
+            a for a in AXES if a == "learner" or len({getattr(x, a) for x in arms} - {None}) > 1
+        ]
+        return StudyTable(table.title, varied, list(map(self._described, table.columns)), rows)
+
+    def _described(self, column: Column) -> dict[str, Any]:
+        def spelt(axis: str, value: object) -> object:
+            value = self._layout.first(axis) if value == FIRST else value
+            return Path(str(value)).name if axis == "profile" else value
+
+        against = [{k: spelt(k, v) for k, v in change.items()} for change in column.against or ()]
+        return column.model_dump() | {"against": against}
+
+    def _evaluation(
+        self, place: tuple[int, Run], head: Checkpoint, split: str
+    ) -> Evaluation | None:
+        log_id, run = place
+        found = self._named.get((log_id, run.name + CORRECTED)) if head == "temperature" else run
+        if found is None:
+            return None
+        name = self._stored.splits[split]
+        return results.newest(self._evaluations[log_id], found, name, last=head == "last")
+
+    def _rewards(self, arm: Arm, split: str) -> list[Movement]:
+        places = self._cells[arm].values()
+        found = [e for place in places if (e := self._evaluation(place, "selected", split))]
+        if not found:
+            return []
+        return stored_answers.reward_movements(self._context, found, next(iter(places))[1])
+
+    def _figure(self, arm: Arm, column: Column) -> Figure | None:
+        terms = self._layout.terms(arm, column)
+        if not terms:
+            return None
+        if column.metric in FACTS:
+            values = [self._facts(term.arm, column.metric) for term in terms]
+            return _plain(terms, values) if all(values) else None
+
+        splits = self._layout.splits(column)
+        sides = []  # By term, seed and split.
+        for term in terms:
+            places = self._cells[term.arm].values()
+            found = ([self._evaluation(place, term.head, s) for s in splits] for place in places)
+            sides.append([[e for e in seed if e] for seed in found if all(seed)])
+        if not all(sides):
+            return None
+        resample = len(terms) > 1 or len(sides[0]) == 1
+        flips = [term.arm.flip if not column.of else arm.flip for term in terms]
+        samples = self._samples(sides, flips, column, resample)
+        if samples is None:
+            return None
+        values = [[float(seed[0]) for seed in side] for side in samples]
+        total = sum(t.sign * np.mean(side, axis=0) for t, side in zip(terms, samples, strict=True))
+        estimate = bootstrap.summarise(np.asarray(total))
+        if math.isnan(estimate.value):
+            return None
+        figure = vars(_plain(terms, values)) | {"low": estimate.low, "high": estimate.high}
+        if len(terms) == 2 and column.metric in diagnostics.JUDGED:
+            # A log's logger is one given head, so it has no luck of training to average over.
+            ours, theirs = (
+                side * SEEDS_NEEDED if None in self._cells[term.arm] else side
+                for term, side in zip(terms, values, strict=True)
+            )
+            judged = judge(
+                ours, theirs, estimate, lower_is_better=diagnostics.JUDGED[column.metric]
+            )
+            figure |= {"verdict": judged.verdict, "reason": judged.reason or None}
+        return Figure(**figure)
+
+    def _facts(self, arm: Arm, name: str) -> list[float]:
+        trained = [] if arm.learner == START else [run for _, run in self._cells[arm].values()]
+        facts = (getattr(facts_of(run, self._points[run.run_id]), name, None) for run in trained)
+        return [value for value in facts if value is not None]
+
+    def _samples(
+        self,
+        sides: list[list[list[Evaluation]]],
+        flips: list[float],
+        column: Column,
+        resample: bool,
+    ) -> list[list[Floats]] | None:
+        """By term and seed: the mean over splits, on the data and then on any resamples."""
+        totals: list[list[Floats]] = [[np.zeros(1) for _ in side] for side in sides]
+        splits = len(sides[0][0])
+        for stream in range(splits):
+            chosen = [seed[stream] for side in sides for seed in side]
+            aligned = iter(zip(chosen, self._aligned(chosen, column.kind), strict=True))
+            for side, flip in zip(totals, flips, strict=True):
+                metric = diagnostics.metric_named(column.metric, flip)
+                assert metric is not None
+                for i in range(len(side)):
+                    evaluation, rows = next(aligned)
+                    if not len(rows.record):
+                        return None
+                    key = (evaluation.evaluation_id, column.metric, column.kind, flip, stream)
+                    key += (frozenset(each.data_sha256 for each in chosen),)
+                    if resample and key not in self._resampled:
+                        self._resampled[key] = bootstrap.resampled(rows, metric, stream)
+                    once = np.ones((1, len(rows.record)))
+                    values = self._resampled[key] if resample else metric(rows, once)
+                    side[i] = side[i] + values / splits
+        return totals
+
+    def _aligned(self, chosen: Sequence[Evaluation], kind: str | None) -> list[Results]:
+        if missing := [e.evaluation_id for e in chosen if e.evaluation_id not in self._columns]:
+            with reading(self._context) as db:
+                self._columns |= {each: evaluations.results(db, each) for each in missing}
+        return compare.aligned(chosen, [self._columns[e.evaluation_id] for e in chosen], kind)
+
+
+def _plain(terms: Sequence[Term], values: Sequence[Sequence[float]]) -> Figure:
+    """From each term's value for each seed."""
+    value = sum(term.sign * fmean(side) for term, side in zip(terms, values, strict=True))
+    if len(terms) > 1:
+        return Figure(value, len(values[0]))
+    return Figure(value, len(values[0]), min(values[0]), max(values[0]))

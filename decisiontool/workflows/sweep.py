@@ -1,0 +1,196 @@
+"""`sweep`: run a study's grid, doing only what the workspace lacks."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from decisiontool import profiles, studies
+from decisiontool.errors import DecisionToolError, InputError, counted, first_line
+from decisiontool.events import Caution, Event, Forecast, Note, OnEvent
+from decisiontool.studies import Cell, Study
+from decisiontool.workflows import gates
+from decisiontool.workflows.cells import Cells, Place
+from decisiontool.workflows.context import Context, caution, check_name, free_name, note, writing
+from decisiontool.workflows.gates import Checked
+from decisiontool.workflows.layout import Layout
+from decisiontool.workflows.naming import EVERY
+from decisiontool_store import studies as stored
+
+
+@dataclass(frozen=True)
+class StudySummary:
+    name: str
+    description: str
+    cells: int
+    path: str
+
+
+@dataclass(frozen=True)
+class CellState:
+    profile: str
+    draw: int
+    flip: float
+    n: int | None
+    learner: str
+    variant: str
+    seed: int | None
+    status: Literal["done", "skipped", "pending", "failed"]
+    """`skipped` was finished already. `pending` was left by a dry run or a failed gate."""
+    log: str | None
+    run: str | None
+    run_id: str | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Swept:
+    study: str
+    dry_run: bool
+    passed: bool
+    """Whether the data passed its gates. If not, nothing was trained."""
+    gates: list[Checked]
+    done: int
+    skipped: int
+    pending: int
+    failed: int
+    cells: list[CellState]
+    seconds: float
+
+
+def list_studies(context: Context, /) -> list[StudySummary]:
+    """The bundled studies."""
+    found = {path: studies.load(path, {}, {}) for path in studies.bundled().values()}
+    return [StudySummary(p.stem, s.description, len(s.cells()), str(p)) for p, s in found.items()]
+
+
+def sweep(
+    context: Context,
+    /,
+    study: str | Path,
+    *,
+    profile: str | Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    settings: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    dry_run: bool = False,
+) -> Swept:
+    """Run a bundled study, or a TOML file's. A cell that fails is recorded, and the rest go on.
+
+    `profile` and `seeds` replace those axes, and `settings` (by dotted key) beat the study's.
+    """
+    began, path = time.monotonic(), studies.locate(str(study))
+    names = [profile] if isinstance(profile, str) else profile
+    axes: dict[str, list[Any]] = {
+        "profile": [profiles.reference(each, context.path) for each in names],
+        "seed": list(seeds),
+    }
+    plan = studies.load(path, {k: v for k, v in axes.items() if v}, dict(settings or {}))
+    titles = [profiles.locate(each, context.path).stem for each in names]
+    name = name or free_name("-".join([path.stem, *titles]), [EVERY])
+    check_name("study", name)
+    if name == EVERY:
+        raise InputError(f"{EVERY!r} names every study at once. Choose another --name.")
+
+    inner = context.derived(None, _quietly(context.on_event))
+    work, changes, needs = Cells(inner, plan), plan.cells(), Layout(plan).needs()
+    splits = {split: work.split_name(split) for uses in needs.values() for _, split in uses}
+    _check_profiles(work, changes)
+    checked = _gates(inner, plan)
+    passed = all(each.passed for each in checked)
+    states = {}
+    for cell in changes:
+        place = work.carry_out(cell, changes[cell], needs[cell.arm], make=False)
+        states[cell] = _state(cell, place, "skipped" if place.finished else "pending")
+    waiting = [cell for cell, state in states.items() if state.status == "pending"]
+
+    def remember() -> None:
+        cells = list(map(asdict, states.values()))
+        with writing(context) as db:
+            stored.put(db, stored.StoredStudy(name, plan.model_dump(), cells, splits))
+
+    if not passed:
+        caution(context, f"The data of {name} failed a gate, so nothing is trained.")
+    elif not dry_run:
+        note(context, f"{name}: {len(waiting):,} of {counted(len(states), 'cell')} to run.")
+        remember()
+        for number, cell in enumerate(waiting, 1):
+            note(context, f"[{number}/{len(waiting)}] {cell}")
+            try:
+                place = work.carry_out(cell, changes[cell], needs[cell.arm], make=True)
+                states[cell] = _state(cell, place, "done")
+            except Exception as error:  # Such as a GPU out of memory, which the next may not be.
+                why = error.summary if isinstance(error, DecisionToolError) else _unexpected(error)
+                caution(context, f"That cell failed: {why}")
+                place = work.carry_out(cell, changes[cell], needs[cell.arm], make=False)
+                states[cell] = _state(cell, place, "failed", why)
+            remember()
+    tally = [state.status for state in states.values()]
+    return Swept(
+        name,
+        dry_run,
+        passed,
+        checked,
+        **{status: tally.count(status) for status in ("done", "skipped", "pending", "failed")},
+        cells=list(states.values()),
+        seconds=time.monotonic() - began,
+    )
+
+
+def _check_profiles(work: Cells, changes: Mapping[Cell, studies.Changes]) -> None:
+    """A misspelt key should stop a study at once, and not its last cell."""
+    recipes = [work.recipe(cell, each) for cell, each in changes.items()]
+
+    from decisiontool.learning import loop, storage
+
+    for cell, profile in zip(changes, recipes, strict=True):
+        storage.check(profile.head_type, profile.head_settings, profile.origin)
+        if cell.arm.learner != studies.START:
+            loop.make_learner(profile)
+
+
+def _gates(context: Context, plan: Study) -> list[Checked]:
+    named = [(plan.data, plan.options), (plan.labels, None if plan.data else plan.options)]
+    return [
+        gates.check_data(
+            context,
+            data,
+            options=options,
+            drop_duplicates=plan.drop_duplicates,
+            margin=plan.leak_margin,
+        )
+        for data, options in named
+        if data
+    ]
+
+
+def _state(cell: Cell, place: Place, status: Any, error: str | None = None) -> CellState:
+    return CellState(
+        **vars(cell.arm),
+        seed=cell.seed,
+        status=status,
+        log=place.log.name if place.log else None,
+        run=place.run.name if place.run else None,
+        run_id=place.run.run_id if place.run else None,
+        error=error,
+    )
+
+
+def _unexpected(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}."
+
+
+def _quietly(on_event: OnEvent) -> OnEvent:
+    """Without each cell's running commentary, and with each warning once."""
+    given: set[Caution] = set()
+
+    def listener(event: Event) -> None:
+        if isinstance(event, Caution):
+            if event in given:
+                return
+            given.add(event)
+        if isinstance(event, Forecast) or not isinstance(event, Note):
+            on_event(event)
+
+    return listener

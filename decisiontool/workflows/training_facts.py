@@ -1,0 +1,44 @@
+"""What a run's checkpoints and counts say about how its training went."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from decisiontool_store.runs import Checkpoint, Run
+
+
+@dataclass(frozen=True)
+class TrainingFacts:
+    steps: int
+    selected_step: int
+    epochs: float | None
+    """Passes over the rows that the learner kept."""
+    selected_epochs: float | None
+    criterion: float
+    last_criterion: float
+    criterion_growth: float
+    """The criterion at the selected step less that at the last: what memorising cost."""
+    clipped: int | None
+    weights: int | None
+    """How many weights `clipped` is out of."""
+
+
+FACTS = tuple(TrainingFacts.__annotations__)
+
+
+def facts_of(run: Run, checkpoints: Sequence[Checkpoint]) -> TrainingFacts | None:
+    """None for a head that wasn't trained in this workspace."""
+    if not checkpoints:
+        return None
+    best, last = max(point.criterion for point in checkpoints), checkpoints[-1].criterion
+    per_epoch, counts = run.diagnostics.get("steps_per_epoch"), run.diagnostics.get("counts", {})
+    return TrainingFacts(
+        steps=run.steps,
+        selected_step=run.selected_step,
+        epochs=run.steps / per_epoch if per_epoch else None,
+        selected_epochs=run.selected_step / per_epoch if per_epoch else None,
+        criterion=best,
+        last_criterion=last,
+        criterion_growth=best - last,
+        clipped=counts.get("clipped"),
+        weights=counts.get("weights"),
+    )

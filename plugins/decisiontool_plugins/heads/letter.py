@@ -1,0 +1,133 @@
+"""The `letter` head: a causal language model's logits for the options' letters, with LoRA."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Self, get_args
+
+import numpy as np
+import torch
+from pydantic import Field as Key
+
+from decisiontool.errors import ModelError
+from decisiontool.learning import backbones
+from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
+from decisiontool.learning.inference import device
+from decisiontool.profiles import Settings
+from decisiontool.schema.records import Kind, Record
+from decisiontool.stats.scores import Ints
+from decisiontool_plugins.heads import lora
+from decisiontool_plugins.heads.lora import LoraSettings
+from decisiontool_plugins.heads.prompt import LETTERS, Asked, Place, Prompt, Prompter
+from decisiontool_plugins.heads.readout import Readout, Tree
+
+_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class LetterSettings(Settings):
+    """docs/profiles.md explains each key."""
+
+    backbone: str
+    revision: str | None = None
+    max_tokens: int = Key(default=1024, ge=16)
+    letters: Place = "before"
+    shuffle: bool = True
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    gradient_checkpointing: bool | None = None
+    lora: LoraSettings = LoraSettings()
+
+
+class LetterHead(Head[LetterSettings, list[Prompt]]):
+    name = "letter"
+    settings_type = LetterSettings
+
+    def __init__(self, settings: LetterSettings, resources: Resources) -> None:
+        found = backbones.find(settings.backbone, settings.revision, resources.on_event)
+        pinned = settings.model_copy(update={"backbone": found.name, "revision": found.revision})
+        super().__init__(pinned, resources)
+        self.backbone = found
+        self.prompter = Prompter(found.tokenizer(), found.name, settings.letters)
+        model = lora.adapt(found, settings.lora, "AutoModelForCausalLM")
+        longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self.window = min(settings.max_tokens, longest or settings.max_tokens)
+        self.readout = Readout(model, self.prompter.letters, self.window)
+        if not self.readout.is_causal(self.prompter.letters):
+            raise ModelError(
+                f"{found.name} isn't a causal language model. Use it with the encoder head."
+            )
+        checkpointing = settings.gradient_checkpointing
+        if checkpointing is None:
+            checkpointing = device().type == "cuda" and model.supports_gradient_checkpointing
+        if checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    @property
+    def supports(self) -> Support:
+        return Support(frozenset(get_args(Kind)), any_length=False, most_options=len(LETTERS))
+
+    @property
+    def precision(self) -> torch.dtype:
+        if self.settings.precision != "auto":
+            return _TYPES[self.settings.precision]
+        if device().type != "cuda":
+            return torch.float32
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+
+    def fits(self, records: Sequence[Record]) -> list[Fit]:
+        return [
+            Fit(prompt.total) if self._reads(prompt) else Fit(overlong="deferred")
+            for prompt in self.prepare(records)
+        ]
+
+    def _reads(self, prompt: Prompt) -> bool:
+        return prompt.longest <= self.window
+
+    def prepare(self, records: Sequence[Record]) -> list[Prompt]:
+        return self.prompter.prompts(records)
+
+    def lengths(self, prepared: list[Prompt]) -> Ints:
+        return np.array([prompt.total if self._reads(prompt) else 0 for prompt in prepared])
+
+    def forward(self, prepared: list[Prompt], records: Ints) -> Answers:
+        prompts = [prepared[i] for i in records]
+        sizes = torch.tensor([len(asked.options) for p in prompts for asked in p.fields])
+        letter_of = torch.zeros(len(sizes), int(sizes.max()), dtype=torch.long)
+        trees, read, first = [], [], 0
+        for prompt in prompts:
+            if self._reads(prompt):
+                trees.append(Tree(prompt.state, []))
+                for field, asked in enumerate(prompt.fields, first):
+                    order = self._order(asked)
+                    letter_of[field, order] = torch.arange(len(order))
+                    trees[-1].branches.append(self.prompter.branch(asked, order))
+                    read.append(field)
+            first += len(prompt.fields)
+
+        # A record that is too long is never cut. Its options all keep the same logit.
+        where = self.readout.output.weight.device
+        logits = torch.zeros(len(sizes), len(LETTERS), device=where)
+        if trees:
+            precision = self.precision
+            with torch.autocast(where.type, precision, enabled=precision != torch.float32):
+                logits[read] = self.readout(trees)
+        mask = torch.arange(letter_of.shape[1]) < sizes[:, None]
+        return Answers(logits.gather(1, letter_of.to(where)), mask.to(where))
+
+    def _order(self, asked: Asked) -> list[int]:
+        """Shuffled in training, or a log with one fixed order would teach letters, not options."""
+        size = len(asked.options)
+        if self.training and self.settings.shuffle and not asked.ordered:
+            return torch.randperm(size).tolist()
+        return list(range(size))
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup([p for p in self.parameters() if p.requires_grad])]
+
+    def save(self, folder: Path) -> None:
+        lora.save(self.readout.model, self.backbone, folder)
+
+    @classmethod
+    def load(cls, settings: LetterSettings, folder: Path, resources: Resources) -> Self:
+        head = cls(settings, resources)
+        lora.restore(head.readout.model, folder)
+        return head

@@ -1,0 +1,145 @@
+r"""Records as a causal language model reads them: a state, and then each question up to its slot.
+
+    Text: My card never came
+
+    Question: Which option fits the text?
+     A. billing
+     B. cards
+    Answer:
+
+A prompt is joined from pieces that are tokenised apart. So the slot is always a question's last
+token, whatever a state contains, and options can change places without being tokenised again.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from string import ascii_uppercase
+from typing import Any, Literal, TypeAlias
+
+from decisiontool.errors import ModelError
+from decisiontool.schema.records import Field, Option, Record, as_text
+from decisiontool_plugins.heads.option_text import named
+
+Tokens: TypeAlias = list[int]
+Place: TypeAlias = Literal["before", "after"]
+
+LETTERS = ascii_uppercase
+
+_SLOT = "Answer:"
+_ASKED = {
+    "choice": "Which option fits the text?",
+    "score": "Which level fits the text?",
+    "noul": "Which is true of the text?",
+    "independent": "Does this label fit the text?",
+}
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A field's tokens."""
+
+    question: Tokens
+    options: list[Tokens]
+    ordered: bool
+    """Whether the options' order has a meaning, as a scale's does."""
+    length: int
+
+
+@dataclass(frozen=True)
+class Prompt:
+    state: Tokens
+    fields: list[Asked]
+
+    @property
+    def longest(self) -> int:
+        """What must fit the window. No question sees another, so only one counts."""
+        return len(self.state) + max(asked.length for asked in self.fields)
+
+    @property
+    def total(self) -> int:
+        return len(self.state) + sum(asked.length for asked in self.fields)
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, model_name: str, place: Place) -> None:
+        self._tokenizer, self._place = tokenizer, place
+        self.letters = _letter_tokens(tokenizer, model_name)
+        (self._slot,) = self._tokenize([f"\n{_SLOT}"])
+        self._newline = self._tokenize(["\n"])[0] if place == "before" else []
+        begins = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+        self._start = [tokenizer.bos_token_id] if begins else []
+
+    def _tokenize(self, texts: Sequence[str]) -> list[Tokens]:
+        # A user's "<|endoftext|>" is text, and must not become the token.
+        encoded = self._tokenizer(
+            list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        return list(encoded.input_ids)
+
+    def _each(self, texts: Iterable[str]) -> dict[str, Tokens]:
+        distinct = list(dict.fromkeys(texts))
+        return dict(zip(distinct, self._tokenize(distinct), strict=True))
+
+    def prompts(self, records: Sequence[Record]) -> list[Prompt]:
+        # Rows of a log share Field objects, so comparing by identity saves hashing every option.
+        fields = {id(field): field for record in records for field in record.fields}
+        texts = {
+            key: [_question(field), *(self._line(field, option) for option in field.options)]
+            for key, field in fields.items()
+        }
+        tokens = self._each(text for each in texts.values() for text in each)
+        asked = {}
+        for key, (question, *options) in texts.items():
+            around = len(self._slot) + len(options) * (len(self._newline) + 1)
+            asked[key] = Asked(
+                tokens[question],
+                [tokens[option] for option in options],
+                ordered=fields[key].kind != "choice",
+                length=around + sum(len(tokens[text]) for text in texts[key]),
+            )
+        states = self._tokenize([f"Text: {as_text(record.state)}" for record in records])
+        return [
+            Prompt(self._start + state, [asked[id(field)] for field in record.fields])
+            for record, state in zip(records, states, strict=True)
+        ]
+
+    def _line(self, field: Field, option: Option) -> str:
+        if field.kind == "choice":
+            text = named(option)
+        elif field.kind == "score":
+            text = as_text(option.description)
+        else:
+            side = "yes" if option.key == "true" else "no"
+            text = f"{side}: {as_text(option.description)}" if option.description else side
+        return f". {text}" if self._place == "before" else f"\n {text}:"
+
+    def branch(self, asked: Asked, order: Sequence[int]) -> Tokens:
+        """A question up to its slot, with option `order[i]` under the i-th letter."""
+        tokens = list(asked.question)
+        for letter, option in zip(self.letters, order, strict=False):
+            if self._place == "before":
+                tokens += [*self._newline, letter, *asked.options[option]]
+            else:
+                tokens += [*asked.options[option], letter]
+        return tokens + self._slot
+
+
+def _question(field: Field) -> str:
+    text = as_text(field.instructions) or _ASKED[field.kind]
+    return f"\n\nQuestion: {text}" + (f" Label: {named(field.label)}" if field.label else "")
+
+
+def _letter_tokens(tokenizer: Any, model_name: str) -> Tokens:
+    """Each letter's token as it would follow the slot."""
+    slot, *answered = tokenizer(
+        [_SLOT, *(f"{_SLOT} {letter}" for letter in LETTERS)], add_special_tokens=False
+    ).input_ids
+    found: Tokens = []
+    for letter, ids in zip(LETTERS, answered, strict=True):
+        if ids[:-1] != slot or ids[-1] in (*found, tokenizer.unk_token_id):
+            raise ModelError(
+                f"The tokenizer of {model_name} has no single token for ' {letter}', so the letter "
+                "head can't read an answer from it. Choose another head.backbone."
+            )
+        found.append(ids[-1])
+    return found

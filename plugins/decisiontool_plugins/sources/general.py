@@ -1,0 +1,154 @@
+"""`general`: the questions that teach a head to answer at all, and those that it never sees.
+
+Training has CLINC150's intents and SST-5's sentiment, as choice, score and yes-or-no questions.
+docs/studies.md lists the splits. Each data set stays under its owners' terms.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from decisiontool.data import posing
+from decisiontool.data.labelled import Example
+from decisiontool.data.sources import Load, Source
+from decisiontool.errors import InputError, listed
+from decisiontool_plugins.sources import public
+from decisiontool_store.names import YES_NO
+
+_SST5 = Source(hub_id="SetFit/sst5")
+_YELP = Source(hub_id="Yelp/yelp_review_full")
+
+_OUT_OF_SCOPE = "oos"
+_INTENTS_HELD_OUT = 20
+_OPTIONS = (3, 10)
+_GOLD_OFFERED = 0.8
+_THREE_LEVELS = 0.3
+_UNSEEN_RECORDS = 1000
+
+_SENTIMENTS = ("very negative", "negative", "neutral", "positive", "very positive")
+_STARS = ("1 star", "2 stars", "3 stars", "4 stars", "5 stars")
+
+# For each unseen choice schema: its source, its question, and its yes-or-no question.
+_UNSEEN = {
+    "ag_news": (public.AG_NEWS, "What is the topic of this news?", "Is the topic {}?"),
+    "emotion": (public.EMOTION, "What does the writer feel?", "Does the writer feel {}?"),
+    "banking77": (public.BANKING77, "What is the message about?", "Is the message about {}?"),
+}
+
+
+def _compose(load: Load) -> dict[str, list[Example]]:
+    parts = ("train", "validation", "test")
+    clinc, sst = load("clinc150", public.CLINC150, parts), load("sst5", _SST5, parts)
+    intents = [label for label in clinc.labels if label != _OUT_OF_SCOPE]
+    if len(intents) < _INTENTS_HELD_OUT + _OPTIONS[1]:
+        raise InputError(f"This copy of clinc150 has only {len(intents)} of its 150 intents.")
+    chosen = _random("held out").permutation(len(intents))[:_INTENTS_HELD_OUT]
+    unseen = [intents[i] for i in sorted(chosen)]
+    seen = [intent for intent in intents if intent not in unseen]
+
+    def intent_rows(split: str) -> list[Example]:
+        # Out-of-scope rows are left out. They are a fifth of the test split, where they would make
+        # `other` right so often that it fails the leak probe.
+        rows = [example for example in clinc.splits[split] if example.label in seen]
+        return list(_intents(rows, seen, _random(f"clinc150 {split}")))
+
+    def sentiment_rows(split: str) -> list[Example]:
+        return list(_sentiments(sst.splits[split], _random(f"sst5 {split}")))
+
+    held_out = [e for split in parts for e in clinc.splits[split] if e.label in unseen]
+    splits = {split: intent_rows(split) + sentiment_rows(split) for split in parts[:2]}
+    splits["test"], splits["sst5"] = intent_rows("test"), sentiment_rows("test")
+    splits["unseen_intents"] = list(_intents(held_out, unseen, _random("unseen intents")))
+    for name, (source, *questions) in _UNSEEN.items():
+        data = load(name, source, ["test"])
+        rows = posing.sample(data.splits["test"], _UNSEEN_RECORDS)
+        count = posing.option_count(None, data)
+        splits[name] = list(_schema(name, rows, data.labels, count, *questions))
+    reviews = posing.sample(load("yelp", _YELP, ["test"]).splits["test"], _UNSEEN_RECORDS)
+    splits["yelp"] = [
+        _score(replace(e, id=f"yelp-{e.id}"), "How many stars?", _STARS, _level(e, "12345"))
+        for e in reviews
+    ]
+    return splits
+
+
+def _random(purpose: str) -> Generator:
+    return np.random.default_rng(posing.split_seed(purpose))
+
+
+def _intents(rows: Sequence[Example], intents: list[str], random: Generator) -> Iterator[Example]:
+    for row in rows:
+        row = replace(row, id=f"clinc150-{row.id}")
+        others = [intent for intent in intents if intent != row.label]
+        size = int(random.integers(_OPTIONS[0], _OPTIONS[1] + 1))
+        names = [others[i] for i in random.choice(len(others), size - 1, replace=False)]
+        offered = random.random() < _GOLD_OFFERED
+        names = [row.label if offered else names[0], *names[1:], posing.FILLER]
+        yield replace(
+            row,
+            question="intent",
+            instructions="What is the message about?",
+            options=tuple(names[i] for i in random.permutation(size)),
+            label=row.label if offered else posing.FILLER,
+        )
+        yield _noul(row, "Is the message about {}?", others, random)
+
+
+def _sentiments(rows: Sequence[Example], random: Generator) -> Iterator[Example]:
+    for row in rows:
+        row, level = replace(row, id=f"sst5-{row.id}"), _level(row, _SENTIMENTS)
+        side = 1 + (level > 2) - (level < 2)
+        three = random.random() < _THREE_LEVELS
+        levels = _SENTIMENTS[1:4] if three else _SENTIMENTS
+        yield _score(row, "What is the sentiment?", levels, side if three else level)
+        if side != 1:
+            own, opposite = _SENTIMENTS[1 + side], _SENTIMENTS[3 - side]
+            yield _noul(replace(row, label=own), "Is the sentiment {}?", [opposite], random)
+
+
+def _schema(
+    name: str,
+    rows: Sequence[Example],
+    labels: list[str],
+    count: int | None,
+    question: str,
+    check: str,
+) -> Iterator[Example]:
+    random = _random(name)
+    for row in posing.offer(rows, labels, count, posing.split_seed(f"{name} options")):
+        assert row.options is not None
+        options = tuple(row.options[i] for i in random.permutation(len(row.options)))
+        row = replace(row, id=f"{name}-{row.id}")
+        yield replace(row, question=name, instructions=question, options=options)
+        # Drawn as often as they are gold, or asking about a common label would hint at a yes.
+        others = [each.label for each in rows if each.label != row.label]
+        yield _noul(row, check, others or [n for n in labels if n != row.label], random)
+
+
+def _noul(row: Example, wording: str, others: Sequence[str], random: Generator) -> Example:
+    """Half ask about gold, and half are negated, apart: the wording alone then says nothing."""
+    about_gold, negated = (random.random(2) < 0.5).tolist()
+    name = row.label if about_gold else others[int(random.integers(len(others)))]
+    subject = "something other than " * negated + name.replace("_", " ")
+    answer = YES_NO[about_gold != negated]
+    return Example(row.id, row.state, answer, YES_NO, "check", "noul", wording.format(subject))
+
+
+def _score(row: Example, question: str, levels: tuple[str, ...], level: int) -> Example:
+    keys = tuple(map(str, range(len(levels))))
+    return Example(row.id, row.state, keys[level], keys, "level", "score", question, levels)
+
+
+def _level(row: Example, names: Sequence[str]) -> int:
+    """Copies of these data sets name the levels, or number them from 0."""
+    if row.label.isdecimal() and int(row.label) < len(names):
+        return int(row.label)
+    for level, name in enumerate(names):
+        if row.label.lower().startswith(name):
+            return level
+    raise InputError(f"The label {row.label!r} of {row.id} is none of: {listed(names)}.")
+
+
+GENERAL = Source(compose=_compose)

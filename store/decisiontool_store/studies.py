@@ -1,0 +1,26 @@
+"""Which runs make up each study."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from decisiontool_store.sql import Db, now
+
+
+@dataclass(frozen=True)
+class StoredStudy:
+    name: str
+    definition: dict[str, Any]
+    cells: list[dict[str, Any]]
+    splits: dict[str, str]
+
+
+def put(db: Db, study: StoredStudy) -> None:
+    parts = map(json.dumps, (study.definition, study.cells, study.splits))
+    db.execute("INSERT OR REPLACE INTO studies VALUES (?, ?, ?, ?, ?)", [study.name, *parts, now()])
+
+
+def every(db: Db) -> list[StoredStudy]:
+    """The most recently run comes last."""
+    rows = db.execute("SELECT name, definition, cells, splits FROM studies ORDER BY ran_at")
+    return [StoredStudy(name, *map(json.loads, parts)) for name, *parts in rows.fetchall()]
