@@ -192,8 +192,12 @@ def validate(model: type[Model], values: Mapping[str, Any], origin: str, table: 
 
 def _keys(model: type[BaseModel], tables: Sequence[str]) -> list[str]:
     for table in tables:
-        annotation = model.model_fields[table].annotation
-        for candidate in (annotation, *get_args(annotation)):
-            if isinstance(candidate, type) and issubclass(candidate, BaseModel):
-                model = candidate
+        if table in model.model_fields:  # Not a place in a list.
+            model = _model_in(model.model_fields[table].annotation) or model
     return list(model.model_fields)
+
+
+def _model_in(annotation: object) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, get_args(annotation))), None)

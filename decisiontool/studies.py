@@ -96,7 +96,8 @@ class Study(Settings):
         found: dict[Cell, Changes] = {}
         for grid in self.grid:
             changes = dict(flattened(self.settings)) | dict(flattened(grid.settings))
-            axes = (grid.profile, grid.draw, grid.flip, grid.n or [None], grid.learner, grid.seed)
+            sizes: list[int | None] = [*grid.n] if grid.n else [None]
+            axes = (grid.profile, grid.draw, grid.flip, sizes, grid.learner, grid.seed)
             for profile, draw, flip, n, learner, seed in product(*axes):
                 cell = Cell(Arm(profile, draw, float(flip), n, learner, grid.variant), seed)
                 if learner == START:
@@ -120,10 +121,17 @@ class Arm:
     learner: str
     variant: str
 
+    def has(self, axis: str, value: object) -> bool:
+        """A profile in a file also goes by the file's name."""
+        own = getattr(self, axis)
+        return bool(value == own or (axis == "profile" and Path(str(value)).stem == Path(own).stem))
+
     def within(self, where: Mapping[str, list[Any]]) -> bool:
         """A start has no n, so it belongs with every n."""
-        own = {axis: value for axis, value in vars(self).items() if value is not None}
-        return all(own[axis] in values for axis, values in where.items() if axis in own)
+        return all(
+            any(self.has(axis, value) for value in values) or (axis, self.learner) == ("n", START)
+            for axis, values in where.items()
+        )
 
 
 AXES = tuple(Arm.__annotations__)
@@ -182,11 +190,18 @@ def _problems(study: Study) -> Iterator[str]:
             yield "`flip` and `draw` describe a log, so they need `data`."
         if study.data and study.interactions and (cell.arm.n or 0) > study.interactions:
             yield f"n is {cell.arm.n:,}, but the log has {study.interactions:,} `interactions`."
+    arms = {cell.arm for cell in study.cells()}
     for table in study.tables:
-        named = [*table.where]
+        named = [(axis, value) for axis, values in table.where.items() for value in values]
         for column in table.columns:
             for change in (column.of, *(column.against or ())):
-                named += [key for key in change if key != "head"]
+                named += [pair for pair in change.items() if pair[0] != "head"]
                 if change.get("head", "last") not in ("selected", "last", "temperature"):
                     yield f"`head` is {change['head']!r}, not selected, last or temperature."
-        yield from (str(unknown("axis", axis, AXES)) for axis in named if axis not in AXES)
+        for axis, value in named:
+            if axis not in AXES:
+                yield str(unknown("axis", axis, AXES))
+            elif value != FIRST and not any(arm.has(axis, value) for arm in arms):
+                yield f"a table names {axis} = {value!r}, which matches no cell."
+        if not any(arm.within(table.where) for arm in arms):
+            yield f"a table's `where`, {table.where}, matches no cell."

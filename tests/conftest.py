@@ -3,6 +3,7 @@ import json
 import os
 import random
 import shutil
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -85,6 +86,53 @@ def tiny_profile(tmp_path_factory, tiny_model):
 
 
 @pytest.fixture(scope="session")
+def make_language_model(tmp_path_factory):
+    """Saves a random two-layer causal model, with a byte-level tokenizer like the real ones."""
+
+    def make(family="qwen3", letters=string.ascii_uppercase, **config):
+        import torch
+        from tokenizers import ByteLevelBPETokenizer
+        from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+        prompt = "Text: Question: Which option fits the text? Answer:"
+        trained = ByteLevelBPETokenizer()
+        corpus = [" ".join([prompt, *TOPICS.values(), FILLERS, *letters])]
+        trained.train_from_iterator(corpus, 2000, 1, False, special_tokens=["<|endoftext|>"])
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=trained._tokenizer, eos_token="<|endoftext|>"
+        )
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+        if family not in ("gpt2", "bloom"):
+            sizes |= {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 16}
+        sizes |= {"vocab_size": len(tokenizer), "initializer_range": 0.2}
+        sizes |= {"bos_token_id": 0, "eos_token_id": 0}
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | config))
+        folder = tmp_path_factory.mktemp(family)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(make_language_model):
+    return make_language_model()
+
+
+@pytest.fixture(scope="session")
+def letter_profile(tmp_path_factory, tiny_qwen):
+    """The published Qwen3 profile, on a tiny random Qwen3."""
+    path = tmp_path_factory.mktemp("profile") / "letter.toml"
+    path.write_text(
+        f'extends = "qwen3-0.6b"\n[head]\nbackbone = {json.dumps(str(tiny_qwen))}\n'
+        "[train]\nlearning_rate = 0.01\nsteps = 4\nwarmup_steps = 2\nbatch_size = 16\n"
+    )
+    return str(path)
+
+
+@pytest.fixture(scope="session")
 def tickets(tmp_path_factory):
     """A labelled data set: 500 training and 120 test texts, all distinct, over four topics."""
     folder = tmp_path_factory.mktemp("data") / "tickets"
@@ -99,6 +147,24 @@ def tickets(tmp_path_factory):
         with (folder / f"{split}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("text", "label"), *part])
     return folder
+
+
+@pytest.fixture(scope="session")
+def record():
+    """Makes a record from a state and its questions by name."""
+    from decisiontool.schema.questions import choice_of
+    from decisiontool.schema.records import Record, fields_of
+
+    def make(state, **questions):
+        questions = questions or {"answer": choice_of(["billing", "cards", "fraud"])}
+        fields = [
+            field
+            for name, q in questions.items()
+            for field in fields_of(name, q.type, q.instructions, q.options())
+        ]
+        return Record("id", state, tuple(fields))
+
+    return make
 
 
 @pytest.fixture

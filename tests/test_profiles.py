@@ -70,7 +70,14 @@ def test_profiles_that_extend_each_other_are_refused(empty):
 
 def test_the_manual_explains_every_key():
     from decisiontool_plugins.heads.encoder import EncoderSettings, LoraSettings
+    from decisiontool_plugins.heads.letter import LetterSettings
 
     manual = (Path(__file__).parents[1] / "docs/profiles.md").read_text()
-    tables = (profiles.TrainSettings, EncoderSettings, LoraSettings)
+    tables = (
+        profiles.TrainSettings,
+        EncoderSettings,
+        LoraSettings,
+        LetterSettings,
+        profiles.ArmSettings,
+    )
     assert [key for t in tables for key in t.model_fields if f"`{key}`" not in manual] == []

@@ -7,7 +7,7 @@ studies that have a cell in common share it.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from decisiontool import profiles, provenance, registry
 from decisiontool.data import posing
@@ -21,15 +21,16 @@ from decisiontool.workflows import (
     labels,
     results,
     simulate,
-    splits,
     train,
 )
-from decisiontool.workflows.catalogue import gold_rows, sha256_of_gold
+from decisiontool.workflows.catalogue import gold_rows
 from decisiontool.workflows.context import Context, free_name, reading
 from decisiontool.workflows.naming import CORRECTED
 from decisiontool.workflows.splits import Labelled
 from decisiontool_store import evaluations, logs, runs
 from decisiontool_store.runs import Run
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,41 +45,46 @@ class Place:
 class Cells:
     def __init__(self, context: Context, study: Study) -> None:
         self._context, self._study = context, study
-        self.splits: dict[str, Labelled] = {}
-        """By the study's name for each. A log's `unlogged` and `logged` rows vary with its draw."""
-        self._data_key = self._labels_key = ""
+        self._of_labels: dict[str, Labelled] = {}
         self._failures: dict[str, Exception] = {}
         sizes = [cell.arm.n for cell in study.cells() if cell.arm.learner != START]
         self._size = study.interactions or (
             None if None in sizes else max(filter(None, sizes), default=None)
         )
         if study.data:
-            data = labels.dataset(context, study.data)
-            count = posing.option_count(study.options, data)
-            posed = simulate.pose(context, data, count, self._size, 0)
-            self.splits |= {name: Labelled(name, rows) for name, rows in posed.items() if rows}
-            self._data_name = data.name
-            self._data_key = sha256_of_gold(row for rows in posed.values() for row in rows)
+            self._data_name = labels.dataset(context, study.data).name
         if study.labels:
             self._labels = labels.Labels(
                 labels.reference(study.labels), options=None if study.data else study.options
             )
             known = labels.posed(context, self._labels)
             for name, examples in known.splits.items():
-                self.splits[OF_LABELS + name] = Labelled(
+                self._of_labels[OF_LABELS + name] = Labelled(
                     f"{known.name}:{name}", gold_rows(examples)
                 )
             self._labels_name = known.name
-            taught = (self.splits[OF_LABELS + name] for name in ("train", labels.VALIDATION))
-            self._labels_key = sha256_of_gold(row for split in taught for row in split.rows)
+            taught = (self._of_labels[OF_LABELS + name] for name in ("train", labels.VALIDATION))
+            self._labels_key = [split.sha256 for split in taught]
 
-    def split_name(self, split: str) -> str:
-        """What stored evaluations call it."""
-        if split not in self.splits:
-            raise unknown("split", split, self.splits)
-        return self._context.once(
-            ("split name", split), lambda: self.splits[split].sample(self._study.sample).name
-        )
+    def rows(self, split: str, draw: int) -> Labelled:
+        """A split by the study's name for it. A log's training rows vary with its draw."""
+
+        def find() -> Labelled:
+            known = self._of_labels | (self._posed(draw) if self._study.data else {})
+            if split not in known:
+                raise unknown("split", split, known)
+            return known[split].sample(self._study.sample)
+
+        return self._context.once(("rows", split, draw * (split not in self._of_labels)), find)
+
+    def _posed(self, draw: int) -> dict[str, Labelled]:
+        def pose() -> dict[str, Labelled]:
+            data = labels.dataset(self._context, self._study.data or "")
+            count = posing.option_count(self._study.options, data)
+            posed = simulate.pose(self._context, data, count, self._size, draw)
+            return {name: Labelled(name, rows) for name, rows in posed.items() if rows}
+
+        return self._context.once(("log rows", draw), pose)
 
     def recipe(self, cell: Cell, changes: Changes) -> profiles.Profile:
         own = {key: value for key, value in changes.items() if not key.startswith("labels.")}
@@ -100,7 +106,10 @@ class Cells:
         run = self._run(cell, changes, log, start, make)
         if run is None:
             return Place(log)
-        done = all(self._evaluated(log, run, head, split, make) for head, split in needs)
+        done = all(
+            self._evaluated(log, run, head, self.rows(split, cell.arm.draw), make)
+            for head, split in needs
+        )
         return Place(log, run, done)
 
     def _start(self, cell: Cell, changes: Changes, make: bool) -> Run | None:
@@ -129,7 +138,8 @@ class Cells:
             start.run_id if start else profiles.load(arm.profile, self._context.path).recipe.head
         )
         title = self._data_name + f"-flip{arm.flip:g}" * bool(arm.flip)
-        name = _named(title, self._data_key, study.epsilon, arm.flip, arm.draw, logger)
+        rows = [split.sha256 for split in self._posed(arm.draw).values()]
+        name = _named(title, rows, study.epsilon, arm.flip, arm.draw, logger)
         if make and self._find_log(name) is None:
             self._shared(
                 name,
@@ -141,7 +151,7 @@ class Cells:
                     epsilon=study.epsilon,
                     flip=arm.flip,
                     seed=arm.draw,
-                    head=start and start.run_id,
+                    head=start.run_id if start else None,
                     profile=arm.profile,
                     switch=False,
                 ),
@@ -181,7 +191,9 @@ class Cells:
             train.train(context, name=name, profile=profile, **given)
         return self._find_run(self._find_log(log_name), name)
 
-    def _evaluated(self, log: logs.Log, run: Run, head: Checkpoint, split: str, make: bool) -> bool:
+    def _evaluated(
+        self, log: logs.Log, run: Run, head: Checkpoint, rows: Labelled, make: bool
+    ) -> bool:
         context = self._context.derived(log.name)
         if head == "temperature":
             name = run.name + CORRECTED
@@ -190,18 +202,13 @@ class Cells:
             if (corrected := self._find_run(log, name)) is None:
                 return False
             run = corrected
+        if make:
+            evaluate.evaluation_for(context, log, run, rows, last=head == "last")
         with reading(context) as db:
             stored = evaluations.every(db, log.log_id)
-        if results.newest(stored, run, self.split_name(split), last=head == "last") is not None:
-            return True
-        if make:
-            own = not split.startswith(OF_LABELS)
-            rows = splits.own(context, log, None, split) if own else self.splits[split]
-            step = heads.last_step(context, run) if head == "last" else None
-            evaluate.measure(context, log, run, rows.sample(self._study.sample), step)
-        return make
+        return results.newest(stored, run, rows.sha256, last=head == "last") is not None
 
-    def _shared(self, name: str, make: Callable[[], Any]) -> Any:
+    def _shared(self, name: str, make: Callable[[], T]) -> T:
         """What many cells depend on is tried once, and its failure is theirs."""
         if name in self._failures:
             raise self._failures[name]

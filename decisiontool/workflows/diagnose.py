@@ -142,7 +142,8 @@ def _earlier(
     """Splits of the data that the starting head learned from, if that isn't this log."""
     source = Labels.of(parent)
     if source is not None and (names or source.is_at_hand):
-        return [splits.of_labels(context, log, source, name) for name in names or [None]]
+        own = [splits.of_labels(context, log, source, name) for name in names]
+        return own or [splits.of_labels(context, log, source, None)]
     with reading(context) as db:
         other = parent.log_id if parent and parent.log_id != log.log_id else None
         known = gold.splits(db, other) if other else {}

@@ -14,7 +14,6 @@ from decisiontool.stats.scores import log_softmax
 from decisiontool.workflows import heads, labels, naming, results, splits
 from decisiontool.workflows.catalogue import (
     Catalogue,
-    sha256_of_gold,
     stored_choice,
 )
 from decisiontool.workflows.context import Context, caution, find_log, note, optional_log, reading
@@ -100,7 +99,9 @@ def measure(
     probabilities = np.exp(log_softmax(logits))
     confidence = model.confidence(probabilities.max(axis=1))
     answered = Answered(grouped.rows, grouped.fields, logits, probabilities, confidence)
-    return answered, results.record(context, answered, log, run, name, split.name, step)
+    return answered, results.record(
+        context, answered, log, run, name, split.name, step, split.sha256
+    )
 
 
 def evaluation_for(
@@ -110,11 +111,9 @@ def evaluation_for(
 
     def stored() -> Evaluation | None:
         with reading(context) as db:
-            return results.newest(evaluations.every(db, log.log_id), run, split.name, last=last)
+            return results.newest(evaluations.every(db, log.log_id), run, split.sha256, last=last)
 
-    found = stored()
-    # A file's rows can change under its name. Rows that a head defers change the hash too.
-    if found is None or found.data_sha256 != sha256_of_gold(split.rows):
+    if (found := stored()) is None:
         measure(context, log, run, split, heads.last_step(context, run) if last else None)
         found = stored()
     assert found is not None

@@ -51,15 +51,19 @@ class Layout:
             for axis, value in change.items()
             if axis != "head"
         }
-        arm, head = Arm(**wanted), change.get("head", term.head)
-        candidates = [arm] if arm in self.arms else []
-        if arm.learner == START:
+        head = change.get("head", term.head)
+
+        def matching(*ignored: str) -> list[Arm]:
+            axes = wanted.keys() - ignored
+            return [arm for arm in self.arms if all(arm.has(axis, wanted[axis]) for axis in axes)]
+
+        candidates = matching()
+        if wanted["learner"] == START:
             if head == "last":
                 return None
             # Neither n nor the log changes how a start answers, though a log sets its temperature.
-            starts = [a for a in self.arms if (a.learner, a.profile) == (START, arm.profile)]
-            own = [a for a in starts if (a.flip, a.draw) == (arm.flip, arm.draw)]
-            candidates += own if head == "temperature" else own + starts
+            candidates = matching("n") + matching("n", "variant")
+            candidates += [] if head == "temperature" else matching("n", "variant", "flip", "draw")
         return Term(candidates[0], head, term.sign) if candidates else None
 
     def first(self, axis: str) -> object:

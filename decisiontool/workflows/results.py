@@ -24,6 +24,7 @@ NO_STATE = "null"
 ROW_NUMBER = "row "
 """Begins the id of a prediction that has none of its own."""
 
+_ASKED = "asked_sha256"
 _FIGURES = ("confidence", "correct", "brier", "nll", "entropy")
 
 
@@ -58,8 +59,12 @@ def record(
     name: str,
     split: str,
     step: int | None = None,
+    asked_sha256: str | None = None,
 ) -> Evaluated:
-    """Score the answers, and store the results with their summary."""
+    """Score the answers, and store the results with their summary.
+
+    `asked_sha256` is of all the rows, with any that the head deferred as too long.
+    """
     rows, fields = answered.rows, answered.fields
     sizes = np.array([len(field.keys) for field in fields])
     gold = np.array([f.keys.index(row.answer) for f, row in zip(fields, rows, strict=True)])
@@ -85,7 +90,8 @@ def record(
         kind="labelled",
         data_sha256=sha256_of_gold(rows),
         n=len(rows),
-        summary={"metrics": {key: asdict(estimate) for key, estimate in metrics.items()}},
+        summary={"metrics": {key: asdict(estimate) for key, estimate in metrics.items()}}
+        | ({_ASKED: asked_sha256} if asked_sha256 else {}),
     )
     states = [None if row.state == NO_STATE else row.state for row in rows]
     with writing(context) as db:
@@ -107,10 +113,11 @@ def is_of(evaluation: Evaluation, run: Run, *, last: bool = False) -> bool:
 
 
 def newest(
-    stored: Sequence[Evaluation], run: Run, split: str, *, last: bool = False
+    stored: Sequence[Evaluation], run: Run, asked_sha256: str, *, last: bool = False
 ) -> Evaluation | None:
-    found = (e for e in reversed(stored) if is_of(e, run, last=last) and e.split == split)
-    return next(found, None)
+    """The run's evaluation on the rows with this hash, whatever they were called."""
+    own = (e for e in reversed(stored) if is_of(e, run, last=last))
+    return next((e for e in own if e.summary.get(_ASKED, e.data_sha256) == asked_sha256), None)
 
 
 def metrics_of(evaluation: Evaluation) -> dict[str, Estimate]:

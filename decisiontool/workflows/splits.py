@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from decisiontool.data import option_lists, posing, sources
 from decisiontool.data.columns import spellings
 from decisiontool.errors import InputError, listed, unknown
 from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool.workflows import labels
-from decisiontool.workflows.catalogue import Catalogue, gold_rows
+from decisiontool.workflows.catalogue import Catalogue, gold_rows, sha256_of_gold
 from decisiontool.workflows.context import Context, note, reading
 from decisiontool.workflows.labels import Labels
 from decisiontool_store import gold, logs
@@ -24,6 +25,10 @@ class Labelled:
     name: str
     """What evaluations call these rows."""
     rows: list[Gold]
+
+    @cached_property
+    def sha256(self) -> str:
+        return sha256_of_gold(self.rows)
 
     def sample(self, size: int | None) -> "Labelled":
         some = posing.sample(self.rows, size)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -83,6 +83,16 @@ def report_studies(context: Context, /, names: str | Sequence[str] = EVERY) -> l
     return [_Tables(context, known[name]).report() for name in wanted]
 
 
+_Sides: TypeAlias = list[list[list[Evaluation]]]
+"""By term, seed and split."""
+
+
+class _Place(NamedTuple):
+    log_id: int
+    run: Run
+    draw: int
+
+
 class _Tables:
     def __init__(self, context: Context, stored: studies.StoredStudy) -> None:
         self._context, self._stored = context, stored
@@ -95,12 +105,12 @@ class _Tables:
             self._evaluations = {log_id: evaluations.every(db, log_id) for log_id in used}
             self._points = {c["run_id"]: runs.checkpoints(db, c["run_id"]) for c in cells}
         self._named = {(run.log_id, run.name): run for run in every.values()}
-        self._cells: dict[Arm, dict[int | None, tuple[int, Run]]] = {
-            a: {} for a in self._layout.arms
-        }
+        self._cells: dict[Arm, dict[int | None, _Place]] = {a: {} for a in self._layout.arms}
         for cell in cells:
             arm = Arm(**{axis: cell[axis] for axis in AXES})
-            self._cells[arm][cell["seed"]] = log_ids[cell["log"]], every[cell["run_id"]]
+            self._cells[arm][cell["seed"]] = _Place(
+                log_ids[cell["log"]], every[cell["run_id"]], arm.draw
+            )
         self._columns: dict[str, dict[str, Any]] = {}
         self._resampled: dict[object, Floats] = {}
 
@@ -146,22 +156,20 @@ class _Tables:
         against = [{k: spelt(k, v) for k, v in change.items()} for change in column.against or ()]
         return column.model_dump() | {"against": against}
 
-    def _evaluation(
-        self, place: tuple[int, Run], head: Checkpoint, split: str
-    ) -> Evaluation | None:
-        log_id, run = place
+    def _evaluation(self, place: _Place, head: Checkpoint, split: str) -> Evaluation | None:
+        log_id, run, draw = place
         found = self._named.get((log_id, run.name + CORRECTED)) if head == "temperature" else run
         if found is None:
             return None
-        name = self._stored.splits[split]
-        return results.newest(self._evaluations[log_id], found, name, last=head == "last")
+        rows = self._stored.splits[str(draw)][split]
+        return results.newest(self._evaluations[log_id], found, rows, last=head == "last")
 
     def _rewards(self, arm: Arm, split: str) -> list[Movement]:
         places = self._cells[arm].values()
         found = [e for place in places if (e := self._evaluation(place, "selected", split))]
         if not found:
             return []
-        return stored_answers.reward_movements(self._context, found, next(iter(places))[1])
+        return stored_answers.reward_movements(self._context, found, next(iter(places)).run)
 
     def _figure(self, arm: Arm, column: Column) -> Figure | None:
         terms = self._layout.terms(arm, column)
@@ -172,16 +180,14 @@ class _Tables:
             return _plain(terms, values) if all(values) else None
 
         splits = self._layout.splits(column)
-        sides = []  # By term, seed and split.
+        sides: _Sides = []
         for term in terms:
             places = self._cells[term.arm].values()
             found = ([self._evaluation(place, term.head, s) for s in splits] for place in places)
             sides.append([[e for e in seed if e] for seed in found if all(seed)])
         if not all(sides):
             return None
-        resample = len(terms) > 1 or len(sides[0]) == 1
-        flips = [term.arm.flip if not column.of else arm.flip for term in terms]
-        samples = self._samples(sides, flips, column, resample)
+        samples = self._samples(arm, terms, sides, column)
         if samples is None:
             return None
         values = [[float(seed[0]) for seed in side] for side in samples]
@@ -189,7 +195,7 @@ class _Tables:
         estimate = bootstrap.summarise(np.asarray(total))
         if math.isnan(estimate.value):
             return None
-        figure = vars(_plain(terms, values)) | {"low": estimate.low, "high": estimate.high}
+        figure = replace(_plain(terms, values), low=estimate.low, high=estimate.high)
         if len(terms) == 2 and column.metric in diagnostics.JUDGED:
             # A log's logger is one given head, so it has no luck of training to average over.
             ours, theirs = (
@@ -199,40 +205,39 @@ class _Tables:
             judged = judge(
                 ours, theirs, estimate, lower_is_better=diagnostics.JUDGED[column.metric]
             )
-            figure |= {"verdict": judged.verdict, "reason": judged.reason or None}
-        return Figure(**figure)
+            return replace(figure, verdict=judged.verdict, reason=judged.reason or None)
+        return figure
 
     def _facts(self, arm: Arm, name: str) -> list[float]:
-        trained = [] if arm.learner == START else [run for _, run in self._cells[arm].values()]
+        trained = [] if arm.learner == START else [place.run for place in self._cells[arm].values()]
         facts = (getattr(facts_of(run, self._points[run.run_id]), name, None) for run in trained)
         return [value for value in facts if value is not None]
 
     def _samples(
-        self,
-        sides: list[list[list[Evaluation]]],
-        flips: list[float],
-        column: Column,
-        resample: bool,
+        self, arm: Arm, terms: Sequence[Term], sides: _Sides, column: Column
     ) -> list[list[Floats]] | None:
         """By term and seed: the mean over splits, on the data and then on any resamples."""
+        resample, splits = len(terms) > 1 or len(sides[0]) == 1, len(sides[0][0])
         totals: list[list[Floats]] = [[np.zeros(1) for _ in side] for side in sides]
-        splits = len(sides[0][0])
         for stream in range(splits):
             chosen = [seed[stream] for side in sides for seed in side]
-            aligned = iter(zip(chosen, self._aligned(chosen, column.kind), strict=True))
-            for side, flip in zip(totals, flips, strict=True):
+            aligned = self._aligned(chosen, column.kind)
+            if not len(aligned[0].record):
+                return None
+            rows = (column.kind, stream, frozenset(each.data_sha256 for each in chosen))
+            each = iter(zip(chosen, aligned, strict=True))
+            for term, side in zip(terms, totals, strict=True):
+                # With `of`, another arm's answers are judged at this row's flip rate.
+                flip = arm.flip if column.of else term.arm.flip
                 metric = diagnostics.metric_named(column.metric, flip)
                 assert metric is not None
                 for i in range(len(side)):
-                    evaluation, rows = next(aligned)
-                    if not len(rows.record):
-                        return None
-                    key = (evaluation.evaluation_id, column.metric, column.kind, flip, stream)
-                    key += (frozenset(each.data_sha256 for each in chosen),)
+                    evaluation, scored = next(each)
+                    key = (evaluation.evaluation_id, column.metric, flip, rows)
                     if resample and key not in self._resampled:
-                        self._resampled[key] = bootstrap.resampled(rows, metric, stream)
-                    once = np.ones((1, len(rows.record)))
-                    values = self._resampled[key] if resample else metric(rows, once)
+                        self._resampled[key] = bootstrap.resampled(scored, metric, stream)
+                    once = np.ones((1, len(scored.record)))
+                    values = self._resampled[key] if resample else metric(scored, once)
                     side[i] = side[i] + values / splits
         return totals
 

@@ -1,5 +1,6 @@
 """`sweep`: run a study's grid, doing only what the workspace lacks."""
 
+import gc
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -95,7 +96,10 @@ def sweep(
 
     inner = context.derived(None, _quietly(context.on_event))
     work, changes, needs = Cells(inner, plan), plan.cells(), Layout(plan).needs()
-    splits = {split: work.split_name(split) for uses in needs.values() for _, split in uses}
+    splits: dict[str, dict[str, str]] = {}
+    for arm, uses in needs.items():
+        hashes = {split: work.rows(split, arm.draw).sha256 for _, split in uses}
+        splits.setdefault(str(arm.draw), {}).update(hashes)
     _check_profiles(work, changes)
     checked = _gates(inner, plan)
     passed = all(each.passed for each in checked)
@@ -126,6 +130,7 @@ def sweep(
                 place = work.carry_out(cell, changes[cell], needs[cell.arm], make=False)
                 states[cell] = _state(cell, place, "failed", why)
             remember()
+            gc.collect()  # So that this cell's model leaves the GPU before the next one's loads.
     tally = [state.status for state in states.values()]
     return Swept(
         name,

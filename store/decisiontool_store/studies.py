@@ -12,7 +12,8 @@ class StoredStudy:
     name: str
     definition: dict[str, Any]
     cells: list[dict[str, Any]]
-    splits: dict[str, str]
+    splits: dict[str, dict[str, str]]
+    """By draw of the log, the hash of each split's rows."""
 
 
 def put(db: Db, study: StoredStudy) -> None:

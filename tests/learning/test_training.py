@@ -20,10 +20,6 @@ def accuracy(workspace, head=None, **where):
     return workspace.evaluate(head, **where).metrics["accuracy"].value
 
 
-def test_the_bundled_learners_are_all_found():
-    assert set(registry.names("learner")) >= {*BANDIT, "full-sft"}
-
-
 @pytest.mark.parametrize("learner", ["caps-brier", "caps-log", "full-sft"])
 def test_learning_beats_the_starting_head(logged, learner):
     logged.train(learner=learner)

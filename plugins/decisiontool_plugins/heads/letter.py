@@ -58,7 +58,9 @@ class LetterHead(Head[LetterSettings, list[Prompt]]):
         if checkpointing is None:
             checkpointing = device().type == "cuda" and model.supports_gradient_checkpointing
         if checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers renamed it during version 5.
+            enable = getattr(model, "activation_checkpointing_enable", None)
+            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
 
     @property
     def supports(self) -> Support:

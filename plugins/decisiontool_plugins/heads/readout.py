@@ -29,13 +29,10 @@ class Tree:
 class LetterLogits(nn.Module):
     """Stands in for the output layer, so that what a model does to its logits still applies."""
 
-    weight: Tensor
-    bias: Tensor | None
-
     def __init__(self, whole: nn.Linear, letters: Tokens) -> None:
         super().__init__()
-        for name, value in (("weight", whole.weight), ("bias", whole.bias)):
-            self.register_buffer(name, None if value is None else value.detach()[letters], False)
+        self.weight = nn.Parameter(whole.weight[letters], requires_grad=False)
+        self.bias = None if whole.bias is None else nn.Parameter(whole.bias[letters], False)
         self.slots: tuple[list[int], list[int]] = ([], [])
         """The row and the column of each slot in the pass that is under way."""
 

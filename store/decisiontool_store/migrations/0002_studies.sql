@@ -10,6 +10,6 @@ CREATE TABLE studies (
     name        TEXT PRIMARY KEY,
     definition  TEXT NOT NULL,          -- JSON: the study file, after flags
     cells       TEXT NOT NULL,          -- JSON: each cell's coordinates, log, run and failure
-    splits      TEXT NOT NULL,          -- JSON: the evaluations' name for each split that it names
+    splits      TEXT NOT NULL,          -- JSON: by draw, the hash of each split that it names
     ran_at      TIMESTAMP NOT NULL
 );

@@ -1,0 +1,146 @@
+"""The letter head's training against a plain transformers and peft loop. Run it on an idle machine.
+
+    python benchmarks/letter.py [--profile smollm2] [--data general] [--records 128]
+
+Both sides start from the same adapter, read the same tokens, and take the same optimiser steps on
+the same batches, so their losses must agree. The plain loop is what a tutorial would give: one
+padded sequence for each question, and logits for every token at every position. Because its batches
+are ours, it is lent our length bucketing. Dropout and option shuffling are off on both sides.
+"""
+
+import argparse
+import math
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+
+from decisiontool import Workspace, profiles
+from decisiontool.learning import loop, schedule, storage
+from decisiontool.learning.descent import Descent
+from decisiontool.learning.head import Resources
+from decisiontool.learning.rows import Rows
+from decisiontool.profiles import Profile
+from decisiontool.report import markdown
+from decisiontool.report.blocks import Column, Table, label
+from decisiontool.workflows import feedback, labels
+from decisiontool.workflows.catalogue import Catalogue, gold_rows
+
+TOLERANCE = 1e-3
+PUBLISHED = {"labels.batch_size": 32, "labels.micro_batch_size": 8, "labels.learning_rate": 2e-4}
+EXACT = {"head.shuffle": False, "head.lora.dropout": 0.0, "head.precision": "float32"}
+
+
+def ours(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float]:
+    descent = Descent(Accelerator(), head, loop.make_learner(profile), rows, profile.recipe.train)
+    return (figures["loss"] for _, figures, _ in descent.run(0, steps))
+
+
+def plain(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float]:
+    """`head` lends its prompts and its adapter's starting weights, and computes nothing."""
+    train, device = profile.recipe.train, Accelerator().device
+    adapter = head.settings.lora
+    config = LoraConfig(r=adapter.rank, lora_alpha=adapter.alpha, target_modules=adapter.targets)
+    model: Any = get_peft_model(head.backbone.model("AutoModelForCausalLM"), config).to(device)
+    start = get_peft_model_state_dict(head.readout.model, save_embedding_layers=False)
+    set_peft_model_state_dict(model, start)
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(weights, weight_decay=train.weight_decay)
+    prompts, gold = head.prepare(rows.records), iter(rows.feedback.action.tolist())
+    examples = [
+        [
+            (p.state + head.prompter.branch(f, range(len(f.options))), len(f.options), next(gold))
+            for f in p.fields
+        ]
+        for p in prompts
+    ]
+    batches = schedule.batches(len(prompts), train.batch_size, train.seed, head.lengths(prompts))
+
+    def backward(records: Any, questions: int) -> float:
+        chosen = [example for i in records for example in examples[i]]
+        sequences = [torch.tensor(ids) for ids, _, _ in chosen]
+        ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True).to(device)
+        ends = torch.tensor([len(each) for each in sequences], device=device)
+        mask = torch.arange(ids.shape[1], device=device) < ends[:, None]
+        logits = model(input_ids=ids, attention_mask=mask.long(), use_cache=False).logits
+        at_slots = logits[torch.arange(len(ids)), ends - 1][:, head.prompter.letters]
+        pairs = zip(at_slots, chosen, strict=True)
+        each = [-row[:size].log_softmax(dim=0)[answer] for row, (_, size, answer) in pairs]
+        loss = torch.stack(each).sum() / questions
+        loss.backward()
+        return loss.item()
+
+    def run() -> Iterator[float]:
+        model.train()
+        for done, batch in enumerate(islice(batches, steps)):
+            questions = sum(len(examples[i]) for i in batch)
+            pieces = math.ceil(len(batch) / (train.micro_batch_size or len(batch)))
+            loss = sum(backward(piece, questions) for piece in np.array_split(batch, pieces))
+            torch.nn.utils.clip_grad_norm_(weights, train.gradient_clip)
+            factor = schedule.rate_factor(done, steps, schedule.warmup_steps(steps, train))
+            optimizer.param_groups[0]["lr"] = train.learning_rate * factor
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss
+
+    return run()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--profile", default="smollm2")
+    parser.add_argument("--data", default="general")
+    parser.add_argument("--records", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=1)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        profile = profiles.load(arguments.profile, folder, PUBLISHED | EXACT).on_labels()
+        examples = labels.posed(Workspace(folder), labels.Labels(arguments.data)).splits["train"]
+        wanted = list(dict.fromkeys(example.id for example in examples))[: arguments.records]
+        grouped = Catalogue().group(gold_rows(e for e in examples if e.id in wanted))
+        rows = feedback.labels_as_rows(grouped, gold=True)
+        head = storage.create("letter", profile.head_settings, profile.origin, Resources(folder))
+    steps = arguments.rounds * math.ceil(len(wanted) / profile.recipe.train.batch_size)
+    sides = {"plain": plain(head, rows, profile, steps), "letter": ours(head, rows, profile, steps)}
+    seconds = dict.fromkeys(sides, 0.0)
+    losses: dict[str, list[float]] = {side: [] for side in sides}
+    # Step by step in turn, so that a machine whose speed drifts is fair to both.
+    for _ in range(steps):
+        for side, run in sides.items():
+            began = time.perf_counter()
+            losses[side].append(next(run))
+            seconds[side] += time.perf_counter() - began
+    questions = arguments.rounds * len(rows)
+    gap = float(np.abs(np.subtract(losses["plain"], losses["letter"])).max())
+    table = Table(
+        f"{arguments.profile} on {arguments.data}: {len(wanted)} records, {len(rows)} questions",
+        [label("loop"), *map(Column, ("seconds", "questions a second", "loss at each step"))],
+        [
+            [
+                side,
+                f"{taken:.1f}",
+                f"{questions / taken:.2f}",
+                ", ".join(f"{x:.4f}" for x in losses[side]),
+            ]
+            for side, taken in seconds.items()
+        ],
+    )
+    ratio = seconds["plain"] / seconds["letter"]
+    print(
+        markdown.render([table, f"{ratio:.2f} times as fast. Losses differ by {gap:.1e} at most."])
+    )
+    if gap > TOLERANCE:
+        sys.exit("The losses differ, so the two loops didn't do the same work.")
+
+
+if __name__ == "__main__":
+    main()

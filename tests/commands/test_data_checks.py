@@ -1,0 +1,120 @@
+import csv
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from decisiontool.stats import leak
+
+NAMES = [f"queue {i}" for i in range(30)]
+
+
+def write(path, rows, header=("text", "label")):
+    Path(path).parent.mkdir(exist_ok=True)
+    with Path(path).open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+
+
+def questions(flaw, n=400, seed=0):
+    draw = random.Random(seed)
+    for _ in range(n):
+        options, gold, asked = draw.sample(NAMES, 4), draw.randrange(4), ""
+        if flaw == "first" and draw.random() < 0.5:
+            gold = 0
+        elif flaw == "longest":
+            options[gold] += " " + "".join(draw.choices("abcdefgh", k=9))
+        elif flaw == "marked":
+            options = [f"{o} {'yes' if i == gold else 'nah'}" for i, o in enumerate(options)]
+        elif flaw == "echoed":
+            asked = f"Is it {options[gold]}?"
+        elif flaw == "negated":
+            options, gold = ["false", "true"], draw.randrange(2)
+            asked = f"Is it {'not ' * gold}{draw.choice(NAMES)}?"
+        elif flaw == "common":
+            options = draw.sample(NAMES[:4], 4)
+            gold = options.index(draw.choices(NAMES[:4], [17, 1, 1, 1])[0])
+        yield leak.Posed(asked, tuple(options), gold)
+
+
+@pytest.mark.parametrize("flaw", ["first", "longest", "marked", "echoed", "negated"])
+def test_the_probe_finds_a_planted_leak(flaw):
+    assert not leak.probe(list(questions(flaw)), 0.1).passed
+
+
+def test_a_base_rate_is_no_leak():
+    found = leak.probe(list(questions("common")), 0.1)
+    assert (found.passed, found.null) == (True, pytest.approx(0.85, abs=0.05))
+
+
+def test_small_clean_sets_dont_fail_by_luck():
+    assert all(leak.probe(list(questions(None, 40, seed)), 0.1).passed for seed in range(30))
+
+
+def test_shared_texts_fail_the_gate_until_they_are_dropped(cli, cli_json, empty):
+    write("d/train.csv", [("Where's my card?", "a"), ("hi", "b"), ("HI!", "b"), ("bye", "a")])
+    write("d/test.csv", [("where s my  CARD", "a"), ("hello", "b")])
+    found = json.loads(cli("data", "check", "d", "--json", code=3).stdout)
+    assert (found["passed"], found["repeats"]) == (False, 1)
+    assert [(g["split"], g["examples"]) for g in found["duplicates"]] == [
+        ("test", ["where s my  CARD"])
+    ]
+    assert [gate["passed"] for gate in found["leaks"]] == [None, None]
+    assert cli_json("data", "check", "d", "--drop-duplicates")["dropped"] == 2
+    assert not empty.path.exists()
+
+
+def test_a_file_whose_answer_always_comes_first_fails(cli):
+    rows = [(f"text {i}", q.options[0], "|".join(q.options)) for i, q in enumerate(questions(None))]
+    write("first.csv", rows, ("text", "label", "options"))
+    assert "gives answers away" in cli("data", "check", "first.csv", code=3).stdout
+    cli("data", "check", "first.csv", "--margin", 1)
+
+
+def test_the_log_is_checked_by_default(logged, cli_json):
+    found = cli_json("data", "check")
+    assert (found["data"], found["passed"]) == ("tickets", True)
+    assert {gate["split"] for gate in found["duplicates"]} == {"test", "unlogged"}
+
+
+def test_an_audit_samples_uniformly_and_from_the_errors_that_heads_share(
+    logged, cli, cli_json, sql
+):
+    other = logged.train(settings={"train.steps": 3}).run
+    flags = ("start", other, "--uniform", 40, "--shared-errors", 500)
+    made = cli_json("data", "audit", "export", *flags, "-o", "audit.csv")
+    with Path("audit.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    missed = {i for (i,) in sql("SELECT id FROM results GROUP BY id HAVING sum(correct) = 0")}
+    assert {row["id"] for row in rows if row["sample"] != "uniform"} == missed != set()
+    assert sum(row["sample"] != "shared-error" for row in rows) == made["uniform"] == 40
+    gold = dict(sql("SELECT id, answer FROM gold WHERE split = 'test'"))
+    assert all((row["label"], row["verdict"]) == (gold[row["id"]], "") for row in rows)
+    assert "no verdict yet" in cli("data", "audit", "read", "audit.csv", code=2).stderr
+    assert "may hold verdicts" in cli("data", "audit", "export", "-o", "audit.csv", code=2).stderr
+
+
+def test_verdicts_give_the_published_ceilings(cli, cli_json):
+    uniform = ["Convention"] * 10 + ["ambiguous"] * 6 + ["label correct"] * 33 + [" "]
+    rows = [("uniform", v) for v in uniform] + [("both", "correct"), ("shared-error", "wrong")]
+    write("judge.csv", [(i, *row) for i, row in enumerate(rows)], ("id", "sample", "verdict"))
+    (found,) = cli_json("data", "audit", "read", "judge.csv")["audits"]
+    assert (found["ceiling"]["value"], round(found["ceiling"]["low"], 2)) == (1, 0.93)
+    assert found["ceiling_without_conventions"]["value"] == 0.8
+    summary = [(s["judged"], s["blank"], s["problem"]["value"]) for s in found["samples"]]
+    assert summary == [(50, 1, 0.32), (2, 0, 0.5)]
+    page = cli("data", "audit", "read", "judge.csv")
+    assert "ceiling at 1.000 [0.929, 1.000]" in page.stdout
+    assert "1 of 52 rows" in page.stderr
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ((2, "uniform", "rong"), "row 3, column 'verdict'"),
+        ((1, "uniform", "wrong"), "repeats row 2"),
+    ],
+)
+def test_a_bad_verdict_is_named(cli, row, words):
+    write("judge.csv", [(1, "uniform", "wrong"), row], ("id", "sample", "verdict"))
+    assert words in cli("data", "audit", "read", "judge.csv", code=2).stderr

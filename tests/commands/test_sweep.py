@@ -1,0 +1,265 @@
+import csv
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from decisiontool import InputError, Workspace, studies
+from decisiontool.learning import loop
+from decisiontool.workflows.layout import Layout
+
+GRID = '[grid]\nlearner = ["start", "positive-sft", "caps-brier"]\nn = 100\nseed = 0\n'
+WHOLE = """
+labels = "DATA"
+labels_n = 12
+data = "DATA"
+interactions = 200
+settings.labels.steps = 1
+settings.train.steps = 20
+
+[grid]
+learner = ["start", "positive-sft", "caps-brier"]
+flip = [0, 0.2]
+profile = "PROFILE"
+
+[[table]]
+title = "[b]Mine"
+columns = [
+    "accuracy",
+    { metric = "nll", against = { learner = "positive-sft" } },
+    { metric = "accuracy", against = [{ flip = 0 }, { learner = "positive-sft" }] },
+    "criterion_growth",
+    "channel_line",
+]
+
+[[table]]
+where = { learner = "caps-brier", flip = 0.2 }
+columns = [
+    { metric = "nll", head = "last" },
+    { metric = "nll", head = "temperature" },
+    { metric = "nll", on = ["labels:test", "labels:validation"], against = { learner = "start" } },
+]
+
+[[table]]
+where = { learner = "start", flip = 0 }
+rewards_on = "test"
+"""
+
+
+@pytest.fixture
+def study(tickets, tiny_default):
+    def write(text=GRID, data=tickets):
+        Path("mine.toml").write_text(f'data = "{data}"\n{text}')
+        return "mine.toml"
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def _swept(tmp_path_factory, tickets, tiny_profile):
+    folder = tmp_path_factory.mktemp("swept")
+    text = WHOLE.replace("DATA", str(tickets)).replace("PROFILE", tiny_profile)
+    (folder / "whole.toml").write_text(text)
+    return folder, Workspace(folder / "workspace").sweep(folder / "whole.toml")
+
+
+class TestAWholeStudy:
+    @pytest.fixture
+    def swept(self, _swept, empty):
+        shutil.copytree(_swept[0] / "workspace", empty.path)
+        return _swept[1]
+
+    def test_it_shares_one_general_head_and_one_log_for_each_flip_rate(self, swept, sql):
+        assert (swept.done, swept.failed, len(swept.cells)) == (14, 0, 14)
+        assert len({cell.log for cell in swept.cells}) == 2
+        ((general,),) = sql("SELECT run_id FROM runs WHERE kind = 'labels'")
+        assert sql("SELECT DISTINCT run_id FROM interactions") == [(general,)]
+        assert sql("SELECT parent_id, count(*) FROM runs WHERE kind = 'train' GROUP BY 1") == [
+            (general, 12)
+        ]
+
+    def test_its_figures_are_those_of_the_commands(self, swept, empty):
+        first, second, third = empty.report_studies("whole")[0].tables
+        rows = {(row.arm.flip, row.arm.learner): row.figures for row in first.rows}
+        cells = [c for c in swept.cells if (c.flip, c.learner) == (0.2, "caps-brier")]
+        noisy = Workspace(empty.path, log=cells[0].log)
+        names = (f"{k},n=200,from={swept.cells[0].run}" for k in ("caps-brier", "positive-sft"))
+        gaps = noisy.compare(*names).metrics
+        accuracy, lead, twice, growth, line = rows[0.2, "caps-brier"]
+        assert (accuracy.value, accuracy.min, accuracy.max) == pytest.approx(
+            tuple(vars(gaps["accuracy"].first).values())
+        )
+        nll = gaps["nll"]
+        assert (lead.value, lead.low, lead.high) == pytest.approx((nll.value, nll.low, nll.high))
+        assert lead.verdict == nll.verdict
+        losses = [
+            rows[0.2, k][0].value - rows[0, k][0].value for k in ("caps-brier", "positive-sft")
+        ]
+        assert twice.value == pytest.approx(losses[0] - losses[1])
+        assert line.value == pytest.approx(0.2 + 0.6 * accuracy.value)
+        assert rows[0, "caps-brier"][2] is rows[0, "positive-sft"][1] is rows[0, "start"][3] is None
+
+        def mean(figure):
+            return pytest.approx(sum(figure(cell.run) for cell in cells) / 3)
+
+        def nll_of(head, **given):
+            return noisy.evaluate(head, **given).metrics["nll"].value
+
+        last, corrected, forgetting = second.rows[0].figures
+        assert growth.value == mean(lambda run: noisy.diagnose(run).training.criterion_growth)
+        assert last.value == mean(lambda run: nll_of(run, last=True))
+        assert corrected.value == mean(lambda run: nll_of(run + "+temperature"))
+        earlier = ["test", "validation"]
+        assert forgetting.value == mean(
+            lambda run: sum(
+                change.metrics["nll"].value / 2
+                for change in noisy.diagnose(run, earlier=earlier).forgetting
+            )
+        )
+        assert [moved.n for moved in third.rows[0].rewards] == [120] * 4
+
+    def test_its_report_needs_no_weights_and_no_torch(self, swept, empty, cli, process):
+        before = cli("report", "--study", "whole").stdout
+        shutil.rmtree(empty.path / "runs")
+        after = process("report", "--study", "all", python=("-X", "importtime"))
+        assert (after.stdout, "[b]Mine" in before) == (before, True)
+        assert " torch\n" not in after.stderr
+
+    def test_every_format_has_every_figure(self, swept, cli, cli_json, monkeypatch):
+        value = cli_json("report", "--study", "whole")["studies"][0]["tables"][1]["rows"][0]
+        value = value["figures"][1]["value"]
+        rows = csv.DictReader(
+            io.StringIO(cli("report", "--study", "whole", "--format", "csv").stdout)
+        )
+        assert [float(r["value"]) for r in rows if r["figure"] == "NLL with T"] == [value]
+        assert f"| {value:.3f} " in cli("report", "--study", "whole", "--format", "markdown").stdout
+        wide = cli("report", "--study", "whole").stdout.split()
+        monkeypatch.setenv("COLUMNS", "90")
+        narrow = cli("report", "--study", "whole").stdout
+        assert set(narrow.split()) >= {word for word in wide if "─" not in word}
+        assert "report --study whole" in cli("report").stderr
+
+    def test_only_what_was_removed_is_made_again(self, swept, _swept, empty):
+        gone = swept.cells[1]
+        Workspace(empty.path, log=gone.log).remove_runs(gone.run)
+        (report,) = empty.report_studies()
+        assert (report.unfinished, report.tables[0].rows[1].seeds) == (1, [1, 2])
+        again = empty.sweep(_swept[0] / "whole.toml")
+        assert (again.done, again.skipped, again.cells[1].run) == (1, 13, gone.run)
+
+
+def test_a_dry_run_lists_the_cells_and_changes_nothing(study, cli, empty):
+    listed = cli("sweep", study(), "--dry-run", "--seed", 3, "--seed", 4).stdout
+    assert "5 cells: 0 finished, 5 to run" in listed
+    assert [path.name for path in empty.path.iterdir()] == ["profiles"]
+
+
+def test_studies_share_cells_and_a_changed_setting_makes_new_ones(logged, study):
+    first = logged.sweep(study())
+    wider = logged.sweep(study(GRID.replace("seed = 0", "seed = [0, 1]")), name="wider")
+    assert (first.done, wider.done, wider.skipped) == (3, 2, 3)
+    changed = logged.sweep(study(), settings={"train.steps": 2}, dry_run=True)
+    assert [cell.status for cell in changed.cells] == ["skipped", "pending", "pending"]
+    assert [log.name for log in logged.list_logs() if log.current] == ["tickets"]
+    assert logged.report().studies == ["mine", "wider"]
+
+
+def test_a_failed_cell_stops_no_other_and_is_tried_again(study, cli, empty, monkeypatch):
+    def fit(rows, settings, *more, fit=loop.fit, **named):
+        if settings.profile.recipe.train.learner == "positive-sft":
+            raise RuntimeError("CUDA out of memory")
+        return fit(rows, settings, *more, **named)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "fit", fit)
+        cells = json.loads(cli("sweep", study(), "--json", code=1).stdout)["cells"]
+    assert [cell["status"] for cell in cells] == ["done", "failed", "done"]
+    assert "A cell failed: RuntimeError: CUDA out" in cli("report", "--study", "mine").stdout
+    assert [cell.status for cell in empty.sweep(study()).cells] == ["skipped", "done", "skipped"]
+    assert empty.report_studies()[0].failures == []
+
+
+def test_an_interrupted_cell_goes_on_from_its_checkpoint(study, empty):
+    steps = []
+
+    def interrupt(event):
+        if getattr(event, "task", "") == "Training":
+            steps.append(event.done)
+            if len(steps) == 25:
+                raise KeyboardInterrupt
+
+    empty.on_event = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        empty.sweep(study())
+    assert (empty.sweep(study()).done, steps[25]) == (2, 21)
+
+
+def test_a_failed_gate_stops_the_study(study, cli, empty, tickets):
+    shutil.copytree(tickets, "leaky")
+    with Path("leaky/train.csv").open("a") as file:
+        file.write((tickets / "test.csv").read_text().splitlines()[1].upper() + "\n")
+    stopped = json.loads(cli("sweep", study(data="leaky"), "--json", code=3).stdout)
+    assert (stopped["passed"], stopped["pending"], empty.list_logs()) == (False, 3, [])
+    assert empty.sweep(study("drop_duplicates = true\n" + GRID, "leaky"), dry_run=True).passed
+
+
+def test_a_study_of_labels_gives_each_seed_its_own_start(tickets, empty, letter_profile, sql):
+    Path("arms.toml").write_text(
+        f'labels = "{tickets}"\nlabels_n = 16\nsample = 10\n'
+        '[grid]\nlearner = ["start", "reinforce-brier"]\nn = 16\nseed = [0, 1]'
+    )
+    swept = empty.sweep("arms.toml", profile=letter_profile, settings={"train.steps": 1})
+    assert (swept.study, swept.done) == ("arms-letter", 4)
+    pairs = "SELECT a.seed, b.seed FROM runs a JOIN runs b ON a.parent_id = b.run_id ORDER BY 1"
+    assert sql(pairs) == [(0, 0), (1, 1)]
+    assert sql("SELECT DISTINCT split FROM evaluations") == [("tickets:test[10]",)]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (GRID + "sead = 1", "Did you mean 'grid.0.seed'?"),
+        (GRID + "flip = 2", "flip.0 is 2"),
+        (GRID.replace("caps-brier", "caps-brer"), "Did you mean 'caps-brier'?"),
+        (GRID + "profile = 'nope'", "Unknown profile"),
+        (GRID + "settings.learner.clip = 2.0", "Unknown key 'learner.clip'"),
+        (GRID + "[table]\ncolumns = ['acuracy']", "Did you mean 'accuracy'?"),
+        (GRID + "[table]\nwhere = { lerner = 'start' }", "Did you mean 'learner'?"),
+        (GRID + "[table]\nwhere = { learner = 'caps-log' }", "matches no cell"),
+        (GRID + "[table]\ncolumns = [{metric = 'ece', on = 'dev'}]", "Unknown split 'dev'"),
+        (GRID + "[table]\ncolumns = [{metric = 'ece', against = {n = 7}}]", "n = 7"),
+        ("interactions = 50\n" + GRID, "has 50 `interactions`"),
+        (f"[{GRID}[{GRID}settings.train.steps = 2".replace("d]", "d]]"), "Give one a `variant`"),
+        ("", "grid is missing"),
+    ],
+)
+def test_a_mistake_in_a_study_is_named_before_anything_runs(study, empty, text, words):
+    with pytest.raises(InputError) as refusal:
+        empty.sweep(study(text))
+    assert words in str(refusal.value)
+    assert not empty.list_logs()
+
+
+def test_the_manuals_study_loads_and_every_key_is_explained():
+    manual = (Path(__file__).parents[2] / "docs/studies.md").read_text()
+    Path("mine.toml").write_text(re.search(r"```toml\n(.*?)```", manual, re.S)[1])
+    assert len(Layout(studies.load(Path("mine.toml"), {}, {})).needs()) == 8
+    tables = (studies.Study, studies.Grid, studies.Table, studies.Column)
+    assert [key for t in tables for key in t.model_fields if f"`{key}`" not in manual] == []
+
+
+def test_the_bundled_studies_are_whole(empty):
+    names = [each.name for each in empty.list_studies()]
+    assert names == [
+        *("collapse", "emotion", "full-labels", "n-curve", "noise", "off-policy", "scale"),
+        *("seeds", "smollm2"),
+    ]
+    for path in studies.bundled().values():
+        layout = Layout(studies.load(path, {}, {}))
+        assert all(layout.needs().values())
+        for table in layout.study.tables:
+            for column in table.columns:
+                assert any(layout.terms(arm, column) for arm in layout.rows(table)), column
