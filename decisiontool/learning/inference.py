@@ -9,7 +9,7 @@ import torch
 from accelerate import PartialState
 
 from decisiontool.errors import InputError
-from decisiontool.events import Note, OnEvent, Progress, ignore
+from decisiontool.events import Caution, Note, OnEvent, Progress, ignore
 from decisiontool.learning.head import Answers, AnyHead, check_support
 from decisiontool.learning.rows import Layout
 from decisiontool.schema.records import Record
@@ -69,9 +69,11 @@ def within_window(head: AnyHead, records: Sequence[Record]) -> list[bool]:
             'head.max_tokens, or use the encoder head with head.overlong set to "chunk".'
         )
     for way, count in Counter(fit.overlong for fit in fits if fit.overlong).items():
-        fate = "left out, since the head defers them" if way == "deferred" else way
+        said = f"{count:,} of {len(fits):,} states are too long, and are "
         head.resources.on_event(
-            Note(f"{count:,} of {len(fits):,} states are too long, and are {fate}.")
+            Caution(f"{said}left out, since the head defers them.")
+            if way == "deferred"
+            else Note(f"{said}{way}.")
         )
     return [not fit.deferred for fit in fits]
 

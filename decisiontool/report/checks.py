@@ -40,7 +40,13 @@ def checked(result: Checked) -> Iterator[Block]:
         )
     else:
         yield f"{result.data} has no held-out split, so there is none for training to overlap."
-    yield Table(
+    if result.leaks:
+        yield _leaks(result)
+    yield _verdict(result)
+
+
+def _leaks(result: Checked) -> Table:
+    return Table(
         f"Leaks: accuracy with no state, which may beat shuffled targets by {result.margin:g}",
         [
             *map(label, ("split", "type")),
@@ -56,12 +62,15 @@ def checked(result: Checked) -> Iterator[Block]:
             for gate in result.leaks
         ],
     )
+
+
+def _verdict(result: Checked) -> str:
     said = [f"{result.data} {'passes both gates' if result.passed else 'fails'}."]
     if result.dropped:
         said.append(f"That is after dropping {counted(result.dropped, 'duplicate')}.")
     if result.repeats:
         said.append(f"Training has {counted(result.repeats, 'repeat')} of its own texts.")
-    if not all(gate.passed for gate in result.duplicates):
+    if result.leaks and not all(gate.passed for gate in result.duplicates):
         said.append(
             "`log simulate` and `train --labels` drop shared texts from training by themselves; "
             "`data check --drop-duplicates` checks what they keep."
@@ -71,7 +80,7 @@ def checked(result: Checked) -> Iterator[Block]:
             "The options' order, their wording or the question gives answers away, so a head could "
             "score well without reading the state."
         )
-    yield " ".join(said)
+    return " ".join(said)
 
 
 def audit_exported(result: AuditExported) -> str:

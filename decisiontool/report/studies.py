@@ -34,7 +34,7 @@ def swept(result: Swept) -> Iterator[Block]:
             yield from checks.checked(checked)
     if not result.passed:
         yield (
-            f"{result.study} is stopped. Mend the data; or, in the study's file, set "
+            f"{result.study} is stopped. Mend the data. Or, in the study's file, set "
             "drop_duplicates = true for shared texts, or raise leak_margin if a leak is meant."
         )
         return
@@ -79,6 +79,8 @@ def reports(results: Sequence[StudyReport]) -> Iterator[Block]:
                 f"{result.unfinished:,} of {counted(result.cells, 'cell')} have no results, and "
                 "are left out. Running the sweep again makes only those."
             )
+        for split, count in result.left_out.items():
+            yield f"Up to {counted(count, 'question')} of {split} were too long, and are left out."
         yield from (f"A cell failed: {failure}" for failure in result.failures)
     yield _LEGEND
 

@@ -6,7 +6,7 @@ words. It is fitted to one half of the questions and scored on the other, both w
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ _MOST_QUESTIONS = 2_000
 _SHUFFLES = 3
 _STANDARD_ERRORS = 3
 _SHARED_MENU = 10
+_FIXED_MENUS = 3
 _ITERATIONS = 30
 
 
@@ -41,7 +42,7 @@ class Probed:
     passed: bool
 
 
-def probe(questions: Sequence[Posed], margin: float) -> Probed:
+def probe(questions: Sequence[Posed], margin: float, sampled: bool = False) -> Probed:
     """It fails on a lead over the null that is more than `margin`, and too large to be luck."""
     random = np.random.default_rng(0)
     width = max(len(each.options) for each in questions)
@@ -49,24 +50,36 @@ def probe(questions: Sequence[Posed], margin: float) -> Probed:
     questions = [questions[i] for i in random.permutation(len(questions))[:most]]
     accuracy = _Probe(questions, width).accuracy
     found = accuracy(np.array([each.gold for each in questions]))
-    null = float(np.mean([accuracy(_shuffled(questions, random)) for _ in range(_SHUFFLES)]))
+    null = float(
+        np.mean([accuracy(_shuffled(questions, sampled, random)) for _ in range(_SHUFFLES)])
+    )
     luck = _STANDARD_ERRORS * math.sqrt(null * (1 - null) / len(questions))
     return Probed(len(questions), found, null, found - null <= max(margin, luck))
 
 
-def _shuffled(questions: Sequence[Posed], random: np.random.Generator) -> Ints:
-    """Targets change places among questions with the same options: a base rate is no leak.
+def _shuffled(questions: Sequence[Posed], sampled: bool, random: np.random.Generator) -> Ints:
+    """Targets that keep each label's base rate, which is no leak, and nothing else.
 
-    Where few questions share those options, the target is drawn uniformly.
+    Where a question has a fixed menu, targets change places. Where the wrong options were `sampled`
+    uniformly, a target is drawn by how common each label is. Any other menu may itself give the
+    answer away, so its target is drawn uniformly.
     """
-    menus: defaultdict[frozenset[str], list[int]] = defaultdict(list)
-    for i, each in enumerate(questions):
-        menus[frozenset(each.options)].append(i)
+    targets = [each.options[each.gold] for each in questions]
+    rates = Counter(targets)
     gold = random.integers([len(each.options) for each in questions])
-    for members in menus.values():
-        if len(members) >= _SHARED_MENU:
-            for i, j in zip(members, random.permutation(members), strict=True):
-                gold[i] = questions[i].options.index(questions[j].options[questions[j].gold])
+    members: defaultdict[frozenset[str], list[int]] = defaultdict(list)
+    menus: defaultdict[str, set[frozenset[str]]] = defaultdict(set)
+    for i, each in enumerate(questions):
+        members[frozenset(each.options)].append(i)
+        menus[each.question].add(frozenset(each.options))
+        if sampled:
+            weights = np.array([rates[option] for option in each.options])
+            gold[i] = random.choice(len(weights), p=weights / weights.sum())
+    for group in members.values():
+        fixed = all(len(menus[questions[i].question]) <= _FIXED_MENUS for i in group)
+        if fixed and len(group) >= _SHARED_MENU and len({targets[i] for i in group}) > 1:
+            for i, j in zip(group, random.permutation(group), strict=True):
+                gold[i] = questions[i].options.index(targets[j])
     return np.asarray(gold, dtype=np.int64)
 
 

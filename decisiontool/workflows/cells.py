@@ -7,26 +7,25 @@ studies that have a cell in common share it.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from decisiontool import profiles, provenance, registry
-from decisiontool.data import posing
-from decisiontool.errors import unknown
-from decisiontool.studies import OF_LABELS, START, Cell, Changes, Checkpoint, Study
+from decisiontool.errors import DecisionToolError, first_line
+from decisiontool.studies import START, Cell, Changes, Checkpoint, Study
 from decisiontool.workflows import (
     correct,
     evaluate,
     heads,
     jobs,
-    labels,
     results,
     simulate,
     train,
 )
-from decisiontool.workflows.catalogue import gold_rows
 from decisiontool.workflows.context import Context, free_name, reading
 from decisiontool.workflows.naming import CORRECTED
 from decisiontool.workflows.splits import Labelled
+from decisiontool.workflows.study_data import StudyData
 from decisiontool_store import evaluations, logs, runs
 from decisiontool_store.runs import Run
 
@@ -43,48 +42,9 @@ class Place:
 
 
 class Cells:
-    def __init__(self, context: Context, study: Study) -> None:
-        self._context, self._study = context, study
-        self._of_labels: dict[str, Labelled] = {}
-        self._failures: dict[str, Exception] = {}
-        sizes = [cell.arm.n for cell in study.cells() if cell.arm.learner != START]
-        self._size = study.interactions or (
-            None if None in sizes else max(filter(None, sizes), default=None)
-        )
-        if study.data:
-            self._data_name = labels.dataset(context, study.data).name
-        if study.labels:
-            self._labels = labels.Labels(
-                labels.reference(study.labels), options=None if study.data else study.options
-            )
-            known = labels.posed(context, self._labels)
-            for name, examples in known.splits.items():
-                self._of_labels[OF_LABELS + name] = Labelled(
-                    f"{known.name}:{name}", gold_rows(examples)
-                )
-            self._labels_name = known.name
-            taught = (self._of_labels[OF_LABELS + name] for name in ("train", labels.VALIDATION))
-            self._labels_key = [split.sha256 for split in taught]
-
-    def rows(self, split: str, draw: int) -> Labelled:
-        """A split by the study's name for it. A log's training rows vary with its draw."""
-
-        def find() -> Labelled:
-            known = self._of_labels | (self._posed(draw) if self._study.data else {})
-            if split not in known:
-                raise unknown("split", split, known)
-            return known[split].sample(self._study.sample)
-
-        return self._context.once(("rows", split, draw * (split not in self._of_labels)), find)
-
-    def _posed(self, draw: int) -> dict[str, Labelled]:
-        def pose() -> dict[str, Labelled]:
-            data = labels.dataset(self._context, self._study.data or "")
-            count = posing.option_count(self._study.options, data)
-            posed = simulate.pose(self._context, data, count, self._size, draw)
-            return {name: Labelled(name, rows) for name, rows in posed.items() if rows}
-
-        return self._context.once(("log rows", draw), pose)
+    def __init__(self, context: Context, study: Study, data: StudyData) -> None:
+        self._context, self._study, self._data = context, study, data
+        self._failures: dict[str, str] = {}
 
     def recipe(self, cell: Cell, changes: Changes) -> profiles.Profile:
         own = {key: value for key, value in changes.items() if not key.startswith("labels.")}
@@ -100,14 +60,14 @@ class Cells:
         start = self._start(cell, changes, make) if self._study.labels else None
         if self._study.labels and start is None:
             return Place()
-        log = self._log(cell, start, make)
+        log = self._log(cell, changes, start, make)
         if log is None:
             return Place()
         run = self._run(cell, changes, log, start, make)
         if run is None:
             return Place(log)
         done = all(
-            self._evaluated(log, run, head, self.rows(split, cell.arm.draw), make)
+            self._evaluated(log, run, head, self._data.rows(split, cell.arm.draw), make)
             for head, split in needs
         )
         return Place(log, run, done)
@@ -116,29 +76,29 @@ class Cells:
         """The general head: the logger's one, or else one for each seed."""
         seed = 0 if self._study.data else cell.seed
         own = {k: v for k, v in changes.items() if k.startswith(("head.", "labels."))}
+        if "train.micro_batch_size" in changes:  # What memory allows is the same for both.
+            own.setdefault("labels.micro_batch_size", changes["train.micro_batch_size"])
         profile = profiles.load(cell.arm.profile, self._context.path, own | {"labels.seed": seed})
-        title = f"{self._labels_name}-{profile.name}-s{seed}"
+        title = f"{self._data.posed_labels.name}-{profile.name}-s{seed}"
         name = _named(title, _tables(profile.on_labels()), self._study.labels_n)
         given = {"seed": seed, "n": self._study.labels_n, "settings": own, **self._on_labels()}
-        return self._shared(
-            name, lambda: self._trained(self._home(), name, cell.arm.profile, make, given)
-        )
+        find = partial(self._trained, self._home(), name, cell.arm.profile, make, given)
+        return self._shared(name, find) if make else find()
 
     def _home(self) -> str:
-        return _named(self._labels_name, self._labels_key)
+        return _named(self._data.posed_labels.name, [split.sha256 for split in self._data.taught])
 
     def _on_labels(self) -> dict[str, Any]:
-        return {"labels": self._labels.data, "options": self._labels.options}
+        source = self._data.whole_labels
+        return {"labels": source.data, "options": source.options, "exclude": self._data.excluded}
 
-    def _log(self, cell: Cell, start: Run | None, make: bool) -> logs.Log | None:
+    def _log(self, cell: Cell, changes: Changes, start: Run | None, make: bool) -> logs.Log | None:
         study, arm = self._study, cell.arm
         if not study.data:
             return self._find_log(self._home())
-        logger = (
-            start.run_id if start else profiles.load(arm.profile, self._context.path).recipe.head
-        )
-        title = self._data_name + f"-flip{arm.flip:g}" * bool(arm.flip)
-        rows = [split.sha256 for split in self._posed(arm.draw).values()]
+        logger = start.run_id if start else self.recipe(cell, changes).recipe.head
+        title = self._data.name + f"-flip{arm.flip:g}" * bool(arm.flip)
+        rows = [split.sha256 for split in self._data.of_log(arm.draw).values()]
         name = _named(title, rows, study.epsilon, arm.flip, arm.draw, logger)
         if make and self._find_log(name) is None:
             self._shared(
@@ -146,13 +106,14 @@ class Cells:
                 lambda: simulate.simulate(
                     self._context.derived(name),
                     study.data or "",
-                    n=self._size,
+                    n=self._data.log_size,
                     options=study.options,
                     epsilon=study.epsilon,
                     flip=arm.flip,
                     seed=arm.draw,
                     head=start.run_id if start else None,
                     profile=arm.profile,
+                    settings={k: v for k, v in changes.items() if k.startswith("head.")},
                     switch=False,
                 ),
             )
@@ -211,11 +172,12 @@ class Cells:
     def _shared(self, name: str, make: Callable[[], T]) -> T:
         """What many cells depend on is tried once, and its failure is theirs."""
         if name in self._failures:
-            raise self._failures[name]
+            raise DecisionToolError(self._failures[name])
         try:
             return make()
         except Exception as error:
-            self._failures[name] = error
+            # Only its words: its traceback would keep a model on the GPU.
+            self._failures[name] = explained(error)
             raise
 
     def _find_log(self, name: str) -> logs.Log | None:
@@ -226,6 +188,12 @@ class Cells:
         with reading(self._context) as db:
             own = runs.every(db, log.log_id) if log else []
         return next((run for run in own if run.name == name), None)
+
+
+def explained(error: Exception) -> str:
+    if isinstance(error, DecisionToolError):
+        return error.summary
+    return f"{type(error).__name__}: {first_line(error)}."
 
 
 def _tables(profile: profiles.Profile) -> dict[str, Any]:

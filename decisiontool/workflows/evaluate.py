@@ -99,9 +99,7 @@ def measure(
     probabilities = np.exp(log_softmax(logits))
     confidence = model.confidence(probabilities.max(axis=1))
     answered = Answered(grouped.rows, grouped.fields, logits, probabilities, confidence)
-    return answered, results.record(
-        context, answered, log, run, name, split.name, step, split.sha256
-    )
+    return answered, results.record(context, answered, log, run, name, split.name, step, split.rows)
 
 
 def evaluation_for(

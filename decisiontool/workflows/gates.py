@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from decisiontool.data import posing, sources
@@ -78,7 +78,7 @@ def check_data(
     if dataset is None:
         if options is not None or drop_duplicates or columns or encoding:
             raise InputError("Those flags describe a data set, and none is named.")
-        return _check(context, *_of_log(context), margin, 0)
+        return _check(context, *_of_log(context), margin)
     data = labels.dataset(context, dataset, columns, encoding)
     count, names, splits, dropped = posing.option_count(options, data), data.labels, data.splits, 0
     if drop_duplicates:
@@ -88,40 +88,57 @@ def check_data(
         split: gold_rows(posing.offer(examples, names, count, posing.split_seed(split)))
         for split, examples in splits.items()
     }
-    return _check(context, data.name, posed, margin, dropped)
+    sampled = bool(count) and not any(e.options for each in splits.values() for e in each)
+    return replace(_check(context, data.name, posed, sampled, margin), dropped=dropped)
 
 
-def _of_log(context: Context) -> tuple[str, dict[str, list[Gold]]]:
+def check_start(name: str, taught: Sequence[Gold], splits: Mapping[str, Sequence[Gold]]) -> Checked:
+    """The duplicate gate between what a starting head learned and another data set's splits."""
+    duplicates = _overlaps(set(_fingerprints(taught)), splits)
+    return Checked(name, all(gate.passed for gate in duplicates), 0, 0, MARGIN, duplicates, [])
+
+
+def _of_log(context: Context) -> tuple[str, dict[str, list[Gold]], bool]:
     with reading(context) as db:
         log = find_log(db, context)
         splits = {name: gold.read(db, log.log_id, name) for name in gold.splits(db, log.log_id)}
     if not splits:
         raise InputError(f"The log {log.name} has no labels. Name a data set to check.")
-    return log.name, splits
+    return log.name, splits, log.settings.get("options", "all") != "all"
 
 
 def _check(
-    context: Context, name: str, splits: Mapping[str, Sequence[Gold]], margin: float, dropped: int
+    context: Context, name: str, splits: Mapping[str, Sequence[Gold]], sampled: bool, margin: float
 ) -> Checked:
-    texts = {
-        split: [as_text(json.loads(record[0].state)) for record in posing.records_of(rows)]
-        for split, rows in splits.items()
-    }
-    taught = [posing.fingerprint(text) for split in _TAUGHT for text in texts.pop(split, ())]
-    known, duplicates = set(taught), []
-    for split, held in texts.items():
-        distinct = {posing.fingerprint(text): text for text in held}
-        shared = [text for key, text in distinct.items() if key in known]
-        duplicates.append(Overlap(split, len(held), len(shared), shared[:_EXAMPLES], not shared))
+    taught = _fingerprints([row for split in _TAUGHT for row in splits.get(split, ())])
+    duplicates = _overlaps(set(taught), {k: v for k, v in splits.items() if k not in _TAUGHT})
     leaks = []
     for done, (split, rows) in enumerate(splits.items(), 1):
-        leaks += _probe(split, rows, margin)
+        leaks += _probe(split, rows, sampled, margin)
         context.on_event(Progress("Probing", done, len(splits)))
     passed = all(gate.passed for gate in duplicates) and False not in (g.passed for g in leaks)
-    return Checked(name, passed, len(taught) - len(known), dropped, margin, duplicates, leaks)
+    return Checked(name, passed, len(taught) - len(set(taught)), 0, margin, duplicates, leaks)
 
 
-def _probe(split: str, rows: Sequence[Gold], margin: float) -> list[Leak]:
+def _texts(rows: Sequence[Gold]) -> list[str]:
+    return [as_text(json.loads(state)) for _, state in dict.fromkeys((r.id, r.state) for r in rows)]
+
+
+def _fingerprints(rows: Sequence[Gold]) -> list[str]:
+    return list(map(posing.fingerprint, _texts(rows)))
+
+
+def _overlaps(taught: set[str], held_out: Mapping[str, Sequence[Gold]]) -> list[Overlap]:
+    found = []
+    for split, rows in held_out.items():
+        texts = _texts(rows)
+        distinct = {posing.fingerprint(text): text for text in texts}
+        shared = [text for key, text in distinct.items() if key in taught]
+        found.append(Overlap(split, len(texts), len(shared), shared[:_EXAMPLES], not shared))
+    return found
+
+
+def _probe(split: str, rows: Sequence[Gold], sampled: bool, margin: float) -> list[Leak]:
     """By kind, so that a leak in one isn't diluted by the others."""
     by_kind: defaultdict[str, list[leak.Posed]] = defaultdict(list)
     catalogue = Catalogue()
@@ -129,7 +146,7 @@ def _probe(split: str, rows: Sequence[Gold], margin: float) -> list[Leak]:
         field = catalogue.field(row)
         by_kind[field.kind].append(leak.Posed(*_wording(field), field.keys.index(row.answer)))
     return [
-        Leak(split, kind, **vars(leak.probe(questions, margin)))
+        Leak(split, kind, **vars(leak.probe(questions, margin, sampled)))
         if len(questions) >= leak.FEWEST_QUESTIONS
         else Leak(split, kind, len(questions), None, None, None)
         for kind, questions in by_kind.items()

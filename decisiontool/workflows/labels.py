@@ -10,13 +10,17 @@ from decisiontool import registry
 from decisiontool.data import files, posing, sources
 from decisiontool.data.labelled import Example
 from decisiontool.errors import InputError
+from decisiontool.schema.records import Content
 from decisiontool.workflows.context import Context, note
+from decisiontool_store.content import content_id
 from decisiontool_store.runs import Run
 
 KIND = "labels"
 """The kind of a run that was trained on labels."""
 
 VALIDATION = "validation"
+TAUGHT = ("train", VALIDATION)
+"""The splits that go into making a head."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Labels:
     options: int | str | None = None
     held_out: float = 0.1
     """The share that becomes the validation split, where the data set has none."""
+    excluded: list[str] = field(default_factory=list)
+    """States to leave out of training and validation, each as its `digest`."""
 
     @property
     def is_at_hand(self) -> bool:
@@ -53,6 +59,11 @@ def reference(data: str | Path) -> str:
     local = name not in (*registry.names("source"), files.STREAM)
     path = Path(name).expanduser()
     return str(path.absolute()) if local and Path(files.without_sheet(path)[0]).exists() else name
+
+
+def digest(state: Content) -> str:
+    """Equal for duplicates. A run keeps these, and not the texts."""
+    return content_id(posing.fingerprint(state))
 
 
 def dataset(
@@ -94,11 +105,13 @@ def _pose(context: Context, labels: Labels) -> Posed:
             f"{data.name} has too few rows to hold any out for choosing a checkpoint. Add more."
         )
     shuffled = posing.shuffled(parts.train, np.random.default_rng(posing.split_seed("order")))
-    names = data.labels
-    return Posed(
-        data.name,
-        {
-            split: posing.offer(examples, names, count, posing.split_seed(split))
-            for split, examples in ({"train": shuffled} | parts.held_out).items()
-        },
-    )
+    names, excluded = data.labels, set(labels.excluded)
+    splits = {
+        split: posing.offer(examples, names, count, posing.split_seed(split))
+        for split, examples in ({"train": shuffled} | parts.held_out).items()
+    }
+    for split in TAUGHT if excluded else ():
+        splits[split] = [each for each in splits[split] if digest(each.state) not in excluded]
+        if not splits[split]:
+            raise InputError(f"Every {split} text of {data.name} is held out elsewhere.")
+    return Posed(data.name, splits)

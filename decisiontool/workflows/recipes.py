@@ -66,7 +66,8 @@ def _settings(run: Run) -> dict[str, Any]:
     if run.kind == "labels":
         tables["train"] = tables["train"] | run.settings["labels"] | {"learner": run.learner}
         tables["arm"] = run.settings["arm"]
-    return {key: value for key, value in flattened(tables) if key != "train.seed"}
+    unused = {"train.seed"} | (set() if run.kind == "labels" else {"train.validation_records"})
+    return {k: value for k, value in flattened(tables) if k not in unused and value is not None}
 
 
 def _name(run: Run, peers: Sequence[Run], runs: Mapping[str, Run]) -> str:

@@ -24,6 +24,9 @@ NO_STATE = "null"
 ROW_NUMBER = "row "
 """Begins the id of a prediction that has none of its own."""
 
+LEFT_OUT = "left_out"
+"""In a summary: the fields that the head deferred as too long."""
+
 _ASKED = "asked_sha256"
 _FIGURES = ("confidence", "correct", "brier", "nll", "entropy")
 
@@ -59,11 +62,11 @@ def record(
     name: str,
     split: str,
     step: int | None = None,
-    asked_sha256: str | None = None,
+    asked: Sequence[Gold] | None = None,
 ) -> Evaluated:
     """Score the answers, and store the results with their summary.
 
-    `asked_sha256` is of all the rows, with any that the head deferred as too long.
+    `asked` is all the rows, with any that the head deferred as too long.
     """
     rows, fields = answered.rows, answered.fields
     sizes = np.array([len(field.keys) for field in fields])
@@ -80,6 +83,9 @@ def record(
         **{key: getattr(scores, key) for key in ("margin", "entropy", "correct", "brier", "nll")},
     }
     metrics = bootstrap.estimates(results_of(columns))
+    summary: dict[str, Any] = {"metrics": {key: asdict(each) for key, each in metrics.items()}}
+    if asked is not None and len(asked) > len(rows):
+        summary |= {_ASKED: sha256_of_gold(asked), LEFT_OUT: len(asked) - len(rows)}
     evaluation = Evaluation(
         evaluation_id=secrets.token_hex(6),
         log_id=log.log_id if log else None,
@@ -90,8 +96,7 @@ def record(
         kind="labelled",
         data_sha256=sha256_of_gold(rows),
         n=len(rows),
-        summary={"metrics": {key: asdict(estimate) for key, estimate in metrics.items()}}
-        | ({_ASKED: asked_sha256} if asked_sha256 else {}),
+        summary=summary,
     )
     states = [None if row.state == NO_STATE else row.state for row in rows]
     with writing(context) as db:

@@ -65,20 +65,21 @@ def simulate(
     profile: str | None = None,
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    settings: Mapping[str, Any] | None = None,
     switch: bool = True,
 ) -> Simulated:
     """Make a log of `n` interactions (default: every training row) from a labelled data set.
 
     The logger takes an action from (1 - epsilon) p + epsilon / K, where p comes from `head`, or
-    from the profile's untrained head. A share `flip` of the outcomes is then reversed. With
-    `switch`, the log becomes the current one, unless that has real interactions.
+    from the untrained head of the profile with `settings`. A share `flip` of the outcomes is then
+    reversed. With `switch`, the log becomes the current one, unless that has real interactions.
     """
     _check(n, epsilon, flip, seed)
     if context.log is not None:
         check_name("log", context.log)
     with reading(context) as db:
         logger = naming.find(db, logs.current(db), head or naming.START)
-    chosen = profiles.load(profile or profiles.DEFAULT, context.path)
+    chosen = profiles.load(profile or profiles.DEFAULT, context.path, settings)
     data = labelled_dataset(context, dataset, columns, encoding)
     count = posing.option_count(options, data)
     splits = pose(context, data, count, n, seed)

@@ -1,8 +1,10 @@
 """`report --study`: a study's tables, from stored per-record results. No model is loaded."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, TypeAlias
@@ -66,6 +68,8 @@ class StudyReport:
     cells: int
     unfinished: int
     failures: list[str]
+    left_out: dict[str, int]
+    """By split, the most questions that a head deferred as too long."""
     tables: list[StudyTable]
 
 
@@ -116,20 +120,22 @@ class _Tables:
 
     def report(self) -> StudyReport:
         study, cells = self._layout.study, self._stored.cells
-        finished = sum(
-            all(self._evaluation(place, head, split) for head, split in needs)
+        used = [
+            [self._evaluation(place, head, split) for head, split in needs]
             for arm, needs in self._layout.needs().items()
             for place in self._cells[arm].values()
-        )
-        failures = list(dict.fromkeys(cell["error"] for cell in cells if cell["error"]))
-        tables = list(map(self._table, study.tables))
+        ]
+        left_out: Counter[str] = Counter()
+        for each in filter(None, chain.from_iterable(used)):
+            left_out |= Counter({each.split: each.summary.get(results.LEFT_OUT, 0)})
         return StudyReport(
-            self._stored.name,
-            study.description,
-            len(cells),
-            len(cells) - finished,
-            failures,
-            tables,
+            study=self._stored.name,
+            description=study.description,
+            cells=len(cells),
+            unfinished=len(cells) - sum(map(all, used)),
+            failures=list(dict.fromkeys(cell["error"] for cell in cells if cell["error"])),
+            left_out=dict(left_out),
+            tables=list(map(self._table, study.tables)),
         )
 
     def _table(self, table: Table) -> StudyTable:
@@ -197,16 +203,21 @@ class _Tables:
             return None
         figure = replace(_plain(terms, values), low=estimate.low, high=estimate.high)
         if len(terms) == 2 and column.metric in diagnostics.JUDGED:
-            # A log's logger is one given head, so it has no luck of training to average over.
             ours, theirs = (
-                side * SEEDS_NEEDED if None in self._cells[term.arm] else side
-                for term, side in zip(terms, values, strict=True)
+                side * SEEDS_NEEDED if self._is_given(term.arm, other.arm) else side
+                for term, other, side in zip(terms, terms[::-1], values, strict=True)
             )
             judged = judge(
                 ours, theirs, estimate, lower_is_better=diagnostics.JUDGED[column.metric]
             )
             return replace(figure, verdict=judged.verdict, reason=judged.reason or None)
         return figure
+
+    def _is_given(self, arm: Arm, other: Arm) -> bool:
+        """Whether an arm brings no luck of training: it is untrained, or the other's one parent."""
+        own = [place.run for place in self._cells[arm].values()]
+        parents = {place.run.parent_id for place in self._cells[other].values()}
+        return None in self._cells[arm] and (own[0].kind == START or parents == {own[0].run_id})
 
     def _facts(self, arm: Arm, name: str) -> list[float]:
         trained = [] if arm.learner == START else [place.run for place in self._cells[arm].values()]

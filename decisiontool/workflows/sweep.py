@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from decisiontool import profiles, studies
-from decisiontool.errors import DecisionToolError, InputError, counted, first_line
+from decisiontool.errors import InputError, counted
 from decisiontool.events import Caution, Event, Forecast, Note, OnEvent
-from decisiontool.studies import Cell, Study
-from decisiontool.workflows import gates
-from decisiontool.workflows.cells import Cells, Place
+from decisiontool.studies import Cell
+from decisiontool.workflows.cells import Cells, Place, explained
 from decisiontool.workflows.context import Context, caution, check_name, free_name, note, writing
 from decisiontool.workflows.gates import Checked
 from decisiontool.workflows.layout import Layout
 from decisiontool.workflows.naming import EVERY
+from decisiontool.workflows.study_data import StudyData
 from decisiontool_store import studies as stored
 
 
@@ -95,13 +95,10 @@ def sweep(
         raise InputError(f"{EVERY!r} names every study at once. Choose another --name.")
 
     inner = context.derived(None, _quietly(context.on_event))
-    work, changes, needs = Cells(inner, plan), plan.cells(), Layout(plan).needs()
-    splits: dict[str, dict[str, str]] = {}
-    for arm, uses in needs.items():
-        hashes = {split: work.rows(split, arm.draw).sha256 for _, split in uses}
-        splits.setdefault(str(arm.draw), {}).update(hashes)
+    data, changes, needs = StudyData(inner, plan), plan.cells(), Layout(plan).needs()
+    work, splits = Cells(inner, plan, data), data.hashes()
     _check_profiles(work, changes)
-    checked = _gates(inner, plan)
+    checked = data.check()
     passed = all(each.passed for each in checked)
     states = {}
     for cell in changes:
@@ -125,7 +122,7 @@ def sweep(
                 place = work.carry_out(cell, changes[cell], needs[cell.arm], make=True)
                 states[cell] = _state(cell, place, "done")
             except Exception as error:  # Such as a GPU out of memory, which the next may not be.
-                why = error.summary if isinstance(error, DecisionToolError) else _unexpected(error)
+                why = explained(error)
                 caution(context, f"That cell failed: {why}")
                 place = work.carry_out(cell, changes[cell], needs[cell.arm], make=False)
                 states[cell] = _state(cell, place, "failed", why)
@@ -155,21 +152,6 @@ def _check_profiles(work: Cells, changes: Mapping[Cell, studies.Changes]) -> Non
             loop.make_learner(profile)
 
 
-def _gates(context: Context, plan: Study) -> list[Checked]:
-    named = [(plan.data, plan.options), (plan.labels, None if plan.data else plan.options)]
-    return [
-        gates.check_data(
-            context,
-            data,
-            options=options,
-            drop_duplicates=plan.drop_duplicates,
-            margin=plan.leak_margin,
-        )
-        for data, options in named
-        if data
-    ]
-
-
 def _state(cell: Cell, place: Place, status: Any, error: str | None = None) -> CellState:
     return CellState(
         **vars(cell.arm),
@@ -180,10 +162,6 @@ def _state(cell: Cell, place: Place, status: Any, error: str | None = None) -> C
         run_id=place.run.run_id if place.run else None,
         error=error,
     )
-
-
-def _unexpected(error: Exception) -> str:
-    return f"{type(error).__name__}: {first_line(error)}."
 
 
 def _quietly(on_event: OnEvent) -> OnEvent:

@@ -1,7 +1,7 @@
 """`train`: learn a head, and keep the checkpoint that held-out rows favour."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from decisiontool import profiles, registry
 from decisiontool.errors import DecisionToolError, InputError, ModelError
 from decisiontool.profiles import Profile
+from decisiontool.schema.records import Content
 from decisiontool.workflows import folders, heads, jobs, material, naming
 from decisiontool.workflows.context import (
     Context,
@@ -22,7 +23,7 @@ from decisiontool.workflows.context import (
     writing,
 )
 from decisiontool.workflows.jobs import Job
-from decisiontool.workflows.labels import KIND, Labels, reference
+from decisiontool.workflows.labels import KIND, Labels, digest, reference
 from decisiontool.workflows.material import Material
 from decisiontool_store import interactions, logs, outcomes, runs
 from decisiontool_store.runs import Run
@@ -77,11 +78,13 @@ def train(
     options: int | str | None = None,
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    exclude: Collection[Content] = (),
 ) -> Trained:
     """Train on the log's answered interactions, or on the data set `labels`: all, or at most `n`.
 
     `learner`, `seed` and `settings` (by dotted key, such as `train.epochs`) beat the profile. With
     `resume`, go on with the newest interrupted training, on the rows that it began with.
+    `exclude` names states to leave out of `labels`, such as those of another test set.
     """
     given = {"train.learner": learner, "train.seed": seed}
     overrides = {**(settings or {}), **{k: v for k, v in given.items() if v is not None}}
@@ -89,7 +92,7 @@ def train(
         registry.require("learner", learner)
     if n is not None and n < 1:
         raise InputError(f"--n is {n}, but must be at least 1.")
-    if labels is None and (options is not None or columns or encoding):
+    if labels is None and (options is not None or columns or encoding or exclude):
         raise InputError("--options, --map and --encoding describe --labels, which is missing.")
     data = None if labels is None else reference(labels)
     with reading(context) as db:
@@ -121,7 +124,9 @@ def train(
         command=context.command,
     )
     if data is not None:
-        job = replace(job, labels=vars(Labels(data, dict(columns or {}), encoding, options, share)))
+        excluded = sorted(set(map(digest, exclude)))
+        source = Labels(data, dict(columns or {}), encoding, options, share, excluded)
+        job = replace(job, labels=vars(source))
     registry.require("learner", job.profile.recipe.train.learner)
     return _carry_out(context, log, job, None)
 

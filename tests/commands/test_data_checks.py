@@ -31,13 +31,23 @@ def questions(flaw, n=400, seed=0):
         elif flaw == "negated":
             options, gold = ["false", "true"], draw.randrange(2)
             asked = f"Is it {'not ' * gold}{draw.choice(NAMES)}?"
+        elif flaw == "decoys":
+            options = [
+                *["none", "other", "unsure"][:gold],
+                options[0],
+                *["none", "other", "unsure"][gold:],
+            ]
+        elif flaw == "skewed":
+            (label,) = draw.choices(NAMES, [1 / rank**1.5 for rank in range(1, 31)])
+            options[gold] = options[gold] if label in options else label
+            gold = options.index(label)
         elif flaw == "common":
             options = draw.sample(NAMES[:4], 4)
             gold = options.index(draw.choices(NAMES[:4], [17, 1, 1, 1])[0])
         yield leak.Posed(asked, tuple(options), gold)
 
 
-@pytest.mark.parametrize("flaw", ["first", "longest", "marked", "echoed", "negated"])
+@pytest.mark.parametrize("flaw", ["first", "longest", "marked", "echoed", "negated", "decoys"])
 def test_the_probe_finds_a_planted_leak(flaw):
     assert not leak.probe(list(questions(flaw)), 0.1).passed
 
@@ -45,6 +55,12 @@ def test_the_probe_finds_a_planted_leak(flaw):
 def test_a_base_rate_is_no_leak():
     found = leak.probe(list(questions("common")), 0.1)
     assert (found.passed, found.null) == (True, pytest.approx(0.85, abs=0.05))
+
+
+def test_skewed_labels_are_no_leak_among_options_that_were_sampled():
+    skewed = list(questions("skewed"))
+    assert [leak.probe(skewed, 0.1, sampled).passed for sampled in (True, False)] == [True, False]
+    assert not leak.probe(list(questions("first")), 0.1, sampled=True).passed
 
 
 def test_small_clean_sets_dont_fail_by_luck():

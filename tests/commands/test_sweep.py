@@ -182,6 +182,50 @@ def test_a_failed_cell_stops_no_other_and_is_tried_again(study, cli, empty, monk
     assert empty.report_studies()[0].failures == []
 
 
+def test_a_failed_general_head_is_tried_once_and_fails_only_its_own_cells(
+    empty, tickets, tiny_default, monkeypatch
+):
+    tried = []
+
+    def fit(rows, settings, *more, fit=loop.fit, **named):
+        tried.append(settings.profile.recipe.train.seed)
+        if tried[-1] == 0:
+            raise RuntimeError("CUDA out of memory")
+        return fit(rows, settings, *more, **named)
+
+    monkeypatch.setattr(loop, "fit", fit)
+    grid = '[grid]\nlearner = ["start", "full-sft"]\nseed = [0, 1]'
+    Path("arms.toml").write_text(f'labels = "{tickets}"\nlabels_n = 16\n{grid}')
+    cells = empty.sweep("arms.toml", settings={"train.steps": 1, "labels.steps": 1}).cells
+    assert ([cell.status for cell in cells], tried) == (["failed", "done"] * 2, [0, 1, 1])
+    assert cells[0].error == cells[2].error == "RuntimeError: CUDA out of memory."
+
+
+def test_a_general_head_that_has_seen_the_test_texts_fails_the_gate(study, empty, tickets):
+    swept = empty.sweep(study(f'labels = "{tickets / "test.csv"}"\n{GRID}'))
+    assert [gate.passed for gate in swept.gates] == [True, True, False]
+    assert (swept.gates[2].duplicates[0].shared, swept.done) == (120, 0)
+
+
+def test_texts_that_the_general_head_shares_can_be_dropped(study, empty, tickets, sql):
+    few = (tickets / "test.csv").read_text().splitlines()[1:31]
+    Path("labels.csv").write_text((tickets / "train.csv").read_text() + "\n".join(few).upper())
+    head = 'labels = "labels.csv"\ndrop_duplicates = true\ninteractions = 20\n'
+    swept = empty.sweep(study(head + '[grid]\nlearner = "start"'), settings={"labels.steps": 1})
+    ((taught,),) = sql("SELECT count(*) FROM labelled_states")
+    assert (swept.passed, swept.done, taught) == (True, 1, 500)
+
+
+def test_head_settings_reach_the_logger_and_long_states_are_counted(study, empty, sql, tickets):
+    shutil.copytree(tickets, "long")
+    with Path("long/test.csv").open("a") as file:
+        file.write("pin " * 50 + ",cards\n")
+    path = study('interactions = 20\n[grid]\nlearner = "start"', "long")
+    empty.sweep(path, settings={"head.scale": 1e-6, "head.overlong": "defer"})
+    assert sql("SELECT DISTINCT round(propensity, 3) FROM interactions") == [(0.25,)]
+    assert empty.report_studies()[0].left_out == {"test": 1}
+
+
 def test_an_interrupted_cell_goes_on_from_its_checkpoint(study, empty):
     steps = []
 
@@ -233,6 +277,7 @@ def test_a_study_of_labels_gives_each_seed_its_own_start(tickets, empty, letter_
         (GRID + "[table]\ncolumns = [{metric = 'ece', against = {n = 7}}]", "n = 7"),
         ("interactions = 50\n" + GRID, "has 50 `interactions`"),
         (f"[{GRID}[{GRID}settings.train.steps = 2".replace("d]", "d]]"), "Give one a `variant`"),
+        (GRID.replace("100", "501"), "has 500 records"),
         ("", "grid is missing"),
     ],
 )

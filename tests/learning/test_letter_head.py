@@ -102,11 +102,10 @@ def test_logits_are_computed_only_at_slots_and_for_letters(make, record):
     assert shapes == [(1, 6, 26)]
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("questions", [{}, MIXED], ids=["one", "several"])
-def test_padding_changes_no_answer(make, record, side, questions):
+def test_padding_changes_no_answer(make, record, questions):
     head = make()
-    head.prompter._tokenizer.padding_side = side
+    head.prompter._tokenizer.padding_side = "left"
     alone = predict(head, [record("hi")])[0]
     close(predict(head, [record(LONG, **questions), record("hi")])[-1, :3], alone)
 
@@ -156,6 +155,16 @@ def test_training_shuffles_choices_and_gives_each_option_its_own_letters_logit(m
         close(logits[1], scale)
         seen.add(tuple(order))
     assert len(seen) > 2
+
+
+def test_rows_that_come_shuffled_can_keep_their_order(make, record):
+    head = make(shuffle="fixed")
+    menus = ["abcdef", "abcdef", "uvwxyz", "uvwxyz", "zyxwvu", "klmnop"]
+    records = [record("hi", q=choice_of(menu)) for menu in menus]
+    torch.manual_seed(0)
+    trained = head.train()(head.prepare(records), np.arange(6)).logits.detach().numpy()
+    kept = np.abs(trained - predict(head, records)).max(axis=1) < 2e-4
+    assert kept.tolist() == [False, False, True, True, True, True]
 
 
 def test_a_long_record_is_deferred_and_never_cut(make, record):

@@ -42,6 +42,14 @@ def test_even_a_reader_upgrades_an_older_store_and_keeps_its_rows(tmp_path, monk
         assert migrate.version(db) == len(later)
 
 
+def test_a_store_of_format_1_opens_with_its_runs_and_results(logged, sql):
+    logged.evaluate(logged.train().run)
+    before = logged.report()
+    sql("DROP TABLE studies; DROP TABLE labelled_states; DELETE FROM migrations WHERE number = 2")
+    assert logged.report() == before
+    assert logged.evaluate().metrics == before.evaluations[0].metrics
+
+
 def test_a_failed_migration_leaves_the_format_before_it():
     with duckdb.connect() as db:
         with pytest.raises(duckdb.CatalogException):

@@ -30,7 +30,7 @@ class LetterSettings(Settings):
     revision: str | None = None
     max_tokens: int = Key(default=1024, ge=16)
     letters: Place = "before"
-    shuffle: bool = True
+    shuffle: bool | Literal["fixed"] = True
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     gradient_checkpointing: bool | None = None
     lora: LoraSettings = LoraSettings()
@@ -118,7 +118,8 @@ class LetterHead(Head[LetterSettings, list[Prompt]]):
     def _order(self, asked: Asked) -> list[int]:
         """Shuffled in training, or a log with one fixed order would teach letters, not options."""
         size = len(asked.options)
-        if self.training and self.settings.shuffle and not asked.ordered:
+        wanted = asked.fixed if self.settings.shuffle == "fixed" else self.settings.shuffle
+        if self.training and wanted and not asked.ordered:
             return torch.randperm(size).tolist()
         return list(range(size))
 

@@ -11,6 +11,7 @@ A prompt is joined from pieces that are tokenised apart. So the slot is always a
 token, whatever a state contains, and options can change places without being tokenised again.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
@@ -42,6 +43,8 @@ class Asked:
     options: list[Tokens]
     ordered: bool
     """Whether the options' order has a meaning, as a scale's does."""
+    fixed: bool
+    """Whether several of the records offer these options, and all in this order."""
     length: int
 
 
@@ -88,13 +91,17 @@ class Prompter:
             for key, field in fields.items()
         }
         tokens = self._each(text for each in texts.values() for text in each)
+        orders = Counter(field.keys for record in records for field in record.fields)
+        menus = Counter(map(frozenset, orders))
         asked = {}
         for key, (question, *options) in texts.items():
+            keys = fields[key].keys
             around = len(self._slot) + len(options) * (len(self._newline) + 1)
             asked[key] = Asked(
                 tokens[question],
                 [tokens[option] for option in options],
                 ordered=fields[key].kind != "choice",
+                fixed=orders[keys] > 1 and menus[frozenset(keys)] == 1,
                 length=around + sum(len(tokens[text]) for text in texts[key]),
             )
         states = self._tokenize([f"Text: {as_text(record.state)}" for record in records])

@@ -4,7 +4,7 @@ Training has CLINC150's intents and SST-5's sentiment, as choice, score and yes-
 docs/studies.md lists the splits. Each data set stays under its owners' terms.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from decisiontool.data import posing
 from decisiontool.data.labelled import Example
-from decisiontool.data.sources import Load, Source
+from decisiontool.data.sources import Dataset, Load, Source
 from decisiontool.errors import InputError, listed
 from decisiontool_plugins.sources import public
 from decisiontool_store.names import YES_NO
@@ -55,7 +55,9 @@ def _compose(load: Load) -> dict[str, list[Example]]:
         return list(_intents(rows, seen, _random(f"clinc150 {split}")))
 
     def sentiment_rows(split: str) -> list[Example]:
-        return list(_sentiments(sst.splits[split], _random(f"sst5 {split}")))
+        return list(
+            _sentiments(sst.splits[split], _levels(sst, _SENTIMENTS), _random(f"sst5 {split}"))
+        )
 
     held_out = [e for split in parts for e in clinc.splits[split] if e.label in unseen]
     splits = {split: intent_rows(split) + sentiment_rows(split) for split in parts[:2]}
@@ -66,9 +68,10 @@ def _compose(load: Load) -> dict[str, list[Example]]:
         rows = posing.sample(data.splits["test"], _UNSEEN_RECORDS)
         count = posing.option_count(None, data)
         splits[name] = list(_schema(name, rows, data.labels, count, *questions))
-    reviews = posing.sample(load("yelp", _YELP, ["test"]).splits["test"], _UNSEEN_RECORDS)
+    yelp = load("yelp", _YELP, ["test"])
+    reviews, stars = posing.sample(yelp.splits["test"], _UNSEEN_RECORDS), _levels(yelp, "12345")
     splits["yelp"] = [
-        _score(replace(e, id=f"yelp-{e.id}"), "How many stars?", _STARS, _level(e, "12345"))
+        _score(replace(e, id=f"yelp-{e.id}"), "How many stars?", _STARS, stars[e.label])
         for e in reviews
     ]
     return splits
@@ -96,9 +99,11 @@ def _intents(rows: Sequence[Example], intents: list[str], random: Generator) -> 
         yield _noul(row, "Is the message about {}?", others, random)
 
 
-def _sentiments(rows: Sequence[Example], random: Generator) -> Iterator[Example]:
+def _sentiments(
+    rows: Sequence[Example], level_of: Mapping[str, int], random: Generator
+) -> Iterator[Example]:
     for row in rows:
-        row, level = replace(row, id=f"sst5-{row.id}"), _level(row, _SENTIMENTS)
+        row, level = replace(row, id=f"sst5-{row.id}"), level_of[row.label]
         side = 1 + (level > 2) - (level < 2)
         three = random.random() < _THREE_LEVELS
         levels = _SENTIMENTS[1:4] if three else _SENTIMENTS
@@ -141,14 +146,15 @@ def _score(row: Example, question: str, levels: tuple[str, ...], level: int) -> 
     return Example(row.id, row.state, keys[level], keys, "level", "score", question, levels)
 
 
-def _level(row: Example, names: Sequence[str]) -> int:
-    """Copies of these data sets name the levels, or number them from 0."""
-    if row.label.isdecimal() and int(row.label) < len(names):
-        return int(row.label)
-    for level, name in enumerate(names):
-        if row.label.lower().startswith(name):
-            return level
-    raise InputError(f"The label {row.label!r} of {row.id} is none of: {listed(names)}.")
+def _levels(data: Dataset, names: Sequence[str]) -> dict[str, int]:
+    """Copies of these data sets name the levels, or number them from 0 or from 1."""
+    labels = data.labels
+    if len(labels) == len(names) and all(label.isdecimal() for label in labels):
+        return {label: level for level, label in enumerate(labels)}
+    found = {x: i for x in labels for i, name in enumerate(names) if x.lower().startswith(name)}
+    if other := [label for label in labels if label not in found]:
+        raise InputError(f"{data.name} has the label {other[0]!r}, not one of: {listed(names)}.")
+    return found
 
 
 GENERAL = Source(compose=_compose)
