@@ -1,5 +1,6 @@
 """Finding and loading pretrained models, by Hub name or from a folder."""
 
+import gc
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from decisiontool.provenance import sha256_of_files
 
 # No pickles, and none of the ONNX or other copies that a repository keeps in subfolders.
 _WANTED = ["*.json", "*.safetensors", "*.txt", "*.model"]
+_LARGE_BYTES = 200 << 20
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Backbone:
         import torch
         import transformers
 
+        if sum(path.stat().st_size for path in self.folder.glob("*.safetensors")) > _LARGE_BYTES:
+            gc.collect()  # A model that is done with may still hold the memory that this one needs.
         with self.loading(), _quiet():
             loader = getattr(transformers, auto_class)
             return loader.from_pretrained(self.folder, use_safetensors=True, dtype=torch.float32)

@@ -61,13 +61,16 @@ class Descent:
         return records / math.ceil(records / self._train.batch_size)
 
     def rehearse(self) -> float:
-        """The seconds that training takes for an average record. It changes no weight."""
+        """The seconds that training takes for an average record. The learner sees none of it."""
         order = np.arange(len(self._rows.records))
         lengths = np.ones_like(order) if self._lengths is None else self._lengths
         size = min(len(order), self._train.micro_batch_size or self._train.batch_size)
         middle = np.argsort(lengths, kind="stable")[(len(order) - size) // 2 :][:size]
         began = time.perf_counter()
-        self._backward(middle)
+        answers = self._model.train()(self._prepared, middle)
+        total = answers.logits[answers.mask].sum()
+        self._accelerator.backward(total)
+        total.item()  # Waits for a GPU to finish.
         seconds = time.perf_counter() - began
         self._model.zero_grad()
         return float(seconds * lengths.mean() / lengths[middle].sum())

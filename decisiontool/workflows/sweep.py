@@ -1,6 +1,5 @@
 """`sweep`: run a study's grid, doing only what the workspace lacks."""
 
-import gc
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -127,7 +126,6 @@ def sweep(
                 place = work.carry_out(cell, changes[cell], needs[cell.arm], make=False)
                 states[cell] = _state(cell, place, "failed", why)
             remember()
-            gc.collect()  # So that this cell's model leaves the GPU before the next one's loads.
     tally = [state.status for state in states.values()]
     return Swept(
         name,

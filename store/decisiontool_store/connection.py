@@ -7,8 +7,10 @@ or running a model, or `a | b` deadlocks.
 
 import errno
 import os
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -104,13 +106,37 @@ def _explain(path: Path, error: Exception) -> str:
     return f"Can't use the store {path}: {text}"
 
 
-def _connect(target: str, read_only: bool = False) -> Db:
+def _connect(target: str, **settings: str) -> Db:
     # Left on, DuckDB downloads extensions by itself, and draws progress bars on stdout.
-    db = duckdb.connect(
-        target, read_only=read_only, config={"autoinstall_known_extensions": "false"}
-    )
+    db = duckdb.connect(target, config={"autoinstall_known_extensions": "false", **settings})
     db.execute("SET enable_progress_bar = false")
     return db
+
+
+@cache
+def _engine(process: int) -> Db:
+    """One for each process, since its threads don't survive a fork. It holds no file open."""
+    return _connect(":memory:", temp_directory="")
+
+
+@contextmanager
+def _read_only(path: Path) -> Iterator[Db]:
+    """Attaching a file to a running engine takes 3 ms, and starting an engine on it 40."""
+    name, literal = f"store_{secrets.token_hex(8)}", str(path).replace("'", "''")
+    engine = _engine(os.getpid())
+    try:
+        with engine.cursor() as db:
+            db.execute("SET enable_progress_bar = false")
+            db.execute(f"ATTACH '{literal}' AS {name} (TYPE duckdb, READ_ONLY); USE {name}")
+            yield db
+    finally:
+        try:
+            with engine.cursor() as db:
+                db.execute(f"DETACH DATABASE IF EXISTS {name}")
+        except duckdb.Error:
+            # A damaged file can stop the whole engine. Closing it lets go of the file too.
+            _engine.cache_clear()
+            engine.close()
 
 
 @contextmanager
@@ -120,7 +146,7 @@ def _open(workspace: Path, write: bool, drain: bool = True) -> Iterator[Db]:
         _create(path, migrations)
     waiting = inbox.newest(workspace) if drain else 0
     if not write and not waiting:
-        with _connect(str(path), read_only=True) as db:
+        with _read_only(path) as db:
             if migrate.is_current(db, migrations):
                 yield db
                 return

@@ -18,10 +18,10 @@ def bundled() -> list[str]:
 
 
 def version(db: duckdb.DuckDBPyConnection) -> int:
-    tables = db.execute("SELECT 1 FROM duckdb_tables() WHERE table_name = 'migrations'").fetchall()
-    if not tables:
+    try:
+        return int(db.execute("SELECT coalesce(max(number), 0) FROM migrations").fetchall()[0][0])
+    except duckdb.CatalogException:
         return 0
-    return int(db.execute("SELECT coalesce(max(number), 0) FROM migrations").fetchall()[0][0])
 
 
 def is_current(db: duckdb.DuckDBPyConnection, migrations: Sequence[str]) -> bool:

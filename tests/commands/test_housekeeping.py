@@ -107,8 +107,8 @@ def test_removing_a_log_takes_all_that_is_its_own_and_nothing_else(logged, cli, 
     cli("log", "remove", "tickets", "--yes")
     assert [row["state"] for row in exported()] == ["my pin"]
     sizes = {name: sql(f"SELECT count(*) FROM {name}")[0][0] for (name,) in sql("SHOW TABLES")}
-    del sizes["workspace"]
-    kept = ("interactions", "logs", "migrations", "options", "questions", "states")
+    del sizes["workspace"], sizes["migrations"]
+    kept = ("interactions", "logs", "options", "questions", "states")
     assert {name: size for name, size in sizes.items() if size} == dict.fromkeys(kept, 1)
     assert list((logged.path / "runs").iterdir()) == []
 

@@ -24,6 +24,7 @@ def ranked(confidence, right, record=None):
         correct=right,
         brier=zeros,
         nll=zeros,
+        entropy=zeros,
     )
 
 
@@ -36,7 +37,7 @@ def random_results(seed, n=300, k=6):
     p = draw.dirichlet(np.full(k, 0.6), n)
     gold = np.array([draw.choice(k, p=row) for row in p])
     s = score(p, np.full(n, k), gold)
-    return p, Results(np.arange(n), s.top, gold, s.confidence, s.correct, s.brier, s.nll)
+    return p, Results(np.arange(n), s.top, gold, s.confidence, s.correct, s.brier, s.nll, s.entropy)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -57,7 +58,7 @@ def test_metrics_agree_with_scikit_learn(seed):
 
 def test_macro_f1_counts_a_class_that_is_only_predicted():
     gold, top = np.array([0, 0, 1, 1]), np.array([0, 2, 1, 1])
-    results = Results(np.arange(4), top, gold, *[(gold == top) * 1.0] * 4)
+    results = Results(np.arange(4), top, gold, *[(gold == top) * 1.0] * 5)
     assert value("macro_f1", results) == pytest.approx((2 / 3 + 1 + 0) / 3)
 
 

@@ -25,6 +25,23 @@ def test_reading_a_missing_workspace_creates_nothing(tmp_path):
     assert not (tmp_path / "absent").exists()
 
 
+def test_a_reader_lets_go_of_the_file_even_when_it_fails(tmp_path):
+    workspace = tmp_path / "it's here"
+    with transaction(workspace, write=True) as db:
+        db.execute("INSERT INTO workspace VALUES ('a', 'b')")
+    with (
+        pytest.raises(duckdb.InvalidInputException, match="read-only"),
+        transaction(workspace) as db,
+    ):
+        db.execute("DELETE FROM workspace")
+    writer = (
+        "import duckdb, sys; duckdb.connect(sys.argv[1]).execute('UPDATE workspace SET value = 1')"
+    )
+    subprocess.run([sys.executable, "-c", writer, workspace / "store.duckdb"], check=True)
+    with transaction(workspace) as db:
+        assert db.execute("FROM workspace").fetchall() == [("a", "1")]
+
+
 def test_a_failed_transaction_changes_nothing(tmp_path):
     add(tmp_path, "kept")
     with pytest.raises(KeyboardInterrupt), transaction(tmp_path, write=True) as db:
