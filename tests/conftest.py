@@ -25,6 +25,10 @@ PUBLIC_DATA = Path(
     os.environ.get("DECISIONTOOL_DATA") or Path(__file__).parents[2] / "shared" / "data"
 ).resolve()
 
+# Here, and not in a fixture, since the session's own fixtures are made before any test's.
+for name in ("WORKSPACE", "LOG", "CACHE", "DEBUG"):
+    os.environ.pop(f"DECISIONTOOL_{name}", None)
+
 TOPICS = {
     "billing": "billing invoice charge receipt payment",
     "cards": "cards pin chip wallet plastic",
@@ -36,8 +40,7 @@ FILLERS = "my the please help today again why is now urgent about need not other
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("DECISIONTOOL_")]:
-        monkeypatch.delenv(name)
+    monkeypatch.delenv("DECISIONTOOL_DATA", raising=False)
     monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.chdir(tmp_path)
 

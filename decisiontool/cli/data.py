@@ -1,5 +1,6 @@
 """`data`: the commands that judge labelled data itself."""
 
+import shlex
 from typing import Annotated
 
 import typer
@@ -14,7 +15,6 @@ from decisiontool.cli.options import (
     Map,
     column_map,
     open_workspace,
-    suggest,
 )
 from decisiontool.errors import InputError
 
@@ -96,7 +96,7 @@ def export(
         show(result, [], as_json)
     elif output != "-":
         say(pages.audit_exported(result))
-        suggest(ctx, "data", "audit", "read", output)
+        say(shlex.join(["decisiontool", "data", "audit", "read", output]), "Next: ", "dim")
 
 
 @audit.command()

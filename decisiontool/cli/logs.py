@@ -70,7 +70,9 @@ def simulate(
         encoding=encoding,
     )
     show(result, pages.simulated(result), as_json)
-    suggest(ctx, "train", log=None if result.current else result.log)
+    logger = result.settings["logger"]
+    start = ["--from", logger] if isinstance(logger, str) else []
+    suggest(ctx, "train", *start, log=None if result.current else result.log)
 
 
 @app.command("list")

@@ -54,11 +54,13 @@ def selection(result: Selection, checkpoints: bool) -> Iterator[Block]:
         yield f"{result.head} was imported, so no outcome of this log has judged it."
     else:
         gain = figures.estimate_cell(result.gain, "", "+")
-        held_out, size = counted(result.held_out, "outcome"), f"{gain.text} {gain.detail}".strip()
+        size = f"{gain.text} {gain.detail}".strip()
+        held_out = f"{counted(result.held_out, 'outcome')} held out; no label was read"
+        if result.on_labels:
+            held_out = f"{counted(result.held_out, 'label')} held out"
         yield (
-            f"Step {result.selected_step:,} best explains the {held_out} held out; no label was "
-            f"read. Against {result.against} it is {result.verdict}: {size} nats an outcome, on "
-            "the rows that also chose it."
+            f"Step {result.selected_step:,} best explains the {held_out}. Against {result.against} "
+            f"it is {result.verdict}: {size} nats a row, on the rows that also chose it."
         )
     if result.promoted:
         yield f"{result.head} is the live head."
@@ -72,7 +74,7 @@ def corrected(result: Corrected) -> Iterator[Block]:
     text = f"Made {result.head}: {result.parent} with {change}{rate}."
     if result.likelihood_before is not None:
         text += (
-            f" The log-likelihood of {counted(result.n, 'outcome')} went from "
+            f" The log-likelihood of {counted(result.n, 'row')} went from "
             f"{result.likelihood_before:.4f} to {result.likelihood_after:.4f}."
         )
     yield text

@@ -104,6 +104,7 @@ def _table(table: StudyTable) -> Iterator[Block]:
                     *map(_cell, row.figures, table.columns),
                 ]
                 for row in table.rows
+                if any(row.figures) or not any(any(each.figures) for each in table.rows)
             ],
             foldable=True,
         )

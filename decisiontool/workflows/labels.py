@@ -11,7 +11,7 @@ from decisiontool.data import files, posing, sources
 from decisiontool.data.labelled import Example
 from decisiontool.errors import InputError
 from decisiontool.schema.records import Content
-from decisiontool.workflows.context import Context, note
+from decisiontool.workflows.context import Context
 from decisiontool_store.content import content_id
 from decisiontool_store.runs import Run
 
@@ -51,6 +51,8 @@ class Posed:
     name: str
     splits: dict[str, list[Example]]
     """`train` is shuffled, with no repeats and no text that another split has."""
+    repeats: int
+    overlaps: int
 
 
 def reference(data: str | Path) -> str:
@@ -94,12 +96,6 @@ def _pose(context: Context, labels: Labels) -> Posed:
     data = dataset(context, labels.data, labels.columns, labels.encoding)
     count = posing.option_count(labels.options, data)
     parts = posing.usable(data, context.on_event, VALIDATION, labels.held_out)
-    if parts.repeats or parts.overlaps:
-        note(
-            context,
-            f"{data.name}: dropping {parts.repeats:,} repeats and {parts.overlaps:,} texts that a "
-            "held-out split has.",
-        )
     if not parts.held_out.get(VALIDATION):
         raise InputError(
             f"{data.name} has too few rows to hold any out for choosing a checkpoint. Add more."
@@ -114,4 +110,4 @@ def _pose(context: Context, labels: Labels) -> Posed:
         splits[split] = [each for each in splits[split] if digest(each.state) not in excluded]
         if not splits[split]:
             raise InputError(f"Every {split} text of {data.name} is held out elsewhere.")
-    return Posed(data.name, splits)
+    return Posed(data.name, splits, parts.repeats, parts.overlaps)

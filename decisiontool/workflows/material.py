@@ -78,6 +78,12 @@ def of_labels(context: Context, log: logs.Log | None, job: Job) -> Material:
     profile, posed = job.profile, labels.posed(context, labels.Labels(**job.labels))
     with reading(context) as db:
         catalogue = Catalogue.of(db, log.log_id if log else None)
+    if posed.repeats or posed.overlaps:
+        note(
+            context,
+            f"{posed.name}: dropping {posed.repeats:,} repeats and {posed.overlaps:,} texts that a "
+            "held-out split has.",
+        )
     records = list(dict.fromkeys(example.id for example in posed.splits["train"]))
     if job.n is not None and job.n > len(records):
         note(context, f"{posed.name} has only {len(records):,} records to train on.")
@@ -143,7 +149,7 @@ def _announce(context: Context, profile: Profile, rows: str, held: int) -> None:
         f"{held:,} more will choose the checkpoint.",
     )
     if held < _FEW_HELD_OUT:
-        caution(context, f"With {held} held-out outcomes, that choice is mostly luck.")
+        caution(context, f"With {held} held out, that choice is mostly luck.")
 
 
 def _capped(

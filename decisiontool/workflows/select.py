@@ -38,6 +38,8 @@ class Selection:
     criterion: float | None
     """None, like `gain`, for an imported head, which this log's outcomes never judged."""
     held_out: int
+    on_labels: bool
+    """Whether those were labels, as under `train --labels`, and not logged outcomes."""
     against: str
     """The head that `gain` and `verdict` compare it with."""
     gain: Estimate | None
@@ -79,6 +81,7 @@ def select(
         selected_step=source.selected_step,
         criterion=scores[best.run_id],
         held_out=source.diagnostics.get("held_out", 0),
+        on_labels=source.kind == "labels",
         against=names_by_id[source.parent_id] if source.parent_id else naming.START,
         gain=gain,
         verdict="unresolved" if gain is None else verdict_of(gain),

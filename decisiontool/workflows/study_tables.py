@@ -116,6 +116,7 @@ class _Tables:
                 log_ids[cell["log"]], every[cell["run_id"]], arm.draw
             )
         self._columns: dict[str, dict[str, Any]] = {}
+        self._results: dict[object, Results] = {}
         self._resampled: dict[object, Floats] = {}
 
     def report(self) -> StudyReport:
@@ -256,7 +257,12 @@ class _Tables:
         if missing := [e.evaluation_id for e in chosen if e.evaluation_id not in self._columns]:
             with reading(self._context) as db:
                 self._columns |= {each: evaluations.results(db, each) for each in missing}
-        return compare.aligned(chosen, [self._columns[e.evaluation_id] for e in chosen], kind)
+        if len({evaluation.data_sha256 for evaluation in chosen}) > 1:
+            return compare.aligned(chosen, [self._columns[e.evaluation_id] for e in chosen], kind)
+        for each in chosen:
+            if (key := (each.evaluation_id, kind)) not in self._results:
+                (self._results[key],) = compare.aligned([each], [self._columns[key[0]]], kind)
+        return [self._results[each.evaluation_id, kind] for each in chosen]
 
 
 def _plain(terms: Sequence[Term], values: Sequence[Sequence[float]]) -> Figure:

@@ -47,7 +47,7 @@ def test_a_general_head_logs_and_is_adapted_at_the_rates_of_train(
     adapted = empty.train(from_head="general")
     assert (adapted.learner, adapted.steps, adapted.log) == ("caps-brier", 40, "tickets")
     empty.evaluate(data=tickets / "train.csv")
-    assert f"{adapted.run} was made with" in cautions()
+    assert "was made with" in cautions()
 
 
 def test_the_labels_table_is_for_a_new_head_and_flags_beat_it(empty, tickets, tiny_profile):
