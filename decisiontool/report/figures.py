@@ -34,7 +34,11 @@ def title(metric: str) -> str:
 
 
 def number(value: float | None, metric: str = "", sign: str = "") -> str:
-    return "n/a" if value is None else f"{value:{sign}z.{_PLACES.get(metric, 3)}f}"
+    if value is None:
+        return "n/a"
+    # A difference keeps a sign that rounds away: it says on which side of 0 an interval ends.
+    tiny = "" if sign and abs(value) > 1e-9 else "z"
+    return f"{value:{sign}{tiny}.{_PLACES.get(metric, 3)}f}"
 
 
 def interval(estimate: Estimate | Difference, metric: str = "", sign: str = "") -> str:
