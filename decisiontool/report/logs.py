@@ -54,6 +54,8 @@ def _source(summary: LogSummary) -> str:
     if not summary.simulated:
         return "real"
     given = summary.settings
+    if "labels" in given:
+        return f"a study's heads, trained on {given['labels']}"
     details = ", ".join(f"{key} {given[key]}" for key in ("options", "epsilon", "flip", "seed"))
     return f"simulated {given['dataset']}: {details}"
 

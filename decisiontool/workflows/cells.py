@@ -22,7 +22,7 @@ from decisiontool.workflows import (
     simulate,
     train,
 )
-from decisiontool.workflows.context import Context, free_name, reading
+from decisiontool.workflows.context import Context, free_name, reading, writing
 from decisiontool.workflows.naming import CORRECTED
 from decisiontool.workflows.splits import Labelled
 from decisiontool.workflows.study_data import StudyData
@@ -82,6 +82,11 @@ class Cells:
         title = f"{self._data.posed_labels.name}-{profile.name}-s{seed}"
         name = _named(title, _tables(profile.on_labels()), self._study.labels_n)
         given = {"seed": seed, "n": self._study.labels_n, "settings": own, **self._on_labels()}
+        if make and self._find_log(self._home()) is None:
+            # Marked as simulated, so that a user's later import makes a log of its own.
+            with writing(self._context) as db:
+                settings = {"labels": self._data.posed_labels.name}
+                logs.create(db, self._home(), simulated=True, settings=settings)
         find = partial(self._trained, self._home(), name, cell.arm.profile, make, given)
         return self._shared(name, find) if make else find()
 
@@ -159,7 +164,8 @@ class Cells:
         if head == "temperature":
             name = run.name + CORRECTED
             if make and self._find_run(log, name) is None:
-                correct.correct(context, run.run_id, name=name)
+                labels = None if self._study.data else self._data.whole_labels.data
+                correct.correct(context, run.run_id, name=name, labels=labels)
             if (corrected := self._find_run(log, name)) is None:
                 return False
             run = corrected

@@ -15,6 +15,7 @@ from decisiontool.stats.scores import Logits, log_softmax
 from decisiontool.workflows import feedback, folders, heads, naming
 from decisiontool.workflows.catalogue import Catalogue, sha256_of_gold
 from decisiontool.workflows.context import Context, caution, find_log, note, reading
+from decisiontool.workflows.evaluate import warn_if_seen
 from decisiontool.workflows.labels import KIND, VALIDATION, Labels, dataset, reference
 from decisiontool.workflows.logs import warn_if_one_sided
 from decisiontool.workflows.splits import of_dataset, of_labels
@@ -92,6 +93,8 @@ def correct(
     parent = parent or heads.start_run(context, log, heads.log_profile(context, log, None, {}))
     if known:
         note(context, f"Correcting {parent.name}, with {len(known):,} labels.")
+        if source != own:
+            warn_if_seen(context, parent, known, "the temperature")
     else:
         note(
             context, f"Correcting {parent.name}, with {len(rows):,} outcomes that didn't train it."

@@ -87,7 +87,7 @@ def measure(
     name = run.name if run else naming.START
     note(context, f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
     if run is not None:
-        _warn_if_seen(context, run, grouped.rows, split.name)
+        warn_if_seen(context, run, grouped.rows, split.name)
     logits = predict(model, grouped.records)
     if untrained is not None and log is not None:
         run = heads.start_run(context, log, untrained)
@@ -159,7 +159,7 @@ def evaluate_predictions(
     return results.record(context, answered, log, None, name, "predictions")
 
 
-def _warn_if_seen(context: Context, run: Run, rows: Sequence[Gold], split: str) -> None:
+def warn_if_seen(context: Context, run: Run, rows: Sequence[Gold], split: str) -> None:
     with reading(context) as db:
         seen = runs.states_seen(db, run.run_id, [row.state for row in rows])
     if seen:

@@ -260,6 +260,7 @@ def test_a_study_of_labels_gives_each_seed_its_own_start(tickets, empty, letter_
     pairs = "SELECT a.seed, b.seed FROM runs a JOIN runs b ON a.parent_id = b.run_id ORDER BY 1"
     assert sql(pairs) == [(0, 0), (1, 1)]
     assert sql("SELECT DISTINCT split FROM evaluations") == [("tickets:test[10]",)]
+    assert empty.import_log([{"state": "hi", "action": "a"}]).log != swept.cells[0].log
 
 
 @pytest.mark.parametrize(
