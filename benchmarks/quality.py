@@ -91,19 +91,6 @@ def soft(bench: Bench) -> Iterator[Block]:
     yield from draws(Bench(bench.workspace, bench.split, softer), "banking77")
 
 
-def noise(bench: Bench) -> Iterator[Block]:
-    rows: dict[str, list[Evaluated]] = {}
-    for rate in (0.1, 0.2, 0.3):
-        bench.workspace.simulate("banking77", n=N, flip=rate)
-        for seed in SEEDS:
-            raw = bench.trained("caps-brier", seed)
-            rows.setdefault(f"flip {rate}", []).append(raw)
-            for method in ("backward", "temperature"):
-                bench.workspace.correct(raw.head, method=method, flip_rate=rate)
-                rows.setdefault(f"flip {rate}, {method}", []).append(bench.judge())
-    yield table("banking77, flipped outcomes at a known rate", rows)
-
-
 def tuned(bench: Bench) -> Iterator[Block]:
     bench.workspace.simulate("emotion", n=N)
     rows = {"start": [bench.judge("start")]}
@@ -136,24 +123,23 @@ STUDIES: dict[str, Callable[[Bench], Iterator[Block]]] = {
     "banking": banking,
     "draws": other_draws,
     "soft": soft,
-    "noise": noise,
     "spreadsheet": spreadsheet,
     "tuned": tuned,
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
+def main(studies: Mapping[str, Callable[[Bench], Iterator[Block]]], about: str | None) -> None:
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(studies))
     parser.add_argument("--split", default="test")
     arguments = parser.parse_args()
-    if unknown := set(arguments.studies) - set(STUDIES):
+    if unknown := set(arguments.studies) - set(studies):
         parser.error(f"unknown studies: {', '.join(sorted(unknown))}")
-    for name in arguments.studies or STUDIES:
+    for name in arguments.studies or studies:
         with tempfile.TemporaryDirectory() as folder:
-            for block in STUDIES[name](Bench(Workspace(folder), arguments.split)):
+            for block in studies[name](Bench(Workspace(folder), arguments.split)):
                 print(markdown.render([block]), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(STUDIES, __doc__)

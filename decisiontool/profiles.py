@@ -4,14 +4,17 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
+from decisiontool import flips
 from decisiontool.errors import InputError, unknown
 
 DEFAULT = "default"
 LABEL_LEARNER = "full-sft"
+
+_ON_LABELS = {"learner": LABEL_LEARNER, "folds": 1, "flip_rate": 0.0}
 
 
 class Settings(BaseModel):
@@ -39,6 +42,8 @@ class TrainSettings(Settings):
     validation_records: int = Field(default=1000, ge=1)
     check_every: int = Field(default=50, ge=1)
     max_checks: int = Field(default=100, ge=1)
+    folds: int = Field(default=1, ge=1, le=20)
+    flip_rate: Annotated[flips.Given, PlainValidator(flips.checked)] = 0.0
 
 
 class ArmSettings(Settings):
@@ -79,7 +84,7 @@ class Profile:
 
     def on_labels(self) -> "Profile":
         """With `[labels]` laid over `[train]`."""
-        keys = self.recipe.train.model_dump() | {"learner": LABEL_LEARNER} | self.recipe.labels
+        keys = self.recipe.train.model_dump() | _ON_LABELS | self.recipe.labels
         train = validate(TrainSettings, keys, self.origin, "labels")
         return replace(self, recipe=self.recipe.model_copy(update={"train": train}))
 
@@ -185,7 +190,7 @@ def validate(model: type[Model], values: Mapping[str, Any], origin: str, table: 
             elif detail["type"] == "missing":
                 problems.append(f"{dotted} is missing.")
             else:
-                rule = detail["msg"].removeprefix("Input ")
+                rule = detail["msg"].removeprefix("Input ").removeprefix("Value error, ")
                 problems.append(f"{dotted} is {detail['input']!r}, but {rule}.")
         raise InputError(f"{origin}: {' '.join(problems)}") from error
 

@@ -33,12 +33,14 @@ if TYPE_CHECKING:
     import decisiontool.workflows.label_audit
     import decisiontool.workflows.logs
     import decisiontool.workflows.outcomes
+    import decisiontool.workflows.predicted
     import decisiontool.workflows.profiles
     import decisiontool.workflows.promote
     import decisiontool.workflows.report
     import decisiontool.workflows.select
     import decisiontool.workflows.simulate
     import decisiontool.workflows.study_tables
+    import decisiontool.workflows.suspects
     import decisiontool.workflows.sweep
     import decisiontool.workflows.train
     import decisiontool.workflows.transfer
@@ -81,6 +83,7 @@ class Workspace(Context):
     list_logs = _Verb(lambda: flows.logs.list_logs)
     use_log = _Verb(lambda: flows.logs.use_log)
     log_stats = _Verb(lambda: flows.logs.log_stats)
+    log_suspects = _Verb(lambda: flows.suspects.suspects)
     export_log = _Verb(lambda: flows.export.export_log)
     train = _Verb(lambda: flows.train.train)
     select = _Verb(lambda: flows.select.select)
@@ -89,7 +92,7 @@ class Workspace(Context):
     decider = _Verb(lambda: flows.decide.decider)
     evaluate = _Verb(lambda: flows.evaluate.evaluate)
     evaluate_all = _Verb(lambda: flows.evaluate.evaluate_all)
-    evaluate_predictions = _Verb(lambda: flows.evaluate.evaluate_predictions)
+    evaluate_predictions = _Verb(lambda: flows.predicted.evaluate_predictions)
     correct = _Verb(lambda: flows.correct.correct)
     report = _Verb(lambda: flows.report.report)
     compare = _Verb(lambda: flows.compare.compare)

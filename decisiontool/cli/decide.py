@@ -7,7 +7,16 @@ from typing import Annotated, Any, cast
 import typer
 
 from decisiontool.cli.console import say, show
-from decisiontool.cli.options import Folder, Json, Log, Options, Profile, open_workspace, suggest
+from decisiontool.cli.options import (
+    Folder,
+    Json,
+    Log,
+    Options,
+    Profile,
+    Rule,
+    open_workspace,
+    suggest,
+)
 from decisiontool.errors import InputError
 
 app = typer.Typer()
@@ -27,10 +36,12 @@ def decide(
         float,
         typer.Option(
             metavar="EPSILON",
-            help="Draw actions from (1 - EPSILON) p + EPSILON / K. Default: take the top option.",
+            help="Draw actions, so that every option has a chance of at least EPSILON / K. "
+            "Default: take the top option.",
             show_default=False,
         ),
     ] = 0.0,
+    rule: Rule = None,
     seed: Annotated[int | None, typer.Option(help="Seeds those draws. Default: random.")] = None,
     no_log: Annotated[bool, typer.Option("--no-log", help="Log nothing.")] = False,
     profile: Profile = None,
@@ -51,6 +62,7 @@ def decide(
     given: dict[str, Any] = {
         "options": options,
         "explore": explore,
+        "rule": rule,
         "seed": seed,
         "profile": profile,
     }

@@ -4,9 +4,11 @@ from typing import Annotated
 
 import typer
 
-from decisiontool.cli.console import show
+from decisiontool.cli.console import say, show
 from decisiontool.cli.options import (
+    GATE_NOT_MET,
     Encoding,
+    FlipRate,
     Folder,
     Head,
     Json,
@@ -32,9 +34,10 @@ def train(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="caps-brier, caps-log, positive-sft, full-sft, temperature, ips-caps-log, "
-            "ips-positive-sft, reinforce-r-minus-p, reinforce-outcome, reinforce-brier, "
-            "reinforce-log, soft-target, or a plugin's. Default: the profile's.",
+            help="caps-brier, caps-log, caps-neighbours, positive-sft, full-sft, temperature, "
+            "doubly-robust, poem, banditnet, kto, ips-caps-log, ips-positive-sft, "
+            "reinforce-r-minus-p, reinforce-outcome, reinforce-brier, reinforce-log, soft-target, "
+            "or a plugin's. Default: the profile's.",
         ),
     ] = None,
     n: Annotated[
@@ -52,6 +55,11 @@ def train(
     name: Name = None,
     from_head: Annotated[
         str | None, typer.Option("--from", metavar="HEAD", help="Go on from this head.")
+    ] = None,
+    flip_rate: FlipRate = None,
+    folds: Annotated[
+        int | None,
+        typer.Option(metavar="K", help="Train K heads, each without a Kth, and average."),
     ] = None,
     epochs: Annotated[float | None, typer.Option(help="Passes over the rows.")] = None,
     steps: Annotated[int | None, typer.Option(help="An exact number of steps instead.")] = None,
@@ -73,7 +81,8 @@ def train(
     """Learn a head from a log, and keep its best checkpoint.
 
     The newest tenth of the interactions is held out, and its outcomes choose the checkpoint.
-    With --labels, the validation split does. Flags beat the profile.
+    With --folds, each head's own fold does, and with --labels the validation split. Flags beat
+    the profile.
     """
     from decisiontool.report import runs as pages
 
@@ -93,6 +102,8 @@ def train(
         name=name,
         from_head=from_head,
         settings=changes,
+        flip_rate=flip_rate,
+        folds=folds,
         resume=resume,
         labels=labels,
         options=options,
@@ -100,7 +111,7 @@ def train(
         encoding=encoding,
     )
     show(result, pages.trained(result), as_json)
-    suggest(ctx, "eval" if result.labelled else "correct")
+    suggest(ctx, "eval" if result.labelled or result.temperature else "correct")
 
 
 @app.command()
@@ -112,6 +123,14 @@ def select(
     promote: Annotated[
         bool, typer.Option("--promote", help="Make it the live head, which `decide` uses.")
     ] = False,
+    require: Annotated[
+        str | None,
+        typer.Option(metavar="better", help="Promote only a head that is shown to be better."),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Promote even a head that is shown to be worse.")
+    ] = False,
+    flip_rate: FlipRate = None,
     rollback: Annotated[bool, typer.Option("--rollback", help="Undo the last promotion.")] = False,
     reason: Annotated[
         str, typer.Option(metavar="TEXT", help="Why, for the record.", show_default=False)
@@ -120,20 +139,37 @@ def select(
     log: Log = None,
     as_json: Json = False,
 ) -> None:
-    """Show which checkpoint held-out outcomes favour, or promote it."""
+    """Rank runs or checkpoints with no labels, and promote the best.
+
+    Heads are compared on outcomes that none of them trained on. --promote refuses a head that is
+    shown to be worse than the live one, and then exits with 3.
+    """
     from decisiontool.report import runs as pages
 
     workspace = open_workspace(ctx, folder, log)
     if rollback:
-        refuse_with("--rollback", {"--promote": promote, "a run": runs})
+        gates = {"--require": require, "--force": force, "--flip-rate": flip_rate}
+        refuse_with("--rollback", {"--promote": promote, "a run": runs, **gates})
         undone = workspace.rollback(reason=reason)
         show(undone, [f"The live head is {undone.head} again, not {undone.previous}."], as_json)
         return
-    result = workspace.select(runs or (), promote=promote, reason=reason)
-    show(result, pages.selection(result, checkpoints=not promote), as_json)
-    suggest(
-        ctx, *(["decide", "some text"] if result.promoted else ["select", result.head, "--promote"])
+    result = workspace.select(
+        runs or (),
+        promote=promote,
+        require=require,
+        force=force,
+        reason=reason,
+        flip_rate=flip_rate,
     )
+    show(result, pages.selection(result, checkpoints=not promote), as_json)
+    if result.refused:
+        override = " --force overrides this." * (result.verdict == "worse" and not require)
+        say(f"{result.head}: {result.refused}.{override}", "Not promoted: ", "bold yellow")
+        raise typer.Exit(GATE_NOT_MET)
+    if result.promoted:
+        suggest(ctx, "decide", "some text")
+    elif result.run_id is not None and result.verdict != "worse":
+        suggest(ctx, "select", result.head, "--promote")
 
 
 @app.command()
@@ -143,10 +179,7 @@ def correct(
     method: Annotated[
         str, typer.Option(metavar="temperature|backward", help="How to correct.")
     ] = "temperature",
-    flip_rate: Annotated[
-        float | None,
-        typer.Option(metavar="F", help="The known share of outcomes that are logged wrongly."),
-    ] = None,
+    flip_rate: FlipRate = None,
     labels: Annotated[
         str | None,
         typer.Option(metavar="FILE|DATASET", help="Fit the temperature on these labels instead."),
@@ -158,15 +191,15 @@ def correct(
 ) -> None:
     """Recalibrate a head's confidence, as a new head.
 
-    A temperature is fitted on outcomes that the head wasn't trained on. Backward correction undoes
-    a known flip rate. Neither changes any answer.
+    It estimates how often outcomes are logged wrongly, and fits a temperature through those rates,
+    on outcomes that the head wasn't trained on. No answer changes.
     """
     from decisiontool.report import runs as pages
 
     workspace = open_workspace(ctx, folder, log)
     result = workspace.correct(head, method=method, flip_rate=flip_rate, name=name, labels=labels)
     show(result, pages.corrected(result), as_json)
-    suggest(ctx, *(["eval"] if result.labelled else ["select", "--promote"]))
+    suggest(ctx, "eval")
 
 
 @app.command()

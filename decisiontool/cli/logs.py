@@ -8,16 +8,21 @@ from decisiontool.cli import feedback
 from decisiontool.cli.console import say, show
 from decisiontool.cli.options import (
     Encoding,
+    FlipRate,
     Folder,
+    Head,
     Json,
     Log,
     Map,
     Profile,
+    Rule,
     Sample,
+    Set,
     Yes,
     column_map,
     confirm,
     open_workspace,
+    profile_changes,
     suggest,
 )
 from decisiontool.errors import InputError
@@ -39,12 +44,24 @@ def simulate(
         typer.Option(metavar="K|all", help="Options per question. Default: all; banking77 has 10."),
     ] = None,
     epsilon: Annotated[float, typer.Option(help="The share of actions drawn uniformly.")] = 0.1,
-    flip: Annotated[float, typer.Option(help="The share of outcomes logged wrongly.")] = 0.0,
+    rule: Rule = "epsilon",
+    flip: Annotated[
+        str,
+        typer.Option(
+            metavar="F",
+            help="The share of outcomes logged wrongly. 0.3,0.02 gives that of wrong actions and "
+            "that of right ones.",
+        ),
+    ] = "0",
+    rounds: Annotated[
+        int, typer.Option(metavar="R", help="Log in R rounds, and retrain after each.")
+    ] = 1,
     seed: Annotated[int, typer.Option(help="Seeds the order, options and actions.")] = 0,
     head: Annotated[
         str | None, typer.Option(metavar="NAME", help="The head that acts. Default: start.")
     ] = None,
     profile: Profile = None,
+    settings: Set = None,
     columns: Map = None,
     encoding: Encoding = None,
     folder: Folder = None,
@@ -62,7 +79,10 @@ def simulate(
         n=n,
         options=options,
         epsilon=epsilon,
+        rule=rule or "epsilon",
         flip=flip,
+        rounds=rounds,
+        settings=profile_changes(settings),
         seed=seed,
         head=head,
         profile=profile,
@@ -72,7 +92,28 @@ def simulate(
     show(result, pages.simulated(result), as_json)
     logger = result.settings["logger"]
     start = ["--from", logger] if isinstance(logger, str) else []
-    suggest(ctx, "train", *start, log=None if result.current else result.log)
+    step = ["eval"] if result.rounds else ["train", *start]
+    suggest(ctx, *step, log=None if result.current else result.log)
+
+
+@app.command()
+def suspects(
+    ctx: typer.Context,
+    head: Head = None,
+    top: Annotated[int, typer.Option(metavar="N", help="How many to list.")] = 20,
+    flip_rate: FlipRate = None,
+    folder: Folder = None,
+    log: Log = None,
+    as_json: Json = False,
+) -> None:
+    """List the logged outcomes that are likeliest to be wrong.
+
+    `log outcome ID right|wrong` mends one.
+    """
+    from decisiontool.report import noise as pages
+
+    result = open_workspace(ctx, folder, log).log_suspects(head, top=top, flip_rate=flip_rate)
+    show(result, pages.suspects(result), as_json)
 
 
 @app.command("list")

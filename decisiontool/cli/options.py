@@ -65,6 +65,18 @@ Set = Annotated[
 Sample = Annotated[
     int | None, typer.Option(metavar="N", help="Only N records of the split, the same every time.")
 ]
+FlipRate = Annotated[
+    str | None,
+    typer.Option(
+        metavar="F|auto",
+        help="The share of outcomes that are logged wrongly. 0.3,0.02 gives that of wrong actions "
+        "and that of right ones; auto estimates both.",
+    ),
+]
+Rule = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="How to explore: none, epsilon, sharpened or inverse-gap."),
+]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
 
 

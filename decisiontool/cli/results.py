@@ -1,13 +1,14 @@
 """The commands that say how good heads are."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from decisiontool.cli.console import rendered, say, show
 from decisiontool.cli.options import (
     Encoding,
+    FlipRate,
     Folder,
     Head,
     Json,
@@ -74,6 +75,10 @@ def evaluate(
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="A name for --predictions.")
     ] = None,
+    off_policy: Annotated[
+        bool, typer.Option("--off-policy", help="Estimate from logged outcomes, with no labels.")
+    ] = False,
+    flip_rate: FlipRate = None,
     sample: Sample = None,
     last: Annotated[
         bool, typer.Option("--last", help="The run's last checkpoint, not the selected one.")
@@ -90,7 +95,11 @@ def evaluate(
     log: Log = None,
     as_json: Json = False,
 ) -> None:
-    """Measure a head against labels, with 95% intervals."""
+    """Measure a head, with 95% intervals.
+
+    Where the log has no labels, or with --off-policy, it estimates from the logged outcomes that
+    the head wasn't trained on.
+    """
     from decisiontool.report import evaluations as pages
 
     workspace, mapped = open_workspace(ctx, folder, log), column_map(columns)
@@ -103,17 +112,18 @@ def evaluate(
         "--sample": sample is not None,
         "--last": last,
     }
+    logged: dict[str, Any] = {"off_policy": off_policy, "flip_rate": flip_rate}
     if predictions is not None:
         refuse_with("--predictions", for_one | {"--split": split, "--all": every})
         result = workspace.evaluate_predictions(
-            predictions, name=name, columns=mapped, encoding=encoding
+            predictions, name=name, columns=mapped, encoding=encoding, **logged
         )
     elif name is not None:
         raise InputError("--name names the file given to --predictions, which is missing.")
     elif every:
         refuse_with("--all", for_one | {"--map": mapped, "--encoding": encoding})
-        results = workspace.evaluate_all(split=split)
-        show({"evaluations": results}, [pages.side_by_side(results)], as_json)
+        results = workspace.evaluate_all(split=split, **logged)
+        show({"evaluations": results}, pages.several(results), as_json)
         return suggest(ctx, "report")
     elif output == "-":
         raise InputError("The metrics go to stdout, so --output needs a file's name.")
@@ -129,6 +139,7 @@ def evaluate(
             output=output,
             sample=sample,
             last=last,
+            **logged,
         )
     show(result, pages.evaluation(result), as_json)
     return suggest(ctx, "report")
@@ -202,7 +213,7 @@ def report(
     elif overview.not_evaluated:
         say(f"Not evaluated yet: {listed(overview.not_evaluated, 5)}.")
         suggest(ctx, "eval", "--all")
-    elif not overview.evaluations:
+    elif not (overview.evaluations or overview.estimates):
         suggest(ctx, "train" if overview.log else "demo")
 
 

@@ -1,25 +1,27 @@
-"""Another model's predictions: a probability for each option, and the right answer."""
+"""Another model's predictions: each option's probability, with a label or a logged outcome."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from decisiontool.data import files, json_values
-from decisiontool.data.cells import name_of, text_of
+from decisiontool.data.cells import name_of, propensity_of, text_of, weight_of
 from decisiontool.data.columns import Columns
+from decisiontool.data.outcome_cells import OutcomeReader
 from decisiontool.errors import InputError
 from decisiontool.events import OnEvent
 from decisiontool.schema.records import DEFAULT_QUESTION
-from decisiontool_store.names import among
+from decisiontool_store.names import among, fold
 
 _USUAL = {
     "probabilities": ("probabilities",),
-    "label": ("label", "gold"),
     "id": ("id",),
     "question": ("question",),
 }
+_LABELLED = {"label": ("label", "gold")}
+_LOGGED = {name: (name,) for name in ("action", "propensity", "outcome", "correction", "weight")}
 
 # Hosted models round to two decimals, so their sums miss 1 by more the more options they have.
 _SLACK, _SLACK_PER_OPTION, _MOST_SLACK = 0.02, 0.005, 0.1
@@ -31,37 +33,72 @@ class Prediction:
     question: str
     probabilities: dict[str, float]
     """They sum to 1."""
-    label: str
+    label: str | None = None
+    action: str | None = None
+    propensity: float | None = None
+    outcome: bool | None = None
+    """None while it is pending."""
+    correction: str | None = None
+    weight: float = 1.0
 
 
 def read(
-    path: str | Path, on_event: OnEvent, mapped: Mapping[str, str] | None, encoding: str | None
+    path: str | Path,
+    on_event: OnEvent,
+    mapped: Mapping[str, str] | None,
+    encoding: str | None,
+    *,
+    logged: bool = False,
 ) -> list[Prediction]:
-    origin, columns = files.origin_of(path), Columns(_USUAL, mapped or {})
+    """With `logged`, an action and its outcome stand in for the label."""
+    origin = files.origin_of(path)
+    columns = Columns(_USUAL | (_LOGGED if logged else _LABELLED), mapped or {})
+    required = ("probabilities", "action" if logged else "label")
+    outcome_of = OutcomeReader([], origin, right=["1"], wrong=["0"])
     predictions = []
     seen: dict[tuple[str, str], int] = {}
     for row in files.read_rows(path, columns.expected, encoding=encoding, on_event=on_event):
         where = f"{origin}, row {row.number}"
-        found = columns.match(row.values, ("probabilities", "label"), where)
+        present = set(map(fold, row.values))
+        if not logged and "outcome" in present and not (mapped or present & {"label", "gold"}):
+            raise InputError(f"{where} has an outcome and no label. Add --off-policy.")
+        found = columns.match(row.values, required, where)
         values = {field: row.values[column] for field, (column,) in found.items()}
-        field = "probabilities"
-        try:
-            probabilities = _distribution(values[field])
-            field = "label"
-            label = among(name_of(values[field]), probabilities, field)
-        except ValueError as error:
-            raise InputError(f"{where}, column {found[field][0]!r}: {error}.") from error
-        own_id = text_of(values.get("id"))
-        question = text_of(values.get("question")) or DEFAULT_QUESTION
+        read: dict[str, Any] = {}
+        for field, value in values.items():
+            try:
+                read[field] = _cell(field, value, read.get("probabilities", {}), outcome_of)
+            except ValueError as error:
+                raise InputError(f"{where}, column {found[field][0]!r}: {error}.") from error
+        own_id, question = read.pop("id", None), read.pop("question", None) or DEFAULT_QUESTION
         if own_id and (first := seen.setdefault((own_id, question), row.number)) != row.number:
             raise InputError(
                 f"{where} repeats the id {own_id!r} of row {first}. If they are two questions "
                 "about one record, name each in a `question` column."
             )
-        predictions.append(Prediction(own_id, question, probabilities, label))
+        if read.get("correction") is not None:
+            implied = read["correction"] == read["action"]
+            if read.get("outcome") not in (None, implied):
+                raise InputError(f"{where}: its outcome and its correction disagree.")
+            read["outcome"] = implied
+        predictions.append(Prediction(own_id, question, **read))
     if not predictions:
         raise InputError(f"{origin} has no rows.")
     return predictions
+
+
+def _cell(field: str, value: Any, offered: Mapping[str, float], outcome_of: OutcomeReader) -> Any:
+    if field == "correction" and text_of(value) is None:
+        return None
+    if field in ("label", "action", "correction"):
+        return among(name_of(value), offered, field)
+    readers: dict[str, Callable[[Any], Any]] = {
+        "probabilities": _distribution,
+        "propensity": propensity_of,
+        "outcome": outcome_of,
+        "weight": weight_of,
+    }
+    return readers[field](value) if field in readers else text_of(value)
 
 
 def _distribution(value: Any) -> dict[str, float]:

@@ -3,7 +3,8 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -15,13 +16,14 @@ from torch import Tensor
 from decisiontool.errors import InputError
 from decisiontool.learning import resume, schedule
 from decisiontool.learning.head import Answers, AnyHead
-from decisiontool.learning.learner import Batch, Learner, Loss, log_probabilities_of
+from decisiontool.learning.inference import Predictor
+from decisiontool.learning.learner import Batch, Learner, Loss, Reviser, log_probabilities_of
 from decisiontool.learning.rows import Rows
 from decisiontool.learning.selection import diverged
 from decisiontool.profiles import TrainSettings
 from decisiontool.stats.scores import Ints
 
-_SCALING = "scaling."
+_SCALING, _REVISED = "scaling.", "revised."
 
 
 class Descent:
@@ -39,7 +41,8 @@ class Descent:
             rows,
             train,
         )
-        self._prepared = head.prepare(rows.records)
+        self._head, self._predictor = head, Predictor(head, rows.records)
+        self._prepared = self._predictor.prepared
         self._lengths = head.lengths(self._prepared)
         self._groups = [group for group in head.parameter_groups() if group.rate > 0]
         if not self._groups:
@@ -77,7 +80,9 @@ class Descent:
 
     def capture(self) -> dict[str, Tensor]:
         scaling = {_SCALING + k: torch.tensor(v) for k, v in self._scaler.state_dict().items()}
-        return resume.capture(self._optimizer, self._accelerator.device) | scaling
+        extras = self._rows.feedback.extras if isinstance(self._learner, Reviser) else {}
+        revised = {_REVISED + name: column for name, column in extras.items()}
+        return resume.capture(self._optimizer, self._accelerator.device) | scaling | revised
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         resume.restore(tensors, self._optimizer, self._accelerator.device)
@@ -85,6 +90,16 @@ class Descent:
             self._scaler.load_state_dict(
                 {key.removeprefix(_SCALING): tensors[key].item() for key in scaling}
             )
+        if revised := [key for key in tensors if key.startswith(_REVISED)]:
+            self._set_extras({key.removeprefix(_REVISED): tensors[key] for key in revised})
+
+    def _set_extras(self, extras: Mapping[str, Tensor]) -> None:
+        self._rows = self._rows.with_feedback(replace(self._rows.feedback, extras=extras))
+
+    def _revise(self, learner: Reviser) -> None:
+        logits = torch.from_numpy(self._predictor.logits(self._head))
+        answers = Answers(logits, mask=logits > -torch.inf)
+        self._set_extras(learner.revise(log_probabilities_of(answers), self._rows))
 
     def run(self, done: int, steps: int) -> Iterator[tuple[int, dict[str, float], Counter[str]]]:
         """Take the steps after `done`, giving each with its loss, diagnostics and counts."""
@@ -97,7 +112,10 @@ class Descent:
             len(self._rows.records), train.batch_size, train.seed, self._lengths
         )
         warmup = schedule.warmup_steps(steps, train)
+        per_epoch = math.ceil(len(self._rows.records) / train.batch_size)
         for step, batch in enumerate(islice(stream, done, steps), done + 1):
+            if isinstance(self._learner, Reviser) and (step - 1) % per_epoch == 0:
+                self._revise(self._learner)
             figures, counts = self._backward(batch)
             if not math.isfinite(figures["loss"]):
                 raise diverged("loss", figures["loss"], step)

@@ -125,6 +125,10 @@ class Head(nn.Module, ABC, Generic[S, Prepared]):
     def forward(self, prepared: Prepared, records: Ints) -> Answers:
         """Answer the prepared records at these positions, on the head's own device."""
 
+    def features(self, records: Sequence[Record]) -> Tensor | None:
+        """[records, D] unit vectors that are close for similar states, if the head has such."""
+        return None
+
     def confidence(self, top_probability: Floats) -> Floats:
         """The chance that the top option is right."""
         return top_probability
@@ -147,7 +151,7 @@ AnyHead = Head[Any, Any]
 
 def check_support(head: AnyHead, records: Sequence[Record]) -> None:
     """Refuse what the head would otherwise ignore."""
-    supports, name = head.supports, getattr(head, "inner", head).name
+    supports, name = head.supports, _innermost(head).name
     unread = [medium for medium in MEDIA if medium not in supports.media]
     for record in records:
         lacking = [f"{f.kind} questions" for f in record.fields if f.kind not in supports.questions]
@@ -165,3 +169,8 @@ def check_support(head: AnyHead, records: Sequence[Record]) -> None:
                 f"{record.id!r} offers {widest}. Offer fewer, or use the encoder head "
                 "(--profile default or tuned), which has no limit."
             )
+
+
+def _innermost(head: AnyHead) -> AnyHead:
+    inner = getattr(head, "inner", None)
+    return head if inner is None else _innermost(inner)

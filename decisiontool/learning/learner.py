@@ -12,14 +12,16 @@ from decisiontool.events import OnEvent
 from decisiontool.learning.head import Answers, AnyHead
 from decisiontool.learning.rows import Feedback, Rows
 from decisiontool.profiles import Settings
+from decisiontool.stats.outcomes import CLEAN, Channel
 
 ABSENT = -1e9
 """The logit of an option that a field lacks. It is finite, so that 0 * log p is 0 and not NaN."""
 
 
 class Need(Enum):
-    """A column of `Feedback` that a learner gets only by asking."""
+    """A column of `Feedback`, or `Rows.features`, that a learner gets only by asking."""
 
+    FEATURES = "features"
     GOLD = "gold"
     PROPENSITY = "propensity"
     REFERENCE = "reference"
@@ -64,6 +66,10 @@ class Learner(ABC):
     Otherwise each label reaches it as an action that was right."""
     caution: ClassVar[str | None] = None
     """Shown to whoever trains with it."""
+    denoises: ClassVar[bool] = False
+    """Whether its loss allows for `self.channel`, or reads no outcome at all."""
+    channel: Channel = CLEAN
+    """The rates at which these outcomes are flipped. The loop sets it before `prepare`."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -77,6 +83,14 @@ class Learner(ABC):
     @abstractmethod
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         """`log_probabilities` is [fields, K] in float32, near ABSENT beyond a field's options."""
+
+
+class Reviser(Learner):
+    """A learner whose targets follow the head."""
+
+    @abstractmethod
+    def revise(self, log_probabilities: Tensor, rows: Rows) -> Mapping[str, Tensor]:
+        """The rows' `extras` for the coming epoch, from the head's answers to all of them."""
 
 
 class Solver(Learner):
@@ -95,9 +109,18 @@ def pick(values: Tensor, options: Tensor) -> Tensor:
     return values.gather(1, options[:, None])[:, 0]
 
 
-def outcome_log_likelihood(log_probabilities: Tensor, feedback: Feedback) -> Tensor:
-    """[fields]: r log q + (1 - r) log(1 - q), where q is the logged action's probability."""
+def outcome_log_likelihood(
+    log_probabilities: Tensor, feedback: Feedback, channel: Channel = CLEAN
+) -> Tensor:
+    """[fields]: r log q + (1 - r) log(1 - q), where q is the chance of being logged as right."""
     log_q = pick(log_probabilities, feedback.action)
     # Summed over the other options, because 1 - q rounds to 0 long before the gradient should.
     log_rest = log_probabilities.scatter(1, feedback.action[:, None], ABSENT).logsumexp(dim=1)
+    if not channel.is_clean:
+        rates = log_q.new_tensor([channel.false_right, channel.false_wrong, channel.gain])
+        false_right, false_wrong, gain = rates.log().clamp(min=ABSENT)
+        log_q, log_rest = (
+            false_right.logaddexp(gain + log_q),
+            false_wrong.logaddexp(gain + log_rest),
+        )
     return feedback.outcome * log_q + (1 - feedback.outcome) * log_rest

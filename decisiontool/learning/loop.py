@@ -1,7 +1,8 @@
 """The one training loop. It knows no store and no screen, so it can run anywhere."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -17,6 +18,7 @@ from decisiontool.learning import pace, schedule, storage
 from decisiontool.learning.arm import Arm
 from decisiontool.learning.calibration import Calibrated, uncalibrated
 from decisiontool.learning.descent import Descent, loss_of
+from decisiontool.learning.ensemble import member_of
 from decisiontool.learning.head import Answers, AnyHead, Resources, check_support
 from decisiontool.learning.inference import predict, within_window
 from decisiontool.learning.learner import Learner, Need, Solver
@@ -31,7 +33,7 @@ from decisiontool.learning.selection import (
 )
 from decisiontool.profiles import Profile, validate
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.outcomes import fit_temperature
+from decisiontool.stats.outcomes import CLEAN, Channel, fit_temperature
 from decisiontool.stats.scores import log_softmax
 
 
@@ -41,6 +43,9 @@ class FitSettings:
     cache: Path
     parent: Path | None = None
     """A saved head to start from, in place of the profile's untrained one."""
+    channel: Channel = CLEAN
+    member: int = 0
+    """Which of the parent's members to start from, if it is an ensemble."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Fitted:
     steps: int
     selected_step: int
     checkpoints: list[Checkpoint]
+    criterion: float
     start_criterion: float
     gain: Estimate
     rows_trained: int
@@ -56,6 +62,8 @@ class Fitted:
     """The learner's own, such as `clipped` out of `weights`."""
     temperature: float | None
     device: str
+    fold_steps: list[int] = field(default_factory=list)
+    """The step that each member of an ensemble kept."""
 
 
 def make_learner(profile: Profile) -> Learner:
@@ -72,26 +80,26 @@ def fit(
     on_event: OnEvent,
     *,
     steps: int,
-    criterion: Criterion = outcome_likelihood,
+    criterion: Criterion | None = None,
 ) -> Fitted:
     """Train for `steps`, leaving the best checkpoint and the last in `folder`.
 
     Called again with the same arguments after an interruption, it goes on to the same result.
+    The default `criterion` is the likelihood of held-out outcomes, through the channel.
     """
     profile, train = settings.profile, settings.profile.recipe.train
     accelerator = Accelerator()
     if accelerator.num_processes > 1:
         raise InputError("Training runs in one process. Start it without `accelerate launch`.")
     learner = make_learner(profile)
+    learner.channel = settings.channel
+    criterion = criterion or partial(outcome_likelihood, channel=settings.channel)
     if rows.labelled and learner.samples:
         learner = Arm(profile.recipe.arm, learner)
     resources = Resources(settings.cache, on_event)
     set_seed(train.seed)
-    if settings.parent is None:
-        head = storage.create(profile.head_type, profile.head_settings, profile.origin, resources)
-    else:
-        head = uncalibrated(storage.load(settings.parent, resources))
-    rows = replace(rows, train=_readable(head, rows.train), held_out=_readable(head, rows.held_out))
+    head = starting_head(settings, resources)
+    rows = replace(rows, train=readable(head, rows.train), held_out=readable(head, rows.held_out))
     taught = learner.prepare(_as_needed(rows.train, learner, head), on_event)
     if not len(taught):
         raise InputError(
@@ -124,6 +132,7 @@ def fit(
         steps=steps,
         selected_step=selector.best.step,
         checkpoints=selector.checkpoints,
+        criterion=selector.best.criterion,
         start_criterion=selector.start_criterion,
         gain=selector.gain(),
         rows_trained=len(taught),
@@ -134,6 +143,13 @@ def fit(
     )
 
 
+def starting_head(settings: FitSettings, resources: Resources) -> AnyHead:
+    profile = settings.profile
+    if settings.parent is None:
+        return storage.create(profile.head_type, profile.head_settings, profile.origin, resources)
+    return uncalibrated(member_of(storage.load(settings.parent, resources), settings.member))
+
+
 def _as_needed(rows: Rows, learner: Learner, head: AnyHead) -> Rows:
     """The rows with exactly the optional columns that the learner asked for."""
     feedback = rows.feedback
@@ -142,13 +158,15 @@ def _as_needed(rows: Rows, learner: Learner, head: AnyHead) -> Rows:
         feedback = replace(feedback, reference=torch.from_numpy(logits))
         if Need.REWARDS in learner.needs:
             # The starting head, calibrated: one fitted number can't memorise these outcomes.
-            scaled = logits / fit_temperature(logits, feedback.observed()).value
+            scaled = logits / fit_temperature(logits, feedback.observed(), learner.channel).value
             rewards = torch.from_numpy(np.exp(log_softmax(scaled))).float()
             feedback = replace(feedback, rewards=rewards)
+    if Need.FEATURES in learner.needs:
+        rows = replace(rows, features=head.features(rows.records))
     return rows.with_feedback(feedback.only(need.value for need in learner.needs))
 
 
-def _readable(head: AnyHead, rows: Rows) -> Rows:
+def readable(head: AnyHead, rows: Rows) -> Rows:
     check_support(head, rows.records)
     wanted = within_window(head, rows.records)
     return (

@@ -9,3 +9,12 @@ def checkpoint_folder(run_folder: Path, step: int) -> Path:
 
 def checkpoint_folders(run_folder: Path) -> set[Path]:
     return set(run_folder.glob("step-*"))
+
+
+def fold_folder(run_folder: Path, fold: int) -> Path:
+    """Where one member of an ensemble trains, until the run is stored."""
+    return run_folder / f"fold-{fold}"
+
+
+def fold_folders(run_folder: Path) -> set[Path]:
+    return set(run_folder.glob("fold-*"))

@@ -72,6 +72,8 @@ class Layout:
 class Rows:
     records: Sequence[Record]
     feedback: Feedback
+    features: Tensor | None = None
+    """[records, D], from `Head.features`, for a learner that needs them."""
 
     def __len__(self) -> int:
         return len(self.feedback.action)
@@ -83,14 +85,15 @@ class Rows:
     def keep(self, wanted: Tensor) -> "Rows":
         """Only the fields where `wanted` is true, and the records that still have one."""
         flags = iter(wanted.tolist())
-        records = []
-        for record in self.records:
+        records = {}
+        for place, record in enumerate(self.records):
             if fields := tuple(f for f in record.fields if next(flags)):
-                records.append(replace(record, fields=fields))
-        return Rows(records, self.feedback.map(lambda column: column[wanted]))
+                records[place] = replace(record, fields=fields)
+        features = None if self.features is None else self.features[list(records)]
+        return Rows(list(records.values()), self.feedback.map(lambda c: c[wanted]), features)
 
     def with_feedback(self, feedback: Feedback) -> "Rows":
-        return Rows(self.records, feedback)
+        return replace(self, feedback=feedback)
 
 
 @dataclass(frozen=True)

@@ -20,16 +20,16 @@ from decisiontool.learning.paths import checkpoint_folder, checkpoint_folders
 from decisiontool.learning.resume import Snapshot
 from decisiontool.learning.rows import Feedback, Rows
 from decisiontool.stats import bootstrap
-from decisiontool.stats.outcomes import log_likelihoods
+from decisiontool.stats.outcomes import CLEAN, Channel, log_likelihoods
 from decisiontool.stats.scores import Floats, Logits
 
 Criterion: TypeAlias = Callable[[Logits, Feedback], Floats]
 """Scores each held-out field from a head's logits. The highest weighted mean wins."""
 
 
-def outcome_likelihood(logits: Logits, feedback: Feedback) -> Floats:
+def outcome_likelihood(logits: Logits, feedback: Feedback, channel: Channel = CLEAN) -> Floats:
     """The log-likelihood of each logged outcome. It reads no gold."""
-    return log_likelihoods(logits, feedback.observed())
+    return log_likelihoods(logits, feedback.observed(), channel)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ def check(name: str, values: Mapping[str, Any], origin: str) -> tuple[type[AnyHe
 def create(name: str, values: Mapping[str, Any], origin: str, resources: Resources) -> AnyHead:
     if name == "calibrated":
         raise InputError(f"{origin}: a calibrated head wraps another. `correct` makes one.")
+    if name == "ensemble":
+        raise InputError(f"{origin}: an ensemble wraps other heads. `train --folds` makes one.")
     head_type, settings = check(name, values, origin)
     return head_type(settings, resources)
 

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from decisiontool.errors import counted
-from decisiontool.report import figures
+from decisiontool.report import estimates, figures
 from decisiontool.report.blocks import Block, Cell, Column, Table, label
 from decisiontool.report.figures import estimate_cell, spread_cell
 from decisiontool.stats.metrics import BY_ENTROPY
@@ -35,7 +35,18 @@ def _metric_columns(metrics: Sequence[str]) -> list[Column]:
     return [Column(figures.title(name), essential=name == "accuracy") for name in metrics]
 
 
+def several(results: Sequence[Evaluated]) -> Iterator[Block]:
+    """In a log with no labels, only a head that was trained on some has labelled results."""
+    if labelled := [each for each in results if not estimates.is_estimate(each)]:
+        yield side_by_side(labelled)
+    if estimated := list(filter(estimates.is_estimate, results)):
+        yield estimates.side_by_side(estimated)
+
+
 def evaluation(result: Evaluated) -> Iterator[Block]:
+    if estimates.is_estimate(result):
+        yield from estimates.estimate(result)
+        return
     yield Table(
         f"{result.head} on {result.split}: {counted(result.n, 'answer')}",
         [
@@ -67,13 +78,15 @@ def side_by_side(rows: Sequence[Evaluated | HeadRow], metrics: Sequence[str] = _
 
 
 def report(result: Report) -> Iterator[Block]:
-    if not result.evaluations:
+    if not (result.evaluations or result.estimates):
         yield "Nothing has been evaluated yet."
     for split, rows in groupby(result.evaluations, key=lambda row: row.split):
         yield side_by_side(list(rows))
         recipes = [row for row in result.recipes if row.split == split]
         if any(len(row.seeds) > 1 for row in recipes):
             yield _seed_means(split, recipes)
+    if result.estimates:
+        yield estimates.side_by_side(result.estimates)
 
 
 def _seed_means(split: str, rows: Sequence[RecipeRow]) -> Table:

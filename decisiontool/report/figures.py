@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from decisiontool.report.blocks import Cell
@@ -34,7 +35,7 @@ def title(metric: str) -> str:
 
 
 def number(value: float | None, metric: str = "", sign: str = "") -> str:
-    if value is None:
+    if value is None or math.isnan(value):
         return "n/a"
     # A difference keeps a sign that rounds away: it says on which side of 0 an interval ends.
     tiny = "" if sign and abs(value) > 1e-9 else "z"

@@ -29,6 +29,15 @@ def simulated(result: Simulated) -> Iterator[Block]:
         f"{result.settings['options']} options, {result.right:,} right and {result.wrong:,} wrong. "
         f"Labelled splits: {splits}."
     )
+    if result.rounds:
+        yield Table(
+            f"Rounds, with {counted(sum(each.errors for each in result.rounds), 'error')} in all",
+            [
+                *(Column(t, essential=True) for t in ("round", "interactions", "errors")),
+                label("then trained"),
+            ],
+            [[str(r.round), f"{r.interactions:,}", f"{r.errors:,}", r.run] for r in result.rounds],
+        )
 
 
 def listing(summaries: Sequence[LogSummary]) -> Iterator[Block]:
@@ -56,7 +65,9 @@ def _source(summary: LogSummary) -> str:
     given = summary.settings
     if "labels" in given:
         return f"a study's heads, trained on {given['labels']}"
-    details = ", ".join(f"{key} {given[key]}" for key in ("options", "epsilon", "flip", "seed"))
+    usual = {"rule": "epsilon", "rounds": 1}
+    keys = ["options", "epsilon", "flip", "seed", *(k for k in usual if given[k] != usual[k])]
+    details = ", ".join(f"{key} {given[key]}" for key in keys)
     return f"simulated {given['dataset']}: {details}"
 
 

@@ -39,7 +39,7 @@ def report_csv(report: "Report") -> str:
     rows = [
         row
         | {column: row["metrics"].get(name, {}).get(key) for column, (name, key) in figures.items()}
-        for row in _plain(report.evaluations)
+        for row in _plain([*report.evaluations, *report.estimates])
     ]
     about = ["head", "run_id", "learner", "profile", "trained_on", "seed", "split", "n"]
     return "".join(spreadsheet.lines([*about, *figures], rows))

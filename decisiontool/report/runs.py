@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.dotted import flattened
 from decisiontool.errors import counted
-from decisiontool.report import figures
+from decisiontool.report import figures, noise
 from decisiontool.report.blocks import Block, Column, Table, label
 
 if TYPE_CHECKING:
@@ -21,7 +21,11 @@ _CRITERION = Column("held-out log-likelihood", essential=True)
 
 def trained(result: Trained) -> Iterator[Block]:
     kept = f"Kept step {result.selected_step:,} of {result.steps:,}"
-    if result.temperature is not None:
+    if result.fold_steps:
+        steps = ", ".join(f"{step:,}" for step in result.fold_steps)
+        kept = f"Its folds kept steps {steps} of {result.steps:,}"
+        kept += f", at temperature {result.temperature:.3f}"
+    elif result.temperature is not None:
         kept = f"Fitted temperature {result.temperature:.3f}"
     rows = counted(result.n, "interaction" if result.labels is None else "labelled record")
     text = (
@@ -32,16 +36,13 @@ def trained(result: Trained) -> Iterator[Block]:
     if {"clipped", "weights"} <= result.counts.keys():
         text += " {clipped:,} of {weights:,} weights were clipped.".format_map(result.counts)
     yield text
+    yield from noise.flips(result)
 
 
 def selection(result: Selection, checkpoints: bool) -> Iterator[Block]:
     if len(result.candidates) > 1:
-        yield Table(
-            "Runs, best first",
-            [label("run"), Column("step"), _CRITERION],
-            [[c.head, f"{c.selected_step:,}", f"{c.criterion:.4f}"] for c in result.candidates],
-        )
-    if checkpoints and result.checkpoints:
+        yield _ranking(result)
+    elif checkpoints and result.checkpoints:
         yield Table(
             f"Checkpoints of {result.head}",
             [Column("step", essential=True), Column("training loss"), _CRITERION, label("")],
@@ -50,34 +51,79 @@ def selection(result: Selection, checkpoints: bool) -> Iterator[Block]:
                 for p in result.checkpoints
             ],
         )
-    if result.gain is None:
-        yield f"{result.head} was imported, so no outcome of this log has judged it."
-    else:
-        gain = figures.estimate_cell(result.gain, "", "+")
-        size = f"{gain.text} {gain.detail}".strip()
-        held_out = f"{counted(result.held_out, 'outcome')} held out; no label was read"
-        if result.on_labels:
-            held_out = f"{counted(result.held_out, 'label')} held out"
-        yield (
-            f"Step {result.selected_step:,} best explains the {held_out}. Against {result.against} "
-            f"it is {result.verdict}: {size} nats a row, on the rows that also chose it."
-        )
+    if result.head != result.against:
+        yield from _evidence(result)
     if result.promoted:
         yield f"{result.head} is the live head."
+
+
+def _ranking(result: Selection) -> Table:
+    return Table(
+        f"Best first, on {counted(result.ranked_on, 'row')} that none of them trained on",
+        [
+            label("head"),
+            Column("log-likelihood", essential=True),
+            Column("less the best's"),
+            Column("estimated accuracy", essential=True),
+            label("against the best"),
+        ],
+        [
+            [
+                each.head,
+                f"{each.criterion:.4f}",
+                figures.estimate_cell(each.behind, "", "+") if each.behind else "",
+                figures.estimate_cell(each.accuracy, "") if each.accuracy else "n/a",
+                each.verdict or "",
+            ]
+            for each in result.candidates
+        ],
+    )
+
+
+def _evidence(result: Selection) -> Iterator[Block]:
+    if result.gain is None:
+        yield (
+            f"Against {result.against}, {result.head} is unresolved: the log has no outcome that "
+            "has judged the two of them."
+        )
+        return
+    rows = counted(result.held_out, "label" if result.on_labels else "outcome")
+    gains = {"accuracy": result.accuracy_gain, "log-likelihood": result.gain}
+    yield Table(
+        f"{result.head} less {result.against}, on {rows} that neither trained on",
+        [label(""), Column("difference", essential=True), Column("95% interval", essential=True)],
+        [
+            [name, figures.number(gain.value, "", "+"), figures.interval(gain, "", "+") or "n/a"]
+            for name, gain in gains.items()
+            if gain is not None
+        ],
+    )
+    text = f"Against {result.against} it is {result.verdict}"
+    text += f", by {result.decided_by}." if result.decided_by else "."
+    if result.also_tuned:
+        some = (
+            "Those rows"
+            if result.also_tuned == result.held_out
+            else f"{result.also_tuned:,} of them"
+        )
+        text += f" {some} also chose its checkpoint or temperature, which flatters it a little."
+    if result.false_right or result.false_wrong:
+        text += f" This allows for {noise.rates(result)}."
+    yield text
 
 
 def corrected(result: Corrected) -> Iterator[Block]:
     change = f"temperature {result.temperature:.3f}"
     if result.method == "backward":
         change = "backward correction"
-    rate = f" for a flip rate of {result.false_right:g}" if result.false_right else ""
-    text = f"Made {result.head}: {result.parent} with {change}{rate}."
+    text = f"Made {result.head}: {result.parent} with {change}."
     if result.likelihood_before is not None:
         text += (
-            f" The log-likelihood of {counted(result.n, 'row')} went from "
+            f" The held-out log-likelihood of {counted(result.n, 'row')} went from "
             f"{result.likelihood_before:.4f} to {result.likelihood_after:.4f}."
         )
     yield text
+    yield from noise.flips(result)
 
 
 def profiles(summaries: Sequence[ProfileSummary]) -> Iterator[Block]:

@@ -1,6 +1,6 @@
 """95% percentile intervals from resampling records. They hold no training-seed variance."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,8 +36,12 @@ def differences(
 
 def mean(values: Floats, weights: Floats, record: Ints) -> Estimate:
     """The weighted mean of one value for each field."""
-    blocks = [counts @ (values * weights) / (counts @ weights) for counts in _samples(record)]
-    return summarise(np.concatenate(blocks))
+    return of(lambda counts: counts @ (values * weights) / (counts @ weights), record)
+
+
+def of(figure: Callable[[Floats], Floats], record: Ints) -> Estimate:
+    """Any figure of `counts`, as in `metrics`. Records are numbered from 0, with no gaps."""
+    return summarise(np.concatenate([figure(counts) for counts in _samples(record)]))
 
 
 def resampled(results: Results, metric: Metric, stream: int = 0) -> Floats:

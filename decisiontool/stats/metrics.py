@@ -38,9 +38,13 @@ def confidence_bin(confidence: Floats) -> Ints:
 
 
 def ece(results: Results, counts: Floats) -> Floats:
+    return weighted_ece(results.confidence, results.correct, counts)
+
+
+def weighted_ece(confidence: Floats, correct: Floats, counts: Floats) -> Floats:
     """The gap between confidence and accuracy in each bin, weighted by the bin's count."""
-    gaps = counts * (results.correct - results.confidence)
-    by_bin = _totals(confidence_bin(results.confidence), gaps, ECE_BINS)
+    gaps = counts * (correct - confidence)
+    by_bin = _totals(confidence_bin(confidence), gaps, ECE_BINS)
     result: Floats = np.abs(by_bin).sum(axis=1) / counts.sum(axis=1)
     return result
 

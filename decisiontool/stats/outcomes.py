@@ -5,12 +5,18 @@ are flipped at known rates, it is `false_right + (1 - false_right - false_wrong)
 """
 
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from decisiontool.stats.scores import Floats, Ints, Logits, log_softmax
+from decisiontool.stats.scores import Flags, Floats, Ints, Logits, log_softmax
 
 TEMPERATURE_BOUNDS = (0.05, 20.0)
+
+Numbers = TypeVar("Numbers", bound=Any)
+"""A float, an array or a tensor."""
+
+_PARTS = 5
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,21 @@ class Channel:
     def gain(self) -> float:
         return 1 - self.false_right - self.false_wrong
 
+    @property
+    def is_clean(self) -> bool:
+        return not (self.false_right or self.false_wrong)
+
+    def apply(self, right: Numbers) -> Numbers:
+        """From the chance of being right, the chance of being logged as right."""
+        return cast(Numbers, self.false_right + self.gain * right)
+
+    def unbiased(self, outcome: Numbers) -> Numbers:
+        """A value whose mean, over the flips, is the true outcome."""
+        return cast(Numbers, (outcome - self.false_right) / self.gain)
+
     def undo(self, confidence: Floats) -> Floats:
         """Backward correction. It magnifies any error in `confidence` by 1 / gain."""
-        return np.clip((confidence - self.false_right) / self.gain, 0, 1)
+        return np.clip(self.unbiased(confidence), 0, 1)
 
 
 CLEAN = Channel()
@@ -40,6 +58,9 @@ class Observed:
     action: Ints
     outcome: Floats
     weight: Floats
+
+    def take(self, rows: Ints | Flags) -> "Observed":
+        return Observed(self.action[rows], self.outcome[rows], self.weight[rows])
 
 
 def log_likelihoods(logits: Logits, observed: Observed, channel: Channel = CLEAN) -> Floats:
@@ -99,3 +120,36 @@ def fit_temperature(
         if at_edge <= found.fun + 1e-12:
             return FittedTemperature(bound, at_bound=True)
     return FittedTemperature(float(np.exp(found.x)), at_bound=False)
+
+
+def cross_fitted(logits: Logits, observed: Observed, record: Ints, channel: Channel) -> Floats:
+    """Each row's logits, at the temperature that the other records' outcomes favour.
+
+    A weak prior keeps the temperature near 1 where those are few.
+    """
+    exact, part = logits.astype(np.float64), record % _PARTS
+    grid = np.linspace(np.log(TEMPERATURE_BOUNDS[0]), np.log(TEMPERATURE_BOUNDS[1]), 31)
+    weight = observed.weight / observed.weight.mean()
+    by_part = np.stack(
+        [
+            np.bincount(
+                part, weight * log_likelihoods(exact / np.exp(t), observed, channel), _PARTS
+            )
+            for t in grid
+        ]
+    )
+    others = by_part.sum(axis=1, keepdims=True) - by_part - grid[:, None] ** 2 / 2
+    peaks = np.array([_peak(grid, scores) for scores in others.T])
+    scaled: Floats = exact / np.exp(peaks[part])[:, None]
+    return scaled
+
+
+def _peak(grid: Floats, scores: Floats) -> float:
+    """That of the parabola through the best point and its neighbours."""
+    best = int(scores.argmax())
+    if best in (0, len(grid) - 1):
+        return float(grid[best])
+    before, at, after = scores[best - 1 : best + 2]
+    return float(
+        grid[best] + (grid[1] - grid[0]) * (before - after) / (before - 2 * at + after) / 2
+    )

@@ -20,7 +20,10 @@ class Share:
 def share(count: int, of: int) -> Share:
     if not of:
         return Share(0, 0, None, None, None)
-    centre = (count + _Z**2 / 2) / (of + _Z**2)
-    half = _Z * math.sqrt(count * (of - count) / of + _Z**2 / 4) / (of + _Z**2)
-    low, high = (centre - half if count else 0.0), (centre + half if count < of else 1.0)
-    return Share(count, of, count / of, low, high)
+    return Share(count, of, count / of, *wilson(count / of, of))
+
+
+def wilson(value: float, size: float) -> tuple[float, float]:
+    centre = (value * size + _Z**2 / 2) / (size + _Z**2)
+    half = _Z * math.sqrt(max(size * value * (1 - value), 0) + _Z**2 / 4) / (size + _Z**2)
+    return (centre - half if value > 0 else 0.0), (centre + half if value < 1 else 1.0)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stats import simulation
+from decisiontool.stats.exploration import EPSILON, Rule
 from decisiontool.stats.scores import Floats, Ints
 
 _TINY = np.finfo(np.float64).tiny
@@ -63,7 +63,7 @@ def movements(
 ) -> list[Movement]:
     """For each reward, over all questions and then by kind. Every reward meets the same draws."""
     uniforms = np.random.default_rng(0).random((group_size, len(gold)))
-    draws = [simulation.explore(p, sizes, epsilon, each) for each in uniforms]
+    draws = [Rule(EPSILON, epsilon).draw(p, sizes, each) for each in uniforms]
     actions, propensities = (np.stack(column, axis=1) for column in zip(*draws, strict=True))
     weights = np.take_along_axis(p, actions, axis=1) / propensities
     slopes = (actions == gold[:, None]) - p[np.arange(len(gold)), gold][:, None]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
+Flags: TypeAlias = NDArray[np.bool_]
 Logits: TypeAlias = NDArray[np.floating[Any]]
 """[fields, K]. Beyond a field's own options, the logit is -inf."""
 

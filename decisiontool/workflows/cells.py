@@ -165,7 +165,9 @@ class Cells:
             name = run.name + CORRECTED
             if make and self._find_run(log, name) is None:
                 labels = None if self._study.data else self._data.whole_labels.data
-                correct.correct(context, run.run_id, name=name, labels=labels)
+                # The published method: the rate that the arm was trained with, or none.
+                rate = None if labels else run.settings["train"]["flip_rate"]
+                correct.correct(context, run.run_id, name=name, labels=labels, flip_rate=rate)
             if (corrected := self._find_run(log, name)) is None:
                 return False
             run = corrected

@@ -177,5 +177,8 @@ def _candidates(
     found = [each for each in found if split in (None, each[0].split) or each[0].run_id is None]
     if not found:
         flag = f" --split {split}" if split else ""
-        raise InputError(f"{name} hasn't been evaluated. Run `decisiontool eval {name}{flag}`.")
+        raise InputError(
+            f"{name} hasn't been evaluated on labels. Run `decisiontool eval {name}{flag}`, or "
+            "compare heads on logged outcomes with `decisiontool select A B`."
+        )
     return found

@@ -7,20 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from decisiontool import flips
 from decisiontool.data.sources import WHOLE_FILE
 from decisiontool.errors import InputError, unknown
 from decisiontool.stats import outcomes as likelihood
-from decisiontool.stats.outcomes import Channel, Observed
-from decisiontool.stats.scores import Logits, log_softmax
-from decisiontool.workflows import feedback, folders, heads, naming
+from decisiontool.stats.noise import Noise
+from decisiontool.stats.outcomes import CLEAN, Channel, Observed
+from decisiontool.stats.scores import Ints, Logits, log_softmax
+from decisiontool.workflows import feedback, flipped, folders, heads, naming, unseen
 from decisiontool.workflows.catalogue import Catalogue, sha256_of_gold
 from decisiontool.workflows.context import Context, caution, find_log, note, reading
-from decisiontool.workflows.evaluate import warn_if_seen
+from decisiontool.workflows.flipped import Flips
 from decisiontool.workflows.labels import KIND, VALIDATION, Labels, dataset, reference
 from decisiontool.workflows.logs import warn_if_one_sided
 from decisiontool.workflows.splits import of_dataset, of_labels
-from decisiontool_store import interactions, logs, outcomes, runs
+from decisiontool.workflows.unseen import Exposure, History
+from decisiontool_store import logs
 from decisiontool_store.gold import Gold
+from decisiontool_store.interactions import Interaction
 from decisiontool_store.runs import Run
 
 if TYPE_CHECKING:
@@ -41,12 +45,33 @@ class Corrected:
     false_right: float
     """The rate at which a wrong action is logged as right."""
     false_wrong: float
+    noise: Noise | None
+    """The estimate of both rates, where they weren't given."""
     n: int
     """The outcomes that the likelihoods are measured on."""
     likelihood_before: float | None
     likelihood_after: float | None
+    """Each row's is at a temperature that other rows chose."""
     labelled: bool
     """Whether the log has a test split for `eval`."""
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    logits: Logits
+    observed: Observed
+    record: Ints
+    flips: Flips
+    data_sha256: str
+    seqs: list[int]
+    states: list[str]
+
+
+@dataclass(frozen=True)
+class _Check:
+    n: int
+    before: float | None = None
+    after: float | None = None
 
 
 def correct(
@@ -55,77 +80,56 @@ def correct(
     head: str | None = None,
     *,
     method: str = "temperature",
-    flip_rate: float | None = None,
+    flip_rate: flips.Given | None = None,
     name: str | None = None,
     labels: str | Path | None = None,
 ) -> Corrected:
     """Store a head that gives the same answers as `head` (default: the newest), recalibrated.
 
-    `temperature` fits one number, through the flip rate if one is given. `backward` undoes a
-    known flip rate on the top probability. With `labels`, the temperature is fitted on that data
-    set's validation split, as it is for a head trained on labels in a log with no outcomes.
+    `temperature` fits one number through the flip rates, and `backward` undoes them on the top
+    probability. They are estimated, unless they are given here or were given to `train`. With
+    `labels`, the temperature is fitted on that data set's validation split, as it is for a head
+    trained on labels in a log with no outcomes.
     """
-    began = time.monotonic()
-    channel = _channel(method, flip_rate)
+    began, given = time.monotonic(), flips.from_flag(flip_rate)
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)
     with reading(context) as db:
         log = find_log(db, context)
         naming.check_free(db, log, name)
         named = naming.find(db, log, head or naming.LATEST)
         parent = named and naming.uncorrected(db, named)
-        cutoff = outcomes.cutoff(db)
-        answered = interactions.read(db, log.log_id, cutoff=cutoff, answered=True)
-        catalogue = Catalogue.of(db, log.log_id)
-        seen = runs.rows_used(db, parent.run_id, "train") if parent else set()
-    rows = [row for row in feedback.teachable(answered, catalogue) if row.seq not in seen]
-    own = Labels.of(parent)
+    history, own = unseen.history(context, log), Labels.of(parent)
+    rows = Exposure.of(context, parent).unseen(history.rows)
     source = own if not rows else None
     if labels is not None:
         source = own if own and own.data == reference(labels) else Labels(reference(labels))
-    if source is not None and flip_rate is not None:
-        raise InputError("--flip-rate describes logged outcomes, and labels have none.")
+    if source is not None and (given is not None or method == "backward"):
+        raise InputError("Flip rates describe logged outcomes, and labels have none.")
     if source is None and not rows:
         raise InputError(
             f"The log {log.name} has no outcome that this head wasn't trained on. Log some more."
         )
-    known = [] if source is None else _held_out_labels(context, log, source, own, catalogue)
+    known = [] if source is None else _held_out_labels(context, log, source, own, history.catalogue)
     if named is not None and named is not parent:
         note(context, f"{named.name} is a correction already, so this one takes its place.")
     parent = parent or heads.start_run(context, log, heads.log_profile(context, log, None, {}))
-    if known:
-        note(context, f"Correcting {parent.name}, with {len(known):,} labels.")
-        if source != own:
-            warn_if_seen(context, parent, known, "the temperature")
-    else:
-        note(
-            context, f"Correcting {parent.name}, with {len(rows):,} outcomes that didn't train it."
-        )
-        right = sum(bool(row.outcome) for row in rows)
-        warn_if_one_sided(context, right, len(rows) - right)
 
     from decisiontool.learning import storage
-    from decisiontool.learning.calibration import with_temperature
-    from decisiontool.learning.inference import predict
 
     inner = heads.load(context, parent)
     if known:
-        rows, evidence = [], feedback.labels_as_rows(heads.readable(inner, catalogue.group(known)))
+        evidence = _from_labels(context, parent, inner, history.catalogue, known, source != own)
     else:
-        grouped = heads.readable(inner, catalogue.group(rows))
-        rows, evidence = grouped.rows, feedback.as_rows(grouped)
-    logits, observed = predict(inner, evidence.records), evidence.feedback.observed()
+        evidence = _from_outcomes(context, parent, inner, history, rows, given)
     if method == "temperature":
-        corrected = with_temperature(inner, logits, observed, context.on_event, channel)
-        scaled = logits / corrected.settings.temperature
-        check = _Check(
-            len(logits),
-            *(likelihood.log_likelihood(x, observed, channel) for x in (logits, scaled)),
-        )
+        corrected, check = _temperature(context, parent, inner, evidence)
     else:
-        corrected, check = _backward(context, inner, logits, observed, channel)
+        corrected, check = _backward(context, inner, evidence)
     figures: dict[str, Any] = {
         "method": method,
         "temperature": corrected.settings.temperature,
-        **vars(channel),
+        **vars(evidence.flips.channel),
         "likelihood_before": check.before,
         "likelihood_after": check.after,
     }
@@ -141,17 +145,55 @@ def correct(
             settings=parent.settings,
             seed=parent.seed,
             n=parent.n,
-            outcome_cutoff=cutoff,
-            data_sha256=sha256_of_gold(known) if known else feedback.sha256_of(rows),
-            diagnostics=figures | ({KIND: vars(own)} if own else {}),
+            outcome_cutoff=history.cutoff,
+            data_sha256=evidence.data_sha256,
+            diagnostics=figures | {"flip_rate": given} | ({KIND: vars(own)} if own else {}),
             seconds=time.monotonic() - began,
         )
         storage.save(corrected, folders.weights_folder(context, draft))
-        # Backward correction fits nothing, so its rows stay unseen.
-        roles = {"calibrate": [row.seq for row in rows]} if method == "temperature" else {}
-        run = heads.store(context, draft, (), roles, name, [row.state for row in known])
-    labelled = log.simulated or own is not None
-    return Corrected(run.name, run.run_id, parent.name, n=check.n, labelled=labelled, **figures)
+        # Backward correction at a given rate fits nothing, so its rows stay unseen.
+        fitted = method == "temperature" or evidence.flips.noise is not None
+        roles = {"calibrate": evidence.seqs} if fitted else {}
+        run = heads.store(context, draft, (), roles, name, evidence.states)
+    figures |= {"noise": evidence.flips.noise, "labelled": log.simulated or own is not None}
+    return Corrected(run.name, run.run_id, parent.name, n=check.n, **figures)
+
+
+def _from_outcomes(
+    context: Context,
+    run: Run,
+    head: "AnyHead",
+    history: History,
+    rows: list[Interaction],
+    given: flips.Given | None,
+) -> _Evidence:
+    note(context, f"Correcting {run.name}, with {len(rows):,} outcomes that didn't train it.")
+    right = sum(bool(row.outcome) for row in rows)
+    warn_if_one_sided(context, right, len(rows) - right)
+    own = unseen.replay(head, history.catalogue, rows, Exposure.of(context, run))
+    given = flipped.stated(context, run) if given is None else given
+    return _Evidence(
+        *(own.logits, own.logged.observed, own.logged.record),
+        flips=flipped.resolve(context, given, history, run, own),
+        data_sha256=feedback.sha256_of(own.rows),
+        seqs=[row.seq for row in own.rows],
+        states=[],
+    )
+
+
+def _from_labels(
+    context: Context, run: Run, head: "AnyHead", catalogue: Catalogue, known: list[Gold], new: bool
+) -> _Evidence:
+    from decisiontool.learning.inference import predict
+
+    note(context, f"Correcting {run.name}, with {len(known):,} labels.")
+    states = [row.state for row in known]
+    if new:
+        heads.warn_if_seen(context, run, states, "the temperature")
+    rows = feedback.labels_as_rows(heads.readable(head, catalogue.group(known)))
+    record = np.repeat(np.arange(len(rows.records)), rows.layout.counts)
+    logits, observed = predict(head, rows.records), rows.feedback.observed()
+    return _Evidence(logits, observed, record, Flips(CLEAN), sha256_of_gold(known), [], states)
 
 
 def _held_out_labels(
@@ -167,39 +209,42 @@ def _held_out_labels(
     return of_dataset(context, data, split, None, catalogue).rows
 
 
-def _channel(method: str, flip_rate: float | None) -> Channel:
-    if method not in METHODS:
-        raise unknown("method", method, METHODS)
-    if method == "backward" and flip_rate is None:
-        raise InputError("Backward correction needs the rate of flipped outcomes: add --flip-rate.")
-    rate = float(flip_rate or 0)
-    if not 0 <= rate < 0.5:
-        raise InputError(
-            f"--flip-rate is {flip_rate}, but must be at least 0 and under 0.5, at which outcomes "
-            "say nothing."
+def _temperature(
+    context: Context, run: Run, inner: "AnyHead", evidence: _Evidence
+) -> tuple["Calibrated", _Check]:
+    """Before, the head is heard through the rates that it was trained with."""
+    from decisiontool.learning.calibration import with_temperature
+
+    logits, observed, channel = evidence.logits, evidence.observed, evidence.flips.channel
+    corrected = with_temperature(inner, logits, observed, context.on_event, channel)
+    rates = (run.diagnostics.get(key, 0.0) for key in ("false_right", "false_wrong"))
+    before = likelihood.log_likelihood(logits, observed, Channel(*rates))
+    held_out = likelihood.cross_fitted(logits, observed, evidence.record, channel)
+    after = likelihood.log_likelihood(held_out, observed, channel)
+    if after < before:
+        doubt = "the flip rate is off" if not (channel.is_clean or evidence.flips.noise) else ""
+        why = " or ".join(filter(None, [doubt, "the head was well calibrated already"]))
+        caution(
+            context,
+            f"The correction explains held-out outcomes less well than {run.name} does. "
+            f"Probably {why}. Prefer {run.name}.",
         )
-    return Channel(rate, rate)
-
-
-@dataclass(frozen=True)
-class _Check:
-    n: int
-    before: float | None = None
-    after: float | None = None
+    return corrected, _Check(len(logits), before, after)
 
 
 def _backward(
-    context: Context, inner: "AnyHead", logits: Logits, observed: Observed, channel: Channel
+    context: Context, inner: "AnyHead", evidence: _Evidence
 ) -> tuple["Calibrated", _Check]:
     """It changes only the top probability, so only rows that took the top option can check it."""
     from decisiontool.learning.calibration import Calibrated, Calibration
 
+    channel = evidence.flips.channel
     corrected = Calibrated(Calibration(backward=True, **vars(channel)), inner.resources, inner)
-    top = observed.action == logits.argmax(axis=1)
+    top = evidence.observed.action == evidence.logits.argmax(axis=1)
     if not top.any():
         return corrected, _Check(0)
-    confidence = np.exp(log_softmax(logits[top]).max(axis=1))
-    those = Observed(observed.action[top], observed.outcome[top], observed.weight[top])
+    confidence = np.exp(log_softmax(evidence.logits[top]).max(axis=1))
+    those = evidence.observed.take(top)
     before, after = (
         likelihood.confidence_log_likelihood(head.confidence(confidence), those, channel)
         for head in (inner, corrected)
@@ -209,6 +254,6 @@ def _backward(
             context,
             "The corrected confidences explain held-out outcomes less well than the original ones: "
             "either the rate is off, or this head's confidence never sank to it. "
-            "Try --method temperature with the same --flip-rate.",
+            "Try --method temperature.",
         )
     return corrected, _Check(int(top.sum()), before, after)

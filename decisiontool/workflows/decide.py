@@ -18,7 +18,7 @@ from decisiontool.schema import replies
 from decisiontool.schema.questions import Choice, choice_of
 from decisiontool.schema.records import DEFAULT_QUESTION, Record, encoded
 from decisiontool.schema.replies import Taken
-from decisiontool.stats import simulation
+from decisiontool.stats.exploration import EPSILON, NONE, Rule
 from decisiontool.stats.scores import log_softmax
 from decisiontool.workflows import heads, naming
 from decisiontool.workflows.catalogue import Catalogue
@@ -49,12 +49,12 @@ class Decider:
         context: Context,
         head: str | None,
         usual: Choice | None,
-        explore: float,
+        rule: Rule,
         seed: int | None,
         logged: bool,
         profile: str | None,
     ) -> None:
-        self._explore, self._random = explore, np.random.default_rng(seed)
+        self._rule, self._random = rule, np.random.default_rng(seed)
         with reading(context) as db:
             self.log = log_to_write(db, context)
             log = logs.named(db, self.log)
@@ -145,7 +145,8 @@ class Decider:
         _, run, self._policy = self._log.open()
         self.head = run.name
         answered = list(map(self._reply, cases, taken, fits))
-        earlier = self._log.record(cases, taken, answered, "explore" if self._explore else "always")
+        rule = "always" if self._rule.name == NONE else "explore"
+        earlier = self._log.record(cases, taken, answered, rule)
         for place, (case, receipt) in enumerate(zip(cases, earlier, strict=True)):
             if receipt is not None and receipt.digest == case.digest:
                 answered[place] = receipt.reply | {"repeated": True}
@@ -162,12 +163,8 @@ class Decider:
         sizes = np.array([len(field.options) for record in records for field in record.fields])
         tops = probabilities.argmax(axis=1)
         confidences = self._head.confidence(probabilities.max(axis=1))
-        actions, propensities = tops, np.ones(len(tops))
-        if self._explore:
-            uniforms = self._random.random(len(tops))
-            actions, propensities = simulation.explore(
-                probabilities, sizes, self._explore, uniforms
-            )
+        uniforms = self._random.random(len(tops))
+        actions, propensities = self._rule.draw(probabilities, sizes, uniforms)
         every = map(
             Taken,
             (row[:size].tolist() for row, size in zip(probabilities, sizes, strict=True)),
@@ -210,21 +207,23 @@ def decider(
     *,
     options: option_lists.Given | None = None,
     explore: float = 0.0,
+    rule: str | None = None,
     seed: int | None = None,
     logged: bool = True,
     profile: str | None = None,
 ) -> Decider:
     """Load `head` (default: the live one) once, to answer any number of requests.
 
-    `options` are for requests that name none, and default to the log's. With `explore` above 0,
-    actions are drawn from (1 - explore) p + explore / K; otherwise the top option is taken.
+    `options` are for requests that name none, and default to the log's. The exploration `rule` is
+    by default `none`, or with `explore` above 0, `epsilon`: (1 - explore) p + explore / K.
     """
-    if not 0 <= explore <= 1:
-        raise InputError(f"--explore is {explore}, but must be from 0 to 1.")
+    chosen = Rule.checked(rule or (EPSILON if explore else NONE), explore, "--explore")
+    if chosen.name == NONE and explore:
+        raise InputError("The rule none never explores, so it can't be combined with --explore.")
     if seed is not None and seed < 0:
         raise InputError(f"--seed is {seed}, but can't be negative.")
     usual = None if options is None else Choice(criteria=option_lists.read(options))
-    made = Decider(context, head, usual, explore, seed, logged, profile)
+    made = Decider(context, head, usual, chosen, seed, logged, profile)
     note(
         context,
         f"Deciding with {made.head}, " + (f"into the log {made.log}." if logged else "unlogged."),

@@ -104,7 +104,9 @@ def diagnose(
     with reading(context) as db:
         columns = evaluations.results(db, evaluation.evaluation_id)
     scored, kinds = results.results_of(columns), np.asarray(columns["kind"])
-    flip = log.settings.get("flip", 0.0) if flip_rate is None else flip_rate
+    # These diagnostics are for one rate in both directions.
+    simulated = log.settings.get("flip", 0.0)
+    flip = flip_rate if flip_rate is not None else 0.0 if isinstance(simulated, list) else simulated
 
     last, forgetting = None, []
     if run.steps != run.selected_step and heads.has_last_step(context, run):

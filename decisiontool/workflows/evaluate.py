@@ -1,27 +1,27 @@
-"""`eval`: a head on labelled rows, or any model's predictions."""
+"""`eval`: a head on labelled rows, or on the log's outcomes where there are none."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from decisiontool.data import files, predictions
-from decisiontool.errors import InputError
+from decisiontool import flips
+from decisiontool.data import files
+from decisiontool.errors import InputError, listed
 from decisiontool.profiles import Profile
 from decisiontool.stats.scores import log_softmax
 from decisiontool.workflows import heads, labels, naming, results, splits
+from decisiontool.workflows import off_policy as estimating
 from decisiontool.workflows.catalogue import (
     Catalogue,
-    stored_choice,
 )
-from decisiontool.workflows.context import Context, caution, find_log, note, optional_log, reading
+from decisiontool.workflows.context import Context, find_log, note, optional_log, reading
+from decisiontool.workflows.labels import Labels
 from decisiontool.workflows.results import Answered, Evaluated
 from decisiontool.workflows.splits import Labelled
-from decisiontool_store import evaluations, logs, runs
+from decisiontool_store import evaluations, gold, logs, runs
 from decisiontool_store.evaluations import Evaluation
-from decisiontool_store.gold import Gold
 from decisiontool_store.runs import Run
 
 
@@ -39,13 +39,26 @@ def evaluate(
     output: str | Path | None = None,
     sample: int | None = None,
     last: bool = False,
+    off_policy: bool = False,
+    flip_rate: flips.Given | None = None,
 ) -> Evaluated:
     """Measure `head` (default: the newest run) on the log's test split, or on other `data`.
 
     `profile` says which untrained head `start` is. `output` gets each record's probabilities.
     `sample` keeps that many records, always the same ones. With `last`, the run's last checkpoint
     answers in place of the selected one.
+
+    With `off_policy`, or where there are no labels, the result is an `Estimated`, from the logged
+    outcomes that the head wasn't trained on. `flip_rate` is theirs.
     """
+    given = flips.from_flag(flip_rate)
+    for_labels = {"--data": data, "--split": split, "--output": output, "--sample": sample}
+    used = [flag for flag, value in for_labels.items() if value is not None] + ["--last"] * last
+    if used and (off_policy or given is not None):
+        flag = "--off-policy" if off_policy else "--flip-rate"
+        raise InputError(
+            f"{flag} is for logged outcomes, and can't be combined with {listed(used)}."
+        )
     if data is None and (options is not None or columns or encoding):
         raise InputError("--options, --map and --encoding describe --data, which is missing.")
     writer = None if output is None else files.writer_for(output, None)
@@ -53,7 +66,14 @@ def evaluate(
         log = find_log(db, context) if data is None else optional_log(db, context.log)
         run = naming.find(db, log, head or (naming.START if profile else naming.default(db, log)))
         catalogue = Catalogue.of(db, log.log_id if log else None)
+        unlabelled = log is not None and not gold.splits(db, log.log_id) and not Labels.of(run)
     untrained = heads.start_profile(context, log, run, profile)
+    if log is not None and (off_policy or (unlabelled and not used)):
+        judged = run or untrained
+        assert judged is not None
+        return estimating.of_head(context, log, judged, given)
+    if given is not None:
+        raise InputError("--flip-rate describes logged outcomes, so it needs --off-policy.")
     step = heads.last_step(context, run) if last else None
     if data is not None:
         dataset = labels.dataset(context, data, columns, encoding)
@@ -81,19 +101,17 @@ def measure(
     run, untrained = (head, None) if isinstance(head, Run) else (None, head)
     with reading(context) as db:
         catalogue = Catalogue.of(db, log.log_id if log else None)
-        owners = {each.log_id: each.name for each in logs.every(db)}
     model = heads.load_or_start(context, run, untrained, step)
     grouped = heads.readable(model, catalogue.group(split.rows))
     name = run.name if run else naming.START
     note(context, f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
     if run is not None:
-        warn_if_seen(context, run, grouped.rows, split.name)
+        heads.warn_if_seen(context, run, [row.state for row in grouped.rows], split.name)
     logits = predict(model, grouped.records)
     if untrained is not None and log is not None:
         run = heads.start_run(context, log, untrained)
-        name = run.name
-    if run is not None and log is not None and run.log_id != log.log_id:
-        name = f"{owners[run.log_id]}/{name}"
+    if run is not None:
+        name = heads.name_in(context, log, run)
     if run is not None and step not in (None, run.selected_step):
         name += naming.LAST
     probabilities = np.exp(log_softmax(logits))
@@ -118,55 +136,22 @@ def evaluation_for(
     return found
 
 
-def evaluate_all(context: Context, /, *, split: str | None = None) -> list[Evaluated]:
-    """Measure the untrained head and every run of the log on one of its splits."""
+def evaluate_all(
+    context: Context,
+    /,
+    *,
+    split: str | None = None,
+    off_policy: bool = False,
+    flip_rate: flips.Given | None = None,
+) -> list[Evaluated]:
+    """Measure the untrained head and every run of the log, as `evaluate` would."""
     with reading(context) as db:
         every = runs.every(db, find_log(db, context).log_id)
     names = [naming.START, *(run.run_id for run in every if run.kind != naming.START)]
-    return [evaluate(context, name, split=split) for name in names]
-
-
-def evaluate_predictions(
-    context: Context,
-    /,
-    path: str | Path,
-    *,
-    name: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    encoding: str | None = None,
-) -> Evaluated:
-    """Measure any model from rows like `{"probabilities": {"a": 0.7, "b": 0.3}, "label": "a"}`."""
-    with reading(context) as db:
-        log = optional_log(db, context.log)
-        naming.check_free(db, log, name)
-    read = predictions.read(path, context.on_event, columns, encoding)
-    asked = cache(stored_choice)
-    rows = [
-        Gold(
-            *(each.id or f"{results.ROW_NUMBER}{number}", each.question, ""),
-            *(asked(tuple(each.probabilities)), results.NO_STATE, each.label),
-        )
-        for number, each in enumerate(read, 1)
+    return [
+        evaluate(context, name, split=split, off_policy=off_policy, flip_rate=flip_rate)
+        for name in names
     ]
-    probabilities = np.zeros((len(read), max(len(each.probabilities) for each in read)))
-    for row, each in zip(probabilities, read, strict=True):
-        row[: len(each.probabilities)] = list(each.probabilities.values())
-    with np.errstate(divide="ignore"):
-        logits = np.log(probabilities).astype(np.float32)
-    fields = list(map(Catalogue().field, rows))
-    answered = Answered(rows, fields, logits, probabilities, probabilities.max(axis=1))
-    name = name or ("stdin" if str(path) == files.STREAM else Path(path).name)
-    return results.record(context, answered, log, None, name, "predictions")
-
-
-def warn_if_seen(context: Context, run: Run, rows: Sequence[Gold], split: str) -> None:
-    with reading(context) as db:
-        seen = runs.states_seen(db, run.run_id, [row.state for row in rows])
-    if seen:
-        caution(
-            context,
-            f"The head was made with {seen:,} of these states, so {split} will flatter it.",
-        )
 
 
 def _as_predictions(answered: Answered) -> Iterator[dict[str, Any]]:

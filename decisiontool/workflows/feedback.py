@@ -29,6 +29,28 @@ def teachable(rows: Sequence[Interaction], catalogue: Catalogue) -> list[Interac
     return kept
 
 
+def unit_of(row: Interaction) -> tuple[str, str]:
+    """Rows of one record or one group aren't independent, and are never split up."""
+    return ("id", row.id) if row.group_id is None else ("group", row.group_id)
+
+
+def into_folds(rows: Sequence[Interaction], count: int, trained: Collection[int]) -> dict[int, int]:
+    """Each row's fold, by seq, dealt out in turn so that every fold spans the whole log.
+
+    A row that the starting head was `trained` on has none.
+    """
+    seen = {unit_of(row) for row in rows if row.seq in trained}
+    units = {unit: None for unit in map(unit_of, rows) if unit not in seen}
+    if len(units) < count:
+        new = " that the starting head wasn't trained on" * bool(seen)
+        raise InputError(
+            f"{count} folds take at least {count} records or groups{new}, and the log has "
+            f"{len(units):,}. Log more outcomes, or lower --folds."
+        )
+    fold = {unit: place % count for place, unit in enumerate(units)}
+    return {row.seq: fold[unit_of(row)] for row in rows if unit_of(row) in fold}
+
+
 def hold_out(
     rows: Sequence[Interaction], share: float, trained: Collection[int] = ()
 ) -> tuple[list[Interaction], list[Interaction]]:
@@ -37,7 +59,7 @@ def hold_out(
     Rows of one record or one group stay on the same side. Those that the starting head was
     `trained` on would flatter its early checkpoints, so they are never held out.
     """
-    units = [("id", row.id) if row.group_id is None else ("group", row.group_id) for row in rows]
+    units = list(map(unit_of, rows))
     sizes: dict[tuple[str, str], int] = {}
     for unit in reversed(units):
         sizes[unit] = sizes.get(unit, 0) + 1

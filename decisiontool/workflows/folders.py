@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from decisiontool import provenance
 from decisiontool.errors import InputError, ModelError
-from decisiontool.learning.paths import checkpoint_folder
+from decisiontool.learning.paths import checkpoint_folder, fold_folders
 from decisiontool.workflows.context import Context, reading
 from decisiontool_store import runs
 from decisiontool_store.runs import Run
@@ -68,6 +68,8 @@ def _clean_up(context: Context, folder: Path) -> None:
         if stored:
             for path in filter(Path.is_file, folder.iterdir()):
                 path.unlink()
+            for path in fold_folders(folder):
+                shutil.rmtree(path)
         elif not (folder / JOB).exists():
             shutil.rmtree(folder)
             folder.parent.rmdir()

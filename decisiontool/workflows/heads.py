@@ -104,6 +104,25 @@ def readable(head: "AnyHead", grouped: Grouped[R]) -> Grouped[R]:
     return Grouped(list(compress(grouped.records, wanted)), list(compress(grouped.rows, fields)))
 
 
+def name_in(context: Context, log: logs.Log | None, run: Run) -> str:
+    """What `log` calls the run: another log's is LOG/NAME."""
+    if log is None or run.log_id == log.log_id:
+        return run.name
+    with reading(context) as db:
+        owner = next(each.name for each in logs.every(db) if each.log_id == run.log_id)
+    return f"{owner}/{run.name}"
+
+
+def warn_if_seen(context: Context, run: Run, states: Sequence[str], judge: str) -> None:
+    with reading(context) as db:
+        seen = runs.states_seen(db, run.run_id, states)
+    if seen:
+        caution(
+            context,
+            f"The head was made with {seen:,} of these states, so {judge} will flatter it.",
+        )
+
+
 def store(
     context: Context,
     draft: Run,
@@ -111,6 +130,7 @@ def store(
     roles: Mapping[str, Sequence[int]] | None = None,
     name: str | None = None,
     states: Sequence[str] = (),
+    folds: Mapping[int, int] | None = None,
 ) -> Run:
     """Record a run whose weights are in place, with their hash and its provenance.
 
@@ -130,7 +150,7 @@ def store(
             )
         taken = {each.name for each in runs.every(db, run.log_id)}
         run = replace(run, name=free_name(name or run.name, taken))
-        runs.add(db, run, checkpoints, roles or {})
+        runs.add(db, run, checkpoints, roles or {}, folds or {})
         runs.add_states(db, run.data_sha256, states)
     if name not in (None, run.name):
         caution(context, f"Another run took the name {name} meanwhile, so this one is {run.name}.")

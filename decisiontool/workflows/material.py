@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 from decisiontool.data import posing
 from decisiontool.errors import InputError
 from decisiontool.profiles import Profile
-from decisiontool.workflows import feedback, labels
+from decisiontool.stats.outcomes import CLEAN
+from decisiontool.workflows import feedback, flipped, labels, naming
 from decisiontool.workflows.catalogue import Catalogue, gold_rows, sha256_of_gold
 from decisiontool.workflows.context import Context, caution, note, reading
+from decisiontool.workflows.flipped import Flips
 from decisiontool.workflows.jobs import Job
 from decisiontool.workflows.logs import warn_if_one_sided
+from decisiontool.workflows.unseen import History
 from decisiontool_store import counts, gold, interactions, logs, runs
 from decisiontool_store.interactions import Interaction
 
@@ -19,11 +22,13 @@ if TYPE_CHECKING:
     from decisiontool.learning.rows import Split
 
 _FEW_HELD_OUT = 30
+_NO_FLIPS = Flips(CLEAN)
 
 
 @dataclass(frozen=True)
 class Material:
     split: "Split"
+    """With folds, all the rows are in `train`."""
     n: int
     title: str
     """What tells the run's name from that of the same learner on other rows."""
@@ -33,6 +38,11 @@ class Material:
     """A log's rows, by seq."""
     states: list[str] = field(default_factory=list)
     """A data set's rows."""
+    folds: dict[int, int] = field(default_factory=dict)
+    """By seq."""
+    order: list[int] = field(default_factory=list)
+    """The seq of each field in `split.train`."""
+    flips: Flips = _NO_FLIPS
 
 
 def of_log(context: Context, log: logs.Log, job: Job) -> Material:
@@ -41,40 +51,65 @@ def of_log(context: Context, log: logs.Log, job: Job) -> Material:
         answered = interactions.read(db, log.log_id, cutoff=job.cutoff, answered=True)
         size = counts.size(db, log.log_id)
         catalogue = Catalogue.of(db, log.log_id)
-        seen = runs.rows_used(db, job.parent_id, "train") if job.parent_id else set()
+        seen = runs.rows_used(db, job.parent_id, "train", "fold") if job.parent_id else set()
+        parent = naming.by_id(db, job.parent_id) if job.parent_id else None
     answered = [row for row in answered if row.seq <= job.last_seq]
     rows = _capped(context, log, feedback.teachable(answered, catalogue), size, job.n)
-    taught, held = feedback.hold_out(rows, profile.recipe.train.held_out, seen)
+    plan = profile.recipe.train
+    folds = feedback.into_folds(rows, plan.folds, seen) if plan.folds > 1 else {}
+    taught, held = (rows, []) if folds else feedback.hold_out(rows, plan.held_out, seen)
 
     from decisiontool.learning.learner import Need
     from decisiontool.learning.rows import Split
 
-    name, needs = profile.recipe.train.learner, _learner(context, profile).needs
+    name, learner = plan.learner, _learner(context, profile)
+    needs = learner.needs
     if Need.PROPENSITY in needs and (lacking := sum(row.propensity is None for row in taught)):
         raise InputError(
             f"{name} weights by propensities, and {lacking:,} of these interactions have "
             "none. Try --learner caps-brier, which needs none."
         )
     answers = _gold(context, log, taught, name) if Need.GOLD in needs else None
-    _announce(context, profile, f"{len(taught):,} interactions of the log {log.name}", len(held))
+    _announce(
+        context, profile, f"{len(taught):,} interactions of the log {log.name}", len(folds or held)
+    )
     if all(row.correction is None for row in taught):
         right = sum(bool(row.outcome) for row in rows)
         warn_if_one_sided(context, right, len(rows) - right)
+    history = History(log, catalogue, rows, job.cutoff)
+    found = flipped.resolve(context, plan.flip_rate, history, parent or profile)
+    if not (found.channel.is_clean or learner.denoises):
+        caution(
+            context,
+            f"{name} takes outcomes as they are, so only the choice of its checkpoint allows for "
+            "flips. caps-log and caps-brier train through them.",
+        )
+    grouped = catalogue.group(taught)
+    train = feedback.as_rows(grouped, answers)
     return Material(
-        split=Split(
-            feedback.as_rows(catalogue.group(taught), answers),
-            feedback.as_rows(catalogue.group(held)),
-        ),
+        split=Split(train, feedback.as_rows(catalogue.group(held)) if held else train),
         n=len(rows),
-        title=f"n{len(rows)}",
+        title=f"n{len(rows)}" + f"-k{plan.folds}" * bool(folds),
         data_sha256=feedback.sha256_of([*taught, *held], answers),
-        diagnostics={"held_out": len(held), "held_out_sha256": feedback.sha256_of(held)},
-        roles={"train": [row.seq for row in taught], "select": [row.seq for row in held]},
+        diagnostics={
+            "held_out": len(folds or held),
+            "held_out_sha256": feedback.sha256_of(held or rows),
+            **vars(found.channel),
+        },
+        roles={
+            "train": [row.seq for row in taught if row.seq not in folds],
+            "select": [row.seq for row in held],
+        },
+        folds=folds,
+        order=[row.seq for row in grouped.rows],
+        flips=found,
     )
 
 
 def of_labels(context: Context, log: logs.Log | None, job: Job) -> Material:
     assert job.labels is not None
+    if job.profile.recipe.train.folds > 1 or job.profile.recipe.train.flip_rate:
+        raise InputError("--folds and --flip-rate are for a log's outcomes, and not for --labels.")
     profile, posed = job.profile, labels.posed(context, labels.Labels(**job.labels))
     with reading(context) as db:
         catalogue = Catalogue.of(db, log.log_id if log else None)
@@ -143,10 +178,15 @@ def _learner(context: Context, profile: Profile) -> "Learner":
 
 def _announce(context: Context, profile: Profile, rows: str, held: int) -> None:
     plan = profile.recipe.train
+    choice = f"{held:,} more will choose the checkpoint"
+    if plan.folds > 1:
+        held //= plan.folds
+        choice = (
+            f"each of {plan.folds} heads will leave out about {held:,} to choose its checkpoint"
+        )
     note(
         context,
-        f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on {rows}; "
-        f"{held:,} more will choose the checkpoint.",
+        f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on {rows}; {choice}.",
     )
     if held < _FEW_HELD_OUT:
         caution(context, f"With {held} held out, that choice is mostly luck.")

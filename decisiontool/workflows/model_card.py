@@ -8,7 +8,7 @@ from decisiontool.errors import listed
 from decisiontool.markup import markdown_text
 from decisiontool.workflows.results import metrics_of
 from decisiontool_store.content import StoredOption
-from decisiontool_store.evaluations import Evaluation
+from decisiontool_store.evaluations import OFF_POLICY, Evaluation
 from decisiontool_store.runs import Run
 
 
@@ -27,6 +27,7 @@ def write(
         "Learner": trained.learner or "none",
         "Labelled records" if trained.kind == "labels" else "Interactions": f"{trained.n:,}",
         "Step": f"{trained.selected_step:,} of {trained.steps:,}, chosen on held-out rows",
+        "Folds": str(trained.settings["train"].get("folds", 1)),
         "Correction": run.diagnostics.get("method", "none"),
         "Options seen": listed((option.name for option in options), 200),
         "SHA-256 of the weights": run.weights_sha256,
@@ -49,11 +50,16 @@ def write(
     for evaluation in evaluations:
         figures = metrics_of(evaluation)
         shown = ", ".join(
-            f"{name} {figures[name].value:.3f}" for name in ("accuracy", "ece", "aurc")
+            f"{name} {figures[name].value:.3f}"
+            for name in ("accuracy", "ece", "aurc")
+            if name in figures
         )
-        lines.append(f"- {markdown_text(evaluation.split)}, {evaluation.n:,} answers: {shown}.")
+        where = markdown_text(evaluation.split)
+        if evaluation.kind == OFF_POLICY:
+            where = "Estimated from logged outcomes"
+        lines.append(f"- {where}, {evaluation.n:,} answers: {shown}.")
     if not evaluations:
-        lines.append("It has not been evaluated on labelled data.")
+        lines.append("It has not been evaluated.")
     limits = (
         "Its confidences hold only for traffic like the log that it learned from. Options that the "
         "log seldom tried are learned least."

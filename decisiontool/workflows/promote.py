@@ -26,12 +26,18 @@ class RolledBack:
     """A rollback compares nothing."""
 
 
-def make_live(context: Context, run: runs.Run, reason: str) -> None:
+def make_live(context: Context, run: runs.Run, replacing: runs.Run | None, reason: str) -> None:
+    """`replacing` is the live head that it was judged against."""
     verified_folder(context, run)
     with writing(context) as db:
         log = find_log(db, context)
         naming.find(db, log, run.run_id)  # It may have been removed since it was chosen.
-        if promotions.live_id(db, log.log_id) != run.run_id:
+        live = promotions.live_id(db, log.log_id)
+        if live not in (run.run_id, replacing and replacing.run_id):
+            raise InputError(
+                "Another head was promoted meanwhile. Run this again, to compare them."
+            )
+        if live != run.run_id:
             promotions.add(db, log.log_id, run.run_id, provenance.user(), reason)
 
 

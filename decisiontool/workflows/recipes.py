@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from decisiontool import flips
 from decisiontool.dotted import flattened
 from decisiontool.workflows.context import free_name
 from decisiontool.workflows.naming import LAST
@@ -50,8 +51,10 @@ def groups_of(evaluations: Sequence[Evaluation], runs: Mapping[str, Run]) -> lis
 
 
 def _correction(run: Run) -> str:
-    rate = run.diagnostics["false_right"]
-    return f"+{run.diagnostics['method']}" + (f"({rate:g})" if rate else "")
+    """With a rate that was given. An estimated one differs from seed to seed."""
+    given = run.diagnostics["flip_rate"]
+    rates = [] if given in (None, 0, flips.AUTO) else dict.fromkeys(flips.rates(given))
+    return f"+{run.diagnostics['method']}" + f"({','.join(f'{r:g}' for r in rates)})" * bool(rates)
 
 
 def _recipe(run: Run, runs: Mapping[str, Run]) -> list[Any]:

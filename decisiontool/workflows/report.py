@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from decisiontool.errors import unknown
 from decisiontool.stats.bootstrap import Estimate
@@ -44,9 +45,19 @@ class RecipeRow:
 
 
 @dataclass(frozen=True)
+class EstimateRow(HeadRow):
+    """From logged outcomes. Each head has its own rows, so only `select` compares them."""
+
+    effective_n: float
+    calibration: list[dict[str, Any]]
+    risk_coverage: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class Report:
     log: str | None
     evaluations: list[HeadRow]
+    estimates: list[EstimateRow]
     recipes: list[RecipeRow]
     not_evaluated: list[str]
     studies: list[str]
@@ -58,9 +69,11 @@ def report(context: Context, /, *, split: str | None = None, baseline: str | Non
     with reading(context) as db:
         log = optional_log(db, context.log)
         every = evaluations.every(db, log.log_id if log else None)
+        estimated = evaluations.every(db, log.log_id if log else None, evaluations.OFF_POLICY)
         by_id = {run.run_id: run for run in runs.every(db)}
         swept = [study.name for study in studies.every(db)]
-    if split is not None and split not in (known := dict.fromkeys(e.split for e in every)):
+    known = dict.fromkeys(e.split for e in (*every, *estimated))
+    if split is not None and split not in known:
         raise unknown("evaluated split", split, known)
     sets = recipes.by_rows([e for e in every if split in (None, e.split)])
     groups = {key: recipes.groups_of(rows, by_id) for key, rows in sets.items()}
@@ -74,7 +87,15 @@ def report(context: Context, /, *, split: str | None = None, baseline: str | Non
             head_rows.append(_head_row(evaluation, by_id.get(evaluation.run_id or ""), title))
         trained = [group for group in groups[key] if group.run and group.run.learner]
         recipe_rows += _recipe_rows(context, trained, baseline, title)
-    judged = {row.run_id for row in head_rows}
+    estimates = [
+        EstimateRow(
+            **vars(_head_row(each, by_id.get(each.run_id or ""), each.split)),
+            **{key: each.summary[key] for key in ("effective_n", "calibration", "risk_coverage")},
+        )
+        for each in sorted(estimated, key=lambda e: order.get(e.run_id or "", (True, 1e9)))
+        if split in (None, each.split)
+    ]
+    judged = {row.run_id for row in (*head_rows, *estimates)}
     waiting = [
         run.name
         for run in by_id.values()
@@ -83,7 +104,7 @@ def report(context: Context, /, *, split: str | None = None, baseline: str | Non
         and run.kind != naming.START
         and run.run_id not in judged
     ]
-    return Report(log.name if log else None, head_rows, recipe_rows, waiting, swept)
+    return Report(log.name if log else None, head_rows, estimates, recipe_rows, waiting, swept)
 
 
 def _titles(sets: Mapping[str, Sequence[Evaluation]]) -> dict[str, str]:

@@ -93,7 +93,7 @@ def record(
         step=(step or run.selected_step) if run else None,
         name=name,
         split=split,
-        kind="labelled",
+        kind=evaluations.LABELLED,
         data_sha256=sha256_of_gold(rows),
         n=len(rows),
         summary=summary,

@@ -1,17 +1,21 @@
-"""`select`: the choice among checkpoints, and among runs, from held-out outcomes alone."""
+"""`select`: the choice among checkpoints, and among runs, from logged outcomes alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from decisiontool.errors import InputError
+from decisiontool import flips
+from decisiontool.errors import InputError, unknown
+from decisiontool.profiles import Profile
+from decisiontool.stats import off_policy
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import Verdict, verdict_of
-from decisiontool.workflows import naming
+from decisiontool.workflows import heads, naming, unseen
 from decisiontool.workflows.context import Context, caution, find_log, reading
+from decisiontool.workflows.evidence import Court, duel
 from decisiontool.workflows.promote import make_live
-from decisiontool_store import logs, promotions, runs
+from decisiontool_store import logs, runs
 from decisiontool_store.runs import Run
-from decisiontool_store.sql import Db
 
 
 @dataclass(frozen=True)
@@ -28,83 +32,219 @@ class Candidate:
     head: str
     selected_step: int
     criterion: float | None
+    accuracy: Estimate | None = None
+    """Estimated off-policy, where several were compared on a log's outcomes."""
+    behind: Estimate | None = None
+    """Its criterion less the best one's, paired."""
+    verdict: Verdict | None = None
+    """On it, against the best one."""
 
 
 @dataclass(frozen=True)
 class Selection:
     head: str
-    run_id: str
+    run_id: str | None
     selected_step: int
     criterion: float | None
-    """None, like `gain`, for an imported head, which this log's outcomes never judged."""
+    """None, like `gain`, where no outcome has judged the head."""
     held_out: int
+    """The rows behind `gain`."""
     on_labels: bool
     """Whether those were labels, as under `train --labels`, and not logged outcomes."""
     against: str
-    """The head that `gain` and `verdict` compare it with."""
+    """The live head if there is a choice or a promotion, and else the one that it started from."""
     gain: Estimate | None
+    """In log-likelihood, a row."""
     verdict: Verdict
     promoted: bool
     """Whether it is the log's live head."""
     checkpoints: list[CheckpointRow]
     candidates: list[Candidate]
     """Best first."""
+    ranked_on: int = 0
+    also_tuned: int = 0
+    """How many of `held_out` also chose its checkpoint or its temperature."""
+    accuracy_gain: Estimate | None = None
+    decided_by: Literal["accuracy", "likelihood"] | None = None
+    false_right: float = 0.0
+    """The flip rates that the comparison allowed for."""
+    false_wrong: float = 0.0
+    refused: str | None = None
+    """Why it wasn't promoted."""
 
 
 def select(
-    context: Context, /, names: str | Sequence[str] = (), *, promote: bool = False, reason: str = ""
+    context: Context,
+    /,
+    names: str | Sequence[str] = (),
+    *,
+    promote: bool = False,
+    require: str | None = None,
+    force: bool = False,
+    reason: str = "",
+    flip_rate: flips.Given | None = None,
 ) -> Selection:
-    """The best checkpoint of the named runs (default: the newest), by held-out likelihood.
+    """The best of the named heads (default: the newest run), on rows that none trained on.
 
-    With `promote`, it becomes the live head. A correction is scored as the run that it corrects.
+    With `promote`, it becomes the live head unless it is shown to be worse than the present one,
+    which `force` overrides. With `require="better"` it must be shown to be better. A refusal is no
+    error: see `refused`.
     """
-    names = [names] if isinstance(names, str) else names or [naming.LATEST]
+    _check(promote, require, force)
+    given, names = flips.from_flag(flip_rate), [names] if isinstance(names, str) else names
     with reading(context) as db:
         log = find_log(db, context)
-        named = {run.run_id: run for run in (_find(db, log, name) for name in names)}
-        trained = {run_id: naming.uncorrected(db, run) for run_id, run in named.items()}
-        points = {run_id: runs.checkpoints(db, run.run_id) for run_id, run in trained.items()}
-        names_by_id = {run.run_id: run.name for run in runs.every(db)}
-        live = promotions.live_id(db, log.log_id)
-    if len({run.diagnostics.get("held_out_sha256", key) for key, run in trained.items()}) > 1:
-        raise InputError(
-            "These runs held out different interactions, so their scores can't be compared. "
-            "Name runs that were trained on the same rows, or one at a time."
-        )
-    scores = {key: max((p.criterion for p in each), default=None) for key, each in points.items()}
-    ranked = sorted(named, key=lambda run_id: -(scores[run_id] or 0))
-    best, source = named[ranked[0]], trained[ranked[0]]
-    gain = Estimate(**source.diagnostics["gain"]) if "gain" in source.diagnostics else None
-    selection = Selection(
-        head=best.name,
-        run_id=best.run_id,
-        selected_step=source.selected_step,
-        criterion=scores[best.run_id],
-        held_out=source.diagnostics.get("held_out", 0),
-        on_labels=source.kind == "labels",
-        against=names_by_id[source.parent_id] if source.parent_id else naming.START,
+        found = [naming.find(db, log, name) for name in names or [naming.LATEST]]
+        live = naming.find(db, log, naming.LIVE)
+    named = list({run and run.run_id: run for run in found}.values())
+    if len(named) == 1 and _is_untrained(named[0]):
+        raise InputError(f"{names[0]} was never trained, so it has no checkpoints. Name a run.")
+    if len(named) == 1 and not promote and given is None:
+        return _as_stored(context, named[0], live)
+
+    court = Court(context, unseen.history(context, log), given)
+    best, candidates, ranked_on = _ranked(context, log, court, named)
+    selection = _as_stored(context, best, live)
+    if len(named) > 1:
+        selection = replace(selection, candidates=candidates, ranked_on=ranked_on)
+    selection = _against_live(context, log, court, selection, best, live)
+    if court.flips is not None:
+        selection = replace(selection, **vars(court.flips.channel))
+    if not promote or selection.promoted:
+        return selection
+    return _promoted(context, selection, best, live, require, force, reason)
+
+
+def _check(promote: bool, require: str | None, force: bool) -> None:
+    if require not in (None, "better"):
+        raise unknown("requirement", str(require), ["better"])
+    if (require or force) and not promote:
+        raise InputError("--require and --force go with --promote, which is missing.")
+    if require and force:
+        raise InputError("--force can't be combined with --require.")
+
+
+def _is_untrained(run: Run | None) -> bool:
+    return run is None or run.kind == naming.START
+
+
+def _same(first: Run | None, second: Run | None) -> bool:
+    return (first and first.run_id) == (second and second.run_id)
+
+
+def _head(context: Context, log: logs.Log, run: Run | None) -> Run | Profile:
+    return run or heads.log_profile(context, log, None, {})
+
+
+def _as_stored(context: Context, run: Run | None, live: Run | None) -> Selection:
+    """What training found, which needs no model. A correction shows the run that it corrects."""
+    with reading(context) as db:
+        source = run and naming.uncorrected(db, run)
+        points = runs.checkpoints(db, source.run_id) if source else []
+        parent = naming.by_id(db, source.parent_id) if source and source.parent_id else None
+    facts, step = (source.diagnostics, source.selected_step) if source else ({}, 0)
+    gain = Estimate(**facts["gain"]) if "gain" in facts else None
+    verdict = "unresolved" if gain is None else verdict_of(gain)
+    name = run.name if run else naming.START
+    return Selection(
+        head=name,
+        run_id=run.run_id if run else None,
+        selected_step=step,
+        criterion=facts.get("criterion"),
+        held_out=facts.get("held_out", 0),
+        also_tuned=facts.get("held_out", 0),
+        on_labels=source is not None and source.kind == "labels",
+        against=parent.name if parent else naming.START,
         gain=gain,
-        verdict="unresolved" if gain is None else verdict_of(gain),
-        promoted=promote or best.run_id == live,
-        checkpoints=[
-            CheckpointRow(**vars(point), selected=point.step == source.selected_step)
-            for point in points[best.run_id]
-        ],
-        candidates=[Candidate(named[k].name, trained[k].selected_step, scores[k]) for k in ranked],
+        verdict=verdict,
+        decided_by=None if verdict == "unresolved" else "likelihood",
+        false_right=facts.get("false_right", 0.0),
+        false_wrong=facts.get("false_wrong", 0.0),
+        promoted=run is not None and _same(run, live),
+        checkpoints=[CheckpointRow(**vars(p), selected=p.step == step) for p in points],
+        candidates=[Candidate(name, step, facts.get("criterion"))],
     )
-    if promote:
-        make_live(context, best, reason)
-        if selection.verdict == "worse":
-            caution(
-                context,
-                f"{best.name} explains held-out outcomes less well than {selection.against}. "
-                "`decisiontool select --rollback` undoes this promotion.",
-            )
-    return selection
 
 
-def _find(db: Db, log: logs.Log, name: str) -> Run:
-    run = naming.find(db, log, name)
-    if run is None or run.kind == naming.START:
-        raise InputError(f"{name} was never trained, so it has no checkpoints. Name a run.")
-    return run
+def _ranked(
+    context: Context, log: logs.Log, court: Court, named: Sequence[Run | None]
+) -> tuple[Run | None, list[Candidate], int]:
+    """The best head, all of them in order, and how many rows ranked them."""
+    if len(named) == 1:
+        return named[0], [], 0
+    stored = [_as_stored(context, run, None) for run in named]
+    rows = [each.candidates[0] for each in stored]
+    if heard := court.hear([_head(context, log, run) for run in named]):
+        order = sorted(range(len(named)), key=lambda i: -heard[i].criterion)
+        # A head that is shown to be more accurate goes first, however it is calibrated.
+        for place in order[1:]:
+            if duel(heard[place], heard[order[0]]).verdict == "better":
+                order.insert(0, order.pop(order.index(place)))
+        noise = court.flips.noise if court.flips else None
+        for place, each in enumerate(heard):
+            accuracy = off_policy.accuracy(each.replay, noise=noise)
+            rows[place] = replace(rows[place], criterion=each.criterion, accuracy=accuracy)
+            if place != order[0]:
+                result = duel(each, heard[order[0]])
+                rows[place] = replace(rows[place], behind=result.gain, verdict=result.verdict)
+        return named[order[0]], [rows[place] for place in order], len(heard[0].replay)
+    with reading(context) as db:
+        sources = [run and naming.uncorrected(db, run) for run in named]
+    hashes = {run.diagnostics.get("held_out_sha256") if run else None for run in sources}
+    if len(hashes) > 1 or None in hashes:
+        raise InputError(
+            f"The log {log.name} has no outcome that none of these heads was trained on, so they "
+            "can't be compared. Log more outcomes, or name fewer heads."
+        )
+    order = sorted(range(len(named)), key=lambda i: -(rows[i].criterion or 0))
+    return named[order[0]], [rows[place] for place in order], stored[0].held_out
+
+
+def _against_live(
+    context: Context,
+    log: logs.Log,
+    court: Court,
+    selection: Selection,
+    best: Run | None,
+    live: Run | None,
+) -> Selection:
+    against = live.name if live else naming.START
+    heard = [] if _same(best, live) else court.hear([_head(context, log, r) for r in (best, live)])
+    if heard:
+        return replace(
+            selection,
+            **vars(duel(*heard)),
+            against=against,
+            criterion=heard[0].criterion,
+            held_out=len(heard[0].replay),
+            also_tuned=heard[0].also_tuned,
+            on_labels=False,
+        )
+    if selection.against == against and not _same(best, live):
+        return selection
+    nothing: dict[str, Any] = {"gain": None, "decided_by": None, "held_out": 0, "also_tuned": 0}
+    return replace(selection, against=against, verdict="unresolved", **nothing)
+
+
+def _promoted(
+    context: Context,
+    selection: Selection,
+    best: Run | None,
+    live: Run | None,
+    require: str | None,
+    force: bool,
+    reason: str,
+) -> Selection:
+    if best is None or _is_untrained(best):
+        return replace(selection, refused="no run beats the untrained head")
+    worse = f"it is shown to be worse than {selection.against}"
+    if selection.verdict == "worse" and not force:
+        return replace(selection, refused=worse)
+    if require and selection.verdict != require:
+        return replace(selection, refused=f"it isn't shown to be better than {selection.against}")
+    if selection.verdict == "worse":
+        reason = f"{reason} (forced, though {worse})".strip()
+    make_live(context, best, live, reason)
+    if selection.verdict == "worse":
+        caution(context, f"Promoted, though {worse}. `decisiontool select --rollback` undoes it.")
+    return replace(selection, promoted=True)

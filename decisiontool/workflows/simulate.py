@@ -1,19 +1,19 @@
 """`log simulate`: deploy a head on a labelled data set, and log only what production would see."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from decisiontool import profiles, provenance
+from decisiontool import flips, profiles, provenance, registry
 from decisiontool.data import posing, sources
 from decisiontool.errors import InputError
-from decisiontool.stats import simulation
-from decisiontool.stats.scores import log_softmax
-from decisiontool.workflows import heads, naming
-from decisiontool.workflows.catalogue import Catalogue, gold_rows
+from decisiontool.stats.exploration import EPSILON, Rule
+from decisiontool.workflows import naming
+from decisiontool.workflows.catalogue import gold_rows
 from decisiontool.workflows.context import (
     Context,
     check_name,
@@ -22,19 +22,17 @@ from decisiontool.workflows.context import (
     reading,
     writing,
 )
+from decisiontool.workflows.deployment import OPTIONS, SHUFFLE, Deployment, Round
 from decisiontool.workflows.labels import dataset as labelled_dataset
 from decisiontool_store import counts, gold, interactions, logs, outcomes
 from decisiontool_store.gold import Gold
-from decisiontool_store.runs import Run
 from decisiontool_store.sql import Db
 
 UNLOGGED = "unlogged"
 """Training rows that the log left over: the place to choose settings without the test split."""
 
 _MOST_UNLOGGED = 5000
-
-# Each kind of draw has its own stream, so that changing n or the flip rate changes no other draw.
-_SHUFFLE, _OPTIONS, _ACTIONS, _FLIPS = range(4)
+_FEWEST_A_ROUND = 20
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,8 @@ class Simulated:
     splits: dict[str, int]
     """The labelled splits that `eval` can use."""
     settings: dict[str, Any]
+    rounds: list[Round]
+    """Empty for a single round, which trains nothing."""
 
 
 def simulate(
@@ -59,7 +59,9 @@ def simulate(
     n: int | None = None,
     options: int | str | None = None,
     epsilon: float = 0.1,
-    flip: float = 0.0,
+    rule: str = EPSILON,
+    flip: flips.Given = 0.0,
+    rounds: int = 1,
     seed: int = 0,
     head: str | None = None,
     profile: str | None = None,
@@ -70,26 +72,38 @@ def simulate(
 ) -> Simulated:
     """Make a log of `n` interactions (default: every training row) from a labelled data set.
 
-    The logger takes an action from (1 - epsilon) p + epsilon / K, where p comes from `head`, or
-    from the untrained head of the profile with `settings`. A share `flip` of the outcomes is then
-    reversed. With `switch`, the log becomes the current one, unless that has real interactions.
+    The logger draws an action by the exploration `rule`, from the probabilities of `head`, or of
+    the untrained head of the profile with `settings`. Outcomes are then reversed at the rate
+    `flip`, or at two rates: that of wrong actions, and that of right ones. With several `rounds`,
+    a head is trained after each, on all the outcomes so far, and logs the next. With `switch`, the
+    log becomes the current one, unless that has real interactions.
     """
-    _check(n, epsilon, flip, seed)
+    rates, exploring = _checked(n, flip, seed, rounds), Rule.checked(rule, epsilon, "--epsilon")
+    changes = settings or {}
     if context.log is not None:
         check_name("log", context.log)
     with reading(context) as db:
         logger = naming.find(db, logs.current(db), head or naming.START)
-    chosen = profiles.load(profile or profiles.DEFAULT, context.path, settings)
+    chosen = profiles.load(profile or profiles.DEFAULT, context.path, changes)
+    registry.require("learner", chosen.recipe.train.learner)
     data = labelled_dataset(context, dataset, columns, encoding)
     count = posing.option_count(options, data)
     splits = pose(context, data, count, n, seed)
     logged = splits[gold.LOGGED]
+    if rounds > 1 and len(logged) < _FEWEST_A_ROUND * rounds:
+        raise InputError(
+            f"{len(logged):,} interactions are too few for {rounds:,} rounds, which need "
+            f"{_FEWEST_A_ROUND} each to train on. Raise --n, or lower --rounds."
+        )
     settings = {
         "dataset": data.name,
         "n": len(logged),
         "options": count or "all",
         "epsilon": float(epsilon),
-        "flip": float(flip),
+        "rule": rule,
+        "flip": flips.shortest(rates),
+        "rounds": rounds,
+        **({"training": chosen.recipe.model_dump(mode="json")} if rounds > 1 else {}),
         "seed": seed,
         "logger": logger.run_id if logger else chosen.recipe.head,
         "profile": profiles.reference(profile or profiles.DEFAULT, context.path),
@@ -101,7 +115,8 @@ def simulate(
     }
     with reading(context) as db:
         known = _same_log(db, context.log, settings) is not None
-    drawn = ([], []) if known else _deploy(context, logged, logger, chosen, settings)
+    world = Deployment(logged, rounds, exploring, rates, seed)
+    drawn = ([], []) if known else world.deploy(context, 0, logger or chosen)
     with writing(context) as db:
         log = _same_log(db, context.log, settings)
         created = log is None
@@ -117,22 +132,28 @@ def simulate(
         current = before == log or (switch and replaceable)
         if current:
             logs.make_current(db, log)
+    played = []
+    if rounds > 1:
+        # A head that the loop goes on from brings its own profile, unless another is named.
+        named = settings["profile"] if profile or logger is None else None
+        played = world.play(context.derived(log.name), log, logger, named, changes)
+    with reading(context) as db:
         totals = counts.totals(db, log.log_id)
     sizes = {split: len(rows) for split, rows in splits.items() if rows and split != gold.LOGGED}
-    return Simulated(
-        log.name, created, current, totals.interactions, totals.right, totals.wrong, sizes, settings
-    )
+    figures = (totals.interactions, totals.right, totals.wrong)
+    return Simulated(log.name, created, current, *figures, sizes, dict(settings), played)
 
 
-def _check(n: int | None, epsilon: float, flip: float, seed: int) -> None:
-    if n is not None and n < 1:
-        raise InputError(f"--n is {n}, but must be at least 1.")
-    if not 0 <= epsilon <= 1:
-        raise InputError(f"--epsilon is {epsilon}, but must be from 0 to 1.")
-    if not 0 <= flip <= 1:
-        raise InputError(f"--flip is {flip}, but must be from 0 to 1.")
+def _checked(n: int | None, flip: flips.Given, seed: int, rounds: int) -> tuple[float, float]:
+    for flag, value, least in (("--n", n, 1), ("--rounds", rounds, 1)):
+        if value is not None and value < least:
+            raise InputError(f"{flag} is {value}, but must be at least {least}.")
     if seed < 0:
         raise InputError(f"--seed is {seed}, but can't be negative.")
+    with suppress(ValueError):
+        if all(0 <= rate <= 1 for rate in flips.rates(flip)):
+            return flips.rates(flip)
+    raise InputError(f"--flip is {flip}, but must be from 0 to 1, or two such rates: 0.3,0.02.")
 
 
 def pose(
@@ -148,8 +169,8 @@ def pose(
     if n is not None and n > len(parts.train):
         note(context, f"That is fewer than --n {n:,}, so all of them are logged.")
     n = n or len(parts.train)
-    shuffled = posing.shuffled(parts.train, np.random.default_rng([seed, _SHUFFLE]))
-    posed = posing.offer(shuffled[: n + _MOST_UNLOGGED], labels, count, [seed, _OPTIONS])
+    shuffled = posing.shuffled(parts.train, np.random.default_rng([seed, SHUFFLE]))
+    posed = posing.offer(shuffled[: n + _MOST_UNLOGGED], labels, count, [seed, OPTIONS])
     splits = {gold.LOGGED: posed[:n], UNLOGGED: posed[n:]}
     for split, examples in parts.held_out.items():
         splits.setdefault(split, posing.offer(examples, labels, count, posing.split_seed(split)))
@@ -166,46 +187,3 @@ def _same_log(db: Db, name: str | None, settings: Mapping[str, Any]) -> logs.Log
                 f"The log {name} already exists, with other interactions. Choose another --log."
             )
     return None
-
-
-def _deploy(
-    context: Context,
-    rows: list[Gold],
-    logger: Run | None,
-    profile: profiles.Profile,
-    settings: Mapping[str, Any],
-) -> tuple[list[interactions.NewInteraction], list[outcomes.Outcome]]:
-    from decisiontool.learning.inference import predict, within_window
-
-    head = heads.untrained(context, profile) if logger is None else heads.load(context, logger)
-    records = Catalogue().group(rows).records
-    within_window(head, records)
-    probabilities = np.exp(log_softmax(predict(head, records)))
-    for_actions, for_flips = (
-        np.random.default_rng([settings["seed"], stream]).random(len(rows))
-        for stream in (_ACTIONS, _FLIPS)
-    )
-    sizes = np.array([len(row.asked.option_ids) for row in rows])
-    actions, propensities = simulation.explore(
-        probabilities, sizes, settings["epsilon"], for_actions
-    )
-    taken = [
-        interactions.NewInteraction(
-            *(row.id, row.question, row.label, row.asked, row.state),
-            action=row.asked.option_ids[action],
-            propensity=float(propensity),
-            recommendation=row.asked.option_ids[top],
-            run_id=logger.run_id if logger else None,
-        )
-        for row, action, propensity, top in zip(
-            rows, actions, propensities, probabilities.argmax(axis=1), strict=True
-        )
-    ]
-    right = np.array([done.action == row.answer for done, row in zip(taken, rows, strict=True)])
-    seen = simulation.flip(right, settings["flip"], for_flips).tolist()
-    return taken, [
-        outcomes.Outcome(
-            done.id, done.question, done.label, outcome, judged=done.action, status=outcomes.MATCHED
-        )
-        for done, outcome in zip(taken, seen, strict=True)
-    ]

@@ -45,7 +45,8 @@ def own(context: Context, log: logs.Log, run: Run | None, split: str | None) -> 
     if trained_on is None:
         if not known:
             raise InputError(
-                f"The log {log.name} has no labelled split. Name labels with --data FILE."
+                f"The log {log.name} has no labelled split. Name labels with --data FILE, or "
+                "estimate from its outcomes with plain `decisiontool eval`."
             )
         raise unknown("split", split or TEST, known, "Name one with --split.")
     return of_labels(context, log, trained_on, split)

@@ -6,10 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool import profiles, registry
+import numpy as np
+
+from decisiontool import flips, profiles, registry
 from decisiontool.errors import DecisionToolError, InputError, ModelError
 from decisiontool.profiles import Profile
 from decisiontool.schema.records import Content
+from decisiontool.stats.noise import Noise
 from decisiontool.workflows import folders, heads, jobs, material, naming
 from decisiontool.workflows.context import (
     Context,
@@ -29,7 +32,7 @@ from decisiontool_store import interactions, logs, outcomes, runs
 from decisiontool_store.runs import Run
 
 if TYPE_CHECKING:
-    from decisiontool.learning.loop import Fitted
+    from decisiontool.learning.loop import FitSettings, Fitted
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,14 @@ class Trained:
     """The mean log-likelihood of the held-out outcomes, or labels, at the selected step."""
     start_criterion: float
     temperature: float | None
+    folds: int
+    fold_steps: list[int]
+    """The step that each member of an ensemble kept. `selected_step` is then their median."""
+    false_right: float
+    """The flip rates that it trained through."""
+    false_wrong: float
+    noise: Noise | None
+    """Their estimate, under `flip_rate="auto"`."""
     counts: dict[str, int]
     """The learner's own. A weighted one has `clipped` out of `weights`."""
     labelled: bool
@@ -73,6 +84,8 @@ def train(
     name: str | None = None,
     from_head: str | None = None,
     settings: Mapping[str, Any] | None = None,
+    flip_rate: flips.Given | None = None,
+    folds: int | None = None,
     resume: bool = False,
     labels: str | Path | None = None,
     options: int | str | None = None,
@@ -82,11 +95,13 @@ def train(
 ) -> Trained:
     """Train on the log's answered interactions, or on the data set `labels`: all, or at most `n`.
 
-    `learner`, `seed` and `settings` (by dotted key, such as `train.epochs`) beat the profile. With
-    `resume`, go on with the newest interrupted training, on the rows that it began with.
+    `learner`, `seed`, `flip_rate`, `folds` and `settings` (by dotted key, such as `train.epochs`)
+    beat the profile. With `resume`, go on with the newest interrupted training, on the rows that
+    it began with.
     `exclude` names states to leave out of `labels`, such as those of another test set.
     """
-    given = {"train.learner": learner, "train.seed": seed}
+    given: dict[str, Any] = {"train.learner": learner, "train.seed": seed, "train.folds": folds}
+    given["train.flip_rate"] = flips.from_flag(flip_rate)
     overrides = {**(settings or {}), **{k: v for k, v in given.items() if v is not None}}
     if learner is not None:
         registry.require("learner", learner)
@@ -175,15 +190,14 @@ def _carry_out(context: Context, log: logs.Log | None, job: Job, resumed: str | 
     with reading(context) as db:
         parent = naming.find(db, log, job.parent_id or naming.START)
 
-    from decisiontool.learning import loop, schedule
+    from decisiontool.learning import loop
 
     start = folders.verified_folder(context, parent) if parent else None
-    settings = loop.FitSettings(profile, cache_folder(context), start)
-    steps = schedule.step_budget(len(rows.split.train.records), profile.recipe.train)
+    settings = loop.FitSettings(profile, cache_folder(context), start, rows.flips.channel)
     with folders.working_in(context, resumed) as folder:
         job.save(folder)
         try:
-            fitted = loop.fit(rows.split, settings, folder, context.on_event, steps=steps)
+            fitted = _fit(context, rows, settings, folder)
         except DecisionToolError as error:
             # It would only fail the same way again. Earlier work outlives a missing model, though.
             if resumed is None or not isinstance(error, ModelError):
@@ -199,8 +213,22 @@ def _carry_out(context: Context, log: logs.Log | None, job: Job, resumed: str | 
             runs.Checkpoint(point.step, point.criterion, point.loss, dict(point.diagnostics))
             for point in fitted.checkpoints
         ]
-        run = heads.store(context, draft, checkpoints, rows.roles, job.name, rows.states)
-    return _summary(context, log, run, job, fitted)
+        run = heads.store(
+            context, draft, checkpoints, rows.roles, job.name, rows.states, rows.folds
+        )
+    return _summary(context, log, run, job, fitted, rows)
+
+
+def _fit(context: Context, rows: Material, settings: "FitSettings", folder: Path) -> "Fitted":
+    from decisiontool.learning import folds, loop, schedule
+
+    plan, taught = settings.profile.recipe.train, rows.split.train
+    if not rows.folds:
+        steps = schedule.step_budget(len(taught.records), plan)
+        return loop.fit(rows.split, settings, folder, context.on_event, steps=steps)
+    fold = np.array([rows.folds.get(seq, folds.NO_FOLD) for seq in rows.order])
+    steps = schedule.step_budget(round(len(taught.records) * np.mean(fold != 0)), plan)
+    return folds.fit(taught, fold, settings, folder, context.on_event, steps=steps)
 
 
 def _draft(job: Job, fitted: "Fitted", rows: Material) -> Run:
@@ -227,6 +255,7 @@ def _draft(job: Job, fitted: "Fitted", rows: Material) -> Run:
             "rows_trained": fitted.rows_trained,
             "steps_per_epoch": -(-fitted.records_trained // plan.batch_size),
             "counts": fitted.counts,
+            "criterion": fitted.criterion,
             "start_criterion": fitted.start_criterion,
             "gain": asdict(fitted.gain),
             "temperature": fitted.temperature,
@@ -234,7 +263,9 @@ def _draft(job: Job, fitted: "Fitted", rows: Material) -> Run:
     )
 
 
-def _summary(context: Context, log: logs.Log, run: Run, job: Job, fitted: "Fitted") -> Trained:
+def _summary(
+    context: Context, log: logs.Log, run: Run, job: Job, fitted: "Fitted", rows: Material
+) -> Trained:
     plan = job.profile.recipe.train
     if fitted.gain.value < 0:
         caution(
@@ -254,9 +285,13 @@ def _summary(context: Context, log: logs.Log, run: Run, job: Job, fitted: "Fitte
         seed=plan.seed,
         steps=run.steps,
         selected_step=run.selected_step,
-        criterion=max(point.criterion for point in fitted.checkpoints),
+        criterion=fitted.criterion,
         start_criterion=fitted.start_criterion,
         temperature=fitted.temperature,
+        folds=plan.folds,
+        fold_steps=fitted.fold_steps,
+        **vars(rows.flips.channel),
+        noise=rows.flips.noise,
         counts=fitted.counts,
         labelled=log.simulated or job.labels is not None,
         device=fitted.device,

@@ -44,7 +44,8 @@ def export_head(context: Context, /, head: str, destination: str | Path) -> Tran
             raise InputError(f"{head} is the untrained head. Any workspace has it already.")
         trained = naming.uncorrected(db, run)
         options = [option for option in content.options(db, run.log_id) if option.usual]
-        results = [e for e in evaluations.every(db, log.log_id) if is_of(e, run)]
+        kinds = (evaluations.LABELLED, evaluations.OFF_POLICY)
+        results = [e for k in kinds for e in evaluations.every(db, log.log_id, k) if is_of(e, run)]
     about = {
         "format": FORMAT,
         **{name: getattr(trained, name) for name in (*_CARRIED, "data_sha256")},

@@ -10,6 +10,8 @@ from decisiontool_store import content
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.sql import Db, insert_row, now, scalar, staged
 
+LABELLED, OFF_POLICY = "labelled", "off-policy"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
@@ -38,8 +40,10 @@ def add(
 ) -> None:
     """Store an evaluation with its results, in place of an earlier one of the same thing."""
     same: tuple[str, ...] = ("log_id", "run_id", "step", "name", "kind")
-    # A head is replaced on the same rows. Predictions are known only by their name.
-    same += ("data_sha256",) if evaluation.run_id or any(states) else ()
+    # A head is replaced on the same labels. Predictions are known only by their name, and an
+    # estimate gives way to the next as its log grows.
+    if evaluation.kind == LABELLED and (evaluation.run_id or any(states)):
+        same += ("data_sha256",)
     earlier = "SELECT evaluation_id FROM evaluations WHERE " + " AND ".join(
         f"{name} IS NOT DISTINCT FROM ?" for name in same
     )
@@ -59,12 +63,12 @@ def add(
         )
 
 
-def every(db: Db, log_id: int | None) -> list[Evaluation]:
+def every(db: Db, log_id: int | None, kind: str = LABELLED) -> list[Evaluation]:
     """A log's evaluations and those that belong to no log, oldest first."""
     rows = db.execute(
-        f"SELECT {', '.join(_COLUMNS)} FROM evaluations WHERE log_id = ? OR log_id IS NULL "
-        "ORDER BY number",
-        [log_id],
+        f"SELECT {', '.join(_COLUMNS)} FROM evaluations "
+        "WHERE (log_id = ? OR log_id IS NULL) AND kind = ? ORDER BY number",
+        [log_id, kind],
     ).fetchall()
     found = (dict(zip(_COLUMNS, row, strict=True)) for row in rows)
     return [Evaluation(**row | {"summary": json.loads(row["summary"])}) for row in found]

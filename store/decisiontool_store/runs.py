@@ -46,9 +46,16 @@ _JSON = ("settings", "provenance", "diagnostics")
 
 
 def add(
-    db: Db, run: Run, checkpoints: Sequence[Checkpoint], roles: Mapping[str, Sequence[int]]
+    db: Db,
+    run: Run,
+    checkpoints: Sequence[Checkpoint],
+    roles: Mapping[str, Sequence[int]],
+    folds: Mapping[int, int],
 ) -> None:
-    """Store a finished run. `roles` lists interactions by seq; the parent's are inherited."""
+    """Store a finished run. `roles` lists interactions by seq, and `folds` gives their folds.
+
+    The parent's are inherited. Its folds stay folds only in a correction, which has its weights.
+    """
     number = scalar(db, "SELECT coalesce(max(number), 0) + 1 FROM runs")
     encoded = {name: json.dumps(getattr(run, name)) for name in _JSON}
     insert_row(db, "runs", vars(run) | encoded | {"number": number})
@@ -61,11 +68,15 @@ def add(
                 db.execute(
                     "INSERT INTO run_rows SELECT ?, seq, ?, NULL FROM staged", [run.run_id, role]
                 )
+    if folds:
+        with staged(db, {"seq": list(folds), "fold": list(folds.values())}):
+            db.execute("INSERT INTO run_rows SELECT ?, seq, 'fold', fold FROM staged", [run.run_id])
     db.execute(
         "INSERT INTO run_rows SELECT $1, * FROM ("
-        "  SELECT seq, role, fold FROM run_rows WHERE run_id = $2"
+        "  SELECT seq, if(role = 'fold' AND $3, 'train', role), if($3, NULL, fold)"
+        "  FROM run_rows WHERE run_id = $2"
         "  EXCEPT SELECT seq, role, fold FROM run_rows WHERE run_id = $1)",
-        [run.run_id, run.parent_id],
+        [run.run_id, run.parent_id, run.kind != "correct"],
     )
 
 
@@ -98,10 +109,16 @@ def checkpoints(db: Db, run_id: str) -> list[Checkpoint]:
     return [Checkpoint(step, value, loss, json.loads(extra)) for step, value, loss, extra in rows]
 
 
-def rows_used(db: Db, run_id: str, role: str) -> set[int]:
-    """The seq of each interaction that had this role in the run or in an ancestor."""
-    rows = db.execute("SELECT seq FROM run_rows WHERE run_id = ? AND role = ?", [run_id, role])
-    return {seq for (seq,) in rows.fetchall()}
+def rows_used(db: Db, run_id: str, *roles: str) -> set[int]:
+    """The seq of each interaction that had one of these roles in the run or in an ancestor."""
+    query = "SELECT seq FROM run_rows WHERE run_id = ? AND list_contains(?, role)"
+    return {seq for (seq,) in db.execute(query, [run_id, list(roles)]).fetchall()}
+
+
+def folds(db: Db, run_id: str) -> dict[int, int]:
+    """By seq, the member of the run's ensemble that didn't train on each interaction."""
+    query = "SELECT seq, fold FROM run_rows WHERE run_id = ? AND role = 'fold'"
+    return dict(db.execute(query, [run_id]).fetchall())
 
 
 def states_seen(db: Db, run_id: str, states: Sequence[str]) -> int:

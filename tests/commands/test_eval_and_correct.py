@@ -142,8 +142,6 @@ def test_select_ranks_runs_by_held_out_outcomes(logged, cli, cli_json):
     assert chosen["gain"]["value"] == pytest.approx(strong["criterion"] - strong["start_criterion"])
     (marked,) = [line for line in cli("select").stdout.splitlines() if line.endswith("selected")]
     assert int(marked.split()[0]) == strong["selected_step"]
-    other = cli_json("train", "--n", 100)["run"]
-    assert "held out different" in cli("select", other, strong["run"], code=2).stderr
 
 
 def test_a_temperature_mends_an_overconfident_head_on_unseen_rows(logged, cli_json, sql):

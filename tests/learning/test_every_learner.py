@@ -7,7 +7,8 @@ from decisiontool.learning import pace
 from decisiontool.learning.rows import Feedback, Rows
 
 LEARNERS = [
-    *("caps-brier", "caps-log", "full-sft", "ips-caps-log", "ips-positive-sft", "positive-sft"),
+    *("banditnet", "caps-brier", "caps-log", "caps-neighbours", "doubly-robust", "full-sft"),
+    *("ips-caps-log", "ips-positive-sft", "kto", "poem", "positive-sft"),
     *("reinforce-brier", "reinforce-log", "reinforce-outcome", "reinforce-r-minus-p"),
     *("soft-target", "temperature"),
 ]
@@ -15,7 +16,7 @@ LEARNERS = [
 
 def test_the_bundled_learners_and_heads_are_all_listed_here():
     assert registry.names("learner") == LEARNERS
-    assert registry.names("head") == ["calibrated", "encoder", "letter"]
+    assert registry.names("head") == ["calibrated", "encoder", "ensemble", "letter"]
 
 
 @pytest.mark.parametrize("head", ["frozen", "lora", "letter"])
@@ -73,7 +74,7 @@ def test_clipped_weights_are_counted_over_the_prefix_or_over_every_step(logged, 
     assert 0 < counts["clipped"] < counts["weights"] == 2 * 360
 
 
-@pytest.mark.parametrize("name", ["ips-caps-log", "ips-positive-sft", "reinforce-r-minus-p"])
+@pytest.mark.parametrize("name", ["ips-caps-log", "poem", "doubly-robust", "reinforce-r-minus-p"])
 def test_a_weighted_learner_says_why_it_cant_use_a_log_without_propensities(logged, sql, name):
     sql("UPDATE interactions SET propensity = NULL")
     with pytest.raises(InputError, match="360 of these interactions have none"):

@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
-from scipy.special import softmax
 
-from decisiontool.stats import simulation
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.outcomes import Channel, Observed, fit_temperature, log_likelihood
 from decisiontool.stats.verdicts import judge, verdict_of
@@ -57,21 +55,6 @@ def test_a_confident_failure_is_scored_exactly():
 def test_backward_correction_by_hand():
     corrected = Channel(0.2, 0.2).undo(np.array([0.1, 0.5, 0.68, 0.9]))
     assert corrected == pytest.approx([0, 0.5, 0.8, 1])
-
-
-def test_the_logger_takes_actions_as_often_as_their_propensities_say():
-    p = np.tile([*softmax([2.0, 0.0, -30.0]), 0.0], (100_000, 1))
-    uniforms = np.random.default_rng(0).random(len(p))
-    actions, propensities = simulation.explore(p, np.full(len(p), 3), 0.3, uniforms)
-    expected = 0.7 * p[0, :3] + 0.1
-    assert np.bincount(actions) / len(p) == pytest.approx(expected, abs=0.004)
-    assert propensities == pytest.approx(expected[actions])
-
-
-def test_the_highest_draw_takes_an_offered_option():
-    p = np.array([[0.1] * 10 + [0.0]])
-    actions, _ = simulation.explore(p, np.array([10]), 0.1, np.array([np.nextafter(1, 0)]))
-    assert actions.tolist() == [9]
 
 
 HIGH, LOW, CLEAR = [0.9, 0.91, 0.92], [0.8, 0.81, 0.82], Estimate(0.1, 0.05, 0.15)

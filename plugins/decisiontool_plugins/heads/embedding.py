@@ -116,6 +116,6 @@ def token_counts(texts: Sequence[Chunks]) -> Ints:
     return np.array([sum(map(len, chunks)) for chunks in texts], dtype=np.int64)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=4)
 def _frozen_model(backbone: Backbone) -> Any:
     return backbone.model().eval().to(device())

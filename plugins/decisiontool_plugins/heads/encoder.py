@@ -13,11 +13,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, cast, get_args
 
 import numpy as np
 import torch
 from pydantic import Field as Key
+from pydantic import ValidationInfo, field_validator
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import normalize
@@ -39,13 +40,17 @@ _HANDLED: dict[str, Any] = {"chunk": "chunked", "truncate": "truncated", "defer"
 _RECORDS_TOKENIZED_AT_ONCE = 4096
 
 
-class EncoderSettings(Settings):
-    """docs/profiles.md explains each key."""
-
+class BackboneSettings(Settings):
     backbone: str
     revision: str | None = None
     pooling: Literal["mean", "cls"] = "mean"
     prefix: str = ""
+
+
+class EncoderSettings(BackboneSettings):
+    """docs/profiles.md explains each key."""
+
+    companions: list[BackboneSettings] = Key(default_factory=list)
     max_tokens: int = Key(default=256, ge=8)
     overlong: Literal["chunk", "truncate", "defer"] = "chunk"
     scale: float = Key(default=25.0, gt=0)
@@ -54,6 +59,13 @@ class EncoderSettings(Settings):
     projection_rate: float = Key(default=0.05, ge=0)
     scale_rate: float = Key(default=1.0, ge=0)
     lora: LoraSettings | None = None
+
+    @field_validator("lora")
+    @classmethod
+    def _alone(cls, value: LoraSettings | None, info: ValidationInfo) -> LoraSettings | None:
+        if value is not None and info.data.get("companions"):
+            raise ValueError("can't be combined with head.companions, which are frozen")
+        return value
 
 
 @dataclass(frozen=True)
@@ -77,22 +89,26 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
     settings_type = EncoderSettings
 
     def __init__(self, settings: EncoderSettings, resources: Resources) -> None:
-        found = backbones.find(settings.backbone, settings.revision, resources.on_event)
-        pinned = settings.model_copy(update={"backbone": found.name, "revision": found.revision})
-        super().__init__(pinned, resources)
-        self.embedder = Embedder(
-            found,
-            settings.pooling,
-            settings.max_tokens,
-            settings.prefix,
-            settings.overlong == "chunk",
+        given = [settings, *settings.companions]
+        found = [backbones.find(s.backbone, s.revision, resources.on_event) for s in given]
+        own, *others = (
+            each.model_copy(update={"backbone": backbone.name, "revision": backbone.revision})
+            for each, backbone in zip(given, found, strict=True)
         )
-        size = self.embedder.size
+        super().__init__(
+            cast(EncoderSettings, own.model_copy(update={"companions": others})), resources
+        )
+        chunked = settings.overlong == "chunk"
+        self.embedder, *self.companions = (
+            Embedder(backbone, each.pooling, settings.max_tokens, each.prefix, chunked)
+            for each, backbone in zip(given, found, strict=True)
+        )
+        size = sum(each.size for each in (self.embedder, *self.companions))
         self.slots = Slots([])
         self.offsets = nn.Parameter(torch.zeros(0, size))
-        self.projection = nn.Parameter(torch.zeros(size, size))
+        self.projection = nn.Parameter(torch.zeros(size, size if self._projects else 0))
         self.log_scale = nn.Parameter(torch.tensor(math.log(settings.scale)))
-        self.adapted: Any = lora.adapt(found, settings.lora) if settings.lora else None
+        self.adapted: Any = lora.adapt(found[0], settings.lora) if settings.lora else None
 
     @property
     def supports(self) -> Support:
@@ -130,11 +146,11 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
                 entry = (option_text(field, option), self.slots.find(identity(field, option)))
                 menu[k] = options.setdefault(entry, len(options))
         texts = {text: i for i, text in enumerate(dict.fromkeys(text for text, _ in options))}
-        embedded = self.embedder.frozen(list(texts), self.resources)
+        embedded = self._frozen(list(texts))
         return Encoded(
             layout=Layout(records),
             state_of=np.array(state_of),
-            states=self.embedder.frozen(list(states), self.resources)
+            states=self._frozen(list(states))
             if self.adapted is None
             else self.embedder.tokenize(list(states)),
             menu_of=menu_of,
@@ -142,6 +158,16 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
             options=embedded[[texts[text] for text, _ in options]],
             slots=torch.tensor([slot for _, slot in options]),
         )
+
+    def _frozen(self, texts: Sequence[str]) -> Tensor:
+        """Every backbone's unit vector, joined into one. A cosine is then the mean of theirs."""
+        parts = [each.frozen(texts, self.resources) for each in (self.embedder, *self.companions)]
+        return torch.cat(parts, dim=1) / math.sqrt(len(parts)) if self.companions else parts[0]
+
+    def features(self, records: Sequence[Record]) -> Tensor:
+        states: dict[str, int] = {}
+        state_of = [states.setdefault(as_text(record.state), len(states)) for record in records]
+        return self._frozen(list(states))[state_of]
 
     def lengths(self, prepared: Encoded) -> Ints | None:
         if isinstance(prepared.states, Tensor):
@@ -157,7 +183,7 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
             x = self.embedder.encode(self.adapted, [prepared.states[i] for i in rows])
         if self.training and self.settings.noise:
             x = x + torch.randn_like(x) * (self.settings.noise / math.sqrt(x.shape[1]))
-        x = normalize(x + x @ self.projection, dim=1)
+        x = normalize(x + x @ self.projection if self._projects else x, dim=1)
 
         # Each option of the batch is computed once, however many fields offer it.
         menus = prepared.menus[prepared.menu_of[prepared.layout.fields(records)]]
@@ -168,6 +194,11 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         by_field = cosines.repeat_interleave(counts, dim=0, output_size=len(menus))
         logits = self.log_scale.exp() * by_field.gather(1, columns.reshape(menus.shape).to(device))
         return Answers(logits, mask=torch.from_numpy(menus >= 0).to(device))
+
+    @property
+    def _projects(self) -> bool:
+        """A projection that never moves stays at zero, and would be most of a step's time."""
+        return self.settings.projection_rate > 0
 
     def _offsets(self, slots: Tensor) -> Tensor:
         none = self.offsets.new_zeros(1, self.offsets.shape[1])
@@ -195,7 +226,7 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         head = cls(settings, resources)
         listed = json.loads((folder / _OPTIONS).read_text(encoding="utf-8"))
         head.slots = Slots([Identity(*entry) for entry in listed])
-        head.offsets = nn.Parameter(torch.zeros(len(listed), head.embedder.size))
+        head.offsets = nn.Parameter(torch.zeros(len(listed), len(head.projection)))
         weights = load_file(folder / _WEIGHTS)
         for name, parameter in head.named_parameters(recurse=False):
             parameter.data.copy_(weights[name].reshape(parameter.shape))

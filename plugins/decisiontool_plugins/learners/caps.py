@@ -2,7 +2,8 @@
 
 The score is a loss, differentiated through q, so a failure pushes probability away from the action
 as a success pulls it in. Propensities are not used. Where a person supplied the right answer, the
-same score is applied to the whole distribution instead.
+same score is applied to the whole distribution instead. Where outcomes are flipped, q is the chance
+of being logged as right.
 """
 
 import torch
@@ -16,10 +17,11 @@ class CapsBrier(Learner):
     """(q - r)^2. Bounded, so one wrongly logged outcome can do only so much harm."""
 
     samples = True
+    denoises = True
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         feedback, p = batch.feedback, log_probabilities.exp()
-        by_outcome = (pick(p, feedback.action) - feedback.outcome) ** 2
+        by_outcome = (self.channel.apply(pick(p, feedback.action)) - feedback.outcome) ** 2
         by_label = (p**2).sum(dim=1) - 2 * pick(p, feedback.correction.clamp(min=0)) + 1
         return Loss(
             batch.mean(torch.where(feedback.correction == NO_CORRECTION, by_outcome, by_label))
@@ -30,10 +32,11 @@ class CapsLog(Learner):
     """-r log q - (1 - r) log(1 - q). It keeps learning from confident mistakes."""
 
     samples = True
+    denoises = True
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         feedback = batch.feedback
-        by_outcome = outcome_log_likelihood(log_probabilities, feedback)
+        by_outcome = outcome_log_likelihood(log_probabilities, feedback, self.channel)
         by_label = pick(log_probabilities, feedback.correction.clamp(min=0))
         return Loss(
             -batch.mean(torch.where(feedback.correction == NO_CORRECTION, by_outcome, by_label))

@@ -21,6 +21,7 @@ class FullSft(Learner):
     """-log p[gold] on every row. It needs labels: a simulated log's, or those of --labels."""
 
     needs = frozenset({Need.GOLD})
+    denoises = True
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         assert batch.feedback.gold is not None

@@ -13,11 +13,13 @@ class Temperature(Solver):
     """The one temperature that makes the logged outcomes likeliest. It changes no answer."""
 
     needs = frozenset({Need.REFERENCE})
+    denoises = True
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
-        return Loss(-batch.mean(outcome_log_likelihood(log_probabilities, batch.feedback)))
+        likelihood = outcome_log_likelihood(log_probabilities, batch.feedback, self.channel)
+        return Loss(-batch.mean(likelihood))
 
     def solve(self, head: AnyHead, rows: Rows, on_event: OnEvent) -> AnyHead:
         assert rows.feedback.reference is not None
         logits = rows.feedback.reference.numpy()
-        return with_temperature(head, logits, rows.feedback.observed(), on_event)
+        return with_temperature(head, logits, rows.feedback.observed(), on_event, self.channel)

@@ -1,0 +1,89 @@
+"""How close off-policy estimates come to the truth, and how often their intervals hold it.
+
+    python benchmarks/estimates.py [STUDY ...] [--split unlogged]
+
+The split stands for all traffic, so a head's accuracy on it is the truth. Each simulated log draws
+its rows from it with replacement, and the untrained head takes their actions.
+"""
+
+import json
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from quality import Bench, N, main
+
+from decisiontool.report.blocks import Block, Column, Table, label
+from decisiontool.stats import noise, off_policy
+from decisiontool.stats.bootstrap import Estimate
+from decisiontool.stats.exploration import EPSILON, Rule
+from decisiontool.stats.outcomes import CLEAN, Observed
+from decisiontool.stats.replay import Logged, Replay
+from decisiontool.stats.scores import Floats, Ints
+
+LOGS, ROWS = 500, 2000
+NAMES = ("accuracy", "dm", "ips", "snips", "dr", "versus_logger")
+
+
+def answers(bench: Bench, head: str) -> tuple[Floats, Ints]:
+    """Probabilities, and the place of gold among them."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "answers.jsonl")
+        bench.workspace.evaluate(head, split=bench.split, output=path)
+        rows = list(map(json.loads, path.read_bytes().splitlines()))
+    gold = [list(row["probabilities"]).index(row["label"]) for row in rows]
+    return np.array([list(row["probabilities"].values()) for row in rows]), np.array(gold)
+
+
+def trial(logits: Floats, logger: Floats, gold: Ints, flip: float) -> list[str]:
+    """RMSE and coverage for each estimate, and the recommended interval's mean width."""
+    rule, sizes = Rule(EPSILON, 0.1), np.full(len(gold), logger.shape[1])
+    accuracy = float((logits.argmax(axis=1) == gold).mean())
+    logging = float(rule.chances(logger, sizes)[np.arange(len(gold)), gold].mean())
+    found: defaultdict[str, list[Estimate]] = defaultdict(list)
+    for seed in range(LOGS):
+        random = np.random.default_rng(seed)
+        rows = random.integers(len(gold), size=ROWS)
+        action, propensity = rule.draw(logger[rows], sizes[rows], random.random(ROWS))
+        outcome = (action == gold[rows]) ^ (random.random(ROWS) < flip)
+        observed = Observed(action, outcome.astype(float), np.ones(ROWS))
+        flips = (
+            noise.estimate([noise.Witness(logits[rows], observed, propensity)]) if flip else None
+        )
+        logged = Logged(observed, propensity, np.full(ROWS, -1), np.arange(ROWS))
+        replay = Replay.of(logits[rows], logged, flips.channel if flips else CLEAN)
+        for name, estimate in off_policy.estimates(replay, flips).items():
+            found[name].append(estimate)
+    cells = []
+    for name in NAMES:
+        truth = accuracy - logging if name == "versus_logger" else accuracy
+        error = math.sqrt(np.mean([(e.value - truth) ** 2 for e in found[name]]))
+        covered = np.mean([(e.low or 0) <= truth <= (e.high or 0) for e in found[name]])
+        cells.append(f"{error:.3f}, {covered:.0%}")
+    width = np.mean([(e.high or 0) - (e.low or 0) for e in found["accuracy"]])
+    return [f"{accuracy:.3f}", *cells, f"{width:.3f}"]
+
+
+def _study(bench: Bench, options: str | None) -> Iterator[Block]:
+    bench.workspace.simulate("banking77", n=N, options=options)
+    logger, gold = answers(bench, "start")
+    logits = np.log(answers(bench, bench.workspace.train().run)[0])
+    random = np.random.default_rng(0)
+    heads = {
+        "trained": (logits, 0.0),
+        "overconfident": (3 * logits, 0.0),
+        "underconfident": (logits / 3, 0.0),
+        # No temperature mends this one: it is sure of options at random.
+        "biased": (logits + 8 * (random.random(logits.shape) < 1 / logits.shape[1]), 0.0),
+        "trained, unknown flips of .2": (logits, 0.2),
+    }
+    columns = [label("head"), *map(Column, ("truth", *NAMES, "width"))]
+    rows = [[name, *trial(own, logger, gold, flip)] for name, (own, flip) in heads.items()]
+    yield Table(f"{options or 10} options: RMSE, and coverage of {LOGS} logs", columns, rows)
+
+
+if __name__ == "__main__":
+    main({"ten": lambda b: _study(b, None), "all": lambda b: _study(b, "all")}, __doc__)

@@ -1,0 +1,124 @@
+"""Cross-fitting: one head for each fold, trained on the others and chosen on its own."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, median_low
+
+import numpy as np
+import torch
+
+from decisiontool.events import Event, Forecast, OnEvent, Progress
+from decisiontool.learning import loop, pace, storage
+from decisiontool.learning.calibration import with_temperature
+from decisiontool.learning.ensemble import Ensemble, Members, member_of
+from decisiontool.learning.head import AnyHead, Resources
+from decisiontool.learning.inference import predict
+from decisiontool.learning.loop import FitSettings, Fitted
+from decisiontool.learning.paths import checkpoint_folder, fold_folder
+from decisiontool.learning.rows import Rows, Split
+from decisiontool.learning.selection import Checkpoint
+from decisiontool.schema.records import Record
+from decisiontool.stats import bootstrap
+from decisiontool.stats.outcomes import log_likelihoods
+from decisiontool.stats.scores import Ints, Logits
+
+NO_FOLD = -1
+"""Marks a row that every member trains on."""
+
+
+def fit(
+    rows: Rows, fold: Ints, settings: FitSettings, folder: Path, on_event: OnEvent, *, steps: int
+) -> Fitted:
+    """As `loop.fit`, given each field's `fold`. It leaves an ensemble at one temperature, which is
+    fitted on every row as answered by the member that didn't train on it."""
+    count = settings.profile.recipe.train.folds
+    fitted = []
+    for number in range(count):
+        own = torch.from_numpy(fold == number)
+        split, listener = Split(rows.keep(~own), rows.keep(own)), _as_part(on_event, number, count)
+        member = _for_member(settings, number)
+        fitted.append(loop.fit(split, member, fold_folder(folder, number), listener, steps=steps))
+
+    resources = Resources(settings.cache, _as_part(on_event, count - 1, count))
+    members = [
+        storage.load(checkpoint_folder(fold_folder(folder, number), each.selected_step), resources)
+        for number, each in enumerate(fitted)
+    ]
+    ensemble = Ensemble(Members(members=count), resources, members)
+    judged = fold != NO_FOLD
+    if not ensemble.supports.any_length:
+        judged &= ~np.repeat([f.deferred for f in ensemble.fits(rows.records)], rows.layout.counts)
+    held = rows.keep(torch.from_numpy(judged))
+    logits, observed = out_of_fold(ensemble, held.records, fold[judged]), held.feedback.observed()
+    head = with_temperature(ensemble, logits, observed, on_event, settings.channel)
+    step = median_low(each.selected_step for each in fitted)
+    shutil.rmtree(checkpoint_folder(folder, step), ignore_errors=True)  # An interrupted try's.
+    storage.save(head, checkpoint_folder(folder, step))
+
+    start = predict(loop.starting_head(settings, resources), held.records)
+    before, after = (
+        log_likelihoods(each, observed, settings.channel)
+        for each in (start, logits / head.settings.temperature)
+    )
+    record = np.repeat(np.arange(len(held.records)), held.layout.counts)
+    return replace(
+        fitted[0],
+        selected_step=step,
+        checkpoints=list(map(_pooled, zip(*(each.checkpoints for each in fitted), strict=True))),
+        criterion=float(np.average(after, weights=observed.weight)),
+        start_criterion=float(np.average(before, weights=observed.weight)),
+        gain=bootstrap.mean(after - before, observed.weight, record),
+        counts=dict(sum((Counter(each.counts) for each in fitted), Counter[str]())),
+        temperature=head.settings.temperature,
+        fold_steps=[each.selected_step for each in fitted],
+    )
+
+
+def out_of_fold(head: AnyHead, records: Sequence[Record], fold: Ints) -> Logits:
+    """Each field's logits from the member of its fold, or from the whole head if it has none."""
+    of_field = np.repeat(np.arange(len(records)), [len(record.fields) for record in records])
+    width = max(len(field.options) for record in records for field in record.fields)
+    logits = np.full((len(fold), width), -np.inf, dtype=np.float32)
+    for number in np.unique(fold).tolist():
+        wanted = np.unique(of_field[fold == number])
+        member = head if number == NO_FOLD else member_of(head, number)
+        answered = predict(member, [records[i] for i in wanted])
+        own = (fold == number)[np.isin(of_field, wanted)]
+        logits[fold == number, : answered.shape[1]] = answered[own]
+    return logits
+
+
+def _for_member(settings: FitSettings, number: int) -> FitSettings:
+    recipe = settings.profile.recipe
+    seed = int(np.random.SeedSequence([recipe.train.seed, number]).generate_state(1)[0])
+    recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"seed": seed})})
+    return replace(settings, profile=replace(settings.profile, recipe=recipe), member=number)
+
+
+def _as_part(on_event: OnEvent, number: int, count: int) -> OnEvent:
+    """Progress goes on from fold to fold, and what each would say alike is said once."""
+
+    def listener(event: Event) -> None:
+        if isinstance(event, Progress) and event.task == "Training":
+            done, detail = number * event.total + event.done, f"fold {number + 1} of {count}"
+            on_event(Progress(event.task, done, count * event.total, detail))
+        elif isinstance(event, Forecast) and not number:
+            seconds = event.seconds * count
+            text = f"Estimated time: about {pace.duration(seconds)} for {count} folds."
+            on_event(Forecast(text, seconds))
+        elif isinstance(event, Progress) or not number:
+            on_event(event)
+
+    return listener
+
+
+def _pooled(points: Sequence[Checkpoint]) -> Checkpoint:
+    return Checkpoint(
+        step=points[0].step,
+        loss=fmean(point.loss for point in points),
+        diagnostics={k: fmean(p.diagnostics[k] for p in points) for k in points[0].diagnostics},
+        criterion=fmean(point.criterion for point in points),
+    )

@@ -1,0 +1,101 @@
+"""Rules for turning a head's probabilities into an action, and what exploring is worth."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from decisiontool.errors import InputError, unknown
+from decisiontool.stats.empirical import Z
+from decisiontool.stats.replay import Replay
+from decisiontool.stats.scores import Floats, Ints
+
+NONE, EPSILON = "none", "epsilon"
+
+
+def _none(p: Floats, uniform: Floats, epsilon: float) -> Floats:
+    return np.where(np.arange(p.shape[1]) == p.argmax(axis=1)[:, None], 1.0, 0.0)
+
+
+def _epsilon(p: Floats, uniform: Floats, epsilon: float) -> Floats:
+    return (1 - epsilon) * p + epsilon * uniform
+
+
+def _sharpened(p: Floats, uniform: Floats, epsilon: float) -> Floats:
+    return _epsilon(p**2 / (p**2).sum(axis=1, keepdims=True), uniform, epsilon)
+
+
+def _inverse_gap(p: Floats, uniform: Floats, epsilon: float) -> Floats:
+    """1 / (K + gamma (p_top - p)), and the rest to the top option (Abe and Long, 1999).
+
+    gamma = K (1 - epsilon) / epsilon, so that a hopeless option gets epsilon / K here too.
+    """
+    top, gaps = _none(p, uniform, 0), p.max(axis=1, keepdims=True) - p
+    others = (1 - top) * uniform * epsilon / (epsilon + (1 - epsilon) * gaps)
+    result: Floats = others + top * (1 - others.sum(axis=1, keepdims=True))
+    return result
+
+
+RULES: dict[str, Callable[[Floats, Floats, float], Floats]] = {
+    NONE: _none,
+    EPSILON: _epsilon,
+    "sharpened": _sharpened,
+    "inverse-gap": _inverse_gap,
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    epsilon: float
+    """No option's chance falls below epsilon / K, except under `none`."""
+
+    @classmethod
+    def checked(cls, name: str, epsilon: float, flag: str) -> "Rule":
+        """`flag` is what the command calls epsilon."""
+        if name not in RULES:
+            raise unknown("rule", name, RULES)
+        if not 0 <= epsilon <= 1:
+            raise InputError(f"{flag} is {epsilon}, but must be from 0 to 1.")
+        if name == "inverse-gap" and not epsilon:
+            raise InputError(f"The rule inverse-gap needs {flag} above 0, such as 0.1.")
+        return cls(name, float(epsilon))
+
+    def chances(self, probabilities: Floats, sizes: Ints) -> Floats:
+        uniform = (np.arange(probabilities.shape[1]) < sizes[:, None]) / sizes[:, None]
+        return RULES[self.name](probabilities, uniform, self.epsilon)
+
+    def draw(self, probabilities: Floats, sizes: Ints, uniforms: Floats) -> tuple[Ints, Floats]:
+        """Each row's action, and its propensity."""
+        chances = self.chances(probabilities, sizes)
+        cumulative = chances.cumsum(axis=1)
+        # Scaled by the total, so that rounding can't carry a draw past the last option.
+        actions = (cumulative <= uniforms[:, None] * cumulative[:, -1:]).sum(axis=1)
+        return actions, np.minimum(chances[np.arange(len(actions)), actions], 1.0)
+
+
+@dataclass(frozen=True)
+class Worth:
+    """A forecast, from the head's own probabilities, for as many rows as there are now."""
+
+    share: float
+    """Of the cases that would be explored."""
+    margin_following: float
+    """Half the 95% interval's width, if those cases took the head's answer."""
+    margin_random: float
+    """The same if they took any option at random."""
+    cost_random: float
+    """The fall in the success rate that random options would bring."""
+
+
+def worth(replay: Replay, sizes: Ints, share: float = 0.1) -> Worth:
+    accuracy = replay.mean(replay.after)
+    doubt = ~replay.agrees * replay.for_top * (1 - replay.for_top)
+
+    def margin(chance: Floats | float) -> float:
+        variance = accuracy * (1 - accuracy) + replay.mean(doubt * (1 / chance - 1))
+        return min(Z * math.sqrt(variance / len(replay)), 1.0)
+
+    cost = share * replay.mean(replay.channel.unbiased(replay.outcome) - 1 / sizes)
+    return Worth(share, margin(share), margin(share / sizes), cost)

@@ -1,0 +1,117 @@
+"""Logged rows beside the answers that a head would have given, and what each says about those."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import numpy as np
+
+from decisiontool.stats.outcomes import CLEAN, Channel, Observed, cross_fitted
+from decisiontool.stats.scores import Flags, Floats, Ints, Logits, log_softmax
+
+
+@dataclass(frozen=True)
+class Logged:
+    """What a log knows. Each is of shape [fields]."""
+
+    observed: Observed
+    propensity: Floats
+    """NaN where unknown."""
+    correction: Ints
+    """The right option where a person gave it, and -1 elsewhere."""
+    record: Ints
+    """Rows that share a number aren't independent."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The policy is to take the top option. Each array is of shape [fields]."""
+
+    top: Ints
+    agrees: Flags
+    outcome: Floats
+    propensity: Floats
+    weight: Floats
+    record: Ints
+    for_top: Floats
+    """The reward model: the chance that the top option is right."""
+    after: Floats
+    """The same, given what was logged."""
+    known: Floats
+    """1 or 0 where a row settles whether the top option is right, and NaN elsewhere."""
+    largest: float
+    """The largest importance weight that the logger could have given."""
+    channel: Channel
+
+    @classmethod
+    def of(
+        cls, logits: Logits, logged: Logged, channel: Channel = CLEAN, *, one_right: bool = True
+    ) -> "Replay":
+        """The reward model is the head itself, recalibrated out of fold.
+
+        Unless exactly `one_right` option is assumed, an outcome says nothing about the others.
+        """
+        observed, rows, top = logged.observed, np.arange(len(logits)), logits.argmax(axis=1)
+        p = np.exp(log_softmax(cross_fitted(logits, observed, logged.record, channel)))
+        agrees, right = top == observed.action, observed.outcome == 1
+        q, for_top = p[rows, observed.action], p[rows, top]
+
+        # The chance of what was logged, if the action was right and if it wasn't.
+        if_right = np.where(right, 1 - channel.false_wrong, channel.false_wrong)
+        if_wrong = np.where(right, channel.false_right, 1 - channel.false_right)
+        evidence = np.maximum(q * if_right + (1 - q) * if_wrong, 1e-12)
+        after = np.minimum(for_top * np.where(agrees, if_right, if_wrong) / evidence, 1)
+
+        known = np.where(agrees, observed.outcome, np.nan)
+        if one_right:
+            known[~agrees & right] = 0
+            known[~agrees & ~right & (np.isfinite(logits).sum(axis=1) == 2)] = 1
+        else:
+            after = np.where(agrees, after, for_top)
+        if not channel.is_clean:
+            known[:] = np.nan
+        known = np.where(logged.correction < 0, known, top == logged.correction)
+        least = np.nanmin(logged.propensity, initial=1.0)
+        return cls(
+            *(top, agrees, observed.outcome, logged.propensity, observed.weight, logged.record),
+            for_top=for_top,
+            after=np.where(np.isnan(known), after, known),
+            known=known,
+            largest=float(1 / least),
+            channel=channel,
+        )
+
+    def __len__(self) -> int:
+        return len(self.top)
+
+    def take(self, rows: Flags) -> "Replay":
+        columns = {column.name: getattr(self, column.name) for column in fields(self)}
+        return replace(self, **{k: v[rows] for k, v in columns.items() if np.ndim(v)})
+
+    @cached_property
+    def explored(self) -> Flags:
+        """Where the logger might have acted otherwise, and said how likely its action was."""
+        return self.propensity < 1
+
+    @cached_property
+    def importance(self) -> Floats:
+        """For rows that have a propensity."""
+        return self.agrees / self.propensity
+
+    def mean(self, values: Floats | Flags) -> float:
+        return float(np.average(values, weights=self.weight))
+
+    def doubly_robust(self, cap: float = np.inf) -> Floats:
+        """Each row's score, on the scale of logged outcomes, with its weight at most `cap`."""
+        modelled = self.channel.apply(self.for_top)
+        return modelled + np.minimum(self.importance, cap) * (self.outcome - modelled)
+
+    def scores(self) -> Floats:
+        """Each row's best estimate of whether the top option is right. Only means make sense.
+
+        Weights are capped at half the root of the rows' number, which leaves a bias that shrinks
+        as fast as the sampling error does (Ionides, 2008).
+        """
+        if not np.isnan(self.known).any():
+            return self.known
+        cap = max(np.sqrt(self.explored.sum()) / 2, 2.0)
+        return np.where(self.explored, self.channel.unbiased(self.doubly_robust(cap)), self.after)

@@ -1,0 +1,112 @@
+"""Heads side by side, on logged outcomes that none of them trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from decisiontool import flips
+from decisiontool.profiles import Profile
+from decisiontool.stats import bootstrap, off_policy
+from decisiontool.stats.bootstrap import Estimate
+from decisiontool.stats.outcomes import log_likelihoods
+from decisiontool.stats.replay import Replay
+from decisiontool.stats.scores import Floats
+from decisiontool.stats.verdicts import Verdict, verdict_of
+from decisiontool.workflows import flipped, heads, unseen
+from decisiontool.workflows.context import Context
+from decisiontool.workflows.flipped import Flips
+from decisiontool.workflows.unseen import Exposure, History, Replayed
+from decisiontool_store.runs import Run
+
+# With fewer, resampling gives far too narrow an interval.
+_FEWEST_RECORDS = 20
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One head on the shared rows."""
+
+    likelihoods: Floats
+    replay: Replay
+    also_tuned: int
+
+    @property
+    def criterion(self) -> float:
+        return self.replay.mean(self.likelihoods)
+
+
+@dataclass(frozen=True)
+class Duel:
+    gain: Estimate
+    """In the log-likelihood of an outcome."""
+    accuracy_gain: Estimate
+    verdict: Verdict
+    decided_by: Literal["accuracy", "likelihood"] | None
+
+
+class Court:
+    """Has each head answer once. All are heard through one channel, or scores wouldn't compare."""
+
+    def __init__(self, context: Context, history: History, flip_rate: flips.Given | None) -> None:
+        self._context, self._history, self._given = context, history, flip_rate
+        self._answers: dict[str, Replayed] = {}
+        self.flips: Flips | None = None
+
+    def hear(self, entrants: Sequence[Run | Profile]) -> list[Entrant]:
+        """Empty if they have no unseen row in common."""
+        runs = [each if isinstance(each, Run) else None for each in entrants]
+        exposures = [Exposure.of(self._context, run) for run in runs]
+        rows = self._history.rows
+        for exposure in exposures:
+            rows = exposure.unseen(rows)
+        if not rows:
+            return []
+        shared, answers = {row.seq for row in rows}, []
+        for head, run, exposure in zip(entrants, runs, exposures, strict=True):
+            key = run.run_id if run else ""
+            if key not in self._answers or not shared <= {r.seq for r in self._answers[key].rows}:
+                profile = None if isinstance(head, Run) else head
+                model = heads.load_or_start(self._context, run, profile)
+                self._answers[key] = unseen.replay(model, self._history.catalogue, rows, exposure)
+            answers.append(self._answers[key])
+        for each in answers:  # A head may defer what another reads.
+            shared &= {row.seq for row in each.rows}
+        if not shared:
+            return []
+        if self.flips is None:
+            stated = (flipped.stated(self._context, run) for run in runs)
+            usual = next((each for each in stated if each != flips.AUTO), flips.AUTO)
+            given = usual if self._given is None else self._given
+            self.flips = flipped.resolve(
+                self._context, given, self._history, entrants[0], answers[0]
+            )
+        channel, heard = self.flips.channel, []
+        for each, exposure in zip(answers, exposures, strict=True):
+            own = each.only(shared)
+            one_right = off_policy.one_right_is_plausible(own.logged)
+            heard.append(
+                Entrant(
+                    log_likelihoods(own.logits, own.logged.observed, channel),
+                    Replay.of(own.logits, own.logged, channel, one_right=one_right),
+                    len(shared & exposure.tuned),
+                )
+            )
+        return heard
+
+
+def duel(first: Entrant, second: Entrant) -> Duel:
+    """The verdict on `first`. Accuracy decides where it can.
+
+    It seldom can between close heads, since only rows on which they differ count. The likelihood
+    uses every row and needs no propensity, but it also rewards mere calibration.
+    """
+    rows = first.replay
+    record = np.unique(rows.record, return_inverse=True)[1]
+    gain = bootstrap.mean(first.likelihoods - second.likelihoods, rows.weight, record)
+    accuracy = off_policy.difference(first.replay, second.replay)
+    if (verdict := verdict_of(accuracy)) != "unresolved":
+        return Duel(gain, accuracy, verdict, "accuracy")
+    verdict = verdict_of(gain) if record.max() + 1 >= _FEWEST_RECORDS else "unresolved"
+    return Duel(gain, accuracy, verdict, None if verdict == "unresolved" else "likelihood")

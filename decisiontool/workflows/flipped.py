@@ -1,0 +1,94 @@
+"""The rates at which a log's outcomes are flipped: as given, or as its own rows suggest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from decisiontool import flips, profiles
+from decisiontool.profiles import Profile
+from decisiontool.stats import noise
+from decisiontool.stats.noise import Noise
+from decisiontool.stats.outcomes import CLEAN, Channel
+from decisiontool.workflows import heads, naming, unseen
+from decisiontool.workflows.context import Context, reading
+from decisiontool.workflows.unseen import Exposure, History, Replayed
+from decisiontool_store.interactions import Interaction
+from decisiontool_store.runs import Run
+
+ENOUGH_ROWS = 20_000
+"""Beyond this many, the error of a rate is the model's and no longer the sample's."""
+
+
+@dataclass(frozen=True)
+class Flips:
+    channel: Channel
+    noise: Noise | None = None
+    """The estimate, where the rates weren't given."""
+
+
+def stated(context: Context, run: Run | None) -> flips.Given:
+    """The rates that were given when the head was made, or else `auto`."""
+    if run is None:
+        return flips.AUTO
+    given: flips.Given | None = run.diagnostics.get("flip_rate")
+    if run.kind == "correct" and given is not None:
+        return given
+    with reading(context) as db:
+        trained = naming.uncorrected(db, run)
+    given = trained.settings["train"].get("flip_rate") if trained.kind == "train" else None
+    return given or flips.AUTO
+
+
+def resolve(
+    context: Context,
+    given: flips.Given,
+    history: History,
+    head: Run | Profile,
+    own: Replayed | None = None,
+) -> Flips:
+    """`own` is the head's answers to rows that it didn't train on, if they are at hand."""
+    if given != flips.AUTO:
+        return Flips(Channel(*flips.rates(given)))
+    heard = witnesses(context, history, history.rows[-ENOUGH_ROWS:], head, own)
+    return estimated(heard)
+
+
+def estimated(heard: Sequence[Replayed]) -> Flips:
+    # A deferred row's action is a person's answer, so its being right says nothing about flips.
+    acted = (each.take(np.array([row.route != "defer" for row in each.rows])) for each in heard)
+    if not (usable := [each.witness for each in acted if len(each)]):
+        return Flips(CLEAN)
+    found = noise.estimate(usable)
+    return Flips(found.channel, found)
+
+
+def witnesses(
+    context: Context,
+    history: History,
+    rows: Sequence[Interaction],
+    head: Run | Profile,
+    own: Replayed | None = None,
+) -> list[Replayed]:
+    """The head answers the rows that it didn't train on, and its forebear the rest."""
+    run, profile = (head, None) if isinstance(head, Run) else (None, head)
+    exposure, heard = Exposure.of(context, run), []
+    if new := exposure.unseen(rows):
+        seqs = {row.seq for row in new}
+        if own is None or not seqs <= {row.seq for row in own.rows}:
+            model = heads.load_or_start(context, run, profile)
+            own = unseen.replay(model, history.catalogue, new, exposure)
+        heard.append(own.only(seqs))
+    if run is not None and (rest := [row for row in rows if row.seq in exposure.trained]):
+        heard += witnesses(context, history, rest, _forebear(context, run, rest))
+    return heard
+
+
+def _forebear(context: Context, run: Run, rows: Sequence[Interaction]) -> Run | Profile:
+    """The nearest head in the run's line that trained on none of the rows."""
+    while run.parent_id is not None:
+        with reading(context) as db:
+            run = naming.by_id(db, run.parent_id)
+        if len(Exposure.of(context, run).unseen(rows)) == len(rows):
+            return run
+    return profiles.build(run.profile, f"run {run.name}", run.settings, {})

@@ -1,0 +1,241 @@
+"""`eval --off-policy`: a head, or any model's predictions, judged by logged outcomes alone."""
+
+import secrets
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from decisiontool import flips
+from decisiontool.errors import InputError
+from decisiontool.profiles import Profile
+from decisiontool.stats import curves, off_policy
+from decisiontool.stats.exploration import Worth, worth
+from decisiontool.stats.noise import Noise
+from decisiontool.stats.replay import Replay
+from decisiontool.stats.scores import log_softmax, score
+from decisiontool.workflows import feedback, flipped, heads, results, unseen
+from decisiontool.workflows.context import Context, caution, note, reading, writing
+from decisiontool.workflows.flipped import Flips
+from decisiontool.workflows.labels import Labels
+from decisiontool.workflows.results import Evaluated
+from decisiontool.workflows.unseen import Exposure, Replayed
+from decisiontool_store import counts, evaluations, logs
+from decisiontool_store.evaluations import OFF_POLICY, Evaluation
+from decisiontool_store.runs import Run
+
+_FEW_EFFECTIVE = 100
+_MANY_PENDING = 0.1
+_MANY_CONTRADICTED = 0.01
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The accuracy on these very rows lies between these, with no propensity needed."""
+
+    low: float | None
+    high: float | None
+    withheld: str | None = None
+    """Why there are none."""
+
+
+@dataclass(frozen=True)
+class Estimated(Evaluated):
+    """`metrics` has the recommended `accuracy`; `dm`, `ips`, `snips` and `dr`; `versus_logger`
+    and `ece`. A value that the rows leave undefined is NaN, and null in JSON."""
+
+    effective_n: float
+    agreeing: int
+    """The rows on which the logger took the head's answer."""
+    with_propensity: int
+    corrections: int
+    out_of_fold: int
+    also_tuned: int
+    """The rows that also chose the head's checkpoint or temperature."""
+    bounds: Bounds
+    false_right: float
+    """The flip rates that were allowed for."""
+    false_wrong: float
+    noise: Noise | None
+    exploring: Worth | None
+    """Where most rows weren't explored: what exploring would buy."""
+    calibration: list[curves.Bin]
+    risk_coverage: list[curves.Point]
+    warnings: list[str]
+
+
+def of_head(
+    context: Context, log: logs.Log, head: Run | Profile, flip_rate: flips.Given | None
+) -> Estimated:
+    run, profile = (head, None) if isinstance(head, Run) else (None, head)
+    history, exposure = unseen.history(context, log), Exposure.of(context, run)
+    if not (rows := exposure.unseen(history.rows)):
+        raise InputError(
+            f"The log {log.name} has no outcome that this head wasn't trained on. "
+            "Log some, or name labels with --data FILE."
+        )
+    model = heads.load_or_start(context, run, profile)
+    given = flipped.stated(context, run) if flip_rate is None else flip_rate
+    if run is None:
+        assert profile is not None
+        run = heads.start_run(context, log, profile)
+    name = heads.name_in(context, log, run)
+    note(context, f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
+    if run.log_id != log.log_id or Labels.of(run):
+        heads.warn_if_seen(context, run, [row.state for row in rows], "this estimate")
+    replayed = unseen.replay(model, history.catalogue, rows, exposure)
+    found = flipped.resolve(context, given, history, run, replayed)
+    with reading(context) as db:
+        totals = counts.totals(db, log.log_id)
+    return record(
+        context, replayed, found, log, run, name, exposure, totals.pending / totals.interactions
+    )
+
+
+def record(
+    context: Context,
+    replayed: Replayed,
+    found: Flips,
+    log: logs.Log | None,
+    run: Run | None,
+    name: str,
+    exposure: Exposure,
+    pending: float,
+) -> Estimated:
+    """Estimate, warn and store. `pending` is the share of rows that have no outcome."""
+    logged, channel, noise = replayed.logged, found.channel, found.noise
+    withheld = _why_no_bounds(replayed, found)
+    replay = Replay.of(replayed.logits, logged, channel, one_right=withheld is None)
+    if withheld is not None and channel.is_clean and noise is not None and noise.detected:
+        noise = None  # It was only a check, and isn't allowed for.
+    overlap, sizes = off_policy.overlap(replay), np.array([len(f.keys) for f in replayed.fields])
+    open_rows = np.isnan(replay.known) & ~replay.explored
+    figures: dict[str, Any] = {
+        "metrics": {
+            **off_policy.estimates(replay, noise),
+            "ece": curves.ece(replay, replayed.confidence),
+        },
+        "effective_n": overlap.effective_n,
+        "agreeing": overlap.agreeing,
+        "with_propensity": int((~np.isnan(logged.propensity)).sum()),
+        "corrections": int((logged.correction >= 0).sum()),
+        "out_of_fold": sum(row.seq in exposure.folds for row in replayed.rows),
+        "also_tuned": sum(row.seq in exposure.tuned for row in replayed.rows),
+        "bounds": Bounds(None, None, withheld) if withheld else Bounds(*off_policy.bounds(replay)),
+        **vars(channel),
+        "noise": found.noise,
+        "exploring": worth(replay, sizes)
+        if replay.mean(replay.explored) < 0.5 and (open_rows & ~replay.agrees).any()
+        else None,
+        "calibration": curves.calibration(replay, replayed.confidence, noise),
+        "risk_coverage": curves.risk_coverage(replay, replayed.confidence, noise),
+        "warnings": _warnings(replay, overlap, pending),
+    }
+    result = Estimated(
+        *(name, run.run_id if run else None, log.name if log else None, OFF_POLICY, len(replayed)),
+        evaluation_id=secrets.token_hex(6),
+        **figures,
+    )
+    _store(
+        context,
+        result,
+        {k: v for k, v in asdict(result).items() if k in figures},
+        replayed,
+        replay,
+        log,
+        run,
+    )
+    for warning in result.warnings:
+        caution(context, warning)
+    return result
+
+
+def _why_no_bounds(replayed: Replayed, found: Flips) -> str | None:
+    if not found.channel.is_clean or (found.noise is not None and found.noise.detected):
+        return "some outcomes are flipped"
+    if not off_policy.one_right_is_plausible(replayed.logged):
+        return "the outcomes don't fit exactly one option being right"
+    if _contradicted(replayed) > _MANY_CONTRADICTED * len(replayed):
+        return "repeats of a state disagree on which option is right"
+    return None
+
+
+def _contradicted(replayed: Replayed) -> int:
+    """The rows whose outcome rules out an option that was confirmed for the same case."""
+    keys = [(r.state, r.question, r.label, r.asked.question_id) for r in replayed.rows]
+    confirmed = defaultdict(set)
+    for key, row in zip(keys, replayed.rows, strict=True):
+        if row.outcome and row.state != results.NO_STATE:
+            confirmed[key].add(row.action)
+    return sum(
+        len(confirmed[key]) > 1 if row.outcome else row.action in confirmed[key]
+        for key, row in zip(keys, replayed.rows, strict=True)
+    )
+
+
+def _warnings(replay: Replay, overlap: off_policy.Overlap, pending: float) -> list[str]:
+    found = []
+    if not np.isnan(replay.known).any():
+        pass  # Every row is as good as labelled, so overlap doesn't matter.
+    elif not overlap.agreeing:
+        found.append(
+            "There is no overlap: the logger never took this head's answer, so no outcome "
+            "confirms one. The estimates rest on the head's own word."
+        )
+    elif overlap.falls_short:
+        found.append(
+            "Overlap is poor: the weights show that the logger had almost no chance of some of "
+            "this head's answers. Trust the interval, not the estimates."
+        )
+    if overlap.agreeing and overlap.effective_n < _FEW_EFFECTIVE and not found:
+        found.append(
+            f"Overlap is poor: the effective sample size is {overlap.effective_n:.3g}, of "
+            f"{len(replay):,} rows. Trust the interval, not the estimates."
+        )
+    if pending > _MANY_PENDING:
+        found.append(
+            f"{pending:.0%} of the interactions have no outcome. If failures and successes are "
+            "reported at different rates, every figure here is biased."
+        )
+    return found
+
+
+def _store(
+    context: Context,
+    result: Estimated,
+    summary: dict[str, Any],
+    replayed: Replayed,
+    replay: Replay,
+    log: logs.Log | None,
+    run: Run | None,
+) -> None:
+    rows, fields = replayed.rows, replayed.fields
+    sizes = np.array([len(field.keys) for field in fields])
+    scores = score(np.exp(log_softmax(replayed.logits)), sizes, replay.top)
+    columns: dict[str, Any] = {
+        **{key: [getattr(row, key) for row in rows] for key in ("id", "question", "label")},
+        **{k: [getattr(r, k) for r in rows] for k in ("action", "propensity", "outcome", "weight")},
+        "logits": [each[:size] for each, size in zip(replayed.logits, sizes, strict=True)],
+        "predicted": [field.keys[top] for field, top in zip(fields, replay.top, strict=True)],
+        "gold": [row.correction for row in rows],
+        "confidence": replayed.confidence,
+        "margin": scores.margin,
+        "entropy": scores.entropy,
+        "correct": off_policy.accuracy_scores(replay),
+    }
+    evaluation = Evaluation(
+        evaluation_id=result.evaluation_id,
+        log_id=log.log_id if log else None,
+        run_id=result.run_id,
+        step=run.selected_step if run else None,
+        name=result.head,
+        split=OFF_POLICY,
+        kind=OFF_POLICY,
+        data_sha256=feedback.sha256_of(rows),
+        n=len(rows),
+        summary=summary,
+    )
+    states = [None if row.state == results.NO_STATE else row.state for row in rows]
+    with writing(context) as db:
+        evaluations.add(db, evaluation, [row.asked for row in rows], states, columns)

@@ -1,0 +1,126 @@
+"""The counterfactual learners, KTO, neighbours and the channel, against hand calculations."""
+
+import math
+
+import pytest
+import torch
+
+from decisiontool import registry
+from decisiontool.events import ignore
+from decisiontool.learning.head import Answers
+from decisiontool.learning.learner import Batch
+from decisiontool.learning.rows import Feedback, Rows
+from decisiontool.schema.questions import choice_of
+from decisiontool.stats.outcomes import CLEAN, Channel
+
+P = torch.tensor([[0.5, 0.3, 0.2], [0.1, 0.1, 0.8]])
+
+
+def learner(name, channel=CLEAN, **settings):
+    kind = registry.load("learner", name)
+    made = kind(kind.settings_type(**settings))
+    made.channel = channel
+    return made
+
+
+def feedback(action, outcome, **more):
+    ones = torch.ones(len(action))
+    more = {"correction": -ones.long(), "weight": ones} | more
+    return Feedback(torch.tensor(action), torch.tensor(outcome), **more)
+
+
+@pytest.fixture
+def loss(record):
+    """A success at q = .3 and propensity .5, and a failure at q = .8 and propensity .1."""
+
+    def of(name, channel=CLEAN, **settings):
+        known = feedback(
+            [1, 2],
+            [1.0, 0.0],
+            propensity=torch.tensor([0.5, 0.1]),
+            rewards=torch.tensor([[0.6, 0.2, 0.2], [0.2, 0.3, 0.5]]),
+            reference=torch.zeros(2, 3),
+        )
+        made = learner(name, channel, **settings)
+        rows = made.prepare(Rows([record("hi")] * 2, known), ignore)
+        return made.loss(P.log(), Batch(rows.feedback, Answers(P.log(), P > 0))).value.item()
+
+    return of
+
+
+def test_doubly_robust(loss):
+    first, second = 0.4 + 0.3 * 2 * (1 - 0.2), 0.45 + 0.8 * 4 * (0 - 0.5)
+    assert loss("doubly-robust", clip=4.0) == pytest.approx(-(first + second) / 2)
+
+
+def test_poem(loss):
+    assert loss("poem", penalty=0.5) == pytest.approx(-0.3 + 0.5 * math.sqrt(0.09 / 2))
+
+
+def test_banditnet(loss):
+    assert loss("banditnet", baseline=0.9) == pytest.approx(-(0.1 * 0.6 - 0.9 * 8) / 2)
+    assert loss("banditnet") == pytest.approx(-(0.5 * 0.6 - 0.5 * 8) / 2)
+
+
+def test_kto(loss):
+    kl = sum(p * math.log(3 * p) for p in P.flatten().tolist()) / 2
+    liked, disliked = math.log(0.9) - kl, kl - math.log(2.4)
+    expected = sum(1 - 1 / (1 + math.exp(-2 * each)) for each in (liked, disliked)) / 2
+    assert loss("kto", beta=2.0) == pytest.approx(expected)
+
+
+def test_caps_through_a_channel(loss):
+    channel, first, second = Channel(0.3, 0.1), 0.3 + 0.6 * 0.3, 0.3 + 0.6 * 0.8
+    assert loss("caps-brier", channel) == pytest.approx(((1 - first) ** 2 + second**2) / 2)
+    assert loss("caps-log", channel) == pytest.approx(-math.log(first * (1 - second)) / 2)
+    assert loss("caps-log", Channel(0.0, 0.5)) == pytest.approx(-math.log(0.15 * 0.6) / 2)
+
+
+@pytest.mark.parametrize("name", ["doubly-robust", "banditnet"])
+@pytest.mark.parametrize("channel", [CLEAN, Channel(0.3, 0.1)])
+def test_the_expected_loss_is_minus_the_chance_of_being_right(record, name, channel):
+    logger, gold, expected = [0.2, 0.5, 0.3], 1, 0.0
+    made = learner(name, channel, **({"baseline": 0.0} if name == "banditnet" else {}))
+    for action, propensity in enumerate(logger):
+        as_right = channel.apply(float(action == gold))
+        for outcome, chance in ((1.0, as_right), (0.0, 1 - as_right)):
+            known = {"propensity": torch.tensor([propensity]), "rewards": P[1:]}
+            rows = made.prepare(
+                Rows([record("hi")], feedback([action], [outcome], **known)), ignore
+            )
+            value = made.loss(P[:1].log(), Batch(rows.feedback, Answers(P[:1].log(), P[:1] > 0)))
+            expected += propensity * chance * value.value.item()
+    assert expected == pytest.approx(-0.3, abs=1e-6)
+
+
+def targets(records, known, p, features=None, channel=CLEAN, **settings):
+    made = learner("caps-neighbours", channel, **{"balance": 0.0, "neighbours": 1} | settings)
+    rows = made.prepare(Rows(records, known, features), ignore)
+    return made.revise(torch.tensor(p).log(), rows)["target"].tolist()
+
+
+def test_a_failure_takes_its_neighbours_answer_whatever_the_options_order(record):
+    other_order = record("b", answer=choice_of(["fraud", "billing", "cards"]))
+    features = torch.tensor([[1.0, 0.0], [0.8, 0.6], [0.0, 1.0]])
+    known = feedback([2, 1, 0], [1.0, 0.0, 1.0])
+    found = targets([record("a"), other_order, record("c")], known, [[0.2, 0.3, 0.5]] * 3, features)
+    assert found[0] == [0, 0, 1]
+    assert found[1] == pytest.approx([1, 0, 0], abs=1e-3)
+    assert found[2] == [1, 0, 0]
+
+
+def test_a_rows_own_target_is_the_posterior_through_the_channel_or_its_correction(record):
+    known = feedback([0, 0], [0.0, 0.0], correction=torch.tensor([-1, 2]))
+    p, channel = [[0.5, 0.3, 0.2]] * 2, Channel(0.2, 0.1)
+    found = targets([record("a")] * 2, known, p, channel=channel, neighbours=0)
+    assert found[0] == pytest.approx([0.05 / 0.45, 0.24 / 0.45, 0.16 / 0.45])
+    assert found[1] == [0, 0, 1]
+
+
+def test_full_balance_gives_the_failures_to_the_option_that_never_succeeded(record):
+    known, p = feedback([0, 1, 0], [1.0, 1.0, 0.0]), [[0.5, 0.49, 0.01]] * 3
+    plain, even = (
+        targets([record("a")] * 3, known, p, neighbours=0, balance=b) for b in (0.0, 1.0)
+    )
+    assert plain[2][2] == pytest.approx(0.02)
+    assert even[2][2] > 0.95

@@ -1,0 +1,168 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from estimators.bandits import ips, snips
+from scipy.optimize import brentq
+from scipy.stats import binom, chi2
+
+from decisiontool.stats import curves, off_policy
+from decisiontool.stats.empirical import Sample
+from decisiontool.stats.exploration import worth
+from decisiontool.stats.outcomes import Channel, Observed, cross_fitted
+from decisiontool.stats.replay import Logged, Replay
+
+
+@pytest.fixture(scope="module")
+def truth(world):
+    """The accuracy of the head, of the logger's actions, and of the logger's top option."""
+    big = world(10**6, n=400_000)
+    head, top = ((each.argmax(axis=1) == big.gold).mean() for each in (big.head, big.logger))
+    return head, big.right.mean(), top
+
+
+def by_hand(*rows):
+    """(action, outcome, propensity, correction), for a head that takes option 0 of three."""
+    action, outcome, propensity, correction = map(np.array, zip(*rows, strict=True))
+    observed = Observed(action, outcome.astype(float), np.ones(len(rows)))
+    logged = Logged(observed, propensity.astype(float), correction, np.arange(len(rows)))
+    return Replay.of(np.log(np.tile([0.6, 0.2, 0.2], (len(rows), 1))), logged)
+
+
+def test_ips_and_snips_agree_with_vw_estimators(world):
+    drawn = world(0)
+    found = off_policy.estimates(Replay.of(drawn.head, drawn.logged))
+    observed = drawn.logged.observed
+    for name, reference in (("ips", ips.Estimator()), ("snips", snips.Estimator())):
+        agrees = drawn.head.argmax(axis=1) == observed.action
+        for row in zip(drawn.logged.propensity, observed.outcome, agrees, strict=True):
+            reference.add_example(*map(float, row))
+        assert found[name].value == pytest.approx(reference.get(), rel=1e-12)
+
+
+def test_with_equal_weights_the_limits_are_the_binomials_likelihood_ratio_interval():
+    scores = np.repeat([1.0, 0.0], [45, 5])
+    sample = Sample(np.ones(50), 2.0, np.ones(50), np.arange(50))
+
+    def excess(p):
+        return 2 * (binom.logpmf(45, 50, 0.9) - binom.logpmf(45, 50, p)) - chi2.ppf(0.95, 1)
+
+    assert sample.lower(scores, (0, 0)) == pytest.approx(brentq(excess, 0.5, 0.9), abs=1e-4)
+    assert sample.upper(scores, (0, 2)) == pytest.approx(brentq(excess, 0.9, 0.999), abs=1e-4)
+
+
+@pytest.mark.parametrize("boldness", [1.0, 4.0])
+def test_the_intervals_cover_and_the_estimate_is_close(world, truth, boldness):
+    found = []
+    for seed in range(60):
+        drawn = world(seed, n=600)
+        found.append(off_policy.estimates(Replay.of(boldness * drawn.head, drawn.logged)))
+    wanted = dict.fromkeys(("accuracy", "snips", "dr"), truth[0])
+    for name, value in (wanted | {"versus_logger": truth[0] - truth[1]}).items():
+        assert sum(f[name].low <= value <= f[name].high for f in found) >= 55, name
+    assert np.sqrt(np.mean([(f["accuracy"].value - truth[0]) ** 2 for f in found])) < 0.02
+    assert np.mean([f["accuracy"].high - f["accuracy"].low for f in found]) < 0.12
+
+
+def test_a_known_channel_is_undone(world, truth):
+    drawn = world(0, n=60_000, flip=(0.3, 0.1))
+    found = off_policy.estimates(Replay.of(drawn.head, drawn.logged, Channel(0.3, 0.1)))
+    for name in ("accuracy", "ips", "snips", "dr"):
+        assert found[name].value == pytest.approx(truth[0], abs=0.015), name
+    assert found["versus_logger"].value == pytest.approx(truth[0] - truth[1], abs=0.015)
+
+
+def test_the_reward_model_is_recalibrated_without_a_rows_own_outcome(world):
+    drawn = world(0)
+    logged = drawn.logged
+    scaled = cross_fitted(3 * drawn.head, logged.observed, logged.record, Channel())
+    assert np.median(scaled / drawn.head) == pytest.approx(1, abs=0.2)
+    outcome = logged.observed.outcome.copy()
+    outcome[0] = 1 - outcome[0]
+    changed = replace(logged.observed, outcome=outcome)
+    again = cross_fitted(3 * drawn.head, changed, logged.record, Channel())
+    np.testing.assert_allclose(again[0], scaled[0], rtol=1e-9)
+    assert not np.allclose(again[1], scaled[1], rtol=1e-6)
+
+
+def test_the_bounds_by_hand():
+    confirmed, refuted, other_confirmed, unknown = (0, 1), (0, 0), (1, 1), (1, 0)
+    rows = [(*row, np.nan, -1) for row in (confirmed, refuted, other_confirmed, unknown, unknown)]
+    assert off_policy.bounds(by_hand(*rows)) == pytest.approx((1 / 5, 3 / 5))
+    corrected = by_hand(*rows[:3], (*unknown, np.nan, 0), (*unknown, np.nan, 2))
+    assert off_policy.bounds(corrected) == pytest.approx((2 / 5, 2 / 5))
+    assert off_policy.accuracy(corrected).value == pytest.approx(2 / 5)
+
+
+def test_a_log_that_never_explored_gets_an_interval_no_narrower_than_its_bounds(world):
+    drawn = world(0, rule="none")
+    replay = Replay.of(drawn.head, drawn.logged)
+    (low, high), found = off_policy.bounds(replay), off_policy.accuracy(replay)
+    actual = (replay.top == drawn.gold).mean()
+    assert found.low < low < actual < high < found.high
+    assert off_policy.estimates(replay)["dr"].high >= actual
+
+
+def test_the_forecast_of_what_exploring_buys_matches_a_log_that_explores(world):
+    def explored(seed):
+        drawn, random = world(seed, rule="none"), np.random.default_rng([seed, 1])
+        usual, top = drawn.logged.observed.action, drawn.head.argmax(axis=1)
+        action = np.where(random.random(2000) < 0.1, top, usual)
+        propensity = np.where(usual == top, 1, np.where(action == top, 0.1, 0.9))
+        observed = Observed(action, (action == drawn.gold).astype(float), np.ones(2000))
+        replay = Replay.of(
+            drawn.head, replace(drawn.logged, observed=observed, propensity=propensity)
+        )
+        return replay.mean(replay.doubly_robust())
+
+    drawn = world(0, rule="none")
+    forecast = worth(Replay.of(drawn.head, drawn.logged), np.full(2000, 6))
+    spread = np.std([explored(seed) for seed in range(40)])
+    assert forecast.margin_following == pytest.approx(1.96 * spread, rel=0.35)
+    assert forecast.margin_random > forecast.margin_following
+
+
+def test_the_difference_of_two_heads(world, truth):
+    drawn = world(0, n=5000)
+    ours, theirs = (Replay.of(each, drawn.logged) for each in (drawn.head, drawn.logger))
+    gap = off_policy.difference(ours, theirs)
+    assert 0 < gap.low < truth[0] - truth[2] < gap.high
+    assert off_policy.difference(theirs, ours).high == pytest.approx(-gap.low)
+    assert vars(off_policy.difference(ours, ours)) == {"value": 0, "low": 0, "high": 0}
+
+
+def test_a_weight_counts_as_that_many_rows(world):
+    drawn = world(0, n=300)
+    times = np.random.default_rng(0).integers(1, 4, 300)
+    rows, logged = np.repeat(np.arange(300), times), drawn.logged
+    weighted = replace(logged, observed=replace(logged.observed, weight=times.astype(float)))
+    repeated = Logged(logged.observed.take(rows), logged.propensity[rows], rows * 0 - 1, rows)
+    first = off_policy.estimates(Replay.of(drawn.head, weighted))
+    second = off_policy.estimates(Replay.of(drawn.head[rows], repeated))
+    for name in ("ips", "snips"):
+        assert first[name].value == pytest.approx(second[name].value)
+    assert first["ips"].low == pytest.approx(second["ips"].low)
+
+
+def test_the_curves_follow_those_that_labels_would_give(world):
+    drawn = world(0, n=20_000)
+    logits = 2 * drawn.logger + np.random.default_rng(1).normal(size=drawn.logger.shape)
+    replay, p = Replay.of(logits, drawn.logged), np.exp(logits)
+    confidence, right = p.max(axis=1) / p.sum(axis=1), logits.argmax(axis=1) == drawn.gold
+    points = curves.risk_coverage(replay, confidence)
+    assert [round(point.coverage, 2) for point in points] == [k / 10 for k in range(1, 11)]
+    for point in points:
+        actual = 1 - right[confidence >= point.threshold].mean()
+        assert point.risk.value == pytest.approx(actual, abs=0.01)
+    top = curves.calibration(replay, confidence)[-1]
+    assert top.accuracy.value == pytest.approx(right[confidence >= 14 / 15].mean(), abs=0.01)
+    gap = confidence.mean() - right.mean()  # It is overconfident in every bin.
+    assert curves.ece(replay, confidence).value == pytest.approx(gap, abs=0.015)
+
+
+def test_several_right_options_are_noticed(world):
+    logged = world(0).logged
+    assert off_policy.one_right_is_plausible(logged)
+    also = np.maximum(logged.observed.outcome, logged.observed.action == 0)
+    several = replace(logged, observed=replace(logged.observed, outcome=also))
+    assert not off_policy.one_right_is_plausible(several)
