@@ -26,10 +26,13 @@ from decisiontool.workflows import heads
 from decisiontool.workflows.compare import Spread
 
 Row = dict[str, Any]
+Setting = tuple[str, float, int]
 Writer = Callable[[Row], tuple[str, list[str]]]
 """A row's shared features, and those of each option."""
 
-GRID = list(product(("mtr", "ips", "dr"), (0.02, 0.1, 0.5), (1, 5)))
+GRID = list(product(("mtr", "ips", "dr"), (0.005, 0.02, 0.1, 0.5), (1, 5)))
+"""Estimator, learning rate and passes. The best three also get MOST_PASSES."""
+MOST_PASSES = 20
 CHOOSING_ROWS = 2000
 
 
@@ -106,6 +109,22 @@ def _accuracy(model: Path, examples: Path, rows: Sequence[Row]) -> float:
     return float(np.mean([r["options"][k] == r["label"] for r, k in zip(rows, tops, strict=True)]))
 
 
+def _flags(setting: Setting) -> str:
+    return "--cb_adf --cb_type {} -q sa -b 22 -l {} --passes {}".format(*setting)
+
+
+def _tried(
+    grid: Sequence[Setting], log: Path, examples: Path, rows: Sequence[Row]
+) -> list[tuple[float, Path, Setting]]:
+    """Each setting's accuracy on the rows and its model, best first."""
+    found = []
+    for setting in dict.fromkeys(grid):
+        model = log.with_name("{}-{}-{}-{}.model".format(log.stem, *setting))
+        _vw(*_flags(setting).split(), "--holdout_off", "-c", "-d", log, "-f", model)
+        found.append((_accuracy(model, examples, rows), model, setting))
+    return sorted(found, reverse=True)
+
+
 def vowpal_wabbit(bench: Bench, options: str | None) -> Iterator[Block]:
     bench.workspace.simulate("banking77", n=N, options=options)
     with tempfile.TemporaryDirectory() as name:
@@ -119,14 +138,10 @@ def vowpal_wabbit(bench: Bench, options: str | None) -> Iterator[Block]:
             log, choosing, judging = (
                 _write(folder / f"{kind}-{i}.vw", part, writer) for i, part in enumerate(parts)
             )
-            tried: dict[tuple[float, str], Path] = {}
-            for estimator, rate, passes in GRID:
-                flags = f"--cb_adf --cb_type {estimator} -q sa -b 22 -l {rate} --passes {passes}"
-                model = folder / f"{len(tried)}.model"
-                _vw(*flags.split(), "--holdout_off", "-c", "-d", log, "-f", model)
-                tried[_accuracy(model, choosing, parts[1]), flags] = model
-            (_, flags), model = max(tried.items())
-            accuracy = _accuracy(model, judging, parts[2])
+            tried = _tried(GRID, log, choosing, parts[1])
+            longer = [(*each[2][:2], MOST_PASSES) for each in tried[:3]]
+            _, model, best = max([*tried, *_tried(longer, log, choosing, parts[1])])
+            accuracy, flags = _accuracy(model, judging, parts[2]), _flags(best)
             yield f"Vowpal Wabbit, {options or 10} options, {kind}: {accuracy:.3f} with {flags}"
 
 

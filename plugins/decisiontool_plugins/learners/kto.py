@@ -14,7 +14,7 @@ from decisiontool.profiles import Settings
 
 
 class Aversion(Settings):
-    beta: float = Field(default=0.5, gt=0)
+    beta: float = Field(default=2.0, gt=0)
 
 
 class Kto(Learner):
