@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _ROWS = {
     "accuracy": ("accuracy", "the estimate to use"),
     "versus_logger": ("versus logger", "less that of the policy that logged"),
-    "ece": ("ECE", "gap between confidence and accuracy; errs high"),
+    "ece": ("ECE", "gap between confidence and accuracy; rough"),
     "dm": ("direct", "the head's own word, recalibrated"),
     "ips": ("IPS", "outcomes weighted by 1 / propensity"),
     "snips": ("SNIPS", "the same, over the sum of the weights"),

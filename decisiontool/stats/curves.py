@@ -52,8 +52,11 @@ def risk_coverage(replay: Replay, confidence: Floats, noise: Noise | None = None
 
 
 def ece(replay: Replay, confidence: Floats) -> Estimate:
-    """The scores' own noise counts as error, so this errs high."""
-    scores = replay.scores()
-    return bootstrap.of(
+    """The scores' own noise counts as error. A guessed row could move it by its whole weight."""
+    scores, guessed = replay.scores(), replay.mean(replay.guessed)
+    found = bootstrap.of(
         lambda counts: weighted_ece(confidence, scores, counts * replay.weight), replay.record
     )
+    if found.low is None or found.high is None:
+        return found
+    return Estimate(found.value, max(found.low - guessed, 0.0), min(found.high + guessed, 1.0))

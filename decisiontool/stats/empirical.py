@@ -50,7 +50,10 @@ class Sample:
         residuals = scores - self.share @ scores
         by_weight = 1 / (self.share @ self.share)
         spread = standard_error(scores, self.weight, self.record) ** 2
-        by_record = self.share @ residuals**2 / spread if spread > 1e-20 else by_weight
+        records = np.bincount(self.record, self.share)
+        by_record = (
+            self.share @ residuals**2 / spread if spread > 1e-20 else 1 / (records @ records)
+        )
         return float(min(by_weight, by_record))
 
     @cached_property

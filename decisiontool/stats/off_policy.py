@@ -39,7 +39,7 @@ def overlap(replay: Replay) -> Overlap:
     )
     size = weights.sum() ** 2 / (weights @ weights) if weights.any() else 0.0
     explored = replay.take(replay.explored)
-    short = len(explored) > 0 and _sample(explored).largest == UNBOUNDED
+    short = len(explored) > 0 and _sample(explored).falls_short
     return Overlap(float(size), int(replay.agrees.sum()), short)
 
 
@@ -139,7 +139,10 @@ def one_right_is_plausible(logged: Logged) -> bool:
     rows = logged.propensity < 1
     if not rows.any():
         return True
-    weight, inverse = logged.observed.weight[rows], 1 / logged.propensity[rows]
+    weight, inverse = (
+        logged.observed.weight[rows],
+        1 / np.maximum(logged.propensity[rows], 1 / UNBOUNDED),
+    )
     counts = logged.observed.outcome[rows] * inverse
     mean = np.average(counts, weights=weight)
     reach = _SURELY * standard_error(counts, weight, logged.record[rows])
@@ -175,10 +178,10 @@ def _explored_limits(rows: Replay) -> Limits:
 def _unexplored_limits(rows: Replay) -> Limits:
     if rows.channel.is_clean:
         return _sure_limits(rows)
-    # Nothing is settled, but the outcomes of agreeing rows still have the right mean.
+    # The outcomes of agreeing rows still have the right mean, but only all together: corrections
+    # come with logged failures, so using those in their place would bias it.
     logged = rows.channel.unbiased(rows.outcome)
-    by_outcome = rows.agrees & np.isnan(rows.known)
-    worst, best = (np.where(by_outcome, logged, _filled(rows, end)) for end in (0, 1))
+    worst, best = (np.where(rows.agrees, logged, _filled(rows, end)) for end in (0, 1))
     return _limits(rows, worst)[0], _limits(rows, best)[1]
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from decisiontool.stats.empirical import UNBOUNDED
 from decisiontool.stats.outcomes import CLEAN, Channel, Observed, cross_fitted
 from decisiontool.stats.scores import Flags, Floats, Ints, Logits, log_softmax
 
@@ -70,9 +71,10 @@ class Replay:
         if not channel.is_clean:
             known[:] = np.nan
         known = np.where(logged.correction < 0, known, top == logged.correction)
-        least = np.nanmin(logged.propensity, initial=1.0)
+        propensity = np.maximum(logged.propensity, 1 / UNBOUNDED)
+        least = np.nanmin(propensity, initial=1.0)
         return cls(
-            *(top, agrees, observed.outcome, logged.propensity, observed.weight, logged.record),
+            *(top, agrees, observed.outcome, propensity, observed.weight, logged.record),
             for_top=for_top,
             after=np.where(np.isnan(known), after, known),
             known=known,
@@ -96,6 +98,11 @@ class Replay:
     def importance(self) -> Floats:
         """For rows that have a propensity."""
         return self.agrees / self.propensity
+
+    @property
+    def guessed(self) -> Flags:
+        """Where nothing but the head's own word says whether it is right."""
+        return ~self.explored & ~self.agrees & np.isnan(self.known)
 
     def mean(self, values: Floats | Flags) -> float:
         return float(np.average(values, weights=self.weight))

@@ -14,13 +14,13 @@ from decisiontool.stats.outcomes import log_likelihoods
 from decisiontool.stats.replay import Replay
 from decisiontool.stats.scores import Floats
 from decisiontool.stats.verdicts import Verdict, verdict_of
-from decisiontool.workflows import flipped, heads, unseen
+from decisiontool.workflows import flipped, heads, naming, unseen
 from decisiontool.workflows.context import Context
 from decisiontool.workflows.flipped import Flips
 from decisiontool.workflows.unseen import Exposure, History, Replayed
 from decisiontool_store.runs import Run
 
-# With fewer, resampling gives far too narrow an interval.
+# With fewer, intervals are too narrow to give a verdict.
 _FEWEST_RECORDS = 20
 
 
@@ -49,8 +49,18 @@ class Duel:
 class Court:
     """Has each head answer once. All are heard through one channel, or scores wouldn't compare."""
 
-    def __init__(self, context: Context, history: History, flip_rate: flips.Given | None) -> None:
-        self._context, self._history, self._given = context, history, flip_rate
+    def __init__(
+        self,
+        context: Context,
+        history: History,
+        flip_rate: flips.Given | None,
+        parties: Sequence[Run | None],
+    ) -> None:
+        """Rates that heads were made with count only if all agree: none may set its own terms."""
+        stated = [flipped.stated(context, r) for r in parties if r and r.kind != naming.START]
+        agreed = stated[0] if stated and stated.count(stated[0]) == len(stated) else flips.AUTO
+        self._context, self._history = context, history
+        self._given = agreed if flip_rate is None else flip_rate
         self._answers: dict[str, Replayed] = {}
         self.flips: Flips | None = None
 
@@ -67,6 +77,9 @@ class Court:
         for head, run, exposure in zip(entrants, runs, exposures, strict=True):
             key = run.run_id if run else ""
             if key not in self._answers or not shared <= {r.seq for r in self._answers[key].rows}:
+                if run is not None and key not in self._answers:
+                    log = self._history.log
+                    unseen.warn_if_flattered(self._context, log, run, rows, "this comparison")
                 profile = None if isinstance(head, Run) else head
                 model = heads.load_or_start(self._context, run, profile)
                 self._answers[key] = unseen.replay(model, self._history.catalogue, rows, exposure)
@@ -76,16 +89,13 @@ class Court:
         if not shared:
             return []
         if self.flips is None:
-            stated = (flipped.stated(self._context, run) for run in runs)
-            usual = next((each for each in stated if each != flips.AUTO), flips.AUTO)
-            given = usual if self._given is None else self._given
             self.flips = flipped.resolve(
-                self._context, given, self._history, entrants[0], answers[0]
+                self._context, self._given, self._history, entrants[0], answers[0]
             )
         channel, heard = self.flips.channel, []
         for each, exposure in zip(answers, exposures, strict=True):
             own = each.only(shared)
-            one_right = off_policy.one_right_is_plausible(own.logged)
+            one_right = own.against_one_right is None
             heard.append(
                 Entrant(
                     log_likelihoods(own.logits, own.logged.observed, channel),
@@ -106,7 +116,9 @@ def duel(first: Entrant, second: Entrant) -> Duel:
     record = np.unique(rows.record, return_inverse=True)[1]
     gain = bootstrap.mean(first.likelihoods - second.likelihoods, rows.weight, record)
     accuracy = off_policy.difference(first.replay, second.replay)
+    if record.max() + 1 < _FEWEST_RECORDS:
+        return Duel(gain, accuracy, "unresolved", None)
     if (verdict := verdict_of(accuracy)) != "unresolved":
         return Duel(gain, accuracy, verdict, "accuracy")
-    verdict = verdict_of(gain) if record.max() + 1 >= _FEWEST_RECORDS else "unresolved"
+    verdict = verdict_of(gain)
     return Duel(gain, accuracy, verdict, None if verdict == "unresolved" else "likelihood")

@@ -56,7 +56,9 @@ def resolve(
 
 def estimated(heard: Sequence[Replayed]) -> Flips:
     # A deferred row's action is a person's answer, so its being right says nothing about flips.
-    acted = (each.take(np.array([row.route != "defer" for row in each.rows])) for each in heard)
+    acted = (
+        each.take(np.flatnonzero([row.route != "defer" for row in each.rows])) for each in heard
+    )
     if not (usable := [each.witness for each in acted if len(each)]):
         return Flips(CLEAN)
     found = noise.estimate(usable)

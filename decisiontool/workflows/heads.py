@@ -119,7 +119,7 @@ def warn_if_seen(context: Context, run: Run, states: Sequence[str], judge: str) 
     if seen:
         caution(
             context,
-            f"The head was made with {seen:,} of these states, so {judge} will flatter it.",
+            f"{run.name} was made with {seen:,} of these states, so {judge} will flatter it.",
         )
 
 

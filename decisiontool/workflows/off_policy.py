@@ -1,7 +1,6 @@
 """`eval --off-policy`: a head, or any model's predictions, judged by logged outcomes alone."""
 
 import secrets
-from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -18,7 +17,6 @@ from decisiontool.stats.scores import log_softmax, score
 from decisiontool.workflows import feedback, flipped, heads, results, unseen
 from decisiontool.workflows.context import Context, caution, note, reading, writing
 from decisiontool.workflows.flipped import Flips
-from decisiontool.workflows.labels import Labels
 from decisiontool.workflows.results import Evaluated
 from decisiontool.workflows.unseen import Exposure, Replayed
 from decisiontool_store import counts, evaluations, logs
@@ -27,7 +25,6 @@ from decisiontool_store.runs import Run
 
 _FEW_EFFECTIVE = 100
 _MANY_PENDING = 0.1
-_MANY_CONTRADICTED = 0.01
 
 
 @dataclass(frozen=True)
@@ -82,8 +79,7 @@ def of_head(
         run = heads.start_run(context, log, profile)
     name = heads.name_in(context, log, run)
     note(context, f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
-    if run.log_id != log.log_id or Labels.of(run):
-        heads.warn_if_seen(context, run, [row.state for row in rows], "this estimate")
+    unseen.warn_if_flattered(context, log, run, rows, "this estimate")
     replayed = unseen.replay(model, history.catalogue, rows, exposure)
     found = flipped.resolve(context, given, history, run, replayed)
     with reading(context) as db:
@@ -110,7 +106,6 @@ def record(
     if withheld is not None and channel.is_clean and noise is not None and noise.detected:
         noise = None  # It was only a check, and isn't allowed for.
     overlap, sizes = off_policy.overlap(replay), np.array([len(f.keys) for f in replayed.fields])
-    open_rows = np.isnan(replay.known) & ~replay.explored
     figures: dict[str, Any] = {
         "metrics": {
             **off_policy.estimates(replay, noise),
@@ -126,7 +121,7 @@ def record(
         **vars(channel),
         "noise": found.noise,
         "exploring": worth(replay, sizes)
-        if replay.mean(replay.explored) < 0.5 and (open_rows & ~replay.agrees).any()
+        if replay.mean(replay.explored) < 0.5 and replay.guessed.any()
         else None,
         "calibration": curves.calibration(replay, replayed.confidence, noise),
         "risk_coverage": curves.risk_coverage(replay, replayed.confidence, noise),
@@ -154,24 +149,7 @@ def record(
 def _why_no_bounds(replayed: Replayed, found: Flips) -> str | None:
     if not found.channel.is_clean or (found.noise is not None and found.noise.detected):
         return "some outcomes are flipped"
-    if not off_policy.one_right_is_plausible(replayed.logged):
-        return "the outcomes don't fit exactly one option being right"
-    if _contradicted(replayed) > _MANY_CONTRADICTED * len(replayed):
-        return "repeats of a state disagree on which option is right"
-    return None
-
-
-def _contradicted(replayed: Replayed) -> int:
-    """The rows whose outcome rules out an option that was confirmed for the same case."""
-    keys = [(r.state, r.question, r.label, r.asked.question_id) for r in replayed.rows]
-    confirmed = defaultdict(set)
-    for key, row in zip(keys, replayed.rows, strict=True):
-        if row.outcome and row.state != results.NO_STATE:
-            confirmed[key].add(row.action)
-    return sum(
-        len(confirmed[key]) > 1 if row.outcome else row.action in confirmed[key]
-        for key, row in zip(keys, replayed.rows, strict=True)
-    )
+    return replayed.against_one_right
 
 
 def _warnings(replay: Replay, overlap: off_policy.Overlap, pending: float) -> list[str]:

@@ -50,10 +50,12 @@ def evaluate_predictions(
     read = {
         number: each
         for number, each in enumerate(every, 1)
-        if each.label is not None or each.outcome is not None
+        if each.label is not None or (each.outcome is not None and len(each.probabilities) > 1)
     }
     if not read:
-        raise InputError(f"No row of {files.origin_of(path)} has an outcome yet.")
+        raise InputError(
+            f"No row of {files.origin_of(path)} has an outcome and two or more options."
+        )
     asked = cache(stored_choice)
     rows = [
         Gold(
@@ -71,7 +73,10 @@ def evaluate_predictions(
     sizes = np.array([len(field.keys) for field in fields])
     logged = list(map(_interaction, read, rows, read.values()))
     replayed = Replayed(logged, fields, _logits(probabilities, sizes), confidence)
-    found, pending = _flips(context, replayed, given), 1 - len(read) / len(every)
+    found, pending = (
+        _flips(context, replayed, given),
+        sum(e.outcome is None for e in every) / len(every),
+    )
     return estimating.record(context, replayed, found, log, None, name, Exposure(), pending)
 
 
@@ -106,7 +111,7 @@ def _flips(context: Context, replayed: Replayed, given: flips.Given | None) -> F
     """Outcomes from elsewhere may be clicks, which only look flipped. So unasked, it only warns."""
     if given is not None and given != flips.AUTO:
         return Flips(Channel(*flips.rates(given)))
-    newest = np.arange(len(replayed)) >= len(replayed) - flipped.ENOUGH_ROWS
+    newest = np.arange(len(replayed))[-flipped.ENOUGH_ROWS :]
     found = flipped.estimated([replayed.take(newest)])
     if given is None and not found.channel.is_clean:
         caution(

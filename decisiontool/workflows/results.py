@@ -126,7 +126,10 @@ def newest(
 
 
 def metrics_of(evaluation: Evaluation) -> dict[str, Estimate]:
-    return {name: Estimate(**values) for name, values in evaluation.summary["metrics"].items()}
+    return {
+        name: Estimate(np.nan, None, None) if values["value"] is None else Estimate(**values)
+        for name, values in evaluation.summary["metrics"].items()
+    }
 
 
 def results_of(columns: Mapping[str, Any]) -> Results:

@@ -102,7 +102,7 @@ def select(
     if len(named) == 1 and not promote and given is None:
         return _as_stored(context, named[0], live)
 
-    court = Court(context, unseen.history(context, log), given)
+    court = Court(context, unseen.history(context, log), given, [*named, live])
     best, candidates, ranked_on = _ranked(context, log, court, named)
     selection = _as_stored(context, best, live)
     if len(named) > 1:
@@ -220,8 +220,10 @@ def _against_live(
             also_tuned=heard[0].also_tuned,
             on_labels=False,
         )
-    if selection.against == against and not _same(best, live):
-        return selection
+    with reading(context) as db:
+        began_from = best and naming.uncorrected(db, best).parent_id
+    if best and not _same(best, live) and began_from == (live and live.run_id):
+        return selection  # Its training compared the two, as on labels in a log with no outcomes.
     nothing: dict[str, Any] = {"gain": None, "decided_by": None, "held_out": 0, "also_tuned": 0}
     return replace(selection, against=against, verdict="unresolved", **nothing)
 

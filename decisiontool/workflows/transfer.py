@@ -9,7 +9,7 @@ from typing import Any
 from decisiontool import profiles, provenance
 from decisiontool.data import files
 from decisiontool.errors import InputError, first_line
-from decisiontool.workflows import folders, heads, model_card, naming
+from decisiontool.workflows import folders, heads, model_card, naming, unseen
 from decisiontool.workflows.context import (
     Context,
     find_log,
@@ -19,8 +19,9 @@ from decisiontool.workflows.context import (
     writing,
 )
 from decisiontool.workflows.results import is_of
-from decisiontool_store import content, evaluations, logs
+from decisiontool_store import content, evaluations, interactions, logs, runs
 from decisiontool_store.runs import Run
+from decisiontool_store.sql import Db
 
 FORMAT = 1
 _ABOUT, _CARD = "run.json", "README.md"
@@ -95,8 +96,22 @@ def import_head(context: Context, /, source: str | Path, *, name: str | None = N
             }
             new = [o for o in options if (o.question, o.option_id) not in described]
             content.describe_options(db, log.log_id, new)
-        run = heads.store(context, replace(draft, log_id=log.log_id), name=name)
+            roles, folds, facts = _rows_behind(db, about["weights_sha256"])
+        draft = replace(draft, log_id=log.log_id, diagnostics=facts)
+        run = heads.store(context, draft, (), roles, name, (), folds)
     return Transferred(run.name, run.run_id, log.name, str(source), run.weights_sha256)
+
+
+def _rows_behind(
+    db: Db, weights_sha256: str
+) -> tuple[dict[str, list[int]], dict[int, int], dict[str, int]]:
+    """Roles and folds, if the head was made here. Otherwise any row so far may have made it."""
+    made = (run for run in runs.every(db) if run.kind != "import")
+    if (twin := next((run for run in made if run.weights_sha256 == weights_sha256), None)) is None:
+        return {}, {}, {unseen.IMPORTED_AT: interactions.last_seq(db)}
+    roles = ("train", "select", "calibrate")
+    used = {role: sorted(runs.rows_used(db, twin.run_id, role)) for role in roles}
+    return used, runs.folds(db, twin.run_id), {}
 
 
 def _about(folder: Path) -> tuple[dict[str, Any], list[content.StoredOption]]:

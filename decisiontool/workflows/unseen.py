@@ -1,27 +1,33 @@
 """A head's answers to logged rows that it didn't learn from."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from decisiontool.schema.records import Field
+from decisiontool.stats import off_policy
 from decisiontool.stats.noise import Witness
 from decisiontool.stats.outcomes import Observed
 from decisiontool.stats.replay import Logged
-from decisiontool.stats.scores import Flags, Floats, Logits, log_softmax
-from decisiontool.workflows import feedback, heads
+from decisiontool.stats.scores import Floats, Ints, Logits, log_softmax
+from decisiontool.workflows import feedback, heads, naming, results
 from decisiontool.workflows.catalogue import Catalogue
-from decisiontool.workflows.context import Context, reading
+from decisiontool.workflows.context import Context, caution, reading
 from decisiontool_store import interactions, logs, outcomes, runs
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.runs import Run
 
 if TYPE_CHECKING:
     from decisiontool.learning.head import AnyHead
+
+IMPORTED_AT = "last_seq"
+"""In an imported run's diagnostics: the newest interaction when it came."""
+
+_MANY_CONTRADICTED = 0.01
 
 
 @dataclass(frozen=True)
@@ -76,12 +82,14 @@ class Replayed:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, wanted: Flags) -> "Replayed":
-        rows, fields = list(compress(self.rows, wanted)), list(compress(self.fields, wanted))
-        return Replayed(rows, fields, self.logits[wanted], self.confidence[wanted])
+    def take(self, places: Ints) -> "Replayed":
+        rows, fields = [self.rows[i] for i in places], [self.fields[i] for i in places]
+        return Replayed(rows, fields, self.logits[places], self.confidence[places])
 
     def only(self, seqs: Collection[int]) -> "Replayed":
-        return self.take(np.array([row.seq in seqs for row in self.rows]))
+        """In the order of the log, so that any two heads' rows line up."""
+        places = sorted((row.seq, i) for i, row in enumerate(self.rows) if row.seq in seqs)
+        return self.take(np.array([place for _, place in places], dtype=np.int64))
 
     @cached_property
     def logged(self) -> Logged:
@@ -101,6 +109,15 @@ class Replayed:
         )
 
     @property
+    def against_one_right(self) -> str | None:
+        """What shows that not exactly one option is right, or that outcomes aren't clean."""
+        if not off_policy.one_right_is_plausible(self.logged):
+            return "the outcomes don't fit exactly one option being right"
+        if _contradicted(self.rows) > _MANY_CONTRADICTED * len(self):
+            return "repeats of a state disagree on which option is right"
+        return None
+
+    @property
     def witness(self) -> Witness:
         return Witness(self.logits, self.logged.observed, self.logged.propensity)
 
@@ -116,3 +133,36 @@ def replay(
     logits = out_of_fold(head, grouped.records, fold)
     confidence = head.confidence(np.exp(log_softmax(logits).max(axis=1)))
     return Replayed(grouped.rows, grouped.fields, logits, confidence)
+
+
+def warn_if_flattered(
+    context: Context, log: logs.Log, run: Run, rows: Sequence[Interaction], judge: str
+) -> None:
+    """For a head that was partly made elsewhere, where roles don't say which rows it saw."""
+    line = [run]
+    with reading(context) as db:
+        while line[-1].parent_id is not None:
+            line.append(naming.by_id(db, line[-1].parent_id))
+    imported_at = max(each.diagnostics.get(IMPORTED_AT, 0) for each in line)
+    if older := sum(row.seq <= imported_at for row in rows):
+        caution(
+            context,
+            f"{line[-1].name} was imported after {older:,} of these rows were logged. If it was "
+            f"trained on them, {judge} will flatter it.",
+        )
+    if any(each.log_id != log.log_id or each.kind == "labels" for each in line):
+        tuned = Exposure.of(context, run).tuned
+        heads.warn_if_seen(context, run, [r.state for r in rows if r.seq not in tuned], judge)
+
+
+def _contradicted(rows: Sequence[Interaction]) -> int:
+    """The rows whose outcome rules out an option that was confirmed for the same case."""
+    keys = [(r.state, r.question, r.label, r.asked.question_id) for r in rows]
+    confirmed = defaultdict(set)
+    for key, row in zip(keys, rows, strict=True):
+        if row.outcome and row.state != results.NO_STATE:
+            confirmed[key].add(row.action)
+    return sum(
+        len(confirmed[key]) > 1 if row.outcome else row.action in confirmed[key]
+        for key, row in zip(keys, rows, strict=True)
+    )

@@ -53,7 +53,8 @@ def add(
             [getattr(evaluation, name) for name in same],
         )
     number = scalar(db, "SELECT coalesce(max(number), 0) + 1 FROM evaluations")
-    extra = {"number": number, "summary": json.dumps(evaluation.summary)}
+    summary = json.loads(json.dumps(evaluation.summary), parse_constant=lambda _: None)  # No NaN.
+    extra = {"number": number, "summary": json.dumps(summary)}
     insert_row(db, "evaluations", vars(evaluation) | extra)
     with staged(db, {**columns, **content.intern(db, asked, states)}):
         db.execute(

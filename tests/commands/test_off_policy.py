@@ -145,3 +145,12 @@ def test_every_format_of_report_and_the_model_card_take_an_estimate(logged, sql,
     assert "select A B" in cli("report", "--compare", "head", "start", code=2).stderr
     logged.export_head("head", "out")
     assert "Estimated from logged outcomes, 40 answers" in Path("out/README.md").read_text()
+
+
+@pytest.mark.filterwarnings("error")
+def test_degenerate_rows_leave_finite_figures_and_valid_json(estimate, sql):
+    found, said = estimate([row("a", 1e-200, 1), row("a", 1, 1, {"a": 1.0}), row("b", 0.5, 0)])
+    assert (found["n"], found["effective_n"]) == (2, 1)
+    assert "Overlap is poor" in said
+    estimate([row("a", None, 1)])
+    assert "NaN" not in sql("SELECT summary FROM evaluations")[0][0]

@@ -60,3 +60,45 @@ def test_with_no_shared_unseen_row_nothing_is_shown_either_way(logged, sql, cli,
 
 def test_the_untrained_head_may_win_but_is_not_promoted(two, cli):
     assert "no run beats" in cli("select", "bad", "start", "--promote", code=3).stderr
+
+
+def test_a_candidate_cant_set_the_rates_that_it_is_judged_by(logged):
+    logged.train(name="live-head")
+    logged.select(promote=True)
+    logged.train(n=120, flip_rate=0.3)
+    assert logged.select(promote=True, force=True).false_right == 0
+
+
+def test_an_imported_head_keeps_its_rows_or_is_flagged(logged, tickets, tiny_profile, cautions):
+    logged.export_head(logged.train().run, "out")
+    assert logged.evaluate(logged.import_head("out", name="copy").head, off_policy=True).n == 40
+    assert "flatter" not in cautions()
+    logged.remove_runs([run.name for run in logged.list_runs()])
+    logged.import_head("out")
+    logged.select(promote=True)
+    assert "was imported after 400 of these rows" in cautions()
+
+
+def test_a_head_that_met_the_states_as_labels_is_flagged(logged, tickets, cautions):
+    logged.train(labels=tickets)
+    logged.select(promote=True)
+    assert "this comparison will flatter it" in cautions()
+
+
+def test_rows_are_paired_when_records_are_answered_in_parts(
+    add_log, labelled, empty, tiny_default, sql
+):
+    def rows(question, order):
+        for i in order:
+            text, label = labelled[i]
+            yield text, "cards", label == "cards", {"id": f"r{i}", "question": question}
+
+    add_log("real", [*rows("first", range(120)), *rows("second", reversed(range(120)))])
+    empty.train(name="old", settings={"train.steps": 1})
+    empty.select(promote=True, force=True)
+    sql("DELETE FROM run_rows WHERE seq > 120")
+    for seed in (0, 1):
+        empty.train(name=f"new-{seed}", folds=2, seed=seed)
+    several = empty.select(["new-0", "new-1"])
+    alone = empty.select(several.head, promote=True, force=True)
+    assert vars(several.gain) == pytest.approx(vars(alone.gain), abs=1e-5)

@@ -166,3 +166,26 @@ def test_several_right_options_are_noticed(world):
     also = np.maximum(logged.observed.outcome, logged.observed.action == 0)
     several = replace(logged, observed=replace(logged.observed, outcome=also))
     assert not off_policy.one_right_is_plausible(several)
+
+
+def test_corrections_of_logged_failures_dont_bias_a_noisy_logs_interval(world, truth):
+    drawn = world(0, n=20_000, rule="none", flip=(0.3, 0.0))
+    correction = np.where(drawn.logged.observed.outcome == 0, drawn.gold, -1)
+    logged = replace(drawn.logged, correction=correction)
+    found = off_policy.accuracy(Replay.of(drawn.logger, logged, Channel(0.3, 0.0)))
+    assert found.low < truth[2] < found.high < found.low + 0.03
+
+
+def test_the_calibration_error_admits_what_unexplored_rows_hide(world):
+    drawn = world(0, rule="none")
+    logits = 20 * np.random.default_rng(1).normal(size=drawn.head.shape)
+    replay, confidence = Replay.of(logits, drawn.logged), np.ones(len(logits))
+    found = curves.ece(replay, confidence)
+    assert found.high - found.low > replay.mean(replay.guessed) > 0.1
+    assert found.low < 1 - (replay.top == drawn.gold).mean() < found.high
+
+
+def test_a_groups_rows_count_as_one_draw_even_when_all_agree():
+    replay = by_hand(*[(0, 1, np.nan, -1)] * 200)
+    assert off_policy.accuracy(replay).low > 0.98
+    assert off_policy.accuracy(replace(replay, record=np.zeros(200, int))).low < 0.3
