@@ -117,7 +117,8 @@ def _described(bench: Bench, seed: int) -> Evaluated:
         bench.workspace.export_log(log)
         bench.workspace.export_log(spare, split="unlogged")
         bench.workspace.export_log(labels, split=bench.split)
-        examples = {row["label"]: row["state"] for row in _rows(spare)}
+        examples = dict.fromkeys(next(_rows(spare))["options"])
+        examples |= {row["label"]: row["state"] for row in _rows(spare)}
         with Path(name, "log.csv").open("w", newline="", encoding="utf-8") as file:
             columns = ((row["state"], row["action"], row["outcome"]) for row in _rows(log))
             csv.writer(file).writerows([("text", "action", "outcome"), *columns])

@@ -37,7 +37,7 @@ def decide(
         typer.Option(
             metavar="EPSILON",
             help="Draw actions, so that every option has a chance of at least EPSILON / K. "
-            "Default: take the top option.",
+            "Without this or --rule, take the top option.",
             show_default=False,
         ),
     ] = 0.0,

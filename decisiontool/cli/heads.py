@@ -164,7 +164,7 @@ def select(
     show(result, pages.selection(result, checkpoints=not promote), as_json)
     if result.refused:
         override = " --force overrides this." * (result.verdict == "worse" and not require)
-        say(f"{result.head}: {result.refused}.{override}", "Not promoted: ", "bold yellow")
+        say(f"{result.refused}.{override}", "Not promoted: ", "bold yellow")
         raise typer.Exit(GATE_NOT_MET)
     if result.promoted:
         suggest(ctx, "decide", "some text")
@@ -199,7 +199,7 @@ def correct(
     workspace = open_workspace(ctx, folder, log)
     result = workspace.correct(head, method=method, flip_rate=flip_rate, name=name, labels=labels)
     show(result, pages.corrected(result), as_json)
-    suggest(ctx, "eval")
+    suggest(ctx, "eval", *[result.parent] * result.worse)
 
 
 @app.command()

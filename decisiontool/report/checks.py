@@ -65,7 +65,7 @@ def _leaks(result: Checked) -> Table:
 
 
 def _verdict(result: Checked) -> str:
-    said = [f"{result.data} {'passes both gates' if result.passed else 'fails'}."]
+    said = [f"{result.data} {'passes' if result.passed else 'fails'}."]
     if result.dropped:
         said.append(f"That is after dropping {counted(result.dropped, 'duplicate')}.")
     if result.repeats:

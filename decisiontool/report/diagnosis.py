@@ -79,7 +79,7 @@ def _training(result: Diagnosis) -> str:
     text = (
         f"Step {facts.selected_step:,} of {facts.steps:,} was selected{epochs}. The held-out "
         f"log-likelihood is {facts.criterion:.3f} there and {facts.last_criterion:.3f} at the "
-        f"last: a growth of {facts.criterion_growth:.3f}. The best possible is "
+        f"last: the loss grew by {facts.criterion_growth:.3f}. The best possible is "
         f"{result.best_criterion:z.3f}."
     )
     if facts.weights:

@@ -19,7 +19,7 @@ _ROWS = {
     "accuracy": ("accuracy", "the estimate to use"),
     "versus_logger": ("versus logger", "less that of the policy that logged"),
     "ece": ("ECE", "gap between confidence and accuracy; rough"),
-    "dm": ("direct", "the head's own word, recalibrated"),
+    "dm": ("direct", "the head's own word; its interval is too narrow"),
     "ips": ("IPS", "outcomes weighted by 1 / propensity"),
     "snips": ("SNIPS", "the same, over the sum of the weights"),
     "dr": ("doubly robust", "direct, mended by weighted outcomes"),
@@ -62,13 +62,27 @@ def estimate(result: Estimated) -> Iterator[Block]:
     yield _bounds(result)
     if result.false_right or result.false_wrong:
         yield from noise.flips(result)
-    if (worth := result.exploring) is not None:
+    if advice := " ".join(_exploring(result)):
+        yield advice
+
+
+def _exploring(result: Estimated) -> Iterator[str]:
+    worth, now = result.exploring, result.metrics["accuracy"]
+    if worth is None or now.low is None or now.high is None:
+        return
+    margin = (now.high - now.low) / 2
+    if worth.margin_following >= margin:
+        yield "Exploring on as few rows as these wouldn't narrow the interval."
+        return
+    yield (
+        f"Exploring would narrow this from \u00b1{margin:.3f}. If a random {worth.share:.0%} of "
+        "cases went to this head (`decide --head`), with that chance logged as their propensity, "
+        f"as many rows would give about \u00b1{worth.margin_following:.3f}."
+    )
+    if worth.margin_random < margin:
         yield (
-            f"Exploring would narrow this. If a random {worth.share:.0%} of cases took this head's "
-            f"answer, with propensities logged, as many rows would give about "
-            f"\u00b1{worth.margin_following:.3f}. Random options on {worth.share:.0%}, as under "
-            f"`decide --explore {worth.share:g}`, would judge any head, to about "
-            f"\u00b1{worth.margin_random:.3f}, and cost "
+            f"A random option on {worth.share:.0%} (`decide --explore {worth.share:g}`) would "
+            f"judge any head, to about \u00b1{worth.margin_random:.3f}, and cost "
             f"{100 * worth.cost_random:.1f} points of success."
         )
 
@@ -76,8 +90,10 @@ def estimate(result: Estimated) -> Iterator[Block]:
 def _about_rows(result: Estimated) -> Iterator[str]:
     yield (
         f"The logger took this head's answer on {result.agreeing:,} rows, for an effective sample "
-        f"size of {result.effective_n:,.0f}."
+        f"size of {figures.rows(result.effective_n)}."
     )
+    if any(abs(result.metrics[name].value - 0.5) > 0.5 for name in ("ips", "snips", "dr")):
+        yield "An estimate outside 0 to 1 rests on a few rows of large weight."
     if not result.with_propensity:
         yield "The log has no propensities, so IPS, SNIPS and doubly robust are undefined."
     elif result.with_propensity < result.n:
@@ -106,16 +122,17 @@ def side_by_side(rows: Sequence[Estimated | EstimateRow]) -> Table:
         [
             label("head"),
             Column("accuracy", essential=True),
-            *map(Column, ("versus logger", "ECE", "rows", "effective")),
+            Column("rows", essential=True),
+            *map(Column, ("effective", "versus logger", "ECE")),
         ],
         [
             [
                 row.head,
                 estimate_cell(row.metrics["accuracy"], "accuracy"),
+                f"{row.n:,}",
+                figures.rows(row.effective_n),
                 estimate_cell(row.metrics["versus_logger"], "", "+"),
                 estimate_cell(row.metrics["ece"], "ece"),
-                f"{row.n:,}",
-                f"{row.effective_n:,.0f}",
             ]
             for row in rows
         ],

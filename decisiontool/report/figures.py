@@ -42,6 +42,10 @@ def number(value: float | None, metric: str = "", sign: str = "") -> str:
     return f"{value:{sign}{tiny}.{_PLACES.get(metric, 3)}f}"
 
 
+def rows(size: float) -> str:
+    return f"{size:.3g}" if size < 100 else f"{size:,.0f}"
+
+
 def interval(estimate: Estimate | Difference, metric: str = "", sign: str = "") -> str:
     if estimate.low is None:
         return ""

@@ -74,13 +74,13 @@ def flips(result: _Estimated) -> Iterator[Block]:
 def suspects(result: Suspects) -> Iterator[Block]:
     flipped = bool(result.false_right or result.false_wrong)
     yield Table(
-        f"The {len(result.suspects):,} least believable of {counted(result.n, 'outcome')}",
+        f"Of {counted(result.n, 'outcome')}, those that {result.head} finds least believable",
         [
             label("id"),
-            Column("chance flipped" if flipped else "surprise", essential=True),
+            Column("flipped" if flipped else "surprise", essential=True),
             *map(label, ("action", "logged")),
             Column("head's answer", numeric=False),
-            Column("state", numeric=False),
+            label("state"),
         ],
         [
             [

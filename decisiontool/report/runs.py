@@ -62,10 +62,10 @@ def _ranking(result: Selection) -> Table:
         f"Best first, on {counted(result.ranked_on, 'row')} that none of them trained on",
         [
             label("head"),
-            Column("log-likelihood", essential=True),
-            Column("less the best's"),
-            Column("estimated accuracy", essential=True),
-            label("against the best"),
+            Column("log-likelihood"),
+            Column("gap to the best"),
+            Column("accuracy", essential=True),
+            label("verdict"),
         ],
         [
             [
@@ -90,7 +90,7 @@ def _evidence(result: Selection) -> Iterator[Block]:
     rows = counted(result.held_out, "label" if result.on_labels else "outcome")
     gains = {"accuracy": result.accuracy_gain, "log-likelihood": result.gain}
     yield Table(
-        f"{result.head} less {result.against}, on {rows} that neither trained on",
+        f"{result.head} against {result.against}, on {rows} that neither trained on",
         [label(""), Column("difference", essential=True), Column("95% interval", essential=True)],
         [
             [name, figures.number(gain.value, "", "+"), figures.interval(gain, "", "+") or "n/a"]

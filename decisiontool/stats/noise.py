@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.empirical import Z
+from decisiontool.stats.empirical import UNBOUNDED, Z, standard_error
 from decisiontool.stats.outcomes import CLEAN, Channel, Observed
 from decisiontool.stats.scores import Floats, Logits, log_softmax
 
@@ -139,6 +139,7 @@ def estimate(witnesses: Sequence[Witness]) -> Noise:
     if (simpler := plain.fit([None, None])).loss - best.loss < _CONVINCING:
         curve, best = plain, simpler
     detected &= bool(best.point[:2].max() < MOST - 1e-6)
+    detected &= not _counts_as_clean(witnesses, Channel(*best.point[:2]))
 
     def interval(which: int) -> Estimate:
         def excess(rate: float) -> float:
@@ -177,6 +178,23 @@ def _innocent_floor(witnesses: Sequence[Witness]) -> float:
         errors = 1 - on_top.mean() if len(on_top) else 1.0
         floors.append(chance * min(1.0, 2 * errors / (1 - chance)))
     return min(max(floors), MOST)
+
+
+def _counts_as_clean(witnesses: Sequence[Witness], channel: Channel) -> bool:
+    """A check that needs no head: outcomes over their propensities average 1 in a clean log, and
+    (1 - false_wrong) + (K - 1) false_right in a flipped one."""
+    propensity = np.concatenate([each.propensity for each in witnesses])
+    explored = propensity < 1
+    if explored.sum() < 2:
+        return False
+    outcome = np.concatenate([each.observed.outcome for each in witnesses])[explored]
+    weight = np.concatenate([each.observed.weight for each in witnesses])[explored]
+    sizes = np.concatenate([np.isfinite(each.logits).sum(axis=1) for each in witnesses])[explored]
+    counts = outcome / np.maximum(propensity[explored], 1 / UNBOUNDED)
+    seen = np.average(counts, weights=weight)
+    flipped = channel.gain + channel.false_right * np.average(sizes, weights=weight)
+    error = standard_error(counts, weight, np.arange(len(counts)))
+    return bool(abs(seen - flipped) > max(abs(seen - 1), error))
 
 
 def _loss_of(fit: _Fit) -> float:

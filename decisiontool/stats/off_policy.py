@@ -81,11 +81,10 @@ def accuracy(replay: Replay, scores: Floats | None = None, noise: Noise | None =
             part = replay.take(rows)
             ends = _explored_limits(part) if explored else _unexplored_limits(part)
             low, high = low + replay.mean(rows) * ends[0], high + replay.mean(rows) * ends[1]
-    value = float(
-        np.clip(replay.mean(replay.scores() if scores is None else scores), *bounds(replay))
-    )
     sure = _sure_limits(replay)
-    found = _around(value, (max(low, sure[0]), min(high, sure[1])))
+    low, high = sorted((max(low, sure[0]), min(high, sure[1])))
+    value = np.clip(replay.mean(replay.scores() if scores is None else scores), low, high)
+    found = _around(np.clip(value, *bounds(replay)), (low, high))
     return _widened(found, noise)
 
 
@@ -114,10 +113,9 @@ def _versus_logger(replay: Replay) -> Estimate:
 
 
 def accuracy_scores(replay: Replay) -> Floats:
-    """`Replay.scores`, shifted so that their mean is within the bounds."""
+    """`Replay.scores`, shifted so that their mean is the recommended estimate."""
     scores = replay.scores()
-    mean = replay.mean(scores)
-    return scores + (float(np.clip(mean, *bounds(replay))) - mean)
+    return scores + (accuracy(replay).value - replay.mean(scores))
 
 
 def difference(first: Replay, second: Replay) -> Estimate:
@@ -131,7 +129,7 @@ def difference(first: Replay, second: Replay) -> Estimate:
     gap = ours.value - theirs.value
     # Summed, since one head's being right on such a row makes the other wrong.
     low, high = max(gap - our_down - their_up, -1), min(gap + our_up + their_down, 1)
-    return Estimate(share * gap, share * low, share * high)
+    return _around(accuracy(first).value - accuracy(second).value, (share * low, share * high))
 
 
 def one_right_is_plausible(logged: Logged) -> bool:

@@ -42,6 +42,7 @@ class Replay:
     largest: float
     """The largest importance weight that the logger could have given."""
     channel: Channel
+    one_right: bool
 
     @classmethod
     def of(
@@ -63,6 +64,7 @@ class Replay:
         after = np.minimum(for_top * np.where(agrees, if_right, if_wrong) / evidence, 1)
 
         known = np.where(agrees, observed.outcome, np.nan)
+        one_right = one_right or not channel.is_clean  # Flips are defined by it.
         if one_right:
             known[~agrees & right] = 0
             known[~agrees & ~right & (np.isfinite(logits).sum(axis=1) == 2)] = 1
@@ -80,6 +82,7 @@ class Replay:
             known=known,
             largest=float(1 / least),
             channel=channel,
+            one_right=one_right,
         )
 
     def __len__(self) -> int:
@@ -115,10 +118,28 @@ class Replay:
     def scores(self) -> Floats:
         """Each row's best estimate of whether the top option is right. Only means make sense.
 
-        Weights are capped at half the root of the rows' number, which leaves a bias that shrinks
-        as fast as the sampling error does (Ionides, 2008).
+        There are two candidates, and each errs high in its own way, so the lower is taken. `after`
+        trusts the head where a row settles nothing. Doubly robust scores need their weights
+        capped, here at half the root of the rows' number, and that mutes the head's rare blunders.
         """
-        if not np.isnan(self.known).any():
-            return self.known
+        if not self.explored.any() or not np.isnan(self.known).any():
+            return self.after
+        if not self.one_right:
+            return np.where(self.explored, self._self_normalised(), self.after)
         cap = max(np.sqrt(self.explored.sum()) / 2, 2.0)
-        return np.where(self.explored, self.channel.unbiased(self.doubly_robust(cap)), self.after)
+        weighted = np.where(
+            self.explored, self.channel.unbiased(self.doubly_robust(cap)), self.after
+        )
+        return min(self.after, weighted, key=self.mean)
+
+    def _self_normalised(self) -> Floats:
+        """Scores whose mean is SNIPS. A softmax is no reward model where any option can succeed."""
+        importance, outcome = (
+            np.where(self.explored, self.importance, 0),
+            self.channel.unbiased(self.outcome),
+        )
+        if not importance.any():
+            return self.after
+        value = self.mean(importance * outcome) / self.mean(importance)
+        scale = self.mean(self.explored) / self.mean(importance)
+        return value + scale * importance * (outcome - value)

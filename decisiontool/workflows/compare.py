@@ -178,7 +178,7 @@ def _candidates(
     if not found:
         flag = f" --split {split}" if split else ""
         raise InputError(
-            f"{name} hasn't been evaluated on labels. Run `decisiontool eval {name}{flag}`, or "
-            "compare heads on logged outcomes with `decisiontool select A B`."
+            f"{name} hasn't been evaluated on labels. If the log has none, compare heads with "
+            f"`decisiontool select A B`. Otherwise run `decisiontool eval {name}{flag}`."
         )
     return found

@@ -52,8 +52,8 @@ class Corrected:
     likelihood_before: float | None
     likelihood_after: float | None
     """Each row's is at a temperature that other rows chose."""
-    labelled: bool
-    """Whether the log has a test split for `eval`."""
+    worse: bool
+    """Whether the likelihood fell, so that the parent is the one to use."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,9 @@ def correct(
         **vars(evidence.flips.channel),
         "likelihood_before": check.before,
         "likelihood_after": check.after,
+        "worse": check.after is not None
+        and check.before is not None
+        and check.after < check.before,
     }
     with folders.working_in(context) as folder:
         draft = Run(
@@ -155,7 +158,9 @@ def correct(
         fitted = method == "temperature" or evidence.flips.noise is not None
         roles = {"calibrate": evidence.seqs} if fitted else {}
         run = heads.store(context, draft, (), roles, name, evidence.states)
-    figures |= {"noise": evidence.flips.noise, "labelled": log.simulated or own is not None}
+    figures |= {
+        "noise": evidence.flips.noise,
+    }
     return Corrected(run.name, run.run_id, parent.name, n=check.n, **figures)
 
 

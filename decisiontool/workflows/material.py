@@ -1,11 +1,13 @@
 """What a training learns from: a log's answered interactions, or a data set's labels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from decisiontool.data import posing
 from decisiontool.errors import InputError
 from decisiontool.profiles import Profile
+from decisiontool.schema.records import DEFAULT_QUESTION, Field
 from decisiontool.stats.outcomes import CLEAN
 from decisiontool.workflows import feedback, flipped, labels, naming
 from decisiontool.workflows.catalogue import Catalogue, gold_rows, sha256_of_gold
@@ -15,6 +17,7 @@ from decisiontool.workflows.jobs import Job
 from decisiontool.workflows.logs import warn_if_one_sided
 from decisiontool.workflows.unseen import History
 from decisiontool_store import counts, gold, interactions, logs, runs
+from decisiontool_store.content import StoredOption
 from decisiontool_store.interactions import Interaction
 
 if TYPE_CHECKING:
@@ -43,6 +46,8 @@ class Material:
     order: list[int] = field(default_factory=list)
     """The seq of each field in `split.train`."""
     flips: Flips = _NO_FLIPS
+    options: list[StoredOption] = field(default_factory=list)
+    """A data set's, where all its rows ask one choice. They count only in a log that has none."""
 
 
 def of_log(context: Context, log: logs.Log, job: Job) -> Material:
@@ -162,7 +167,17 @@ def of_labels(context: Context, log: logs.Log | None, job: Job) -> Material:
             labels.KIND: job.labels,
         },
         states=[row.state for row in (*taught.rows, *held.rows)],
+        options=_sole_options(taught.fields),
     )
+
+
+def _sole_options(fields: Sequence[Field]) -> list[StoredOption]:
+    distinct = {id(each): each for each in fields}.values()
+    if len({(each.question, each.kind, frozenset(each.keys)) for each in distinct}) > 1:
+        return []
+    if (fields[0].question, fields[0].kind) != (DEFAULT_QUESTION, "choice"):
+        return []
+    return [StoredOption(DEFAULT_QUESTION, o.key, o.name, None, False) for o in fields[0].options]
 
 
 def _learner(context: Context, profile: Profile) -> "Learner":

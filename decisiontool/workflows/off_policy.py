@@ -148,7 +148,7 @@ def record(
 
 def _why_no_bounds(replayed: Replayed, found: Flips) -> str | None:
     if not found.channel.is_clean or (found.noise is not None and found.noise.detected):
-        return "some outcomes are flipped"
+        return "some outcomes are flipped, or look it"
     return replayed.against_one_right
 
 

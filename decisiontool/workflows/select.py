@@ -98,7 +98,10 @@ def select(
         live = naming.find(db, log, naming.LIVE)
     named = list({run and run.run_id: run for run in found}.values())
     if len(named) == 1 and _is_untrained(named[0]):
-        raise InputError(f"{names[0]} was never trained, so it has no checkpoints. Name a run.")
+        raise InputError(
+            f"{names[0]} was never trained, so it has no checkpoints. "
+            "Name a run, or undo promotions with --rollback."
+        )
     if len(named) == 1 and not promote and given is None:
         return _as_stored(context, named[0], live)
 
@@ -247,6 +250,8 @@ def _promoted(
     if selection.verdict == "worse":
         reason = f"{reason} (forced, though {worse})".strip()
     make_live(context, best, live, reason)
+    if best.diagnostics.get("worse"):
+        caution(context, "This correction fits held-out outcomes less well than its original does.")
     if selection.verdict == "worse":
         caution(context, f"Promoted, though {worse}. `decisiontool select --rollback` undoes it.")
     return replace(selection, promoted=True)

@@ -45,8 +45,8 @@ def own(context: Context, log: logs.Log, run: Run | None, split: str | None) -> 
     if trained_on is None:
         if not known:
             raise InputError(
-                f"The log {log.name} has no labelled split. Name labels with --data FILE, or "
-                "estimate from its outcomes with plain `decisiontool eval`."
+                f"The log {log.name} has no labelled split. Plain `decisiontool eval` estimates "
+                "from its outcomes, and `decisiontool eval --data FILE` measures on your labels."
             )
         raise unknown("split", split or TEST, known, "Name one with --split.")
     return of_labels(context, log, trained_on, split)

@@ -72,7 +72,7 @@ def suspects(
         note(
             context,
             f"{len(heard[-1]):,} rows trained this head, so the one that it started from judges "
-            "them. A head from `train --folds 5` can judge every row, and better.",
+            "them. Name a head from `train --folds` to judge every row, and better.",
         )
     given = flipped.stated(context, run) if given is None else given
     found = flipped.estimated(heard) if given == flips.AUTO else Flips(Channel(*flips.rates(given)))

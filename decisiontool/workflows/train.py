@@ -28,7 +28,7 @@ from decisiontool.workflows.context import (
 from decisiontool.workflows.jobs import Job
 from decisiontool.workflows.labels import KIND, Labels, digest, reference
 from decisiontool.workflows.material import Material
-from decisiontool_store import interactions, logs, outcomes, runs
+from decisiontool_store import content, interactions, logs, outcomes, runs
 from decisiontool_store.runs import Run
 
 if TYPE_CHECKING:
@@ -216,6 +216,9 @@ def _carry_out(context: Context, log: logs.Log | None, job: Job, resumed: str | 
         run = heads.store(
             context, draft, checkpoints, rows.roles, job.name, rows.states, rows.folds
         )
+    if rows.options:
+        with writing(context) as db:
+            content.describe_options(db, log.log_id, rows.options)
     return _summary(context, log, run, job, fitted, rows)
 
 

@@ -224,3 +224,15 @@ def test_a_records_questions_stay_together_when_it_is_deduplicated_or_sampled(co
     assert (parts.train, parts.repeats) == (data.splits["train"], 0)
     small, large = (posing.sample(data.splits["test"], size) for size in (10, 20))
     assert (len(small), set(small) < set(large)) == (20, True)
+
+
+@pytest.mark.parametrize("own", [[], ["cards", "loans"]])
+def test_decide_offers_a_data_sets_labels_if_the_log_has_no_options(
+    empty, tickets, tiny_profile, own
+):
+    if own:
+        empty.import_log([{"state": "pin", "action": action, "outcome": 1} for action in own])
+    empty.train(labels=tickets, profile=tiny_profile, settings={"train.steps": 1})
+    reply = empty.decide("pin", head="latest", logged=False)
+    expected = own or ["billing", "cards", "fraud", "travel"]
+    assert sorted(reply["answers"]["answer"]["probabilities"]) == expected

@@ -98,6 +98,7 @@ def test_open_bandit_agrees_with_vw_estimators(public_data, estimate):
         assert found["metrics"][name]["value"] == pytest.approx(reference.get(), rel=1e-9)
         assert reference.get() > 0
     assert found["bounds"]["low"] is None  # Clicks have no one right answer.
+    assert found["metrics"]["accuracy"]["value"] == pytest.approx(references["snips"].get())
 
 
 def test_a_heads_estimate_uses_only_unseen_rows_reads_no_gold_and_is_stored(logged, sql, cli_json):

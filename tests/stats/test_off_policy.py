@@ -6,7 +6,7 @@ from estimators.bandits import ips, snips
 from scipy.optimize import brentq
 from scipy.stats import binom, chi2
 
-from decisiontool.stats import curves, off_policy
+from decisiontool.stats import curves, noise, off_policy
 from decisiontool.stats.empirical import Sample
 from decisiontool.stats.exploration import worth
 from decisiontool.stats.outcomes import Channel, Observed, cross_fitted
@@ -189,3 +189,14 @@ def test_a_groups_rows_count_as_one_draw_even_when_all_agree():
     replay = by_hand(*[(0, 1, np.nan, -1)] * 200)
     assert off_policy.accuracy(replay).low > 0.98
     assert off_policy.accuracy(replace(replay, record=np.zeros(200, int))).low < 0.3
+
+
+def test_a_model_of_constant_confidence_is_neither_flattered_nor_taken_for_flips(world):
+    for seed in range(5):
+        drawn, random = world(seed, n=1000, k=10, epsilon=0.1), np.random.default_rng([seed, 1])
+        top = (drawn.gold + (random.random(1000) < 0.2) * random.integers(1, 10, 1000)) % 10
+        logits = np.log(np.where(np.eye(10)[top], 0.8, 0.2 / 9))
+        found = off_policy.accuracy(Replay.of(logits, drawn.logged))
+        assert found.value == pytest.approx((top == drawn.gold).mean(), abs=0.025)
+        witness = noise.Witness(logits, drawn.logged.observed, drawn.logged.propensity)
+        assert not noise.estimate([witness]).detected
