@@ -1,5 +1,6 @@
 """Flip rates as people give them: one rate for both directions, one for each, or `auto`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -37,7 +38,7 @@ def checked(given: Any) -> Given:
     except ValueError:
         raise ValueError("must be auto, a rate such as 0.1, or two such as 0.3,0.02") from None
     if not (min(pair) >= 0 and sum(pair) < 1):
-        limit = "under 0.5" if pair[0] == pair[1] else "sum to under 1"
+        limit = "under 0.5" if pair[0] == pair[1] or math.isnan(sum(pair)) else "sum to under 1"
         raise ValueError(f"must be at least 0 and {limit}, at which outcomes say nothing")
     return shortest(pair)
 

@@ -94,6 +94,8 @@ def correct(
     began, given = time.monotonic(), flips.from_flag(flip_rate)
     if method not in METHODS:
         raise unknown("method", method, METHODS)
+    if method == "backward" and given is None:
+        raise InputError("Backward correction needs the rate of flips: add --flip-rate F or auto.")
     with reading(context) as db:
         log = find_log(db, context)
         naming.check_free(db, log, name)

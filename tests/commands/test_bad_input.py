@@ -29,8 +29,8 @@ def the_error(result):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("train --learner caps-bier", "mean 'caps-brier'? Known: caps-brier, caps-log"),
-        ("train --profile tuend", "Did you mean 'tuned'? Known: default, "),
+        ("train --learner caps-bier", "mean 'caps-brier'? Known: banditnet, caps-brier"),
+        ("train --profile tuend", "Did you mean 'tuned'? Known: best, default, "),
         ("train --set train.epoch=2", "Unknown key 'train.epoch'"),
         ("train --set head.noize=2", "Unknown key 'head.noize'"),
         ("train --set epochs", "NAME=VALUE"),

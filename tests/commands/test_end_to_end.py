@@ -94,3 +94,8 @@ def test_the_main_job_on_banking77(cli, cli_json):
         json.loads(cli("report", "--json").stdout)["evaluations"][0]["metrics"]
         == evaluated["metrics"]
     )
+    estimated = cli_json("eval", "--off-policy")["metrics"]["accuracy"]
+    assert estimated["low"] < metrics["accuracy"] < estimated["high"]
+    cli("log", "simulate", "banking77", "--n", 5000, "--flip", "0.3,0.02")
+    found = cli_json("correct", "start")
+    assert (found["false_right"], found["false_wrong"]) == pytest.approx((0.3, 0.02), abs=0.03)

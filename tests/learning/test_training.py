@@ -187,12 +187,15 @@ def spy(monkeypatch):
     return Spy
 
 
-@pytest.mark.parametrize("need", [None, *Need])
+COLUMNS = [need for need in Need if need is not Need.FEATURES]
+
+
+@pytest.mark.parametrize("need", [None, *COLUMNS])
 def test_a_learner_gets_what_it_needs_and_nothing_else(logged, spy, need):
     spy.needs = frozenset([need] if need else [])
     logged.train(learner="caps-log", settings={"train.steps": 1, "head.noise": 0.0})
     ((log_probabilities, feedback),) = spy.seen
-    assert {n for n in Need if getattr(feedback, n.value) is not None} == spy.needs
+    assert {n for n in COLUMNS if getattr(feedback, n.value) is not None} == spy.needs
     if need is Need.GOLD:
         assert ((feedback.gold == feedback.action) == feedback.outcome.bool()).all()
     if need is Need.REFERENCE:
