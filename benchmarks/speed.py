@@ -1,6 +1,6 @@
 """The main job's times and memory, printed as Markdown. Run it on an idle machine.
 
-    python benchmarks/speed.py [--tuned]
+    python benchmarks/speed.py [--tuned | --best]
 
 Each command is a new process in a new workspace, so nothing is cached but the downloaded model.
 """
@@ -25,6 +25,12 @@ MAIN_JOB = (
     "report",
 )
 TUNED_JOB = ("log simulate emotion --n 5000", "train --profile tuned", "eval")
+BEST_JOB = (
+    "log simulate banking77 --n 5000 --options all",
+    "train --profile best",
+    "eval --off-policy",
+    "eval",
+)
 QUICK = ("--help", "report")
 
 # A child's peak memory starts from its parent's, so a small process in between does the measuring.
@@ -61,15 +67,16 @@ def table_of(found: Mapping[str, tuple[float, float]]) -> Table:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tuned", action="store_true", help="time LoRA on emotion instead")
-    tuned = parser.parse_args().tuned
+    job: tuple[str, ...]
+    other = parser.add_mutually_exclusive_group()
+    for flag, job in (("--tuned", TUNED_JOB), ("--best", BEST_JOB)):
+        other.add_argument(flag, dest="job", action="store_const", const=job, help="; ".join(job))
+    job = parser.parse_args().job or MAIN_JOB
     with tempfile.TemporaryDirectory() as folder:
-        found = {
-            command: measure(command, folder) for command in (TUNED_JOB if tuned else MAIN_JOB)
-        }
+        found = {command: measure(command, folder) for command in job}
         seconds, megabytes = zip(*found.values(), strict=True)
         found["all of the above"] = sum(seconds), max(megabytes)
-        for command in () if tuned else QUICK:
+        for command in QUICK if job == MAIN_JOB else ():
             seconds, megabytes = zip(*(measure(command, folder) for _ in range(5)), strict=True)
             found[f"{command} (median of 5)"] = median(seconds), max(megabytes)
     print(markdown.render([table_of(found)]))

@@ -39,6 +39,8 @@ class Sample:
     """The largest importance weight that any row could have had."""
     weight: Floats
     record: Ints
+    z: float = Z
+    """The normal quantile of the intervals' level."""
 
     @cached_property
     def share(self) -> Floats:
@@ -78,7 +80,7 @@ class Sample:
         return bool(self.share @ self.importance < 1 and size * self.strain > _IMPLAUSIBLE)
 
     def lower(self, scores: Floats, worst: tuple[float, float]) -> float:
-        """The lower end of a 95% interval for the mean score.
+        """The lower end of an interval for the mean score.
 
         `worst` is the least score possible at an importance weight of 0, and at the largest.
         """
@@ -90,7 +92,7 @@ class Sample:
         costs = np.array([1 - 1 / self.largest, 1.0])
         floor = worst[0] * costs[0] + worst[1] / self.largest
         size = self.size(scores)
-        slack = -self.strain - Z**2 / 2 / size
+        slack = -self.strain - self.z**2 / 2 / size
 
         # The dual problem. Any point gives a valid limit, so stopping early only widens it.
         def loss(logs: Floats) -> tuple[float, Floats]:

@@ -4,7 +4,7 @@ docs/judging.md explains the estimates, and docs/results.md measures them.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -19,6 +19,9 @@ from decisiontool.stats.scores import Floats
 Limits: TypeAlias = tuple[float, float]
 
 UNDEFINED = Estimate(math.nan, None, None)
+
+# The overlap of two 95% intervals covered only 93.5% of simulated logs, so each is 96.5%.
+_Z_OF_TWO = 2.11
 
 _SURELY = 3.3
 """Standard errors, at which a fair log fails a check once in a thousand times."""
@@ -168,7 +171,7 @@ def _by_model(rows: Replay, sample: Sample) -> Limits:
 
 
 def _explored_limits(rows: Replay) -> Limits:
-    sample = _sample(rows)
+    sample = replace(_sample(rows), z=_Z_OF_TWO)
     lows, highs = zip(_by_weights(rows, sample), _by_model(rows, sample), strict=True)
     return _true_scale(rows, (max(lows), min(highs)))
 

@@ -132,15 +132,8 @@ def record(
         evaluation_id=secrets.token_hex(6),
         **figures,
     )
-    _store(
-        context,
-        result,
-        {k: v for k, v in asdict(result).items() if k in figures},
-        replayed,
-        replay,
-        log,
-        run,
-    )
+    summary = {key: value for key, value in asdict(result).items() if key in figures}
+    _store(context, result, summary, replayed, replay, log, run)
     for warning in result.warnings:
         caution(context, warning)
     return result
