@@ -81,6 +81,17 @@ def flips(bench: Bench) -> Iterator[Block]:
     yield Table("correct", [label("true"), Column("false right"), Column("false wrong")], rates)
 
 
+def flips_all(bench: Bench) -> Iterator[Block]:
+    """With one menu for every row, neighbours' menus say nothing about the answer."""
+    rows: Rows = defaultdict(list)
+    for seed in SEEDS:
+        bench.workspace.simulate("banking77", n=N, options="all", flip=0.2, seed=seed)
+        bench.workspace.train(seed=seed, flip_rate="auto", folds=5)
+        rows["auto, five folds"].append(bench.judge())
+        rows["best"].append(_best(bench, seed))
+    yield table("banking77, all options, flips of 0.2", rows)
+
+
 def _rounds(bench: Bench, profile: str, rules: Sequence[str]) -> Table:
     rows = []
     for rule in rules:
@@ -172,5 +183,5 @@ def _skewed(bench: Bench, folder: Path) -> Path:
 
 
 if __name__ == "__main__":
-    studies = (best, flips, rules, rounds, gap, gap_elsewhere)
+    studies = (best, flips, flips_all, rules, rounds, gap, gap_elsewhere)
     main({study.__name__.replace("_", "-"): study for study in studies}, __doc__)
