@@ -18,7 +18,7 @@ from decisiontool.learning.head import AnyHead, Resources
 from decisiontool.learning.inference import predict
 from decisiontool.learning.loop import FitSettings, Fitted
 from decisiontool.learning.paths import checkpoint_folder, fold_folder
-from decisiontool.learning.rows import Rows, Split
+from decisiontool.learning.rows import Layout, Rows, Split
 from decisiontool.learning.selection import Checkpoint
 from decisiontool.schema.records import Record
 from decisiontool.stats import bootstrap
@@ -63,14 +63,13 @@ def fit(
         log_likelihoods(each, observed, settings.channel)
         for each in (start, logits / head.settings.temperature)
     )
-    record = np.repeat(np.arange(len(held.records)), held.layout.counts)
     return replace(
         fitted[0],
         selected_step=step,
         checkpoints=list(map(_pooled, zip(*(each.checkpoints for each in fitted), strict=True))),
         criterion=float(np.average(after, weights=observed.weight)),
         start_criterion=float(np.average(before, weights=observed.weight)),
-        gain=bootstrap.mean(after - before, observed.weight, record),
+        gain=bootstrap.mean(after - before, observed.weight, held.layout.records),
         counts=dict(sum((Counter(each.counts) for each in fitted), Counter[str]())),
         temperature=head.settings.temperature,
         fold_steps=[each.selected_step for each in fitted],
@@ -79,7 +78,7 @@ def fit(
 
 def out_of_fold(head: AnyHead, records: Sequence[Record], fold: Ints) -> Logits:
     """Each field's logits from the member of its fold, or from the whole head if it has none."""
-    of_field = np.repeat(np.arange(len(records)), [len(record.fields) for record in records])
+    of_field = Layout(records).records
     width = max(len(field.options) for record in records for field in record.fields)
     logits = np.full((len(fold), width), -np.inf, dtype=np.float32)
     for number in np.unique(fold).tolist():

@@ -99,7 +99,7 @@ def fit(
     resources = Resources(settings.cache, on_event)
     set_seed(train.seed)
     head = starting_head(settings, resources)
-    rows = replace(rows, train=readable(head, rows.train), held_out=readable(head, rows.held_out))
+    rows = replace(rows, train=_readable(head, rows.train), held_out=_readable(head, rows.held_out))
     taught = learner.prepare(_as_needed(rows.train, learner, head), on_event)
     if not len(taught):
         raise InputError(
@@ -166,7 +166,7 @@ def _as_needed(rows: Rows, learner: Learner, head: AnyHead) -> Rows:
     return rows.with_feedback(feedback.only(need.value for need in learner.needs))
 
 
-def readable(head: AnyHead, rows: Rows) -> Rows:
+def _readable(head: AnyHead, rows: Rows) -> Rows:
     check_support(head, rows.records)
     wanted = within_window(head, rows.records)
     return (

@@ -61,6 +61,11 @@ class Layout:
         self.counts: Ints = np.array([len(record.fields) for record in records], dtype=np.int64)
         self.starts: Ints = self.counts.cumsum() - self.counts
 
+    @property
+    def records(self) -> Ints:
+        """Each field's record."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
     def fields(self, records: Ints) -> Ints:
         counts = self.counts[records]
         shifts = self.starts[records] - (counts.cumsum() - counts)

@@ -70,8 +70,7 @@ class Selector:
 
     def gain(self) -> bootstrap.Estimate:
         """The best checkpoint's criterion less the starting head's, paired."""
-        counts = self._predictor.layout.counts
-        record = np.repeat(np.arange(len(counts)), counts)
+        record = self._predictor.layout.records
         return bootstrap.mean(self._best_scores - self._start_scores, self._weights, record)
 
     def check(self, head: AnyHead, interval: Interval, last: bool) -> None:

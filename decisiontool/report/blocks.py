@@ -36,5 +36,9 @@ class Table:
 Block: TypeAlias = Table | str
 
 
+def with_interval(title: str) -> list[Column]:
+    return [Column(title, essential=True), Column("95% interval", essential=True)]
+
+
 def label(title: str) -> Column:
     return Column(title, numeric=False, essential=True)

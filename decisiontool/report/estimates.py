@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from decisiontool.errors import counted
 from decisiontool.report import figures, noise
-from decisiontool.report.blocks import Block, Column, Table, label
+from decisiontool.report.blocks import Block, Column, Table, label, with_interval
 from decisiontool.report.figures import estimate_cell
 
 if TYPE_CHECKING:
@@ -41,8 +41,7 @@ def estimate(result: Estimated) -> Iterator[Block]:
         f"{result.head}, estimated from {counted(result.n, 'logged outcome')}",
         [
             label("estimate"),
-            Column("value", essential=True),
-            Column("95% interval", essential=True),
+            *with_interval("value"),
             Column("", numeric=False),
         ],
         rows,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import counted
 from decisiontool.report import estimates, figures
-from decisiontool.report.blocks import Block, Cell, Column, Table, label
+from decisiontool.report.blocks import Block, Cell, Column, Table, label, with_interval
 from decisiontool.report.figures import estimate_cell, spread_cell
 from decisiontool.stats.metrics import BY_ENTROPY
 
@@ -51,8 +51,7 @@ def evaluation(result: Evaluated) -> Iterator[Block]:
         f"{result.head} on {result.split}: {counted(result.n, 'answer')}",
         [
             label("metric"),
-            Column("value", essential=True),
-            Column("95% interval", essential=True),
+            *with_interval("value"),
             Column("", numeric=False),
         ],
         [

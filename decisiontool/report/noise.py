@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from decisiontool.errors import counted
 from decisiontool.report import figures
-from decisiontool.report.blocks import Block, Column, Table, label
+from decisiontool.report.blocks import Block, Column, Table, label, with_interval
 from decisiontool.schema.records import as_text
 
 if TYPE_CHECKING:
@@ -51,8 +51,7 @@ def flips(result: _Estimated) -> Iterator[Block]:
             f"Flip rates, estimated from {counted(found.n, 'outcome')} and allowed for",
             [
                 label("action"),
-                Column("rate", essential=True),
-                Column("95% interval", essential=True),
+                *with_interval("rate"),
             ],
             [[name, figures.number(e.value), figures.interval(e)] for name, e in named.items()],
         )

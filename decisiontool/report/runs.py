@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from decisiontool.dotted import flattened
 from decisiontool.errors import counted
 from decisiontool.report import figures, noise
-from decisiontool.report.blocks import Block, Column, Table, label
+from decisiontool.report.blocks import Block, Column, Table, label, with_interval
 
 if TYPE_CHECKING:
     from decisiontool.workflows.correct import Corrected
@@ -91,7 +91,7 @@ def _evidence(result: Selection) -> Iterator[Block]:
     gains = {"accuracy": result.accuracy_gain, "log-likelihood": result.gain}
     yield Table(
         f"{result.head} against {result.against}, on {rows} that neither trained on",
-        [label(""), Column("difference", essential=True), Column("95% interval", essential=True)],
+        [label(""), *with_interval("difference")],
         [
             [name, figures.number(gain.value, "", "+"), figures.interval(gain, "", "+") or "n/a"]
             for name, gain in gains.items()

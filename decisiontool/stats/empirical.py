@@ -8,13 +8,11 @@ weights average 1 (Karampatziakis, Langford and Mineiro, 2020).
 
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import NormalDist
 
 import numpy as np
 
+from decisiontool.stats.proportions import Z
 from decisiontool.stats.scores import Floats, Ints
-
-Z = NormalDist().inv_cdf(0.975)
 
 UNBOUNDED = 1e9
 """The largest weight, where the logger may never take an option."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from decisiontool.errors import InputError, unknown
-from decisiontool.stats.empirical import Z
+from decisiontool.stats.proportions import Z
 from decisiontool.stats.replay import Replay
 from decisiontool.stats.scores import Floats, Ints
 

@@ -16,8 +16,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.empirical import UNBOUNDED, Z, standard_error
+from decisiontool.stats.empirical import UNBOUNDED, standard_error
 from decisiontool.stats.outcomes import CLEAN, Channel, Observed
+from decisiontool.stats.proportions import Z
 from decisiontool.stats.scores import Floats, Logits, log_softmax
 
 MOST = 0.49

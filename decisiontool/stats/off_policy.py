@@ -10,9 +10,9 @@ from typing import TypeAlias
 import numpy as np
 
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.empirical import UNBOUNDED, Sample, Z, standard_error
+from decisiontool.stats.empirical import UNBOUNDED, Sample, standard_error
 from decisiontool.stats.noise import Noise
-from decisiontool.stats.proportions import wilson
+from decisiontool.stats.proportions import Z, wilson
 from decisiontool.stats.replay import Logged, Replay
 from decisiontool.stats.scores import Floats
 
@@ -49,8 +49,8 @@ def overlap(replay: Replay) -> Overlap:
 def estimates(replay: Replay, noise: Noise | None = None) -> dict[str, Estimate]:
     """`noise` is the estimate behind the replay's channel, whose doubt widens the intervals."""
     found = {"accuracy": accuracy(replay), **_classical(replay)}
-    found = {name: _widened(each, noise) for name, each in found.items()}
-    return found | {"versus_logger": _scaled(_versus_logger(replay), noise)}
+    gap = _scaled(_versus_logger(replay, found["accuracy"].value), noise)
+    return {name: _widened(each, noise) for name, each in found.items()} | {"versus_logger": gap}
 
 
 def _classical(replay: Replay) -> dict[str, Estimate]:
@@ -91,7 +91,7 @@ def accuracy(replay: Replay, scores: Floats | None = None, noise: Noise | None =
     return _widened(found, noise)
 
 
-def _versus_logger(replay: Replay) -> Estimate:
+def _versus_logger(replay: Replay, estimate: float) -> Estimate:
     """The head's accuracy less the logger's, paired on the same rows."""
     gain, logger = replay.channel.gain, replay.channel.unbiased(replay.outcome)
     low = high = 0.0
@@ -109,16 +109,16 @@ def _versus_logger(replay: Replay) -> Estimate:
         low += share * _limits(part, worst)[0]
         high += share * _limits(part, best)[1]
     same = ~replay.explored & replay.agrees
-    gaps = np.where(same, 0, accuracy_scores(replay) - logger)
+    gaps = np.where(same, 0, accuracy_scores(replay, estimate) - logger)
     if not np.isnan(replay.known).any():
         low, high = _limits(replay, gaps)
     return _around(float(np.clip(replay.mean(gaps), -1, 1)), (max(low, -1), min(high, 1)))
 
 
-def accuracy_scores(replay: Replay) -> Floats:
-    """`Replay.scores`, shifted so that their mean is the recommended estimate."""
+def accuracy_scores(replay: Replay, estimate: float) -> Floats:
+    """`Replay.scores`, shifted so that their mean is the recommended `estimate`."""
     scores = replay.scores()
-    return scores + (accuracy(replay).value - replay.mean(scores))
+    return scores + (estimate - replay.mean(scores))
 
 
 def difference(first: Replay, second: Replay) -> Estimate:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
-_Z = NormalDist().inv_cdf(0.975)
+Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,6 @@ def share(count: int, of: int) -> Share:
 
 
 def wilson(value: float, size: float) -> tuple[float, float]:
-    centre = (value * size + _Z**2 / 2) / (size + _Z**2)
-    half = _Z * math.sqrt(max(size * value * (1 - value), 0) + _Z**2 / 4) / (size + _Z**2)
+    centre = (value * size + Z**2 / 2) / (size + Z**2)
+    half = Z * math.sqrt(max(size * value * (1 - value), 0) + Z**2 / 4) / (size + Z**2)
     return (centre - half if value > 0 else 0.0), (centre + half if value < 1 else 1.0)

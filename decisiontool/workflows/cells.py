@@ -17,7 +17,6 @@ from decisiontool.workflows import (
     correct,
     evaluate,
     heads,
-    jobs,
     results,
     simulate,
     train,
@@ -150,11 +149,7 @@ class Cells:
         log = self._find_log(log_name)
         if (run := self._find_run(log, name)) or not make:
             return run
-        context = self._context.derived(log_name)
-        if log and any(job.name == name for _, job in jobs.unfinished(context, log.log_id)):
-            train.train(context, name=name, resume=True)
-        else:
-            train.train(context, name=name, profile=profile, **given)
+        train.train_or_resume(self._context.derived(log_name), log, name, profile=profile, **given)
         return self._find_run(self._find_log(log_name), name)
 
     def _evaluated(

@@ -160,9 +160,7 @@ def correct(
         fitted = method == "temperature" or evidence.flips.noise is not None
         roles = {"calibrate": evidence.seqs} if fitted else {}
         run = heads.store(context, draft, (), roles, name, evidence.states)
-    figures |= {
-        "noise": evidence.flips.noise,
-    }
+    figures["noise"] = evidence.flips.noise
     return Corrected(run.name, run.run_id, parent.name, n=check.n, **figures)
 
 
@@ -198,7 +196,7 @@ def _from_labels(
     if new:
         heads.warn_if_seen(context, run, states, "the temperature")
     rows = feedback.labels_as_rows(heads.readable(head, catalogue.group(known)))
-    record = np.repeat(np.arange(len(rows.records)), rows.layout.counts)
+    record = rows.layout.records
     logits, observed = predict(head, rows.records), rows.feedback.observed()
     return _Evidence(logits, observed, record, Flips(CLEAN), sha256_of_gold(known), [], states)
 

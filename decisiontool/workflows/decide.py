@@ -72,7 +72,7 @@ class Decider:
         quiet.on_event = lambda event: (
             None if isinstance(event, Progress) else context.on_event(event)
         )
-        self._head = heads.load_or_start(quiet, run, start)
+        self._head = heads.load_or_start(quiet, run or start)
         self._log = DecisionLog(context, self.log, run, start) if logged else None
 
     def decide(self, batch: Iterable[Mapping[str, Any]]) -> list[Reply]:

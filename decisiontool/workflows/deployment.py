@@ -9,7 +9,7 @@ import numpy as np
 from decisiontool.profiles import Profile
 from decisiontool.stats.exploration import Rule
 from decisiontool.stats.scores import log_softmax
-from decisiontool.workflows import heads, jobs, train
+from decisiontool.workflows import heads, train
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, note, reading, writing
 from decisiontool_store import counts, interactions, logs, outcomes, runs
@@ -48,8 +48,8 @@ class Deployment:
         """What the round of this number, from 0, adds to the log."""
         from decisiontool.learning.inference import predict, within_window
 
-        run, profile = (logger, None) if isinstance(logger, Run) else (None, logger)
-        head, rows = heads.load_or_start(context, run, profile), self.rows[self._span(number)]
+        run = logger if isinstance(logger, Run) else None
+        head, rows = heads.load_or_start(context, logger), self.rows[self._span(number)]
         records = Catalogue().group(rows).records
         within_window(head, records)
         probabilities = np.exp(log_softmax(predict(head, records)))
@@ -126,10 +126,7 @@ class Deployment:
 
         if stored() is None:
             note(context, f"Round {number + 1} of {self.rounds} is logged.")
-            if any(job.name == name for _, job in jobs.unfinished(context, log.log_id)):
-                train.train(context, name=name, resume=True)
-            else:
-                train.train(context, name=name, n=self._span(number).stop, **given)
+            train.train_or_resume(context, log, name, n=self._span(number).stop, **given)
         run = stored()
         assert run is not None
         return run

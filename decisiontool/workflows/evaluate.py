@@ -101,7 +101,7 @@ def measure(
     run, untrained = (head, None) if isinstance(head, Run) else (None, head)
     with reading(context) as db:
         catalogue = Catalogue.of(db, log.log_id if log else None)
-    model = heads.load_or_start(context, run, untrained, step)
+    model = heads.load_or_start(context, head, step)
     grouped = heads.readable(model, catalogue.group(split.rows))
     name = run.name if run else naming.START
     note(context, f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")

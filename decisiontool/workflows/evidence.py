@@ -80,8 +80,7 @@ class Court:
                 if run is not None and key not in self._answers:
                     log = self._history.log
                     unseen.warn_if_flattered(self._context, log, run, rows, "this comparison")
-                profile = None if isinstance(head, Run) else head
-                model = heads.load_or_start(self._context, run, profile)
+                model = heads.load_or_start(self._context, head)
                 self._answers[key] = unseen.replay(model, self._history.catalogue, rows, exposure)
             answers.append(self._answers[key])
         for each in answers:  # A head may defer what another reads.

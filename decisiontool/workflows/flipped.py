@@ -26,6 +26,10 @@ class Flips:
     noise: Noise | None = None
     """The estimate, where the rates weren't given."""
 
+    @classmethod
+    def at(cls, rates: flips.Given) -> "Flips":
+        return cls(Channel(*flips.rates(rates)))
+
 
 def stated(context: Context, run: Run | None) -> flips.Given:
     """The rates that were given when the head was made, or else `auto`."""
@@ -49,7 +53,7 @@ def resolve(
 ) -> Flips:
     """`own` is the head's answers to rows that it didn't train on, if they are at hand."""
     if given != flips.AUTO:
-        return Flips(Channel(*flips.rates(given)))
+        return Flips.at(given)
     heard = witnesses(context, history, history.rows[-ENOUGH_ROWS:], head, own)
     return estimated(heard)
 
@@ -73,12 +77,12 @@ def witnesses(
     own: Replayed | None = None,
 ) -> list[Replayed]:
     """The head answers the rows that it didn't train on, and its forebear the rest."""
-    run, profile = (head, None) if isinstance(head, Run) else (None, head)
+    run = head if isinstance(head, Run) else None
     exposure, heard = Exposure.of(context, run), []
     if new := exposure.unseen(rows):
         seqs = {row.seq for row in new}
         if own is None or not seqs <= {row.seq for row in own.rows}:
-            model = heads.load_or_start(context, run, profile)
+            model = heads.load_or_start(context, head)
             own = unseen.replay(model, history.catalogue, new, exposure)
         heard.append(own.only(seqs))
     if run is not None and (rest := [row for row in rows if row.seq in exposure.trained]):

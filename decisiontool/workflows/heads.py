@@ -87,12 +87,11 @@ def start_profile(
 
 
 def load_or_start(
-    context: Context, run: Run | None, profile: Profile | None, step: int | None = None
+    context: Context, head: Run | Profile | None, step: int | None = None
 ) -> "AnyHead":
-    if run is not None:
-        return load(context, run, step)
-    assert profile is not None
-    return untrained(context, profile)
+    """A run's head, or a profile's untrained one."""
+    assert head is not None
+    return load(context, head, step) if isinstance(head, Run) else untrained(context, head)
 
 
 def readable(head: "AnyHead", grouped: Grouped[R]) -> Grouped[R]:

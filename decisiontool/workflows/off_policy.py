@@ -65,18 +65,16 @@ class Estimated(Evaluated):
 def of_head(
     context: Context, log: logs.Log, head: Run | Profile, flip_rate: flips.Given | None
 ) -> Estimated:
-    run, profile = (head, None) if isinstance(head, Run) else (None, head)
+    run = head if isinstance(head, Run) else None
     history, exposure = unseen.history(context, log), Exposure.of(context, run)
     if not (rows := exposure.unseen(history.rows)):
         raise InputError(
             f"The log {log.name} has no outcome that this head wasn't trained on. "
             "Log some, or name labels with --data FILE."
         )
-    model = heads.load_or_start(context, run, profile)
+    model = heads.load_or_start(context, head)
     given = flipped.stated(context, run) if flip_rate is None else flip_rate
-    if run is None:
-        assert profile is not None
-        run = heads.start_run(context, log, profile)
+    run = head if isinstance(head, Run) else heads.start_run(context, log, head)
     name = heads.name_in(context, log, run)
     note(context, f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
     unseen.warn_if_flattered(context, log, run, rows, "this estimate")
@@ -100,11 +98,10 @@ def record(
     pending: float,
 ) -> Estimated:
     """Estimate, warn and store. `pending` is the share of rows that have no outcome."""
-    logged, channel, noise = replayed.logged, found.channel, found.noise
+    logged, channel = replayed.logged, found.channel
+    noise = None if channel.is_clean else found.noise  # Rates that aren't allowed for add no doubt.
     withheld = _why_no_bounds(replayed, found)
     replay = Replay.of(replayed.logits, logged, channel, one_right=withheld is None)
-    if withheld is not None and channel.is_clean and noise is not None and noise.detected:
-        noise = None  # It was only a check, and isn't allowed for.
     overlap, sizes = off_policy.overlap(replay), np.array([len(f.keys) for f in replayed.fields])
     figures: dict[str, Any] = {
         "metrics": {
@@ -193,7 +190,7 @@ def _store(
         "confidence": replayed.confidence,
         "margin": scores.margin,
         "entropy": scores.entropy,
-        "correct": off_policy.accuracy_scores(replay),
+        "correct": off_policy.accuracy_scores(replay, result.metrics["accuracy"].value),
     }
     evaluation = Evaluation(
         evaluation_id=result.evaluation_id,

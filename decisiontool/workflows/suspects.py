@@ -10,7 +10,6 @@ from decisiontool.errors import InputError
 from decisiontool.schema.records import Content
 from decisiontool.stats import noise
 from decisiontool.stats.noise import Noise
-from decisiontool.stats.outcomes import Channel
 from decisiontool.workflows import flipped, heads, naming, unseen
 from decisiontool.workflows.context import Context, find_log, note, reading
 from decisiontool.workflows.flipped import Flips
@@ -75,7 +74,7 @@ def suspects(
             "them. Name a head from `train --folds` to judge every row, and better.",
         )
     given = flipped.stated(context, run) if given is None else given
-    found = flipped.estimated(heard) if given == flips.AUTO else Flips(Channel(*flips.rates(given)))
+    found = flipped.estimated(heard) if given == flips.AUTO else Flips.at(given)
     chances, surprises = noise.chance_flipped([each.witness for each in heard], found.channel)
     rows = [
         each for part in heard for each in zip(part.rows, part.fields, part.logits, strict=True)

@@ -146,6 +146,14 @@ def train(
     return _carry_out(context, log, job, None)
 
 
+def train_or_resume(context: Context, log: logs.Log | None, name: str, **given: Any) -> None:
+    """Make the run of this name, going on from an interrupted try if there is one."""
+    if log and any(job.name == name for _, job in jobs.unfinished(context, log.log_id)):
+        train(context, name=name, resume=True)
+    else:
+        train(context, name=name, **given)
+
+
 def _profile(
     context: Context,
     log: logs.Log | None,

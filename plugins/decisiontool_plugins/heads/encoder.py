@@ -136,8 +136,7 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         self.slots = Slots([*self.slots.index, *new])
 
     def prepare(self, records: Sequence[Record]) -> Encoded:
-        states: dict[str, int] = {}
-        state_of = [states.setdefault(as_text(record.state), len(states)) for record in records]
+        states, state_of = _distinct_states(records)
         fields, menu_of = _distinct_fields(records)
         options: dict[tuple[str, int], int] = {}
         menus = np.full((len(fields), max(len(field.options) for field in fields)), -1)
@@ -150,9 +149,7 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         return Encoded(
             layout=Layout(records),
             state_of=np.array(state_of),
-            states=self._frozen(list(states))
-            if self.adapted is None
-            else self.embedder.tokenize(list(states)),
+            states=self._frozen(states) if self.adapted is None else self.embedder.tokenize(states),
             menu_of=menu_of,
             menus=menus,
             options=embedded[[texts[text] for text, _ in options]],
@@ -165,9 +162,8 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         return torch.cat(parts, dim=1) / math.sqrt(len(parts)) if self.companions else parts[0]
 
     def features(self, records: Sequence[Record]) -> Tensor:
-        states: dict[str, int] = {}
-        state_of = [states.setdefault(as_text(record.state), len(states)) for record in records]
-        return self._frozen(list(states))[state_of]
+        states, state_of = _distinct_states(records)
+        return self._frozen(states)[state_of]
 
     def lengths(self, prepared: Encoded) -> Ints | None:
         if isinstance(prepared.states, Tensor):
@@ -233,6 +229,13 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         if head.adapted is not None:
             lora.restore(head.adapted, folder)
         return head
+
+
+def _distinct_states(records: Sequence[Record]) -> tuple[list[str], list[int]]:
+    """The states' texts without repeats, and each record's place among them."""
+    places: dict[str, int] = {}
+    state_of = [places.setdefault(as_text(record.state), len(places)) for record in records]
+    return list(places), state_of
 
 
 def _distinct_fields(records: Sequence[Record]) -> tuple[list[Field], Ints]:
