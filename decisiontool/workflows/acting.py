@@ -88,7 +88,8 @@ class Acting:
             self._head = run.run_id
         if key != self._loaded:
             own = replace(heads.resources(_without_bars(context)), recent=self._recent)
-            self.head, self._loaded = heads.load_or_start(context, run or start, own=own), key
+            self.head = heads.load_or_start(context, run or start, own=own, log=log)
+            self._loaded = key
         self.run, self.start, self.policy = run or stand_in, start, policy
         if not self.suited:
             caution(

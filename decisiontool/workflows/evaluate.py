@@ -170,7 +170,7 @@ def measure(
     run, untrained = (head, None) if isinstance(head, Run) else (None, head)
     with reading(context) as db:
         catalogue = Catalogue.of(db, log.log_id if log else None)
-    model = heads.load_or_start(context, head, step)
+    model = heads.load_or_start(context, head, step, log=log)
     grouped = heads.readable(model, every := catalogue.group(split.rows))
     name = run.name if run else naming.START
     note(context, f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
@@ -204,7 +204,7 @@ def measure(
     if not full:
         return answered, measured
     note(context, "Shuffling its options, and timing it with an empty cache.")
-    load = partial(heads.load_or_start, context, head, step)
+    load = partial(heads.load_or_start, context, head, step, log=log)
     return answered, replace(
         measured,
         order_sensitivity=trials.order_sensitivity(model, grouped, answered),

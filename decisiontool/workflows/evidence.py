@@ -84,7 +84,7 @@ class Court:
                 if run is not None and key not in self._answers:
                     log = self.history.log
                     unseen.warn_if_flattered(self._context, log, run, rows, "this comparison")
-                model = heads.load_or_start(self._context, head)
+                model = heads.load_or_start(self._context, head, log=self.history.log)
                 self._answers[key] = unseen.replay(model, self.history.catalogue, rows, exposure)
             answers.append(self._answers[key])
         for each in answers:  # A head may defer what another reads.

@@ -84,7 +84,7 @@ def witnesses(
     if new := exposure.unseen(rows):
         seqs = {row.seq for row in new}
         if own is None or not seqs <= {row.seq for row in own.rows}:
-            model = heads.load_or_start(context, head)
+            model = heads.load_or_start(context, head, log=history.log)
             own = unseen.replay(model, history.catalogue, new, exposure)
         heard.append(own.only(seqs))
     if run is not None and (rest := [row for row in rows if row.seq in exposure.trained]):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from decisiontool import profiles, provenance
 from decisiontool.data.likeness import fingerprint
-from decisiontool.errors import InputError
+from decisiontool.errors import InputError, ModelError
 from decisiontool.learning.paths import checkpoint_folder
 from decisiontool.profiles import Profile
 from decisiontool.workflows.catalogue import Grouped, R
@@ -96,12 +96,24 @@ def load_or_start(
     head: Run | Profile | None,
     step: int | None = None,
     own: "Resources | None" = None,
+    log: logs.Log | None = None,
 ) -> "AnyHead":
-    """A run's head, or a profile's untrained one."""
+    """A run's head, or a profile's untrained one.
+
+    If `log` has stored that untrained head, the stored one answers, since the log's policies and
+    audit records refer to it.
+    """
     assert head is not None
-    return (
-        load(context, head, step, own) if isinstance(head, Run) else untrained(context, head, own)
-    )
+    if isinstance(head, Run):
+        return load(context, head, step, own)
+    if log is None or (stored := existing_start(context, log, head)) is None:
+        return untrained(context, head, own)
+    try:
+        return load(context, stored, None, own)
+    except ModelError as error:
+        fresh = untrained(context, head, own)
+        caution(context, f"The head {stored.name} is made anew, so its answers may differ. {error}")
+        return fresh
 
 
 def readable(head: "AnyHead", grouped: Grouped[R]) -> Grouped[R]:

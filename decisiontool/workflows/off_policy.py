@@ -93,7 +93,7 @@ def of_head(
             f"The log {log.name} has no outcome that this head wasn't trained on. "
             "Log some, or name labels with --data FILE."
         )
-    model = heads.load_or_start(context, head)
+    model = heads.load_or_start(context, head, log=log)
     given = flipped.stated(context, run) if flip_rate is None else flip_rate
     run = head if isinstance(head, Run) else heads.start_run(context, log, head)
     name = heads.name_in(context, log, run)
