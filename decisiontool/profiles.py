@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
@@ -22,6 +22,9 @@ class Settings(BaseModel):
     """The base of every table in a profile. Unknown keys and wrong types are refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    legacy_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The values of newer keys for a head that was saved before those keys existed."""
 
 
 class TrainSettings(Settings):

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from decisiontool.learning import storage
+from decisiontool.errors import ModelError
+from decisiontool.events import Caution
+from decisiontool.learning import backbones, storage
 from decisiontool.learning.head import Answers, AnyHead, Fit, ParameterGroup, Resources, Support
 from decisiontool.learning.inference import device
 from decisiontool.learning.rows import Layout
@@ -56,6 +58,7 @@ class ByType(Wrapper[Routes, Routed]):
     def __init__(self, settings: Routes, resources: Resources, inner: AnyHead) -> None:
         super().__init__(settings, resources, inner)
         self._others = nn.ModuleDict()
+        self._is_pinned = False
 
     def _head(self, key: str) -> AnyHead:
         if key == INNER:
@@ -151,12 +154,44 @@ class ByType(Wrapper[Routes, Routed]):
             for group in self._head(key).parameter_groups()
         ]
 
+    def _pinned_table(self, key: str, table: OtherHead) -> OtherHead:
+        """Spell out the settings and revisions of a head that may be made only after loading."""
+        if key in self.settings.made:
+            return table
+        _, settings = storage.check(table.type, table.own, f"[head.{key}]")
+        try:
+            settings = _with_revisions(settings)
+        except ModelError as error:
+            warning = f"The model of [head.{key}] isn't pinned, so its answers may change. {error}"
+            self.resources.on_event(Caution(warning))
+        return table.model_copy(update=settings.model_dump())
+
     def save(self, folder: Path) -> None:
+        if not self._is_pinned:
+            tables = {k: self._pinned_table(k, table) for k, table in self.settings.others.items()}
+            self.settings = self.settings.model_copy(update={"others": tables})
+            self._is_pinned = True
         for key in (INNER, *self.settings.made):
             storage.save(self._head(key), folder / key)
 
     @classmethod
     def load(cls, settings: Routes, folder: Path, resources: Resources) -> Self:
-        head = super().load(settings, folder, resources)
+        tables = {
+            key: table.model_copy(update=storage.with_legacy_defaults(table.type, table.own))
+            for key, table in settings.others.items()
+        }
+        head = super().load(settings.model_copy(update={"others": tables}), folder, resources)
         head._others.update({key: storage.load(folder / key, resources) for key in settings.made})
         return head
+
+
+def _with_revisions(value: Any) -> Any:
+    """Pin every table, at any depth, that has the keys `backbone` and `revision`."""
+    if isinstance(value, list):
+        return list(map(_with_revisions, value))
+    if not isinstance(value, Settings):
+        return value
+    keys = {key: _with_revisions(each) for key, each in value}
+    if {"backbone", "revision"} <= keys.keys():
+        keys["backbone"], keys["revision"] = backbones.pin(keys["backbone"], keys["revision"])
+    return value.model_copy(update=keys)

@@ -34,6 +34,11 @@ def check(name: str, values: Mapping[str, Any], origin: str) -> tuple[type[AnyHe
     return head_type, validate(head_type.settings_type, own, origin, "head")
 
 
+def with_legacy_defaults(name: str, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved head's settings, completed so that the head answers as it did when it was saved."""
+    return {**registry.load("head", name).settings_type.legacy_defaults, **saved}
+
+
 def create(name: str, values: Mapping[str, Any], origin: str, resources: Resources) -> AnyHead:
     from decisiontool.learning.by_type import ByType, Routes
 
@@ -77,7 +82,8 @@ def load(folder: Path, resources: Resources) -> AnyHead:
                 f"The head in {folder} has format {manifest['format']}, and this decisiontool "
                 f"reads up to {FORMAT}. Upgrade decisiontool."
             )
-        head_type, settings = check(manifest["type"], manifest["settings"], str(folder / MANIFEST))
+        saved = with_legacy_defaults(manifest["type"], manifest["settings"])
+        head_type, settings = check(manifest["type"], saved, str(folder / MANIFEST))
         return head_type.load(settings, folder, resources)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise ModelError(

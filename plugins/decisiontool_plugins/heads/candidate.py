@@ -23,7 +23,6 @@ from torch.nn.utils.rnn import pad_sequence
 from decisiontool.data.media import path_of
 from decisiontool.dotted import flattened
 from decisiontool.errors import InputError, ModelError
-from decisiontool.learning import backbones
 from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
 from decisiontool.learning.inference import by_length
 from decisiontool.learning.rows import Layout
@@ -31,7 +30,7 @@ from decisiontool.schema import media
 from decisiontool.schema.records import Kind, Record
 from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import precision, queries
-from decisiontool_plugins.heads.embedding import BackboneSettings, Embedder
+from decisiontool_plugins.heads.embedding import Embedder, EmbeddingSettings, resolve
 from decisiontool_plugins.heads.memory import Features, TextMemory
 from decisiontool_plugins.heads.precision import Precision
 from decisiontool_plugins.heads.queries import Queries
@@ -45,13 +44,13 @@ _STATES_FOR_MOMENTS = 1000
 _TOKENS_PER_UNIT = 8
 
 
-class CandidateSettings(BackboneSettings):
+class CandidateSettings(EmbeddingSettings):
     depth: int | None = Key(default=None, ge=0)
     """The backbone's layer whose token features are kept. By default, the last."""
     precision: Precision = "float32"
     """What all its frozen encoders compute in."""
-    window: int = Key(default=256, ge=8)
-    """The tokens that the backbone reads at once."""
+    window: int | None = Key(default=None, ge=8)
+    """The tokens that the backbone reads at once. By default, its `max_seq_length`, or else 256."""
     max_tokens: int = Key(default=4096, ge=8)
     """The longest state that is answered."""
     training_tokens: int = Key(default=2048, ge=8)
@@ -90,7 +89,7 @@ class CandidateHead(Head[CandidateSettings, Asked]):
     has_reference = True
 
     def __init__(self, settings: CandidateSettings, resources: Resources) -> None:
-        found = backbones.find(settings.backbone, settings.revision, resources.on_event)
+        settings, found, modules = resolve(settings, resources.on_event)
         config, dtype = found.config, precision.dtype_of(settings.precision)
         layers = int(config.get("num_hidden_layers") or config.get("n_layers") or 0)
         if (depth := layers if settings.depth is None else settings.depth) > layers:
@@ -98,10 +97,16 @@ class CandidateHead(Head[CandidateSettings, Asked]):
         given = {medium: getattr(settings, medium) for medium in media.MEDIA}
         senses = {m: Sense(m, own, dtype, resources) for m, own in given.items() if own}
         pinned: dict[str, Any] = {medium: sense.settings for medium, sense in senses.items()}
-        pinned |= {"backbone": found.name, "revision": found.revision, "depth": depth}
-        pinned["precision"] = str(dtype).removeprefix("torch.")
+        pinned |= {"depth": depth, "precision": str(dtype).removeprefix("torch.")}
         super().__init__(settings.model_copy(update=pinned), resources)
-        self.embedder = Embedder(found, settings.pooling, settings.window, settings.prefix, True)
+        self.embedder = Embedder.of(
+            settings,
+            found,
+            modules,
+            window=settings.window,
+            chunked=True,
+            prefix_every_chunk=settings.prefix_every_chunk,
+        ).at_hidden_size()
         self.text, self.senses = (
             TextMemory(self.embedder, depth, settings.max_tokens, dtype),
             senses,
@@ -238,6 +243,7 @@ class CandidateHead(Head[CandidateSettings, Asked]):
     def _features(self) -> dict[str, Any]:
         """Every setting that the frozen features depend on."""
         keys = {"backbone", "revision", "pooling", "prefix", "depth", "precision", "window"}
+        keys |= {"sentence_transformers", "prefix_every_chunk"}
         return dict(flattened(self.settings.model_dump(include=keys | set(media.MEDIA))))
 
     def save(self, folder: Path) -> None:
@@ -247,7 +253,8 @@ class CandidateHead(Head[CandidateSettings, Asked]):
     @classmethod
     def load(cls, settings: CandidateSettings, folder: Path, resources: Resources) -> Self:
         head = cls(settings, resources)
-        trained, now = json.loads((folder / _FEATURES).read_bytes()), head._features
+        trained = {**settings.legacy_defaults, **json.loads((folder / _FEATURES).read_bytes())}
+        now = head._features
         for key in trained | now:
             if trained.get(key) != now.get(key):
                 raise ModelError(

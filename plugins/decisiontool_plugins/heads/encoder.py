@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal, Self, cast, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import torch
@@ -24,13 +24,20 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from decisiontool.learning import backbones, team
+from decisiontool.learning import team
 from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
 from decisiontool.learning.rows import Layout
 from decisiontool.schema.records import Field, Kind, Record, as_text
 from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import lora
-from decisiontool_plugins.heads.embedding import BackboneSettings, Chunks, Embedder, token_counts
+from decisiontool_plugins.heads.embedding import (
+    BackboneSettings,
+    Chunks,
+    Embedder,
+    EmbeddingSettings,
+    resolve,
+    token_counts,
+)
 from decisiontool_plugins.heads.lora import LoraSettings
 from decisiontool_plugins.heads.option_text import (
     Identity,
@@ -46,12 +53,12 @@ _HANDLED: dict[str, Any] = {"chunk": "chunked", "truncate": "truncated", "defer"
 _RECORDS_TOKENIZED_AT_ONCE = 4096
 
 
-class EncoderSettings(BackboneSettings):
+class EncoderSettings(EmbeddingSettings):
     companions: list[BackboneSettings] = Key(default_factory=list)
-    """More frozen encoders: tables with `backbone`, `revision`, `pooling` and `prefix`. Their
-    embeddings are joined to the backbone's. Not with `lora`."""
-    max_tokens: int = Key(default=256, ge=8)
-    """The window."""
+    """More frozen encoders: tables with `backbone`, `revision`, `sentence_transformers`, `pooling`
+    and `prefix`. Their embeddings are joined to the backbone's. Not with `lora`."""
+    max_tokens: int | None = Key(default=None, ge=8)
+    """The window. By default, each encoder's own `max_seq_length`, or else 256."""
     overlong: Literal["chunk", "truncate", "defer"] = "chunk"
     """What to do with a longer state; see [Deciding](deciding.md#long-texts)."""
     scale: float = Key(default=25.0, gt=0)
@@ -77,6 +84,16 @@ class EncoderSettings(BackboneSettings):
             raise ValueError("can't be combined with head.companions, which are frozen")
         return value
 
+    @property
+    def inheriting_companions(self) -> list[BackboneSettings]:
+        """`sentence_transformers = false` also holds for companions that don't set that key."""
+        if self.sentence_transformers is not False:
+            return self.companions
+        return [
+            each.model_copy(update={"sentence_transformers": bool(each.sentence_transformers)})
+            for each in self.companions
+        ]
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -100,19 +117,17 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
     settings_type = EncoderSettings
 
     def __init__(self, settings: EncoderSettings, resources: Resources) -> None:
-        given = [settings, *settings.companions]
-        found = [backbones.find(s.backbone, s.revision, resources.on_event) for s in given]
-        own, *others = (
-            each.model_copy(update={"backbone": backbone.name, "revision": backbone.revision})
-            for each, backbone in zip(given, found, strict=True)
-        )
-        super().__init__(
-            cast(EncoderSettings, own.model_copy(update={"companions": others})), resources
-        )
-        chunked = settings.overlong == "chunk"
+        own, backbone, modules = resolve(settings, resources.on_event)
+        others = [resolve(each, resources.on_event) for each in settings.inheriting_companions]
+        super().__init__(own.model_copy(update={"companions": [o[0] for o in others]}), resources)
         self.embedder, *self.companions = (
-            Embedder(backbone, each.pooling, settings.max_tokens, each.prefix, chunked)
-            for each, backbone in zip(given, found, strict=True)
+            Embedder.of(
+                *each,
+                window=settings.max_tokens,
+                chunked=settings.overlong == "chunk",
+                prefix_every_chunk=settings.prefix_every_chunk,
+            )
+            for each in ((own, backbone, modules), *others)
         )
         size = sum(each.size for each in (self.embedder, *self.companions))
         self.slots = Slots([])
@@ -120,7 +135,7 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         self.offsets = nn.Parameter(torch.zeros(0, size))
         self.projection = nn.Parameter(torch.zeros(size, size if self._projects else 0))
         self.log_scale = nn.Parameter(torch.tensor(math.log(settings.scale)))
-        self.adapted: Any = lora.adapt(found[0], settings.lora) if settings.lora else None
+        self.adapted: Any = lora.adapt(backbone, settings.lora) if settings.lora else None
 
     @property
     def supports(self) -> Support:

@@ -26,6 +26,7 @@ def query_text(field: Field, option: Option) -> str:
 
 @lru_cache(maxsize=1 << 16)
 def _token_ids(embedder: Embedder, text: str) -> tuple[int, ...]:
+    text = text.lower() if embedder.modules.do_lower_case else text
     ids = embedder.tokenizer(text, truncation=True, max_length=QUERY_TOKENS + 1).input_ids
     return tuple(ids or [0])
 

@@ -1,16 +1,19 @@
-"""A backbone's tokenizer, set to cut a text into windows."""
+"""Tokenizing a text into chunks that fit a backbone's window."""
 
 import json
 from contextlib import suppress
 from functools import lru_cache
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Encoding, Tokenizer, normalizers
 
+from decisiontool.errors import InputError
 from decisiontool.learning.backbones import Backbone
 
 
 @lru_cache(maxsize=8)
-def tokenizer_of(backbone: Backbone, max_tokens: int) -> Tokenizer:
+def tokenizer_of(
+    backbone: Backbone, max_tokens: int, lower_case: bool = False, keep_start: bool = False
+) -> Tokenizer:
     """Each encoding is a text's first window, and its `overflowing` the rest."""
     if (found := _plain_bert(backbone)) is None:
         whole = backbone.tokenizer()
@@ -18,8 +21,28 @@ def tokenizer_of(backbone: Backbone, max_tokens: int) -> Tokenizer:
             found = whole.backend_tokenizer, whole.model_max_length, whole.truncation_side
     tokenizer, most, side = found
     tokenizer.no_padding()
-    tokenizer.enable_truncation(int(min(max_tokens, most)), direction=side)
+    tokenizer.enable_truncation(
+        int(min(max_tokens, most)), direction="right" if keep_start else side
+    )
+    if lower_case:
+        steps = [normalizers.Lowercase(), tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([each for each in steps if each is not None])
     return tokenizer
+
+
+def with_prefix(tokenizer: Tokenizer, first: Encoding, prefix: str) -> list[list[int]]:
+    """Cut what overflows the first chunk again, so that every chunk starts with the prefix."""
+    # The prefix's last space belongs to the next word's token, in tokenizers that keep spaces.
+    repeated = tokenizer.encode(prefix.rstrip(" "), add_special_tokens=False).ids
+    own = [place for place, special in enumerate(first.special_tokens_mask) if not special]
+    if (room := len(own) - len(repeated)) < 1:
+        raise InputError(
+            f"The prefix {prefix!r} fills the window of {len(first)} tokens. Shorten head.prefix, "
+            "or widen the window."
+        )
+    before, after = first.ids[: own[0]] + repeated, first.ids[own[-1] + 1 :]
+    rest = [i for each in first.overflowing for i in each.ids[own[0] : len(each) - len(after)]]
+    return [first.ids, *(before + rest[i : i + room] + after for i in range(0, len(rest), room))]
 
 
 def _plain_bert(backbone: Backbone) -> tuple[Tokenizer, float, str] | None:

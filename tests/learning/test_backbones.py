@@ -1,0 +1,264 @@
+"""Finding, pinning and loading backbones, with a folder that stands in for the Hub."""
+
+import hashlib
+import json
+import shutil
+from fnmatch import fnmatch
+from types import SimpleNamespace
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+
+from decisiontool import ModelError, Noul, profiles
+from decisiontool.dotted import flattened
+from decisiontool.events import Caution, ignore
+from decisiontool.learning import backbones, revisions, storage
+from decisiontool.learning.head import Resources
+from decisiontool.learning.inference import predict
+
+FIRST, SECOND = "1" * 40, "2" * 40
+
+
+def write(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value))
+
+
+@pytest.fixture
+def cls_model(tiny_model, tmp_path):
+    """The tiny model, with sentence-transformers files that ask for CLS pooling and a prompt."""
+    folder = shutil.copytree(tiny_model, tmp_path / "cls")
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    listed = [{"path": v, "type": f"sentence_transformers.models.{k}"} for k, v in paths.items()]
+    write(folder / "modules.json", listed)
+    write(folder / "1_Pooling/config.json", {"pooling_mode_cls_token": True})
+    write(folder / "config_sentence_transformers.json", {"prompts": {"query": "why "}})
+    return folder
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, tiny_model, cls_model):
+    """Any name has two commits, the second with CLS pooling. Downloads fill an empty cache."""
+    state = SimpleNamespace(main=FIRST, online=True, cache=tmp_path / "hub")
+    commits = {FIRST: tiny_model, SECOND: cls_model}
+
+    def snapshot(name, revision=None, allow_patterns=("*",), ignore_patterns=None):
+        if not state.online:
+            raise ConnectionError("no network")
+        repository = state.cache / f"models--{name.replace('/', '--')}"
+        commit = revision if revision in commits else state.main
+        (folder := repository / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
+        if revision not in commits:
+            (repository / "refs").mkdir(exist_ok=True)
+            (repository / "refs/main").write_text(commit)
+        for path in commits[commit].rglob("*.*"):
+            file = path.relative_to(commits[commit]).as_posix()
+            wanted, unwanted = allow_patterns, ignore_patterns or ()
+            if any(fnmatch(file, p) for p in wanted) and not any(
+                fnmatch(file, p) for p in unwanted
+            ):
+                (folder / file).parent.mkdir(exist_ok=True)
+                shutil.copy(path, folder / file)
+        return folder
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(state.cache))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    return state
+
+
+@pytest.fixture
+def resources(tmp_path, events):
+    return Resources(tmp_path / "cache", events.append)
+
+
+@pytest.fixture
+def make(resources):
+    return lambda backbone, **keys: storage.create(
+        "encoder", {"backbone": str(backbone)} | keys, "test", resources
+    )
+
+
+@pytest.fixture
+def logits(record):
+    return lambda head, **questions: predict(head, [record("my stolen pin", **questions)])
+
+
+@pytest.mark.parametrize(
+    "cached", [None, ["*.json", "*.safetensors"], ["config*", "token*", "*.safetensors"]]
+)
+def test_files_that_a_cached_copy_lacks_are_fetched_once(hub, make, logits, tiny_model, cached):
+    hub.main = SECOND
+    if cached:
+        huggingface_hub.snapshot_download("some/model", None, cached, ["*/*", "config_*"])
+    expected = logits(make(tiny_model, pooling="cls", prefix="why "))
+    for hub.online in (True, False):
+        np.testing.assert_allclose(logits(make("some/model")), expected, atol=1e-4)
+
+
+def test_offline_a_new_head_warns_and_keeps_ignoring_the_files_that_it_lacked(
+    hub, make, logits, cautions, resources, tiny_model, tmp_path
+):
+    hub.main = SECOND
+    backbones.find("some/model", None, ignore)
+    hub.online = False
+    storage.save(make("some/model"), tmp_path / "head")
+    assert "ignores any pooling" in cautions()
+    with pytest.raises(ModelError, match="Can't download"):
+        make("some/model", sentence_transformers=True)
+    hub.online = True
+    make("some/model")
+    loaded = storage.load(tmp_path / "head", resources)
+    np.testing.assert_allclose(logits(loaded), logits(make(tiny_model)), atol=1e-4)
+
+
+def test_a_head_that_is_made_later_uses_the_revision_of_the_day_it_was_saved(
+    hub, make, logits, resources, tiny_model, tmp_path
+):
+    other = {"type": "encoder", "backbone": "some/model", "companions": [{"backbone": "some/more"}]}
+    storage.save(make(tiny_model, noul=other), tmp_path / "head")
+    assert not list(hub.cache.rglob("*.safetensors"))
+    hub.main = SECOND
+    shutil.rmtree(hub.cache)
+    asked = {"urgent": Noul(instructions="is urgent")}
+    loaded = storage.load(tmp_path / "head", resources)
+    np.testing.assert_allclose(
+        logits(loaded, **asked), logits(make(tiny_model), **asked), atol=1e-4
+    )
+
+
+def test_a_head_that_cant_be_pinned_offline_is_saved_with_one_warning(
+    hub, make, events, tiny_model, tmp_path
+):
+    hub.online = False
+    head = make(tiny_model, noul={"type": "pair", "backbone": "some/model"})
+    for name in ("first", "second"):
+        storage.save(head, tmp_path / name)
+    assert ["isn't pinned" in each.text for each in events if isinstance(each, Caution)] == [True]
+
+
+def test_the_bundled_models_are_pinned_without_the_network(hub, tmp_path):
+    heads = [profiles.load(name, tmp_path).recipe.head for name in profiles.available(tmp_path)]
+    heads += [companion for head in heads for companion in head.get("companions", [])]
+    names = {v for head in heads for k, v in dict(flattened(head)).items() if "backbone" in k}
+    hub.online = False
+    for name in names - {"Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-1.7B-Base"}:
+        assert backbones.pin(name, None) == (name, revisions.TESTED[name])
+
+
+def test_a_tested_commit_is_fetched_unless_the_profile_names_a_revision(hub, monkeypatch):
+    monkeypatch.setitem(revisions.TESTED, "some/model", FIRST)
+    hub.main = SECOND
+    found = [backbones.find("some/model", each, ignore).revision for each in (None, "main", None)]
+    assert found == [FIRST, SECOND, FIRST]
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_folder_that_release_0_1_pinned_still_loads_as_it_did(
+    make, logits, resources, cls_model, tiny_model, tmp_path, hidden
+):
+    if hidden:
+        (cls_model / ".gitattributes").write_text("text")
+    files = sorted(path for path in cls_model.iterdir() if path.is_file())
+    lines = "".join(f"{hashlib.sha256(f.read_bytes()).hexdigest()}  {f.name}\n" for f in files)
+    own = {"backbone": str(cls_model), "revision": hashlib.sha256(lines.encode()).hexdigest()}
+    own |= {"pooling": "mean", "prefix": "", "max_tokens": 256}
+    write(
+        tmp_path / "head/head.json",
+        {
+            "format": 1,
+            "type": "by-type",
+            "settings": {"others": {"noul": {"type": "encoder", "backbone": str(cls_model)}}},
+        },
+    )
+    storage.save(plain := make(tiny_model), tmp_path / "head/inner")
+    write(tmp_path / "head/inner/head.json", {"format": 1, "type": "encoder", "settings": own})
+    loaded = storage.load(tmp_path / "head", resources)
+    for asked in ({}, {"urgent": Noul(instructions="is urgent")}):
+        np.testing.assert_allclose(logits(loaded, **asked), logits(plain, **asked), atol=1e-4)
+
+
+def test_a_new_hidden_file_doesnt_change_a_folder(cls_model):
+    revision = backbones.find(str(cls_model), None, ignore).revision
+    for folder in (cls_model, cls_model / "1_Pooling"):
+        (folder / ".DS_Store").write_text("view")
+    assert backbones.find(str(cls_model), revision, ignore).revision == revision
+
+
+@pytest.mark.parametrize("removed", ["tokenizer.json", "tokenizer*"])
+def test_missing_tokenizer_files_are_an_error_and_nothing_is_cached(
+    make, logits, resources, cls_model, removed
+):
+    for path in cls_model.glob(removed):
+        path.unlink()
+    with pytest.raises(ModelError, match="has no vocabulary"):
+        logits(head := make(cls_model))
+    assert not list(head.embedder.cache(resources).get(["why my stolen pin", "my stolen pin"]))
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "roberta",
+        "xlm-roberta",
+        "mpnet",
+        "t5",
+        "gpt2",
+        "qwen3",
+        "llama",
+        "modernbert",
+        "deberta-v2",
+        "gemma",
+    ],
+)
+def test_no_family_gets_a_tokenizer_without_its_files(tmp_path, family):
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
+    with pytest.raises(ModelError, match="tokenizer"):
+        backbones.find(str(tmp_path / "model"), None, ignore).tokenizer()
+
+
+def test_a_cached_copy_without_its_vocabulary_is_downloaded_again(hub):
+    vocabulary = backbones.find("some/model", None, ignore).folder / "tokenizer.json"
+    vocabulary.unlink()
+    backbones.find("some/model", None, ignore)
+    assert vocabulary.exists()
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_no_kernel_is_taken_from_the_hub(cls_model, monkeypatch, key):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    config = json.loads((cls_model / "config.json").read_text())
+    write(cls_model / "config.json", config | {key: "kernels-community/flash-attn2"})
+    model = backbones.find(str(cls_model), None, ignore).model()
+    assert (model.use_kernels, model.config._attn_implementation) == (False, "sdpa")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    write(cls_model / "config.json", {"model_type": "rwkv"})
+    with pytest.raises(ModelError, match="run code from the Hub"):
+        backbones.find(str(cls_model), None, ignore).model()
+
+
+def test_a_models_own_code_is_never_run_or_offered(cls_model, monkeypatch, tmp_path):
+    monkeypatch.setattr("builtins.input", lambda prompt: "y")
+    (cls_model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    write(cls_model / "config.json", {"model_type": "own", "auto_map": classes})
+    with pytest.raises(ModelError, match="custom code"):
+        backbones.find(str(cls_model), None, ignore).model()
+    backbones.find(str(cls_model), None, ignore).tokenizer()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_stored_start_whose_model_changed_is_made_anew_with_a_warning(
+    empty, tickets, cls_model, profile_file, cautions
+):
+    profile = profile_file("own", '[head]\ntype = "encoder"\nbackbone = {own}\n', own=cls_model)
+    empty.simulate(tickets, n=40, profile=profile)
+    empty.evaluate("start")
+    write(cls_model / "1_Pooling/config.json", {"pooling_mode": "mean"})
+    empty.evaluate("start")
+    assert "start is made anew" in cautions()
