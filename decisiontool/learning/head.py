@@ -52,6 +52,8 @@ class Support:
     """The most that a field may have, if there is a limit."""
     training_tokens: int | None = None
     """A longer state is answered, but isn't trained on."""
+    structured: bool = False
+    """Whether it reads `Record.structured`. Other heads get those inputs as part of the state."""
 
 
 @dataclass(frozen=True)

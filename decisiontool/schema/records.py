@@ -1,8 +1,8 @@
 """What a head reads: records, each a state with its fields. A field is one softmax."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +10,8 @@ from decisiontool_store.names import YES_NO
 
 Content: TypeAlias = str | dict[str, Any] | list[Any]
 Kind: TypeAlias = Literal["choice", "noul", "score", "independent"]
+Structured: TypeAlias = Mapping[str, float | int | str | bool]
+"""A case's structured inputs by name, which users call "fields". A gap is an absent key."""
 
 DEFAULT_QUESTION = "answer"
 """The name of the only question in a row that gives just its options."""
@@ -44,7 +46,14 @@ class Field:
 class Record:
     id: str
     state: Content
+    """The user's state without its structured inputs, or an empty string if there is none."""
     fields: tuple[Field, ...]
+    structured: Structured = field(default_factory=dict)
+    suggestions: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """The key of the option that a person or another system picked, by question and label key.
+
+    The label key is an empty string unless the question is `independent`.
+    """
 
 
 def fields_of(

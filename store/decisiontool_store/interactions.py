@@ -66,6 +66,8 @@ class Interaction(NamedTuple):
     outcome_time: datetime | None
     run_id: str | None = None
     inferred: bool = False
+    suggestion: str | None = None
+    """The id of the option that a person or another system picked for this case."""
 
 
 def last_seq(db: Db) -> int:
