@@ -1,8 +1,8 @@
 """Adding decisions to their log and its hash chain.
 
 A link's hash is the SHA-256 of the JSON list of its CHAINED columns, with no spaces and only ASCII,
-so it covers the hash before it. A state enters only as a salted digest, which says nothing about it
-once the state and its salt are erased.
+so it covers the hash before it. The list ends with the suggestion, if the link has one. A state and
+its fields enter only as a salted digest, which says nothing once the state and its salt are erased.
 """
 
 import hashlib
@@ -23,6 +23,7 @@ CHAINED = (
     *("rule", "route", "action", "propensity", "auxiliary", "decided_at", "previous_hash"),
     *("policy_sha256", "tbd"),
 )
+STORED = (*CHAINED, "suggestion", "hash")
 FIRST_HASH = "0" * 64
 
 
@@ -69,6 +70,7 @@ def _interaction(
         group_id=decision.group_id,
         subject=decision.subject,
         meta=decision.meta,
+        suggestion=field.suggestion,
     )
 
 
@@ -77,7 +79,7 @@ def _chain(
 ) -> None:
     salts = content.salts(db, {decision.state for decision, _, _ in rows})
     link, previous = last_link(db, log_id)
-    columns: dict[str, list[Any]] = {name: [] for name in (*CHAINED, "hash")}
+    columns: dict[str, list[Any]] = {name: [] for name in STORED}
     for decision, field, asked in rows:
         link += 1
         values = vars(decision) | vars(field)
@@ -107,7 +109,9 @@ def last_link(db: Db, log_id: int) -> tuple[int, str]:
 
 def hash_of(link: Mapping[str, Any]) -> str:
     # A link from a store of format 2 has neither of the last two.
-    names = CHAINED if link["policy_sha256"] is not None else CHAINED[:-2]
+    names: Sequence[str] = CHAINED if link["policy_sha256"] is not None else CHAINED[:-2]
+    if link.get("suggestion") is not None:
+        names = (*names, "suggestion")
     return _sha256(json.dumps([link[name] for name in names], separators=(",", ":")))
 
 

@@ -20,15 +20,16 @@ _WITH_OUTCOMES = f"""
 
 def links(db: Db, log_id: int, after: int, through: int) -> list[dict[str, Any]]:
     """The chained columns and the hash, and whether the log and the stored state still agree."""
-    columns = ", ".join(f"a.{name}" for name in (*audit.CHAINED, "hash"))
+    columns = ", ".join(f"a.{name}" for name in audit.STORED)
     found = db.execute(
         f"""
         WITH a AS MATERIALIZED (FROM audit WHERE log_id = $1 AND link > $2 AND link <= $3),
         i AS MATERIALIZED (FROM interactions WHERE log_id = $1 AND id IN (SELECT id FROM a)),
         erased AS (SELECT digest FROM tombstones WHERE log_id = $1 AND scope = 'id')
         SELECT {columns},
-            i.id IS NOT NULL AND (i.action, i.propensity, i.route, i.run_id)
-                IS NOT DISTINCT FROM (a.action, a.propensity, a.route, a.run_id) AS log_agrees,
+            i.id IS NOT NULL AND (i.action, i.propensity, i.route, i.run_id, i.suggestion)
+                IS NOT DISTINCT FROM (a.action, a.propensity, a.route, a.run_id, a.suggestion)
+                AS log_agrees,
             coalesce(sha256(salt::TEXT || content) = state_digest,
                 state_id IS NULL AND {ID_DIGEST} IN (FROM erased)) AS state_agrees
         FROM a LEFT JOIN i USING (id, question, label)

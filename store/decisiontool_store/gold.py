@@ -23,6 +23,7 @@ class Gold(NamedTuple):
     language: str | None = None
     group_id: str | None = None
     meta: str | None = None
+    suggestion: str | None = None
 
 
 def add(db: Db, log_id: int, split: str, rows: Sequence[Gold]) -> None:
@@ -51,7 +52,7 @@ def splits(db: Db, log_id: int) -> dict[str, int]:
 def read(db: Db, log_id: int, split: str) -> list[Gold]:
     rows = db.execute(
         "SELECT id, question, label, question_id, content, answer, soft_target, source, language, "
-        "group_id, meta FROM gold JOIN states USING (state_id) "
+        "group_id, meta, suggestion FROM gold JOIN states USING (state_id) "
         "WHERE log_id = ? AND split = ? ORDER BY position",
         [log_id, split],
     ).fetchall()

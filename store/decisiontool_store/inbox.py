@@ -52,6 +52,7 @@ class DecidedField:
     propensity: float | None
     threshold: float | None = None
     tbd: float | None = None
+    suggestion: str | None = None
 
     @property
     def stored_question(self) -> StoredQuestion:

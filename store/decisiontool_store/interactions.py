@@ -41,6 +41,7 @@ class NewInteraction(NamedTuple):
     group_id: str | None = None
     subject: str | None = None
     meta: str | None = None
+    suggestion: str | None = None
 
 
 class Interaction(NamedTuple):
@@ -229,7 +230,7 @@ def read(
         {start}
         SELECT seq, id, question, label, question_id, content, action, propensity, outcome,
             correction, weight, time, group_id, subject, meta, recommendation, route, outcome_time,
-            run_id, inferred
+            run_id, inferred, suggestion
         FROM (SELECT *, max(time) OVER (ORDER BY seq) AS newest_before FROM resolved)
         JOIN states USING (state_id)
         WHERE NOT $answered OR outcome IS NOT NULL OR correction IS NOT NULL
