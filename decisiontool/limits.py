@@ -10,6 +10,9 @@ QUESTIONS_PER_REQUEST = 1_000
 MEDIA_BYTES = 256 << 20
 MEDIA_PIXELS = 50_000_000
 FILES_PER_STATE = 16
+FIELDS_PER_STATE = 1_000
+FIELD_MAGNITUDE = 1e30
+"""The largest number that a structured field may hold, which float32 holds too."""
 
 # A server's are lower, since one request's work holds up everyone else's.
 BODY_BYTES = 32 << 20

@@ -214,6 +214,21 @@ def record():
 
 
 @pytest.fixture
+def received(monkeypatch):
+    """The records that the encoder head has been asked to prepare."""
+    from decisiontool_plugins.heads.encoder import EncoderHead
+
+    records, prepare = [], EncoderHead.prepare
+
+    def spy(head, given):
+        records.extend(given)
+        return prepare(head, given)
+
+    monkeypatch.setattr(EncoderHead, "prepare", spy)
+    return records
+
+
+@pytest.fixture
 def events():
     return []
 

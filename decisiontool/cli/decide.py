@@ -50,6 +50,12 @@ def decide(
         str | None, typer.Argument(help="One state to decide. Default: JSON Lines from stdin.")
     ] = None,
     options: Options = None,
+    suggestion: Annotated[
+        str | None,
+        typer.Option(
+            metavar="OPTION", help="The option that a person or another system picked for TEXT."
+        ),
+    ] = None,
     head: DecidingHead = None,
     policy: Policy = None,
     explore: Explore = 0.0,
@@ -82,7 +88,7 @@ def decide(
         "shadow": shadow,
     }
     if text not in (None, "-"):
-        reply = workspace.decide(text, head=head, logged=not no_log, **given)
+        reply = workspace.decide(text, head=head, suggestion=suggestion, logged=not no_log, **given)
         show(reply, pages.decision(reply), as_json)
         if not no_log:
             (answer,) = reply["answers"].values()
@@ -90,6 +96,10 @@ def decide(
             told = ["right", "--action", "OPTION"] if shadow else told
             suggest(ctx, "log", "outcome", reply["id"], *told)
         return
+    if suggestion is not None:
+        raise InputError(
+            '--suggestion goes with one text. In JSON Lines, use the key "suggestion".'
+        )
     if text is None and sys.stdin.isatty():
         raise InputError('Give a text, as in decide "my card is lost", or pipe in JSON Lines.')
     decider = workspace.decider(head, logged=not no_log, **given)

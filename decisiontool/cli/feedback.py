@@ -87,6 +87,13 @@ def import_log(
     file_format: Format = None,
     columns: Map = None,
     options: Options = None,
+    fields: Annotated[
+        str | None,
+        typer.Option(
+            metavar="a,b",
+            help="Columns that are structured inputs. NAME:number or NAME:category sets a type.",
+        ),
+    ] = None,
     right: Right = None,
     wrong: Wrong = None,
     pending: Pending = None,
@@ -108,13 +115,18 @@ def import_log(
 ) -> None:
     """Add interactions from a spreadsheet or a bandit system's export.
 
-    Each row needs a state and the action that was taken. Rows that the log already has are not
-    added again, but their outcomes are updated.
+    Each row needs a state or fields, and the action that was taken. Rows that the log already has
+    are not added again, but their outcomes are updated.
     """
     from decisiontool.report import logs as pages
 
     result = open_workspace(ctx, folder, log).import_log(
-        file, options=options, append=append, dry_run=dry_run, **_about_the_file(ctx.params)
+        file,
+        options=options,
+        fields=fields or (),
+        append=append,
+        dry_run=dry_run,
+        **_about_the_file(ctx.params),
     )
     show(result, pages.imported(result), as_json)
     _left_out(result.problems, result.invalid, result.rejects)

@@ -42,6 +42,7 @@ class Form(NamedTuple):
     action: str | None
     correction: str | None
     recommendation: str | None
+    suggestion: str | None
 
 
 class Known(Protocol):
@@ -109,7 +110,7 @@ class _Builder:
     ) -> None:
         offered: dict[str, Counter[str]] = {}
         implied: set[str] = set()
-        for (question, name, options, action, correction, pick, _), times in counts.items():
+        for (question, name, options, action, correction, pick, *_), times in counts.items():
             if not isinstance(question, Ask):
                 name = _name_of(question, name)
                 named = [action, pick, None if cells.is_nothing(correction) else correction]
@@ -155,6 +156,7 @@ class _Builder:
         action: str | None,
         correction: str | None,
         recommendation: str | None,
+        suggestion: str | None,
         label: str | int | None,
     ) -> Form:
         ask = self._ask(question, _name_of(question, name), offer)
@@ -179,4 +181,5 @@ class _Builder:
             option("action", action),
             option("correction", correction),
             option("recommendation", recommendation),
+            option("suggestion", suggestion),
         )

@@ -47,6 +47,10 @@ def _tidy(text: str) -> str:
     return text.strip()
 
 
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def is_nothing(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in NOTHING)
 
@@ -108,7 +112,7 @@ def is_object(cell: Any) -> bool:
 
 def options_of(value: Any) -> tuple[str, ...] | None:
     """A list, a JSON list in a cell, or names separated by `|`."""
-    if value is None or (isinstance(value, str) and not value.strip()):
+    if is_blank(value):
         return None
     if isinstance(value := nested(value), str):
         value = value.split("|")
@@ -166,7 +170,7 @@ def weight_of(value: Any) -> float:
 
 
 def meta_of(value: Any) -> str | None:
-    if value is None or (isinstance(value, str) and not value.strip()):
+    if is_blank(value):
         return None
     with suppress(ValueError):  # Text that merely starts with a bracket stays text.
         value = nested(value)

@@ -9,6 +9,9 @@ from decisiontool.schema.media import MEDIA
 from decisiontool_store.names import fold
 
 JOINABLE = ("state", "meta")
+_ANSWERS = ("action", "outcome", "cost", "correction")
+_SHARED_WITH_FIELDS = (*_ANSWERS, "id", "time", "group", "subject")
+"""These are recognised even in a structured field's column. A parcel's `weight` is only a field."""
 
 
 class Columns:
@@ -17,12 +20,21 @@ class Columns:
     mappable = True
     """Whether the command has --map."""
 
-    def __init__(self, usual: Mapping[str, Sequence[str]], mapped: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        usual: Mapping[str, Sequence[str]],
+        mapped: Mapping[str, str],
+        log_fields: Mapping[str, str] | None = None,
+        named_fields: Mapping[str, str] | None = None,
+    ) -> None:
         """`usual` lists each field's folded names, best first. `mapped` is the user's `--map`.
 
         A mapped value may join columns with `+`, or be empty to leave the field unfilled.
+        The last two give the types of structured fields by name: those that the log has, which a
+        file may lack, and those of `--fields`, which it must have.
         """
-        self._usual = usual
+        self._usual, self._named_fields = usual, named_fields or {}
+        self._field_types = {**(log_fields or {}), **self._named_fields}
         self.mapped: dict[str, str] = {}
         for given, column in mapped.items():
             field = fold(given) if fold(given) in usual else None
@@ -34,6 +46,7 @@ class Columns:
     @property
     def expected(self) -> set[str]:
         own = [name for column in self.mapped.values() for name in (column, *_joined(column))]
+        own += self._field_types
         return {name for names in self._usual.values() for name in names} | set(map(fold, own))
 
     def match(
@@ -49,12 +62,16 @@ class Columns:
             if len(names) > 1 and field not in JOINABLE:
                 raise InputError(f"--map {field}={column}: the {field} comes from one column.")
             found[field] = [present[fold(name)] for name in names]
+        if missing := [name for name in self._named_fields if fold(name) not in present]:
+            raise InputError(f"{origin}: {unknown('column in --fields', missing[0], header)}")
+        structured = present.keys() & set(map(fold, self._field_types))
         for field, usual in self._usual.items():
             claimed = {fold(column) for columns in found.values() for column in columns}
+            claimed |= set() if field in _SHARED_WITH_FIELDS else structured
             free = [present[name] for name in usual if name in present and name not in claimed]
             found.setdefault(field, free[:1])
         for field in (field for field in self._usual if field in required and not found[field]):
-            if field != "state" or not any(map(found.get, MEDIA)):
+            if field != "state" or not (structured or any(map(found.get, (*MEDIA, "fields")))):
                 advice = f"Name one with --map {field}=COLUMN."
                 if not self.mappable:
                     advice = f"Call one {self._usual[field][0]}."
@@ -63,6 +80,22 @@ class Columns:
                     f"{listed(map(repr, header))}. {advice}"
                 )
         return {field: found[field] for field in self._usual if found[field]}
+
+    def field_types(
+        self, header: Collection[str], mapping: Mapping[str, Sequence[str]], origin: str
+    ) -> dict[str, str]:
+        """The type of each structured field that has a column. No answer may be an input."""
+        roles = (*_ANSWERS, "label")
+        answers = {fold(column): role for role in roles for column in mapping.get(role, ())}
+        for name in self._named_fields:
+            if role := answers.get(fold(name)):
+                raise InputError(
+                    f"--fields names {name!r}, which is the {role} column of {origin}. A head "
+                    f"can't know that when it decides. Leave it out, or name the real {role} "
+                    f"column with --map {role}=COLUMN."
+                )
+        usable = set(map(fold, header)) - answers.keys()
+        return {name: kind for name, kind in self._field_types.items() if fold(name) in usable}
 
 
 def _joined(column: str) -> list[str]:

@@ -3,14 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from decisiontool.data import cells
 from decisiontool.errors import listed
 from decisiontool.schema.questions import question_of
-from decisiontool.schema.records import DEFAULT_QUESTION, Content, Kind, as_text
+from decisiontool.schema.records import DEFAULT_QUESTION, Content, Kind, Structured, as_text
 from decisiontool_store.names import YES_NO, among, fold
 
 # Published distributions are rounded.
@@ -38,6 +38,9 @@ class Example:
     language: str = ""
     meta: str | None = None
     """JSON, for breakdowns."""
+    structured: Structured = field(default_factory=dict)
+    suggestion: str | None = None
+    """The option that a person or another system picked."""
 
 
 class Asked(NamedTuple):

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from decisiontool.data import cells, files
+from decisiontool.data import cells, field_columns, files
 from decisiontool.data.asking import Form, Known, forms_of
 from decisiontool.data.columns import Columns
 from decisiontool.data.formats import Block, Row, blocks_of
@@ -19,7 +19,8 @@ from decisiontool.data.table import Table
 from decisiontool.data.time_cells import TimeReader, zone_of
 from decisiontool.errors import InputError
 from decisiontool.events import OnEvent, ignore
-from decisiontool.schema.records import Content, encoded
+from decisiontool.schema.records import Content
+from decisiontool.schema.structured import pack
 from decisiontool_store.names import MismatchError, check_agreement, fold
 
 Source: TypeAlias = str | Path | Iterable[Mapping[str, Any]]
@@ -73,6 +74,7 @@ INTERACTION_COLUMNS: dict[str, Sequence[str]] = {
     "id": _SHARED["id"],
     "state": STATE_COLUMNS,
     **MEDIA_COLUMNS,
+    "fields": ("fields",),
     "options": ("options", "choices", "candidates", "actions"),
     **_SHARED,
     "propensity": (
@@ -84,7 +86,7 @@ INTERACTION_COLUMNS: dict[str, Sequence[str]] = {
         "pscore",
     ),
     "outcome_time": ("outcome_time",),
-    **{name: (name,) for name in ("question_name", "label", *_EASILY_MISTAKEN)},
+    **{name: (name,) for name in ("question_name", "label", "suggestion", *_EASILY_MISTAKEN)},
 }
 OUTCOME_COLUMNS: dict[str, Sequence[str]] = {
     **_SHARED,
@@ -94,7 +96,7 @@ OUTCOME_COLUMNS: dict[str, Sequence[str]] = {
     "label": ("label",),
 }
 
-_IDENTIFYING = {"id", "state", "action", "time", "options", "question", "question_name"}
+_IDENTIFYING = {"id", "state", "fields", "action", "time", "options", "question", "question_name"}
 
 ROUTES = ("act", "defer", "shadow")
 
@@ -138,13 +140,14 @@ def opened(
     dialect: Dialect,
     on_event: OnEvent,
     options: Sequence[str] = (),
+    log_fields: Mapping[str, str] | None = None,
+    named_fields: Mapping[str, str] | None = None,
 ) -> Iterator[Opened]:
     if len(dialect.pending_if) > 1:
         raise InputError("--pending-if takes one column.")
     zone_of(dialect.timezone)
-    columns = Columns(
-        usual, {**dialect.columns, **dict(zip(["status"], dialect.pending_if, strict=False))}
-    )
+    mapped = {**dialect.columns, **dict(zip(["status"], dialect.pending_if, strict=False))}
+    columns = Columns(usual, mapped, log_fields, named_fields)
     if not isinstance(source, str | Path):
         rows = [Row(number, dict(values)) for number, values in enumerate(source, 1)]
         yield Opened(
@@ -175,6 +178,7 @@ def _table(
         unwanted |= _misleading(table)
     for name in unwanted - columns.mapped.keys():
         table.mapping.pop(name, None)
+    table.field_types = columns.field_types(table.header, table.mapping, origin)
     return table
 
 
@@ -186,6 +190,12 @@ def _misleading(table: Table) -> set[str]:
     names = {name: table.mapping.get(name, [name]) for name in ("state", "action")}
     ours = all(list(map(fold, columns)) == [name] for name, columns in names.items())
     misleading = set() if ours else set(_EASILY_MISTAKEN)
+    if not ours and "suggestion" in table.mapping:  # It may be a customer's free text.
+        actions, picks = (
+            {fold(str(cell)) for cell in table.cells(name) if cell is not None}
+            for name in ("action", "suggestion")
+        )
+        misleading |= set() if actions & picks else {"suggestion"}
     if "question" in table.mapping and any(map(cells.is_object, table.cells("question"))):
         return misleading - {"question"}
     return misleading | {"label"}
@@ -226,7 +236,7 @@ class Interactions:
 
     id: list[str]
     state: list[str]
-    """As JSON."""
+    """With its structured fields, as the store keeps it."""
     form: list[Form | None]
     propensity: list[float | None]
     outcome: list[bool | None]
@@ -246,10 +256,15 @@ def interactions_of(
     options: Mapping[str, Content | None],
     known: Known,
     copies: Copies,
+    on_event: OnEvent = ignore,
 ) -> Interactions:
+    structured = field_columns.structured_rows(table, on_event)
+    states = states_of(table, structured, copies.named, table.outcome_only)
+    for position, own in enumerate(structured):  # In place, since a second list doubles the memory.
+        states[position] = pack(states[position], own or {})
     found = Interactions(
         id=table.parsed("id", cells.id_of),
-        state=states_of(table, lambda state: encoded(copies.named(state)), table.outcome_only),
+        state=states,
         form=forms_of(table, options, known),
         propensity=table.parsed("propensity", cells.propensity_of),
         outcome=outcomes_of(table, dialect),

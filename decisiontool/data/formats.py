@@ -31,6 +31,10 @@ class Block(NamedTuple):
     columns: dict[str, list[Any]]
     problems: Sequence[tuple[int, str]] = ()
     outcome_only: Sequence[int] = ()
+    is_spreadsheet: bool = False
+    """Whether a cell that holds text may stand for a number or a boolean."""
+    separator: str | None = None
+    """The character between the cells of a text file."""
 
 
 def blocks_of(rows: Iterable[Row]) -> Iterator[Block]:

@@ -1,19 +1,22 @@
 """Labelled rows: a state with its label, or with whole questions and their targets."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from decisiontool.data import cells
+from decisiontool.data import cells, field_columns
 from decisiontool.data.columns import Columns
 from decisiontool.data.examples import Asked, Example, asked_of, fields_for
 from decisiontool.data.formats import Block
 from decisiontool.data.states import MEDIA_COLUMNS, STATE_COLUMNS, states_of
+from decisiontool.data.suggestions import suggestions_of
 from decisiontool.data.table import Table
 from decisiontool.errors import listed
+from decisiontool.events import OnEvent, ignore
 from decisiontool.schema import claims
-from decisiontool.schema.records import DEFAULT_QUESTION, as_text
-from decisiontool_store.names import fold
+from decisiontool.schema.records import DEFAULT_QUESTION, Structured, as_text
+from decisiontool_store.names import among, fold
 
 _TAGS = ("group", "source", "language", "meta")
 
@@ -26,7 +29,7 @@ USUAL = {
     ),
     **MEDIA_COLUMNS,
     **{name: (name,) for name in ("options", "id", "questions", "question", "question_name")},
-    **{name: (name,) for name in _TAGS},
+    **{name: (name,) for name in ("fields", "suggestion", *_TAGS)},
 }
 """The column names that are recognised for each field, best first."""
 
@@ -38,20 +41,30 @@ class Posed(list[Example]):
     """Rows that bring whole questions. Their splits are taken as meant, and are never mended."""
 
 
-def columns_for(mapped: Mapping[str, str] | None) -> Columns:
-    return Columns(USUAL, mapped or {})
+def columns_for(mapped: Mapping[str, str] | None, log_fields: Mapping[str, str]) -> Columns:
+    return Columns(USUAL, mapped or {}, log_fields)
 
 
 def examples_of(
-    blocks: Iterable[Block], columns: Columns, origin: str, split: str, unpacked: Path | None = None
+    blocks: Iterable[Block],
+    columns: Columns,
+    origin: str,
+    split: str,
+    unpacked: Path | None = None,
+    on_event: OnEvent = ignore,
 ) -> list[Example]:
     """A row with no id of its own is named by its split and its position, from 1."""
     table = Table(blocks, columns, ("state", "label"), origin)
     numbered = [f"{split}-{position}" for position in range(1, len(table) + 1)]
-    states, ids = states_of(table, unpacked=unpacked), table.parsed("id", cells.text_of)
+    table.field_types = columns.field_types(table.header, table.mapping, origin)
+    given = field_columns.structured_rows(table, on_event)
+    states, ids = states_of(table, given, unpacked=unpacked), table.parsed("id", cells.text_of)
+    structured = [own or {} for own in given]
     named = table.mapping.keys() & {"questions", "question_name"}
     if named or any(map(cells.is_object, table.cells("question"))):
-        return _posed(table, states, [own or n for own, n in zip(ids, numbered, strict=True)])
+        ids = [own or n for own, n in zip(ids, numbered, strict=True)]
+        return _posed(table, states, structured, ids)
+    picks = table.parsed("suggestion", cells.id_of)
     labels, offers = table.parsed("label", cells.name_of), table.parsed("options", cells.options_of)
     for position, (label, options) in enumerate(zip(labels, offers, strict=True)):
         if label and options and fold(label) not in map(fold, options):
@@ -66,13 +79,23 @@ def examples_of(
                 table.reject(position, "label", f"{label!r} isn't yes, no or tbd")
         offered = claims.VERDICTS if claims.TBD in verdicts else (claims.YES, claims.NO)
         labels, offers = verdicts, [offered] * len(table)
+        picks = [pick and (claims.verdict_of(pick) or pick) for pick in picks]
+    for position, (pick, options) in enumerate(zip(picks, offers, strict=True)):
+        try:
+            picks[position] = among(pick, options, "suggestion") if pick and options else pick
+        except ValueError as error:
+            table.reject(position, "suggestion", str(error))
     # In a helpdesk's export, Group is a team.
     tags = _tags(table, [name for name in _TAGS if name in columns.mapped or name == "meta"])
     table.refuse_problems("Fix or remove them.")
     if None in ids or len(set(ids)) < len(ids):
         ids = numbered
-    rows = zip(ids, states, labels, offers, tags, strict=True)
-    return [Example(i, state, label, menu, **own) for i, state, label, menu, own in rows if label]
+    rows = zip(ids, states, labels, offers, structured, picks, tags, strict=True)
+    return [
+        Example(i, state, label, menu, structured=fields, suggestion=pick, **own)
+        for i, state, label, menu, fields, pick, own in rows
+        if label
+    ]
 
 
 def _claim_of(cell: object) -> str:
@@ -89,25 +112,40 @@ def _tags(table: Table, names: Iterable[str]) -> list[dict[str, Any]]:
     return found
 
 
-def _posed(table: Table, states: list[Any], ids: list[str]) -> Posed:
+def _posed(
+    table: Table, states: list[Any], structured: Sequence[Structured], ids: list[str]
+) -> Posed:
     found, firsts, asked = Posed(), dict[str, int](), dict[tuple[str, str, str], int]()
     columns = map(table.cells, ("questions", "question", "question_name", "options", "label"))
+    picks = table.cells("suggestion")
     for position, (tags, *row) in enumerate(zip(_tags(table, _TAGS), *columns, strict=True)):
-        record = ids[position]
+        record, tags = ids[position], tags | {"structured": structured[position]}
         try:
             own = [Example(record, states[position], **each, **tags) for each in _fields(*row)]
         except ValueError as error:
             table.reject(position, None, str(error))
             continue
+        try:
+            own = _with_suggestions(own, picks[position])
+        except ValueError as error:
+            table.reject(position, "suggestion", str(error))
         first = firsts.setdefault(record, position)
         again = [asked.setdefault((record, e.question, e.item), position) for e in own]
-        if states[first] != states[position]:
+        if (states[first], structured[first]) != (states[position], structured[position]):
             table.reject(position, "id", f"row {table.numbers[first]} has it, and another state")
         elif (earlier := min(again, default=position)) != position:
             table.reject(position, "id", f"row {table.numbers[earlier]} has it, and this question")
         found += own
     table.refuse_problems("Fix or remove them.")
     return found
+
+
+def _with_suggestions(record: list[Example], cell: Any) -> list[Example]:
+    if cells.is_no_name(cell) or not record:
+        return record
+    menus = {e.question: (e.kind, e.options or ()) for e in record}
+    picked = suggestions_of(cells.nested(cell) if cells.is_object(cell) else cell, menus)
+    return [replace(e, suggestion=picked.get((e.question, e.item))) for e in record]
 
 
 def _fields(

@@ -8,7 +8,8 @@ from typing import Any
 
 from decisiontool.data.media import identity
 from decisiontool.schema import media
-from decisiontool.schema.records import Content, as_text
+from decisiontool.schema.records import Content, Structured, as_text
+from decisiontool.schema.structured import pack
 
 SHORTEST_PART = 40
 
@@ -27,15 +28,16 @@ class _Spaced(dict[int, str]):
 _SPACED = _Spaced()
 
 
-def fingerprint(state: Content) -> str:
+def fingerprint(state: Content, structured: Structured | None = None) -> str:
     """Equal for texts that differ only in case, punctuation, currency signs and spacing.
 
-    A media file counts by its content.
+    A media file counts by its content. Structured fields must be exactly the same.
     """
     with suppress(ValueError):
         state = media.with_files(state, identity)
     text = as_text(state if isinstance(state, str) else _numbers_spelt(state))
-    return " ".join(text.casefold().translate(_SPACED).split()) or text
+    plain = " ".join(text.casefold().translate(_SPACED).split()) or text
+    return pack(plain, structured) if structured else plain
 
 
 def _numbers_spelt(value: Any) -> Any:

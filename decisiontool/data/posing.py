@@ -16,7 +16,7 @@ from decisiontool.errors import InputError, listed
 from decisiontool.events import Caution, Note, OnEvent
 from decisiontool.schema.media import files_of, media_in
 from decisiontool.schema.records import as_text
-from decisiontool_store.names import fold
+from decisiontool_store.names import among, fold
 
 FILLER = "other"
 """Offered in every sampled question, as published, and never right."""
@@ -54,7 +54,19 @@ def offer(
         names = [label, *(labels[i + (i >= place[label])] for i in drawn), *filler]
         return tuple(names[i] for i in generator.permutation(count))
 
-    return [e if e.options else replace(e, options=options_for(e.label)) for e in examples]
+    def offered(e: Example) -> Example:
+        options = options_for(e.label)
+        try:
+            pick = e.suggestion and among(e.suggestion, every, "suggestion")
+        except ValueError as error:
+            raise InputError(
+                f"Record {e.id!r}: the suggestion {error}. Mend it, list the options with "
+                "--options, or ignore the column with --map suggestion=."
+            ) from None
+        # A sample of the options may leave the suggested one out.
+        return replace(e, options=options, suggestion=pick if pick in options else None)
+
+    return [e if e.options else offered(e) for e in examples]
 
 
 def split_seed(split: str) -> list[int]:
@@ -66,7 +78,11 @@ def keys_of(record: Sequence[Example]) -> list[str]:
     """What no two splits may share: its state, any media file, and its groups."""
     state = record[0].state
     files = (f"file/{identity(file)}" for _, file in files_of(state))
-    return [fingerprint(state), *files, *(f"group/{name}" for name in record[0].groups)]
+    return [
+        fingerprint(state, record[0].structured),
+        *files,
+        *(f"group/{name}" for name in record[0].groups),
+    ]
 
 
 def asks(record: Sequence[Example]) -> Hashable:

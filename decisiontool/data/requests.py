@@ -6,13 +6,16 @@ from io import BufferedIOBase
 from typing import Any
 
 from decisiontool import limits
-from decisiontool.data import cells, json_values
+from decisiontool.data import cells, field_values, json_values
 from decisiontool.errors import unknown
 from decisiontool.schema.questions import Choice, Question, choice_of, question_of
 from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool.schema.requests import Request
 
-_KEYS = ("state", "options", "questions", "id", "model", "group", "subject", "meta")
+_KEYS = (
+    *("state", "fields", "options", "questions", "suggestion"),
+    *("id", "model", "group", "subject", "meta"),
+)
 _BLOCK_BYTES = 1 << 18
 
 
@@ -47,7 +50,15 @@ def request_of(value: Any, usual: Choice | None) -> Request:
         questions = {DEFAULT_QUESTION: only}
     part("meta", cells.json_of)
     names = {key: part(key, cells.text_of) for key in ("id", "group", "subject")}
-    return Request(part("state", cells.state_of), questions, meta=value.get("meta"), **names)
+    only_fields = value.get("fields") is not None and cells.is_blank(value.get("state"))
+    return Request(
+        "" if only_fields else part("state", cells.state_of),
+        questions,
+        meta=value.get("meta"),
+        structured=part("fields", field_values.structured_of),
+        suggestion=value.get("suggestion"),
+        **names,
+    )
 
 
 @lru_cache(maxsize=256)

@@ -97,6 +97,11 @@ class Dataset:
         every = [example for rows in self.splits.values() for example in rows]
         return sorted({e.label for e in every if not e.options} or {e.label for e in every})
 
+    @cached_property
+    def field_names(self) -> set[str]:
+        """The names of the structured fields that any of its rows has."""
+        return {name for rows in self.splits.values() for e in rows for name in e.structured}
+
 
 Load: TypeAlias = Callable[[str, Source, Collection[str]], Dataset]
 """Reads some splits of a source. The name is its folder under DECISIONTOOL_DATA."""
@@ -122,12 +127,15 @@ def load(
     mapped: Mapping[str, str] | None = None,
     encoding: str | None = None,
     unpacked: Path | None = None,
+    log_fields: Mapping[str, str] | None = None,
 ) -> Dataset:
     """A known name, a recipe, a file, a folder, one under DECISIONTOOL_DATA, or a Hub id.
 
-    Media that aren't files of their own are written to `unpacked`.
+    Media that aren't files of their own are written to `unpacked`. `log_fields` gives the types of
+    the columns that are structured fields, by name. It doesn't apply to a known data set.
     """
-    return Loader(*find(name), on_event, encoding, unpacked).dataset(mapped or {})
+    loader = Loader(*find(name), on_event, encoding, unpacked, log_fields=log_fields or {})
+    return loader.dataset(mapped or {})
 
 
 @dataclass
@@ -140,6 +148,7 @@ class Loader:
     unpacked: Path | None = None
     wanted: Collection[str] | None = None
     read: list[Path] = field(default_factory=list)
+    log_fields: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def path(self) -> Path | None:
@@ -187,10 +196,11 @@ class Loader:
         return found
 
     def _plain(self, mapped: Mapping[str, str]) -> dict[str, list[Example]]:
-        columns, recipe = columns_for(mapped), self.source.recipe
+        columns = columns_for(mapped, {} if self.known else self.log_fields)
+        recipe = self.source.recipe
 
         def read(blocks: Iterable[Block], origin: str, split: str) -> list[Example]:
-            return examples_of(blocks, columns, origin, split, self.unpacked)
+            return examples_of(blocks, columns, origin, split, self.unpacked, self.on_event)
 
         found = self.each_split(columns.expected, read)
         names = recipe.splits or {split: split for split in found}
@@ -292,6 +302,8 @@ def respelled(examples: list[Example], chosen: Mapping[str, str]) -> list[Exampl
 
     def changed(e: Example) -> Example:
         (label,), options = spell((e.label,)), e.options and spell(e.options)
+        if e.suggestion is not None:
+            e = replace(e, suggestion=spell((e.suggestion,))[0])
         if not options or len(set(options)) == len(options):
             return replace(e, label=label, options=options)
         # Two of its options have been merged.

@@ -1,6 +1,6 @@
 """A table's states, with any media that its rows name."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from decisiontool.data import cells, media
 from decisiontool.data.table import Table
 from decisiontool.schema.media import MEDIA, names_files
-from decisiontool.schema.records import Content
+from decisiontool.schema.records import Content, Structured
 
 STATE_COLUMNS = (
     *("state", "text", "message", "body", "description", "content", "context", "input", "prompt"),
@@ -27,15 +27,31 @@ def state_of(cell: Any, base: Path, unpacked: Path | None = None) -> Content:
 
 def states_of(
     table: Table,
+    structured: Sequence[Structured | None],
     finish: Callable[[Content], Any] = lambda state: state,
     skip: Collection[int] = (),
     unpacked: Path | None = None,
+) -> list[Any]:
+    """A row that has `structured` fields may lack a state, which is then an empty string."""
+    bare = set()
+    if any(own is not None for own in structured):
+        rows = enumerate(zip(structured, *map(table.cells, ("state", *MEDIA)), strict=True))
+        bare = {i for i, (own, *row) in rows if own is not None and all(map(cells.is_blank, row))}
+    states = _parsed(table, finish, {*skip, *bare}, unpacked)
+    for position in bare:
+        states[position] = finish("")
+    return states
+
+
+def _parsed(
+    table: Table, finish: Callable[[Content], Any], skip: Collection[int], unpacked: Path | None
 ) -> list[Any]:
     base, own = Path(table.origin).parent, [m for m in MEDIA if m in table.mapping]
     if "state" in table.mapping:  # Beside a text, a column called video may hold only yes or no.
         own = [m for m in own if any(names_files(cells.nested(c)) for c in table.cells(m))]
     if not own:
-        return table.parsed("state", lambda cell: finish(state_of(cell, base, unpacked)), skip)
+        column = None if "state" in table.mapping else table.cells("state")
+        return table.parsed("state", lambda c: finish(state_of(c, base, unpacked)), skip, column)
 
     def joined(row: tuple[Any, ...]) -> Any:
         text, *listed = row

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from decisiontool.data import spreadsheet
+from decisiontool.data.cells import is_object
 from decisiontool.data.columns import Columns
 from decisiontool.data.formats import Block
 from decisiontool.errors import InputError, counted
@@ -33,6 +34,8 @@ class Table:
         self.made_ids: dict[int, str] = {}
         """For problem rows with no id, the one that they will need once mended."""
         self.outcome_only: set[int] = set()
+        self.is_spreadsheet = False
+        self.separator: str | None = None
         self._broken: set[int] = set()
         self._cells: dict[str, list[Any]] = {}
         self.header = self._load(blocks, columns.expected)
@@ -41,6 +44,12 @@ class Table:
         if not self.header:
             self.refuse_problems("None could be read.")
         self.mapping = columns.match(self.header, required, origin)
+        # Some exports have a column called fields that holds something else.
+        optional = "fields" not in columns.mapped and self.mapping.keys() >= {"state", "fields"}
+        if optional and not any(map(is_object, self.cells("fields"))):
+            del self.mapping["fields"]
+        self.field_types: dict[str, str] = {}
+        """The type of each structured field that has a column of its own."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -50,6 +59,7 @@ class Table:
         shared: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for block in blocks:
             start = len(self.numbers)
+            self.is_spreadsheet, self.separator = block.is_spreadsheet, block.separator
             self.numbers.extend(block.numbers)
             for place, problem in block.problems:
                 self.problems[start + place] = [f"row {block.numbers[place]}: {problem}."]
@@ -83,6 +93,10 @@ class Table:
             for row in zip(*columns, strict=True)
         ]
 
+    def column(self, name: str) -> list[Any]:
+        """A copy of the cells in the column of this name."""
+        return list(self._cells[fold(name)])
+
     def release(self) -> None:
         """Free the raw cells, once all are parsed."""
         self._cells.clear()
@@ -96,11 +110,12 @@ class Table:
         parse: Callable[[Any], Any],
         skip: Collection[int] = (),
         column: list[Any] | None = None,
+        name: str | None = None,
     ) -> list[Any]:
         """`parse` of each cell, or None where it fails. A repeated value is parsed once.
 
         The results take the cells' place, to halve the memory, so a field is parsed only once.
-        A `column` that is given stands in for the field's own.
+        A `column` that is given stands in for the field's own, and messages call it `name`.
         """
         if column is None:
             if field not in self.mapping:
@@ -119,17 +134,19 @@ class Table:
             except ValueError as error:
                 column[position] = None
                 if position not in skip:
-                    self.reject(position, field, str(error))
+                    self.reject(position, field, str(error), name)
             else:
                 if len(known) < _MOST_SHARED:
                     known[key] = value, column[position]  # Kept alive, so its id stays its own.
         return column
 
-    def reject(self, position: int, field: str | None, reason: str) -> None:
+    def reject(
+        self, position: int, field: str | None, reason: str, name: str | None = None
+    ) -> None:
         self.faults[position].add(field)
         if position in self._broken:
             return
-        names = self.mapping.get(field or "")
+        names = [name] if name else self.mapping.get(field or "")
         column = f", column {'+'.join(names)!r}" if names else ""
         problem = f"row {self.numbers[position]}{column}: {reason}."
         self.problems.setdefault(position, []).append(problem)

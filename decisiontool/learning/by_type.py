@@ -13,7 +13,15 @@ from torch.nn.functional import pad
 from decisiontool.errors import ModelError
 from decisiontool.events import Caution
 from decisiontool.learning import backbones, storage
-from decisiontool.learning.head import Answers, AnyHead, Fit, ParameterGroup, Resources, Support
+from decisiontool.learning.head import (
+    Answers,
+    AnyHead,
+    Fit,
+    ParameterGroup,
+    Resources,
+    Support,
+    records_for,
+)
 from decisiontool.learning.inference import device
 from decisiontool.learning.rows import Layout
 from decisiontool.learning.wrapper import INNER, Wrapper
@@ -77,7 +85,8 @@ class ByType(Wrapper[Routes, Routed]):
         keys = [f.kind if f.kind in routed else INNER for r in records for f in r.fields]
         if len(distinct := sorted(set(keys))) == 1:
             every = np.arange(len(records)), np.ones(len(keys), dtype=bool)
-            return [_Part(self._head(distinct[0]), list(records), *every)]
+            head = self._head(distinct[0])
+            return [_Part(head, list(records_for(head, records)), *every)]
         parts = []
         for key in distinct:
             owns = np.array(keys) == key
@@ -85,7 +94,8 @@ class ByType(Wrapper[Routes, Routed]):
             own = [replace(r, fields=tuple(f for f in r.fields if next(flags))) for r in records]
             has = np.array([bool(record.fields) for record in own])
             places = np.where(has, has.cumsum() - 1, -1)
-            parts.append(_Part(self._head(key), [r for r in own if r.fields], places, owns))
+            head, own = self._head(key), [r for r in own if r.fields]
+            parts.append(_Part(head, list(records_for(head, own)), places, owns))
         return parts
 
     @property

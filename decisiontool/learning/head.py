@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
 
@@ -15,6 +15,7 @@ from decisiontool.profiles import Settings
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.media import media_in
 from decisiontool.schema.records import Content, Kind, Record
+from decisiontool.schema.structured import inline_fields
 from decisiontool.stats.scores import Floats, Ints
 from decisiontool_store.features import FeatureCache, Recent, RecentFeatures
 
@@ -199,9 +200,19 @@ class Head(nn.Module, ABC, Generic[S, Prepared]):
 AnyHead = Head[Any, Any]
 
 
+def records_for(head: AnyHead, records: Sequence[Record]) -> Sequence[Record]:
+    """The records as this head must get them. Applying it twice changes nothing more.
+
+    A head that doesn't read `Record.structured` gets those inputs as text in the state.
+    """
+    if not any(record.structured for record in records) or head.supports.structured:
+        return records
+    return [replace(r, state=inline_fields(r.state, r.structured), structured={}) for r in records]
+
+
 def check_support(head: AnyHead, records: Sequence[Record]) -> None:
     """Refuse what the head would otherwise ignore."""
-    for part, own in head.parts(records):
+    for part, own in head.parts(records_for(head, records)):
         supports = part.supports
         for record in own:
             _check_record(part.name, supports, record)

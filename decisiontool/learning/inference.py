@@ -10,7 +10,7 @@ from accelerate import PartialState
 
 from decisiontool.errors import InputError
 from decisiontool.events import Caution, Note, OnEvent, Progress, ignore
-from decisiontool.learning.head import AnyHead, check_support, reads_all
+from decisiontool.learning.head import AnyHead, check_support, reads_all, records_for
 from decisiontool.learning.merged import Merges
 from decisiontool.learning.rows import Layout
 from decisiontool.schema.records import Field, Record
@@ -29,7 +29,7 @@ class Predictor:
     """Records prepared once, for a head that may answer them many times while it trains."""
 
     def __init__(self, head: AnyHead, records: Sequence[Record]) -> None:
-        self.merges = Merges(records)
+        self.merges = Merges(records_for(head, records))
         check_support(head, self.merges.records)
         self.prepared: Any = head.prepare(self.merges.records)
         self.layout = Layout(records)
@@ -87,7 +87,7 @@ def within_window(head: AnyHead, records: Sequence[Record]) -> list[bool]:
     """Which records the head doesn't defer as too long. It says how many it defers or cuts."""
     if reads_all(head, records):
         return [True] * len(records)
-    fits = head.fits(records)
+    fits = head.fits(records_for(head, records))
     if all(fit.deferred for fit in fits):
         raise InputError(
             f"The profile defers all {len(fits):,} of these states as too long. Raise "

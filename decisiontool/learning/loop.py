@@ -21,7 +21,7 @@ from decisiontool.learning.arm import Arm
 from decisiontool.learning.calibration import Calibrated, uncalibrated, with_temperature
 from decisiontool.learning.descent import Descent, loss_of
 from decisiontool.learning.ensemble import member_of
-from decisiontool.learning.head import Answers, AnyHead, Resources, check_support
+from decisiontool.learning.head import Answers, AnyHead, Resources, check_support, records_for
 from decisiontool.learning.inference import device, predict, within_window
 from decisiontool.learning.learner import Learner, Need, Solver
 from decisiontool.learning.paths import checkpoint_folder
@@ -224,6 +224,7 @@ def _as_needed(rows: Rows, learner: Learner, head: AnyHead) -> Rows:
 
 
 def _readable(head: AnyHead, rows: Rows) -> Rows:
+    rows = replace(rows, records=records_for(head, rows.records))
     check_support(head, rows.records)
     return _only(rows, within_window(head, rows.records))
 

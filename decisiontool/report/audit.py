@@ -24,12 +24,14 @@ def decision(result: Decision) -> Iterator[Block]:
 
 def reasons(result: Decision) -> list[list[str]]:
     state = "(erased)" if result.state is None else as_text(result.state)
-    rows = [
-        ["state", state[:_MOST_CHARACTERS] + "..." * (len(state) > _MOST_CHARACTERS)],
-    ]
+    rows = [["state", state[:_MOST_CHARACTERS] + "..." * (len(state) > _MOST_CHARACTERS)]]
+    if result.structured:
+        rows.append(["fields", as_text(dict(result.structured))])
     for each in result.fields:
         name = f"{each.question}/{each.label}" if each.label else each.question
         rows += [[name, _likeliest(each.probabilities)], ["", why(each, result.auxiliary)]]
+        if each.suggestion is not None:
+            rows.append(["", f"The suggestion was {each.suggestion}."])
         if (each.outcome, each.correction, each.taken) != (None, None, each.action):
             said = {True: "Reported right.", False: "Reported wrong.", None: ""}[each.outcome]
             said = f"{each.taken} was taken. " * (each.taken != each.action) + said

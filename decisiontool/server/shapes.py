@@ -3,13 +3,14 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from decisiontool import limits
 from decisiontool.schema.questions import Question
 from decisiontool.schema.records import Content
 
 _Placeholder = Annotated[str, Field(min_length=1, max_length=limits.PLACEHOLDER_CHARACTERS)]
+_Pick = str | StrictBool | int | None
 
 
 class _Sent(BaseModel):
@@ -27,7 +28,7 @@ class Asset(_Sent):
 
 class SystemOneRequest(_Sent):
     model: str = Field(description="jev-latest, or any name that /v1/models lists.")
-    state: Content = Field(description="What is being judged.")
+    state: Content = Field(description="What is being judged. With fields, it may be empty.")
     questions: dict[str, Question] = Field(min_length=1, description="By ids of your choosing.")
     assets: dict[_Placeholder, Asset] | None = Field(
         None, min_length=1, description="Images, by the placeholders that stand in the state."
@@ -41,6 +42,21 @@ class SystemOneRequest(_Sent):
     group: str | int | None = Field(None, description="Rows that must stay on one side of a split.")
     subject: str | int | None = Field(None, description="Whose data it is, for erasure.")
     meta: Any = Field(None, description="Logged, and never shown to the head.")
+    fields: dict[str, StrictBool | int | float | str | None] | None = Field(
+        None, description="Structured inputs: numbers, categories and booleans. Null is a gap."
+    )
+    suggestion: _Pick | dict[str, _Pick | dict[str, _Pick]] = Field(
+        None,
+        description="The option that a person or another system picked, written as an answer's "
+        "action is. With several questions, an object by question id.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fields_need_no_state(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("fields") is not None:
+            return value if value.get("state") is not None else value | {"state": ""}
+        return value
 
 
 class Outcome(_Sent):

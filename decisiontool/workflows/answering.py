@@ -11,16 +11,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from decisiontool.data import media
+from decisiontool.data.suggestions import suggestions_of
 from decisiontool.errors import InputError, listed
 from decisiontool.schema import replies
 from decisiontool.schema.media import media_in
 from decisiontool.schema.questions import Choice, Question
-from decisiontool.schema.records import DEFAULT_QUESTION, Record, encoded
+from decisiontool.schema.records import DEFAULT_QUESTION, Record
 from decisiontool.schema.replies import Taken
 from decisiontool.schema.requests import Request
+from decisiontool.schema.structured import pack
 from decisiontool.stats.exploration import EPSILON, NONE, Rule
 from decisiontool.workflows import taking
 from decisiontool.workflows.acting import Acting
+from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import (
     Context,
     caution,
@@ -149,14 +152,16 @@ class Answerer:
         record_id, named = request.id or secrets.token_hex(8), media_in(request.state)
         reads = bool(named) and head.supports.media.issuperset(named)
         own = media.located(request.state, Path()) if reads else request.state
-        state = encoded(copies.named(own) if self.log and reads else own)
+        state = pack(copies.named(own) if self.log and reads else own, request.structured)
         slots = []
         for name, question in request.questions.items():
             asked = catalogue.stored_question(name, question)
             self._mention(name, question)
             labels = asked.option_ids if question.type == "independent" else [""]
             slots += [Slot(record_id, name, label, asked, state) for label in labels]
-        record = Record(record_id, own, tuple(map(catalogue.field, slots)))
+        if request.suggestion is not None:
+            slots = _with_suggestions(slots, request.suggestion, catalogue)
+        record = catalogue.record(slots, own, request.structured)
         check_support(head, [record])
         if self._most_tokens is not None and _most_read(slots) > self._most_tokens:
             _check_tokens(head, record, self._most_tokens)
@@ -175,8 +180,10 @@ class Answerer:
             )
 
     def _answer(self, cases: list[Case], copies: list[media.Copies]) -> list[Reply | Exception]:
+        from decisiontool.learning.head import records_for
+
         acting, records = self.acting, [case.record for case in cases]
-        fits = acting.head.fits(records)
+        fits = acting.head.fits(records_for(acting.head, records))
         taken = taking.take(acting, records, fits, self.rule, self._random, self._shadow)
         self.open_log()
         answered: list[Reply | Exception] = [
@@ -212,6 +219,22 @@ class Answerer:
         }
 
 
+def _with_suggestions(slots: list[Slot], given: Any, catalogue: Catalogue) -> list[Slot]:
+    """The slots, each with the id of the option that was suggested for it. Raises ValueError."""
+    asked = {slot.question: slot.asked for slot in slots}
+    ids = {q: {catalogue.name(q, key): key for key in own.option_ids} for q, own in asked.items()}
+    menus = {question: (own.kind, list(ids[question])) for question, own in asked.items()}
+    try:
+        picked = suggestions_of(given, menus, catalogue.current_names)
+    except ValueError as error:
+        raise ValueError(f"suggestion: {error}") from None
+    keys = {
+        (question, label and ids[question][label]): name if label else ids[question][name]
+        for (question, label), name in picked.items()
+    }
+    return [slot._replace(suggestion=keys.get((slot.question, slot.label))) for slot in slots]
+
+
 def _most_read(slots: Sequence[Slot]) -> int:
     """The tokens if each byte were one, and the state were read anew for each option."""
     each, total = len(slots[0].state.encode()) + _TOKENS_AROUND_AN_OPTION, 0
@@ -223,6 +246,9 @@ def _most_read(slots: Sequence[Slot]) -> int:
 
 def _check_tokens(head: "AnyHead", record: Record, most: int) -> None:
     """Ever more of its fields are counted, so that counting never takes much more than `most`."""
+    from decisiontool.learning.head import records_for
+
+    (record,) = records_for(head, [record])
     totals = list(accumulate(len(field.options) for field in record.fields))
     options, fields = _OPTIONS_COUNTED_FIRST, 0
     while fields < len(totals):

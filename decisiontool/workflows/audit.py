@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ import numpy as np
 from decisiontool.data import files
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.policy.cases import Cases
-from decisiontool.schema.records import Content
+from decisiontool.schema.records import Content, Structured
+from decisiontool.schema.structured import unpack
 from decisiontool.workflows import policy_cases, standing
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, find_log, reading
@@ -53,6 +54,8 @@ class Explained:
     """What was really done. The outcome is about this."""
     outcome: bool | None
     correction: str | None
+    suggestion: str | None = None
+    """The option that a person or another system picked."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Decision:
     policy_name: str | None
     auxiliary: dict[str, dict[str, float]]
     fields: list[Explained]
+    structured: Structured = field(default_factory=dict)
+    """The request's `fields`. They are erased with the state."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +122,7 @@ def show_decision(context: Context, /, id: str) -> Decision:
 def _by_name(field: Explained, catalogue: Catalogue) -> Explained:
     """With options under today's names."""
     name = partial(catalogue.name, field.question)
-    keys = ("label", "answer", "action", "taken", "correction")
+    keys = ("label", "answer", "action", "taken", "correction", "suggestion")
     named: dict[str, Any] = {key: (own := getattr(field, key)) and name(own) for key in keys}
     return replace(
         field, **named, probabilities={name(k): p for k, p in field.probabilities.items()}
@@ -133,11 +138,13 @@ def _decision(
     head: str,
 ) -> Decision:
     first, by_link = links[0], {link["link"]: link for link in links}
+    state, structured = unpack(known[0].state or "null")
     return Decision(
-        *(first["id"], log.name, first["decided_at"] + "Z", json.loads(known[0].state or "null")),
+        *(first["id"], log.name, first["decided_at"] + "Z", state),
         *(first["state_digest"], head, first["run_id"], first["weights_sha256"]),
         *(first["policy_version"], policy.name if policy else None, json.loads(first["auxiliary"])),
         fields=[_explained(by_link[each.link], each, asked, policy) for each in known],
+        structured=structured,
     )
 
 
@@ -152,7 +159,7 @@ def _explained(
     limits = policy and standing.rules_of(policy).for_question(menu.question)
     shared = ("link", "hash", "question", "label", "confidence", "tbd", "threshold", "rule")
     return Explained(
-        **{key: link[key] for key in (*shared, "route", "action", "propensity")},
+        **{key: link[key] for key in (*shared, "route", "action", "propensity", "suggestion")},
         intact=audit.hash_of(link) == link["hash"],
         answer=menu.options[case.top[0]],
         probabilities=dict(zip(menu.options, link["probabilities"], strict=True)),
@@ -249,7 +256,7 @@ def export_audit(
     with reading(context) as db:
         log = find_log(db, context)
         last, head = audit.last_link(db, log.log_id)
-    columns, written = (*audit.CHAINED, "hash", "options"), 0
+    columns, written = (*audit.CHAINED, "hash", "options", "suggestion"), 0
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal written

@@ -18,9 +18,11 @@ from decisiontool.schema.records import (
     Kind,
     Option,
     Record,
+    Structured,
     encoded,
     fields_of,
 )
+from decisiontool.schema.structured import pack, unpack
 from decisiontool_store import content
 from decisiontool_store.content import StoredOption, StoredQuestion
 from decisiontool_store.gold import Gold
@@ -47,8 +49,8 @@ def gold_rows(examples: Iterable[Example]) -> list[Gold]:
     """Examples that have their options, as the store keeps them."""
     examples = list(examples)
     known: dict[tuple[object, ...], StoredQuestion] = {}
-    states = {id(example.state): example.state for example in examples}
-    texts = {key: encoded(state) for key, state in states.items()}
+    cases = {(id(e.state), id(e.structured or None)): e for e in examples}
+    texts = {key: pack(e.state, e.structured) for key, e in cases.items()}
 
     def asked(e: Example) -> StoredQuestion:
         # Descriptions may be objects, which can't be hashed. Rows that ask the same share them.
@@ -62,8 +64,16 @@ def gold_rows(examples: Iterable[Example]) -> list[Gold]:
 
     return [
         Gold(
-            *(e.id, e.question, e.item, asked(e), texts[id(e.state)], e.label),
+            *(
+                e.id,
+                e.question,
+                e.item,
+                asked(e),
+                texts[id(e.state), id(e.structured or None)],
+                e.label,
+            ),
             *(e.soft, e.source or None, e.language or None, next(iter(e.groups), None), e.meta),
+            suggestion=e.suggestion,
         )
         for e in examples
     ]
@@ -72,6 +82,7 @@ def gold_rows(examples: Iterable[Example]) -> list[Gold]:
 def sha256_of_gold(rows: Iterable[Gold]) -> str:
     return provenance.sha256_of_rows(
         (r.id, r.question, r.label, r.asked.question_id, r.state, r.answer, *(r.soft_target or ()))
+        + ((r.suggestion,) if r.suggestion else ())
         for r in rows
     )
 
@@ -89,6 +100,8 @@ class FieldRow(Protocol):
     def asked(self) -> StoredQuestion: ...
     @property
     def state(self) -> str: ...
+    @property
+    def suggestion(self) -> str | None: ...
 
 
 R = TypeVar("R", bound=FieldRow)
@@ -150,6 +163,12 @@ class Catalogue:
     def name(self, question: str, key: str) -> str:
         return self._current[question, key].name if (question, key) in self._current else key
 
+    def current_names(self, question: str, name: str) -> list[str]:
+        """Today's name of the option that `name` means, then that of any it was merged into."""
+        known = self.get(question, name)
+        keys = (known.option_id, known.merged_into) if known else ()
+        return [self.name(question, key) for key in keys if key]
+
     def is_gone(self, question: str, key: str) -> bool:
         return (question, key) in self._current and self._current[question, key].is_gone
 
@@ -167,12 +186,13 @@ class Catalogue:
     def current(self, row: Interaction) -> Interaction:
         """With merged options as one, and offered any of the log's options that it names."""
         asked, question = row.asked, row.question
-        named = (row.action, row.correction, row.recommendation)
+        named = (row.action, row.correction, row.recommendation, row.suggestion)
         if asked.kind != "choice":
             return row
         if not self._heirs and all(key is None or key in asked.option_ids for key in named[:2]):
             return row
-        action, correction, pick = (key and self._heirs.get((question, key), key) for key in named)
+        heirs = (key and self._heirs.get((question, key), key) for key in named)
+        action, correction, pick, suggestion = heirs
         late = [k for k in (action, correction) if k and (question, k) in self._current]
         if (key := (question, asked.question_id, *late)) not in self._menus:
             self._menus[key] = self._menu(question, asked, late)
@@ -182,6 +202,7 @@ class Catalogue:
             action=action,
             correction=correction,
             recommendation=pick,
+            suggestion=suggestion,
             # The chance of taking any of the merged options was never logged.
             propensity=None if joined and row.propensity != 1 else row.propensity,
         )
@@ -290,8 +311,10 @@ class Catalogue:
         groups: dict[tuple[str, str], list[R]] = {}
         for row in rows:
             groups.setdefault((row.id, row.state), []).append(row)
-        records = [
-            Record(record_id, json.loads(state), tuple(map(self.field, members)))
-            for (record_id, state), members in groups.items()
-        ]
+        records = [self.record(members, *unpack(state)) for (_, state), members in groups.items()]
         return Grouped(records, [row for members in groups.values() for row in members])
+
+    def record(self, rows: Sequence[FieldRow], state: Content, structured: Structured) -> Record:
+        """The record whose fields these rows are."""
+        suggested = {(r.question, r.label): r.suggestion for r in rows if r.suggestion is not None}
+        return Record(rows[0].id, state, tuple(map(self.field, rows)), structured, suggested)

@@ -1,6 +1,5 @@
 """`eval --auxiliary`: whether a head's auxiliary channels are good enough for a policy to use."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ from decisiontool.policy.rules import Rules
 from decisiontool.schema import claims
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import encoded
+from decisiontool.schema.structured import unpack
 from decisiontool.stats import bootstrap, ranking, vocabulary
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.scores import Floats
@@ -181,7 +181,7 @@ def vet(context: Context, log: logs.Log | None, rules: Rules, run: Run | None) -
                 f"The label {condition.label!r} isn't validated for {head}, on "
                 f"{own.summary['data']}. These are: {listed(k for k in labels if labels[k])}."
             )
-    counts = vocabulary.counts_of([claims.parts_of(json.loads(state))[0] for state in recent])
+    counts = vocabulary.counts_of([claims.parts_of(unpack(state)[0])[0] for state in recent])
     for name in dict.fromkeys(condition.channel for condition in rules.conditions):
         if len(recent) < vocabulary.FEWEST_TEXTS:
             doubt = "and the log has too few states to show that it is of the same domain"

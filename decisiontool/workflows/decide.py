@@ -127,9 +127,11 @@ def decider(
     return Decider(Answerer(context, manner), usual)
 
 
-def decide(context: Context, /, state: Any, *, id: str | None = None, **given: Any) -> Reply:
-    """Decide one case. `given` takes `questions`, or any argument of `decider`."""
-    request = {"state": state, "id": id, "questions": given.pop("questions", None)}
+def decide(context: Context, /, state: Any = None, *, id: str | None = None, **given: Any) -> Reply:
+    """Decide one case. `given` takes `questions`, `fields` and `suggestion`, as a request does,
+    or any argument of `decider`."""
+    request = {key: given.pop(key, None) for key in ("questions", "fields", "suggestion")}
+    request |= {"state": state, "id": id}
     (reply,) = decider(context, **given).decide([request])
     if "error" in reply:
         raise InputError(f"Can't decide that: {reply['error']}.")

@@ -33,6 +33,7 @@ class Slot(NamedTuple):
     label: str
     asked: StoredQuestion
     state: str
+    suggestion: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Case:
     def digest(self) -> str:
         """Equal for a request and its retry, even if the log's options change in between."""
         asked = [(slot.question, slot.asked.question_id) for slot in self.slots]
-        parts = [(self.slots[0].state,), *[(SHADOW,)] * self.shadow]
+        parts: list[tuple[str, ...]] = [(self.slots[0].state,), *[(SHADOW,)] * self.shadow]
+        parts += [(s.question, s.label, s.suggestion) for s in self.slots if s.suggestion]
         return provenance.sha256_of_rows([*parts, *([] if self.usual_options else asked)])
 
 
@@ -160,6 +162,7 @@ def _decided(slot: Slot, field: Field, taken: Taken) -> inbox.DecidedField:
         rule=taken.rule,
         threshold=taken.threshold,
         tbd=taken.tbd,
+        suggestion=slot.suggestion,
         route=SHADOW if taken.shadow else taken.route,
         action=None if taken.shadow or taken.action is None else field.keys[taken.action],
         propensity=None if taken.shadow else taken.propensity,

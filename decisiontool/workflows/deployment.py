@@ -66,6 +66,7 @@ class Deployment:
                 propensity=float(propensity),
                 recommendation=field.keys[top],
                 run_id=run.run_id if run else None,
+                suggestion=row.suggestion,
             )
             for row, field, action, propensity, top in zip(
                 rows, fields, actions, propensities, probabilities.argmax(axis=1), strict=True

@@ -1,6 +1,5 @@
 """`log erase`: take a person's text, or old text, out of everything that the workspace keeps."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -10,7 +9,8 @@ from decisiontool.data import periods
 from decisiontool.errors import InputError, listed
 from decisiontool.schema import claims
 from decisiontool.schema.media import KEPT, text_of
-from decisiontool.schema.records import Content, as_text
+from decisiontool.schema.records import as_text
+from decisiontool.schema.structured import inline_fields, unpack
 from decisiontool.workflows.context import (
     Context,
     cache_folder,
@@ -146,7 +146,7 @@ def _purge_files(context: Context, db: Db) -> tuple[int, int]:
     """How many media files and cached features went. A file that another state names stays."""
     cached, named = 0, set[tuple[str, str]]()
     for texts in erasure.doomed_texts(db):
-        readings = {each for text in texts for each in _readings(json.loads(text))}
+        readings = {each for text in texts for each in _readings(text)}
         cached += features.forget(cache_folder(context), readings)
         named.update(match for text in texts for match in KEPT.findall(text))
     if named:
@@ -158,9 +158,11 @@ def _purge_files(context: Context, db: Db) -> tuple[int, int]:
     return len(named), cached + features.forget(cache_folder(context), [d for d, _ in named])
 
 
-def _readings(state: Content) -> Iterator[str]:
+def _readings(stored: str) -> Iterator[str]:
     """Every text that a head may have cached features of it under."""
-    evidence = claims.parts_of(state)[0]
-    yield from filter(
-        None, (as_text(state), text_of(state), evidence, evidence.rpartition("\n\n")[0])
-    )
+    plain, structured = unpack(stored)
+    for state in (plain, inline_fields(plain, structured)) if structured else (plain,):
+        evidence = claims.parts_of(state)[0]
+        yield from filter(
+            None, (as_text(state), text_of(state), evidence, evidence.rpartition("\n\n")[0])
+        )

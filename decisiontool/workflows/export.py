@@ -11,17 +11,18 @@ from decisiontool.data import files, media, posing
 from decisiontool.data.examples import is_numbered
 from decisiontool.errors import InputError, unknown
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, Kind
+from decisiontool.schema.structured import unpack
 from decisiontool.workflows import scoping
 from decisiontool.workflows.catalogue import Catalogue, FieldRow
 from decisiontool.workflows.context import Context, caution, find_log, media_folder, reading
 from decisiontool.workflows.scoping import When, Where
 from decisiontool_store import gold, interactions
 
-_ASKED = ("id", "state", "options", "question", "question_name")
+_ASKED = ("id", "state", "fields", "options", "question", "question_name")
 _ALWAYS = ("action", "propensity", "outcome", "correction", "time")
 _IF_PRESENT = (
     *("group", "source", "language", "subject", "weight", "meta", "outcome_time"),
-    *("recommendation", "route", "inferred"),
+    *("recommendation", "route", "inferred", "suggestion"),
 )
 
 
@@ -99,6 +100,7 @@ class _Describer:
             "recommendation": _name(field, row.recommendation),
             "route": row.route,
             "inferred": row.inferred or None,
+            "suggestion": _name(field, row.suggestion),
         }
         return (
             self._asked(row)
@@ -115,6 +117,7 @@ class _Describer:
     def example(self, *rows: gold.Gold) -> dict[str, Any]:
         """One question of one record."""
         labels: dict[str, Any] = {}
+        picks: dict[str, Any] = {}
         for row in rows:
             field = self._catalogue.field(row)
             label: Any = _name(field, row.answer)
@@ -123,9 +126,12 @@ class _Describer:
             if is_numbered(field.kind, (option.description for option in field.options)):
                 label = list(row.soft_target or (int(key == row.answer) for key in field.keys))
             labels[field.label.name if field.label else ""] = label
+            if row.suggestion is not None:
+                picks[field.label.name if field.label else ""] = _name(field, row.suggestion)
         first = rows[0]
         tags = {"group": first.group_id, "source": first.source, "language": first.language}
         tags["meta"] = first.meta and json.loads(first.meta)
+        tags["suggestion"] = picks.get("", picks)
         known = {name: value for name, value in tags.items() if value}
         return self._asked(first) | {"label": labels.get("", labels)} | known
 
@@ -133,9 +139,12 @@ class _Describer:
         key = (row.question, row.asked.question_id)
         if key not in self._questions:
             self._questions[key] = self._question(row)
+        state, structured = unpack(row.state)
         return {
             "id": row.id,
-            "state": media.with_paths(json.loads(row.state), self._kept),
+            "state": media.with_paths(state, self._kept),
+            # Without a state, a row must have `fields` to be imported, even if all are gaps.
+            **({"fields": structured} if structured or not state else {}),
             **self._questions[key],
         }
 

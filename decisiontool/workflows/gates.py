@@ -1,6 +1,5 @@
 """`data check`: the gates that labelled data must pass before a figure from it means anything."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from decisiontool.data.places import WHOLE_FILE
 from decisiontool.errors import InputError
 from decisiontool.events import Progress
 from decisiontool.schema.records import Content, Field, as_text
+from decisiontool.schema.structured import readable_state
 from decisiontool.stats import leak
 from decisiontool.workflows import labels
 from decisiontool.workflows.catalogue import Catalogue, gold_rows
@@ -123,7 +123,7 @@ def _check(
 
 
 def _texts(rows: Sequence[Gold]) -> list[Content]:
-    return [json.loads(state) for _, state in dict.fromkeys((r.id, r.state) for r in rows)]
+    return [readable_state(state) for _, state in dict.fromkeys((r.id, r.state) for r in rows)]
 
 
 def _fingerprints(rows: Sequence[Gold]) -> list[str]:

@@ -1,6 +1,5 @@
 """Loading a run's head, and storing a new one as a run."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
@@ -12,6 +11,7 @@ from decisiontool.data.likeness import fingerprint
 from decisiontool.errors import InputError, ModelError
 from decisiontool.learning.paths import checkpoint_folder
 from decisiontool.profiles import Profile
+from decisiontool.schema.structured import unpack
 from decisiontool.workflows.catalogue import Grouped, R
 from decisiontool.workflows.context import (
     Context,
@@ -135,7 +135,7 @@ def name_in(context: Context, log: logs.Log | None, run: Run) -> str:
 
 
 def _plain(state: str) -> str:
-    return fingerprint(json.loads(state))
+    return fingerprint(*unpack(state))
 
 
 def seen_states(

@@ -10,13 +10,14 @@ from decisiontool.data.asking import Ask
 from decisiontool.data.feedback_files import Interactions
 from decisiontool.data.table import Table
 from decisiontool.schema.records import Content, encoded
+from decisiontool.schema.structured import unpack
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool_store import counts, erasure, interactions, logs, outcomes
 from decisiontool_store.content import StoredOption, StoredQuestion
 from decisiontool_store.outcomes import Outcome
 from decisiontool_store.sql import ROWS_PER_STATEMENT, Columns, Db, parts, transposed
 
-_STORED = ("question", "label", "asked", "action", "correction", "recommendation")
+_STORED = ("question", "label", "asked", "action", "correction", "recommendation", "suggestion")
 
 
 def _taken(column: Sequence[Any], positions: Sequence[int]) -> list[Any]:
@@ -149,10 +150,12 @@ class Batch:
 
     def _conflict(self, position: int, field: str, other: str) -> None:
         record_id = self.parsed.id[position]
+        has_fields = field == "state" and unpack(self.parsed.state[position])[1]
         self.table.reject(
             position,
             field,
-            f"a conflict: {other} has the id {record_id!r} too, but another {field}",
+            f"a conflict: {other} has the id {record_id!r} too, but another {field}"
+            + (" or other fields" if has_fields else ""),
         )
 
     def _rename(self, taken: set[str]) -> None:

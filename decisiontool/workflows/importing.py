@@ -2,15 +2,16 @@
 
 import gc
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from decisiontool.data import feedback_files, media, option_lists, rejects
+from decisiontool.data import feedback_files, field_columns, media, option_lists, rejects
 from decisiontool.data.feedback_files import Dialect, Source
-from decisiontool.workflows import eras
+from decisiontool.errors import listed
+from decisiontool.workflows import eras, log_fields
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import (
     Context,
@@ -28,6 +29,7 @@ from decisiontool.workflows.outcomes import append_events, warn_if_outranked
 from decisiontool_store import content, counts, interactions, logs, promotions
 from decisiontool_store import options as stored_options
 from decisiontool_store.connection import bulk_transaction
+from decisiontool_store.names import fold
 from decisiontool_store.sql import Db
 
 _ADVICE = "Nothing was imported. Fix them, or add --skip-invalid to import the other rows."
@@ -68,6 +70,7 @@ def import_log(
     source: Source,
     *,
     options: option_lists.Given | None = None,
+    fields: str | Sequence[str] = (),
     skip_invalid: bool = False,
     rejects_file: str | Path | None = None,
     append: bool = False,
@@ -75,6 +78,9 @@ def import_log(
     **dialect: Any,
 ) -> Imported:
     """Add a file's interactions, or those of an iterable of dicts, to the log.
+
+    `fields` names the columns that are structured inputs, each as NAME or NAME:TYPE. The log
+    remembers them, and reads them from its later files too.
 
     Rows that the log already has are counted as duplicates, though their outcomes are still taken;
     with `append` they are added again. `dialect` takes `format`, `columns`, `encoding`, `right`,
@@ -89,17 +95,25 @@ def import_log(
             log = logs.named(db, name)
             catalogue = Catalogue(known_before := content.options(db, log.log_id) if log else [])
         usual, required = feedback_files.INTERACTION_COLUMNS, ("state", "action")
+        remembered = log_fields.of(log)
+        declared = field_columns.declared(fields, remembered)
         with feedback_files.opened(
-            source, usual, required, how, context.on_event, list(given)
+            source, usual, required, how, context.on_event, list(given), remembered, declared
         ) as file:
             table = file.table
-            parsed = feedback_files.interactions_of(table, how, given, catalogue, copies)
+            parsed = feedback_files.interactions_of(
+                table, how, given, catalogue, copies, context.on_event
+            )
             if how.pending_if and not feedback_files.still_open(table, how):
                 caution(context, f"--pending-if matches no row of {table.where('status')}.")
             table.release()
             batch = Batch(table, parsed, catalogue)
             with reading(context) as db:
                 size = batch.compare(db, log, append)
+            if size and (added_fields := declared.keys() - remembered.keys()):
+                _warn_of_new_fields(context, name, sorted(added_fields))
+            if "fields" not in table.mapping:
+                log_fields.warn_if_absent(context, table.origin, remembered, table.field_types)
             dates = eras.narrow(parsed, catalogue, batch.valid)
             if not skip_invalid or len(table.problems) == len(table):
                 table.refuse_problems(_ADVICE if not skip_invalid else "Nothing was imported.")
@@ -122,6 +136,7 @@ def import_log(
                     db, log.log_id, batch.outcomes(), dated_on_receipt=False
                 )
                 content.describe_options(db, log.log_id, batch.described(given))
+                log_fields.remember(db, log, table.field_types)
                 stored_options.date(db, log.log_id, dates)
                 if content.options(db, log.log_id) != known_before:
                     promotions.announce(context.path)
@@ -141,6 +156,14 @@ def import_log(
             outcomes_added=events,
             rejects=kept_in,
         )
+
+
+def _warn_of_new_fields(context: Context, log: str, names: Sequence[str]) -> None:
+    caution(
+        context,
+        f"The rows that the log {log} already has don't gain the fields {listed(names, 10)}. "
+        "To import the same rows again with fields, name a new log with --log.",
+    )
 
 
 @contextmanager
@@ -185,10 +208,14 @@ def _summary(context: Context, batch: Batch, *, added: int, **known: Any) -> Imp
     _advise(context, batch, len(options))
     if not corrections:
         warn_if_one_sided(context, tally[True], tally[False])
-    used = {column for columns in table.mapping.values() for column in columns}
+    mapping = dict(table.mapping)
+    if structured := set(map(fold, table.field_types)):
+        own = [column for column in table.header if fold(column) in structured]
+        mapping["fields"] = [*mapping.get("fields", ()), *own]
+    used = {column for columns in mapping.values() for column in columns}
     answered = weights[True] + weights[False]
     return Imported(
-        mapping=table.mapping,
+        mapping=mapping,
         ignored_columns=[column for column in table.header if column not in used],
         rows=len(table),
         added=added,
@@ -216,7 +243,7 @@ def _advise(context: Context, batch: Batch, options: int) -> None:
     if options == 1:
         caution(context, "Only one option occurs, so nothing can be learned. Add --options.")
     sample = [batch.parsed.state[i] for i in batch.valid[:1000]]
-    if len(sample) >= 100 and len(set(sample)) <= 8:
+    if "state" in table.mapping and len(sample) >= 100 and len(set(sample)) <= 8:
         caution(
             context,
             f"{table.where('state')} has only {len(set(sample))} different values. If it is a "

@@ -1,6 +1,5 @@
 """An evaluation's stored rows, for looking into: curves, single records and confusions."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from decisiontool.policy import logged
 from decisiontool.policy.cases import Cases
 from decisiontool.policy.judged import NONE, Judged
 from decisiontool.schema.records import as_text
+from decisiontool.schema.structured import readable_state
 from decisiontool.stats import curves
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.outcomes import Channel, Observed
@@ -200,7 +200,7 @@ def inspect(context: Context, evaluation: Evaluation) -> Inspected:
     cases = Cases.of(menus, chances(logits, separate), columns["confidence"], tbd)
     gold, action = (policy_cases.places(cases, columns[key]) for key in ("gold", "action"))
     unit = np.unique(columns["id"], return_inverse=True)[1]
-    states = [as_text(json.loads(each)) if each else "" for each in columns["content"]]
+    states = [as_text(readable_state(each)) if each else "" for each in columns["content"]]
     if evaluation.kind != OFF_POLICY:
         judged = Judged.labelled(cases, gold, unit)
         return Inspected(judged, False, columns["id"], states, gold, 1 - judged.worst, renamed)

@@ -1,6 +1,5 @@
 """`data audit`: how many of a split's labels are wrong, and so how accurate a head can look."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from decisiontool.data import files, media, verdicts
 from decisiontool.data.verdicts import BOTH, SHARED_ERROR, UNIFORM, VERDICTS
 from decisiontool.errors import InputError
 from decisiontool.schema.records import Option, as_text
+from decisiontool.schema.structured import readable_state
 from decisiontool.stats.proportions import Share, share
 from decisiontool.workflows import heads, naming, splits, stored_answers
 from decisiontool.workflows.catalogue import Catalogue
@@ -119,7 +119,7 @@ def _for_judging(row: Gold, sample: str, catalogue: Catalogue, kept: Path) -> di
         "id": row.id,
         "question": f"{row.question}/{row.label}" if row.label else row.question,
         "sample": sample,
-        "state": media.with_paths(json.loads(row.state), kept),
+        "state": media.with_paths(readable_state(row.state), kept),
         "instructions": field.instructions,
         "options": list(map(shown, field.options)),
         "label": shown(field.options[field.keys.index(row.answer)]),

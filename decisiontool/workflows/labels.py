@@ -13,7 +13,10 @@ from decisiontool.data.likeness import fingerprint
 from decisiontool.data.places import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError
 from decisiontool.schema.records import Content
-from decisiontool.workflows.context import Context, unpacked_folder
+from decisiontool.schema.structured import inline_fields
+from decisiontool.workflows import log_fields
+from decisiontool.workflows.context import Context, reading, unpacked_folder
+from decisiontool_store import logs
 from decisiontool_store.content import content_id
 from decisiontool_store.runs import Run
 
@@ -80,10 +83,22 @@ def dataset(
     name: str | Path,
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    fields: Mapping[str, str] | None = None,
 ) -> sources.Dataset:
-    key = ("dataset", str(name), *(columns or {}).items(), encoding)
-    given = (context.on_event, columns, encoding, unpacked_folder(context))
-    return context.once(key, lambda: sources.load(str(name), *given))
+    """`fields` gives the columns that are structured inputs, and defaults to the log's."""
+    if fields is None:
+        with reading(context) as db:
+            fields = log_fields.of(logs.named(db, context.log) if context.log else logs.current(db))
+
+    def load() -> sources.Dataset:
+        given = (context.on_event, columns, encoding, unpacked_folder(context), fields)
+        data = sources.load(str(name), *given)
+        if fields and str(name) not in registry.names("source"):
+            log_fields.warn_if_absent(context, data.name, fields, data.field_names)
+        return data
+
+    key = ("dataset", str(name), *(columns or {}).items(), encoding, tuple(fields.items()))
+    return context.once(key, load)
 
 
 def posed(context: Context, labels: Labels) -> Posed:
@@ -115,7 +130,9 @@ def _pose(context: Context, labels: Labels) -> Posed:
         for split, examples in ({"train": shuffled} | parts.held_out).items()
     }
     for split in splits.keys() & {*TAUGHT, CALIBRATION} if excluded else ():
-        splits[split] = [each for each in splits[split] if digest(each.state) not in excluded]
+        splits[split] = [
+            e for e in splits[split] if digest(inline_fields(e.state, e.structured)) not in excluded
+        ]
         if not splits[split]:
             raise InputError(f"Every {split} text of {data.name} is held out elsewhere.")
     return Posed(data.name, splits, parts.repeats, parts.overlaps, data)

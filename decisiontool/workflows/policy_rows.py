@@ -1,6 +1,5 @@
 """The rows that a policy is fitted on, and whatever keeps its guarantee from being exact."""
 
-import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -14,6 +13,7 @@ from decisiontool.policy import logged
 from decisiontool.policy.cases import Cases
 from decisiontool.policy.judged import Judged
 from decisiontool.policy.rules import Rules
+from decisiontool.schema.structured import unpack
 from decisiontool.stats.outcomes import CLEAN, Channel
 from decisiontool.stats.replay import Replay
 from decisiontool.stats.scores import Flags, Predicted
@@ -118,7 +118,7 @@ def _is_asked(wanted: Wanted, catalogue: Catalogue, row: FieldRow) -> bool:
 def _with_auxiliary(wanted: Wanted, head: "AnyHead", cases: Cases, states: list[str]) -> Cases:
     if not wanted.rules.conditions:
         return cases
-    return policy_cases.with_auxiliary(head, cases, list(map(json.loads, states)))
+    return policy_cases.with_auxiliary(head, cases, [unpack(state)[0] for state in states])
 
 
 def _tuned(count: int) -> str:
@@ -285,9 +285,10 @@ def _readable(
     head: "AnyHead", catalogue: Catalogue, rows: Sequence[Interaction]
 ) -> list[Interaction]:
     """Without those that the head itself defers as too long, whatever the policy."""
-    from decisiontool.learning.head import reads_all
+    from decisiontool.learning.head import reads_all, records_for
 
     if not rows or reads_all(head, records := catalogue.group(rows).records):
         return list(rows)
-    too_long = {r.id for r, fit in zip(records, head.fits(records), strict=True) if fit.deferred}
+    fits = head.fits(records_for(head, records))
+    too_long = {r.id for r, fit in zip(records, fits, strict=True) if fit.deferred}
     return [row for row in rows if row.id not in too_long]

@@ -176,6 +176,7 @@ def _lines(
             "language": first.language or languages[name] or None,
             "group": member.group,
             "state": copies.named(first.state),
+            **({"fields": first.structured} if first.structured else {}),
             "questions": questions,
             "targets": targets,
         }

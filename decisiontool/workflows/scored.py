@@ -11,6 +11,7 @@ import numpy as np
 from decisiontool.data import traits
 from decisiontool.policy.cases import Cases, Menu
 from decisiontool.schema import claims
+from decisiontool.schema.structured import unpack
 from decisiontool.stats.scores import Flags, Floats, Ints, Results, chances, score, tbd_of
 from decisiontool.workflows import policy_cases, results
 from decisiontool_store.evaluations import Answer
@@ -28,7 +29,7 @@ def rows_of(answers: Sequence[Answer]) -> list[Row]:
     for each in answers:
         options = policy_cases.stored_menu(each.question, each.label, each.asked).options
         probabilities = chances(np.array([each.logits]), np.array([bool(each.separate)]))[0]
-        state, instructions = json.loads(each.state) or "", json.loads(each.asked.instructions)
+        state, instructions = unpack(each.state)[0] or "", json.loads(each.asked.instructions)
         defer = each.defer_logit
         found.append(
             {

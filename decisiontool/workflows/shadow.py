@@ -1,6 +1,5 @@
 """`log shadow`: where a shadowing head and the system that acted disagree, and who was right."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any, Literal
 
 from decisiontool.data import files, media
 from decisiontool.errors import InputError
+from decisiontool.schema.structured import readable_state
 from decisiontool.stats.proportions import Share, share
 from decisiontool.workflows import naming, scoping, standing
 from decisiontool.workflows.catalogue import Catalogue
@@ -174,7 +174,7 @@ def _listed(
         yield {
             "id": row.id,
             "question": row.question,
-            "state": media.with_paths(json.loads(row.state), media_folder(context)),
+            "state": media.with_paths(readable_state(row.state), media_folder(context)),
             **{k: key and catalogue.name(row.question, key) for k, key in keys.items()},
             "verdict": verdict,
         }

@@ -1,11 +1,11 @@
 """The rest of `demo`: seeds, sizes, flips, a live head and decisions. Nothing is made twice."""
 
-import json
 from typing import Any
 
 from decisiontool.data import posing
 from decisiontool.events import Event, Progress
 from decisiontool.schema.records import DEFAULT_QUESTION
+from decisiontool.schema.structured import unpack
 from decisiontool.workflows import evaluate, naming, splits
 from decisiontool.workflows.context import Context, find_log, note, reading
 from decisiontool.workflows.correct import correct
@@ -83,8 +83,9 @@ def _deploy(context: Context, head: str) -> None:
     )
     asked = [row for row in rows if row.question == DEFAULT_QUESTION] or rows
     replies = decider(context, head, policy=fitted.policy).decide(
-        {"id": f"demo-{i}", "state": json.loads(row.state), "options": list(row.asked.option_ids)}
+        {"id": f"demo-{i}", "state": state, "fields": fields, "options": list(row.asked.option_ids)}
         for i, row in enumerate(asked, 1)
+        for state, fields in [unpack(row.state)]
     )
     answered = list(zip(replies, asked, strict=True))[: len(asked) - _PENDING]
     if told := [{"id": r["id"], "correction": row.answer} for r, row in answered if "answers" in r]:

@@ -1,6 +1,5 @@
 """`log simulate`: deploy a head on a labelled data set, and log only what production would see."""
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ import numpy as np
 from decisiontool import flips, profiles, provenance, registry
 from decisiontool.data import media, posing, sources
 from decisiontool.errors import InputError
-from decisiontool.schema.records import encoded
+from decisiontool.schema.structured import pack, unpack
 from decisiontool.stats.exploration import EPSILON, Rule
-from decisiontool.workflows import naming
+from decisiontool.workflows import log_fields, naming
 from decisiontool.workflows.catalogue import gold_rows
 from decisiontool.workflows.context import (
     Context,
@@ -87,9 +86,11 @@ def simulate(
         check_name("log", context.log)
     with reading(context) as db:
         logger = naming.find(db, logs.current(db), head or naming.START)
+        fields = log_fields.of(logs.named(db, context.log or "") or logs.current(db))
     chosen = profiles.load(profile or profiles.DEFAULT, context.path, changes)
     registry.require("learner", chosen.recipe.train.learner)
-    data = labelled_dataset(context, dataset, columns, encoding)
+    data = labelled_dataset(context, dataset, columns, encoding, fields)
+    fields = {name: kind for name, kind in fields.items() if name in data.field_names}
     count = posing.option_count(options, data)
     splits = pose(context, data, count, n, seed)
     splits = _with_own_media(context, splits)
@@ -111,10 +112,12 @@ def simulate(
         "seed": seed,
         "logger": logger.run_id if logger else chosen.recipe.head,
         "profile": profiles.reference(profile or profiles.DEFAULT, context.path),
+        **({log_fields.SETTING: fields} if fields else {}),
         **({"notes": data.notes} if data.notes else {}),
         **({"excluded": {s: dict(x) for s, x in data.excluded.items()}} if data.excluded else {}),
         "data_sha256": provenance.sha256_of_rows(
             (split, row.id, row.state, row.asked.question_id, row.answer)
+            + ((row.suggestion,) if row.suggestion else ())
             for split, rows in splits.items()
             for row in rows
         ),
@@ -153,8 +156,9 @@ def simulate(
 def _with_own_media(context: Context, splits: dict[str, list[Gold]]) -> dict[str, list[Gold]]:
     """A log must outlive its data set's files."""
     copies = media.Copies()
-    objects = {row.state for rows in splits.values() for row in rows if row.state[0] == "{"}
-    kept = {state: encoded(copies.named(json.loads(state))) for state in objects}
+    objects = {row.state for rows in splits.values() for row in rows if row.state[0] != '"'}
+    unpacked = zip(objects, map(unpack, objects), strict=True)
+    kept = {stored: pack(copies.named(state), fields) for stored, (state, fields) in unpacked}
     copies.write(media_folder(context))
     return {
         split: [row._replace(state=kept[row.state]) if row.state in kept else row for row in rows]

@@ -128,6 +128,8 @@ def of_dataset(
         raise InputError(f"{dataset.name} has only one label. List the options: --options a,b,c.")
     name = dataset.name if split == WHOLE_FILE else f"{dataset.name}:{split}"
     rows = gold_rows(posing.offer(examples, names, count, posing.split_seed(split)))
+    if any(row.suggestion for row in rows):
+        name += "+suggestions"
     return Labelled(name, rows, dataset.excluded.get(split, {}), dataset.notes)
 
 

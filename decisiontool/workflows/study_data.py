@@ -1,12 +1,12 @@
 """A study's data sets: posed once, and checked before anything is trained on them."""
 
-import json
 from dataclasses import replace
 from functools import cached_property
 
 from decisiontool.data import posing
 from decisiontool.errors import InputError, unknown
 from decisiontool.schema.records import Content
+from decisiontool.schema.structured import inline_fields, readable_state
 from decisiontool.studies import OF_LABELS, START, Study
 from decisiontool.workflows import gates, labels, simulate
 from decisiontool.workflows.catalogue import gold_rows
@@ -55,9 +55,11 @@ class StudyData:
         if not (self._study.drop_duplicates and (held_out := self._held_out())):
             return []
         states = {row.state for rows in held_out.values() for row in rows}
-        judged = {labels.digest(json.loads(state)) for state in states}
+        judged = {labels.digest(readable_state(state)) for state in states}
         splits = labels.posed(self._context, self.whole_labels).splits
-        taught = (each.state for split in labels.TAUGHT for each in splits[split])
+        taught = (
+            inline_fields(e.state, e.structured) for split in labels.TAUGHT for e in splits[split]
+        )
         return [state for state in taught if labels.digest(state) in judged]
 
     @cached_property

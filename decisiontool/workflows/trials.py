@@ -153,9 +153,13 @@ def speed(
     import torch
 
     from decisiontool.events import ignore
+    from decisiontool.learning.head import records_for
     from decisiontool.learning.inference import device
 
-    distinct = list({str(record.state): record for record in records}.values())
+    def case(record: Record) -> str:
+        return str((record.state, record.structured))
+
+    distinct = list({case(record): record for record in records}.values())
     distinct = [distinct[i] for i in np.random.default_rng(0).permutation(len(distinct))]
     count = min(_TIMED_ALONE, len(distinct) // 2)
     alone, together = distinct[1 : count + 1] or distinct, distinct[count + 1 :][:_TIMED_TOGETHER]
@@ -169,12 +173,12 @@ def speed(
 
         # Models load at their first use, and options are read once: neither is a record's cost.
         kinds = {(*media.media_in(r.state), *(f.kind for f in r.fields)): r for r in records}
-        timed = {str(record.state) for record in (*alone, *together)}
-        spare = [r for r in kinds.values() if str(r.state) not in timed]
+        timed = {case(record) for record in (*alone, *together)}
+        spare = [r for r in kinds.values() if case(r) not in timed]
         seconds([distinct[0], *spare])
         p50, p95 = np.percentile([1000 * seconds([record]) for record in alone], [50, 95]).tolist()
         rate = len(together) / seconds(together) if together else None
-        tokens = fmean(fit.tokens for fit in head.fits([*alone, *together]))
+        tokens = fmean(fit.tokens for fit in head.fits(records_for(head, [*alone, *together])))
     on_gpu = device().type == "cuda"
     return Speed(
         *(p50, p95, len(alone), rate, len(together), _peak_memory()),

@@ -111,3 +111,14 @@ def test_the_guides_client_runs_as_it_is_printed(server, monkeypatch, capsys):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     exec(re.search(r"```python\n(.*?)```", guide, re.S)[1], {})
     assert "{'accepted': 1, 'orphans': []" in capsys.readouterr().out
+
+
+def test_fields_and_a_suggestion_are_logged_with_or_without_a_state(server, body):
+    sent = body(fields={"amount": 720.0, "zip": "007", "vip": True}, suggestion="Fraud")
+    del sent["state"]
+    shown = server.workspace.show_decision(server.send("/v1/systemone", sent).body["id"])
+    assert (shown.state, shown.fields[0].suggestion) == ("", "fraud")
+    assert repr(shown.structured) == "{'amount': 720, 'vip': True, 'zip': '007'}"
+    assert server.ask(fields={"tier": ["gold"]}).status == 422
+    assert server.ask(fields={"amount": float("nan")}).status in (400, 422)
+    assert server.ask(suggestion="sales").status == 400

@@ -29,7 +29,7 @@ class Csv(Format):
         encoding = text.encoding_of(reading)
         start = list(islice(text.lines(reading, encoding), grid.HEADER_WITHIN))
         separator = max(self.separators, key=lambda each: _fit(start, each, reading))
-        return grid.Grid(_cells(reading, encoding, separator), reading)
+        return grid.Grid(_cells(reading, encoding, separator), reading, separator)
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO

@@ -11,6 +11,9 @@ from decisiontool.events import Caution
 from decisiontool.schema.records import as_text
 from decisiontool_plugins.formats.json_text import by_line
 
+_OURS = {"_fields": "fields", "_suggestion": "suggestion"}
+"""Where a context keeps these columns. VW ignores keys that start with an underscore."""
+
 _UNSUPPORTED = {
     "_label_ca": "continuous actions",
     "_outcomes": "several slots",
@@ -101,7 +104,8 @@ def _interaction(event: dict[str, Any]) -> dict[str, Any]:
     described = any(criteria.values())
     return {
         "id": event.get("EventId"),
-        "state": _state({key: value for key, value in context.items() if key != "_multi"}),
+        "state": _state({k: v for k, v in context.items() if k != "_multi" and k not in _OURS}),
+        **{column: context[key] for key, column in _OURS.items() if key in context},
         "options": None if described else names,
         "question": {"type": "choice", "criteria": criteria} if described else None,
         "action": names[chosen],
@@ -181,6 +185,7 @@ def _event(row: Mapping[str, Any]) -> dict[str, Any]:
         "a": [names.index(name) + 1 for name in known],
         "c": {
             "state": {"_text": as_text(row["state"])},
+            **{key: row[column] for key, column in _OURS.items() if column in row},
             "_multi": [
                 {"i": {"id": name}} | ({"j": {"_text": as_text(content)}} if content else {})
                 for name, content in criteria.items()

@@ -27,7 +27,10 @@ def header_score(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, 
 class Grid:
     """Skips titles above the header, empty rows, and the header's repeats in joined files."""
 
-    def __init__(self, lines: Iterable[Line], reading: Reading) -> None:
+    def __init__(
+        self, lines: Iterable[Line], reading: Reading, separator: str | None = None
+    ) -> None:
+        self._separator = separator
         remaining = iter(lines)
         filled = (line for line in remaining if not all(map(_blank, line[1])))
         start = list(islice(filled, HEADER_WITHIN)) or [(1, [])]
@@ -44,6 +47,10 @@ class Grid:
         return self._rows(self._lines)
 
     def blocks(self) -> Iterator[Block]:
+        for block in self._blocks():
+            yield block._replace(is_spreadsheet=True, separator=self._separator)
+
+    def _blocks(self) -> Iterator[Block]:
         """A block in which every line is a plain, full row is just turned on its side."""
         while lines := list(islice(self._lines, ROWS_PER_BLOCK)):
             numbers, rows = zip(*lines, strict=True)

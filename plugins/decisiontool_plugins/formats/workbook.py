@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from decisiontool import limits
-from decisiontool.data.formats import Format, Reading, Row
+from decisiontool.data.formats import Block, Format, Reading, Row
 from decisiontool.errors import InputError, first_line, listed, unknown
 from decisiontool.events import Note
 from decisiontool_plugins.formats import grid
@@ -19,6 +19,12 @@ class Workbook(Format):
         return start.startswith(b"PK\x03\x04")
 
     def read(self, reading: Reading) -> Iterator[Row]:
+        return self._grid(reading).rows()
+
+    def blocks(self, reading: Reading) -> Iterator[Block]:
+        return self._grid(reading).blocks()
+
+    def _grid(self, reading: Reading) -> grid.Grid:
         from python_calamine import CalamineError, CalamineWorkbook
 
         _check_size(reading)
@@ -50,7 +56,7 @@ class Workbook(Format):
             )
         if reading.sheet is None and len(sheets) > 1:
             reading.on_event(Note(f"Reading only the sheet {name!r} of {reading.origin}."))
-        return grid.Grid(enumerate(sheets[name], 1), reading).rows()
+        return grid.Grid(enumerate(sheets[name], 1), reading)
 
 
 def _check_size(reading: Reading) -> None:
