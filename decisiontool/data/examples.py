@@ -38,7 +38,7 @@ class Example:
     language: str = ""
     meta: str | None = None
     """JSON, for breakdowns."""
-    structured: Structured = field(default_factory=dict)
+    structured: Structured = field(default_factory=dict, hash=False)
     suggestion: str | None = None
     """The option that a person or another system picked."""
 

@@ -14,7 +14,7 @@ from decisiontool.data.field_values import Value, structured_of, value_of
 from decisiontool.data.number_cells import COMMA, POINT
 from decisiontool.data.table import Table
 from decisiontool.errors import InputError
-from decisiontool.events import Caution, OnEvent
+from decisiontool.events import Caution, Note, OnEvent
 from decisiontool.schema.records import Structured
 from decisiontool_store.names import fold
 
@@ -54,7 +54,11 @@ def structured_rows(table: Table, on_event: OnEvent) -> list[Structured | None]:
                     table.reject(position, "fields", f"the column {name!r} has another value")
                 elif len(row) == limits.FIELDS_PER_STATE + 1:
                     table.reject(position, "fields", f"it has more than {len(row) - 1:,} fields")
-    return rows if "state" in table.mapping else [row or {} for row in rows]
+    if "state" in table.mapping:
+        return rows
+    advice = "If it has one, name it with --map state=COLUMN."
+    on_event(Note(f"No column of {table.origin} is read as the text. {advice}"))
+    return [row or {} for row in rows]
 
 
 def _object_of(cell: Any) -> Structured | None:
@@ -107,19 +111,22 @@ def _inferred(
     values = [value for value in distinct if not cells.is_nothing(value)]
     if not values:
         return AUTO
-    if not table.is_spreadsheet:
-        kinds = {{bool: BOOLEAN, str: CATEGORY}.get(type(value), NUMBER) for value in values}
-        return kinds.pop() if len(kinds) == 1 else AUTO
-    if all(str(value).lower() in _BOOLEANS for value in values):
-        return BOOLEAN
     others = [str(v) for v in values if type(v) not in (int, float) and v not in numbers]
-    if not others:
-        return NUMBER
-    if 2 * len(others) < len(values) and not any(re.match(r"0\d", text) for text in others):
+    if table.is_spreadsheet:
+        if all(str(value).lower() in _BOOLEANS for value in values):
+            return BOOLEAN
+        if not others:
+            return NUMBER
+    else:
+        kinds = {{bool: BOOLEAN, str: CATEGORY}.get(type(value), NUMBER) for value in values}
+        if kinds != {CATEGORY}:
+            return kinds.pop() if len(kinds) == 1 else AUTO
+    if 2 * len(others) <= len(values) and not any(re.match(r"0\d", text) for text in others):
+        why = f"{others[0]!r} isn't a number" if others else "the file stores its values as text"
         on_event(
             Caution(
-                f"{table.origin}, column {name!r} is read as categories, because {others[0]!r} "
-                f"isn't a number. If it holds numbers, import with --fields {name}:number."
+                f"{table.origin}, column {name!r} is read as categories, because {why}. If it "
+                f"holds numbers, import into a new log with --fields {name}:number."
             )
         )
     return CATEGORY

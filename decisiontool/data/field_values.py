@@ -12,8 +12,8 @@ from decisiontool.schema.records import Structured
 
 Value: TypeAlias = float | int | str | bool
 
-# NA may be a region, and None a category.
-_GAPS = cells.NOTHING - {"na", "none"}
+# NA may be a region, and None a category. A spreadsheet's failed formula has no value.
+_GAPS = (cells.NOTHING - {"na", "none"}) | {"#div/0!", "#value!", "#ref!", "#num!", "#name?"}
 _LARGEST_EXACT_INTEGER = 2**53
 
 

@@ -1,11 +1,13 @@
 """Numbers as spreadsheets write them in text, with either decimal mark."""
 
 import re
+import unicodedata
 
 POINT, COMMA = ".", ","
 CURRENCY = re.compile(r"[$€£¥₹]")
 
 _SPACES_IN_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_ACCOUNTING_NEGATIVE = re.compile(r"\A(?:\((.+)\)|(.+)-)\Z")
 _PATTERNS = {
     # A leading zero, as in 007, makes a code and not a number.
     mark: re.compile(
@@ -19,8 +21,9 @@ _PATTERNS = {
 
 def readings(text: str) -> dict[str, float]:
     """The number that `text` is under each decimal mark which fits it. Empty if it is no number."""
+    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
     text = _SPACES_IN_THOUSANDS.sub("", CURRENCY.sub("", text, count=1)).strip().lower()
-    text = re.sub(r"\A\((.+)\)\Z", r"-\1", text).replace("\u2212", "-").replace(" %", "%")
+    text = _ACCOUNTING_NEGATIVE.sub(r"-\1\2", text).replace(" %", "%")
     found = {}
     for mark, other in ((POINT, COMMA), (COMMA, POINT)):
         if _PATTERNS[mark].fullmatch(text):

@@ -48,8 +48,8 @@ class Record:
     state: Content
     """The user's state without its structured inputs, or an empty string if there is none."""
     fields: tuple[Field, ...]
-    structured: Structured = field(default_factory=dict)
-    suggestions: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    structured: Structured = field(default_factory=dict, hash=False)
+    suggestions: Mapping[tuple[str, str], str] = field(default_factory=dict, hash=False)
     """The key of the option that a person or another system picked, by question and label key.
 
     The label key is an empty string unless the question is `independent`.

@@ -263,7 +263,8 @@ def export_audit(
         for link, asked in _links(context, log, last):
             menu = asked and policy_cases.stored_menu(link["question"], link["label"], asked)
             link["options"], written = menu and list(menu.options), written + 1
-            yield {name: link[name] for name in columns}
+            # A record without a suggestion has exactly the values that its hash covers.
+            yield {name: link[name] for name in columns if name != "suggestion" or link[name]}
 
     files.write_rows(path, writer, columns, rows())
     return AuditExport(log.name, written, f"{last}:{head}")

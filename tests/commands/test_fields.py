@@ -72,6 +72,7 @@ def test_every_format_gives_the_same_values(cli, exported, imported):
         (["1.234", "12,5", "1 234,5", "\u22123"], ";", [1234, 12.5, 1234.5, -3]),
         (["0,125", "1,250"], ";", [0.125, 1.25]),
         (["$1,234.50", "($12.00)", "7%"], ",", [1234.5, -12, 0.07]),
+        (["\uff11\uff12", "3.5-", "#DIV/0!"], ",", [12, -3.5, None]),
         (["007", "120", "-"], ",", ["007", "120", None]),
         (["1", "3+", "none"], ",", ["1", "3+", "none"]),
     ],
@@ -108,6 +109,12 @@ def test_a_type_can_be_stated_and_a_stray_word_is_pointed_out(empty, exported, c
     empty.log = "other"
     empty.import_log(column(["5", "6", "soon"]), fields="x")
     assert "because 'soon' isn't a number" in cautions()
+
+
+def test_numbers_that_json_stores_as_text_stay_categories_with_a_warning(empty, exported, cautions):
+    empty.import_log([{"x": "720", "action": "a"}], fields="x")
+    assert exported()[0]["fields"] == {"x": "720"}
+    assert "the file stores its values as text" in cautions()
 
 
 def test_later_files_are_read_with_the_logs_columns_and_types(empty, exported, cautions):
