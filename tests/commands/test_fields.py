@@ -5,6 +5,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -57,8 +58,15 @@ def test_every_format_gives_the_same_values(cli, exported, imported):
     pq.write_table(pa.table(typed), "a.parquet")
     pq.write_table(pa.table(typed | {"amount": [Decimal("1234.5"), 720, None]}), "b.parquet")
     write("c.json", json.dumps(pa.table(typed).to_pylist()))
+    book = openpyxl.Workbook()
+    for row in [
+        list(typed),
+        *zip(*(typed | {"amount": [1234.5, "720", "N/A"]}).values(), strict=True),
+    ]:
+        book.active.append(row)
+    book.save("d.xlsx")
     assert as_json(exported()) == json.dumps(FIELDS)
-    for name in ("a.parquet", "b.parquet", "c.json"):
+    for name in ("a.parquet", "b.parquet", "c.json", "d.xlsx"):
         cli("log", "import", name, "--fields", "tier,amount,vip", "--log", name[0])
         assert as_json(exported("--log", name[0])) == json.dumps(FIELDS)
 

@@ -1,0 +1,23 @@
+from decisiontool.learning.head import Support
+from decisiontool_plugins.heads.encoder import EncoderHead
+from decisiontool_plugins.heads.pair import PairHead
+
+
+def test_each_question_types_head_gets_fields_in_the_form_that_it_reads(
+    empty, routed_profile, received, monkeypatch
+):
+    monkeypatch.setattr(EncoderHead, "supports", Support(frozenset({"choice"}), structured=True))
+    states, prepare = set(), PairHead.prepare
+
+    def spy(head, records):
+        states.update(record.state for record in records)
+        return prepare(head, records)
+
+    monkeypatch.setattr(PairHead, "prepare", spy)
+    questions = {
+        "crew": {"type": "choice", "criteria": {"cards": None, "fraud": None}},
+        "urgent": {"type": "noul", "instructions": "now"},
+    }
+    empty.decide("pin", fields={"tier": "gold"}, questions=questions, profile=routed_profile)
+    assert [(r.state, r.structured) for r in received] == [("pin", {"tier": "gold"})]
+    assert states == {"tier: gold\n\npin"}
