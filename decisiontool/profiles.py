@@ -13,6 +13,11 @@ from decisiontool.errors import InputError, unknown
 
 DEFAULT = "default"
 LABEL_LEARNER = "full-sft"
+AUTO_LEARNER = "auto"
+AUTO_FOLDS = 5
+
+SUCCESSORS = {"caps-neighbours": "caps-log"}
+"""For each learner that a stored run may name but that is gone, the one that continues the run."""
 
 ON_LABELS = {"learner": LABEL_LEARNER, "folds": 1, "flip_rate": 0.0, "several_right": False}
 _QUESTION_TYPES = ("choice", "noul", "score", "independent")
@@ -73,10 +78,14 @@ class TrainSettings(Settings):
     max_checks: int = Field(default=100, ge=1)
     """Long runs check less often, so that time stays linear in the log's size."""
     folds: int = Field(default=1, ge=1, le=20)
-    """Above 1, an ensemble of that many heads, up to 20, and `held_out` is unused."""
+    """Above 1, an ensemble of that many heads, up to 20, and `held_out` is unused. The learner
+    `auto` uses 5 unless this is above 1."""
     flip_rate: Annotated[flips.Given, PlainValidator(flips.checked)] = 0.0
     """The share of outcomes that are [logged wrongly](noise.md): one rate, a list of two, or
-    `"auto"`."""
+    `"auto"`. The learner `auto` estimates it unless it is given."""
+    tuning_profile: str | None = None
+    """For the learner `auto`: a profile that fine-tunes an encoder, which is [tried and kept where
+    it pays](training.md#the-best-profile)."""
     several_right: bool = False
     """Learn [each option's own chance of
     success](questions.md#where-several-options-can-be-right)."""

@@ -42,7 +42,7 @@ def train(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="caps-brier, caps-log, caps-neighbours, positive-sft, full-sft, full-brier, "
+            help="auto, caps-brier, caps-log, positive-sft, full-sft, full-brier, "
             "temperature, doubly-robust, poem, banditnet, kto, ips-caps-log, ips-positive-sft, "
             "reinforce-r-minus-p, reinforce-outcome, reinforce-brier, reinforce-log, soft-target, "
             "or a plugin's. Default: the profile's.",
@@ -68,7 +68,7 @@ def train(
     flip_rate: FlipRate = None,
     folds: Annotated[
         int | None,
-        typer.Option(metavar="K", help="Train K heads, each without a Kth, and average."),
+        typer.Option(metavar="K", help="Cross-fit in K folds. Default: 5 for auto, and else 1."),
     ] = None,
     several_right: Annotated[
         bool | None,
@@ -99,11 +99,11 @@ def train(
     log: Log = None,
     as_json: Json = False,
 ) -> None:
-    """Learn a head from a log, and keep its best checkpoint.
+    """Learn a calibrated head from a log, and compare it with a baseline.
 
-    The newest tenth of the interactions is held out, and its outcomes choose the checkpoint.
-    With --folds, each head's own fold does, and with --labels the validation split. Flags beat
-    the profile.
+    The default learner, auto, uses successes, failures, corrections and pending picks, and needs no
+    settings. The other learners train by gradient, and keep the checkpoint that held-out rows
+    favour. Flags beat the profile.
     """
     from decisiontool.report import runs as pages
 

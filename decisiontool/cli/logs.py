@@ -106,18 +106,23 @@ def suspects(
     ctx: typer.Context,
     head: Head = None,
     top: Annotated[int, typer.Option(metavar="N", help="How many to list.")] = 20,
+    picks: Annotated[
+        bool, typer.Option("--picks", help="List the logger's likely mistakes, and not outcomes.")
+    ] = False,
     flip_rate: FlipRate = None,
     folder: Folder = None,
     log: Log = None,
     as_json: Json = False,
 ) -> None:
-    """List the logged outcomes that are likeliest to be wrong.
+    """List the logged outcomes, or the logged picks, that are likeliest to be wrong.
 
     `log outcome ID right|wrong` mends one.
     """
     from decisiontool.report import noise as pages
 
-    result = open_workspace(ctx, folder, log).log_suspects(head, top=top, flip_rate=flip_rate)
+    result = open_workspace(ctx, folder, log).log_suspects(
+        head, top=top, flip_rate=flip_rate, picks=picks
+    )
     show(result, pages.suspects(result), as_json)
 
 

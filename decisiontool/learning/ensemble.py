@@ -60,6 +60,9 @@ class Ensemble(Head[Members, list[Any]]):
     def fits(self, records: Sequence[Record]) -> list[Fit]:
         return self.inner.fits(records)
 
+    def features(self, records: Sequence[Record]) -> Tensor | None:
+        return self.inner.features(records)
+
     def prepare(self, records: Sequence[Record]) -> list[Any]:
         return [member.prepare(records) for member in self.members]
 

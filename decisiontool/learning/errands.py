@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from decisiontool.events import OnEvent
-from decisiontool.learning import folds, loop
+from decisiontool.learning import auto, folds, loop
 from decisiontool.learning.head import AnyHead
 from decisiontool.learning.loop import FitSettings, Fitted
 from decisiontool.learning.rows import Split
@@ -22,9 +22,13 @@ class Training:
     """Each training field's, for an ensemble."""
     settings: FitSettings
     steps: int
+    stack: auto.Plan | None = None
+    """Set where the learner `auto` trains a stack."""
 
     def carry_out(self, folder: Path, on_event: OnEvent) -> Fitted:
         given = (self.settings, folder, on_event)
+        if self.stack is not None:
+            return auto.fit(self.rows.train, self.stack, *given)
         if self.fold is None:
             return loop.fit(self.rows, *given, steps=self.steps)
         return folds.fit(self.rows.train, self.fold, *given, steps=self.steps)

@@ -11,14 +11,15 @@ import torch
 
 from decisiontool.events import Event, Forecast, OnEvent, Progress
 from decisiontool.learning import loop, pace, storage
-from decisiontool.learning.calibration import with_temperature
+from decisiontool.learning.calibration import Calibrated, with_temperature
 from decisiontool.learning.ensemble import Ensemble, Members, member_of
-from decisiontool.learning.head import AnyHead, Resources, reads_all
+from decisiontool.learning.head import AnyHead, Resources, reads_all, records_for
 from decisiontool.learning.inference import answer, predict
 from decisiontool.learning.loop import FitSettings, Fitted
 from decisiontool.learning.paths import checkpoint_folder, fold_folder
 from decisiontool.learning.rows import Layout, Rows, Split
 from decisiontool.learning.selection import Checkpoint
+from decisiontool.learning.stacked import Stacked
 from decisiontool.schema.records import Record
 from decisiontool.stats import bootstrap
 from decisiontool.stats.outcomes import log_likelihoods
@@ -36,10 +37,8 @@ def fit(
     count = settings.profile.recipe.train.folds
     fitted = []
     for number in range(count):
-        own = torch.from_numpy(fold == number)
-        split, listener = Split(rows.keep(~own), rows.keep(own)), _as_part(on_event, number, count)
-        member = _for_member(settings, number)
-        fitted.append(loop.fit(split, member, fold_folder(folder, number), listener, steps=steps))
+        listener = _as_part(on_event, number, count)
+        fitted.append(fit_member(rows, fold, number, settings, folder, listener, steps=steps))
 
     resources = Resources(settings.cache, _as_part(on_event, count - 1, count), settings.media)
     members = [
@@ -49,7 +48,8 @@ def fit(
     ensemble = Ensemble(Members(members=count), resources, members)
     judged = fold != NO_FOLD
     if not reads_all(ensemble, rows.records):
-        judged &= ~np.repeat([f.deferred for f in ensemble.fits(rows.records)], rows.layout.counts)
+        fits = ensemble.fits(records_for(ensemble, rows.records))
+        judged &= ~np.repeat([each.deferred for each in fits], rows.layout.counts)
     held = rows.keep(torch.from_numpy(judged))
     logits, observed = (
         out_of_fold(ensemble, held.records, fold[judged]).logits,
@@ -77,6 +77,29 @@ def fit(
     )
 
 
+def fit_member(
+    rows: Rows,
+    fold: Ints,
+    number: int,
+    settings: FitSettings,
+    folder: Path,
+    on_event: OnEvent,
+    *,
+    steps: int,
+) -> Fitted:
+    """Train the member that leaves out fold `number`. One that has finished isn't trained again."""
+    own = torch.from_numpy(fold == number)
+    split, member = Split(rows.keep(~own), rows.keep(own)), _for_member(settings, number)
+    return loop.fit(split, member, fold_folder(folder, number), on_event, steps=steps)
+
+
+def without_fold(head: AnyHead, number: int) -> AnyHead:
+    """The head as it was trained without this fold."""
+    if isinstance(head, Calibrated):
+        return Calibrated(head.settings, head.resources, without_fold(head.inner, number))
+    return head.without_fold(number) if isinstance(head, Stacked) else member_of(head, number)
+
+
 def out_of_fold(head: AnyHead, records: Sequence[Record], fold: Ints) -> Predicted:
     """Each field's logits from the member of its fold, or from the whole head if it has none."""
     of_field = Layout(records).records
@@ -85,7 +108,7 @@ def out_of_fold(head: AnyHead, records: Sequence[Record], fold: Ints) -> Predict
     defer = np.empty(len(fold), dtype=np.float32)
     for number in np.unique(fold).tolist():
         wanted = np.unique(of_field[fold == number])
-        member = head if number == NO_FOLD else member_of(head, number)
+        member = head if number == NO_FOLD else without_fold(head, number)
         answered = answer(member, [records[i] for i in wanted])
         own = (fold == number)[np.isin(of_field, wanted)]
         logits[fold == number, : answered.logits.shape[1]] = answered.logits[own]

@@ -28,8 +28,8 @@ def device() -> torch.device:
 class Predictor:
     """Records prepared once, for a head that may answer them many times while it trains."""
 
-    def __init__(self, head: AnyHead, records: Sequence[Record]) -> None:
-        self.merges = Merges(records_for(head, records))
+    def __init__(self, head: AnyHead, records: Sequence[Record], *, widen: bool = True) -> None:
+        self.merges = Merges(records_for(head, records), widen=widen)
         check_support(head, self.merges.records)
         self.prepared: Any = head.prepare(self.merges.records)
         self.layout = Layout(records)

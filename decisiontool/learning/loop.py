@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,6 +53,8 @@ class FitSettings:
     """Which of the parent's members to start from, if it is an ensemble."""
     auxiliary: Sequence[ChannelRows] = ()
     media: Path | None = None
+    tuning: Profile | None = None
+    """The profile that `train.tuning_profile` names."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class Fitted:
     processes: int
     fold_steps: list[int] = field(default_factory=list)
     """The step that each member of an ensemble kept."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """More to store in the run's diagnostics, as JSON."""
 
 
 class Task(NamedTuple):

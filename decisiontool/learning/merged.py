@@ -11,8 +11,9 @@ from decisiontool.stats.scores import Ints
 
 
 class Merges:
-    def __init__(self, records: Sequence[Record]) -> None:
-        fields = [field for record in records for field in record.fields]
+    def __init__(self, records: Sequence[Record], *, widen: bool = True) -> None:
+        """Pass `widen=False` for records that already list their absorbed options."""
+        fields = [field for record in records for field in record.fields] if widen else []
         distinct = {id(field): field for field in fields}
         heirs = {key: _heirs(field) for key, field in distinct.items()}
         self.records, self._most = records, max(map(len, heirs.values()), default=0)

@@ -26,7 +26,7 @@ class Feedback:
 
     action: Tensor
     outcome: Tensor
-    """1.0 for right and 0.0 for wrong. Pending interactions never become rows."""
+    """1.0 for right and 0.0 for wrong. A learner's `loss` never gets a pending row."""
     correction: Tensor
     """The right option where a person supplied it, and NO_CORRECTION elsewhere."""
     weight: Tensor

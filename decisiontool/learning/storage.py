@@ -21,6 +21,7 @@ _WRAPPERS = {
     "calibrated": "`correct` makes one",
     "ensemble": "`train --folds` makes one",
     "separate": "`train --several-right` makes one",
+    "stacked": "The learner `auto` makes one",
     "by-type": "A table such as [head.noul] makes one",
 }
 

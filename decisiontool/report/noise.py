@@ -12,6 +12,7 @@ from decisiontool.schema.records import as_text
 
 if TYPE_CHECKING:
     from decisiontool.stats.noise import Noise
+    from decisiontool.workflows.suspect_picks import SuspectPicks
     from decisiontool.workflows.suspects import Suspects
 
 _HARDLY_BOUNDED = 0.1
@@ -70,7 +71,38 @@ def flips(result: _Estimated) -> Iterator[Block]:
             )
 
 
-def suspects(result: Suspects) -> Iterator[Block]:
+def suspects(result: Suspects | SuspectPicks) -> Iterator[Block]:
+    from decisiontool.workflows.suspect_picks import SuspectPicks
+
+    return _picks(result) if isinstance(result, SuspectPicks) else _outcomes(result)
+
+
+def _picks(result: SuspectPicks) -> Iterator[Block]:
+    outcomes = {True: "right", False: "wrong", None: "pending"}
+    yield Table(
+        f"Of {counted(result.n, 'logged pick')}, those that {result.head} doubts most",
+        [
+            label("id"),
+            Column("chance wrong", essential=True),
+            *map(label, ("pick", "alternative")),
+            Column("logged", numeric=False),
+            label("state"),
+        ],
+        [
+            [
+                each.id,
+                "n/a" if each.chance_wrong is None else figures.number(each.chance_wrong),
+                f"{each.label}: {each.action}" if each.label else each.action,
+                each.answer,
+                outcomes[each.outcome],
+                _shortened(as_text(each.state)),
+            ]
+            for each in result.suspects
+        ],
+    )
+
+
+def _outcomes(result: Suspects) -> Iterator[Block]:
     flipped = bool(result.false_right or result.false_wrong)
     yield Table(
         f"Of {counted(result.n, 'outcome')}, those that {result.head} finds least believable",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 from decisiontool.dotted import flattened
@@ -11,6 +12,7 @@ from decisiontool.report import figures, noise
 from decisiontool.report.blocks import Block, Column, Table, label, with_interval
 
 if TYPE_CHECKING:
+    from decisiontool.stats.comparison import BaselineComparison
     from decisiontool.workflows.correct import Corrected
     from decisiontool.workflows.profiles import ProfileSummary
     from decisiontool.workflows.select import Selection
@@ -20,6 +22,49 @@ _CRITERION = Column("held-out log-likelihood", essential=True)
 
 
 def trained(result: Trained) -> Iterator[Block]:
+    yield from _stacked(result) if result.stack_weights else _by_gradient(result)
+    yield from noise.flips(result)
+
+
+def _stacked(result: Trained) -> Iterator[Block]:
+    text = f"Trained {result.run} on {counted(result.n, 'interaction')} in {result.seconds:.0f} s."
+    if result.pending == result.n:
+        yield (
+            f"{text} The log has no outcomes, so this head only imitates its logger, mistakes "
+            "included. Its confidence is the chance that the logger would agree."
+        )
+        return
+    if result.pending:
+        text += f" {result.pending:,} of them are pending, and taught it by their logged picks."
+    yield f"{text} Its confidence is calibrated."
+    if result.baseline is not None:
+        yield from _against_baseline(result.baseline)
+
+
+def _against_baseline(found: BaselineComparison) -> Iterator[Block]:
+    tallies = {"this head": found.head, "baseline": found.baseline, "logger": found.logger}
+    yield Table(
+        f"Out-of-fold picks, judged by {counted(found.n, 'logged outcome')}",
+        [label(""), *(Column(title, essential=True) for title in ("right", "wrong", "unknown"))],
+        [[name, *map(figures.number, astuple(tally))] for name, tally in tallies.items()],
+    )
+    if found.head.unknown or found.baseline.unknown:
+        yield (
+            "A pick is unknown where the logger's action failed and another option was picked. "
+            "`decisiontool eval` estimates the accuracy with those rows included."
+        )
+    text = "The baseline is logistic regression on the successes, with embeddings and TF-IDF. "
+    if found.kept_baseline:
+        yield f"{text}It did better than the stacked model, so the head answers with it."
+        return
+    words = {"better": "better than", "worse": "worse than", "unresolved": "level with"}
+    gap = figures.number(found.lead.value, "", "+")
+    if interval := figures.interval(found.lead, "", "+"):
+        gap += f" {interval}"
+    yield f"{text}The head is {words[found.verdict]} it: {gap}, counting an unknown pick as half."
+
+
+def _by_gradient(result: Trained) -> Iterator[Block]:
     kept = f"Kept step {result.selected_step:,} of {result.steps:,}"
     if result.fold_steps:
         steps = ", ".join(f"{step:,}" for step in result.fold_steps)
@@ -38,7 +83,6 @@ def trained(result: Trained) -> Iterator[Block]:
     if {"clipped", "weights"} <= result.counts.keys():
         text += " {clipped:,} of {weights:,} weights were clipped.".format_map(result.counts)
     yield text
-    yield from noise.flips(result)
 
 
 def selection(result: Selection, checkpoints: bool) -> Iterator[Block]:

@@ -19,10 +19,13 @@ from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.empirical import UNBOUNDED, standard_error
 from decisiontool.stats.outcomes import CLEAN, Channel, Observed
 from decisiontool.stats.proportions import Z
-from decisiontool.stats.scores import Floats, Logits, log_softmax
+from decisiontool.stats.scores import Flags, Floats, Logits, log_softmax
 
 MOST = 0.49
 """At 0.5, outcomes say nothing."""
+
+ENOUGH_ROWS = 20_000
+"""Beyond this many, the error of a rate is the model's and no longer the sample's."""
 
 # Half the chi-squared quantile at 99.9%. Finding flips that aren't there hides a head's errors.
 _CONVINCING = 5.4
@@ -39,6 +42,9 @@ class Witness:
     observed: Observed
     propensity: Floats
     """NaN where unknown."""
+
+    def take(self, rows: Flags) -> "Witness":
+        return Witness(self.logits[rows], self.observed.take(rows), self.propensity[rows])
 
 
 @dataclass(frozen=True)
@@ -123,13 +129,24 @@ class _Curve:
         return _Fit(float(found.fun), found.x * scale)
 
 
-def estimate(witnesses: Sequence[Witness]) -> Noise:
+def explored(propensity: Floats) -> Flags:
+    """Whether each action was drawn at random. A propensity is NaN where it is unknown."""
+    return propensity < 1
+
+
+def estimate(witnesses: Sequence[Witness]) -> Noise | None:
     """Both rates by maximum likelihood, with profile-likelihood intervals.
+
+    Only explored rows count, and with none the result is None. Where a logger always picks the same
+    option for a case, its blind spots and its private knowledge both look exactly like flips.
 
     A head that sometimes blunders, so that the right option is then any of the K, looks just like
     flips with false_wrong = (K - 1) false_right. A weak head, or a knowing logger, looks like
     false_right alone. Only what none of these can explain counts as detected.
     """
+    witnesses = [each.take(rows) for each in witnesses if (rows := explored(each.propensity)).any()]
+    if not witnesses:
+        return None
     curve = _Curve(witnesses)
     innocent = curve.fit([0.0, 0.0], blunders=True)
     best = min((curve.fit([None, None], near=near) for near in (None, innocent)), key=_loss_of)
@@ -168,8 +185,6 @@ def chance_flipped(witnesses: Sequence[Witness], channel: Channel) -> tuple[Floa
 
 def _innocent_floor(witnesses: Sequence[Witness]) -> float:
     """How often a clean log might confirm actions that the head is sure are wrong."""
-    if np.mean(np.concatenate([each.propensity for each in witnesses]) < 1) < 0.5:
-        return MOST  # Unless actions are drawn at random, the logger may simply know better.
     floors = []
     for each in witnesses:
         # Where a head knows nothing, its least likely option is right by chance. Its errors say
@@ -185,13 +200,12 @@ def _counts_as_clean(witnesses: Sequence[Witness], channel: Channel) -> bool:
     """A check that needs no head: outcomes over their propensities average 1 in a clean log, and
     (1 - false_wrong) + (K - 1) false_right in a flipped one."""
     propensity = np.concatenate([each.propensity for each in witnesses])
-    explored = propensity < 1
-    if explored.sum() < 2:
+    if len(propensity) < 2:
         return False
-    outcome = np.concatenate([each.observed.outcome for each in witnesses])[explored]
-    weight = np.concatenate([each.observed.weight for each in witnesses])[explored]
-    sizes = np.concatenate([np.isfinite(each.logits).sum(axis=1) for each in witnesses])[explored]
-    counts = outcome / np.maximum(propensity[explored], 1 / UNBOUNDED)
+    outcome = np.concatenate([each.observed.outcome for each in witnesses])
+    weight = np.concatenate([each.observed.weight for each in witnesses])
+    sizes = np.concatenate([np.isfinite(each.logits).sum(axis=1) for each in witnesses])
+    counts = outcome / np.maximum(propensity, 1 / UNBOUNDED)
     seen = np.average(counts, weights=weight)
     flipped = channel.gain + channel.false_right * np.average(sizes, weights=weight)
     error = standard_error(counts, weight, np.arange(len(counts)))
@@ -216,8 +230,8 @@ def _features(witness: Witness) -> Floats:
     chosen = np.arange(logs.shape[1]) == witness.observed.action[:, None]
     rest = np.logaddexp.reduce(np.where(chosen, -np.inf, logs), axis=1)
     log_odds = np.clip(logs[chosen] - rest, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS)
-    explored = witness.propensity < 1
-    hints = (explored.astype(np.float64), np.log(np.where(explored, witness.propensity, 1)))
+    drawn = explored(witness.propensity)
+    hints = (drawn.astype(np.float64), np.log(np.where(drawn, witness.propensity, 1)))
     columns = [(log_odds - log_odds.mean()) / max(log_odds.std(), 1e-6), np.ones(len(logs))]
     columns += [_beyond(hint, log_odds) / max(hint.std(), 1e-6) for hint in hints]
     return np.stack(columns, axis=1)

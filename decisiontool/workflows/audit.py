@@ -202,7 +202,7 @@ def verify_audit(context: Context, /, *, expect: str | None = None) -> Verified:
     digests = {version: policy.sha256 for version, policy in versions.items()}
     number, previous = 0, audit.FIRST_HASH
     wanted, place = (anchor[2], int(anchor[1] or 0)) if anchor else (audit.FIRST_HASH, 0)
-    anchored = wanted == previous
+    anchored = wanted == previous and not place
 
     def failure(problem: str, record_id: str | None, link: int | None = None) -> Verified:
         head = f"{number}:{previous}"

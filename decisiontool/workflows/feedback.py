@@ -30,26 +30,41 @@ def teachable(rows: Sequence[Interaction], catalogue: Catalogue) -> list[Interac
     return kept
 
 
+def outside_pick(row: Interaction) -> str | None:
+    """The option that a person or another system picked, who may know more than the state shows.
+
+    Our own head's pick would only teach it what it already believes, and an action that was drawn
+    with a propensity under one half is more chance than choice.
+    """
+    if row.suggestion is not None:
+        return row.suggestion
+    if row.route is None:
+        ours = row.recommendation is not None
+    else:
+        # A person who overrides a decision leaves it with another action and no propensity.
+        ours = row.route == "act" and (row.action == row.recommendation or bool(row.propensity))
+    return None if ours or (row.propensity or 1) < 0.5 else row.action
+
+
+def with_picks(
+    rows: Sequence[Interaction], catalogue: Catalogue
+) -> tuple[list[Interaction], dict[int, str]]:
+    """The teachable rows and the pending ones with an outside pick, and every such pick by seq."""
+    kept, picks = [], {}
+    for row in map(catalogue.current, rows):
+        keys, pick = catalogue.field(row).keys, outside_pick(row)
+        if pick is not None and pick in keys:
+            picks[row.seq] = pick
+        if row.outcome is not None or row.correction is not None:
+            kept += teachable([row], catalogue)
+        elif row.seq in picks and len(keys) > 1:
+            kept.append(row._replace(action=pick))
+    return kept, picks
+
+
 def unit_of(row: Interaction) -> tuple[str, str]:
     """Rows of one record or one group aren't independent, and are never split up."""
     return ("id", row.id) if row.group_id is None else ("group", row.group_id)
-
-
-def into_folds(rows: Sequence[Interaction], count: int, trained: Collection[int]) -> dict[int, int]:
-    """Each row's fold, by seq, dealt out in turn so that every fold spans the whole log.
-
-    A row that the starting head was `trained` on has none.
-    """
-    seen = {unit_of(row) for row in rows if row.seq in trained}
-    units = {unit: None for unit in map(unit_of, rows) if unit not in seen}
-    if len(units) < count:
-        new = " that the starting head wasn't trained on" * bool(seen)
-        raise InputError(
-            f"{count} folds take at least {count} records or groups{new}, and the log has "
-            f"{len(units):,}. Log more outcomes, or lower --folds."
-        )
-    fold = {unit: place % count for place, unit in enumerate(units)}
-    return {row.seq: fold[unit_of(row)] for row in rows if unit_of(row) in fold}
 
 
 def hold_out(
@@ -117,7 +132,7 @@ def as_rows(
     separate = torch.tensor([several_right and field.kind == "choice" for field in fields])
     feedback = Feedback(
         action=indices([row.action for row in rows]),
-        outcome=torch.tensor([row.outcome for row in rows], dtype=torch.float32),
+        outcome=torch.tensor([math.nan if r.outcome is None else float(r.outcome) for r in rows]),
         correction=indices([row.correction for row in rows]).masked_fill(separate, NO_CORRECTION),
         separate=separate if several_right else None,
         weight=(weight / weight.mean()).float(),
@@ -156,6 +171,7 @@ def sha256_of(
             *(row.id, row.question, row.label, row.asked.question_id, row.state, row.action),
             *(row.outcome, row.correction, row.weight),
             answers.get((row.id, row.question, row.label)) if answers else None,
+            *([] if row.suggestion is None else [row.suggestion]),
         )
         for row in rows
     )

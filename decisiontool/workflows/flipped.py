@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from decisiontool import flips, profiles
 from decisiontool.profiles import Profile
 from decisiontool.stats import noise
@@ -15,9 +13,6 @@ from decisiontool.workflows.context import Context, reading
 from decisiontool.workflows.unseen import Exposure, History, Replayed
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.runs import Run
-
-ENOUGH_ROWS = 20_000
-"""Beyond this many, the error of a rate is the model's and no longer the sample's."""
 
 
 @dataclass(frozen=True)
@@ -54,21 +49,15 @@ def resolve(
     """`own` is the head's answers to rows that it didn't train on, if they are at hand."""
     if given != flips.AUTO:
         return Flips.at(given)
-    heard = witnesses(context, history, history.rows[-ENOUGH_ROWS:], head, own)
-    return estimated(heard)
+    rows = [row for row in history.rows if (row.propensity or 1) < 1][-noise.ENOUGH_ROWS :]
+    return estimated(witnesses(context, history, rows, head, own))
 
 
 def estimated(heard: Sequence[Replayed]) -> Flips:
-    # A deferred row's action is a person's answer, so its being right says nothing about flips.
     if any(each.separate is not None for each in heard):
         return Flips(CLEAN)  # Where any option may fail by luck, a flip can't be told from that.
-    acted = (
-        each.take(np.flatnonzero([row.route != "defer" for row in each.rows])) for each in heard
-    )
-    if not (usable := [each.witness for each in acted if len(each)]):
-        return Flips(CLEAN)
-    found = noise.estimate(usable)
-    return Flips(found.channel, found)
+    found = noise.estimate([each.witness for each in heard if len(each)])
+    return Flips(found.channel if found else CLEAN, found)
 
 
 def witnesses(

@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from decisiontool import flips, provenance
 from decisiontool.data import channels
 from decisiontool.data.places import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError
-from decisiontool.profiles import Profile
+from decisiontool.profiles import AUTO_LEARNER, Profile
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, encoded
 from decisiontool.stats.outcomes import CLEAN
 from decisiontool.workflows import balancing, feedback, flipped, labels, naming, scoping
-from decisiontool.workflows.catalogue import Catalogue, gold_rows, sha256_of_gold
+from decisiontool.workflows.catalogue import Catalogue, Grouped, gold_rows, sha256_of_gold
 from decisiontool.workflows.context import Context, caution, note, reading
 from decisiontool.workflows.flipped import Flips
+from decisiontool.workflows.folding import Folds, assign_folds
 from decisiontool.workflows.jobs import Job
 from decisiontool.workflows.logs import warn_if_one_sided
 from decisiontool.workflows.unseen import Exposure, History
@@ -24,6 +27,7 @@ from decisiontool_store.content import StoredOption
 from decisiontool_store.interactions import Interaction
 
 if TYPE_CHECKING:
+    from decisiontool.learning.auto import Plan
     from decisiontool.learning.learner import Learner
     from decisiontool.learning.rows import Split
 
@@ -53,6 +57,13 @@ class Material:
     flips: Flips = _NO_FLIPS
     options: list[StoredOption] = field(default_factory=list)
     """A data set's, where all its rows ask one choice. They count only in a log that has none."""
+    stack: "Plan | None" = None
+    """Set where the learner `auto` trains a stack. `split` then holds pending rows too."""
+
+
+def trains_a_stack(profile: Profile) -> bool:
+    """A stack takes one option to be right, so otherwise `auto` trains an ensemble by gradient."""
+    return profile.recipe.train.learner == AUTO_LEARNER and not profile.recipe.train.several_right
 
 
 def of_job(context: Context, log: logs.Log | None, job: Job) -> Material:
@@ -76,17 +87,27 @@ def of_job(context: Context, log: logs.Log | None, job: Job) -> Material:
 
 def _of_log(context: Context, log: logs.Log, job: Job) -> Material:
     profile, scope = job.profile, scoping.restored(job.scope)
+    stacks = trains_a_stack(profile) and job.only is None
     with reading(context) as db:
-        answered = interactions.read(db, log.log_id, scope, cutoff=job.cutoff, answered=True)
+        logged = interactions.read(db, log.log_id, scope, cutoff=job.cutoff, answered=not stacks)
         size = counts.size(db, log.log_id, scope)
         catalogue = Catalogue.of(db, log.log_id)
         parent = naming.by_id(db, job.parent_id) if job.parent_id else None
     exposure = Exposure.of(context, parent)
     seen = exposure.trained | exposure.folds.keys()
-    answered = [row for row in answered if row.seq <= job.last_seq]
-    rows = _capped(context, log, feedback.teachable(answered, catalogue), size, job.n)
-    plan = profile.recipe.train
-    folds = feedback.into_folds(rows, plan.folds, seen) if plan.folds > 1 else {}
+    usable, picks = feedback.with_picks([r for r in logged if r.seq <= job.last_seq], catalogue)
+    rows, plan = _capped(context, log, usable, size, job.n), profile.recipe.train
+    if stacks:
+        return _for_stack(
+            context,
+            log,
+            job,
+            catalogue.group(rows),
+            picks,
+            assign_folds(rows, plan.folds, seen, plan.seed),
+        )
+    folded = plan.folds > 1 and job.only is None
+    folds = assign_folds(rows, plan.folds, seen, plan.seed).fold if folded else {}
     taught, held = (rows, []) if folds else feedback.hold_out(rows, plan.held_out, seen)
     if job.only is not None:
         wanted = set(job.only)
@@ -142,6 +163,61 @@ def _of_log(context: Context, log: logs.Log, job: Job) -> Material:
         folds=folds,
         order=[row.seq for row in grouped.rows],
         flips=found,
+    )
+
+
+def _for_stack(
+    context: Context,
+    log: logs.Log,
+    job: Job,
+    grouped: Grouped[Interaction],
+    picks: dict[int, str],
+    folds: Folds,
+) -> Material:
+    from decisiontool.learning.auto import Plan
+    from decisiontool.learning.rows import Split
+
+    rows, profile = grouped.rows, job.profile
+    plan, pending = profile.recipe.train, sum(row.outcome is None for row in rows)
+    _learner(context, profile)
+    if job.auxiliary:
+        raise InputError("--auxiliary needs gradient training. Add --learner caps-log.")
+    split = "periods of time" if folds.timed else "random folds"
+    note(
+        context,
+        f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on {len(rows):,} "
+        f"interactions of the log {log.name}, in {plan.folds} {split}.",
+    )
+    if not pending and all(row.correction is None for row in rows):
+        right = sum(bool(row.outcome) for row in rows)
+        warn_if_one_sided(context, right, len(rows) - right)
+    pairs = zip(grouped.fields, rows, strict=True)
+    stack = Plan(
+        fold=np.array([folds.fold.get(row.seq, -1) for row in rows]),
+        unit=np.array([folds.unit[row.seq] for row in rows]),
+        suggestion=np.array(
+            [f.keys.index(picks[r.seq]) if r.seq in picks else -1 for f, r in pairs]
+        ),
+        propensity=np.array([row.propensity for row in rows], dtype=np.float64),
+        timed=folds.timed,
+    )
+    taught, digest = feedback.as_rows(grouped), feedback.sha256_of(rows)
+    return Material(
+        split=Split(taught, taught),
+        n=len(rows),
+        title=f"n{len(rows)}",
+        data_sha256=digest,
+        diagnostics={
+            "held_out": sum(row.seq in folds.fold for row in rows if row.outcome is not None),
+            "held_out_sha256": digest,
+            "pending": pending,
+            **({scoping.KEY: job.scope} if job.scope else {}),
+        },
+        roles={"train": [row.seq for row in rows if row.seq not in folds.fold]},
+        folds=folds.fold,
+        order=[row.seq for row in rows],
+        flips=_NO_FLIPS if plan.flip_rate == flips.AUTO else Flips.at(plan.flip_rate),
+        stack=stack,
     )
 
 
@@ -285,10 +361,13 @@ def _capped(
     if not rows:
         raise InputError(
             f"None of the {size:,} interactions in the log {log.name} can be learned from: each "
-            "is pending or had only one option. Log some outcomes first."
+            "had only one option, or is pending and has no pick that this learner can use. Log "
+            "some outcomes first."
         )
     if n is not None and n > len(rows):
-        note(context, f"The log has only {len(rows):,} answered interactions, so all are used.")
+        note(
+            context, f"The log has only {len(rows):,} interactions to learn from, so all are used."
+        )
     if n is None:
         return rows
     return rows[:n] if log.simulated else rows[-n:]

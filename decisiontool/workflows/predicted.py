@@ -10,6 +10,7 @@ from decisiontool import flips
 from decisiontool.data import files, predictions
 from decisiontool.data.predictions import Prediction
 from decisiontool.errors import InputError
+from decisiontool.stats.noise import ENOUGH_ROWS
 from decisiontool.stats.outcomes import CLEAN
 from decisiontool.stats.scores import SMALLEST_PROBABILITY, Floats, Ints, Logits
 from decisiontool.workflows import flipped, naming, results
@@ -112,7 +113,7 @@ def _flips(context: Context, replayed: Replayed, given: flips.Given | None) -> F
     """Outcomes from elsewhere may be clicks, which only look flipped. So unasked, it only warns."""
     if given is not None and given != flips.AUTO:
         return Flips.at(given)
-    newest = np.arange(len(replayed))[-flipped.ENOUGH_ROWS :]
+    newest = np.arange(len(replayed))[-ENOUGH_ROWS:]
     found = flipped.estimated([replayed.take(newest)])
     if given is None and not found.channel.is_clean:
         caution(

@@ -161,7 +161,8 @@ def _plan(parent: Run, settings: Mapping[str, Any]) -> tuple[Profile, dict[str, 
     own = PUBLISHED | parent.settings.get("refine", {})
     changes = {f"train.{key}": value for key, value in own.items()} | dict(settings)
     base = profiles.build(parent.profile, f"run {parent.name}", parent.settings, changes)
-    if base.recipe.train.folds > 1 and parent.kind == "train":
+    is_stack = "stack_weights" in parent.diagnostics
+    if base.recipe.train.folds > 1 and parent.kind == "train" and not is_stack:
         raise InputError(f"{parent.name} is an ensemble, and only a single head can be refined.")
     return base, changes | {"train.folds": 1}
 

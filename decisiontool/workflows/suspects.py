@@ -1,6 +1,5 @@
 """`log suspects`: the logged outcomes that are likeliest to be wrong."""
 
-import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +8,13 @@ from decisiontool import flips
 from decisiontool.data import media
 from decisiontool.errors import InputError
 from decisiontool.schema.records import Content
+from decisiontool.schema.structured import readable_state
 from decisiontool.stats import noise
 from decisiontool.stats.noise import Noise
 from decisiontool.workflows import flipped, heads, naming, unseen
 from decisiontool.workflows.context import Context, find_log, media_folder, note, reading
 from decisiontool.workflows.flipped import Flips
+from decisiontool.workflows.suspect_picks import SuspectPicks, suspect_picks
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,14 @@ def suspects(
     *,
     top: int = 20,
     flip_rate: flips.Given | None = None,
-) -> Suspects:
+    picks: bool = False,
+) -> Suspects | SuspectPicks:
     """The `top` outcomes that `head` (default: the newest) finds hardest to believe.
 
     A row that the head trained on is judged by the head that it started from. A row with a
     correction is a person's word, and is never listed. Nothing in the log is changed.
+
+    With `picks`, or in a log with no outcomes, list the picks that are likeliest to be wrong.
     """
     given = flips.from_flag(flip_rate)
     if top < 1:
@@ -63,7 +67,13 @@ def suspects(
     with reading(context) as db:
         log = find_log(db, context)
         run = naming.find(db, log, head or naming.default(db, log))
+    if picks and given is not None:
+        raise InputError("--flip-rate describes outcomes, so it doesn't go with --picks.")
+    if picks:
+        return suspect_picks(context, log, run, top)
     history = unseen.history(context, log, run)
+    if not history.rows and run is not None and run.diagnostics.get("pending"):
+        return suspect_picks(context, log, run, top)
     if not history.rows:
         raise InputError(f"The log {log.name} has no outcomes yet.")
     judge = run or heads.log_profile(context, log, None, {})
@@ -72,7 +82,7 @@ def suspects(
         note(
             context,
             f"{len(heard[-1]):,} rows trained this head, so the one that it started from judges "
-            "them. Name a head from `train --folds` to judge every row, and better.",
+            "them. Name a head from plain `train` to judge every row, and better.",
         )
     given = flipped.stated(context, run) if given is None else given
     found = flipped.estimated(heard) if given == flips.AUTO else Flips.at(given)
@@ -87,7 +97,7 @@ def suspects(
         listed.append(
             Suspect(
                 *(row.id, row.question, row.label or None),
-                state=media.with_paths(json.loads(row.state), media_folder(context)),
+                state=media.with_paths(readable_state(row.state), media_folder(context)),
                 action=field.options[field.keys.index(row.action)].name,
                 outcome=bool(row.outcome),
                 answer=field.options[int(logits.argmax())].name,

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from decisiontool import flips, profiles, registry
-from decisiontool.errors import DecisionToolError, InputError, ModelError
+from decisiontool.errors import DecisionToolError, InputError, ModelError, listed
 from decisiontool.events import OnEvent
-from decisiontool.profiles import Profile
 from decisiontool.schema.records import Content
+from decisiontool.stats.comparison import BaselineComparison
 from decisiontool.stats.noise import Noise
 from decisiontool.workflows import folders, heads, jobs, material, naming, progress, scoping
 from decisiontool.workflows.context import (
@@ -31,12 +32,18 @@ from decisiontool.workflows.jobs import Job
 from decisiontool.workflows.labels import KIND, Labels, channel_reference, digest, reference
 from decisiontool.workflows.material import Material
 from decisiontool.workflows.scoping import When, Where
+from decisiontool.workflows.train_profile import choose_profile
 from decisiontool_store import content, interactions, logs, outcomes, runs
 from decisiontool_store.runs import Run
 from decisiontool_store.scopes import EVERYTHING
 
 if TYPE_CHECKING:
     from decisiontool.learning.loop import FitSettings, Fitted
+
+
+_NOISE = TypeAdapter[Noise | None](Noise | None)
+_BASELINE = TypeAdapter[BaselineComparison | None](BaselineComparison | None)
+_GRADIENT_KEYS = ("train.epochs", "train.steps", "train.batch_size", "train.learning_rate")
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,8 @@ class Trained:
     profile: str
     n: int
     """The interactions used, held-out ones included; or the labelled records trained on."""
+    pending: int
+    """How many of them have no outcome, and were learned from by their logged pick alone."""
     held_out: int
     seed: int
     steps: int
@@ -70,6 +79,12 @@ class Trained:
     false_wrong: float
     noise: Noise | None
     """Their estimate, under `flip_rate="auto"`."""
+    baseline: BaselineComparison | None
+    """From the learner `auto`, where the log has a success."""
+    stack_weights: dict[str, float]
+    """The weight that the learner `auto` gave each of its models."""
+    tuned: bool
+    """Whether the learner `auto` kept a fine-tuned encoder."""
     counts: dict[str, int]
     """The learner's own. A weighted one has `clipped` out of `weights`."""
     auxiliary: list[str]
@@ -111,7 +126,7 @@ def train(
     where: Where = None,
     reuse: bool = False,
 ) -> Trained:
-    """Train on the log's answered interactions, or on the data set `labels`: all, or at most `n`.
+    """Train on the log's interactions, or on the data set `labels`: all, or at most `n`.
 
     `learner`, `seed`, `flip_rate`, `folds` and `settings` (by dotted key, such as `train.epochs`)
     beat the profile. With `several_right`, each option of a choice is learned as its own chance of
@@ -154,7 +169,25 @@ def train(
         run_id, job = jobs.interrupted(context, log.log_id, wanted | {"labels": data}, overrides)
         note(context, "Resuming an interrupted training.")
         return _carry_out(context, log, job, run_id)
-    chosen = _profile(context, log, profile, parent, overrides, labelled=data is not None)
+    chosen = choose_profile(context, log, profile, parent, overrides, labelled=data is not None)
+    stacks = data is None and only is None and material.trains_a_stack(chosen)
+    if (
+        stacks
+        and parent is not None
+        and asked is None
+        and n is None
+        and _only_stacks(context, log, parent)
+    ):
+        note(
+            context, f"The log still holds the rows that made {parent.name}, so this starts afresh."
+        )
+        parent_id = None
+    if stacks and (unused := [key for key in overrides if key in _GRADIENT_KEYS]):
+        note(
+            context,
+            f"The learner auto uses {listed(unused)} only for questions that it trains by "
+            "gradient, such as nouls and scores. Add --learner caps-brier to train all that way.",
+        )
     share, scope = chosen.on_labels().recipe.train.held_out, EVERYTHING
     if log is not None and data is None:
         scope = scoping.for_learning(context, log, asked, parent if only is not None else None)
@@ -191,33 +224,18 @@ def train_or_resume(context: Context, log: logs.Log | None, name: str, **given: 
         train(context, name=name, **given)
 
 
-def _profile(
-    context: Context,
-    log: logs.Log | None,
-    name: str | None,
-    parent: Run | None,
-    overrides: Mapping[str, Any],
-    labelled: bool,
-) -> Profile:
-    changes = jobs.for_labels(overrides) if labelled else overrides
-    if parent is None:
-        return heads.log_profile(context, log, name, changes)
-    if name is None:
-        base = profiles.build(parent.profile, f"run {parent.name}", parent.settings, {})
-    else:
-        base = profiles.load(name, context.path)
-    # `[labels]` is for a new head. One that goes on from another adapts at the rates of `[train]`.
-    tables: dict[str, Any] = base.recipe.model_dump() | {"labels": {}}
-    usual = profiles.LABEL_LEARNER if labelled else base.recipe.train.learner
-    if name is None and overrides.get("train.learner", usual) != parent.learner:
-        tables["learner"] = {}  # Those were the settings of the parent's learner.
-    chosen = profiles.build(base.name, base.origin, tables, changes)
-    if chosen.recipe.head != parent.settings["head"]:
-        raise InputError(
-            f"A run that starts from {parent.name} keeps its [head] settings, and these differ. "
-            "Leave out --from, or change only [train] and [learner] keys."
-        )
-    return chosen
+def _only_stacks(context: Context, log: logs.Log | None, run: Run) -> bool:
+    """Whether the run and its ancestors learned only what a new stack on this log would learn.
+
+    Stacking on top of them would add nothing but time, and would keep their rows out of the folds.
+    """
+    with reading(context) as db:
+        line = naming.line_of(db, run)
+    return log is not None and all(
+        each.log_id == log.log_id
+        and (each.kind == naming.START or "stack_weights" in each.diagnostics)
+        for each in line
+    )
 
 
 def _carry_out(context: Context, log: logs.Log | None, job: Job, resumed: str | None) -> Trained:
@@ -234,6 +252,7 @@ def _carry_out(context: Context, log: logs.Log | None, job: Job, resumed: str | 
 
     from decisiontool.learning import loop
 
+    tuning = profile.recipe.train.tuning_profile
     start = folders.verified_folder(context, parent) if parent else None
     settings = loop.FitSettings(
         profile,
@@ -242,6 +261,7 @@ def _carry_out(context: Context, log: logs.Log | None, job: Job, resumed: str | 
         rows.flips.channel,
         auxiliary=rows.channels,
         media=media_folder(context),
+        tuning=profiles.load(tuning, context.path) if rows.stack and tuning else None,
     )
     with folders.working_in(context, resumed) as folder:
         job.save(folder)
@@ -270,7 +290,7 @@ def _carry_out(context: Context, log: logs.Log | None, job: Job, resumed: str | 
     if rows.options:
         with writing(context) as db:
             content.describe_options(db, log.log_id, rows.options)
-    if fitted.gain.value < 0:
+    if fitted.gain.value < 0 and rows.stack is None:
         caution(
             context,
             "Even the best checkpoint explains the held-out outcomes less well than the head "
@@ -290,7 +310,7 @@ def _fit(
         fold = np.array([rows.folds.get(seq, folds.NO_FOLD) for seq in rows.order])
         records = round(records * np.mean(fold != 0))
     steps = schedule.step_budget(records, settings.profile.recipe.train)
-    training = Training(rows.split, fold, settings, steps)
+    training = Training(rows.split, fold, settings, steps, rows.stack)
     if context.elsewhere is None:
         return training.carry_out(folder, on_event)
     return context.elsewhere.fit(training, folder, on_event)
@@ -327,6 +347,7 @@ def _draft(job: Job, fitted: "Fitted", rows: Material) -> Run:
             "gain": asdict(fitted.gain),
             "temperature": fitted.temperature,
             "fold_steps": fitted.fold_steps,
+            **fitted.facts,
         },
     )
 
@@ -343,6 +364,7 @@ def _summary(log: logs.Log, run: Run, noise: Noise | None) -> Trained:
         learner=plan.learner,
         profile=run.profile,
         n=run.n,
+        pending=facts.get("pending", 0),
         seed=plan.seed,
         steps=run.steps,
         selected_step=run.selected_step,
@@ -354,7 +376,10 @@ def _summary(log: logs.Log, run: Run, noise: Noise | None) -> Trained:
         fold_steps=facts.get("fold_steps", []),
         false_right=facts.get("false_right", 0.0),
         false_wrong=facts.get("false_wrong", 0.0),
-        noise=noise,
+        noise=noise or _NOISE.validate_python(facts.get("noise")),
+        baseline=_BASELINE.validate_python(facts.get("baseline")),
+        stack_weights=facts.get("stack_weights", {}),
+        tuned=facts.get("tuned", False),
         auxiliary=facts.get("auxiliary", []),
         labelled=log.simulated or source is not None,
         device=run.provenance["device"],

@@ -177,7 +177,7 @@ def warn_if_flattered(
 
 def _contradicted(rows: Sequence[Interaction]) -> int:
     """The rows whose outcome rules out an option that was confirmed for the same case."""
-    keys = [(r.state, r.question, r.label, r.asked.question_id) for r in rows]
+    keys = [(r.state, r.question, r.label, r.asked.question_id, r.suggestion) for r in rows]
     confirmed = defaultdict(set)
     for key, row in zip(keys, rows, strict=True):
         if row.outcome and row.state != results.NO_STATE:

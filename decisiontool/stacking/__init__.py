@@ -1,0 +1,4 @@
+"""The default learner's method, on plain arrays: simple models, combined by out-of-fold outcomes.
+
+Nothing here imports torch or opens the store. docs/training.md describes the method.
+"""

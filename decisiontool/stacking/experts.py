@@ -1,0 +1,97 @@
+"""The simple models that are fitted to one set of rows, before their weights are known."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from decisiontool.stacking.arrays import NO_OPTION, Features, Matrix, mask_logits, one_hot
+from decisiontool.stacking.combine import Prior
+from decisiontool.stacking.examples import Examples
+from decisiontool.stacking.linear import Linear, Targets, fit_discriminant, fit_softmax
+from decisiontool.stacking.soft_labels import option_shares, suggestion_prior
+from decisiontool.stacking.trees import Trees, fit_trees
+
+# Each is an inverse penalty C and a number of steps. The outcomes choose a mix of the two
+# strengths, which costs far less than a search over C.
+_EMBEDDING_PATH = ((3.0, 6), (30.0, 12))
+_WORD_PATH = ((1.0, 4), (10.0, 9))
+_DISCRIMINANT_SCALE = 0.1
+_BALANCE_POWER = 0.5
+_RECENT_SHARE = 0.07
+_RECENT_SMOOTHING = 20
+_CONFUSION_SMOOTHING = 5
+
+PRIORS = {
+    "discriminant": Prior(0.1, 0.3),
+    "embeddings_strong_penalty": Prior(0.2, 0.4),
+    "embeddings": Prior(0.4, 0.4),
+    "words_strong_penalty": Prior(0.1, 0.4),
+    # Out of fold no text is a copy, so without a floor a head might never recall a common text.
+    "words": Prior(0.4, 0.4, 0.15),
+    "option_share": Prior(0.0, 0.5, None),
+    "recent_share": Prior(0.0, 0.3),
+}
+"""For each linear model, in the order of `Experts.linear`."""
+
+TREES_PRIOR = Prior(0.7, 0.5)
+
+
+@dataclass(frozen=True)
+class Experts:
+    linear: Sequence[Linear]
+    trees: Trees | None
+    confusion: Matrix
+    """[K, K]: the log of how much likelier the row's option is to be suggested when the column's
+    is right, than it would be if every option were suggested equally well."""
+
+    def scores(self, features: Features) -> list[Matrix]:
+        scores = [model.logits(features) for model in self.linear]
+        return scores if self.trees is None else [*scores, self.trees.logits(features.table)]
+
+
+def fit_experts(
+    examples: Examples, labels: Matrix, likelihood: Matrix, age: Matrix | None
+) -> Experts:
+    """`age` is how many rows lie between each row and the cases to answer, if rows have times."""
+    features, feedback = examples.features, examples.feedback
+    mask, share = mask_logits(feedback.offered), option_shares(labels, feedback.offered)
+    suggested = one_hot(feedback.suggestion, labels.shape[1])
+    # Rare options count for more here, and the weight of `option_share` then sets the balance.
+    weight = feedback.weight * (labels @ (labels.sum(axis=0) + 3) ** -_BALANCE_POWER)
+    # A pending row's likelihood is flat, so its soft label stands in for it.
+    evidence = np.where(feedback.answered[:, None], likelihood, labels)
+    targets = Targets(labels, mask, weight / weight.mean(), evidence)
+    discriminant = fit_discriminant(features.embeddings, labels)
+    linear = [
+        Linear.weighted_sum([discriminant], [_DISCRIMINANT_SCALE]),
+        *fit_softmax(features.embeddings, features.words[:, :0], targets, _EMBEDDING_PATH),
+        *fit_softmax(features.embeddings[:, :0], features.words, targets, _WORD_PATH),
+        Linear.constant(np.log(share) - np.log(share).mean()),
+        Linear.constant(_recent_shift(examples, labels, share, age)),
+    ]
+    trees = None
+    if features.table.shape[1]:
+        # Soft labels come from the text, so the trees read the outcomes and picks themselves.
+        bonus = np.exp(suggestion_prior(labels.shape[1]).mean * suggested)
+        evidence = np.where(feedback.answered[:, None], likelihood, likelihood * bonus)
+        trees = fit_trees(features.table, mask + np.log(share), evidence, feedback.weight)
+    return Experts(linear, trees, _confusion(labels, suggested, feedback.suggestion != NO_OPTION))
+
+
+def _recent_shift(examples: Examples, labels: Matrix, share: Matrix, age: Matrix | None) -> Matrix:
+    """The log of how much commoner each option has lately been than over the whole log."""
+    if age is None:
+        return np.zeros_like(share)
+    weight = np.exp(-age / (_RECENT_SHARE * len(age))).astype(np.float32)
+    right = weight @ labels + _RECENT_SMOOTHING * share
+    shift: Matrix = np.log(right / (weight @ examples.feedback.offered + _RECENT_SMOOTHING) / share)
+    return shift
+
+
+def _confusion(labels: Matrix, suggested: Matrix, rows: np.typing.NDArray[np.bool_]) -> Matrix:
+    counts, size = suggested[rows].T @ labels[rows], labels.shape[1]
+    accuracy = (np.trace(counts) + 1) / (counts.sum() + 2)
+    usual = np.where(np.eye(size, dtype=bool), accuracy, (1 - accuracy) / max(size - 1, 1))
+    chances = (counts + _CONFUSION_SMOOTHING * usual) / (counts.sum(axis=0) + _CONFUSION_SMOOTHING)
+    return np.asarray(np.log(chances / usual), dtype=np.float32)

@@ -1,0 +1,62 @@
+"""From records to the features that the models read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from decisiontool.schema.records import Record, Structured, as_text
+from decisiontool.stacking.arrays import Features, Matrix
+from decisiontool.stacking.table import TableSchema, categories_of
+from decisiontool.stacking.words import Vocabulary, count_terms
+
+# The vocabulary shrinks as options grow, so that a head stays under about 20 MB.
+_MAX_WORD_WEIGHTS = 1_500_000
+_VOCABULARY_SIZES = (3000, 40_000)
+_MAX_CATEGORY_CHARACTERS = 40
+
+
+@dataclass(frozen=True)
+class Featurizer:
+    vocabulary: Vocabulary
+    schema: TableSchema
+
+    @classmethod
+    def fit(
+        cls, records: Sequence[Record], embeddings: Matrix, options: int
+    ) -> tuple["Featurizer", Features]:
+        """Also return the records' features. `options` is the number of columns to be trained."""
+        counts, fields = _read(records)
+        distinct = {(as_text(r.state), *r.structured.items()): i for i, r in enumerate(records)}
+        size = int(np.clip(_MAX_WORD_WEIGHTS // max(options, 1), *_VOCABULARY_SIZES))
+        fitted = cls(Vocabulary.fit(counts[list(distinct.values())], size), TableSchema.fit(fields))
+        return fitted, fitted._features(embeddings, counts, fields)
+
+    def transform(self, records: Sequence[Record], embeddings: Matrix) -> Features:
+        return self._features(embeddings, *_read(records))
+
+    def _features(
+        self, embeddings: Matrix, counts: "csr_array[np.float32]", fields: Sequence[Structured]
+    ) -> Features:
+        return Features(
+            embeddings, self.vocabulary.transform(counts), self.schema.transform(fields)
+        )
+
+
+def _read(records: Sequence[Record]) -> tuple["csr_array[np.float32]", list[Structured]]:
+    fields = list(map(_fields_of, records))
+    texts = [as_text(record.state) for record in records]
+    return count_terms(texts, list(map(categories_of, fields))), fields
+
+
+def _fields_of(record: Record) -> Structured:
+    """The numbers and short strings at the top level of a JSON state count as fields too."""
+    if not isinstance(record.state, dict):
+        return record.structured
+    return {
+        name: value
+        for name, value in record.state.items()
+        if isinstance(value, int | float)
+        or (isinstance(value, str) and len(value) <= _MAX_CATEGORY_CHARACTERS)
+    } | dict(record.structured)

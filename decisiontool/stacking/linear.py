@@ -1,0 +1,192 @@
+"""Linear models of soft labels: softmax regression and linear discriminant analysis."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from decisiontool.stacking.arrays import Features, Matrix
+
+_LBFGS_MEMORY = 4
+_TOLERANCE = 1e-4
+_BIAS_PENALTY = 0.1
+_COVARIANCE_SHRINKAGE = 0.3
+
+Objective: TypeAlias = Callable[[Matrix], tuple[float, Matrix]]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Logits that are linear in the features. A model reads only the first columns that it has."""
+
+    embeddings: Matrix
+    """[D, K]"""
+    words: Matrix
+    """[V, K]"""
+    bias: Matrix
+
+    @classmethod
+    def constant(cls, bias: Matrix) -> "Linear":
+        none = np.zeros((0, len(bias)), dtype=np.float32)
+        return cls(none, none, bias)
+
+    @classmethod
+    def weighted_sum(cls, models: Sequence["Linear"], weights: Sequence[float]) -> "Linear":
+        def total(parts: list[Matrix]) -> Matrix:
+            summed = np.zeros((max(map(len, parts)), *parts[0].shape[1:]), dtype=np.float32)
+            for part, weight in zip(parts, weights, strict=True):
+                summed[: len(part)] += weight * part
+            return summed
+
+        return cls(
+            total([model.embeddings for model in models]),
+            total([model.words for model in models]),
+            total([model.bias for model in models]),
+        )
+
+    def logits(self, features: Features) -> Matrix:
+        logits: Matrix = features.embeddings[:, : len(self.embeddings)] @ self.embeddings
+        if len(self.words) == features.words.shape[1]:
+            logits += features.words @ self.words
+        elif len(self.words):
+            logits += features.words[:, : len(self.words)] @ self.words
+        return logits + self.bias
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What a regression is fitted to. Each member has one entry for each row."""
+
+    labels: Matrix
+    """[rows, K]: soft labels."""
+    mask: Matrix
+    """[rows, K]: from `mask_logits`."""
+    weight: Matrix
+    likelihood: Matrix | None = None
+    """[rows, K]. If given, half of the loss is the likelihood of the logged outcomes themselves,
+    so that a regression can overrule a soft label."""
+
+    def loss(self, logits: Matrix) -> tuple[float, Matrix]:
+        """The weighted loss, and its gradient in the logits, which it overwrites."""
+        logits += self.mask
+        logits -= logits.max(axis=1, keepdims=True)
+        losses = -np.einsum("ij,ij->i", self.labels, logits)
+        chances = np.exp(logits, out=logits)
+        total = chances.sum(axis=1)
+        losses += np.log(total)
+        chances /= total[:, None]
+        wanted = self.labels
+        if self.likelihood is not None:
+            wanted = chances * self.likelihood
+            explained = np.maximum(wanted.sum(axis=1), 1e-20)
+            losses = (losses - np.log(explained)) / 2
+            wanted /= explained[:, None]
+            wanted += self.labels
+            wanted /= 2
+        chances -= wanted
+        chances *= self.weight[:, None]
+        return float(self.weight @ losses), chances
+
+
+def fit_softmax(
+    dense: Matrix,
+    sparse: "csr_array[np.float32]",
+    targets: Targets,
+    path: Sequence[tuple[float, int]],
+) -> Iterator[Linear]:
+    """A softmax regression for each (C, steps) in `path`, each starting from the one before.
+
+    C is the inverse strength of the L2 penalty, as in scikit-learn. Either block of features may
+    have no columns. Rotating the dense block to its principal axes, and scaling each weight by its
+    curvature, lets L-BFGS finish in a dozen steps where scikit-learn takes a hundred.
+    """
+    (rows, options), size = targets.labels.shape, dense.shape[1]
+    mean = dense.mean(axis=0)
+    centred = dense - mean
+    variances, axes = np.linalg.eigh(centred.T @ centred)
+    squares = np.bincount(sparse.indices, 2 * sparse.data**2, sparse.shape[1])
+    curvature = min(0.2, 0.4 / options) * np.concatenate([variances.clip(0), squares, [rows]])
+    weights = np.zeros((len(curvature), options), dtype=np.float32)
+    offered = targets.weight @ (targets.mask == 0)
+    weights[-1] = np.log((targets.weight @ targets.labels + 0.5) / (offered + 0.5))
+    weights[-1] -= weights[-1].mean()
+
+    for inverse_strength, steps in path:
+        penalty = np.full((len(weights), 1), 1 / inverse_strength, dtype=np.float32)
+        penalty[-1] = _BIAS_PENALTY
+        scale = (curvature[:, None] + penalty).astype(np.float32) ** -0.5
+
+        def objective(
+            point: Matrix, scale: Matrix = scale, penalty: Matrix = penalty
+        ) -> tuple[float, Matrix]:
+            own = point * scale
+            logits = sparse @ own[size:-1] + own[-1]
+            if size:
+                logits += centred @ (axes @ own[:size])
+            loss, errors = targets.loss(logits)
+            gradient = penalty * own
+            loss += float(np.vdot(gradient, own)) / 2
+            gradient[:size] += axes.T @ (centred.T @ errors)
+            gradient[size:-1] += sparse.T @ errors
+            gradient[-1] += errors.sum(axis=0)
+            gradient *= scale
+            return loss, gradient
+
+        weights = _lbfgs(objective, weights / scale, steps) * scale
+        rotated = axes @ weights[:size]
+        yield Linear(rotated, weights[size:-1], weights[-1] - mean @ rotated)
+
+
+def _lbfgs(objective: Objective, point: Matrix, steps: int) -> Matrix:
+    """SciPy's L-BFGS works in float64, and takes several times as long on a million weights."""
+    loss, gradient = objective(point)
+    history: deque[tuple[Matrix, Matrix, float]] = deque(maxlen=_LBFGS_MEMORY)
+    for _ in range(steps):
+        direction, shares = -gradient, []
+        for move, change, product in reversed(history):
+            shares.append(np.vdot(move, direction) / product)
+            direction -= shares[-1] * change
+        if history:
+            _, change, product = history[-1]
+            direction *= product / np.vdot(change, change)
+        for (move, change, product), share in zip(history, reversed(shares), strict=True):
+            direction += (share - np.vdot(change, direction) / product) * move
+        for _ in range(20):
+            tried = point + direction
+            new_loss, new_gradient = objective(tried)
+            if new_loss <= loss + 1e-4 * np.vdot(gradient, direction):
+                break
+            direction *= 0.3
+        else:
+            return point
+        change = new_gradient - gradient
+        if (product := float(np.vdot(direction, change))) > 1e-12:
+            history.append((direction, change, product))
+        if loss - new_loss < _TOLERANCE * abs(loss):
+            return tried
+        point, loss, gradient = tried, new_loss, new_gradient
+    return point
+
+
+def precision_matrix(centred: Matrix, labels: Matrix) -> Matrix:
+    """The inverse of the covariance within options, shrunk towards a multiple of the identity."""
+    sums = labels.T @ centred
+    means = sums / (labels.sum(axis=0) + 1)[:, None]
+    within = (centred.T @ centred - means.T @ sums) / max(len(centred), 1)
+    size = len(within)
+    spherical = (np.trace(within) / max(size, 1) + 1e-6) * np.eye(size, dtype=np.float32)
+    shrunk = (1 - _COVARIANCE_SHRINKAGE) * within + _COVARIANCE_SHRINKAGE * spherical
+    return np.linalg.inv(shrunk).astype(np.float32)
+
+
+def fit_discriminant(dense: Matrix, labels: Matrix) -> Linear:
+    """Linear discriminant analysis with equal priors. Its logits are far too confident."""
+    mean = dense.sum(axis=0) / max(len(dense), 1)
+    centred = dense - mean
+    means = labels.T @ centred / (labels.sum(axis=0) + 1)[:, None]
+    weights = precision_matrix(centred, labels) @ means.T
+    bias = -(means * weights.T).sum(axis=1) / 2 - mean @ weights
+    return Linear(weights, weights[:0], bias)

@@ -1,0 +1,90 @@
+"""Which model answers a field, and where the field's options lie among that model's columns."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from decisiontool.schema.records import Field, Record, encoded
+from decisiontool.stacking.arrays import NO_OPTION
+from decisiontool.stats.scores import Ints
+
+
+@dataclass(frozen=True)
+class QuestionKey:
+    """What tells one question from another, whichever of its options a row offers."""
+
+    name: str
+    subject: str
+    """A hash of the type, with the label or the wording without which options mean nothing."""
+    instructions: str
+    """A hash of the instructions."""
+
+    @classmethod
+    def of(cls, field: Field) -> "QuestionKey":
+        subject: list[object] = [field.kind, field.label and field.label.key]
+        if field.kind in ("noul", "score"):
+            # Every scale has a level 0 and every noul a yes. Only their wording tells them apart.
+            subject += [field.instructions, [option.description for option in field.options]]
+        return cls(field.question, _digest(subject), _digest(field.instructions))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(encoded(value).encode(errors="replace")).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Question:
+    key: QuestionKey
+    options: Sequence[str | None]
+    """The key of each column's option, or None for one that is to be answered from its name."""
+
+    @cached_property
+    def column_of(self) -> dict[str, int]:
+        return {key: column for column, key in enumerate(self.options) if key is not None}
+
+
+def find_question(questions: Sequence[Question], field: Field) -> int | None:
+    """The place of the trained question that this field asks, if there is one.
+
+    A question's name is only the caller's handle, so it matters only to break a tie. A reworded
+    choice is still recognised by its options, as long as only one trained question has any of them.
+    """
+    key = QuestionKey.of(field)
+    shared = {
+        place: len(each.column_of.keys() & field.keys)
+        for place, each in enumerate(questions)
+        if each.key.subject == key.subject
+    }
+    alike = [place for place, count in shared.items() if count]
+    if same := [place for place in alike if questions[place].key.instructions == key.instructions]:
+        return max(same, key=lambda place: (questions[place].key.name == key.name, shared[place]))
+    return alike[0] if len(alike) == 1 else None
+
+
+class FieldIndex:
+    """The fields of some records, in order. Rows of a log share Field objects, so most work is done
+    once for each distinct one."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        every = [field for record in records for field in record.fields]
+        distinct = {id(field): field for field in every}
+        places = {key: place for place, key in enumerate(distinct)}
+        self.distinct = list(distinct.values())
+        self.distinct_of: Ints = np.array([places[id(field)] for field in every], dtype=np.int64)
+        self.record_of: Ints = np.repeat(np.arange(len(records)), [len(r.fields) for r in records])
+
+    def rows(self, distinct: Sequence[int]) -> Ints:
+        """The positions of all the fields that are one of these distinct ones."""
+        return np.flatnonzero(np.isin(self.distinct_of, distinct))
+
+    def columns(self, question: Question, rows: Ints) -> Ints:
+        """[rows, width]: the question's column for each option of these fields, or NO_OPTION."""
+        used, places = np.unique(self.distinct_of[rows], return_inverse=True)
+        menus = [self.distinct[each].keys for each in used]
+        table = np.full((len(menus), max(map(len, menus))), NO_OPTION)
+        for row, keys in zip(table, menus, strict=True):
+            row[: len(keys)] = [question.column_of.get(key, NO_OPTION) for key in keys]
+        return table[places]

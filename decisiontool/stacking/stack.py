@@ -1,0 +1,195 @@
+"""Training one question's model: cross-fit the experts, then weigh them by out-of-fold outcomes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from decisiontool.stacking import baseline, experts
+from decisiontool.stacking.arrays import (
+    NO_OPTION,
+    Matrix,
+    mask_logits,
+    one_hot,
+    softmax,
+    spread_sample,
+)
+from decisiontool.stacking.combine import Prior, fit_weights
+from decisiontool.stacking.cross_fit import CrossFit, Member
+from decisiontool.stacking.examples import Examples, Feedback
+from decisiontool.stacking.linear import Linear
+from decisiontool.stacking.model import Model, Scalars
+from decisiontool.stacking.soft_labels import suggestion_prior
+from decisiontool.stats.scores import Ints
+from decisiontool.stats.verdicts import verdict_of
+
+# A dozen weights gain nothing from more rows than this.
+_MAX_JUDGING_ROWS = 20_000
+# All pending picks together count as this many outcomes, so they decide only where outcomes lack.
+_PENDING_WEIGHT = 10.0
+_HIDDEN_SHARE = 0.15
+# With this many rows for each option, the experts and the starting head start out level.
+_ROWS_PER_OPTION = 5
+
+_UNSEEN_PRIORS = (Prior(1.0, 0.3, 0.3), Prior(0.0, 3.0, None))
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A question's trained models, and their out-of-fold answers to the rows that judged them."""
+
+    model: Model
+    fold_models: list[Model]
+    """Each was trained without its fold."""
+    weights: dict[str, float]
+    kept_baseline: bool
+    """Whether the outcomes showed the stack to be worse, so that the models are the baseline's."""
+    rows: Ints
+    logits: Matrix
+    """[rows, K]"""
+    baseline_logits: Matrix
+    words_beat_embeddings: bool
+
+
+@dataclass(frozen=True)
+class _Judge:
+    """Fits weights to the outcomes of rows that have out-of-fold scores."""
+
+    feedback: Feedback
+    likelihood: Matrix
+    weight: Matrix
+
+    @classmethod
+    def of(cls, feedback: Feedback, likelihood: Matrix) -> "_Judge":
+        pending = ~feedback.answered
+        picks = one_hot(feedback.suggestion, likelihood.shape[1])
+        weight = feedback.weight / np.bincount(feedback.unit)[feedback.unit] ** 0.5
+        # With no success in the log, failures alone would teach the head to avoid the logger.
+        if (feedback.confirmed != NO_OPTION).any():
+            weight[pending] *= min(1, _PENDING_WEIGHT / max(pending.sum(), 1))
+        return cls(
+            feedback, np.where(pending[:, None], picks, likelihood), weight.astype(np.float32)
+        )
+
+    def fit(
+        self, scores: Sequence[Matrix], priors: Sequence[Prior], offset: Matrix | None = None
+    ) -> list[float]:
+        mask = mask_logits(self.feedback.offered)
+        offset = mask if offset is None else offset + mask
+        weights = fit_weights(np.stack(scores), priors, offset, self.likelihood, self.weight)
+        return list(map(float, weights))
+
+    def log_likelihood(self, logits: Matrix) -> float:
+        """At the scale that suits these logits best."""
+        (scale,) = self.fit([logits], [Prior(1.0, 3.0)])
+        chances = softmax(scale * logits + mask_logits(self.feedback.offered))
+        return float(self.weight @ np.log((chances * self.likelihood).sum(axis=1) + 1e-5))
+
+
+def fit_stack(plan: CrossFit, on_member: Callable[[], None]) -> Stack:
+    members = []
+    for member in plan.members():
+        members.append(member)
+        on_member()
+    feedback = plan.examples.feedback
+    usable = (feedback.fold >= 0) & (feedback.answered | (feedback.suggestion != NO_OPTION))
+    answered, pending = (
+        np.flatnonzero(usable & own) for own in (feedback.answered, ~feedback.answered)
+    )
+    rows = np.union1d(*(spread_sample(own, _MAX_JUDGING_ROWS) for own in (answered, pending)))
+    held = plan.examples.take(rows)
+    judge = _Judge.of(held.feedback, plan.likelihood[rows])
+
+    priors = _priors(feedback, members[-1].experts.trees is not None)
+    *learned, plain = _out_of_fold(held, members)
+    scores = dict(zip(priors, [held.base, *learned], strict=True))
+    weights = dict(
+        zip(priors, judge.fit(list(scores.values()), list(priors.values())), strict=True)
+    )
+    logits = sum((weights[name] * scores[name] for name in priors), np.zeros_like(plain))
+
+    if kept_baseline := _is_worse(logits, plain, held.feedback):
+        (scale,) = judge.fit([plain], [Prior(1.0, 1.0, 0.05)])
+        weights, logits = {"baseline": scale}, scale * plain
+    scalars = Scalars(weights.get("starting_head", 0.0), *_fit_unseen(judge, held.base, logits))
+    scalars, confusion_weight = _fit_suggestions(judge, scalars, logits, members)
+    *fold_models, model = (_combine(each, weights, scalars, confusion_weight) for each in members)
+    mask = mask_logits(held.feedback.offered)
+    by_words, by_embeddings = (judge.log_likelihood(scores[k]) for k in ("words", "embeddings"))
+    return Stack(
+        model=model,
+        fold_models=fold_models,
+        weights=weights,
+        kept_baseline=kept_baseline,
+        rows=rows,
+        logits=logits + mask,
+        baseline_logits=plain + mask,
+        words_beat_embeddings=by_words > by_embeddings,
+    )
+
+
+def _priors(feedback: Feedback, has_trees: bool) -> dict[str, Prior]:
+    """The fewer rows each option has, the more the starting head is trusted over the experts."""
+    rows = np.count_nonzero(feedback.answered | (feedback.suggestion != NO_OPTION))
+    trust = rows / (rows + _ROWS_PER_OPTION * feedback.offered.shape[1])
+    learned = experts.PRIORS | ({"trees": experts.TREES_PRIOR} if has_trees else {})
+    return {"starting_head": Prior(0.8 - 0.6 * trust, 0.3)} | {
+        name: prior._replace(mean=prior.mean * trust, sd=prior.sd * trust**0.5)
+        for name, prior in learned.items()
+    }
+
+
+def _out_of_fold(held: Examples, members: Sequence[Member]) -> list[Matrix]:
+    """Every expert's logits and then the baseline's, each from the member that left the row out."""
+    count = len(members[-1].experts.linear) + (members[-1].experts.trees is not None) + 1
+    scores = np.zeros((count, *held.base.shape), dtype=np.float32)
+    for fold, member in enumerate(members[:-1]):
+        features = held.features.take(rows := held.feedback.fold == fold)
+        scores[:, rows] = [*member.experts.scores(features), member.baseline.logits(features)]
+    return list(scores)
+
+
+def _is_worse(logits: Matrix, plain: Matrix, feedback: Feedback) -> bool:
+    if not (feedback.confirmed != NO_OPTION).any():
+        return False
+    own, mask = feedback.take(feedback.answered), mask_logits(feedback.offered)
+    picks = ((each + mask).argmax(axis=1)[feedback.answered] for each in (logits, plain))
+    first, second = (baseline.grade(each, own) for each in picks)
+    return verdict_of(baseline.lead(first, second, own.weight, own.unit)) == "worse"
+
+
+def _fit_unseen(judge: _Judge, base: Matrix, logits: Matrix) -> list[float]:
+    """How to score an option from its name alone, learned by hiding options that were trained."""
+    hidden = np.random.default_rng(0).random(base.shape) < _HIDDEN_SHARE
+    scores = [hidden * base, hidden.astype(np.float32)]
+    return judge.fit(scores, _UNSEEN_PRIORS, logits * ~hidden)
+
+
+def _fit_suggestions(
+    judge: _Judge, scalars: Scalars, logits: Matrix, members: Sequence[Member]
+) -> tuple[Scalars, float | None]:
+    """How far to trust a suggestion, from the outcomes of the picks that others made in the log."""
+    feedback, width = judge.feedback, logits.shape[1]
+    if not (rows := feedback.suggestion != NO_OPTION).any():
+        return scalars, None
+    confusion = np.zeros_like(logits)
+    for fold, member in enumerate(members[:-1]):
+        own = rows & (feedback.fold == fold)
+        confusion[own] = member.experts.confusion[feedback.suggestion[own]]
+    scores = [logits, one_hot(feedback.suggestion, width), confusion]
+    priors = [Prior(0.7, 0.3, 0.1), suggestion_prior(width), Prior(0.3, 0.3)]
+    scale, bonus, weight = replace(judge, weight=judge.weight * rows).fit(scores, priors)
+    return replace(scalars, scale_with_suggestion=scale, suggestion_bonus=bonus), weight
+
+
+def _combine(
+    member: Member, weights: dict[str, float], scalars: Scalars, confusion_weight: float | None
+) -> Model:
+    """The linear experts add up to one linear model, which is all that a head has to keep."""
+    own = member.experts
+    confusion = None if confusion_weight is None else confusion_weight * own.confusion
+    if "baseline" in weights:
+        linear = Linear.weighted_sum([member.baseline], [weights["baseline"]])
+        return Model(scalars, linear, None, confusion)
+    linear = Linear.weighted_sum(own.linear, [weights[name] for name in experts.PRIORS])
+    return Model(scalars, linear, own.trees and own.trees.scaled(weights["trees"]), confusion)

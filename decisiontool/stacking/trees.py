@@ -1,0 +1,86 @@
+"""Gradient-boosted trees over structured fields.
+
+scikit-learn grows each tree. The boosting is written here because its loss is the likelihood of
+outcomes, which scikit-learn's classifiers don't offer, and because prediction must need only NumPy.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from decisiontool.stacking.arrays import Matrix, normalize, softmax, spread_sample
+from decisiontool.stats.scores import Flags
+
+_TREES = 60
+_DEPTH = 4
+_LEARNING_RATE = 0.3
+_LEAF_PENALTY = 1.0
+_MIN_ROWS_PER_LEAF = 5
+_MAX_ROWS = 30_000
+
+
+@dataclass(frozen=True)
+class Trees:
+    """The nodes of all the trees, in one list. Both children of a leaf are the leaf itself."""
+
+    roots: NDArray[np.int32]
+    column: NDArray[np.int32]
+    threshold: Matrix
+    missing_goes_left: Flags
+    children: NDArray[np.int32]
+    """[nodes, 2]"""
+    values: Matrix
+    """[nodes, K]: what a leaf adds to the logits."""
+
+    def scaled(self, factor: float) -> "Trees":
+        return replace(self, values=self.values * factor)
+
+    def logits(self, table: Matrix) -> Matrix:
+        nodes = np.tile(self.roots, (len(table), 1))
+        for _ in range(_DEPTH):
+            cells = np.take_along_axis(table, self.column[nodes], axis=1)
+            left = np.where(
+                np.isnan(cells), self.missing_goes_left[nodes], cells <= self.threshold[nodes]
+            )
+            nodes = self.children[nodes, np.where(left, 0, 1)]
+        logits = np.zeros((len(table), self.values.shape[1]), dtype=np.float32)
+        for leaves in nodes.T:
+            logits += self.values[leaves]
+        return logits
+
+
+def fit_trees(table: Matrix, offset: Matrix, likelihood: Matrix, weight: Matrix) -> Trees:
+    """Trees that add to the logits `offset`, so as to explain the outcomes in `likelihood`."""
+    from sklearn.tree import DecisionTreeRegressor  # It takes a second to import.
+
+    rows = spread_sample(np.arange(len(table)), _MAX_ROWS)
+    table, logits, likelihood, weight = table[rows], offset[rows], likelihood[rows], weight[rows]
+    grown, size = [], 0
+    for number in range(_TREES):
+        chances = softmax(logits)
+        errors = normalize((chances + 1e-12) * likelihood) - chances
+        learner = DecisionTreeRegressor(
+            max_depth=_DEPTH, min_samples_leaf=_MIN_ROWS_PER_LEAF, random_state=number
+        )
+        tree = learner.fit(table, errors, sample_weight=weight).tree_
+        leaves, nodes = learner.apply(table), np.arange(tree.node_count)
+        members = (leaves == nodes[:, None]) * weight
+        newton = members @ errors / (members @ (chances * (1 - chances)) + _LEAF_PENALTY)
+        values = (_LEARNING_RATE * newton.clip(-4, 4)).astype(np.float32)
+        logits += values[leaves]
+        children = np.stack([tree.children_left, tree.children_right], axis=1)
+        grown.append(
+            Trees(
+                roots=np.array([size], dtype=np.int32),
+                column=tree.feature.clip(0).astype(np.int32),
+                threshold=tree.threshold,
+                missing_goes_left=tree.missing_go_to_left.astype(bool),
+                children=(size + np.where(children < 0, nodes[:, None], children)).astype(np.int32),
+                values=values,
+            )
+        )
+        size += tree.node_count
+    return Trees(
+        **{name: np.concatenate([vars(t)[name] for t in grown]) for name in vars(grown[0])}
+    )

@@ -1,0 +1,66 @@
+"""The settings that a training runs with: its profile or its parent's, under the flags."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from decisiontool import flips, profiles
+from decisiontool.errors import InputError
+from decisiontool.profiles import AUTO_FOLDS, AUTO_LEARNER, Profile
+from decisiontool.workflows import heads, jobs
+from decisiontool.workflows.context import Context
+from decisiontool_store import logs
+from decisiontool_store.runs import Run
+
+
+def choose_profile(
+    context: Context,
+    log: logs.Log | None,
+    name: str | None,
+    parent: Run | None,
+    overrides: Mapping[str, Any],
+    labelled: bool,
+) -> Profile:
+    changes = jobs.for_labels(overrides) if labelled else overrides
+    if parent is None:
+        chosen = heads.log_profile(context, log, name, changes)
+    else:
+        chosen = _going_on_from(context, parent, name, overrides, labelled)
+    if labelled or chosen.recipe.train.learner != AUTO_LEARNER:
+        return chosen
+    # A parent's stored settings list every key, so only a rate above 0 shows that one was given.
+    train = chosen.recipe.train
+    stated = "flip_rate" in train.model_fields_set if parent is None else bool(train.flip_rate)
+    defaults: dict[str, Any] = {"folds": AUTO_FOLDS if train.folds == 1 else train.folds}
+    if not (stated or "train.flip_rate" in overrides or train.several_right):
+        defaults["flip_rate"] = flips.AUTO
+    recipe = chosen.recipe.model_copy(update={"train": train.model_copy(update=defaults)})
+    return Profile(chosen.name, chosen.origin, recipe)
+
+
+def _going_on_from(
+    context: Context, parent: Run, name: str | None, overrides: Mapping[str, Any], labelled: bool
+) -> Profile:
+    if name is None:
+        base = profiles.build(parent.profile, f"run {parent.name}", parent.settings, {})
+    else:
+        base = profiles.load(name, context.path)
+    # `[labels]` is for a new head. One that goes on from another adapts at the rates of `[train]`.
+    tables: dict[str, Any] = base.recipe.model_dump() | {"labels": {}}
+    if name is None:
+        train = tables["train"]
+        train["learner"] = profiles.SUCCESSORS.get(train["learner"], train["learner"])
+        usual = profiles.LABEL_LEARNER if labelled else train["learner"]
+        if overrides.get("train.learner", usual) != parent.learner:
+            tables["learner"] = {}  # Those were the settings of the parent's learner.
+        if parent.learner == AUTO_LEARNER and train["flip_rate"] == flips.AUTO:
+            train["flip_rate"] = 0.0  # The learner `auto` chose this, and chooses again.
+        if parent.learner == AUTO_LEARNER and train["folds"] == AUTO_FOLDS:
+            train["folds"] = 1
+    changes = jobs.for_labels(overrides) if labelled else overrides
+    chosen = profiles.build(base.name, base.origin, tables, changes)
+    if chosen.recipe.head != parent.settings["head"]:
+        raise InputError(
+            f"A run that starts from {parent.name} keeps its [head] settings, and these differ. "
+            "Leave out --from, or change only [train] and [learner] keys."
+        )
+    return chosen
