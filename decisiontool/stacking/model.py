@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from decisiontool.stacking.arrays import NO_OPTION, Features, Matrix
 from decisiontool.stacking.linear import Linear
 from decisiontool.stacking.trees import Trees
-from decisiontool.stats.scores import Ints
+from decisiontool.stats.scores import Ints, log_softmax
 
 Tensors = dict[str, NDArray[Any]]
 
-_EVEN_SHARE = 0.3
+_EVEN_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,13 @@ class Model:
         logits += self.confusion[column, columns] * ((columns != NO_OPTION) & (column != NO_OPTION))
         logits[suggested] += self.scalars.suggestion_bonus
         # Outcomes check the chance that a suggestion is right, but seldom say what was right in
-        # its place. So that chance is kept, and the rest is spread a little more evenly, which
-        # also settles a close call in favour of the suggestion.
-        others = (logits > -np.inf) & ~suggested
-        total = np.logaddexp.reduce(np.where(others, logits, -np.inf), axis=1, keepdims=True)
-        even = total + np.log(_EVEN_SHARE / others.sum(axis=1, keepdims=True))
-        return np.where(others, np.logaddexp(logits + np.log(1 - _EVEN_SHARE), even), logits)
+        # its place. So that chance is kept, and where it is high the rest is spread more evenly,
+        # which settles a close call in favour of the suggestion.
+        chances, others = np.exp(log_softmax(logits)), (logits > -np.inf) & ~suggested
+        share = _EVEN_SHARE * chances[suggested][:, None]
+        mean = (chances * others).sum(axis=1, keepdims=True) / others.sum(axis=1, keepdims=True)
+        chances = np.where(others, (1 - share) * chances + share * mean, chances)
+        return np.where(logits > -np.inf, np.log(np.maximum(chances, 1e-300)), -np.inf)
 
     def to_tensors(self) -> Tensors:
         """Word weights are most of a head's size, and float16 is precise enough for them."""

@@ -31,6 +31,7 @@ _RARE_OPTION_POWER = 0.6
 _GUESS_WEIGHT = 0.02
 _VOTE_SMOOTHING = 0.05
 _MEAN_SHRINKAGE = 5
+_LABEL_SMOOTHING = 0.2
 
 _PRIORS = {
     "starting head": Prior(0.2, 0.5),
@@ -75,7 +76,10 @@ def infer_labels(examples: Examples, likelihood: Matrix, graph: "csr_array[np.fl
                 scores[:, judged], priors, mask[judged], likelihood[judged], feedback.weight[judged]
             )
         labels = _posterior(softmax(np.tensordot(weights, scores, 1) + mask), likelihood)
-    return labels
+    # No outcome can show an inferred label to be overconfident, so it is smoothed instead.
+    vague = _posterior(option_shares(labels, feedback.offered), likelihood)
+    smoothed: Matrix = labels + _LABEL_SMOOTHING * feedback.answered[:, None] * (vague - labels)
+    return smoothed.astype(np.float32)
 
 
 def option_shares(labels: Matrix, offered: np.typing.NDArray[np.bool_]) -> Matrix:

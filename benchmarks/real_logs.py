@@ -1,0 +1,127 @@
+"""Plain `train` beside scikit-learn baselines, on real and simulated logs, printed as Markdown.
+
+    python benchmarks/real_logs.py [CASE ...] [--tuning] [--seeds N] [--profile best]
+
+DECISIONTOOL_DATA must name a folder with `real_logs` and the public data sets; docs/results.md
+describes them. Use `--tuning` while changing the method: it judges on rows that are split from the
+logs, and never reads a test split. With `--profile`, that profile is compared with the default in
+place of the baselines. Set DECISIONTOOL_CACHE to keep embeddings and baselines between calls.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from baselines import Texts, run_baselines
+from log_cases import CASES, Draw, Row
+
+from decisiontool import Workspace, profiles
+from decisiontool.report import markdown
+from decisiontool.report.blocks import Column, Table, label
+from decisiontool.schema.records import Record
+from decisiontool.stats.proportions import Z
+from decisiontool.workflows import heads
+
+Figures = dict[str, Any]
+"""By column: a number, or whether each test row was answered rightly."""
+
+
+def evaluate(workspace: Workspace, head: str, test: Sequence[Row]) -> tuple[Any, float]:
+    """Whether each answer is right, and the ECE, as `eval --data` gives them."""
+    data, answers = (workspace.path.with_name(name) for name in ("data.jsonl", "answers.jsonl"))
+    data.write_text("".join(json.dumps(row) + "\n" for row in test), encoding="utf-8")
+    answers.unlink(missing_ok=True)
+    result = workspace.evaluate(head, data=data, output=answers)
+    rows = map(json.loads, answers.read_bytes().splitlines())
+    right = [max(r["probabilities"], key=r["probabilities"].get) == r["label"] for r in rows]
+    assert len(right) == len(test)
+    return np.array(right), result.metrics["ece"].value
+
+
+def embedded(workspace: Workspace, rows: Sequence[Row]) -> Texts:
+    encoder = heads.untrained(workspace, profiles.load("encoder", workspace.path))
+    vectors = encoder.features([Record("", row["state"], ()) for row in rows])
+    assert vectors is not None
+    return Texts(rows, vectors.numpy())
+
+
+def measure(name: str, seed: int, tuning: bool, profile: str | None) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        workspace = Workspace(Path(folder, "workspace"))
+        case = CASES[name](Draw(workspace, seed, tuning))
+        labels = np.array([row["label"] for row in case.test])
+        plain = [{k: v for k, v in row.items() if k != "logger_pick"} for row in case.test]
+        found: Figures = {}
+        if profile is None:
+            chosen, picks = run_baselines(*(embedded(workspace, x) for x in (case.log, plain)))
+            found["rival"] = labels == picks[chosen]
+            found["best baseline"] = max(np.mean(labels == each) for each in picks)
+        else:
+            found["rival"] = evaluate(workspace, workspace.train(seed=seed).run, plain)[0]
+        trained = workspace.train(seed=seed, profile=profile)
+        found["train"], found["ECE"] = evaluate(workspace, trained.run, plain)
+        found["seconds"], found["tuned"] = trained.seconds, trained.tuned
+        if "oos" in labels:
+            found["in scope"] = found["train"][labels != "oos"]
+        if "logger_pick" in case.test[0]:
+            picked = [row["logger_pick"] for row in case.test]
+            found["logger"] = labels == picked
+            suggested = [row | {"suggestion": p} for row, p in zip(plain, picked, strict=True)]
+            found["with suggestion"] = evaluate(workspace, trained.run, suggested)[0]
+        else:
+            found["untrained"] = evaluate(workspace, "start", plain)[0]
+        return found
+
+
+def lead(runs: Sequence[Figures], tuning: bool) -> str:
+    """The paired difference with its 95% interval. Seeds share the test rows, so they are averaged
+    row by row. Tuning rows differ by seed, so they are pooled."""
+    each = [run["train"].astype(float) - run["rival"] for run in runs]
+    gaps = np.concatenate(each) if tuning else np.mean(each, axis=0)
+    margin = Z * gaps.std(ddof=1) / np.sqrt(len(gaps))
+    return f"{gaps.mean():+.3f} [{gaps.mean() - margin:+.3f}, {gaps.mean() + margin:+.3f}]"
+
+
+def table(results: Mapping[str, Sequence[Figures]], rival: str, tuning: bool) -> Table:
+    keys = ("logger", "untrained", "rival", "best baseline", "train", "ECE", "with suggestion")
+    shown = [*keys, "in scope", "tuned", "seconds"]
+
+    def cell(runs: Sequence[Figures], key: str) -> str:
+        return f"{np.mean([np.mean(run[key]) for run in runs]):.3f}" if key in runs[0] else ""
+
+    rows = [[name, *(cell(x, k) for k in shown), lead(x, tuning)] for name, x in results.items()]
+    means = {
+        key: np.mean([float(cell(x, key)) for x in results.values()]) for key in ("rival", "train")
+    }
+    rows.append(["mean", *(f"{means[key]:.3f}" if key in means else "" for key in shown), ""])
+    columns = (Column(rival if key == "rival" else key) for key in (*shown, f"less {rival}"))
+    return Table("", [label("log"), *columns], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--tuning", action="store_true")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--profile")
+    given = parser.parse_args()
+    if unknown := set(given.cases) - set(CASES):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    results, rival = defaultdict(list), "default" if given.profile else "baseline"
+    for name in given.cases or CASES:
+        for seed in range(given.seeds):
+            results[name].append(measure(name, seed, given.tuning, given.profile))
+        print(
+            *table({name: results[name]}, rival, given.tuning).rows[0], flush=True, file=sys.stderr
+        )
+    print(markdown.render([table(results, rival, given.tuning)]))
+
+
+if __name__ == "__main__":
+    main()
