@@ -94,7 +94,7 @@ def fit(rows: Rows, plan: Plan, settings: FitSettings, folder: Path, on_event: O
         inner = _Gradient(plain, plan.fold, wanted, settings, folder / "fold-base").fit(resources)
         base = folds.out_of_fold(inner, plain.records, plan.fold).logits
     stacks = stack(base)
-    if settings.tuning is not None and inner is start and stacks.words_beat_embeddings:
+    if settings.tuning is not None and inner is start and stacks.encoder_falls_short:
         tuning = _Gradient(
             plain, plan.fold, feedback.answered, _tuning(settings), folder / "fold-tuned"
         )
@@ -223,7 +223,7 @@ def _tuning_pays(
     count = tuning.settings.profile.recipe.train.folds
     if not set(range(count)) <= set(tuning.fold[tuning.wanted].tolist()):
         return False
-    resources.on_event(Note("Words say more than the frozen encoder does, so tuning it is tried."))
+    resources.on_event(Note("The frozen encoder does no better than words, so tuning is tried."))
     # The last fold is the newest, where rows have times.
     held = stacks.judged & tuning.wanted & (tuning.fold == count - 1)
     records = tuning.every.keep(torch.from_numpy(held)).records

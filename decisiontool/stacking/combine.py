@@ -34,7 +34,7 @@ def fit_weights(
         return np.asarray(means, dtype=np.float32)
     flat = scores.reshape(len(scores), -1)
     # The search converges in a few steps once every weight has about the same curvature.
-    scale = np.sqrt(0.1 * scores.var(axis=2) @ weight + sds**-2)
+    scale = np.sqrt(0.1 * scores.var(axis=2) @ weight + sds**-2.0)
 
     def objective(point: Matrix) -> tuple[float, Matrix]:
         weights = point / scale

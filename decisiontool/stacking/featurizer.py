@@ -1,5 +1,6 @@
 """From records to the features that the models read."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from decisiontool.stacking.words import Vocabulary, count_terms
 # The vocabulary shrinks as options grow, so that a head stays under about 20 MB.
 _MAX_WORD_WEIGHTS = 1_500_000
 _VOCABULARY_SIZES = (3000, 40_000)
+_RECURRING = (5, 6)
 _MAX_CATEGORY_CHARACTERS = 40
 
 
@@ -28,9 +30,8 @@ class Featurizer:
     ) -> tuple["Featurizer", Features]:
         """Also return the records' features. `options` is the number of columns to be trained."""
         counts, fields = _read(records)
-        distinct = {(as_text(r.state), *r.structured.items()): i for i, r in enumerate(records)}
         size = int(np.clip(_MAX_WORD_WEIGHTS // max(options, 1), *_VOCABULARY_SIZES))
-        fitted = cls(Vocabulary.fit(counts[list(distinct.values())], size), TableSchema.fit(fields))
+        fitted = cls(Vocabulary.fit(counts[_counted_rows(records)], size), TableSchema.fit(fields))
         return fitted, fitted._features(embeddings, counts, fields)
 
     def transform(self, records: Sequence[Record], embeddings: Matrix) -> Features:
@@ -42,6 +43,21 @@ class Featurizer:
         return Features(
             embeddings, self.vocabulary.transform(counts), self.schema.transform(fields)
         )
+
+
+def _counted_rows(records: Sequence[Record]) -> list[int]:
+    """The rows that decide which terms are common enough to keep.
+
+    A text that was pasted twice counts once, so that its words stay out of the head. One that keeps
+    recurring, such as a form's stock phrase, counts a few times, so that the head can recall it.
+    """
+    seen: Counter[tuple[object, ...]] = Counter()
+    rows = []
+    for place, record in enumerate(records):
+        seen[key := (as_text(record.state), *record.structured.items())] += 1
+        if seen[key] == 1 or seen[key] in _RECURRING:
+            rows.append(place)
+    return rows
 
 
 def _read(records: Sequence[Record]) -> tuple["csr_array[np.float32]", list[Structured]]:

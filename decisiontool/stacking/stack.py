@@ -27,6 +27,7 @@ from decisiontool.stats.verdicts import verdict_of
 _MAX_JUDGING_ROWS = 20_000
 # All pending picks together count as this many outcomes, so they decide only where outcomes lack.
 _PENDING_WEIGHT = 10.0
+_CLEAR_LEAD = 0.01
 _HIDDEN_SHARE = 0.15
 # With this many rows for each option, the experts and the starting head start out level.
 _ROWS_PER_OPTION = 5
@@ -48,7 +49,8 @@ class Stack:
     logits: Matrix
     """[rows, K]"""
     baseline_logits: Matrix
-    words_beat_embeddings: bool
+    embeddings_lead: bool
+    """Whether embeddings explain the outcomes clearly better than words do."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,11 @@ class _Judge:
         return list(map(float, weights))
 
     def log_likelihood(self, logits: Matrix) -> float:
-        """At the scale that suits these logits best."""
+        """The mean over the rows, at the scale that suits these logits best."""
         (scale,) = self.fit([logits], [Prior(1.0, 3.0)])
         chances = softmax(scale * logits + mask_logits(self.feedback.offered))
-        return float(self.weight @ np.log((chances * self.likelihood).sum(axis=1) + 1e-5))
+        logs = np.log((chances * self.likelihood).sum(axis=1) + 1e-5)
+        return float(self.weight @ logs / max(self.weight.sum(), 1e-9))
 
 
 def fit_stack(plan: CrossFit, on_member: Callable[[], None]) -> Stack:
@@ -124,7 +127,7 @@ def fit_stack(plan: CrossFit, on_member: Callable[[], None]) -> Stack:
         rows=rows,
         logits=logits + mask,
         baseline_logits=plain + mask,
-        words_beat_embeddings=by_words > by_embeddings,
+        embeddings_lead=by_embeddings - by_words > _CLEAR_LEAD,
     )
 
 

@@ -29,8 +29,9 @@ class Stacks:
     """Where `baseline_logits` has an answer."""
 
     @property
-    def words_beat_embeddings(self) -> bool:
-        return any(stack.words_beat_embeddings for stack in self.stacks)
+    def encoder_falls_short(self) -> bool:
+        """Whether mere word counts do about as well as the embeddings, on any question."""
+        return not all(stack.embeddings_lead for stack in self.stacks)
 
     @property
     def weights(self) -> dict[str, float]:

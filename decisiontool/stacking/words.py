@@ -104,7 +104,7 @@ class Vocabulary:
 
     @classmethod
     def fit(cls, counts: "csr_array[np.float32]", max_size: int) -> "Vocabulary":
-        """Keep the commonest buckets. `counts` has one row for each distinct state."""
+        """Keep the commonest buckets."""
         buckets, states = np.unique(counts.indices, return_counts=True)
         kept = np.flatnonzero(states >= np.array(_MIN_STATES)[buckets >> _BITS])
         kept = np.sort(kept[np.argsort(-states[kept], kind="stable")[:max_size]])

@@ -1,0 +1,275 @@
+"""Plain `train`, through the workspace, on logs whose truth is known."""
+
+import json
+import random
+from datetime import datetime, timedelta
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from decisiontool import InputError
+from decisiontool.schema.records import encoded
+from decisiontool.workflows.catalogue import stored_choice
+from decisiontool.workflows.feedback import outside_pick
+from decisiontool.workflows.folding import assign_folds
+from decisiontool_store.interactions import Interaction
+
+pytestmark = pytest.mark.usefixtures("tiny_default")
+
+TEAMS = {"billing": "4400170", "cards": "cdt-core", "fraud": "x9", "travel": "q-2"}
+
+
+def logged_by_a_person(labelled, accuracy=0.8, answered=1.0):
+    """The options' names mean nothing, so whatever a head knows, it has from the log."""
+    draw, rows = random.Random(0), []
+    for number, (text, topic) in enumerate(labelled):
+        others = [team for team in TEAMS.values() if team != TEAMS[topic]]
+        action = TEAMS[topic] if draw.random() < accuracy else draw.choice(others)
+        outcome = (action == TEAMS[topic]) if draw.random() < answered else None
+        rows.append({"id": f"r{number}", "state": text, "action": action, "outcome": outcome})
+    return rows
+
+
+def answers(workspace, requests, head="latest"):
+    replies = workspace.decider(head, logged=False).decide(requests)
+    return [reply["answers"]["answer"] for reply in replies]
+
+
+def accuracy(workspace, labelled):
+    found = answers(workspace, [{"state": text} for text, _ in labelled])
+    return np.mean([a["choice"] == TEAMS[t] for a, (_, t) in zip(found, labelled, strict=True)])
+
+
+def test_plain_train_is_calibrated_and_compared_and_every_row_can_judge_it(empty, labelled, cli):
+    rows = logged_by_a_person(labelled[:400])
+    empty.import_log(rows)
+    result = empty.train()
+    assert (result.learner, result.folds, result.calibration_status) == ("auto", 5, "temperature")
+    assert result.baseline.logger.right == pytest.approx(np.mean([r["outcome"] for r in rows]))
+    assert result.baseline.verdict != "worse"
+    assert result.noise is None
+    assert accuracy(empty, labelled[400:]) > 0.97
+    assert empty.evaluate().out_of_fold == 400
+    assert "baseline" in cli("train").stdout
+
+
+def test_a_log_with_no_outcomes_trains_and_says_that_it_imitates(empty, labelled, cli):
+    empty.import_log(logged_by_a_person(labelled[:400], answered=0))
+    assert "only imitates its logger" in " ".join(cli("train").stdout.split())
+    assert accuracy(empty, labelled[400:]) > 0.95
+
+
+def test_a_log_where_only_failures_are_reported_still_learns_from_its_picks(empty, labelled):
+    rows = logged_by_a_person(labelled[:400])
+    empty.import_log([row | {"outcome": None} if row["outcome"] else row for row in rows])
+    empty.train()
+    assert accuracy(empty, labelled[400:]) > 0.95
+
+
+def test_pending_decisions_of_our_own_head_are_not_trained_on(empty, labelled):
+    empty.import_log(logged_by_a_person(labelled[:200], answered=0.5))
+    before = empty.train()
+    list(empty.decider("latest").decide({"state": text} for text, _ in labelled[200:300]))
+    after = empty.train()
+    assert before.n == after.n == 200
+    assert after.weights_sha256 == before.weights_sha256
+
+
+def row(seq=0, state="text", **given):
+    usual = {"seq": seq, "id": f"r{seq}", "question": "answer", "label": "", "action": "a"}
+    usual |= {"asked": stored_choice("ab"), "state": encoded(state), "weight": 1.0}
+    return Interaction(**dict.fromkeys(Interaction._fields) | usual | given)
+
+
+@pytest.mark.parametrize(
+    ("given", "pick"),
+    [
+        ({}, "a"),
+        ({"propensity": 0.9}, "a"),
+        ({"propensity": 0.05}, None),
+        ({"recommendation": "a", "propensity": 0.9}, None),
+        ({"route": "act", "recommendation": "a", "propensity": 1.0}, None),
+        ({"route": "act", "recommendation": "b", "propensity": 0.6}, None),
+        ({"route": "act", "recommendation": "b"}, "a"),
+        ({"route": "act", "recommendation": "a", "suggestion": "b"}, "b"),
+        ({"route": "shadow", "recommendation": "a"}, "a"),
+        ({"route": "defer", "recommendation": "b"}, "a"),
+    ],
+)
+def test_whose_pick_counts(given, pick):
+    assert outside_pick(row(**given)) == pick
+
+
+def test_copies_and_groups_stay_in_one_fold():
+    texts = [f"message number {i}" for i in range(30)]
+    rows = [row(i, text, group_id=f"g{i // 2}") for i, text in enumerate(texts)]
+    rows += [row(30 + i, f"{text.upper()}!") for i, text in enumerate(texts)]
+    fold = assign_folds(rows, 5, (), 0).fold
+    assert all(fold[i] == fold[i + 30] == fold[i ^ 1] for i in range(30))
+    assert sorted(fold.values()) == sorted(list(range(5)) * 12)
+
+
+def test_rows_with_times_are_folded_by_period():
+    rows = [row(i, f"text {i}", time=datetime(2026, 1, 1) + timedelta(i)) for i in range(20)]
+    assert list(assign_folds(rows, 5, (), 0).fold.values()) == [i // 4 for i in range(20)]
+
+
+def test_a_deterministic_router_with_a_blind_spot_shows_no_flips(empty, labelled):
+    """It sends every travel ticket to billing. Its outcomes are clean."""
+    picks = [(text, topic, topic.replace("travel", "billing")) for text, topic in labelled]
+    rows = [{"state": text, "action": a, "outcome": a == topic} for text, topic, a in picks]
+    empty.import_log(rows, options=list(TEAMS))
+    for result in (empty.train(), empty.correct(), empty.evaluate()):
+        assert (result.false_right, result.false_wrong, result.noise) == (0, 0, None)
+    assert answers(empty, [{"state": "travel flight help"}])[0]["choice"] == "travel"
+
+
+def test_flips_are_found_on_explored_rows_and_trained_through(empty, labelled):
+    draw, rows = random.Random(0), []
+    for number, (text, topic) in enumerate(labelled[:400] * 4):
+        action = draw.choice(list(TEAMS))
+        outcome = (action == topic) != (draw.random() < 0.2)
+        rows.append({"id": number, "state": text, "action": TEAMS[action], "outcome": outcome})
+    empty.import_log([each | {"propensity": 0.25} for each in rows])
+    result = empty.train()
+    assert [result.false_right, result.false_wrong] == pytest.approx([0.2, 0.2], abs=0.05)
+    assert accuracy(empty, labelled[400:]) > 0.95
+    assert empty.train(flip_rate=0).false_right == 0
+
+
+def test_an_option_that_was_never_seen_is_answered_from_its_name(empty, labelled):
+    known = [(text, topic) for text, topic in labelled if topic != "travel"]
+    empty.import_log([{"state": text, "action": topic, "outcome": True} for text, topic in known])
+    empty.train()
+    asked = [text for text, topic in labelled if topic == "travel" and "travel" in text][:30]
+    found = answers(empty, [{"state": text, "options": list(TEAMS)} for text in asked])
+    assert np.mean([each["choice"] == "travel" for each in found]) > 0.7
+    found = answers(empty, [{"state": text, "options": list(TEAMS)} for text, _ in known[:50]])
+    assert [each["choice"] for each in found] == [topic for _, topic in known[:50]]
+
+
+def refund(draw):
+    fields = {"tier": draw.choice(["gold", "silver", "basic"]), "amount": draw.randrange(1000)}
+    return fields, "review" if fields["tier"] == "gold" and fields["amount"] > 500 else "pay"
+
+
+@pytest.mark.parametrize(
+    "request_of",
+    [
+        lambda fields, text: {"state": text, "fields": fields},
+        lambda fields, text: {"state": "", "fields": fields},
+        lambda fields, text: {"state": {"text": text, **fields}},
+    ],
+    ids=["with text", "fields alone", "a JSON state"],
+)
+def test_a_rule_over_two_fields_is_learned_from_a_random_logger(empty, labelled, request_of):
+    draw = random.Random(0)
+    cases = [(*refund(draw), draw.choice(labelled)[0]) for _ in range(1900)]
+    actions = [draw.choice(["pay", "review", "reject"]) for _ in cases]
+    empty.import_log(
+        request_of(fields, text) | {"action": action, "outcome": action == right}
+        for (fields, right, text), action in zip(cases[:1500], actions, strict=False)
+    )
+    empty.train()
+    found = answers(empty, [request_of(fields, text) for fields, _, text in cases[1500:]])
+    assert np.mean([a["choice"] == c[1] for a, c in zip(found, cases[1500:], strict=True)]) >= 0.98
+
+
+def test_a_suggestion_is_weighed_and_likely_misroutes_are_listed(empty, labelled, cli_json):
+    rows = logged_by_a_person(labelled, accuracy=0.9, answered=0.5)
+    empty.import_log(rows)
+    empty.train()
+    vague, clear = "please help again", "stolen scam thief"
+    found = answers(empty, [{"state": text, "suggestion": "q-2"} for text in (vague, clear)])
+    assert [each["choice"] for each in found] == ["q-2", "x9"]
+    pairs = zip(rows, labelled, strict=True)
+    wrong = {r["id"] for r, (_, t) in pairs if r["outcome"] is None and r["action"] != TEAMS[t]}
+    listed = cli_json("log", "suspects", "--picks", "--top", len(wrong))["suspects"]
+    assert {each["id"] for each in listed} == wrong
+
+
+def test_picks_need_a_head_that_learned_about_the_logger(empty, labelled):
+    empty.import_log(logged_by_a_person(labelled[:50]))
+    with pytest.raises(InputError, match="decisiontool train"):
+        empty.log_suspects(picks=True)
+
+
+def test_an_exported_head_holds_no_word_category_or_per_row_vector(empty, labelled, tmp_path):
+    rows = logged_by_a_person([(f"{text} zanzibar", topic) for text, topic in labelled[:333]])
+    empty.import_log([each | {"fields": {"city": "timbuktu"}} for each in rows])
+    empty.export_head(empty.train().run, tmp_path / "head")
+    for path in filter(lambda each: each.is_file(), (tmp_path / "head").rglob("*")):
+        assert not any(word in path.read_bytes() for word in (b"zanzibar", b"timbuktu", b"invoice"))
+        if path.suffix == ".safetensors":
+            assert not any(333 in each.shape for each in load_file(path).values())
+
+
+def test_gradient_training_goes_on_from_a_stack(empty, labelled):
+    """Two teams swap their work, and labels teach the head the change."""
+    empty.import_log(logged_by_a_person(labelled[:100]))
+    parent = empty.train().run
+    requests = [{"state": text} for text, _ in labelled[400:]]
+    still = empty.train(
+        from_head=parent, settings={"labels.learning_rate": 1e-12}, **swapped(labelled, empty)
+    )
+    for before, after in zip(
+        *(answers(empty, requests, h) for h in (parent, still.run)), strict=True
+    ):
+        assert after["probabilities"] == pytest.approx(before["probabilities"], abs=1e-4)
+    empty.train(from_head=parent, settings={"train.epochs": 20}, **swapped(labelled, empty))
+    assert accuracy(empty, [(text, SWAP.get(topic, topic)) for text, topic in labelled[400:]]) > 0.9
+
+
+SWAP = {"cards": "fraud", "fraud": "cards"}
+
+
+def swapped(labelled, workspace):
+    rows = ({"text": text, "label": TEAMS[SWAP.get(t, t)]} for text, t in labelled[100:400])
+    (path := workspace.path.with_name("swapped.jsonl")).write_text("\n".join(map(json.dumps, rows)))
+    return {"labels": path}
+
+
+def test_going_on_from_a_stack_of_the_same_log_starts_afresh(empty, labelled):
+    empty.import_log(logged_by_a_person(labelled[:100]))
+    first = empty.train()
+    assert empty.train(from_head=first.run).weights_sha256 == first.weights_sha256
+
+
+def test_a_few_texts_that_always_recur_are_remembered(empty):
+    routes = {f"please help {code}": team for code, team in enumerate([*TEAMS.values()] * 3, 100)}
+    rows = [{"state": text, "action": team, "outcome": True} for text, team in routes.items()] * 30
+    empty.import_log([each | {"id": number} for number, each in enumerate(rows)])
+    empty.train()
+    found = answers(empty, [{"state": text} for text in routes])
+    assert [each["choice"] for each in found] == list(routes.values())
+
+
+def test_options_that_never_recur_are_trained_by_gradient_with_folds(empty, labelled):
+    rows = []
+    for number, (text, topic) in enumerate(labelled[:120]):
+        options = [f"{each} {number}" for each in TEAMS]
+        rows.append({"state": text, "options": options, "action": f"{topic} {number}"})
+    empty.import_log([each | {"outcome": True} for each in rows])
+    result = empty.train()
+    assert result.criterion > result.start_criterion
+    assert result.baseline is None
+    assert empty.evaluate().out_of_fold == 120
+
+
+def test_tuning_is_kept_only_where_it_pays(empty, labelled, profile_file, tiny_model, events):
+    """The answer is whether two topics' words occur together, which no linear model can learn."""
+    text = (
+        'extends = "tuned"\n[head]\nbackbone = {own}\n'
+        "[train]\nlearning_rate = 0.02\nsteps = 150\nfolds = 2\n"
+    )
+    settings = {"train.tuning_profile": profile_file("tuning", text, own=tiny_model)}
+    draw, rows = random.Random(0), []
+    for text, _ in labelled:
+        first, second = draw.choice(["yes", "no"]), draw.choice(["today", "again"])
+        action = "x9" if (first == "yes") == (second == "today") else "q-2"
+        rows.append({"state": f"{first} {text.split()[0]} {second} {len(rows)}", "action": action})
+    empty.import_log([each | {"outcome": True} for each in rows])
+    result = empty.train(folds=2, settings=settings)
+    assert result.tuned, [e.text for e in events if hasattr(e,"text")]
+    assert result.baseline.head.right > 0.9
