@@ -223,7 +223,9 @@ def _tuning_pays(
     count = tuning.settings.profile.recipe.train.folds
     if not set(range(count)) <= set(tuning.fold[tuning.wanted].tolist()):
         return False
-    resources.on_event(Note("The frozen encoder does no better than words, so tuning is tried."))
+    resources.on_event(
+        Note("The frozen encoder explains these outcomes poorly, so tuning is tried.")
+    )
     # The last fold is the newest, where rows have times.
     held = stacks.judged & tuning.wanted & (tuning.fold == count - 1)
     records = tuning.every.keep(torch.from_numpy(held)).records

@@ -27,7 +27,6 @@ from decisiontool.stats.verdicts import verdict_of
 _MAX_JUDGING_ROWS = 20_000
 # All pending picks together count as this many outcomes, so they decide only where outcomes lack.
 _PENDING_WEIGHT = 10.0
-_CLEAR_LEAD = 0.01
 _HIDDEN_SHARE = 0.15
 # With this many rows for each option, the experts and the starting head start out level.
 _ROWS_PER_OPTION = 5
@@ -49,8 +48,8 @@ class Stack:
     logits: Matrix
     """[rows, K]"""
     baseline_logits: Matrix
-    embeddings_lead: bool
-    """Whether embeddings explain the outcomes clearly better than words do."""
+    encoder_suffices: bool
+    """Whether embeddings explain most of the outcomes, and explain them better than words do."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,9 @@ def fit_stack(plan: CrossFit, on_member: Callable[[], None]) -> Stack:
     scalars, confusion_weight = _fit_suggestions(judge, scalars, logits, members)
     *fold_models, model = (_combine(each, weights, scalars, confusion_weight) for each in members)
     mask = mask_logits(held.feedback.offered)
-    by_words, by_embeddings = (judge.log_likelihood(scores[k]) for k in ("words", "embeddings"))
+    by_words, by_embeddings, by_share = (
+        judge.log_likelihood(scores[name]) for name in ("words", "embeddings", "option_share")
+    )
     return Stack(
         model=model,
         fold_models=fold_models,
@@ -127,7 +128,7 @@ def fit_stack(plan: CrossFit, on_member: Callable[[], None]) -> Stack:
         rows=rows,
         logits=logits + mask,
         baseline_logits=plain + mask,
-        embeddings_lead=by_embeddings - by_words > _CLEAR_LEAD,
+        encoder_suffices=by_embeddings > max(by_words, by_share / 2),
     )
 
 

@@ -30,8 +30,8 @@ class Stacks:
 
     @property
     def encoder_falls_short(self) -> bool:
-        """Whether mere word counts do about as well as the embeddings, on any question."""
-        return not all(stack.embeddings_lead for stack in self.stacks)
+        """Whether fine-tuning the encoder has a chance of helping, on any question."""
+        return not all(stack.encoder_suffices for stack in self.stacks)
 
     @property
     def weights(self) -> dict[str, float]:

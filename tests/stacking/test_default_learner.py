@@ -257,13 +257,13 @@ def test_options_that_never_recur_are_trained_by_gradient_with_folds(empty, labe
     assert empty.evaluate().out_of_fold == 120
 
 
-def test_tuning_is_kept_only_where_it_pays(empty, labelled, profile_file, tiny_model, events):
+def test_tuning_is_kept_only_where_it_pays(empty, labelled, profile_file, tiny_model):
     """The answer is whether two topics' words occur together, which no linear model can learn."""
-    text = (
+    tuning = (
         'extends = "tuned"\n[head]\nbackbone = {own}\n'
         "[train]\nlearning_rate = 0.02\nsteps = 150\nfolds = 2\n"
     )
-    settings = {"train.tuning_profile": profile_file("tuning", text, own=tiny_model)}
+    settings = {"train.tuning_profile": profile_file("tuning", tuning, own=tiny_model)}
     draw, rows = random.Random(0), []
     for text, _ in labelled:
         first, second = draw.choice(["yes", "no"]), draw.choice(["today", "again"])
@@ -271,5 +271,19 @@ def test_tuning_is_kept_only_where_it_pays(empty, labelled, profile_file, tiny_m
         rows.append({"state": f"{first} {text.split()[0]} {second} {len(rows)}", "action": action})
     empty.import_log([each | {"outcome": True} for each in rows])
     result = empty.train(folds=2, settings=settings)
-    assert result.tuned, [e.text for e in events if hasattr(e,"text")]
+    assert result.tuned
     assert result.baseline.head.right > 0.9
+    asked = [
+        {"state": f"{first} cards {second}"}
+        for first in ("yes", "no")
+        for second in ("today", "again")
+    ]
+    assert [each["choice"] for each in answers(empty, asked)] == ["x9", "q-2", "q-2", "x9"]
+    assert empty.evaluate().metrics["accuracy"].value > 0.9
+
+    still = {
+        "train.tuning_profile": profile_file(
+            "still", tuning.replace("0.02", "1e-9"), own=tiny_model
+        )
+    }
+    assert not empty.train(folds=2, settings=still).tuned
