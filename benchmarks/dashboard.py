@@ -170,7 +170,7 @@ def measure(folder: Path) -> None:
         print(f"  opening tabs 2, 4 to 8 and 3: {', '.join(opened)} s")
         print(f"  threshold move: {terminal.moves()}; {terminal.close()}", flush=True)
     beside = {
-        "train": ["train", "--epochs", "100"],
+        "train": ["train", "--learner", "caps-brier", "--epochs", "100"],
         "decide": ["decide"],
         "log import": ["log", "import", str(folder / "tickets.csv"), "--log", "imported"],
     }

@@ -74,7 +74,7 @@ def engines(bench: Bench) -> Iterator[Block]:
     """Always on unlogged rows, since it chooses the engine."""
     workspace = bench.workspace
     workspace.simulate("banking77", n=N, options="all", profile="encoder")
-    trained, rows = workspace.train().run, learners.rows_of(bench, "unlogged")
+    trained, rows = workspace.train(learner="caps-brier").run, learners.rows_of(bench, "unlogged")
     with reading(workspace) as db:
         head = heads.load_or_start(workspace, naming.find(db, find_log(db, workspace), trained))
     assert isinstance(head, EncoderHead)

@@ -70,7 +70,7 @@ def trial(logits: Floats, logger: Floats, gold: Ints, flip: float) -> list[str]:
 def _study(bench: Bench, options: str | None) -> Iterator[Block]:
     bench.workspace.simulate("banking77", n=N, options=options)
     logger, gold = answers(bench, "start")
-    logits = np.log(answers(bench, bench.workspace.train().run)[0])
+    logits = np.log(answers(bench, bench.workspace.train(learner="caps-brier").run)[0])
     random = np.random.default_rng(0)
     heads = {
         "trained": (logits, 0.0),

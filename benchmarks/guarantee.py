@@ -67,7 +67,7 @@ def _mapie(confidence: Floats, wrong: Floats, method: str) -> float | None:
 
 def exact(bench: Bench) -> Iterator[Block]:
     bench.workspace.simulate("banking77", n=N, options="all")
-    p, gold = answers(bench, bench.workspace.train().run)
+    p, gold = answers(bench, bench.workspace.train(learner="caps-brier").run)
     populations = {
         "calibrated": _made_up(2.5, 0.5, lambda c: 1 - c),
         "overconfident": _made_up(4, 0.25, lambda c: np.minimum(1, 0.015 + 3 * (1 - c))),
@@ -118,7 +118,7 @@ def estimated(bench: Bench) -> Iterator[Block]:
     for options in (None, "all"):
         bench.workspace.simulate("banking77", n=N if options else 300, options=options)
         start, gold = answers(bench, "start")
-        p, _ = answers(bench, bench.workspace.train().run)
+        p, _ = answers(bench, bench.workspace.train(learner="caps-brier").run)
         population = Population(p.max(axis=1), (p.argmax(axis=1) != gold).astype(float))
         logs = {
             "its own, exploring": (p, Rule(EPSILON, 0.1), 0.0),
@@ -157,7 +157,7 @@ def replay(bench: Bench) -> Iterator[Block]:
     """100,000 real decisions among 77 options, under two policies."""
     workspace = bench.workspace
     workspace.simulate("banking77", n=N, options="all")
-    workspace.select(workspace.train().run, promote=True)
+    workspace.select(workspace.train(learner="caps-brier").run, promote=True)
     texts = [row.state for row in sources.load("banking77", ignore).splits["test"]]
     decider = workspace.decider()
     for rules in ({"threshold": 0.9}, {"min_margin": 0.5, "max_entropy": 0.1}):

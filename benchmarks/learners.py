@@ -10,7 +10,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, product
 from pathlib import Path
@@ -40,8 +39,8 @@ CHOOSING_ROWS = 2000
 def ours(bench: Bench, options: str | None) -> Iterator[Block]:
     bench.workspace.simulate("banking77", n=N, options=options)
     rows = []
-    # Without flips, soft-target is caps-brier.
-    for name in (each for each in registry.names("learner") if each != "soft-target"):
+    # Without flips, soft-target is caps-brier. real_logs.py measures auto.
+    for name in (each for each in registry.names("learner") if each not in ("soft-target", "auto")):
         raw, corrected = [], []
         for seed in SEEDS:
             raw.append(bench.trained(name, seed).metrics)
@@ -136,19 +135,6 @@ def _tried(
         _vw(*_flags(setting).split(), "--holdout_off", "-c", "-d", log, "-f", model)
         found.append((_accuracy(model, examples, rows), model, setting))
     return sorted(found, reverse=True)
-
-
-def one_setting(
-    bench: Bench, logged: Sequence[Row], judged: Sequence[Row], setting: Setting
-) -> tuple[float, float]:
-    """Its accuracy on embeddings, and the seconds that it trained for."""
-    writer = with_embeddings(bench, [*logged, *judged])
-    with tempfile.TemporaryDirectory() as name:
-        log, model = _write(Path(name, "log.vw"), logged, writer), Path(name, "model")
-        began = time.perf_counter()
-        _vw(*_flags(setting).split(), "--holdout_off", "-c", "-d", log, "-f", model)
-        took = time.perf_counter() - began
-        return _accuracy(model, _write(Path(name, "judged.vw"), judged, writer), judged), took
 
 
 def vowpal_wabbit(bench: Bench, options: str | None) -> Iterator[Block]:

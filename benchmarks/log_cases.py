@@ -94,7 +94,7 @@ def keyword_rules(labelled: Sequence[Row]) -> Logger:
 
     def pick(text: str) -> str:
         own = words(text)
-        return max(options, key=lambda option: len(words(option) & own) / len(words(option)))
+        return str(max(options, key=lambda option: len(words(option) & own) / len(words(option))))
 
     return lambda texts: list(map(pick, texts))
 

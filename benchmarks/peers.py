@@ -28,7 +28,6 @@ import numpy as np
 from estimates import LOGS, ROWS, answers
 from estimators.bandits import cressieread, gaussian, ips
 from quality import Bench, N, main
-from sklearn.linear_model import LogisticRegression
 from speed import measure
 
 from decisiontool.report.blocks import Block, Column, Table, label
@@ -39,8 +38,6 @@ from decisiontool.stats.replay import Logged, Replay
 
 ROUNDS, SINGLES, TURNS, CROWD_REQUESTS, CLIENTS = 3, 300, 4, 1200, 16
 COLD_JOB = (f"log simulate banking77 --n {N} --options all", "train", "eval")
-# Chosen on unlogged rows by `learners.py vw-all`.
-VW_SETTING = ("ips", 0.02, 5)
 
 
 def _plain(texts: Path) -> dict[str, float]:
@@ -111,45 +108,11 @@ def speed(bench: Bench) -> Iterator[Block]:
     )
 
 
-def learning(bench: Bench) -> Iterator[Block]:
-    """All three get the same log and the same embeddings, which aren't timed."""
-    bench.workspace.simulate("banking77", n=N, options="all")
-    logged, judged = (learners.rows_of(bench, split) for split in (None, bench.split))
-    vectors, found = learners.embeddings(bench, [*logged, *judged]), []
-
-    began = time.perf_counter()
-    bench.workspace.train()
-    took = time.perf_counter() - began
-    found.append(("decisiontool", bench.judge().metrics["accuracy"].value, took))
-
-    def features(rows: Sequence[learners.Row]) -> Any:
-        return np.stack([vectors[row["state"]] for row in rows])
-
-    right, spare = [row for row in logged if row["outcome"]], learners.rows_of(bench, "unlogged")
-    vectors |= learners.embeddings(bench, spare)
-    tried = []
-    for strength in (1, 10, 100, 1000):
-        began = time.perf_counter()
-        model = LogisticRegression(C=strength, max_iter=1000, class_weight="balanced")
-        model.fit(features(right), [row["action"] for row in right])
-        took = time.perf_counter() - began
-        a, b = (model.score(features(x), [row["label"] for row in x]) for x in (spare, judged))
-        tried.append((a, b, took))
-    found.append(("scikit-learn, on the successes", *max(tried)[1:]))
-
-    found.append(("Vowpal Wabbit", *learners.one_setting(bench, logged, judged, VW_SETTING)))
-    yield Table(
-        "Learning from the log",
-        [label(""), Column("accuracy"), Column("seconds")],
-        [[name, f"{accuracy:.3f}", f"{seconds:.1f}"] for name, accuracy, seconds in found],
-    )
-
-
 def estimating(bench: Bench) -> Iterator[Block]:
     """As in estimates.py: logs drawn from the split, whose actions the untrained head takes."""
     bench.workspace.simulate("banking77", n=N, options="all")
     logger, gold = answers(bench, "start")
-    p, _ = answers(bench, bench.workspace.train().run)
+    p, _ = answers(bench, bench.workspace.train(learner="caps-brier").run)
     truth, found = (p.argmax(axis=1) == gold).mean(), defaultdict[str, list[Any]](list)
     rule, sizes = Rule(EPSILON, 0.1), np.full(ROWS, p.shape[1])
     for seed in range(LOGS):
@@ -182,5 +145,5 @@ def estimating(bench: Bench) -> Iterator[Block]:
 
 
 if __name__ == "__main__":
-    studies = {each.__name__: each for each in (speed, engines.engines, learning, estimating)}
+    studies = {each.__name__: each for each in (speed, engines.engines, estimating)}
     main(studies | {"thresholds": guarantee.exact}, __doc__)

@@ -115,7 +115,9 @@ def spreadsheet(bench: Bench) -> Iterator[Block]:
         rows: dict[str, list[Evaluated]] = {"simulated": [], "imported": []}
         for seed in SEEDS:
             rows["simulated"].append(bench.trained("caps-brier", seed))
-            rows["imported"].append(empty.evaluate(empty.train(seed=seed).run, data=labels))
+            rows["imported"].append(
+                empty.evaluate(empty.train(learner="caps-brier", seed=seed).run, data=labels)
+            )
     yield table("banking77, all options, from text, action and outcome alone", rows)
 
 

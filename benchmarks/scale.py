@@ -1,9 +1,8 @@
-"""How import, training and deciding grow with the log, as Markdown. Run it on an idle machine.
+"""How importing and deciding grow with the log, as Markdown. Run it on an idle machine.
 
     python benchmarks/scale.py
 
-Rows are the bundled sample's messages, each made distinct by a number, with random actions. For
-training, the cache is filled with random vectors, since embedding is not what is being timed.
+Rows are the bundled sample's messages, each made distinct by a number, with random actions.
 """
 
 import csv
@@ -45,19 +44,6 @@ def write_log(folder: Path, count: int) -> Path:
     return path
 
 
-def fill_cache(workspace: Path, count: int) -> None:
-    from decisiontool import Workspace, profiles
-    from decisiontool.workflows import heads
-    from decisiontool_plugins.heads.encoder import EncoderHead
-
-    head = heads.untrained(Workspace(workspace), profiles.load("encoder", workspace))
-    assert isinstance(head, EncoderHead)
-    head.embedder.frozen([label.replace("_", " ") for label in LABELS], head.resources)
-    vectors = np.random.default_rng(0).standard_normal((count, head.embedder.size), np.float32)
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    head.embedder.cache(head.resources).put({state(i): v.tobytes() for i, v in enumerate(vectors)})
-
-
 def main() -> None:
     os.environ.pop("DECISIONTOOL_CACHE", None)  # The commands use the workspace's own.
     found = {}
@@ -73,9 +59,6 @@ def main() -> None:
             "".join(json.dumps({"state": state(-i)}) + "\n" for i in range(1, 5001))
         )
         found["decide, 5,000 new texts"] = measure("decide", workspace, requests)
-        for count in (10_000, 100_000):
-            fill_cache(folder / str(count), count)
-            found[f"train, {count:,} rows"] = measure("train", str(folder / str(count)))
     print(markdown.render([table_of(found)]))
 
 

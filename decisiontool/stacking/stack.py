@@ -31,6 +31,7 @@ _HIDDEN_SHARE = 0.15
 # With this many rows for each option, the experts and the starting head start out level.
 _ROWS_PER_OPTION = 5
 
+_DRIFT_PRIOR = Prior(1.0, 0.15, 0.2)
 _UNSEEN_PRIORS = (Prior(1.0, 0.3, 0.3), Prior(0.0, 3.0, None))
 
 
@@ -113,6 +114,9 @@ def fit_stack(plan: CrossFit, on_member: Callable[[], None]) -> Stack:
     if kept_baseline := _is_worse(logits, plain, held.feedback):
         (scale,) = judge.fit([plain], [Prior(1.0, 1.0, 0.05)])
         weights, logits = {"baseline": scale}, scale * plain
+    if plan.timed:
+        scale = _scale_for_newest(judge, logits, plan.folds - 1)
+        weights, logits = {name: scale * each for name, each in weights.items()}, scale * logits
     scalars = Scalars(weights.get("starting_head", 0.0), *_fit_unseen(judge, held.base, logits))
     scalars, confusion_weight = _fit_suggestions(judge, scalars, logits, members)
     *fold_models, model = (_combine(each, weights, scalars, confusion_weight) for each in members)
@@ -160,6 +164,15 @@ def _is_worse(logits: Matrix, plain: Matrix, feedback: Feedback) -> bool:
     picks = ((each + mask).argmax(axis=1)[feedback.answered] for each in (logits, plain))
     first, second = (baseline.grade(each, own) for each in picks)
     return verdict_of(baseline.lead(first, second, own.weight, own.unit)) == "worse"
+
+
+def _scale_for_newest(judge: _Judge, logits: Matrix, fold: int) -> float:
+    """How far to lower confidence, given the one fold that lies wholly in its model's future.
+
+    Confidence is never raised here, since the newest failures are often still unreported.
+    """
+    newest = replace(judge, weight=judge.weight * (judge.feedback.fold == fold))
+    return min(1.0, *newest.fit([logits], [_DRIFT_PRIOR]))
 
 
 def _fit_unseen(judge: _Judge, base: Matrix, logits: Matrix) -> list[float]:

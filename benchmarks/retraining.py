@@ -1,0 +1,126 @@
+"""The figures of docs/results.md on retraining in rounds, flipped outcomes and structured fields.
+
+    python benchmarks/retraining.py [STUDY ...] [--split unlogged]
+
+Each seed draws its own log. See quality.py for the data and the cache.
+"""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from learners import rows_of
+from quality import SEEDS, Bench, N, main
+
+from decisiontool import Workspace
+from decisiontool.report import figures
+from decisiontool.report.blocks import Block, Cell, Column, Table, label
+from decisiontool.stats.exploration import RULES
+from decisiontool.workflows.compare import Spread
+
+ROUNDS = 10
+REPORTED = 0.2
+FLIPS = ((0.1, 0.1), (0.2, 0.2), (0.3, 0.3), (0.3, 0.02))
+
+
+def _cell(values: Sequence[float], metric: str = "") -> Cell:
+    return figures.spread_cell(Spread.of(values), metric, len(values))
+
+
+def rules(bench: Bench) -> Iterator[Block]:
+    """Each round is logged by the head that was trained after the round before."""
+    rows = []
+    for rule in RULES:
+        made = bench.workspace.simulate("banking77", n=N, options="all", rounds=ROUNDS, rule=rule)
+        accuracy = bench.judge().metrics["accuracy"].value
+        rows.append([rule, f"{accuracy:.3f}", f"{sum(each.errors for each in made.rounds):,}"])
+    columns = [label("rule"), Column("accuracy"), Column("errors")]
+    yield Table("banking77, all options, ten rounds", columns, rows)
+
+
+def pending(bench: Bench) -> Iterator[Block]:
+    """The head writes its own log, with no exploration, and one outcome in five is reported."""
+    found: list[list[Any]] = []
+    for seed in SEEDS:
+        bench.workspace.simulate("banking77", n=N, options="all", seed=seed)
+        cases, random = rows_of(bench, "logged"), np.random.default_rng(seed)
+        with tempfile.TemporaryDirectory() as folder:
+            own, test, head = Workspace(folder), f"{folder}/test.jsonl", "start"
+            bench.workspace.export_log(test, split=bench.split)
+            found.append([])
+            for batch in np.array_split(np.arange(N), ROUNDS):
+                asked = [
+                    {"state": cases[i]["state"], "options": cases[i]["options"]} for i in batch
+                ]
+                replies = zip(own.decider(head).decide(asked), batch, strict=True)
+                own.log_outcomes(
+                    {
+                        "id": r["id"],
+                        "outcome": r["answers"]["answer"]["action"] == cases[i]["label"],
+                    }
+                    for r, i in list(replies)
+                    if random.random() < REPORTED
+                )
+                head = own.train(seed=seed).run
+                found[-1].append(own.evaluate(head, data=test).metrics)
+    rows = [
+        [Cell(str(number)), *(_cell([m[name].value for m in each]) for name in ("accuracy", "ece"))]
+        for number, each in enumerate(zip(*found, strict=True), 1)
+    ]
+    columns = [label("round"), Column("accuracy"), Column("ECE")]
+    yield Table("banking77, all options, four outcomes in five pending", columns, rows)
+
+
+def flips(bench: Bench) -> Iterator[Block]:
+    """No rate is told to the tool. With all 77 options, no row's menu hints at its answer."""
+    rows = []
+    for flip in FLIPS:
+        bench.workspace.simulate("banking77", n=N, options="all", flip=flip)
+        trained, metrics = bench.workspace.train(), bench.judge().metrics
+        as_if_clean = bench.trained("caps-brier", 0).metrics["accuracy"].value
+        values = (trained.false_right, trained.false_wrong, metrics["accuracy"].value)
+        rows.append(
+            [str(flip), *(f"{v:.3f}" for v in (*values, metrics["ece"].value, as_if_clean))]
+        )
+    titles = ("false right", "false wrong", "accuracy", "ECE", "caps-brier")
+    yield Table("banking77, all options", [label("true rates"), *map(Column, titles)], rows)
+
+
+def fields(bench: Bench) -> Iterator[Block]:
+    """A refund needs review if the tier is gold and the amount is over 500. The text says nothing.
+
+    The logger is right on 70% of 2,000 rows, and otherwise takes one of the two other options.
+    """
+    bench.workspace.simulate("banking77", n=N, options="all")
+    texts, options = [row["state"] for row in rows_of(bench, "logged")], ["pay", "review", "reject"]
+    scores: dict[str, list[float]] = {"auto": [], "caps-brier": []}
+    for seed in SEEDS:
+        random, cases = np.random.default_rng(seed), list[dict[str, Any]]()
+        for text in texts[:3000]:
+            tier, amount = str(random.choice(["gold", "silver", "basic"])), random.uniform(0, 1000)
+            right = int(tier == "gold" and amount > 500)
+            action = right if random.random() < 0.7 else (right + random.integers(1, 3)) % 3
+            case = {"state": text, "fields": {"tier": tier, "amount": round(amount, 2)}}
+            cases.append(case | {"action": options[action], "right": options[right]})
+        with tempfile.TemporaryDirectory() as folder:
+            own = Workspace(folder)
+            own.import_log(
+                case | {"outcome": case["action"] == case["right"]} for case in cases[:2000]
+            )
+            asked = [{key: case[key] for key in ("state", "fields")} for case in cases[2000:]]
+            for learner, found in scores.items():
+                head = own.train(learner=learner, seed=seed).run
+                replies = zip(
+                    own.decider(head, logged=False).decide(asked), cases[2000:], strict=True
+                )
+                found.append(
+                    fmean(r["answers"]["answer"]["choice"] == c["right"] for r, c in replies)
+                )
+    rows = [[Cell(learner), _cell(found)] for learner, found in scores.items()]
+    yield Table("A rule over two fields", [label("learner"), Column("accuracy")], rows)
+
+
+if __name__ == "__main__":
+    main({study.__name__: study for study in (rules, pending, flips, fields)}, __doc__)
