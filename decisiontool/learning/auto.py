@@ -23,7 +23,13 @@ from decisiontool.learning.loop import FitSettings, Fitted
 from decisiontool.learning.paths import checkpoint_folder, fold_folder
 from decisiontool.learning.rows import NO_CORRECTION, Rows
 from decisiontool.learning.selection import Checkpoint
-from decisiontool.learning.stacked import Stacked, StackedSettings, embeddings_of, states_only
+from decisiontool.learning.stacked import (
+    Stacked,
+    StackedSettings,
+    embeddings_of,
+    for_starting_head,
+    states_only,
+)
 from decisiontool.stacking import scoring
 from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.bundle import Bundle
@@ -70,12 +76,10 @@ def fit(rows: Rows, plan: Plan, settings: FitSettings, folder: Path, on_event: O
     set_seed(train.seed)
     start = loop.as_asked(_starting_head(settings, resources), rows)
     rows, plan = _readable(start, rows, plan)
-    plain = replace(rows, records=states_only(rows.records))
+    feedback = _feedback(rows, plan)
+    dataset = Dataset.of(rows.records, embeddings_of(start, states_only(rows.records)), feedback)
+    plain = replace(rows, records=for_starting_head(start, rows.records, dataset.has_question))
     start_logits = predict(start, plain.records)
-    feedback = _feedback(rows, plan, start_logits > -np.inf)
-    dataset = Dataset.of(rows.records, embeddings_of(start, plain.records), feedback)
-    if not dataset.questions:
-        plain = rows  # With no stack to read the structured fields, the head reads them as text.
 
     noise = None
     if train.flip_rate == flips.AUTO:
@@ -148,10 +152,11 @@ def _readable(head: AnyHead, rows: Rows, plan: Plan) -> tuple[Rows, Plan]:
     return rows.keep(torch.from_numpy(kept)), Plan(fold, unit, suggestion, propensity, plan.timed)
 
 
-def _feedback(rows: Rows, plan: Plan, offered: Flags) -> Feedback:
+def _feedback(rows: Rows, plan: Plan) -> Feedback:
     logged = rows.feedback
+    sizes = np.array([len(field.options) for record in rows.records for field in record.fields])
     return Feedback(
-        offered=offered,
+        offered=np.arange(sizes.max()) < sizes[:, None],
         action=logged.action.numpy(),
         outcome=logged.outcome.numpy(),
         correction=logged.correction.numpy(),

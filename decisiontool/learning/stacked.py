@@ -1,8 +1,9 @@
 """The head that the learner `auto` makes: a starting head, with a stack's models on top of it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,10 +26,10 @@ from decisiontool.learning.inference import Predictor, device
 from decisiontool.learning.rows import Layout
 from decisiontool.learning.wrapper import INNER, Wrapper
 from decisiontool.profiles import Settings
-from decisiontool.schema.records import Record
+from decisiontool.schema.records import Field, Record
 from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.bundle import Bundle
-from decisiontool.stats.scores import Ints
+from decisiontool.stats.scores import Ints, Predicted
 
 _ENCODER, _ADAPTED = "encoder", "adapted"
 
@@ -87,45 +88,43 @@ class Stacked(Wrapper[StackedSettings, StackedLogits]):
     def calibration_status(self) -> str:
         return "uncalibrated" if self.settings.adapted else "temperature"
 
-    def _for_inner(self, records: Sequence[Record]) -> Sequence[Record]:
-        """The stack reads fields and suggestions itself, so the inner head gets neither."""
-        if not self.bundle.questions:
-            return records_for(self.inner, records)
-        return states_only(records)
-
     def parts(self, records: Sequence[Record]) -> list[tuple[AnyHead, Sequence[Record]]]:
-        return self.inner.parts(self._for_inner(records))
+        return self.inner.parts(records_for(self.inner, records))
 
     def fits(self, records: Sequence[Record]) -> list[Fit]:
-        return self.inner.fits(self._for_inner(records))
+        return self.inner.fits(records_for(self.inner, records))
 
     def features(self, records: Sequence[Record]) -> Tensor | None:
         return (self.inner if self.encoder is None else self.encoder).features(states_only(records))
 
     def adopt(self, records: Sequence[Record]) -> None:
         if self.adapted is None:
-            self.inner.parts(
-                self._for_inner(records)
-            )  # This makes any head that is made on demand.
+            self.parts(records)  # This makes any inner head that is made on demand.
             self.adapted = copy.deepcopy(self.inner, {id(self.resources): self.resources})
             self.settings = self.settings.model_copy(update={"adapted": True})
-        self.adapted.adopt(self._for_inner(records))
+        self.adapted.adopt(records_for(self.adapted, records))
 
     def prepare(self, records: Sequence[Record]) -> StackedLogits:
-        plain = self._for_inner(records)
-        predictor = Predictor(self.inner, plain, widen=False)
-        if device().type != "cpu":
-            self.inner.to(device())
-        base, defer = predictor.answer(self.inner, self.resources.on_event)
+        base, defer = self._ask_inner(for_starting_head(self.inner, records, self.bundle.answers))
         logits = self.bundle.logits(records, embeddings_of(self, records), base, self._fold)
-        adapted = None if self.adapted is None else self.adapted.prepare(plain)
+        adapted = None
+        if self.adapted is not None:
+            whole = records_for(self.adapted, records)
+            base = base if whole is records else self._ask_inner(whole).logits
+            adapted = self.adapted.prepare(whole)
         return StackedLogits(
-            predictor.layout,
+            Layout(records),
             torch.from_numpy(logits),
             torch.from_numpy(defer),
             torch.from_numpy(base),
             adapted,
         )
+
+    def _ask_inner(self, records: Sequence[Record]) -> Predicted:
+        predictor = Predictor(self.inner, records, widen=False)
+        if device().type != "cpu":
+            self.inner.to(device())
+        return predictor.answer(self.inner, self.resources.on_event)
 
     def lengths(self, prepared: StackedLogits) -> Ints | None:
         if self.adapted is None or prepared.adapted is None:
@@ -166,6 +165,26 @@ def states_only(records: Sequence[Record]) -> Sequence[Record]:
     if not any(record.structured or record.suggestions for record in records):
         return records
     return [Record(record.id, record.state, record.fields) for record in records]
+
+
+def for_starting_head(
+    head: AnyHead, records: Sequence[Record], is_stacked: Callable[[Field], bool]
+) -> Sequence[Record]:
+    """The same fields in the same order, as the head under a stack must get them.
+
+    A stack reads the structured inputs and the suggestion itself. A question that has no stack gets
+    the structured inputs as any head would, so a record with both kinds of question is split.
+    """
+    if not any(record.structured for record in records):
+        return states_only(records)
+    distinct = {id(field): field for record in records for field in record.fields}
+    stacked = {key: is_stacked(field) for key, field in distinct.items()}
+    split = [
+        Record(record.id, record.state, tuple(fields), {} if own else record.structured)
+        for record in records
+        for own, fields in groupby(record.fields, lambda field: stacked[id(field)])
+    ]
+    return records_for(head, split)
 
 
 def embeddings_of(head: AnyHead, records: Sequence[Record]) -> Matrix:

@@ -45,6 +45,9 @@ class Bundle:
         tensors = {f"{part}.{k}": v for part, own in parts.items() for k, v in own.items()}
         return cls(questions, {name: np.array(v, order="C") for name, v in tensors.items()})
 
+    def answers(self, asked: Field) -> bool:
+        return find_question(self.questions, asked) is not None
+
     def logits(
         self, records: Sequence[Record], embeddings: Matrix, base: Matrix, fold: int | None = None
     ) -> Matrix:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from decisiontool.schema.records import Record
+from decisiontool.schema.records import Field, Record
 from decisiontool.stacking.arrays import NO_OPTION, Features, Matrix
 from decisiontool.stacking.examples import Examples, Feedback
 from decisiontool.stacking.featurizer import Featurizer
@@ -88,6 +88,9 @@ class Dataset:
         for each in self.questions:
             flags[each.rows] = True
         return flags
+
+    def has_question(self, field: Field) -> bool:
+        return QuestionKey.of(field) in {each.question.key for each in self.questions}
 
     def examples(self, own: QuestionRows, base: Matrix) -> Examples:
         """`base` holds the starting head's logits for every field."""

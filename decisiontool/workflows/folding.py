@@ -1,5 +1,6 @@
 """Dividing a log's rows into folds, so that a held-out row tells how a head does on new cases."""
 
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -47,9 +48,30 @@ def assign_folds(
     times = [row.time for row in rows if row.time is not None]
     timed = 2 * len(times) >= len(rows) and len(set(times)) >= count
     order = free if timed else np.random.default_rng(seed).permutation(free).tolist()
-    fold_of = {unit: place * count // len(order) for place, unit in enumerate(order)}
+    fold_of = {
+        unit: place * count // len(stratum)
+        for stratum in _by_questions(rows, units, order, count)
+        for place, unit in enumerate(stratum)
+    }
     unit = {row.seq: own for row, own in zip(rows, units, strict=True)}
     return Folds({seq: fold_of[own] for seq, own in unit.items() if own in fold_of}, unit, timed)
+
+
+def _by_questions(
+    rows: Sequence[Interaction], units: list[int], order: list[int], count: int
+) -> list[list[int]]:
+    """The units in `order`, grouped by the questions that they ask, with the rare kinds together.
+
+    Each group is divided by itself, so that a question which was added lately is in every fold.
+    """
+    asked: defaultdict[int, set[tuple[str, str, str]]] = defaultdict(set)
+    for row, unit in zip(rows, units, strict=True):
+        asked[unit].add((row.question, row.asked.kind, row.asked.instructions))
+    kinds = [frozenset(asked[unit]) for unit in order]
+    sizes, groups = Counter(kinds), defaultdict(list)
+    for unit, kind in zip(order, kinds, strict=True):
+        groups[kind if sizes[kind] >= count else None].append(unit)
+    return list(groups.values())
 
 
 def _copy_key(stored: str) -> list[tuple[str, str]]:

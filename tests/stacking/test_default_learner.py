@@ -287,3 +287,36 @@ def test_tuning_is_kept_only_where_it_pays(empty, labelled, profile_file, tiny_m
         )
     }
     assert not empty.train(folds=2, settings=still).tuned
+
+
+def test_a_question_that_was_added_lately_is_learned(empty, labelled):
+    rows = logged_by_a_person(labelled[:400], accuracy=1)
+    for day, each in enumerate(rows):
+        each["time"] = (datetime(2025, 1, 1) + timedelta(hours=day)).isoformat()
+    question = {"type": "choice", "instructions": "Who pays?", "criteria": {"k1": None, "k2": None}}
+    for each in rows[340:]:
+        each["question"] = question
+        each["action"] = "k1" if each["action"] in ("x9", "q-2") else "k2"
+    empty.import_log(rows)
+    empty.train()
+    found = answers(
+        empty, [{"state": t, "questions": {"answer": question}} for t, _ in labelled[400:]]
+    )
+    expected = ["k1" if topic in ("fraud", "travel") else "k2" for _, topic in labelled[400:]]
+    assert np.mean([a["choice"] == e for a, e in zip(found, expected, strict=True)]) > 0.9
+
+
+def test_a_question_with_no_stack_gets_the_fields_as_text(empty, labelled):
+    empty.import_log(logged_by_a_person(labelled[:100]))
+    empty.train()
+    other = {"type": "choice", "criteria": {"travel": None, "fraud": None}}
+    questions = {
+        "answer": {"type": "choice", "criteria": dict.fromkeys(TEAMS.values())},
+        "new": other,
+    }
+    requests = [
+        {"state": "help", "fields": {"about": t}, "questions": questions} for t in other["criteria"]
+    ]
+    first, second = (r["answers"] for r in empty.decider("latest", logged=False).decide(requests))
+    assert [first["new"]["choice"], second["new"]["choice"]] == ["travel", "fraud"]
+    assert first["answer"]["probabilities"] == pytest.approx(second["answer"]["probabilities"])
