@@ -13,7 +13,8 @@ from accelerate.utils import set_seed
 from torch import Tensor
 
 from decisiontool import flips
-from decisiontool.events import Note, OnEvent, Progress
+from decisiontool.errors import InputError, counted
+from decisiontool.events import Caution, Note, OnEvent, Progress
 from decisiontool.learning import folds, loop, schedule, storage, team
 from decisiontool.learning.calibration import uncalibrated
 from decisiontool.learning.head import AnyHead, Resources, check_support
@@ -78,7 +79,8 @@ def fit(rows: Rows, plan: Plan, settings: FitSettings, folder: Path, on_event: O
     rows, plan = _readable(start, rows, plan)
     feedback = _feedback(rows, plan)
     dataset = Dataset.of(rows.records, embeddings_of(start, states_only(rows.records)), feedback)
-    plain = replace(rows, records=for_starting_head(start, rows.records, dataset.has_question))
+    hide = dataset.has_question if settings.parent is None else None
+    plain = replace(rows, records=for_starting_head(start, rows.records, hide))
     start_logits = predict(start, plain.records)
 
     noise = None
@@ -97,8 +99,11 @@ def fit(rows: Rows, plan: Plan, settings: FitSettings, folder: Path, on_event: O
     if set(range(train.folds)) <= set(plan.fold[wanted].tolist()):
         inner = _Gradient(plain, plan.fold, wanted, settings, folder / "fold-base").fit(resources)
         base = folds.out_of_fold(inner, plain.records, plan.fold).logits
+    else:
+        _check_untrained(dataset, on_event)
     stacks = stack(base)
-    if settings.tuning is not None and inner is start and stacks.encoder_falls_short:
+    untrained = inner is start and settings.parent is None
+    if settings.tuning is not None and untrained and stacks.encoder_falls_short:
         tuning = _Gradient(
             plain, plan.fold, feedback.answered, _tuning(settings), folder / "fold-tuned"
         )
@@ -107,7 +112,11 @@ def fit(rows: Rows, plan: Plan, settings: FitSettings, folder: Path, on_event: O
             stacks = stack(folds.out_of_fold(inner, plain.records, plan.fold).logits)
 
     bundle = Bundle.of(dataset.featurizer, stacks.questions, stacks.stacks)
-    described = StackedSettings(inner_has_folds=inner is not start, has_encoder=encoder is not None)
+    described = StackedSettings(
+        inner_has_folds=inner is not start,
+        inner_reads_fields=hide is None,
+        has_encoder=encoder is not None,
+    )
     head = Stacked(described, resources, inner, bundle, encoder)
     storage.replace(head, checkpoint_folder(folder, 1))
     score = scoring.score(stacks, start_logits, feedback, settings.channel)
@@ -132,6 +141,15 @@ def fit(rows: Rows, plan: Plan, settings: FitSettings, folder: Path, on_event: O
             "tuned": encoder is not None,
         },
     )
+
+
+def _check_untrained(dataset: Dataset, on_event: OnEvent) -> None:
+    """Say so if some questions get neither a stack nor gradient training."""
+    why = "its options seldom recur or it is seldom asked, and not every fold has an outcome for it"
+    if not dataset.questions:
+        raise InputError(f"No question of this log can be trained, since {why}. Log more outcomes.")
+    if left := int((~dataset.stacked).sum()):
+        on_event(Caution(f"The question of {counted(left, 'row')} stays untrained, since {why}."))
 
 
 def _starting_head(settings: FitSettings, resources: Resources) -> AnyHead:

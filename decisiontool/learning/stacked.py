@@ -37,6 +37,8 @@ _ENCODER, _ADAPTED = "encoder", "adapted"
 class StackedSettings(Settings):
     inner_has_folds: bool = False
     """Whether the inner head is an ensemble that was trained on the same folds."""
+    inner_reads_fields: bool = False
+    """Whether the inner head is an earlier run's, which may have learned from structured fields."""
     has_encoder: bool = False
     """Whether another head than the inner one gives the embeddings."""
     adapted: bool = False
@@ -105,7 +107,8 @@ class Stacked(Wrapper[StackedSettings, StackedLogits]):
         self.adapted.adopt(records_for(self.adapted, records))
 
     def prepare(self, records: Sequence[Record]) -> StackedLogits:
-        base, defer = self._ask_inner(for_starting_head(self.inner, records, self.bundle.answers))
+        hide = None if self.settings.inner_reads_fields else self.bundle.answers
+        base, defer = self._ask_inner(for_starting_head(self.inner, records, hide))
         logits = self.bundle.logits(records, embeddings_of(self, records), base, self._fold)
         adapted = None
         if self.adapted is not None:
@@ -168,17 +171,18 @@ def states_only(records: Sequence[Record]) -> Sequence[Record]:
 
 
 def for_starting_head(
-    head: AnyHead, records: Sequence[Record], is_stacked: Callable[[Field], bool]
+    head: AnyHead, records: Sequence[Record], is_stacked: Callable[[Field], bool] | None
 ) -> Sequence[Record]:
     """The same fields in the same order, as the head under a stack must get them.
 
     A stack reads the structured inputs and the suggestion itself. A question that has no stack gets
     the structured inputs as any head would, so a record with both kinds of question is split.
+    Without `is_stacked`, every question gets them.
     """
     if not any(record.structured for record in records):
         return states_only(records)
     distinct = {id(field): field for record in records for field in record.fields}
-    stacked = {key: is_stacked(field) for key, field in distinct.items()}
+    stacked = {key: bool(is_stacked and is_stacked(field)) for key, field in distinct.items()}
     split = [
         Record(record.id, record.state, tuple(fields), {} if own else record.structured)
         for record in records

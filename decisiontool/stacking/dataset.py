@@ -1,6 +1,6 @@
 """A log's training rows, divided by question into the arrays that a stack is fitted to."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +18,7 @@ _MIN_ROWS = 5
 _MIN_OFFERS = 3
 _MIN_RECURRING_SHARE = 0.8
 _MAX_OPTIONS = 2000
+_MIN_REWORDING_SHARE = 0.8
 
 # An option that came late, and has next to no examples yet, is better known by its name.
 _LATE_OPTION_SHARE = 0.2
@@ -27,6 +28,8 @@ _MIN_EXAMPLES = 3
 @dataclass(frozen=True)
 class QuestionRows:
     question: Question
+    keys: frozenset[QuestionKey]
+    """One for each of its wordings."""
     rows: Ints
     """Positions among all the fields."""
     columns: Ints
@@ -63,19 +66,15 @@ class Dataset:
 
     @classmethod
     def of(cls, records: Sequence[Record], embeddings: Matrix, feedback: Feedback) -> "Dataset":
-        index, grouped = FieldIndex(records), defaultdict(list)
-        for place, field in enumerate(index.distinct):
-            grouped[QuestionKey.of(field)].append(place)
-        times, questions = np.bincount(index.distinct_of).tolist(), []
-        for key, distinct in grouped.items():
-            offers: Counter[str] = Counter()
-            for place in distinct:
-                offers.update(dict.fromkeys(index.distinct[place].keys, times[place]))
-            if sum(times[place] for place in distinct) < _MIN_ROWS or not _recur(offers):
+        index, questions = FieldIndex(records), []
+        for wordings in _group_by_question(index):
+            if len(wordings.rows) < _MIN_ROWS or not _recur(wordings.offers):
                 continue
-            rows, question = index.rows(distinct), Question(key, sorted(offers))
+            rows = np.sort(wordings.rows)
+            question = Question(wordings.keys[-1], sorted(wordings.offers))
             if len(np.unique(feedback.fold[rows])) > 1:
-                questions.append(QuestionRows(question, rows, index.columns(question, rows)))
+                columns = index.columns(question, rows)
+                questions.append(QuestionRows(question, frozenset(wordings.keys), rows, columns))
         options = sum(len(each.question.options) for each in questions)
         return cls(
             feedback, questions, *Featurizer.fit(records, embeddings, options), index.record_of
@@ -90,7 +89,8 @@ class Dataset:
         return flags
 
     def has_question(self, field: Field) -> bool:
-        return QuestionKey.of(field) in {each.question.key for each in self.questions}
+        key = QuestionKey.of(field)
+        return any(key in each.keys for each in self.questions)
 
     def examples(self, own: QuestionRows, base: Matrix) -> Examples:
         """`base` holds the starting head's logits for every field."""
@@ -106,6 +106,45 @@ class Dataset:
         whole = np.array_equal(records, np.arange(len(self.features.embeddings)))
         features = self.features if whole else self.features.take(records)
         return Examples(features, np.where(feedback.offered, logs, 0).astype(np.float32), feedback)
+
+
+@dataclass
+class _Wordings:
+    """One question, oldest wording first, with its rows and how often each option was offered."""
+
+    keys: list[QuestionKey]
+    rows: list[int]
+    offers: Counter[str]
+
+    def is_reworded_as(self, later: "_Wordings") -> bool:
+        """Whether `later` took this question's place, with the same options under new instructions.
+
+        Two options, such as yes and no, are too few to show that the question is still the same.
+        """
+        shared = len(self.offers.keys() & later.offers.keys())
+        replaced = later.rows[0] >= self.rows[int(_MIN_REWORDING_SHARE * len(self.rows))]
+        return replaced and shared >= max(3, _MIN_REWORDING_SHARE * len(later.offers))
+
+
+def _group_by_question(index: FieldIndex) -> list[_Wordings]:
+    keys = list(map(QuestionKey.of, index.distinct))
+    found = {key: _Wordings([key], [], Counter()) for key in keys}
+    own = [found[key] for key in keys]
+    for row, place in enumerate(index.distinct_of.tolist()):
+        own[place].rows.append(row)
+    for each, field, times in zip(own, index.distinct, np.bincount(index.distinct_of), strict=True):
+        each.offers.update(dict.fromkeys(field.keys, int(times)))
+    questions, newest = [], dict[tuple[str, str], _Wordings]()
+    for key, each in found.items():
+        earlier = newest.get((key.name, key.subject))
+        if earlier is not None and earlier.is_reworded_as(each):
+            earlier.keys.append(key)
+            earlier.rows += each.rows
+            earlier.offers.update(each.offers)
+        else:
+            questions.append(each)
+            newest[key.name, key.subject] = each
+    return questions
 
 
 def _recur(offers: Counter[str]) -> bool:

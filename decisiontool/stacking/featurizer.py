@@ -31,7 +31,8 @@ class Featurizer:
         """Also return the records' features. `options` is the number of columns to be trained."""
         counts, fields = _read(records)
         size = int(np.clip(_MAX_WORD_WEIGHTS // max(options, 1), *_VOCABULARY_SIZES))
-        fitted = cls(Vocabulary.fit(counts[_counted_rows(records)], size), TableSchema.fit(fields))
+        rows = _counted_rows(records)
+        fitted = cls(Vocabulary.fit(counts[rows], size), TableSchema.fit([fields[i] for i in rows]))
         return fitted, fitted._features(embeddings, counts, fields)
 
     def transform(self, records: Sequence[Record], embeddings: Matrix) -> Features:

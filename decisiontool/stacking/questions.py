@@ -35,6 +35,9 @@ def _digest(value: object) -> str:
     return hashlib.sha256(encoded(value).encode(errors="replace")).hexdigest()[:16]
 
 
+_NO_INSTRUCTIONS = _digest(None)
+
+
 @dataclass(frozen=True)
 class Question:
     key: QuestionKey
@@ -49,19 +52,16 @@ class Question:
 def find_question(questions: Sequence[Question], field: Field) -> int | None:
     """The place of the trained question that this field asks, if there is one.
 
-    A question's name is only the caller's handle, so it matters only to break a tie. A reworded
-    choice is still recognised by its options, as long as only one trained question has any of them.
+    It must share an option with the field, and have the same instructions or the same name. Where
+    either side has no instructions, as in a log from a spreadsheet, the options alone decide.
     """
-    key = QuestionKey.of(field)
-    shared = {
-        place: len(each.column_of.keys() & field.keys)
-        for place, each in enumerate(questions)
-        if each.key.subject == key.subject
-    }
-    alike = [place for place, count in shared.items() if count]
-    if same := [place for place in alike if questions[place].key.instructions == key.instructions]:
-        return max(same, key=lambda place: (questions[place].key.name == key.name, shared[place]))
-    return alike[0] if len(alike) == 1 else None
+    key, ranks = QuestionKey.of(field), {}
+    for place, each in enumerate(questions):
+        same = (each.key.instructions == key.instructions, each.key.name == key.name)
+        shared = len(each.column_of.keys() & field.keys) if each.key.subject == key.subject else 0
+        if shared and (any(same) or _NO_INSTRUCTIONS in (key.instructions, each.key.instructions)):
+            ranks[place] = (*same, shared)
+    return max(ranks, key=ranks.__getitem__, default=None)
 
 
 class FieldIndex:

@@ -66,8 +66,7 @@ class _Judge:
         pending = ~feedback.answered
         picks = one_hot(feedback.suggestion, likelihood.shape[1])
         weight = feedback.weight / np.bincount(feedback.unit)[feedback.unit] ** 0.5
-        # With no success in the log, failures alone would teach the head to avoid the logger.
-        if (feedback.confirmed != NO_OPTION).any():
+        if feedback.answered.any():
             weight[pending] *= min(1, _PENDING_WEIGHT / max(pending.sum(), 1))
         return cls(
             feedback, np.where(pending[:, None], picks, likelihood), weight.astype(np.float32)

@@ -13,6 +13,8 @@ from decisiontool.schema.structured import unpack
 from decisiontool.workflows.feedback import unit_of
 from decisiontool_store.interactions import Interaction
 
+_STOCK_PHRASE_COPIES = 10
+
 
 @dataclass(frozen=True)
 class Folds:
@@ -22,6 +24,8 @@ class Folds:
     """By seq, a number that is shared by the rows which must stay in one fold."""
     timed: bool
     """Whether the folds are consecutive periods, oldest first."""
+    copies_split: bool
+    """Whether some copies of a text are in different folds, since the log left no other way."""
 
 
 def assign_folds(
@@ -32,12 +36,11 @@ def assign_folds(
     Where rows have times, each fold is one period. Random folds would let a head see the days
     around every held-out row, and so hide any drift.
     """
-    copies = {state: _copy_key(state) for state in {row.state for row in rows}}
-    units = components([unit_of(row), *copies[row.state]] for row in rows)
+    units, copies_split = _units(rows, count)
     free = _free_units(rows, units, trained)
-    if len(free) < 2 * count:
-        # A log of a few texts that always recur has no new texts to hold out.
-        units = components([unit_of(row)] for row in rows)
+    if len(free) < count and trained:
+        # The new rows only repeat texts that the starting head was trained on.
+        units, copies_split = components([unit_of(row)] for row in rows), True
         free = _free_units(rows, units, trained)
     if len(free) < count:
         new = " that the starting head wasn't trained on" if trained else ""
@@ -45,16 +48,51 @@ def assign_folds(
             f"{count} folds take at least {count} records or groups{new}, and the log has "
             f"{len(free):,}. Log more outcomes, or lower --folds."
         )
-    times = [row.time for row in rows if row.time is not None]
-    timed = 2 * len(times) >= len(rows) and len(set(times)) >= count
+    timed, sizes = _can_fold_by_time(rows, units, count), Counter(units)
     order = free if timed else np.random.default_rng(seed).permutation(free).tolist()
-    fold_of = {
-        unit: place * count // len(stratum)
-        for stratum in _by_questions(rows, units, order, count)
-        for place, unit in enumerate(stratum)
-    }
+    fold_of: dict[int, int] = {}
+    for group in _by_questions(rows, units, order, count):
+        fold_of.update(zip(group, _cut([sizes[unit] for unit in group], count), strict=True))
     unit = {row.seq: own for row, own in zip(rows, units, strict=True)}
-    return Folds({seq: fold_of[own] for seq, own in unit.items() if own in fold_of}, unit, timed)
+    fold = {seq: fold_of[own] for seq, own in unit.items() if own in fold_of}
+    return Folds(fold, unit, timed, copies_split)
+
+
+def _units(rows: Sequence[Interaction], count: int) -> tuple[list[int], bool]:
+    """Number the sets of rows that stay together, and say whether any copies had to be parted.
+
+    A text such as "thanks" can chain most groups into one. The commonest texts then stop linking
+    groups, and failing that all texts do, since only the user knows why a group must stay whole.
+    """
+    keys = {state: _copy_key(state) for state in {row.state for row in rows}}
+    copies = Counter(key for row in rows for key in keys[row.state])
+    for most in (len(rows), _STOCK_PHRASE_COPIES, 1):
+        linking = {state: [k for k in own if copies[k] <= most] for state, own in keys.items()}
+        units = components([unit_of(row), *linking[row.state]] for row in rows)
+        sizes = Counter(units)
+        if len(sizes) >= 2 * count and 2 * max(sizes.values()) <= len(rows):
+            break
+    return units, max(copies.values(), default=0) > most
+
+
+def _can_fold_by_time(rows: Sequence[Interaction], units: list[int], count: int) -> bool:
+    """Most rows need a time, and a group that doesn't reach across periods as a customer may."""
+    times = [row.time for row in rows if row.time is not None]
+    last = {unit: place for place, unit in enumerate(units)}
+    # A unit's number is the place of its first row.
+    brief = sum(last[unit] - unit <= len(rows) / count for unit in units)
+    return 2 * min(len(times), brief) >= len(rows) and len(set(times)) >= count
+
+
+def _cut(sizes: list[int], count: int) -> list[int]:
+    """Consecutive folds for units of these sizes, about equal in rows, and none of them empty."""
+    folds, fold, done, total = [], -1, 0, sum(sizes)
+    for place, size in enumerate(sizes):
+        # Move on by one fold at most, and early enough to leave a unit for each later fold.
+        fold = min(fold + 1, max(done * count // total, count - len(sizes) + place))
+        folds.append(fold)
+        done += size
+    return folds
 
 
 def _by_questions(

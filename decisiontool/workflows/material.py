@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from decisiontool.learning.rows import Split
 
 _FEW_HELD_OUT = 30
+_MIN_SUCCESS_RATE = 0.2
 _MOST_CALIBRATION_RECORDS = 4000
 _NO_FLIPS = Flips(CLEAN)
 
@@ -182,6 +183,21 @@ def _for_stack(
     _learner(context, profile)
     if job.auxiliary:
         raise InputError("--auxiliary needs gradient training. Add --learner caps-log.")
+    if folds.copies_split:
+        caution(
+            context,
+            "Copies of some texts fall in different folds, since the log has too few other rows to "
+            "hold out. Out-of-fold figures hold only if texts go on recurring as often.",
+        )
+    if _only_failures_are_reported(rows):
+        caution(
+            context,
+            f"Nearly every outcome in this log is a failure, so training takes the {pending:,} "
+            "pending picks to be right. If silence does mean right, say so with `decisiontool log "
+            "settle`, and every command will count them.",
+        )
+        rows = [row._replace(outcome=True) if row.outcome is None else row for row in rows]
+        grouped = Grouped(grouped.records, rows)
     split = "periods of time" if folds.timed else "random folds"
     note(
         context,
@@ -219,6 +235,15 @@ def _for_stack(
         flips=_NO_FLIPS if plan.flip_rate == flips.AUTO else Flips.at(plan.flip_rate),
         stack=stack,
     )
+
+
+def _only_failures_are_reported(rows: Sequence[Interaction]) -> bool:
+    """Whether most rows are pending, and the rest make the logger look too poor to be deployed.
+
+    Taken as a random sample, such outcomes would teach a head to avoid the logger's picks.
+    """
+    outcomes = [row.outcome for row in rows if row.outcome is not None]
+    return 0 < 2 * len(outcomes) <= len(rows) and sum(outcomes) < _MIN_SUCCESS_RATE * len(outcomes)
 
 
 def _check_several_right(

@@ -46,7 +46,7 @@ def suspect_picks(context: Context, log: logs.Log, run: Run | None, top: int) ->
     """Give each pick to the head as a suggestion, and rank the picks by how far it doubts them."""
     with reading(context) as db:
         trained = run and naming.uncorrected(db, run)
-    if run is None or trained is None or "stack_weights" not in trained.diagnostics:
+    if run is None or trained is None or not trained.diagnostics.get("stack_weights"):
         raise InputError(
             "Only a head from the learner auto knows how far to trust the logger. Run "
             "`decisiontool train`, or name such a head."
@@ -83,10 +83,11 @@ def suspect_picks(context: Context, log: logs.Log, run: Run | None, top: int) ->
 def _to_check(context: Context, rows: list[Interaction], catalogue: Catalogue) -> list[Interaction]:
     """The picks that nobody has checked, or all the picks if every one has an outcome."""
     picked = [
-        row._replace(suggestion=row.action)
+        row._replace(
+            action=pick, suggestion=pick, outcome=row.outcome if pick == row.action else None
+        )
         for row in rows
-        if row.action == feedback.outside_pick(row)
-        and row.action in catalogue.field(row).keys
+        if (pick := feedback.outside_pick(row)) in catalogue.field(row).keys
         and len(catalogue.field(row).keys) > 1
     ]
     unchecked = [r for r in picked if r.correction is None and (r.outcome is None or r.inferred)]

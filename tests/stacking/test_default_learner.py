@@ -320,3 +320,74 @@ def test_a_question_with_no_stack_gets_the_fields_as_text(empty, labelled):
     first, second = (r["answers"] for r in empty.decider("latest", logged=False).decide(requests))
     assert [first["new"]["choice"], second["new"]["choice"]] == ["travel", "fraud"]
     assert first["answer"]["probabilities"] == pytest.approx(second["answer"]["probabilities"])
+
+
+def choice(instructions, *options):
+    return {"type": "choice", "instructions": instructions, "criteria": dict.fromkeys(options)}
+
+
+def test_a_reworded_question_keeps_its_earlier_rows(empty, labelled):
+    rows = logged_by_a_person(labelled[:208], accuracy=1)
+    wordings = [choice(text, *TEAMS.values()) for text in ("Team?", "Which team?", "Whose is it?")]
+    empty.import_log([r | {"question": wordings[n >= 200]} for n, r in enumerate(rows)])
+    empty.train()
+    for wording in wordings:
+        asked = [{"state": text, "questions": {"answer": wording}} for text, _ in labelled[400:]]
+        found = [each["choice"] for each in answers(empty, asked)]
+        assert np.mean(np.array(found) == [TEAMS[topic] for _, topic in labelled[400:]]) > 0.95
+
+
+def test_another_question_with_the_same_options_gets_the_untrained_answer(empty, labelled):
+    fraud = choice("Is this fraud?", "yes", "no")
+    rows = [{"state": s, "action": "yes" if t == "fraud" else "no"} for s, t in labelled[:100]]
+    empty.import_log([each | {"question": fraud, "outcome": True} for each in rows])
+    empty.train()
+    asked = [{"state": "stolen scam", "questions": {"trip": choice("Travel?", "yes", "no")}}]
+    (start,), (trained,) = (
+        empty.decider(h, logged=False).decide(asked) for h in ("start", "latest")
+    )
+    expected = start["answers"]["trip"]["probabilities"]
+    assert trained["answers"]["trip"]["probabilities"] == pytest.approx(expected)
+
+
+def test_a_stock_phrase_does_not_chain_every_group_into_one_fold():
+    rows = [row(i, f"text {i % 95}", group_id=f"g{i}") for i in range(100)]
+    rows += [row(100 + i, "thanks", group_id=f"g{i}") for i in range(100)]
+    folds = assign_folds(rows, 5, (), 0)
+    assert folds.copies_split
+    assert all(folds.fold[i] == folds.fold[i + 100] == folds.fold[i % 95] for i in range(100))
+    assert np.bincount(list(folds.fold.values())) == pytest.approx([40] * 5, abs=4)
+
+
+def test_reports_of_mistakes_alone_do_not_discredit_the_logger(empty, labelled, cautions):
+    """The texts say nothing, so a head can do no better than to follow the suggestion."""
+    vague = [(f"please help {number}", topic) for number, (_, topic) in enumerate(labelled)]
+    rows = logged_by_a_person(vague, accuracy=0.9)
+    for each, (_, topic) in zip(rows, vague, strict=True):
+        each["correction"] = None if each.pop("outcome") else TEAMS[topic]
+    empty.import_log(rows)
+    empty.train()
+    assert "log settle" in cautions()
+    found = answers(empty, [{"state": "please help", "suggestion": t} for t in TEAMS.values()])
+    assert [
+        a["probabilities"][t] for a, t in zip(found, TEAMS.values(), strict=True)
+    ] == pytest.approx([0.9] * 4, abs=0.07)
+
+
+def test_a_child_keeps_what_its_parent_learned_from_fields(empty):
+    draw = random.Random(0)
+    cases = [refund(draw) for _ in range(610)]
+    rows = [{"state": "", "fields": f, "action": right, "outcome": True} for f, right in cases]
+    empty.import_log(rows[:400])
+    parent = empty.train().run
+    empty.import_log(rows[400:410], append=True)
+    empty.train(from_head=parent, n=10)
+    found = answers(empty, [{"state": "", "fields": fields} for fields, _ in cases[410:]])
+    assert np.mean([a["choice"] == c[1] for a, c in zip(found, cases[410:], strict=True)]) > 0.95
+
+
+def test_a_log_with_nothing_to_learn_from_is_refused(empty):
+    menus = ([f"a{number}", f"b{number}"] for number in range(30))
+    empty.import_log([{"state": menu[0], "options": menu, "action": menu[0]} for menu in menus])
+    with pytest.raises(InputError, match="No question"):
+        empty.train()
