@@ -13,6 +13,7 @@ from decisiontool.report import figures
 from decisiontool.report.blocks import MARKERS, Cell, Column, Table, label
 from decisiontool.report.policies import level, percent
 from decisiontool.stats.metrics import ECE_BINS, confidence_bin
+from decisiontool.workflows.training_facts import is_stack
 
 if TYPE_CHECKING:
     from decisiontool.workflows.board import Board, Entry
@@ -88,9 +89,11 @@ def facts(entry: Entry) -> Iterator[tuple[str, str]]:
         yield "judged on", f"{entry.evaluation.n:,} {rows}"
     if (run := entry.run) is None:
         return
-    if run.steps:
+    if is_stack(run):
+        yield "stack", f"{run.settings['train']['folds']} folds, in {run.seconds:.0f} s"
+    elif run.steps:
         yield "chosen step", f"{run.selected_step:,} of {run.steps:,}, in {run.seconds:.0f} s"
-    if temperature := run.diagnostics.get("temperature"):
+    if (temperature := run.diagnostics.get("temperature")) and not is_stack(run):
         yield "temperature", f"{temperature:.3f}"
     yield "made", f"{run.created_at:%Y-%m-%d %H:%M} UTC, as {run.run_id}"
     yield "profile", run.profile

@@ -72,6 +72,11 @@ def refined(result: Refined) -> Iterator[Block]:
             f"On held-out outcomes it is {result.on_outcomes.verdict}, with a gain in "
             f"log-likelihood of {gain.value:+.4f} {figures.interval(gain, '', '+')}."
         )
+    else:
+        yield (
+            f"The log has no outcome that is new to both heads. Log more, and then compare them "
+            f"with `decisiontool select {result.run} {result.parent}`."
+        )
 
 
 def evidence(result: Evidence, written: bool) -> Iterator[Block]:

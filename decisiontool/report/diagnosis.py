@@ -75,6 +75,11 @@ def diagnosis(result: Diagnosis) -> Iterator[Block]:
 def _training(result: Diagnosis) -> str:
     facts = result.training
     assert facts is not None
+    if result.stacked:
+        return (
+            f"The stack's out-of-fold log-likelihood is {facts.criterion:.3f}. The best possible "
+            f"is {result.best_criterion:z.3f}."
+        )
     epochs = f" ({facts.selected_epochs:.1f} of {facts.epochs:.1f} epochs)" if facts.epochs else ""
     text = (
         f"Step {facts.selected_step:,} of {facts.steps:,} was selected{epochs}. The held-out "

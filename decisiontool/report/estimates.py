@@ -116,7 +116,7 @@ def _about_rows(result: Estimated) -> Iterator[str]:
         yield f"{result.out_of_fold:,} rows were answered by the fold that didn't train on them."
     if result.also_tuned:
         some = "All the rows" if result.also_tuned == result.n else f"{result.also_tuned:,} rows"
-        yield f"{some} also chose its checkpoint or temperature, which flatters it a little."
+        yield f"{some} also served to tune or calibrate it, which flatters it a little."
 
 
 def _bounds(result: Estimated) -> str:

@@ -173,12 +173,13 @@ def demo(result: Demo) -> Iterator[Block]:
     yield side_by_side(result.evaluations, _OVERVIEW[:4])
     gap = result.accuracy
     low, high = (100 * (gap.value if end is None else end) for end in (gap.low, gap.high))
-    effect = "bought" if gap.value >= 0 else "cost"
+    effect = "more" if gap.value >= 0 else "less"
     doubt = ", which may be chance" if low <= 0 <= high else ""
-    where = "On the model-written sample, learning" if result.model_written else "Learning"
+    where = "On the model-written sample, the" if result.model_written else "The"
     yield (
-        f"{where} from the log's {counted(result.failures, 'failure')} {effect} "
-        f"{abs(100 * gap.value):.1f} points of accuracy over learning from its successes alone "
-        f"(95% interval {low:+z.1f} to {high:+z.1f}{doubt}), and took the calibration error from "
-        f"{result.ece.second.mean:.3f} to {result.ece.first.mean:.3f}."
+        f"{where} default learner, which also uses the log's "
+        f"{counted(result.failures, 'failure')}, is {abs(100 * gap.value):.1f} points {effect} "
+        "accurate than fine-tuning on the successes alone "
+        f"(95% interval {low:+z.1f} to {high:+z.1f}{doubt}). Its calibration error is "
+        f"{result.ece.first.mean:.3f}, against {result.ece.second.mean:.3f}."
     )

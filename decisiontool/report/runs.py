@@ -22,7 +22,7 @@ _CRITERION = Column("held-out log-likelihood", essential=True)
 
 
 def trained(result: Trained) -> Iterator[Block]:
-    yield from _stacked(result) if result.stack_weights else _by_gradient(result)
+    yield from _stacked(result) if result.stacked else _by_gradient(result)
     yield from noise.flips(result)
 
 
@@ -88,7 +88,7 @@ def _by_gradient(result: Trained) -> Iterator[Block]:
 def selection(result: Selection, checkpoints: bool) -> Iterator[Block]:
     if len(result.candidates) > 1:
         yield _ranking(result)
-    elif checkpoints and result.checkpoints:
+    elif checkpoints and result.checkpoints and not result.stacked:
         yield Table(
             f"Checkpoints of {result.head}",
             [Column("step", essential=True), Column("training loss"), _CRITERION, label("")],
@@ -153,7 +153,7 @@ def _evidence(result: Selection) -> Iterator[Block]:
             if result.also_tuned == result.held_out
             else f"{result.also_tuned:,} of them"
         )
-        text += f" {some} also chose its checkpoint or temperature, which flatters it a little."
+        text += f" {some} also served to tune or calibrate it, which flatters it a little."
     if result.false_right or result.false_wrong:
         text += f" This allows for {noise.rates(result)}."
     yield text

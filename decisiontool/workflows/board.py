@@ -11,6 +11,7 @@ from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.metrics import LOWER_IS_BETTER, METRICS
 from decisiontool.workflows import naming, recipes, results, splits
 from decisiontool.workflows.context import Context, optional_log, reading, store_errors
+from decisiontool.workflows.training_facts import is_stack
 from decisiontool_store import evaluations, logs, promotions, runs
 from decisiontool_store.evaluations import OFF_POLICY, Evaluation
 from decisiontool_store.policies import Policy
@@ -142,8 +143,8 @@ def check_names(context: Context, split: str | None) -> None:
 
 
 def selection_curves(context: Context, heads: Sequence[Run]) -> list[tuple[Run, list[Checkpoint]]]:
-    """The runs that have checkpoints, each once. A correction stands for the run it corrects."""
+    """The runs that chose a checkpoint, each once. A correction stands for the run it corrects."""
     with reading(context) as db:
         trained = {run.run_id: run for run in (naming.uncorrected(db, each) for each in heads)}
         found = [(run, runs.checkpoints(db, run.run_id)) for run in trained.values()]
-    return [(run, points) for run, points in found if points]
+    return [(run, points) for run, points in found if points and not is_stack(run)]

@@ -24,9 +24,9 @@ class Demo:
     interactions: int
     failures: int
     evaluations: list[Evaluated]
-    """The starting head, then the one trained on successes only, then the CAPS one."""
+    """The starting head, then the one trained on successes only, then the default learner's."""
     accuracy: Difference
-    """CAPS less successes only."""
+    """The default learner's head less the one trained on successes only."""
     ece: Difference
 
 
@@ -58,7 +58,7 @@ def demo(
     evaluated = [evaluate(within, name) for name in (naming.START, *names)]
     gaps = compare(within, names[1], names[0], split=evaluated[0].split).metrics
     if not quick:
-        showcase.fill(within, made, source, profile, names[1])
+        showcase.fill(within, made, source, profile, *names)
     return Demo(
         log=made.log,
         current=made.current,

@@ -17,7 +17,7 @@ from decisiontool.workflows.context import Context, find_log, reading
 from decisiontool.workflows.evaluate import evaluation_for
 from decisiontool.workflows.labels import Labels
 from decisiontool.workflows.splits import Labelled
-from decisiontool.workflows.training_facts import TrainingFacts, facts_of
+from decisiontool.workflows.training_facts import TrainingFacts, facts_of, is_stack
 from decisiontool_store import evaluations, gold, logs, runs
 from decisiontool_store.evaluations import Evaluation
 from decisiontool_store.runs import Run
@@ -50,6 +50,8 @@ class Diagnosis:
     run_id: str
     split: str
     n: int
+    stacked: bool
+    """Whether the head is a stack from the learner `auto`, which has no steps to choose among."""
     training: TrainingFacts | None
     flip_rate: float
     best_criterion: float
@@ -122,6 +124,7 @@ def diagnose(
         split=evaluation.split,
         n=evaluation.n,
         training=training,
+        stacked=trained is not None and is_stack(trained),
         flip_rate=flip,
         best_criterion=diagnostics.best_criterion(flip),
         threshold=_at_threshold(scored, threshold),

@@ -108,7 +108,15 @@ def _of_log(context: Context, log: logs.Log, job: Job) -> Material:
         )
     folded = plan.folds > 1 and job.only is None
     folds = assign_folds(rows, plan.folds, seen, plan.seed).fold if folded else {}
-    taught, held = (rows, []) if folds else feedback.hold_out(rows, plan.held_out, seen)
+    # A stack has learned from every row, so refining one has to hold out rows of its folds.
+    barred = seen if job.only is None else exposure.trained
+    taught, held = (rows, []) if folds else feedback.hold_out(rows, plan.held_out, barred)
+    if familiar := sum(row.seq in seen for row in held):
+        caution(
+            context,
+            f"The starting head learned from {familiar:,} of the {len(held):,} held-out rows, so "
+            "they don't show how it does on new cases.",
+        )
     if job.only is not None:
         wanted = set(job.only)
         taught = [row for row in taught if row.id in wanted]

@@ -8,6 +8,7 @@ from decisiontool.errors import listed
 from decisiontool.markup import markdown_text, printable
 from decisiontool.workflows import channels, naming
 from decisiontool.workflows.results import is_of, metrics_of
+from decisiontool.workflows.training_facts import is_stack
 from decisiontool_store import content
 from decisiontool_store.evaluations import LABELLED, OFF_POLICY, every
 from decisiontool_store.runs import Run
@@ -21,11 +22,14 @@ def of_run(db: Db, log_id: int, run: Run, folder: Path | None = None) -> str:
     evaluations = [e for k in (LABELLED, OFF_POLICY) for e in every(db, log_id, k) if is_of(e, run)]
     backbone = str(trained.settings["head"].get("backbone", ""))
     source = "labels" if trained.kind == "labels" else "a log of right and wrong outcomes"
+    fitting = {"Step": f"{trained.selected_step:,} of {trained.steps:,}, chosen on held-out rows"}
+    if is_stack(trained):
+        fitting = {"Method": "A stack of models, weighted and calibrated out of fold"}
     facts = {
         "Head": f"{trained.settings['head']['type']}, on {backbone}",
         "Learner": trained.learner or "none",
         "Labelled records" if trained.kind == "labels" else "Interactions": f"{trained.n:,}",
-        "Step": f"{trained.selected_step:,} of {trained.steps:,}, chosen on held-out rows",
+        **fitting,
         "Folds": str(trained.settings["train"].get("folds", 1)),
         "Correction": run.diagnostics.get("method", "none"),
         "Options seen": listed((option.name for option in options), 200),

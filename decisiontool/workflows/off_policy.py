@@ -62,7 +62,7 @@ class Estimated(Evaluated):
     corrections: int
     out_of_fold: int
     also_tuned: int
-    """The rows that also chose the head's checkpoint or temperature."""
+    """The rows that were also used to tune or calibrate the head."""
     bounds: Bounds
     false_right: float
     """The flip rates that were allowed for."""

@@ -122,7 +122,7 @@ def _with_auxiliary(wanted: Wanted, head: "AnyHead", cases: Cases, states: list[
 
 
 def _tuned(count: int) -> str:
-    return f"{count:,} of the rows also chose the head's checkpoint or temperature, or are folds."
+    return f"{count:,} of the rows also served to tune or calibrate the head."
 
 
 @dataclass(frozen=True)
@@ -237,8 +237,8 @@ def _doubts(rows: _Logged, untouched: set[int]) -> list[str]:
     replay, found = rows.replay, []
     if tuned := sum(row.seq not in untouched for row in rows.answered.rows):
         found.append(
-            f"{tuned:,} of the rows may have had a part in making the head: they chose its "
-            "checkpoint or temperature, are its folds, or are older than it."
+            f"{tuned:,} of the rows may have had a part in making the head: they served to "
+            "tune or calibrate it, or are older than it."
         )
     if rows.pending:
         found.append(

@@ -30,6 +30,7 @@ from decisiontool.workflows.evidence import Court, Duel, duel
 from decisiontool.workflows.labels import Labels, again, reference
 from decisiontool.workflows.scored import Scored
 from decisiontool.workflows.splits import Labelled
+from decisiontool.workflows.training_facts import is_stack
 from decisiontool_store import gold, logs, runs
 from decisiontool_store.gold import Gold
 from decisiontool_store.interactions import Interaction
@@ -161,8 +162,7 @@ def _plan(parent: Run, settings: Mapping[str, Any]) -> tuple[Profile, dict[str, 
     own = PUBLISHED | parent.settings.get("refine", {})
     changes = {f"train.{key}": value for key, value in own.items()} | dict(settings)
     base = profiles.build(parent.profile, f"run {parent.name}", parent.settings, changes)
-    is_stack = "stack_weights" in parent.diagnostics
-    if base.recipe.train.folds > 1 and parent.kind == "train" and not is_stack:
+    if base.recipe.train.folds > 1 and parent.kind == "train" and not is_stack(parent):
         raise InputError(f"{parent.name} is an ensemble, and only a single head can be refined.")
     return base, changes | {"train.folds": 1}
 

@@ -16,6 +16,7 @@ from decisiontool.workflows.context import Context, caution, find_log, reading
 from decisiontool.workflows.evidence import Court, duel
 from decisiontool.workflows.promote import make_live
 from decisiontool.workflows.scoping import When, Where
+from decisiontool.workflows.training_facts import is_stack
 from decisiontool_store import logs, runs
 from decisiontool_store.policies import Policy
 from decisiontool_store.runs import Run
@@ -66,7 +67,7 @@ class Selection:
     """Best first."""
     ranked_on: int = 0
     also_tuned: int = 0
-    """How many of `held_out` also chose its checkpoint or its temperature."""
+    """How many of `held_out` were also used to tune or calibrate it."""
     accuracy_gain: Estimate | None = None
     decided_by: Literal["accuracy", "likelihood"] | None = None
     false_right: float = 0.0
@@ -76,6 +77,8 @@ class Selection:
     """Why it wasn't promoted."""
     policy: int | None = None
     """The version that it is live under, after a promotion."""
+    stacked: bool = False
+    """Whether it is a stack from the learner `auto`, whose one checkpoint wasn't chosen."""
 
 
 def select(
@@ -110,7 +113,7 @@ def select(
     named = list({run and run.run_id: run for run in found}.values())
     if len(named) == 1 and _is_untrained(named[0]):
         raise InputError(
-            f"{names[0]} was never trained, so it has no checkpoints. "
+            f"{names[0]} was never trained, so there is nothing to select. "
             "Name a run, or undo promotions with --rollback."
         )
     asked = scoping.parse(since, until, where)
@@ -203,6 +206,7 @@ def _as_stored(context: Context, run: Run | None, live: Run | None) -> Selection
         promoted=run is not None and _same(run, live),
         checkpoints=[CheckpointRow(**vars(p), selected=p.step == step) for p in points],
         candidates=[Candidate(name, step, facts.get("criterion"))],
+        stacked=source is not None and is_stack(source),
     )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from decisiontool.data import posing
 from decisiontool.events import Event, Progress
+from decisiontool.profiles import AUTO_LEARNER
 from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool.schema.structured import unpack
 from decisiontool.workflows import evaluate, naming, splits
@@ -17,7 +18,7 @@ from decisiontool.workflows.simulate import UNLOGGED, Simulated, simulate
 from decisiontool.workflows.train import train
 from decisiontool_store import audit, gold, promotions, runs
 
-LEARNERS = ("positive-sft", "caps-brier")
+LEARNERS = ("positive-sft", AUTO_LEARNER)
 
 _MORE_SEEDS = (1, 2)
 _SMALL_SHARE, _FEWEST = 0.2, 50
@@ -44,7 +45,11 @@ def _judged(context: Context, name: str) -> None:
     evaluate.evaluation_for(context, log, run, splits.own(context, log, run, None))
 
 
-def fill(context: Context, made: Simulated, source: str, profile: str | None, best: str) -> None:
+def fill(
+    context: Context, made: Simulated, source: str, profile: str | None, baseline: str, best: str
+) -> None:
+    """The best head is calibrated already, so the correction is shown on the baseline."""
+
     def only_progress(event: Event) -> None:
         if isinstance(event, Progress):
             context.on_event(event)
@@ -62,10 +67,10 @@ def fill(context: Context, made: Simulated, source: str, profile: str | None, be
             for learner in LEARNERS:
                 _judged(own, trained(own, learner, f"demo-{learner}-n{small}", n=small))
     note(context, "A correction, a promotion, a policy and some decisions.")
-    if not _has(quiet, name := best + naming.CORRECTED):
-        correct(quiet, best, name=name)
+    if not _has(quiet, name := baseline + naming.CORRECTED):
+        correct(quiet, baseline, name=name)
     _judged(quiet, name)
-    _deploy(quiet, name)
+    _deploy(quiet, best)
 
 
 def _deploy(context: Context, head: str) -> None:

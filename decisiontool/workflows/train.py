@@ -1,4 +1,4 @@
-"""`train`: learn a head, and keep the checkpoint that held-out rows favour."""
+"""`train`: learn a head, as a cross-fitted stack or by gradient, and store it as a run."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -33,6 +33,7 @@ from decisiontool.workflows.labels import KIND, Labels, channel_reference, diges
 from decisiontool.workflows.material import Material
 from decisiontool.workflows.scoping import When, Where
 from decisiontool.workflows.train_profile import choose_profile
+from decisiontool.workflows.training_facts import is_stack
 from decisiontool_store import content, interactions, logs, outcomes, runs
 from decisiontool_store.runs import Run
 from decisiontool_store.scopes import EVERYTHING
@@ -85,6 +86,8 @@ class Trained:
     """The weight that the learner `auto` gave each of its models."""
     tuned: bool
     """Whether the learner `auto` kept a fine-tuned encoder."""
+    stacked: bool
+    """Whether the run is a stack. It then has one step, and its temperature is 1."""
     counts: dict[str, int]
     """The learner's own. A weighted one has `clipped` out of `weights`."""
     auxiliary: list[str]
@@ -169,7 +172,15 @@ def train(
         run_id, job = jobs.interrupted(context, log.log_id, wanted | {"labels": data}, overrides)
         note(context, "Resuming an interrupted training.")
         return _carry_out(context, log, job, run_id)
-    chosen = choose_profile(context, log, profile, parent, overrides, labelled=data is not None)
+    chosen = choose_profile(
+        context,
+        log,
+        profile,
+        parent,
+        overrides,
+        labelled=data is not None,
+        refining=only is not None,
+    )
     stacks = data is None and only is None and material.trains_a_stack(chosen)
     if (
         stacks
@@ -187,6 +198,12 @@ def train(
             context,
             f"The learner auto uses {listed(unused)} only for questions that it trains by "
             "gradient, such as nouls and scores. Add --learner caps-brier to train all that way.",
+        )
+    if stacks and overrides.get("train.folds") == 1:
+        note(
+            context,
+            f"The learner auto needs at least 2 folds, so it uses {chosen.recipe.train.folds}. "
+            "Add --learner caps-brier to train a single head.",
         )
     share, scope = chosen.on_labels().recipe.train.held_out, EVERYTHING
     if log is not None and data is None:
@@ -379,6 +396,7 @@ def _summary(log: logs.Log, run: Run, noise: Noise | None) -> Trained:
         noise=noise or _NOISE.validate_python(facts.get("noise")),
         baseline=_BASELINE.validate_python(facts.get("baseline")),
         stack_weights=facts.get("stack_weights", {}),
+        stacked=is_stack(run),
         tuned=facts.get("tuned", False),
         auxiliary=facts.get("auxiliary", []),
         labelled=log.simulated or source is not None,

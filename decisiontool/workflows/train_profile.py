@@ -19,6 +19,7 @@ def choose_profile(
     parent: Run | None,
     overrides: Mapping[str, Any],
     labelled: bool,
+    refining: bool,
 ) -> Profile:
     changes = jobs.for_labels(overrides) if labelled else overrides
     if parent is None:
@@ -30,7 +31,11 @@ def choose_profile(
     # A parent's stored settings list every key, so only a rate above 0 shows that one was given.
     train = chosen.recipe.train
     stated = "flip_rate" in train.model_fields_set if parent is None else bool(train.flip_rate)
-    defaults: dict[str, Any] = {"folds": AUTO_FOLDS if train.folds == 1 else train.folds}
+    defaults: dict[str, Any] = {}
+    # Refining and `several_right` train by gradient, which can do with the one fold asked for.
+    single = (refining or train.several_right) and "train.folds" in overrides
+    if train.folds == 1 and not single:
+        defaults["folds"] = AUTO_FOLDS
     if not (stated or "train.flip_rate" in overrides or train.several_right):
         defaults["flip_rate"] = flips.AUTO
     recipe = chosen.recipe.model_copy(update={"train": train.model_copy(update=defaults)})

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from decisiontool.profiles import AUTO_LEARNER
 from decisiontool_store.runs import Checkpoint, Run
 
 
@@ -25,12 +26,24 @@ class TrainingFacts:
 FACTS = tuple(TrainingFacts.__annotations__)
 
 
+def is_stack(run: Run) -> bool:
+    """Whether the learner `auto` fitted the run as a stack, which has no steps to choose among.
+
+    The settings decide, because an imported run has no diagnostics.
+    """
+    train = run.settings["train"]
+    cross_fitted = train.get("folds", 1) > 1 and not train.get("several_right")
+    return run.learner == AUTO_LEARNER and run.kind != "correct" and cross_fitted
+
+
 def facts_of(run: Run, checkpoints: Sequence[Checkpoint]) -> TrainingFacts | None:
     """None for a head that wasn't trained in this workspace."""
     if not checkpoints:
         return None
     best, last = max(point.criterion for point in checkpoints), checkpoints[-1].criterion
     per_epoch, counts = run.diagnostics.get("steps_per_epoch"), run.diagnostics.get("counts", {})
+    if is_stack(run):
+        per_epoch = None
     return TrainingFacts(
         steps=run.steps,
         selected_step=run.selected_step,
