@@ -9,7 +9,7 @@ import numpy as np
 from decisiontool import flips, provenance
 from decisiontool.data import channels
 from decisiontool.data.places import CALIBRATION, VALIDATION
-from decisiontool.errors import InputError
+from decisiontool.errors import InputError, counted
 from decisiontool.profiles import AUTO_LEARNER, Profile
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, encoded
@@ -196,6 +196,11 @@ def _for_stack(
         f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on {len(rows):,} "
         f"interactions of the log {log.name}, in {plan.folds} {split}.",
     )
+    if 0 < (answered := len(rows) - pending) < _FEW_HELD_OUT:
+        caution(
+            context,
+            f"With only {counted(answered, 'outcome')}, the head's calibration is mostly luck.",
+        )
     if not pending and all(row.correction is None for row in rows):
         right = sum(bool(row.outcome) for row in rows)
         warn_if_one_sided(context, right, len(rows) - right)
