@@ -20,7 +20,7 @@ from decisiontool.learning import pace, schedule, storage, team
 from decisiontool.learning.arm import Arm
 from decisiontool.learning.calibration import Calibrated, uncalibrated, with_temperature
 from decisiontool.learning.descent import Descent, loss_of
-from decisiontool.learning.ensemble import member_of
+from decisiontool.learning.ensemble import Ensemble, member_of
 from decisiontool.learning.head import Answers, AnyHead, Resources, check_support, records_for
 from decisiontool.learning.inference import device, predict, within_window
 from decisiontool.learning.learner import Learner, Need, Solver
@@ -198,6 +198,9 @@ def starting_head(settings: FitSettings, resources: Resources) -> AnyHead:
 def as_asked(head: AnyHead, rows: Rows) -> AnyHead:
     """With separate chances of success exactly if the rows call for them."""
     if rows.feedback.separate is None:
+        if isinstance(head, Ensemble) and head.separate:
+            members = [as_asked(uncalibrated(member), rows) for member in head.members]
+            return Ensemble(head.settings, head.resources, members)
         return head.inner if isinstance(head, Separate) else head
     return head if head.separate else Separate.fitted(head, rows)
 

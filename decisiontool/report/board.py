@@ -126,6 +126,8 @@ def corrected(before: Entry | None, after: Entry | None) -> str:
 
     if before is not None and after is not None:
         return f"{before.name}: ECE {ece(before)} before correction, and {ece(after)} after."
+    if before is not None and before.run is not None and is_stack(before.run):
+        return f"ECE {ece(before)}. Training calibrated this head, so it needs no correction."
     if before is not None:
         return f"ECE {ece(before)}. Correct it: `decisiontool correct {before.name}`, then `eval`."
     assert after is not None
