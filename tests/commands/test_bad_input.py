@@ -29,7 +29,7 @@ def the_error(result):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("train --learner caps-bier", "mean 'caps-brier'? Known: banditnet, caps-brier"),
+        ("train --learner caps-bier", "mean 'caps-brier'? Known: auto, banditnet, caps-brier"),
         ("train --profile tuend", "Did you mean 'tuned'? Known: best, candidate, "),
         ("train --set train.epoch=2", "Unknown key 'train.epoch'"),
         ("train --set head.noize=2", "Unknown key 'head.noize'"),
@@ -37,7 +37,8 @@ def the_error(result):
         ("train --set head.type=calibrated", "head"),
         ("train --log nope", "Unknown log 'nope'. Known: tickets."),
         ("train --from nope", "Unknown run 'nope'"),
-        ("train --n 9", "too few to hold any out"),
+        ("train --learner caps-brier --n 9", "too few to hold any out"),
+        ("train --n 4", "5 folds take at least 5"),
         ("train --n 0", "at least 1"),
         ("train --seed -1", "train.seed"),
         ("train --name live", "already has a meaning"),
@@ -106,11 +107,23 @@ def test_a_workspace_with_no_log_names_the_command_that_makes_one(cli, empty, co
 
 
 @pytest.mark.parametrize(
-    ("rows", "words"), [([], "is empty"), ([("help", "cards", None)] * 20, "is pending")]
+    ("learner", "rows", "words"),
+    [
+        ("auto", [], "is empty"),
+        ("auto", [("help", None, None, {"route": "defer"})] * 20, "is pending"),
+        ("caps-brier", [("help", "cards", None)] * 20, "is pending"),
+    ],
 )
-def test_a_log_with_no_outcomes_is_refused(add_log, cli, rows, words):
+def test_a_log_with_no_outcomes_is_refused(add_log, cli, learner, rows, words):
     add_log("real", rows)
-    assert words in the_error(cli("train", code=2))
+    assert words in the_error(cli("train", "--learner", learner, code=2))
+
+
+def test_a_stack_warns_of_too_few_outcomes_and_explains_a_single_fold(logged, cli):
+    assert "With only 9 outcomes" in cli("train", "--n", 9).stderr
+    said = cli("train", "--n", 30, "--folds", 1).stderr
+    assert "needs at least 2 folds, so it uses 5" in said
+    assert "With only" not in said
 
 
 def test_a_name_in_use_is_refused_before_training(logged, cli):
@@ -129,14 +142,18 @@ def test_a_loss_that_goes_nan_stores_nothing(logged, cli, contents, monkeypatch)
 
     monkeypatch.setattr(CapsBrier, "loss", spoiled)
     before = contents()
-    assert "loss became NaN at step 25" in the_error(cli("train", code=1))
+    assert "loss became NaN at step 25" in the_error(
+        cli("train", "--learner", "caps-brier", code=1)
+    )
     assert contents() == before
 
 
 @pytest.mark.parametrize("rate", [1e30, 1e300])
 def test_an_absurd_learning_rate_is_caught(logged, cli, contents, rate):
     before = contents()
-    assert "lower --learning-rate" in the_error(cli("train", "--learning-rate", rate, code=1))
+    assert "lower --learning-rate" in the_error(
+        cli("train", "--learner", "caps-brier", "--learning-rate", rate, code=1)
+    )
     assert contents() == before
 
 

@@ -96,7 +96,7 @@ def test_the_log_is_checked_by_default(logged, cli_json):
 def test_an_audit_samples_uniformly_and_from_the_errors_that_heads_share(
     logged, cli, cli_json, sql
 ):
-    other = logged.train(settings={"train.steps": 3}).run
+    other = logged.train(learner="caps-brier", settings={"train.steps": 3}).run
     flags = ("start", other, "--uniform", 40, "--shared-errors", 500)
     made = cli_json("data", "audit", "export", *flags, "-o", "audit.csv")
     with Path("audit.csv").open(encoding="utf-8-sig") as file:

@@ -259,12 +259,12 @@ def test_promotions_and_rollbacks_stack(decide, logged, cli, cli_json):
         return decide([ASK], "--no-log")[0]["model"]
 
     for name in "abc":
-        logged.train(name=name, settings={"train.steps": 2})
+        logged.train(name=name)
         assert live() != name
         assert cli_json("select", "--promote")["promoted"]
         assert live() == name
     undone = cli_json("select", "--rollback")
-    assert (undone["head"], undone["selected_step"], undone["promoted"]) == (live(), 2, True)
+    assert (undone["head"], undone["selected_step"], undone["promoted"]) == (live(), 1, True)
     assert live() == "b"
     cli("select", "c", "--promote")
     logged.remove_runs("b")
@@ -327,19 +327,22 @@ LONG = "cards pin " * 15 + "fraud scam stolen " * 40
 
 
 @pytest.mark.parametrize(
-    ("setting", "said", "action"),
+    ("learner", "setting", "said", "action"),
     [
-        ("chunk", "chunked", "fraud"),
-        ("truncate", "truncated", "cards"),
-        ("defer", "deferred", None),
+        ("auto", "chunk", "chunked", "fraud"),
+        # Only the encoder has a window. A stack's word features still read the rest of the text.
+        ("auto", "truncate", "truncated", "fraud"),
+        ("auto", "defer", "deferred", None),
+        ("caps-brier", "chunk", "chunked", "fraud"),
+        ("caps-brier", "truncate", "truncated", "cards"),
     ],
 )
 def test_a_long_text_is_handled_as_the_profile_says_and_the_reply_tells(
-    logged, decide, exported, events, setting, said, action
+    logged, decide, exported, events, learner, setting, said, action
 ):
     logged.log = "tickets"
     logged.import_log([{"state": LONG, "action": "fraud", "outcome": True, "time": "2020-01-01"}])
-    logged.train(settings={"head.overlong": setting})
+    logged.train(learner=learner, settings={"head.overlong": setting})
     noted = [event.text for event in events if "too long" in getattr(event, "text", "")]
     assert len(noted) == (setting != "chunk")
     short, long = decide(

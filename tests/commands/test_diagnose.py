@@ -63,7 +63,9 @@ def test_a_noisy_run_is_diagnosed_from_its_stored_results(
     empty, tickets, tiny_profile, sql, cli, cli_json
 ):
     empty.simulate(tickets, n=300, flip=0.3, options=3, profile=tiny_profile)
-    run = empty.train(settings={"train.steps": 100, "train.learning_rate": 0.2})
+    run = empty.train(
+        learner="caps-brier", settings={"train.steps": 100, "train.learning_rate": 0.2}
+    )
     found = cli_json("diagnose", "--threshold", 0.7, "--rewards")
     criteria = dict(sql("SELECT step, criterion FROM checkpoints"))
     assert found["training"]["criterion_growth"] == max(criteria.values()) - criteria[100] > 0
@@ -95,6 +97,18 @@ def test_a_noisy_run_is_diagnosed_from_its_stored_results(
         assert words in page.stdout
 
 
+def test_a_stack_is_described_without_steps_or_checkpoints(logged, cli, cli_json):
+    run = logged.train()
+    facts = cli_json("diagnose")["training"]
+    assert (facts["criterion"], facts["epochs"]) == (run.criterion, None)
+    page = cli("diagnose").stdout
+    assert f"out-of-fold log-likelihood is {run.criterion:.3f}" in page
+    assert "was selected" not in page
+    page = cli("select").stdout
+    assert "Against start it is better" in page
+    assert "checkpoint" not in page.lower()
+
+
 def test_forgetting_is_measured_on_the_log_that_the_starting_head_learned_from(
     logged, tickets, tiny_profile
 ):
@@ -116,7 +130,7 @@ def test_what_cant_be_measured_is_left_out_and_never_zero(logged, cli):
     assert (found.training, found.last_step, found.positions, found.noise) == (None, None, [], {})
     assert (found.threshold.kept.count, found.threshold.accuracy.value) == (0, None)
     assert "keeps none" in cli("diagnose", "--threshold", 1).stdout
-    logged.train(settings={"train.learning_rate": 5.0})
+    logged.train(learner="caps-brier", settings={"train.learning_rate": 5.0})
     logged.prune()
     assert logged.diagnose().last_step is None
     with pytest.raises(InputError, match="start has no last checkpoint"):

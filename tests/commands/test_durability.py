@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from decisiontool.learning import storage
 
 PROGRAM = [sys.executable, "-m", "decisiontool"]
@@ -50,7 +52,7 @@ def wait_for(condition, process):
 
 def test_eight_processes_beside_a_training_lose_and_duplicate_nothing(logged, sql, monkeypatch):
     monkeypatch.setenv("DECISIONTOOL_LOG", "tickets")
-    with start("train", "--steps", 3000, "--n", 400) as training:
+    with start("train", "--learner", "caps-brier", "--steps", 3000, "--n", 400) as training:
         deciders = []
         for name in "ab":
             with requests(name, 300) as lines, Path(f"{name}.out").open("w") as out:
@@ -91,7 +93,7 @@ def test_a_killed_import_adds_all_or_nothing(empty, sql):
 
 def test_a_killed_training_is_never_offered_and_resumes_to_the_same_head(logged):
     settings, draw = {"train.steps": 1500}, random.Random(0)
-    for flags in (["--steps", 1500], ["--resume"]):
+    for flags in (["--learner", "caps-brier", "--steps", 1500], ["--resume"]):
         earlier = [path.stat().st_mtime for path in logged.path.glob("runs/*/resume.safetensors")]
         process = start("train", *flags)
         wait_for(
@@ -104,7 +106,8 @@ def test_a_killed_training_is_never_offered_and_resumes_to_the_same_head(logged)
         kill_soon(process, draw, 0.2)
         assert logged.list_runs() == []
     assert (
-        logged.train(resume=True).weights_sha256 == logged.train(settings=settings).weights_sha256
+        logged.train(resume=True).weights_sha256
+        == logged.train(learner="caps-brier", settings=settings).weights_sha256
     )
 
 
@@ -137,12 +140,15 @@ def test_a_store_that_cannot_grow_gives_one_error_and_stays_usable(logged, sql):
     assert logged.import_log(name).added == 60_000
 
 
-def test_a_disk_that_fills_during_training_leaves_it_resumable(logged, cli, monkeypatch):
+@pytest.mark.parametrize(("learner", "steps"), [("auto", 1), ("caps-brier", 45)])
+def test_a_disk_that_fills_during_training_leaves_it_resumable(
+    logged, cli, monkeypatch, learner, steps
+):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
         patch.setattr(storage, "save", full)
-        assert "The disk is full" in cli("train", code=1).stderr
+        assert "The disk is full" in cli("train", "--learner", learner, code=1).stderr
     assert logged.list_runs() == []
-    assert logged.train(resume=True).steps == 45
+    assert logged.train(resume=True).steps == steps

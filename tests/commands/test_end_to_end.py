@@ -29,7 +29,7 @@ HEAVY = {"torch", "transformers", "peft", "accelerate", "datasets", "scipy", "pa
     ],
 )
 def test_commands_that_only_read_import_nothing_heavy(logged, process, command):
-    logged.train(settings={"train.steps": 1})
+    logged.train()
     logged.evaluate_all()
     logged.decide("my pin")
     logged.verify_audit()
@@ -45,7 +45,7 @@ def test_each_command_suggests_one_that_works(cli, tickets, tiny_profile):
         command = cli(*command).stderr.splitlines()[-1].split()[2:]
         assert command[0] == expected
     result = cli(*command)
-    assert "caps-brier-tiny-n500-s0" in result.stdout
+    assert "auto-tiny-n500-s0" in result.stdout
     assert "\x1b" not in result.stdout + result.stderr
 
 
@@ -67,14 +67,14 @@ def test_the_demo_falls_back_to_the_bundled_sample(cli, cli_json, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", unreachable)
     result = cli("demo", "--quick")
     assert result.stderr.count("Banking77 didn't load") == 1
-    start, positive, caps = (
+    start, positive, best = (
         row["metrics"]["accuracy"]["value"] for row in cli_json("report")["evaluations"]
     )
-    assert caps > start + 0.1
+    assert best > start + 0.1
     sentence = result.stdout.splitlines()[-1]
     assert sentence.startswith("On the model-written sample")
     assert f"{cli_json('log', 'stats')['wrong']} failures" in sentence
-    assert f" {100 * abs(caps - positive):.1f} points" in sentence
+    assert f" {100 * abs(best - positive):.1f} points" in sentence
 
 
 @pytest.mark.usefixtures("_real_model", "public_data")

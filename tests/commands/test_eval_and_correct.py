@@ -135,7 +135,7 @@ def test_changed_weights_are_refused(logged, cli):
 
 def test_select_ranks_runs_by_held_out_outcomes(logged, cli, cli_json):
     weak = cli_json("train", "--learner", "temperature")
-    strong = cli_json("train")
+    strong = cli_json("train", "--learner", "caps-brier")
     chosen = cli_json("select", weak["run"], strong["run"])
     assert (chosen["head"], chosen["selected_step"]) == (strong["run"], strong["selected_step"])
     assert (chosen["verdict"], chosen["against"], chosen["promoted"]) == ("better", "start", False)
@@ -145,7 +145,9 @@ def test_select_ranks_runs_by_held_out_outcomes(logged, cli, cli_json):
 
 
 def test_a_temperature_mends_an_overconfident_head_on_unseen_rows(logged, cli_json, sql):
-    logged.train(n=100, settings={"head.scale": 200.0, "train.steps": 2}, name="bold")
+    logged.train(
+        learner="caps-brier", n=100, settings={"head.scale": 200.0, "train.steps": 2}, name="bold"
+    )
     before = values(cli_json("eval"))
     result = cli_json("correct")
     after = cli_json("eval")
@@ -176,7 +178,7 @@ def test_backward_correction_warns_when_it_overshoots(
 ):
     # A bold head that has learned little gets bolder; a timid one that has learned well gains.
     fixed = {"head.scale": scale, "head.scale_rate": 0.0, "train.steps": 1 if overshoots else 60}
-    logged.train(name="head", settings=fixed)
+    logged.train(learner="caps-brier", name="head", settings=fixed)
     logged.simulate(tickets, flip=0.2, profile=tiny_profile)
     result = logged.correct("head", method="backward", flip_rate=0.2)
     assert (result.likelihood_after < result.likelihood_before) == overshoots

@@ -35,8 +35,11 @@ def test_correct_train_and_eval_find_the_rates_by_themselves(noisy, sql, cli, cl
         assert found["noise"][name]["low"] < rate < found["noise"][name]["high"]
         assert found[name] == found["noise"][name]["value"]
     assert found["likelihood_after"] > found["likelihood_before"]
-    trained = cli_json("train", "--from", "good", "--flip-rate", "auto")
+    trained = cli_json("train", "--from", "good", "--learner", "caps-brier", "--flip-rate", "auto")
     assert trained["false_right"] == pytest.approx(found["false_right"])
+    stacked = cli_json("train", "--from", "good")["noise"]
+    for name, rate in (("false_right", 0.3), ("false_wrong", 0.1)):
+        assert stacked[name]["low"] < rate < stacked[name]["high"]
     truth = noisy.evaluate("good").metrics["accuracy"].value
     allowing, raw = (cli_json("eval", "good", "--off-policy", *f) for f in ([], ["--flip-rate", 0]))
     assert allowing["metrics"]["accuracy"]["value"] == pytest.approx(truth, abs=0.03)
@@ -52,8 +55,10 @@ def test_a_rate_that_was_given_to_train_is_kept(logged, cli_json):
         assert (found["false_right"], found["false_wrong"], found.get("noise")) == (0.2, 0.05, None)
 
 
-def test_auto_changes_nothing_on_a_clean_log(logged):
-    assert logged.train(flip_rate="auto").weights_sha256 == logged.train().weights_sha256
+@pytest.mark.parametrize("learner", ["auto", "caps-brier"])
+def test_estimating_flips_changes_nothing_on_a_clean_log(logged, learner):
+    estimated, clean = (logged.train(learner=learner, flip_rate=rate) for rate in ("auto", 0.0))
+    assert estimated.weights_sha256 == clean.weights_sha256
 
 
 def test_a_wrong_rate_makes_the_correction_worse_and_says_so(logged, cautions):

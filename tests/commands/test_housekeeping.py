@@ -19,11 +19,22 @@ def interrupt_at(workspace, step, **given):
         Workspace(workspace.path, on_event=listener).train(**given)
 
 
-@pytest.mark.parametrize(("step", "settings"), [(3, {}), (27, {}), (45, {}), (27, LORA)])
-def test_a_resumed_run_ends_as_if_nothing_had_happened(logged, events, step, settings):
-    whole = logged.train(seed=4, settings=settings)
+@pytest.mark.parametrize(
+    ("learner", "step", "settings", "steps_left"),
+    [
+        ("caps-brier", 3, {}, range(1, 46)),
+        ("caps-brier", 27, {}, range(21, 46)),
+        ("caps-brier", 45, {}, ()),
+        ("caps-brier", 27, LORA, range(21, 46)),
+        ("auto", 3, {}, range(1, 7)),  # A stack starts again, with five folds and then all rows.
+    ],
+)
+def test_a_resumed_run_ends_as_if_nothing_had_happened(
+    logged, events, learner, step, settings, steps_left
+):
+    whole = logged.train(learner=learner, seed=4, settings=settings)
     curve = logged.select()
-    interrupt_at(logged, step, seed=4, settings=settings, name="mine")
+    interrupt_at(logged, step, learner=learner, seed=4, settings=settings, name="mine")
     assert [run.name for run in logged.list_runs()] == [whole.run]
     logged.log = "tickets"
     logged.log_outcome("early", True)
@@ -37,7 +48,7 @@ def test_a_resumed_run_ends_as_if_nothing_had_happened(logged, events, step, set
     assert (resumed.run, resumed.weights_sha256) == ("mine", whole.weights_sha256)
     assert (logged.select().checkpoints, logged.select().gain) == (curve.checkpoints, curve.gain)
     taken = [e.done for e in events if isinstance(e, Progress) and e.task == "Training"]
-    assert taken == list(range(45 if step == 45 else step // 10 * 10, 45))[1:] + [45] * (step < 45)
+    assert taken == list(steps_left)
     assert all(path.is_dir() for path in (logged.path / "runs" / resumed.run_id).iterdir())
     with pytest.raises(InputError, match="no interrupted training"):
         logged.train(resume=True)
@@ -45,7 +56,7 @@ def test_a_resumed_run_ends_as_if_nothing_had_happened(logged, events, step, set
 
 def test_resume_picks_the_training_that_the_flags_describe(logged, cli, cli_json):
     for seed in (1, 2):
-        interrupt_at(logged, 15, seed=seed)
+        interrupt_at(logged, 3, seed=seed)
     assert "those settings" in cli("train", "--resume", "--seed", 3, code=2).stderr
     assert [cli_json("train", "--resume", *flags)["seed"] for flags in (["--seed", 1], [])] == [
         1,
@@ -65,9 +76,9 @@ def test_ctrl_c_exits_with_130(logged, cli, monkeypatch):
 
 def test_pruning_keeps_selected_weights_and_what_can_be_resumed(logged, tickets, tiny_profile):
     logged.simulate(tickets, n=300, flip=0.25, profile=tiny_profile)
-    run = logged.train(settings={"train.steps": 205})
+    run = logged.train(learner="caps-brier", settings={"train.steps": 205})
     before = logged.evaluate().metrics
-    interrupt_at(logged, 15)
+    interrupt_at(logged, 3)
     pruned = logged.prune()
     assert (pruned.checkpoints, pruned.interrupted, pruned.bytes > 0) == (1, 0, True)
     assert logged.evaluate().metrics == before
@@ -75,12 +86,16 @@ def test_pruning_keeps_selected_weights_and_what_can_be_resumed(logged, tickets,
     assert [path.name for path in (logged.path / "runs").iterdir()] == [run.run_id]
 
 
-def test_pruning_leaves_a_running_training_alone(logged):
-    def prune_midway(event):
-        if isinstance(event, Progress) and event.task == "Training" and event.done == 15:
-            assert logged.prune(interrupted=True).interrupted == 0
+@pytest.mark.parametrize(("learner", "midway", "steps"), [("auto", 3, 1), ("caps-brier", 15, 45)])
+def test_pruning_leaves_a_running_training_alone(logged, learner, midway, steps):
+    pruned = []
 
-    assert Workspace(logged.path, on_event=prune_midway).train().steps == 45
+    def prune_midway(event):
+        if isinstance(event, Progress) and event.task == "Training" and event.done == midway:
+            pruned.append(logged.prune(interrupted=True).interrupted)
+
+    assert Workspace(logged.path, on_event=prune_midway).train(learner=learner).steps == steps
+    assert pruned == [0]
 
 
 def test_a_run_is_removed_only_when_nothing_depends_on_it(logged, cli, sql):
@@ -139,16 +154,27 @@ def test_a_backup_is_a_whole_workspace_with_the_newest_decisions(logged, cli, cl
     assert Workspace("copy").evaluate().metrics == before
 
 
-@pytest.mark.parametrize("settings", [{}, LORA], ids=["frozen", "lora"])
-def test_an_exported_head_answers_the_same_in_another_workspace(logged, cli, settings):
+@pytest.mark.parametrize(
+    ("learner", "settings", "adapters"),
+    [
+        ("auto", {}, []),
+        ("auto", LORA, [f"inner/inner/inner/member-{fold}/adapter" for fold in range(5)]),
+        ("caps-brier", {}, []),
+        ("caps-brier", LORA, ["inner/adapter"]),
+    ],
+)
+def test_an_exported_head_answers_the_same_in_another_workspace(
+    logged, cli, learner, settings, adapters
+):
     logged.log = "tickets"
     logged.import_log([{"state": "secret text", "action": "cards"}], options={"cards": "pin chip"})
-    logged.train(settings=settings | {"train.steps": 10})
+    logged.train(learner=learner, settings=settings | {"train.steps": 10})
     logged.correct()
     logged.evaluate()
     cli("runs", "export", "latest", "out")
     assert "120 answers: accuracy" in Path("out/README.md").read_text()
-    assert Path("out/inner/adapter/adapter_config.json").exists() == bool(settings)
+    found = sorted(path.parent for path in Path("out").rglob("adapter_config.json"))
+    assert found == [Path("out", each) for each in adapters]
     assert not any(b"secret" in path.read_bytes() for path in Path("out").rglob("*.*"))
 
     other = Workspace("other")

@@ -414,15 +414,17 @@ def test_a_log_of_successes_cannot_teach(empty, cautions):
 
 
 def test_three_columns_train_to_the_same_head_as_the_simulated_log(
-    logged, tiny_default, cli, exported
+    logged, tiny_default, cli, exported, tickets
 ):
-    simulated = logged.train()
+    simulated = logged.train(learner="caps-brier")
     with Path("three.csv").open("w", newline="") as file:
         rows = [(row["state"], row["action"], row["outcome"]) for row in exported()]
         csv.writer(file).writerows([("text", "action", "outcome"), *rows])
     cli("log", "import", "three.csv")
     cli("log", "use", "three")
-    assert logged.train().weights_sha256 == simulated.weights_sha256
+    assert logged.train(learner="caps-brier").weights_sha256 == simulated.weights_sha256
+    # A stack differs, since it takes an imported action for an outside pick. It learns as well.
+    assert logged.evaluate(logged.train().run, data=tickets).metrics["accuracy"].value > 0.9
 
 
 def test_a_mended_row_with_no_id_is_not_taken_for_its_twin(load, exported):

@@ -44,7 +44,9 @@ def test_a_general_head_logs_and_is_adapted_at_the_rates_of_train(
     made = empty.simulate(tickets, n=200, head="general")
     assert (made.current, general.steps) == (True, 7)
     assert sql("SELECT DISTINCT run_id FROM interactions") == [(general.run_id,)]
-    adapted = empty.train(from_head="general")
+    stacked = empty.train(from_head="general")
+    assert (stacked.learner, stacked.stacked, stacked.log) == ("auto", True, "tickets")
+    adapted = empty.train(from_head="general", learner="caps-brier")
     assert (adapted.learner, adapted.steps, adapted.log) == ("caps-brier", 40, "tickets")
     empty.evaluate(data=tickets / "train.csv")
     assert "was made with" in cautions()

@@ -101,17 +101,21 @@ def test_open_bandit_agrees_with_vw_estimators(public_data, estimate):
     assert found["metrics"]["accuracy"]["value"] == pytest.approx(references["snips"].get())
 
 
-def test_a_heads_estimate_uses_only_unseen_rows_reads_no_gold_and_is_stored(logged, sql, cli_json):
-    run = logged.train(n=200)
+# Of the first 200 rows, a stack answers all out of fold, and gradient training holds out a tenth.
+@pytest.mark.parametrize(("learner", "tuned"), [("auto", 200), ("caps-brier", 20)])
+def test_a_heads_estimate_uses_only_unseen_rows_reads_no_gold_and_is_stored(
+    logged, sql, cli_json, learner, tuned
+):
+    run = logged.train(learner=learner, n=200)
     truth = logged.evaluate().metrics["accuracy"].value
     sql("DELETE FROM gold")
     found = cli_json("eval")
-    assert (found["split"], found["n"], found["also_tuned"]) == ("off-policy", 220, 20)
+    assert (found["split"], found["n"], found["also_tuned"]) == ("off-policy", 200 + tuned, tuned)
     assert found["metrics"]["accuracy"]["low"] <= truth <= found["metrics"]["accuracy"]["high"]
     assert cli_json("eval", "--off-policy")["metrics"] == found["metrics"]
     stored = "FROM results JOIN evaluations USING (evaluation_id) WHERE kind = 'off-policy'"
     ((count, mean),) = sql(f"SELECT count(propensity), avg(correct) {stored}")
-    assert (count, mean) == pytest.approx((220, found["metrics"]["accuracy"]["value"]))
+    assert (count, mean) == pytest.approx((200 + tuned, found["metrics"]["accuracy"]["value"]))
     report = cli_json("report")
     (listed,) = report["estimates"]
     assert (listed["head"], listed["metrics"]) == (run.run, found["metrics"])
@@ -145,7 +149,7 @@ def test_every_format_of_report_and_the_model_card_take_an_estimate(logged, sql,
         assert cli("report", "--format", style).stdout.count("head") >= 2  # A column, and the run.
     assert "select A B" in cli("report", "--compare", "head", "start", code=2).stderr
     logged.export_head("head", "out")
-    assert "Estimated from logged outcomes, 40 answers" in Path("out/README.md").read_text()
+    assert "Estimated from logged outcomes, 400 answers" in Path("out/README.md").read_text()
 
 
 @pytest.mark.filterwarnings("error")

@@ -62,7 +62,7 @@ def test_repeating_a_seed_or_an_evaluation_adds_no_evidence(study, cli, cli_json
 
 def test_runs_with_other_settings_are_another_recipe(study, cli, cli_json):
     for flags in (("--n", 200), ("--learning-rate", 0.001)):
-        cli("train", "--seed", 7, *flags)
+        cli("train", "--learner", "caps-brier", "--seed", 7, *flags)
         cli("eval")
     names = [
         row["recipe"] for row in cli_json("report")["recipes"] if row["learner"] == "caps-brier"

@@ -17,9 +17,16 @@ def two(logged, sql):
 def test_heads_are_ranked_on_rows_that_none_trained_on(two, cli, cli_json):
     found = cli_json("select", "bad", "start", "good")
     assert [each["head"] for each in found["candidates"]] == ["good", "start", "bad"]
-    assert (found["head"], found["ranked_on"], found["promoted"]) == ("good", 400 - 225, False)
+    assert (found["head"], found["ranked_on"], found["promoted"]) == ("good", 400, False)
     assert [each["verdict"] for each in found["candidates"]] == [None, "worse", "worse"]
-    assert "175 rows that none of them trained on" in cli("select", "bad", "good").stdout
+    assert "400 rows that none of them trained on" in cli("select", "bad", "good").stdout
+
+
+def test_rows_that_trained_either_head_by_gradient_rank_neither(logged, cli, cli_json):
+    for name, n in (("first", 200), ("second", 250)):
+        logged.train(learner="caps-brier", n=n, name=name)
+    assert cli_json("select", "first", "start", "second")["ranked_on"] == 400 - 225
+    assert "175 rows that none of them trained on" in cli("select", "first", "second").stdout
 
 
 def test_a_worse_head_is_refused_unless_forced(two, cli, cli_json, sql):
@@ -48,9 +55,9 @@ def test_an_unresolved_head_is_refused_only_where_better_is_required(logged, cli
 
 
 def test_with_no_shared_unseen_row_nothing_is_shown_either_way(logged, sql, cli, cli_json):
-    logged.train(name="first")
+    logged.train(learner="caps-brier", name="first")
     logged.select(promote=True)
-    logged.train(name="second", n=200)
+    logged.train(learner="caps-brier", name="second", n=200)
     sql("DELETE FROM outcomes WHERE id IN (SELECT id FROM interactions WHERE seq > 360)")
     assert "none of these heads" in cli("select", "first", "second", code=2).stderr
     cli("select", "second", "--promote", "--require", "better", code=3)
@@ -69,9 +76,10 @@ def test_a_candidate_cant_set_the_rates_that_it_is_judged_by(logged):
     assert logged.select(promote=True, force=True).false_right == 0
 
 
-def test_an_imported_head_keeps_its_rows_or_is_flagged(logged, tickets, tiny_profile, cautions):
-    logged.export_head(logged.train().run, "out")
-    assert logged.evaluate(logged.import_head("out", name="copy").head, off_policy=True).n == 40
+@pytest.mark.parametrize(("learner", "unseen"), [("auto", 400), ("caps-brier", 40)])
+def test_an_imported_head_keeps_its_rows_or_is_flagged(logged, cautions, learner, unseen):
+    logged.export_head(logged.train(learner=learner).run, "out")
+    assert logged.evaluate(logged.import_head("out", name="copy").head, off_policy=True).n == unseen
     assert "flatter" not in cautions()
     logged.remove_runs([run.name for run in logged.list_runs()])
     logged.import_head("out")

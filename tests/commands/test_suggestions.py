@@ -88,7 +88,7 @@ def test_training_gets_the_logs_suggestions(empty, received):
         for i in range(40)
     ]
     empty.import_log(rows)
-    empty.train()
+    empty.train(learner="caps-brier")
     assert {tuple(record.suggestions.items()) for record in received} == {((("answer", ""), "b"),)}
 
 

@@ -67,7 +67,7 @@ def test_plain_report_draws_the_curves_of_the_heads_named(demo, cli):
     plot = text[text.index("Risk against coverage") :].splitlines()
     assert [line.split() for line in plot[-2:]] == [
         ["\u25cf", "start"],
-        ["\u25b2", "demo-caps-brier+temperature"],
+        ["\u25b2", "demo-auto"],
     ]
     top, row = (
         float(plot[1].split("%")[0]) / 100,
@@ -113,7 +113,7 @@ def test_demo_can_run_again_and_leaves_promotion_open(demo, tickets, tiny_profil
     before = demo.list_runs(), demo.log_stats(), demo.list_policies()
     demo.demo(dataset=str(tickets), n=300, profile=tiny_profile)
     assert (demo.list_runs(), demo.log_stats(), demo.list_policies()) == before
-    assert demo.select("demo-caps-brier-s1", promote=True, force=True).promoted
+    assert demo.select("demo-auto-s1", promote=True, force=True).promoted
 
 
 def test_the_dashboard_imports_no_torch_in_any_view(demo, tmp_path):

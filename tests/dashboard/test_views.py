@@ -13,7 +13,7 @@ from decisiontool.dashboard.slider import Slider
 
 pytestmark = pytest.mark.anyio
 
-WIDE, LIVE = (200, 50), "demo-caps-brier+temperature"
+WIDE, LIVE = (200, 50), "demo-auto"
 
 
 def answers(workspace, head):
@@ -29,8 +29,9 @@ async def test_runs_shows_the_numbers_of_report_and_sorts_and_filters(demo, open
     async with opened() as d:
         for row in reported:
             shown = "{value:.3f} [{low:.3f}, {high:.3f}]".format(**row["metrics"]["accuracy"])
-            assert shown in d.line(f" {row['head']} ")
-            assert f"{row['metrics']['ece']['value']:.3f}" in d.line(f" {row['head']} ")
+            line = next(x for x in d.text.splitlines()[1:] if f" {row['head']} " in x)
+            assert shown in line
+            assert f"{row['metrics']['ece']['value']:.3f}" in line
         assert re.search(rf"live +{re.escape(LIVE)} +0", d.text)
 
         def accuracies(text):
@@ -120,18 +121,18 @@ async def test_a_target_risk_agrees_with_policy_fit_and_is_saved_only_after_conf
 
 
 async def test_seeds_agree_with_report_and_one_seed_is_shown_as_one(demo, opened, cli_json):
-    gap = cli_json("report", "--compare", "caps-brier,n=300", "positive-sft,n=300")["metrics"]
+    gap = cli_json("report", "--compare", "auto,n=300", "positive-sft,n=300")["metrics"]
     async with opened() as d:
         text = await d.press("4")
         own = gap["accuracy"]
-        line = d.line("\u2502 caps-brier ")
+        line = d.line("\u2502 auto ")
         assert "{mean:.3f} ({min:.3f}-{max:.3f})".format(**own["first"]) in line
         assert f"{own['value']:+.3f}" in line and own["verdict"] in line
         assert "[{low:+.3f}, {high:+.3f}]".format(**own) in text
         assert "(one seed)" in text and "Against N" in text
         assert "Against the flip rate, at N 60" in await d.press("x")
         assert "{mean:.3f} ({min:.3f}-".format(**gap["ece"]["first"]) in await d.press("m")
-        assert "against caps-brier" in await d.press("b")
+        assert "against auto" in await d.press("b")
 
 
 async def test_calibration_records_log_and_audit_on_a_wide_screen(demo, opened):
@@ -139,7 +140,7 @@ async def test_calibration_records_log_and_audit_on_a_wide_screen(demo, opened):
     stats = demo.log_stats()
     async with opened(WIDE) as d:
         text = await d.press("5")
-        assert "before correction" in text
+        assert "it needs no correction" in text
         assert f" {(top >= 14 / 15).sum()} " in d.line("93%+")
         text = await d.press("h", "6")  # On to start, which makes errors.
         wrong = ~answers(Workspace(demo.path), "start")[1]
@@ -163,6 +164,12 @@ async def test_calibration_records_log_and_audit_on_a_wide_screen(demo, opened):
         assert demo.show_decision("demo-137").state in text and "Why: demo-137" in text
         assert "The demo's best head" in text
         assert "max_risk = 0.02" in await d.press("p", "down")
+
+
+async def test_calibration_compares_a_corrected_head_with_its_original(demo, opened):
+    demo.select("demo-positive-sft+temperature", promote=True, force=True)
+    async with opened(WIDE) as d:
+        assert "before correction" in await d.press("5")
 
 
 async def test_estimates_are_marked_everywhere(demo, opened, cli_json):

@@ -1,4 +1,4 @@
-"""The counterfactual learners, KTO, neighbours and the channel, against hand calculations."""
+"""The counterfactual learners, KTO and the channel, against hand calculations."""
 
 import math
 
@@ -10,7 +10,6 @@ from decisiontool.events import ignore
 from decisiontool.learning.head import Answers
 from decisiontool.learning.learner import Batch
 from decisiontool.learning.rows import Feedback, Rows
-from decisiontool.schema.questions import choice_of
 from decisiontool.stats.outcomes import CLEAN, Channel
 
 P = torch.tensor([[0.5, 0.3, 0.2], [0.1, 0.1, 0.8]])
@@ -91,36 +90,3 @@ def test_the_expected_loss_is_minus_the_chance_of_being_right(record, name, chan
             value = made.loss(P[:1].log(), Batch(rows.feedback, Answers(P[:1].log(), P[:1] > 0)))
             expected += propensity * chance * value.value.item()
     assert expected == pytest.approx(-0.3, abs=1e-6)
-
-
-def targets(records, known, p, features=None, channel=CLEAN, **settings):
-    made = learner("caps-neighbours", channel, **{"balance": 0.0, "neighbours": 1} | settings)
-    rows = made.prepare(Rows(records, known, features), ignore)
-    return made.revise(torch.tensor(p).log(), rows)["target"].tolist()
-
-
-def test_a_failure_takes_its_neighbours_answer_whatever_the_options_order(record):
-    other_order = record("b", answer=choice_of(["fraud", "billing", "cards"]))
-    features = torch.tensor([[1.0, 0.0], [0.8, 0.6], [0.0, 1.0]])
-    known = feedback([2, 1, 0], [1.0, 0.0, 1.0])
-    found = targets([record("a"), other_order, record("c")], known, [[0.2, 0.3, 0.5]] * 3, features)
-    assert found[0] == [0, 0, 1]
-    assert found[1] == pytest.approx([1, 0, 0], abs=1e-3)
-    assert found[2] == [1, 0, 0]
-
-
-def test_a_rows_own_target_is_the_posterior_through_the_channel_or_its_correction(record):
-    known = feedback([0, 0], [0.0, 0.0], correction=torch.tensor([-1, 2]))
-    p, channel = [[0.5, 0.3, 0.2]] * 2, Channel(0.2, 0.1)
-    found = targets([record("a")] * 2, known, p, channel=channel, neighbours=0)
-    assert found[0] == pytest.approx([0.05 / 0.45, 0.24 / 0.45, 0.16 / 0.45])
-    assert found[1] == [0, 0, 1]
-
-
-def test_full_balance_gives_the_failures_to_the_option_that_never_succeeded(record):
-    known, p = feedback([0, 1, 0], [1.0, 1.0, 0.0]), [[0.5, 0.49, 0.01]] * 3
-    plain, even = (
-        targets([record("a")] * 3, known, p, neighbours=0, balance=b) for b in (0.0, 1.0)
-    )
-    assert plain[2][2] == pytest.approx(0.02)
-    assert even[2][2] > 0.95

@@ -6,8 +6,9 @@ from decisiontool.events import ignore
 from decisiontool.learning import pace
 from decisiontool.learning.rows import Feedback, Rows
 
+# These learners train on the same rows and hold out the same tenth, which `auto` doesn't.
 LEARNERS = [
-    *("banditnet", "caps-brier", "caps-log", "caps-neighbours", "doubly-robust", "full-brier"),
+    *("banditnet", "caps-brier", "caps-log", "doubly-robust", "full-brier"),
     *("full-sft", "ips-caps-log", "ips-positive-sft", "kto", "poem", "positive-sft"),
     *("reinforce-brier", "reinforce-log", "reinforce-outcome", "reinforce-r-minus-p"),
     *("soft-target", "temperature"),
@@ -15,9 +16,10 @@ LEARNERS = [
 
 
 def test_the_bundled_learners_and_heads_are_all_listed_here():
-    assert registry.names("learner") == LEARNERS
+    assert registry.names("learner") == ["auto", *LEARNERS]
     assert registry.names("head") == [
-        *("by-type", "calibrated", "candidate", "encoder", "ensemble", "letter", "pair", "separate")
+        *("by-type", "calibrated", "candidate", "encoder", "ensemble", "letter", "pair"),
+        *("separate", "stacked"),
     ]
 
 
@@ -35,6 +37,8 @@ def test_every_learner_trains_every_head(logged, letter_profile, tiny_model, hea
     hashes = {run.learner: run.weights_sha256 for run in runs}
     assert hashes.pop("soft-target") == hashes["caps-brier"]  # This log has no flips.
     assert len(set(hashes.values())) == len(hashes)
+    stack = logged.train(learner="auto", profile=profile, settings=settings, n=60, folds=2)
+    assert logged.evaluate(stack.run, off_policy=True).out_of_fold == 60
 
 
 def prepared(name, record, **settings):
@@ -94,11 +98,11 @@ def test_a_collapsing_reward_says_why(logged, cli, name):
 def test_a_long_run_gives_its_time_before_its_first_step_and_trains_the_same(
     logged, events, monkeypatch
 ):
-    quick = logged.train()
+    quick = logged.train(learner="caps-brier")
     assert not any(isinstance(event, Forecast) for event in events)
     events.clear()
     monkeypatch.setattr(pace, "LONG_SECONDS", 0)
-    assert logged.train().weights_sha256 == quick.weights_sha256
+    assert logged.train(learner="caps-brier").weights_sha256 == quick.weights_sha256
     first = next(
         e for e in events if isinstance(e, Forecast) or getattr(e, "task", "") == "Training"
     )

@@ -18,7 +18,7 @@ def stored_head(workspace, run):
 
 
 def test_an_ensemble_answers_with_its_members_mean_logits_at_one_temperature(logged, record):
-    run = logged.train(folds=3)
+    run = logged.train(learner="caps-brier", folds=3)
     head, asked = stored_head(logged, run), [record("stolen wallet today")]
     each = [predict(member, asked) for member in head.inner.members]
     assert len(each) == 3
@@ -33,7 +33,7 @@ def test_an_ensemble_answers_with_its_members_mean_logits_at_one_temperature(log
 
 
 def test_each_row_is_judged_by_the_member_that_never_saw_it(logged, sql, record):
-    run = logged.train(folds=4)
+    run = logged.train(learner="caps-brier", folds=4)
     assert sql("SELECT role, fold, count(*) FROM run_rows GROUP BY ALL ORDER BY ALL") == [
         ("fold", k, 100) for k in range(4)
     ]
@@ -52,17 +52,21 @@ def test_each_row_is_judged_by_the_member_that_never_saw_it(logged, sql, record)
 
 def test_a_member_is_blind_to_its_own_folds_outcomes(logged, sql):
     settings = {"train.steps": 5}  # One checkpoint, so that there is nothing to choose.
-    before = stored_head(logged, logged.train(folds=2, settings=settings)).inner.members
+    before = stored_head(
+        logged, logged.train(learner="caps-brier", folds=2, settings=settings)
+    ).inner.members
     sql(
         "UPDATE outcomes SET outcome = NOT outcome WHERE id IN "
         "(SELECT id FROM interactions JOIN run_rows USING (seq) WHERE fold = 0)"
     )
-    after = stored_head(logged, logged.train(folds=2, settings=settings)).inner.members
+    after = stored_head(
+        logged, logged.train(learner="caps-brier", folds=2, settings=settings)
+    ).inner.members
     assert [a.offsets.equal(b.offsets) for a, b in zip(before, after, strict=True)] == [True, False]
 
 
 def test_a_correction_keeps_the_folds_and_a_child_counts_them_as_trained(logged):
-    logged.train(folds=2, n=200, name="parent")
+    logged.train(learner="caps-brier", folds=2, n=200, name="parent")
     assert logged.evaluate(logged.correct().head, off_policy=True).out_of_fold == 200
     child = logged.train(from_head="parent")
     assert (child.folds, child.held_out) == (2, 200)
@@ -74,8 +78,8 @@ def test_a_correction_keeps_the_folds_and_a_child_counts_them_as_trained(logged)
 
 
 @pytest.mark.parametrize("stop", [25, 55])
-def test_an_interrupted_ensemble_with_neighbours_resumes_to_the_same_weights(logged, stop):
-    given = {"folds": 2, "learner": "caps-neighbours", "flip_rate": 0.1}
+def test_an_interrupted_ensemble_of_revisers_resumes_to_the_same_weights(logged, reviser, stop):
+    given = {"folds": 2, "learner": "caps-log", "flip_rate": 0.1}
     whole = logged.train(**given)
 
     def interrupt(event):
@@ -87,15 +91,23 @@ def test_an_interrupted_ensemble_with_neighbours_resumes_to_the_same_weights(log
     assert logged.train(resume=True).weights_sha256 == whole.weights_sha256
 
 
-def test_an_ensemble_of_two_encoders_moves_to_another_workspace(logged, tiny_model, tmp_path):
+@pytest.mark.parametrize("learner", ["auto", "caps-brier"])
+def test_an_ensemble_of_two_encoders_moves_to_another_workspace(
+    logged, tiny_model, tmp_path, learner
+):
     companion = {"backbone": str(tiny_model), "pooling": "cls"}
-    run = logged.train(folds=2, settings={"head.companions": [companion]})
+    run = logged.train(learner=learner, folds=2, settings={"head.companions": [companion]})
     logged.export_head(run.run, "moved")
     other = Workspace(tmp_path / "other")
     other.import_head("moved")
     asked = {"head": run.run, "options": "billing,cards", "logged": False}
     assert other.decide("pin", **asked)["answers"] == logged.decide("pin", **asked)["answers"]
-    assert "| Folds | 2 |" in Path("moved/README.md").read_text()
+    card = Path("moved/README.md").read_text()
+    assert "| Folds | 2 |" in card
+    other.export_head(run.run, "moved-again")
+    for text in (card, Path("moved-again/README.md").read_text()):
+        assert ("calibrated out of fold" in text) == (learner == "auto")
+        assert ("chosen on held-out rows" in text) == (learner != "auto")
 
 
 def test_companions_average_their_cosines(record, tiny_model, tmp_path):

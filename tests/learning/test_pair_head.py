@@ -331,6 +331,8 @@ def test_the_cosine_schedule_agrees_with_transformers():
 
 def test_another_head_refuses_auxiliary_rows(logged, data):
     with pytest.raises(InputError, match="encoder head has no auxiliary heads"):
+        logged.train(learner="caps-brier", auxiliary=[f"emotion={data / 'tone.jsonl'}"])
+    with pytest.raises(InputError, match="needs gradient training"):
         logged.train(auxiliary=[f"emotion={data / 'tone.jsonl'}"])
 
 

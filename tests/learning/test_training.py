@@ -12,7 +12,7 @@ from decisiontool.learning.learner import Need
 from decisiontool.workflows.catalogue import stored_choice, stored_question
 from decisiontool_plugins.learners.caps import CapsLog
 
-BANDIT = ["caps-brier", "caps-log", "positive-sft", "temperature"]
+BANDIT = ["caps-brier", "auto", "caps-log", "positive-sft", "temperature"]
 LORA = {"head.lora.rank": 2, "head.lora.dropout": 0.1, "train.steps": 12}
 
 
@@ -20,7 +20,7 @@ def accuracy(workspace, head=None, **where):
     return workspace.evaluate(head, **where).metrics["accuracy"].value
 
 
-@pytest.mark.parametrize("learner", ["caps-brier", "caps-log", "full-sft"])
+@pytest.mark.parametrize("learner", ["auto", "caps-brier", "caps-log", "full-sft"])
 def test_learning_beats_the_starting_head(logged, learner):
     logged.train(learner=learner)
     assert accuracy(logged) > 0.9
@@ -57,30 +57,40 @@ def test_scrambling_gold_changes_no_bandit_run(logged, sql):
 
 
 def test_propensities_change_no_caps_run(logged, sql):
-    first = logged.train()
+    first = logged.train(learner="caps-brier")
     sql("UPDATE interactions SET propensity = CASE WHEN seq % 2 = 0 THEN 0.01 END")
-    assert logged.train().weights_sha256 == first.weights_sha256
+    assert logged.train(learner="caps-brier").weights_sha256 == first.weights_sha256
 
 
 def test_positive_sft_ignores_failures_but_takes_as_many_steps(logged, sql):
-    first, caps = logged.train(learner="positive-sft"), logged.train()
+    first, caps = logged.train(learner="positive-sft"), logged.train(learner="caps-brier")
     failures = "SELECT id FROM outcomes WHERE NOT outcome"
     sql(f"UPDATE interactions SET action = 'travel' WHERE seq <= 360 AND id IN ({failures})")
     assert logged.train(learner="positive-sft").weights_sha256 == first.weights_sha256
-    assert logged.train().weights_sha256 != caps.weights_sha256
+    assert logged.train(learner="caps-brier").weights_sha256 != caps.weights_sha256
     assert first.steps == caps.steps == math.ceil(4 * 360 / 32)
 
 
-@pytest.mark.parametrize("settings", [{}, LORA], ids=["frozen", "lora"])
-def test_the_same_seed_gives_the_same_run(logged, settings):
-    hashes = [logged.train(seed=seed, settings=settings).weights_sha256 for seed in (1, 2, 1)]
+@pytest.mark.parametrize(
+    ("learner", "settings"),
+    [("auto", {}), ("caps-brier", {}), ("caps-brier", LORA)],
+    ids=["stack", "frozen", "lora"],
+)
+def test_the_same_seed_gives_the_same_run(logged, learner, settings):
+    hashes = [
+        logged.train(learner=learner, seed=seed, settings=settings).weights_sha256
+        for seed in (1, 2, 1)
+    ]
     assert hashes[0] == hashes[2] != hashes[1]
 
 
-def test_a_new_process_repeats_a_run_and_its_answers(logged, process):
-    here = logged.train(settings=LORA)
-    flags = [f"--set={key}={value}" for key, value in LORA.items()]
-    there = json.loads(process("train", "--json", *flags, PYTHONHASHSEED="7").stdout)
+@pytest.mark.parametrize(("learner", "settings"), [("auto", {}), ("caps-brier", LORA)])
+def test_a_new_process_repeats_a_run_and_its_answers(logged, process, learner, settings):
+    here = logged.train(learner=learner, settings=settings)
+    flags = [f"--set={key}={value}" for key, value in settings.items()]
+    there = json.loads(
+        process("train", "--learner", learner, "--json", *flags, PYTHONHASHSEED="7").stdout
+    )
     assert there["weights_sha256"] == here.weights_sha256
 
 
@@ -94,7 +104,7 @@ def test_cached_features_need_no_backbone(logged, process):
 def test_micro_batches_add_up_to_the_batch(logged):
     curves = []
     for extra in ({}, {"train.micro_batch_size": 5}):
-        logged.train(settings={"head.noise": 0.0} | extra)
+        logged.train(learner="caps-brier", settings={"head.noise": 0.0} | extra)
         curves.append([(point.loss, point.criterion) for point in logged.select().checkpoints])
     np.testing.assert_allclose(*curves, rtol=1e-3)
 
@@ -104,7 +114,7 @@ def test_the_kept_weights_are_those_that_best_explain_the_last_tenth(
 ):
     # Noisy outcomes and a long run make the head overfit, so that the best step isn't the last.
     logged.simulate(tickets, n=300, flip=0.25, profile=tiny_profile)
-    result = logged.train(settings={"train.steps": 205})
+    result = logged.train(learner="caps-brier", settings={"train.steps": 205})
     points = logged.select().checkpoints
     assert [point.step for point in points] == [*range(10, 201, 10), 205]
     assert result.selected_step == max(points, key=lambda point: point.criterion).step < 205
@@ -128,17 +138,20 @@ def roles(sql, run):
 
 
 def test_n_takes_the_first_rows_of_a_simulated_log(logged, sql):
-    assert roles(sql, logged.train(n=200)) == {"train": (1, 180, 180), "select": (181, 200, 20)}
+    assert roles(sql, logged.train(learner="caps-brier", n=200)) == {
+        "train": (1, 180, 180),
+        "select": (181, 200, 20),
+    }
 
 
 def test_n_above_the_logs_size_uses_everything_and_says_so(logged, cli):
     result = cli("train", "--n", 5000, "--json")
     assert json.loads(result.stdout)["n"] == 400
-    assert "only 400 answered" in result.stderr
+    assert "only 400 interactions to learn from" in result.stderr
 
 
 def test_a_run_inherits_the_rows_of_the_head_that_it_starts_from(logged, sql):
-    parent = logged.train(n=200)
+    parent = logged.train(learner="caps-brier", n=200)
     child = logged.train(
         from_head=parent.run, settings={"train.steps": 1, "train.learning_rate": 1e-9}
     )
@@ -162,8 +175,9 @@ def test_a_run_records_how_it_was_made(logged, cli_json, sql):
     assert made["commit"] is None or len(made["commit"]) == 40
     folder = logged.path / "runs" / result["run_id"] / f"step-{result['selected_step']}"
     listing = "".join(
-        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n"
-        for path in sorted(folder.iterdir())
+        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.relative_to(folder).as_posix()}\n"
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
     )
     assert result["weights_sha256"] == hashlib.sha256(listing.encode()).hexdigest()
     assert logged.train().data_sha256 == data
@@ -205,6 +219,26 @@ def test_a_learner_gets_what_it_needs_and_nothing_else(logged, spy, need):
         np.testing.assert_allclose(feedback.propensity, 0.9 * q + 0.1 / 4, atol=1e-4)
 
 
+def test_a_learner_that_needs_features_gets_each_records_embedding(logged, reviser):
+    logged.train(learner="caps-log", settings={"train.steps": 1})
+    ((_, rows),) = reviser.revised
+    assert rows.features.shape == (360, 48)
+    np.testing.assert_allclose(rows.features.norm(dim=1), 1, atol=1e-5)
+    reviser.needs = frozenset()
+    logged.train(learner="caps-log", settings={"train.steps": 1})
+    assert reviser.revised[-1][1].features is None
+
+
+def test_a_reviser_gets_the_heads_answers_before_each_epoch(logged, reviser):
+    run = logged.train(learner="caps-log", settings={"train.epochs": 4})
+    answers = [log_probabilities for log_probabilities, _ in reviser.revised]
+    assert [each.shape for each in answers] == [(360, 4)] * 4
+    np.testing.assert_allclose(answers[0].exp().sum(dim=1), 1, atol=1e-5)
+    assert not np.allclose(answers[0], answers[1])
+    assert reviser.epochs_seen == {1, 2, 3, 4}
+    assert run.criterion > run.start_criterion
+
+
 class TestRealLogs:
     @pytest.fixture
     def rows(self, labelled):
@@ -217,7 +251,10 @@ class TestRealLogs:
 
     def test_n_takes_the_newest_rows(self, add_log, rows, train, sql):
         add_log("real", rows)
-        assert roles(sql, train(n=100)) == {"train": (401, 490, 90), "select": (491, 500, 10)}
+        assert roles(sql, train(learner="caps-brier", n=100)) == {
+            "train": (401, 490, 90),
+            "select": (491, 500, 10),
+        }
 
     def test_pending_deferred_and_forced_rows_teach_nothing(self, add_log, rows, train):
         idle = [
@@ -226,7 +263,7 @@ class TestRealLogs:
             ("help", "cards", True, {"asked": stored_choice(["cards"])}),
         ]
         add_log("real", rows[:50] + idle * 10)
-        assert train().n == 50
+        assert train(learner="caps-brier").n == 50
 
     def test_corrections_alone_are_learned_as_labels(
         self, add_log, labelled, train, empty, tickets
@@ -239,11 +276,11 @@ class TestRealLogs:
         add_log(
             "real", [(*r, {"group_id": "big" if i >= 60 else None}) for i, r in enumerate(rows)]
         )
-        assert train().held_out == 50
+        assert train(learner="caps-brier").held_out == 50
 
     def test_a_group_stays_on_one_side(self, add_log, rows, train, sql):
         add_log("real", [(*row, {"group_id": f"g{i % 30}"}) for i, row in enumerate(rows)])
-        train()
+        train(learner="caps-brier")
         sides = "SELECT count(DISTINCT role) FROM run_rows JOIN interactions USING (seq)"
         assert set(sql(f"{sides} GROUP BY group_id")) == {(1,)}
 

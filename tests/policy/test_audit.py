@@ -2,7 +2,9 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy.stats import entropy
 
 from decisiontool_store import audit
 
@@ -11,12 +13,17 @@ def answers(replies):
     return [reply["answers"]["answer"] for reply in replies]
 
 
-def test_replaying_under_their_own_policies_reproduces_every_route(live, traffic, cli, sql):
+def test_replaying_under_their_own_policies_reproduces_every_route(
+    live, traffic, cli, sql, labelled
+):
+    # Each limit is set at the median case, so that its rule both acts and defers.
+    replies = live.decider(logged=False).decide({"state": text} for text, _ in labelled[:180])
+    chances = np.sort([list(each["probabilities"].values()) for each in answers(replies)])
     routes = []
     for rules in (
-        {"threshold": 0.9},
-        {"min_margin": 0.95},
-        {"max_entropy": 0.1},
+        {"threshold": float(np.median(chances[:, -1]))},
+        {"min_margin": float(np.median(chances[:, -1] - chances[:, -2]))},
+        {"max_entropy": float(np.median(entropy(chances, base=4, axis=1)))},
         {"always_defer": ["cards"]},
     ):
         live.set_policy(changes=rules, from_policy=1, activate=True)
@@ -162,6 +169,12 @@ def test_a_kept_chain_head_shows_a_rewrite_that_is_consistent_in_itself(live, tr
     assert live.verify_audit().passed
     assert "rewritten" in live.verify_audit(expect=kept).problem
     assert not live.verify_audit(expect=kept.partition(":")[2]).passed
+
+
+def test_the_hash_of_an_empty_chain_vouches_for_no_later_link(live, traffic, cli):
+    traffic(11)
+    cli("audit", "verify", "--expect", f"0:{'0' * 64}")
+    cli("audit", "verify", "--expect", f"11:{'0' * 64}", code=3)
 
 
 def test_links_of_the_format_before_still_verify_and_replay(live, traffic, sql):

@@ -122,7 +122,7 @@ def test_what_makes_a_pair_hard(evidence, claim, answer, trait):
 
 
 def test_refining_on_a_log_mines_no_held_out_row(logged, sql, cli):
-    logged.train(name="weak", settings={"train.steps": 1})
+    logged.train(learner="caps-brier", name="weak", settings={"train.steps": 1})
     made = logged.refine(errors=12)
     assert (made.mined_from, sum(c.used for c in made.categories), made.split) == (360, 12, "test")
     (run,) = sql("SELECT n, parent_id IS NOT NULL FROM runs WHERE run_id = ?", made.run_id)
@@ -130,3 +130,17 @@ def test_refining_on_a_log_mines_no_held_out_row(logged, sql, cli):
     assert sql("SELECT max(seq) FROM run_rows WHERE role = 'train'") == [(360,)]
     sql("DELETE FROM gold")
     assert "On held-out outcomes it is" in cli("refine", "weak").stdout
+
+
+def test_refining_a_stack_trains_one_head_and_admits_that_no_row_is_new(logged, sql, cli, cautions):
+    sql("UPDATE outcomes SET outcome = NOT outcome WHERE arrival % 20 = 0")  # These become errors.
+    logged.train(name="stack")
+    made = logged.refine(errors=5)
+    assert (made.mined_from, sum(c.used for c in made.categories), made.split) == (360, 5, "test")
+    assert "learned from 40 of the 40 held-out rows" in cautions()
+    ((settings,),) = sql("SELECT settings FROM runs WHERE run_id = ?", made.run_id)
+    assert json.loads(settings)["train"]["folds"] == 1
+    sql("DELETE FROM gold")
+    said = cli("refine", "stack")
+    assert "no outcome that is new to both heads" in said.stdout
+    assert "each of 5 heads" not in said.stderr

@@ -29,12 +29,22 @@ def test_labels_give_an_exact_guarantee_with_figures_that_eval_confirms(live, cl
 
 def test_rows_that_trained_the_head_are_never_used(live, tickets):
     # Of 500 rows, 180 trained it and 20 chose its checkpoint.
+    live.train(learner="caps-brier", name="single")
+    found = live.fit_policy("single", max_risk=0.2, data=tickets / "train.csv")
+    assert (found.n, found.guarantee) == (300, "exact")
+    found = live.fit_policy("single", max_risk=0.5, split="logged")
+    assert (found.n, found.guarantee) == (20, "estimated")
+    assert "tune or calibrate" in found.reasons[0]
+    assert live.fit_policy("single", max_risk=0.5).n == 20
+
+
+def test_a_stacks_own_rows_are_used_only_out_of_fold(live, tickets):
+    # Of 500 rows, 200 are in its folds.
     found = live.fit_policy("first", max_risk=0.2, data=tickets / "train.csv")
     assert (found.n, found.guarantee) == (300, "exact")
-    found = live.fit_policy("first", max_risk=0.5, split="logged")
-    assert (found.n, found.guarantee) == (20, "estimated")
-    assert "checkpoint" in found.reasons[0]
-    assert live.fit_policy("first", max_risk=0.5).n == 20
+    found = live.fit_policy("first", max_risk=0.5)
+    assert (found.n, found.guarantee) == (200, "estimated")
+    assert "tune or calibrate" in found.reasons[0]
 
 
 def test_a_head_trained_on_labels_fits_on_its_validation_split_and_says_so(

@@ -44,8 +44,11 @@ def test_a_logger_that_knows_more_than_the_head_is_not_taken_for_flips(world):
     drawn, random = world(0, n=5000), np.random.default_rng(1)
     action = np.where(random.random(5000) < 0.8, drawn.gold, drawn.logger.argmax(axis=1))
     observed = Observed(action, (action == drawn.gold).astype(float), np.ones(5000))
-    found = noise.estimate([noise.Witness(drawn.logger, observed, np.full(5000, np.nan))])
-    assert found.channel == CLEAN
+    for propensity in (np.nan, 1.0):
+        informed = noise.Witness(drawn.logger, observed, np.full(5000, propensity))
+        assert noise.estimate([informed]) is None
+        found = noise.estimate([informed, witness(world(1, n=2000))])
+        assert (found.channel, found.n) == (CLEAN, 2000)
 
 
 def test_a_head_that_knows_only_some_states_is_not_taken_for_flips(world):

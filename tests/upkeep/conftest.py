@@ -69,7 +69,7 @@ def routed(ticket, clock):
 def live(empty, tiny_default, routed):
     """A log of 600 rows, with a live head under a fitted policy."""
     empty.import_log(routed(600))
-    empty.train(name="first", settings={"train.held_out": 0.3})
+    empty.train(name="first")
     empty.fit_policy(max_risk=0.1)
     empty.select(promote=True, policy="latest")
     return empty

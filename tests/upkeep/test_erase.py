@@ -51,7 +51,8 @@ def test_no_byte_is_left_and_nothing_comes_back(empty, tiny_default, routed, cli
     assert cli_json("log", "erase", "--subject", private["subject"], "--dry-run")["texts"] == 4
     assert holding(empty.path)
     done = cli_json("log", "erase", "--subject", private["subject"], "--yes")
-    assert (done["interactions"], done["sharing"], done["results"]) == (5, 1, 1)
+    # Rows 5 and 195 have outcomes, so `evaluate` stored an out-of-fold result for each.
+    assert (done["interactions"], done["sharing"], done["results"]) == (5, 1, 2)
     assert [(each["head"], each["live"]) for each in done["heads"]] == [("made", True)]
     assert [Path(each["path"]).name for each in done["backups"]] == ["early", "copy"]
     assert [Path(each["path"]).name for each in done["exported_heads"]] == ["head"]

@@ -119,8 +119,11 @@ def test_the_guides_script_over_five_weeks(empty, clock, ticket, cli, sql):
     desk.week(corrupted=True)
     code, codes = run_script("export.jsonl", "4")
     assert (code, codes["check"], live()) == (3, 3, sound)
-    refusal = cli("select", "--promote", "--policy", "1", "--require", "better", code=3)
-    assert "corrupted" in refusal.stderr
+    promote = ("select", "--promote", "--policy", "1", "--require", "better")
+    assert f"shown to be worse than {sound}" in cli(*promote, code=3).stderr
+    # Gradient training is judged on the newest rows alone, which the corruption has taken over.
+    cli("train", "--learner", "caps-brier", "--since", "30d")
+    assert "corrupted" in cli(*promote, code=3).stderr
 
     desk.week()
     run_script("export.jsonl", "5")
@@ -130,7 +133,7 @@ def test_the_guides_script_over_five_weeks(empty, clock, ticket, cli, sql):
 
 def test_reuse_finishes_an_interrupted_night_on_its_own_rows(empty, tiny_default, routed, clock):
     def interrupt(event):
-        if isinstance(event, Progress) and event.task == "Training" and event.done > 15:
+        if isinstance(event, Progress) and event.task == "Training" and event.done > 3:
             raise KeyboardInterrupt
 
     empty.import_log(routed(300))

@@ -33,7 +33,7 @@ def test_stats_and_export_read_the_same_rows(rows, cli_json, exported, flags, ke
 
 def test_later_commands_begin_where_the_head_did(rows, cli_json):
     assert cli_json("train", "--since", "30d", "--until", "10d")["n"] == 200
-    later = 20 + 100
+    later = 200 + 100  # The stack answers its own rows out of fold.
     assert cli_json("correct")["n"] == cli_json("eval")["n"] == later
     assert cli_json("policy", "fit", "--max-risk", "0.3")["n"] == later
     assert cli_json("eval", "--since", "all")["n"] == later + 100
@@ -55,15 +55,15 @@ def test_a_breakdown_equals_each_part_on_its_own(rows, empty, cli, cli_json):
     assert "By customer.vip" in cli("eval", "--by", "customer.vip").stdout
 
 
-@pytest.mark.parametrize("folds", [1, 3])
+@pytest.mark.parametrize(("learner", "folds"), [("caps-brier", 1), ("caps-brier", 3), ("auto", 3)])
 def test_a_group_stays_on_one_side_even_when_its_rows_come_later(
-    empty, tiny_default, routed, sql, folds
+    empty, tiny_default, routed, sql, learner, folds
 ):
     def grouped(rows):
         return [row | {"group": f"g{i % 100}"} for i, row in enumerate(rows)]
 
     empty.import_log(grouped(routed(300)))
-    empty.train(folds=folds)
+    empty.train(learner=learner, folds=folds)
     sides = "SELECT count(DISTINCT (role, fold)) FROM run_rows JOIN interactions USING (seq)"
     assert set(sql(sides + " GROUP BY group_id")) == {(1,)}
     empty.import_log(grouped(routed(100, days=(5, 0), prefix="later")))

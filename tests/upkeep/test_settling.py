@@ -54,7 +54,7 @@ def test_young_rows_reach_no_choice_and_no_guarantee(live, routed):
     before = live.fit_policy(max_risk=0.1), live.select(["first", "start"]), live.correct("first")
     live.import_log(routed(200, days=(4, 0), prefix="young"))
     assert live.fit_policy("first", max_risk=0.1).data_sha256 == before[0].data_sha256
-    assert live.select(["first", "start"]).ranked_on == before[1].ranked_on == 180
+    assert live.select(["first", "start"]).ranked_on == before[1].ranked_on == 600
     assert live.correct("first").temperature == before[2].temperature
     assert live.log_stats().unsettled == 200
     with pytest.raises(InputError, match="younger than the log's settling time, 5d"):

@@ -55,4 +55,6 @@ def test_the_report_by_hand_from_the_other_systems_export(live, cli):
     ]
     assert len(list(csv.DictReader(Path("differ.csv").read_text().splitlines()))) == 8
     assert "between 58.3% and 66.7%" in " ".join(cli("log", "shadow").stdout.split())
-    assert live.train().n == 612
+    assert live.train(learner="caps-brier").n == 612
+    stack = live.train()  # It also learns from the one pick that has no outcome.
+    assert (stack.n, stack.pending) == (613, 1)
