@@ -31,6 +31,7 @@ _HIDDEN_SHARE = 0.15
 # With this many rows for each option, the experts and the starting head start out level.
 _ROWS_PER_OPTION = 5
 
+_DRIFT_PRIOR = Prior(1.0, 0.15, 0.2)
 _UNSEEN_PRIORS = (Prior(1.0, 0.3, 0.3), Prior(0.0, 3.0, None))
 
 
@@ -48,7 +49,8 @@ class Stack:
     logits: Matrix
     """[rows, K]"""
     baseline_logits: Matrix
-    words_beat_embeddings: bool
+    encoder_suffices: bool
+    """Whether embeddings explain most of the outcomes, and explain them better than words do."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,11 @@ class _Judge:
         return list(map(float, weights))
 
     def log_likelihood(self, logits: Matrix) -> float:
-        """At the scale that suits these logits best."""
+        """The mean over the rows, at the scale that suits these logits best."""
         (scale,) = self.fit([logits], [Prior(1.0, 3.0)])
         chances = softmax(scale * logits + mask_logits(self.feedback.offered))
-        return float(self.weight @ np.log((chances * self.likelihood).sum(axis=1) + 1e-5))
+        logs = np.log((chances * self.likelihood).sum(axis=1) + 1e-5)
+        return float(self.weight @ logs / max(self.weight.sum(), 1e-9))
 
 
 def fit_stack(plan: CrossFit, on_member: Callable[[], None]) -> Stack:
@@ -111,11 +114,16 @@ def fit_stack(plan: CrossFit, on_member: Callable[[], None]) -> Stack:
     if kept_baseline := _is_worse(logits, plain, held.feedback):
         (scale,) = judge.fit([plain], [Prior(1.0, 1.0, 0.05)])
         weights, logits = {"baseline": scale}, scale * plain
+    if plan.timed:
+        scale = _scale_for_newest(judge, logits, plan.folds - 1)
+        weights, logits = {name: scale * each for name, each in weights.items()}, scale * logits
     scalars = Scalars(weights.get("starting_head", 0.0), *_fit_unseen(judge, held.base, logits))
     scalars, confusion_weight = _fit_suggestions(judge, scalars, logits, members)
     *fold_models, model = (_combine(each, weights, scalars, confusion_weight) for each in members)
     mask = mask_logits(held.feedback.offered)
-    by_words, by_embeddings = (judge.log_likelihood(scores[k]) for k in ("words", "embeddings"))
+    by_words, by_embeddings, by_share = (
+        judge.log_likelihood(scores[name]) for name in ("words", "embeddings", "option_share")
+    )
     return Stack(
         model=model,
         fold_models=fold_models,
@@ -124,7 +132,7 @@ def fit_stack(plan: CrossFit, on_member: Callable[[], None]) -> Stack:
         rows=rows,
         logits=logits + mask,
         baseline_logits=plain + mask,
-        words_beat_embeddings=by_words > by_embeddings,
+        encoder_suffices=by_embeddings > max(by_words, by_share / 2),
     )
 
 
@@ -156,6 +164,15 @@ def _is_worse(logits: Matrix, plain: Matrix, feedback: Feedback) -> bool:
     picks = ((each + mask).argmax(axis=1)[feedback.answered] for each in (logits, plain))
     first, second = (baseline.grade(each, own) for each in picks)
     return verdict_of(baseline.lead(first, second, own.weight, own.unit)) == "worse"
+
+
+def _scale_for_newest(judge: _Judge, logits: Matrix, fold: int) -> float:
+    """How far to lower confidence, given the one fold that lies wholly in its model's future.
+
+    Confidence is never raised here, since the newest failures are often still unreported.
+    """
+    newest = replace(judge, weight=judge.weight * (judge.feedback.fold == fold))
+    return min(1.0, *newest.fit([logits], [_DRIFT_PRIOR]))
 
 
 def _fit_unseen(judge: _Judge, base: Matrix, logits: Matrix) -> list[float]:
