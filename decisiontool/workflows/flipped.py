@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pydantic import TypeAdapter
+
 from decisiontool import flips, profiles
 from decisiontool.profiles import Profile
 from decisiontool.stats import noise
@@ -50,7 +52,26 @@ def resolve(
     if given != flips.AUTO:
         return Flips.at(given)
     rows = [row for row in history.rows if (row.propensity or 1) < 1][-noise.ENOUGH_ROWS :]
-    return estimated(witnesses(context, history, rows, head, own))
+    found = estimated(witnesses(context, history, rows, head, own))
+    if found.channel.is_clean and isinstance(head, Run):
+        return _found_in_training(context, head, rows) or found
+    return found
+
+
+def _found_in_training(context: Context, run: Run, rows: Sequence[Interaction]) -> Flips | None:
+    """The flips that a stack's training detected, if these are mostly the rows that showed them.
+
+    A second estimate can miss them, and would then treat a denoised head as overconfident.
+    """
+    with reading(context) as db:
+        stored = naming.uncorrected(db, run).diagnostics.get("noise")
+    if not stored or not stored["detected"]:
+        return None
+    folds = Exposure.of(context, run).folds
+    if 2 * sum(row.seq in folds for row in rows) <= len(rows):
+        return None
+    found = TypeAdapter(Noise).validate_python(stored)
+    return Flips(found.channel, found)
 
 
 def estimated(heard: Sequence[Replayed]) -> Flips:
