@@ -46,6 +46,7 @@ def test_correct_train_and_eval_find_the_rates_by_themselves(noisy, sql, cli, cl
     assert raw["metrics"]["accuracy"]["value"] < truth - 0.05
     assert "flipped" in allowing["bounds"]["withheld"]
     assert "wrong, logged as right" in cli("correct").stdout
+    assert cli_json("correct")["false_right"] == pytest.approx(0.3, abs=0.1)
 
 
 def test_a_rate_that_was_given_to_train_is_kept(logged, cli_json):

@@ -32,7 +32,7 @@ async def test_runs_shows_the_numbers_of_report_and_sorts_and_filters(demo, open
             line = next(x for x in d.text.splitlines()[1:] if f" {row['head']} " in x)
             assert shown in line
             assert f"{row['metrics']['ece']['value']:.3f}" in line
-        assert re.search(rf"live +{re.escape(LIVE)} +0", d.text)
+        assert re.search(rf"live +{re.escape(LIVE)} +[01]\.\d", d.text)
 
         def accuracies(text):
             return [float(x) for x in re.findall(r"(\d\.\d{3}) \[", text)]
@@ -40,7 +40,8 @@ async def test_runs_shows_the_numbers_of_report_and_sorts_and_filters(demo, open
         expected = sorted(round(row["metrics"]["accuracy"]["value"], 3) for row in reported)
         assert accuracies(await d.press("s")) == expected[::-1]
         assert accuracies(await d.press("S")) == expected
-        assert "3 of 10 heads" in await d.press("slash", *"positive n=300", "enter")
+        # Three seeds of the baseline, and the correction of the first.
+        assert "4 of 10 heads" in await d.press("slash", *"positive n=300", "enter")
         text = await d.press("d")
         assert "\u2605 chosen step" in text and "Selection" in text
         assert "learning_rate=0.02" in (await d.press("end")).replace(" ", "")
@@ -142,7 +143,9 @@ async def test_calibration_records_log_and_audit_on_a_wide_screen(demo, opened):
         text = await d.press("5")
         assert "it needs no correction" in text
         assert f" {(top >= 14 / 15).sum()} " in d.line("93%+")
-        text = await d.press("h", "6")  # On to start, which makes errors.
+        while d.app.session.current != "start":  # The untrained head makes errors.
+            await d.press("h")
+        text = await d.press("6")
         wrong = ~answers(Workspace(demo.path), "start")[1]
         await d.until(f"{wrong.sum()} errors in 120 answers of start")
         await d.settle()
