@@ -9,7 +9,7 @@ import numpy as np
 from decisiontool import flips, provenance
 from decisiontool.data import channels
 from decisiontool.data.places import CALIBRATION, VALIDATION
-from decisiontool.errors import InputError
+from decisiontool.errors import InputError, counted
 from decisiontool.profiles import AUTO_LEARNER, Profile
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, encoded
@@ -109,7 +109,15 @@ def _of_log(context: Context, log: logs.Log, job: Job) -> Material:
         )
     folded = plan.folds > 1 and job.only is None
     folds = assign_folds(rows, plan.folds, seen, plan.seed).fold if folded else {}
-    taught, held = (rows, []) if folds else feedback.hold_out(rows, plan.held_out, seen)
+    # A stack has learned from every row, so refining one has to hold out rows of its folds.
+    barred = seen if job.only is None else exposure.trained
+    taught, held = (rows, []) if folds else feedback.hold_out(rows, plan.held_out, barred)
+    if familiar := sum(row.seq in seen for row in held):
+        caution(
+            context,
+            f"The starting head learned from {familiar:,} of the {len(held):,} held-out rows, so "
+            "they don't show how it does on new cases.",
+        )
     if job.only is not None:
         wanted = set(job.only)
         taught = [row for row in taught if row.id in wanted]
@@ -204,6 +212,11 @@ def _for_stack(
         f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on {len(rows):,} "
         f"interactions of the log {log.name}, in {plan.folds} {split}.",
     )
+    if 0 < (answered := len(rows) - pending) < _FEW_HELD_OUT:
+        caution(
+            context,
+            f"With only {counted(answered, 'outcome')}, the head's calibration is mostly luck.",
+        )
     if not pending and all(row.correction is None for row in rows):
         right = sum(bool(row.outcome) for row in rows)
         warn_if_one_sided(context, right, len(rows) - right)

@@ -13,7 +13,7 @@ from decisiontool.dashboard.slider import Slider
 
 pytestmark = pytest.mark.anyio
 
-WIDE, LIVE = (200, 50), "demo-caps-brier+temperature"
+WIDE, LIVE = (200, 50), "demo-auto"
 
 
 def answers(workspace, head):
@@ -29,9 +29,10 @@ async def test_runs_shows_the_numbers_of_report_and_sorts_and_filters(demo, open
     async with opened() as d:
         for row in reported:
             shown = "{value:.3f} [{low:.3f}, {high:.3f}]".format(**row["metrics"]["accuracy"])
-            assert shown in d.line(f" {row['head']} ")
-            assert f"{row['metrics']['ece']['value']:.3f}" in d.line(f" {row['head']} ")
-        assert re.search(rf"live +{re.escape(LIVE)} +0", d.text)
+            line = next(x for x in d.text.splitlines()[1:] if f" {row['head']} " in x)
+            assert shown in line
+            assert f"{row['metrics']['ece']['value']:.3f}" in line
+        assert re.search(rf"live +{re.escape(LIVE)} +[01]\.\d", d.text)
 
         def accuracies(text):
             return [float(x) for x in re.findall(r"(\d\.\d{3}) \[", text)]
@@ -39,7 +40,8 @@ async def test_runs_shows_the_numbers_of_report_and_sorts_and_filters(demo, open
         expected = sorted(round(row["metrics"]["accuracy"]["value"], 3) for row in reported)
         assert accuracies(await d.press("s")) == expected[::-1]
         assert accuracies(await d.press("S")) == expected
-        assert "3 of 10 heads" in await d.press("slash", *"positive n=300", "enter")
+        # Three seeds of the baseline, and the correction of the first.
+        assert "4 of 10 heads" in await d.press("slash", *"positive n=300", "enter")
         text = await d.press("d")
         assert "\u2605 chosen step" in text and "Selection" in text
         assert "learning_rate=0.02" in (await d.press("end")).replace(" ", "")
@@ -120,18 +122,18 @@ async def test_a_target_risk_agrees_with_policy_fit_and_is_saved_only_after_conf
 
 
 async def test_seeds_agree_with_report_and_one_seed_is_shown_as_one(demo, opened, cli_json):
-    gap = cli_json("report", "--compare", "caps-brier,n=300", "positive-sft,n=300")["metrics"]
+    gap = cli_json("report", "--compare", "auto,n=300", "positive-sft,n=300")["metrics"]
     async with opened() as d:
         text = await d.press("4")
         own = gap["accuracy"]
-        line = d.line("\u2502 caps-brier ")
+        line = d.line("\u2502 auto ")
         assert "{mean:.3f} ({min:.3f}-{max:.3f})".format(**own["first"]) in line
         assert f"{own['value']:+.3f}" in line and own["verdict"] in line
         assert "[{low:+.3f}, {high:+.3f}]".format(**own) in text
         assert "(one seed)" in text and "Against N" in text
         assert "Against the flip rate, at N 60" in await d.press("x")
         assert "{mean:.3f} ({min:.3f}-".format(**gap["ece"]["first"]) in await d.press("m")
-        assert "against caps-brier" in await d.press("b")
+        assert "against auto" in await d.press("b")
 
 
 async def test_calibration_records_log_and_audit_on_a_wide_screen(demo, opened):
@@ -139,9 +141,11 @@ async def test_calibration_records_log_and_audit_on_a_wide_screen(demo, opened):
     stats = demo.log_stats()
     async with opened(WIDE) as d:
         text = await d.press("5")
-        assert "before correction" in text
+        assert "it needs no correction" in text
         assert f" {(top >= 14 / 15).sum()} " in d.line("93%+")
-        text = await d.press("h", "6")  # On to start, which makes errors.
+        while d.app.session.current != "start":  # The untrained head makes errors.
+            await d.press("h")
+        text = await d.press("6")
         wrong = ~answers(Workspace(demo.path), "start")[1]
         await d.until(f"{wrong.sum()} errors in 120 answers of start")
         await d.settle()
@@ -163,6 +167,12 @@ async def test_calibration_records_log_and_audit_on_a_wide_screen(demo, opened):
         assert demo.show_decision("demo-137").state in text and "Why: demo-137" in text
         assert "The demo's best head" in text
         assert "max_risk = 0.02" in await d.press("p", "down")
+
+
+async def test_calibration_compares_a_corrected_head_with_its_original(demo, opened):
+    demo.select("demo-positive-sft+temperature", promote=True, force=True)
+    async with opened(WIDE) as d:
+        assert "before correction" in await d.press("5")
 
 
 async def test_estimates_are_marked_everywhere(demo, opened, cli_json):
