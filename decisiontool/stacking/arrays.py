@@ -48,6 +48,11 @@ def softmax(logits: Matrix) -> Matrix:
     return normalize(np.exp(logits - logits.max(axis=1, keepdims=True)))
 
 
+def log_odds(log_probabilities: Matrix) -> Matrix:
+    odds: Matrix = log_probabilities - np.log(np.maximum(-np.expm1(log_probabilities), 1e-6))
+    return odds
+
+
 def normalize(values: Matrix) -> Matrix:
     """Scale each row to sum to 1."""
     scaled: Matrix = values / np.maximum(values.sum(axis=1, keepdims=True), 1e-30)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from decisiontool.stacking.arrays import NO_OPTION, Features, Matrix
+from decisiontool.stacking.arrays import NO_OPTION, Features, Matrix, log_odds
 from decisiontool.stacking.linear import Linear
 from decisiontool.stacking.trees import Trees
 from decisiontool.stats.scores import Ints, log_softmax
@@ -24,7 +24,7 @@ class Scalars:
     base_weight: float
     """The multiple of the starting head's log-probability, for an option that was trained."""
     unseen_weight: float
-    """The same multiple for an option that wasn't trained, and is known by its name alone."""
+    """The multiple of its log-odds, for an option that is known by its name alone."""
     unseen_bias: float
     scale_with_suggestion: float = 1.0
     """The multiple of every logit where a request has a suggestion."""
@@ -56,7 +56,7 @@ class Model:
         logits = np.where(
             trained,
             own.base_weight * base + np.take_along_axis(learned, columns, axis=1),
-            own.unseen_weight * base + own.unseen_bias,
+            own.unseen_weight * log_odds(base) + own.unseen_bias,
         )
         logits[~offered] = -np.inf
         rows = np.flatnonzero((suggestion != NO_OPTION) & (offered.sum(axis=1) > 1))

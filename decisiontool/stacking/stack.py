@@ -9,6 +9,7 @@ from decisiontool.stacking import baseline, experts
 from decisiontool.stacking.arrays import (
     NO_OPTION,
     Matrix,
+    log_odds,
     mask_logits,
     one_hot,
     softmax,
@@ -177,7 +178,7 @@ def _scale_for_newest(judge: _Judge, logits: Matrix, fold: int) -> float:
 def _fit_unseen(judge: _Judge, base: Matrix, logits: Matrix) -> list[float]:
     """How to score an option from its name alone, learned by hiding options that were trained."""
     hidden = np.random.default_rng(0).random(base.shape) < _HIDDEN_SHARE
-    scores = [hidden * base, hidden.astype(np.float32)]
+    scores = [hidden * log_odds(base), hidden.astype(np.float32)]
     return judge.fit(scores, _UNSEEN_PRIORS, logits * ~hidden)
 
 

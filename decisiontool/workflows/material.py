@@ -21,6 +21,7 @@ from decisiontool.workflows.flipped import Flips
 from decisiontool.workflows.folding import Folds, assign_folds
 from decisiontool.workflows.jobs import Job
 from decisiontool.workflows.logs import warn_if_one_sided
+from decisiontool.workflows.training_facts import is_stack
 from decisiontool.workflows.unseen import Exposure, History
 from decisiontool_store import counts, gold, interactions, logs
 from decisiontool_store.content import StoredOption
@@ -109,8 +110,8 @@ def _of_log(context: Context, log: logs.Log, job: Job) -> Material:
         )
     folded = plan.folds > 1 and job.only is None
     folds = assign_folds(rows, plan.folds, seen, plan.seed).fold if folded else {}
-    # A stack has learned from every row, so refining one has to hold out rows of its folds.
-    barred = seen if job.only is None else exposure.trained
+    # A stack has learned from every row, so going on from one has to hold out rows of its folds.
+    barred = exposure.trained if parent is not None and is_stack(parent) else seen
     taught, held = (rows, []) if folds else feedback.hold_out(rows, plan.held_out, barred)
     if familiar := sum(row.seq in seen for row in held):
         caution(

@@ -236,6 +236,13 @@ def test_going_on_from_a_stack_of_the_same_log_starts_afresh(empty, labelled):
     assert empty.train(from_head=first.run).weights_sha256 == first.weights_sha256
 
 
+def test_another_learner_can_go_on_from_a_stack_on_the_same_rows(empty, labelled, cautions):
+    empty.import_log(logged_by_a_person(labelled[:200]))
+    assert empty.train(from_head=empty.train().run, learner="caps-brier").held_out == 20
+    assert "20 of the 20 held-out rows" in cautions()
+    assert accuracy(empty, labelled[400:]) > 0.95
+
+
 def test_a_few_texts_that_always_recur_are_remembered(empty):
     routes = {f"please help {code}": team for code, team in enumerate([*TEAMS.values()] * 3, 100)}
     rows = [{"state": text, "action": team, "outcome": True} for text, team in routes.items()] * 30
