@@ -14,15 +14,16 @@ from torch import Tensor
 
 from decisiontool import flips
 from decisiontool.errors import InputError, counted
-from decisiontool.events import Caution, Note, OnEvent, Progress
-from decisiontool.learning import folds, loop, schedule, storage, team
+from decisiontool.events import Caution, OnEvent, Progress
+from decisiontool.learning import folds, loop, storage, team
+from decisiontool.learning.auto_gradient import FoldEnsemble, tuning_pays, tuning_settings
 from decisiontool.learning.calibration import uncalibrated
 from decisiontool.learning.head import AnyHead, Resources, check_support
 from decisiontool.learning.inference import device, predict, within_window
-from decisiontool.learning.learner import Batch, Learner, Loss, outcome_log_likelihood, pick
+from decisiontool.learning.learner import Batch, Learner, Loss, feedback_log_likelihood
 from decisiontool.learning.loop import FitSettings, Fitted
-from decisiontool.learning.paths import checkpoint_folder, fold_folder
-from decisiontool.learning.rows import NO_CORRECTION, Rows
+from decisiontool.learning.paths import checkpoint_folder
+from decisiontool.learning.rows import Rows
 from decisiontool.learning.selection import Checkpoint
 from decisiontool.learning.stacked import (
     Stacked,
@@ -48,10 +49,9 @@ class Auto(Learner):
     separately = True
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
-        feedback = batch.feedback
-        by_outcome = outcome_log_likelihood(log_probabilities, feedback, self.channel)
-        by_label = pick(log_probabilities, feedback.correction.clamp(min=0))
-        return Loss(-batch.mean(by_outcome.where(feedback.correction == NO_CORRECTION, by_label)))
+        return Loss(
+            -batch.mean(feedback_log_likelihood(log_probabilities, batch.feedback, self.channel))
+        )
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,14 @@ class Plan:
 
 def fit(rows: Rows, plan: Plan, settings: FitSettings, folder: Path, on_event: OnEvent) -> Fitted:
     """As `loop.fit`. It leaves a calibrated head as the checkpoint of step 1."""
-    train, resources = (
-        settings.profile.recipe.train,
-        Resources(settings.cache, on_event, settings.media),
-    )
+    train = settings.profile.recipe.train
+    resources = Resources(settings.cache, on_event, settings.media)
     set_seed(train.seed)
     start = loop.as_asked(_starting_head(settings, resources), rows)
     rows, plan = _readable(start, rows, plan)
     feedback = _feedback(rows, plan)
     dataset = Dataset.of(rows.records, embeddings_of(start, states_only(rows.records)), feedback)
+    # An earlier run may have learned from the structured fields, so it still gets them.
     hide = dataset.has_question if settings.parent is None else None
     plain = replace(rows, records=for_starting_head(start, rows.records, hide))
     start_logits = predict(start, plain.records)
@@ -96,18 +95,19 @@ def fit(rows: Rows, plan: Plan, settings: FitSettings, folder: Path, on_event: O
 
     inner, encoder, base = start, None, start_logits
     wanted = feedback.answered & ~(dataset.stacked & _has_frozen_encoder(start, plain))
-    if set(range(train.folds)) <= set(plan.fold[wanted].tolist()):
-        inner = _Gradient(plain, plan.fold, wanted, settings, folder / "fold-base").fit(resources)
+    ensemble = FoldEnsemble(plain, plan.fold, wanted, settings, folder / "fold-base")
+    if ensemble.can_train:
+        inner = ensemble.fit(resources)
         base = folds.out_of_fold(inner, plain.records, plan.fold).logits
     else:
         _check_untrained(dataset, on_event)
     stacks = stack(base)
     untrained = inner is start and settings.parent is None
     if settings.tuning is not None and untrained and stacks.encoder_falls_short:
-        tuning = _Gradient(
-            plain, plan.fold, feedback.answered, _tuning(settings), folder / "fold-tuned"
+        tuning = FoldEnsemble(
+            plain, plan.fold, feedback.answered, tuning_settings(settings), folder / "fold-tuned"
         )
-        if _tuning_pays(tuning, stacks, feedback, resources):
+        if tuning_pays(tuning, stacks, feedback, resources):
             inner, encoder = tuning.fit(resources), start
             stacks = stack(folds.out_of_fold(inner, plain.records, plan.fold).logits)
 
@@ -195,65 +195,3 @@ def _has_frozen_encoder(head: AnyHead, rows: Rows) -> Flags:
         for field in record.fields
     }
     return np.array([id(field) in frozen for record in rows.records for field in record.fields])
-
-
-@dataclass(frozen=True)
-class _Gradient:
-    """An ensemble that is trained by gradient on some of the rows, with the stack's own folds."""
-
-    every: Rows
-    fold: Ints
-    wanted: Flags
-    settings: FitSettings
-    folder: Path
-
-    @property
-    def rows(self) -> Rows:
-        return self.every.keep(torch.from_numpy(self.wanted))
-
-    @property
-    def steps(self) -> int:
-        records = len(np.unique(self.every.layout.records[self.wanted & (self.fold != 0)]))
-        return schedule.step_budget(records, self.settings.profile.recipe.train)
-
-    def fit(self, resources: Resources) -> AnyHead:
-        given = (self.settings, self.folder, resources.on_event)
-        fitted = folds.fit(self.rows, self.fold[self.wanted], *given, steps=self.steps)
-        return storage.load(checkpoint_folder(self.folder, fitted.selected_step), resources)
-
-    def fit_member(self, number: int, resources: Resources) -> AnyHead:
-        given = (self.settings, self.folder, resources.on_event)
-        fitted = folds.fit_member(
-            self.rows, self.fold[self.wanted], number, *given, steps=self.steps
-        )
-        own = fold_folder(self.folder, number)
-        return storage.load(checkpoint_folder(own, fitted.selected_step), resources)
-
-
-def _tuning(settings: FitSettings) -> FitSettings:
-    """The settings of the tuning profile, with this run's seed and folds."""
-    assert settings.tuning is not None
-    own, recipe = settings.profile.recipe.train, settings.tuning.recipe
-    train = recipe.train.model_copy(update={"seed": own.seed, "folds": own.folds})
-    profile = replace(settings.tuning, recipe=recipe.model_copy(update={"train": train}))
-    return replace(settings, profile=profile, parent=None)
-
-
-def _tuning_pays(
-    tuning: _Gradient, stacks: Stacks, feedback: Feedback, resources: Resources
-) -> bool:
-    """Tune one member, and see whether it improves the stack on the fold that it left out."""
-    count = tuning.settings.profile.recipe.train.folds
-    if not set(range(count)) <= set(tuning.fold[tuning.wanted].tolist()):
-        return False
-    resources.on_event(
-        Note("The frozen encoder explains these outcomes poorly, so tuning is tried.")
-    )
-    # The last fold is the newest, where rows have times.
-    held = stacks.judged & tuning.wanted & (tuning.fold == count - 1)
-    records = tuning.every.keep(torch.from_numpy(held)).records
-    tuned = predict(tuning.fit_member(count - 1, resources), records)
-    pays = scoring.improves(stacks.logits[held, : tuned.shape[1]], tuned, feedback.take(held))
-    verdict = "pays, so every fold is tuned" if pays else "doesn't pay, so the encoder stays frozen"
-    resources.on_event(Note(f"On held-out outcomes, tuning {verdict}."))
-    return pays

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 
 from decisiontool.events import OnEvent
 from decisiontool.learning.head import Answers, AnyHead
-from decisiontool.learning.rows import Feedback, Rows
+from decisiontool.learning.rows import NO_CORRECTION, Feedback, Rows
 from decisiontool.profiles import Settings
 from decisiontool.stats.outcomes import CLEAN, Channel
 
@@ -134,3 +134,12 @@ def outcome_log_likelihood(
             false_wrong.logaddexp(gain + log_rest),
         )
     return feedback.outcome * log_q + (1 - feedback.outcome) * log_rest
+
+
+def feedback_log_likelihood(
+    log_probabilities: Tensor, feedback: Feedback, channel: Channel
+) -> Tensor:
+    """[fields]: the log-likelihood of the correction if there is one, or else of the outcome."""
+    by_outcome = outcome_log_likelihood(log_probabilities, feedback, channel)
+    by_label = pick(log_probabilities, feedback.correction.clamp(min=0))
+    return by_outcome.where(feedback.correction == NO_CORRECTION, by_label)

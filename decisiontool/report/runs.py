@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from decisiontool.workflows.correct import Corrected
     from decisiontool.workflows.profiles import ProfileSummary
     from decisiontool.workflows.select import Selection
-    from decisiontool.workflows.train import Trained
+    from decisiontool.workflows.train_result import Trained
 
 _CRITERION = Column("held-out log-likelihood", essential=True)
 

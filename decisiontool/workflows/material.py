@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from decisiontool import flips, provenance
 from decisiontool.data import channels
 from decisiontool.data.places import CALIBRATION, VALIDATION
-from decisiontool.errors import InputError, counted
+from decisiontool.errors import InputError
 from decisiontool.profiles import AUTO_LEARNER, Profile
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, encoded
@@ -21,6 +19,7 @@ from decisiontool.workflows.flipped import Flips
 from decisiontool.workflows.folding import Folds, assign_folds
 from decisiontool.workflows.jobs import Job
 from decisiontool.workflows.logs import warn_if_one_sided
+from decisiontool.workflows.stack_plan import plan_stack
 from decisiontool.workflows.training_facts import is_stack
 from decisiontool.workflows.unseen import Exposure, History
 from decisiontool_store import counts, gold, interactions, logs
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
     from decisiontool.learning.rows import Split
 
 _FEW_HELD_OUT = 30
-_MIN_SUCCESS_RATE = 0.2
 _MOST_CALIBRATION_RECORDS = 4000
 _NO_FLIPS = Flips(CLEAN)
 
@@ -184,53 +182,21 @@ def _for_stack(
     picks: dict[int, str],
     folds: Folds,
 ) -> Material:
-    from decisiontool.learning.auto import Plan
     from decisiontool.learning.rows import Split
 
-    rows, profile = grouped.rows, job.profile
-    plan, pending = profile.recipe.train, sum(row.outcome is None for row in rows)
+    profile, plan = job.profile, job.profile.recipe.train
     _learner(context, profile)
     if job.auxiliary:
         raise InputError("--auxiliary needs gradient training. Add --learner caps-log.")
-    if folds.copies_split:
-        caution(
-            context,
-            "Copies of some texts fall in different folds, since the log has too few other rows to "
-            "hold out. Out-of-fold figures hold only if texts go on recurring as often.",
-        )
-    if _only_failures_are_reported(rows):
-        caution(
-            context,
-            f"Nearly every outcome in this log is a failure, so training takes the {pending:,} "
-            "pending picks to be right. If silence does mean right, say so with `decisiontool log "
-            "settle`, and every command will count them.",
-        )
-        rows = [row._replace(outcome=True) if row.outcome is None else row for row in rows]
-        grouped = Grouped(grouped.records, rows)
     split = "periods of time" if folds.timed else "random folds"
     note(
         context,
-        f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on {len(rows):,} "
-        f"interactions of the log {log.name}, in {plan.folds} {split}.",
+        f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on "
+        f"{len(grouped.rows):,} interactions of the log {log.name}, in {plan.folds} {split}.",
     )
-    if 0 < (answered := len(rows) - pending) < _FEW_HELD_OUT:
-        caution(
-            context,
-            f"With only {counted(answered, 'outcome')}, the head's calibration is mostly luck.",
-        )
-    if not pending and all(row.correction is None for row in rows):
-        right = sum(bool(row.outcome) for row in rows)
-        warn_if_one_sided(context, right, len(rows) - right)
-    pairs = zip(grouped.fields, rows, strict=True)
-    stack = Plan(
-        fold=np.array([folds.fold.get(row.seq, -1) for row in rows]),
-        unit=np.array([folds.unit[row.seq] for row in rows]),
-        suggestion=np.array(
-            [f.keys.index(picks[r.seq]) if r.seq in picks else -1 for f, r in pairs]
-        ),
-        propensity=np.array([row.propensity for row in rows], dtype=np.float64),
-        timed=folds.timed,
-    )
+    pending = sum(row.outcome is None for row in grouped.rows)
+    grouped, stack = plan_stack(context, grouped, picks, folds)
+    rows = grouped.rows
     taught, digest = feedback.as_rows(grouped), feedback.sha256_of(rows)
     return Material(
         split=Split(taught, taught),
@@ -249,15 +215,6 @@ def _for_stack(
         flips=_NO_FLIPS if plan.flip_rate == flips.AUTO else Flips.at(plan.flip_rate),
         stack=stack,
     )
-
-
-def _only_failures_are_reported(rows: Sequence[Interaction]) -> bool:
-    """Whether most rows are pending, and the rest make the logger look too poor to be deployed.
-
-    Taken as a random sample, such outcomes would teach a head to avoid the logger's picks.
-    """
-    outcomes = [row.outcome for row in rows if row.outcome is not None]
-    return 0 < 2 * len(outcomes) <= len(rows) and sum(outcomes) < _MIN_SUCCESS_RATE * len(outcomes)
 
 
 def _check_several_right(

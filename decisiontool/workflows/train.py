@@ -2,19 +2,16 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydantic import TypeAdapter
 
 from decisiontool import flips, profiles, registry
 from decisiontool.errors import DecisionToolError, InputError, ModelError, listed
 from decisiontool.events import OnEvent
 from decisiontool.schema.records import Content
-from decisiontool.stats.comparison import BaselineComparison
-from decisiontool.stats.noise import Noise
 from decisiontool.workflows import folders, heads, jobs, material, naming, progress, scoping
 from decisiontool.workflows.context import (
     Context,
@@ -33,7 +30,7 @@ from decisiontool.workflows.labels import KIND, Labels, channel_reference, diges
 from decisiontool.workflows.material import Material
 from decisiontool.workflows.scoping import When, Where
 from decisiontool.workflows.train_profile import choose_profile
-from decisiontool.workflows.training_facts import is_stack
+from decisiontool.workflows.train_result import Trained, summarize_run
 from decisiontool_store import content, interactions, logs, outcomes, runs
 from decisiontool_store.runs import Run
 from decisiontool_store.scopes import EVERYTHING
@@ -42,64 +39,7 @@ if TYPE_CHECKING:
     from decisiontool.learning.loop import FitSettings, Fitted
 
 
-_NOISE = TypeAdapter[Noise | None](Noise | None)
-_BASELINE = TypeAdapter[BaselineComparison | None](BaselineComparison | None)
 _GRADIENT_KEYS = ("train.epochs", "train.steps", "train.batch_size", "train.learning_rate")
-
-
-@dataclass(frozen=True)
-class Trained:
-    run: str
-    """Its name."""
-    run_id: str
-    log: str
-    labels: str | None
-    """The data set, for a run that was trained on labels."""
-    learner: str
-    profile: str
-    n: int
-    """The interactions used, held-out ones included; or the labelled records trained on."""
-    pending: int
-    """How many of them have no outcome, and were learned from by their logged pick alone."""
-    held_out: int
-    seed: int
-    steps: int
-    selected_step: int
-    criterion: float
-    """The mean log-likelihood of the held-out outcomes, or labels, at the selected step."""
-    start_criterion: float
-    temperature: float | None
-    calibration_status: str
-    """`temperature` if one was fitted, and otherwise `uncalibrated`."""
-    several_right: bool
-    folds: int
-    fold_steps: list[int]
-    """The step that each member of an ensemble kept. `selected_step` is then their median."""
-    false_right: float
-    """The flip rates that it trained through."""
-    false_wrong: float
-    noise: Noise | None
-    """Their estimate, under `flip_rate="auto"`."""
-    baseline: BaselineComparison | None
-    """From the learner `auto`, where the log has a success."""
-    stack_weights: dict[str, float]
-    """The weight that the learner `auto` gave each of its models."""
-    tuned: bool
-    """Whether the learner `auto` kept a fine-tuned encoder."""
-    stacked: bool
-    """Whether the run is a stack. It then has one step, and its temperature is 1."""
-    counts: dict[str, int]
-    """The learner's own. A weighted one has `clipped` out of `weights`."""
-    auxiliary: list[str]
-    """The data that trained its auxiliary channels."""
-    labelled: bool
-    """Whether `eval` has labels to judge it by."""
-    device: str
-    processes: int
-    """More than 1 under `accelerate launch`."""
-    seconds: float
-    data_sha256: str | None
-    weights_sha256: str
 
 
 def train(
@@ -162,7 +102,7 @@ def train(
         parent = parent and naming.uncorrected(db, parent)
     if log is not None and made is not None:
         note(context, f"{made.name} is there already, so nothing is trained.")
-        return _summary(log, made, None)
+        return summarize_run(log, made, None)
     if log is not None and reuse:
         resume = any(job.name == name for _, job in jobs.unfinished(context, log.log_id))
     parent_id = parent.run_id if parent else None
@@ -313,7 +253,7 @@ def _carry_out(context: Context, log: logs.Log | None, job: Job, resumed: str | 
             "Even the best checkpoint explains the held-out outcomes less well than the head "
             "that training started from. Its confidences may be worse, whatever its accuracy.",
         )
-    return _summary(log, run, rows.flips.noise)
+    return summarize_run(log, run, rows.flips.noise)
 
 
 def _fit(
@@ -366,43 +306,4 @@ def _draft(job: Job, fitted: "Fitted", rows: Material) -> Run:
             "fold_steps": fitted.fold_steps,
             **fitted.facts,
         },
-    )
-
-
-def _summary(log: logs.Log, run: Run, noise: Noise | None) -> Trained:
-    facts, source = run.diagnostics, Labels.of(run)
-    profile = profiles.build(run.profile, f"run {run.name}", run.settings, {})
-    plan = (profile.on_labels() if source else profile).recipe.train
-    return Trained(
-        run=run.name,
-        run_id=run.run_id,
-        log=log.name,
-        labels=source.data if source else None,
-        learner=plan.learner,
-        profile=run.profile,
-        n=run.n,
-        pending=facts.get("pending", 0),
-        seed=plan.seed,
-        steps=run.steps,
-        selected_step=run.selected_step,
-        **{key: facts[key] for key in ("held_out", "criterion", "start_criterion", "counts")},
-        temperature=facts.get("temperature"),
-        calibration_status="uncalibrated" if facts.get("temperature") is None else "temperature",
-        several_right=plan.several_right,
-        folds=plan.folds,
-        fold_steps=facts.get("fold_steps", []),
-        false_right=facts.get("false_right", 0.0),
-        false_wrong=facts.get("false_wrong", 0.0),
-        noise=noise or _NOISE.validate_python(facts.get("noise")),
-        baseline=_BASELINE.validate_python(facts.get("baseline")),
-        stack_weights=facts.get("stack_weights", {}),
-        stacked=is_stack(run),
-        tuned=facts.get("tuned", False),
-        auxiliary=facts.get("auxiliary", []),
-        labelled=log.simulated or source is not None,
-        device=run.provenance["device"],
-        processes=run.provenance.get("processes", 1),
-        seconds=run.seconds,
-        data_sha256=run.data_sha256,
-        weights_sha256=run.weights_sha256,
     )

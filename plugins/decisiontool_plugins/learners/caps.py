@@ -9,7 +9,7 @@ of being logged as right.
 import torch
 from torch import Tensor
 
-from decisiontool.learning.learner import Batch, Learner, Loss, outcome_log_likelihood, pick
+from decisiontool.learning.learner import Batch, Learner, Loss, feedback_log_likelihood, pick
 from decisiontool.learning.rows import NO_CORRECTION
 
 
@@ -37,9 +37,6 @@ class CapsLog(Learner):
     separately = True
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
-        feedback = batch.feedback
-        by_outcome = outcome_log_likelihood(log_probabilities, feedback, self.channel)
-        by_label = pick(log_probabilities, feedback.correction.clamp(min=0))
         return Loss(
-            -batch.mean(torch.where(feedback.correction == NO_CORRECTION, by_outcome, by_label))
+            -batch.mean(feedback_log_likelihood(log_probabilities, batch.feedback, self.channel))
         )
