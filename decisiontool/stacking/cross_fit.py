@@ -66,7 +66,8 @@ class CrossFit:
                 labels[rows] = infer_labels(self.examples.take(rows), self.likelihood[rows], graph)
         own = self.examples if kept.all() else self.examples.take(kept)
         age = _age(kept) if self.timed else None
-        experts = fit_experts(own, labels[kept], self.likelihood[kept], age)
+        labels = labels[kept]
+        experts = fit_experts(own, labels, self.likelihood[kept], age)
         return Member(experts, fit_baseline(own, self.word_columns))
 
 

@@ -56,11 +56,12 @@ def fit_experts(
     """`age` is how many rows lie between each row and the cases to answer, if rows have times."""
     features, feedback = examples.features, examples.feedback
     mask, share = mask_logits(feedback.offered), option_shares(labels, feedback.offered)
-    suggested = one_hot(feedback.suggestion, labels.shape[1])
     # Rare options count for more here, and the weight of `option_share` then sets the balance.
     weight = feedback.weight * (labels @ (labels.sum(axis=0) + 3) ** -_BALANCE_POWER)
     # A pending row's likelihood is flat, so its soft label stands in for it.
-    evidence = np.where(feedback.answered[:, None], likelihood, labels)
+    evidence = likelihood
+    if not feedback.answered.all():
+        evidence = np.where(feedback.answered[:, None], likelihood, labels)
     targets = Targets(labels, mask, weight / weight.mean(), evidence)
     discriminant = fit_discriminant(features.embeddings, labels)
     linear = [
@@ -70,7 +71,7 @@ def fit_experts(
         Linear.constant(np.log(share) - np.log(share).mean()),
         Linear.constant(_recent_shift(examples, labels, share, age)),
     ]
-    trees = None
+    suggested, trees = one_hot(feedback.suggestion, labels.shape[1]), None
     if features.table.shape[1]:
         # Soft labels come from the text, so the trees read the outcomes and picks themselves.
         bonus = np.exp(suggestion_prior(labels.shape[1]).mean * suggested)
