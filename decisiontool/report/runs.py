@@ -57,7 +57,11 @@ def _against_baseline(found: BaselineComparison) -> Iterator[Block]:
     if found.kept_baseline:
         yield f"{text}It did better than the stacked model, so the head answers with it."
         return
-    words = {"better": "better than", "worse": "worse than", "unresolved": "level with"}
+    words = {
+        "better": "better than",
+        "worse": "worse than",
+        "unresolved": "not shown to differ from",
+    }
     gap = figures.number(found.lead.value, "", "+")
     if interval := figures.interval(found.lead, "", "+"):
         gap += f" {interval}"
