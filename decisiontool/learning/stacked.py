@@ -26,6 +26,7 @@ from decisiontool.learning.inference import Predictor, device
 from decisiontool.learning.rows import Layout
 from decisiontool.learning.wrapper import INNER, Wrapper
 from decisiontool.profiles import Settings
+from decisiontool.schema.distinct import distinct_fields
 from decisiontool.schema.records import Field, Record
 from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.bundle import Bundle
@@ -181,8 +182,8 @@ def for_starting_head(
     """
     if not any(record.structured for record in records):
         return states_only(records)
-    distinct = {id(field): field for record in records for field in record.fields}
-    stacked = {key: bool(is_stacked and is_stacked(field)) for key, field in distinct.items()}
+    distinct, _ = distinct_fields(records)
+    stacked = {id(field): bool(is_stacked and is_stacked(field)) for field in distinct}
     split = [
         Record(record.id, record.state, tuple(fields), {} if own else record.structured)
         for record in records

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -62,11 +63,7 @@ class Bundle:
                 asking[question].append(place)
         if not asking:
             return logits
-        featurizer = Featurizer(
-            Vocabulary(**under(self.tensors, "vocabulary")),
-            TableSchema(**under(self.tensors, "schema")),
-        )
-        features = featurizer.transform(records, embeddings)
+        features = self._featurizer.transform(records, embeddings)
         suggestions = np.array([_suggestion(r, each) for r in records for each in r.fields])
         for question, distinct in asking.items():
             rows = index.rows(distinct)
@@ -79,6 +76,13 @@ class Bundle:
                 suggestions[rows],
             )
         return logits
+
+    @cached_property
+    def _featurizer(self) -> Featurizer:
+        return Featurizer(
+            Vocabulary(**under(self.tensors, "vocabulary")),
+            TableSchema(**under(self.tensors, "schema")),
+        )
 
     def _model(self, question: int, fold: int | None) -> Model:
         if (prefix := _prefix(question, fold)) not in self._models:

@@ -11,6 +11,7 @@ from decisiontool.stacking.examples import Examples
 from decisiontool.stacking.linear import Linear, Targets, fit_discriminant, fit_softmax
 from decisiontool.stacking.soft_labels import option_shares, suggestion_prior
 from decisiontool.stacking.trees import Trees, fit_trees
+from decisiontool.stats.scores import Flags
 
 # Each is an inverse penalty C and a number of steps. The outcomes choose a mix of the two
 # strengths, which costs far less than a search over C.
@@ -90,7 +91,7 @@ def _recent_shift(examples: Examples, labels: Matrix, share: Matrix, age: Matrix
     return shift
 
 
-def _confusion(labels: Matrix, suggested: Matrix, rows: np.typing.NDArray[np.bool_]) -> Matrix:
+def _confusion(labels: Matrix, suggested: Matrix, rows: Flags) -> Matrix:
     counts, size = suggested[rows].T @ labels[rows], labels.shape[1]
     accuracy = (np.trace(counts) + 1) / (counts.sum() + 2)
     usual = np.where(np.eye(size, dtype=bool), accuracy, (1 - accuracy) / max(size - 1, 1))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from decisiontool.schema.distinct import distinct_fields
 from decisiontool.schema.records import Field, Record, encoded
 from decisiontool.stacking.arrays import NO_OPTION
 from decisiontool.stats.scores import Ints
@@ -69,11 +70,7 @@ class FieldIndex:
     once for each distinct one."""
 
     def __init__(self, records: Sequence[Record]) -> None:
-        every = [field for record in records for field in record.fields]
-        distinct = {id(field): field for field in every}
-        places = {key: place for place, key in enumerate(distinct)}
-        self.distinct = list(distinct.values())
-        self.distinct_of: Ints = np.array([places[id(field)] for field in every], dtype=np.int64)
+        self.distinct, self.distinct_of = distinct_fields(records)
         self.record_of: Ints = np.repeat(np.arange(len(records)), [len(r.fields) for r in records])
 
     def rows(self, distinct: Sequence[int]) -> Ints:

@@ -20,6 +20,7 @@ from decisiontool.stacking.arrays import (
 from decisiontool.stacking.combine import Prior, fit_weights
 from decisiontool.stacking.examples import Examples
 from decisiontool.stacking.linear import precision_matrix
+from decisiontool.stats.scores import Flags
 
 _ROUNDS = 6
 _ROUNDS_PER_REFIT = 3
@@ -82,7 +83,7 @@ def infer_labels(examples: Examples, likelihood: Matrix, graph: "csr_array[np.fl
     return smoothed.astype(np.float32)
 
 
-def option_shares(labels: Matrix, offered: np.typing.NDArray[np.bool_]) -> Matrix:
+def option_shares(labels: Matrix, offered: Flags) -> Matrix:
     """[K]: how often each option is right where it is offered, smoothed."""
     return np.asarray((labels.sum(axis=0) + 1) / (offered.sum(axis=0) + len(offered.T)), np.float32)
 

@@ -27,6 +27,7 @@ from torch.nn.functional import normalize, pad
 from decisiontool.learning import team
 from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
 from decisiontool.learning.rows import Layout
+from decisiontool.schema.distinct import distinct_fields
 from decisiontool.schema.records import Field, Kind, Record, as_text
 from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import lora
@@ -42,7 +43,6 @@ from decisiontool_plugins.heads.lora import LoraSettings
 from decisiontool_plugins.heads.option_text import (
     Identity,
     Slots,
-    distinct_fields,
     identity,
     option_text,
 )

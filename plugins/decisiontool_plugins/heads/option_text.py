@@ -4,10 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from decisiontool.schema.records import Field, Option, Record, as_text
-from decisiontool.stats.scores import Ints
+from decisiontool.schema.records import Field, Option, as_text
 
 
 def option_text(field: Field, option: Option) -> str:
@@ -60,14 +57,3 @@ class Slots:
             return self.index[wanted]
         namesakes = self._by_name.get(wanted._replace(instructions=""), [])
         return namesakes[0] if len(namesakes) == 1 else -1
-
-
-def distinct_fields(records: Sequence[Record]) -> tuple[list[Field], Ints]:
-    """The fields without repeats, and each field's place among them.
-
-    Rows of a log share Field objects, so comparing by identity saves hashing every option.
-    """
-    every = [field for record in records for field in record.fields]
-    distinct = {id(field): field for field in every}
-    places = {key: place for place, key in enumerate(distinct)}
-    return list(distinct.values()), np.array([places[id(field)] for field in every])

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from decisiontool.errors import InputError
 from decisiontool.learning.head import Resources
+from decisiontool.schema.distinct import distinct_fields
 from decisiontool.schema.records import Field, Option, Record, as_text
 from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads.embedding import Embedder, frozen_model
-from decisiontool_plugins.heads.option_text import distinct_fields, named, option_text
+from decisiontool_plugins.heads.option_text import named, option_text
 
 QUERY_TOKENS, PADDED_TOKENS, FIELDS = 512, 16_384, 64
 
