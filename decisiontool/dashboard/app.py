@@ -81,7 +81,12 @@ class Dashboard(App[None]):
     def on_mount(self) -> None:
         self._frame = self.screen
         self._look()
-        self.set_interval(_SECONDS_BETWEEN_LOOKS, self._look)
+        self.set_interval(_SECONDS_BETWEEN_LOOKS, self._look_again)
+
+    def _look_again(self) -> None:
+        # The timer can still fire while the app shuts down, after its widgets have been removed.
+        if self.is_running:
+            self._look()
 
     @property
     def view(self) -> View[Any] | None:
