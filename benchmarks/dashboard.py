@@ -64,7 +64,9 @@ def build(folder: Path) -> None:
         logits = base + np.random.default_rng(i).normal(0, 2 - i / RUNS, base.shape).astype("f4")
         p = np.exp(log_softmax(logits))
         answered = Answered(grouped.rows, grouped.fields, logits, p, p.max(axis=1))
-        results.record(workspace, answered, log, run, run.name, "unlogged")
+        results.record(
+            workspace, answered, results.EvaluationSubject(run.name, log, run), "unlogged"
+        )
     with (folder / "requests.jsonl").open("w") as file:
         for record in grouped.records * 16:
             file.write(json.dumps({"state": record.state}) + "\n")

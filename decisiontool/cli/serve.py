@@ -64,7 +64,7 @@ def serve(
     extras.require("serve", "serve", "fastapi", "uvicorn", "python_multipart")
 
     from decisiontool.server import running
-    from decisiontool.workflows.answering import Manner
+    from decisiontool.workflows.answering import DecideConfig
 
     def announce(now: "Listening") -> None:
         show(now, [f"Serving on {now.url}"], as_json)
@@ -72,7 +72,7 @@ def serve(
 
     running.serve(
         open_workspace(ctx, folder, log),
-        Manner(head, policy, profile, explore, rule, seed, not no_log, shadow, max_tokens),
+        DecideConfig(head, policy, profile, explore, rule, seed, not no_log, shadow, max_tokens),
         host=host,
         port=port,
         key=api_key or None,

@@ -14,7 +14,7 @@ from decisiontool import limits
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.server.gate import Gate, is_loopback
 from decisiontool.server.routes import application
-from decisiontool.workflows.answering import Manner
+from decisiontool.workflows.answering import DecideConfig
 from decisiontool.workflows.context import Context, caution
 from decisiontool.workflows.serving import Service
 
@@ -33,7 +33,7 @@ class Listening:
 
 def serve(
     context: Context,
-    manner: Manner,
+    decide_config: DecideConfig,
     *,
     host: str,
     port: int,
@@ -43,7 +43,7 @@ def serve(
     on_ready: Callable[[Listening], None],
 ) -> None:
     """On SIGINT or SIGTERM it answers the requests that it has taken, and then stops."""
-    manner.checked_rule()
+    decide_config.checked_rule()
     if "OMP_WAIT_POLICY" not in os.environ:
         # torch reads it as it loads. Its idle threads otherwise spin for 30 times as long, which
         # halves the server's speed while a training runs beside it.
@@ -51,7 +51,10 @@ def serve(
     if key is not None and not (key.isascii() and key.isprintable() and " " not in key):
         raise InputError("An API key must be printable ASCII with no spaces, to fit in a header.")
     # Bound before the head loads, so that a port in use is found at once.
-    with _bound(context, host, port, key) as own, closing(Service(context, manner)) as service:
+    with (
+        _bound(context, host, port, key) as own,
+        closing(Service(context, decide_config)) as service,
+    ):
         app = application(service, most_options)
         app.add_middleware(Gate, key, most_waiting, partial(caution, context))
         config = uvicorn.Config(

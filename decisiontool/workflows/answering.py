@@ -52,8 +52,8 @@ class TooMuchError(InputError):
 
 
 @dataclass(frozen=True)
-class Manner:
-    """How to answer. `decide.decider` explains each."""
+class DecideConfig:
+    """How to answer requests. `Workspace.decider` describes the fields."""
 
     head: str | None = None
     policy: str | int | None = None
@@ -86,10 +86,10 @@ class Manner:
 class Answerer:
     """For one thread at a time."""
 
-    def __init__(self, context: Context, manner: Manner) -> None:
-        self.rule, self._shadow = manner.checked_rule(), manner.shadow
-        self._context, self._most_tokens, self._mentioned = context, manner.most_tokens, set[str]()
-        self._random, self._media = np.random.default_rng(manner.seed), media_folder(context)
+    def __init__(self, context: Context, config: DecideConfig) -> None:
+        self.rule, self._shadow = config.checked_rule(), config.shadow
+        self._context, self._most_tokens, self._mentioned = context, config.most_tokens, set[str]()
+        self._random, self._media = np.random.default_rng(config.seed), media_folder(context)
         with reading(context) as db:
             self.log_name = log_to_write(db, context)
             others = [log.name for log in logs.every(db)]
@@ -99,9 +99,9 @@ class Answerer:
                 f"There is no log {self.log_name} yet, so it has no trained head. This workspace "
                 f"has {listed(others)}.",
             )
-        named = (manner.head, manner.policy, manner.profile)
+        named = (config.head, config.policy, config.profile)
         self.acting = Acting(context, self.log_name, *named, self.rule.name != NONE)
-        self.log = DecisionLog(context, self.log_name) if manner.logged else None
+        self.log = DecisionLog(context, self.log_name) if config.logged else None
         note(
             context,
             f"{'Shadowing' if self._shadow else 'Deciding'} with {self.acting.name}"

@@ -98,7 +98,7 @@ class AuditExport:
 
 
 def show_decision(context: Context, /, id: str) -> Decision:
-    """Why a case was decided as it was."""
+    """Explain why a case was decided as it was."""
     with reading(context) as db:
         log = find_log(db, context)
         if not (known := decisions.known(db, log.log_id, id)):
@@ -185,11 +185,7 @@ def _links(
 
 
 def verify_audit(context: Context, /, *, expect: str | None = None) -> Verified:
-    """Check every link, and that its policy, question, state and logged action are unchanged.
-
-    Whoever can edit the store can rewrite the whole chain, so `expect` takes a chain head that was
-    kept elsewhere. A failure is no error: see `passed`.
-    """
+    """Check the audit chain, and each record's policy, question, state and logged action."""
     anchor = re.fullmatch(r"(?:(\d{1,18}):)?([0-9a-f]{64})", (expect or "").strip().lower())
     if expect is not None and anchor is None:
         raise InputError(
@@ -251,7 +247,7 @@ def _fault(
 def export_audit(
     context: Context, /, path: str | Path = "-", *, format: str | None = None
 ) -> AuditExport:
-    """Every record with its hash, and the options that its probabilities are for. No state."""
+    """Write every audit record with its hash and its options. No state is written."""
     writer = files.writer_for(path, format)
     with reading(context) as db:
         log = find_log(db, context)

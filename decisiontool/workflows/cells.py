@@ -6,7 +6,7 @@ studies that have a cell in common share it.
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from decisiontool.workflows import (
     train,
 )
 from decisiontool.workflows.context import Context, free_name, reading, writing
+from decisiontool.workflows.labels import DatasetSpec
 from decisiontool.workflows.naming import CORRECTED
 from decisiontool.workflows.splits import Labelled
 from decisiontool.workflows.study_data import StudyData
@@ -82,21 +83,26 @@ class Cells:
         profile = profiles.load(cell.arm.profile, self._context.path, own | {"labels.seed": seed})
         title = f"{self._data.posed_labels.name}-{profile.name}-s{seed}"
         name = _named(title, _tables(profile.on_labels()), self._study.labels_n)
-        given = {"seed": seed, "n": self._study.labels_n, "settings": own, **self._on_labels()}
+        config = self._on_labels(
+            train.TrainConfig(
+                name=name, profile=cell.arm.profile, seed=seed, n=self._study.labels_n, settings=own
+            )
+        )
         if make and self._find_log(self._home()) is None:
             # Marked as simulated, so that a user's later import makes a log of its own.
             with writing(self._context) as db:
                 settings = {"labels": self._data.posed_labels.name}
                 logs.create(db, self._home(), simulated=True, settings=settings)
-        find = partial(self._trained, self._home(), name, cell.arm.profile, make, given)
+        find = partial(self._trained, self._home(), config, make)
         return self._shared(name, find) if make else find()
 
     def _home(self) -> str:
         return _named(self._data.posed_labels.name, [split.sha256 for split in self._data.taught])
 
-    def _on_labels(self) -> dict[str, Any]:
+    def _on_labels(self, config: train.TrainConfig) -> train.TrainConfig:
         source = self._data.whole_labels
-        return {"labels": source.data, "options": source.options, "exclude": self._data.excluded}
+        labels = DatasetSpec(source.data, options=source.options)
+        return replace(config, labels=labels, exclude=self._data.excluded)
 
     def _log(self, cell: Cell, changes: Changes, start: Run | None, make: bool) -> logs.Log | None:
         study, arm = self._study, cell.arm
@@ -106,12 +112,8 @@ class Cells:
         title = self._data.name + f"-flip{arm.flip:g}" * bool(arm.flip)
         rows = [split.sha256 for split in self._data.of_log(arm.draw).values()]
         name = _named(title, rows, study.epsilon, arm.flip, arm.draw, logger)
-        make_log = partial(
-            simulate.simulate,
-            self._context.derived(name),
-            study.data,
+        config = simulate.SimulateConfig(
             n=self._data.log_size,
-            options=study.options,
             epsilon=study.epsilon,
             flip=arm.flip,
             seed=arm.draw,
@@ -120,6 +122,8 @@ class Cells:
             settings={k: v for k, v in changes.items() if k.startswith("head.")},
             switch=False,
         )
+        data = DatasetSpec(study.data, options=study.options)
+        make_log = partial(simulate.simulate, self._context.derived(name), data, config)
         if make:
             self._shared(name, lambda: self._find_log(name) or make_log())
         return self._find_log(name)
@@ -133,26 +137,27 @@ class Cells:
             return start or find(self._context, log, profile)
         n = arm.n or (log.settings["n"] if self._study.data else None)
         title = arm.learner + (f"-n{n}" if n else "") + f"-s{cell.seed}"
-        given = {
-            "learner": arm.learner,
-            "seed": cell.seed,
-            "n": n,
-            "from_head": start and start.run_id,
-            "settings": {k: v for k, v in changes.items() if not k.startswith("labels.")},
-            **({} if self._study.data else self._on_labels()),
-        }
         name = _named(title, _tables(profile), start and start.run_id)
+        config = train.TrainConfig(
+            name=name,
+            profile=arm.profile,
+            from_head=start.run_id if start else None,
+            learner=arm.learner,
+            seed=cell.seed,
+            n=n,
+            settings={k: v for k, v in changes.items() if not k.startswith("labels.")},
+        )
+        if not self._study.data:
+            config = self._on_labels(config)
         with self._turns.alone_on((log.name, name)):
-            return self._trained(log.name, name, arm.profile, make, given)
+            return self._trained(log.name, config, make)
 
-    def _trained(
-        self, log_name: str, name: str, profile: str, make: bool, given: dict[str, Any]
-    ) -> Run | None:
+    def _trained(self, log_name: str, config: train.TrainConfig, make: bool) -> Run | None:
         log = self._find_log(log_name)
-        if (run := self._find_run(log, name)) or not make:
+        if (run := self._find_run(log, config.name)) or not make:
             return run
-        train.train_or_resume(self._context.derived(log_name), log, name, profile=profile, **given)
-        return self._find_run(self._find_log(log_name), name)
+        train.train_or_resume(self._context.derived(log_name), log, config)
+        return self._find_run(self._find_log(log_name), config.name)
 
     def _evaluated(
         self, log: logs.Log, run: Run, head: Checkpoint, rows: Labelled, make: bool
@@ -164,7 +169,10 @@ class Cells:
                 labels = None if self._study.data else self._data.whole_labels.data
                 # The published method: the rate that the arm was trained with, or none.
                 rate = None if labels else run.settings["train"]["flip_rate"]
-                correct.correct(context, run.run_id, name=name, labels=labels, flip_rate=rate)
+                config = correct.CorrectConfig(
+                    head=run.run_id, name=name, labels=labels, flip_rate=rate
+                )
+                correct.correct(context, config)
             if (corrected := self._find_run(log, name)) is None:
                 return False
             run = corrected
@@ -190,7 +198,7 @@ class Cells:
         with reading(self._context) as db:
             return logs.named(db, name)
 
-    def _find_run(self, log: logs.Log | None, name: str) -> Run | None:
+    def _find_run(self, log: logs.Log | None, name: str | None) -> Run | None:
         with reading(self._context) as db:
             own = runs.every(db, log.log_id) if log else []
         return next((run for run in own if run.name == name), None)

@@ -68,10 +68,7 @@ def validate_channels(
     split: str | None = None,
     sample: int | None = None,
 ) -> list[ChannelResult]:
-    """Judge each channel on labelled texts that the head wasn't trained on, and record the verdict.
-
-    `auxiliary` names known data sets or `CHANNEL=FILE`. Several for one channel are pooled.
-    """
+    """Test auxiliary channels on labelled texts that the head wasn't trained on."""
     with reading(context) as db:
         log = find_log(db, context)
         run = naming.find(db, log, head or naming.default(db, log))

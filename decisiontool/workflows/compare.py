@@ -60,10 +60,7 @@ class Comparison:
 def compare(
     context: Context, /, first: str, second: str, *, split: str | None = None
 ) -> Comparison:
-    """Each name is a head, a file of predictions, or a recipe as `report` lists it.
-
-    They are compared on the newest rows that both were evaluated on, preferring the test split.
-    """
+    """Compare two heads, files of predictions, or recipes as `report` lists them."""
     with reading(context) as db:
         log = optional_log(db, context.log)
         sides = [_candidates(db, log, name, split) for name in (first, second)]

@@ -27,7 +27,7 @@ from decisiontool.workflows.context import (
 from decisiontool.workflows.flipped import Flips
 from decisiontool.workflows.labels import KIND, Labels, again, dataset, reference
 from decisiontool.workflows.logs import warn_if_one_sided
-from decisiontool.workflows.scoping import When, Where
+from decisiontool.workflows.scoping import ALL_ROWS, RowFilter
 from decisiontool.workflows.splits import for_tuning, of_dataset, of_labels
 from decisiontool.workflows.unseen import Exposure, History
 from decisiontool_store import logs, outcomes
@@ -82,32 +82,26 @@ class _Check:
     after: float | None = None
 
 
-def correct(
-    context: Context,
-    /,
-    head: str | None = None,
-    *,
-    method: str = "temperature",
-    flip_rate: flips.Given | None = None,
-    name: str | None = None,
-    labels: str | Path | None = None,
-    profile: str | None = None,
-    since: When = None,
-    until: When = None,
-    where: Where = None,
-    reuse: bool = False,
-) -> Corrected:
-    """Store a head that gives the same answers as `head` (default: the newest), recalibrated.
+@dataclass(frozen=True, kw_only=True)
+class CorrectConfig:
+    """The arguments of `Workspace.correct`, which describes each of them."""
 
-    `temperature` fits one number through the flip rates, and `backward` undoes them on the top
-    probability. They are estimated, unless they are given here or were given to `train`. With
-    `labels`, the temperature is fitted on that data set's validation split, as it is for a head
-    trained on labels in a log with no outcomes. `profile` says which untrained head `start` is.
-    With `reuse`, a correction that has this `name` already is given back.
-    """
+    head: str | None = None
+    profile: str | None = None
+    name: str | None = None
+    method: str = "temperature"
+    flip_rate: flips.Given | None = None
+    labels: str | Path | None = None
+    rows: RowFilter = ALL_ROWS
+    reuse: bool = False
+
+
+def correct(context: Context, config: CorrectConfig) -> Corrected:
+    """Store a recalibrated head that gives the same answers as `head`."""
     context = context.derived(context.log)
-    began, given = time.monotonic(), flips.from_flag(flip_rate)
-    asked = scoping.parse(since, until, where)
+    method, labels, profile = config.method, config.labels, config.profile
+    began, given = time.monotonic(), flips.from_flag(config.flip_rate)
+    asked = config.rows.scope
     if labels is not None:
         scoping.refuse(asked, "--labels")
     if method not in METHODS:
@@ -118,10 +112,10 @@ def correct(
         # An untrained head and labels are all that it takes, so that much may begin a log.
         fresh = profile and labels
         found = logs.named(db, log_to_write(db, context)) if fresh else find_log(db, context)
-        if reuse and (made := naming.to_reuse(db, found, name, ["correct"])):
+        if config.reuse and (made := naming.to_reuse(db, found, config.name, ["correct"])):
             return _summary(made, naming.by_id(db, made.parent_id), None)
-        naming.check_free(db, found, name)
-        named = naming.find(db, found, head or (naming.START if profile else naming.LATEST))
+        naming.check_free(db, found, config.name)
+        named = naming.find(db, found, config.head or (naming.START if profile else naming.LATEST))
         parent = named and naming.uncorrected(db, named)
     start = heads.start_profile(context, found, parent, profile)
     if (log := found) is None:
@@ -191,7 +185,7 @@ def correct(
         # Backward correction at a given rate fits nothing, so its rows stay unseen.
         fitted = method == "temperature" or evidence.flips.noise is not None
         roles = {"calibrate": evidence.seqs} if fitted else {}
-        run = heads.store(context, draft, (), roles, name, {"calibrate": evidence.states})
+        run = heads.store(context, draft, (), roles, config.name, {"calibrate": evidence.states})
     return _summary(run, parent, evidence.flips.noise)
 
 

@@ -11,7 +11,7 @@ from decisiontool.errors import InputError
 from decisiontool.schema.questions import Choice, choice_of
 from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool.schema.requests import Request
-from decisiontool.workflows.answering import Answerer, Manner, Reply
+from decisiontool.workflows.answering import Answerer, DecideConfig, Reply
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, store_errors
 from decisiontool_store.errors import StoreError
@@ -102,37 +102,16 @@ def _refusal(value: Any, why: str) -> Reply:
 
 
 def decider(
-    context: Context,
-    /,
-    head: str | None = None,
-    *,
-    options: option_lists.Given | None = None,
-    explore: float = 0.0,
-    rule: str | None = None,
-    seed: int | None = None,
-    logged: bool = True,
-    profile: str | None = None,
-    policy: str | int | None = None,
-    shadow: bool = False,
+    context: Context, config: DecideConfig, options: option_lists.Given | None = None
 ) -> Decider:
-    """Load `head` (default: the live one) once, to answer any number of requests.
-
-    It follows every switch of the live head and policy, unless `head` or `policy` names another.
-    `options` are for requests that name none, and default to the log's. The exploration `rule` is
-    by default `none`, or with `explore` above 0, `epsilon`: (1 - explore) p + explore / K.
-    With `shadow`, it only recommends: another system acts, and its outcome names the action.
-    """
-    manner = Manner(head, policy, profile, explore, rule, seed, logged, shadow)
+    """Load a head once. `options` are for requests that name none, and default to the log's."""
     usual = None if options is None else Choice(criteria=option_lists.read(options))
-    return Decider(Answerer(context, manner), usual)
+    return Decider(Answerer(context, config), usual)
 
 
-def decide(context: Context, /, state: Any = None, *, id: str | None = None, **given: Any) -> Reply:
-    """Decide one case. `given` takes `questions`, `fields` and `suggestion`, as a request does,
-    or any argument of `decider`."""
-    request = {key: given.pop(key, None) for key in ("questions", "fields", "suggestion")}
-    request |= {"state": state, "id": id}
-    (reply,) = decider(context, **given).decide([request])
+def decide(decider: Decider, request: Mapping[str, Any]) -> Reply:
+    """Answer one request, and raise `InputError` if it is refused."""
+    (reply,) = decider.decide([request])
     if "error" in reply:
         raise InputError(f"Can't decide that: {reply['error']}.")
     return reply

@@ -6,9 +6,10 @@ from decisiontool.data.places import UnavailableError
 from decisiontool.workflows import naming, showcase
 from decisiontool.workflows.compare import Difference, compare
 from decisiontool.workflows.context import Context, note
-from decisiontool.workflows.evaluate import evaluate
+from decisiontool.workflows.evaluate import EvaluateConfig, evaluate
+from decisiontool.workflows.labels import DatasetSpec
 from decisiontool.workflows.results import Evaluated
-from decisiontool.workflows.simulate import simulate
+from decisiontool.workflows.simulate import SimulateConfig, simulate
 
 _DATASET, _FALLBACK = "banking77", "support_sample"
 
@@ -39,23 +40,20 @@ def demo(
     profile: str | None = None,
     quick: bool = False,
 ) -> Demo:
-    """Simulate a log, learn from it with and without its failures, and compare the two.
-
-    Unless `quick`, it goes on to make something for every view of the dashboard.
-    """
-    source = dataset or _DATASET
+    """Simulate a log, learn from it with and without its failures, and compare the two heads."""
+    source, config = dataset or _DATASET, SimulateConfig(n=n, profile=profile)
     try:
-        made = simulate(context, source, n=n, profile=profile)
+        made = simulate(context, DatasetSpec(source), config)
     except UnavailableError:
         if dataset is not None:
             raise
         note(context, "Banking77 didn't load, so this uses the bundled, model-written sample.")
         source = _FALLBACK
-        made = simulate(context, source, n=n, profile=profile)
+        made = simulate(context, DatasetSpec(source), config)
     note(context, f"The log {made.log} has {made.right:,} successes and {made.wrong:,} failures.")
     within = context.derived(made.log)
     names = [showcase.trained(within, learner, f"demo-{learner}") for learner in showcase.LEARNERS]
-    evaluated = [evaluate(within, name) for name in (naming.START, *names)]
+    evaluated = [evaluate(within, EvaluateConfig(head=name)) for name in (naming.START, *names)]
     gaps = compare(within, names[1], names[0], split=evaluated[0].split).metrics
     if not quick:
         showcase.fill(within, made, source, profile, *names)

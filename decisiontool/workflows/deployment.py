@@ -1,7 +1,7 @@
 """The simulated world: a head acts on labelled rows, and may be retrained between rounds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -96,17 +96,17 @@ class Deployment:
 
         Each head starts afresh from the `first` logger, so an early mistake isn't inherited.
         """
-        given = {
-            "profile": profile,
-            "from_head": first.run_id if first else None,
-            "settings": {"train.seed": self.seed, **settings},
-        }
+        config = train.TrainConfig(
+            profile=profile,
+            from_head=first.run_id if first else None,
+            settings={"train.seed": self.seed, **settings},
+        )
         for number in range(self.rounds):
             with reading(context) as db:
                 done = counts.size(db, log.log_id) > self._span(number).stop
             if done:
                 continue
-            run = self._trained(context, log, number, given)
+            run = self._trained(context, log, number, config)
             if number + 1 < self.rounds:
                 taken, seen = self.deploy(context, number + 1, run)
                 with writing(context) as db:
@@ -118,7 +118,9 @@ class Deployment:
         spans = [wrong[self._span(number)] for number in range(self.rounds)]
         return [Round(k + 1, len(span), sum(span), _name(k)) for k, span in enumerate(spans)]
 
-    def _trained(self, context: Context, log: logs.Log, number: int, given: dict[str, Any]) -> Run:
+    def _trained(
+        self, context: Context, log: logs.Log, number: int, config: train.TrainConfig
+    ) -> Run:
         name = _name(number)
 
         def stored() -> Run | None:
@@ -127,7 +129,8 @@ class Deployment:
 
         if stored() is None:
             note(context, f"Round {number + 1} of {self.rounds} is logged.")
-            train.train_or_resume(context, log, name, n=self._span(number).stop, **given)
+            n = self._span(number).stop
+            train.train_or_resume(context, log, replace(config, name=name, n=n))
         run = stored()
         assert run is not None
         return run

@@ -83,11 +83,7 @@ def diagnose(
     earlier: str | Sequence[str] = (),
     rewards: bool = False,
 ) -> Diagnosis:
-    """Diagnose `head` (default: the newest run), evaluating only what isn't stored yet.
-
-    `flip_rate` defaults to the log's simulated one. `earlier` names the splits on which to measure
-    forgetting (default: test). `rewards` simulates which way each REINFORCE reward moves gold.
-    """
+    """Diagnose a head's training, running only the evaluations that aren't stored yet."""
     if not 0 <= threshold <= 1:
         raise InputError(f"--threshold is {threshold}, but must be from 0 to 1.")
     if flip_rate is not None and not 0 <= flip_rate < 0.5:

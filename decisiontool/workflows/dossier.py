@@ -32,6 +32,7 @@ from decisiontool.workflows import (
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, find_log, media_folder, note, reading
 from decisiontool.workflows.dossier_tables import Table
+from decisiontool.workflows.labels import DatasetSpec
 from decisiontool.workflows.scored import Row, Scored
 from decisiontool.workflows.splits import Labelled
 from decisiontool_store import audit, logs, promotions
@@ -60,27 +61,16 @@ class Evidence:
 
 
 def write_evidence(
-    context: Context,
-    /,
-    path: str | Path,
-    head: str | None = None,
-    *,
-    data: str | Path | None = None,
-    split: str | None = None,
-    sample: int | None = None,
-    columns: Mapping[str, str] | None = None,
+    context: Context, path: str | Path, head: str | None, data: DatasetSpec
 ) -> Evidence:
-    """For `head` (default: the newest run), on labelled rows as `evaluate` finds them.
-
-    No state goes into the folder.
-    """
+    """Write a folder of evidence for a head, on labelled rows as `evaluate` finds them."""
     with reading(context) as db:
         log = find_log(db, context)
         run = naming.find(db, log, head or naming.default(db, log))
         source = run and naming.uncorrected(db, run)
         parent_id = run and source and (source.parent_id or run.parent_id)
         parent = naming.by_id(db, parent_id) if parent_id else None
-    rows = splits.named(context, log, run, data, split, None, columns).sample(sample)
+    rows = splits.named(context, log, run, data)
     with files.new_folder(Path(path)) as folder:
         run = run or heads.start_run(context, log, heads.log_profile(context, log, None, {}))
         own = records_of(context, log, run, rows)
@@ -96,9 +86,11 @@ def write_evidence(
         tables = _tables(folder)
         _write_json(folder / _FIGURES, tables)
         (folder / _TEXT).write_text(dossier_text.render(tables), encoding="utf-8")
-        given = {"--data": data, "--split": split, "--sample": sample}
+        given = {"--data": data.source, "--split": data.split, "--sample": data.sample}
         flags = [word for flag, x in given.items() if x is not None for word in (flag, str(x))]
-        flags += [word for pair in (columns or {}).items() for word in ("--map", "=".join(pair))]
+        flags += [
+            word for pair in (data.columns or {}).items() for word in ("--map", "=".join(pair))
+        ]
         about = _describe(context, log, run, flags, folder)
         about |= {"split": rows.name, "n": len(own), "data_sha256": rows.sha256}
         about |= {"parent": parent.name if parent and _PARENT in written else None}
@@ -201,7 +193,7 @@ def _tables(folder: Path) -> dict[str, Table]:
 
 
 def verify_evidence(context: Context, /, path: str | Path) -> Evidence:
-    """Check each file's hash, and recompute every figure. It needs no workspace and no model."""
+    """Check the hash of each file in an evidence folder, and recompute every figure."""
     folder = Path(path)
     try:
         about = json.loads((folder / _MANIFEST).read_bytes())

@@ -72,10 +72,7 @@ def erase(
     older_than: When = None,
     dry_run: bool = False,
 ) -> Erased:
-    """Erase the interactions with these `ids`, those of a `subject` in any log, or the old ones.
-
-    It can't be undone. Their ids, actions and outcomes stay, and so does the audit chain.
-    """
+    """Erase the content of interactions. This can't be undone."""
     ids, subjects = (
         [each.strip() for each in ([given] if isinstance(given, str) else given)]
         for given in (ids, subject)

@@ -1,7 +1,7 @@
 """`eval`: a head on labelled rows, or on the log's outcomes where there are none."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,9 +28,9 @@ from decisiontool.workflows import off_policy as estimating
 from decisiontool.workflows.answered import Answered
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, find_log, note, optional_log, reading
-from decisiontool.workflows.labels import Labels
-from decisiontool.workflows.results import Detailed, Evaluated
-from decisiontool.workflows.scoping import When, Where
+from decisiontool.workflows.labels import NO_DATASET, DatasetSpec, Labels
+from decisiontool.workflows.results import Detailed, Evaluated, EvaluationSubject
+from decisiontool.workflows.scoping import ALL_ROWS, RowFilter
 from decisiontool.workflows.scored import question_name
 from decisiontool.workflows.splits import Labelled
 from decisiontool_store import counts, evaluations, gold, logs, runs
@@ -55,89 +55,114 @@ class Measured(Detailed):
     speed: trials.Speed | None = None
 
 
-def evaluate(
-    context: Context,
-    /,
-    head: str | None = None,
-    *,
-    data: str | Path | None = None,
-    split: str | None = None,
-    options: int | str | None = None,
-    profile: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    encoding: str | None = None,
-    output: str | Path | None = None,
-    sample: int | None = None,
-    last: bool = False,
-    full: bool = False,
-    off_policy: bool = False,
-    flip_rate: flips.Given | None = None,
-    since: When = None,
-    until: When = None,
-    where: Where = None,
-    by: str | Sequence[str] = (),
-) -> Evaluated:
-    """Measure `head` (default: the newest run) on the log's test split, or on other `data`.
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig:
+    """The arguments of `Workspace.evaluate`, which describes each of them."""
 
-    `profile` says which untrained head `start` is. `output` gets each record's probabilities.
-    `sample` keeps that many records, always the same ones. With `last`, the run's last checkpoint
-    answers in place of the selected one. With `full`, it is also timed, and asked again with its
-    options shuffled.
+    head: str | None = None
+    profile: str | None = None
+    by: Sequence[str] = ()
 
-    With `off_policy`, or where there are no labels, the result is an `Estimated`, from the logged
-    outcomes that the head wasn't trained on. `flip_rate` is theirs, and `since`, `until` and
-    `where` choose among them. `by` breaks the result down by fields of `meta`.
-    """
-    given, asked = flips.from_flag(flip_rate), scoping.parse(since, until, where)
-    by = [by] if isinstance(by, str) else by
-    for_labels = {"--data": data, "--split": split, "--output": output, "--sample": sample}
-    used = [flag for flag, value in for_labels.items() if value is not None]
-    used += ["--last"] * last + ["--full"] * full
-    if used:
-        scoping.refuse(asked, listed(used))
-    if used and (off_policy or given is not None):
-        flag = "--off-policy" if off_policy else "--flip-rate"
-        raise InputError(
-            f"{flag} is for logged outcomes, and can't be combined with {listed(used)}."
-        )
-    if data is None and (options is not None or columns or encoding):
-        raise InputError("--options, --map and --encoding describe --data, which is missing.")
-    writer = None if output is None else files.writer_for(output, None)
+    # For labelled rows.
+    data: DatasetSpec = NO_DATASET
+    output: str | Path | None = None
+    last: bool = False
+    full: bool = False
+
+    # For logged outcomes.
+    off_policy: bool = False
+    flip_rate: flips.Given | None = None
+    rows: RowFilter = ALL_ROWS
+
+    @property
+    def labelled_flags(self) -> list[str]:
+        """The flags in use that apply only to labelled rows."""
+        in_use = {
+            "--data": self.data.source is not None,
+            "--split": self.data.split is not None,
+            "--output": self.output is not None,
+            "--sample": self.data.sample is not None,
+            "--last": self.last,
+            "--full": self.full,
+        }
+        return [flag for flag, used in in_use.items() if used]
+
+    def check(self) -> None:
+        """Refuse invalid values, and flags for labelled rows mixed with flags for outcomes."""
+        flip_rate, scope = flips.from_flag(self.flip_rate), self.rows.scope
+        if used := self.labelled_flags:
+            scoping.refuse(scope, listed(used))
+        if used and (self.off_policy or flip_rate is not None):
+            flag = "--off-policy" if self.off_policy else "--flip-rate"
+            raise InputError(
+                f"{flag} is for logged outcomes, and can't be combined with {listed(used)}."
+            )
+        if self.data.lacks_source:
+            raise InputError("--options, --map and --encoding describe --data, which is missing.")
+        if self.output is not None:
+            files.writer_for(self.output, None)
+
+
+def evaluate(context: Context, config: EvaluateConfig) -> Evaluated:
+    """Measure a head on labelled rows, or estimate its accuracy from logged outcomes."""
+    config.check()
     with reading(context) as db:
-        log = find_log(db, context) if data is None else optional_log(db, context.log)
-        run = naming.find(db, log, head or (naming.START if profile else naming.default(db, log)))
+        log = find_log(db, context) if config.data.source is None else optional_log(db, context.log)
+        name = config.head or (naming.START if config.profile else naming.default(db, log))
+        run = naming.find(db, log, name)
         taught = run if run or log is None else _taught_by_labels(db, log)
         unlabelled = log is not None and not gold.splits(db, log.log_id) and not Labels.of(taught)
-    untrained = heads.start_profile(context, log, run, profile)
-    if log is not None and (off_policy or asked or (unlabelled and not used)):
-        judged = run or untrained
-        assert judged is not None
-        with reading(context) as db:
-            for key in by:
-                scoping.check_key(db, log, key)
-        history = unseen.history(context, log, run, asked)
-        whole = asked is None or not (asked.until or asked.where)
-        found = estimating.of_head(context, history, judged, given, by, keep=whole)
-        if (start := _reference(run)) is None:
-            return found
-        theirs = estimating.of_head(context, history, start, given, by, keep=whole)
-        return replace(found, reference=theirs)
-    if given is not None:
+    untrained = heads.start_profile(context, log, run, config.profile)
+    head = run or untrained
+    assert head is not None
+    wants_outcomes = config.off_policy or config.rows.scope is not None
+    if log is not None and (wants_outcomes or (unlabelled and not config.labelled_flags)):
+        return _evaluate_off_policy(context, log, head, config)
+    return _evaluate_labelled(context, log, head, taught, config)
+
+
+def _evaluate_off_policy(
+    context: Context, log: logs.Log, head: Run | Profile, config: EvaluateConfig
+) -> estimating.Estimated:
+    run = head if isinstance(head, Run) else None
+    flip_rate, scope, by = flips.from_flag(config.flip_rate), config.rows.scope, config.by
+    with reading(context) as db:
+        for key in by:
+            scoping.check_key(db, log, key)
+    history = unseen.history(context, log, run, scope)
+    whole = scope is None or not (scope.until or scope.where)
+    found = estimating.of_head(context, history, head, flip_rate, by, keep=whole)
+    if (start := _reference(run)) is None:
+        return found
+    reference = estimating.of_head(context, history, start, flip_rate, by, keep=whole)
+    return replace(found, reference=reference)
+
+
+def _evaluate_labelled(
+    context: Context,
+    log: logs.Log | None,
+    head: Run | Profile,
+    taught: Run | None,
+    config: EvaluateConfig,
+) -> Measured:
+    """`taught` is the run whose labels are used if neither `config` nor the log has any."""
+    if config.flip_rate is not None:
         raise InputError("--flip-rate describes logged outcomes, so it needs --off-policy.")
-    step = heads.last_step(context, run) if last else None
-    rows = splits.named(context, log, taught, data, split, options, columns, encoding)
-    rows = rows.sample(sample)
+    run, by = head if isinstance(head, Run) else None, config.by
+    step = heads.last_step(context, run) if config.last else None
+    rows = splits.named(context, log, taught, config.data)
     for key in (key for key in by if key not in ("source", "language", "type", "options")):
         if set(breakdowns.values_of(rows.rows, key)) == {breakdowns.UNKNOWN}:
             raise InputError(
                 f"No row of {rows.name} has {key!r}. Name its column: --map meta={key}."
             )
-    answered, evaluated = measure(context, log, run or untrained, rows, step, full=full, by=by)
+    answered, evaluated = measure(context, log, head, rows, step, full=config.full, by=by)
     if (start := _reference(run)) is not None:
         evaluated = replace(evaluated, reference=measure(context, log, start, rows, by=by)[1])
-    if writer is not None and output is not None:
+    if config.output is not None:
+        writer = files.writer_for(config.output, None)
         header = ("id", "question", "probabilities", "label")
-        files.write_rows(output, writer, header, _as_predictions(answered))
+        files.write_rows(config.output, writer, header, _as_predictions(answered))
     return evaluated
 
 
@@ -187,7 +212,8 @@ def measure(
     probabilities = chances(logits, separate)
     confidence = model.confidence(probabilities.max(axis=1))
     answered = Answered(grouped.rows, fields, logits, probabilities, confidence, defer, separate)
-    stored = results.record(context, answered, log, run, name, split.name, step, split.rows, by)
+    subject = EvaluationSubject(name, log, run, step)
+    stored = results.record(context, answered, subject, split.name, split.rows, by)
     filtered = Counter({k: count for k, count in split.excluded.items() if k not in _BY_DESIGN})
     # A source's filters came before any sampling, and the head's own after it.
     offered = len(every.records) / split.share + split.excluded.get(NOT_SAMPLED, 0)
@@ -228,26 +254,12 @@ def evaluation_for(
     return found
 
 
-def evaluate_all(
-    context: Context,
-    /,
-    *,
-    split: str | None = None,
-    off_policy: bool = False,
-    flip_rate: flips.Given | None = None,
-    since: When = None,
-    until: When = None,
-    where: Where = None,
-) -> list[Evaluated]:
+def evaluate_all(context: Context, config: EvaluateConfig) -> list[Evaluated]:
     """Measure the untrained head and every run of the log, as `evaluate` would."""
     with reading(context) as db:
         every = runs.every(db, find_log(db, context).log_id)
     names = [naming.START, *(run.run_id for run in every if run.kind != naming.START)]
-    rows: dict[str, Any] = {"since": since, "until": until, "where": where, "split": split}
-    return [
-        evaluate(context, name, off_policy=off_policy, flip_rate=flip_rate, **rows)
-        for name in names
-    ]
+    return [evaluate(context, replace(config, head=name)) for name in names]
 
 
 def _as_predictions(answered: Answered) -> Iterator[dict[str, Any]]:

@@ -15,7 +15,7 @@ from decisiontool.schema.structured import unpack
 from decisiontool.workflows import scoping
 from decisiontool.workflows.catalogue import Catalogue, FieldRow
 from decisiontool.workflows.context import Context, caution, find_log, media_folder, reading
-from decisiontool.workflows.scoping import When, Where
+from decisiontool.workflows.scoping import RowFilter
 from decisiontool_store import gold, interactions
 
 _ASKED = ("id", "state", "fields", "options", "question", "question_name")
@@ -35,24 +35,17 @@ class Exported:
 
 def export_log(
     context: Context,
-    /,
-    output: str | Path = files.STREAM,
-    *,
-    format: str | None = None,
-    split: str | None = None,
-    sample: int | None = None,
-    since: When = None,
-    until: When = None,
-    where: Where = None,
+    output: str | Path,
+    format: str | None,
+    split: str | None,
+    sample: int | None,
+    row_filter: RowFilter,
 ) -> Exported:
-    """Write the log, oldest first and with no gold. With `split`, write those labelled rows.
-
-    `sample` keeps that many of a split's records: the ones that `eval` samples.
-    """
+    """Write the log's interactions, oldest first and without gold labels."""
     if sample is not None and split is None:
         raise InputError("--sample goes with --split, which is missing.")
     writer = files.writer_for(output, format)
-    asked = scoping.parse(since, until, where)
+    asked = row_filter.scope
     if split is not None:
         scoping.refuse(asked, "--split")
     with reading(context) as db:

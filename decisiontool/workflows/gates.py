@@ -70,10 +70,7 @@ def check_data(
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
 ) -> Checked:
-    """Check a data set as it is, or else the labelled rows of the log.
-
-    With `drop_duplicates`, check what `log simulate` and `train --labels` would keep of it.
-    """
+    """Check a data set for leakage, or by default the log's labelled rows."""
     margin = MARGIN if margin is None else margin
     if not 0 <= margin <= 1:
         raise InputError(f"--margin is {margin}, but must be from 0 to 1.")

@@ -62,7 +62,7 @@ class BackedUp:
 
 
 def list_runs(context: Context, /) -> list[RunSummary]:
-    """The log's runs, oldest first, each with its settings and provenance."""
+    """List the log's runs, oldest first, each with its settings and provenance."""
     with reading(context) as db:
         log = find_log(db, context)
         live = promotions.live_id(db, log.log_id)
@@ -83,7 +83,7 @@ def list_runs(context: Context, /) -> list[RunSummary]:
 def remove_runs(
     context: Context, /, names: str | Sequence[str], *, dry_run: bool = False
 ) -> Removed:
-    """Remove runs with their weights and evaluations. A live head, or one in use, is refused."""
+    """Remove runs with their weights and evaluations."""
     with reading(context) as db:
         log = find_log(db, context)
         chosen = {}
@@ -160,7 +160,7 @@ def _remove_folders(context: Context, run_ids: Sequence[str]) -> None:
 
 
 def prune(context: Context, /, *, interrupted: bool = False) -> Pruned:
-    """Delete every run's unselected checkpoints; with `interrupted`, resumable trainings too."""
+    """Delete every run's unselected checkpoints."""
     with reading(context, drain=False) as db:
         every = runs.every(db)
     unselected = [
@@ -181,7 +181,7 @@ def _size(folder: Path) -> int:
 
 
 def backup(context: Context, /, destination: str | Path) -> BackedUp:
-    """Copy the workspace, as it is at one moment, to a new folder that is a workspace itself."""
+    """Copy a consistent snapshot of the workspace to a new folder, itself a workspace."""
     target = Path(destination).expanduser().resolve()
     if not (context.path / DATABASE).exists():
         raise InputError(f"There is no workspace in {context.path} to back up.")

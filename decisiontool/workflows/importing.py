@@ -77,15 +77,7 @@ def import_log(
     dry_run: bool = False,
     **dialect: Any,
 ) -> Imported:
-    """Add a file's interactions, or those of an iterable of dicts, to the log.
-
-    `fields` names the columns that are structured inputs, each as NAME or NAME:TYPE. The log
-    remembers them, and reads them from its later files too.
-
-    Rows that the log already has are counted as duplicates, though their outcomes are still taken;
-    with `append` they are added again. `dialect` takes `format`, `columns`, `encoding`, `right`,
-    `wrong`, `pending`, `pending_if`, `date_order` and `timezone`.
-    """
+    """Add the interactions of a file, or of an iterable of dicts, to the log."""
     with _without_cycle_collection():
         how, copies = Dialect(**dialect), media.Copies()
         given = {} if options is None else option_lists.read(options)

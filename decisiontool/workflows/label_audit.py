@@ -65,10 +65,7 @@ def export_label_audit(
     shared_errors: int = 100,
     seed: int = 0,
 ) -> AuditExported:
-    """Write a uniform sample of a split, and one of the questions that all these heads miss.
-
-    The heads' answers are left out and the rows are shuffled, so that neither sways the judge.
-    """
+    """Write two samples of a split for a person to check the labels."""
     if min(uniform, shared_errors, seed) < 0 or not uniform + shared_errors:
         raise InputError("The samples' sizes and the seed can't be negative, nor both sizes 0.")
     writer = files.writer_for(output, None)
@@ -130,7 +127,7 @@ def _for_judging(row: Gold, sample: str, catalogue: Catalogue, kept: Path) -> di
 def read_label_audit(
     context: Context, /, path: str | Path, *, encoding: str | None = None
 ) -> Audited:
-    """One judge's verdicts: correct, ambiguous, wrong, or convention."""
+    """Summarize one judge's verdicts: correct, ambiguous, wrong or convention."""
     rows, origin = verdicts.read(path, context.on_event, encoding), files.origin_of(path)
     blank = sum(row.verdict is None for row in rows)
     if blank == len(rows):

@@ -28,6 +28,30 @@ TAUGHT = ("train", VALIDATION)
 
 
 @dataclass(frozen=True)
+class DatasetSpec:
+    """Labelled rows as the user named them. `Labels` is the form that a run stores."""
+
+    source: str | Path | None = None
+    """A known data set, a file or a folder. None leaves the choice of rows to the command."""
+    split: str | None = None
+    options: int | str | None = None
+    """How many options each row is offered, `all`, or their names separated by commas."""
+    columns: Mapping[str, str] | None = None
+    encoding: str | None = None
+    sample: int | None = None
+    """How many records to keep."""
+
+    @property
+    def lacks_source(self) -> bool:
+        """Whether `options`, `columns` or `encoding` describes a source that isn't named."""
+        described = self.options is not None or bool(self.columns or self.encoding)
+        return described and self.source is None
+
+
+NO_DATASET = DatasetSpec()
+
+
+@dataclass(frozen=True)
 class Labels:
     data: str
     columns: dict[str, str] = field(default_factory=dict)

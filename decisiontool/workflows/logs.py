@@ -9,7 +9,7 @@ from decisiontool.errors import listed, unknown
 from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool.workflows import scoping, settling
 from decisiontool.workflows.context import Context, caution, find_log, reading, writing
-from decisiontool.workflows.scoping import When, Where
+from decisiontool.workflows.scoping import RowFilter
 from decisiontool_store import counts, gold, logs, outcomes, runs
 
 _FEWEST_TO_TRAIN = 10
@@ -93,7 +93,7 @@ class LogStats:
 
 
 def list_logs(context: Context, /) -> list[LogSummary]:
-    """Every log in the workspace, oldest first."""
+    """List the workspace's logs, oldest first."""
     with reading(context) as db:
         current = logs.current(db)
         return [
@@ -120,13 +120,11 @@ def use_log(context: Context, /, name: str) -> None:
         logs.make_current(db, known[name])
 
 
-def log_stats(
-    context: Context, /, *, since: When = None, until: When = None, where: Where = None
-) -> LogStats:
-    """What the log holds, by option and over time, and whether it can teach anything."""
+def log_stats(context: Context, row_filter: RowFilter) -> LogStats:
+    """Count the log's rows by option and over time, and say whether they can train a head."""
     with reading(context) as db:
         log = find_log(db, context)
-    scope = scoping.for_reading(context, log, scoping.parse(since, until, where))
+    scope = scoping.for_reading(context, log, row_filter.scope)
     with reading(context) as db:
         totals = counts.totals(db, log.log_id, scope)
         by_option = counts.by_option(db, log.log_id, scope)

@@ -19,7 +19,7 @@ from decisiontool.stats.scores import chances, score
 from decisiontool.workflows import breakdowns, feedback, flipped, heads, results, unseen
 from decisiontool.workflows.context import Context, caution, note, reading, writing
 from decisiontool.workflows.flipped import Flips
-from decisiontool.workflows.results import Evaluated
+from decisiontool.workflows.results import Evaluated, EvaluationSubject
 from decisiontool.workflows.unseen import Exposure, History, Replayed
 from decisiontool_store import counts, evaluations, logs
 from decisiontool_store.evaluations import OFF_POLICY, Evaluation
@@ -104,16 +104,15 @@ def of_head(
     with reading(context) as db:
         totals = counts.totals(db, log.log_id, history.scope)
     pending = totals.pending / totals.interactions
-    return record(context, replayed, found, log, run, name, exposure, pending, by, keep=keep)
+    subject = EvaluationSubject(name, log, run)
+    return record(context, replayed, found, subject, exposure, pending, by, keep=keep)
 
 
 def record(
     context: Context,
     replayed: Replayed,
     found: Flips,
-    log: logs.Log | None,
-    run: Run | None,
-    name: str,
+    subject: EvaluationSubject,
     exposure: Exposure,
     pending: float,
     by: Sequence[str] = (),
@@ -121,6 +120,7 @@ def record(
     keep: bool = True,
 ) -> Estimated:
     """Estimate, warn and store. `pending` is the share of rows that have no outcome."""
+    log, run = subject.log, subject.run
     logged, channel = replayed.logged, found.channel
     noise = None if channel.is_clean else found.noise  # Rates that aren't allowed for add no doubt.
     withheld = _why_no_bounds(replayed, found)
@@ -148,7 +148,11 @@ def record(
         "warnings": _warnings(replay, overlap, pending),
     }
     result = Estimated(
-        *(name, run.run_id if run else None, log.name if log else None, OFF_POLICY, len(replayed)),
+        head=subject.name,
+        run_id=run.run_id if run else None,
+        log=log.name if log else None,
+        split=OFF_POLICY,
+        n=len(replayed),
         evaluation_id=secrets.token_hex(6) if keep else "",
         breakdowns={key: _parts(replayed, replay, figures["metrics"], key, noise) for key in by},
         **figures,

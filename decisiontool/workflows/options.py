@@ -54,7 +54,7 @@ class OptionChange:
 
 
 def list_options(context: Context, /, *, question: str | None = None) -> list[OptionSummary]:
-    """The options of the log's choices, and the labels of its independent questions."""
+    """List the options of the log's choices, and the labels of its independent questions."""
     with reading(context) as db:
         log = find_log(db, context)
         found = _summaries(db, log, _changeable(db, log))
@@ -153,8 +153,7 @@ def add_option(
     since: When = None,
     question: str | None = None,
 ) -> OptionChange:
-    """Offer a new option from now on, or `since` then. One that is there already is described or
-    dated anew, and a retired one comes back."""
+    """Offer a new option, from now on or from the moment `since`."""
     name = _name(name)
     start = None if since is None else periods.moment_of(since, "--since", now())
     if start is not None and start > now():
@@ -185,7 +184,7 @@ def add_option(
 def rename_option(
     context: Context, /, old: str, new: str, *, question: str | None = None
 ) -> OptionChange:
-    """No probability changes, and the old name goes on meaning this option."""
+    """Rename an option. No probability changes, and the old name still refers to the option."""
     new, log = _name(new), _log(context)
     with writing(context) as db:
         edit = _Edit(context, db, log, question)
@@ -202,7 +201,7 @@ def rename_option(
 def merge_option(
     context: Context, /, option: str, into: str, *, question: str | None = None
 ) -> OptionChange:
-    """From now on `option`'s history and its probability count for `into`. It can't be undone."""
+    """Count the history and the probability of `option` for `into`. This can't be undone."""
     log = _log(context)
     with writing(context) as db:
         edit = _Edit(context, db, log, question)
@@ -237,7 +236,7 @@ def _check_merging(edit: _Edit, own: StoredOption, target: StoredOption) -> None
 def retire_option(
     context: Context, /, option: str, *, since: When = None, question: str | None = None
 ) -> OptionChange:
-    """Stop offering it and acting on it. Its history stays, and `add_option` brings it back."""
+    """Stop offering an option and acting on it."""
     start, log = (
         None if since is None else periods.moment_of(since, "--since", now()),
         _log(context),

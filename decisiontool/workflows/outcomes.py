@@ -59,10 +59,7 @@ def log_outcome(
     label: str | None = None,
     time: datetime | str | None = None,
 ) -> Recorded:
-    """Record whether an action was right, or the right answer, or both.
-
-    `action` is what was really done, if not what was logged. `time` defaults to now.
-    """
+    """Record whether an action was right, or the right answer, or both."""
     try:
         event = event_of(id, outcome, correction, action, question, label, time)
         name, addresser = _look_up(context, [event])
@@ -106,11 +103,7 @@ def log_outcomes(
     rejects_file: str | Path | None = None,
     **dialect: Any,
 ) -> Recorded:
-    """Record a file's outcomes, or those of an iterable of dicts: all of them, or none.
-
-    Each row has `id`, and any of `outcome`, `correction`, `action`, `question`, `label` and `time`.
-    `dialect` is as for `import_log`.
-    """
+    """Record the outcomes of a file, or of an iterable of dicts, in one transaction."""
     how = Dialect(**dialect)
     rejects.check(rejects_file, source, skip_invalid)
     usual = feedback_files.OUTCOME_COLUMNS

@@ -72,7 +72,7 @@ class Policies:
 
 
 def list_policies(context: Context, /) -> Policies:
-    """Every version, and the history of what was live."""
+    """List every policy version, and the history of which one was live."""
     with reading(context, drain=False) as db:
         log = find_log(db, context)
         switches = [
@@ -92,7 +92,7 @@ def list_policies(context: Context, /) -> Policies:
 
 
 def show_policy(context: Context, /, policy: str | int | None = None) -> PolicySummary:
-    """A version's number, a name, `latest`, or by default `live`."""
+    """Return a policy by version number, by name, as `latest`, or by default as `live`."""
     with reading(context, drain=False) as db:
         log = find_log(db, context)
         return summary(db, log, standing.find(db, log, policy))
@@ -142,12 +142,7 @@ def set_policy(
     reason: str = "",
     activate: bool = False,
 ) -> PolicySummary:
-    """Store a new version: the TOML file at `path`, or else an earlier version, with `changes`.
-
-    That is `from_policy`, or the newest of this `name`, or the live one. In `changes`, tables are
-    merged, and None removes a key. It is a draft unless `activate` is set. Giving the same
-    policy again makes no new version.
-    """
+    """Store a new policy version. Giving the same policy again makes no new version."""
     if path is not None and from_policy is not None:
         raise InputError("A file is a whole policy, so it can't be combined with --from.")
     if path is None and not (changes or name or head):
@@ -286,7 +281,7 @@ def store(
 
 
 def activate_policy(context: Context, /, policy: str | int, *, reason: str = "") -> PolicySummary:
-    """Make it the live policy. A name means its newest version that suits the live head."""
+    """Make a policy live. A name means its newest version that suits the live head."""
     with reading(context) as db:
         log = find_log(db, context)
     live = standing.live_run(context, log)

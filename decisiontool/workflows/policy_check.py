@@ -60,12 +60,7 @@ def check_policy(
     sampled: bool = False,
     flip_rate: flips.Given | None = None,
 ) -> PolicyCheck:
-    """Test the answers taken under the live policy against its `max_risk`, or the one given.
-
-    While the promise holds, the chance that any number of checks ever fail is 1 - `confidence`.
-    Evidence counts for `days` up to the newest decision with an outcome. Pending outcomes count as
-    right, unless those that arrive are `sampled` at random. A failure is no error: see `passed`.
-    """
+    """Test whether the answers taken under the live policy stay within its error rate."""
     for flag, value in (("--max-risk", max_risk), ("--confidence", confidence)):
         if value is not None and not 0 < value < 1:
             raise InputError(f"{flag} is {value:g}, but must lie between 0 and 1.")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from decisiontool.data.places import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError, unknown
 from decisiontool.policy import files, fitting
 from decisiontool.policy.fitting import Part
+from decisiontool.policy.judged import Judged
 from decisiontool.policy.routing import route
 from decisiontool.policy.rules import Costs, Rules
-from decisiontool.stats import risk_control
 from decisiontool.workflows import (
     channels,
     heads,
@@ -29,15 +29,19 @@ from decisiontool.workflows import (
 )
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, caution, find_log, note, reading
-from decisiontool.workflows.labels import Labels
-from decisiontool.workflows.policy_rows import Sample, Wanted
-from decisiontool.workflows.scoping import When, Where
+from decisiontool.workflows.labels import NO_DATASET, DatasetSpec, Labels
+from decisiontool.workflows.policy_rows import FitProblem, Sample
+from decisiontool.workflows.policy_targets import (
+    ConformalTarget,
+    CostTarget,
+    FitTarget,
+    GivenCosts,
+    RiskTarget,
+)
+from decisiontool.workflows.scoping import ALL_ROWS, RowFilter
 from decisiontool.workflows.splits import Labelled
 from decisiontool_store import counts, logs, runs
 from decisiontool_store.runs import Run
-
-GivenCosts: TypeAlias = str | Path | Mapping[str, Any]
-"""A TOML file, `wrong=10,defer=1`, or the table itself."""
 
 _ESTIMATES = {
     "cost": "The cheapest threshold on these rows need not be the cheapest on others.",
@@ -77,88 +81,71 @@ class FittedPolicy:
     """If nothing qualifies: about how many more such rows would do, unless no number would."""
 
 
-def fit_policy(
-    context: Context,
-    /,
-    head: str | None = None,
-    *,
-    max_risk: float | None = None,
-    confidence: float = 0.9,
-    costs: GivenCosts | None = None,
-    conformal: float | None = None,
-    per_option: bool = False,
-    exact: bool = False,
-    question: str | None = None,
-    data: str | Path | None = None,
-    split: str | None = None,
-    options: int | str | None = None,
-    columns: Mapping[str, str] | None = None,
-    flip_rate: flips.Given | None = None,
-    profile: str | None = None,
-    name: str | None = None,
-    from_policy: str | int | None = None,
-    reason: str = "",
-    activate: bool = False,
-    since: When = None,
-    until: When = None,
-    where: Where = None,
-) -> FittedPolicy:
-    """Fit thresholds for `head`: by default the newest run, or with `activate` the live head.
+@dataclass(frozen=True, kw_only=True)
+class PolicyFitConfig:
+    """The arguments of `Workspace.fit_policy` other than the target."""
 
-    It aims at `max_risk`, or at sets that miss in a share `conformal` of cases, or else at the
-    least `costs`. It reads the log's outcomes, or the labels of `data` or of a `split`. The other
-    rules are kept from `from_policy`, or the newest of this `name`, or the live one. If nothing
-    qualifies, nothing is stored.
-    """
-    method = _method(max_risk, confidence, costs, conformal, per_option, exact)
-    given = flips.from_flag(flip_rate)
-    asked = scoping.parse(since, until, where)
-    if data is not None or split is not None:
-        scoping.refuse(asked, "--split" if data is None else "--data")
-    if data is None and (options is not None or columns):
+    head: str | None = None
+    profile: str | None = None
+    question: str | None = None
+    data: DatasetSpec = NO_DATASET
+    rows: RowFilter = ALL_ROWS
+    flip_rate: flips.Given | None = None
+    name: str | None = None
+    from_policy: str | int | None = None
+    reason: str = ""
+    activate: bool = False
+
+
+def fit_policy(context: Context, target: FitTarget, config: PolicyFitConfig) -> FittedPolicy:
+    """Fit a head's thresholds on rows that didn't train it, and store them as a new policy."""
+    data, question = config.data, config.question
+    given = flips.from_flag(config.flip_rate)
+    asked = config.rows.scope
+    if data.source is not None or data.split is not None:
+        scoping.refuse(asked, "--split" if data.source is None else "--data")
+    if data.lacks_source:
         raise InputError("--options and --map describe --data, which is missing.")
-    log, run = _head(context, head, profile, activate)
+    log, run = _head(context, config.head, config.profile, config.activate)
     with reading(context) as db:
-        base, known = policies.base_for(db, log, name, from_policy), policies.known_options(db, log)
+        base = policies.base_for(db, log, config.name, config.from_policy)
+        known = policies.known_options(db, log)
         ids, named = policies.renamings(db, log, "option_id"), Catalogue.of(db, log.log_id).name
     rules = fitting.unfitted(standing.rules_of(base))
     channels.vet(context, log, rules, run)
-    labelled = None if asked else _labelled(context, log, run, data, split, options, columns)
+    labelled = None if asked else _labelled(context, log, run, data)
     for row in labelled.rows if labelled else ():
         known[row.question] = list(
             dict.fromkeys([*known.get(row.question, ()), *row.asked.option_ids])
         )
     if question is not None and question not in known:
         raise unknown("question", question, known)
-    if costs is not None:
-        rules = rules.model_copy(update={"costs": costs_of(costs, known, ids)})
+    if target.costs is not None:
+        rules = rules.model_copy(update={"costs": costs_of(target.costs, known, ids)})
     if labelled and given is not None:
         raise InputError("Flip rates describe logged outcomes, and labels have none.")
-    fewest = risk_control.fewest_rows(max_risk, 1 - confidence) if max_risk else 1
-    wanted = Wanted(run, rules, question, exact, fewest)
+    problem = FitProblem(run, rules, question, target)
     note(context, f"Fitting for {run.name}, on {labelled.name if labelled else 'logged outcomes'}.")
     if labelled:
-        sample = policy_rows.of_labels(context, log, wanted, labelled)
+        sample = policy_rows.of_labels(context, log, problem, labelled)
     else:
-        sample = policy_rows.of_log(context, log, wanted, given, asked)
+        sample = policy_rows.of_log(context, log, problem, given, asked)
     for remark in sample.remarks:
         caution(context, remark)
     rules = fitting.knowing(rules, newcomers.known_options(context, log, sample.judged, labelled))
-    if max_risk is not None:
-        fit = fitting.by_risk(rules, sample.judged, max_risk, confidence, per_option)
-    elif conformal is not None:
-        fit = fitting.by_conformal(rules, sample.judged, conformal)
+    fit = _fit(rules, sample.judged, target)
+    found = _findings(fit, sample, target.method)
+    if isinstance(target, RiskTarget):
+        found |= {"max_risk": target.max_risk, "confidence": target.confidence}
     else:
-        fit = fitting.by_cost(rules, sample.judged, rules.costs or Costs(), per_option)
-    found = _findings(fit, sample, method)
-    found |= {"max_risk": max_risk, "confidence": confidence if max_risk else None}
-    if exact and found["reasons"]:
+        found |= {"max_risk": None, "confidence": None}
+    if problem.exact and found["reasons"]:
         raise InputError("These rows allow no exact guarantee.", found["reasons"])
-    name, version, live = name or base.name, None, False
+    name, version, live = config.name or base.name, None, False
     if fit.rules is not None:
         evidence = found | {"parts": list(map(asdict, fit.parts))}
         rules = fitting.for_sole_question(fit.rules, *known) if len(known) == 1 else fit.rules
-        stored = policies.store(context, name, run, rules, evidence, reason, activate)
+        stored = policies.store(context, name, run, rules, evidence, config.reason, config.activate)
         version, live = stored.policy, stored.live
     acting = standing.live_run(context, log)
     head_is_live = acting is not None and acting.run_id == run.run_id
@@ -166,25 +153,14 @@ def fit_policy(
     return FittedPolicy(version, name, run.name, head_is_live, live, **found, parts=parts)
 
 
-def _method(
-    max_risk: float | None,
-    confidence: float,
-    costs: object,
-    conformal: float | None,
-    per_option: bool,
-    exact: bool,
-) -> str:
-    shares = {"--max-risk": max_risk, "--confidence": confidence, "--conformal": conformal}
-    for flag, value in shares.items():
-        if value is not None and not 1e-9 < value < 1 - 1e-9:
-            raise InputError(f"{flag} is {value:g}, but must lie between 0 and 1, as 0.05 does.")
-    if max_risk is None and conformal is None and costs is None:
-        raise InputError("Say what to aim at: --max-risk 0.05, --costs or --conformal 0.05.")
-    if conformal is not None and (max_risk is not None or per_option):
-        raise InputError("--conformal can't be combined with --max-risk or --per-option.")
-    if exact and max_risk is None:
-        raise InputError("Only --max-risk can have an exact guarantee.")
-    return "risk" if max_risk else "conformal" if conformal else "cost"
+def _fit(rules: Rules, judged: Judged, target: FitTarget) -> fitting.Fit:
+    match target:
+        case RiskTarget(max_risk, confidence, per_option):
+            return fitting.by_risk(rules, judged, max_risk, confidence, per_option)
+        case ConformalTarget(miss_rate):
+            return fitting.by_conformal(rules, judged, miss_rate)
+        case CostTarget(per_option=per_option):
+            return fitting.by_cost(rules, judged, rules.costs or Costs(), per_option)
 
 
 def _head(
@@ -208,22 +184,15 @@ def _head(
     return log, run
 
 
-def _labelled(
-    context: Context,
-    log: logs.Log,
-    run: Run,
-    data: str | Path | None,
-    split: str | None,
-    options: int | str | None,
-    columns: Mapping[str, str] | None,
-) -> Labelled | None:
+def _labelled(context: Context, log: logs.Log, run: Run, data: DatasetSpec) -> Labelled | None:
     """None for the log's outcomes. A test split is read only where it is named."""
     with reading(context) as db:
         catalogue, totals = Catalogue.of(db, log.log_id), counts.totals(db, log.log_id)
-    if data is not None:
-        dataset = labels.dataset(context, data, columns)
+    split = data.split
+    if data.source is not None:
+        dataset = labels.dataset(context, data.source, data.columns)
         split = split or splits.for_tuning(dataset, "a threshold")
-        return splits.of_dataset(context, dataset, split, options, catalogue)
+        return splits.of_dataset(context, dataset, split, data.options, catalogue)
     if split is None and not (totals.right or totals.wrong) and (taught := Labels.of(run)):
         split = CALIBRATION if CALIBRATION in labels.again(context, taught).splits else VALIDATION
     return None if split is None else splits.own(context, log, run, split)

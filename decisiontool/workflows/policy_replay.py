@@ -23,7 +23,8 @@ from decisiontool.stats.scores import Flags, Ints
 from decisiontool.workflows import policies, policy_cases, settling, standing
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, find_log, reading
-from decisiontool.workflows.policy_fit import GivenCosts, costs_of
+from decisiontool.workflows.policy_fit import costs_of
+from decisiontool.workflows.policy_targets import GivenCosts
 from decisiontool_store import decisions
 from decisiontool_store import policies as stored
 from decisiontool_store.decisions import Decided
@@ -89,10 +90,7 @@ def replay_policy(
     costs: GivenCosts | None = None,
     output: str | Path | None = None,
 ) -> Replayed:
-    """The stored routes against those of `policy`, or by default of each decision's own policy.
-
-    `last` keeps only that many of the newest decisions. `output` gets every one that changes.
-    """
+    """Route the stored decisions again, and compare the result with their stored routes."""
     return _compare(context, None, policy, last, costs, output)
 
 
@@ -106,7 +104,7 @@ def diff_policies(
     costs: GivenCosts | None = None,
     output: str | Path | None = None,
 ) -> Replayed:
-    """Two policies' rules, and their routes for the stored decisions. One is set against `live`."""
+    """Compare the rules of two policies, and their routes for the stored decisions."""
     names = ("live", first) if second is None else (first, second)
     return _compare(context, *names, last, costs, output)
 

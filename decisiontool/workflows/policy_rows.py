@@ -14,12 +14,14 @@ from decisiontool.policy.cases import Cases
 from decisiontool.policy.judged import Judged
 from decisiontool.policy.rules import Rules
 from decisiontool.schema.structured import unpack
+from decisiontool.stats import risk_control
 from decisiontool.stats.outcomes import CLEAN, Channel
 from decisiontool.stats.replay import Replay
 from decisiontool.stats.scores import Flags, Predicted
 from decisiontool.workflows import feedback, flipped, heads, naming, policy_cases, scoping, unseen
 from decisiontool.workflows.catalogue import Catalogue, FieldRow, sha256_of_gold
 from decisiontool.workflows.context import Context, note, reading
+from decisiontool.workflows.policy_targets import FitTarget, RiskTarget
 from decisiontool.workflows.splits import Labelled
 from decisiontool.workflows.unseen import Exposure, History, Replayed
 from decisiontool_store import interactions, logs, outcomes, runs
@@ -39,17 +41,27 @@ _ELSEWHERE = "The head was made elsewhere, so it may have been trained on these 
 
 
 @dataclass(frozen=True)
-class Wanted:
+class FitProblem:
+    """The head, rules, question and target that rows are gathered for."""
+
     run: Run
     rules: Rules
     question: str | None
-    exact: bool
-    """Whether to use only rows that allow an exact guarantee, however few."""
-    fewest: int
-    """The rows without which nothing could qualify."""
+    target: FitTarget
+
+    @property
+    def exact(self) -> bool:
+        return isinstance(self.target, RiskTarget) and self.target.exact
+
+    @property
+    def min_rows(self) -> int:
+        """With fewer rows than this, no threshold could qualify."""
+        if isinstance(self.target, RiskTarget):
+            return risk_control.fewest_rows(self.target.max_risk, 1 - self.target.confidence)
+        return 1
 
     def is_met_by(self, clean: int, every: int) -> bool:
-        enough = max(self.fewest, min(_ENOUGH, _ENOUGH_SHARE * every))
+        enough = max(self.min_rows, min(_ENOUGH, _ENOUGH_SHARE * every))
         return clean > 0 and (self.exact or clean >= min(enough, every))
 
 
@@ -64,19 +76,19 @@ class Sample:
     remarks: list[str] = field(default_factory=list)
 
 
-def of_labels(context: Context, log: logs.Log, wanted: Wanted, labelled: Labelled) -> Sample:
+def of_labels(context: Context, log: logs.Log, problem: FitProblem, labelled: Labelled) -> Sample:
     from decisiontool.learning.inference import answer
 
-    run = wanted.run
+    run = problem.run
     with reading(context) as db:
         catalogue, foreign = Catalogue.of(db, log.log_id), _made_elsewhere(db, run)
     seen = heads.seen_states(context, run, [row.state for row in labelled.rows])
-    asked = [row for row in labelled.rows if _is_asked(wanted, catalogue, row)]
+    asked = [row for row in labelled.rows if _is_asked(problem, catalogue, row)]
     rows = [row for row in asked if not seen.get(row.state)]
     if len(rows) < len(asked):
         note(context, f"Leaving out {counted(len(asked) - len(rows), 'row')} that trained it.")
     clean = [row for row in rows if row.state not in seen]
-    rows = clean if wanted.is_met_by(len(clean), len(rows)) or wanted.exact else rows
+    rows = clean if problem.is_met_by(len(clean), len(rows)) or problem.exact else rows
     if not rows:
         raise InputError(f"{labelled.name} has no row that can judge {run.name}. Name others.")
     head = heads.load(context, run)
@@ -84,7 +96,7 @@ def of_labels(context: Context, log: logs.Log, wanted: Wanted, labelled: Labelle
     cases = policy_cases.of_answers(head, grouped.fields, answer(head, grouped.records))
     gold = [f.keys.index(row.answer) for f, row in zip(grouped.fields, grouped.rows, strict=True)]
     unit = np.unique([row.id for row in grouped.rows], return_inverse=True)[1]
-    cases = _with_auxiliary(wanted, head, cases, [row.state for row in grouped.rows])
+    cases = _with_auxiliary(problem, head, cases, [row.state for row in grouped.rows])
     reasons = [_tuned(len(rows) - len(clean))] if len(rows) > len(clean) else []
     judged = Judged.labelled(cases, np.array(gold), unit)
     remarks = _about_copies(grouped.rows)
@@ -111,12 +123,12 @@ def _about_copies(rows: Sequence[FieldRow], trained: Collection[str] = ()) -> li
     ]
 
 
-def _is_asked(wanted: Wanted, catalogue: Catalogue, row: FieldRow) -> bool:
-    return wanted.question in (None, row.question) and len(catalogue.field(row).keys) > 1
+def _is_asked(problem: FitProblem, catalogue: Catalogue, row: FieldRow) -> bool:
+    return problem.question in (None, row.question) and len(catalogue.field(row).keys) > 1
 
 
-def _with_auxiliary(wanted: Wanted, head: "AnyHead", cases: Cases, states: list[str]) -> Cases:
-    if not wanted.rules.conditions:
+def _with_auxiliary(problem: FitProblem, head: "AnyHead", cases: Cases, states: list[str]) -> Cases:
+    if not problem.rules.conditions:
         return cases
     return policy_cases.with_auxiliary(head, cases, [unpack(state)[0] for state in states])
 
@@ -145,11 +157,15 @@ class _Logged:
 
 
 def of_log(
-    context: Context, log: logs.Log, wanted: Wanted, given: flips.Given | None, asked: Scope | None
+    context: Context,
+    log: logs.Log,
+    problem: FitProblem,
+    given: flips.Given | None,
+    asked: Scope | None,
 ) -> Sample:
-    run, exposure = wanted.run, Exposure.of(context, wanted.run)
+    run, exposure = problem.run, Exposure.of(context, problem.run)
     scope = scoping.for_learning(context, log, asked, run)
-    history, waiting, untouched, own = _read(context, log, wanted, exposure, scope)
+    history, waiting, untouched, own = _read(context, log, problem, exposure, scope)
     with reading(context) as db:
         foreign = _made_elsewhere(db, run)
     # Whenever they arrived, only its own decisions here are sure to have come after its training.
@@ -166,9 +182,9 @@ def of_log(
         [row for row in waiting if row.route == "defer"],
     )
     fair = (_fair_part(every.only(seqs)) for seqs in (untouched, untouched & own))
-    chosen = next((x for x in fair if x and wanted.is_met_by(len(x.replay), len(answered))), None)
+    chosen = next((x for x in fair if x and problem.is_met_by(len(x.replay), len(answered))), None)
     reasons = [] if chosen else _doubts(every, untouched)
-    if wanted.exact and not chosen:
+    if problem.exact and not chosen:
         raise InputError("No rows of the log allow an exact guarantee.", reasons)
     rows = chosen or every
     if not chosen and not reasons:
@@ -182,23 +198,23 @@ def of_log(
             f"{counted(len(rows.unanswered), 'deferred case')} got no answer, and count as wrong. "
             "`log outcome ID --correction OPTION` gives one."
         )
-    judged = _judged(head, history.catalogue, wanted, rows)
+    judged = _judged(head, history.catalogue, problem, rows)
     name = f"the outcomes of the log {log.name}"
     return Sample(judged, name, feedback.sha256_of(rows.answered.rows), reasons, channel, remarks)
 
 
 def _read(
-    context: Context, log: logs.Log, wanted: Wanted, exposure: Exposure, scope: Scope
+    context: Context, log: logs.Log, problem: FitProblem, exposure: Exposure, scope: Scope
 ) -> tuple[History, list[Interaction], set[int], set[int]]:
     """Also the rows with no outcome; the seqs that had no role; and those that the head decided."""
-    run = wanted.run
+    run = problem.run
     with reading(context) as db:
         cutoff, catalogue = outcomes.cutoff(db), Catalogue.of(db, log.log_id)
         rows = interactions.read(db, log.log_id, scope, cutoff=cutoff)
         source = naming.uncorrected(db, run).run_id
         twins = {r.run_id for r in runs.every(db) if r.kind == "correct" and r.parent_id == source}
     elsewhere = heads.seen_states(context, run, [row.state for row in rows], log.log_id)
-    rows = [r for r in rows if _is_asked(wanted, catalogue, r) and not elsewhere.get(r.state)]
+    rows = [r for r in rows if _is_asked(problem, catalogue, r) and not elsewhere.get(r.state)]
     history = History(log, catalogue, feedback.teachable(rows, catalogue), cutoff)
     if not exposure.unseen(history.rows):
         raise InputError(
@@ -262,7 +278,7 @@ def _doubts(rows: _Logged, untouched: set[int]) -> list[str]:
     return found
 
 
-def _judged(head: "AnyHead", catalogue: Catalogue, wanted: Wanted, rows: _Logged) -> Judged:
+def _judged(head: "AnyHead", catalogue: Catalogue, problem: FitProblem, rows: _Logged) -> Judged:
     parts = [rows.answered]
     if readable := _readable(head, catalogue, rows.unanswered):
         parts.append(unseen.replay(head, catalogue, readable, Exposure()))
@@ -274,7 +290,7 @@ def _judged(head: "AnyHead", catalogue: Catalogue, wanted: Wanted, rows: _Logged
     defer = [p.defer for p in parts if p.defer is not None]
     predicted = Predicted(np.concatenate(logits), np.concatenate(defer))
     cases = policy_cases.of_answers(head, [f for p in parts for f in p.fields], predicted)
-    cases = _with_auxiliary(wanted, head, cases, [row.state for row in every])
+    cases = _with_auxiliary(problem, head, cases, [row.state for row in every])
     units: dict[tuple[str, str], int] = {}
     unit = np.array([units.setdefault(feedback.unit_of(row), len(units)) for row in every])
     deferred = np.array([row.route == "defer" for row in every])

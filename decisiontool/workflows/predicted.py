@@ -19,7 +19,7 @@ from decisiontool.workflows.answered import Answered
 from decisiontool.workflows.catalogue import Catalogue, stored_choice
 from decisiontool.workflows.context import Context, caution, optional_log, reading
 from decisiontool.workflows.flipped import Flips
-from decisiontool.workflows.results import Evaluated
+from decisiontool.workflows.results import Evaluated, EvaluationSubject
 from decisiontool.workflows.unseen import Exposure, Replayed
 from decisiontool_store.gold import Gold
 from decisiontool_store.interactions import Interaction
@@ -36,11 +36,7 @@ def evaluate_predictions(
     off_policy: bool = False,
     flip_rate: flips.Given | None = None,
 ) -> Evaluated:
-    """Measure any model from rows like `{"probabilities": {"a": 0.7, "b": 0.3}, "label": "a"}`.
-
-    With `off_policy`, `action`, `propensity` and `outcome` replace `label`, and the result is an
-    `Estimated`. Outcomes are then taken as they are, unless `flip_rate` says otherwise.
-    """
+    """Measure any model from a file of its predictions."""
     given = flips.from_flag(flip_rate)
     if given is not None and not off_policy:
         raise InputError("--flip-rate describes logged outcomes, so it needs --off-policy.")
@@ -69,9 +65,10 @@ def evaluate_predictions(
     fields = list(map(Catalogue().field, rows))
     probabilities = _probabilities(list(read.values()))
     confidence = probabilities.max(axis=1)
+    subject = EvaluationSubject(name, log)
     if not off_policy:
         answered = Answered(rows, fields, _logits(probabilities), probabilities, confidence)
-        return results.record(context, answered, log, None, name, "predictions")
+        return results.record(context, answered, subject, "predictions")
     sizes = np.array([len(field.keys) for field in fields])
     logged = list(map(_interaction, read, rows, read.values()))
     replayed = Replayed(logged, fields, _logits(probabilities, sizes), confidence)
@@ -79,7 +76,7 @@ def evaluate_predictions(
         _flips(context, replayed, given),
         sum(e.outcome is None for e in every) / len(every),
     )
-    return estimating.record(context, replayed, found, log, None, name, Exposure(), pending)
+    return estimating.record(context, replayed, found, subject, Exposure(), pending)
 
 
 def _probabilities(read: Sequence[Prediction]) -> Floats:

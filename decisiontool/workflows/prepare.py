@@ -59,7 +59,7 @@ class Prepared:
 
 
 def list_sources(context: Context, /) -> list[KnownSource]:
-    """Every data set that can be named. Nothing is downloaded."""
+    """List the data sets that can be used by name. Nothing is downloaded."""
     known: dict[str, Source] = registry.working("source")
     shown = {"description", "licence", "credit", "url", "hub"}
     paths = {name: places.of_known(name, source.recipe) for name, source in known.items()}
@@ -74,7 +74,7 @@ def list_sources(context: Context, /) -> list[KnownSource]:
 def prepare_data(
     context: Context, /, mixture: str | Path, output: str | Path | None = None
 ) -> Prepared:
-    """Write a mixture's four partitions and its manifest to a folder, by default named after it."""
+    """Write the four partitions of a mixture, and its manifest, to a folder."""
     path = Path(mixture).expanduser()
     plan, base = Mixture.read(path), path.parent
     target = Path(output).expanduser() if output is not None else path.with_suffix("")

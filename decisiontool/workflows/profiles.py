@@ -19,7 +19,7 @@ class ProfileSummary:
 
 
 def list_profiles(context: Context, /) -> list[ProfileSummary]:
-    """The bundled profiles, and those in the workspace's `profiles` folder."""
+    """List the bundled profiles, and the ones in the workspace's `profiles` folder."""
     summaries = []
     for name in profiles.available(context.path):
         try:
@@ -30,7 +30,7 @@ def list_profiles(context: Context, /) -> list[ProfileSummary]:
 
 
 def check_profile(context: Context, /, name: str) -> ProfileSummary:
-    """One profile, by name or path, once its head and its learner have checked their keys."""
+    """Load a profile by name or path, and have its head and its learner check their keys."""
     profile = profiles.load(name, context.path)
     registry.require("learner", profile.recipe.train.learner)
 

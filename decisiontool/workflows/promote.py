@@ -68,10 +68,7 @@ def _switch(
 
 
 def rollback(context: Context, /, *, reason: str = "") -> RolledBack:
-    """Return to the head before the live one, under the policy that it last had.
-
-    Heads that were removed since are passed over.
-    """
+    """Make the previous live head live again, under the policy that it last had."""
     with reading(context) as db:
         find_log(db, context)
     with writing(context) as db:

@@ -27,7 +27,7 @@ from decisiontool.workflows import (
 from decisiontool.workflows.catalogue import Catalogue, R, gold_rows
 from decisiontool.workflows.context import Context, find_log, free_name, note, reading
 from decisiontool.workflows.evidence import Court, Duel, duel
-from decisiontool.workflows.labels import Labels, again, reference
+from decisiontool.workflows.labels import NO_DATASET, DatasetSpec, Labels, again, reference
 from decisiontool.workflows.scored import Scored
 from decisiontool.workflows.splits import Labelled
 from decisiontool.workflows.training_facts import is_stack
@@ -76,53 +76,58 @@ class _Error(NamedTuple):
     margin: float
 
 
-def refine(
-    context: Context,
-    /,
-    head: str | None = None,
-    *,
-    labels: str | Path | None = None,
-    errors: int = 323,
-    mine: int = 5000,
-    sample: int | None = None,
-    profile: str | None = None,
-    name: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-) -> Refined:
-    """Refine `head` (default: the newest run) on up to `errors` of its errors, and compare the two.
+@dataclass(frozen=True, kw_only=True)
+class RefineConfig:
+    """The arguments of `Workspace.refine`, which describes each of them."""
 
-    They are mined from `mine` training records: those of `labels`, or of the head's own labels, or
-    else the log's. Test rows, and those that choose the checkpoint, are never mined. `sample`
-    limits the rows of the comparison.
-    """
-    for flag, value in (("--errors", errors), ("--mine", mine), ("--sample", sample)):
+    head: str | None
+    profile: str | None
+    name: str | None
+    labels: str | Path | None
+    errors: int
+    mine: int
+    sample: int | None
+    settings: Mapping[str, Any]
+
+
+def refine(context: Context, config: RefineConfig) -> Refined:
+    """Train a head a little more on its most confident errors, and compare the two heads."""
+    for flag, value in (
+        ("--errors", config.errors),
+        ("--mine", config.mine),
+        ("--sample", config.sample),
+    ):
         if value is not None and value < 1:
             raise InputError(f"{flag} is {value}, but must be at least 1.")
     with reading(context) as db:
         log = find_log(db, context)
-        naming.check_free(db, log, name)
-        named = naming.find(db, log, head or (naming.START if profile else naming.default(db, log)))
+        naming.check_free(db, log, config.name)
+        named = naming.find(
+            db, log, config.head or (naming.START if config.profile else naming.default(db, log))
+        )
         parent = named and naming.uncorrected(db, named)
         catalogue, taken = (
             Catalogue.of(db, log.log_id),
             [r.name for r in runs.every(db, log.log_id)],
         )
-    start = heads.start_profile(context, log, parent, profile)
+    start = heads.start_profile(context, log, parent, config.profile)
     parent = heads.start_run(context, log, start) if start else parent
     assert parent is not None
-    base, changes = _plan(parent, settings or {})
+    base, changes = _plan(parent, config.settings)
     source = Labels.of(parent)
-    if labels is not None and (source is None or source.data != reference(labels)):
-        source = Labels(reference(labels))
+    if config.labels is not None and (source is None or source.data != reference(config.labels)):
+        source = Labels(reference(config.labels))
     with reading(context) as db:
         tested = {row.state for row in gold.read(db, log.log_id, splits.TEST)}
     if source is None:
         history, share = unseen.history(context, log, parent), base.recipe.train.held_out
         exposure = unseen.Exposure.of(context, parent)
         logged = feedback.hold_out(history.rows, share, exposure.trained)[0]
-        found, size = _mined(context, parent, catalogue, posing.sample(logged, mine), tested)
+        found, size = _mined(context, parent, catalogue, posing.sample(logged, config.mine), tested)
     else:
-        examples = catalogue.respelled(posing.sample(again(context, source).splits["train"], mine))
+        examples = catalogue.respelled(
+            posing.sample(again(context, source).splits["train"], config.mine)
+        )
         found, size = _mined(context, parent, catalogue, gold_rows(examples), tested)
     if not found:
         raise InputError(f"{parent.name} makes no known error on these {size:,} rows. Mine more.")
@@ -130,21 +135,20 @@ def refine(
     for error in sorted(found, key=lambda each: -each.confidence):
         by_trait[error.trait].append(error)
     # The most confident of each kind in turn, so that a rare kind isn't crowded out.
-    used = set(list(filter(None, chain(*zip_longest(*by_trait.values()))))[:errors])
-    given = (
-        {}
-        if source is None
-        else {k: getattr(source, k) for k in ("options", "columns", "encoding")}
-    )
-    made = train.train(
-        context,
+    used = set(list(filter(None, chain(*zip_longest(*by_trait.values()))))[: config.errors])
+    data = NO_DATASET
+    if source is not None:
+        data = DatasetSpec(
+            source.data, options=source.options, columns=source.columns, encoding=source.encoding
+        )
+    training = train.TrainConfig(
         from_head=parent.run_id,
-        name=name or free_name(f"{parent.name}+refined", taken),
-        labels=source.data if source else None,
+        name=config.name or free_name(f"{parent.name}+refined", taken),
+        labels=data,
         only={error.id for error in used},
         settings=changes,
-        **given,
     )
+    made = train.train(context, training)
     categories = [
         Category(
             *(trait, len(own), len(used.intersection(own))),
@@ -155,7 +159,7 @@ def refine(
     result = Refined(
         made.run, made.run_id, parent.name, size, categories, made.steps, None, [], None
     )
-    return _compared(context, log, parent, result, sample)
+    return _compared(context, log, parent, result, config.sample)
 
 
 def _plan(parent: Run, settings: Mapping[str, Any]) -> tuple[Profile, dict[str, Any]]:

@@ -65,7 +65,7 @@ class Report:
 
 
 def report(context: Context, /, *, split: str | None = None, baseline: str | None = None) -> Report:
-    """Verdicts are against the recipe `baseline`: by default, the first one with enough seeds."""
+    """Summarize the log's stored evaluations by recipe."""
     with reading(context) as db:
         log = optional_log(db, context.log)
         every = evaluations.every(db, log.log_id if log else None)

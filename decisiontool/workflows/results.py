@@ -56,14 +56,23 @@ class Detailed(Evaluated):
     reliability: list[curves.Bin]
 
 
+@dataclass(frozen=True)
+class EvaluationSubject:
+    """The head that an evaluation is stored for."""
+
+    name: str
+    log: logs.Log | None
+    run: Run | None = None
+    """None for another model's predictions."""
+    step: int | None = None
+    """The checkpoint that answered, if it isn't the selected one."""
+
+
 def record(
     context: Context,
     answered: Answered,
-    log: logs.Log | None,
-    run: Run | None,
-    name: str,
+    subject: EvaluationSubject,
     split: str,
-    step: int | None = None,
     asked: Sequence[Gold] | None = None,
     by: Sequence[str] = (),
 ) -> Detailed:
@@ -71,6 +80,7 @@ def record(
 
     `asked` is all the rows, with any that the head deferred as too long.
     """
+    log, run = subject.log, subject.run
     rows, fields, sizes = answered.rows, answered.fields, answered.sizes
     scores = score(answered.probabilities, sizes, answered.gold)
     columns: dict[str, Any] = {
@@ -95,8 +105,8 @@ def record(
         evaluation_id=secrets.token_hex(6),
         log_id=log.log_id if log else None,
         run_id=run.run_id if run else None,
-        step=(step or run.selected_step) if run else None,
-        name=name,
+        step=(subject.step or run.selected_step) if run else None,
+        name=subject.name,
         split=split,
         kind=evaluations.LABELLED,
         data_sha256=sha256_of_gold(rows),
@@ -107,7 +117,7 @@ def record(
     with writing(context) as db:
         evaluations.add(db, evaluation, [row.asked for row in rows], states, columns)
     return Detailed(
-        name,
+        subject.name,
         evaluation.run_id,
         log.name if log else None,
         split,

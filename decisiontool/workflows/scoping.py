@@ -1,8 +1,9 @@
 """`--since`, `--until` and `--where`, and the rows that a command may then learn from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from decisiontool.data import periods
@@ -26,18 +27,36 @@ KEY = "scope"
 _ALL = "all"
 
 
-def parse(since: When, until: When, where: Where) -> Scope | None:
-    """None if nothing is given."""
-    if since is None and until is None and not where:
-        return None
-    first, last = (
-        None if given in (None, _ALL) else periods.moment_of(given or "", flag, now())
-        for flag, given in (("--since", since), ("--until", until))
-    )
-    if first and last and first >= last:
-        raise InputError(f"--since, {_shown(first)}, must come before --until, {_shown(last)}.")
-    listed = {k: v if isinstance(v, list | tuple | set) else [v] for k, v in (where or {}).items()}
-    return Scope(first, last, {key: list(map(str, own)) for key, own in listed.items()})
+@dataclass(frozen=True)
+class RowFilter:
+    """Which of a log's rows a command reads, as the user gave it."""
+
+    since: When = None
+    until: When = None
+    where: Where = None
+
+    @cached_property
+    def scope(self) -> Scope | None:
+        """The filter as the store takes it, or None if nothing is given.
+
+        It is parsed once, so a duration such as `7d` means the same moment throughout a command.
+        """
+        if self.since is None and self.until is None and not self.where:
+            return None
+        first, last = (
+            None if given in (None, _ALL) else periods.moment_of(given or "", flag, now())
+            for flag, given in (("--since", self.since), ("--until", self.until))
+        )
+        if first and last and first >= last:
+            raise InputError(f"--since, {_shown(first)}, must come before --until, {_shown(last)}.")
+        where = {
+            key: list(map(str, value if isinstance(value, list | tuple | set) else [value]))
+            for key, value in (self.where or {}).items()
+        }
+        return Scope(first, last, where)
+
+
+ALL_ROWS = RowFilter()
 
 
 def refuse(scope: Scope | None, instead: str) -> None:

@@ -11,11 +11,11 @@ from decisiontool.schema.media import MEDIA
 from decisiontool.stats import off_policy
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import Verdict, verdict_of
-from decisiontool.workflows import channels, heads, naming, scoping, standing, unseen, upheaval
+from decisiontool.workflows import channels, heads, naming, standing, unseen, upheaval
 from decisiontool.workflows.context import Context, caution, find_log, reading
 from decisiontool.workflows.evidence import Court, duel
 from decisiontool.workflows.promote import make_live
-from decisiontool.workflows.scoping import When, Where
+from decisiontool.workflows.scoping import ALL_ROWS, RowFilter
 from decisiontool.workflows.training_facts import is_stack
 from decisiontool_store import logs, runs
 from decisiontool_store.policies import Policy
@@ -81,30 +81,31 @@ class Selection:
     """Whether it is a stack from the learner `auto`, whose one checkpoint wasn't chosen."""
 
 
-def select(
-    context: Context,
-    /,
-    names: str | Sequence[str] = (),
-    *,
-    promote: bool = False,
-    policy: str | int | None = None,
-    require: str | None = None,
-    force: bool = False,
-    reason: str = "",
-    flip_rate: flips.Given | None = None,
-    since: When = None,
-    until: When = None,
-    where: Where = None,
-) -> Selection:
-    """The best of the named heads (default: the newest run), on rows that none trained on.
+@dataclass(frozen=True, kw_only=True)
+class SelectConfig:
+    """The arguments of `Workspace.select`, which describes each of them."""
 
-    With `promote`, it becomes the live head unless it is shown to be worse than the present one,
-    which `force` overrides. With `require="better"` it must be shown to be better, on outcomes
-    that don't look corrupted. It goes live under `policy`, or else under the live one, unless that
-    belongs to another head. A refusal is no error: see `refused`.
-    """
-    _check(promote, require, force, policy)
-    given, names = flips.from_flag(flip_rate), [names] if isinstance(names, str) else names
+    promote: bool = False
+    policy: str | int | None = None
+    require: str | None = None
+    force: bool = False
+    reason: str = ""
+    flip_rate: flips.Given | None = None
+    rows: RowFilter = ALL_ROWS
+
+    def check(self) -> None:
+        if self.require not in (None, "better"):
+            raise unknown("requirement", str(self.require), ["better"])
+        if (self.require or self.force or self.policy is not None) and not self.promote:
+            raise InputError("--policy, --require and --force go with --promote, which is missing.")
+        if self.require and self.force:
+            raise InputError("--force can't be combined with --require.")
+
+
+def select(context: Context, names: Sequence[str], config: SelectConfig) -> Selection:
+    """Choose the best of the named heads, on rows that none of them trained on."""
+    config.check()
+    given, policy, require = flips.from_flag(config.flip_rate), config.policy, config.require
     with reading(context) as db:
         log = find_log(db, context)
         found = [naming.find(db, log, name) for name in names or [naming.LATEST]]
@@ -116,8 +117,8 @@ def select(
             f"{names[0]} was never trained, so there is nothing to select. "
             "Name a run, or undo promotions with --rollback."
         )
-    asked = scoping.parse(since, until, where)
-    if len(named) == 1 and not promote and given is None and asked is None:
+    asked = config.rows.scope
+    if len(named) == 1 and not config.promote and given is None and asked is None:
         return _as_stored(context, named[0], live)
 
     newest = max(filter(None, named), key=lambda run: run.created_at, default=None)
@@ -129,7 +130,7 @@ def select(
     selection = _against_live(context, log, court, selection, best, live)
     if court.flips is not None:
         selection = replace(selection, **vars(court.flips.channel))
-    if not promote:
+    if not config.promote:
         return selection
     if best is None or _is_untrained(best):
         return replace(selection, refused="no run beats the untrained head")
@@ -144,22 +145,15 @@ def select(
             f"{best.name}`, and add --policy latest here; or add --policy 1, which has no rules"
         )
         return replace(selection, refused=why)
-    if refused := None if selection.promoted else _refusal(selection, require, force):
+    if refused := None if selection.promoted else _refusal(selection, require, config.force):
         return replace(selection, refused=refused)
     heard = court.answers_of(live) if require and live and not selection.promoted else None
     if live and heard and (doubt := upheaval.find(context, court.history, live, heard)):
         return replace(selection, refused=doubt)
     channels.vet(context, log, standing.rules_of(under), best)
-    return _promoted(context, selection, best, None if policy is None else under, live, reason)
-
-
-def _check(promote: bool, require: str | None, force: bool, policy: object) -> None:
-    if require not in (None, "better"):
-        raise unknown("requirement", str(require), ["better"])
-    if (require or force or policy is not None) and not promote:
-        raise InputError("--policy, --require and --force go with --promote, which is missing.")
-    if require and force:
-        raise InputError("--force can't be combined with --require.")
+    return _promoted(
+        context, selection, best, None if policy is None else under, live, config.reason
+    )
 
 
 def _is_untrained(run: Run | None) -> bool:

@@ -15,7 +15,7 @@ from decisiontool.schema.records import Record, fields_of
 from decisiontool.schema.requests import Request
 from decisiontool.stats.exploration import NONE
 from decisiontool.workflows import naming
-from decisiontool.workflows.answering import Answerer, Manner, Reply
+from decisiontool.workflows.answering import Answerer, DecideConfig, Reply
 from decisiontool.workflows.batcher import Batcher
 from decisiontool.workflows.context import Context, caution, store_errors
 from decisiontool.workflows.reporting import Accepted, MisfitError, Reporting
@@ -49,11 +49,11 @@ class Serving:
 class Service:
     """Any thread may call it."""
 
-    def __init__(self, context: Context, manner: Manner) -> None:
+    def __init__(self, context: Context, config: DecideConfig) -> None:
         self._context = context = copy(context)
         self._fault, self._fault_at = "", -_SECONDS_A_FAULT_SHOWS
         with store_errors():
-            self._answerer = answerer = Answerer(context, manner)
+            self._answerer = answerer = Answerer(context, config)
             answerer.open_log()
         if answerer.rule.name != NONE:
             caution(

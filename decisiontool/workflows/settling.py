@@ -44,10 +44,7 @@ class Settling:
 def settle(
     context: Context, /, time: str | timedelta | None = None, *, infer_right: bool = False
 ) -> Settling:
-    """Set the log's settling time, or with `off` remove it. With no `time`, only say what it is.
-
-    With `infer_right`, a settled action that nobody has said anything of counts as right.
-    """
+    """Set or show how long the log waits for outcomes before a row is used for learning."""
     if infer_right and time in (None, OFF):
         raise InputError(
             "--infer-right needs a settling time, as in `log settle 3d --infer-right`."

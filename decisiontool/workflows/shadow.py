@@ -13,7 +13,7 @@ from decisiontool.stats.proportions import Share, share
 from decisiontool.workflows import naming, scoping, standing
 from decisiontool.workflows.catalogue import Catalogue
 from decisiontool.workflows.context import Context, find_log, media_folder, reading
-from decisiontool.workflows.scoping import When, Where
+from decisiontool.workflows.scoping import RowFilter
 from decisiontool_store import decisions, interactions
 from decisiontool_store.interactions import Interaction
 
@@ -82,19 +82,9 @@ class ShadowReport:
 
 
 def shadow_report(
-    context: Context,
-    /,
-    head: str | None = None,
-    *,
-    since: When = None,
-    until: When = None,
-    where: Where = None,
-    output: str | Path | None = None,
+    context: Context, head: str | None, row_filter: RowFilter, output: str | Path | None
 ) -> ShadowReport:
-    """On the settled rows of `decide --shadow`, or only `head`'s. `output` gets each disagreement.
-
-    It takes exactly one option to be right.
-    """
+    """Compare the recommendations of `decide --shadow` with the actions that were taken."""
     if str(output) == files.STREAM:
         raise InputError("The report goes to stdout, so --output needs a file's name.")
     writer = None if output is None else files.writer_for(output, None)
@@ -102,7 +92,7 @@ def shadow_report(
         log = find_log(db, context)
         run = naming.find(db, log, head) if head else None
     run = standing.as_run(context, log, run) if head else None
-    scope = scoping.for_learning(context, log, scoping.parse(since, until, where))
+    scope = scoping.for_learning(context, log, row_filter.scope)
     with reading(context) as db:
         catalogue, passed = Catalogue.of(db, log.log_id), decisions.would_act(db, log.log_id)
         scope = replace(scope, where={**scope.where, "route": ["shadow"]})

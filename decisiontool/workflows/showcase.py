@@ -1,21 +1,22 @@
 """The rest of `demo`: seeds, sizes, flips, a live head and decisions. Nothing is made twice."""
 
-from typing import Any
-
 from decisiontool.data import posing
 from decisiontool.events import Event, Progress
 from decisiontool.profiles import AUTO_LEARNER
 from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool.schema.structured import unpack
 from decisiontool.workflows import evaluate, naming, splits
+from decisiontool.workflows.answering import DecideConfig
 from decisiontool.workflows.context import Context, find_log, note, reading
-from decisiontool.workflows.correct import correct
+from decisiontool.workflows.correct import CorrectConfig, correct
 from decisiontool.workflows.decide import decider
+from decisiontool.workflows.labels import DatasetSpec
 from decisiontool.workflows.outcomes import log_outcomes
-from decisiontool.workflows.policy_fit import fit_policy
-from decisiontool.workflows.select import select
-from decisiontool.workflows.simulate import UNLOGGED, Simulated, simulate
-from decisiontool.workflows.train import train
+from decisiontool.workflows.policy_fit import PolicyFitConfig, fit_policy
+from decisiontool.workflows.policy_targets import RiskTarget
+from decisiontool.workflows.select import SelectConfig, select
+from decisiontool.workflows.simulate import UNLOGGED, SimulateConfig, Simulated, simulate
+from decisiontool.workflows.train import TrainConfig, train
 from decisiontool_store import audit, gold, promotions, runs
 
 LEARNERS = ("positive-sft", AUTO_LEARNER)
@@ -31,9 +32,11 @@ def _has(context: Context, name: str) -> bool:
         return any(run.name == name for run in runs.every(db, find_log(db, context).log_id))
 
 
-def trained(context: Context, learner: str, name: str, **given: Any) -> str:
+def trained(
+    context: Context, learner: str, name: str, n: int | None = None, seed: int | None = None
+) -> str:
     if not _has(context, name):
-        train(context, learner=learner, name=name, **given)
+        train(context, TrainConfig(learner=learner, name=name, n=n, seed=seed))
     return name
 
 
@@ -61,14 +64,14 @@ def fill(
             _judged(quiet, trained(quiet, learner, f"demo-{learner}-s{seed}", n=logged, seed=seed))
     if (small := int(logged * _SMALL_SHARE)) >= _FEWEST:
         note(context, f"One seed on {small:,} rows, and again with {_FLIP:.0%} of them flipped.")
-        given: dict[str, Any] = {"n": small, "profile": profile, "flip": _FLIP, "switch": False}
-        flipped = simulate(quiet.derived(None), source, **given)
+        config = SimulateConfig(n=small, profile=profile, flip=_FLIP, switch=False)
+        flipped = simulate(quiet.derived(None), DatasetSpec(source), config)
         for own in (quiet, quiet.derived(flipped.log)):
             for learner in LEARNERS:
                 _judged(own, trained(own, learner, f"demo-{learner}-n{small}", n=small))
     note(context, "A correction, a promotion, a policy and some decisions.")
     if not _has(quiet, name := baseline + naming.CORRECTED):
-        correct(quiet, baseline, name=name)
+        correct(quiet, CorrectConfig(head=baseline, name=name))
     _judged(quiet, name)
     _deploy(quiet, best)
 
@@ -81,13 +84,13 @@ def _deploy(context: Context, head: str) -> None:
             return
         spare = gold.read(db, log.log_id, UNLOGGED)
         rows = posing.sample(spare or gold.read(db, log.log_id, gold.LOGGED), _DECISIONS)
-    select(context, head, promote=True, reason="The demo's best head")
+    select(context, [head], SelectConfig(promote=True, reason="The demo's best head"))
     reason = f"At most {_MAX_RISK:.0%} errors"
-    fitted = fit_policy(
-        context, head, max_risk=_MAX_RISK, split=UNLOGGED if spare else None, reason=reason
-    )
+    data = DatasetSpec(split=UNLOGGED if spare else None)
+    config = PolicyFitConfig(head=head, data=data, reason=reason)
+    fitted = fit_policy(context, RiskTarget(_MAX_RISK), config)
     asked = [row for row in rows if row.question == DEFAULT_QUESTION] or rows
-    replies = decider(context, head, policy=fitted.policy).decide(
+    replies = decider(context, DecideConfig(head, fitted.policy)).decide(
         {"id": f"demo-{i}", "state": state, "fields": fields, "options": list(row.asked.option_ids)}
         for i, row in enumerate(asked, 1)
         for state, fields in [unpack(row.state)]

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from decisiontool.workflows.context import (
     writing,
 )
 from decisiontool.workflows.deployment import OPTIONS, SHUFFLE, Deployment, Round
+from decisiontool.workflows.labels import DatasetSpec
 from decisiontool.workflows.labels import dataset as labelled_dataset
 from decisiontool_store import counts, gold, interactions, logs, outcomes
 from decisiontool_store.gold import Gold
@@ -53,46 +53,38 @@ class Simulated:
     """Empty for a single round, which trains nothing."""
 
 
-def simulate(
-    context: Context,
-    /,
-    dataset: str | Path,
-    *,
-    n: int | None = None,
-    options: int | str | None = None,
-    epsilon: float = 0.1,
-    rule: str = EPSILON,
-    flip: flips.Given = 0.0,
-    rounds: int = 1,
-    seed: int = 0,
-    head: str | None = None,
-    profile: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    encoding: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-    switch: bool = True,
-) -> Simulated:
-    """Make a log of `n` interactions (default: every training row) from a labelled data set.
+@dataclass(frozen=True, kw_only=True)
+class SimulateConfig:
+    """The arguments of `Workspace.simulate`, which describes each of them."""
 
-    The logger draws an action by the exploration `rule`, from the probabilities of `head`, or of
-    the untrained head of the profile with `settings`. Outcomes are then reversed at the rate
-    `flip`, or at two rates: that of wrong actions, and that of right ones. With several `rounds`,
-    a head is trained after each, on all the outcomes so far, and logs the next. With `switch`, the
-    log becomes the current one, unless that has real interactions.
-    """
-    rates, exploring = _checked(n, flip, seed, rounds), Rule.checked(rule, epsilon, "--epsilon")
-    changes = settings or {}
+    n: int | None = None
+    epsilon: float = 0.1
+    rule: str = EPSILON
+    flip: flips.Given = 0.0
+    rounds: int = 1
+    seed: int = 0
+    head: str | None = None
+    profile: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    switch: bool = True
+
+
+def simulate(context: Context, spec: DatasetSpec, config: SimulateConfig) -> Simulated:
+    """Make a log by running a head on a labelled data set."""
+    rounds, seed, profile, changes = config.rounds, config.seed, config.profile, config.settings
+    rates = _checked(config.n, config.flip, seed, rounds)
+    exploring = Rule.checked(config.rule, config.epsilon, "--epsilon")
     if context.log is not None:
         check_name("log", context.log)
     with reading(context) as db:
-        logger = naming.find(db, logs.current(db), head or naming.START)
+        logger = naming.find(db, logs.current(db), config.head or naming.START)
         fields = log_fields.of(logs.named(db, context.log or "") or logs.current(db))
     chosen = profiles.load(profile or profiles.DEFAULT, context.path, changes)
     registry.require("learner", chosen.recipe.train.learner)
-    data = labelled_dataset(context, dataset, columns, encoding, fields)
+    data = labelled_dataset(context, str(spec.source), spec.columns, spec.encoding, fields)
     fields = {name: kind for name, kind in fields.items() if name in data.field_names}
-    count = posing.option_count(options, data)
-    splits = pose(context, data, count, n, seed)
+    count = posing.option_count(spec.options, data)
+    splits = pose(context, data, count, config.n, seed)
     splits = _with_own_media(context, splits)
     logged = splits[gold.LOGGED]
     if rounds > 1 and len(logged) < _FEWEST_A_ROUND * rounds:
@@ -100,12 +92,12 @@ def simulate(
             f"{len(logged):,} interactions are too few for {rounds:,} rounds, which need "
             f"{_FEWEST_A_ROUND} each to train on. Raise --n, or lower --rounds."
         )
-    settings = {
+    settings: dict[str, Any] = {
         "dataset": data.name,
         "n": len(logged),
         "options": count or "all",
-        "epsilon": float(epsilon),
-        "rule": rule,
+        "epsilon": float(config.epsilon),
+        "rule": config.rule,
         "flip": flips.shortest(rates),
         "rounds": rounds,
         **({"training": chosen.recipe.model_dump(mode="json")} if rounds > 1 else {}),
@@ -138,7 +130,7 @@ def simulate(
                 gold.add(db, log.log_id, split, rows)
         before = logs.current(db)
         replaceable = before is None or before.simulated or not counts.size(db, before.log_id)
-        current = before == log or (switch and replaceable)
+        current = before == log or (config.switch and replaceable)
         if current:
             logs.make_current(db, log)
     played = []

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 from decisiontool.data import option_lists, posing, sources
 from decisiontool.data.columns import spellings
@@ -13,7 +12,7 @@ from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool.workflows import labels
 from decisiontool.workflows.catalogue import Catalogue, gold_rows, sha256_of_gold
 from decisiontool.workflows.context import Context, note, reading
-from decisiontool.workflows.labels import Labels
+from decisiontool.workflows.labels import DatasetSpec, Labels
 from decisiontool_store import gold, logs
 from decisiontool_store.gold import Gold
 from decisiontool_store.names import fold
@@ -45,24 +44,15 @@ class Labelled:
         return replace(self, name=f"{self.name}[{size}]", rows=some, share=share)
 
 
-def named(
-    context: Context,
-    log: logs.Log | None,
-    run: Run | None,
-    data: str | Path | None,
-    split: str | None,
-    options: int | str | None,
-    columns: Mapping[str, str] | None,
-    encoding: str | None = None,
-) -> Labelled:
-    """A split of `data`, or else the log's or the run's own."""
-    if data is None:
+def named(context: Context, log: logs.Log | None, run: Run | None, data: DatasetSpec) -> Labelled:
+    """Load and sample a split of `data.source`, or else one of the log's or the run's own."""
+    if data.source is None:
         assert log is not None
-        return own(context, log, run, split)
+        return own(context, log, run, data.split).sample(data.sample)
     with reading(context) as db:
         catalogue = Catalogue.of(db, log.log_id if log else None)
-    dataset = labels.dataset(context, data, columns, encoding)
-    return of_dataset(context, dataset, split, options, catalogue)
+    dataset = labels.dataset(context, data.source, data.columns, data.encoding)
+    return of_dataset(context, dataset, data.split, data.options, catalogue).sample(data.sample)
 
 
 def own(context: Context, log: logs.Log, run: Run | None, split: str | None) -> Labelled:

@@ -74,7 +74,7 @@ class StudyReport:
 
 
 def report_studies(context: Context, /, names: str | Sequence[str] = EVERY) -> list[StudyReport]:
-    """The tables of studies that `sweep` has run in this workspace, by the names that it gave."""
+    """Build the tables of studies that `sweep` has run here, by the names that it gave them."""
     with reading(context) as db:
         known = {study.name: study for study in studies.every(db)}
     if not known:

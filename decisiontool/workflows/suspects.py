@@ -54,13 +54,7 @@ def suspects(
     flip_rate: flips.Given | None = None,
     picks: bool = False,
 ) -> Suspects | SuspectPicks:
-    """The `top` outcomes that `head` (default: the newest) finds hardest to believe.
-
-    A row that the head trained on is judged by the head that it started from. A row with a
-    correction is a person's word, and is never listed. Nothing in the log is changed.
-
-    With `picks`, or in a log with no outcomes, list the picks that are likeliest to be wrong.
-    """
+    """List the logged outcomes that a head finds least likely. The log is not changed."""
     given = flips.from_flag(flip_rate)
     if top < 1:
         raise InputError(f"--top is {top}, but must be at least 1.")

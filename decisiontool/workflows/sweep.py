@@ -61,40 +61,35 @@ class Swept:
 
 
 def list_studies(context: Context, /) -> list[StudySummary]:
-    """The bundled studies."""
+    """List the bundled studies."""
     found = {path: studies.load(path, {}, {}) for path in studies.bundled().values()}
     return [StudySummary(p.stem, s.description, len(s.cells()), str(p)) for p, s in found.items()]
 
 
-def sweep(
-    context: Context,
-    /,
-    study: str | Path,
-    *,
-    profile: str | Sequence[str] = (),
-    seeds: Sequence[int] = (),
-    settings: Mapping[str, Any] | None = None,
-    name: str | None = None,
-    dry_run: bool = False,
-    ray: str | None = None,
-    cpus_per_cell: int | None = None,
-) -> Swept:
-    """Run a bundled study, or a TOML file's. A cell that fails is recorded, and the rest go on.
+@dataclass(frozen=True, kw_only=True)
+class SweepConfig:
+    """The arguments of `Workspace.sweep`, which describes each of them."""
 
-    `profile` and `seeds` replace those axes, and `settings` (by dotted key) beat the study's.
-    With `ray`, cells run at once on the Ray cluster at that address, or on a `local` one that is
-    started for them. Each takes `cpus_per_cell` of its cores, and a GPU if it has any.
-    """
-    _check_cluster(ray, cpus_per_cell)
+    profiles: Sequence[str]
+    seeds: Sequence[int]
+    settings: Mapping[str, Any]
+    name: str | None
+    dry_run: bool
+    ray: str | None
+    cpus_per_cell: int | None
+
+
+def sweep(context: Context, study: str | Path, config: SweepConfig) -> Swept:
+    """Run the cells of a study that the workspace doesn't have yet."""
+    _check_cluster(config.ray, config.cpus_per_cell)
     began, path = time.monotonic(), studies.locate(str(study))
-    names = [profile] if isinstance(profile, str) else profile
     axes: dict[str, list[Any]] = {
-        "profile": [profiles.reference(each, context.path) for each in names],
-        "seed": list(seeds),
+        "profile": [profiles.reference(each, context.path) for each in config.profiles],
+        "seed": list(config.seeds),
     }
-    plan = studies.load(path, {k: v for k, v in axes.items() if v}, dict(settings or {}))
-    titles = [profiles.locate(each, context.path).stem for each in names]
-    name = name or free_name("-".join([path.stem, *titles]), [EVERY])
+    plan = studies.load(path, {k: v for k, v in axes.items() if v}, dict(config.settings))
+    titles = [profiles.locate(each, context.path).stem for each in config.profiles]
+    name = config.name or free_name("-".join([path.stem, *titles]), [EVERY])
     check_name("study", name)
     if name == EVERY:
         raise InputError(f"{EVERY!r} names every study at once. Choose another --name.")
@@ -124,29 +119,29 @@ def sweep(
             states[cell] = _state(cell, place, "done")
         except Exception as error:  # Such as a GPU out of memory, which the next may not be.
             why = explained(error)
-            caution(context, f"{'That cell' if ray is None else cell} failed: {why}")
+            caution(context, f"{'That cell' if config.ray is None else cell} failed: {why}")
             place = work.carry_out(cell, changes[cell], needs[cell.arm], make=False)
             states[cell] = _state(cell, place, "failed", why)
         remember()
 
     if not passed:
         caution(context, f"The data of {name} failed a gate, so nothing is trained.")
-    elif not dry_run:
+    elif not config.dry_run:
         note(context, f"{name}: {len(waiting):,} of {counted(len(states), 'cell')} to run.")
         remember()
-        if ray is None or not waiting:
+        if config.ray is None or not waiting:
             for number in range(len(waiting)):
                 run(number)
         else:
             from decisiontool.workflows import cluster
 
-            with cluster.joined(context, ray, cpus_per_cell or 1, turns) as joined:
+            with cluster.joined(context, config.ray, config.cpus_per_cell or 1, turns) as joined:
                 inner.elsewhere = joined
                 turns.each(run, range(len(waiting)), joined.at_once)
     tally = [state.status for state in states.values()]
     return Swept(
         name,
-        dry_run,
+        config.dry_run,
         passed,
         checked,
         **{status: tally.count(status) for status in ("done", "skipped", "pending", "failed")},

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,9 +26,17 @@ from decisiontool.workflows.context import (
     writing,
 )
 from decisiontool.workflows.jobs import Job
-from decisiontool.workflows.labels import KIND, Labels, channel_reference, digest, reference
+from decisiontool.workflows.labels import (
+    KIND,
+    NO_DATASET,
+    DatasetSpec,
+    Labels,
+    channel_reference,
+    digest,
+    reference,
+)
 from decisiontool.workflows.material import Material
-from decisiontool.workflows.scoping import When, Where
+from decisiontool.workflows.scoping import ALL_ROWS, RowFilter
 from decisiontool.workflows.train_profile import choose_profile
 from decisiontool.workflows.train_result import Trained, summarize_run
 from decisiontool_store import content, interactions, logs, outcomes, runs
@@ -42,72 +50,71 @@ if TYPE_CHECKING:
 _GRADIENT_KEYS = ("train.epochs", "train.steps", "train.batch_size", "train.learning_rate")
 
 
-def train(
-    context: Context,
-    /,
-    *,
-    learner: str | None = None,
-    n: int | None = None,
-    seed: int | None = None,
-    profile: str | None = None,
-    name: str | None = None,
-    from_head: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-    flip_rate: flips.Given | None = None,
-    folds: int | None = None,
-    several_right: bool | None = None,
-    resume: bool = False,
-    labels: str | Path | None = None,
-    options: int | str | None = None,
-    columns: Mapping[str, str] | None = None,
-    encoding: str | None = None,
-    exclude: Collection[Content] = (),
-    auxiliary: Sequence[str] = (),
-    only: Collection[str] | None = None,
-    since: When = None,
-    until: When = None,
-    where: Where = None,
-    reuse: bool = False,
-) -> Trained:
-    """Train on the log's interactions, or on the data set `labels`: all, or at most `n`.
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """What to train, and on which rows. `Workspace.train` describes the public fields."""
 
-    `learner`, `seed`, `flip_rate`, `folds` and `settings` (by dotted key, such as `train.epochs`)
-    beat the profile. With `several_right`, each option of a choice is learned as its own chance of
-    success. With `resume`, go on with the newest interrupted training, on the rows that
-    it began with.
-    `exclude` names states to leave out of `labels`, such as those of another test set, and `only`
-    the ids of the only records to train on. `auxiliary` names data for auxiliary channels, each a
-    known data set or `CHANNEL=FILE`. `since`, `until` and `where` choose among the log's rows. With
-    `reuse`, a run that has this `name` already is given back, or finished if it was interrupted.
-    """
-    given: dict[str, Any] = {"train.learner": learner, "train.seed": seed, "train.folds": folds}
-    given["train.several_right"] = several_right
-    given["train.flip_rate"] = flips.from_flag(flip_rate)
-    overrides = {**(settings or {}), **{k: v for k, v in given.items() if v is not None}}
-    if learner is not None:
-        registry.require("learner", learner)
+    name: str | None = None
+    profile: str | None = None
+    from_head: str | None = None
+    learner: str | None = None
+    seed: int | None = None
+    folds: int | None = None
+    several_right: bool | None = None
+    flip_rate: flips.Given | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    n: int | None = None
+    rows: RowFilter = ALL_ROWS
+    labels: DatasetSpec = NO_DATASET
+    auxiliary: Sequence[str] = ()
+    resume: bool = False
+    reuse: bool = False
+    exclude: Collection[Content] = ()
+    """States to leave out of `labels`, such as the states of another test set."""
+    only: Collection[str] | None = None
+    """For a refinement: the ids of the only records to train on."""
+
+    def overrides(self) -> dict[str, Any]:
+        """Return every setting that overrides the profile, by dotted key."""
+        flags = {
+            "train.learner": self.learner,
+            "train.seed": self.seed,
+            "train.folds": self.folds,
+            "train.several_right": self.several_right,
+            "train.flip_rate": flips.from_flag(self.flip_rate),
+        }
+        return {**self.settings, **{k: v for k, v in flags.items() if v is not None}}
+
+
+def train(context: Context, config: TrainConfig) -> Trained:
+    """Train a head on the log's interactions, or on a labelled data set, and store it as a run."""
+    overrides, spec, resume = config.overrides(), config.labels, config.resume
+    name, n, only = config.name, config.n, config.only
+    if config.learner is not None:
+        registry.require("learner", config.learner)
     if n is not None and n < 1:
         raise InputError(f"--n is {n}, but must be at least 1.")
-    if labels is None and (options is not None or columns or encoding or exclude):
+    if spec.lacks_source:
         raise InputError("--options, --map and --encoding describe --labels, which is missing.")
-    data, asked = None if labels is None else reference(labels), scoping.parse(since, until, where)
+    data = None if spec.source is None else reference(spec.source)
+    asked = config.rows.scope
     if data is not None or resume:
         scoping.refuse(asked, "--resume" if resume else "--labels")
     with reading(context) as db:
         needs_log = resume or data is None
         log = find_log(db, context) if needs_log else logs.named(db, log_to_write(db, context))
-        made = naming.to_reuse(db, log, name, ("train", KIND)) if reuse else None
+        made = naming.to_reuse(db, log, name, ("train", KIND)) if config.reuse else None
         naming.check_free(db, log, None if resume or made else name)
-        parent = naming.find(db, log, from_head or naming.START)
+        parent = naming.find(db, log, config.from_head or naming.START)
         parent = parent and naming.uncorrected(db, parent)
     if log is not None and made is not None:
         note(context, f"{made.name} is there already, so nothing is trained.")
         return summarize_run(log, made, None)
-    if log is not None and reuse:
+    if log is not None and config.reuse:
         resume = any(job.name == name for _, job in jobs.unfinished(context, log.log_id))
     parent_id = parent.run_id if parent else None
     if log is not None and resume:
-        profile_name = profile and profiles.locate(profile, context.path).stem
+        profile_name = config.profile and profiles.locate(config.profile, context.path).stem
         wanted = {"n": n, "name": name, "parent_id": parent_id, "profile_name": profile_name}
         run_id, job = jobs.interrupted(context, log.log_id, wanted | {"labels": data}, overrides)
         note(context, "Resuming an interrupted training.")
@@ -115,7 +122,7 @@ def train(
     chosen = choose_profile(
         context,
         log,
-        profile,
+        config.profile,
         parent,
         overrides,
         labelled=data is not None,
@@ -161,24 +168,25 @@ def train(
         last_seq=last_seq,
         cutoff=cutoff,
         command=context.command,
-        auxiliary=list(map(channel_reference, auxiliary)),
+        auxiliary=list(map(channel_reference, config.auxiliary)),
         only=None if only is None else sorted(only),
         scope=scoping.stored(scope),
     )
     if data is not None:
-        excluded = sorted(set(map(digest, exclude)))
-        source = Labels(data, dict(columns or {}), encoding, options, share, excluded)
+        excluded = sorted(set(map(digest, config.exclude)))
+        source = Labels(
+            data, dict(spec.columns or {}), spec.encoding, spec.options, share, excluded
+        )
         job = replace(job, labels=vars(source))
     registry.require("learner", job.profile.recipe.train.learner)
     return _carry_out(context, log, job, None)
 
 
-def train_or_resume(context: Context, log: logs.Log | None, name: str, **given: Any) -> None:
-    """Make the run of this name, going on from an interrupted try if there is one."""
-    if log and any(job.name == name for _, job in jobs.unfinished(context, log.log_id)):
-        train(context, name=name, resume=True)
-    else:
-        train(context, name=name, **given)
+def train_or_resume(context: Context, log: logs.Log | None, config: TrainConfig) -> None:
+    """Make the run that `config` names, continuing an interrupted training if there is one."""
+    if log and any(job.name == config.name for _, job in jobs.unfinished(context, log.log_id)):
+        config = TrainConfig(name=config.name, resume=True)
+    train(context, config)
 
 
 def _only_stacks(context: Context, log: logs.Log | None, run: Run) -> bool:

@@ -46,7 +46,7 @@ class Transferred:
 
 
 def export_head(context: Context, /, head: str, destination: str | Path) -> Transferred:
-    """Write a head to a new folder, with a model card. No state goes into it."""
+    """Write a head to a new folder, with a model card. No state goes into the folder."""
     with reading(context) as db:
         log = find_log(db, context)
         if (run := naming.find(db, log, head)) is None:
@@ -78,7 +78,7 @@ def export_head(context: Context, /, head: str, destination: str | Path) -> Tran
 
 
 def import_head(context: Context, /, source: str | Path, *, name: str | None = None) -> Transferred:
-    """Add an exported head to the log as a run, once it has been checked and has loaded."""
+    """Check and load an exported head, and add it to the log as a run."""
     from decisiontool.learning import storage
 
     about, options = _about(Path(source))

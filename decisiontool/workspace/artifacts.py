@@ -1,0 +1,61 @@
+"""Write and read folders for other people: evidence and exported heads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from decisiontool.workflows.context import Context, store_errors
+
+if TYPE_CHECKING:
+    from decisiontool.workflows.dossier import Evidence
+    from decisiontool.workflows.transfer import Transferred
+
+
+class ArtifactMethods(Context):
+    @store_errors()
+    def write_evidence(
+        self,
+        path: str | Path,
+        head: str | None = None,
+        *,
+        data: str | Path | None = None,
+        split: str | None = None,
+        sample: int | None = None,
+        columns: Mapping[str, str] | None = None,
+    ) -> Evidence:
+        """Write a folder of evidence for a head, on labelled rows as `evaluate` finds them.
+
+        `head` defaults to the newest run. No state goes into the folder.
+        """
+        from decisiontool.workflows.dossier import write_evidence
+        from decisiontool.workflows.labels import DatasetSpec
+
+        return write_evidence(
+            self, path, head, DatasetSpec(data, split, columns=columns, sample=sample)
+        )
+
+    @store_errors()
+    def verify_evidence(self, path: str | Path) -> Evidence:
+        """Check the hash of each file in an evidence folder, and recompute every figure.
+
+        This needs no stored data and no model.
+        """
+        from decisiontool.workflows.dossier import verify_evidence
+
+        return verify_evidence(self, path)
+
+    @store_errors()
+    def export_head(self, head: str, destination: str | Path) -> Transferred:
+        """Write a head to a new folder, with a model card. No state goes into the folder."""
+        from decisiontool.workflows.transfer import export_head
+
+        return export_head(self, head, destination)
+
+    @store_errors()
+    def import_head(self, source: str | Path, *, name: str | None = None) -> Transferred:
+        """Check and load an exported head, and add it to the log as a run."""
+        from decisiontool.workflows.transfer import import_head
+
+        return import_head(self, source, name=name)

@@ -1,0 +1,102 @@
+"""Prepare and check labelled data sets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from decisiontool.workflows.context import Context, store_errors
+
+if TYPE_CHECKING:
+    from decisiontool.workflows.gates import Checked
+    from decisiontool.workflows.label_audit import Audited, AuditExported
+    from decisiontool.workflows.prepare import KnownSource, Prepared
+
+
+class DataMethods(Context):
+    @store_errors()
+    def list_sources(self) -> list[KnownSource]:
+        """List the data sets that can be used by name. Nothing is downloaded."""
+        from decisiontool.workflows.prepare import list_sources
+
+        return list_sources(self)
+
+    @store_errors()
+    def prepare_data(self, mixture: str | Path, output: str | Path | None = None) -> Prepared:
+        """Write the four partitions of a mixture, and its manifest, to a folder.
+
+        Args:
+            output: The folder. The default is named after the mixture.
+        """
+        from decisiontool.workflows.prepare import prepare_data
+
+        return prepare_data(self, mixture, output)
+
+    @store_errors()
+    def check_data(
+        self,
+        dataset: str | Path | None = None,
+        *,
+        options: int | str | None = None,
+        drop_duplicates: bool = False,
+        margin: float | None = None,
+        columns: Mapping[str, str] | None = None,
+        encoding: str | None = None,
+    ) -> Checked:
+        """Check a data set for leakage, or by default the log's labelled rows.
+
+        Args:
+            drop_duplicates: Check only the rows that `log simulate` and `train --labels` would
+                keep.
+        """
+        from decisiontool.workflows.gates import check_data
+
+        return check_data(
+            self,
+            dataset,
+            options=options,
+            drop_duplicates=drop_duplicates,
+            margin=margin,
+            columns=columns,
+            encoding=encoding,
+        )
+
+    @store_errors()
+    def export_label_audit(
+        self,
+        output: str | Path,
+        names: str | Sequence[str] = (),
+        *,
+        split: str | None = None,
+        uniform: int = 50,
+        shared_errors: int = 100,
+        seed: int = 0,
+    ) -> AuditExported:
+        """Write two samples of a split for a person to check the labels.
+
+        The heads' answers are left out and the rows are shuffled, so that neither sways the judge.
+
+        Args:
+            names: The heads whose shared errors are sampled.
+            uniform: The size of the uniform sample.
+            shared_errors: The size of the sample of questions that all the heads get wrong.
+        """
+        from decisiontool.workflows.label_audit import export_label_audit
+
+        return export_label_audit(
+            self,
+            output,
+            names,
+            split=split,
+            uniform=uniform,
+            shared_errors=shared_errors,
+            seed=seed,
+        )
+
+    @store_errors()
+    def read_label_audit(self, path: str | Path, *, encoding: str | None = None) -> Audited:
+        """Summarize one judge's verdicts: correct, ambiguous, wrong or convention."""
+        from decisiontool.workflows.label_audit import read_label_audit
+
+        return read_label_audit(self, path, encoding=encoding)

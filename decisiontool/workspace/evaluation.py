@@ -1,0 +1,233 @@
+"""Measure, compare and diagnose heads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from decisiontool.workflows.context import Context, store_errors
+
+if TYPE_CHECKING:
+    from decisiontool import flips
+    from decisiontool.workflows.channels import ChannelResult
+    from decisiontool.workflows.compare import Comparison
+    from decisiontool.workflows.diagnose import Diagnosis
+    from decisiontool.workflows.report import Report
+    from decisiontool.workflows.results import Evaluated
+    from decisiontool.workflows.scoping import When, Where
+    from decisiontool.workflows.shadow import ShadowReport
+
+
+class EvaluationMethods(Context):
+    @store_errors()
+    def evaluate(
+        self,
+        head: str | None = None,
+        *,
+        data: str | Path | None = None,
+        split: str | None = None,
+        options: int | str | None = None,
+        profile: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        encoding: str | None = None,
+        output: str | Path | None = None,
+        sample: int | None = None,
+        last: bool = False,
+        full: bool = False,
+        off_policy: bool = False,
+        flip_rate: flips.Given | None = None,
+        since: When = None,
+        until: When = None,
+        where: Where = None,
+        by: str | Sequence[str] = (),
+    ) -> Evaluated:
+        """Measure a head on labelled rows, or estimate its accuracy from logged outcomes.
+
+        Args:
+            head: The default is the newest run.
+            data: A labelled data set to use instead of the log's test split. `options`, `columns`
+                and `encoding` describe it.
+            profile: The profile of the untrained head `start`.
+            output: A file that gets each record's probabilities.
+            sample: Keep this many records, always the same ones.
+            last: Use the run's last checkpoint instead of the selected one.
+            full: Also time the head, and ask it again with the options shuffled.
+            off_policy: Use the logged outcomes that the head wasn't trained on. This is the default
+                where there are no labels.
+            flip_rate: The rate at which those outcomes are flipped.
+            by: Fields of `meta` to break the result down by.
+
+        Returns:
+            A `Measured` on labelled rows, or an `Estimated` on logged outcomes.
+        """
+        from decisiontool.workflows.evaluate import EvaluateConfig, evaluate
+        from decisiontool.workflows.labels import DatasetSpec
+        from decisiontool.workflows.scoping import RowFilter
+
+        config = EvaluateConfig(
+            head=head,
+            profile=profile,
+            by=[by] if isinstance(by, str) else by,
+            data=DatasetSpec(data, split, options, columns, encoding, sample),
+            output=output,
+            last=last,
+            full=full,
+            off_policy=off_policy,
+            flip_rate=flip_rate,
+            rows=RowFilter(since, until, where),
+        )
+        return evaluate(self, config)
+
+    @store_errors()
+    def evaluate_all(
+        self,
+        *,
+        split: str | None = None,
+        off_policy: bool = False,
+        flip_rate: flips.Given | None = None,
+        since: When = None,
+        until: When = None,
+        where: Where = None,
+    ) -> list[Evaluated]:
+        """Measure the untrained head and every run of the log, as `evaluate` would."""
+        from decisiontool.workflows.evaluate import EvaluateConfig, evaluate_all
+        from decisiontool.workflows.labels import DatasetSpec
+        from decisiontool.workflows.scoping import RowFilter
+
+        config = EvaluateConfig(
+            data=DatasetSpec(split=split),
+            off_policy=off_policy,
+            flip_rate=flip_rate,
+            rows=RowFilter(since, until, where),
+        )
+        return evaluate_all(self, config)
+
+    @store_errors()
+    def evaluate_predictions(
+        self,
+        path: str | Path,
+        *,
+        name: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        encoding: str | None = None,
+        off_policy: bool = False,
+        flip_rate: flips.Given | None = None,
+    ) -> Evaluated:
+        """Measure any model from a file of its predictions.
+
+        Args:
+            path: Rows such as `{"probabilities": {"a": 0.7, "b": 0.3}, "label": "a"}`.
+            off_policy: The rows have `action`, `propensity` and `outcome` instead of `label`. The
+                result is then an `Estimated`.
+            flip_rate: The rate at which those outcomes are flipped. By default none is.
+        """
+        from decisiontool.workflows.predicted import evaluate_predictions
+
+        return evaluate_predictions(
+            self,
+            path,
+            name=name,
+            columns=columns,
+            encoding=encoding,
+            off_policy=off_policy,
+            flip_rate=flip_rate,
+        )
+
+    @store_errors()
+    def validate_channels(
+        self,
+        auxiliary: str | Sequence[str],
+        head: str | None = None,
+        *,
+        split: str | None = None,
+        sample: int | None = None,
+    ) -> list[ChannelResult]:
+        """Test auxiliary channels on labelled texts that the head wasn't trained on.
+
+        Each channel's verdict is stored.
+
+        Args:
+            auxiliary: Known data sets, or `CHANNEL=FILE`. Several for one channel are pooled.
+        """
+        from decisiontool.workflows.channels import validate_channels
+
+        return validate_channels(self, auxiliary, head, split=split, sample=sample)
+
+    @store_errors()
+    def report(self, *, split: str | None = None, baseline: str | None = None) -> Report:
+        """Summarize the log's stored evaluations by recipe.
+
+        Args:
+            baseline: The recipe that verdicts are against. The default is the first one with enough
+                seeds.
+        """
+        from decisiontool.workflows.report import report
+
+        return report(self, split=split, baseline=baseline)
+
+    @store_errors()
+    def compare(self, first: str, second: str, *, split: str | None = None) -> Comparison:
+        """Compare two heads, files of predictions, or recipes as `report` lists them.
+
+        The comparison uses the newest rows that both were evaluated on, and prefers the test split.
+        """
+        from decisiontool.workflows.compare import compare
+
+        return compare(self, first, second, split=split)
+
+    @store_errors()
+    def diagnose(
+        self,
+        head: str | None = None,
+        *,
+        split: str | None = None,
+        sample: int | None = None,
+        threshold: float = 0.95,
+        flip_rate: float | None = None,
+        earlier: str | Sequence[str] = (),
+        rewards: bool = False,
+    ) -> Diagnosis:
+        """Diagnose a head's training, running only the evaluations that aren't stored yet.
+
+        Args:
+            head: The default is the newest run.
+            flip_rate: The default is the log's simulated rate.
+            earlier: The splits on which to measure forgetting. The default is the test split.
+            rewards: Also simulate which way each REINFORCE reward moves the right answer.
+        """
+        from decisiontool.workflows.diagnose import diagnose
+
+        return diagnose(
+            self,
+            head,
+            split=split,
+            sample=sample,
+            threshold=threshold,
+            flip_rate=flip_rate,
+            earlier=earlier,
+            rewards=rewards,
+        )
+
+    @store_errors()
+    def shadow_report(
+        self,
+        head: str | None = None,
+        *,
+        since: When = None,
+        until: When = None,
+        where: Where = None,
+        output: str | Path | None = None,
+    ) -> ShadowReport:
+        """Compare the recommendations of `decide --shadow` with the actions that were taken.
+
+        The report reads only settled rows, and assumes that exactly one option is right.
+
+        Args:
+            head: Read only this head's recommendations.
+            output: A file that gets each disagreement.
+        """
+        from decisiontool.workflows.scoping import RowFilter
+        from decisiontool.workflows.shadow import shadow_report
+
+        return shadow_report(self, head, RowFilter(since, until, where), output)

@@ -1,0 +1,140 @@
+"""Run simulations, the demo and studies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from decisiontool.workflows.context import Context, store_errors
+
+if TYPE_CHECKING:
+    from decisiontool import flips
+    from decisiontool.workflows.demo import Demo
+    from decisiontool.workflows.simulate import Simulated
+    from decisiontool.workflows.study_tables import StudyReport
+    from decisiontool.workflows.sweep import StudySummary, Swept
+
+
+class ExperimentMethods(Context):
+    @store_errors()
+    def demo(
+        self,
+        *,
+        dataset: str | None = None,
+        n: int = 5000,
+        profile: str | None = None,
+        quick: bool = False,
+    ) -> Demo:
+        """Simulate a log, learn from it with and without its failures, and compare the two heads.
+
+        Args:
+            quick: Stop there. Otherwise the demo also makes data for every view of the dashboard.
+        """
+        from decisiontool.workflows.demo import demo
+
+        return demo(self, dataset=dataset, n=n, profile=profile, quick=quick)
+
+    @store_errors()
+    def simulate(
+        self,
+        dataset: str | Path,
+        *,
+        n: int | None = None,
+        options: int | str | None = None,
+        epsilon: float = 0.1,
+        rule: str = "epsilon",
+        flip: flips.Given = 0.0,
+        rounds: int = 1,
+        seed: int = 0,
+        head: str | None = None,
+        profile: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        encoding: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+        switch: bool = True,
+    ) -> Simulated:
+        """Make a log by running a head on a labelled data set.
+
+        Args:
+            n: How many interactions to log. The default is every training row.
+            rule: The exploration rule that draws each action from the head's probabilities.
+            flip: The rate at which outcomes are reversed, or two rates: that of wrong actions, and
+                that of right ones.
+            rounds: After each round, a head is trained on all outcomes so far, and logs the next
+                round. A single round trains nothing.
+            head: The head that acts. The default is the untrained head of `profile`, with
+                `settings`.
+            switch: Make the new log the current one, unless the current log has real interactions.
+        """
+        from decisiontool.workflows.labels import DatasetSpec
+        from decisiontool.workflows.simulate import SimulateConfig, simulate
+
+        data = DatasetSpec(dataset, options=options, columns=columns, encoding=encoding)
+        config = SimulateConfig(
+            n=n,
+            epsilon=epsilon,
+            rule=rule,
+            flip=flip,
+            rounds=rounds,
+            seed=seed,
+            head=head,
+            profile=profile,
+            settings=settings or {},
+            switch=switch,
+        )
+        return simulate(self, data, config)
+
+    @store_errors()
+    def sweep(
+        self,
+        study: str | Path,
+        *,
+        profile: str | Sequence[str] = (),
+        seeds: Sequence[int] = (),
+        settings: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        dry_run: bool = False,
+        ray: str | None = None,
+        cpus_per_cell: int | None = None,
+    ) -> Swept:
+        """Run the cells of a study that the workspace doesn't have yet.
+
+        A cell that fails is recorded, and the other cells go on.
+
+        Args:
+            study: A bundled study's name, or a TOML file.
+            profile: Replaces the study's profiles.
+            seeds: Replaces the study's seeds.
+            settings: Settings by dotted key, which override the study's.
+            ray: Run cells in parallel on the Ray cluster at this address, or with `local` on one
+                that is started for them.
+            cpus_per_cell: The cores that each cell takes. A cell also takes a GPU, if the cluster
+                has any.
+        """
+        from decisiontool.workflows.sweep import SweepConfig, sweep
+
+        config = SweepConfig(
+            profiles=[profile] if isinstance(profile, str) else profile,
+            seeds=seeds,
+            settings=settings or {},
+            name=name,
+            dry_run=dry_run,
+            ray=ray,
+            cpus_per_cell=cpus_per_cell,
+        )
+        return sweep(self, study, config)
+
+    @store_errors()
+    def list_studies(self) -> list[StudySummary]:
+        """List the bundled studies."""
+        from decisiontool.workflows.sweep import list_studies
+
+        return list_studies(self)
+
+    @store_errors()
+    def report_studies(self, names: str | Sequence[str] = "all") -> list[StudyReport]:
+        """Build the tables of studies that `sweep` has run here, by the names that it gave them."""
+        from decisiontool.workflows.study_tables import report_studies
+
+        return report_studies(self, names)

@@ -1,0 +1,214 @@
+"""Fit, edit, replay and monitor policies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from decisiontool.workflows.context import Context, store_errors
+
+if TYPE_CHECKING:
+    from decisiontool import flips
+    from decisiontool.workflows.policies import Policies, PolicySummary
+    from decisiontool.workflows.policy_check import PolicyCheck
+    from decisiontool.workflows.policy_fit import FittedPolicy
+    from decisiontool.workflows.policy_replay import Replayed
+    from decisiontool.workflows.policy_targets import GivenCosts
+    from decisiontool.workflows.scoping import When, Where
+
+
+class PolicyMethods(Context):
+    @store_errors()
+    def fit_policy(
+        self,
+        head: str | None = None,
+        *,
+        max_risk: float | None = None,
+        confidence: float = 0.9,
+        costs: GivenCosts | None = None,
+        conformal: float | None = None,
+        per_option: bool = False,
+        exact: bool = False,
+        question: str | None = None,
+        data: str | Path | None = None,
+        split: str | None = None,
+        options: int | str | None = None,
+        columns: Mapping[str, str] | None = None,
+        flip_rate: flips.Given | None = None,
+        profile: str | None = None,
+        name: str | None = None,
+        from_policy: str | int | None = None,
+        reason: str = "",
+        activate: bool = False,
+        since: When = None,
+        until: When = None,
+        where: Where = None,
+    ) -> FittedPolicy:
+        """Fit a head's thresholds on rows that didn't train it, and store them as a new policy.
+
+        The target is `max_risk` or `conformal`, or with neither of them, the lowest `costs`.
+
+        Args:
+            head: The default is the newest run, or with `activate` the live head.
+            max_risk: The highest error rate to allow among the answers that are taken.
+            confidence: The probability with which `max_risk` must hold.
+            costs: A TOML file, text such as `wrong=10,defer=1`, or the table itself.
+            conformal: The share of cases in which a conformal set may miss the right option.
+            per_option: Fit a threshold for each option.
+            exact: Use only rows that allow an exact guarantee, however few.
+            data: A labelled data set to use instead of the log's outcomes. `options` and `columns`
+                describe it.
+            split: A labelled split, of `data` or of the log.
+            from_policy: The policy whose other rules are kept. The default is the newest one with
+                this `name`, or else the live one.
+
+        Returns:
+            The fit. If no threshold qualifies, nothing is stored and `policy` is None.
+        """
+        from decisiontool.workflows.labels import DatasetSpec
+        from decisiontool.workflows.policy_fit import PolicyFitConfig, fit_policy
+        from decisiontool.workflows.policy_targets import parse_target
+        from decisiontool.workflows.scoping import RowFilter
+
+        target = parse_target(max_risk, confidence, costs, conformal, per_option, exact)
+        config = PolicyFitConfig(
+            head=head,
+            profile=profile,
+            question=question,
+            data=DatasetSpec(data, split, options, columns),
+            rows=RowFilter(since, until, where),
+            flip_rate=flip_rate,
+            name=name,
+            from_policy=from_policy,
+            reason=reason,
+            activate=activate,
+        )
+        return fit_policy(self, target, config)
+
+    @store_errors()
+    def set_policy(
+        self,
+        path: str | Path | None = None,
+        *,
+        changes: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        from_policy: str | int | None = None,
+        head: str | None = None,
+        reason: str = "",
+        activate: bool = False,
+    ) -> PolicySummary:
+        """Store a new policy version. Giving the same policy again makes no new version.
+
+        Args:
+            path: A TOML file with the rules. Without it, an earlier version is the base.
+            changes: Changes to the rules. Tables are merged, and None removes a key.
+            from_policy: The earlier version. The default is the newest one with this `name`, or
+                else the live one.
+            activate: Make the version live. Otherwise it is a draft.
+        """
+        from decisiontool.workflows.policies import set_policy
+
+        return set_policy(
+            self,
+            path,
+            changes=changes,
+            name=name,
+            from_policy=from_policy,
+            head=head,
+            reason=reason,
+            activate=activate,
+        )
+
+    @store_errors()
+    def activate_policy(self, policy: str | int, *, reason: str = "") -> PolicySummary:
+        """Make a policy live. A name means its newest version that suits the live head."""
+        from decisiontool.workflows.policies import activate_policy
+
+        return activate_policy(self, policy, reason=reason)
+
+    @store_errors()
+    def list_policies(self) -> Policies:
+        """List every policy version, and the history of which one was live."""
+        from decisiontool.workflows.policies import list_policies
+
+        return list_policies(self)
+
+    @store_errors()
+    def show_policy(self, policy: str | int | None = None) -> PolicySummary:
+        """Return a policy by version number, by name, as `latest`, or by default as `live`."""
+        from decisiontool.workflows.policies import show_policy
+
+        return show_policy(self, policy)
+
+    @store_errors()
+    def replay_policy(
+        self,
+        policy: str | int | None = None,
+        *,
+        last: int | None = None,
+        costs: GivenCosts | None = None,
+        output: str | Path | None = None,
+    ) -> Replayed:
+        """Route the stored decisions again, and compare the result with their stored routes.
+
+        Args:
+            policy: The default is each decision's own policy.
+            last: Replay only this many of the newest decisions.
+            output: A file that gets every decision whose route changes.
+        """
+        from decisiontool.workflows.policy_replay import replay_policy
+
+        return replay_policy(self, policy, last=last, costs=costs, output=output)
+
+    @store_errors()
+    def diff_policies(
+        self,
+        first: str | int,
+        second: str | int | None = None,
+        *,
+        last: int | None = None,
+        costs: GivenCosts | None = None,
+        output: str | Path | None = None,
+    ) -> Replayed:
+        """Compare the rules of two policies, and their routes for the stored decisions.
+
+        A single policy is compared with the live one. The keywords are as for `replay_policy`.
+        """
+        from decisiontool.workflows.policy_replay import diff_policies
+
+        return diff_policies(self, first, second, last=last, costs=costs, output=output)
+
+    @store_errors()
+    def check_policy(
+        self,
+        *,
+        max_risk: float | None = None,
+        confidence: float = 0.95,
+        days: float = 7.0,
+        sampled: bool = False,
+        flip_rate: flips.Given | None = None,
+    ) -> PolicyCheck:
+        """Test whether the answers taken under the live policy stay within its error rate.
+
+        Args:
+            max_risk: The error rate to test against. The default is the policy's own.
+            confidence: While the error rate holds, the chance that any number of checks ever fail
+                is 1 - `confidence`.
+            days: How long evidence counts, up to the newest decision with an outcome.
+            sampled: The outcomes that arrive are a random sample. Otherwise pending outcomes count
+                as right.
+
+        Returns:
+            The check. A failure raises no error: `passed` is False.
+        """
+        from decisiontool.workflows.policy_check import check_policy
+
+        return check_policy(
+            self,
+            max_risk=max_risk,
+            confidence=confidence,
+            days=days,
+            sampled=sampled,
+            flip_rate=flip_rate,
+        )

@@ -1,0 +1,94 @@
+"""Answer requests, and read the audit trail of the decisions."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from decisiontool.workflows.context import Context, store_errors
+
+if TYPE_CHECKING:
+    from decisiontool.data import option_lists
+    from decisiontool.workflows.answering import Reply
+    from decisiontool.workflows.audit import AuditExport, Decision, Verified
+    from decisiontool.workflows.decide import Decider
+
+
+class ServingMethods(Context):
+    @store_errors()
+    def decider(
+        self,
+        head: str | None = None,
+        *,
+        options: option_lists.Given | None = None,
+        explore: float = 0.0,
+        rule: str | None = None,
+        seed: int | None = None,
+        logged: bool = True,
+        profile: str | None = None,
+        policy: str | int | None = None,
+        shadow: bool = False,
+    ) -> Decider:
+        """Load a head once, to answer any number of requests.
+
+        The decider follows every switch of the live head and policy, unless `head` or `policy`
+        names another.
+
+        Args:
+            options: The options for requests that name none. The default is the log's.
+            explore: The share of probability that is spread evenly over the options.
+            rule: The exploration rule. The default is `none`, or with `explore` above 0 `epsilon`,
+                which draws from (1 - explore) p + explore / K for K options.
+            logged: Whether to log each decision.
+            shadow: Only recommend. Another system acts, and its outcome names the action.
+        """
+        from decisiontool.workflows.answering import DecideConfig
+        from decisiontool.workflows.decide import decider
+
+        config = DecideConfig(head, policy, profile, explore, rule, seed, logged, shadow)
+        return decider(self, config, options)
+
+    @store_errors()
+    def decide(self, state: Any = None, *, id: str | None = None, **given: Any) -> Reply:
+        """Decide one case. For many cases, `decider` loads the head only once.
+
+        Args:
+            given: `questions`, `fields` and `suggestion`, as in a request, and any argument of
+                `decider`.
+
+        Raises:
+            InputError: The request is invalid.
+        """
+        from decisiontool.workflows.decide import decide
+
+        request = {key: given.pop(key, None) for key in ("questions", "fields", "suggestion")}
+        return decide(self.decider(**given), request | {"state": state, "id": id})
+
+    @store_errors()
+    def show_decision(self, id: str) -> Decision:
+        """Explain why a case was decided as it was."""
+        from decisiontool.workflows.audit import show_decision
+
+        return show_decision(self, id)
+
+    @store_errors()
+    def verify_audit(self, *, expect: str | None = None) -> Verified:
+        """Check the audit chain, and each record's policy, question, state and logged action.
+
+        Args:
+            expect: A chain head that was kept elsewhere. Without one, whoever can edit the store
+                can rewrite the whole chain.
+
+        Returns:
+            The check. A failure raises no error: `passed` is False.
+        """
+        from decisiontool.workflows.audit import verify_audit
+
+        return verify_audit(self, expect=expect)
+
+    @store_errors()
+    def export_audit(self, path: str | Path = "-", *, format: str | None = None) -> AuditExport:
+        """Write every audit record with its hash and its options. No state is written."""
+        from decisiontool.workflows.audit import export_audit
+
+        return export_audit(self, path, format=format)

@@ -1,0 +1,218 @@
+"""Train, recalibrate and refine heads, and choose the live one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from decisiontool.workflows.context import Context, store_errors
+
+if TYPE_CHECKING:
+    from decisiontool import flips
+    from decisiontool.workflows.correct import Corrected
+    from decisiontool.workflows.promote import RolledBack
+    from decisiontool.workflows.refine import Refined
+    from decisiontool.workflows.scoping import When, Where
+    from decisiontool.workflows.select import Selection
+    from decisiontool.workflows.train_result import Trained
+
+
+class TrainingMethods(Context):
+    @store_errors()
+    def train(
+        self,
+        *,
+        learner: str | None = None,
+        n: int | None = None,
+        seed: int | None = None,
+        profile: str | None = None,
+        name: str | None = None,
+        from_head: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+        flip_rate: flips.Given | None = None,
+        folds: int | None = None,
+        several_right: bool | None = None,
+        resume: bool = False,
+        labels: str | Path | None = None,
+        options: int | str | None = None,
+        columns: Mapping[str, str] | None = None,
+        encoding: str | None = None,
+        auxiliary: Sequence[str] = (),
+        since: When = None,
+        until: When = None,
+        where: Where = None,
+        reuse: bool = False,
+    ) -> Trained:
+        """Train a head on the log's interactions, or on a labelled data set, and store it as a run.
+
+        `learner`, `seed`, `flip_rate`, `folds`, `several_right` and `settings` override the
+        profile.
+
+        Args:
+            n: Train on at most this many rows.
+            from_head: The head to start from. The default is the untrained head.
+            settings: Profile settings by dotted key, such as `train.epochs`.
+            several_right: Learn each option of a choice as its own chance of success.
+            resume: Continue the newest interrupted training, on the rows that it began with.
+            labels: A data set to train on instead of the log. `options`, `columns` and `encoding`
+                describe it.
+            auxiliary: Data for auxiliary channels, each a known data set or `CHANNEL=FILE`.
+            reuse: If a run has this `name` already, return it, or finish it if it was interrupted.
+        """
+        from decisiontool.workflows.labels import DatasetSpec
+        from decisiontool.workflows.scoping import RowFilter
+        from decisiontool.workflows.train import TrainConfig, train
+
+        config = TrainConfig(
+            name=name,
+            profile=profile,
+            from_head=from_head,
+            learner=learner,
+            seed=seed,
+            folds=folds,
+            several_right=several_right,
+            flip_rate=flip_rate,
+            settings=settings or {},
+            n=n,
+            rows=RowFilter(since, until, where),
+            labels=DatasetSpec(labels, options=options, columns=columns, encoding=encoding),
+            auxiliary=auxiliary,
+            resume=resume,
+            reuse=reuse,
+        )
+        return train(self, config)
+
+    @store_errors()
+    def correct(
+        self,
+        head: str | None = None,
+        *,
+        method: str = "temperature",
+        flip_rate: flips.Given | None = None,
+        name: str | None = None,
+        labels: str | Path | None = None,
+        profile: str | None = None,
+        since: When = None,
+        until: When = None,
+        where: Where = None,
+        reuse: bool = False,
+    ) -> Corrected:
+        """Store a recalibrated head that gives the same answers as `head`.
+
+        Args:
+            head: The default is the newest run.
+            method: `temperature` fits one number, allowing for the flip rates. `backward` undoes
+                the flip rates on the top probability.
+            flip_rate: The default is the rate that was given to `train`, or else an estimate.
+            labels: Fit the temperature on this data set's validation split. In a log with no
+                outcomes, a head that was trained on labels uses its own.
+            profile: The profile of the untrained head `start`.
+            reuse: If a correction has this `name` already, return it.
+        """
+        from decisiontool.workflows.correct import CorrectConfig, correct
+        from decisiontool.workflows.scoping import RowFilter
+
+        config = CorrectConfig(
+            head=head,
+            profile=profile,
+            name=name,
+            method=method,
+            flip_rate=flip_rate,
+            labels=labels,
+            rows=RowFilter(since, until, where),
+            reuse=reuse,
+        )
+        return correct(self, config)
+
+    @store_errors()
+    def refine(
+        self,
+        head: str | None = None,
+        *,
+        labels: str | Path | None = None,
+        errors: int = 323,
+        mine: int = 5000,
+        sample: int | None = None,
+        profile: str | None = None,
+        name: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> Refined:
+        """Train a head a little more on its most confident errors, and compare the two heads.
+
+        Errors are never mined from test rows, or from the rows that choose the checkpoint.
+
+        Args:
+            head: The default is the newest run.
+            labels: The data set to mine. The default is the head's own labels, or else the log.
+            errors: Train on at most this many errors.
+            mine: How many training records to search for errors.
+            sample: Compare the heads on at most this many records.
+            settings: Profile settings by dotted key.
+        """
+        from decisiontool.workflows.refine import RefineConfig, refine
+
+        config = RefineConfig(
+            head=head,
+            profile=profile,
+            name=name,
+            labels=labels,
+            errors=errors,
+            mine=mine,
+            sample=sample,
+            settings=settings or {},
+        )
+        return refine(self, config)
+
+    @store_errors()
+    def select(
+        self,
+        names: str | Sequence[str] = (),
+        *,
+        promote: bool = False,
+        policy: str | int | None = None,
+        require: str | None = None,
+        force: bool = False,
+        reason: str = "",
+        flip_rate: flips.Given | None = None,
+        since: When = None,
+        until: When = None,
+        where: Where = None,
+    ) -> Selection:
+        """Choose the best of the named heads, on rows that none of them trained on.
+
+        Args:
+            names: The default is the newest run.
+            promote: Make the best head live, unless it is shown to be worse than the live head.
+            policy: The policy to go live under. The default is the live policy, unless that belongs
+                to another head.
+            require: With `better`, promote only a head that is shown to be better, on outcomes that
+                don't look corrupted.
+            force: Promote even a head that is shown to be worse.
+
+        Returns:
+            The selection. A refused promotion raises no error: `refused` gives the reason.
+        """
+        from decisiontool.workflows.scoping import RowFilter
+        from decisiontool.workflows.select import SelectConfig, select
+
+        config = SelectConfig(
+            promote=promote,
+            policy=policy,
+            require=require,
+            force=force,
+            reason=reason,
+            flip_rate=flip_rate,
+            rows=RowFilter(since, until, where),
+        )
+        return select(self, [names] if isinstance(names, str) else names, config)
+
+    @store_errors()
+    def rollback(self, *, reason: str = "") -> RolledBack:
+        """Make the previous live head live again, under the policy that it last had.
+
+        Heads that have since been removed are skipped.
+        """
+        from decisiontool.workflows.promote import rollback
+
+        return rollback(self, reason=reason)
