@@ -52,7 +52,7 @@ def photo(grey=0):
 
 def test_every_source_has_a_licence_and_is_in_the_manual(cli_json):
     listed = cli_json("data", "list")["sources"]
-    manual = (Path(__file__).parents[2] / "docs/sources.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/sources.md").read_text()
     assert [each["name"] for each in listed] == registry.names("source")
     assert all(each["licence"] and each["credit"] and each["description"] for each in listed)
     assert [each["name"] for each in listed if f"`{each['name']}`" not in manual] == []
