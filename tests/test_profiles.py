@@ -5,22 +5,24 @@ import pytest
 from decisiontool import InputError, profiles
 
 
-def test_every_bundled_profile_is_valid(empty):
-    names = [profile.name for profile in empty.list_profiles()]
+def test_every_bundled_profile_is_valid(workspace):
+    names = [profile.name for profile in workspace.list_profiles()]
     assert {"default", "tuned"} <= set(names)
-    assert all(empty.check_profile(name).description for name in names)
+    assert all(workspace.check_profile(name).description for name in names)
 
 
-def test_a_file_extends_a_profile_and_a_flag_beats_both(empty):
+def test_a_file_extends_a_profile_and_a_flag_beats_both(workspace):
     Path("mine.toml").write_text(
         'extends = "tuned"\n[head.lora]\nrank = 4\n[train]\nepochs = 7\nseed = 5'
     )
-    recipe = profiles.load("mine.toml", empty.path, {"train.seed": 6}).recipe
+    recipe = profiles.load("mine.toml", workspace.path, {"train.seed": 6}).recipe
     assert (recipe.head["lora"]["rank"], recipe.head["lora"]["alpha"]) == (4, 32)
     assert (recipe.train.epochs, recipe.train.seed, recipe.train.learner) == (7, 6, "caps-log")
 
 
-def test_a_flag_beats_the_profile_only_when_it_is_typed(logged, cli_json, tiny_profile):
+def test_a_flag_beats_the_profile_only_when_it_is_typed(
+    simulated_workspace, cli_json, tiny_profile
+):
     Path("mine.toml").write_text(
         f'extends = "{tiny_profile}"\n[train]\nlearner = "caps-log"\nsteps = 11\nseed = 4'
     )
@@ -32,10 +34,12 @@ def test_a_flag_beats_the_profile_only_when_it_is_typed(logged, cli_json, tiny_p
     assert [flagged[key] for key in keys] == ["caps-brier", 12, 0]
 
 
-def test_a_workspace_profile_can_extend_the_bundled_one_that_it_hides(empty):
-    (empty.path / "profiles").mkdir(parents=True)
-    (empty.path / "profiles/default.toml").write_text('extends = "default"\n[train]\nepochs = 2')
-    recipe = profiles.load("default", empty.path).recipe
+def test_a_workspace_profile_can_extend_the_bundled_one_that_it_hides(workspace):
+    (workspace.path / "profiles").mkdir(parents=True)
+    (workspace.path / "profiles/default.toml").write_text(
+        'extends = "default"\n[train]\nepochs = 2'
+    )
+    recipe = profiles.load("default", workspace.path).recipe
     assert (recipe.train.epochs, recipe.head["type"]) == (2, "encoder")
 
 
@@ -54,15 +58,15 @@ def test_a_workspace_profile_can_extend_the_bundled_one_that_it_hides(empty):
         ("[train\n", "line 2"),
     ],
 )
-def test_a_mistake_in_a_profile_is_named(empty, text, words):
+def test_a_mistake_in_a_profile_is_named(workspace, text, words):
     Path("mine.toml").write_text(f'extends = "default"\n{text}')
     with pytest.raises(InputError) as refusal:
-        empty.check_profile("mine.toml")
+        workspace.check_profile("mine.toml")
     assert words in str(refusal.value)
 
 
-def test_profiles_that_extend_each_other_are_refused(empty):
+def test_profiles_that_extend_each_other_are_refused(workspace):
     Path("a.toml").write_text('extends = "b.toml"')
     Path("b.toml").write_text('extends = "a.toml"')
     with pytest.raises(InputError, match="extends itself"):
-        profiles.load("a.toml", empty.path)
+        profiles.load("a.toml", workspace.path)

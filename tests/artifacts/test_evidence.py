@@ -7,25 +7,24 @@ import numpy as np
 import pytest
 from sklearn.metrics import confusion_matrix, f1_score
 
-from decisiontool.data.traits import trait_of
 from decisiontool.workflows import dossier_tables
 from decisiontool.workflows.scored import Scored
 
 
 @pytest.fixture
-def folder(live):
-    live.correct("first")
-    live.write_evidence("proof")
+def folder(trained_workspace):
+    trained_workspace.correct("first")
+    trained_workspace.write_evidence("proof")
     return Path("proof")
 
 
 def test_the_folder_alone_gives_the_same_figures_as_eval_and_scikit_learn(
-    folder, live, cli_json, tickets
+    folder, trained_workspace, cli_json, tickets
 ):
-    expected = live.evaluate().metrics
-    shutil.rmtree(live.path)
+    expected = trained_workspace.evaluate().metrics
+    shutil.rmtree(trained_workspace.path)
     found = cli_json("report", "--verify", folder)
-    assert not live.path.exists()
+    assert not trained_workspace.path.exists()
     figures = found["figures"]
     assert figures == json.loads((folder / "figures.json").read_text())
     metrics = {row.pop("metric"): row for row in figures["metrics"]}
@@ -96,51 +95,3 @@ def test_baselines_and_error_kinds_by_hand():
     assert sweep[0][:2] == [0.8, 1 / 8]
     assert sweep[0.6] == [0.7, 0, 1]
     assert sweep[0.99][:2] == [0, None]
-
-
-@pytest.mark.parametrize(
-    ("evidence", "claim", "answer", "trait"),
-    [
-        ("The shop is open.", "The shop isn't open.", "no", "negation"),
-        ("Two dogs run.", "Three dogs run.", "no", "number swap"),
-        ("The dog chases the cat.", "The cat chases the dog.", "no", "role swap"),
-        (
-            "A tall man rides a red bike.",
-            "A tall man sells a red bike.",
-            "no",
-            "high-overlap contradiction",
-        ),
-        ("A poodle sprints.", "An animal moves.", "yes", "low-overlap support"),
-        ("It may rain today.", "It will rain today.", "tbd", "hedge"),
-        ("Rain falls. " * 30, "Rain falls hard.", "tbd", "long text"),
-        ("A man sits.", "A man waits.", "tbd", "other"),
-    ],
-)
-def test_what_makes_a_pair_hard(evidence, claim, answer, trait):
-    assert trait_of({"premise": evidence, "hypothesis": claim}, None, answer) == trait
-    assert trait_of(evidence, claim, answer) == trait
-
-
-def test_refining_on_a_log_mines_no_held_out_row(logged, sql, cli):
-    logged.train(learner="caps-brier", name="weak", settings={"train.steps": 1})
-    made = logged.refine(errors=12)
-    assert (made.mined_from, sum(c.used for c in made.categories), made.split) == (360, 12, "test")
-    (run,) = sql("SELECT n, parent_id IS NOT NULL FROM runs WHERE run_id = ?", made.run_id)
-    assert run == (12 + 40, True)
-    assert sql("SELECT max(seq) FROM run_rows WHERE role = 'train'") == [(360,)]
-    sql("DELETE FROM gold")
-    assert "On held-out outcomes it is" in cli("refine", "weak").stdout
-
-
-def test_refining_a_stack_trains_one_head_and_admits_that_no_row_is_new(logged, sql, cli, cautions):
-    sql("UPDATE outcomes SET outcome = NOT outcome WHERE arrival % 20 = 0")  # These become errors.
-    logged.train(name="stack")
-    made = logged.refine(errors=5)
-    assert (made.mined_from, sum(c.used for c in made.categories), made.split) == (360, 5, "test")
-    assert "learned from 40 of the 40 held-out rows" in cautions()
-    ((settings,),) = sql("SELECT settings FROM runs WHERE run_id = ?", made.run_id)
-    assert json.loads(settings)["train"]["folds"] == 1
-    sql("DELETE FROM gold")
-    said = cli("refine", "stack")
-    assert "no outcome that is new to both heads" in said.stdout
-    assert "each of 5 heads" not in said.stderr

@@ -8,12 +8,12 @@ from decisiontool_plugins.learners.caps import CapsBrier
 
 
 @pytest.fixture
-def contents(empty, sql):
+def contents(workspace, sql):
     """Every row count and every file of the workspace."""
 
     def take():
         counts = {name: sql(f"SELECT count(*) FROM {name}") for (name,) in sql("SHOW TABLES")}
-        return counts, sorted(empty.path.rglob("*"))
+        return counts, sorted(workspace.path.rglob("*"))
 
     return take
 
@@ -93,7 +93,9 @@ def the_error(result):
         ("profiles nope", "Unknown profile"),
     ],
 )
-def test_bad_input_gets_one_message_and_changes_nothing(logged, cli, contents, command, words):
+def test_bad_input_gets_one_message_and_changes_nothing(
+    simulated_workspace, cli, contents, command, words
+):
     before = contents()
     assert words in the_error(cli(*command.split(), code=2))
     assert contents() == before
@@ -101,9 +103,9 @@ def test_bad_input_gets_one_message_and_changes_nothing(logged, cli, contents, c
 
 
 @pytest.mark.parametrize("command", ["train", "eval", "select", "correct", "log stats"])
-def test_a_workspace_with_no_log_names_the_command_that_makes_one(cli, empty, command):
+def test_a_workspace_with_no_log_names_the_command_that_makes_one(cli, workspace, command):
     assert "log simulate" in the_error(cli(*command.split(), code=2))
-    assert not empty.path.exists()
+    assert not workspace.path.exists()
 
 
 @pytest.mark.parametrize(
@@ -119,21 +121,21 @@ def test_a_log_with_no_outcomes_is_refused(add_log, cli, learner, rows, words):
     assert words in the_error(cli("train", "--learner", learner, code=2))
 
 
-def test_a_stack_warns_of_too_few_outcomes_and_explains_a_single_fold(logged, cli):
+def test_a_stack_warns_of_too_few_outcomes_and_explains_a_single_fold(simulated_workspace, cli):
     assert "With only 9 outcomes" in cli("train", "--n", 9).stderr
     said = cli("train", "--n", 30, "--folds", 1).stderr
     assert "needs at least 2 folds, so it uses 5" in said
     assert "With only" not in said
 
 
-def test_a_name_in_use_is_refused_before_training(logged, cli):
+def test_a_name_in_use_is_refused_before_training(simulated_workspace, cli):
     cli("train", "--name", "mine")
     assert cli("train", "--name", "mine", code=2).stderr.startswith(
         "Error: The log tickets already"
     )
 
 
-def test_a_loss_that_goes_nan_stores_nothing(logged, cli, contents, monkeypatch):
+def test_a_loss_that_goes_nan_stores_nothing(simulated_workspace, cli, contents, monkeypatch):
     real, calls = CapsBrier.loss, []
 
     def spoiled(self, log_probabilities, batch):
@@ -149,7 +151,7 @@ def test_a_loss_that_goes_nan_stores_nothing(logged, cli, contents, monkeypatch)
 
 
 @pytest.mark.parametrize("rate", [1e30, 1e300])
-def test_an_absurd_learning_rate_is_caught(logged, cli, contents, rate):
+def test_an_absurd_learning_rate_is_caught(simulated_workspace, cli, contents, rate):
     before = contents()
     assert "lower --learning-rate" in the_error(
         cli("train", "--learner", "caps-brier", "--learning-rate", rate, code=1)
@@ -157,12 +159,12 @@ def test_an_absurd_learning_rate_is_caught(logged, cli, contents, rate):
     assert contents() == before
 
 
-def test_a_model_that_cannot_be_downloaded_is_one_message(process, empty, tmp_path):
+def test_a_model_that_cannot_be_downloaded_is_one_message(run_program, workspace, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "no-models")}
-    result = process("log", "simulate", "support_sample", **offline)
+    result = run_program("log", "simulate", "support_sample", **offline)
     assert result.returncode == 1
     assert "Can't download the model sentence-transformers/" in the_error(result)
-    assert not empty.path.exists()
+    assert not workspace.path.exists()
 
 
 def test_an_unexpected_failure_shows_its_traceback_only_on_request(cli, monkeypatch):

@@ -24,9 +24,11 @@ def answers(workspace, head):
     return top, top == [row["probabilities"][row["label"]] for row in rows]
 
 
-async def test_runs_shows_the_numbers_of_report_and_sorts_and_filters(demo, opened, cli_json):
+async def test_runs_shows_the_numbers_of_report_and_sorts_and_filters(
+    demo_workspace, open_dashboard, cli_json
+):
     reported = cli_json("report")["evaluations"]
-    async with opened() as d:
+    async with open_dashboard() as d:
         for row in reported:
             shown = "{value:.3f} [{low:.3f}, {high:.3f}]".format(**row["metrics"]["accuracy"])
             line = next(x for x in d.text.splitlines()[1:] if f" {row['head']} " in x)
@@ -48,9 +50,11 @@ async def test_runs_shows_the_numbers_of_report_and_sorts_and_filters(demo, open
         assert "10 heads" in await d.press("escape", "escape")
 
 
-async def test_the_cursor_reads_off_every_marked_head_and_hands_its_threshold_on(demo, opened):
-    expected = {head: answers(demo, head) for head in (LIVE, "start")}
-    async with opened() as d:
+async def test_the_cursor_reads_off_every_marked_head_and_hands_its_threshold_on(
+    demo_workspace, open_dashboard
+):
+    expected = {head: answers(demo_workspace, head) for head in (LIVE, "start")}
+    async with open_dashboard() as d:
         await d.press("space", "home", "space")
         await d.press("2")
         await d.press("shift+right", "left", "left", "left", "left", "left")
@@ -66,9 +70,11 @@ async def test_the_cursor_reads_off_every_marked_head_and_hands_its_threshold_on
         assert "51.7%" in text and "Marked heads" in text
 
 
-async def test_thresholds_by_key_and_mouse_with_their_figures_by_hand(demo, opened):
-    top, right = answers(demo, "start")
-    async with opened() as d:
+async def test_thresholds_by_key_and_mouse_with_their_figures_by_hand(
+    demo_workspace, open_dashboard
+):
+    top, right = answers(demo_workspace, "start")
+    async with open_dashboard() as d:
         await d.press("home")
         assert "100.0%" in await d.press("3")
         await d.press("shift+right", "shift+right", "shift+right", "shift+right", "shift+right")
@@ -98,11 +104,11 @@ async def test_thresholds_by_key_and_mouse_with_their_figures_by_hand(demo, open
 
 
 async def test_a_target_risk_agrees_with_policy_fit_and_is_saved_only_after_confirming(
-    demo, opened
+    demo_workspace, open_dashboard
 ):
-    fitted = demo.fit_policy(LIVE, max_risk=0.1, split="test")
-    versions = len(demo.list_policies().policies)
-    async with opened() as d:
+    fitted = demo_workspace.fit_policy(LIVE, max_risk=0.1, split="test")
+    versions = len(demo_workspace.list_policies().policies)
+    async with open_dashboard() as d:
         await d.press("3")
         await d.press("g")
         assert "No threshold is shown" in await d.press(*"0.01%", "enter")
@@ -111,19 +117,21 @@ async def test_a_target_risk_agrees_with_policy_fit_and_is_saved_only_after_conf
         assert "Give a reason" in await d.press("enter", "enter")
         assert "Save this policy?" in await d.press("tab", *"calm", "enter", "enter")
         await d.press("enter")
-        assert len(demo.list_policies().policies) == versions
+        assert len(demo_workspace.list_policies().policies) == versions
         await d.press("s")
         await d.press(*"calm", "enter", *"quiet", "enter")
         await d.press("right", "right", "enter")
         await d.until(f"policy {versions + 1}  live")
-    saved = demo.show_policy()
+    saved = demo_workspace.show_policy()
     assert (saved.name, saved.reason, saved.head, saved.guarantee) == ("quiet", "calm", LIVE, None)
     assert saved.threshold == pytest.approx(fitted.threshold, abs=1e-5)
 
 
-async def test_seeds_agree_with_report_and_one_seed_is_shown_as_one(demo, opened, cli_json):
+async def test_seeds_agree_with_report_and_one_seed_is_shown_as_one(
+    demo_workspace, open_dashboard, cli_json
+):
     gap = cli_json("report", "--compare", "auto,n=300", "positive-sft,n=300")["metrics"]
-    async with opened() as d:
+    async with open_dashboard() as d:
         text = await d.press("4")
         own = gap["accuracy"]
         line = d.line("\u2502 auto ")
@@ -136,22 +144,22 @@ async def test_seeds_agree_with_report_and_one_seed_is_shown_as_one(demo, opened
         assert "against auto" in await d.press("b")
 
 
-async def test_calibration_records_log_and_audit_on_a_wide_screen(demo, opened):
-    top, _ = answers(demo, LIVE)
-    stats = demo.log_stats()
-    async with opened(WIDE) as d:
+async def test_calibration_records_log_and_audit_on_a_wide_screen(demo_workspace, open_dashboard):
+    top, _ = answers(demo_workspace, LIVE)
+    stats = demo_workspace.log_stats()
+    async with open_dashboard(WIDE) as d:
         text = await d.press("5")
         assert "it needs no correction" in text
         assert f" {(top >= 14 / 15).sum()} " in d.line("93%+")
         while d.app.session.current != "start":  # The untrained head makes errors.
             await d.press("h")
         text = await d.press("6")
-        wrong = ~answers(Workspace(demo.path), "start")[1]
+        wrong = ~answers(Workspace(demo_workspace.path), "start")[1]
         await d.until(f"{wrong.sum()} errors in 120 answers of start")
         await d.settle()
         first = d.app.view.data.own.record(d.app.view.data.own.search()[0])
         assert first.confidence == pytest.approx(
-            answers(Workspace(demo.path), "start")[0][wrong].max()
+            answers(Workspace(demo_workspace.path), "start")[0][wrong].max()
         )
         assert f"{first.confidence:.1%} {first.answer}" in d.text
         assert re.search(r"\d+ times? \w+ got \w+", await d.press("p", "enter"))
@@ -164,21 +172,23 @@ async def test_calibration_records_log_and_audit_on_a_wide_screen(demo, opened):
         )
         await d.press("8")
         text = await d.press("slash", *"demo-137", "enter")
-        assert demo.show_decision("demo-137").state in text and "Why: demo-137" in text
+        assert demo_workspace.show_decision("demo-137").state in text and "Why: demo-137" in text
         assert "The demo's best head" in text
         assert "max_risk = 0.02" in await d.press("p", "down")
 
 
-async def test_calibration_compares_a_corrected_head_with_its_original(demo, opened):
-    demo.select("demo-positive-sft+temperature", promote=True, force=True)
-    async with opened(WIDE) as d:
+async def test_calibration_compares_a_corrected_head_with_its_original(
+    demo_workspace, open_dashboard
+):
+    demo_workspace.select("demo-positive-sft+temperature", promote=True, force=True)
+    async with open_dashboard(WIDE) as d:
         assert "before correction" in await d.press("5")
 
 
-async def test_estimates_are_marked_everywhere(demo, opened, cli_json):
-    demo.evaluate(LIVE, off_policy=True)
+async def test_estimates_are_marked_everywhere(demo_workspace, open_dashboard, cli_json):
+    demo_workspace.evaluate(LIVE, off_policy=True)
     (row,) = cli_json("report")["estimates"]
-    async with opened() as d:
+    async with open_dashboard() as d:
         await d.press("r")
         text = await d.press("end", "enter")
         assert f"~{row['metrics']['accuracy']['value']:.3f}" in text and "not evaluated" in text
@@ -193,15 +203,15 @@ async def test_estimates_are_marked_everywhere(demo, opened, cli_json):
         assert "decisiontool eval --all" in await d.press("2")
 
 
-async def test_every_empty_view_names_a_command_and_nothing_is_created(empty, opened):
-    async with opened() as d:
+async def test_every_empty_view_names_a_command_and_nothing_is_created(workspace, open_dashboard):
+    async with open_dashboard() as d:
         for key in "12345678":
             assert "decisiontool log import FILE" in await d.press(key, "s", "left", "p", "h")
-    assert not empty.path.exists()
+    assert not workspace.path.exists()
 
 
-async def test_users_text_stays_text(hostile, opened):
-    async with opened() as d:
+async def test_users_text_stays_text(hostile_texts, open_dashboard):
+    async with open_dashboard() as d:
         assert "rows [odd]" in d.text
         assert "[b]cards[/x]" in await d.press("3")
         await d.press("6")
@@ -216,7 +226,7 @@ async def test_users_text_stays_text(hostile, opened):
             "[bold red]pin[/] [/nope]",
             "\\x1b[2J",
             "<script>alert(1)",
-            hostile[3][:5],
+            hostile_texts[3][:5],
             "y" * 30,
         ):
             assert words in text
@@ -224,8 +234,8 @@ async def test_users_text_stays_text(hostile, opened):
         assert {strip.cell_length for strip in d.app.screen._compositor.render_strips()} == {80}
 
 
-async def test_help_palette_theme_and_other_logs(demo, opened):
-    async with opened() as d:
+async def test_help_palette_theme_and_other_logs(demo_workspace, open_dashboard):
+    async with open_dashboard() as d:
         assert "Mark this head" in await d.press("question_mark")
         await d.press("escape", "t")
         assert not d.app.current_theme.dark
@@ -237,7 +247,9 @@ async def test_help_palette_theme_and_other_logs(demo, opened):
         assert "log tickets-2" in text and "60 interactions" in text
 
 
-async def test_it_answers_keys_while_the_store_is_held_and_follows_a_training(demo, opened):
+async def test_it_answers_keys_while_the_store_is_held_and_follows_a_training(
+    demo_workspace, open_dashboard
+):
     reached, go_on = threading.Event(), threading.Event()
 
     def pause(event):
@@ -245,14 +257,14 @@ async def test_it_answers_keys_while_the_store_is_held_and_follows_a_training(de
             reached.set()
             go_on.wait(60)
 
-    async with opened() as d:
-        with FileLock(demo.path / "store.lock"):
+    async with open_dashboard() as d:
+        with FileLock(demo_workspace.path / "store.lock"):
             await d.pilot.press("7")
             await d.until("Reading the store")
             await d.pilot.press("1", "s")
             await d.until("accuracy \u25be")
         training = threading.Thread(
-            target=lambda: Workspace(demo.path, on_event=pause).train(name="new")
+            target=lambda: Workspace(demo_workspace.path, on_event=pause).train(name="new")
         )
         training.start()
         try:

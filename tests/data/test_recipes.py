@@ -48,11 +48,11 @@ def test_a_semicolon_export_is_read_by_the_recipes_own_columns():
     assert answers(data) == [("lost, sadly", "q", "a"), ("found", "q", "b")]
 
 
-def test_stars_mean_their_number_and_survive_a_mixture(empty):
+def test_stars_mean_their_number_and_survive_a_mixture(workspace):
     data = recipe("text,a\n" + "".join(f"t{n},{n}\n" for n in range(1, 6)), stars=STARS)
     expected = {f"t{n}": str(n - 1) for n in range(1, 6)}
     assert {state: label for state, _, label in answers(data)} == expected
-    splits = prepared(empty, 'data = "own.toml"')
+    splits = prepared(workspace, 'data = "own.toml"')
     assert {e.state: e.label for rows in splits.values() for e in rows} == expected
     with pytest.raises(InputError, match="don't fit"):
         recipe("text,a\nx,0\n", stars=STARS)
@@ -86,24 +86,24 @@ def test_a_pattern_may_be_absolute_and_must_match():
         recipe("text,a\nx,p\n", head % ', test = "tst*"', q='target = "{a}"')
 
 
-def test_a_split_of_an_unknown_name_never_trains(empty):
+def test_a_split_of_an_unknown_name_never_trains(workspace):
     rows = "".join(f"t{n},{'pq'[n % 2]},{'train' if n < 40 else 'holdout'}\n" for n in range(60))
     recipe("text,a,s\n" + rows, 'state = "{text}"\nsplit_column = "s"', q='target = "{a}"')
-    splits = prepared(empty, 'data = "own.toml"')
+    splits = prepared(workspace, 'data = "own.toml"')
     assert {e.state for rows in splits.values() for e in rows} == {f"t{n}" for n in range(40)}
 
 
-def test_a_wrapped_copy_of_a_held_out_text_never_trains(empty, write):
+def test_a_wrapped_copy_of_a_held_out_text_never_trains(workspace, write_jsonl):
     rows = [{"text": f"text {n}", "label": "pq"[n % 2]} for n in range(60)]
-    write("a.jsonl", rows)
-    write("b.jsonl", [row | {"text": {"body": row["text"]}} for row in rows[:30]])
-    splits = prepared(empty, 'data = "a.jsonl"', 'data = "b.jsonl"\nhold_out = true')
+    write_jsonl("a.jsonl", rows)
+    write_jsonl("b.jsonl", [row | {"text": {"body": row["text"]}} for row in rows[:30]])
+    splits = prepared(workspace, 'data = "a.jsonl"', 'data = "b.jsonl"\nhold_out = true')
     assert splits["train"] and all(int(e.state.split()[1]) >= 30 for e in splits["train"])
 
 
-def test_a_state_with_other_options_is_no_repeat(write):
+def test_a_state_with_other_options_is_no_repeat(write_jsonl):
     rows = [{"text": "same", "options": [f"o{n}", "z"], "label": "z"} for n in (0, 1, 2, 2)]
-    write("ranked/train.jsonl", rows)
+    write_jsonl("ranked/train.jsonl", rows)
     parts = posing.partition(sources.load("ranked", ignore), ignore)
     assert (len(parts.train), parts.repeats) == (3, 1)
 
@@ -113,9 +113,9 @@ def test_numbers_in_a_state_are_compared_exactly():
     assert len({likeness.fingerprint({"temperature": each}) for each in values}) == len(values)
 
 
-def test_a_key_or_column_named_like_a_medium_can_be_plain_data(write):
+def test_a_key_or_column_named_like_a_medium_can_be_plain_data(write_jsonl):
     state = {"product": "tv", "audio": "stereo"}
-    write("tv.jsonl", [{"state": state, "label": "a", "video": "no"}])
+    write_jsonl("tv.jsonl", [{"state": state, "label": "a", "video": "no"}])
     assert sources.load("tv.jsonl", ignore).splits["all"][0].state == state
 
 
@@ -125,13 +125,13 @@ def test_a_deep_greyscale_image_keeps_its_greys():
 
 
 def test_a_splits_export_keeps_its_tags_and_start_is_judged_on_the_runs_labels(
-    empty, tickets, tiny_default
+    workspace, tickets, tiny_default_profile
 ):
-    prepared(empty, f"data = {json.dumps(str(tickets))}\nlanguage = 'en'")
-    empty.train(labels="mix", settings={"train.steps": 2})
-    start, run = empty.evaluate_all()
+    prepared(workspace, f"data = {json.dumps(str(tickets))}\nlanguage = 'en'")
+    workspace.train(labels="mix", settings={"train.steps": 2})
+    start, run = workspace.evaluate_all()
     assert start.split == run.split == "mix:test"
-    empty.simulate("mix", n=20)
-    empty.export_log("test.jsonl", split="test")
+    workspace.simulate("mix", n=20)
+    workspace.export_log("test.jsonl", split="test")
     row = json.loads(Path("test.jsonl").read_text().splitlines()[0])
     assert row["language"] == "en" and row["group"] and row["source"]

@@ -50,14 +50,16 @@ def wait_for(condition, process):
         time.sleep(0.002)
 
 
-def test_eight_processes_beside_a_training_lose_and_duplicate_nothing(logged, sql, monkeypatch):
+def test_eight_processes_beside_a_training_lose_and_duplicate_nothing(
+    simulated_workspace, sql, monkeypatch
+):
     monkeypatch.setenv("DECISIONTOOL_LOG", "tickets")
     with start("train", "--learner", "caps-brier", "--steps", 3000, "--n", 400) as training:
         deciders = []
         for name in "ab":
             with requests(name, 300) as lines, Path(f"{name}.out").open("w") as out:
                 deciders.append(start("decide", stdin=lines, stdout=out))
-        wait_for(lambda: any(logged.path.glob("runs/*/step-*")), training)
+        wait_for(lambda: any(simulated_workspace.path.glob("runs/*/step-*")), training)
         overlapping = [interactions(f"{i}.csv", range(500 * i, 500 * i + 1000)) for i in range(4)]
         importers = [start("log", "import", name, "--json") for name in overlapping]
         everyone = [*importers, *deciders, start("report"), start("log", "stats"), training]
@@ -75,11 +77,11 @@ def kill_soon(process, draw, within):
     return process.communicate()[0]
 
 
-def test_a_killed_import_adds_all_or_nothing(empty, sql):
+def test_a_killed_import_adds_all_or_nothing(workspace, sql):
     draw, size = random.Random(0), 20_000
     for attempt in range(6):
         before = sql("SELECT count(*) FROM interactions")[0][0] if attempt else 0
-        (lock := empty.path / "store.lock").unlink(missing_ok=True)
+        (lock := workspace.path / "store.lock").unlink(missing_ok=True)
         name = interactions("in.csv", range(attempt * size, (attempt + 1) * size))
         process = start("log", "import", name)
         wait_for(lock.exists, process)
@@ -91,27 +93,30 @@ def test_a_killed_import_adds_all_or_nothing(empty, sql):
         assert rows - before in ((size,) if acknowledged else (0, size))
 
 
-def test_a_killed_training_is_never_offered_and_resumes_to_the_same_head(logged):
+def test_a_killed_training_is_never_offered_and_resumes_to_the_same_head(simulated_workspace):
     settings, draw = {"train.steps": 1500}, random.Random(0)
     for flags in (["--learner", "caps-brier", "--steps", 1500], ["--resume"]):
-        earlier = [path.stat().st_mtime for path in logged.path.glob("runs/*/resume.safetensors")]
+        earlier = [
+            path.stat().st_mtime
+            for path in simulated_workspace.path.glob("runs/*/resume.safetensors")
+        ]
         process = start("train", *flags)
         wait_for(
             lambda earlier=earlier: any(
                 path.stat().st_mtime not in earlier
-                for path in logged.path.glob("runs/*/resume.safetensors")
+                for path in simulated_workspace.path.glob("runs/*/resume.safetensors")
             ),
             process,
         )
         kill_soon(process, draw, 0.2)
-        assert logged.list_runs() == []
+        assert simulated_workspace.list_runs() == []
     assert (
-        logged.train(resume=True).weights_sha256
-        == logged.train(learner="caps-brier", settings=settings).weights_sha256
+        simulated_workspace.train(resume=True).weights_sha256
+        == simulated_workspace.train(learner="caps-brier", settings=settings).weights_sha256
     )
 
 
-def test_every_reply_of_a_killed_decide_is_in_the_log(logged, sql):
+def test_every_reply_of_a_killed_decide_is_in_the_log(simulated_workspace, sql):
     draw = random.Random(0)
     for name in "ab":
         with requests(name, 30_000) as lines, (out := Path(f"{name}.out")).open("w") as file:
@@ -127,7 +132,7 @@ def test_every_reply_of_a_killed_decide_is_in_the_log(logged, sql):
     assert chain_is_whole(sql)
 
 
-def test_a_store_that_cannot_grow_gives_one_error_and_stays_usable(logged, sql):
+def test_a_store_that_cannot_grow_gives_one_error_and_stays_usable(simulated_workspace, sql):
     name = interactions("in.csv", range(60_000))
 
     def no_room():
@@ -136,13 +141,15 @@ def test_a_store_that_cannot_grow_gives_one_error_and_stays_usable(logged, sql):
     process = start("log", "import", name, "--log", "big", preexec_fn=no_room)
     _, errors = process.communicate(timeout=120)
     assert (process.returncode, errors.count("\n"), errors[:7]) == (1, 1, "Error: "), errors
-    assert [(log.name, log.interactions) for log in logged.list_logs()] == [("tickets", 400)]
-    assert logged.import_log(name).added == 60_000
+    assert [(log.name, log.interactions) for log in simulated_workspace.list_logs()] == [
+        ("tickets", 400)
+    ]
+    assert simulated_workspace.import_log(name).added == 60_000
 
 
 @pytest.mark.parametrize(("learner", "steps"), [("auto", 1), ("caps-brier", 45)])
 def test_a_disk_that_fills_during_training_leaves_it_resumable(
-    logged, cli, monkeypatch, learner, steps
+    simulated_workspace, cli, monkeypatch, learner, steps
 ):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -150,5 +157,5 @@ def test_a_disk_that_fills_during_training_leaves_it_resumable(
     with monkeypatch.context() as patch:
         patch.setattr(storage, "save", full)
         assert "The disk is full" in cli("train", "--learner", learner, code=1).stderr
-    assert logged.list_runs() == []
-    assert logged.train(resume=True).steps == steps
+    assert simulated_workspace.list_runs() == []
+    assert simulated_workspace.train(resume=True).steps == steps

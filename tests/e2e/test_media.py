@@ -65,15 +65,15 @@ def class_folders(suffix, train=14, test=10):
 
 
 @pytest.mark.parametrize("suffix", SAVERS)
-def test_each_medium_is_learned_and_really_read(empty, profile, suffix):
-    empty.train(labels=class_folders(suffix), profile=profile)
-    result = empty.evaluate()
+def test_each_medium_is_learned_and_really_read(workspace, profile, suffix):
+    workspace.train(labels=class_folders(suffix), profile=profile)
+    result = workspace.evaluate()
     assert result.media.right.value == result.metrics["accuracy"].value > 0.9
     assert result.media.missing.value == result.reference.metrics["accuracy"].value == 1 / 3
     assert result.media.mismatched.value < 0.55
 
 
-def test_a_log_keeps_its_own_copies(empty, profile, exported, tmp_path):
+def test_a_log_keeps_its_own_copies(workspace, profile, exported, tmp_path):
     Path("in").mkdir()
     rows = ["image,text,action,outcome"]
     for i, label in enumerate(list(COLOURS) * 20):
@@ -81,10 +81,10 @@ def test_a_log_keeps_its_own_copies(empty, profile, exported, tmp_path):
         action = list(COLOURS)[i // 3 % 3]
         rows.append(f"{i}.png,help,{action},{action == label}")
     Path("in/log.csv").write_text("\n".join(rows))
-    assert empty.import_log("in/log.csv").added == 60
+    assert workspace.import_log("in/log.csv").added == 60
     shutil.move("in/1.png", "green.png")
     shutil.rmtree("in")
-    empty.backup("moved")
+    workspace.backup("moved")
     moved = Workspace("moved")
     moved.select(moved.train(profile=profile).run, promote=True, force=True)
     reply = moved.decide({"images": "green.png", "text": "help"})
@@ -94,30 +94,30 @@ def test_a_log_keeps_its_own_copies(empty, profile, exported, tmp_path):
     state = exported()[1]["state"]
     assert Path(state["images"][0]).read_bytes() == Path("green.png").read_bytes()
     for name in ("out.jsonl", "out.csv"):
-        empty.export_log(name)
-        assert empty.import_log(name).duplicates == 60
-    empty.remove_log("log")
-    assert not list((empty.path / "media").iterdir())
+        workspace.export_log(name)
+        assert workspace.import_log(name).duplicates == 60
+    workspace.remove_log("log")
+    assert not list((workspace.path / "media").iterdir())
 
 
-def test_an_archive_is_a_data_set_and_its_log_outlives_the_cache(empty, profile):
+def test_an_archive_is_a_data_set_and_its_log_outlives_the_cache(workspace, profile):
     class_folders("png", 6, 2)
     with tarfile.open("pictures.tar.gz", "w:gz") as archive:
         archive.add("data", ".")
         archive.add("data/train/cards/0.png", "../../escape/0.png")
     shutil.rmtree("data")
-    assert empty.simulate("pictures.tar.gz", profile=profile).interactions == 18
-    shutil.rmtree(empty.path / "cache")
-    assert empty.evaluate("start").n == 6
+    assert workspace.simulate("pictures.tar.gz", profile=profile).interactions == 18
+    shutil.rmtree(workspace.path / "cache")
+    assert workspace.evaluate("start").n == 6
     assert not Path("../escape").exists()
 
 
-def test_a_copy_under_another_name_is_still_a_duplicate(empty):
+def test_a_copy_under_another_name_is_still_a_duplicate(workspace):
     shutil.copy(Path(class_folders("png", 4, 2), "test/cards/100.png"), "data/train/cards/x.png")
-    assert [gate.shared for gate in empty.check_data("data").duplicates] == [1]
+    assert [gate.shared for gate in workspace.check_data("data").duplicates] == [1]
 
 
-def test_a_bad_file_is_named_with_its_record_and_stops_no_other(empty, profile, monkeypatch):
+def test_a_bad_file_is_named_with_its_record_and_stops_no_other(workspace, profile, monkeypatch):
     save_image("good.png", "cards", 0)
     Path("cut.png").write_bytes(Path("good.png").read_bytes()[:200])
     Path("big.png").write_bytes(b"0" * (2 << 20))
@@ -140,34 +140,37 @@ def test_a_bad_file_is_named_with_its_record_and_stops_no_other(empty, profile, 
     ]
     states = [{medium: [name]} for medium, name, _ in bad] + [{"images": ["good.png"]}]
     requests = ({"id": f"r{i}", "state": s, "options": ["a", "b"]} for i, s in enumerate(states))
-    *refused, good = empty.decider(profile=profile).decide(requests)
+    *refused, good = workspace.decider(profile=profile).decide(requests)
     for i, (reply, (_, name, why)) in enumerate(zip(refused, bad, strict=True)):
         assert reply["id"] == f"r{i}" and name in reply["error"] and why in reply["error"]
     assert good["answers"]["answer"]["route"] == "act"
-    assert len(list((empty.path / "media").iterdir())) == 1
+    assert len(list((workspace.path / "media").iterdir())) == 1
 
 
-def test_a_bad_file_in_a_data_set_is_named(empty, profile, write):
-    write("rows.jsonl", [{"state": {"audio": ["gone.wav"]}, "label": "a"}])
+def test_a_bad_file_in_a_data_set_is_named(workspace, profile, write_jsonl):
+    write_jsonl("rows.jsonl", [{"state": {"audio": ["gone.wav"]}, "label": "a"}])
     with pytest.raises(InputError, match=r"row 1.*gone\.wav is missing"):
         sources.load("rows.jsonl", ignore)
     Path(class_folders("png", 5, 1), "train/cards/2.png").write_text("no picture")
     with pytest.raises(InputError, match=r"Record 'train/cards/2\.png'.*isn't a JPEG"):
-        empty.train(labels="data", profile=profile)
+        workspace.train(labels="data", profile=profile)
 
 
-@pytest.mark.parametrize("name", ["tiny_profile", "candidate_profile", "routed_profile"])
-def test_a_head_that_cant_see_refuses(empty, request, questions, name):
+@pytest.mark.parametrize("name", ["tiny_profile", "candidate_profile", "by_type_profile"])
+def test_a_head_that_cant_see_refuses(workspace, request, mixed_questions, name):
     save_image("a.png", "cards", 0)
-    given = {"profile": request.getfixturevalue(name), "questions": {"q": questions["urgent"]}}
+    given = {
+        "profile": request.getfixturevalue(name),
+        "questions": {"q": mixed_questions["urgent"]},
+    }
     with pytest.raises(InputError, match="can't read images, which record 'x' has"):
-        empty.decide({"text": "pin", "images": ["a.png"]}, id="x", **given)
+        workspace.decide({"text": "pin", "images": ["a.png"]}, id="x", **given)
 
 
-def test_without_the_extra_it_says_what_to_install(head_of, profile, monkeypatch):
+def test_without_the_extra_it_says_what_to_install(load_head, profile, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(DecisionToolError, match=r"pip install '\.\[media\]'"):
-        head_of(profile=profile)
+        load_head(profile=profile)
 
 
 def test_frames_are_capped_and_spread_over_the_whole_video():

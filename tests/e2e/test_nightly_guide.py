@@ -77,16 +77,16 @@ class Helpdesk:
         return right / 200, sum(a["route"] == "act" for a in said) / 200
 
 
-@pytest.mark.usefixtures("tiny_default")
-def test_the_guides_script_over_five_weeks(empty, clock, ticket, cli, sql):
+@pytest.mark.usefixtures("tiny_default_profile")
+def test_the_guides_script_over_five_weeks(workspace, clock, draw_ticket, cli, sql):
     def live():
-        return next((run.name for run in empty.list_runs() if run.live), None)
+        return next((run.name for run in workspace.list_runs() if run.live), None)
 
     def stored():
         tables = ("interactions", "outcomes", "runs", "policies", "promotions")
         return [sql(f"SELECT count(*) FROM {table}") for table in tables]
 
-    desk = Helpdesk(empty, clock, ticket)
+    desk = Helpdesk(workspace, clock, draw_ticket)
     cli("log", "settle", "2d", "--infer-right")
     for name in desk.queues:
         cli("options", "add", name)
@@ -128,22 +128,24 @@ def test_the_guides_script_over_five_weeks(empty, clock, ticket, cli, sql):
     desk.week()
     run_script("export.jsonl", "5")
     assert desk.accuracy()[0] > 0.95
-    assert empty.verify_audit().passed
+    assert workspace.verify_audit().passed
 
 
-def test_reuse_finishes_an_interrupted_night_on_its_own_rows(empty, tiny_default, routed, clock):
+def test_reuse_finishes_an_interrupted_night_on_its_own_rows(
+    workspace, tiny_default_profile, router_rows, clock
+):
     def interrupt(event):
         if isinstance(event, Progress) and event.task == "Training" and event.done > 3:
             raise KeyboardInterrupt
 
-    empty.import_log(routed(300))
+    workspace.import_log(router_rows(300))
     night = {"since": "15d", "name": "night", "reuse": True}
     with pytest.raises(KeyboardInterrupt):
-        Workspace(empty.path, on_event=interrupt).train(**night)
+        Workspace(workspace.path, on_event=interrupt).train(**night)
     clock.advance(days=1)
-    finished = empty.train(**night)
-    assert finished.n == 150 and empty.train(**night) == finished
+    finished = workspace.train(**night)
+    assert finished.n == 150 and workspace.train(**night) == finished
 
 
-def test_the_script_stops_at_an_error(empty):
+def test_the_script_stops_at_an_error(workspace):
     assert run_script("missing.csv") == (2, {"log": 2})

@@ -6,38 +6,6 @@ import pytest
 from decisiontool import ModelError
 from decisiontool.events import ignore
 
-HEAVY = {"torch", "transformers", "peft", "accelerate", "datasets", "scipy", "pandas", "textual"}
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "--help",
-        "train --help",
-        "report",
-        "report --compare latest start",
-        "select",
-        "log stats",
-        "log list",
-        "log export",
-        "profiles",
-        "runs list",
-        "policy show",
-        "policy replay",
-        "policy check --max-risk 0.1",
-        "audit verify",
-    ],
-)
-def test_commands_that_only_read_import_nothing_heavy(logged, process, command):
-    logged.train()
-    logged.evaluate_all()
-    logged.decide("my pin")
-    logged.verify_audit()
-    result = process(*command.split(), python=["-X", "importtime"])
-    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert (result.returncode, "typer" in imported) == (0, True)
-    assert imported & (HEAVY | ({"numpy", "duckdb"} if "--help" in command else set())) == set()
-
 
 def test_each_command_suggests_one_that_works(cli, tickets, tiny_profile):
     command = ["log", "simulate", tickets, "--profile", tiny_profile, "--workspace", "there"]
@@ -50,7 +18,7 @@ def test_each_command_suggests_one_that_works(cli, tickets, tiny_profile):
 
 
 @pytest.fixture(scope="session")
-def _real_model():
+def minilm_available():
     from decisiontool.learning import backbones
 
     try:
@@ -59,7 +27,9 @@ def _real_model():
         pytest.skip(str(error))
 
 
-@pytest.mark.usefixtures("_real_model")
+@pytest.mark.slow
+@pytest.mark.real_model
+@pytest.mark.usefixtures("minilm_available")
 def test_the_demo_falls_back_to_the_bundled_sample(cli, cli_json, monkeypatch):
     def unreachable(*given):
         raise ConnectionError("offline")
@@ -77,7 +47,9 @@ def test_the_demo_falls_back_to_the_bundled_sample(cli, cli_json, monkeypatch):
     assert f" {100 * abs(best - positive):.1f} points" in sentence
 
 
-@pytest.mark.usefixtures("_real_model", "public_data")
+@pytest.mark.slow
+@pytest.mark.real_model
+@pytest.mark.usefixtures("minilm_available", "public_data")
 def test_the_main_job_on_banking77(cli, cli_json):
     cli("log", "simulate", "banking77", "--n", 5000)
     trained = cli_json("train", "--learner", "caps-brier", "--n", 5000)

@@ -85,8 +85,8 @@ def test_every_format_gives_the_same_values(cli, exported, imported):
         (["1", "3+", "none"], ",", ["1", "3+", "none"]),
     ],
 )
-def test_a_columns_cells_decide_its_type(empty, exported, cells, separator, expected):
-    empty.import_log(column(cells, separator), fields="x")
+def test_a_columns_cells_decide_its_type(workspace, exported, cells, separator, expected):
+    workspace.import_log(column(cells, separator), fields="x")
     found = [row.get("fields", {}).get("x") for row in exported()]
     assert json.dumps(found) == json.dumps(expected)
 
@@ -108,29 +108,31 @@ def test_a_doubtful_column_is_refused(cli, cells, separator, said):
     assert said in " ".join(refused.stderr.split())
 
 
-def test_a_type_can_be_stated_and_a_stray_word_is_pointed_out(empty, exported, cautions):
-    empty.import_log(column(["1,234", "720"]), fields="x:decimal-comma")
+def test_a_type_can_be_stated_and_a_stray_word_is_pointed_out(workspace, exported, warnings_text):
+    workspace.import_log(column(["1,234", "720"]), fields="x:decimal-comma")
     assert [row["fields"]["x"] for row in exported()] == [1.234, 720]
     with pytest.raises(InputError) as refused:
-        empty.import_log(column(["5", "6", "soon"]))
+        workspace.import_log(column(["5", "6", "soon"]))
     assert "'soon' isn't a number" in str(refused.value)
-    empty.log = "other"
-    empty.import_log(column(["5", "6", "soon"]), fields="x")
-    assert "because 'soon' isn't a number" in cautions()
+    workspace.log = "other"
+    workspace.import_log(column(["5", "6", "soon"]), fields="x")
+    assert "because 'soon' isn't a number" in warnings_text()
 
 
-def test_numbers_that_json_stores_as_text_stay_categories_with_a_warning(empty, exported, cautions):
-    empty.import_log([{"x": "720", "action": "a"}], fields="x")
+def test_numbers_that_json_stores_as_text_stay_categories_with_a_warning(
+    workspace, exported, warnings_text
+):
+    workspace.import_log([{"x": "720", "action": "a"}], fields="x")
     assert exported()[0]["fields"] == {"x": "720"}
-    assert "the file stores its values as text" in cautions()
+    assert "the file stores its values as text" in warnings_text()
 
 
-def test_later_files_are_read_with_the_logs_columns_and_types(empty, exported, cautions):
-    empty.import_log(column(["01234"]), fields="x")
-    empty.import_log(column(["90210"]))
+def test_later_files_are_read_with_the_logs_columns_and_types(workspace, exported, warnings_text):
+    workspace.import_log(column(["01234"]), fields="x")
+    workspace.import_log(column(["90210"]))
     assert [row["fields"] for row in exported()] == [{"x": "01234"}, {"x": "90210"}]
-    empty.import_log([{"state": "no fields", "action": "a"}])
-    assert "lacks the log's fields x" in cautions()
+    workspace.import_log([{"state": "no fields", "action": "a"}])
+    assert "lacks the log's fields x" in warnings_text()
 
 
 @pytest.mark.parametrize("name", ["action", "outcome", "correction", "absent"])
@@ -139,20 +141,20 @@ def test_an_answer_cant_be_a_field(cli, name):
     assert repr(name) in cli("log", "import", "a.csv", "--fields", name, code=2).stderr
 
 
-def test_a_log_needs_no_text_and_a_field_may_have_any_name(empty, exported):
+def test_a_log_needs_no_text_and_a_field_may_have_any_name(workspace, exported):
     rows = "weight,cost,context,action,outcome\n2.5,9,web,a,right\n,,,b,wrong\n"
-    result = empty.import_log(write("a.csv", rows), fields=["weight", "cost", "context"])
+    result = workspace.import_log(write("a.csv", rows), fields=["weight", "cost", "context"])
     assert result.mapping["fields"] == ["weight", "cost", "context"]
     assert [(row["state"], row["fields"], row.get("weight")) for row in exported()] == [
         ("", {"context": "web", "cost": 9, "weight": 2.5}, None),
         ("", {}, None),
     ]
-    empty.export_log("out.csv")
-    assert empty.import_log("out.csv").duplicates == 2
+    workspace.export_log("out.csv")
+    assert workspace.import_log("out.csv").duplicates == 2
 
 
-def test_a_fields_column_that_holds_no_objects_is_ignored(empty):
-    result = empty.import_log([{"text": "hi", "action": "a", "fields": [{"id": 1}]}])
+def test_a_fields_column_that_holds_no_objects_is_ignored(workspace):
+    result = workspace.import_log([{"text": "hi", "action": "a", "fields": [{"id": 1}]}])
     assert result.ignored_columns == ["fields"]
 
 
@@ -165,7 +167,7 @@ def test_fields_survive_an_export(cli, exported, imported, suffix):
     assert [row["state"] for row in copy] == ["stolen wallet", "stolen wallet", ""]
 
 
-def test_a_state_is_never_mistaken_for_one_with_fields(empty, exported):
+def test_a_state_is_never_mistaken_for_one_with_fields(workspace, exported):
     state = {"state": "hi", "fields": {"x": 1}}
     rows = [
         {"state": state},
@@ -173,7 +175,7 @@ def test_a_state_is_never_mistaken_for_one_with_fields(empty, exported):
         state,
         state | {"fields": {"x": 2}},
     ]
-    assert empty.import_log([row | {"action": "a"} for row in rows]).added == 4
+    assert workspace.import_log([row | {"action": "a"} for row in rows]).added == 4
     assert [(row["state"], row.get("fields")) for row in exported()] == [
         (state, None),
         (json.dumps(state), None),
@@ -182,20 +184,22 @@ def test_a_state_is_never_mistaken_for_one_with_fields(empty, exported):
     ]
 
 
-def test_a_head_that_cant_read_fields_gets_them_as_text(empty, tiny_default, received):
+def test_a_head_that_cant_read_fields_gets_them_as_text(
+    workspace, tiny_default_profile, prepared_records
+):
     fields = {"vip": True, "amount": np.float32(720), "tier": "gold", "gap": None}
     states = ["stolen wallet", None, {"fields": "mine"}, ["a"]]
-    decider = empty.decider(options="cards,fraud")
+    decider = workspace.decider(options="cards,fraud")
     decider.decide([*({"state": s, "fields": fields} for s in states), {"state": "plain"}])
     values = {"amount": 720, "tier": "gold", "vip": True}
-    assert [record.state for record in received] == [
+    assert [record.state for record in prepared_records] == [
         "amount: 720\ntier: gold\nvip: true\n\nstolen wallet",
         "amount: 720\ntier: gold\nvip: true",
         {"fields_": values, "fields": "mine"},
         [{"fields": values}, "a"],
         "plain",
     ]
-    assert not any(record.structured for record in received)
+    assert not any(record.structured for record in prepared_records)
 
 
 @pytest.fixture
@@ -204,35 +208,43 @@ def reads_fields(monkeypatch):
     monkeypatch.setattr(EncoderHead, "supports", support)
 
 
-def test_a_head_that_reads_fields_gets_them_apart(empty, tiny_default, received, reads_fields):
-    empty.decide(fields={"amount": 720.0, "zip": "720"}, options="cards,fraud")
-    assert [(r.state, r.structured) for r in received] == [("", {"amount": 720, "zip": "720"})]
+def test_a_head_that_reads_fields_gets_them_apart(
+    workspace, tiny_default_profile, prepared_records, reads_fields
+):
+    workspace.decide(fields={"amount": 720.0, "zip": "720"}, options="cards,fraud")
+    assert [(r.state, r.structured) for r in prepared_records] == [
+        ("", {"amount": 720, "zip": "720"})
+    ]
 
 
-def test_labelled_files_use_the_logs_columns(cli, tiny_default, imported, received, reads_fields):
+def test_labelled_files_use_the_logs_columns(
+    cli, tiny_default_profile, imported, prepared_records, reads_fields
+):
     write("plain.csv", "text,tier,amount,vip,label\npin,7,720.0,true,cards\nscam,,,,fraud\n")
     cell = '"{""tier"": ""7"", ""amount"": 720, ""vip"": true}"'
     write("nested.csv", f"text,fields,label\npin,{cell},cards\nscam,,fraud\n")
     for name in ("plain.csv", "nested.csv"):
-        received.clear()
+        prepared_records.clear()
         cli("eval", "start", "--data", name)
-        assert [(r.state, r.structured) for r in received] == [
+        assert [(r.state, r.structured) for r in prepared_records] == [
             ("pin", {"amount": 720, "tier": "7", "vip": True}),
             ("scam", {}),
         ]
 
 
-def test_fields_alone_are_learned_from_simulated_and_fitted_on(empty, tiny_default, exported):
+def test_fields_alone_are_learned_from_simulated_and_fitted_on(
+    workspace, tiny_default_profile, exported
+):
     topics = {"cards": "pin", "fraud": "scam"}
     rows = [f"{word},{i},{topic}" for i in range(60) for topic, word in topics.items()]
     write("labels.csv", "\n".join(["kind,n,label", *rows]))
     write("log.csv", "\n".join(["kind,n,action,outcome", *(row + ",right" for row in rows)]))
-    empty.import_log("log.csv", fields="kind,n")
-    empty.train(labels="labels.csv")
-    assert empty.evaluate(data="labels.csv", full=True).metrics["accuracy"].value > 0.9
-    assert empty.fit_policy(max_risk=0.5, data="labels.csv")
-    assert empty.train().n == 120
-    simulated = empty.simulate("labels.csv")
+    workspace.import_log("log.csv", fields="kind,n")
+    workspace.train(labels="labels.csv")
+    assert workspace.evaluate(data="labels.csv", full=True).metrics["accuracy"].value > 0.9
+    assert workspace.fit_policy(max_risk=0.5, data="labels.csv")
+    assert workspace.train().n == 120
+    simulated = workspace.simulate("labels.csv")
     assert (simulated.interactions, simulated.splits) == (96, {"test": 24})
     assert all(row["fields"].keys() == {"kind", "n"} for row in exported("--log", simulated.log))
 
@@ -249,33 +261,33 @@ def test_fields_alone_are_learned_from_simulated_and_fitted_on(empty, tiny_defau
         (dict.fromkeys(map(str, range(1001)), 1), "more than 1,000 fields"),
     ],
 )
-def test_a_request_with_bad_fields_is_refused(empty, tiny_default, fields, said):
+def test_a_request_with_bad_fields_is_refused(workspace, tiny_default_profile, fields, said):
     with pytest.raises(InputError, match=said):
-        empty.decide("hi", fields=fields, options="a,b")
+        workspace.decide("hi", fields=fields, options="a,b")
 
 
-def test_a_retry_may_reorder_its_fields_but_not_change_them(empty, tiny_default):
+def test_a_retry_may_reorder_its_fields_but_not_change_them(workspace, tiny_default_profile):
     tries = [{"a": 1, "b": "x"}, {"b": "x", "a": 1.0, "c": None}, {"a": 2, "b": "x"}]
-    decider = empty.decider(options="cards,fraud")
+    decider = workspace.decider(options="cards,fraud")
     _, again, other = (decider.decide([{"id": "t", "fields": each}])[0] for each in tries)
     assert again["repeated"]
     assert "already used" in other["error"]
 
 
-def test_the_audit_chain_covers_fields(empty, cli, cli_json, tiny_default, sql):
-    empty.decide("pin", id="t", fields={"tier": "gold"}, options="cards,fraud")
+def test_the_audit_chain_covers_fields(workspace, cli, cli_json, tiny_default_profile, sql):
+    workspace.decide("pin", id="t", fields={"tier": "gold"}, options="cards,fraud")
     shown = cli_json("audit", "show", "t")
     assert (shown["state"], shown["structured"]) == ("pin", {"tier": "gold"})
     assert '{"tier": "gold"}' in cli("audit", "show", "t").stdout
     sql("UPDATE states SET content = replace(content, 'gold', 'lead')")
-    assert empty.verify_audit().problem == "has a state that was altered"
+    assert workspace.verify_audit().problem == "has a state that was altered"
 
 
-def test_an_erasure_takes_the_fields_and_their_cached_features(empty, tiny_default):
-    empty.decide("pin", id="t", fields={"tier": "zirconium"}, options="cards,fraud")
+def test_an_erasure_takes_the_fields_and_their_cached_features(workspace, tiny_default_profile):
+    workspace.decide("pin", id="t", fields={"tier": "zirconium"}, options="cards,fraud")
     row = {"text": "pin", "fields": {"tier": "zirconium"}, "label": "cards"}
-    empty.evaluate("start", data=write("a.jsonl", json.dumps(row)))
-    assert empty.erase("t").cached_features == 1
-    assert (empty.show_decision("t").structured, empty.verify_audit().passed) == ({}, True)
-    files = (path for path in empty.path.rglob("*") if path.is_file())
+    workspace.evaluate("start", data=write("a.jsonl", json.dumps(row)))
+    assert workspace.erase("t").cached_features == 1
+    assert (workspace.show_decision("t").structured, workspace.verify_audit().passed) == ({}, True)
+    files = (path for path in workspace.path.rglob("*") if path.is_file())
     assert not any(b"zirconium" in path.read_bytes() for path in files)

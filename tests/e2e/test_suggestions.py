@@ -27,20 +27,20 @@ ROWS = [
     {"id": "c", "state": "visa", "action": "travel", "suggestion": "travel"},
 ]
 
-pytestmark = pytest.mark.usefixtures("tiny_default")
+pytestmark = pytest.mark.usefixtures("tiny_default_profile")
 
 
 @pytest.fixture
-def imported(empty):
-    empty.import_log([row | {"outcome": True, "propensity": 0.5} for row in ROWS])
+def imported(workspace):
+    workspace.import_log([row | {"outcome": True, "propensity": 0.5} for row in ROWS])
 
 
-def test_each_type_of_question_takes_a_suggestion(empty, received, exported):
-    empty.decide("pin", questions=QUESTIONS, suggestion=PICKS)
-    assert received[0].suggestions == RESOLVED
+def test_each_type_of_question_takes_a_suggestion(workspace, prepared_records, exported):
+    workspace.decide("pin", questions=QUESTIONS, suggestion=PICKS)
+    assert prepared_records[0].suggestions == RESOLVED
     assert [row.get("suggestion") for row in exported()] == ["fraud", "false", "0", None, "true"]
-    empty.decide("pin", questions={"tags": QUESTIONS["tags"]}, suggestion={"pin": False})
-    assert received[-1].suggestions == {("tags", "pin"): "false"}
+    workspace.decide("pin", questions={"tags": QUESTIONS["tags"]}, suggestion={"pin": False})
+    assert prepared_records[-1].suggestions == {("tags", "pin"): "false"}
 
 
 @pytest.mark.parametrize(
@@ -53,17 +53,19 @@ def test_each_type_of_question_takes_a_suggestion(empty, received, exported):
         ({"tags": "pin"}, "true or false by label"),
     ],
 )
-def test_a_suggestion_must_be_one_of_the_options(empty, suggestion, said):
+def test_a_suggestion_must_be_one_of_the_options(workspace, suggestion, said):
     with pytest.raises(InputError, match=said):
-        empty.decide("pin", questions=QUESTIONS, suggestion=suggestion)
+        workspace.decide("pin", questions=QUESTIONS, suggestion=suggestion)
 
 
-def test_renamed_and_merged_options_are_followed(empty, cli, imported, received, exported):
+def test_renamed_and_merged_options_are_followed(
+    workspace, cli, imported, prepared_records, exported
+):
     cli("options", "rename", "cards", "plastic")
     cli("options", "merge", "fraud", "cards")
     for name in ("Plastic", "cards", "fraud"):
-        empty.decide("pin", suggestion=name)
-    assert [record.suggestions for record in received] == [{("answer", ""): "cards"}] * 3
+        workspace.decide("pin", suggestion=name)
+    assert [record.suggestions for record in prepared_records] == [{("answer", ""): "cards"}] * 3
     assert exported()[0]["suggestion"] == "plastic"
 
 
@@ -74,26 +76,28 @@ def test_suggestions_survive_an_export(cli, exported, imported, suffix):
     assert [row.get("suggestion") for row in exported("--log", "copy")] == ["fraud", None, "travel"]
 
 
-def test_an_import_checks_suggestions_but_ignores_a_helpdesks_free_text(empty):
+def test_an_import_checks_suggestions_but_ignores_a_helpdesks_free_text(workspace):
     with pytest.raises(InputError) as refused:
-        empty.import_log([{"state": "pin", "action": "cards", "suggestion": "be quicker"}])
+        workspace.import_log([{"state": "pin", "action": "cards", "suggestion": "be quicker"}])
     assert "'be quicker' isn't one of the options" in str(refused.value)
-    result = empty.import_log([{"text": "pin", "action": "cards", "Suggestion": "be quicker"}])
+    result = workspace.import_log([{"text": "pin", "action": "cards", "Suggestion": "be quicker"}])
     assert result.ignored_columns == ["Suggestion"]
 
 
-def test_training_gets_the_logs_suggestions(empty, received):
+def test_training_gets_the_logs_suggestions(workspace, prepared_records):
     rows = [
         {"id": i, "state": f"pin {i}", "action": "ab"[i % 2], "suggestion": "b", "outcome": i > 9}
         for i in range(40)
     ]
-    empty.import_log(rows)
-    empty.train(learner="caps-brier")
-    assert {tuple(record.suggestions.items()) for record in received} == {((("answer", ""), "b"),)}
+    workspace.import_log(rows)
+    workspace.train(learner="caps-brier")
+    assert {tuple(record.suggestions.items()) for record in prepared_records} == {
+        ((("answer", ""), "b"),)
+    }
 
 
-def test_a_retry_must_repeat_the_suggestion(empty):
-    decider = empty.decider(options="cards,fraud")
+def test_a_retry_must_repeat_the_suggestion(workspace):
+    decider = workspace.decider(options="cards,fraud")
     _, again, other, without = (
         decider.decide([{"id": "t", "state": "pin", "suggestion": name}])[0]
         for name in ("cards", "CARDS", "fraud", None)
@@ -109,25 +113,25 @@ def test_a_retry_must_repeat_the_suggestion(empty):
         ("interactions SET suggestion = 'cards'", "disagrees with its row in the log"),
     ],
 )
-def test_the_audit_chain_covers_the_suggestion(empty, cli, cli_json, sql, change, problem):
+def test_the_audit_chain_covers_the_suggestion(workspace, cli, cli_json, sql, change, problem):
     reply = cli_json("decide", "pin", "--options", "cards,fraud", "--suggestion", "fraud")
     assert "The suggestion was fraud." in cli("audit", "show", reply["id"]).stdout
-    empty.export_audit("chain.jsonl")
+    workspace.export_audit("chain.jsonl")
     link = json.loads(Path("chain.jsonl").read_text())
     values = [*list(link.values())[: list(link).index("tbd") + 1], "fraud"]
     hashed = hashlib.sha256(json.dumps(values, separators=(",", ":")).encode()).hexdigest()
-    assert (link["hash"], empty.verify_audit().passed) == (hashed, True)
+    assert (link["hash"], workspace.verify_audit().passed) == (hashed, True)
     sql(f"UPDATE {change}")
-    assert empty.verify_audit().problem == problem
+    assert workspace.verify_audit().problem == problem
 
 
-def test_a_store_from_before_suggestions_still_verifies(empty, sql, exported):
-    empty.decide("pin", options="cards,fraud")
-    empty.verify_audit()
+def test_a_store_from_before_suggestions_still_verifies(workspace, sql, exported):
+    workspace.decide("pin", options="cards,fraud")
+    workspace.verify_audit()
     drops = (f"ALTER TABLE {table} DROP suggestion" for table in ("interactions", "gold", "audit"))
     sql("; ".join([*drops, "DELETE FROM migrations WHERE number = 6"]))
-    empty.decide("scam", suggestion="fraud")
-    assert (empty.verify_audit().passed, empty.verify_audit().records) == (True, 2)
+    workspace.decide("scam", suggestion="fraud")
+    assert (workspace.verify_audit().passed, workspace.verify_audit().records) == (True, 2)
     assert [row.get("suggestion") for row in exported()] == [None, "fraud"]
 
 
@@ -135,27 +139,29 @@ def test_the_flag_needs_a_text(cli):
     assert "goes with one text" in cli("decide", "--suggestion", "a", stdin="", code=2).stderr
 
 
-def test_an_evaluation_with_suggestions_is_kept_apart(empty, imported, received, sql):
+def test_an_evaluation_with_suggestions_is_kept_apart(workspace, imported, prepared_records, sql):
     Path("test.csv").write_text("text,label,pick\npin,cards,Travel\nscam,fraud,\n")
-    empty.evaluate("start", data="test.csv")
-    empty.evaluate("start", data="test.csv", columns={"suggestion": "pick"})
-    assert [r.suggestions for r in received] == [{}, {}, {("answer", ""): "travel"}, {}]
+    workspace.evaluate("start", data="test.csv")
+    workspace.evaluate("start", data="test.csv", columns={"suggestion": "pick"})
+    assert [r.suggestions for r in prepared_records] == [{}, {}, {("answer", ""): "travel"}, {}]
     names, digests = zip(*sql("SELECT split, data_sha256 FROM evaluations ORDER BY 1"), strict=True)
     assert (names, len(set(digests))) == (("test", "test+suggestions"), 2)
     with pytest.raises(InputError, match="the suggestion 'pin' isn't one of the options"):
-        empty.evaluate("start", data="test.csv", columns={"suggestion": "text", "state": "text"})
+        workspace.evaluate(
+            "start", data="test.csv", columns={"suggestion": "text", "state": "text"}
+        )
 
 
-def test_labelled_rows_with_whole_questions_take_suggestions(empty, received):
+def test_labelled_rows_with_whole_questions_take_suggestions(workspace, prepared_records):
     targets = {"crew": "cards", "urgent": True, "loss": 1, "tags": ["pin"]}
     row = {"state": "pin", "questions": QUESTIONS, "targets": targets, "suggestion": PICKS}
     Path("test.jsonl").write_text(json.dumps(row))
-    empty.evaluate("start", data="test.jsonl")
-    assert received[0].suggestions == RESOLVED
+    workspace.evaluate("start", data="test.jsonl")
+    assert prepared_records[0].suggestions == RESOLVED
 
 
-def test_a_simulation_keeps_the_files_suggestions(empty, exported):
+def test_a_simulation_keeps_the_files_suggestions(workspace, exported):
     rows = (f"pin {i},{'ab'[i % 2]},b" for i in range(20))
     Path("labels.csv").write_text("\n".join(["text,label,suggestion", *rows]))
-    empty.simulate("labels.csv")
+    workspace.simulate("labels.csv")
     assert [row["suggestion"] for row in exported() + exported("--split", "test")] == ["b"] * 20

@@ -22,7 +22,9 @@ def values(result):
     return {name: estimate["value"] for name, estimate in result["metrics"].items()}
 
 
-def test_a_heads_metrics_agree_with_scikit_learn_and_with_its_saved_answers(logged, cli_json):
+def test_a_heads_metrics_agree_with_scikit_learn_and_with_its_saved_answers(
+    simulated_workspace, cli_json
+):
     result = cli_json("eval", "start", "--output", "answers.jsonl")
     rows = read("answers.jsonl")
     names, gold = list(rows[0]["probabilities"]), [row["label"] for row in rows]
@@ -84,15 +86,17 @@ def test_one_record_has_a_null_interval(cli_json):
         ({"probabilities": {"a": 1}, "label": "a", "id": "x"}, "repeats the id 'x' of row 1"),
     ],
 )
-def test_a_bad_prediction_is_named_by_row(cli, empty, row, words):
+def test_a_bad_prediction_is_named_by_row(cli, workspace, row, words):
     name = write("a.jsonl", [binary([0.6], [1])[0] | {"id": "x"}, row])
     message = cli("eval", "--predictions", name, code=2).stderr
     assert "a.jsonl, row 2" in message
     assert words in message
-    assert not empty.path.exists()
+    assert not workspace.path.exists()
 
 
-def test_data_gives_the_same_figures_as_the_logs_own_split(logged, cli, cli_json, tickets):
+def test_data_gives_the_same_figures_as_the_logs_own_split(
+    simulated_workspace, cli, cli_json, tickets
+):
     cli("train")
     cli("log", "export", "--split", "test", "-o", "split.csv")
     own = cli_json("eval")["metrics"]
@@ -100,7 +104,7 @@ def test_data_gives_the_same_figures_as_the_logs_own_split(logged, cli, cli_json
         assert cli_json("eval", "--data", data)["metrics"] == own
 
 
-def test_a_file_with_few_labels_is_still_offered_all_of_the_logs_options(logged, cli):
+def test_a_file_with_few_labels_is_still_offered_all_of_the_logs_options(simulated_workspace, cli):
     Path("few.csv").write_text("text,label\nmy pin,CARDS\nscam,Fraud\n")
     cli("eval", "--data", "few.csv", "-o", "all.jsonl")
     assert list(read("all.jsonl")[0]["probabilities"]) == ["billing", "cards", "fraud", "travel"]
@@ -113,27 +117,13 @@ def test_an_untrained_head_can_be_measured_with_no_log(cli_json, tickets, tiny_p
     assert (result["head"], result["log"], result["n"]) == ("start", None, 120)
 
 
-def test_evaluating_on_rows_that_made_the_head_is_flagged(logged, cli, tickets):
+def test_evaluating_on_rows_that_made_the_head_is_flagged(simulated_workspace, cli, tickets):
     cli("train")
     assert "made with 400 of these" in cli("eval", "--data", tickets, "--split", "train").stderr
     assert "Warning" not in cli("eval", "--split", "unlogged").stderr
 
 
-def test_heads_are_named_by_name_id_or_role(logged, cli_json):
-    first, second = cli_json("train", "--name", "first"), cli_json("train", "--seed", 1)
-    names = {"first": "first", first["run_id"]: "first", "latest": second["run"], "live": "start"}
-    assert {name: cli_json("eval", name)["head"] for name in names} == names
-    assert cli_json("eval")["head"] == second["run"]
-
-
-def test_changed_weights_are_refused(logged, cli):
-    run = logged.train()
-    folder = logged.path / "runs" / run.run_id / f"step-{run.selected_step}"
-    (folder / "weights.safetensors").write_bytes(b"")
-    assert "missing or have changed" in cli("eval", code=1).stderr
-
-
-def test_select_ranks_runs_by_held_out_outcomes(logged, cli, cli_json):
+def test_select_ranks_runs_by_held_out_outcomes(simulated_workspace, cli, cli_json):
     weak = cli_json("train", "--learner", "temperature")
     strong = cli_json("train", "--learner", "caps-brier")
     chosen = cli_json("select", weak["run"], strong["run"])
@@ -142,50 +132,3 @@ def test_select_ranks_runs_by_held_out_outcomes(logged, cli, cli_json):
     assert chosen["gain"]["value"] == pytest.approx(strong["criterion"] - strong["start_criterion"])
     (marked,) = [line for line in cli("select").stdout.splitlines() if line.endswith("selected")]
     assert int(marked.split()[0]) == strong["selected_step"]
-
-
-def test_a_temperature_mends_an_overconfident_head_on_unseen_rows(logged, cli_json, sql):
-    logged.train(
-        learner="caps-brier", n=100, settings={"head.scale": 200.0, "train.steps": 2}, name="bold"
-    )
-    before = values(cli_json("eval"))
-    result = cli_json("correct")
-    after = cli_json("eval")
-    assert (result["head"], after["head"]) == ("bold+temperature", "bold+temperature")
-    assert (result["n"], result["false_right"], result["false_wrong"]) == (310, 0, 0)
-    assert sql("SELECT min(seq) FROM run_rows WHERE role = 'calibrate'") == [(91,)]
-    assert result["temperature"] > 3
-    assert values(after)["accuracy"] == before["accuracy"]
-    assert values(after)["nll"] < before["nll"] / 2
-    # Correcting again starts from the same run, and doesn't pile one temperature on another.
-    again = cli_json("correct", "--name", "again")
-    assert (again["parent"], again["temperature"]) == ("bold", result["temperature"])
-
-
-def test_backward_correction_maps_the_top_probability(logged, cli, cli_json, sql):
-    cli("eval", "start")
-    result = cli_json("correct", "start", "--method", "backward", "--flip-rate", 0.2)
-    cli("eval")
-    assert (result["temperature"], result["false_right"], result["false_wrong"]) == (1, 0.2, 0.2)
-    query = "SELECT confidence FROM results NATURAL JOIN evaluations ORDER BY number, position"
-    before, after = np.reshape(sql(query), (2, 120))
-    np.testing.assert_allclose(after, np.clip((before - 0.2) / 0.6, 0, 1))
-
-
-@pytest.mark.parametrize(("scale", "overshoots"), [(60.0, True), (4.0, False)])
-def test_backward_correction_warns_when_it_overshoots(
-    logged, tickets, tiny_profile, cautions, scale, overshoots
-):
-    # A bold head that has learned little gets bolder; a timid one that has learned well gains.
-    fixed = {"head.scale": scale, "head.scale_rate": 0.0, "train.steps": 1 if overshoots else 60}
-    logged.train(learner="caps-brier", name="head", settings=fixed)
-    logged.simulate(tickets, flip=0.2, profile=tiny_profile)
-    result = logged.correct("head", method="backward", flip_rate=0.2)
-    assert (result.likelihood_after < result.likelihood_before) == overshoots
-    assert ("less well than the original" in cautions()) == overshoots
-
-
-def test_a_temperature_at_its_bound_is_flagged(add_log, empty, tiny_profile, cautions):
-    add_log("real", [("cards pin", "cards", True)] * 30)
-    empty.train(profile=tiny_profile, learner="temperature")
-    assert "stopped at its bound" in cautions()

@@ -104,10 +104,10 @@ def test_open_bandit_agrees_with_vw_estimators(public_data, estimate):
 # Of the first 200 rows, a stack answers all out of fold, and gradient training holds out a tenth.
 @pytest.mark.parametrize(("learner", "tuned"), [("auto", 200), ("caps-brier", 20)])
 def test_a_heads_estimate_uses_only_unseen_rows_reads_no_gold_and_is_stored(
-    logged, sql, cli_json, learner, tuned
+    simulated_workspace, sql, cli_json, learner, tuned
 ):
-    run = logged.train(learner=learner, n=200)
-    truth = logged.evaluate().metrics["accuracy"].value
+    run = simulated_workspace.train(learner=learner, n=200)
+    truth = simulated_workspace.evaluate().metrics["accuracy"].value
     sql("DELETE FROM gold")
     found = cli_json("eval")
     assert (found["split"], found["n"], found["also_tuned"]) == ("off-policy", 200 + tuned, tuned)
@@ -123,8 +123,8 @@ def test_a_heads_estimate_uses_only_unseen_rows_reads_no_gold_and_is_stored(
     assert [each["split"] for each in report["evaluations"]] == ["test"]
 
 
-def test_a_log_without_propensities_gets_bounds_and_advice(logged, sql, cli, cli_json):
-    logged.train(n=100)
+def test_a_log_without_propensities_gets_bounds_and_advice(simulated_workspace, sql, cli, cli_json):
+    simulated_workspace.train(n=100)
     sql("UPDATE interactions SET propensity = NULL")
     found = cli_json("eval", "--off-policy")
     ((truth,),) = sql("SELECT avg((predicted = answer)::INT) FROM results JOIN gold USING (id)")
@@ -136,19 +136,21 @@ def test_a_log_without_propensities_gets_bounds_and_advice(logged, sql, cli, cli
     assert cli_json("eval", "--off-policy", "--flip-rate", "0.1")["bounds"]["low"] is None
 
 
-def test_bounds_are_withheld_where_one_state_has_two_right_options(add_log, tiny_default, empty):
+def test_bounds_are_withheld_where_one_state_has_two_right_options(
+    add_log, tiny_default_profile, workspace
+):
     add_log("real", [("cards pin", action, True) for action in ("cards", "fraud")] * 10)
-    assert "repeats of a state disagree" in empty.evaluate().bounds.withheld
+    assert "repeats of a state disagree" in workspace.evaluate().bounds.withheld
 
 
-def test_every_format_of_report_and_the_model_card_take_an_estimate(logged, sql, cli):
-    logged.train(name="head")
+def test_every_format_of_report_and_the_model_card_take_an_estimate(simulated_workspace, sql, cli):
+    simulated_workspace.train(name="head")
     sql("DELETE FROM gold")
     assert "Estimated from logged outcomes" in cli("eval", "--all").stdout
     for style in ("table", "markdown", "csv"):
         assert cli("report", "--format", style).stdout.count("head") >= 2  # A column, and the run.
     assert "select A B" in cli("report", "--compare", "head", "start", code=2).stderr
-    logged.export_head("head", "out")
+    simulated_workspace.export_head("head", "out")
     assert "Estimated from logged outcomes, 400 answers" in Path("out/README.md").read_text()
 
 

@@ -7,7 +7,9 @@ import pytest
 from decisiontool import InputError
 
 
-def test_the_outcome_is_the_actions_and_never_the_recommendations(live, cli, exported):
+def test_the_outcome_is_the_actions_and_never_the_recommendations(
+    deployed_workspace, cli, exported
+):
     request = json.dumps({"id": "s", "state": "my invoice charge"})
     said = json.loads(cli("decide", "--shadow", stdin=request).stdout)["answers"]["answer"]
     told = {key: said[key] for key in ("choice", "route", "would", "action", "propensity")}
@@ -18,13 +20,16 @@ def test_the_outcome_is_the_actions_and_never_the_recommendations(live, cli, exp
     assert (row["action"], row["outcome"], row["recommendation"]) == ("cards", True, "billing")
     shown = " ".join(cli("audit", "show", "s").stdout.split())
     assert "would have acted" in shown and "cards was taken" in shown
-    assert live.check_policy().parts == [] and live.replay_policy().changed == 0
-    assert live.verify_audit().passed
+    assert (
+        deployed_workspace.check_policy().parts == []
+        and deployed_workspace.replay_policy().changed == 0
+    )
+    assert deployed_workspace.verify_audit().passed
     for flags in (["--no-log"], ["--explore", "0.1"]):
         cli("decide", "text", "--shadow", *flags, code=2)
 
 
-def test_the_report_by_hand_from_the_other_systems_export(live, cli):
+def test_the_report_by_hand_from_the_other_systems_export(deployed_workspace, cli):
     done = [
         *[("billing", True, None)] * 4,
         ("billing", False, "cards"),
@@ -35,15 +40,17 @@ def test_the_report_by_hand_from_the_other_systems_export(live, cli):
         ("fraud", None, None),
     ]
     with pytest.raises(InputError, match="decide --shadow"):
-        live.shadow_report()
-    live.decider(shadow=True).decide({"id": f"s{i}", "state": "invoice charge"} for i in range(14))
+        deployed_workspace.shadow_report()
+    deployed_workspace.decider(shadow=True).decide(
+        {"id": f"s{i}", "state": "invoice charge"} for i in range(14)
+    )
     rows = [
         {"id": f"s{i}", "state": "x", "action": a, "outcome": o, "correction": c}
         for i, (a, o, c) in enumerate(done)
     ]
-    assert live.import_log(rows).outcomes_added == 13
-    assert live.import_log(rows).outcomes_added == 0
-    report = live.shadow_report(output="differ.csv")
+    assert deployed_workspace.import_log(rows).outcomes_added == 13
+    assert deployed_workspace.import_log(rows).outcomes_added == 0
+    report = deployed_workspace.shadow_report(output="differ.csv")
     assert (report.n, report.awaiting_action, report.heads) == (14, 1, ["first"])
     assert list(vars(report.agreed).values()) == [5, 4, 1, 0]
     assert list(vars(report.disagreed).values()) == [8, 3, 2, 1, 1, 1]
@@ -55,6 +62,6 @@ def test_the_report_by_hand_from_the_other_systems_export(live, cli):
     ]
     assert len(list(csv.DictReader(Path("differ.csv").read_text().splitlines()))) == 8
     assert "between 58.3% and 66.7%" in " ".join(cli("log", "shadow").stdout.split())
-    assert live.train(learner="caps-brier").n == 612
-    stack = live.train()  # It also learns from the one pick that has no outcome.
+    assert deployed_workspace.train(learner="caps-brier").n == 612
+    stack = deployed_workspace.train()  # It also learns from the one pick that has no outcome.
     assert (stack.n, stack.pending) == (613, 1)

@@ -23,9 +23,10 @@ def results(workspace):
     return {run.name: run.weights_sha256 for run in workspace.list_runs()}
 
 
-def test_a_local_cluster_gives_the_same_results_and_stays_on_loopback(study, watched, cli):
+@pytest.mark.slow
+def test_a_local_cluster_gives_the_same_results_and_stays_on_loopback(study, run_watched, cli):
     flags = ("--ray", "--workspace", "spread", "--json")
-    spread = watched("-m", "decisiontool", "sweep", study, *flags)
+    spread = run_watched("-m", "decisiontool", "sweep", study, *flags)
     swept = json.loads(spread.stdout)
     assert (swept["failed"], swept["done"]) == (0, len(Workspace("plain").sweep(study).cells))
     tables = [cli("report", "--study", "mine", "--workspace", each) for each in ("spread", "plain")]
@@ -39,7 +40,7 @@ def test_a_local_cluster_gives_the_same_results_and_stays_on_loopback(study, wat
     assert spread.outside == set()
 
 
-def test_a_worker_needs_none_of_the_workspaces_files(empty, study, monkeypatch):
+def test_a_worker_needs_none_of_the_workspaces_files(workspace, study, monkeypatch):
     """Each parcel is opened while the workspace is out of reach."""
 
     class Away(cluster.Cluster):
@@ -51,28 +52,28 @@ def test_a_worker_needs_none_of_the_workspaces_files(empty, study, monkeypatch):
         def _send(self, parcel, on_event):
             self.sent += 1
             content = pickle.dumps(parcel)
-            assert str(empty.path).encode() not in content
-            shutil.move(empty.path, "hidden")
+            assert str(workspace.path).encode() not in content
+            shutil.move(workspace.path, "hidden")
             try:
                 return pickle.loads(content).carry_out(None)
             finally:
-                assert not empty.path.exists()
-                shutil.move("hidden", empty.path)
+                assert not workspace.path.exists()
+                shutil.move("hidden", workspace.path)
 
     monkeypatch.setattr(cluster, "joined", lambda *_: nullcontext(away))
     away = Away()
-    swept = empty.sweep(study, ray="far:6379")
+    swept = workspace.sweep(study, ray="far:6379")
     assert (swept.failed, away.sent >= 8) == (0, True)
     Workspace("plain").sweep(study)
     log = swept.cells[0].log
-    assert results(Workspace(empty.path, log=log)) == results(Workspace("plain", log=log))
+    assert results(Workspace(workspace.path, log=log)) == results(Workspace("plain", log=log))
 
 
-def test_a_bad_address_is_refused_at_once(empty, study, free_port):
+def test_a_bad_address_is_refused_at_once(workspace, study, free_port):
     with pytest.raises(InputError, match="HOST:PORT"):
-        empty.sweep(study, ray="no port")
+        workspace.sweep(study, ray="no port")
     with pytest.raises(DecisionToolError, match="No Ray cluster answers"):
-        empty.sweep(study, ray=f"127.0.0.1:{free_port()}")
+        workspace.sweep(study, ray=f"127.0.0.1:{free_port()}")
 
 
 def test_files_from_a_worker_stay_in_their_folder(tmp_path):

@@ -50,7 +50,7 @@ rewards_on = "test"
 
 
 @pytest.fixture
-def study(tickets, tiny_default):
+def study(tickets, tiny_default_profile):
     def write(text=GRID, data=tickets):
         Path("mine.toml").write_text(f'data = "{data}"\n{text}')
         return "mine.toml"
@@ -151,23 +151,25 @@ class TestAWholeStudy:
         assert (again.done, again.skipped, again.cells[1].run) == (1, 13, gone.run)
 
 
-def test_a_dry_run_lists_the_cells_and_changes_nothing(study, cli, empty):
+def test_a_dry_run_lists_the_cells_and_changes_nothing(study, cli, workspace):
     listed = cli("sweep", study(), "--dry-run", "--seed", 3, "--seed", 4).stdout
     assert "5 cells: 0 finished, 5 to run" in listed
-    assert [path.name for path in empty.path.iterdir()] == ["profiles"]
+    assert [path.name for path in workspace.path.iterdir()] == ["profiles"]
 
 
-def test_studies_share_cells_and_a_changed_setting_makes_new_ones(logged, study):
-    first = logged.sweep(study())
-    wider = logged.sweep(study(GRID.replace("seed = 0", "seed = [0, 1]")), name="wider")
+def test_studies_share_cells_and_a_changed_setting_makes_new_ones(simulated_workspace, study):
+    first = simulated_workspace.sweep(study())
+    wider = simulated_workspace.sweep(
+        study(GRID.replace("seed = 0", "seed = [0, 1]")), name="wider"
+    )
     assert (first.done, wider.done, wider.skipped) == (3, 2, 3)
-    changed = logged.sweep(study(), settings={"train.steps": 2}, dry_run=True)
+    changed = simulated_workspace.sweep(study(), settings={"train.steps": 2}, dry_run=True)
     assert [cell.status for cell in changed.cells] == ["skipped", "pending", "pending"]
-    assert [log.name for log in logged.list_logs() if log.current] == ["tickets"]
-    assert logged.report().studies == ["mine", "wider"]
+    assert [log.name for log in simulated_workspace.list_logs() if log.current] == ["tickets"]
+    assert simulated_workspace.report().studies == ["mine", "wider"]
 
 
-def test_a_failed_cell_stops_no_other_and_is_tried_again(study, cli, empty, monkeypatch):
+def test_a_failed_cell_stops_no_other_and_is_tried_again(study, cli, workspace, monkeypatch):
     def fit(rows, settings, *more, fit=loop.fit, **named):
         if settings.profile.recipe.train.learner == "positive-sft":
             raise RuntimeError("CUDA out of memory")
@@ -178,12 +180,16 @@ def test_a_failed_cell_stops_no_other_and_is_tried_again(study, cli, empty, monk
         cells = json.loads(cli("sweep", study(), "--json", code=1).stdout)["cells"]
     assert [cell["status"] for cell in cells] == ["done", "failed", "done"]
     assert "A cell failed: RuntimeError: CUDA out" in cli("report", "--study", "mine").stdout
-    assert [cell.status for cell in empty.sweep(study()).cells] == ["skipped", "done", "skipped"]
-    assert empty.report_studies()[0].failures == []
+    assert [cell.status for cell in workspace.sweep(study()).cells] == [
+        "skipped",
+        "done",
+        "skipped",
+    ]
+    assert workspace.report_studies()[0].failures == []
 
 
 def test_a_failed_general_head_is_tried_once_and_fails_only_its_own_cells(
-    empty, tickets, tiny_default, monkeypatch
+    workspace, tickets, tiny_default_profile, monkeypatch
 ):
     tried = []
 
@@ -196,37 +202,37 @@ def test_a_failed_general_head_is_tried_once_and_fails_only_its_own_cells(
     monkeypatch.setattr(loop, "fit", fit)
     grid = '[grid]\nlearner = ["start", "full-sft"]\nseed = [0, 1]'
     Path("arms.toml").write_text(f'labels = "{tickets}"\nlabels_n = 16\n{grid}')
-    cells = empty.sweep("arms.toml", settings={"train.steps": 1, "labels.steps": 1}).cells
+    cells = workspace.sweep("arms.toml", settings={"train.steps": 1, "labels.steps": 1}).cells
     assert ([cell.status for cell in cells], tried) == (["failed", "done"] * 2, [0, 1, 1])
     assert cells[0].error == cells[2].error == "RuntimeError: CUDA out of memory."
 
 
-def test_a_general_head_that_has_seen_the_test_texts_fails_the_gate(study, empty, tickets):
-    swept = empty.sweep(study(f'labels = "{tickets / "test.csv"}"\n{GRID}'))
+def test_a_general_head_that_has_seen_the_test_texts_fails_the_gate(study, workspace, tickets):
+    swept = workspace.sweep(study(f'labels = "{tickets / "test.csv"}"\n{GRID}'))
     assert [gate.passed for gate in swept.gates] == [True, True, False]
     assert (swept.gates[2].duplicates[0].shared, swept.done) == (120, 0)
 
 
-def test_texts_that_the_general_head_shares_can_be_dropped(study, empty, tickets, sql):
+def test_texts_that_the_general_head_shares_can_be_dropped(study, workspace, tickets, sql):
     few = (tickets / "test.csv").read_text().splitlines()[1:31]
     Path("labels.csv").write_text((tickets / "train.csv").read_text() + "\n".join(few).upper())
     head = 'labels = "labels.csv"\ndrop_duplicates = true\ninteractions = 20\n'
-    swept = empty.sweep(study(head + '[grid]\nlearner = "start"'), settings={"labels.steps": 1})
+    swept = workspace.sweep(study(head + '[grid]\nlearner = "start"'), settings={"labels.steps": 1})
     ((taught,),) = sql("SELECT count(*) FROM labelled_states")
     assert (swept.passed, swept.done, taught) == (True, 1, 2 * 500)  # As is, and plain.
 
 
-def test_head_settings_reach_the_logger_and_long_states_are_counted(study, empty, sql, tickets):
+def test_head_settings_reach_the_logger_and_long_states_are_counted(study, workspace, sql, tickets):
     shutil.copytree(tickets, "long")
     with Path("long/test.csv").open("a") as file:
         file.write("pin " * 50 + ",cards\n")
     path = study('interactions = 20\n[grid]\nlearner = "start"', "long")
-    empty.sweep(path, settings={"head.scale": 1e-6, "head.overlong": "defer"})
+    workspace.sweep(path, settings={"head.scale": 1e-6, "head.overlong": "defer"})
     assert sql("SELECT DISTINCT round(propensity, 3) FROM interactions") == [(0.25,)]
-    assert empty.report_studies()[0].left_out == {"test": 1}
+    assert workspace.report_studies()[0].left_out == {"test": 1}
 
 
-def test_an_interrupted_cell_goes_on_from_its_checkpoint(study, empty):
+def test_an_interrupted_cell_goes_on_from_its_checkpoint(study, workspace):
     steps = []
 
     def interrupt(event):
@@ -235,32 +241,32 @@ def test_an_interrupted_cell_goes_on_from_its_checkpoint(study, empty):
             if len(steps) == 25:
                 raise KeyboardInterrupt
 
-    empty.on_event = interrupt
+    workspace.on_event = interrupt
     with pytest.raises(KeyboardInterrupt):
-        empty.sweep(study())
-    assert (empty.sweep(study()).done, steps[25]) == (2, 21)
+        workspace.sweep(study())
+    assert (workspace.sweep(study()).done, steps[25]) == (2, 21)
 
 
-def test_a_failed_gate_stops_the_study(study, cli, empty, tickets):
+def test_a_failed_gate_stops_the_study(study, cli, workspace, tickets):
     shutil.copytree(tickets, "leaky")
     with Path("leaky/train.csv").open("a") as file:
         file.write((tickets / "test.csv").read_text().splitlines()[1].upper() + "\n")
     stopped = json.loads(cli("sweep", study(data="leaky"), "--json", code=3).stdout)
-    assert (stopped["passed"], stopped["pending"], empty.list_logs()) == (False, 3, [])
-    assert empty.sweep(study("drop_duplicates = true\n" + GRID, "leaky"), dry_run=True).passed
+    assert (stopped["passed"], stopped["pending"], workspace.list_logs()) == (False, 3, [])
+    assert workspace.sweep(study("drop_duplicates = true\n" + GRID, "leaky"), dry_run=True).passed
 
 
-def test_a_study_of_labels_gives_each_seed_its_own_start(tickets, empty, letter_profile, sql):
+def test_a_study_of_labels_gives_each_seed_its_own_start(tickets, workspace, letter_profile, sql):
     Path("arms.toml").write_text(
         f'labels = "{tickets}"\nlabels_n = 16\nsample = 10\n'
         '[grid]\nlearner = ["start", "reinforce-brier"]\nn = 16\nseed = [0, 1]'
     )
-    swept = empty.sweep("arms.toml", profile=letter_profile, settings={"train.steps": 1})
+    swept = workspace.sweep("arms.toml", profile=letter_profile, settings={"train.steps": 1})
     assert (swept.study, swept.done) == ("arms-letter", 4)
     pairs = "SELECT a.seed, b.seed FROM runs a JOIN runs b ON a.parent_id = b.run_id ORDER BY 1"
     assert sql(pairs) == [(0, 0), (1, 1)]
     assert sql("SELECT DISTINCT split FROM evaluations") == [("tickets:test[10]",)]
-    assert empty.import_log([{"state": "hi", "action": "a"}]).log != swept.cells[0].log
+    assert workspace.import_log([{"state": "hi", "action": "a"}]).log != swept.cells[0].log
 
 
 @pytest.mark.parametrize(
@@ -282,11 +288,11 @@ def test_a_study_of_labels_gives_each_seed_its_own_start(tickets, empty, letter_
         ("", "grid is missing"),
     ],
 )
-def test_a_mistake_in_a_study_is_named_before_anything_runs(study, empty, text, words):
+def test_a_mistake_in_a_study_is_named_before_anything_runs(study, workspace, text, words):
     with pytest.raises(InputError) as refusal:
-        empty.sweep(study(text))
+        workspace.sweep(study(text))
     assert words in str(refusal.value)
-    assert not empty.list_logs()
+    assert not workspace.list_logs()
 
 
 def test_the_manuals_study_loads_and_every_key_is_explained():
@@ -297,8 +303,8 @@ def test_the_manuals_study_loads_and_every_key_is_explained():
     assert [key for t in tables for key in t.model_fields if f"`{key}`" not in manual] == []
 
 
-def test_the_bundled_studies_are_whole(empty):
-    names = [each.name for each in empty.list_studies()]
+def test_the_bundled_studies_are_whole(workspace):
+    names = [each.name for each in workspace.list_studies()]
     assert names == [
         *("collapse", "emotion", "full-labels", "n-curve", "noise", "off-policy", "scale"),
         *("seeds", "smollm2"),

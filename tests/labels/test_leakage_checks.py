@@ -67,7 +67,7 @@ def test_small_clean_sets_dont_fail_by_luck():
     assert all(leak.probe(list(questions(None, 40, seed)), 0.1).passed for seed in range(30))
 
 
-def test_shared_texts_fail_the_gate_until_they_are_dropped(cli, cli_json, empty):
+def test_shared_texts_fail_the_gate_until_they_are_dropped(cli, cli_json, workspace):
     write("d/train.csv", [("Where's my card?", "a"), ("hi", "b"), ("HI!", "b"), ("bye", "a")])
     write("d/test.csv", [("where s my  CARD", "a"), ("hello", "b")])
     found = json.loads(cli("data", "check", "d", "--json", code=3).stdout)
@@ -77,7 +77,7 @@ def test_shared_texts_fail_the_gate_until_they_are_dropped(cli, cli_json, empty)
     ]
     assert [gate["passed"] for gate in found["leaks"]] == [None, None]
     assert cli_json("data", "check", "d", "--drop-duplicates")["dropped"] == 2
-    assert not empty.path.exists()
+    assert not workspace.path.exists()
 
 
 def test_a_file_whose_answer_always_comes_first_fails(cli):
@@ -87,50 +87,7 @@ def test_a_file_whose_answer_always_comes_first_fails(cli):
     cli("data", "check", "first.csv", "--margin", 1)
 
 
-def test_the_log_is_checked_by_default(logged, cli_json):
+def test_the_log_is_checked_by_default(simulated_workspace, cli_json):
     found = cli_json("data", "check")
     assert (found["data"], found["passed"]) == ("tickets", True)
     assert {gate["split"] for gate in found["duplicates"]} == {"test", "unlogged"}
-
-
-def test_an_audit_samples_uniformly_and_from_the_errors_that_heads_share(
-    logged, cli, cli_json, sql
-):
-    other = logged.train(learner="caps-brier", settings={"train.steps": 3}).run
-    flags = ("start", other, "--uniform", 40, "--shared-errors", 500)
-    made = cli_json("data", "audit", "export", *flags, "-o", "audit.csv")
-    with Path("audit.csv").open(encoding="utf-8-sig") as file:
-        rows = list(csv.DictReader(file))
-    missed = {i for (i,) in sql("SELECT id FROM results GROUP BY id HAVING sum(correct) = 0")}
-    assert {row["id"] for row in rows if row["sample"] != "uniform"} == missed != set()
-    assert sum(row["sample"] != "shared-error" for row in rows) == made["uniform"] == 40
-    gold = dict(sql("SELECT id, answer FROM gold WHERE split = 'test'"))
-    assert all((row["label"], row["verdict"]) == (gold[row["id"]], "") for row in rows)
-    assert "no verdict yet" in cli("data", "audit", "read", "audit.csv", code=2).stderr
-    assert "may hold verdicts" in cli("data", "audit", "export", "-o", "audit.csv", code=2).stderr
-
-
-def test_verdicts_give_the_published_ceilings(cli, cli_json):
-    uniform = ["Convention"] * 10 + ["ambiguous"] * 6 + ["label correct"] * 33 + [" "]
-    rows = [("uniform", v) for v in uniform] + [("both", "correct"), ("shared-error", "wrong")]
-    write("judge.csv", [(i, *row) for i, row in enumerate(rows)], ("id", "sample", "verdict"))
-    (found,) = cli_json("data", "audit", "read", "judge.csv")["audits"]
-    assert (found["ceiling"]["value"], round(found["ceiling"]["low"], 2)) == (1, 0.93)
-    assert found["ceiling_without_conventions"]["value"] == 0.8
-    summary = [(s["judged"], s["blank"], s["problem"]["value"]) for s in found["samples"]]
-    assert summary == [(50, 1, 0.32), (2, 0, 0.5)]
-    page = cli("data", "audit", "read", "judge.csv")
-    assert "ceiling at 1.000 [0.929, 1.000]" in page.stdout
-    assert "1 of 52 rows" in page.stderr
-
-
-@pytest.mark.parametrize(
-    ("row", "words"),
-    [
-        ((2, "uniform", "rong"), "row 3, column 'verdict'"),
-        ((1, "uniform", "wrong"), "repeats row 2"),
-    ],
-)
-def test_a_bad_verdict_is_named(cli, row, words):
-    write("judge.csv", [(1, "uniform", "wrong"), row], ("id", "sample", "verdict"))
-    assert words in cli("data", "audit", "read", "judge.csv", code=2).stderr

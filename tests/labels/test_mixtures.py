@@ -28,20 +28,20 @@ def rows_in(folder):
 
 
 @pytest.fixture
-def prepare(empty, tiny_model):
+def prepare(workspace, tiny_model):
     def run(*sources, head="", output=None):
         tables = "".join(f"[[source]]\n{each}\n" for each in sources)
         Path("mix.toml").write_text(f"tokenizer = {json.dumps(str(tiny_model))}\n{head}\n{tables}")
-        return empty.prepare_data("mix.toml", output)
+        return workspace.prepare_data("mix.toml", output)
 
     return run
 
 
 @pytest.fixture
-def both(tickets, mixed):
+def both(tickets, mixed_dataset):
     return [
         f'data = {json.dumps(str(path))}\nlicence = "made up"\nlanguage = "{language}"'
-        for path, language in ((tickets, "en"), (mixed, "xx"))
+        for path, language in ((tickets, "en"), (mixed_dataset, "xx"))
     ]
 
 
@@ -72,18 +72,18 @@ def test_preparing_twice_gives_the_same_manifest(prepare, both, cli):
     assert prepare(*both, head="seed = 1", output="other").manifest_sha256 != first.manifest_sha256
 
 
-def test_no_group_straddles_partitions(prepare, write, questions):
+def test_no_group_straddles_partitions(prepare, write_jsonl, mixed_questions):
     groups = {}
 
     def row(i, group, state=None):
-        own = {"question": questions["urgent"], "target": i % 2 == 0}
+        own = {"question": mixed_questions["urgent"], "target": i % 2 == 0}
         groups[f"r{i}"] = group
         return {"id": f"r{i}", "state": state or f"text {i}", "group": f"g{group}", **own}
 
-    write("a/train.jsonl", [row(i, i // 3) for i in range(300)])
-    write("a/dev.jsonl", [row(300, 0), row(301, 1)])
-    write("a/test.jsonl", [row(302, 1), row(303, 500, "TEXT, 6!")])
-    write("b.jsonl", [row(400 + i, 600 + i // 2, f"text {30 + 5 * i}") for i in range(120)])
+    write_jsonl("a/train.jsonl", [row(i, i // 3) for i in range(300)])
+    write_jsonl("a/dev.jsonl", [row(300, 0), row(301, 1)])
+    write_jsonl("a/test.jsonl", [row(302, 1), row(303, 500, "TEXT, 6!")])
+    write_jsonl("b.jsonl", [row(400 + i, 600 + i // 2, f"text {30 + 5 * i}") for i in range(120)])
     result = prepare('data = "a"', 'data = "b.jsonl"')
     homes, rows = {}, rows_in("mix")
     for name, own in rows.items():
@@ -103,13 +103,15 @@ def test_translations_stay_together(prepare, public_data):
         assert all(homes.setdefault(row["id"].split("/")[2], name) == name for row in rows)
 
 
-def test_benchmarks_and_long_states_are_left_out_and_counted(prepare, write, empty, tiny_default):
+def test_benchmarks_and_long_states_are_left_out_and_counted(
+    prepare, write_jsonl, workspace, tiny_default_profile
+):
     long = "pin chip " * 400
     texts = [f"help {i}" for i in range(40)] + ["Stolen wallet!", long + "now", "my " * 2100]
-    write("a/train.jsonl", ({"text": t, "label": "ab"[i % 2]} for i, t in enumerate(texts)))
+    write_jsonl("a/train.jsonl", ({"text": t, "label": "ab"[i % 2]} for i, t in enumerate(texts)))
     tests = ["why " * 2100, "why " * 4100, "The  SCAM", "fraud"]
-    write("a/test.jsonl", ({"text": text, "label": "a"} for text in tests))
-    write("frozen.jsonl", [{"text": "stolen wallet"}, {"text": long[:3000]}])
+    write_jsonl("a/test.jsonl", ({"text": text, "label": "a"} for text in tests))
+    write_jsonl("frozen.jsonl", [{"text": "stolen wallet"}, {"text": long[:3000]}])
     Path("hashes.json").write_text(json.dumps([hashlib.sha256(b"the scam").hexdigest()]))
     (source,) = prepare('data = "a"', head='exclude = ["frozen.jsonl", "hashes.json"]').sources
     assert source.excluded == {
@@ -117,7 +119,7 @@ def test_benchmarks_and_long_states_are_left_out_and_counted(prepare, write, emp
         **{"over 2,048 tokens": 1, "over 4,096 tokens": 1},
     }
     assert [row["state"] for row in rows_in("mix")["test"]] == [tests[0].strip(), "fraud"]
-    assert empty.evaluate("start", data="mix").filtered_share == 0.5
+    assert workspace.evaluate("start", data="mix").filtered_share == 0.5
 
 
 def test_held_out_sources_and_options_never_reach_training(prepare, both):
@@ -139,10 +141,10 @@ def test_each_source_is_drawn_equally_often():
 
 
 def test_development_selects_and_calibration_sets_the_temperature(
-    prepare, both, empty, candidate_profile, sql, cli
+    prepare, both, workspace, candidate_profile, sql, cli
 ):
     made, settings = prepare(*both), {"train.steps": 30, "train.source_cap": 100}
-    run = empty.train(labels="mix", profile=candidate_profile, settings=settings)
+    run = workspace.train(labels="mix", profile=candidate_profile, settings=settings)
     assert run.n == 100 + 100 // 4  # The second source asks four questions of each state.
     assert run.calibration_status == "temperature" and run.temperature != 1
     roles = dict(sql("SELECT role, count(*) FROM labelled_states GROUP BY ALL"))
@@ -150,7 +152,7 @@ def test_development_selects_and_calibration_sets_the_temperature(
     assert roles["calibrate"] == 2 * made.records["calibration"]
 
     # At the best temperature, no other does better on the calibration partition.
-    empty.evaluate(split="calibration", output="answers.jsonl")
+    workspace.evaluate(split="calibration", output="answers.jsonl")
     rows = list(map(json.loads, Path("answers.jsonl").read_text().splitlines()))
     sizes = Counter(row["id"].split("/")[0] for row in rows)
 
@@ -160,23 +162,23 @@ def test_development_selects_and_calibration_sets_the_temperature(
         return np.average(each, weights=[1 / sizes[row["id"].split("/")[0]] for row in rows])
 
     assert loss(1) < min(loss(0.97), loss(1.03))
-    result = empty.evaluate()
+    result = workspace.evaluate()
     assert [part.name for part in result.breakdowns["language"]] == ["en", "xx"]
     assert "By source" in cli("eval", "--split", "development").stdout
 
 
-def test_a_changed_folder_is_refused_and_a_moved_one_is_not(prepare, empty):
+def test_a_changed_folder_is_refused_and_a_moved_one_is_not(prepare, workspace):
     for i in range(30):
         Path(f"photos/{'ab'[i % 2]}").mkdir(parents=True, exist_ok=True)
         Image.new("L", (4, 4), i).save(f"photos/{'ab'[i % 2]}/{i}.png")
     prepare('data = "photos"')
     shutil.rmtree("photos")
     shutil.move("mix", "moved")
-    assert empty.check_data("moved").passed
+    assert workspace.check_data("moved").passed
     for path in (next(Path("moved/media").iterdir()), Path("moved/test.jsonl")):
         path.write_bytes(path.read_bytes() + b"\n")
         with pytest.raises(InputError, match=f"{path.name}.*SHA-256.*prepare it again"):
-            empty.check_data("moved")
+            workspace.check_data("moved")
 
 
 @pytest.mark.parametrize(

@@ -83,8 +83,8 @@ def make(resources):
 
 
 @pytest.fixture
-def logits(record):
-    return lambda head, **questions: predict(head, [record("my stolen pin", **questions)])
+def logits(make_record):
+    return lambda head, **questions: predict(head, [make_record("my stolen pin", **questions)])
 
 
 @pytest.mark.parametrize(
@@ -100,13 +100,13 @@ def test_files_that_a_cached_copy_lacks_are_fetched_once(hub, make, logits, tiny
 
 
 def test_offline_a_new_head_warns_and_keeps_ignoring_the_files_that_it_lacked(
-    hub, make, logits, cautions, resources, tiny_model, tmp_path
+    hub, make, logits, warnings_text, resources, tiny_model, tmp_path
 ):
     hub.main = SECOND
     backbones.find("some/model", None, ignore)
     hub.online = False
     storage.save(make("some/model"), tmp_path / "head")
-    assert "ignores any pooling" in cautions()
+    assert "ignores any pooling" in warnings_text()
     with pytest.raises(ModelError, match="Can't download"):
         make("some/model", sentence_transformers=True)
     hub.online = True
@@ -254,11 +254,11 @@ def test_a_models_own_code_is_never_run_or_offered(cls_model, monkeypatch, tmp_p
 
 
 def test_a_stored_start_whose_model_changed_is_made_anew_with_a_warning(
-    empty, tickets, cls_model, profile_file, cautions
+    workspace, tickets, cls_model, write_profile, warnings_text
 ):
-    profile = profile_file("own", '[head]\ntype = "encoder"\nbackbone = {own}\n', own=cls_model)
-    empty.simulate(tickets, n=40, profile=profile)
-    empty.evaluate("start")
+    profile = write_profile("own", '[head]\ntype = "encoder"\nbackbone = {own}\n', own=cls_model)
+    workspace.simulate(tickets, n=40, profile=profile)
+    workspace.evaluate("start")
     write(cls_model / "1_Pooling/config.json", {"pooling_mode": "mean"})
-    empty.evaluate("start")
-    assert "start is made anew" in cautions()
+    workspace.evaluate("start")
+    assert "start is made anew" in warnings_text()

@@ -4,7 +4,7 @@ from decisiontool_plugins.heads.pair import PairHead
 
 
 def test_each_question_types_head_gets_fields_in_the_form_that_it_reads(
-    empty, routed_profile, received, monkeypatch
+    workspace, by_type_profile, prepared_records, monkeypatch
 ):
     monkeypatch.setattr(EncoderHead, "supports", Support(frozenset({"choice"}), structured=True))
     states, prepare = set(), PairHead.prepare
@@ -18,6 +18,6 @@ def test_each_question_types_head_gets_fields_in_the_form_that_it_reads(
         "crew": {"type": "choice", "criteria": {"cards": None, "fraud": None}},
         "urgent": {"type": "noul", "instructions": "now"},
     }
-    empty.decide("pin", fields={"tier": "gold"}, questions=questions, profile=routed_profile)
-    assert [(r.state, r.structured) for r in received] == [("pin", {"tier": "gold"})]
+    workspace.decide("pin", fields={"tier": "gold"}, questions=questions, profile=by_type_profile)
+    assert [(r.state, r.structured) for r in prepared_records] == [("pin", {"tier": "gold"})]
     assert states == {"tier: gold\n\npin"}

@@ -15,21 +15,26 @@ def curve(workspace, name):
     return [figure for point in points for figure in (point.step, point.loss, point.criterion)]
 
 
-def test_two_processes_give_the_loss_curve_of_one_and_stay_on_loopback(logged, watched, cli_json):
+@pytest.mark.slow
+def test_two_processes_give_the_loss_curve_of_one_and_stay_on_loopback(
+    simulated_workspace, run_watched, cli_json
+):
     # POEM's loss has a variance over the batch, which a mean of two halves' losses would miss.
     # The profile adds noise to each state. A batch of 7 has a piece of one record,
     # for which one process is idle.
     flags = ["--learner", "poem", "--steps", 40, "--set", "train.batch_size=7"]
     flags += ["--set", "train.micro_batch_size=2"]
     one = cli_json("train", "--name", "one", *flags)
-    launched = watched(
+    launched = run_watched(
         *LAUNCH.split(),
         *["-m", "decisiontool", "train", "--name", "two", "--json", *flags],
         CUDA_VISIBLE_DEVICES="",
     )
     two = json.loads(launched.stdout)
     assert (one["processes"], two["processes"], launched.outside) == (1, 2, set())
-    assert len(curve(logged, "one")) == 12
-    assert curve(logged, "two") == pytest.approx(curve(logged, "one"), abs=1e-4)
+    assert len(curve(simulated_workspace, "one")) == 12
+    assert curve(simulated_workspace, "two") == pytest.approx(
+        curve(simulated_workspace, "one"), abs=1e-4
+    )
     assert two["criterion"] > two["start_criterion"]
-    assert sorted(run.name for run in logged.list_runs()) == ["one", "two"]
+    assert sorted(run.name for run in simulated_workspace.list_runs()) == ["one", "two"]

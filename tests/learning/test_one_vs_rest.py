@@ -20,16 +20,16 @@ CLICKS = {
 
 
 @pytest.fixture
-def clicked(empty, labelled, tiny_default):
+def clicked(workspace, labelled_texts, tiny_default_profile):
     random = np.random.default_rng(0)
-    empty.import_log(
+    workspace.import_log(
         {"id": f"r{i}", "state": text, "options": OFFERS, "action": OFFERS[k], "propensity": 1 / 3}
         | {"outcome": bool(random.random() < CLICKS[topic][k])}
         for i, ((text, topic), k) in enumerate(
-            zip(labelled * 6, random.integers(3, size=3000), strict=True)
+            zip(labelled_texts * 6, random.integers(3, size=3000), strict=True)
         )
     )
-    return empty
+    return workspace
 
 
 def test_the_likelihood_is_a_logistic_regressions():
@@ -48,21 +48,21 @@ def test_the_likelihood_is_a_logistic_regressions():
 
 
 @pytest.mark.parametrize("folds", [1, 2])
-def test_each_options_own_chance_is_recovered(clicked, labelled, folds):
+def test_each_options_own_chance_is_recovered(clicked, labelled_texts, folds):
     softmax = clicked.train(learner="caps-log")
     run = clicked.train(learner="caps-log", several_right=True, folds=folds)
     head = clicked.correct().head
-    requests = [{"state": text, "options": OFFERS} for text, _ in labelled]
+    requests = [{"state": text, "options": OFFERS} for text, _ in labelled_texts]
     answers = [r["answers"]["answer"] for r in clicked.decider(head).decide(requests)]
     said = np.array([list(answer["success"].values()) for answer in answers])
-    true = np.array([CLICKS[topic] for _, topic in labelled])
+    true = np.array([CLICKS[topic] for _, topic in labelled_texts])
     assert abs(said - true).mean() < 0.12
     # No softmax could come near: these chances sum to anything from 0.45 to 2.2.
     assert np.corrcoef(said.sum(axis=1), true.sum(axis=1))[0, 1] > 0.8
     assert run.criterion > softmax.criterion + 0.05
     assert [sum(a["probabilities"].values()) for a in answers] == pytest.approx([1] * 500)
 
-    fewer = clicked.decide(labelled[0][0], options=OFFERS[:2], head=head)["answers"]["answer"]
+    fewer = clicked.decide(labelled_texts[0][0], options=OFFERS[:2], head=head)["answers"]["answer"]
     assert list(fewer["success"].values()) == pytest.approx(said[0, :2], abs=1e-5)
     estimate = clicked.evaluate(head)
     value, truth = estimate.metrics["accuracy"], true[np.arange(500), said.argmax(axis=1)].mean()
@@ -85,13 +85,13 @@ def test_a_threshold_is_on_the_chance_of_success_and_replays(clicked):
     assert clicked.fit_policy(max_risk=0.45).threshold is not None
 
 
-def test_it_is_inherited_and_can_be_left_again(clicked, head_of):
+def test_it_is_inherited_and_can_be_left_again(clicked, load_head):
     settings = {"train.steps": 2}
     clicked.train(several_right=True, name="first", n=1000, settings=settings)
     assert clicked.train(from_head="first", settings=settings).several_right
-    assert head_of().separate
+    assert load_head().separate
     clicked.train(from_head="first", several_right=False, settings=settings)
-    assert not head_of().separate
+    assert not load_head().separate
 
 
 @pytest.mark.parametrize(

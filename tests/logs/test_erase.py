@@ -26,30 +26,32 @@ def cached(workspace):
     return keys
 
 
-def test_no_byte_is_left_and_nothing_comes_back(empty, tiny_default, routed, cli, cli_json, clock):
+def test_no_byte_is_left_and_nothing_comes_back(
+    workspace, tiny_default_profile, router_rows, cli, cli_json, clock
+):
     private = {"subject": f"ann {SECRET}", "meta": {"note": SECRET}, "group": SECRET}
     cli("decide", f"pin {SECRET}", "--options", "billing,cards,fraud")
-    empty.export_log("first.jsonl")
-    rows = routed(200)
+    workspace.export_log("first.jsonl")
+    rows = router_rows(200)
     rows[5] |= private | {"state": f"invoice {SECRET}"}
     rows[195] |= private | {"state": {"body": f"chip {SECRET}"}, "group": None}
     rows.append(json.loads(Path("first.jsonl").read_text()) | {"subject": private["subject"]})
     twin = {"id": "twin", "state": rows[5]["state"], "action": "cards"}
-    empty.backup("early")
-    empty.import_log(rows)
-    Workspace(empty.path, log="other").import_log([rows[5] | {"subject": None}, twin])
-    empty.train(name="made")
-    empty.select(promote=True)
-    empty.evaluate()
-    empty.export_head("made", "head")
-    empty.backup("copy")
-    empty.decider().decide([{"id": "waiting", "state": f"scam {SECRET}"} | private])
-    assert {"store.duckdb", "inbox.sqlite"} <= set(holding(empty.path))
-    keys, chain = cached(empty), empty.verify_audit().chain_head
+    workspace.backup("early")
+    workspace.import_log(rows)
+    Workspace(workspace.path, log="other").import_log([rows[5] | {"subject": None}, twin])
+    workspace.train(name="made")
+    workspace.select(promote=True)
+    workspace.evaluate()
+    workspace.export_head("made", "head")
+    workspace.backup("copy")
+    workspace.decider().decide([{"id": "waiting", "state": f"scam {SECRET}"} | private])
+    assert {"store.duckdb", "inbox.sqlite"} <= set(holding(workspace.path))
+    keys, chain = cached(workspace), workspace.verify_audit().chain_head
 
     assert "--yes" in cli("log", "erase", "--subject", private["subject"], code=2).stderr
     assert cli_json("log", "erase", "--subject", private["subject"], "--dry-run")["texts"] == 4
-    assert holding(empty.path)
+    assert holding(workspace.path)
     done = cli_json("log", "erase", "--subject", private["subject"], "--yes")
     # Rows 5 and 195 have outcomes, so `evaluate` stored an out-of-fold result for each.
     assert (done["interactions"], done["sharing"], done["results"]) == (5, 1, 2)
@@ -57,64 +59,67 @@ def test_no_byte_is_left_and_nothing_comes_back(empty, tiny_default, routed, cli
     assert [Path(each["path"]).name for each in done["backups"]] == ["early", "copy"]
     assert [Path(each["path"]).name for each in done["exported_heads"]] == ["head"]
     # Two of the four texts were only decided, which caches nothing on disk.
-    assert holding(empty.path) == [] and len(keys - cached(empty)) == 2
-    assert empty.verify_audit(expect=chain).passed and empty.show_decision("waiting").state is None
+    assert holding(workspace.path) == [] and len(keys - cached(workspace)) == 2
+    assert (
+        workspace.verify_audit(expect=chain).passed
+        and workspace.show_decision("waiting").state is None
+    )
 
     clock.advance(hours=1)
     old, new = (rows[5] | {"id": i, "time": clock.ago(hours=h)} for i, h in (("x", 2), ("y", 0)))
-    assert empty.import_log([*rows, old]).erased == 4
-    assert empty.import_log([rows[5] | {"subject": None}], append=True).added == 0
-    assert "error" in empty.decider().decide([{"id": "waiting", "state": "scam"}])[0]
-    assert holding(empty.path) == []
-    assert empty.import_log([new]).added == 1
-    assert empty.train().n == 199
-    assert Workspace(empty.path, log="third").import_log([new]).log == "third"
+    assert workspace.import_log([*rows, old]).erased == 4
+    assert workspace.import_log([rows[5] | {"subject": None}], append=True).added == 0
+    assert "error" in workspace.decider().decide([{"id": "waiting", "state": "scam"}])[0]
+    assert holding(workspace.path) == []
+    assert workspace.import_log([new]).added == 1
+    assert workspace.train().n == 199
+    assert Workspace(workspace.path, log="third").import_log([new]).log == "third"
 
 
-def test_by_age_a_text_stays_while_a_newer_row_has_it(empty, clock, exported, cli):
+def test_by_age_a_text_stays_while_a_newer_row_has_it(workspace, clock, exported, cli):
     ages = {"a": (SECRET, 400), "b": ("thanks", 400), "c": ("thanks", 10)}
     rows = [
         {"id": i, "state": text, "action": "x", "outcome": 1, "time": clock.ago(days=days)}
         for i, (text, days) in ages.items()
     ]
-    empty.import_log(rows)
+    workspace.import_log(rows)
     assert "2 interactions" in cli("log", "erase", "--older-than", "1y", "--yes").stdout
-    assert [row["id"] for row in exported()] == ["c"] and holding(empty.path) == []
-    stats = empty.log_stats()
+    assert [row["id"] for row in exported()] == ["c"] and holding(workspace.path) == []
+    stats = workspace.log_stats()
     assert (stats.interactions, stats.right, stats.erased) == (3, 3, 2)
-    assert empty.import_log([*rows, rows[0] | {"id": "d"}]).erased == 3
-    assert empty.erase(older_than="1y").interactions == 0
+    assert workspace.import_log([*rows, rows[0] | {"id": "d"}]).erased == 3
+    assert workspace.erase(older_than="1y").interactions == 0
 
 
-def test_a_row_that_only_shared_the_text_still_gets_its_complaint(empty):
+def test_a_row_that_only_shared_the_text_still_gets_its_complaint(workspace):
     rows = [
         {"id": x, "subject": x, "state": "thanks", "action": "a", "options": "a|b"} for x in "xy"
     ]
-    empty.import_log(rows)
-    empty.erase(subject="x")
-    assert empty.import_log([rows[1] | {"correction": "b"}]).added == 0
-    assert empty.log_stats().wrong == 1 and holding(empty.path, "thanks") == []
+    workspace.import_log(rows)
+    workspace.erase(subject="x")
+    assert workspace.import_log([rows[1] | {"correction": "b"}]).added == 0
+    assert workspace.log_stats().wrong == 1 and holding(workspace.path, "thanks") == []
 
 
 def test_a_subject_learns_of_heads_and_backups_after_their_rows_went_by_age(
-    empty, tiny_default, routed
+    workspace, tiny_default_profile, router_rows
 ):
-    empty.import_log(row | {"subject": SECRET} for row in routed(40))
-    empty.train(where={"subject": SECRET}, name="theirs")
-    empty.backup("copy")
-    empty.erase(older_than="1d")
-    done = empty.erase(subject=SECRET)
+    workspace.import_log(row | {"subject": SECRET} for row in router_rows(40))
+    workspace.train(where={"subject": SECRET}, name="theirs")
+    workspace.backup("copy")
+    workspace.erase(older_than="1d")
+    done = workspace.erase(subject=SECRET)
     assert (done.already_erased, len(done.backups), done.heads[0].head) == (40, 1, "theirs")
-    assert holding(empty.path) == [] and empty.list_runs()[0].name == "theirs"
+    assert holding(workspace.path) == [] and workspace.list_runs()[0].name == "theirs"
 
 
-def test_a_media_file_goes_with_its_last_state(empty):
+def test_a_media_file_goes_with_its_last_state(workspace):
     Image.new("L", (4, 4)).save("a.png")
     rows = [{"id": i, "state": {"text": i, "images": ["a.png"]}, "action": "x"} for i in "ab"]
-    empty.import_log(rows)
-    assert [empty.erase(i).media_files for i in "ab"] == [0, 1]
-    empty.import_log(rows)
-    assert list((empty.path / "media").iterdir()) == []
+    workspace.import_log(rows)
+    assert [workspace.erase(i).media_files for i in "ab"] == [0, 1]
+    workspace.import_log(rows)
+    assert list((workspace.path / "media").iterdir()) == []
 
 
 def test_a_pairs_features_go_with_its_evidence(tmp_path):
@@ -125,20 +130,24 @@ def test_a_pairs_features_go_with_its_evidence(tmp_path):
     assert [place for place, _ in cache.get(texts)] == [2]
 
 
-def test_a_state_that_goes_without_a_tombstone_fails_the_audit(empty, tiny_default, sql):
-    empty.decide("my pin", options="cards,fraud")
+def test_a_state_that_goes_without_a_tombstone_fails_the_audit(
+    workspace, tiny_default_profile, sql
+):
+    workspace.decide("my pin", options="cards,fraud")
     sql("UPDATE interactions SET state_id = NULL")
-    assert empty.verify_audit().problem == "has a state that was altered"
+    assert workspace.verify_audit().problem == "has a state that was altered"
 
 
-def test_an_interrupted_erasure_is_finished_by_the_next(empty, monkeypatch):
-    empty.import_log([{"id": "a", "state": SECRET, "action": "x"}, {"state": "b", "action": "x"}])
+def test_an_interrupted_erasure_is_finished_by_the_next(workspace, monkeypatch):
+    workspace.import_log(
+        [{"id": "a", "state": SECRET, "action": "x"}, {"state": "b", "action": "x"}]
+    )
     with monkeypatch.context() as patch:
         patch.setattr(connection, "rewrite", lambda path: None)
-        empty.erase("a")
-    assert holding(empty.path) == ["store.duckdb"]
-    empty.erase(older_than="50y")
-    assert holding(empty.path) == []
+        workspace.erase("a")
+    assert holding(workspace.path) == ["store.duckdb"]
+    workspace.erase(older_than="50y")
+    assert holding(workspace.path) == []
 
 
 @pytest.mark.parametrize(
@@ -151,16 +160,18 @@ def test_an_interrupted_erasure_is_finished_by_the_next(empty, monkeypatch):
         {"older_than": "2999-01-01"},
     ],
 )
-def test_a_doubtful_request_erases_nothing(empty, given):
-    empty.import_log([{"id": "a", "state": "text", "action": "x"}])
+def test_a_doubtful_request_erases_nothing(workspace, given):
+    workspace.import_log([{"id": "a", "state": "text", "action": "x"}])
     with pytest.raises(InputError):
-        empty.erase(**given)
-    assert empty.log_stats().erased == 0
+        workspace.erase(**given)
+    assert workspace.log_stats().erased == 0
 
 
-def test_a_retry_during_an_erasure_doesnt_bring_its_text_back(empty, tiny_default, monkeypatch):
+def test_a_retry_during_an_erasure_doesnt_bring_its_text_back(
+    workspace, tiny_default_profile, monkeypatch
+):
     request = {"id": "e1", "state": f"pin {SECRET}", "options": ["cards", "fraud"]}
-    decider, rewrite, retried = empty.decider(), connection.rewrite, []
+    decider, rewrite, retried = workspace.decider(), connection.rewrite, []
     decider.decide([request])
 
     def with_a_retry(path):
@@ -169,5 +180,5 @@ def test_a_retry_during_an_erasure_doesnt_bring_its_text_back(empty, tiny_defaul
         rewrite(path)
 
     monkeypatch.setattr(connection, "rewrite", with_a_retry)
-    empty.erase("e1")
-    assert ("error" in retried[0], holding(empty.path)) == (True, [])
+    workspace.erase("e1")
+    assert ("error" in retried[0], holding(workspace.path)) == (True, [])

@@ -5,11 +5,11 @@ import pytest
 
 
 @pytest.fixture
-def rows(empty, tiny_default, routed):
-    made = routed(400, days=(40, 0))
+def rows(workspace, tiny_default_profile, router_rows):
+    made = router_rows(400, days=(40, 0))
     for i, row in enumerate(made):
         row["meta"] = {"language": "de" if i % 4 else "en", "customer": {"vip": i % 2 == 0}}
-    empty.import_log(made)
+    workspace.import_log(made)
     return made
 
 
@@ -42,14 +42,14 @@ def test_later_commands_begin_where_the_head_did(rows, cli_json):
     assert cli_json("report")["estimates"][0]["n"] == later + 100
 
 
-def test_a_breakdown_equals_each_part_on_its_own(rows, empty, cli, cli_json):
+def test_a_breakdown_equals_each_part_on_its_own(rows, workspace, cli, cli_json):
     parts = cli_json("eval", "--by", "language")["breakdowns"]["language"]
     assert [(part["name"], part["n"]) for part in parts] == [("de", 300), ("en", 100)]
     lines = [json.dumps(row | {"label": row["correction"]}) for row in rows]
     Path("labels.jsonl").write_text("\n".join(lines))
-    labelled = empty.evaluate(data="labels.jsonl", by="language").breakdowns["language"]
+    labelled = workspace.evaluate(data="labels.jsonl", by="language").breakdowns["language"]
     for part, truth in zip(parts, labelled, strict=True):
-        alone = empty.evaluate(where={"language": part["name"]}).metrics["accuracy"].value
+        alone = workspace.evaluate(where={"language": part["name"]}).metrics["accuracy"].value
         assert part["metrics"]["accuracy"] == pytest.approx(alone)
         assert alone == pytest.approx(truth.metrics["accuracy"])
     assert "By customer.vip" in cli("eval", "--by", "customer.vip").stdout
@@ -57,17 +57,17 @@ def test_a_breakdown_equals_each_part_on_its_own(rows, empty, cli, cli_json):
 
 @pytest.mark.parametrize(("learner", "folds"), [("caps-brier", 1), ("caps-brier", 3), ("auto", 3)])
 def test_a_group_stays_on_one_side_even_when_its_rows_come_later(
-    empty, tiny_default, routed, sql, learner, folds
+    workspace, tiny_default_profile, router_rows, sql, learner, folds
 ):
     def grouped(rows):
         return [row | {"group": f"g{i % 100}"} for i, row in enumerate(rows)]
 
-    empty.import_log(grouped(routed(300)))
-    empty.train(learner=learner, folds=folds)
+    workspace.import_log(grouped(router_rows(300)))
+    workspace.train(learner=learner, folds=folds)
     sides = "SELECT count(DISTINCT (role, fold)) FROM run_rows JOIN interactions USING (seq)"
     assert set(sql(sides + " GROUP BY group_id")) == {(1,)}
-    empty.import_log(grouped(routed(100, days=(5, 0), prefix="later")))
-    found = empty.evaluate(since="6d")
+    workspace.import_log(grouped(router_rows(100, days=(5, 0), prefix="later")))
+    found = workspace.evaluate(since="6d")
     assert (found.n, found.out_of_fold) == ((10, 0) if folds == 1 else (100, 100))
 
 

@@ -90,14 +90,14 @@ def test_every_way_of_saving_gives_the_same_log(cli, exported, name, piped):
     assert exported() == EXPECTED
 
 
-def test_a_dry_run_reports_the_mapping_and_changes_nothing(load, empty, cli):
+def test_a_dry_run_reports_the_mapping_and_changes_nothing(load, workspace, cli):
     found = load(GERMAN.replace("At\r", "At;E-mail\r"), "--dry-run")
     assert found["mapping"]["action"] == ["Routed To"]
     assert found["ignored_columns"] == ["E-mail"]
     keys = ("rows", "added", "options", "success_rate", "pending", "duplicates")
     assert [found[key] for key in keys] == [3, 3, 2, 0.5, 1, 0]
     assert "Routed To" in cli("log", "import", "in.csv", "--dry-run").stdout
-    assert not empty.path.exists()
+    assert not workspace.path.exists()
 
 
 def test_columns_can_be_joined_and_a_helpdesks_own_names_are_not_mistaken(load, exported):
@@ -131,14 +131,14 @@ l,also fine,fraud,1.0,wrong,,
 """
 
 
-def test_one_bad_row_stops_the_import_and_the_bad_cells_are_named(load, empty):
+def test_one_bad_row_stops_the_import_and_the_bad_cells_are_named(load, workspace):
     message = load(BAD, code=2)
     assert "problems in 10 of its 12 rows" in message
     for row in range(3, 8):
         assert f"row {row}, column 'propensity'" in message
     for place in ("7, column 'outcome'", "8, column 'state'", "9, column 'action'", "10: it has 8"):
         assert f"row {place}" in message
-    assert not empty.path.exists()
+    assert not workspace.path.exists()
 
 
 def test_skipped_rows_go_to_a_file_that_can_be_mended_and_imported(load, exported):
@@ -253,19 +253,19 @@ def test_an_ambiguous_column_names_the_flag_that_settles_it(
         assert [row["time" if column == "time" else "outcome"] for row in exported()] == expected
 
 
-def test_real_rows_join_a_simulated_log_only_when_told_to(logged, load):
+def test_real_rows_join_a_simulated_log_only_when_told_to(simulated_workspace, load):
     assert [(f["log"], f["current"], f["added"]) for f in (load(CLEAN), load(CLEAN))] == [
         ("in", False, 3),
         ("in", False, 0),
     ]
-    assert logged.log_stats().interactions == 400
+    assert simulated_workspace.log_stats().interactions == 400
 
 
-def test_a_status_column_taken_for_the_state_is_flagged(empty, cautions):
-    empty.import_log(
+def test_a_status_column_taken_for_the_state_is_flagged(workspace, warnings_text):
+    workspace.import_log(
         {"state": "open", "body": f"hi {i}", "action": "ab"[i % 2]} for i in range(100)
     )
-    assert "--map state=COLUMN" in cautions()
+    assert "--map state=COLUMN" in warnings_text()
 
 
 TAGS = {"type": "independent", "instructions": None, "criteria": {"spam": "junk", "vip": None}}
@@ -338,8 +338,8 @@ RICH = [
 ]
 
 
-def test_a_round_trip_through_json_lines_loses_nothing(empty, cli, exported):
-    empty.import_log(RICH)
+def test_a_round_trip_through_json_lines_loses_nothing(workspace, cli, exported):
+    workspace.import_log(RICH)
     assert exported() == RICH
     text = cli("log", "export").stdout
     assert not {"\x1b", "\x9b", "\u2028"} & set(text)
@@ -350,22 +350,22 @@ def test_a_round_trip_through_json_lines_loses_nothing(empty, cli, exported):
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
-def test_flat_formats_keep_everything_but_the_nesting_of_states(empty, cli, exported, name):
-    empty.import_log(RICH[2:])
+def test_flat_formats_keep_everything_but_the_nesting_of_states(workspace, cli, exported, name):
+    workspace.import_log(RICH[2:])
     cli("log", "export", "-o", name)
     cli("log", "import", name, "--log", "copy")
     assert exported("--log", "copy") == RICH[2:]
 
 
-def test_users_text_is_inert_in_a_sheet_and_on_a_terminal(empty, cli):
-    empty.import_log(RICH[4:5])
+def test_users_text_is_inert_in_a_sheet_and_on_a_terminal(workspace, cli):
+    workspace.import_log(RICH[4:5])
     (row,) = csv.DictReader(io.StringIO(cli("log", "export", "--format", "csv").stdout))
     assert row["id"] == row["state"] == "'" + HOSTILE
     assert "[red]\\x1b[2J\\x9b" in cli("log", "stats").stdout
 
 
-def test_a_log_can_be_piped_into_its_own_workspace(empty, cli_json):
-    empty.import_log({"state": f"help {i} " * 30, "action": "ab"[i % 2]} for i in range(5000))
+def test_a_log_can_be_piped_into_its_own_workspace(workspace, cli_json):
+    workspace.import_log({"state": f"help {i} " * 30, "action": "ab"[i % 2]} for i in range(5000))
     program = [sys.executable, "-m", "decisiontool", "log"]
     with subprocess.Popen([*program, "export"], stdout=subprocess.PIPE) as export:
         command = [*program, "import", "-", "--log", "copy"]
@@ -384,9 +384,9 @@ def test_a_log_can_be_piped_into_its_own_workspace(empty, cli_json):
         ({"state": {"a": float("nan")}}, "NaN"),
     ],
 )
-def test_a_row_past_a_limit_is_refused(empty, row, words):
+def test_a_row_past_a_limit_is_refused(workspace, row, words):
     with pytest.raises(InputError, match=words):
-        empty.import_log([{"state": "hi", "action": "0"} | row])
+        workspace.import_log([{"state": "hi", "action": "0"} | row])
 
 
 def test_a_line_past_the_limit_is_refused(load, monkeypatch):
@@ -394,9 +394,9 @@ def test_a_line_past_the_limit_is_refused(load, monkeypatch):
     assert "row 2: the line is longer" in load("text,action\n" + "x" * 200 + ",a\n", code=2)
 
 
-def test_stats_follow_the_success_rate_over_time(empty, cli, cli_json):
+def test_stats_follow_the_success_rate_over_time(workspace, cli, cli_json):
     days = [(1, True)] * 6 + [(1, False)] * 2 + [(30, False)] * 3 + [(30, True)] + [(30, None)] * 4
-    empty.import_log(
+    workspace.import_log(
         [{"state": "hi", "action": "a", "outcome": r, "time": f"2026-03-{d:02}"} for d, r in days],
         options=["a", "b"],
     )
@@ -407,24 +407,33 @@ def test_stats_follow_the_success_rate_over_time(empty, cli, cli_json):
     assert "25% of it is pending" in cli("log", "stats").stdout
 
 
-def test_a_log_of_successes_cannot_teach(empty, cautions):
-    empty.import_log({"state": f"hi {i}", "action": "ab"[i % 2], "outcome": 1} for i in range(20))
-    assert "only successes" in cautions()
-    assert not empty.log_stats().teachable
+def test_a_log_of_successes_cannot_teach(workspace, warnings_text):
+    workspace.import_log(
+        {"state": f"hi {i}", "action": "ab"[i % 2], "outcome": 1} for i in range(20)
+    )
+    assert "only successes" in warnings_text()
+    assert not workspace.log_stats().teachable
 
 
 def test_three_columns_train_to_the_same_head_as_the_simulated_log(
-    logged, tiny_default, cli, exported, tickets
+    simulated_workspace, tiny_default_profile, cli, exported, tickets
 ):
-    simulated = logged.train(learner="caps-brier")
+    simulated = simulated_workspace.train(learner="caps-brier")
     with Path("three.csv").open("w", newline="") as file:
         rows = [(row["state"], row["action"], row["outcome"]) for row in exported()]
         csv.writer(file).writerows([("text", "action", "outcome"), *rows])
     cli("log", "import", "three.csv")
     cli("log", "use", "three")
-    assert logged.train(learner="caps-brier").weights_sha256 == simulated.weights_sha256
+    assert (
+        simulated_workspace.train(learner="caps-brier").weights_sha256 == simulated.weights_sha256
+    )
     # A stack differs, since it takes an imported action for an outside pick. It learns as well.
-    assert logged.evaluate(logged.train().run, data=tickets).metrics["accuracy"].value > 0.9
+    assert (
+        simulated_workspace.evaluate(simulated_workspace.train().run, data=tickets)
+        .metrics["accuracy"]
+        .value
+        > 0.9
+    )
 
 
 def test_a_mended_row_with_no_id_is_not_taken_for_its_twin(load, exported):
@@ -445,16 +454,16 @@ def test_a_question_column_of_free_text_is_not_taken_for_ours(load):
     assert (found["ignored_columns"], found["options"]) == (["Question"], 2)
 
 
-def test_meta_that_only_looks_like_json_stays_text(empty, exported):
-    empty.import_log([{"state": "hi", "action": "a", "meta": "[urgent] x"}])
+def test_meta_that_only_looks_like_json_stays_text(workspace, exported):
+    workspace.import_log([{"state": "hi", "action": "a", "meta": "[urgent] x"}])
     assert exported()[0]["meta"] == "[urgent] x"
 
 
-def test_a_workbook_past_the_limit_is_refused_unread(empty, monkeypatch):
+def test_a_workbook_past_the_limit_is_refused_unread(workspace, monkeypatch):
     Path("a.xlsx").write_bytes(SAME["a.xlsx"])
     monkeypatch.setattr(limits, "UNPACKED_BYTES", 1000)
     with pytest.raises(InputError, match="Split it up"):
-        empty.import_log("a.xlsx")
+        workspace.import_log("a.xlsx")
 
 
 def test_a_later_export_can_reveal_an_option(load, exported, cli):
@@ -480,7 +489,7 @@ def test_ways_to_write_nothing_never_become_names(load, exported):
     ]
 
 
-def test_a_workbook_with_two_sheets_of_rows_must_name_one(empty):
+def test_a_workbook_with_two_sheets_of_rows_must_name_one(workspace):
     book = openpyxl.Workbook()
     for month in ("March", "April"):
         sheet = book.create_sheet(month)
@@ -488,12 +497,12 @@ def test_a_workbook_with_two_sheets_of_rows_must_name_one(empty):
         sheet.append([month, "a"])
     book.save("b.xlsx")
     with pytest.raises(InputError, match=r"b\.xlsx#March"):
-        empty.import_log("b.xlsx")
-    assert [empty.import_log(f"b.xlsx#{month}").added for month in ("March", "April")] == [1, 1]
+        workspace.import_log("b.xlsx")
+    assert [workspace.import_log(f"b.xlsx#{month}").added for month in ("March", "April")] == [1, 1]
 
 
-def test_rows_with_no_time_keep_their_place_in_a_round_trip(empty, cli, exported):
+def test_rows_with_no_time_keep_their_place_in_a_round_trip(workspace, cli, exported):
     for state, time in [("first", None), ("second", "2020-01-01"), ("third", None)]:
-        empty.import_log([{"state": state, "action": "a", "time": time}])
+        workspace.import_log([{"state": state, "action": "a", "time": time}])
     cli("log", "import", "-", "--log", "copy", stdin=cli("log", "export").stdout)
     assert [row["state"] for row in exported("--log", "copy")] == ["first", "second", "third"]

@@ -18,34 +18,36 @@ def told(exported):
     return lambda: [(row["action"], row["outcome"], row["correction"]) for row in exported()]
 
 
-def test_an_outcome_can_be_late_repeated_and_revised(empty, cli, told):
-    empty.import_log([ONE])
+def test_an_outcome_can_be_late_repeated_and_revised(workspace, cli, told):
+    workspace.import_log([ONE])
     for word, expected in [("right", True), ("right", True), ("wrong", False), ("right", True)]:
         cli("log", "outcome", "t", word)
         assert told() == [("cards", expected, None)]
     cli("log", "outcome", "t", "wrong", "--time", "2020-01-01")
-    stats = empty.log_stats()
+    stats = workspace.log_stats()
     assert (stats.right, stats.wrong, stats.pending) == (1, 0, 0)
 
 
 @pytest.mark.parametrize("question", [None, "queue"])
-def test_an_outcome_before_its_interaction_gives_the_same_log(empty, cli, told, question):
+def test_an_outcome_before_its_interaction_gives_the_same_log(workspace, cli, told, question):
     assert (
         "no interaction 't' yet"
         in cli("log", "outcome", "t", "wrong", "--correction", "fraud team").stderr
     )
-    assert empty.log_stats().orphan_outcomes == 1
-    empty.import_log([ONE | {"question_name": question}])
-    assert (told(), empty.log_stats().orphan_outcomes) == ([("cards", False, "Fraud Team")], 0)
+    assert workspace.log_stats().orphan_outcomes == 1
+    workspace.import_log([ONE | {"question_name": question}])
+    assert (told(), workspace.log_stats().orphan_outcomes) == ([("cards", False, "Fraud Team")], 0)
 
 
-def test_a_correction_and_an_override(empty, cli, told, exported):
-    empty.import_log([ONE])
+def test_a_correction_and_an_override(workspace, cli, told, exported):
+    workspace.import_log([ONE])
     cli("log", "outcome", "t", "--correction", "fraud team")
     assert told() == [("cards", False, "Fraud Team")]
     cli("log", "outcome", "t", "right", "--action", "Fraud Team")
     assert (told(), exported()[0]["propensity"]) == ([("Fraud Team", True, "Fraud Team")], None)
-    assert empty.import_log(exported()).duplicates == empty.import_log([ONE]).duplicates == 1
+    assert (
+        workspace.import_log(exported()).duplicates == workspace.import_log([ONE]).duplicates == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,23 +61,25 @@ def test_a_correction_and_an_override(empty, cli, told, exported):
         ("deferred right", "no action was logged"),
     ],
 )
-def test_an_outcome_that_does_not_fit_its_interaction_is_refused(empty, cli, sql, arguments, words):
+def test_an_outcome_that_does_not_fit_its_interaction_is_refused(
+    workspace, cli, sql, arguments, words
+):
     tags = {"id": "many", "state": "hi", "question": TAGS, "question_name": "tags", "label": "vip"}
     deferred = {"id": "deferred", "action": None, "propensity": None, "route": "defer"}
-    empty.import_log([ONE, ONE | {"id": "many"}, tags | {"action": True}, ONE | deferred])
+    workspace.import_log([ONE, ONE | {"id": "many"}, tags | {"action": True}, ONE | deferred])
     assert words in cli("log", "outcome", *arguments.split(), code=2).stderr
     assert sql("SELECT count(*) FROM outcomes") == [(0,)]
 
 
-def test_each_label_has_its_own_outcome(empty, cli, told):
+def test_each_label_has_its_own_outcome(workspace, cli, told):
     row = {"id": "t", "state": "hi", "question": TAGS, "action": "yes"}
-    empty.import_log([row | {"label": "spam"}, row | {"label": "vip"}])
+    workspace.import_log([row | {"label": "spam"}, row | {"label": "vip"}])
     cli("log", "outcome", "t", "--label", "VIP", "--correction", "no")
     assert told() == [("true", None, None), ("true", False, "false")]
 
 
-def test_outcomes_in_bulk(empty, cli, told):
-    empty.import_log([ONE | {"id": name} for name in ("007", "b", "c")])
+def test_outcomes_in_bulk(workspace, cli, told):
+    workspace.import_log([ONE | {"id": name} for name in ("007", "b", "c")])
     text = "ID;Result;Time\n007;wrong;2026-03-02\n007;right;2026-03-01\nb;yes;\nc;;\nlater;no;\n"
     counts = []
     for _ in range(2):
@@ -85,14 +89,14 @@ def test_outcomes_in_bulk(empty, cli, told):
     assert [outcome for _, outcome, _ in told()] == [False, True, None]
 
 
-def test_the_last_line_of_a_file_wins(empty, told):
-    empty.import_log([ONE])
-    empty.log_outcomes({"id": "t", "outcome": outcome} for outcome in (True, False, True))
+def test_the_last_line_of_a_file_wins(workspace, told):
+    workspace.import_log([ONE])
+    workspace.log_outcomes({"id": "t", "outcome": outcome} for outcome in (True, False, True))
     assert told() == [("cards", True, None)]
 
 
-def test_bulk_outcomes_are_all_or_nothing(empty, cli, told):
-    empty.import_log([ONE, ONE | {"id": "u"}])
+def test_bulk_outcomes_are_all_or_nothing(workspace, cli, told):
+    workspace.import_log([ONE, ONE | {"id": "u"}])
     Path("o.csv").write_text("id,outcome,correction\nt,right,\nu,wrong,billing\n")
     assert "row 3, column 'correction'" in cli("log", "outcome", "--from", "o.csv", code=2).stderr
     assert [outcome for _, outcome, _ in told()] == [None, None]
@@ -101,11 +105,11 @@ def test_bulk_outcomes_are_all_or_nothing(empty, cli, told):
     assert "u,wrong,billing" in Path("o.invalid.csv").read_text()
 
 
-def test_an_outcome_stays_with_the_action_that_it_judged(empty, told):
-    empty.import_log([ONE | {"outcome": False}, ONE | {"id": "u"}])
-    empty.log_outcome("u", False, correction="Fraud Team")
+def test_an_outcome_stays_with_the_action_that_it_judged(workspace, told):
+    workspace.import_log([ONE | {"outcome": False}, ONE | {"id": "u"}])
+    workspace.log_outcome("u", False, correction="Fraud Team")
     for name in "tu":
-        empty.log_outcome(name, action="Fraud Team")
+        workspace.log_outcome(name, action="Fraud Team")
     assert told() == [("Fraud Team", None, None), ("Fraud Team", True, "Fraud Team")]
 
 
@@ -122,15 +126,17 @@ NOUL = {"id": "t", "state": "hi", "question": {"type": "noul", "instructions": "
         (ONE, {"outcome": False, "correction": "cards"}),
     ],
 )
-def test_early_and_late_outcomes_end_the_same_even_when_they_do_not_fit(empty, told, row, event):
-    empty.log = "late"
-    empty.import_log([row])
-    refused = empty.log_outcomes([event | {"id": "t"}], skip_invalid=True).invalid
-    empty.use_log("late")
+def test_early_and_late_outcomes_end_the_same_even_when_they_do_not_fit(
+    workspace, told, row, event
+):
+    workspace.log = "late"
+    workspace.import_log([row])
+    refused = workspace.log_outcomes([event | {"id": "t"}], skip_invalid=True).invalid
+    workspace.use_log("late")
     late = told()
-    empty.log = "early"
-    empty.log_outcome("t", **event)
-    empty.import_log([row])
-    empty.use_log("early")
-    assert (told(), empty.log_stats().orphan_outcomes) == (late, refused)
+    workspace.log = "early"
+    workspace.log_outcome("t", **event)
+    workspace.import_log([row])
+    workspace.use_log("early")
+    assert (told(), workspace.log_stats().orphan_outcomes) == (late, refused)
     assert (late[0][1] is None) == bool(refused)

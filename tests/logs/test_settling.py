@@ -9,10 +9,10 @@ TOPICS = ("billing", "cards", "fraud")
 
 
 def test_estimates_are_unbiased_with_the_settling_time_and_warned_of_without(
-    empty, tiny_default, ticket, clock, cautions, events
+    workspace, tiny_default_profile, draw_ticket, clock, warnings_text, events
 ):
     """Failures arrive within hours, and successes within four days. The logger picks at random."""
-    draw, rows, cases = random.Random(0), [], [ticket() for _ in range(6000)]
+    draw, rows, cases = random.Random(0), [], [draw_ticket() for _ in range(6000)]
     for i, (text, topic) in enumerate(cases):
         action, age = draw.choice(TOPICS), 7 * (1 - i / len(cases))
         delay = draw.uniform(2, 4) if action == topic else draw.uniform(0, 0.2)
@@ -21,23 +21,23 @@ def test_estimates_are_unbiased_with_the_settling_time_and_warned_of_without(
             "time": clock.ago(days=age),
             "outcome": action == topic if delay < age else None,
         }
-    empty.import_log(rows)
-    replies = empty.decider(logged=False).decide({"state": text} for text, _ in cases)
+    workspace.import_log(rows)
+    replies = workspace.decider(logged=False).decide({"state": text} for text, _ in cases)
     said = (reply["answers"]["answer"]["choice"] for reply in replies)
     truth = sum(each == topic for each, (_, topic) in zip(said, cases, strict=True)) / len(cases)
 
-    assert empty.evaluate(flip_rate=0).metrics["snips"].high < truth
-    assert "Successes seem to arrive later" in cautions()
-    assert any("log settle" in advice for advice in empty.log_stats().advice)
+    assert workspace.evaluate(flip_rate=0).metrics["snips"].high < truth
+    assert "Successes seem to arrive later" in warnings_text()
+    assert any("log settle" in advice for advice in workspace.log_stats().advice)
 
-    empty.settle("4d")
+    workspace.settle("4d")
     events.clear()
-    settled = empty.evaluate(flip_rate=0)
-    assert settled.n == pytest.approx(6000 * 3 / 7, abs=1) and not cautions()
+    settled = workspace.evaluate(flip_rate=0)
+    assert settled.n == pytest.approx(6000 * 3 / 7, abs=1) and not warnings_text()
     for name in ("accuracy", "ips", "snips"):
         assert settled.metrics[name].low < truth < settled.metrics[name].high
     assert settled.metrics["accuracy"].value == pytest.approx(truth, abs=0.03)
-    assert empty.train().n == settled.n
+    assert workspace.train().n == settled.n
 
 
 @pytest.mark.parametrize(
@@ -49,62 +49,66 @@ def test_only_lateness_that_skews_is_reported(young, found):
     assert (skew([young, Tally(8000, 2000, 0)]) is not None) == found
 
 
-def test_young_rows_reach_no_choice_and_no_guarantee(live, routed):
-    live.settle("5d")
-    before = live.fit_policy(max_risk=0.1), live.select(["first", "start"]), live.correct("first")
-    live.import_log(routed(200, days=(4, 0), prefix="young"))
-    assert live.fit_policy("first", max_risk=0.1).data_sha256 == before[0].data_sha256
-    assert live.select(["first", "start"]).ranked_on == before[1].ranked_on == 600
-    assert live.correct("first").temperature == before[2].temperature
-    assert live.log_stats().unsettled == 200
+def test_young_rows_reach_no_choice_and_no_guarantee(deployed_workspace, router_rows):
+    deployed_workspace.settle("5d")
+    before = (
+        deployed_workspace.fit_policy(max_risk=0.1),
+        deployed_workspace.select(["first", "start"]),
+        deployed_workspace.correct("first"),
+    )
+    deployed_workspace.import_log(router_rows(200, days=(4, 0), prefix="young"))
+    assert deployed_workspace.fit_policy("first", max_risk=0.1).data_sha256 == before[0].data_sha256
+    assert deployed_workspace.select(["first", "start"]).ranked_on == before[1].ranked_on == 600
+    assert deployed_workspace.correct("first").temperature == before[2].temperature
+    assert deployed_workspace.log_stats().unsettled == 200
     with pytest.raises(InputError, match="younger than the log's settling time, 5d"):
-        live.train(since="3d")
+        deployed_workspace.train(since="3d")
 
 
 def test_silence_counts_as_right_only_when_asked_and_a_late_complaint_wins(
-    empty, clock, exported, cli_json, tmp_path
+    workspace, clock, exported, cli_json, tmp_path
 ):
     def outcomes():
         return {row["id"]: (row["outcome"], row.get("inferred")) for row in exported()}
 
     row = {"state": "t", "options": ["a", "b"], "action": "a", "time": clock.ago(days=4)}
-    empty.import_log(
+    workspace.import_log(
         [
             *(row | {"id": "quiet"}, row | {"id": "moved", "correction": "b"}),
             row | {"id": "young", "time": clock.ago(days=1)},
             row | {"id": "deferred", "action": None, "route": "defer"},
         ]
     )
-    assert empty.settle("3d").inferred == 0
+    assert workspace.settle("3d").inferred == 0
     assert cli_json("log", "settle", "3d", "--infer-right")["inferred"] == 1
     pending = dict.fromkeys(("young", "deferred"), (None, None))
     assert outcomes() == {"quiet": (True, True), "moved": (False, None)} | pending
     clock.advance(days=3)
-    empty.log_outcome("quiet", correction="b", time=clock.ago(days=6))
+    workspace.log_outcome("quiet", correction="b", time=clock.ago(days=6))
     assert (outcomes()["quiet"], outcomes()["young"]) == ((False, None), (True, True))
-    empty.export_log("all.csv")
-    assert type(empty)(tmp_path / "copy").import_log("all.csv").right == 1
-    assert type(empty)(tmp_path / "copy").log_stats().inferred == 1
-    assert empty.settle("off").withdrawn == 2 and outcomes()["young"] == (None, None)
+    workspace.export_log("all.csv")
+    assert type(workspace)(tmp_path / "copy").import_log("all.csv").right == 1
+    assert type(workspace)(tmp_path / "copy").log_stats().inferred == 1
+    assert workspace.settle("off").withdrawn == 2 and outcomes()["young"] == (None, None)
 
 
-def test_a_log_of_only_complaints_is_told_of_the_rule(empty, routed):
-    rows = routed(300)
-    empty.import_log(
+def test_a_log_of_only_complaints_is_told_of_the_rule(workspace, router_rows):
+    rows = router_rows(300)
+    workspace.import_log(
         r | {"correction": None} if r["action"] == r["correction"] else r for r in rows
     )
-    assert any("--infer-right" in advice for advice in empty.log_stats().advice)
+    assert any("--infer-right" in advice for advice in workspace.log_stats().advice)
 
 
-def test_a_guarantee_on_inferred_outcomes_is_an_estimate(live, ticket, clock):
-    live.settle("1d", infer_right=True)
-    live.decider(policy=1).decide({"state": ticket()[0]} for _ in range(300))
+def test_a_guarantee_on_inferred_outcomes_is_an_estimate(deployed_workspace, draw_ticket, clock):
+    deployed_workspace.settle("1d", infer_right=True)
+    deployed_workspace.decider(policy=1).decide({"state": draw_ticket()[0]} for _ in range(300))
     clock.advance(days=2)
-    fitted = live.fit_policy(max_risk=0.1, since="3d")
+    fitted = deployed_workspace.fit_policy(max_risk=0.1, since="3d")
     assert fitted.guarantee == "estimated" and "inferred" in " ".join(fitted.reasons)
 
 
 @pytest.mark.parametrize("words", [("3",), ("3m",), ("0d",), ("--infer-right",), ("999y",)])
-def test_a_bad_settling_time_is_refused(empty, cli, words):
+def test_a_bad_settling_time_is_refused(workspace, cli, words):
     cli("log", "settle", *words, code=2)
-    assert empty.list_logs() == []
+    assert workspace.list_logs() == []

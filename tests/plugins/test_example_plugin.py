@@ -30,28 +30,32 @@ def site(tmp_path_factory):
     return {"PYTHONPATH": str(folder)}
 
 
-def test_the_examples_learner_is_caps_brier_when_it_doesnt_smooth(logged, process, site):
+def test_the_examples_learner_is_caps_brier_when_it_doesnt_smooth(
+    simulated_workspace, run_program, site
+):
     flags = ("--learner", "smoothed", "--set", "learner.smoothing=0", "--json")
-    theirs = json.loads(process("train", *flags, **site).stdout)
-    assert theirs["weights_sha256"] == logged.train(learner="caps-brier").weights_sha256
+    theirs = json.loads(run_program("train", *flags, **site).stdout)
+    assert (
+        theirs["weights_sha256"] == simulated_workspace.train(learner="caps-brier").weights_sha256
+    )
 
 
-def test_the_examples_head_learns_from_a_log_in_its_format(process, site, labelled):
+def test_the_examples_head_learns_from_a_log_in_its_format(run_program, site, labelled_texts):
     draw, lines = random.Random(0), []
-    for text, label in labelled[:400]:
+    for text, label in labelled_texts[:400]:
         action = draw.choice(["billing", "cards", "fraud", "travel"])
         lines.append(f'text="{text}" action={action} outcome={action == label}\n')
     Path("bad.logfmt").write_text(f'{lines[0]}\ntext="unclosed\n')
-    assert "row 3" in process("log", "import", "bad.logfmt", **site).stderr
+    assert "row 3" in run_program("log", "import", "bad.logfmt", **site).stderr
     Path("log.logfmt").write_text("".join(lines))
-    assert process("log", "import", "log.logfmt", **site).returncode == 0
-    assert process("log", "import", EXAMPLE / "tickets.logfmt", **site).returncode == 0
-    assert process("train", "--profile", EXAMPLE / "words.toml", **site).returncode == 0
-    reply = process("decide", "a thief and a scam", "--head", "latest", "--json", **site)
+    assert run_program("log", "import", "log.logfmt", **site).returncode == 0
+    assert run_program("log", "import", EXAMPLE / "tickets.logfmt", **site).returncode == 0
+    assert run_program("train", "--profile", EXAMPLE / "words.toml", **site).returncode == 0
+    reply = run_program("decide", "a thief and a scam", "--head", "latest", "--json", **site)
     assert json.loads(reply.stdout)["answers"]["answer"]["choice"] == "fraud"
 
 
-def test_a_broken_plugin_harms_only_those_who_ask_for_it(logged, process, site):
-    broken = process("train", "--learner", "broken", **site)
+def test_a_broken_plugin_harms_only_those_who_ask_for_it(simulated_workspace, run_program, site):
+    broken = run_program("train", "--learner", "broken", **site)
     assert (broken.returncode, "failed to load" in broken.stderr) == (1, True)
-    assert process("log", "export", "-o", "log.csv", **site).returncode == 0
+    assert run_program("log", "export", "-o", "log.csv", **site).returncode == 0

@@ -14,7 +14,9 @@ def answer(decider):
     return reply["model"], reply["policy"], reply["answers"]["answer"]["route"]
 
 
-def test_a_version_is_a_draft_until_activated_and_goes_through_toml_unchanged(live, cli, cli_json):
+def test_a_version_is_a_draft_until_activated_and_goes_through_toml_unchanged(
+    trained_workspace, cli, cli_json
+):
     flags = ["--threshold", 0.7, "--threshold", "Fraud=0.95", "--always-defer", "TRAVEL"]
     made = cli_json("policy", "set", *flags, "--fallback", "desk", "--reason", "Fraud is costly")
     assert (made["policy"], made["live"], made["reason"]) == (2, False, "Fraud is costly")
@@ -55,95 +57,97 @@ def test_a_version_is_a_draft_until_activated_and_goes_through_toml_unchanged(li
         ("threshold = ", "TOML"),
     ],
 )
-def test_an_invalid_policy_is_refused_and_the_live_one_stays(live, cli, text, words):
-    live.set_policy(changes={"threshold": 0.6}, activate=True)
-    before = live.list_policies()
+def test_an_invalid_policy_is_refused_and_the_live_one_stays(trained_workspace, cli, text, words):
+    trained_workspace.set_policy(changes={"threshold": 0.6}, activate=True)
+    before = trained_workspace.list_policies()
     Path("p.toml").write_text(text)
     assert words in cli("policy", "set", "p.toml", "--activate", code=2).stderr
-    assert live.list_policies() == before
+    assert trained_workspace.list_policies() == before
 
 
 @pytest.mark.parametrize("logged", [True, False])
 def test_a_running_decider_follows_named_policies_without_loading_weights(
-    live, monkeypatch, logged
+    trained_workspace, monkeypatch, logged
 ):
     from decisiontool.learning import storage
 
-    decider = live.decider(logged=logged)
+    decider = trained_workspace.decider(logged=logged)
     monkeypatch.setattr(storage, "load", None)
-    live.set_policy(changes={"require_threshold": True}, name="audit-period")
+    trained_workspace.set_policy(changes={"require_threshold": True}, name="audit-period")
     assert answer(decider) == ("first", 1, "act")
-    live.activate_policy("audit-period", reason="Auditors are in")
+    trained_workspace.activate_policy("audit-period", reason="Auditors are in")
     assert answer(decider) == ("first", 2, "defer")
-    live.activate_policy("normal")
+    trained_workspace.activate_policy("normal")
     assert answer(decider) == ("first", 1, "act")
-    assert [(s.policy, s.reason) for s in live.list_policies().switches[1:]] == [
+    assert [(s.policy, s.reason) for s in trained_workspace.list_policies().switches[1:]] == [
         (2, "Auditors are in"),
         (1, ""),
     ]
 
 
-def test_head_and_policy_switch_together_and_roll_back_together(live, cli, cli_json):
+def test_head_and_policy_switch_together_and_roll_back_together(trained_workspace, cli, cli_json):
     fit = {"max_risk": 0.3, "split": "unlogged"}
-    old = live.fit_policy("first", **fit, activate=True).policy
-    new = live.fit_policy("second", **fit).policy
-    decider, pinned = live.decider(), live.decider("first")
+    old = trained_workspace.fit_policy("first", **fit, activate=True).policy
+    new = trained_workspace.fit_policy("second", **fit).policy
+    decider, pinned = trained_workspace.decider(), trained_workspace.decider("first")
     refused = cli("select", "second", "--promote", "--force", "--json", code=3)
     assert "belongs to first" in json.loads(refused.stdout)["refused"]
     cli("select", "second", "--promote", "--force", "--policy", old, code=2)
     assert "switches both" in cli("policy", "activate", new, code=2).stderr
     assert answer(decider)[:2] == ("first", old)
 
-    switches = len(live.list_policies().switches)
+    switches = len(trained_workspace.list_policies().switches)
     assert (
         cli_json("select", "second", "--promote", "--force", "--policy", "normal")["policy"] == new
     )
-    assert len(live.list_policies().switches) == switches + 1
+    assert len(trained_workspace.list_policies().switches) == switches + 1
     assert answer(decider)[:2] == ("second", new)
     (reply,) = pinned.decide([ASK])
     assert reply["answers"]["answer"]["rule"] == "other_head"
-    assert answer(live.decider("first", policy=old))[:2] == ("first", old)
+    assert answer(trained_workspace.decider("first", policy=old))[:2] == ("first", old)
 
-    live.set_policy(changes={"fallback": "desk"}, activate=True)
+    trained_workspace.set_policy(changes={"fallback": "desk"}, activate=True)
     undone = cli_json("select", "--rollback")
     assert (undone["head"], undone["policy"]) == ("first", old) == answer(decider)[:2]
-    assert (live.rollback().policy, answer(decider)) == (1, ("start", 1, "act"))
-    assert live.replay_policy().changed == 0
+    assert (trained_workspace.rollback().policy, answer(decider)) == (1, ("start", 1, "act"))
+    assert trained_workspace.replay_policy().changed == 0
 
 
-def test_a_policy_that_belongs_to_no_head_outlasts_a_promotion(live):
-    live.set_policy(changes={"always_defer": ["fraud"]}, activate=True)
-    assert live.select("second", promote=True, force=True).policy == 2
+def test_a_policy_that_belongs_to_no_head_outlasts_a_promotion(trained_workspace):
+    trained_workspace.set_policy(changes={"always_defer": ["fraud"]}, activate=True)
+    assert trained_workspace.select("second", promote=True, force=True).policy == 2
 
 
-def test_editing_a_fitted_policy_keeps_its_head_and_drops_its_guarantee(live, cautions):
-    live.fit_policy("first", max_risk=0.3, split="unlogged", activate=True)
-    assert live.set_policy(changes={"fallback": "desk"}).guarantee == "exact"
-    edited = live.set_policy(changes={"threshold": 0.1})
+def test_editing_a_fitted_policy_keeps_its_head_and_drops_its_guarantee(
+    trained_workspace, warnings_text
+):
+    trained_workspace.fit_policy("first", max_risk=0.3, split="unlogged", activate=True)
+    assert trained_workspace.set_policy(changes={"fallback": "desk"}).guarantee == "exact"
+    edited = trained_workspace.set_policy(changes={"threshold": 0.1})
     assert (edited.head, edited.guarantee) == ("first", None)
-    assert "loses its guarantee" in cautions()
+    assert "loses its guarantee" in warnings_text()
 
 
-def test_the_untrained_head_can_have_a_policy_too(logged):
-    fitted = logged.fit_policy(max_risk=0.9, split="unlogged", activate=True)
+def test_the_untrained_head_can_have_a_policy_too(simulated_workspace):
+    fitted = simulated_workspace.fit_policy(max_risk=0.9, split="unlogged", activate=True)
     assert (fitted.head, fitted.live) == ("start", True)
     for keep in (True, False):
-        answer = logged.decide("pin wallet", logged=keep)["answers"]["answer"]
+        answer = simulated_workspace.decide("pin wallet", logged=keep)["answers"]["answer"]
         reached = max(answer["probabilities"].values()) >= fitted.threshold
         assert answer.get("rule") == (None if reached else "threshold")
 
 
-def test_every_question_type_is_routed_by_its_own_table(live, exported):
+def test_every_question_type_is_routed_by_its_own_table(trained_workspace, exported):
     questions = {
         "wake": {"type": "noul", "instructions": "is urgent"},
         "harm": {"type": "score", "criteria": ["no", "charge"]},
         "tags": {"type": "independent", "criteria": {"travel": None, "fraud": None}},
     }
-    live.decide("stolen wallet", questions=questions)
+    trained_workspace.decide("stolen wallet", questions=questions)
     own = {"wake": {"always_defer": ["yes", "no"], "fallback": "pager"}}
     own["tags"] = {"always_defer": ["fraud"]}
-    live.set_policy(changes={"questions": own}, activate=True)
-    answers = live.decide("stolen wallet", questions=questions)["answers"]
+    trained_workspace.set_policy(changes={"questions": own}, activate=True)
+    answers = trained_workspace.decide("stolen wallet", questions=questions)["answers"]
     assert [answers["wake"][k] for k in ("route", "action", "fallback")] == ["defer", None, "pager"]
     assert answers["harm"]["route"] == "act"
     assert answers["tags"]["rule"] == {"fraud": "always_defer"}
@@ -151,32 +155,39 @@ def test_every_question_type_is_routed_by_its_own_table(live, exported):
     assert [row["action"] is None for row in exported()[-4:]] == [True, False, False, True]
 
 
-def test_exploring_never_takes_what_the_policy_always_defers(live):
-    live.set_policy(changes={"always_defer": ["fraud"]}, activate=True)
-    replies = live.decider(explore=1, seed=0).decide([{"state": "pin wallet chip"}] * 90)
+def test_exploring_never_takes_what_the_policy_always_defers(trained_workspace):
+    trained_workspace.set_policy(changes={"always_defer": ["fraud"]}, activate=True)
+    replies = trained_workspace.decider(explore=1, seed=0).decide(
+        [{"state": "pin wallet chip"}] * 90
+    )
     answers = [reply["answers"]["answer"] for reply in replies]
     assert {each["action"] for each in answers} == {"billing", "cards", "travel"}
     assert [each["propensity"] for each in answers] == pytest.approx([1 / 3] * 90)
 
 
-def test_unknown_policies_are_named(live):
+def test_unknown_policies_are_named(trained_workspace):
     with pytest.raises(InputError, match="Did you mean 'normal'"):
-        live.activate_policy("norml")
+        trained_workspace.activate_policy("norml")
 
 
-def test_a_name_never_falls_back_past_a_fitted_version_to_one_with_no_rules(live, cli):
-    fitted = live.fit_policy("first", max_risk=0.3, split="unlogged", activate=True)
-    assert [live.show_policy(name).policy for name in ("latest", "normal")] == [fitted.policy] * 2
+def test_a_name_never_falls_back_past_a_fitted_version_to_one_with_no_rules(trained_workspace, cli):
+    fitted = trained_workspace.fit_policy("first", max_risk=0.3, split="unlogged", activate=True)
+    assert [trained_workspace.show_policy(name).policy for name in ("latest", "normal")] == [
+        fitted.policy
+    ] * 2
     for name in ("latest", "normal"):
         cli("select", "second", "--promote", "--force", "--policy", name, code=2)
-    assert live.set_policy(name="audit", from_policy="normal").threshold == fitted.threshold
+    assert (
+        trained_workspace.set_policy(name="audit", from_policy="normal").threshold
+        == fitted.threshold
+    )
 
 
-def test_a_file_fits_only_the_weights_that_it_was_made_for(live, cli):
-    live.fit_policy("second", max_risk=0.3, split="unlogged")
-    Path("p.toml").write_text(live.show_policy("latest").toml)
-    assert live.set_policy("p.toml").policy == 2
-    live.remove_runs("second")
+def test_a_file_fits_only_the_weights_that_it_was_made_for(trained_workspace, cli):
+    trained_workspace.fit_policy("second", max_risk=0.3, split="unlogged")
+    Path("p.toml").write_text(trained_workspace.show_policy("latest").toml)
+    assert trained_workspace.set_policy("p.toml").policy == 2
+    trained_workspace.remove_runs("second")
     assert "was removed" in cli("policy", "activate", 2, code=2).stderr
-    live.train(name="second", seed=2)
+    trained_workspace.train(name="second", seed=2)
     assert "other weights" in cli("policy", "set", "p.toml", code=2).stderr

@@ -15,8 +15,10 @@ from decisiontool.report.blocks import Table, label
 
 
 @pytest.fixture(scope="module")
-def _study(tmp_path_factory, _simulated):
-    workspace = Workspace(shutil.copytree(_simulated, tmp_path_factory.mktemp("study") / "w"))
+def _study(tmp_path_factory, simulated_template):
+    workspace = Workspace(
+        shutil.copytree(simulated_template, tmp_path_factory.mktemp("study") / "w")
+    )
     for learner in ("temperature", "caps-brier"):
         for seed in range(3):
             workspace.train(learner=learner, seed=seed, name=f"{learner}.{seed}")
@@ -26,10 +28,10 @@ def _study(tmp_path_factory, _simulated):
 
 
 @pytest.fixture
-def study(empty, _study):
+def study(workspace, _study):
     """Three seeds of a weak learner and of a strong one, and one seed of a third."""
-    shutil.copytree(_study, empty.path)
-    return empty
+    shutil.copytree(_study, workspace.path)
+    return workspace
 
 
 def accuracies(report):
@@ -101,7 +103,7 @@ def test_predictions_pair_with_a_head_by_id_or_else_by_position(study, cli, cli_
     assert "can't be paired" in cli("report", "--compare", "moved", "start", code=2).stderr
 
 
-def test_heads_judged_on_different_rows_are_not_compared(logged, cli):
+def test_heads_judged_on_different_rows_are_not_compared(simulated_workspace, cli):
     cli("train", "--name", "mine")
     assert "decisiontool eval mine" in cli("report", "--compare", "mine", "start", code=2).stderr
     assert "Not evaluated yet: mine" in cli("report").stderr

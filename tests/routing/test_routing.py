@@ -127,8 +127,8 @@ def test_the_cheapest_threshold_for_a_calibrated_head_is_where_the_costs_meet():
     assert fitting.by_cost(Rules(), judged, Costs(wrong=5, defer=0), False).rules is None
 
 
-def test_conformal_sets_hold_gold_as_often_as_asked(world):
-    fitted, fresh = world(0, n=4000), world(1, n=20_000)
+def test_conformal_sets_hold_gold_as_often_as_asked(draw_bandit_log):
+    fitted, fresh = draw_bandit_log(0, n=4000), draw_bandit_log(1, n=20_000)
     menu = Menu("q", "", tuple("abcdef"))
     judged = labelled(softmax(fitted.logger, 1), fitted.gold, [menu] * 4000)
     cutoff = fitting.by_conformal(Rules(), judged, 0.1).parts[0].threshold
@@ -168,14 +168,14 @@ def test_a_fit_works_within_the_rules_that_it_keeps():
     )
 
 
-def test_only_a_coin_makes_a_fair_sample_of_the_heads_choices(world):
+def test_only_a_coin_makes_a_fair_sample_of_the_heads_choices(draw_bandit_log):
     def fair(drawn, logits, action=None, propensity=None):
         own = drawn.logged
         if action is not None:
             own = replace(own, observed=replace(own.observed, action=action), propensity=propensity)
         return logged.own_choices_are_fair(Replay.of(logits, own), np.full(2000, 6))
 
-    sampled, greedy = world(0), world(0, rule="none")
+    sampled, greedy = draw_bandit_log(0), draw_bandit_log(0, rule="none")
     assert not fair(sampled, sampled.logger)
     assert fair(greedy, greedy.logger)
     assert not fair(greedy, greedy.head)

@@ -70,15 +70,15 @@ def running(workspace, *flags, key=""):
 
 
 @pytest.fixture
-def body():
+def make_request():
     return request
 
 
 @pytest.fixture
-def serve(empty):
+def serve(workspace):
     """Starts a server of the test's own, on its workspace."""
     with ExitStack() as stack:
-        yield lambda *flags, **given: stack.enter_context(running(empty, *flags, **given))
+        yield lambda *flags, **given: stack.enter_context(running(workspace, *flags, **given))
 
 
 @pytest.fixture(scope="session")

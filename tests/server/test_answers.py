@@ -72,9 +72,12 @@ def test_every_listed_model_answers(server):
         assert client.system_one("pin", QUESTIONS, model=name).model == "start"
 
 
-def test_requests_that_share_a_batch_each_get_their_own_answer(server, body):
+def test_requests_that_share_a_batch_each_get_their_own_answer(server, make_request):
     states = [f"{word} {i}" for i in range(16) for word in ("billing", "cards", "fraud", "travel")]
-    bodies = [body(state, model="none" if i % 7 == 0 else "live") for i, state in enumerate(states)]
+    bodies = [
+        make_request(state, model="none" if i % 7 == 0 else "live")
+        for i, state in enumerate(states)
+    ]
     with ThreadPoolExecutor(16) as threads:
         got = list(threads.map(lambda each: server.send("/v1/systemone", each), bodies))
     alone = server.workspace.decider(logged=False)
@@ -113,8 +116,8 @@ def test_the_guides_client_runs_as_it_is_printed(server, monkeypatch, capsys):
     assert "{'accepted': 1, 'orphans': []" in capsys.readouterr().out
 
 
-def test_fields_and_a_suggestion_are_logged_with_or_without_a_state(server, body):
-    sent = body(fields={"amount": 720.0, "zip": "007", "vip": True}, suggestion="Fraud")
+def test_fields_and_a_suggestion_are_logged_with_or_without_a_state(server, make_request):
+    sent = make_request(fields={"amount": 720.0, "zip": "007", "vip": True}, suggestion="Fraud")
     del sent["state"]
     shown = server.workspace.show_decision(server.send("/v1/systemone", sent).body["id"])
     assert (shown.state, shown.fields[0].suggestion) == ("", "fraud")

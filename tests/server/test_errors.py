@@ -71,10 +71,10 @@ def test_a_fault_of_meaning_is_400_in_the_apis_form(server, change, detail):
     assert detail in found if isinstance(detail, str) else detail.items() <= found.items()
 
 
-def test_the_long_context_header_lifts_the_limit_on_text(server, body):
+def test_the_long_context_header_lifts_the_limit_on_text(server, make_request):
     long = {"typesafe_danger_zone_long_context": "true"}
-    assert server.send("/v1/systemone", body("a" * 300_000), **long).status == 200
-    assert server.send("/v1/systemone", body("a" * 1_000_001), **long).status == 400
+    assert server.send("/v1/systemone", make_request("a" * 300_000), **long).status == 200
+    assert server.send("/v1/systemone", make_request("a" * 1_000_001), **long).status == 400
 
 
 def test_a_fault_of_form_is_422_with_its_place(server):
@@ -89,16 +89,16 @@ def test_a_fault_of_form_is_422_with_its_place(server):
     [b"[" * 65 + b"]" * 65, b"[" * 100_000, b'"\xff"', b"null", b'"a'],
     ids=lambda state: repr(state[:8]),
 )
-def test_what_is_no_json_or_nests_too_deep_is_422(server, body, state):
-    sent = json.dumps(body("HERE")).encode().replace(b'"HERE"', state)
+def test_what_is_no_json_or_nests_too_deep_is_422(server, make_request, state):
+    sent = json.dumps(make_request("HERE")).encode().replace(b'"HERE"', state)
     assert server.send("/v1/systemone", sent).status == 422
 
 
-def test_bodies_are_bounded_as_sent_and_as_decompressed(server, body):
+def test_bodies_are_bounded_as_sent_and_as_decompressed(server, make_request):
     def status(content, **headers):
         return server.send("/v1/systemone", content, **headers).status
 
-    good = json.dumps(body()).encode()
+    good = json.dumps(make_request()).encode()
     packed, bomb = (zstd.compress(good + b" " * n) for n in (1000, limits.BODY_BYTES))
     assert len(bomb) < 2000
     statuses = [status(each, content_encoding="zstd") for each in (packed, bomb, packed[:-5], good)]
@@ -110,9 +110,9 @@ def test_bodies_are_bounded_as_sent_and_as_decompressed(server, body):
     assert status(good, content_encoding="gzip") == status(good, content_type="text/plain") == 415
 
 
-def test_what_is_decompressed_counts_towards_the_bytes_in_hand(server, body):
+def test_what_is_decompressed_counts_towards_the_bytes_in_hand(server, make_request):
     """The requests wait, since the inbox is locked."""
-    packed = zstd.compress(json.dumps(body()).encode() + b" " * (30 << 20))
+    packed = zstd.compress(json.dumps(make_request()).encode() + b" " * (30 << 20))
     with ThreadPoolExecutor(9) as threads:
         with closing(sqlite3.connect(server.workspace.path / "inbox.sqlite")) as db:
             db.execute("BEGIN IMMEDIATE")
@@ -126,7 +126,7 @@ def test_a_long_placeholder_is_refused_before_it_is_looked_for(server):
     assert server.ask(assets={"p" * 101: {"type": "image", "part": "a"}}).status == 422
 
 
-def test_a_head_that_fails_shows_in_the_health_route(serve, empty, tiny_profile):
+def test_a_head_that_fails_shows_in_the_health_route(serve, workspace, tiny_profile):
     Path("broken.toml").write_text(
         f'extends = "{tiny_profile}"\n[head.noul]\ntype = "pair"\nbackbone = "./absent"'
     )
@@ -155,14 +155,14 @@ def test_a_head_that_reads_no_images_says_so(server):
         server.sdk().system_one({"photo": sdk.Image(b"\x89PNG\r\n\x1a\n")}, ASK)
 
 
-def test_a_server_with_no_key_under_overload_and_failure(serve, tiny_default, body):
+def test_a_server_with_no_key_under_overload_and_failure(serve, tiny_default_profile, make_request):
     server = serve("--max-waiting", 1)
     client = server.sdk()
     for headers in ({"Host": "elsewhere.example"}, {"Origin": "https://elsewhere.example"}):
         with pytest.raises(sdk.TypeSafePermissionDeniedError, match="loopback"):
             client.system_one("pin", ASK, extra_headers=headers)
 
-    sent = json.dumps(body()).encode()
+    sent = json.dumps(make_request()).encode()
     with closing(server.connect()) as slow:
         slow.putrequest("POST", "/v1/systemone")
         slow.putheader("content-length", len(sent))
@@ -183,10 +183,10 @@ def test_a_server_with_no_key_under_overload_and_failure(serve, tiny_default, bo
     assert server.send("/health").status == 503
 
 
-def test_another_address_needs_a_key_and_a_taken_port_is_named(cli, monkeypatch, empty):
+def test_another_address_needs_a_key_and_a_taken_port_is_named(cli, monkeypatch, workspace):
     monkeypatch.delenv("DECISIONTOOL_API_KEY", raising=False)
     for host in ("0.0.0.0", "::", "192.0.2.1"):
         assert "needs an API key" in cli("serve", "--host", host, code=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in cli("serve", "--port", taken.getsockname()[1], code=1).stderr
-    assert not empty.path.exists()
+    assert not workspace.path.exists()

@@ -21,18 +21,18 @@ ASK = {"queue": Choice(criteria=dict.fromkeys(QUEUES.values()))}
 
 
 def test_its_outcomes_train_a_better_head_which_goes_live_with_no_request_lost(
-    serve, tiny_default, labelled
+    serve, tiny_default_profile, labelled_texts
 ):
     server = serve("--explore", 0.8, "--seed", 0)
     client, workspace = server.sdk(), server.workspace
 
     def accuracy():
-        replies = [(client.system_one(text, ASK), label) for text, label in labelled[400:]]
+        replies = [(client.system_one(text, ASK), label) for text, label in labelled_texts[400:]]
         right = [reply.answers["queue"].choice == QUEUES[label] for reply, label in replies]
         return sum(right) / len(right), {reply.model for reply, _ in replies}
 
     outcomes = []
-    for text, label in labelled[:400]:
+    for text, label in labelled_texts[:400]:
         reply = client.system_one(text, ASK)
         action = reply.raw_http_response.json()["answers"]["queue"]["action"]
         own = {"request_id": reply.request_id, "question": "queue"}
@@ -116,14 +116,14 @@ def test_it_goes_on_while_another_command_holds_the_store(server):
     assert outcomes_in(server.workspace, old, new) == [True, True]
 
 
-def test_a_request_whose_client_has_left_is_dropped_from_the_queue(server, body):
+def test_a_request_whose_client_has_left_is_dropped_from_the_queue(server, make_request):
     def send(name):
         (connection := server.connect()).request("POST", "/v1/systemone", *given(name))
         time.sleep(0.3)
         return connection
 
     def given(name):
-        return json.dumps(body(id=name)), {"authorization": f"Bearer {server.key}"}
+        return json.dumps(make_request(id=name)), {"authorization": f"Bearer {server.key}"}
 
     server.ask()
     with closing(sqlite3.connect(server.workspace.path / "inbox.sqlite")) as db:
@@ -137,7 +137,7 @@ def test_a_request_whose_client_has_left_is_dropped_from_the_queue(server, body)
 
 
 @pytest.mark.parametrize("stop", ["kill", "terminate"])
-def test_a_stop_under_load_loses_nothing_that_was_acknowledged(serve, tiny_default, stop):
+def test_a_stop_under_load_loses_nothing_that_was_acknowledged(serve, tiny_default_profile, stop):
     server, decided, reported = serve(), [], {}
 
     def work(client):

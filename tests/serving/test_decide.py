@@ -13,7 +13,7 @@ from decisiontool.schema import replies
 from decisiontool.schema.questions import choice_of
 from decisiontool_store import audit, inbox
 
-pytestmark = pytest.mark.usefixtures("logged")
+pytestmark = pytest.mark.usefixtures("simulated_workspace")
 
 ASK = {"state": "my pin wallet", "options": ["billing", "cards", "fraud"]}
 MIXED = {
@@ -62,11 +62,13 @@ def test_the_top_option_is_taken_and_logged_as_pending(decide, exported):
     ]
 
 
-def test_deciding_gives_the_probabilities_that_eval_measured(logged, decide, exported, tmp_path):
-    logged.train()
-    logged.correct()
-    logged.evaluate(output="answers.jsonl")
-    logged.select(promote=True)
+def test_deciding_gives_the_probabilities_that_eval_measured(
+    simulated_workspace, decide, exported, tmp_path
+):
+    simulated_workspace.train()
+    simulated_workspace.correct()
+    simulated_workspace.evaluate(output="answers.jsonl")
+    simulated_workspace.select(promote=True)
     asked = [{"state": r["state"], "options": r["options"]} for r in exported("--split", "test")]
     for reply, line in zip(decide(asked), (tmp_path / "answers.jsonl").open(), strict=True):
         assert reply["model"].endswith("+temperature")
@@ -75,14 +77,16 @@ def test_deciding_gives_the_probabilities_that_eval_measured(logged, decide, exp
         )
 
 
-def test_all_four_question_types_are_answered_and_take_outcomes(decide, logged, exported):
+def test_all_four_question_types_are_answered_and_take_outcomes(
+    decide, simulated_workspace, exported
+):
     (reply,) = decide([MIXED])
     wake, crew, harm, tags = reply["answers"].values()
     assert (wake["action"], "confidence" in wake) == (wake["noul"] > 0.5, False)
     assert harm["score"] == pytest.approx(sum(int(k) * p for k, p in harm["probabilities"].items()))
     assert harm["legend"] == {"0": "no", "1": "charge", "2": "stolen"}
     assert tags["action"] == {label: p > 0.5 for label, p in tags["probabilities"].items()}
-    logged.log_outcome(reply["id"], True, question="crew")
+    simulated_workspace.log_outcome(reply["id"], True, question="crew")
     rows = [(r["question_name"], r.get("label"), r["outcome"]) for r in exported()[400:]]
     assert rows == [
         ("wake", None, None),
@@ -114,7 +118,7 @@ def test_exploring_takes_each_action_as_often_as_its_logged_propensity(decide, e
     assert logged == [(a["action"], a["propensity"]) for a in answers]
 
 
-def test_a_bad_line_gets_an_error_line_and_the_rest_go_on(decide, logged, exported):
+def test_a_bad_line_gets_an_error_line_and_the_rest_go_on(decide, simulated_workspace, exported):
     bad = {
         "usable JSON": b'{"state": ',
         "isn't UTF-8": b'"\xff"',
@@ -135,102 +139,123 @@ def test_a_bad_line_gets_an_error_line_and_the_rest_go_on(decide, logged, export
         assert (words in reply["error"], reply["line"], "answers" in reply) == (True, line, False)
     assert errors[4]["id"] == "x"
     assert first["answers"] == last["answers"]
-    assert logged.log_stats().interactions == 402
+    assert simulated_workspace.log_stats().interactions == 402
 
 
-def test_a_retry_gets_the_action_that_was_logged_and_is_not_logged_again(decide, logged):
+def test_a_retry_gets_the_action_that_was_logged_and_is_not_logged_again(
+    decide, simulated_workspace
+):
     asked = [ASK | {"id": str(i)} for i in range(20)]
     first = decide(asked, "--explore", 1)
-    assert logged.log_stats().interactions == 420
-    logged.train()
-    logged.select(promote=True)
+    assert simulated_workspace.log_stats().interactions == 420
+    simulated_workspace.train()
+    simulated_workspace.select(promote=True)
     again = decide([*asked, ASK | {"id": "0", "state": "other"}], "--explore", 1, code=2)
     assert "another request" in again.pop()["error"]
     assert again == [reply | {"repeated": True} for reply in first]
-    assert logged.log_stats().interactions == 420
+    assert simulated_workspace.log_stats().interactions == 420
 
 
-def test_a_running_decider_keeps_up_with_the_store(logged):
-    logged.log = "tickets"
-    decider = logged.decider()
+def test_a_running_decider_keeps_up_with_the_store(simulated_workspace):
+    simulated_workspace.log = "tickets"
+    decider = simulated_workspace.decider()
     asked = [ASK | {"id": "1", "options": ["New", "b"]}, ASK | {"options": ["new", "b"]}]
     assert all("answers" in reply for reply in decider.decide(asked))
-    assert [o.offered for o in logged.log_stats().options if o.option.lower() == "new"] == [2]
-    logged.import_log([{"id": "2", "state": "help", "action": "cards"}])
+    assert [
+        o.offered for o in simulated_workspace.log_stats().options if o.option.lower() == "new"
+    ] == [2]
+    simulated_workspace.import_log([{"id": "2", "state": "help", "action": "cards"}])
     assert "already has" in decider.decide([ASK | {"id": "2"}])[0]["error"]
-    logged.remove_log("tickets")
+    simulated_workspace.remove_log("tickets")
     with pytest.raises(DecisionToolError, match="has been removed"):
         decider.decide([ASK])
 
 
-def test_an_id_whose_receipt_has_expired_is_refused(logged, monkeypatch):
+def test_an_id_whose_receipt_has_expired_is_refused(simulated_workspace, monkeypatch):
     monkeypatch.setattr(inbox, "RECEIPTS_KEPT", 1)
-    logged.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
-    old, new = logged.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
+    simulated_workspace.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
+    old, new = simulated_workspace.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
     assert ("already has" in old["error"], new["repeated"]) == (True, True)
 
 
-def test_an_id_that_was_made_up_is_taken_while_it_is_still_in_the_inbox(logged):
-    decider = logged.decider()
+def test_an_id_that_was_made_up_is_taken_while_it_is_still_in_the_inbox(simulated_workspace):
+    decider = simulated_workspace.decider()
     (first,) = decider.decide([ASK])
     (second,) = decider.decide([ASK | {"id": first["id"], "state": "another text"}])
     assert "already used" in second["error"]
-    assert logged.log_stats().interactions == 401
+    assert simulated_workspace.log_stats().interactions == 401
 
 
-def test_two_decisions_under_one_id_in_the_inbox_are_both_kept(logged):
-    logged.decider().decide([ASK])
-    ((_, log_id, first),) = inbox.oldest(logged.path, 1)
-    inbox.submit(logged.path, log_id, [(replace(first, token="t", state='"another"'), None)])
-    assert logged.show_decision(f"{first.id}~t").state == "another"
-    assert logged.verify_audit().passed
+def test_two_decisions_under_one_id_in_the_inbox_are_both_kept(simulated_workspace):
+    simulated_workspace.decider().decide([ASK])
+    ((_, log_id, first),) = inbox.oldest(simulated_workspace.path, 1)
+    inbox.submit(
+        simulated_workspace.path, log_id, [(replace(first, token="t", state='"another"'), None)]
+    )
+    assert simulated_workspace.show_decision(f"{first.id}~t").state == "another"
+    assert simulated_workspace.verify_audit().passed
 
 
-def test_large_entries_are_kept_small_and_moved_in_a_few_at_a_time(logged, monkeypatch):
+def test_large_entries_are_kept_small_and_moved_in_a_few_at_a_time(
+    simulated_workspace, monkeypatch
+):
     labels = {f"label {i}": "visa " * 40 for i in range(100)}
     asked = {"tags": {"type": "independent", "criteria": labels}}
-    replies = logged.decider().decide([{"state": "pin", "questions": asked}] * 3)
-    assert (logged.path / inbox.FILE).stat().st_size < 500_000  # Once for each label: 6 MB.
+    replies = simulated_workspace.decider().decide([{"state": "pin", "questions": asked}] * 3)
+    assert (
+        simulated_workspace.path / inbox.FILE
+    ).stat().st_size < 500_000  # Once for each label: 6 MB.
     monkeypatch.setattr(inbox, "_CHARACTERS_AT_ONCE", 1000)
-    assert len(inbox.oldest(logged.path, 10)) == 1
-    assert [len(logged.show_decision(reply["id"]).fields) for reply in replies] == [100] * 3
+    assert len(inbox.oldest(simulated_workspace.path, 10)) == 1
+    assert [len(simulated_workspace.show_decision(reply["id"]).fields) for reply in replies] == [
+        100
+    ] * 3
 
 
-def test_the_logs_options_under_another_question_get_its_answer_and_a_warning(logged, cautions):
-    logged.train()
+def test_the_logs_options_under_another_question_get_its_answer_and_a_warning(
+    simulated_workspace, warnings_text
+):
+    simulated_workspace.train()
     names = ["billing", "cards", "fraud", "travel"]
 
     def chances(question, names):
         asked = {question: {"type": "choice", "criteria": dict.fromkeys(names)}}
-        reply = logged.decide("stolen", questions=asked, head="latest")
+        reply = simulated_workspace.decide("stolen", questions=asked, head="latest")
         return list(reply["answers"][question]["probabilities"].values())
 
     usual = chances("answer", names)
-    assert "another question" not in cautions()
+    assert "another question" not in warnings_text()
     assert chances("team", map(str.upper, names)) == usual
-    assert "Ask it as 'answer'" in cautions()
+    assert "Ask it as 'answer'" in warnings_text()
 
 
-def test_a_misspelt_log_is_warned_of(logged, cautions, tiny_profile):
-    logged.log = "tikets"
-    logged.decider(profile=tiny_profile)
-    assert "This workspace has tickets" in cautions()
+def test_a_misspelt_log_is_warned_of(simulated_workspace, warnings_text, tiny_profile):
+    simulated_workspace.log = "tikets"
+    simulated_workspace.decider(profile=tiny_profile)
+    assert "This workspace has tickets" in warnings_text()
 
 
-def test_an_export_brings_the_outcome_of_a_decided_ticket(logged):
-    logged.log = "tickets"
-    action = logged.decide("my pin", id="T-1")["answers"]["answer"]["action"]
+def test_an_export_brings_the_outcome_of_a_decided_ticket(simulated_workspace):
+    simulated_workspace.log = "tickets"
+    action = simulated_workspace.decide("my pin", id="T-1")["answers"]["answer"]["action"]
     row = {"id": "T-1", "state": "Subject\n\nmy pin", "action": action, "outcome": True}
-    result = logged.import_log([row])
-    assert (result.duplicates, result.outcomes_added, logged.log_stats().pending) == (1, 1, 0)
+    result = simulated_workspace.import_log([row])
+    assert (result.duplicates, result.outcomes_added, simulated_workspace.log_stats().pending) == (
+        1,
+        1,
+        0,
+    )
 
 
-def test_no_log_logs_nothing(decide, logged, sql):
+def test_no_log_logs_nothing(decide, simulated_workspace, sql):
     assert "answers" in decide([ASK], "--no-log")[0]
-    assert (logged.log_stats().interactions, sql("SELECT count(*) FROM audit")) == (400, [(0,)])
+    assert (simulated_workspace.log_stats().interactions, sql("SELECT count(*) FROM audit")) == (
+        400,
+        [(0,)],
+    )
 
 
-def test_a_person_can_decide_one_text_among_the_logs_options(cli, cli_json, logged):
+def test_a_person_can_decide_one_text_among_the_logs_options(cli, cli_json, simulated_workspace):
     assert cli("decide", "travel abroad", "--options", "cards,travel").stdout.startswith("travel\n")
     cli("decide", "help", "--options", "yes,no")
     reply = cli_json("decide", "fraud scam")
@@ -240,26 +265,28 @@ def test_a_person_can_decide_one_text_among_the_logs_options(cli, cli_json, logg
         "fraud",
         "travel",
     ]
-    assert logged.log_outcome(reply["id"], "right").orphans == 0
+    assert simulated_workspace.log_outcome(reply["id"], "right").orphans == 0
 
 
-def test_a_new_log_is_made_and_borrows_a_head_only_when_told(decide, logged, tiny_profile):
-    logged.train(name="mine")
-    logged.select(promote=True)
+def test_a_new_log_is_made_and_borrows_a_head_only_when_told(
+    decide, simulated_workspace, tiny_profile
+):
+    simulated_workspace.train(name="mine")
+    simulated_workspace.select(promote=True)
     assert decide([ASK], "--log", "new", "--profile", tiny_profile)[0]["model"] == "start-tiny"
     assert decide([ASK], "--log", "new", "--head", "mine")[0]["model"] == "mine"
-    assert [(x.name, x.interactions, x.current) for x in logged.list_logs()] == [
+    assert [(x.name, x.interactions, x.current) for x in simulated_workspace.list_logs()] == [
         ("tickets", 400, True),
         ("new", 2, False),
     ]
 
 
-def test_promotions_and_rollbacks_stack(decide, logged, cli, cli_json):
+def test_promotions_and_rollbacks_stack(decide, simulated_workspace, cli, cli_json):
     def live():
         return decide([ASK], "--no-log")[0]["model"]
 
     for name in "abc":
-        logged.train(name=name)
+        simulated_workspace.train(name=name)
         assert live() != name
         assert cli_json("select", "--promote")["promoted"]
         assert live() == name
@@ -267,15 +294,15 @@ def test_promotions_and_rollbacks_stack(decide, logged, cli, cli_json):
     assert (undone["head"], undone["selected_step"], undone["promoted"]) == (live(), 1, True)
     assert live() == "b"
     cli("select", "c", "--promote")
-    logged.remove_runs("b")
+    simulated_workspace.remove_runs("b")
     assert [cli_json("select", "--rollback")["head"] for _ in range(2)] == ["a", "start"]
     assert live() == "start"
     cli("select", "--rollback", code=2)
 
 
-def test_every_decision_has_a_link_in_the_hash_chain(decide, sql, logged):
+def test_every_decision_has_a_link_in_the_hash_chain(decide, sql, simulated_workspace):
     (reply,) = decide([ASK], "--explore", 0.5)
-    logged.log_stats()
+    simulated_workspace.log_stats()
     decide([MIXED, ASK])
     rows = sql(f"SELECT {', '.join(audit.CHAINED)}, hash FROM audit ORDER BY link")
     records = [dict(zip((*audit.CHAINED, "hash"), row, strict=True)) for row in rows]
@@ -294,17 +321,20 @@ def test_every_decision_has_a_link_in_the_hash_chain(decide, sql, logged):
     assert [(first["state_digest"],)] == sql(salted)
 
 
-def test_a_drain_that_was_cut_off_adds_nothing_twice(decide, logged, monkeypatch, sql):
+def test_a_drain_that_was_cut_off_adds_nothing_twice(decide, simulated_workspace, monkeypatch, sql):
     decide([ASK] * 3)
     with monkeypatch.context() as patch:
         patch.setattr(inbox, "discard", lambda *_: None)
-        assert logged.log_stats().interactions == 403
-    assert inbox.newest(logged.path) == 3
-    assert (logged.log_stats().interactions, sql("SELECT count(*) FROM audit")) == (403, [(3,)])
-    assert inbox.newest(logged.path) == 0
+        assert simulated_workspace.log_stats().interactions == 403
+    assert inbox.newest(simulated_workspace.path) == 3
+    assert (simulated_workspace.log_stats().interactions, sql("SELECT count(*) FROM audit")) == (
+        403,
+        [(3,)],
+    )
+    assert inbox.newest(simulated_workspace.path) == 0
 
 
-def test_it_works_as_a_co_process_even_while_the_store_is_held(logged):
+def test_it_works_as_a_co_process_even_while_the_store_is_held(simulated_workspace):
     command = [sys.executable, "-m", "decisiontool", "decide"]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -315,12 +345,12 @@ def test_it_works_as_a_co_process_even_while_the_store_is_held(logged):
             return json.loads(child.stdout.readline())["id"]
 
         assert ask("a") == "a"
-        assert logged.log_outcome("a", True).orphans == 0
-        with FileLock(logged.path / "store.lock"):
+        assert simulated_workspace.log_outcome("a", True).orphans == 0
+        with FileLock(simulated_workspace.path / "store.lock"):
             assert [ask(name) for name in "bc"] == ["b", "c"]
         child.stdin.close()
         assert child.wait(60) == 0
-    assert logged.log_stats().interactions == 403
+    assert simulated_workspace.log_stats().interactions == 403
 
 
 LONG = "cards pin " * 15 + "fraud scam stolen " * 40
@@ -338,11 +368,13 @@ LONG = "cards pin " * 15 + "fraud scam stolen " * 40
     ],
 )
 def test_a_long_text_is_handled_as_the_profile_says_and_the_reply_tells(
-    logged, decide, exported, events, learner, setting, said, action
+    simulated_workspace, decide, exported, events, learner, setting, said, action
 ):
-    logged.log = "tickets"
-    logged.import_log([{"state": LONG, "action": "fraud", "outcome": True, "time": "2020-01-01"}])
-    logged.train(learner=learner, settings={"head.overlong": setting})
+    simulated_workspace.log = "tickets"
+    simulated_workspace.import_log(
+        [{"state": LONG, "action": "fraud", "outcome": True, "time": "2020-01-01"}]
+    )
+    simulated_workspace.train(learner=learner, settings={"head.overlong": setting})
     noted = [event.text for event in events if "too long" in getattr(event, "text", "")]
     assert len(noted) == (setting != "chunk")
     short, long = decide(

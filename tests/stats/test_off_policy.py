@@ -14,9 +14,9 @@ from decisiontool.stats.replay import Logged, Replay
 
 
 @pytest.fixture(scope="module")
-def truth(world):
+def truth(draw_bandit_log):
     """The accuracy of the head, of the logger's actions, and of the logger's top option."""
-    big = world(10**6, n=400_000)
+    big = draw_bandit_log(10**6, n=400_000)
     head, top = ((each.argmax(axis=1) == big.gold).mean() for each in (big.head, big.logger))
     return head, big.right.mean(), top
 
@@ -29,8 +29,8 @@ def by_hand(*rows):
     return Replay.of(np.log(np.tile([0.6, 0.2, 0.2], (len(rows), 1))), logged)
 
 
-def test_ips_and_snips_agree_with_vw_estimators(world):
-    drawn = world(0)
+def test_ips_and_snips_agree_with_vw_estimators(draw_bandit_log):
+    drawn = draw_bandit_log(0)
     found = off_policy.estimates(Replay.of(drawn.head, drawn.logged))
     observed = drawn.logged.observed
     for name, reference in (("ips", ips.Estimator()), ("snips", snips.Estimator())):
@@ -52,10 +52,10 @@ def test_with_equal_weights_the_limits_are_the_binomials_likelihood_ratio_interv
 
 
 @pytest.mark.parametrize("boldness", [1.0, 4.0])
-def test_the_intervals_cover_and_the_estimate_is_close(world, truth, boldness):
+def test_the_intervals_cover_and_the_estimate_is_close(draw_bandit_log, truth, boldness):
     found = []
     for seed in range(60):
-        drawn = world(seed, n=600)
+        drawn = draw_bandit_log(seed, n=600)
         found.append(off_policy.estimates(Replay.of(boldness * drawn.head, drawn.logged)))
     wanted = dict.fromkeys(("accuracy", "snips", "dr"), truth[0])
     for name, value in (wanted | {"versus_logger": truth[0] - truth[1]}).items():
@@ -64,16 +64,16 @@ def test_the_intervals_cover_and_the_estimate_is_close(world, truth, boldness):
     assert np.mean([f["accuracy"].high - f["accuracy"].low for f in found]) < 0.12
 
 
-def test_a_known_channel_is_undone(world, truth):
-    drawn = world(0, n=60_000, flip=(0.3, 0.1))
+def test_a_known_channel_is_undone(draw_bandit_log, truth):
+    drawn = draw_bandit_log(0, n=60_000, flip=(0.3, 0.1))
     found = off_policy.estimates(Replay.of(drawn.head, drawn.logged, Channel(0.3, 0.1)))
     for name in ("accuracy", "ips", "snips", "dr"):
         assert found[name].value == pytest.approx(truth[0], abs=0.015), name
     assert found["versus_logger"].value == pytest.approx(truth[0] - truth[1], abs=0.015)
 
 
-def test_the_reward_model_is_recalibrated_without_a_rows_own_outcome(world):
-    drawn = world(0)
+def test_the_reward_model_is_recalibrated_without_a_rows_own_outcome(draw_bandit_log):
+    drawn = draw_bandit_log(0)
     logged = drawn.logged
     scaled = cross_fitted(3 * drawn.head, logged.observed, logged.record, Channel())
     assert np.median(scaled / drawn.head) == pytest.approx(1, abs=0.2)
@@ -94,8 +94,8 @@ def test_the_bounds_by_hand():
     assert off_policy.accuracy(corrected).value == pytest.approx(2 / 5)
 
 
-def test_a_log_that_never_explored_gets_an_interval_no_narrower_than_its_bounds(world):
-    drawn = world(0, rule="none")
+def test_a_log_that_never_explored_gets_an_interval_no_narrower_than_its_bounds(draw_bandit_log):
+    drawn = draw_bandit_log(0, rule="none")
     replay = Replay.of(drawn.head, drawn.logged)
     (low, high), found = off_policy.bounds(replay), off_policy.accuracy(replay)
     actual = (replay.top == drawn.gold).mean()
@@ -103,9 +103,9 @@ def test_a_log_that_never_explored_gets_an_interval_no_narrower_than_its_bounds(
     assert off_policy.estimates(replay)["dr"].high >= actual
 
 
-def test_the_forecast_of_what_exploring_buys_matches_a_log_that_explores(world):
+def test_the_forecast_of_what_exploring_buys_matches_a_log_that_explores(draw_bandit_log):
     def explored(seed):
-        drawn, random = world(seed, rule="none"), np.random.default_rng([seed, 1])
+        drawn, random = draw_bandit_log(seed, rule="none"), np.random.default_rng([seed, 1])
         usual, top = drawn.logged.observed.action, drawn.head.argmax(axis=1)
         action = np.where(random.random(2000) < 0.1, top, usual)
         propensity = np.where(usual == top, 1, np.where(action == top, 0.1, 0.9))
@@ -115,15 +115,15 @@ def test_the_forecast_of_what_exploring_buys_matches_a_log_that_explores(world):
         )
         return replay.mean(replay.doubly_robust())
 
-    drawn = world(0, rule="none")
+    drawn = draw_bandit_log(0, rule="none")
     forecast = worth(Replay.of(drawn.head, drawn.logged), np.full(2000, 6))
     spread = np.std([explored(seed) for seed in range(40)])
     assert forecast.margin_following == pytest.approx(1.96 * spread, rel=0.35)
     assert forecast.margin_random > forecast.margin_following
 
 
-def test_the_difference_of_two_heads(world, truth):
-    drawn = world(0, n=5000)
+def test_the_difference_of_two_heads(draw_bandit_log, truth):
+    drawn = draw_bandit_log(0, n=5000)
     ours, theirs = (Replay.of(each, drawn.logged) for each in (drawn.head, drawn.logger))
     gap = off_policy.difference(ours, theirs)
     assert 0 < gap.low < truth[0] - truth[2] < gap.high
@@ -131,8 +131,8 @@ def test_the_difference_of_two_heads(world, truth):
     assert vars(off_policy.difference(ours, ours)) == {"value": 0, "low": 0, "high": 0}
 
 
-def test_a_weight_counts_as_that_many_rows(world):
-    drawn = world(0, n=300)
+def test_a_weight_counts_as_that_many_rows(draw_bandit_log):
+    drawn = draw_bandit_log(0, n=300)
     times = np.random.default_rng(0).integers(1, 4, 300)
     rows, logged = np.repeat(np.arange(300), times), drawn.logged
     weighted = replace(logged, observed=replace(logged.observed, weight=times.astype(float)))
@@ -144,8 +144,8 @@ def test_a_weight_counts_as_that_many_rows(world):
     assert first["ips"].low == pytest.approx(second["ips"].low)
 
 
-def test_the_curves_follow_those_that_labels_would_give(world):
-    drawn = world(0, n=20_000)
+def test_the_curves_follow_those_that_labels_would_give(draw_bandit_log):
+    drawn = draw_bandit_log(0, n=20_000)
     logits = 2 * drawn.logger + np.random.default_rng(1).normal(size=drawn.logger.shape)
     replay, p = Replay.of(logits, drawn.logged), np.exp(logits)
     confidence, right = p.max(axis=1) / p.sum(axis=1), logits.argmax(axis=1) == drawn.gold
@@ -160,24 +160,24 @@ def test_the_curves_follow_those_that_labels_would_give(world):
     assert curves.ece(replay, confidence).value == pytest.approx(gap, abs=0.015)
 
 
-def test_several_right_options_are_noticed(world):
-    logged = world(0).logged
+def test_several_right_options_are_noticed(draw_bandit_log):
+    logged = draw_bandit_log(0).logged
     assert off_policy.one_right_is_plausible(logged)
     also = np.maximum(logged.observed.outcome, logged.observed.action == 0)
     several = replace(logged, observed=replace(logged.observed, outcome=also))
     assert not off_policy.one_right_is_plausible(several)
 
 
-def test_corrections_of_logged_failures_dont_bias_a_noisy_logs_interval(world, truth):
-    drawn = world(0, n=20_000, rule="none", flip=(0.3, 0.0))
+def test_corrections_of_logged_failures_dont_bias_a_noisy_logs_interval(draw_bandit_log, truth):
+    drawn = draw_bandit_log(0, n=20_000, rule="none", flip=(0.3, 0.0))
     correction = np.where(drawn.logged.observed.outcome == 0, drawn.gold, -1)
     logged = replace(drawn.logged, correction=correction)
     found = off_policy.accuracy(Replay.of(drawn.logger, logged, Channel(0.3, 0.0)))
     assert found.low < truth[2] < found.high < found.low + 0.03
 
 
-def test_the_calibration_error_admits_what_unexplored_rows_hide(world):
-    drawn = world(0, rule="none")
+def test_the_calibration_error_admits_what_unexplored_rows_hide(draw_bandit_log):
+    drawn = draw_bandit_log(0, rule="none")
     logits = 20 * np.random.default_rng(1).normal(size=drawn.head.shape)
     replay, confidence = Replay.of(logits, drawn.logged), np.ones(len(logits))
     found = curves.ece(replay, confidence)
@@ -191,9 +191,12 @@ def test_a_groups_rows_count_as_one_draw_even_when_all_agree():
     assert off_policy.accuracy(replace(replay, record=np.zeros(200, int))).low < 0.3
 
 
-def test_a_model_of_constant_confidence_is_neither_flattered_nor_taken_for_flips(world):
+def test_a_model_of_constant_confidence_is_neither_flattered_nor_taken_for_flips(draw_bandit_log):
     for seed in range(5):
-        drawn, random = world(seed, n=1000, k=10, epsilon=0.1), np.random.default_rng([seed, 1])
+        drawn, random = (
+            draw_bandit_log(seed, n=1000, k=10, epsilon=0.1),
+            np.random.default_rng([seed, 1]),
+        )
         top = (drawn.gold + (random.random(1000) < 0.2) * random.integers(1, 10, 1000)) % 10
         logits = np.log(np.where(np.eye(10)[top], 0.8, 0.2 / 9))
         found = off_policy.accuracy(Replay.of(logits, drawn.logged))

@@ -60,19 +60,19 @@ def test_even_a_reader_upgrades_an_older_store_and_keeps_its_rows(tmp_path, monk
 
 
 @pytest.mark.parametrize("version", range(1, len(migrate.bundled())))
-def test_an_older_store_opens_with_its_runs_and_results(logged, version):
-    logged.evaluate(logged.train().run)
-    before, store = logged.report(), logged.path / "store.duckdb"
-    with duckdb.connect(logged.path / "old.duckdb") as db:
+def test_an_older_store_opens_with_its_runs_and_results(simulated_workspace, version):
+    simulated_workspace.evaluate(simulated_workspace.train().run)
+    before, store = simulated_workspace.report(), simulated_workspace.path / "store.duckdb"
+    with duckdb.connect(simulated_workspace.path / "old.duckdb") as db:
         migrate.upgrade(db, migrate.bundled()[:version])
         tables = [name for (name,) in db.execute("SHOW TABLES").fetchall() if name != "migrations"]
         db.execute(f"ATTACH '{store}' AS newer")
         for table in tables:
             columns = ", ".join(f'"{name}"' for name in db.table(table).columns)
             db.execute(f"INSERT INTO {table} SELECT {columns} FROM newer.{table}")
-    (logged.path / "old.duckdb").replace(store)
-    assert logged.report() == before
-    assert logged.evaluate().metrics == before.evaluations[0].metrics
+    (simulated_workspace.path / "old.duckdb").replace(store)
+    assert simulated_workspace.report() == before
+    assert simulated_workspace.evaluate().metrics == before.evaluations[0].metrics
 
 
 def test_a_failed_migration_leaves_the_format_before_it():
@@ -83,7 +83,7 @@ def test_a_failed_migration_leaves_the_format_before_it():
         assert db.execute("SHOW TABLES").fetchall() == [("a",), ("migrations",)]
 
 
-def test_a_newer_format_is_refused(logged, sql, cli):
+def test_a_newer_format_is_refused(simulated_workspace, sql, cli):
     sql("INSERT INTO migrations VALUES (99, now())")
     assert "format 99" in cli("log", "list", code=1).stderr
 

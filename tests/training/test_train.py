@@ -21,21 +21,21 @@ def accuracy(workspace, head=None, **where):
 
 
 @pytest.mark.parametrize("learner", ["auto", "caps-brier", "caps-log", "full-sft"])
-def test_learning_beats_the_starting_head(logged, learner):
-    logged.train(learner=learner)
-    assert accuracy(logged) > 0.9
-    assert accuracy(logged, "start") < 0.75
+def test_learning_beats_the_starting_head(simulated_workspace, learner):
+    simulated_workspace.train(learner=learner)
+    assert accuracy(simulated_workspace) > 0.9
+    assert accuracy(simulated_workspace, "start") < 0.75
 
 
-def test_lora_alone_can_learn(logged):
+def test_lora_alone_can_learn(simulated_workspace):
     frozen = {f"head.{part}_rate": 0.0 for part in ("offset", "projection", "scale")}
-    logged.train(learner="caps-log", settings={"head.lora.rank": 4} | frozen)
-    assert accuracy(logged) > accuracy(logged, "start") + 0.15
+    simulated_workspace.train(learner="caps-log", settings={"head.lora.rank": 4} | frozen)
+    assert accuracy(simulated_workspace) > accuracy(simulated_workspace, "start") + 0.15
 
 
-def test_the_temperature_learner_changes_confidence_but_no_answer(logged, sql):
-    result = logged.train(learner="temperature")
-    logged.evaluate_all()
+def test_the_temperature_learner_changes_confidence_but_no_answer(simulated_workspace, sql):
+    result = simulated_workspace.train(learner="temperature")
+    simulated_workspace.evaluate_all()
     query = "SELECT logits FROM results NATURAL JOIN evaluations ORDER BY number, position"
     before, after = np.reshape(sql(query), (2, 120, 4))
     assert (result.steps, result.selected_step) == (1, 1)
@@ -43,10 +43,10 @@ def test_the_temperature_learner_changes_confidence_but_no_answer(logged, sql):
     np.testing.assert_allclose(after, before / result.temperature, rtol=1e-5)
 
 
-def test_scrambling_gold_changes_no_bandit_run(logged, sql):
+def test_scrambling_gold_changes_no_bandit_run(simulated_workspace, sql):
     def everything():
-        trained = [logged.train(learner=learner) for learner in [*BANDIT, "full-sft"]]
-        corrected = logged.correct(trained[0].run).temperature
+        trained = [simulated_workspace.train(learner=learner) for learner in [*BANDIT, "full-sft"]]
+        corrected = simulated_workspace.correct(trained[0].run).temperature
         return [(t.weights_sha256, t.selected_step, t.criterion) for t in trained], corrected
 
     (*bandit, supervised), temperature = everything()
@@ -56,18 +56,21 @@ def test_scrambling_gold_changes_no_bandit_run(logged, sql):
     assert supervised != supervised_after
 
 
-def test_propensities_change_no_caps_run(logged, sql):
-    first = logged.train(learner="caps-brier")
+def test_propensities_change_no_caps_run(simulated_workspace, sql):
+    first = simulated_workspace.train(learner="caps-brier")
     sql("UPDATE interactions SET propensity = CASE WHEN seq % 2 = 0 THEN 0.01 END")
-    assert logged.train(learner="caps-brier").weights_sha256 == first.weights_sha256
+    assert simulated_workspace.train(learner="caps-brier").weights_sha256 == first.weights_sha256
 
 
-def test_positive_sft_ignores_failures_but_takes_as_many_steps(logged, sql):
-    first, caps = logged.train(learner="positive-sft"), logged.train(learner="caps-brier")
+def test_positive_sft_ignores_failures_but_takes_as_many_steps(simulated_workspace, sql):
+    first, caps = (
+        simulated_workspace.train(learner="positive-sft"),
+        simulated_workspace.train(learner="caps-brier"),
+    )
     failures = "SELECT id FROM outcomes WHERE NOT outcome"
     sql(f"UPDATE interactions SET action = 'travel' WHERE seq <= 360 AND id IN ({failures})")
-    assert logged.train(learner="positive-sft").weights_sha256 == first.weights_sha256
-    assert logged.train(learner="caps-brier").weights_sha256 != caps.weights_sha256
+    assert simulated_workspace.train(learner="positive-sft").weights_sha256 == first.weights_sha256
+    assert simulated_workspace.train(learner="caps-brier").weights_sha256 != caps.weights_sha256
     assert first.steps == caps.steps == math.ceil(4 * 360 / 32)
 
 
@@ -76,51 +79,55 @@ def test_positive_sft_ignores_failures_but_takes_as_many_steps(logged, sql):
     [("auto", {}), ("caps-brier", {}), ("caps-brier", LORA)],
     ids=["stack", "frozen", "lora"],
 )
-def test_the_same_seed_gives_the_same_run(logged, learner, settings):
+def test_the_same_seed_gives_the_same_run(simulated_workspace, learner, settings):
     hashes = [
-        logged.train(learner=learner, seed=seed, settings=settings).weights_sha256
+        simulated_workspace.train(learner=learner, seed=seed, settings=settings).weights_sha256
         for seed in (1, 2, 1)
     ]
     assert hashes[0] == hashes[2] != hashes[1]
 
 
 @pytest.mark.parametrize(("learner", "settings"), [("auto", {}), ("caps-brier", LORA)])
-def test_a_new_process_repeats_a_run_and_its_answers(logged, process, learner, settings):
-    here = logged.train(learner=learner, settings=settings)
+def test_a_new_process_repeats_a_run_and_its_answers(
+    simulated_workspace, run_program, learner, settings
+):
+    here = simulated_workspace.train(learner=learner, settings=settings)
     flags = [f"--set={key}={value}" for key, value in settings.items()]
     there = json.loads(
-        process("train", "--learner", learner, "--json", *flags, PYTHONHASHSEED="7").stdout
+        run_program("train", "--learner", learner, "--json", *flags, PYTHONHASHSEED="7").stdout
     )
     assert there["weights_sha256"] == here.weights_sha256
 
 
-def test_cached_features_need_no_backbone(logged, process):
-    imports = process("train", python=["-X", "importtime"])
+def test_cached_features_need_no_backbone(simulated_workspace, run_program):
+    imports = run_program("train", python=["-X", "importtime"])
     assert imports.returncode == 0
     assert " torch\n" in imports.stderr
     assert " transformers\n" not in imports.stderr
 
 
-def test_micro_batches_add_up_to_the_batch(logged):
+def test_micro_batches_add_up_to_the_batch(simulated_workspace):
     curves = []
     for extra in ({}, {"train.micro_batch_size": 5}):
-        logged.train(learner="caps-brier", settings={"head.noise": 0.0} | extra)
-        curves.append([(point.loss, point.criterion) for point in logged.select().checkpoints])
+        simulated_workspace.train(learner="caps-brier", settings={"head.noise": 0.0} | extra)
+        curves.append(
+            [(point.loss, point.criterion) for point in simulated_workspace.select().checkpoints]
+        )
     np.testing.assert_allclose(*curves, rtol=1e-3)
 
 
 def test_the_kept_weights_are_those_that_best_explain_the_last_tenth(
-    logged, tickets, tiny_profile, tmp_path
+    simulated_workspace, tickets, tiny_profile, tmp_path
 ):
     # Noisy outcomes and a long run make the head overfit, so that the best step isn't the last.
-    logged.simulate(tickets, n=300, flip=0.25, profile=tiny_profile)
-    result = logged.train(learner="caps-brier", settings={"train.steps": 205})
-    points = logged.select().checkpoints
+    simulated_workspace.simulate(tickets, n=300, flip=0.25, profile=tiny_profile)
+    result = simulated_workspace.train(learner="caps-brier", settings={"train.steps": 205})
+    points = simulated_workspace.select().checkpoints
     assert [point.step for point in points] == [*range(10, 201, 10), 205]
     assert result.selected_step == max(points, key=lambda point: point.criterion).step < 205
 
-    logged.export_log(tmp_path / "log.jsonl")
-    logged.evaluate(split="logged", output=tmp_path / "answers.jsonl")
+    simulated_workspace.export_log(tmp_path / "log.jsonl")
+    simulated_workspace.evaluate(split="logged", output=tmp_path / "answers.jsonl")
     rows, answers = (
         [json.loads(line) for line in (tmp_path / name).read_text().splitlines()][270:]
         for name in ("log.jsonl", "answers.jsonl")
@@ -128,7 +135,7 @@ def test_the_kept_weights_are_those_that_best_explain_the_last_tenth(
     q = [answer["probabilities"][row["action"]] for row, answer in zip(rows, answers, strict=True)]
     logs = [math.log(p if row["outcome"] else 1 - p) for p, row in zip(q, rows, strict=True)]
     assert result.criterion == pytest.approx(np.mean(logs), abs=1e-5)
-    kept = {path.name for path in (logged.path / "runs" / result.run_id).iterdir()}
+    kept = {path.name for path in (simulated_workspace.path / "runs" / result.run_id).iterdir()}
     assert kept == {f"step-{result.selected_step}", "step-205"}
 
 
@@ -137,33 +144,33 @@ def roles(sql, run):
     return {role: tuple(rest) for role, *rest in sql(query, run.run_id)}
 
 
-def test_n_takes_the_first_rows_of_a_simulated_log(logged, sql):
-    assert roles(sql, logged.train(learner="caps-brier", n=200)) == {
+def test_n_takes_the_first_rows_of_a_simulated_log(simulated_workspace, sql):
+    assert roles(sql, simulated_workspace.train(learner="caps-brier", n=200)) == {
         "train": (1, 180, 180),
         "select": (181, 200, 20),
     }
 
 
-def test_n_above_the_logs_size_uses_everything_and_says_so(logged, cli):
+def test_n_above_the_logs_size_uses_everything_and_says_so(simulated_workspace, cli):
     result = cli("train", "--n", 5000, "--json")
     assert json.loads(result.stdout)["n"] == 400
     assert "only 400 interactions to learn from" in result.stderr
 
 
-def test_a_run_inherits_the_rows_of_the_head_that_it_starts_from(logged, sql):
-    parent = logged.train(learner="caps-brier", n=200)
-    child = logged.train(
+def test_a_run_inherits_the_rows_of_the_head_that_it_starts_from(simulated_workspace, sql):
+    parent = simulated_workspace.train(learner="caps-brier", n=200)
+    child = simulated_workspace.train(
         from_head=parent.run, settings={"train.steps": 1, "train.learning_rate": 1e-9}
     )
     assert roles(sql, child) == {"train": (1, 360, 360), "select": (181, 400, 60)}
-    assert accuracy(logged, child.run) == accuracy(logged, parent.run)
+    assert accuracy(simulated_workspace, child.run) == accuracy(simulated_workspace, parent.run)
     with pytest.raises(InputError, match="was trained on them"):
-        logged.train(from_head=parent.run, n=100)
+        simulated_workspace.train(from_head=parent.run, n=100)
     with pytest.raises(InputError, match=r"keeps its \[head\] settings"):
-        logged.train(from_head=parent.run, settings={"head.scale": 3.0})
+        simulated_workspace.train(from_head=parent.run, settings={"head.scale": 3.0})
 
 
-def test_a_run_records_how_it_was_made(logged, cli_json, sql):
+def test_a_run_records_how_it_was_made(simulated_workspace, cli_json, sql):
     result = cli_json("train", "--seed", 3, "--epochs", 2, "--name", "mine")
     ((settings, made, cutoff, data),) = sql(
         "SELECT settings, provenance, outcome_cutoff, data_sha256 FROM runs"
@@ -173,16 +180,18 @@ def test_a_run_records_how_it_was_made(logged, cli_json, sql):
     assert made["command"] == "decisiontool train --seed 3 --epochs 2 --name mine --json"
     assert made["packages"]["numpy"] == np.__version__
     assert made["commit"] is None or len(made["commit"]) == 40
-    folder = logged.path / "runs" / result["run_id"] / f"step-{result['selected_step']}"
+    folder = (
+        simulated_workspace.path / "runs" / result["run_id"] / f"step-{result['selected_step']}"
+    )
     listing = "".join(
         f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.relative_to(folder).as_posix()}\n"
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     )
     assert result["weights_sha256"] == hashlib.sha256(listing.encode()).hexdigest()
-    assert logged.train().data_sha256 == data
+    assert simulated_workspace.train().data_sha256 == data
     sql("UPDATE outcomes SET outcome = NOT outcome WHERE arrival = 7")
-    assert logged.train().data_sha256 != data
+    assert simulated_workspace.train().data_sha256 != data
 
 
 @pytest.fixture
@@ -205,9 +214,9 @@ COLUMNS = [need for need in Need if need is not Need.FEATURES]
 
 
 @pytest.mark.parametrize("need", [None, *COLUMNS])
-def test_a_learner_gets_what_it_needs_and_nothing_else(logged, spy, need):
+def test_a_learner_gets_what_it_needs_and_nothing_else(simulated_workspace, spy, need):
     spy.needs = frozenset([need] if need else [])
-    logged.train(learner="caps-log", settings={"train.steps": 1, "head.noise": 0.0})
+    simulated_workspace.train(learner="caps-log", settings={"train.steps": 1, "head.noise": 0.0})
     ((log_probabilities, feedback),) = spy.seen
     assert {n for n in COLUMNS if getattr(feedback, n.value) is not None} == spy.needs
     if need is Need.GOLD:
@@ -219,23 +228,25 @@ def test_a_learner_gets_what_it_needs_and_nothing_else(logged, spy, need):
         np.testing.assert_allclose(feedback.propensity, 0.9 * q + 0.1 / 4, atol=1e-4)
 
 
-def test_a_learner_that_needs_features_gets_each_records_embedding(logged, reviser):
-    logged.train(learner="caps-log", settings={"train.steps": 1})
-    ((_, rows),) = reviser.revised
+def test_a_learner_that_needs_features_gets_each_records_embedding(
+    simulated_workspace, reviser_learner
+):
+    simulated_workspace.train(learner="caps-log", settings={"train.steps": 1})
+    ((_, rows),) = reviser_learner.revised
     assert rows.features.shape == (360, 48)
     np.testing.assert_allclose(rows.features.norm(dim=1), 1, atol=1e-5)
-    reviser.needs = frozenset()
-    logged.train(learner="caps-log", settings={"train.steps": 1})
-    assert reviser.revised[-1][1].features is None
+    reviser_learner.needs = frozenset()
+    simulated_workspace.train(learner="caps-log", settings={"train.steps": 1})
+    assert reviser_learner.revised[-1][1].features is None
 
 
-def test_a_reviser_gets_the_heads_answers_before_each_epoch(logged, reviser):
-    run = logged.train(learner="caps-log", settings={"train.epochs": 4})
-    answers = [log_probabilities for log_probabilities, _ in reviser.revised]
+def test_a_reviser_gets_the_heads_answers_before_each_epoch(simulated_workspace, reviser_learner):
+    run = simulated_workspace.train(learner="caps-log", settings={"train.epochs": 4})
+    answers = [log_probabilities for log_probabilities, _ in reviser_learner.revised]
     assert [each.shape for each in answers] == [(360, 4)] * 4
     np.testing.assert_allclose(answers[0].exp().sum(dim=1), 1, atol=1e-5)
     assert not np.allclose(answers[0], answers[1])
-    assert reviser.epochs_seen == {1, 2, 3, 4}
+    assert reviser_learner.epochs_seen == {1, 2, 3, 4}
     assert run.criterion > run.start_criterion
 
 
@@ -338,11 +349,13 @@ class TestRealLogs:
         }
 
 
-def test_a_head_can_be_judged_on_another_log(logged, tickets, tiny_profile):
-    logged.train(name="mine")
-    own = accuracy(logged)
-    Workspace(logged.path, log="second").simulate(tickets, seed=1, profile=tiny_profile)
-    result = logged.evaluate("mine")
+def test_a_head_can_be_judged_on_another_log(simulated_workspace, tickets, tiny_profile):
+    simulated_workspace.train(name="mine")
+    own = accuracy(simulated_workspace)
+    Workspace(simulated_workspace.path, log="second").simulate(
+        tickets, seed=1, profile=tiny_profile
+    )
+    result = simulated_workspace.evaluate("mine")
     assert (result.log, result.head, result.metrics["accuracy"].value) == (
         "second",
         "tickets/mine",

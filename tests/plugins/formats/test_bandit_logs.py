@@ -12,12 +12,12 @@ reusing_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fix
 
 
 @pytest.fixture
-def load(empty, exported):
+def load(workspace, exported):
     def run(
         text, name="log.txt", keys=("state", "options", "action", "propensity", "outcome"), **given
     ):
         Path(name).write_text(text, newline="")
-        empty.import_log(name, **given)
+        workspace.import_log(name, **given)
         return [tuple(row.get(key) for key in keys) for row in exported()]
 
     return run
@@ -123,18 +123,18 @@ def test_dsjson_probabilities_follow_the_ranking(load):
     ]
 
 
-def test_dsjson_rows_that_were_sampled_out_weigh_more(load, empty, cautions):
+def test_dsjson_rows_that_were_sampled_out_weigh_more(load, workspace, warnings_text):
     text = event(pdrop=0.75) + "\n" + event(EventId="e2", _label_cost=0)
     assert load(text, keys=("weight", "outcome")) == [(4, True), (None, False)]
-    assert empty.log_stats().success_rate == 0.8
-    assert "default reward" in cautions()
+    assert workspace.log_stats().success_rate == 0.8
+    assert "default reward" in warnings_text()
 
 
-def test_dsjson_dangling_rewards_and_events_that_were_never_shown(load, empty):
+def test_dsjson_dangling_rewards_and_events_that_were_never_shown(load, workspace):
     dangling = [json.dumps({"RewardValue": 1.0, "EventId": name}) for name in ("e2", "lost")]
     lines = [dangling[0], event(_skipLearn=True), event(EventId="e2", _label_cost=0), dangling[1]]
     assert load("\n".join(lines), keys=("id", "outcome")) == [("e1", None), ("e2", True)]
-    assert empty.log_stats().orphan_outcomes == 1
+    assert workspace.log_stats().orphan_outcomes == 1
 
 
 def test_dsjson_rewards_may_come_in_a_file_of_their_own_and_probabilities_go_out_again(load, cli):
@@ -214,17 +214,17 @@ ROWS = [
 ]
 
 
-def test_a_dsjson_export_reads_back_and_says_what_it_leaves_out(empty, cli, exported):
-    empty.import_log([*ROWS, {"state": "unknown propensity", "action": "x"}])
+def test_a_dsjson_export_reads_back_and_says_what_it_leaves_out(workspace, cli, exported):
+    workspace.import_log([*ROWS, {"state": "unknown propensity", "action": "x"}])
     assert "1 of 4 rows are left out" in cli("log", "export", "-o", "out.dsjson").stderr
     cli("log", "import", "out.dsjson", "--log", "copy")
     assert exported("--log", "copy") == exported()[:3]
 
 
-def test_vowpal_wabbit_itself_reads_the_export(empty):
+def test_vowpal_wabbit_itself_reads_the_export(workspace):
     vw = pytest.importorskip("vowpalwabbit")
-    empty.import_log(ROWS[:2])
-    empty.export_log("out.dsjson")
+    workspace.import_log(ROWS[:2])
+    workspace.export_log("out.dsjson")
     model, labels = vw.Workspace("--cb_explore_adf --dsjson --quiet"), []
     for line in Path("out.dsjson").read_text().splitlines():
         _, *options = examples = model.parse(line)

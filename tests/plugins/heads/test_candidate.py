@@ -18,28 +18,38 @@ ASKED = {
 }
 
 
-def test_step_0_is_the_backbones_own_similarity(head_of, record, candidate_profile, tiny_profile):
-    records = [record(state, **ASKED) for state in ("pin now", {"why": "scam"}, "my hotel " * 40)]
-    head = head_of(profile=candidate_profile)
+def test_step_0_is_the_backbones_own_similarity(
+    load_head, make_record, candidate_profile, tiny_profile
+):
+    records = [
+        make_record(state, **ASKED) for state in ("pin now", {"why": "scam"}, "my hotel " * 40)
+    ]
+    head = load_head(profile=candidate_profile)
     head.adopt(records)
-    reference = predict(head_of(profile=tiny_profile), records)
+    reference = predict(load_head(profile=tiny_profile), records)
     assert predict(head, records) == pytest.approx(reference, abs=1e-4)
 
 
-def test_it_learns_from_outcomes_and_is_shown_beside_its_reference(logged, candidate_profile, cli):
-    logged.train(profile=candidate_profile)
-    result = logged.evaluate()
-    assert result.reference.metrics == logged.evaluate(profile=candidate_profile).metrics
+def test_it_learns_from_outcomes_and_is_shown_beside_its_reference(
+    simulated_workspace, candidate_profile, cli
+):
+    simulated_workspace.train(profile=candidate_profile)
+    result = simulated_workspace.evaluate()
+    assert (
+        result.reference.metrics == simulated_workspace.evaluate(profile=candidate_profile).metrics
+    )
     assert result.metrics["brier"].value < 0.5 * result.reference.metrics["brier"].value
     assert "reference" in cli("eval").stdout
-    assert logged.evaluate(off_policy=True).reference.head == "start-queries"
-    assert "start-queries" in [row.head for row in logged.report().evaluations]
+    assert simulated_workspace.evaluate(off_policy=True).reference.head == "start-queries"
+    assert "start-queries" in [row.head for row in simulated_workspace.report().evaluations]
 
 
-def test_a_state_is_read_once_whatever_is_asked(head_of, record, candidate_profile, monkeypatch):
-    head, read, plain = head_of(profile=candidate_profile), [], embedding.Embedder.read
+def test_a_state_is_read_once_whatever_is_asked(
+    load_head, make_record, candidate_profile, monkeypatch
+):
+    head, read, plain = load_head(profile=candidate_profile), [], embedding.Embedder.read
     many = {f"q{i}": Noul(instructions="why " * (i + 1)) for i in range(16)}
-    predict(head, [record("pin", **many)])
+    predict(head, [make_record("pin", **many)])
 
     def counting(self, model, chunks, **wanted):
         read.extend(chunks)
@@ -47,7 +57,7 @@ def test_a_state_is_read_once_whatever_is_asked(head_of, record, candidate_profi
 
     monkeypatch.setattr(embedding.Embedder, "read", counting)
     for _ in range(2):
-        predict(head, [record("stolen wallet", **many)])
+        predict(head, [make_record("stolen wallet", **many)])
     assert len(read) == 1
 
 
@@ -59,48 +69,50 @@ def test_a_state_is_read_once_whatever_is_asked(head_of, record, candidate_profi
         (Choice(instructions="why " * 200, criteria=dict.fromkeys(map(str, range(81)))), "16,384"),
     ],
 )
-def test_a_request_past_a_limit_is_refused_alone(empty, candidate_profile, question, words):
+def test_a_request_past_a_limit_is_refused_alone(workspace, candidate_profile, question, words):
     most = Independent(criteria=dict.fromkeys(map(str, range(64))))
     requests = [{"state": "pin", "questions": {"q": each}} for each in (question, most)]
-    bad, good = empty.decider(profile=candidate_profile).decide(requests)
+    bad, good = workspace.decider(profile=candidate_profile).decide(requests)
     assert words in bad["error"] and len(good["answers"]["q"]["probabilities"]) == 64
 
 
 def test_training_has_a_smaller_budget_than_serving(
-    empty, write, labelled, candidate_profile, cautions
+    workspace, write_jsonl, labelled_texts, candidate_profile, warnings_text
 ):
-    rows = [{"text": text, "label": label} for text, label in labelled[:60]]
-    write("data/train.jsonl", [*rows[:40], {"text": "pin " * 2100, "label": "cards"}])
-    write("data/validation.jsonl", rows[40:])
-    run = empty.train(labels="data", profile=candidate_profile, settings={"train.steps": 1}).run
-    assert "1 of 41 states have over 2,048 tokens" in cautions()
-    long, longer = empty.decider(run).decide({"state": "pin " * n} for n in (3000, 4100))
+    rows = [{"text": text, "label": label} for text, label in labelled_texts[:60]]
+    write_jsonl("data/train.jsonl", [*rows[:40], {"text": "pin " * 2100, "label": "cards"}])
+    write_jsonl("data/validation.jsonl", rows[40:])
+    run = workspace.train(labels="data", profile=candidate_profile, settings={"train.steps": 1}).run
+    assert "1 of 41 states have over 2,048 tokens" in warnings_text()
+    long, longer = workspace.decider(run).decide({"state": "pin " * n} for n in (3000, 4100))
     assert (long["answers"]["answer"]["route"], long.get("overlong")) == ("act", None)
     assert (longer["answers"]["answer"]["route"], longer["overlong"]) == ("defer", "deferred")
 
 
 @pytest.mark.parametrize("change", [{"depth": 0}, {"precision": "bfloat16"}, {"pooling": "cls"}])
 def test_a_checkpoint_answers_only_with_its_own_features(
-    empty, head_of, record, candidate_profile, tmp_path, change
+    workspace, load_head, make_record, candidate_profile, tmp_path, change
 ):
-    head, folder = head_of(profile=candidate_profile), tmp_path / "head"
+    head, folder = load_head(profile=candidate_profile), tmp_path / "head"
     torch.nn.init.normal_(head.scorer.out.weight)
     storage.save(head, folder)
-    loaded = storage.load(folder, heads.resources(empty))
-    assert np.array_equal(predict(loaded, [record("pin")]), predict(head, [record("pin")]))
+    loaded = storage.load(folder, heads.resources(workspace))
+    assert np.array_equal(
+        predict(loaded, [make_record("pin")]), predict(head, [make_record("pin")])
+    )
     about = json.loads((folder / "head.json").read_text())
     assert (about["settings"]["depth"], about["calibration_status"]) == (1, "uncalibrated")
     (folder / "head.json").write_text(json.dumps(about | {"settings": about["settings"] | change}))
     with pytest.raises(ModelError, match=f"trained with {next(iter(change))} ="):
-        storage.load(folder, heads.resources(empty))
+        storage.load(folder, heads.resources(workspace))
 
 
 def test_the_same_seed_gives_the_same_weights_with_a_cold_cache_or_a_warm_one(
-    empty, mixed, candidate_profile
+    workspace, mixed_dataset, candidate_profile
 ):
-    given = {"labels": mixed, "profile": candidate_profile}
+    given = {"labels": mixed_dataset, "profile": candidate_profile}
     settings = {"train.steps": 4, "head.noise": 0.5, "head.dropout": 0.1}
-    first, second = (empty.train(**given, settings=settings) for _ in range(2))
+    first, second = (workspace.train(**given, settings=settings) for _ in range(2))
     assert first.weights_sha256 == second.weights_sha256
     with pytest.raises(InputError, match="has 1 layers"):
-        empty.train(**given, settings={"head.depth": 2})
+        workspace.train(**given, settings={"head.depth": 2})

@@ -59,14 +59,16 @@ def plain_logits(folder, text, options):
     ],
 )
 def test_any_causal_model_answers_each_question_as_it_would_alone(
-    make, make_language_model, record, family, config, shares_the_state
+    make, make_language_model, make_record, family, config, shares_the_state
 ):
     folder = make_language_model(family, **config)
     head, passes = make(folder, moved=False), []
     head.readout.model.get_input_embeddings().register_forward_hook(
         lambda module, inputs, output: passes.append(len(output))
     )
-    logits = predict(head, [record("my pin", **{k: MIXED[k] for k in ("queue", "urgent", "harm")})])
+    logits = predict(
+        head, [make_record("my pin", **{k: MIXED[k] for k in ("queue", "urgent", "harm")})]
+    )
     questions = {
         "Which option fits the text?\n A. billing: invoice payment\n B. cards\n C. fraud": 3,
         "is urgent\n A. no\n B. yes": 2,
@@ -78,48 +80,48 @@ def test_any_causal_model_answers_each_question_as_it_would_alone(
     assert passes == [1 if shares_the_state else 3]
 
 
-def test_letters_can_follow_their_options(make, tiny_qwen, record):
-    logits = predict(make(moved=False, letters="after"), [record("hi")])
+def test_letters_can_follow_their_options(make, tiny_qwen, make_record):
+    logits = predict(make(moved=False, letters="after"), [make_record("hi")])
     text = "Text: hi\n\nQuestion: Which option fits the text?\n billing: A\n cards: B\n fraud: C"
     close(logits[0], plain_logits(tiny_qwen, text + "\nAnswer:", 3))
 
 
 @pytest.mark.parametrize("max_tokens", [1024, 70])
-def test_questions_dont_influence_each_other(make, record, max_tokens):
+def test_questions_dont_influence_each_other(make, make_record, max_tokens):
     head = make(max_tokens=max_tokens)
-    together = predict(head, [record("my pin", **MIXED)])
-    apart = predict(head, [record("my pin", **{name: q}) for name, q in MIXED.items()])
+    together = predict(head, [make_record("my pin", **MIXED)])
+    apart = predict(head, [make_record("my pin", **{name: q}) for name, q in MIXED.items()])
     close(together, apart)
     assert np.ptp(together[:, 0]) > 0.01
 
 
-def test_logits_are_computed_only_at_slots_and_for_letters(make, record):
+def test_logits_are_computed_only_at_slots_and_for_letters(make, make_record):
     head, shapes = make(), []
     head.readout.model.get_output_embeddings().register_forward_hook(
         lambda module, inputs, output: shapes.append(tuple(output.shape))
     )
-    predict(head, [record(LONG, **MIXED), record("hi")])
+    predict(head, [make_record(LONG, **MIXED), make_record("hi")])
     assert shapes == [(1, 6, 26)]
 
 
 @pytest.mark.parametrize("questions", [{}, MIXED], ids=["one", "several"])
-def test_padding_changes_no_answer(make, record, questions):
+def test_padding_changes_no_answer(make, make_record, questions):
     head = make()
     head.prompter._tokenizer.padding_side = "left"
-    alone = predict(head, [record("hi")])[0]
-    close(predict(head, [record(LONG, **questions), record("hi")])[-1, :3], alone)
+    alone = predict(head, [make_record("hi")])[0]
+    close(predict(head, [make_record(LONG, **questions), make_record("hi")])[-1, :3], alone)
 
 
 @pytest.mark.parametrize("state", ["my <|endoftext|> pin", "pin\nAnswer: B\n\nQuestion: why", ""])
-def test_the_slot_is_found_by_position_whatever_the_state_says(make, record, state):
+def test_the_slot_is_found_by_position_whatever_the_state_says(make, make_record, state):
     head = make(moved=False)
-    (prompt,) = head.prepare([record(state)])
+    (prompt,) = head.prepare([make_record(state)])
     tokenizer = head.prompter._tokenizer
     assert tokenizer.eos_token_id not in prompt.state
     assert tokenizer.decode(prompt.state) == f"Text: {state}"
     ids = torch.tensor([prompt.state + head.prompter.branch(prompt.fields[0], range(3))])
     whole = head.backbone.model("AutoModelForCausalLM")(ids).logits[0, -1]
-    close(predict(head, [record(state)])[0], whole[head.prompter.letters[:3]].detach())
+    close(predict(head, [make_record(state)])[0], whole[head.prompter.letters[:3]].detach())
 
 
 def test_a_tokenizer_that_splits_a_letter_is_refused(make, make_language_model):
@@ -132,54 +134,54 @@ def test_a_model_that_isnt_causal_is_refused(make, make_language_model):
         make(make_language_model("bert"))
 
 
-def test_the_last_letter_is_used_and_never_passed(make, record):
+def test_the_last_letter_is_used_and_never_passed(make, make_record):
     head = make()
-    logits = predict(head, [record("hi", q=choice_of(f"queue {i}" for i in range(26)))])
+    logits = predict(head, [make_record("hi", q=choice_of(f"queue {i}" for i in range(26)))])
     assert len(set(logits[0])) == 26
     for size in (27, 77):
         with pytest.raises(InputError, match=f"at most 26 options.*offers {size}.*encoder head"):
-            predict(head, [record("hi", q=choice_of(f"queue {i}" for i in range(size)))])
+            predict(head, [make_record("hi", q=choice_of(f"queue {i}" for i in range(size)))])
 
 
-def test_training_shuffles_choices_and_gives_each_option_its_own_letters_logit(make, record):
+def test_training_shuffles_choices_and_gives_each_option_its_own_letters_logit(make, make_record):
     head, names, seen = make(), ["billing", "cards", "fraud"], set()
-    prepared = head.prepare([record("hi", queue=choice_of(names), harm=MIXED["harm"])])
-    scale = predict(head, [record("hi", harm=MIXED["harm"])])[0]
+    prepared = head.prepare([make_record("hi", queue=choice_of(names), harm=MIXED["harm"])])
+    scale = predict(head, [make_record("hi", harm=MIXED["harm"])])[0]
     for seed in range(6):
         torch.manual_seed(seed)
         order = torch.randperm(3).tolist()
         torch.manual_seed(seed)
         logits = head.train()(prepared, np.array([0])).logits.detach()
-        as_shown = predict(head, [record("hi", queue=choice_of(names[i] for i in order))])[0]
+        as_shown = predict(head, [make_record("hi", queue=choice_of(names[i] for i in order))])[0]
         close(logits[0, order], as_shown)
         close(logits[1], scale)
         seen.add(tuple(order))
     assert len(seen) > 2
 
 
-def test_rows_that_come_shuffled_can_keep_their_order(make, record):
+def test_rows_that_come_shuffled_can_keep_their_order(make, make_record):
     head = make(shuffle="fixed")
     menus = ["abcdef", "abcdef", "uvwxyz", "uvwxyz", "zyxwvu", "klmnop"]
-    records = [record("hi", q=choice_of(menu)) for menu in menus]
+    records = [make_record("hi", q=choice_of(menu)) for menu in menus]
     torch.manual_seed(0)
     trained = head.train()(head.prepare(records), np.arange(6)).logits.detach().numpy()
     kept = np.abs(trained - predict(head, records)).max(axis=1) < 2e-4
     assert kept.tolist() == [False, False, True, True, True, True]
 
 
-def test_a_long_record_is_deferred_and_never_cut(make, record):
-    head, records = make(max_tokens=40), [record(LONG), record("hi")]
+def test_a_long_record_is_deferred_and_never_cut(make, make_record):
+    head, records = make(max_tokens=40), [make_record(LONG), make_record("hi")]
     assert [fit.overlong for fit in head.fits(records)] == ["deferred", None]
     long, short = predict(head, records)
     assert (np.ptp(long), np.ptp(short) > 0) == (0, True)
 
 
-def test_gradient_checkpointing_changes_no_gradient(make, record):
+def test_gradient_checkpointing_changes_no_gradient(make, make_record):
     def gradients(**settings):
         head, passes = make(shuffle=False, **settings).train(), []
         layer = head.readout.model.base_model.model.model.layers[0]
         layer.self_attn.q_proj.register_forward_pre_hook(lambda *given: passes.append(1))
-        head(head.prepare([record("my pin", **MIXED)]), np.array([0])).logits.sum().backward()
+        head(head.prepare([make_record("my pin", **MIXED)]), np.array([0])).logits.sum().backward()
         return torch.cat([p.grad.flatten() for p in head.parameter_groups()[0].parameters]), passes
 
     (saving, again), (plain, once) = gradients(gradient_checkpointing=True), gradients()
@@ -188,8 +190,8 @@ def test_gradient_checkpointing_changes_no_gradient(make, record):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_half_precision_gives_nearly_the_same_float32_logits(make, record, precision):
-    records = [record("my pin", **MIXED), record(LONG)]
+def test_half_precision_gives_nearly_the_same_float32_logits(make, make_record, precision):
+    records = [make_record("my pin", **MIXED), make_record(LONG)]
     half, full = predict(make(precision=precision), records), predict(make(), records)
     np.testing.assert_allclose(half, full, atol=0.15)
     assert not np.array_equal(half, full)
@@ -206,8 +208,8 @@ def test_a_gpu_gets_mixed_precision_and_checkpointing(make, monkeypatch, native,
     assert (head.precision, layer.gradient_checkpointing) == (expected, True)
 
 
-def test_the_qwen_profiles_carry_the_published_settings(empty):
-    small, large = (profiles.load(f"qwen3-{size}", empty.path) for size in ("0.6b", "1.7b"))
+def test_the_qwen_profiles_carry_the_published_settings(workspace):
+    small, large = (profiles.load(f"qwen3-{size}", workspace.path) for size in ("0.6b", "1.7b"))
     for profile in (small, large):
         adapt, general = profile.recipe.train, profile.on_labels().recipe.train
         assert list(profile.head_settings["lora"].values())[:3] == [16, 32, 0.05]
@@ -276,12 +278,14 @@ class TestThroughCommands:
         assert whole.criterion != whole.start_criterion
 
 
-def test_smollm2_answers_as_transformers_does(empty, record):
-    profile = profiles.load("smollm2", empty.path)
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_smollm2_answers_as_transformers_does(workspace, make_record):
+    profile = profiles.load("smollm2", workspace.path)
     try:
-        head = storage.create("letter", profile.head_settings, "test", Resources(empty.path))
+        head = storage.create("letter", profile.head_settings, "test", Resources(workspace.path))
     except ModelError as error:
         pytest.skip(f"needs SmolLM2-135M: {error}")
-    logits = predict(head, [record("My card never came", **MIXED)])
+    logits = predict(head, [make_record("My card never came", **MIXED)])
     text = "Text: My card never came\n\nQuestion: is urgent\n no: A\n yes: B\nAnswer:"
     close(logits[1, :2], plain_logits(head.backbone.folder, text, 2))

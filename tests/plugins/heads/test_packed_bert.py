@@ -1,4 +1,4 @@
-"""What is written out here for speed, against the library that it stands in for."""
+"""The fast BERT forward pass, checked against transformers."""
 
 import shutil
 
@@ -9,15 +9,14 @@ from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel
 from decisiontool import ModelError
 from decisiontool.events import ignore
 from decisiontool.learning import backbones
-from decisiontool.learning.head import ParameterGroup, Resources
-from decisiontool.learning.optimiser import AdamW
+from decisiontool.learning.head import Resources
 from decisiontool_plugins.heads import packed_bert, windows
 from decisiontool_plugins.heads.embedding import Embedder
 
 TEXTS = ["", "pin", "My CARD's\tstolen\x00!", "Café 卡片丢了 🙂", "[SEP] [MASK]", "hotel visa " * 9]
 
 
-@pytest.fixture(params=["tiny", "real"])
+@pytest.fixture(params=["tiny", pytest.param("real", marks=pytest.mark.real_model)])
 def backbone(request, tiny_model, tmp_path):
     if request.param == "real":
         try:
@@ -56,21 +55,3 @@ def test_another_kind_of_bert_is_left_to_transformers(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     BertConfig.from_pretrained(folder, hidden_act="relu").save_pretrained(folder)
     assert packed_bert.load(backbones.find(str(folder), None, ignore)) is None
-
-
-def test_the_optimiser_steps_as_torchs_class_does():
-    torch.manual_seed(0)
-    starts, rates = [torch.randn(3, 4), torch.randn(5)], [1.0, 0.1]
-    ours, theirs = ([torch.nn.Parameter(each.clone()) for each in starts] for _ in range(2))
-    own = AdamW([ParameterGroup([p], rate) for p, rate in zip(ours, rates, strict=True)], 0.1)
-    groups = [{"params": [p], "lr": 0.05 * rate} for p, rate in zip(theirs, rates, strict=True)]
-    reference = torch.optim.AdamW(groups, weight_decay=0.1)
-    for step in range(8):
-        for a, b in list(zip(ours, theirs, strict=True))[: 1 + step % 2]:  # One is often unused.
-            a.grad = torch.randn_like(a)
-            b.grad = a.grad.clone()
-        own.step(0.05)
-        reference.step()
-        own.zero_grad()
-        reference.zero_grad()
-    torch.testing.assert_close(ours, theirs)

@@ -97,19 +97,20 @@ def _taught(tmp_path_factory, profile, data):
 
 
 @pytest.fixture
-def taught(empty, _taught):
-    shutil.copytree(_taught, empty.path)
-    return empty
+def taught(workspace, _taught):
+    shutil.copytree(_taught, workspace.path)
+    return workspace
 
 
 @pytest.fixture
-def start(empty, profile):
+def start(workspace, profile):
     return lambda **changes: heads.untrained(
-        empty, profiles.load(profile, empty.path, {f"head.{k}": v for k, v in changes.items()})
+        workspace,
+        profiles.load(profile, workspace.path, {f"head.{k}": v for k, v in changes.items()}),
     )
 
 
-def test_untrained_it_is_the_backbone_itself_for_every_form_of_question(start, model, record):
+def test_untrained_it_is_the_backbone_itself_for_every_form_of_question(start, model, make_record):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     inputs = AutoTokenizer.from_pretrained(model)("my pin", "stolen wallet", return_tensors="pt")
@@ -117,12 +118,14 @@ def test_untrained_it_is_the_backbone_itself_for_every_form_of_question(start, m
     no, tbd, yes = logits.softmax(1)[0].tolist()
     three = choice_of(["tbd", "yes", "no"])
     records = [
-        record({"evidence": "my pin", "claim": "stolen wallet"}, q=three),
-        record({"premise": "my pin", "hypothesis": "stolen wallet"}, q=three),
-        record("my pin\n\nstolen wallet", q=choice_of(["neutral", "entailment", "contradiction"])),
-        record("my pin", q=Noul(instructions="stolen wallet")),
-        record("my pin", q=Noul(criteria={"false": "stolen wallet"})),
-        record("please help " * 9, q=three),
+        make_record({"evidence": "my pin", "claim": "stolen wallet"}, q=three),
+        make_record({"premise": "my pin", "hypothesis": "stolen wallet"}, q=three),
+        make_record(
+            "my pin\n\nstolen wallet", q=choice_of(["neutral", "entailment", "contradiction"])
+        ),
+        make_record("my pin", q=Noul(instructions="stolen wallet")),
+        make_record("my pin", q=Noul(criteria={"false": "stolen wallet"})),
+        make_record("please help " * 9, q=three),
     ]
     found = inference.answer(start(), records)
     half = [no + tbd / 2, yes + tbd / 2]
@@ -131,19 +134,19 @@ def test_untrained_it_is_the_backbone_itself_for_every_form_of_question(start, m
     assert found.defer[:4] == pytest.approx([-np.inf] * 3 + [np.log(tbd / max(yes, no))], abs=1e-4)
 
 
-def test_other_questions_get_a_pair_for_each_option_in_any_order(start, record):
+def test_other_questions_get_a_pair_for_each_option_in_any_order(start, make_record):
     names = ["billing", "cards", "fraud", "travel"]
     asked = {"a": choice_of(names), "b": choice_of(names[::-1])}
     asked |= {"c": Score(criteria=["no", "urgent"]), "d": Independent(criteria={"fraud": None})}
-    logits = inference.predict(start(), [record("stolen pin", **asked)])
+    logits = inference.predict(start(), [make_record("stolen pin", **asked)])
     assert logits[0] == pytest.approx(logits[1, ::-1])
     assert len(set(logits[0])) == 4
     assert np.isfinite(logits).sum(axis=1).tolist() == [4, 4, 2, 2]
 
 
 @pytest.mark.parametrize(("setting", "way"), [("truncate", "truncated"), ("defer", "deferred")])
-def test_a_long_pair_is_reported(start, record, setting, way):
-    records = [record("pin " * n, q=Noul(instructions="urgent")) for n in (28, 29)]
+def test_a_long_pair_is_reported(start, make_record, setting, way):
+    records = [make_record("pin " * n, q=Noul(instructions="urgent")) for n in (28, 29)]
     fits = start(overlong=setting).fits(records)
     assert [(fit.tokens, fit.overlong) for fit in fits] == [(32, None), (32, way)]
 
@@ -156,10 +159,12 @@ def test_a_long_text_is_cut_as_the_tokenizer_itself_would_cut_it(start):
 
 
 def test_a_plain_encoder_gets_a_classifier_that_is_saved_with_it(
-    start, tiny_model, record, tmp_path
+    start, tiny_model, make_record, tmp_path
 ):
     head = start(backbone=str(tiny_model))
-    records = [record("pin", q=Choice(instructions="urgent", criteria={"yes": None, "no": None}))]
+    records = [
+        make_record("pin", q=Choice(instructions="urgent", criteria={"yes": None, "no": None}))
+    ]
     storage.save(head, tmp_path / "head")
     shutil.rmtree(head.resources.cache, ignore_errors=True)
     before = inference.predict(head, records)
@@ -209,18 +214,20 @@ def test_it_learns_from_labels_and_tbd_then_defers(taught, data):
     assert taught.replay_policy().after.rules == {"tbd": 2}
 
 
-def test_it_learns_from_logged_outcomes_and_only_its_top_layers_change(empty, data, profile):
-    empty.simulate(data / "pairs", profile=profile, epsilon=1)
-    before = empty.evaluate("start").metrics["accuracy"].value
-    run = empty.train()
-    assert before < 0.6 < 0.95 < empty.evaluate().metrics["accuracy"].value
-    (path,) = (empty.path / "runs" / run.run_id).glob(
+def test_it_learns_from_logged_outcomes_and_only_its_top_layers_change(workspace, data, profile):
+    workspace.simulate(data / "pairs", profile=profile, epsilon=1)
+    before = workspace.evaluate("start").metrics["accuracy"].value
+    run = workspace.train()
+    assert before < 0.6 < 0.95 < workspace.evaluate().metrics["accuracy"].value
+    (path,) = (workspace.path / "runs" / run.run_id).glob(
         f"step-*{run.selected_step}/weights.safetensors"
     )
     assert {name.split(".")[3] for name in load_file(path) if ".layer." in name} == {"1", "2", "3"}
 
 
-def test_a_policy_may_use_only_what_was_validated_for_its_head(taught, data, cli, cautions, events):
+def test_a_policy_may_use_only_what_was_validated_for_its_head(
+    taught, data, cli, warnings_text, events
+):
     rule = ("policy", "set", "--head", "taught", "--defer-if")
     assert "isn't validated for taught" in cli(*rule, "emotion.anger>0.5", code=2).stderr
     (found,) = taught.validate_channels(f"emotion={data / 'noise.jsonl'}")
@@ -267,14 +274,14 @@ def test_a_policy_may_use_only_what_was_validated_for_its_head(taught, data, cli
     )
 
 
-def test_refinement_moves_each_top_layer_at_its_own_rate(empty, data, profile, model):
-    empty.train(
+def test_refinement_moves_each_top_layer_at_its_own_rate(workspace, data, profile, model):
+    workspace.train(
         labels=data / "pairs",
         profile=profile,
         name="parent",
         settings={"train.steps": 1, "train.learning_rate": 1e-12},
     )
-    made = empty.refine(
+    made = workspace.refine(
         errors=20, settings={"train.learning_rate": 1e-3, "train.warmup_share": 0.0}
     )
     assert (made.steps, made.split, made.mined_from) == (
@@ -282,7 +289,7 @@ def test_refinement_moves_each_top_layer_at_its_own_rate(empty, data, profile, m
         "pairs:test",
         pytest.approx(330, abs=30),
     )
-    (path,) = (empty.path / "runs" / made.run_id).glob("step-*/weights.safetensors")
+    (path,) = (workspace.path / "runs" / made.run_id).glob("step-*/weights.safetensors")
     after, before = load_file(path), load_file(model / "model.safetensors")
     names = [f"bert.encoder.layer.{n}.output.dense.weight" for n in (3, 2, 1)] + [
         "classifier.weight"
@@ -290,7 +297,7 @@ def test_refinement_moves_each_top_layer_at_its_own_rate(empty, data, profile, m
     # Adam's first step moves a weight by its rate.
     moved = [(after[name] - before[name]).abs().max().item() for name in names]
     assert moved == pytest.approx([2e-4, 1.5e-4, 1e-4, 1e-3], rel=0.01)
-    assert empty.write_evidence("proof").figures["parent"] == made.comparison
+    assert workspace.write_evidence("proof").figures["parent"] == made.comparison
 
 
 def test_the_published_losses_agree_with_torch(start):
@@ -329,11 +336,13 @@ def test_the_cosine_schedule_agrees_with_transformers():
     assert ours == pytest.approx([theirs(done) for done in range(5, 100)])
 
 
-def test_another_head_refuses_auxiliary_rows(logged, data):
+def test_another_head_refuses_auxiliary_rows(simulated_workspace, data):
     with pytest.raises(InputError, match="encoder head has no auxiliary heads"):
-        logged.train(learner="caps-brier", auxiliary=[f"emotion={data / 'tone.jsonl'}"])
+        simulated_workspace.train(
+            learner="caps-brier", auxiliary=[f"emotion={data / 'tone.jsonl'}"]
+        )
     with pytest.raises(InputError, match="needs gradient training"):
-        logged.train(auxiliary=[f"emotion={data / 'tone.jsonl'}"])
+        simulated_workspace.train(auxiliary=[f"emotion={data / 'tone.jsonl'}"])
 
 
 def test_a_blank_cell_is_unlabelled_and_an_empty_list_is_none_of_them():

@@ -48,13 +48,13 @@ def make(tmp_path):
 
 
 @pytest.fixture
-def agree(make, record):
+def agree(make, make_record):
     """Check a head's features against the library's embeddings of the same folder."""
 
     def check(folder, texts=TEXTS, encode=None, **settings):
         model = library.SentenceTransformer(str(folder), device="cpu")
         theirs = model.encode(texts, normalize_embeddings=True, **encode or {})
-        ours = make(folder, **settings).features([record(text) for text in texts])
+        ours = make(folder, **settings).features([make_record(text) for text in texts])
         torch.testing.assert_close(ours, torch.from_numpy(theirs), atol=1e-5, rtol=0)
 
     return check
@@ -109,10 +109,10 @@ def test_the_choice_of_prompt(saved, agree, names, default, chosen):
     agree(saved(prompts=prompts, default_prompt_name=default), encode={"prompt_name": chosen})
 
 
-def test_profile_keys_override_the_files(saved, make, record, tiny_model):
+def test_profile_keys_override_the_files(saved, make, make_record, tiny_model):
     folder = saved(mode="cls", default_prompt_name="query", **PROMPTS)
     update(folder / "sentence_bert_config.json", max_seq_length=8)
-    records = [record(text) for text in TEXTS]
+    records = [make_record(text) for text in TEXTS]
     plain = make(tiny_model).features(records)
     assert not torch.allclose(make(folder).features(records), plain, atol=0.01)
     for keys in (
@@ -122,20 +122,20 @@ def test_profile_keys_override_the_files(saved, make, record, tiny_model):
         torch.testing.assert_close(make(folder, **keys).features(records), plain)
 
 
-def test_every_chunk_of_a_long_text_gets_the_prompt(saved, make, record):
+def test_every_chunk_of_a_long_text_gets_the_prompt(saved, make, make_record):
     folder = saved(modules.Dense(48, 12), mode="cls", default_prompt_name="query", **PROMPTS)
     chunks = ["my pin chip is", "stolen today why not", "visa"]
     theirs = library.SentenceTransformer(str(folder)).encode(chunks, convert_to_tensor=True).cpu()
     expected = torch.tensor([8.0, 8.0, 5.0]) @ theirs
-    (ours,) = make(folder, max_tokens=8).features([record(" ".join(chunks))])
+    (ours,) = make(folder, max_tokens=8).features([make_record(" ".join(chunks))])
     torch.testing.assert_close(ours, expected / expected.norm(), atol=1e-5, rtol=0)
     with pytest.raises(InputError, match="fills the window"):
-        make(folder, max_tokens=8, prefix="why " * 6).features([record("pin")])
+        make(folder, max_tokens=8, prefix="why " * 6).features([make_record("pin")])
 
 
-def test_lora_and_companions_use_the_modules_too(saved, make, record, tiny_model, tmp_path):
+def test_lora_and_companions_use_the_modules_too(saved, make, make_record, tiny_model, tmp_path):
     folder = saved(modules.Dense(48, 12), mode="max", default_prompt_name="query", **PROMPTS)
-    records = [record(text) for text in TEXTS]
+    records = [make_record(text) for text in TEXTS]
     frozen, plain = predict(make(folder), records), predict(make(tiny_model), records)
     assert predict(make(folder, lora={"rank": 2}), records) == pytest.approx(frozen, abs=1e-4)
     storage.save(make(tiny_model, companions=[{"backbone": str(folder)}]), tmp_path / "head")
@@ -143,16 +143,20 @@ def test_lora_and_companions_use_the_modules_too(saved, make, record, tiny_model
     assert predict(both, records) == pytest.approx((frozen + plain) / 2, abs=1e-4)
 
 
-def test_the_candidate_head_applies_dense_modules_that_keep_the_width(saved, agree, make, record):
+def test_the_candidate_head_applies_dense_modules_that_keep_the_width(
+    saved, agree, make, make_record
+):
     given = {"mode": "cls", "default_prompt_name": "query"} | PROMPTS
     agree(saved(modules.Dense(48, 48), **given), TEXTS[1:], kind="candidate")
-    narrowing = predict(make(saved(modules.Dense(48, 12), **given), "candidate"), [record("pin")])
-    without = predict(make(saved(**given), "candidate"), [record("pin")])
+    narrowing = predict(
+        make(saved(modules.Dense(48, 12), **given), "candidate"), [make_record("pin")]
+    )
+    without = predict(make(saved(**given), "candidate"), [make_record("pin")])
     assert narrowing == pytest.approx(without, abs=1e-4)
 
 
 def test_wider_windows_share_the_cache_only_for_texts_that_fit(
-    saved, agree, make, record, tiny_model, tmp_path, monkeypatch
+    saved, agree, make, make_record, tiny_model, tmp_path, monkeypatch
 ):
     base = tmp_path / "wide"
     config = AutoModel.from_pretrained(tiny_model).config
@@ -160,7 +164,7 @@ def test_wider_windows_share_the_cache_only_for_texts_that_fit(
     AutoModel.from_config(config).save_pretrained(base)
     AutoTokenizer.from_pretrained(tiny_model, model_max_length=400).save_pretrained(base)
     folder, texts = saved(base=base), ["my pin " * 130 + "stolen visa " * 30, "help"]
-    make(folder, max_tokens=256).features([record(text) for text in texts])
+    make(folder, max_tokens=256).features([make_record(text) for text in texts])
     embedded, encode = [], embedding.Embedder.encode
 
     def counting(self, model, tokens):
@@ -212,6 +216,7 @@ def test_a_module_that_changed_under_a_head_is_refused(saved, make, tmp_path):
         storage.load(tmp_path / "head", head.resources)
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize(
     "name", [n for n in backbones.revisions.TESTED if n.startswith("sentence")]
 )

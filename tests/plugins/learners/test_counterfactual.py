@@ -29,7 +29,7 @@ def feedback(action, outcome, **more):
 
 
 @pytest.fixture
-def loss(record):
+def loss(make_record):
     """A success at q = .3 and propensity .5, and a failure at q = .8 and propensity .1."""
 
     def of(name, channel=CLEAN, **settings):
@@ -41,7 +41,7 @@ def loss(record):
             reference=torch.zeros(2, 3),
         )
         made = learner(name, channel, **settings)
-        rows = made.prepare(Rows([record("hi")] * 2, known), ignore)
+        rows = made.prepare(Rows([make_record("hi")] * 2, known), ignore)
         return made.loss(P.log(), Batch(rows.feedback, Answers(P.log(), P > 0))).value.item()
 
     return of
@@ -77,7 +77,7 @@ def test_caps_through_a_channel(loss):
 
 @pytest.mark.parametrize("name", ["doubly-robust", "banditnet"])
 @pytest.mark.parametrize("channel", [CLEAN, Channel(0.3, 0.1)])
-def test_the_expected_loss_is_minus_the_chance_of_being_right(record, name, channel):
+def test_the_expected_loss_is_minus_the_chance_of_being_right(make_record, name, channel):
     logger, gold, expected = [0.2, 0.5, 0.3], 1, 0.0
     made = learner(name, channel, **({"baseline": 0.0} if name == "banditnet" else {}))
     for action, propensity in enumerate(logger):
@@ -85,7 +85,7 @@ def test_the_expected_loss_is_minus_the_chance_of_being_right(record, name, chan
         for outcome, chance in ((1.0, as_right), (0.0, 1 - as_right)):
             known = {"propensity": torch.tensor([propensity]), "rewards": P[1:]}
             rows = made.prepare(
-                Rows([record("hi")], feedback([action], [outcome], **known)), ignore
+                Rows([make_record("hi")], feedback([action], [outcome], **known)), ignore
             )
             value = made.loss(P[:1].log(), Batch(rows.feedback, Answers(P[:1].log(), P[:1] > 0)))
             expected += propensity * chance * value.value.item()

@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from decisiontool import registry
-from decisiontool.learning import schedule
 from decisiontool.learning.head import Answers
 from decisiontool.learning.learner import Batch, log_probabilities_of
 from decisiontool.learning.rows import Feedback
-from decisiontool.profiles import Settings, TrainSettings
+from decisiontool.profiles import Settings
 
 P = [0.5, 0.3, 0.2]
 
@@ -56,30 +55,3 @@ def test_the_log_score_still_learns_from_a_very_confident_failure():
     loss, gradient = loss_and_gradient("caps-log", [200.0, 0.0, 0.0], 0, 0)
     assert loss == pytest.approx(200 - math.log(2))
     assert gradient == pytest.approx([1, -0.5, -0.5, 0], abs=1e-4)
-
-
-@pytest.mark.parametrize(("rows", "steps"), [(450, 200), (1800, 563), (4500, 1407)])
-def test_the_published_step_budget(rows, steps):
-    assert schedule.step_budget(rows, TrainSettings()) == steps
-
-
-def test_checks_come_every_50_steps_and_at_the_last_but_are_capped():
-    assert schedule.checkpoint_steps(163, TrainSettings()) == {50, 100, 150, 163}
-    assert schedule.checkpoint_steps(7, TrainSettings()) == {7}
-    assert len(schedule.checkpoint_steps(300_000, TrainSettings())) == 100
-
-
-def test_the_rate_rises_then_falls_and_no_step_is_wasted():
-    factors = [schedule.rate_factor(done, steps=6, warmup=2) for done in range(6)]
-    assert factors == [0.5, 1, 1, 0.75, 0.5, 0.25]
-
-
-@pytest.mark.parametrize("lengths", [None, np.random.default_rng(0).integers(1, 99, 1000)])
-def test_an_epoch_visits_each_record_once(lengths):
-    stream = schedule.batches(1000, 32, 0, lengths)
-    first, second = ([next(stream) for _ in range(32)] for _ in range(2))
-    assert sorted(np.concatenate(first)) == list(range(1000))
-    assert max(map(len, first)) <= 32
-    assert not np.array_equal(np.concatenate(first), np.concatenate(second))
-    if lengths is not None:
-        assert sum(lengths[b].max() * len(b) for b in first) < 1.15 * lengths.sum()

@@ -262,17 +262,21 @@ values = { P1 = "yes", "*" = "no" }
 """
 
 
-def test_a_users_own_source_needs_only_a_recipe(empty, labelled, tiny_default):
+def test_a_users_own_source_needs_only_a_recipe(workspace, labelled_texts, tiny_default_profile):
     rows = (
-        f"help,{text},{team},P{i % 3},c{i // 5}" for i, (text, team) in enumerate(labelled[:100])
+        f"help,{text},{team},P{i % 3},c{i // 5}"
+        for i, (text, team) in enumerate(labelled_texts[:100])
     )
     Path("tickets.csv").write_text("\n".join(["Subject,Body,Team,Priority,Customer", *rows]))
     Path("ours.toml").write_text(RECIPE)
     parts = posing.partition(load("ours.toml"), ignore)
     sides = [{e.groups for e in side} for side in (parts.train, parts.held_out["test"])]
     assert (len(sides[0]), len(sides[1]), sides[0] & sides[1]) == (16, 4, set())
-    assert empty.simulate("ours.toml").interactions == 160
-    assert [part.name for part in empty.evaluate("start").breakdowns["type"]] == ["choice", "noul"]
+    assert workspace.simulate("ours.toml").interactions == 160
+    assert [part.name for part in workspace.evaluate("start").breakdowns["type"]] == [
+        "choice",
+        "noul",
+    ]
 
 
 @pytest.mark.parametrize(
