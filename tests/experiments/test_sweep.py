@@ -68,8 +68,8 @@ def _swept(tmp_path_factory, tickets, tiny_profile):
 
 class TestAWholeStudy:
     @pytest.fixture
-    def swept(self, _swept, empty):
-        shutil.copytree(_swept[0] / "workspace", empty.path)
+    def swept(self, _swept, workspace):
+        shutil.copytree(_swept[0] / "workspace", workspace.path)
         return _swept[1]
 
     def test_it_shares_one_general_head_and_one_log_for_each_flip_rate(self, swept, sql):
@@ -81,11 +81,11 @@ class TestAWholeStudy:
             (general, 12)
         ]
 
-    def test_its_figures_are_those_of_the_commands(self, swept, empty):
-        first, second, third = empty.report_studies("whole")[0].tables
+    def test_its_figures_are_those_of_the_commands(self, swept, workspace):
+        first, second, third = workspace.report_studies("whole")[0].tables
         rows = {(row.arm.flip, row.arm.learner): row.figures for row in first.rows}
         cells = [c for c in swept.cells if (c.flip, c.learner) == (0.2, "caps-brier")]
-        noisy = Workspace(empty.path, log=cells[0].log)
+        noisy = Workspace(workspace.path, log=cells[0].log)
         names = (f"{k},n=200,from={swept.cells[0].run}" for k in ("caps-brier", "positive-sft"))
         gaps = noisy.compare(*names).metrics
         accuracy, lead, twice, growth, line = rows[0.2, "caps-brier"]
@@ -121,10 +121,10 @@ class TestAWholeStudy:
         )
         assert [moved.n for moved in third.rows[0].rewards] == [120] * 4
 
-    def test_its_report_needs_no_weights_and_no_torch(self, swept, empty, cli, process):
+    def test_its_report_needs_no_weights_and_no_torch(self, swept, workspace, cli, run_program):
         before = cli("report", "--study", "whole").stdout
-        shutil.rmtree(empty.path / "runs")
-        after = process("report", "--study", "all", python=("-X", "importtime"))
+        shutil.rmtree(workspace.path / "runs")
+        after = run_program("report", "--study", "all", python=("-X", "importtime"))
         assert (after.stdout, "[b]Mine" in before) == (before, True)
         assert " torch\n" not in after.stderr
 
@@ -142,12 +142,12 @@ class TestAWholeStudy:
         assert set(narrow.split()) >= {word for word in wide if "─" not in word}
         assert "report --study whole" in cli("report").stderr
 
-    def test_only_what_was_removed_is_made_again(self, swept, _swept, empty):
+    def test_only_what_was_removed_is_made_again(self, swept, _swept, workspace):
         gone = swept.cells[1]
-        Workspace(empty.path, log=gone.log).remove_runs(gone.run)
-        (report,) = empty.report_studies()
+        Workspace(workspace.path, log=gone.log).remove_runs(gone.run)
+        (report,) = workspace.report_studies()
         assert (report.unfinished, report.tables[0].rows[1].seeds) == (1, [1, 2])
-        again = empty.sweep(_swept[0] / "whole.toml")
+        again = workspace.sweep(_swept[0] / "whole.toml")
         assert (again.done, again.skipped, again.cells[1].run) == (1, 13, gone.run)
 
 

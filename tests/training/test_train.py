@@ -252,13 +252,15 @@ def test_a_reviser_gets_the_heads_answers_before_each_epoch(simulated_workspace,
 
 class TestRealLogs:
     @pytest.fixture
-    def rows(self, labelled):
+    def rows(self, labelled_texts):
         actions = cycle(["billing", "cards", "fraud", "travel"])
-        return [(text, a, a == label) for (text, label), a in zip(labelled, actions, strict=False)]
+        return [
+            (text, a, a == label) for (text, label), a in zip(labelled_texts, actions, strict=False)
+        ]
 
     @pytest.fixture
-    def train(self, empty, tiny_profile):
-        return lambda **given: empty.train(profile=tiny_profile, **given)
+    def train(self, workspace, tiny_profile):
+        return lambda **given: workspace.train(profile=tiny_profile, **given)
 
     def test_n_takes_the_newest_rows(self, add_log, rows, train, sql):
         add_log("real", rows)
@@ -277,11 +279,11 @@ class TestRealLogs:
         assert train(learner="caps-brier").n == 50
 
     def test_corrections_alone_are_learned_as_labels(
-        self, add_log, labelled, train, empty, tickets
+        self, add_log, labelled_texts, train, workspace, tickets
     ):
-        add_log("real", [(t, None, None, {"correction": label}) for t, label in labelled])
+        add_log("real", [(t, None, None, {"correction": label}) for t, label in labelled_texts])
         train()
-        assert accuracy(empty, data=tickets) > 0.9
+        assert accuracy(workspace, data=tickets) > 0.9
 
     def test_one_huge_group_is_trained_on_and_not_held_out(self, add_log, rows, train):
         add_log(
@@ -299,12 +301,12 @@ class TestRealLogs:
         ("outcome", "words"), [(True, "only successes"), (False, "only failures")]
     )
     def test_a_one_sided_log_trains_with_a_warning(
-        self, add_log, rows, train, cautions, outcome, words
+        self, add_log, rows, train, warnings_text, outcome, words
     ):
         add_log("real", [row for row in rows if row[2] == outcome])
         train()
-        assert words in cautions()
-        assert "can't learn" in cautions()
+        assert words in warnings_text()
+        assert "can't learn" in warnings_text()
 
     def test_a_learner_that_lacks_what_it_needs_says_so(self, add_log, rows, train, spy):
         add_log("real", [row for row in rows if not row[2]])
@@ -317,7 +319,9 @@ class TestRealLogs:
             with pytest.raises(InputError, match=words):
                 train(learner=learner)
 
-    def test_every_question_type_is_learned_from_one_log(self, add_log, labelled, train, empty):
+    def test_every_question_type_is_learned_from_one_log(
+        self, add_log, labelled_texts, train, workspace
+    ):
         noul, score, tags = (
             stored_question(q.type, q.instructions, q.options())
             for q in (
@@ -327,7 +331,7 @@ class TestRealLogs:
             )
         )
         rows = []
-        for i, (text, label) in enumerate(labelled):
+        for i, (text, label) in enumerate(labelled_texts):
             level = {"billing": "0", "cards": "1"}.get(label, "2")
             for question, tag, asked, action, right in [
                 ("urgent", "", noul, "true", label == "fraud"),
@@ -341,7 +345,7 @@ class TestRealLogs:
         result = train(learner="caps-log", settings={"train.epochs": 10})
         assert (result.n, result.held_out) == (2000, 200)
         assert result.start_criterion < -0.5 < -0.35 < result.criterion
-        assert {(o.question, o.label) for o in empty.log_stats().options} == {
+        assert {(o.question, o.label) for o in workspace.log_stats().options} == {
             ("urgent", None),
             ("harm", None),
             ("tags", "help"),

@@ -219,21 +219,23 @@ def test_the_qwen_profiles_carry_the_published_settings(workspace):
 
 
 class TestThroughCommands:
-    def test_it_learns(self, logged, letter_profile):
+    def test_it_learns(self, simulated_workspace, letter_profile):
         settings = {"head.shuffle": False, "head.lora.targets": "all-linear", "train.steps": 100}
         settings["train.micro_batch_size"] = 16
-        logged.train(learner="full-sft", profile=letter_profile, settings=settings)
-        assert logged.evaluate().metrics["accuracy"].value > 0.6
+        simulated_workspace.train(learner="full-sft", profile=letter_profile, settings=settings)
+        assert simulated_workspace.evaluate().metrics["accuracy"].value > 0.6
 
     def test_a_new_process_loads_the_same_probabilities_and_temperature(
-        self, logged, letter_profile, process
+        self, simulated_workspace, letter_profile, run_program
     ):
-        logged.train(profile=letter_profile)
-        corrected = logged.correct()
-        here = logged.decide("my pin", head="latest", logged=False)["answers"]
-        there = process("decide", "my pin", "--head", "latest", "--no-log", "--json")
+        simulated_workspace.train(profile=letter_profile)
+        corrected = simulated_workspace.correct()
+        here = simulated_workspace.decide("my pin", head="latest", logged=False)["answers"]
+        there = run_program("decide", "my pin", "--head", "latest", "--no-log", "--json")
         assert json.loads(there.stdout)["answers"] == here
-        raw = logged.decide("my pin", head=corrected.parent, logged=False)["answers"]["answer"]
+        raw = simulated_workspace.decide("my pin", head=corrected.parent, logged=False)["answers"][
+            "answer"
+        ]
         scaled = np.array(list(raw["probabilities"].values())) ** (1 / corrected.temperature)
         close(list(here["answer"]["probabilities"].values()), scaled / scaled.sum())
 
@@ -243,8 +245,8 @@ class TestThroughCommands:
         with pytest.raises(ModelError, match="missing or damaged"):
             storage.load(tmp_path / "head", Resources(tmp_path))
 
-    def test_decide_refuses_one_wide_request_and_defers_a_long_one(self, empty, letter_profile):
-        wide, long, fine = empty.decider(profile=letter_profile).decide(
+    def test_decide_refuses_one_wide_request_and_defers_a_long_one(self, workspace, letter_profile):
+        wide, long, fine = workspace.decider(profile=letter_profile).decide(
             [
                 {"state": "hi", "options": [f"q{i}" for i in range(77)]},
                 {"state": "pin " * 3000, "options": ["a", "b"]},
@@ -255,22 +257,23 @@ class TestThroughCommands:
         assert long["answers"]["answer"]["route"] == "defer"
         assert list(fine["answers"]) == list(MIXED)
 
-    def test_float16_resumes_to_the_same_weights(self, logged, letter_profile):
+    def test_float16_resumes_to_the_same_weights(self, simulated_workspace, letter_profile):
         settings = {"head.precision": "float16", "train.check_every": 2, "train.steps": 8}
-        whole = logged.train(profile=letter_profile, settings=settings, n=100)
+        whole = simulated_workspace.train(profile=letter_profile, settings=settings, n=100)
 
         def interrupt(event):
             if getattr(event, "task", "") == "Training" and event.done == 5:
                 raise KeyboardInterrupt
 
-        listener, logged.on_event = logged.on_event, interrupt
+        listener, simulated_workspace.on_event = simulated_workspace.on_event, interrupt
         with pytest.raises(KeyboardInterrupt):
-            logged.train(profile=letter_profile, settings=settings, n=100)
-        logged.on_event = listener
-        resumed = logged.train(resume=True)
+            simulated_workspace.train(profile=letter_profile, settings=settings, n=100)
+        simulated_workspace.on_event = listener
+        resumed = simulated_workspace.train(resume=True)
         last = [
             (
-                logged.path / f"runs/{run.run_id}/step-8/adapter/adapter_model.safetensors"
+                simulated_workspace.path
+                / f"runs/{run.run_id}/step-8/adapter/adapter_model.safetensors"
             ).read_bytes()
             for run in (whole, resumed)
         ]
