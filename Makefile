@@ -29,7 +29,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/peers.py
 
 docs: $(READY)
-	$(BIN)/python docs/reference.py
+	$(BIN)/python docs/generate_reference.py
 
 install: $(READY)
 

@@ -35,36 +35,40 @@ def build(folder: Path) -> None:
     import numpy as np
 
     from decisiontool import Workspace
-    from decisiontool.learning.inference import predict
+    from decisiontool.context import begin_read, begin_write, find_log
+    from decisiontool.evaluation.labelled import results
+    from decisiontool.evaluation.labelled.predictions import LabelledPredictions
+    from decisiontool.labels import labelled_splits
+    from decisiontool.learning.inference import predict_logits
+    from decisiontool.logs.option_catalog import OptionCatalog
+    from decisiontool.runs import heads, run_lookup
     from decisiontool.stats import bootstrap
     from decisiontool.stats.scores import log_softmax
-    from decisiontool.workflows import heads, naming, results, splits
-    from decisiontool.workflows.answered import Answered
-    from decisiontool.workflows.catalogue import Catalogue
-    from decisiontool.workflows.context import find_log, reading, writing
-    from decisiontool_store import runs
+    from decisiontool_store.tracking import runs
 
     workspace = Workspace(folder)
     workspace.simulate("banking77", n=4900, options="all")
     workspace.select(workspace.train(name="real").run, promote=True)
-    with reading(workspace) as db:
+    with begin_read(workspace) as db:
         log = find_log(db, workspace)
-        real = naming.by_id(db, runs.every(db)[-1].run_id)
-        points = runs.checkpoints(db, real.run_id)
-    grouped = Catalogue().group(splits.own(workspace, log, real, "unlogged").rows)
-    base = predict(heads.load(workspace, real), grouped.records)
+        real = run_lookup.get_run(db, runs.list_all(db)[-1].run_id)
+        points = runs.read_checkpoints(db, real.run_id)
+    grouped = OptionCatalog().group_rows(
+        labelled_splits.load_default_split(workspace, log, real, "unlogged").rows
+    )
+    base = predict_logits(heads.load_head(workspace, real), grouped.records)
     bootstrap.RESAMPLES = 20  # The intervals' own precision doesn't matter here.
     for i in range(RUNS):
         run, learner, n = real, LEARNERS[i % 5], 500 * (1 + i // 20)
         if i:
             own: dict[str, Any] = {"learner": learner, "seed": i // 5 % 4, "n": n}
             run = replace(real, run_id=f"r{i}", name=f"run-{i}", data_sha256=f"{learner}{n}", **own)
-            with writing(workspace) as db:
+            with begin_write(workspace) as db:
                 runs.add(db, run, points, {}, {})
         logits = base + np.random.default_rng(i).normal(0, 2 - i / RUNS, base.shape).astype("f4")
         p = np.exp(log_softmax(logits))
-        answered = Answered(grouped.rows, grouped.fields, logits, p, p.max(axis=1))
-        results.record(
+        answered = LabelledPredictions(grouped.rows, grouped.fields, logits, p, p.max(axis=1))
+        results.score_and_store(
             workspace, answered, results.EvaluationSubject(run.name, log, run), "unlogged"
         )
     with (folder / "requests.jsonl").open("w") as file:

@@ -17,30 +17,36 @@ from typing import Any
 import numpy as np
 from quality import SEEDS, Bench, main
 
-from decisiontool.data import posing, sources
-from decisiontool.events import ignore
-from decisiontool.report import deferral as pages
-from decisiontool.report import figures
-from decisiontool.report.blocks import Block, Column, Table, label
+from decisiontool.artifacts import evidence_tables
+from decisiontool.context import begin_read
+from decisiontool.data import sources
+from decisiontool.data.datasets import sampling
+from decisiontool.evaluation import prediction_records
+from decisiontool.evaluation.labelled.results import EvaluationResult
+from decisiontool.evaluation.prediction_records import PredictionTable
+from decisiontool.events import ignore_event
+from decisiontool.report import formatting
+from decisiontool.report.blocks import Column, PageBlock, Table, label
+from decisiontool.report.pages import artifacts
 from decisiontool.schema import claims
-from decisiontool.stats import classes, risk_control
-from decisiontool.workflows import dossier_tables, scored
-from decisiontool.workflows.context import reading
-from decisiontool.workflows.results import Evaluated
-from decisiontool.workflows.scored import Scored
-from decisiontool_store import evaluations
+from decisiontool.stats import risk_control, task_metrics
+from decisiontool_store.tracking import evaluations
 
 PROFILE = "deferral"
 METRICS = ("accuracy", "macro_f1", "ece")
 BINARY_ROWS, TUNING_ROWS = 3000, 2000
 
 
-def _table(title: str, rows: Mapping[str, Evaluated]) -> Table:
+def _table(title: str, rows: Mapping[str, EvaluationResult]) -> Table:
     return Table(
         title,
-        [label(""), Column("n"), *(Column(figures.title(name)) for name in METRICS)],
         [
-            [name, f"{r.n:,}", *(figures.estimate_cell(r.metrics[m], m) for m in METRICS)]
+            label(""),
+            Column("n"),
+            *(Column(formatting.format_metric_name(name)) for name in METRICS),
+        ],
+        [
+            [name, f"{r.n:,}", *(formatting.format_estimate(r.metrics[m], m) for m in METRICS)]
             for name, r in rows.items()
         ],
     )
@@ -51,13 +57,13 @@ def _write(path: Path, rows: Iterable[Mapping[str, Any]]) -> Path:
     return path
 
 
-def _scored(bench: Bench, result: Evaluated) -> Scored:
-    with reading(bench.workspace) as db:
-        answers = evaluations.answers(db, result.evaluation_id)
-    return Scored(scored.rows_of(answers))
+def _scored(bench: Bench, result: EvaluationResult) -> PredictionTable:
+    with begin_read(bench.workspace) as db:
+        answers = evaluations.read_answers(db, result.evaluation_id)
+    return PredictionTable(prediction_records.build_records(answers))
 
 
-def inference(bench: Bench) -> Iterator[Block]:
+def inference(bench: Bench) -> Iterator[PageBlock]:
     """The untrained head, raw and at one temperature from SNLI's validation split."""
     workspace, rows = bench.workspace, {}
     made = workspace.correct(profile=PROFILE, labels="snli")
@@ -67,7 +73,7 @@ def inference(bench: Bench) -> Iterator[Block]:
     yield _table(f"deferral, at temperature {made.temperature:.3f}", rows)
 
 
-def abstention(bench: Bench) -> Iterator[Block]:
+def abstention(bench: Bench) -> Iterator[PageBlock]:
     """Other ways to abstain, on SNLI. Every cut-off is chosen on the validation split."""
     workspace = bench.workspace
     made = workspace.correct(profile=PROFILE, labels="snli")
@@ -75,23 +81,25 @@ def abstention(bench: Bench) -> Iterator[Block]:
         _scored(bench, workspace.evaluate(made.head, data="snli", split=split))
         for split in ("validation", bench.split)
     )
-    rows = dossier_tables.baselines(test)
+    rows = evidence_tables.build_baseline_table(test)
     for miss in (0.05, 0.02):
-        chances = tuning.padded[np.arange(len(tuning.gold)), tuning.gold]
+        chances = tuning.padded_probabilities[np.arange(len(tuning.gold)), tuning.gold]
         cutoff = risk_control.conformal_cutoff(chances, np.ones(len(chances)), miss)
-        sets = test.padded >= (cutoff or 0)
+        sets = test.padded_probabilities >= (cutoff or 0)
         held = sets[np.arange(len(test.gold)), test.gold].mean()
         name = f"conformal at {miss:.0%}; its sets hold gold in {held:.3f}"
-        rows.append(dossier_tables.baseline(test, name, test.cases.top, sets.sum(axis=1) == 1))
+        rows.append(
+            evidence_tables.score_baseline(test, name, test.cases.top, sets.sum(axis=1) == 1)
+        )
     rows += _binary(bench, test)
     keys = ("coverage", "accuracy", "macro_f1")
-    columns = [label("method"), *(Column(figures.title(key)) for key in keys)]
+    columns = [label("method"), *(Column(formatting.format_metric_name(key)) for key in keys)]
     yield Table("", columns, [[r["method"], *(f"{r[k]:.3f}" for k in keys)] for r in rows])
 
 
-def _binary(bench: Bench, test: Scored) -> Iterator[dict[str, Any]]:
+def _binary(bench: Bench, test: PredictionTable) -> Iterator[dict[str, Any]]:
     """A head trained on yes and no alone, which says TBD below the best threshold for macro F1."""
-    splits, workspace = sources.load("snli", ignore).splits, bench.workspace
+    splits, workspace = sources.load("snli", ignore_event).splits, bench.workspace
     with tempfile.TemporaryDirectory() as folder:
 
         def decided(name: str, examples: Iterable[Any]) -> Path:
@@ -102,14 +110,14 @@ def _binary(bench: Bench, test: Scored) -> Iterator[dict[str, Any]]:
         taught = [e for e in splits["train"] if e.label != claims.TBD][:BINARY_ROWS]
         plan = {"train.epochs": 1, "train.validation_records": 300, **bench.settings}
         run = workspace.train(labels=decided("train", taught), profile=PROFILE, settings=plan).run
-        some = posing.sample(splits["validation"], TUNING_ROWS)
+        some = sampling.sample_records(splits["validation"], TUNING_ROWS)
         tuning, answers = (
             _scored(bench, workspace.evaluate(run, data=decided(name, examples)))
             for name, examples in (("tuning", some), ("asked", splits[bench.split]))
         )
     gold = [example.label for example in some]
 
-    def said(own: Scored, threshold: float) -> list[str]:
+    def said(own: PredictionTable, threshold: float) -> list[str]:
         tops = (claims.VERDICTS[top] for top in own.cases.top)
         return [
             x if c >= threshold else claims.TBD
@@ -117,9 +125,9 @@ def _binary(bench: Bench, test: Scored) -> Iterator[dict[str, Any]]:
         ]
 
     grid = np.quantile(tuning.cases.confidence, np.linspace(0, 0.8, 81)).tolist()
-    best = max(grid, key=lambda t: classes.macro_f1(gold, said(tuning, t)) or 0)
+    best = max(grid, key=lambda t: task_metrics.macro_f1_from_labels(gold, said(tuning, t)) or 0)
     places = np.array([claims.VERDICTS.index(each) for each in said(answers, best)])
-    yield dossier_tables.baseline(test, "separate binary head, rejections as TBD", places)
+    yield evidence_tables.score_baseline(test, "separate binary head, rejections as TBD", places)
 
 
 def _sharc(folder: Path) -> Path:
@@ -155,7 +163,7 @@ def _sharc(folder: Path) -> Path:
     return target
 
 
-def sharc(bench: Bench) -> Iterator[Block]:
+def sharc(bench: Bench) -> Iterator[PageBlock]:
     """Transfer to another domain, before and after learning from logged outcomes there."""
     workspace = bench.workspace
     with tempfile.TemporaryDirectory() as folder:
@@ -168,10 +176,12 @@ def sharc(bench: Bench) -> Iterator[Block]:
     yield _table(f"ShARC: {made.interactions:,} logged, {made.wrong:,} of them wrong", rows)
 
 
-def refinement(bench: Bench) -> Iterator[Block]:
+def refinement(bench: Bench) -> Iterator[PageBlock]:
     workspace = bench.workspace
     parent = workspace.correct(profile=PROFILE, labels="snli").parent
-    yield from pages.refined(workspace.refine(parent, labels="snli", mine=6000, sample=3000))
+    yield from artifacts.describe_refinement(
+        workspace.refine(parent, labels="snli", mine=6000, sample=3000)
+    )
 
 
 if __name__ == "__main__":

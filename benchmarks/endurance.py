@@ -22,7 +22,7 @@ import numpy as np
 from quality import Bench, N, main
 from speed import measure
 
-from decisiontool.report.blocks import Block, Column, Table, label
+from decisiontool.report.blocks import Column, PageBlock, Table, label
 from decisiontool_store import connection, inbox
 
 CLIENTS = 16
@@ -36,7 +36,7 @@ def _ready(bench: Bench) -> tuple[Sequence[str], Iterator[str]]:
     return rows[0]["options"], (f"{rows[i % N]['state']} {i}" for i in count())
 
 
-def memory(bench: Bench) -> Iterator[Block]:
+def memory(bench: Bench) -> Iterator[PageBlock]:
     (options, states), rows = _ready(bench), []
     with load.serving(bench.workspace.path) as server:
         rows.append(["0", f"{server.megabytes:,.0f}", "", ""])
@@ -47,7 +47,7 @@ def memory(bench: Bench) -> Iterator[Block]:
     yield Table("", [label("requests"), *map(Column, ("MB", "a second", "p99 ms"))], rows)
 
 
-def kill(bench: Bench) -> Iterator[Block]:
+def kill(bench: Bench) -> Iterator[PageBlock]:
     """Each decision is followed by its outcome. The kills fall at different points of a drain."""
     (options, states), decided, reported = _ready(bench), set[str](), set[str]()
     for most in (300, 1_050, 1_200, 1_400, 2_500):
@@ -70,12 +70,12 @@ def kill(bench: Bench) -> Iterator[Block]:
     )
 
 
-def growth(bench: Bench) -> Iterator[Block]:
+def growth(bench: Bench) -> Iterator[PageBlock]:
     """The store is filled through the inbox, with one real decision under new ids and states."""
     (options, states), path, rows, size = _ready(bench), bench.workspace.path, [], 0
     bench.workspace.decide(next(states), options=list(options))
-    ((_, log_id, model),) = inbox.oldest(path, 1)
-    assert isinstance(model, inbox.Decision)
+    ((_, log_id, model),) = inbox.read_oldest(path, 1)
+    assert isinstance(model, inbox.InboxDecision)
     random = np.random.default_rng(0)
 
     def made_up(state: str) -> tuple[Any, None]:
@@ -84,7 +84,7 @@ def growth(bench: Bench) -> Iterator[Block]:
         return replace(model, id=own, token=own, state=json.dumps(state), fields=fields), None
 
     def drained(decisions: int) -> float:
-        inbox.submit(path, log_id, list(map(made_up, islice(states, decisions))))
+        inbox.append_decisions(path, log_id, list(map(made_up, islice(states, decisions))))
         began = time.perf_counter()
         with connection.transaction(path):
             return time.perf_counter() - began
@@ -93,7 +93,7 @@ def growth(bench: Bench) -> Iterator[Block]:
         while size < wanted:
             drained(part := min(wanted - size, 50_000))
             size += part
-        figures = [(path / connection.DATABASE).stat().st_size / (1 << 20), drained(2_000)]
+        figures = [(path / connection.DATABASE_FILE).stat().st_size / (1 << 20), drained(2_000)]
         with load.serving(path) as server:
             took = load.timed(server, options, islice(states, 5_000), CLIENTS)
             figures += [took.per_second, took.p99_ms, server.megabytes]

@@ -15,14 +15,19 @@ import numpy as np
 import torch
 from quality import Bench, N
 
+from decisiontool.context import begin_read, find_log
 from decisiontool.learning import inference
-from decisiontool.report.blocks import Block, Column, Table, label
-from decisiontool.schema.questions import choice_of
-from decisiontool.schema.records import Record, fields_of
-from decisiontool.workflows import heads, naming
-from decisiontool.workflows.context import find_log, reading
-from decisiontool_plugins.heads import packed_bert
-from decisiontool_plugins.heads.embedding import TOKENS_PER_BATCH, Chunks, Embedder, frozen_model
+from decisiontool.report.blocks import Column, PageBlock, Table, label
+from decisiontool.runs import heads, run_lookup
+from decisiontool.schema.questions import build_choice
+from decisiontool.schema.records import Record, build_fields
+from decisiontool_plugins.heads.embeddings import packed_bert
+from decisiontool_plugins.heads.embeddings.embedder import (
+    TOKENS_PER_BATCH,
+    Chunks,
+    Embedder,
+    load_frozen_model,
+)
 from decisiontool_plugins.heads.encoder import EncoderHead
 
 Engine = Callable[[Chunks], Any]
@@ -43,7 +48,7 @@ def _onnx(embedder: Embedder, folder: Path) -> Iterator[tuple[str, Engine]]:
     import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
 
-    model = _Pooled(embedder.backbone.model(attn_implementation="eager")).eval()
+    model = _Pooled(embedder.backbone.load_model(attn_implementation="eager")).eval()
     mask, whole, small = torch.ones(2, 8).tril(5).long(), folder / "a.onnx", folder / "b.onnx"
     axes = {name: {0: "texts", 1: "tokens"} for name in ("ids", "mask")}
     logging.disable(logging.WARNING)
@@ -64,26 +69,33 @@ def _onnx(embedder: Embedder, folder: Path) -> Iterator[tuple[str, Engine]]:
 
 @torch.inference_mode()
 def _embedded(engine: Engine, chunks: Chunks, budget: int) -> tuple[torch.Tensor, float]:
-    began, batches = time.perf_counter(), inference.by_length(np.array([*map(len, chunks)]), budget)
+    began, batches = (
+        time.perf_counter(),
+        inference.batch_by_length(np.array([*map(len, chunks)]), budget),
+    )
     sums = np.concatenate([np.asarray(engine([chunks[i] for i in batch])) for batch in batches])
     took = (time.perf_counter() - began) / len(chunks) * 1000
     return torch.nn.functional.normalize(torch.tensor(sums[np.argsort(np.hstack(batches))])), took
 
 
-def engines(bench: Bench) -> Iterator[Block]:
+def engines(bench: Bench) -> Iterator[PageBlock]:
     """Always on unlogged rows, since it chooses the engine."""
     workspace = bench.workspace
     workspace.simulate("banking77", n=N, options="all", profile="encoder")
     trained, rows = workspace.train(learner="caps-brier").run, learners.rows_of(bench, "unlogged")
-    with reading(workspace) as db:
-        head = heads.load_or_start(workspace, naming.find(db, find_log(db, workspace), trained))
+    with begin_read(workspace) as db:
+        head = heads.load_or_create_head(
+            workspace, run_lookup.find_run(db, find_log(db, workspace), trained)
+        )
     assert isinstance(head, EncoderHead)
-    fields = tuple(fields_of("answer", "choice", None, choice_of(rows[0]["options"]).options()))
+    fields = tuple(
+        build_fields("answer", "choice", None, build_choice(rows[0]["options"]).options())
+    )
     prepared = head.prepare([Record(row["id"], row["state"], fields) for row in rows])
     gold = torch.tensor([rows[0]["options"].index(row["label"]) for row in rows])
     embedder, found = head.embedder, []
     chunks = [own[0] for own in embedder.tokenize([row["state"] for row in rows])]
-    packed, model = packed_bert.load(embedder.backbone), frozen_model(embedder.backbone)
+    packed, model = packed_bert.load(embedder.backbone), load_frozen_model(embedder.backbone)
     assert packed is not None
 
     @torch.no_grad()
@@ -93,8 +105,8 @@ def engines(bench: Bench) -> Iterator[Block]:
 
     with tempfile.TemporaryDirectory() as folder:
         every: dict[str, Engine] = {
-            "transformers": lambda own: embedder.read(model, own)[0],
-            "Ours": lambda own: packed.pooled(own, False),
+            "transformers": lambda own: embedder.encode_chunks(model, own)[0],
+            "Ours": lambda own: packed.pool(own, False),
             **dict(_onnx(embedder, Path(folder))),
         }
     for name, engine in every.items():

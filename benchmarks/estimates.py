@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 from quality import Bench, N, main
 
-from decisiontool.report.blocks import Block, Column, Table, label
-from decisiontool.stats import noise, off_policy
+from decisiontool.report.blocks import Column, PageBlock, Table, label
+from decisiontool.stats import flip_estimation, off_policy
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.exploration import EPSILON, Rule
-from decisiontool.stats.outcomes import CLEAN, Observed
-from decisiontool.stats.replay import Logged, Replay
+from decisiontool.stats.exploration import EPSILON, ExplorationRule
+from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
+from decisiontool.stats.outcome_likelihood import NO_FLIPS, Observations
 from decisiontool.stats.scores import Floats, Ints
 
 LOGS, ROWS = 500, 2000
@@ -40,22 +40,28 @@ def answers(bench: Bench, head: str) -> tuple[Floats, Ints]:
 
 def trial(logits: Floats, logger: Floats, gold: Ints, flip: float) -> list[str]:
     """RMSE and coverage for each estimate, and the recommended interval's mean width."""
-    rule, sizes = Rule(EPSILON, 0.1), np.full(len(gold), logger.shape[1])
+    rule, sizes = ExplorationRule(EPSILON, 0.1), np.full(len(gold), logger.shape[1])
     accuracy = float((logits.argmax(axis=1) == gold).mean())
-    logging = float(rule.chances(logger, sizes)[np.arange(len(gold)), gold].mean())
+    logging = float(rule.action_probabilities(logger, sizes)[np.arange(len(gold)), gold].mean())
     found: defaultdict[str, list[Estimate]] = defaultdict(list)
     for seed in range(LOGS):
         random = np.random.default_rng(seed)
         rows = random.integers(len(gold), size=ROWS)
         action, propensity = rule.draw(logger[rows], sizes[rows], random.random(ROWS))
         outcome = (action == gold[rows]) ^ (random.random(ROWS) < flip)
-        observed = Observed(action, outcome.astype(float), np.ones(ROWS))
+        observed = Observations(action, outcome.astype(float), np.ones(ROWS))
         flips = (
-            noise.estimate([noise.Witness(logits[rows], observed, propensity)]) if flip else None
+            flip_estimation.estimate_flip_rates(
+                [flip_estimation.FlipEvidence(logits[rows], observed, propensity)]
+            )
+            if flip
+            else None
         )
-        logged = Logged(observed, propensity, np.full(ROWS, -1), np.arange(ROWS))
-        replay = Replay.of(logits[rows], logged, flips.channel if flips else CLEAN)
-        for name, estimate in off_policy.estimates(replay, flips).items():
+        logged = LoggedArrays(observed, propensity, np.full(ROWS, -1), np.arange(ROWS))
+        replay = OffPolicyRows.from_logits(
+            logits[rows], logged, flips.flip_rates if flips else NO_FLIPS
+        )
+        for name, estimate in off_policy.estimate_all(replay, flips).items():
             found[name].append(estimate)
     cells = []
     for name in NAMES:
@@ -67,7 +73,7 @@ def trial(logits: Floats, logger: Floats, gold: Ints, flip: float) -> list[str]:
     return [f"{accuracy:.3f}", *cells, f"{width:.3f}"]
 
 
-def _study(bench: Bench, options: str | None) -> Iterator[Block]:
+def _study(bench: Bench, options: str | None) -> Iterator[PageBlock]:
     bench.workspace.simulate("banking77", n=N, options=options)
     logger, gold = answers(bench, "start")
     logits = np.log(answers(bench, bench.workspace.train(learner="caps-brier").run)[0])

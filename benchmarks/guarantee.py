@@ -20,15 +20,15 @@ from quality import Bench, N, main
 from scipy.stats import beta
 
 from decisiontool.data import sources
-from decisiontool.events import ignore
-from decisiontool.policy import fitting, logged
-from decisiontool.policy.cases import Cases, Menu
-from decisiontool.policy.rules import Rules
-from decisiontool.report.blocks import Block, Column, Table, label
+from decisiontool.events import ignore_event
+from decisiontool.report.blocks import Column, PageBlock, Table, label
+from decisiontool.routing import ground_truth, threshold_search
+from decisiontool.routing.cases import Cases, OptionSet
+from decisiontool.routing.rules import Rules
 from decisiontool.stats import monitoring, risk_control
-from decisiontool.stats.exploration import EPSILON, NONE, Rule
-from decisiontool.stats.outcomes import Observed
-from decisiontool.stats.replay import Logged, Replay
+from decisiontool.stats.exploration import EPSILON, NONE, ExplorationRule
+from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
+from decisiontool.stats.outcome_likelihood import Observations
 from decisiontool.stats.scores import Floats, Ints
 
 DRAWS, LIMIT, CONFIDENCE = 500, 0.05, 0.9
@@ -65,7 +65,7 @@ def _mapie(confidence: Floats, wrong: Floats, method: str) -> float | None:
     return None if best is None else float(best)
 
 
-def exact(bench: Bench) -> Iterator[Block]:
+def exact(bench: Bench) -> Iterator[PageBlock]:
     bench.workspace.simulate("banking77", n=N, options="all")
     p, gold = answers(bench, bench.workspace.train(learner="caps-brier").run)
     populations = {
@@ -85,8 +85,8 @@ def exact(bench: Bench) -> Iterator[Block]:
                     population.confidence[drawn],
                     (random.random(n) < population.wrong[drawn]).astype(float),
                 )
-                curve = risk_control.Curve.of(c, w, np.ones(n), np.arange(n))
-                found[0].append(risk_control.threshold([curve], LIMIT, 1 - CONFIDENCE))
+                curve = risk_control.RiskCurve.from_errors(c, w, np.ones(n), np.arange(n))
+                found[0].append(risk_control.find_threshold([curve], LIMIT, 1 - CONFIDENCE))
                 found[1].append(_mapie(c, w, "bonferroni_holm"))
                 found[2].append(_mapie(c, w, "fixed_sequence"))
             rows.append([name, f"{n:,}", *map(population.summary, found)])
@@ -95,7 +95,7 @@ def exact(bench: Bench) -> Iterator[Block]:
 
 
 def _from_log(
-    p: Floats, logger: Floats, gold: Ints, rule: Rule, n: int, pending: float, seed: int
+    p: Floats, logger: Floats, gold: Ints, rule: ExplorationRule, n: int, pending: float, seed: int
 ) -> float | None:
     """`pending` is the share of failures that haven't been reported."""
     random = np.random.default_rng(seed)
@@ -104,16 +104,18 @@ def _from_log(
     right = action == gold[rows]
     kept = right | (random.random(n) >= pending)
     size, p = int(kept.sum()), p[rows[kept]]
-    observed = Observed(action[kept], right[kept].astype(float), np.ones(size))
-    known = Logged(observed, propensity[kept], np.full(size, -1), np.arange(size))
-    menu = Menu("answer", "", tuple(map(str, range(p.shape[1]))))
-    cases = Cases.of([menu] * size, p, p.max(axis=1), np.full(size, np.nan))
-    replay, deferred = Replay.of(np.log(p), known), np.zeros(size, dtype=bool)
-    judged = logged.judged(cases, known, replay, deferred, known.record)
-    return fitting.by_risk(Rules(), judged, LIMIT, CONFIDENCE, False).parts[0].threshold
+    observed = Observations(action[kept], right[kept].astype(float), np.ones(size))
+    known = LoggedArrays(observed, propensity[kept], np.full(size, -1), np.arange(size))
+    menu = OptionSet("answer", "", tuple(map(str, range(p.shape[1]))))
+    cases = Cases.from_padded([menu] * size, p, p.max(axis=1), np.full(size, np.nan))
+    replay, deferred = OffPolicyRows.from_logits(np.log(p), known), np.zeros(size, dtype=bool)
+    judged = ground_truth.grade_logged_cases(cases, known, replay, deferred, known.record)
+    return (
+        threshold_search.fit_for_risk(Rules(), judged, LIMIT, CONFIDENCE, False).parts[0].threshold
+    )
 
 
-def estimated(bench: Bench) -> Iterator[Block]:
+def estimated(bench: Bench) -> Iterator[PageBlock]:
     rows = []
     for options in (None, "all"):
         bench.workspace.simulate("banking77", n=N if options else 300, options=options)
@@ -121,10 +123,10 @@ def estimated(bench: Bench) -> Iterator[Block]:
         p, _ = answers(bench, bench.workspace.train(learner="caps-brier").run)
         population = Population(p.max(axis=1), (p.argmax(axis=1) != gold).astype(float))
         logs = {
-            "its own, exploring": (p, Rule(EPSILON, 0.1), 0.0),
-            "the untrained head's, exploring": (start, Rule(EPSILON, 0.1), 0.0),
-            "the untrained head's, not exploring": (start, Rule(NONE, 0.0), 0.0),
-            "its own, 30% of failures pending": (p, Rule(NONE, 0.0), 0.3),
+            "its own, exploring": (p, ExplorationRule(EPSILON, 0.1), 0.0),
+            "the untrained head's, exploring": (start, ExplorationRule(EPSILON, 0.1), 0.0),
+            "the untrained head's, not exploring": (start, ExplorationRule(NONE, 0.0), 0.0),
+            "its own, 30% of failures pending": (p, ExplorationRule(NONE, 0.0), 0.3),
         }
         for name, (logger, rule, pending) in logs.items():
             cells = (
@@ -138,7 +140,7 @@ def estimated(bench: Bench) -> Iterator[Block]:
     yield Table("Coverage, and draws that break the limit", columns, rows)
 
 
-def check(_: Bench) -> Iterator[Block]:
+def check(_: Bench) -> Iterator[PageBlock]:
     """100 nights of 200 answers at exactly the limit, and then a change."""
     rows, before, needed = [], 20_000, np.log(20)
     for rate in (LIMIT, 0.075, 0.1, 0.2):
@@ -153,12 +155,12 @@ def check(_: Bench) -> Iterator[Block]:
     yield Table("", [label("error rate then"), Column("ever fails"), Column("median delay")], rows)
 
 
-def replay(bench: Bench) -> Iterator[Block]:
+def replay(bench: Bench) -> Iterator[PageBlock]:
     """100,000 real decisions among 77 options, under two policies."""
     workspace = bench.workspace
     workspace.simulate("banking77", n=N, options="all")
     workspace.select(workspace.train(learner="caps-brier").run, promote=True)
-    texts = [row.state for row in sources.load("banking77", ignore).splits["test"]]
+    texts = [row.state for row in sources.load("banking77", ignore_event).splits["test"]]
     decider = workspace.decider()
     for rules in ({"threshold": 0.9}, {"min_margin": 0.5, "max_entropy": 0.1}):
         workspace.set_policy(changes=rules, activate=True)

@@ -19,11 +19,11 @@ import numpy as np
 from quality import SEEDS, Bench, N, main
 
 from decisiontool import profiles, registry
-from decisiontool.report import figures
-from decisiontool.report.blocks import Block, Cell, Column, Table, label
+from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
+from decisiontool.report import formatting
+from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
+from decisiontool.runs import heads
 from decisiontool.schema.records import Record
-from decisiontool.workflows import heads
-from decisiontool.workflows.compare import Spread
 
 Row = dict[str, Any]
 Setting = tuple[str, float, int]
@@ -36,19 +36,24 @@ MOST_PASSES = 20
 CHOOSING_ROWS = 2000
 
 
-def ours(bench: Bench, options: str | None) -> Iterator[Block]:
+def ours(bench: Bench, options: str | None) -> Iterator[PageBlock]:
     bench.workspace.simulate("banking77", n=N, options=options)
     rows = []
     # Without flips, soft-target is caps-brier. real_logs.py measures auto.
-    for name in (each for each in registry.names("learner") if each not in ("soft-target", "auto")):
+    for name in (
+        each for each in registry.list_names("learner") if each not in ("soft-target", "auto")
+    ):
         raw, corrected = [], []
         for seed in SEEDS:
             raw.append(bench.trained(name, seed).metrics)
             bench.workspace.correct(flip_rate=0)
             corrected.append(bench.judge().metrics)
         shown = ((raw, "accuracy"), (raw, "ece"), (corrected, "ece"))
-        spreads = (Spread.of([each[metric].value for each in found]) for found, metric in shown)
-        rows.append([Cell(name), *(figures.spread_cell(s, "", len(SEEDS)) for s in spreads)])
+        spreads = (
+            SeedSpread.from_values([each[metric].value for each in found])
+            for found, metric in shown
+        )
+        rows.append([Cell(name), *(formatting.format_spread(s, "", len(SEEDS)) for s in spreads)])
     columns = [label("learner"), *map(Column, ("accuracy", "ECE", "ECE after correct"))]
     yield Table(f"banking77, {options or 10} options", columns, rows)
 
@@ -78,7 +83,9 @@ def embeddings(bench: Bench, rows: Sequence[Row]) -> dict[str, Any]:
     """The default profile's, of each state and each option."""
     texts = {option: option.replace("_", " ") for row in rows for option in row["options"]}
     texts |= {row["state"]: row["state"] for row in rows}
-    head = heads.untrained(bench.workspace, profiles.load(profiles.DEFAULT, bench.workspace.path))
+    head = heads.create_untrained_head(
+        bench.workspace, profiles.load(profiles.DEFAULT, bench.workspace.path)
+    )
     features = head.features([Record("", text, ()) for text in texts.values()])
     assert features is not None
     return dict(zip(texts, features.numpy(), strict=True))
@@ -137,7 +144,7 @@ def _tried(
     return sorted(found, reverse=True)
 
 
-def vowpal_wabbit(bench: Bench, options: str | None) -> Iterator[Block]:
+def vowpal_wabbit(bench: Bench, options: str | None) -> Iterator[PageBlock]:
     bench.workspace.simulate("banking77", n=N, options=options)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

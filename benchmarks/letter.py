@@ -23,15 +23,18 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
 from decisiontool import Workspace, profiles
-from decisiontool.learning import inference, loop, schedule, storage
-from decisiontool.learning.descent import Descent
+from decisiontool.labels import labelled_data
+from decisiontool.learning import inference
 from decisiontool.learning.head import Resources
 from decisiontool.learning.rows import Rows
+from decisiontool.learning.trainer import loop, schedule
+from decisiontool.learning.trainer.gradient_step import GradientTrainer
+from decisiontool.learning.wrappers import storage
+from decisiontool.logs import training_rows
+from decisiontool.logs.option_catalog import OptionCatalog, make_gold_labels
 from decisiontool.profiles import Profile
-from decisiontool.report import markdown
 from decisiontool.report.blocks import Column, Table, label
-from decisiontool.workflows import feedback, labels
-from decisiontool.workflows.catalogue import Catalogue, gold_rows
+from decisiontool.report.render import markdown
 
 TOLERANCE = 1e-3
 PUBLISHED = {"labels.batch_size": 32, "labels.micro_batch_size": 8, "labels.learning_rate": 2e-4}
@@ -39,16 +42,16 @@ EXACT = {"head.shuffle": False, "head.lora.dropout": 0.0, "head.precision": "flo
 
 
 def ours(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float]:
-    descent = Descent(head, loop.make_learner(profile), rows, profile.recipe.train)
+    descent = GradientTrainer(head, loop.make_learner(profile), rows, profile.config.train)
     return (figures["loss"] for _, figures, _ in descent.run(0, steps))
 
 
 def plain(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float]:
     """`head` lends its prompts and its adapter's starting weights, and computes nothing."""
-    train, device = profile.recipe.train, inference.device()
+    train, device = profile.config.train, inference.get_device()
     adapter = head.settings.lora
     config = LoraConfig(r=adapter.rank, lora_alpha=adapter.alpha, target_modules=adapter.targets)
-    model: Any = get_peft_model(head.backbone.model("AutoModelForCausalLM"), config).to(device)
+    model: Any = get_peft_model(head.backbone.load_model("AutoModelForCausalLM"), config).to(device)
     start = get_peft_model_state_dict(head.readout.model, save_embedding_layers=False)
     set_peft_model_state_dict(model, start)
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -56,12 +59,18 @@ def plain(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float
     prompts, gold = head.prepare(rows.records), iter(rows.feedback.action.tolist())
     examples = [
         [
-            (p.state + head.prompter.branch(f, range(len(f.options))), len(f.options), next(gold))
+            (
+                p.state + head.prompter.build_branch(f, range(len(f.options))),
+                len(f.options),
+                next(gold),
+            )
             for f in p.fields
         ]
         for p in prompts
     ]
-    batches = schedule.batches(len(prompts), train.batch_size, train.seed, head.lengths(prompts))
+    batches = schedule.iter_batches(
+        len(prompts), train.batch_size, train.seed, head.lengths(prompts)
+    )
 
     def backward(records: Any, questions: int) -> float:
         chosen = [example for i in records for example in examples[i]]
@@ -84,7 +93,7 @@ def plain(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float
             pieces = math.ceil(len(batch) / (train.micro_batch_size or len(batch)))
             loss = sum(backward(piece, questions) for piece in np.array_split(batch, pieces))
             torch.nn.utils.clip_grad_norm_(weights, train.gradient_clip)
-            factor = schedule.rate_factor(done, steps, schedule.warmup_steps(steps, train))
+            factor = schedule.learning_rate_factor(done, steps, schedule.warmup_steps(steps, train))
             optimizer.param_groups[0]["lr"] = train.learning_rate * factor
             optimizer.step()
             optimizer.zero_grad()
@@ -102,13 +111,19 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        profile = profiles.load(arguments.profile, folder, PUBLISHED | EXACT).on_labels()
-        examples = labels.posed(Workspace(folder), labels.Labels(arguments.data)).splits["train"]
+        profile = profiles.load(arguments.profile, folder, PUBLISHED | EXACT).with_label_settings()
+        examples = labelled_data.load_splits(
+            Workspace(folder), labelled_data.LabelSource(arguments.data)
+        ).splits["train"]
         wanted = list(dict.fromkeys(example.id for example in examples))[: arguments.records]
-        grouped = Catalogue().group(gold_rows(e for e in examples if e.id in wanted))
-        rows = feedback.labels_as_rows(grouped, gold=True)
-        head = storage.create("letter", profile.head_settings, profile.origin, Resources(folder))
-    steps = arguments.rounds * math.ceil(len(wanted) / profile.recipe.train.batch_size)
+        grouped = OptionCatalog().group_rows(
+            make_gold_labels(e for e in examples if e.id in wanted)
+        )
+        rows = training_rows.build_labelled_rows(grouped, gold=True)
+        head = storage.create_head(
+            "letter", profile.head_settings, profile.origin, Resources(folder)
+        )
+    steps = arguments.rounds * math.ceil(len(wanted) / profile.config.train.batch_size)
     sides = {"plain": plain(head, rows, profile, steps), "letter": ours(head, rows, profile, steps)}
     seconds = dict.fromkeys(sides, 0.0)
     losses: dict[str, list[float]] = {side: [] for side in sides}

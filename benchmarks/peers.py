@@ -30,11 +30,11 @@ from estimators.bandits import cressieread, gaussian, ips
 from quality import Bench, N, main
 from speed import measure
 
-from decisiontool.report.blocks import Block, Column, Table, label
+from decisiontool.report.blocks import Column, PageBlock, Table, label
 from decisiontool.stats import off_policy
-from decisiontool.stats.exploration import EPSILON, Rule
-from decisiontool.stats.outcomes import Observed
-from decisiontool.stats.replay import Logged, Replay
+from decisiontool.stats.exploration import EPSILON, ExplorationRule
+from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
+from decisiontool.stats.outcome_likelihood import Observations
 
 ROUNDS, SINGLES, TURNS, CROWD_REQUESTS, CLIENTS = 3, 300, 4, 1200, 16
 COLD_JOB = (f"log simulate banking77 --n {N} --options all", "train", "eval")
@@ -75,7 +75,7 @@ def _served(workspace: Path, texts: Sequence[str], options: Sequence[str]) -> di
     return found
 
 
-def speed(bench: Bench) -> Iterator[Block]:
+def speed(bench: Bench) -> Iterator[PageBlock]:
     """Each round times both, so that a slow minute doesn't fall on one side alone."""
     bench.workspace.simulate("banking77", n=N, options="all")
     rows = [row for split in (None, "test") for row in learners.rows_of(bench, split)]
@@ -108,20 +108,22 @@ def speed(bench: Bench) -> Iterator[Block]:
     )
 
 
-def estimating(bench: Bench) -> Iterator[Block]:
+def estimating(bench: Bench) -> Iterator[PageBlock]:
     """As in estimates.py: logs drawn from the split, whose actions the untrained head takes."""
     bench.workspace.simulate("banking77", n=N, options="all")
     logger, gold = answers(bench, "start")
     p, _ = answers(bench, bench.workspace.train(learner="caps-brier").run)
     truth, found = (p.argmax(axis=1) == gold).mean(), defaultdict[str, list[Any]](list)
-    rule, sizes = Rule(EPSILON, 0.1), np.full(ROWS, p.shape[1])
+    rule, sizes = ExplorationRule(EPSILON, 0.1), np.full(ROWS, p.shape[1])
     for seed in range(LOGS):
         random = np.random.default_rng(seed)
         rows = random.integers(len(gold), size=ROWS)
         action, propensity = rule.draw(logger[rows], sizes, random.random(ROWS))
-        observed = Observed(action, (action == gold[rows]).astype(float), np.ones(ROWS))
-        logged = Logged(observed, propensity, np.full(ROWS, -1), np.arange(ROWS))
-        ours = off_policy.estimates(Replay.of(np.log(p[rows]), logged))["accuracy"]
+        observed = Observations(action, (action == gold[rows]).astype(float), np.ones(ROWS))
+        logged = LoggedArrays(observed, propensity, np.full(ROWS, -1), np.arange(ROWS))
+        ours = off_policy.estimate_all(OffPolicyRows.from_logits(np.log(p[rows]), logged))[
+            "accuracy"
+        ]
         found["decisiontool"].append((ours.value, ours.low, ours.high))
         most, agrees = p.shape[1] / 0.1, p[rows].argmax(axis=1) == action
         for name, pair in {

@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from decisiontool import Workspace
-from decisiontool.report import figures, markdown
-from decisiontool.report.blocks import Block, Cell, Column, Table, label
-from decisiontool.workflows.compare import Spread
-from decisiontool.workflows.results import Evaluated
+from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
+from decisiontool.evaluation.labelled.results import EvaluationResult
+from decisiontool.report import formatting
+from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
+from decisiontool.report.render import markdown
 
 N = 5000
 SEEDS = (0, 1, 2)
@@ -34,38 +35,38 @@ class Bench:
     split: str
     settings: Mapping[str, Any] = field(default_factory=dict)
 
-    def judge(self, head: str | None = None) -> Evaluated:
+    def judge(self, head: str | None = None) -> EvaluationResult:
         return self.workspace.evaluate(head, split=self.split)
 
-    def trained(self, learner: str, seed: int, profile: str | None = None) -> Evaluated:
+    def trained(self, learner: str, seed: int, profile: str | None = None) -> EvaluationResult:
         self.workspace.train(learner=learner, seed=seed, profile=profile, settings=self.settings)
         return self.judge()
 
 
-def table(title: str, rows: Mapping[str, Sequence[Evaluated]]) -> Table:
-    def cells(results: Sequence[Evaluated]) -> Iterator[Cell]:
+def table(title: str, rows: Mapping[str, Sequence[EvaluationResult]]) -> Table:
+    def cells(results: Sequence[EvaluationResult]) -> Iterator[Cell]:
         for name in METRICS:
-            spread = Spread.of([result.metrics[name].value for result in results])
-            yield figures.spread_cell(spread, name, len(results))
+            spread = SeedSpread.from_values([result.metrics[name].value for result in results])
+            yield formatting.format_spread(spread, name, len(results))
 
-    columns = [label("head"), *(Column(figures.title(name)) for name in METRICS)]
+    columns = [label("head"), *(Column(formatting.format_metric_name(name)) for name in METRICS)]
     return Table(title, columns, [[name, *cells(results)] for name, results in rows.items()])
 
 
-def learners(bench: Bench, dataset: str, options: str | None) -> Iterator[Block]:
+def learners(bench: Bench, dataset: str, options: str | None) -> Iterator[PageBlock]:
     """One log, and three training seeds of every learner."""
     made = bench.workspace.simulate(dataset, n=N, options=options)
     rows = {"start": [bench.judge("start")]}
     rows |= {name: [bench.trained(name, seed) for seed in SEEDS] for name in LEARNERS}
     yield table(f"{dataset}, {made.settings['options']} options, {made.wrong} failures", rows)
     gap = bench.workspace.compare(*reversed(RIVALS), split=bench.split).metrics["accuracy"]
-    interval = figures.interval(gap, sign="+")
+    interval = formatting.format_interval(gap, sign="+")
     yield f"caps-brier less positive-sft: {gap.value:+.3f} {interval}, {gap.verdict}."
 
 
-def draws(bench: Bench, dataset: str, options: str | None = None) -> Iterator[Block]:
+def draws(bench: Bench, dataset: str, options: str | None = None) -> Iterator[PageBlock]:
     """Three logs, each with its own training seed."""
-    rows: dict[str, list[Evaluated]] = {name: [] for name in ("start", *RIVALS)}
+    rows: dict[str, list[EvaluationResult]] = {name: [] for name in ("start", *RIVALS)}
     for seed in SEEDS:
         bench.workspace.simulate(dataset, n=N, options=options, seed=seed)
         rows["start"].append(bench.judge("start"))
@@ -74,24 +75,24 @@ def draws(bench: Bench, dataset: str, options: str | None = None) -> Iterator[Bl
     yield table(f"{dataset}, {options or 'default'} options, three logs", rows)
 
 
-def banking(bench: Bench) -> Iterator[Block]:
+def banking(bench: Bench) -> Iterator[PageBlock]:
     yield from learners(bench, "banking77", None)
     yield from learners(bench, "banking77", "all")
 
 
-def other_draws(bench: Bench) -> Iterator[Block]:
+def other_draws(bench: Bench) -> Iterator[PageBlock]:
     for dataset in ("banking77", "clinc150", "ag_news", "emotion"):
         yield from draws(bench, dataset)
     yield from draws(bench, "banking77", "all")
 
 
-def soft(bench: Bench) -> Iterator[Block]:
+def soft(bench: Bench) -> Iterator[PageBlock]:
     """How much of the gap between the learners is owed to their shared settings."""
     softer = {"head.scale": 20.0, "head.scale_rate": 0.1, "train.learning_rate": 3e-3}
     yield from draws(Bench(bench.workspace, bench.split, softer), "banking77")
 
 
-def tuned(bench: Bench) -> Iterator[Block]:
+def tuned(bench: Bench) -> Iterator[PageBlock]:
     bench.workspace.simulate("emotion", n=N)
     rows = {"start": [bench.judge("start")]}
     rows["caps-log"] = [bench.trained("caps-log", seed, "tuned") for seed in SEEDS]
@@ -99,7 +100,7 @@ def tuned(bench: Bench) -> Iterator[Block]:
     yield table("emotion, profile tuned", rows)
 
 
-def spreadsheet(bench: Bench) -> Iterator[Block]:
+def spreadsheet(bench: Bench) -> Iterator[PageBlock]:
     """The all-options log, cut down to three columns and imported into an empty workspace."""
     bench.workspace.simulate("banking77", n=N, options="all")
     with tempfile.TemporaryDirectory() as name:
@@ -112,7 +113,7 @@ def spreadsheet(bench: Bench) -> Iterator[Block]:
             csv.writer(file).writerows([("text", "action", "outcome"), *columns])
         empty = Workspace(Path(name, "workspace"))
         empty.import_log(three)
-        rows: dict[str, list[Evaluated]] = {"simulated": [], "imported": []}
+        rows: dict[str, list[EvaluationResult]] = {"simulated": [], "imported": []}
         for seed in SEEDS:
             rows["simulated"].append(bench.trained("caps-brier", seed))
             rows["imported"].append(
@@ -121,7 +122,7 @@ def spreadsheet(bench: Bench) -> Iterator[Block]:
     yield table("banking77, all options, from text, action and outcome alone", rows)
 
 
-STUDIES: dict[str, Callable[[Bench], Iterator[Block]]] = {
+STUDIES: dict[str, Callable[[Bench], Iterator[PageBlock]]] = {
     "banking": banking,
     "draws": other_draws,
     "soft": soft,
@@ -130,7 +131,7 @@ STUDIES: dict[str, Callable[[Bench], Iterator[Block]]] = {
 }
 
 
-def main(studies: Mapping[str, Callable[[Bench], Iterator[Block]]], about: str | None) -> None:
+def main(studies: Mapping[str, Callable[[Bench], Iterator[PageBlock]]], about: str | None) -> None:
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(studies))
     parser.add_argument("--split", default="test")

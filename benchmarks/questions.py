@@ -17,14 +17,15 @@ import numpy as np
 from quality import SEEDS, Bench, N, main
 from scipy.special import expit
 
-from decisiontool.data import posing, sources
-from decisiontool.events import ignore
-from decisiontool.report import details, figures
-from decisiontool.report import sources as pages
-from decisiontool.report.blocks import Block, Column, Table, label
-from decisiontool.workflows.compare import Spread
-from decisiontool.workflows.evaluate import Measured
-from decisiontool.workflows.results import Evaluated
+from decisiontool.data import sources
+from decisiontool.data.datasets import sampling
+from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
+from decisiontool.evaluation.evaluate import LabelledEvaluation
+from decisiontool.evaluation.labelled.results import EvaluationResult
+from decisiontool.events import ignore_event
+from decisiontool.report import formatting
+from decisiontool.report.blocks import Column, PageBlock, Table, label
+from decisiontool.report.pages import evaluation, labels
 
 METRICS = ("accuracy", "macro_f1", "brier", "ece", "rps", "mae", "recall", "pr_auc")
 
@@ -32,16 +33,16 @@ METRICS = ("accuracy", "macro_f1", "brier", "ece", "rps", "mae", "recall", "pr_a
 QUICK = "bfloat16"
 
 
-def _table(title: str, rows: Mapping[str, Sequence[Evaluated]]) -> Table:
+def _table(title: str, rows: Mapping[str, Sequence[EvaluationResult]]) -> Table:
     first = next(iter(rows.values()))[0]
     shown = [name for name in METRICS if name in first.metrics]
 
-    def cells(results: Sequence[Evaluated]) -> Iterator[Any]:
+    def cells(results: Sequence[EvaluationResult]) -> Iterator[Any]:
         for name in shown:
-            spread = Spread.of([result.metrics[name].value for result in results])
-            yield figures.spread_cell(spread, name, len(results))
+            spread = SeedSpread.from_values([result.metrics[name].value for result in results])
+            yield formatting.format_spread(spread, name, len(results))
 
-    columns = [label("head"), *(Column(figures.title(name)) for name in shown)]
+    columns = [label("head"), *(Column(formatting.format_metric_name(name)) for name in shown)]
     return Table(
         f"{title}: {first.n:,} answers", columns, [[k, *cells(v)] for k, v in rows.items()]
     )
@@ -68,37 +69,37 @@ def _from_outcomes(
     return _table(title, rows)
 
 
-def score(bench: Bench) -> Iterator[Block]:
+def score(bench: Bench) -> Iterator[PageBlock]:
     for profile in (_profile(bench, "default", "head.score"), "encoder"):
         yield _from_outcomes(bench, "sst5", 2000, profile)
 
 
-def noul(bench: Bench) -> Iterator[Block]:
+def noul(bench: Bench) -> Iterator[PageBlock]:
     learners = ("caps-brier", "caps-log", "full-sft")
     for profile in ("default", "encoder"):
         yield _from_outcomes(bench, "sms_spam", 2000, profile, learners)
 
 
-def independent(bench: Bench) -> Iterator[Block]:
+def independent(bench: Bench) -> Iterator[PageBlock]:
     learners = ("caps-brier", "caps-log", "full-sft")
     yield _from_outcomes(bench, "go_emotions", 28 * N, "default", learners, SEEDS[:1])
 
 
-def languages(bench: Bench) -> Iterator[Block]:
+def languages(bench: Bench) -> Iterator[PageBlock]:
     for data in ("massive_en", "massive_zh"):
         yield _from_outcomes(bench, data, N, "multilingual")
 
 
-def candidate(bench: Bench) -> Iterator[Block]:
+def candidate(bench: Bench) -> Iterator[PageBlock]:
     for data in ("banking77", "emotion"):
         yield _from_outcomes(bench, data, N, "candidate", ("caps-log", "full-sft"), SEEDS[:1])
 
 
-def cost(bench: Bench) -> Iterator[Block]:
+def cost(bench: Bench) -> Iterator[PageBlock]:
     """One request at a time, unlogged, each with a state that no cache holds."""
-    data = sources.load("ag_news", ignore)
-    intents = sources.load("clinc150", ignore).labels
-    states, stamp = iter(posing.sample(data.splits["train"], 400)), time.time_ns()
+    data = sources.load("ag_news", ignore_event)
+    intents = sources.load("clinc150", ignore_event).labels
+    states, stamp = iter(sampling.sample_records(data.splits["train"], 400)), time.time_ns()
     questions = {
         f"q{i}": {
             "type": "choice",
@@ -120,7 +121,7 @@ def cost(bench: Bench) -> Iterator[Block]:
     yield f"One question takes {one:.1f} ms, and 16 take {many:.1f}: {many / one:.2f} times."
 
 
-def media(bench: Bench) -> Iterator[Block]:
+def media(bench: Bench) -> Iterator[PageBlock]:
     workspace, profile = bench.workspace, _profile(bench, "media", "head")
     for data in ("cifar10_sample", "fsdd_sample"):
         made = workspace.simulate(data, profile=profile)
@@ -130,32 +131,32 @@ def media(bench: Bench) -> Iterator[Block]:
         rows["from labels"] = list(map(bench.judge, runs))
         yield _table(f"{data}, {made.interactions:,} logged, {made.wrong:,} wrong", rows)
         for name, results in list(rows.items())[1:]:
-            checks = [cast(Measured, result).media for result in results]
+            checks = [cast(LabelledEvaluation, result).media for result in results]
             for way in ("missing", "mismatched"):
                 values = ", ".join(f"{getattr(check, way).value:.3f}" for check in checks)
                 yield f"{name}, with media {way}: {values}"
 
 
-def general(bench: Bench) -> Iterator[Block]:
+def general(bench: Bench) -> Iterator[PageBlock]:
     workspace = bench.workspace
     with tempfile.TemporaryDirectory() as folder:
         made = workspace.prepare_data(Path(__file__).with_name("mixture.toml"), folder)
-        yield from pages.prepared(made)
+        yield from labels.describe_preparation(made)
         run = workspace.train(labels=made.path, profile="candidate")
         yield f"{run.steps:,} steps in {run.seconds:.0f} s, at temperature {run.temperature:.3f}."
-        yield from details.details(cast(Measured, bench.judge(run.run)))
+        yield from evaluation.describe_details(cast(LabelledEvaluation, bench.judge(run.run)))
 
 
-def clicks(bench: Bench) -> Iterator[Block]:
+def clicks(bench: Bench) -> Iterator[PageBlock]:
     """Made-up offers for real messages, where each offer's true chance of a click is known."""
-    data, random = sources.load("banking77", ignore), np.random.default_rng(0)
+    data, random = sources.load("banking77", ignore_event), np.random.default_rng(0)
     offers = [f"offer {letter}" for letter in "ABCDEF"]
     truth = {intent: expit(random.normal(-1, 1.5, len(offers))) for intent in data.labels}
     taken = random.integers(len(offers), size=len(data.splits["train"]))
     bench.workspace.import_log(
         {"state": e.state, "options": offers, "action": offers[k], "propensity": 1 / len(offers)}
         | {"outcome": bool(random.random() < truth[e.label][k])}
-        for e, k in zip(posing.shuffled(data.splits["train"], random), taken, strict=True)
+        for e, k in zip(sampling.shuffle_records(data.splits["train"], random), taken, strict=True)
     )
     true, rows = np.array([truth[e.label] for e in data.splits["test"]]), []
     for several in (False, True):

@@ -22,11 +22,11 @@ from baselines import Texts, run_baselines
 from log_cases import CASES, Draw, Row
 
 from decisiontool import Workspace, profiles
-from decisiontool.report import markdown
 from decisiontool.report.blocks import Column, Table, label
+from decisiontool.report.render import markdown
+from decisiontool.runs import heads
 from decisiontool.schema.records import Record
-from decisiontool.stats.proportions import Z
-from decisiontool.workflows import heads
+from decisiontool.stats.proportions import Z_95
 
 Figures = dict[str, Any]
 """By column: a number, or whether each test row was answered rightly."""
@@ -45,7 +45,7 @@ def evaluate(workspace: Workspace, head: str, test: Sequence[Row]) -> tuple[Any,
 
 
 def embedded(workspace: Workspace, rows: Sequence[Row]) -> Texts:
-    encoder = heads.untrained(workspace, profiles.load("encoder", workspace.path))
+    encoder = heads.create_untrained_head(workspace, profiles.load("encoder", workspace.path))
     vectors = encoder.features([Record("", row["state"], ()) for row in rows])
     assert vectors is not None
     return Texts(rows, vectors.numpy())
@@ -84,7 +84,7 @@ def lead(runs: Sequence[Figures], tuning: bool) -> str:
     row by row. Tuning rows differ by seed, so they are pooled."""
     each = [run["train"].astype(float) - run["rival"] for run in runs]
     gaps = np.concatenate(each) if tuning else np.mean(each, axis=0)
-    margin = Z * gaps.std(ddof=1) / np.sqrt(len(gaps))
+    margin = Z_95 * gaps.std(ddof=1) / np.sqrt(len(gaps))
     return f"{gaps.mean():+.3f} [{gaps.mean() - margin:+.3f}, {gaps.mean() + margin:+.3f}]"
 
 

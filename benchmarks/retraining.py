@@ -15,10 +15,10 @@ from learners import rows_of
 from quality import SEEDS, Bench, N, main
 
 from decisiontool import Workspace
-from decisiontool.report import figures
-from decisiontool.report.blocks import Block, Cell, Column, Table, label
+from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
+from decisiontool.report import formatting
+from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
 from decisiontool.stats.exploration import RULES
-from decisiontool.workflows.compare import Spread
 
 ROUNDS = 10
 REPORTED = 0.2
@@ -26,10 +26,10 @@ FLIPS = ((0.1, 0.1), (0.2, 0.2), (0.3, 0.3), (0.3, 0.02))
 
 
 def _cell(values: Sequence[float], metric: str = "") -> Cell:
-    return figures.spread_cell(Spread.of(values), metric, len(values))
+    return formatting.format_spread(SeedSpread.from_values(values), metric, len(values))
 
 
-def rules(bench: Bench) -> Iterator[Block]:
+def rules(bench: Bench) -> Iterator[PageBlock]:
     """Each round is logged by the head that was trained after the round before."""
     rows = []
     for rule in RULES:
@@ -40,7 +40,7 @@ def rules(bench: Bench) -> Iterator[Block]:
     yield Table("banking77, all options, ten rounds", columns, rows)
 
 
-def pending(bench: Bench) -> Iterator[Block]:
+def pending(bench: Bench) -> Iterator[PageBlock]:
     """The head writes its own log, with no exploration, and one outcome in five is reported."""
     found: list[list[Any]] = []
     for seed in SEEDS:
@@ -73,7 +73,7 @@ def pending(bench: Bench) -> Iterator[Block]:
     yield Table("banking77, all options, four outcomes in five pending", columns, rows)
 
 
-def flips(bench: Bench) -> Iterator[Block]:
+def flips(bench: Bench) -> Iterator[PageBlock]:
     """No rate is told to the tool. With all 77 options, no row's menu hints at its answer."""
     rows = []
     for flip in FLIPS:
@@ -88,7 +88,7 @@ def flips(bench: Bench) -> Iterator[Block]:
     yield Table("banking77, all options", [label("true rates"), *map(Column, titles)], rows)
 
 
-def fields(bench: Bench) -> Iterator[Block]:
+def fields(bench: Bench) -> Iterator[PageBlock]:
     """A refund needs review if the tier is gold and the amount is over 500. The text says nothing.
 
     The logger is right on 70% of 2,000 rows, and otherwise takes one of the two other options.

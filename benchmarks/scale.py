@@ -17,10 +17,10 @@ import numpy as np
 from speed import measure, table_of
 
 from decisiontool.data import sources
-from decisiontool.events import ignore
-from decisiontool.report import markdown
+from decisiontool.events import ignore_event
+from decisiontool.report.render import markdown
 
-SAMPLE = sources.load("support_sample", ignore)
+SAMPLE = sources.load("support_sample", ignore_event)
 EXAMPLES, LABELS = SAMPLE.splits["train"], SAMPLE.labels
 
 

@@ -15,8 +15,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
 
-from decisiontool.report import markdown
 from decisiontool.report.blocks import Column, Table, label
+from decisiontool.report.render import markdown
 
 MAIN_JOB = (
     "log simulate banking77 --n 5000",

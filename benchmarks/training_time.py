@@ -16,27 +16,27 @@ from speed import measure, table_of
 
 from decisiontool import Workspace, profiles
 from decisiontool.data import sources
-from decisiontool.events import ignore
-from decisiontool.report import markdown
-from decisiontool.workflows import heads
+from decisiontool.events import ignore_event
+from decisiontool.report.render import markdown
+from decisiontool.runs import heads
 from decisiontool_plugins.heads.encoder import EncoderHead
 
 ROUNDS = 3
 
 
 def encoder(workspace: Workspace) -> EncoderHead:
-    head = heads.untrained(workspace, profiles.load("encoder", workspace.path))
+    head = heads.create_untrained_head(workspace, profiles.load("encoder", workspace.path))
     assert isinstance(head, EncoderHead)
     return head
 
 
 def main() -> None:
-    data, random, found = sources.load("banking77", ignore), np.random.default_rng(0), {}
+    data, random, found = sources.load("banking77", ignore_event), np.random.default_rng(0), {}
     labelled = {str(each.state): each.label for each in data.splits["train"]}
     texts, labels = list(labelled), data.labels
     with tempfile.TemporaryDirectory() as folder:
         head = encoder(Workspace(folder))
-        vectors = head.embedder.frozen(texts, head.resources).numpy()
+        vectors = head.embedder.embed_frozen(texts, head.resources).numpy()
         os.environ.pop("DECISIONTOOL_CACHE", None)  # The commands use the workspace's own.
 
         def fill(count: int) -> str:
@@ -46,7 +46,7 @@ def main() -> None:
             noisy = vectors[drawn] + 0.01 * random.standard_normal((count, len(vectors.T)), "f4")
             noisy /= np.linalg.norm(noisy, axis=1, keepdims=True)
             own = encoder(workspace)
-            own.embedder.frozen([name.replace("_", " ") for name in labels], own.resources)
+            own.embedder.embed_frozen([name.replace("_", " ") for name in labels], own.resources)
             own.embedder.cache(own.resources).put(dict(zip(states, map(bytes, noisy), strict=True)))
             right = [labelled[texts[i]] for i in drawn]
             actions = np.where(random.random(count) < 0.6, right, random.choice(labels, count))

@@ -1,4 +1,4 @@
-"""A year of a support team's traffic, and a night of docs/nightly.md on it. Needs an idle machine.
+"""A year of a support team's traffic, and a night of docs/guides/nightly.md on it. Needs an idle machine.
 
     python benchmarks/year.py [FOLDER]
 
@@ -24,12 +24,12 @@ from dashboard import Terminal
 from speed import measure, table_of
 
 from decisiontool.data import sources
-from decisiontool.events import ignore
-from decisiontool.report import markdown
+from decisiontool.events import ignore_event
+from decisiontool.report.render import markdown
 
 PER_DAY, DAYS, QUEUES = 3000, 367, 40
 TOTAL = PER_DAY * DAYS
-DATA = sources.load("banking77", ignore)
+DATA = sources.load("banking77", ignore_event)
 NAMES = DATA.labels[:QUEUES]
 EXAMPLES = [each for each in DATA.splits["train"] if each.label in NAMES]
 PICKS = np.random.default_rng(0).integers(len(EXAMPLES), size=TOTAL)
@@ -52,7 +52,7 @@ def rows(first: int, last: int, now: datetime) -> Iterator[tuple[object, ...]]:
 
 def build(folder: Path) -> None:
     from decisiontool import Workspace, profiles
-    from decisiontool.workflows import heads
+    from decisiontool.runs import heads
     from decisiontool_plugins.heads.encoder import EncoderHead
 
     today, now = TOTAL - PER_DAY, datetime.now(UTC)
@@ -61,9 +61,9 @@ def build(folder: Path) -> None:
         with (folder / name).open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(rows(*span, now))
     workspace = Workspace(folder / "workspace")
-    head = heads.untrained(workspace, profiles.load("encoder", workspace.path))
+    head = heads.create_untrained_head(workspace, profiles.load("encoder", workspace.path))
     assert isinstance(head, EncoderHead)
-    vectors = head.embedder.frozen(
+    vectors = head.embedder.embed_frozen(
         texts := sorted({str(e.state) for e in EXAMPLES}), head.resources
     )
     by_text = dict(zip(texts, vectors.numpy(), strict=True))
@@ -76,7 +76,7 @@ def build(folder: Path) -> None:
 
 def night(folder: Path) -> dict[str, tuple[float, float]]:
     """The guide's own commands, one by one, so that each has its time and its memory."""
-    guide = (Path(__file__).parents[1] / "docs/nightly.md").read_text(encoding="utf-8")
+    guide = (Path(__file__).parents[1] / "docs/guides/nightly.md").read_text(encoding="utf-8")
     script = guide.partition("```bash")[2].partition("```")[0]
     values = {"$export_file": str(folder / "week.csv"), "$night": "night", "$max_risk": "0.05"}
     found = {}

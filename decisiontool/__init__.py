@@ -1,6 +1,6 @@
 """Learn a calibrated decision head from a log of right and wrong outcomes.
 
-What this module exports, and the plugin contracts in docs/plugins.md, are the public API.
+What this module exports, and the plugin contracts in docs/reference/plugins.md, are the public API.
 """
 
 from importlib import import_module

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 
 
 class DecisionToolError(Exception):
@@ -31,28 +31,28 @@ class TrainingError(DecisionToolError):
     """Training broke down. No run was stored."""
 
 
-def unknown(what: str, name: str, known: Iterable[str], advice: str = "") -> InputError:
+def build_unknown_error(what: str, name: str, known: Iterable[str], advice: str = "") -> InputError:
     """The error for a name that isn't one of `known`, with the likeliest one that was meant."""
     names = list(known)
     parts = [f"Unknown {what} {name!r}."]
     if close := difflib.get_close_matches(name, names, n=1):
         parts.append(f"Did you mean {close[0]!r}?")
     if names:
-        parts.append(f"Known: {listed(names)}.")
+        parts.append(f"Known: {join_names(names)}.")
     return InputError(" ".join([*parts, advice]).strip())
 
 
-def listed(names: Iterable[str], most: int = _MOST_LISTED) -> str:
+def join_names(names: Iterable[str], most: int = _MAX_LISTED) -> str:
     names = list(names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
-def first_line(error: BaseException) -> str:
+def shorten_error(error: BaseException) -> str:
     """A library's message, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return (lines[0][:300] if lines else type(error).__name__).rstrip(".")
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -40,5 +40,5 @@ Event: TypeAlias = Note | Caution | Progress
 OnEvent: TypeAlias = Callable[[Event], None]
 
 
-def ignore(event: Event) -> None:
+def ignore_event(event: Event) -> None:
     """The listener for callers who want none."""

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from decisiontool.errors import DecisionToolError
 
 
-def require(extra: str, job: str, *modules: str) -> None:
+def require_extra(extra: str, job: str, *modules: str) -> None:
     for module in modules:
         if find_spec(module) is None:
             raise DecisionToolError(

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 
 @contextmanager
-def quiet_hub() -> Iterator[None]:
+def silence_hub() -> Iterator[None]:
     """A failure then reaches the user as our one message. Download bars stay on a terminal."""
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,

@@ -18,7 +18,7 @@ FIELD_MAGNITUDE = 1e30
 BODY_BYTES = 32 << 20
 """As sent, and again once it is decompressed."""
 BODY_SECONDS = 30
-BODY_BYTES_ARRIVING = 256 << 20
+BODY_BYTES_IN_FLIGHT = 256 << 20
 """Of all requests together, as sent and as decompressed."""
 PLACEHOLDER_CHARACTERS = 100
 SERVED_CHARACTERS = 256_000
@@ -28,6 +28,6 @@ SERVED_TOKENS = 16_384
 SERVED_QUESTIONS = 512
 SERVED_OPTIONS = 255
 """For one question, unless `--max-options` says otherwise."""
-SERVED_OPTIONS_IN_ALL = 10_000
+SERVED_OPTIONS_PER_REQUEST = 10_000
 SERVED_OUTCOMES = 1_000
-SERVED_WAITING = 256
+SERVED_QUEUE_LENGTH = 256

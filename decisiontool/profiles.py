@@ -8,18 +8,23 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
-from decisiontool import flips
-from decisiontool.errors import InputError, unknown
+from decisiontool import flip_spec
+from decisiontool.errors import InputError, build_unknown_error
 
 DEFAULT = "default"
 LABEL_LEARNER = "full-sft"
 AUTO_LEARNER = "auto"
 AUTO_FOLDS = 5
 
-SUCCESSORS = {"caps-neighbours": "caps-log"}
+LEARNER_REPLACEMENTS = {"caps-neighbours": "caps-log"}
 """For each learner that a stored run may name but that is gone, the one that continues the run."""
 
-ON_LABELS = {"learner": LABEL_LEARNER, "folds": 1, "flip_rate": 0.0, "several_right": False}
+LABEL_TRAINING_DEFAULTS = {
+    "learner": LABEL_LEARNER,
+    "folds": 1,
+    "flip_rate": 0.0,
+    "several_right": False,
+}
 _QUESTION_TYPES = ("choice", "noul", "score", "independent")
 
 
@@ -33,10 +38,10 @@ class Settings(BaseModel):
 
 
 class TrainSettings(Settings):
-    """The `[train]` table. Its keys' docstrings, like a head's, make docs/settings.md."""
+    """The `[train]` table. Its keys' docstrings, like a head's, make docs/reference/settings.md."""
 
     learner: str = "caps-brier"
-    """One of [the learners](concepts.md#learners)."""
+    """One of [the learners](../concepts/learners.md)."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Seeds new weights, batches and noise."""
     epochs: float = Field(default=10.0, gt=0)
@@ -63,7 +68,7 @@ class TrainSettings(Settings):
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
     """For `full-sft` and `full-brier`."""
     auxiliary_weight: float = Field(default=0.3, gt=0)
-    """The weight of each [auxiliary channel's](deferral.md#auxiliary-channels) loss, where the
+    """The weight of each [auxiliary channel's](../research/deferral.md#auxiliary-channels) loss, where the
     decision's has 1."""
     weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's decay."""
@@ -80,17 +85,17 @@ class TrainSettings(Settings):
     folds: int = Field(default=1, ge=1, le=20)
     """Above 1, an ensemble of that many heads, up to 20, and `held_out` is unused. The learner
     `auto` uses 5 unless this is above 1."""
-    flip_rate: Annotated[flips.Given, PlainValidator(flips.checked)] = 0.0
-    """The share of outcomes that are [logged wrongly](noise.md): one rate, a list of two, or
+    flip_rate: Annotated[flip_spec.FlipSpec, PlainValidator(flip_spec.validate_flip_spec)] = 0.0
+    """The share of outcomes that are [logged wrongly](../concepts/noise.md): one rate, a list of two, or
     `"auto"`. The learner `auto` estimates it unless it is given."""
     tuning_profile: str | None = None
     """For the learner `auto`: a profile that fine-tunes an encoder, which is [tried and kept where
-    it pays](training.md#the-best-profile)."""
+    it pays](../concepts/training.md#the-best-profile)."""
     several_right: bool = False
     """Learn [each option's own chance of
-    success](questions.md#where-several-options-can-be-right)."""
+    success](../concepts/heads.md#when-several-options-can-be-right)."""
     source_cap: int = Field(default=6000, ge=1)
-    """In a [mixture](sources.md#mixtures), the most training questions of one source."""
+    """In a [mixture](../research/data-recipes.md#mixtures), the most training questions of one source."""
 
 
 class ArmSettings(Settings):
@@ -104,7 +109,7 @@ class ArmSettings(Settings):
     """The weight of KL(p ‖ the starting head)."""
 
 
-class OtherHead(Settings):
+class QuestionHeadSettings(Settings):
     """A table such as `[head.noul]`. Its other keys are that head's own."""
 
     model_config = ConfigDict(extra="allow")
@@ -115,23 +120,23 @@ class OtherHead(Settings):
     """It learns at this multiple of `learning_rate`."""
 
     @property
-    def own(self) -> dict[str, Any]:
+    def head_settings(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
 
-def by_question_type(
+def split_head_settings(
     head: Mapping[str, Any], origin: str
-) -> tuple[dict[str, Any], dict[str, OtherHead]]:
+) -> tuple[dict[str, Any], dict[str, QuestionHeadSettings]]:
     """A `[head]` table's own keys, and the heads that it names for some types of question."""
     others = {
-        kind: validate(OtherHead, head[kind], origin, f"head.{kind}")
+        kind: validate(QuestionHeadSettings, head[kind], origin, f"head.{kind}")
         for kind in _QUESTION_TYPES
         if head.get(kind, False) is not False
     }
     return {key: value for key, value in head.items() if key not in _QUESTION_TYPES}, others
 
 
-class Recipe(Settings):
+class ProfileConfig(Settings):
     """A profile's tables. The plugins that own `head` and `learner` check those two."""
 
     description: str = ""
@@ -151,50 +156,50 @@ class Profile:
     name: str
     origin: str
     """Where its keys came from, for messages."""
-    recipe: Recipe
+    config: ProfileConfig
 
     @property
     def head_type(self) -> str:
-        return str(self.recipe.head["type"])
+        return str(self.config.head["type"])
 
     @property
     def head_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.recipe.head.items() if key != "type"}
+        return {key: value for key, value in self.config.head.items() if key != "type"}
 
-    def on_labels(self) -> "Profile":
+    def with_label_settings(self) -> "Profile":
         """With `[labels]` laid over `[train]`."""
-        keys = self.recipe.train.model_dump() | ON_LABELS | self.recipe.labels
+        keys = self.config.train.model_dump() | LABEL_TRAINING_DEFAULTS | self.config.labels
         train = validate(TrainSettings, keys, self.origin, "labels")
-        return replace(self, recipe=self.recipe.model_copy(update={"train": train}))
+        return replace(self, config=self.config.model_copy(update={"train": train}))
 
 
-def bundled_folder(name: str = "profiles") -> Path:
+def find_bundled_folder(name: str = "profiles") -> Path:
     # Not importlib.resources: an editable install leaves a stale copy in site-packages.
     package = Path(__file__).parent
     installed = package / f"_{name}"
     return installed if installed.is_dir() else package.parent / name
 
 
-def available(workspace: Path) -> dict[str, Path]:
+def list_available(workspace: Path) -> dict[str, Path]:
     """Profiles by name. One in the workspace's `profiles` folder hides a bundled one."""
-    folders = (bundled_folder(), workspace / "profiles")
+    folders = (find_bundled_folder(), workspace / "profiles")
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.toml"))}
 
 
 def locate(name: str, workspace: Path, beside: Path = Path()) -> Path:
     """The file of a profile's name, or of a path that is relative to `beside`."""
-    known = available(workspace)
+    known = list_available(workspace)
     if name in known:
         return known[name]
     path = beside / Path(name).expanduser()
     if path.is_file():
         return path
-    raise unknown("profile", name, known, "A path to your own TOML file works too.")
+    raise build_unknown_error("profile", name, known, "A path to your own TOML file works too.")
 
 
-def reference(name: str, workspace: Path) -> str:
+def make_reference(name: str, workspace: Path) -> str:
     """How to name this profile later, from any folder."""
-    return name if name in available(workspace) else str(locate(name, workspace).resolve())
+    return name if name in list_available(workspace) else str(locate(name, workspace).resolve())
 
 
 def load(name: str, workspace: Path, overrides: Mapping[str, Any] | None = None) -> Profile:
@@ -212,11 +217,11 @@ def build(
         tables = _merged(tables, value)
     if overrides:
         origin += " with the settings given"
-    recipe = validate(Recipe, tables, origin)
+    recipe = validate(ProfileConfig, tables, origin)
     if not isinstance(recipe.head.get("type"), str):
         raise InputError(f'{origin}: head.type is missing. Add, say, type = "encoder" to [head].')
     profile = Profile(name, origin, recipe)
-    profile.on_labels()  # So that a mistake there shows now.
+    profile.with_label_settings()  # So that a mistake there shows now.
     validate(TrainSettings, recipe.refine, origin, "refine")
     return profile
 
@@ -236,7 +241,7 @@ def _read(path: Path, workspace: Path, children: Sequence[Path]) -> dict[str, An
     if parent is None:
         return tables
     parent_path = locate(str(parent), workspace, path.parent)
-    bundled = bundled_folder() / parent_path.name
+    bundled = find_bundled_folder() / parent_path.name
     if parent_path.resolve() in (path.resolve(), *children) and bundled.is_file():
         parent_path = bundled  # A workspace's `default` may extend the one that it hides.
     inherited = _read(parent_path, workspace, [*children, path.resolve()])
@@ -254,10 +259,12 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     return merged
 
 
-Model = TypeVar("Model", bound=BaseModel)
+SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 
-def validate(model: type[Model], values: Mapping[str, Any], origin: str, table: str = "") -> Model:
+def validate(
+    model: type[SettingsT], values: Mapping[str, Any], origin: str, table: str = ""
+) -> SettingsT:
     """Check a table, naming every bad key at once."""
     try:
         return model.model_validate(values)
@@ -269,7 +276,7 @@ def validate(model: type[Model], values: Mapping[str, Any], origin: str, table: 
             if detail["type"] == "extra_forbidden":
                 prefix = dotted.removesuffix(key)
                 keys = [prefix + name for name in _keys(model, tables)]
-                problems.append(str(unknown("key", dotted, keys)))
+                problems.append(str(build_unknown_error("key", dotted, keys)))
             elif detail["type"] == "missing":
                 problems.append(f"{dotted} is missing.")
             else:

@@ -16,7 +16,7 @@ from typing import Any
 _PACKAGES = ("decisiontool", "torch", "transformers", "peft", "accelerate", "numpy", "duckdb")
 
 
-def describe(command: str | None) -> dict[str, Any]:
+def describe_environment(command: str | None) -> dict[str, Any]:
     """`command` defaults to this process's arguments."""
     commit, modified = _commit()
     return {
@@ -29,7 +29,7 @@ def describe(command: str | None) -> dict[str, Any]:
     }
 
 
-def user() -> str:
+def get_user() -> str:
     """The login name, for the record of who promoted what."""
     with suppress(KeyError, OSError):
         return getpass.getuser()
@@ -53,7 +53,7 @@ def _git(root: Path, *arguments: str) -> str:
     ).strip()
 
 
-def sha256_of_files(folder: Path, pattern: str = "**/*") -> str:
+def hash_files(folder: Path, pattern: str = "**/*") -> str:
     """The SHA-256 of the lines `HASH  PATH` that sha256sum prints for the files, sorted by path."""
     paths = sorted(p.relative_to(folder).as_posix() for p in folder.glob(pattern) if p.is_file())
     digest = hashlib.sha256()
@@ -63,7 +63,7 @@ def sha256_of_files(folder: Path, pattern: str = "**/*") -> str:
     return digest.hexdigest()
 
 
-def sha256_of_rows(rows: Iterable[tuple[object, ...]]) -> str:
+def hash_rows(rows: Iterable[tuple[object, ...]]) -> str:
     """The SHA-256 of the rows as JSON Lines."""
     digest = hashlib.sha256()
     for row in rows:

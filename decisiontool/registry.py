@@ -5,27 +5,27 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal, TypeAlias
 
-from decisiontool.errors import DecisionToolError, first_line, unknown
+from decisiontool.errors import DecisionToolError, build_unknown_error, shorten_error
 
-Kind: TypeAlias = Literal["head", "learner", "source", "format"]
+PluginKind: TypeAlias = Literal["head", "learner", "source", "format"]
 
 
 @cache
-def _installed(kind: Kind) -> dict[str, EntryPoint]:
+def _installed(kind: PluginKind) -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group=f"decisiontool.{kind}s")}
 
 
-def names(kind: Kind) -> list[str]:
+def list_names(kind: PluginKind) -> list[str]:
     return sorted(_installed(kind))
 
 
-def require(kind: Kind, name: str) -> None:
+def require(kind: PluginKind, name: str) -> None:
     """Refuse an unknown name without paying for the plugin's imports."""
     if name not in _installed(kind):
-        raise unknown(kind, name, names(kind))
+        raise build_unknown_error(kind, name, list_names(kind))
 
 
-def load(kind: Kind, name: str) -> Any:
+def load(kind: PluginKind, name: str) -> Any:
     require(kind, name)
     entry = _installed(kind)[name]
     try:
@@ -33,14 +33,14 @@ def load(kind: Kind, name: str) -> Any:
     except Exception as error:
         raise DecisionToolError(
             f"The {kind} {name!r} ({entry.value}) is installed but failed to load: "
-            f"{first_line(error)}. Reinstall the package that provides it."
+            f"{shorten_error(error)}. Reinstall the package that provides it."
         ) from error
 
 
-def working(kind: Kind) -> dict[str, Any]:
+def load_all(kind: PluginKind) -> dict[str, Any]:
     """Every plugin that loads. A broken one is reported only to whoever asks for it by name."""
     plugins = {}
-    for name in names(kind):
+    for name in list_names(kind):
         with suppress(DecisionToolError):
             plugins[name] = load(kind, name)
     return plugins

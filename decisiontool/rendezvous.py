@@ -12,7 +12,7 @@ NAME = "loopback"
 _ADDRESS = "127.0.0.1"
 
 
-def creator() -> Callable[[Any], Any]:
+def get_handler_factory() -> Callable[[Any], Any]:
     return _handler
 
 

@@ -15,7 +15,7 @@ def test_a_file_extends_a_profile_and_a_flag_beats_both(workspace):
     Path("mine.toml").write_text(
         'extends = "tuned"\n[head.lora]\nrank = 4\n[train]\nepochs = 7\nseed = 5'
     )
-    recipe = profiles.load("mine.toml", workspace.path, {"train.seed": 6}).recipe
+    recipe = profiles.load("mine.toml", workspace.path, {"train.seed": 6}).config
     assert (recipe.head["lora"]["rank"], recipe.head["lora"]["alpha"]) == (4, 32)
     assert (recipe.train.epochs, recipe.train.seed, recipe.train.learner) == (7, 6, "caps-log")
 
@@ -39,7 +39,7 @@ def test_a_workspace_profile_can_extend_the_bundled_one_that_it_hides(workspace)
     (workspace.path / "profiles/default.toml").write_text(
         'extends = "default"\n[train]\nepochs = 2'
     )
-    recipe = profiles.load("default", workspace.path).recipe
+    recipe = profiles.load("default", workspace.path).config
     assert (recipe.train.epochs, recipe.head["type"]) == (2, "encoder")
 
 

@@ -4,9 +4,15 @@ from typing import Annotated
 
 import typer
 
-from decisiontool.cli.console import say, show
-from decisiontool.cli.options import GATE_NOT_MET, Folder, Json, Log, open_workspace
-from decisiontool.errors import InputError, counted
+from decisiontool.cli.console import print_message, print_result
+from decisiontool.cli.shared_flags import (
+    EXIT_CHECK_FAILED,
+    JsonFlag,
+    LogFlag,
+    WorkspaceFlag,
+    open_workspace,
+)
+from decisiontool.errors import InputError, format_count
 
 app = typer.Typer(help="Explain a decision, and check that none was altered.", no_args_is_help=True)
 
@@ -15,15 +21,15 @@ app = typer.Typer(help="Explain a decision, and check that none was altered.", n
 def show_decision(
     ctx: typer.Context,
     id: Annotated[str, typer.Argument(help="The id in the decision's reply.")],
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Say why a case was decided as it was."""
-    from decisiontool.report import audit as pages
+    from decisiontool.report.pages import serving
 
     result = open_workspace(ctx, folder, log).show_decision(id)
-    show(result, pages.decision(result), as_json)
+    print_result(result, serving.describe_audit_record(result), as_json)
 
 
 @app.command()
@@ -35,20 +41,20 @@ def verify(
             metavar="CHAIN_HEAD", help="One that was printed earlier, and kept elsewhere."
         ),
     ] = None,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Check the hash chain, and print its head.
 
     It names the first record that is altered or missing, and then exits with 3.
     """
-    from decisiontool.report import audit as pages
+    from decisiontool.report.pages import serving
 
     result = open_workspace(ctx, folder, log).verify_audit(expect=expect)
-    show(result, pages.verified(result), as_json)
+    print_result(result, serving.describe_verification(result), as_json)
     if not result.passed:
-        raise typer.Exit(GATE_NOT_MET)
+        raise typer.Exit(EXIT_CHECK_FAILED)
 
 
 @app.command()
@@ -58,14 +64,14 @@ def export(
     file_format: Annotated[
         str | None, typer.Option("--format", metavar="NAME", help="Default: by suffix, or jsonl.")
     ] = None,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Write every record with its hash. No state goes into it."""
     if as_json and file == "-":
         raise InputError("The records go to stdout, so --json needs a file's name for them.")
     result = open_workspace(ctx, folder, log).export_audit(file, format=file_format)
-    say(f"Wrote {counted(result.records, 'record')}, up to {result.chain_head}.")
+    print_message(f"Wrote {format_count(result.records, 'record')}, up to {result.chain_head}.")
     if as_json:
-        show(result, (), as_json)
+        print_result(result, (), as_json)

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from decisiontool.escaping import escape_controls
 from decisiontool.events import Caution, Event, Progress
-from decisiontool.markup import printable
-from decisiontool.report.blocks import Block
+from decisiontool.report.blocks import PageBlock
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
@@ -17,9 +17,11 @@ _SECONDS_BETWEEN_LINES = 30
 _UNLIMITED_WIDTH = 10_000
 
 
-def say(text: str, prefix: str = "", style: str = "", details: Iterable[str] = ()) -> None:
+def print_message(
+    text: str, prefix: str = "", style: str = "", details: Iterable[str] = ()
+) -> None:
     """One message on stderr, with any further lines indented under it."""
-    body = "\n  ".join(map(printable, [text, *details]))
+    body = "\n  ".join(map(escape_controls, [text, *details]))
     if not sys.stderr.isatty():
         print(prefix + body, file=sys.stderr, flush=True)
         return
@@ -29,31 +31,31 @@ def say(text: str, prefix: str = "", style: str = "", details: Iterable[str] = (
     Console(stderr=True).print(Text.assemble((prefix, style), body))
 
 
-def show(result: object, blocks: Iterable[Block], as_json: bool) -> None:
+def print_result(result: object, blocks: Iterable[PageBlock], as_json: bool) -> None:
     if as_json:
-        from decisiontool.report import plain_data
+        from decisiontool.report.render import serialization
 
-        sys.stdout.buffer.write(plain_data.as_json(result).encode())
+        sys.stdout.buffer.write(serialization.to_json(result).encode())
         sys.stdout.buffer.flush()
     else:
-        sys.stdout.write(rendered(blocks, for_terminal=sys.stdout.isatty()))
+        sys.stdout.write(render_text(blocks, for_terminal=sys.stdout.isatty()))
         sys.stdout.flush()
 
 
-def rendered(blocks: Iterable[Block], *, for_terminal: bool) -> str:
+def render_text(blocks: Iterable[PageBlock], *, for_terminal: bool) -> str:
     """A pipe or a file gets every column, unless COLUMNS asks for fewer."""
     from rich.console import Console
 
-    from decisiontool.report import terminal
+    from decisiontool.report.render import terminal
 
     width = None if for_terminal or "COLUMNS" in os.environ else _UNLIMITED_WIDTH
     console = Console(width=width, force_terminal=for_terminal)
     with console.capture() as captured:
-        terminal.show(blocks, console)
+        terminal.print_blocks(blocks, console)
     return "".join(line.rstrip() + "\n" for line in captured.get().splitlines())
 
 
-class Listener:
+class EventPrinter:
     """Shows events: with a progress bar on a terminal, and a line now and then elsewhere."""
 
     def __init__(self) -> None:
@@ -65,7 +67,7 @@ class Listener:
     def __call__(self, event: Event) -> None:
         if not isinstance(event, Progress):
             self.close()
-            say(event.text, "Warning: " * isinstance(event, Caution), "bold yellow")
+            print_message(event.text, "Warning: " * isinstance(event, Caution), "bold yellow")
         elif event.done >= event.total:
             self.close()
         else:
@@ -94,7 +96,9 @@ class Listener:
         elif now - self._printed >= _SECONDS_BETWEEN_LINES and event.done > self._first:
             self._printed = now
             left = (now - self._began) / (event.done - self._first) * (event.total - event.done)
-            say(f"{event.task}: {event.done:,} of {event.total:,}, about {left:,.0f} s left.")
+            print_message(
+                f"{event.task}: {event.done:,} of {event.total:,}, about {left:,.0f} s left."
+            )
 
 
 def _bar() -> "Bar":

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from decisiontool.cli.options import Folder, Log, open_workspace
+from decisiontool.cli.shared_flags import LogFlag, WorkspaceFlag, open_workspace
 from decisiontool.errors import InputError
 
 app = typer.Typer()
 
 
-class Theme(StrEnum):
+class DashboardTheme(StrEnum):
     DARK = "dark"
     LIGHT = "light"
 
@@ -24,15 +24,17 @@ def dashboard(
     split: Annotated[
         str | None, typer.Option(metavar="NAME", help="The rows to judge by. Default: test.")
     ] = None,
-    theme: Annotated[Theme, typer.Option(envvar="DECISIONTOOL_THEME")] = Theme.DARK,
-    folder: Folder = None,
-    log: Log = None,
+    theme: Annotated[
+        DashboardTheme, typer.Option(envvar="DECISIONTOOL_THEME")
+    ] = DashboardTheme.DARK,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
 ) -> None:
     """Compare heads and choose a threshold, in the terminal. Press ? there for help."""
-    from decisiontool.workflows import board
+    from decisiontool.evaluation.comparison import leaderboard
 
     workspace = open_workspace(ctx, folder, log)
-    board.check_names(workspace, split)
+    leaderboard.check_log_and_split(workspace, split)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("The dashboard needs a terminal. `report --output FILE.html` doesn't.")
     # Python's search for garbage stops every thread, for 100 ms once all this is imported, and a

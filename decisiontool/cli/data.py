@@ -5,17 +5,17 @@ from typing import Annotated
 
 import typer
 
-from decisiontool.cli.console import say, show
-from decisiontool.cli.options import (
-    GATE_NOT_MET,
-    Encoding,
-    Folder,
-    Json,
-    Log,
-    Map,
-    column_map,
+from decisiontool.cli.console import print_message, print_result
+from decisiontool.cli.shared_flags import (
+    EXIT_CHECK_FAILED,
+    EncodingFlag,
+    JsonFlag,
+    LogFlag,
+    MapFlag,
+    WorkspaceFlag,
     open_workspace,
-    suggest,
+    parse_column_map,
+    suggest_next,
 )
 from decisiontool.errors import InputError
 
@@ -27,12 +27,14 @@ app.add_typer(audit, name="audit")
 
 
 @app.command("list")
-def list_sources(ctx: typer.Context, folder: Folder = None, as_json: Json = False) -> None:
+def list_sources(
+    ctx: typer.Context, folder: WorkspaceFlag = None, as_json: JsonFlag = False
+) -> None:
     """List the known data sets, with their licences."""
-    from decisiontool.report import sources as pages
+    from decisiontool.report.pages import labels
 
     found = open_workspace(ctx, folder).list_sources()
-    show({"sources": found}, pages.known(found), as_json)
+    print_result({"sources": found}, labels.describe_sources(found), as_json)
 
 
 @app.command()
@@ -43,18 +45,18 @@ def prepare(
         str | None,
         typer.Option("--output", "-o", metavar="DIR", help="Default: the file's name, less .toml."),
     ] = None,
-    folder: Folder = None,
-    as_json: Json = False,
+    folder: WorkspaceFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Turn a mixture into train, development, calibration and test partitions, with a manifest.
 
     Whatever shares a passage, an image or any other group stays in one partition.
     """
-    from decisiontool.report import sources as pages
+    from decisiontool.report.pages import labels
 
     result = open_workspace(ctx, folder).prepare_data(mixture, output)
-    show(result, pages.prepared(result), as_json)
-    suggest(ctx, "train", "--labels", result.path)
+    print_result(result, labels.describe_preparation(result), as_json)
+    suggest_next(ctx, "train", "--labels", result.path)
 
 
 @app.command()
@@ -75,29 +77,29 @@ def check(
     margin: Annotated[
         float | None, typer.Option(help="The lead that the leak probe may have. Default: 0.1.")
     ] = None,
-    columns: Map = None,
-    encoding: Encoding = None,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    columns: MapFlag = None,
+    encoding: EncodingFlag = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Check that no training text is held out too, and that no question gives its answer away.
 
     Exits with 3 if either gate fails.
     """
-    from decisiontool.report import checks as pages
+    from decisiontool.report.pages import labels
 
     result = open_workspace(ctx, folder, log).check_data(
         dataset,
         options=options,
         drop_duplicates=drop_duplicates,
         margin=margin,
-        columns=column_map(columns),
+        columns=parse_column_map(columns),
         encoding=encoding,
     )
-    show(result, pages.checked(result), as_json)
+    print_result(result, labels.describe_data_check(result), as_json)
     if not result.passed:
-        raise typer.Exit(GATE_NOT_MET)
+        raise typer.Exit(EXIT_CHECK_FAILED)
 
 
 @audit.command()
@@ -114,12 +116,12 @@ def export(
     uniform: Annotated[int, typer.Option(help="The uniform sample's size.")] = 50,
     shared_errors: Annotated[int, typer.Option(help="The shared-error sample's size.")] = 100,
     seed: Annotated[int, typer.Option(help="Seeds both samples.")] = 0,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Write samples of a split for a judge: a uniform one, and one that all the heads miss."""
-    from decisiontool.report import checks as pages
+    from decisiontool.report.pages import labels
 
     if as_json and output == "-":
         raise InputError("--json and the rows both want stdout. Add --output.")
@@ -127,23 +129,25 @@ def export(
         output, heads or (), split=split, uniform=uniform, shared_errors=shared_errors, seed=seed
     )
     if as_json:
-        show(result, [], as_json)
+        print_result(result, [], as_json)
     elif output != "-":
-        say(pages.audit_exported(result))
-        say(shlex.join(["decisiontool", "data", "audit", "read", output]), "Next: ", "dim")
+        print_message(labels.format_audit_export(result))
+        print_message(
+            shlex.join(["decisiontool", "data", "audit", "read", output]), "Next: ", "dim"
+        )
 
 
 @audit.command()
 def read(
     ctx: typer.Context,
     paths: Annotated[list[str], typer.Argument(metavar="FILE...", help="One for each judge.")],
-    encoding: Encoding = None,
-    folder: Folder = None,
-    as_json: Json = False,
+    encoding: EncodingFlag = None,
+    folder: WorkspaceFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Read verdicts back, and give the accuracy that wrong labels leave within reach."""
-    from decisiontool.report import checks as pages
+    from decisiontool.report.pages import labels
 
     workspace = open_workspace(ctx, folder)
     results = [workspace.read_label_audit(path, encoding=encoding) for path in paths]
-    show({"audits": results}, pages.audits(results), as_json)
+    print_result({"audits": results}, labels.describe_label_audits(results), as_json)

@@ -6,28 +6,28 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from decisiontool.cli.console import say, show
-from decisiontool.cli.options import (
-    Folder,
-    Json,
-    Log,
-    Options,
-    Profile,
-    Rule,
+from decisiontool.cli.console import print_message, print_result
+from decisiontool.cli.shared_flags import (
+    JsonFlag,
+    LogFlag,
+    OptionsFlag,
+    ProfileFlag,
+    RuleFlag,
+    WorkspaceFlag,
     open_workspace,
-    suggest,
+    suggest_next,
 )
 from decisiontool.errors import InputError
 
 app = typer.Typer()
 
-DecidingHead = Annotated[
+DecidingHeadFlag = Annotated[
     str | None, typer.Option(metavar="NAME", help="The head that decides. Default: live.")
 ]
-Policy = Annotated[
+PolicyFlag = Annotated[
     str | None, typer.Option(metavar="POLICY", help="The policy that routes. Default: live.")
 ]
-Explore = Annotated[
+ExploreFlag = Annotated[
     float,
     typer.Option(
         metavar="EPSILON",
@@ -36,11 +36,11 @@ Explore = Annotated[
         show_default=False,
     ),
 ]
-Seed = Annotated[int | None, typer.Option(help="Seeds those draws. Default: random.")]
-Shadow = Annotated[
+ExploreSeedFlag = Annotated[int | None, typer.Option(help="Seeds those draws. Default: random.")]
+ShadowFlag = Annotated[
     bool, typer.Option("--shadow", help="Only recommend, while another system acts.")
 ]
-NoLog = Annotated[bool, typer.Option("--no-log", help="Log nothing.")]
+NoLogFlag = Annotated[bool, typer.Option("--no-log", help="Log nothing.")]
 
 
 @app.command()
@@ -49,24 +49,24 @@ def decide(
     text: Annotated[
         str | None, typer.Argument(help="One state to decide. Default: JSON Lines from stdin.")
     ] = None,
-    options: Options = None,
+    options: OptionsFlag = None,
     suggestion: Annotated[
         str | None,
         typer.Option(
             metavar="OPTION", help="The option that a person or another system picked for TEXT."
         ),
     ] = None,
-    head: DecidingHead = None,
-    policy: Policy = None,
-    explore: Explore = 0.0,
-    rule: Rule = None,
-    seed: Seed = None,
-    shadow: Shadow = False,
-    no_log: NoLog = False,
-    profile: Profile = None,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    head: DecidingHeadFlag = None,
+    policy: PolicyFlag = None,
+    explore: ExploreFlag = 0.0,
+    rule: RuleFlag = None,
+    seed: ExploreSeedFlag = None,
+    shadow: ShadowFlag = False,
+    no_log: NoLogFlag = False,
+    profile: ProfileFlag = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Answer requests with the live head and policy, and log each decision.
 
@@ -75,7 +75,7 @@ def decide(
     and the exit code is then 2.
     """
     from decisiontool.data import json_values
-    from decisiontool.report import decisions as pages
+    from decisiontool.report.pages import serving
 
     workspace = open_workspace(ctx, folder, log)
     given: dict[str, Any] = {
@@ -89,12 +89,12 @@ def decide(
     }
     if text not in (None, "-"):
         reply = workspace.decide(text, head=head, suggestion=suggestion, logged=not no_log, **given)
-        show(reply, pages.decision(reply), as_json)
+        print_result(reply, serving.describe_reply(reply), as_json)
         if not no_log:
             (answer,) = reply["answers"].values()
             told = ["right"] if answer["route"] == "act" else ["--correction", answer["choice"]]
             told = ["right", "--action", "OPTION"] if shadow else told
-            suggest(ctx, "log", "outcome", reply["id"], *told)
+            suggest_next(ctx, "log", "outcome", reply["id"], *told)
         return
     if suggestion is not None:
         raise InputError(
@@ -109,5 +109,7 @@ def decide(
         sys.stdout.buffer.flush()
         answered, refused = answered + len(replies), refused + sum("error" in r for r in replies)
     if refused:
-        say(f"{refused:,} of {answered:,} requests were refused; their replies say why.", "Error: ")
+        print_message(
+            f"{refused:,} of {answered:,} requests were refused; their replies say why.", "Error: "
+        )
         raise typer.Exit(InputError.exit_code)

@@ -10,23 +10,23 @@ from typer.core import TyperGroup
 
 from decisiontool.cli import (
     audit,
-    catalogue,
     dashboard,
     data,
     decide,
-    heads,
-    launched,
-    logs,
+    evaluate,
+    launcher,
+    log,
+    options,
     policy,
     report,
-    results,
     runs,
     serve,
-    studies,
+    sweep,
+    train,
 )
-from decisiontool.cli.console import say
-from decisiontool.cli.options import Folder, Log
-from decisiontool.errors import DecisionToolError, first_line
+from decisiontool.cli.console import print_message
+from decisiontool.cli.shared_flags import LogFlag, WorkspaceFlag
+from decisiontool.errors import DecisionToolError, shorten_error
 
 _ORDER = (
     "demo",
@@ -52,7 +52,7 @@ _ORDER = (
 )
 
 
-class _Commands(TyperGroup):
+class _RootGroup(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
         """In the order of use."""
         return sorted(self.commands, key=_ORDER.index)
@@ -73,7 +73,7 @@ class _Commands(TyperGroup):
         except Exception as error:
             if os.environ.get("DECISIONTOOL_DEBUG", "0") not in ("", "0"):
                 raise
-            say(_message(error), "Error: ", "bold red", getattr(error, "details", ()))
+            print_message(_message(error), "Error: ", "bold red", getattr(error, "details", ()))
             raise typer.Exit(getattr(error, "exit_code", 1)) from None
 
 
@@ -85,14 +85,14 @@ def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"Can't use {error.filename or 'a file'}: {error.strerror}."
     return (
-        f"Unexpected {type(error).__name__}: {first_line(error)}. "
+        f"Unexpected {type(error).__name__}: {shorten_error(error)}. "
         "Run again with DECISIONTOOL_DEBUG=1 to see where."
     )
 
 
 app = typer.Typer(
     name="decisiontool",
-    cls=_Commands,
+    cls=_RootGroup,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -110,8 +110,8 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
-    folder: Folder = None,
-    log: Log = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
     version: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
@@ -123,17 +123,17 @@ def _root(
     """
 
 
-app.add_typer(logs.app, name="log")
-app.add_typer(catalogue.app, name="options")
-app.add_typer(heads.app)
-app.add_typer(results.app)
+app.add_typer(log.app, name="log")
+app.add_typer(options.app, name="options")
+app.add_typer(train.app)
+app.add_typer(evaluate.app)
 app.add_typer(report.app)
 app.add_typer(dashboard.app)
 app.add_typer(decide.app)
 app.add_typer(serve.app)
 app.add_typer(policy.app, name="policy")
 app.add_typer(audit.app, name="audit")
-app.add_typer(studies.app)
+app.add_typer(sweep.app)
 app.add_typer(data.app, name="data")
 app.add_typer(runs.app, name="runs")
 app.command()(runs.backup)
@@ -144,4 +144,4 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    launched.run(lambda: app(prog_name="decisiontool"))
+    launcher.run(lambda: app(prog_name="decisiontool"))

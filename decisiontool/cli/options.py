@@ -1,185 +1,112 @@
-"""The options that several commands share, and the workspace that they describe."""
+"""`decisiontool options ...`"""
 
-import shlex
-import sys
-import tomllib
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from decisiontool.cli.console import Listener, say
-from decisiontool.errors import InputError, listed
-from decisiontool.markup import printable
+from decisiontool.cli.console import print_result
+from decisiontool.cli.shared_flags import JsonFlag, LogFlag, WorkspaceFlag, open_workspace
 
-if TYPE_CHECKING:
-    from decisiontool.workspace import Workspace
+app = typer.Typer(no_args_is_help=True, help="List, add, rename, merge and retire options.")
 
-GATE_NOT_MET = 3
-"""The exit code of a check that ran, and failed."""
-
-Folder = Annotated[
-    Path | None,
-    typer.Option(
-        "--workspace",
-        metavar="DIR",
-        help="The workspace. Default: $DECISIONTOOL_WORKSPACE, or ./.decisiontool.",
-    ),
+OptionArgument = Annotated[str, typer.Argument(help="An option's name, or a former one.")]
+QuestionFlag = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Its question, where the log has several.")
 ]
-Log = Annotated[
-    str | None,
-    typer.Option(
-        "--log", metavar="NAME", help="The log. Default: $DECISIONTOOL_LOG, or the current one."
-    ),
+EffectiveSinceFlag = Annotated[
+    str | None, typer.Option(metavar="DATE|AGE", help="If it was earlier than now: for imports.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, unrounded.")]
-Profile = Annotated[
-    str | None, typer.Option(metavar="NAME|FILE", help="A profile; see `decisiontool profiles`.")
-]
-Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="A name for the result.")]
-Head = Annotated[
-    str | None,
-    typer.Argument(help="A run's name or id, or start, latest or live. Default: the newest run."),
-]
-Map = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--map", metavar="FIELD=COLUMN", help="Read a field from this column; state=A+B joins two."
-    ),
-]
-Encoding = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="The file's encoding, where it can't be worked out."),
-]
-Options = Annotated[
-    str | None,
-    typer.Option(
-        metavar="a,b,c|FILE",
-        help="Options for rows that list none: names, or a file of names with descriptions.",
-    ),
-]
-Set = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Any profile key, as in head.scale=25."),
-]
-Sample = Annotated[
-    int | None, typer.Option(metavar="N", help="Only N records of the split, the same every time.")
-]
-FlipRate = Annotated[
-    str | None,
-    typer.Option(
-        metavar="F|auto",
-        help="The share of outcomes that are logged wrongly. 0.3,0.02 gives that of wrong actions "
-        "and that of right ones; auto estimates both.",
-    ),
-]
-Rule = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="How to explore: none, epsilon, sharpened or inverse-gap."),
-]
-Auxiliary = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="DATASET|CHANNEL=FILE",
-        help="Labels for an auxiliary channel: go_emotions, valuenet, value_eval, or your own, as "
-        "in emotion=tone.csv. May be repeated.",
-    ),
-]
-Reason = Annotated[
-    str, typer.Option(metavar="TEXT", help="Why, for the record.", show_default=False)
-]
-Since = Annotated[
-    str | None,
-    typer.Option(
-        metavar="DATE|AGE", help="Only the log's rows from then on: 2026-03-01, 30d, all."
-    ),
-]
-Until = Annotated[
-    str | None, typer.Option(metavar="DATE|AGE", help="Only the log's rows from before then.")
-]
-Where = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="FIELD=A,B",
-        help="Only rows with such a value: a field of meta, or question, route, subject or group.",
-    ),
-]
-Reuse = Annotated[
-    bool, typer.Option("--reuse", help="If a run has this --name already, keep it and succeed.")
-]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
 
 
-def open_workspace(ctx: typer.Context, folder: Path | None, log: str | None = None) -> "Workspace":
-    """`--workspace` and `--log` may also stand before the command's name."""
-    from decisiontool.workspace import Workspace
+@app.command("list")
+def list_options(
+    ctx: typer.Context,
+    question: QuestionFlag = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the log's options, past and present."""
+    from decisiontool.report.pages import policies
 
-    listener = Listener()
-    ctx.call_on_close(listener.close)
-    before = ctx.find_root().params
-    folder, log = folder or before.get("folder"), log or before.get("log")
-    ctx.meta["flags"] = ["--workspace", str(folder)] if folder else []
-    ctx.meta["log"] = log
-    command = shlex.join(["decisiontool", *ctx.meta.get("arguments", sys.argv[1:])])
-    return Workspace(folder, log=log, on_event=listener, command=command)
-
-
-def suggest(ctx: typer.Context, *words: str, log: str | None = None) -> None:
-    """Name the next command, with the flags that would keep it in this workspace and log."""
-    log = log or ctx.meta["log"]
-    flags = [*ctx.meta["flags"], *(["--log", log] if log else [])]
-    say(shlex.join(["decisiontool", *words, *flags]), "Next: ", "dim")
+    found = open_workspace(ctx, folder, log).list_options(question=question)
+    print_result({"options": found}, policies.describe_options(found), as_json)
 
 
-def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
-    found = {}
-    for each in given or []:
-        key, equals, value = each.partition("=")
-        if not (key.strip() and equals):
-            raise InputError(f"{flag} takes NAME=VALUE, not {each!r}.")
-        found[key.strip()] = value.strip()
-    return found
+@app.command()
+def add(
+    ctx: typer.Context,
+    name: Annotated[str, typer.Argument(help="A new name, or an option to describe or restore.")],
+    description: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What belongs there. Heads read this.")
+    ] = None,
+    since: EffectiveSinceFlag = None,
+    question: QuestionFlag = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Offer a new option.
+
+    Heads answer it at once, from its name and description. A fitted policy defers it, until one is
+    fitted with evidence for it.
+    """
+    from decisiontool.report.pages import policies
+
+    workspace = open_workspace(ctx, folder, log)
+    result = workspace.add_option(name, description, since=since, question=question)
+    print_result(result, policies.describe_option_add(result), as_json)
 
 
-def scope(since: str | None, until: str | None, where: list[str] | None) -> dict[str, Any]:
-    """A value with a comma may be one value, or several."""
-    kept: dict[str, list[str]] = {}
-    for each in where or []:
-        ((key, text),) = pairs("--where", [each]).items()
-        values = [*(part.strip() for part in text.split(",")), *[text] * (", " in text)]
-        kept.setdefault(key, []).extend(values)
-    return {"since": since, "until": until, "where": kept}
+@app.command()
+def rename(
+    ctx: typer.Context,
+    old: OptionArgument,
+    new: Annotated[str, typer.Argument(help="Its new name.")],
+    question: QuestionFlag = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rename an option. Its history, weights and thresholds follow."""
+    from decisiontool.report.pages import policies
+
+    result = open_workspace(ctx, folder, log).rename_option(old, new, question=question)
+    print_result(result, policies.describe_option_rename(result), as_json)
 
 
-def profile_changes(given: list[str] | None) -> dict[str, Any]:
-    return {key: _value(text) for key, text in pairs("--set", given).items()}
+@app.command()
+def merge(
+    ctx: typer.Context,
+    option: OptionArgument,
+    into: Annotated[str, typer.Argument(help="The option that takes it over.")],
+    question: QuestionFlag = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fold an option into another, for good.
+
+    Its history and its probability count for the other from then on.
+    """
+    from decisiontool.report.pages import policies
+
+    result = open_workspace(ctx, folder, log).merge_option(option, into, question=question)
+    print_result(result, policies.describe_option_merge(result), as_json)
 
 
-def _value(text: str) -> Any:
-    """As TOML reads it, except that text needs no quotes."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text
+@app.command()
+def retire(
+    ctx: typer.Context,
+    option: OptionArgument,
+    since: EffectiveSinceFlag = None,
+    question: QuestionFlag = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Stop offering an option. `options add` brings it back."""
+    from decisiontool.report.pages import policies
 
-
-def column_map(given: list[str] | None) -> dict[str, str]:
-    """A field that is mapped twice joins both columns."""
-    mapped: dict[str, str] = {}
-    for each in given or []:
-        ((field, column),) = pairs("--map", [each]).items()
-        mapped[field] = f"{mapped[field]}+{column}" if field in mapped else column
-    return mapped
-
-
-def refuse_with(flag: str, others: dict[str, object]) -> None:
-    if given := [name for name, value in others.items() if value]:
-        raise InputError(f"{flag} can't be combined with {listed(given)}.")
-
-
-def confirm(what_goes: str, yes: bool) -> None:
-    if yes:
-        return
-    if not sys.stdin.isatty():
-        raise InputError(f"This would remove {what_goes} for good. Add --yes to go ahead.")
-    typer.confirm(printable(f"Remove {what_goes} for good?"), abort=True, err=True)
+    result = open_workspace(ctx, folder, log).retire_option(option, since=since, question=question)
+    print_result(result, policies.describe_option_retire(result), as_json)

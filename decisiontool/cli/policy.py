@@ -4,23 +4,23 @@ from typing import Annotated, Any
 
 import typer
 
-from decisiontool.cli.console import say, show
-from decisiontool.cli.options import (
-    GATE_NOT_MET,
-    FlipRate,
-    Folder,
-    Json,
-    Log,
-    Map,
-    Profile,
-    Reason,
-    Since,
-    Until,
-    Where,
-    column_map,
+from decisiontool.cli.console import print_message, print_result
+from decisiontool.cli.shared_flags import (
+    EXIT_CHECK_FAILED,
+    FlipRateFlag,
+    JsonFlag,
+    LogFlag,
+    MapFlag,
+    ProfileFlag,
+    ReasonFlag,
+    SinceFlag,
+    UntilFlag,
+    WhereFlag,
+    WorkspaceFlag,
     open_workspace,
-    scope,
-    suggest,
+    parse_column_map,
+    parse_row_filter,
+    suggest_next,
 )
 
 app = typer.Typer(
@@ -28,11 +28,11 @@ app = typer.Typer(
     no_args_is_help=True,
 )
 
-Name = Annotated[
+PolicyNameFlag = Annotated[
     str | None,
     typer.Option("--name", metavar="NAME", help="Such as audit-period. Default: that of --from."),
 ]
-From = Annotated[
+FromPolicyFlag = Annotated[
     str | None,
     typer.Option(
         "--from",
@@ -40,13 +40,13 @@ From = Annotated[
         help="The version whose other rules it keeps. Default: the newest of --name, or live.",
     ),
 ]
-Activate = Annotated[bool, typer.Option("--activate", help="Make it live, and not a draft.")]
-Costs = Annotated[
+ActivateFlag = Annotated[bool, typer.Option("--activate", help="Make it live, and not a draft.")]
+CostsFlag = Annotated[
     str | None,
     typer.Option(metavar="wrong=10,defer=1|FILE", help="Costs; a TOML file can hold a matrix."),
 ]
-Last = Annotated[int | None, typer.Option(metavar="N", help="Only the newest N decisions.")]
-Changes = Annotated[
+LastFlag = Annotated[int | None, typer.Option(metavar="N", help="Only the newest N decisions.")]
+ChangesOutputFlag = Annotated[
     str | None, typer.Option("--output", "-o", metavar="FILE", help="Save each one that changes.")
 ]
 
@@ -63,7 +63,7 @@ def fit(
         typer.Option(metavar="RATE", help="The most errors among the answers taken, such as 0.05."),
     ] = None,
     confidence: Annotated[float, typer.Option(help="How sure to be of --max-risk.")] = 0.9,
-    costs: Costs = None,
+    costs: CostsFlag = None,
     conformal: Annotated[
         float | None,
         typer.Option(metavar="RATE", help="Act when a set that misses this often has one option."),
@@ -87,26 +87,26 @@ def fit(
     options: Annotated[
         str | None, typer.Option(metavar="K|all|a,b,c", help="What to offer for rows of --data.")
     ] = None,
-    columns: Map = None,
-    flip_rate: FlipRate = None,
-    profile: Profile = None,
-    name: Name = None,
-    from_policy: From = None,
-    reason: Reason = "",
-    activate: Activate = False,
-    since: Since = None,
-    until: Until = None,
-    where: Where = None,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    columns: MapFlag = None,
+    flip_rate: FlipRateFlag = None,
+    profile: ProfileFlag = None,
+    name: PolicyNameFlag = None,
+    from_policy: FromPolicyFlag = None,
+    reason: ReasonFlag = "",
+    activate: ActivateFlag = False,
+    since: SinceFlag = None,
+    until: UntilFlag = None,
+    where: WhereFlag = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Find the threshold that automates the most within a limit on errors.
 
     Or, with --costs alone, the cheapest one. It never uses rows that trained the head, and says
     whether its guarantee is exact or estimated. If nothing qualifies, it exits with 3.
     """
-    from decisiontool.report import policies as pages
+    from decisiontool.report.pages import policies
 
     result = open_workspace(ctx, folder, log).fit_policy(
         head,
@@ -120,22 +120,22 @@ def fit(
         data=data,
         split=split,
         options=options,
-        columns=column_map(columns),
+        columns=parse_column_map(columns),
         flip_rate=flip_rate,
         profile=profile,
         name=name,
         from_policy=from_policy,
         reason=reason,
         activate=activate,
-        **scope(since, until, where),
+        **parse_row_filter(since, until, where),
     )
-    show(result, pages.fitted(result), as_json)
+    print_result(result, policies.describe_policy_fit(result), as_json)
     if result.policy is None:
-        raise typer.Exit(GATE_NOT_MET)
+        raise typer.Exit(EXIT_CHECK_FAILED)
     if result.head_is_live and not result.live:
-        suggest(ctx, "policy", "activate", str(result.policy))
+        suggest_next(ctx, "policy", "activate", str(result.policy))
     elif not result.live:
-        suggest(ctx, "select", result.head, "--promote", "--policy", str(result.policy))
+        suggest_next(ctx, "select", result.head, "--promote", "--policy", str(result.policy))
 
 
 @app.command("set")
@@ -170,76 +170,76 @@ def set_policy(
     head: Annotated[
         str | None, typer.Option(metavar="NAME", help="Let only this head act under it.")
     ] = None,
-    name: Name = None,
-    from_policy: From = None,
-    reason: Reason = "",
-    activate: Activate = False,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    name: PolicyNameFlag = None,
+    from_policy: FromPolicyFlag = None,
+    reason: ReasonFlag = "",
+    activate: ActivateFlag = False,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Make a new version, from a TOML file or by changing an earlier one."""
-    from decisiontool.policy import flags
-    from decisiontool.report import policies as pages
+    from decisiontool.report.pages import policies
+    from decisiontool.routing import rule_io
 
     plain: dict[str, Any] = {"min_margin": min_margin, "max_entropy": max_entropy}
     plain |= {"always_defer": always_defer or None, "fallback": fallback, "max_risk": max_risk}
     result = open_workspace(ctx, folder, log).set_policy(
         file,
-        changes=flags.changes(plain, threshold or (), defer_if or (), unset or ()),
+        changes=rule_io.parse_rule_flags(plain, threshold or (), defer_if or (), unset or ()),
         name=name,
         from_policy=from_policy,
         head=head,
         reason=reason,
         activate=activate,
     )
-    show(result, pages.stored(result), as_json)
+    print_result(result, policies.describe_policy(result), as_json)
     if not result.live:
-        suggest(ctx, "policy", "activate", str(result.policy))
+        suggest_next(ctx, "policy", "activate", str(result.policy))
 
 
 @app.command()
 def activate(
     ctx: typer.Context,
     policy: Annotated[str, typer.Argument(help="A name means its newest version.")],
-    reason: Reason = "",
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    reason: ReasonFlag = "",
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Make a policy live. A running `decide` follows at its next request."""
-    from decisiontool.report import policies as pages
+    from decisiontool.report.pages import policies
 
     result = open_workspace(ctx, folder, log).activate_policy(policy, reason=reason)
-    show(result, pages.stored(result), as_json)
+    print_result(result, policies.describe_policy(result), as_json)
 
 
 @app.command("list")
 def list_policies(
-    ctx: typer.Context, folder: Folder = None, log: Log = None, as_json: Json = False
+    ctx: typer.Context, folder: WorkspaceFlag = None, log: LogFlag = None, as_json: JsonFlag = False
 ) -> None:
     """List every version, and every switch of the live head or policy."""
-    from decisiontool.report import policies as pages
+    from decisiontool.report.pages import policies
 
     result = open_workspace(ctx, folder, log).list_policies()
-    show(result, pages.listing(result), as_json)
+    print_result(result, policies.describe_policies(result), as_json)
 
 
 @app.command("show")
 def show_policy(
     ctx: typer.Context,
     policy: Annotated[str | None, typer.Argument(help="Default: live.")] = None,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Print a policy as TOML, which `policy set` reads back."""
     from decisiontool.data import files
 
     result = open_workspace(ctx, folder, log).show_policy(policy)
     if as_json:
-        return show(result, (), as_json)
-    with files.replacing(files.STREAM) as stream:
+        return print_result(result, (), as_json)
+    with files.write_atomically(files.STDIO_PATH) as stream:
         stream.write(result.toml.encode())
     return None
 
@@ -249,45 +249,45 @@ def diff(
     ctx: typer.Context,
     first: Annotated[str, typer.Argument(help="On its own, it is set against the live one.")],
     second: Annotated[str | None, typer.Argument()] = None,
-    last: Last = None,
-    costs: Costs = None,
-    output: Changes = None,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    last: LastFlag = None,
+    costs: CostsFlag = None,
+    output: ChangesOutputFlag = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Compare two policies' rules, and their effect on the stored decisions."""
-    from decisiontool.report import replays as pages
+    from decisiontool.report.pages import policies
 
     workspace = open_workspace(ctx, folder, log)
     result = workspace.diff_policies(first, second, last=last, costs=costs, output=output)
-    show(result, pages.replayed(result), as_json)
+    print_result(result, policies.describe_replay(result), as_json)
 
 
 @app.command()
 def replay(
     ctx: typer.Context,
     policy: Annotated[str | None, typer.Argument(help="Default: each decision's own.")] = None,
-    last: Last = None,
-    costs: Costs = None,
-    output: Changes = None,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    last: LastFlag = None,
+    costs: CostsFlag = None,
+    output: ChangesOutputFlag = None,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Route the stored decisions again under a policy. No model is loaded.
 
     With none named, every route must come out as it was recorded, or it exits with 3.
     """
-    from decisiontool.report import replays as pages
+    from decisiontool.report.pages import policies
 
     workspace = open_workspace(ctx, folder, log)
     result = workspace.replay_policy(policy, last=last, costs=costs, output=output)
-    show(result, pages.replayed(result), as_json)
+    print_result(result, policies.describe_replay(result), as_json)
     if policy is None and result.changed:
-        say("Some routes don't follow from their own policy.", "Failed: ", "bold red")
-        suggest(ctx, "audit", "verify")
-        raise typer.Exit(GATE_NOT_MET)
+        print_message("Some routes don't follow from their own policy.", "Failed: ", "bold red")
+        suggest_next(ctx, "audit", "verify")
+        raise typer.Exit(EXIT_CHECK_FAILED)
 
 
 @app.command()
@@ -308,19 +308,19 @@ def check(
         str | None,
         typer.Option(metavar="F", help="The share of outcomes logged wrongly. Default: the fit's."),
     ] = None,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Exit with 3 if recent outcomes break the live policy's promise.
 
     The test stays valid however often it is run.
     """
-    from decisiontool.report import replays as pages
+    from decisiontool.report.pages import policies
 
     result = open_workspace(ctx, folder, log).check_policy(
         max_risk=max_risk, confidence=confidence, days=days, sampled=sampled, flip_rate=flip_rate
     )
-    show(result, pages.checked(result), as_json)
+    print_result(result, policies.describe_policy_check(result), as_json)
     if not result.passed:
-        raise typer.Exit(GATE_NOT_MET)
+        raise typer.Exit(EXIT_CHECK_FAILED)

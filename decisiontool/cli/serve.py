@@ -5,12 +5,26 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from decisiontool import extras, limits
-from decisiontool.cli.console import say, show
-from decisiontool.cli.decide import DecidingHead, Explore, NoLog, Policy, Seed, Shadow
-from decisiontool.cli.options import Folder, Json, Log, Profile, Rule, open_workspace
+from decisiontool.cli.console import print_message, print_result
+from decisiontool.cli.decide import (
+    DecidingHeadFlag,
+    ExploreFlag,
+    ExploreSeedFlag,
+    NoLogFlag,
+    PolicyFlag,
+    ShadowFlag,
+)
+from decisiontool.cli.shared_flags import (
+    JsonFlag,
+    LogFlag,
+    ProfileFlag,
+    RuleFlag,
+    WorkspaceFlag,
+    open_workspace,
+)
 
 if TYPE_CHECKING:
-    from decisiontool.server.running import Listening
+    from decisiontool.server.runner import ServerInfo
 
 app = typer.Typer()
 
@@ -32,18 +46,18 @@ def serve(
             help="What clients must send. Prefer the variable: other users can see a flag.",
         ),
     ] = None,
-    head: DecidingHead = None,
-    policy: Policy = None,
-    explore: Explore = 0.0,
-    rule: Rule = None,
-    seed: Seed = None,
-    shadow: Shadow = False,
-    no_log: NoLog = False,
-    profile: Profile = None,
+    head: DecidingHeadFlag = None,
+    policy: PolicyFlag = None,
+    explore: ExploreFlag = 0.0,
+    rule: RuleFlag = None,
+    seed: ExploreSeedFlag = None,
+    shadow: ShadowFlag = False,
+    no_log: NoLogFlag = False,
+    profile: ProfileFlag = None,
     max_options: Annotated[
         int,
         typer.Option(
-            min=1, max=limits.SERVED_OPTIONS_IN_ALL, metavar="N", help="Of any one question."
+            min=1, max=limits.SERVED_OPTIONS_PER_REQUEST, metavar="N", help="Of any one question."
         ),
     ] = limits.SERVED_OPTIONS,
     max_tokens: Annotated[
@@ -51,26 +65,28 @@ def serve(
     ] = limits.SERVED_TOKENS,
     max_waiting: Annotated[
         int, typer.Option(min=1, metavar="N", help="Requests in hand at once. More get 429.")
-    ] = limits.SERVED_WAITING,
-    folder: Folder = None,
-    log: Log = None,
-    as_json: Json = False,
+    ] = limits.SERVED_QUEUE_LENGTH,
+    folder: WorkspaceFlag = None,
+    log: LogFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Answer System One clients over HTTP, as decide would, and take their outcomes.
 
     Point a client's base URL at it, and send outcomes to /v1/outcomes. It follows every promotion
     and policy change while it runs. /docs describes the routes.
     """
-    extras.require("serve", "serve", "fastapi", "uvicorn", "python_multipart")
+    extras.require_extra("serve", "serve", "fastapi", "uvicorn", "python_multipart")
 
-    from decisiontool.server import running
-    from decisiontool.workflows.answering import DecideConfig
+    from decisiontool.server import runner
+    from decisiontool.serving.pipeline import DecideConfig
 
-    def announce(now: "Listening") -> None:
-        show(now, [f"Serving on {now.url}"], as_json)
-        say(f"set TYPESAFE_BASE_URL={now.url} for a client, or open {now.url}/docs", "Next: ")
+    def announce(now: "ServerInfo") -> None:
+        print_result(now, [f"Serving on {now.url}"], as_json)
+        print_message(
+            f"set TYPESAFE_BASE_URL={now.url} for a client, or open {now.url}/docs", "Next: "
+        )
 
-    running.serve(
+    runner.serve(
         open_workspace(ctx, folder, log),
         DecideConfig(head, policy, profile, explore, rule, seed, not no_log, shadow, max_tokens),
         host=host,

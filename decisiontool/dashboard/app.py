@@ -11,33 +11,35 @@ from textual.containers import Container
 from textual.screen import ModalScreen, Screen
 from textual.widgets import Footer, Static, Tab, Tabs
 
-from decisiontool.dashboard.dialogs import Help, Pick
-from decisiontool.dashboard.session import Session
-from decisiontool.dashboard.view import View, in_background
-from decisiontool.dashboard.views.audit import Audit
-from decisiontool.dashboard.views.calibration import Calibration
-from decisiontool.dashboard.views.log import Log
-from decisiontool.dashboard.views.records import Records
-from decisiontool.dashboard.views.risk import Risk
-from decisiontool.dashboard.views.runs import Runs
-from decisiontool.dashboard.views.seeds import Seeds
-from decisiontool.dashboard.views.thresholds import Thresholds
+from decisiontool.context import Context
+from decisiontool.dashboard.dialogs import HelpDialog, PickDialog
+from decisiontool.dashboard.session import DashboardSession
+from decisiontool.dashboard.view import View, run_in_background
+from decisiontool.dashboard.views.audit import AuditView
+from decisiontool.dashboard.views.calibration import CalibrationView
+from decisiontool.dashboard.views.log import LogView
+from decisiontool.dashboard.views.records import RecordsView
+from decisiontool.dashboard.views.risk import RiskView
+from decisiontool.dashboard.views.runs import RunsView
+from decisiontool.dashboard.views.seeds import SeedsView
+from decisiontool.dashboard.views.thresholds import ThresholdView
+from decisiontool.escaping import escape_controls
+from decisiontool.evaluation.comparison import leaderboard
+from decisiontool.evaluation.comparison.leaderboard import Leaderboard
 from decisiontool.events import Caution, Event
-from decisiontool.markup import printable
-from decisiontool.report import board as pages
-from decisiontool.workflows import activity, board, progress
-from decisiontool.workflows.board import Board
-from decisiontool.workflows.context import Context
+from decisiontool.logs import activity
+from decisiontool.report.pages import comparison
+from decisiontool.training import jobs
 
 _KINDS: tuple[type[View[Any]], ...] = (
-    Runs,
-    Risk,
-    Thresholds,
-    Seeds,
-    Calibration,
-    Records,
-    Log,
-    Audit,
+    RunsView,
+    RiskView,
+    ThresholdView,
+    SeedsView,
+    CalibrationView,
+    RecordsView,
+    LogView,
+    AuditView,
 )
 VIEWS = {kind.TITLE: kind for kind in _KINDS}
 THEMES = {"dark": "textual-dark", "light": "textual-light"}
@@ -63,10 +65,10 @@ class Dashboard(App[None]):
 
     def __init__(self, context: Context, split: str | None = None, theme: str = "dark") -> None:
         super().__init__()
-        self.session = Session(context, split)
+        self.session = DashboardSession(context, split)
         self.theme, self.animation_level = THEMES[theme], "none"
         self.views: dict[str, View[Any]] = {}
-        self._tab, self._seen = Runs.TITLE, object()
+        self._tab, self._seen = RunsView.TITLE, object()
         context.on_event = self._hear
 
     def compose(self) -> ComposeResult:
@@ -94,34 +96,34 @@ class Dashboard(App[None]):
 
     def _hear(self, event: Event) -> None:
         if isinstance(event, Caution):
-            self.notify(printable(event.text), severity="warning", markup=False, timeout=15)
+            self.notify(escape_controls(event.text), severity="warning", markup=False, timeout=15)
 
     def _look(self) -> None:
         """Neither of these opens the store, which is read again only once it has changed."""
         context, log = self.session.context, self.session.board.log if self.session.board else None
-        lines = [pages.training(each, log) for each in progress.running(context)]
+        lines = [comparison.format_progress(each, log) for each in jobs.list_running_jobs(context)]
         banner = self._frame.query_one("#training", Static)
         if lines or banner.display:
             banner.display = bool(lines)
-            banner.update(Text("\n".join(map(printable, lines[:3]))))
+            banner.update(Text("\n".join(map(escape_controls, lines[:3]))))
         busy = any(not worker.is_finished for worker in self.workers)
-        if not busy and (version := activity.version(context)) != self._seen:
+        if not busy and (version := activity.get_change_token(context)) != self._seen:
             self._seen = version
             self._read()
 
     def _read(self) -> None:
-        work = partial(board.board, self.session.context, self.session.split)
-        in_background(self, "board", work, self._adopt, self._failed)
+        work = partial(leaderboard.load_leaderboard, self.session.context, self.session.split)
+        run_in_background(self, "board", work, self._adopt, self._failed)
 
-    def _adopt(self, found: Board) -> None:
+    def _adopt(self, found: Leaderboard) -> None:
         changed = found != self.session.board
-        self.session.adopt(found)
+        self.session.set_board(found)
         self._frame.query_one("#title", Static).update(_title(found))
-        if self.view and (changed or self.view.FOLLOWS_THE_LOG):
+        if self.view and (changed or self.view.RELOADS_ON_WRITE):
             self.view.reload()
 
     def _failed(self, why: str) -> None:
-        self.notify(printable(why), severity="error", markup=False, timeout=15)
+        self.notify(escape_controls(why), severity="error", markup=False, timeout=15)
 
     async def on_tabs_tab_activated(self, event: Tabs.TabActivated) -> None:
         await self.action_show(event.tabs.active)
@@ -136,7 +138,7 @@ class Dashboard(App[None]):
         if name not in self.views:
             self.views[name] = VIEWS[name](self.session)
             await self._frame.query_one("#views").mount(self.views[name])
-        self.views[name].take_keys()
+        self.views[name].focus_main()
         self.views[name].reload()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
@@ -154,26 +156,26 @@ class Dashboard(App[None]):
                 self._read()
 
         if (found := self.session.board) and found.splits:
-            self.push_screen(Pick("Judge the heads on", found.splits, found.split), picked)
+            self.push_screen(PickDialog("Judge the heads on", found.splits, found.split), picked)
 
     def action_pick_log(self) -> None:
         async def picked(name: str | None) -> None:
             if name is not None:
-                self.session.open(name)
+                self.session.switch_log(name)
                 await self._frame.query_one("#views").remove_children()
                 self.views.clear()
                 await self.action_show(self._tab)
                 self._read()
 
         if (found := self.session.board) and found.log:
-            self.push_screen(Pick("Log", found.logs, found.log.name), picked)
+            self.push_screen(PickDialog("Log", found.logs, found.log.name), picked)
 
     def action_help(self) -> None:
         order = sorted(VIEWS.values(), key=lambda kind: self._tab != kind.TITLE)
         own = [(kind.TITLE, kind.ABOUT, self._keys(kind.BINDINGS)) for kind in order]
         shared = [(f"1 to {len(VIEWS)}", "Go to a tab"), ("tab", "The next pane")]
         shared += [*self._keys(self.BINDINGS[len(VIEWS) :]), ("^p", "The command palette")]
-        self.push_screen(Help([own[0], ("Everywhere", _EVERYWHERE, shared), *own[1:]]))
+        self.push_screen(HelpDialog([own[0], ("Everywhere", _EVERYWHERE, shared), *own[1:]]))
 
     def _keys(self, bindings: Sequence[BindingType]) -> list[tuple[str, str]]:
         own = Binding.make_bindings(bindings)
@@ -195,8 +197,8 @@ class Dashboard(App[None]):
             yield SystemCommand(each.description, f"Key: {self.get_key_display(each)}", run)
 
 
-def _title(found: Board) -> Text:
+def _title(found: Leaderboard) -> Text:
     title = Text("decisiontool", "bold")
-    for name, value in pages.heading(found):
-        title.append_text(Text.assemble("  ", (f"{name} ", "dim"), printable(value)))
+    for name, value in comparison.list_title_fields(found):
+        title.append_text(Text.assemble("  ", (f"{name} ", "dim"), escape_controls(value)))
     return title

@@ -12,17 +12,17 @@ from textual.screen import ModalScreen
 from textual.widgets import Button, Input, Label, OptionList, Static
 
 from decisiontool.errors import InputError
-from decisiontool.markup import paragraphs, printable
+from decisiontool.escaping import escape_controls, escape_multiline
 
 _CLOSE: list[BindingType] = [Binding("escape", "dismiss", "Close")]
 
 
 def _titled(box: Any, title: str, keys: str) -> Any:
-    box.border_title, box.border_subtitle = Text(printable(title)), Text(keys)
+    box.border_title, box.border_subtitle = Text(escape_controls(title)), Text(keys)
     return box
 
 
-class Pick(ModalScreen[str]):
+class PickDialog(ModalScreen[str]):
     AUTO_FOCUS = "*"
     BINDINGS = _CLOSE
 
@@ -31,7 +31,9 @@ class Pick(ModalScreen[str]):
         self._heading, self._names, self._current = title, names, current
 
     def compose(self) -> ComposeResult:
-        choices = OptionList(*(Text(printable(name)) for name in self._names), classes="dialog")
+        choices = OptionList(
+            *(Text(escape_controls(name)) for name in self._names), classes="dialog"
+        )
         choices.highlighted = (
             self._names.index(self._current) if self._current in self._names else 0
         )
@@ -41,7 +43,7 @@ class Pick(ModalScreen[str]):
         self.dismiss(self._names[event.option_index])
 
 
-class Form(ModalScreen[None]):
+class FormDialog(ModalScreen[None]):
     """Stays open, with the reason, for as long as `accept` refuses its texts."""
 
     AUTO_FOCUS = "Input"
@@ -55,7 +57,7 @@ class Form(ModalScreen[None]):
 
     def compose(self) -> ComposeResult:
         with _titled(Vertical(classes="dialog"), self._heading, "enter goes on, esc cancels"):
-            yield Static(Text(paragraphs(self._about)))
+            yield Static(Text(escape_multiline(self._about)))
             for name, value in self._fields.items():
                 yield Horizontal(Label(name), Input(value, compact=True), classes="field")
             yield Static(id="problem")
@@ -69,14 +71,14 @@ class Form(ModalScreen[None]):
         try:
             then = self._accept(*(each.value.strip() for each in inputs))
         except InputError as error:
-            self.query_one("#problem", Static).update(Text(printable(error.summary)))
+            self.query_one("#problem", Static).update(Text(escape_controls(error.summary)))
             return
         self.dismiss()
         if isinstance(then, ModalScreen):
             self.app.push_screen(then)
 
 
-class Confirm(ModalScreen[None]):
+class ConfirmDialog(ModalScreen[None]):
     """Cancel has the focus, so that an Enter too many does nothing."""
 
     AUTO_FOCUS = "#cancel"
@@ -92,7 +94,7 @@ class Confirm(ModalScreen[None]):
 
     def compose(self) -> ComposeResult:
         with _titled(Vertical(classes="dialog"), self._heading, "arrows choose, enter confirms"):
-            yield Static(Text(paragraphs(self._about)))
+            yield Static(Text(escape_multiline(self._about)))
             with Horizontal(classes="buttons"):
                 yield Button("Cancel", id="cancel", compact=True)
                 for name in self._choices:
@@ -104,7 +106,7 @@ class Confirm(ModalScreen[None]):
             self._choices[event.button.name]()
 
 
-class Help(ModalScreen[None]):
+class HelpDialog(ModalScreen[None]):
     AUTO_FOCUS = "*"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss", "Close")]
 

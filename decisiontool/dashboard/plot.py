@@ -12,7 +12,7 @@ from textual.message import Message
 from textual.widgets import Static
 from textual_plot import HiResMode, NumericAxisFormatter, PlotWidget
 
-from decisiontool.markup import shortened
+from decisiontool.escaping import truncate_line
 from decisiontool.report.blocks import MARKERS, Axis, Chart, Series
 from decisiontool.stats.scores import Floats
 
@@ -22,13 +22,13 @@ _GUIDE, _CHOSEN = "#888888", "\u2605"
 _MARKS_PER_CURVE = 6
 
 
-def style_of(app: App[object], place: int) -> tuple[str, str]:
+def pick_series_style(app: App[object], place: int) -> tuple[str, str]:
     """The marker and the colour of a chart's series."""
     colours = _ON_DARK if app.current_theme.dark else _ON_LIGHT
     return MARKERS[place % len(MARKERS)], colours[place % len(colours)]
 
 
-class _Ticks(NumericAxisFormatter):
+class _TickFormatter(NumericAxisFormatter):
     def __init__(self, axis: Axis, most: int) -> None:
         self._axis, self._most = axis, max(most, 2)
         self._named = {_placed(axis, [x])[0]: text for x, text in (axis.ticks or {}).items()}
@@ -38,7 +38,7 @@ class _Ticks(NumericAxisFormatter):
         return [min(tick, max_) for tick in ticks[:: -(-len(ticks) // self._most) or 1]]
 
     def get_labels_for_ticks(self, ticks: Sequence[float]) -> list[str]:
-        return [self._named.get(tick) or self._axis.text(round(tick, 10)) for tick in ticks]
+        return [self._named.get(tick) or self._axis.format_value(round(tick, 10)) for tick in ticks]
 
 
 def _placed(axis: Axis, values: Sequence[float]) -> list[float]:
@@ -53,7 +53,7 @@ def _limits(axis: Axis, values: list[float]) -> tuple[float, float]:
     return min(finite) - room, max(finite) + room
 
 
-class _Canvas(PlotWidget, inherit_bindings=False, can_focus=False):
+class _PlotCanvas(PlotWidget, inherit_bindings=False, can_focus=False):
     def on_mount(self) -> None:
         self.margin_top, self.margin_bottom, self.margin_left = 0, 1, 8
 
@@ -72,7 +72,7 @@ class Plot(Vertical):
         self._legend, self._names = legend, list[str]()
 
     def compose(self) -> ComposeResult:
-        yield _Canvas(allow_pan_and_zoom=False)
+        yield _PlotCanvas(allow_pan_and_zoom=False)
         if self._legend:
             yield Static(classes="legend")
 
@@ -94,12 +94,12 @@ class Plot(Vertical):
             if series.guide or series.marks:
                 yield series, *(("\u2508", _GUIDE) if series.guide else (_CHOSEN, "bold"))
             elif (place := names.index(series.name)) < len(MARKERS):
-                yield series, *style_of(self.app, place)
+                yield series, *pick_series_style(self.app, place)
 
     def _draw(self) -> None:
         if (chart := self._chart) is None or not self.size.area:
             return
-        canvas, styled = self.query_one(_Canvas), list(self._styled(chart))
+        canvas, styled = self.query_one(_PlotCanvas), list(self._styled(chart))
         self.border_title = Text(f"{chart.title}: {chart.y.title}")
         self.border_subtitle = Text(chart.x.title)
         xs = [x for series, *_ in styled for x in _placed(chart.x, series.x)]
@@ -108,8 +108,8 @@ class Plot(Vertical):
         canvas.clear()
         canvas.set_xlimits(*x_limits)
         canvas.set_ylimits(*y_limits)
-        canvas.set_x_formatter(_Ticks(chart.x, self.size.width // 12))
-        canvas.set_y_formatter(_Ticks(chart.y, (self.size.height - 2) // 2))
+        canvas.set_x_formatter(_TickFormatter(chart.x, self.size.width // 12))
+        canvas.set_y_formatter(_TickFormatter(chart.y, (self.size.height - 2) // 2))
         for markers in (False, True):  # So that no line hides another's markers.
             for place, (series, marker, colour) in reversed(list(enumerate(styled))):
                 x = np.array(_placed(chart.x, series.x))
@@ -135,7 +135,7 @@ class Plot(Vertical):
             self._pick(event)
 
     def _pick(self, event: MouseEvent) -> None:
-        canvas = self.query_one(_Canvas)
+        canvas = self.query_one(_PlotCanvas)
         column = event.screen_x - canvas.content_region.x - canvas.margin_left
         self.post_message(self.Picked(canvas.get_coordinate_from_pixel(column, 0)[0]))
 
@@ -171,7 +171,7 @@ def _markers(
 
 def _legend(chart: Chart, styled: Sequence[tuple[Series, str, str]], width: int) -> Text:
     entries = [
-        Text.assemble((marker, colour), f" {shortened(series.name, min(48, width - 2))}")
+        Text.assemble((marker, colour), f" {truncate_line(series.name, min(48, width - 2))}")
         for series, marker, colour in styled
     ]
     if hidden := len(chart.series) - len(styled):

@@ -9,7 +9,7 @@ from textual.message import Message
 from textual.reactive import reactive
 from textual.widget import Widget
 
-from decisiontool.workflows.tuning import LADDER, stepped
+from decisiontool.policies.manual_thresholds import THRESHOLD_STEPS, step_threshold
 
 _LEFT, _RIGHT = "defer \u25c2 ", " \u25b8 act"
 
@@ -28,8 +28,8 @@ class Slider(Widget):
         return max(self.size.width - len(_LEFT + _RIGHT), 2)
 
     def render(self) -> Text:
-        rung = min(bisect.bisect_left(LADDER, self.value), len(LADDER) - 1)
-        place = round(rung / (len(LADDER) - 1) * (self._length - 1))
+        rung = min(bisect.bisect_left(THRESHOLD_STEPS, self.value), len(THRESHOLD_STEPS) - 1)
+        place = round(rung / (len(THRESHOLD_STEPS) - 1) * (self._length - 1))
         track = ("\u254c" * place, "dim"), ("\u2588", "bold"), "\u2501" * (self._length - place - 1)
         return Text.assemble((_LEFT, "dim"), *track, _RIGHT)
 
@@ -45,11 +45,13 @@ class Slider(Widget):
         self.release_mouse()
 
     def on_mouse_scroll_up(self, event: MouseScrollUp) -> None:
-        self.post_message(self.Moved(stepped(self.value, 1)))
+        self.post_message(self.Moved(step_threshold(self.value, 1)))
 
     def on_mouse_scroll_down(self, event: MouseScrollDown) -> None:
-        self.post_message(self.Moved(stepped(self.value, -1)))
+        self.post_message(self.Moved(step_threshold(self.value, -1)))
 
     def _move_to(self, column: int) -> None:
         share = (column - self.content_region.x - len(_LEFT)) / (self._length - 1)
-        self.post_message(self.Moved(LADDER[round(min(max(share, 0), 1) * (len(LADDER) - 1))]))
+        self.post_message(
+            self.Moved(THRESHOLD_STEPS[round(min(max(share, 0), 1) * (len(THRESHOLD_STEPS) - 1))])
+        )

@@ -13,9 +13,9 @@ from textual.widget import Widget
 from textual.widgets import Static
 from textual.worker import get_current_worker
 
-from decisiontool.dashboard.session import AbandonedError, Session, patiently
-from decisiontool.errors import DecisionToolError, first_line
-from decisiontool.markup import printable
+from decisiontool.dashboard.session import DashboardSession, WorkCancelledError, retry_while_busy
+from decisiontool.errors import DecisionToolError, shorten_error
+from decisiontool.escaping import escape_controls
 from decisiontool.report import hints
 
 Data = TypeVar("Data")
@@ -25,7 +25,7 @@ class NothingToShowError(Exception):
     """Its text names the command that would change that."""
 
 
-def in_background(
+def run_in_background(
     node: DOMNode,
     group: str,
     work: Callable[[], Data],
@@ -38,32 +38,32 @@ def in_background(
     def run() -> None:
         worker = get_current_worker()
         try:
-            then = partial(done, patiently(work))
-        except AbandonedError:
+            then = partial(done, retry_while_busy(work))
+        except WorkCancelledError:
             return
         except (DecisionToolError, NothingToShowError) as error:
             then = partial(failed, str(error))
         except Exception as error:  # One view that can't be read shouldn't end the others.
-            then = partial(failed, f"Can't read this: {first_line(error)}.")
+            then = partial(failed, f"Can't read this: {shorten_error(error)}.")
         if not worker.is_cancelled:
             app.call_later(lambda: None if worker.is_cancelled else then())
 
     node.run_worker(run, group=group, exclusive=True, thread=True)
 
 
-def facts(rows: Iterable[Sequence[str]]) -> Table:
+def build_fact_grid(rows: Iterable[Sequence[str]]) -> Table:
     """Names beside their values, which wrap."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim")
     table.add_column(overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(Text(escape_controls(cell)) for cell in row))
     return table
 
 
-def with_commands(text: str, *, apart: bool = False) -> Text:
+def highlight_commands(text: str, *, apart: bool = False) -> Text:
     """What stands in backticks is a command. `apart` gives each a line of its own."""
-    parts = printable(text).split("`")
+    parts = escape_controls(text).split("`")
     if apart:
         parts = [
             part if i % 2 else part.strip(" ,").removeprefix(".").strip()
@@ -79,10 +79,10 @@ class View(Container, Generic[Data], can_focus=True):
     """For the help screen and the command palette."""
     FOCUS: ClassVar[str | None] = None
     """The selector of the widget that takes the keys."""
-    FOLLOWS_THE_LOG: ClassVar[bool] = False
+    RELOADS_ON_WRITE: ClassVar[bool] = False
     """Whether any write to the store may change it, and not only one to heads or policies."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: DashboardSession) -> None:
         super().__init__()
         self.session = session
         self.data: Data | None = None
@@ -90,21 +90,21 @@ class View(Container, Generic[Data], can_focus=True):
     def compose(self) -> ComposeResult:
         yield Static("Reading the store\u2026", classes="empty")
         with Vertical(classes="body"):
-            yield from self.parts()
+            yield from self.compose_body()
 
-    def parts(self) -> Iterable[Widget]:
+    def compose_body(self) -> Iterable[Widget]:
         raise NotImplementedError
 
-    def gather(self) -> Data:
+    def load_data(self) -> Data:
         """Runs in a thread, and may read the store."""
         raise NotImplementedError
 
-    def present(self, data: Data) -> None:
+    def show_data(self, data: Data) -> None:
         raise NotImplementedError
 
     def reload(self) -> None:
         if self.session.board is not None:
-            in_background(self, "reload", self.gather, self._fill, self.say_instead)
+            run_in_background(self, "reload", self.load_data, self._fill, self.show_placeholder)
 
     def _fill(self, data: Data) -> None:
         if not self.has_class("filled"):
@@ -113,28 +113,28 @@ class View(Container, Generic[Data], can_focus=True):
             self.call_after_refresh(self._fill, data)
             return
         self.data = data
-        self.present(data)
+        self.show_data(data)
         self.refresh_bindings()
         if self.display and (self.has_focus or not self.has_focus_within):
-            self.take_keys()
+            self.focus_main()
 
-    def say_instead(self, text: str) -> None:
+    def show_placeholder(self, text: str) -> None:
         self.data = None
         self.remove_class("filled")
-        self.query_one(".empty", Static).update(with_commands(text, apart=True))
+        self.query_one(".empty", Static).update(highlight_commands(text, apart=True))
         if self.display:
-            self.take_keys()
+            self.focus_main()
 
-    def take_keys(self) -> None:
+    def focus_main(self) -> None:
         target = self.query_one(self.FOCUS) if self.FOCUS and self.data is not None else self
         self.screen.set_focus(target, scroll_visible=False)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         return self.data is not None
 
-    def say(self, selector: str, text: Text | Table | str) -> None:
+    def set_text(self, selector: str, text: Text | Table | str) -> None:
         """A plain string is shown as it is, and never read as markup."""
-        shown = Text(printable(text)) if isinstance(text, str) else text
+        shown = Text(escape_controls(text)) if isinstance(text, str) else text
         self.query_one(selector, Static).update(shown, layout=self._grows(selector))
 
     def _grows(self, selector: str) -> bool:
@@ -145,6 +145,6 @@ class View(Container, Generic[Data], can_focus=True):
         board = self.session.board
         if board is None or not board.entries:
             raise NothingToShowError(hints.TRAIN if board and board.log else hints.LOG)
-        if not self.session.judged:
-            name = self.session.shown[0].name if self.session.shown else "This head"
+        if not self.session.evaluated_heads:
+            name = self.session.shown_heads[0].name if self.session.shown_heads else "This head"
             raise NothingToShowError(f"{name} has no results on these rows. {hints.EVALUATE}")

@@ -10,16 +10,18 @@ from typing import Any
 from decisiontool import limits
 from decisiontool.data import json_values
 from decisiontool.schema.records import Content
-from decisiontool_store.names import fold
+from decisiontool_store.names import normalise_name
 
-NOTHING = frozenset({"", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "null", "none", "\\n"})
+MISSING_MARKERS = frozenset(
+    {"", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "null", "none", "\\n"}
+)
 """How exports write a missing value, in lower case."""
 
-_NO_NAME = NOTHING - {"na", "none"} | {"nan"}
+_NO_NAME = MISSING_MARKERS - {"na", "none"} | {"nan"}
 _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
-def text_of(value: Any) -> str | None:
+def parse_text(value: Any) -> str | None:
     """A name or an id, or None if it is blank. A spreadsheet's 3.0 is 3."""
     if type(value) is not str:
         if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -51,36 +53,36 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def is_nothing(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and value.strip().lower() in NOTHING)
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in MISSING_MARKERS)
 
 
-def is_no_name(value: Any) -> bool:
+def is_missing_name(value: Any) -> bool:
     """Narrower, since a team may well be called NA, and an option None."""
     return value is None or str(value).strip().lower() in _NO_NAME
 
 
-def id_of(value: Any) -> str | None:
-    text = text_of(value)
+def parse_id(value: Any) -> str | None:
+    text = parse_text(value)
     return None if text is None or text.lower() in _NO_NAME else text
 
 
-def name_of(value: Any) -> str:
-    if (name := text_of(value)) is None:
+def parse_name(value: Any) -> str:
+    if (name := parse_text(value)) is None:
         raise ValueError("it is empty")
     return name
 
 
-def state_of(value: Any) -> Content:
+def parse_state(value: Any) -> Content:
     if type(value) is str and len(value) <= limits.STATE_CHARACTERS and (text := _tidy(value)):
         return text
     if isinstance(value, bytes):
         raise ValueError("it holds bytes, not text")
     state: Content | None
     if isinstance(value, dict | list):
-        state, size = value, len(json_of(value))
+        state, size = value, len(to_json_text(value))
     else:
-        state = _tidy(value) if isinstance(value, str) else text_of(value)
+        state = _tidy(value) if isinstance(value, str) else parse_text(value)
         size = len(state or "")
     if not state:
         raise ValueError("it is empty")
@@ -89,20 +91,20 @@ def state_of(value: Any) -> Content:
     return state
 
 
-def json_of(value: Any) -> str:
+def to_json_text(value: Any) -> str:
     try:
         return _tidy(json.dumps(value, ensure_ascii=False, allow_nan=False))
     except (TypeError, ValueError):
         raise ValueError("it holds something that JSON can't, such as NaN or a date") from None
 
 
-def nested(value: Any) -> Any:
+def parse_nested(value: Any) -> Any:
     """A cell that holds a JSON object or list as text, parsed. Anything else stays as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         try:
             return json_values.parse(value)
         except ValueError as error:
-            raise ValueError(json_values.explain(error)) from None
+            raise ValueError(json_values.describe_error(error)) from None
     return value
 
 
@@ -110,25 +112,25 @@ def is_object(cell: Any) -> bool:
     return isinstance(cell, dict) or (isinstance(cell, str) and cell.lstrip().startswith("{"))
 
 
-def options_of(value: Any) -> tuple[str, ...] | None:
+def parse_options(value: Any) -> tuple[str, ...] | None:
     """A list, a JSON list in a cell, or names separated by `|`."""
     if is_blank(value):
         return None
-    if isinstance(value := nested(value), str):
+    if isinstance(value := parse_nested(value), str):
         value = value.split("|")
     if not isinstance(value, list | tuple) or not value:
         raise ValueError("it must list the options, as JSON or separated by |")
     if len(value) > limits.OPTIONS_PER_QUESTION:
         raise ValueError(f"it lists more than {limits.OPTIONS_PER_QUESTION:,} options")
-    names = tuple(map(name_of, value))
-    if len(set(map(fold, names))) < len(names):
+    names = tuple(map(parse_name, value))
+    if len(set(map(normalise_name, names))) < len(names):
         raise ValueError("an option is listed twice")
     return names
 
 
-def number_of(value: Any) -> float | None:
+def parse_number(value: Any) -> float | None:
     """Also with a decimal comma, or as a percentage."""
-    if is_nothing(value):
+    if is_missing(value):
         return None
     if not isinstance(value, bool | dict | list) and "_" not in (text := str(value)):
         text = re.sub(r"\s", "", text).replace("\u2212", "-") if not _plain(text) else text
@@ -146,7 +148,7 @@ def _plain(text: str) -> bool:
     return text.isascii() and " " not in text
 
 
-def propensity_of(value: Any) -> float | None:
+def parse_propensity(value: Any) -> float | None:
     if (
         type(value) is str
         and value[:2] == "0."
@@ -154,27 +156,27 @@ def propensity_of(value: Any) -> float | None:
         and (plain := float(value))
     ):
         return plain
-    number = number_of(value)
+    number = parse_number(value)
     if number is not None and not 0 < number <= 1:
         raise ValueError(f"{value!r} isn't a probability above 0 and up to 1. Blank means unknown")
     return number
 
 
-def weight_of(value: Any) -> float:
+def parse_weight(value: Any) -> float:
     if isinstance(value, str) and _THOUSANDS_OR_DECIMALS.fullmatch(value.strip()):
         raise ValueError(f"the comma in {value!r} could mark thousands or decimals. Use a point")
-    number = number_of(value)
+    number = parse_number(value)
     if number is not None and not 0 < number < math.inf:
         raise ValueError(f"{value!r} isn't a positive number")
     return 1.0 if number is None else number
 
 
-def meta_of(value: Any) -> str | None:
+def parse_meta(value: Any) -> str | None:
     if is_blank(value):
         return None
     with suppress(ValueError):  # Text that merely starts with a bracket stays text.
-        value = nested(value)
-    return json_of(_dates_as_text(value))
+        value = parse_nested(value)
+    return to_json_text(_dates_as_text(value))
 
 
 def _dates_as_text(value: Any) -> Any:

@@ -14,49 +14,49 @@ from typing import IO, Any, BinaryIO, cast
 
 from decisiontool import limits, registry
 from decisiontool.data.formats import Format, Reading, Row
-from decisiontool.errors import InputError, first_line, listed
-from decisiontool.events import OnEvent, ignore
+from decisiontool.errors import InputError, join_names, shorten_error
+from decisiontool.events import OnEvent, ignore_event
 
-STREAM = "-"
+STDIO_PATH = "-"
 _SNIFFED_BYTES = 1 << 16
 _GZIP = b"\x1f\x8b"
 
 
-def origin_of(path: str | Path) -> str:
-    return "standard input" if str(path) == STREAM else str(path)
+def describe_path(path: str | Path) -> str:
+    return "standard input" if str(path) == STDIO_PATH else str(path)
 
 
-def without_sheet(path: str | Path) -> tuple[str | Path, str | None]:
+def split_sheet_name(path: str | Path) -> tuple[str | Path, str | None]:
     """`book.xlsx#April` is one sheet of a workbook."""
     found = re.fullmatch(r"(.+\.(?:xls[xm]?|ods))#(.+)", str(path), re.IGNORECASE)
     return (found[1], found[2]) if found else (path, None)
 
 
-def stem(path: Path) -> str:
+def strip_suffixes(path: Path) -> str:
     return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
 
 
 def _formats() -> list[Format]:
-    return [plugin() for plugin in registry.working("format").values()]
+    return [plugin() for plugin in registry.load_all("format").values()]
 
 
-def format_by_suffix(path: str | Path) -> Format | None:
+def find_format(path: str | Path) -> Format | None:
     suffix = Path(str(path).lower().removesuffix(".gz")).suffix
     return next((each for each in _formats() if suffix in each.suffixes), None)
 
 
 @contextmanager
-def opened(
+def open_input(
     path: str | Path,
     expected: Collection[str] = (),
     *,
     format: str | None = None,
     encoding: str | None = None,
-    on_event: OnEvent = ignore,
+    on_event: OnEvent = ignore_event,
     options: Sequence[str] = (),
 ) -> Iterator[tuple[Format, Reading]]:
     """A file, or standard input for `-`, ready to be read as often as needed."""
-    origin, (path, sheet) = origin_of(path), without_sheet(path)
+    origin, (path, sheet) = describe_path(path), split_sheet_name(path)
     named = None if format is None else registry.load("format", format)()
     with _plain_file(path, origin) as plain:
         with plain.open("rb") as file:
@@ -65,7 +65,7 @@ def opened(
         reader = (
             named
             or next((each for each in likely if each.dialect), None)
-            or format_by_suffix(path)
+            or find_format(path)
             or next(iter(likely), None)
             or registry.load("format", "csv")()
         )
@@ -77,10 +77,10 @@ def read_rows(
     expected: Collection[str] = (),
     *,
     encoding: str | None = None,
-    on_event: OnEvent = ignore,
+    on_event: OnEvent = ignore_event,
 ) -> Iterator[Row]:
     """The rows of a file, refusing it at the first that is broken."""
-    with opened(path, expected, encoding=encoding, on_event=on_event) as (reader, reading):
+    with open_input(path, expected, encoding=encoding, on_event=on_event) as (reader, reading):
         for row in reader.read(reading):
             if row.problem is not None:
                 raise reading.problem(row.number, f"{row.problem}.")
@@ -93,7 +93,7 @@ def _plain_file(path: str | Path, origin: str) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
             plain = Path(path)
-            if str(path) == STREAM:
+            if str(path) == STDIO_PATH:
                 if sys.stdin.isatty():
                     raise InputError("`-` reads standard input, but nothing is piped into it.")
                 plain = _spool(sys.stdin.buffer, origin, stack)
@@ -104,7 +104,7 @@ def _plain_file(path: str | Path, origin: str) -> Iterator[Path]:
             if packed:
                 plain = _spool(stack.enter_context(gzip.open(plain)), origin, stack)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise InputError(f"{origin} is a damaged gzip file: {first_line(error)}.") from error
+            raise InputError(f"{origin} is a damaged gzip file: {shorten_error(error)}.") from error
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
             raise InputError(f"Can't read {origin}: {error.strerror}.") from error
         yield plain
@@ -122,13 +122,13 @@ def _spool(source: IO[bytes] | gzip.GzipFile, origin: str, stack: ExitStack) -> 
     return copy
 
 
-def writer_for(path: str | Path, name: str | None) -> Format:
+def find_writer(path: str | Path, name: str | None) -> Format:
     """The named format, or else the one that the suffix implies. A stream gets JSON Lines."""
     check_target(path)
-    if name is not None or str(path) == STREAM:
+    if name is not None or str(path) == STDIO_PATH:
         return cast(Format, registry.load("format", name or "jsonl")())
-    if (writer := format_by_suffix(path)) is None:
-        known = listed(registry.names("format"))
+    if (writer := find_format(path)) is None:
+        known = join_names(registry.list_names("format"))
         raise InputError(f"The name {path} implies no format. End it with one of: {known}.")
     return writer
 
@@ -144,14 +144,14 @@ def check_target(path: str | Path) -> None:
 def write_rows(
     path: str | Path, writer: Format, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]
 ) -> None:
-    with replacing(path) as stream:
+    with write_atomically(path) as stream:
         writer.write(columns, rows, stream)
 
 
 @contextmanager
-def replacing(path: str | Path) -> Iterator[BinaryIO]:
+def write_atomically(path: str | Path) -> Iterator[BinaryIO]:
     """A stream whose bytes replace the file only once all are written. `-` is standard output."""
-    if str(path) == STREAM:
+    if str(path) == STDIO_PATH:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
         return
@@ -172,7 +172,7 @@ def replacing(path: str | Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def new_folder(target: Path) -> Iterator[Path]:
+def create_folder_atomically(target: Path) -> Iterator[Path]:
     """A folder that takes the name `target` only once it is complete. Nothing is overwritten."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists. Name a new folder.")

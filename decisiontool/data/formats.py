@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from decisiontool.errors import InputError
-from decisiontool.events import OnEvent, ignore
+from decisiontool.events import OnEvent, ignore_event
 
 ROWS_PER_BLOCK = 1024
 
@@ -37,7 +37,7 @@ class Block(NamedTuple):
     """The character between the cells of a text file."""
 
 
-def blocks_of(rows: Iterable[Row]) -> Iterator[Block]:
+def group_into_blocks(rows: Iterable[Row]) -> Iterator[Block]:
     remaining = iter(rows)
     while part := list(islice(remaining, ROWS_PER_BLOCK)):
         objects = [{} if row.problem else row.values for row in part]
@@ -59,7 +59,7 @@ class Reading:
     expected: Collection[str] = ()
     """Folded column names, by which a header is told from a title above it."""
     encoding: str | None = None
-    on_event: OnEvent = ignore
+    on_event: OnEvent = ignore_event
     sheet: str | None = None
     options: Sequence[str] = ()
     """The names that the user gave, for a format that only numbers its options."""
@@ -86,7 +86,7 @@ class Format(ABC):
 
     def blocks(self, reading: Reading) -> Iterator[Block]:
         """The same rows as `read` gives. Worth overriding where columns come quicker than rows."""
-        return blocks_of(self.read(reading))
+        return group_into_blocks(self.read(reading))
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO

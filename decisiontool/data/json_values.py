@@ -48,7 +48,7 @@ def parse(text: str) -> Any:
     return value
 
 
-def explain(error: ValueError) -> str:
+def describe_error(error: ValueError) -> str:
     """Why `parse` failed."""
     why = str(error)
     if isinstance(error, json.JSONDecodeError):

@@ -8,11 +8,11 @@ from pydantic import Field, model_validator
 from decisiontool.profiles import Settings, read_toml, validate
 from decisiontool.schema.records import Kind
 
-Partition = Literal["train", "development", "calibration", "test"]
-Caps = dict[Partition, Annotated[int, Field(ge=1)]]
+PartitionName = Literal["train", "development", "calibration", "test"]
+GroupCaps = dict[PartitionName, Annotated[int, Field(ge=1)]]
 
 
-class Asking(Settings):
+class QuestionRecipe(Settings):
     """A `[questions.NAME]` table."""
 
     type: Kind = "choice"
@@ -31,7 +31,7 @@ class Asking(Settings):
 
 
 class Recipe(Settings):
-    """docs/sources.md explains each key."""
+    """docs/research/data-recipes.md explains each key."""
 
     description: str = ""
     licence: str = "not stated"
@@ -56,7 +56,7 @@ class Recipe(Settings):
 
     state: str | dict[str, Any] | None = None
     json_columns: list[str] = Field(default_factory=list)
-    questions: str | dict[str, Asking] = Field(default_factory=dict)
+    questions: str | dict[str, QuestionRecipe] = Field(default_factory=dict)
     targets: str | None = None
     id: str | None = None
     language: str = ""
@@ -65,7 +65,7 @@ class Recipe(Settings):
     group: list[str] = Field(default_factory=list)
     family: str | None = None
     campaigns: bool = False
-    most_groups: Caps = Field(default_factory=dict)
+    most_groups: GroupCaps = Field(default_factory=dict)
 
     columns: dict[str, str] = Field(default_factory=dict)
     options: int | None = Field(default=None, ge=3)

@@ -12,18 +12,23 @@ from tarfile import TarError
 from typing import Any, TypeAlias, TypeVar
 
 from decisiontool import registry
-from decisiontool.data import class_folders, files, manifest, places
-from decisiontool.data.columns import spellings
-from decisiontool.data.converting import Converter, columns_of
+from decisiontool.data import files
+from decisiontool.data.columns import choose_spellings
+from decisiontool.data.datasets import class_folders, locations, manifests
+from decisiontool.data.datasets.conversion import RecipeConverter, list_recipe_columns
+from decisiontool.data.datasets.labelled_rows import (
+    ExplicitQuestionExamples,
+    build_column_matcher,
+    parse_examples,
+)
+from decisiontool.data.datasets.locations import SINGLE_SPLIT
 from decisiontool.data.examples import Example
-from decisiontool.data.formats import Block, Row, blocks_of
-from decisiontool.data.labelled import Posed, columns_for, examples_of
-from decisiontool.data.places import WHOLE_FILE
+from decisiontool.data.formats import Block, Row, group_into_blocks
 from decisiontool.data.recipe import Recipe
-from decisiontool.errors import InputError, first_line
-from decisiontool.events import OnEvent, ignore
+from decisiontool.errors import InputError, shorten_error
+from decisiontool.events import OnEvent, ignore_event
 from decisiontool.profiles import read_toml
-from decisiontool_store.names import fold
+from decisiontool_store.names import normalise_name
 
 T = TypeVar("T")
 
@@ -74,7 +79,7 @@ class Source:
     """For a data set that labels an auxiliary channel."""
 
     @property
-    def asks(self) -> bool:
+    def has_questions(self) -> bool:
         return self.channel is None or bool(self.recipe.questions)
 
 
@@ -109,7 +114,7 @@ Load: TypeAlias = Callable[[str, Source, Collection[str]], Dataset]
 
 def find(name: str) -> tuple[str, Source, bool]:
     """Its short name, its source, and whether a recipe says where it is."""
-    if name in registry.names("source"):
+    if name in registry.list_names("source"):
         return name, registry.load("source", name), True
     if (path := Path(name).expanduser()).suffix != ".toml" or not path.is_file():
         return name, Source(), False
@@ -134,16 +139,16 @@ def load(
     Media that aren't files of their own are written to `unpacked`. `log_fields` gives the types of
     the columns that are structured fields, by name. It doesn't apply to a known data set.
     """
-    loader = Loader(*find(name), on_event, encoding, unpacked, log_fields=log_fields or {})
-    return loader.dataset(mapped or {})
+    loader = DatasetLoader(*find(name), on_event, encoding, unpacked, log_fields=log_fields or {})
+    return loader.load(mapped or {})
 
 
 @dataclass
-class Loader:
+class DatasetLoader:
     name: str
     source: Source
     known: bool
-    on_event: OnEvent = ignore
+    on_event: OnEvent = ignore_event
     encoding: str | None = None
     unpacked: Path | None = None
     wanted: Collection[str] | None = None
@@ -152,9 +157,9 @@ class Loader:
 
     @cached_property
     def path(self) -> Path | None:
-        found = places.local(self.name, self.source.recipe, self.known)
+        found = locations.find_local_path(self.name, self.source.recipe, self.known)
         if found is not None:
-            places.verify(
+            locations.verify_hashes(
                 found if found.is_dir() else found.parent,
                 self.source.recipe.sha256,
                 "Fetch it again, or update the hash.",
@@ -165,49 +170,60 @@ class Loader:
     def short_name(self) -> str:
         if self.known or self.path is None:
             return self.name
-        return "stdin" if self.name == files.STREAM else files.stem(self.path.resolve())
+        return (
+            "stdin" if self.name == files.STDIO_PATH else files.strip_suffixes(self.path.resolve())
+        )
 
-    def dataset(self, mapped: Mapping[str, str]) -> Dataset:
+    def load(self, mapped: Mapping[str, str]) -> Dataset:
         source, recipe = self.source, self.source.recipe
-        if not source.asks:
+        if not source.has_questions:
             raise InputError(f"{self.name} labels a channel only. Give it to --auxiliary.")
         if mapped and (source.compose or recipe.questions):
             raise InputError(f"{self.name} has a recipe for its columns, so it takes no --map.")
-        notes = manifest.notes_on({self.name: recipe.model_dump()})
+        notes = manifests.list_caveats({self.name: recipe.model_dump()})
         if source.compose is not None:
             return Dataset(self.name, source.compose(self._part), source, notes=notes)
         excluded: Mapping[str, Mapping[str, int]] = {}
         if recipe.questions:
             splits, excluded = self._converted()
         else:
-            if self.path is not None and (prepared := manifest.verified(self.path)):
-                notes, excluded = manifest.notes_on(prepared["sources"]), manifest.losses(prepared)
+            if self.path is not None and (prepared := manifests.read_verified(self.path)):
+                notes, excluded = (
+                    manifests.list_caveats(prepared["sources"]),
+                    manifests.count_exclusions(prepared),
+                )
             splits = self._plain(recipe.columns | dict(mapped))
-        posed = any(isinstance(rows, Posed) for rows in splits.values())
-        chosen = spellings(e.label for rows in splits.values() for e in rows if e.kind == "choice")
-        splits = {split: respelled(rows, chosen) for split, rows in splits.items() if rows}
+        posed = any(isinstance(rows, ExplicitQuestionExamples) for rows in splits.values())
+        chosen = choose_spellings(
+            e.label for rows in splits.values() for e in rows if e.kind == "choice"
+        )
+        splits = {split: respell_labels(rows, chosen) for split, rows in splits.items() if rows}
         splits = _each_with_its_own_labels(splits)
         return Dataset(self.short_name, splits, source, excluded, self.read, posed, notes)
 
     def _part(self, name: str, source: Source, wanted: Collection[str]) -> Dataset:
-        found = Loader(name, source, True, self.on_event, wanted=wanted, read=self.read).dataset({})
+        found = DatasetLoader(
+            name, source, True, self.on_event, wanted=wanted, read=self.read
+        ).load({})
         if missing := [split for split in wanted if split not in found.splits]:
             raise InputError(f"{self.name} needs the {missing[0]} split of {name}, which has none.")
         return found
 
     def _plain(self, mapped: Mapping[str, str]) -> dict[str, list[Example]]:
-        columns = columns_for(mapped, {} if self.known else self.log_fields)
+        columns = build_column_matcher(mapped, {} if self.known else self.log_fields)
         recipe = self.source.recipe
 
         def read(blocks: Iterable[Block], origin: str, split: str) -> list[Example]:
-            return examples_of(blocks, columns, origin, split, self.unpacked, self.on_event)
+            return parse_examples(blocks, columns, origin, split, self.unpacked, self.on_event)
 
-        found = self.each_split(columns.expected, read)
+        found = self.read_splits(columns.expected_names, read)
         names = recipe.splits or {split: split for split in found}
-        return {places.split_named(names[s]): rows for s, rows in found.items() if s in names}
+        return {
+            locations.normalise_split(names[s]): rows for s, rows in found.items() if s in names
+        }
 
     def _converted(self) -> tuple[dict[str, list[Example]], Mapping[str, Counter[str]]]:
-        converter = Converter(self.name, self.source.recipe, self.unpacked)
+        converter = RecipeConverter(self.name, self.source.recipe, self.unpacked)
         if self.path is not None and self.source.reader is not None:
             for split, rows in groupby(self._reader_rows(self.path), key=lambda pair: pair[0]):
                 converter.add((row for _, row in rows), split, str(self.path), self.path)
@@ -221,24 +237,24 @@ class Loader:
 
     def _file_rows(self, path: Path) -> Iterator[Row]:
         if not self.source.recipe.quoting and ".tsv" in path.suffixes:
-            return places.unquoted_rows(path)
-        named = columns_of(self.source.recipe)
+            return locations.read_unquoted_tsv(path)
+        named = list_recipe_columns(self.source.recipe)
         return files.read_rows(path, named, encoding=self.encoding, on_event=self.on_event)
 
     def _reader_rows(self, folder: Path) -> Iterator[tuple[str, Row]]:
         assert self.source.reader is not None
-        layout = f"docs/sources.md says which files {self.name} needs."
+        layout = f"docs/research/data-recipes.md says which files {self.name} needs."
         number = 0
         try:
             for number, (split, row) in enumerate(self.source.reader(Raw(folder, self.read)), 1):
-                yield places.split_named(split), Row(number, row)
+                yield locations.normalise_split(split), Row(number, row)
         except (ValueError, LookupError, TypeError, EOFError, OSError, TarError) as error:
-            why = f"{type(error).__name__}: {first_line(error)}"
+            why = f"{type(error).__name__}: {shorten_error(error)}"
             raise InputError(f"{folder} isn't laid out as published ({why}). {layout}") from error
         if not number:
             raise InputError(f"{folder} has none of the published files. {layout}")
 
-    def each_split(
+    def read_splits(
         self, expected: Collection[str], read: Callable[[Iterable[Block], str, str], T]
     ) -> dict[str, T]:
         """`read(blocks, origin, split)` for each split."""
@@ -248,35 +264,35 @@ class Loader:
                 raise InputError(f"{self.name} has several files for the {split} split. Join them.")
             if not isinstance(own, Path):
                 if (first := next(own, None)) is not None:
-                    found[split] = read(blocks_of(chain([first], own)), origin, split)
+                    found[split] = read(group_into_blocks(chain([first], own)), origin, split)
                 continue
             given: dict[str, Any] = {"encoding": self.encoding, "on_event": self.on_event}
-            with files.opened(own, expected, **given) as (reader, reading):
+            with files.open_input(own, expected, **given) as (reader, reading):
                 found[split] = read(reader.blocks(reading), reading.origin, split)
         return found
 
     def _tables(self) -> Iterator[tuple[str, str, Path | Iterator[Row]]]:
         """Each one's split and origin, and its file or its rows."""
         if (path := self.path) is None:
-            hub = places.from_hub(self.name, self.source.recipe, self.on_event, self.wanted)
+            hub = locations.load_from_hub(self.name, self.source.recipe, self.on_event, self.wanted)
             yield from ((split, f"{self.name} ({split})", rows) for split, rows in hub)
             return
-        own = self.name not in registry.names("source")
-        tables = places.split_files(path, self.source.recipe, own) if path.is_dir() else []
-        if not path.is_dir() and class_folders.archive_at(path) is None:
-            tables = [(WHOLE_FILE, path)]
+        own = self.name not in registry.list_names("source")
+        tables = locations.find_split_files(path, self.source.recipe, own) if path.is_dir() else []
+        if not path.is_dir() and class_folders.find_archive(path) is None:
+            tables = [(SINGLE_SPLIT, path)]
         for split, file in tables:
             if self.wanted is None or split in self.wanted:
                 self.read.append(file)
                 yield split, str(file), file
         if tables:
             return
-        if not (by_folder := class_folders.rows_of(path, self.unpacked)):
+        if not (by_folder := class_folders.read_class_folders(path, self.unpacked)):
             raise InputError(
                 f"{path} has no train.* or test.* file, and no folders of media. Add them, or "
                 "name one file."
             )
-        self.read += filter(None, [class_folders.archive_at(path)])
+        self.read += filter(None, [class_folders.find_archive(path)])
         yield from ((split, f"{path} ({split})", iter(rows)) for split, rows in by_folder.items())
 
 
@@ -293,12 +309,12 @@ def _each_with_its_own_labels(splits: dict[str, list[Example]]) -> dict[str, lis
     }
 
 
-def respelled(examples: list[Example], chosen: Mapping[str, str]) -> list[Example]:
+def respell_labels(examples: list[Example], chosen: Mapping[str, str]) -> list[Example]:
     """With each label and option in the spelling that `chosen` gives for its folded name."""
 
     @cache
     def spell(names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(chosen.get(fold(name), name) for name in names)
+        return tuple(chosen.get(normalise_name(name), name) for name in names)
 
     def changed(e: Example) -> Example:
         (label,), options = spell((e.label,)), e.options and spell(e.options)

@@ -12,16 +12,16 @@ from typing import Any
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
-def guard(text: str) -> str:
+def escape_formula(text: str) -> str:
     """An apostrophe in front makes a spreadsheet show the text, where it would run a formula."""
     return "'" + text if _FORMULA.match(text) else text
 
 
-def unguard(text: str) -> str:
+def unescape_formula(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
-def flat(value: Any) -> Any:
+def flatten_cell(value: Any) -> Any:
     """A list or an object as JSON text, for a format whose cells can't nest."""
     return (
         json.dumps(value, ensure_ascii=False, default=str)
@@ -30,7 +30,7 @@ def flat(value: Any) -> Any:
     )
 
 
-def lines(
+def format_csv_lines(
     columns: Sequence[str], rows: Iterable[Mapping[str, Any]], separator: str = ","
 ) -> Iterator[str]:
     buffer = io.StringIO()
@@ -45,4 +45,4 @@ def lines(
 def _cell(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
-    return guard(value) if isinstance(value, str) else flat(value)
+    return escape_formula(value) if isinstance(value, str) else flatten_cell(value)

@@ -1,4 +1,10 @@
-"""Finding and loading pretrained models, by Hub name or from a folder."""
+"""The Hub commits of the models that the bundled profiles name.
+
+They are kept here and not in the profiles, because a profile that extends a bundled one and changes
+`backbone` would inherit the commit of another model.
+
+Finding and loading pretrained models, by Hub name or from a folder.
+"""
 
 import gc
 import json
@@ -10,14 +16,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from decisiontool.errors import ModelError, first_line
+from decisiontool.errors import ModelError, shorten_error
 from decisiontool.events import Note, OnEvent
-from decisiontool.hub import quiet_hub
-from decisiontool.learning import revisions
-from decisiontool.provenance import sha256_of_files, sha256_of_rows
+from decisiontool.hub import silence_hub
+from decisiontool.provenance import hash_files, hash_rows
+
+MINILM_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
+MPNET_REVISION = "e8c3b32edf5434bc2275fc9bab85f82640a19130"
+MULTILINGUAL_MINILM_REVISION = "e8f8c211226b894fcb81acc59f3b34ba3efd5f42"
+
+TESTED_REVISIONS = {
+    "sentence-transformers/all-MiniLM-L6-v2": MINILM_REVISION,
+    "sentence-transformers/all-mpnet-base-v2": MPNET_REVISION,
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": MULTILINGUAL_MINILM_REVISION,
+    "cross-encoder/nli-MiniLM2-L6-H768": "b95119ce93d3e065de6214e38cd4a97b0f2f2c6d",
+    "google-bert/bert-base-uncased": "86b5e0934494bd15c9632b12f734a8a67f723594",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "openai/whisper-tiny": "169d4a4341b33bc18d8881c4b69c2e104e1cc0af",
+    "HuggingFaceTB/SmolLM2-135M": "93efa2f097d58c2a74874c7e644dbc9b0cee75a2",
+}
+
 
 # No pickles, and none of the ONNX or other copies that a repository keeps in subfolders.
-_WANTED = ["*.json", "*.safetensors", "*.txt", "*.model"]
+_DOWNLOAD_PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.model"]
 _VOCABULARIES = ["tokenizer.json", "vocab.*", "*.model"]
 _LARGE_BYTES = 200 << 20
 
@@ -49,21 +70,21 @@ class Backbone:
 
     @property
     def config(self) -> dict[str, Any]:
-        with self.loading():
+        with self.report_load_errors():
             return dict(json.loads((self.folder / "config.json").read_text(encoding="utf-8")))
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
+    def report_load_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             raise ModelError(
-                f"Can't load the model {self.name} from {self.folder}: {first_line(error)}. "
+                f"Can't load the model {self.name} from {self.folder}: {shorten_error(error)}. "
                 "It needs a config, a tokenizer and safetensors weights."
             ) from error
 
-    def tokenizer(self) -> Any:
-        tokenizer = self.processor("AutoTokenizer")
+    def load_tokenizer(self) -> Any:
+        tokenizer = self.load_processor("AutoTokenizer")
         # Without its files, transformers builds a tokenizer that reads every word as unknown.
         files = list(tokenizer.vocab_files_names.values())
         has_files = any(any(self.folder.glob(name)) for name in [*files, *_VOCABULARIES])
@@ -74,21 +95,21 @@ class Backbone:
             )
         return tokenizer
 
-    def processor(self, auto_class: str) -> Any:
+    def load_processor(self, auto_class: str) -> Any:
         import transformers
 
-        with self.loading(), _quiet():
+        with self.report_load_errors(), _quiet():
             loader = getattr(transformers, auto_class)
             return loader.from_pretrained(self.folder, trust_remote_code=False)
 
-    def classifier(self, classes: int) -> tuple[Any, list[str]]:
+    def load_classifier(self, classes: int) -> tuple[Any, list[str]]:
         """The model with a classifier on top, and the weights that had to be made up for it."""
         from transformers.utils import logging as library
 
         level = library.get_verbosity()
         library.set_verbosity_error()  # It would warn of those weights.
         try:
-            model, loaded = self.model(
+            model, loaded = self.load_model(
                 "AutoModelForSequenceClassification", num_labels=classes, output_loading_info=True
             )
         finally:
@@ -97,7 +118,7 @@ class Backbone:
             name for name, _ in model.named_parameters() if name in loaded["missing_keys"]
         ]
 
-    def model(self, auto_class: str = "AutoModel", **given: Any) -> Any:
+    def load_model(self, auto_class: str = "AutoModel", **given: Any) -> Any:
         import torch
         import transformers
 
@@ -110,27 +131,27 @@ class Backbone:
             )
         if sum(path.stat().st_size for path in self.folder.glob("*.safetensors")) > _LARGE_BYTES:
             gc.collect()  # A model that is done with may still hold the memory that this one needs.
-        with self.loading(), _quiet():
+        with self.report_load_errors(), _quiet():
             loader = getattr(transformers, auto_class)
             return loader.from_pretrained(
                 self.folder, use_safetensors=True, dtype=torch.float32, **_NO_HUB_CODE | given
             )
 
 
-def find(name: str, revision: str | None, on_event: OnEvent) -> Backbone:
+def find_backbone(name: str, revision: str | None, on_event: OnEvent) -> Backbone:
     """A copy on this machine is used as it is, so that nothing needs the network twice."""
     if (found := _at_hand(name, revision)) is not None:
         return found
     on_event(Note(f"Fetching the model {name}."))
-    folder = _download(name, revision or revisions.TESTED.get(name), _WANTED, ["*/*"])
+    folder = _download(name, revision or TESTED_REVISIONS.get(name), _DOWNLOAD_PATTERNS, ["*/*"])
     return Backbone(name, folder.name, folder)
 
 
-def pin(name: str, revision: str | None) -> tuple[str, str]:
+def pin_revision(name: str, revision: str | None) -> tuple[str, str]:
     """The name and exact revision that `find` would give, without downloading any weights."""
     if (found := _at_hand(name, revision)) is not None:
         return found.name, found.revision
-    revision = revision or revisions.TESTED.get(name)
+    revision = revision or TESTED_REVISIONS.get(name)
     if revision is not None and re.fullmatch("[0-9a-f]{40}", revision):
         return name, revision
     return name, _download(name, revision, ["config.json"]).name
@@ -159,20 +180,20 @@ def _at_hand(name: str, revision: str | None) -> Backbone | None:
         return Backbone(str(folder.resolve()), _folder_revision(folder, revision), folder)
     if folder.is_absolute() or name.startswith("."):
         raise ModelError(f"There is no model folder {folder}. Check head.backbone in the profile.")
-    cached = _cached(name, revision or revisions.TESTED.get(name)) or _cached(name, revision)
+    cached = _cached(name, revision or TESTED_REVISIONS.get(name)) or _cached(name, revision)
     return None if cached is None else Backbone(name, cached.name, cached)
 
 
 def _folder_revision(folder: Path, pinned: str | None) -> str:
     """Hash a model's visible files, and the subfolders of its sentence-transformers modules."""
-    found = top = sha256_of_files(folder, "[!.]*")
+    found = top = hash_files(folder, "[!.]*")
     with suppress(OSError, ValueError, LookupError, TypeError):
         paths = [module["path"] for module in json.loads((folder / "modules.json").read_bytes())]
         subfolders = sorted(each for each in folder.iterdir() if each.name in paths)
-        hashes = [(each.name, sha256_of_files(each, "[!.]*")) for each in subfolders]
-        found = sha256_of_rows([("", top), *hashes])
+        hashes = [(each.name, hash_files(each, "[!.]*")) for each in subfolders]
+        found = hash_rows([("", top), *hashes])
     # Release 0.1 pinned the top folder's files alone, and counted hidden ones.
-    if pinned not in (None, found, top) and pinned != sha256_of_files(folder, "*"):
+    if pinned not in (None, found, top) and pinned != hash_files(folder, "*"):
         raise ModelError(
             f"The model in {folder} has changed since this head was made. "
             "Restore its files, or train again."
@@ -206,7 +227,7 @@ def _download(
     from huggingface_hub import snapshot_download
 
     try:
-        with quiet_hub():
+        with silence_hub():
             return Path(
                 snapshot_download(
                     name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
@@ -214,7 +235,7 @@ def _download(
             )
     except Exception as error:
         raise DownloadError(
-            f"Can't download the model {name}: {first_line(error)}. Check the name and the "
+            f"Can't download the model {name}: {shorten_error(error)}. Check the name and the "
             "network, or set head.backbone in a profile to a folder that holds the model."
         ) from error
 

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from decisiontool.errors import InputError
-from decisiontool.events import OnEvent, ignore
+from decisiontool.events import OnEvent, ignore_event
 from decisiontool.profiles import Settings
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.schema.media import media_in
+from decisiontool.schema.media import list_media_keys
 from decisiontool.schema.records import Content, Kind, Record
-from decisiontool.schema.structured import inline_fields
+from decisiontool.schema.stored_states import inline_fields
 from decisiontool.stats.scores import Floats, Ints
-from decisiontool_store.features import FeatureCache, Recent, RecentFeatures
+from decisiontool_store.feature_cache import FeatureCache, FeatureLru, InMemoryFeatureCache
 
 if TYPE_CHECKING:
-    from decisiontool.learning.errands import Elsewhere
+    from decisiontool.learning.trainer.executor import Executor
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class Resources:
     """What a head may use that is no part of it."""
 
     cache: Path
-    on_event: OnEvent = ignore
+    on_event: OnEvent = ignore_event
     media: Path | None = None
     """Where the workspace keeps its copies of media files."""
-    recent: Recent | None = None
+    recent: FeatureLru | None = None
     """If given, features are kept here and not on disk."""
-    elsewhere: "Elsewhere | None" = None
+    elsewhere: "Executor | None" = None
     """If given, the head is sent there to answer."""
 
     def features(self, model: str) -> FeatureCache:
         """`model` must name everything that the features depend on, other than the text."""
         if self.recent is not None:
-            return RecentFeatures(self.recent, model)
+            return InMemoryFeatureCache(self.recent, model)
         return FeatureCache(self.cache, model)
 
 
@@ -221,7 +221,7 @@ def check_support(head: AnyHead, records: Sequence[Record]) -> None:
 
 def _check_record(name: str, supports: Support, record: Record) -> None:
     kinds = [f"{f.kind} questions" for f in record.fields if f.kind not in supports.questions]
-    unread = [medium for medium in media_in(record.state) if medium not in supports.media]
+    unread = [medium for medium in list_media_keys(record.state) if medium not in supports.media]
     if lacking := kinds + unread:
         advice = "Choose a profile with another head." if kinds else "Try --profile media."
         raise InputError(

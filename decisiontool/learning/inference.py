@@ -9,27 +9,27 @@ import torch
 from accelerate import PartialState
 
 from decisiontool.errors import InputError
-from decisiontool.events import Caution, Note, OnEvent, Progress, ignore
+from decisiontool.events import Caution, Note, OnEvent, Progress, ignore_event
 from decisiontool.learning.head import AnyHead, check_support, reads_all, records_for
-from decisiontool.learning.merged import Merges
+from decisiontool.learning.merged_options import OptionMerger
 from decisiontool.learning.rows import Layout
 from decisiontool.schema.records import Field, Record
-from decisiontool.stats.scores import Flags, Floats, Ints, Logits, Predicted, chances
+from decisiontool.stats.scores import FieldLogits, Flags, Floats, Ints, Logits, to_probabilities
 
 _RECORDS_PER_BATCH = 1024
 _TOKENS_PER_BATCH = 2048
 
 
-def device() -> torch.device:
+def get_device() -> torch.device:
     """CUDA or MPS where there is one, and otherwise the CPU."""
     return torch.device(PartialState().device)
 
 
-class Predictor:
+class PreparedInputs:
     """Records prepared once, for a head that may answer them many times while it trains."""
 
     def __init__(self, head: AnyHead, records: Sequence[Record], *, widen: bool = True) -> None:
-        self.merges = Merges(records_for(head, records), widen=widen)
+        self.merges = OptionMerger(records_for(head, records), widen=widen)
         check_support(head, self.merges.records)
         self.prepared: Any = head.prepare(self.merges.records)
         self.layout = Layout(records)
@@ -38,52 +38,54 @@ class Predictor:
         self.batches = (
             np.array_split(np.arange(len(records)), -(-len(records) // _RECORDS_PER_BATCH))
             if lengths is None
-            else by_length(lengths, _TOKENS_PER_BATCH)
+            else batch_by_length(lengths, _TOKENS_PER_BATCH)
         )
 
     def logits(self, head: AnyHead) -> Logits:
         return self.answer(head).logits
 
     @torch.no_grad()
-    def answer(self, head: AnyHead, on_event: OnEvent = ignore) -> Predicted:
+    def answer(self, head: AnyHead, on_event: OnEvent = ignore_event) -> FieldLogits:
         head.eval()
         logits = np.full((self.layout.counts.sum(), self.width), -np.inf, dtype=np.float32)
         defer, done = np.full(len(logits), -np.inf, dtype=np.float32), 0
         for batch in self.batches:
             fields = self.layout.fields(batch)
-            answers = self.merges.summed(head(self.prepared, batch), fields)
+            answers = self.merges.merge_logits(head(self.prepared, batch), fields)
             values = answers.logits.float().masked_fill(~answers.mask, -torch.inf)[:, : self.width]
             logits[fields, : values.shape[1]] = values.cpu().numpy()
             if answers.defer is not None:
                 defer[fields] = answers.defer.float().cpu().numpy()
             done += len(batch)
             on_event(Progress("Answering", done, len(self.layout.counts)))
-        return Predicted(logits, defer)
+        return FieldLogits(logits, defer)
 
 
-def answer(head: AnyHead, records: Sequence[Record]) -> Predicted:
+def run_inference(head: AnyHead, records: Sequence[Record]) -> FieldLogits:
     if head.resources.elsewhere is not None:
         return head.resources.elsewhere.answer(head, records)
-    predictor = Predictor(head, records)
-    if device().type != "cpu":  # Even with nothing to move, it takes a sixth of a request's time.
-        head.to(device())
+    predictor = PreparedInputs(head, records)
+    if (
+        get_device().type != "cpu"
+    ):  # Even with nothing to move, it takes a sixth of a request's time.
+        head.to(get_device())
     return predictor.answer(head, head.resources.on_event)
 
 
-def predict(head: AnyHead, records: Sequence[Record]) -> Logits:
-    return answer(head, records).logits
+def predict_logits(head: AnyHead, records: Sequence[Record]) -> Logits:
+    return run_inference(head, records).logits
 
 
-def separate_fields(head: AnyHead, fields: Sequence[Field]) -> Flags | None:
+def mask_separate_fields(head: AnyHead, fields: Sequence[Field]) -> Flags | None:
     """Those whose options each have their own chance of success, if the head has any such."""
     return np.array([field.kind == "choice" for field in fields]) if head.separate else None
 
 
-def probabilities_of(head: AnyHead, fields: Sequence[Field], logits: Logits) -> Floats:
-    return chances(logits, separate_fields(head, fields))
+def compute_probabilities(head: AnyHead, fields: Sequence[Field], logits: Logits) -> Floats:
+    return to_probabilities(logits, mask_separate_fields(head, fields))
 
 
-def within_window(head: AnyHead, records: Sequence[Record]) -> list[bool]:
+def mask_within_window(head: AnyHead, records: Sequence[Record]) -> list[bool]:
     """Which records the head doesn't defer as too long. It says how many it defers or cuts."""
     if reads_all(head, records):
         return [True] * len(records)
@@ -103,7 +105,7 @@ def within_window(head: AnyHead, records: Sequence[Record]) -> list[bool]:
     return [not fit.deferred for fit in fits]
 
 
-def by_length(lengths: Ints, budget: int) -> list[Ints]:
+def batch_by_length(lengths: Ints, budget: int) -> list[Ints]:
     """Positions grouped so that little is padding, and a padded batch stays within `budget`."""
     order = np.argsort(-lengths, kind="stable")
     batches, start = [], 0

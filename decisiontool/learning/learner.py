@@ -13,7 +13,7 @@ from decisiontool.events import OnEvent
 from decisiontool.learning.head import Answers, AnyHead
 from decisiontool.learning.rows import NO_CORRECTION, Feedback, Rows
 from decisiontool.profiles import Settings
-from decisiontool.stats.outcomes import CLEAN, Channel
+from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
 
 ABSENT = -1e9
 """The logit of an option that a field lacks. It is finite, so that 0 * log p is 0 and not NaN."""
@@ -71,7 +71,7 @@ class Learner(ABC):
     """Whether its loss allows for `self.channel`, or reads no outcome at all."""
     separately: ClassVar[bool] = False
     """Whether its loss holds where each option has its own chance of success."""
-    channel: Channel = CLEAN
+    channel: FlipRates = NO_FLIPS
     """The rates at which these outcomes are flipped. The loop sets it before `prepare`."""
     smoothing: float = 0.0
     """The profile's `train.label_smoothing`, set at the same time."""
@@ -117,7 +117,7 @@ def pick(values: Tensor, options: Tensor) -> Tensor:
 
 
 def outcome_log_likelihood(
-    log_probabilities: Tensor, feedback: Feedback, channel: Channel = CLEAN
+    log_probabilities: Tensor, feedback: Feedback, channel: FlipRates = NO_FLIPS
 ) -> Tensor:
     """[fields]: r log q + (1 - r) log(1 - q), where q is the chance of being logged as right."""
     log_q = pick(log_probabilities, feedback.action)
@@ -137,7 +137,7 @@ def outcome_log_likelihood(
 
 
 def feedback_log_likelihood(
-    log_probabilities: Tensor, feedback: Feedback, channel: Channel
+    log_probabilities: Tensor, feedback: Feedback, channel: FlipRates
 ) -> Tensor:
     """[fields]: the log-likelihood of the correction if there is one, or else of the outcome."""
     by_outcome = outcome_log_likelihood(log_probabilities, feedback, channel)

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from decisiontool.schema.records import Record
-from decisiontool.stats.outcomes import Observed
+from decisiontool.stats.outcome_likelihood import Observations
 from decisiontool.stats.scores import Ints
 
 NO_CORRECTION = -1
@@ -53,8 +53,8 @@ class Feedback:
         hidden: dict[str, Any] = dict.fromkeys(_OPTIONAL - kept - {"target" * ("gold" in kept)})
         return replace(self, **hidden)
 
-    def observed(self) -> Observed:
-        return Observed(
+    def observed(self) -> Observations:
+        return Observations(
             *(self.action.numpy(), self.outcome.double().numpy(), self.weight.double().numpy()),
             separate=None if self.separate is None else self.separate.numpy(),
             target=None if self.target is None else self.target.double().numpy(),

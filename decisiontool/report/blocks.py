@@ -45,7 +45,7 @@ class Axis:
     percent: bool = False
     log: bool = False
 
-    def text(self, value: float) -> str:
+    def format_value(self, value: float) -> str:
         return f"{round(100 * value, 1):zg}%" if self.percent else f"{value:z.4g}"
 
 
@@ -75,10 +75,10 @@ class Chart:
     series: Sequence[Series]
 
 
-Block: TypeAlias = Table | Chart | str
+PageBlock: TypeAlias = Table | Chart | str
 
 
-def with_interval(title: str) -> list[Column]:
+def make_interval_columns(title: str) -> list[Column]:
     return [Column(title, essential=True), Column("95% interval", essential=True)]
 
 

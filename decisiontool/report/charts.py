@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from decisiontool.report import figures
+from decisiontool.report import formatting
 from decisiontool.report.blocks import Axis, Chart, Series
 
 if TYPE_CHECKING:
-    from decisiontool.stats.risk_control import Curve
-    from decisiontool.workflows.activity import Activity
-    from decisiontool.workflows.inspection import Shape
-    from decisiontool.workflows.seeds import Point
-    from decisiontool_store.runs import Checkpoint, Run
+    from decisiontool.evaluation.comparison.seed_curves import SeedPoint
+    from decisiontool.evaluation.inspection import EvaluationCurves
+    from decisiontool.logs.activity import LogActivity
+    from decisiontool.stats.risk_control import RiskCurve
+    from decisiontool_store.tracking.runs import Run, StoredCheckpoint
 
 _MOST_POINTS = 200
 _FEWEST_KEPT = 20
 
 
-def risk_coverage(shapes: Mapping[str, Shape]) -> Chart:
+def build_risk_coverage(shapes: Mapping[str, EvaluationCurves]) -> Chart:
     series, highest = [], 0.0
     for name, shape in shapes.items():
         size = len(shape.risk)
@@ -38,7 +38,7 @@ def risk_coverage(shapes: Mapping[str, Shape]) -> Chart:
     return Chart("Risk against coverage", x_axis, y_axis, series)
 
 
-def reliability(shapes: Mapping[str, Shape]) -> Chart:
+def build_reliability(shapes: Mapping[str, EvaluationCurves]) -> Chart:
     series = [
         Series(
             name,
@@ -56,27 +56,27 @@ def reliability(shapes: Mapping[str, Shape]) -> Chart:
     return Chart("Reliability", x_axis, Axis("accuracy", (0, 1), percent=True), [ideal, *series])
 
 
-def trade_off(curve: Curve | None, estimated: bool) -> tuple[Chart, Chart]:
+def build_threshold_charts(curve: RiskCurve | None, estimated: bool) -> tuple[Chart, Chart]:
     """The share that is automated and its error rate, along the stops of a threshold."""
-    from decisiontool.workflows.tuning import LADDER
+    from decisiontool.policies.manual_thresholds import THRESHOLD_STEPS
 
     taken, wrong, highest = [], [], 0.01
     if curve is not None:
         # For each stop, the last point that it still takes.
-        points = np.searchsorted(-curve.thresholds, -np.array(LADDER), side="right") - 1
+        points = np.searchsorted(-curve.thresholds, -np.array(THRESHOLD_STEPS), side="right") - 1
         x = np.flatnonzero(points >= 0).tolist()
         taken = [Series("automated", x, (curve.kept[points[x]] / curve.kept[-1]).tolist())]
         wrong = [Series("wrong", x, curve.risk[points[x]].tolist(), dashed=estimated)]
         highest = max(highest, min(1.0, 1.1 * max(wrong[0].y)))
-    ticks = {float(LADDER.index(t)): f"{t:g}" for t in (0.0, 0.25, 0.5, 0.75, 0.9, 0.99)}
-    axis = Axis("threshold", (0, len(LADDER) - 1), ticks)
+    ticks = {float(THRESHOLD_STEPS.index(t)): f"{t:g}" for t in (0.0, 0.25, 0.5, 0.75, 0.9, 0.99)}
+    axis = Axis("threshold", (0, len(THRESHOLD_STEPS) - 1), ticks)
     return (
         Chart("Automated", axis, Axis("share", (0, 1), percent=True), taken),
         Chart("Among those", axis, Axis("error rate", (0, highest), percent=True), wrong),
     )
 
 
-def selection(curves: Sequence[tuple[Run, Sequence[Checkpoint]]]) -> Chart:
+def build_selection_curves(curves: Sequence[tuple[Run, Sequence[StoredCheckpoint]]]) -> Chart:
     series = []
     for run, points in curves:
         x, y = [float(p.step) for p in points], [p.criterion for p in points]
@@ -88,7 +88,7 @@ def selection(curves: Sequence[tuple[Run, Sequence[Checkpoint]]]) -> Chart:
     return Chart("Selection", Axis("step"), Axis("held-out log-likelihood"), [*series, chosen])
 
 
-def against_n(points: Sequence[Point], metric: str, flip: float) -> Chart:
+def build_learning_curve(points: Sequence[SeedPoint], metric: str, flip: float) -> Chart:
     own = [point for point in points if point.flip == flip]
     sizes = sorted({point.n for point in own})
     axis = Axis("interactions", ticks={n: f"{n:,}" for n in sizes}, log=True)
@@ -96,13 +96,13 @@ def against_n(points: Sequence[Point], metric: str, flip: float) -> Chart:
     return _ranges(title, axis, own, lambda point: point.n, metric)
 
 
-def against_flips(points: Sequence[Point], metric: str, n: int) -> Chart:
+def build_noise_curve(points: Sequence[SeedPoint], metric: str, n: int) -> Chart:
     own = [point for point in points if point.n == n]
     axis = Axis("flip rate", ticks={x: f"{x:g}" for x in sorted({point.flip for point in own})})
     return _ranges(f"Against the flip rate, at N {n:,}", axis, own, lambda p: p.flip, metric)
 
 
-def widest(points: Sequence[Point]) -> tuple[float, int]:
+def find_fullest_slices(points: Sequence[SeedPoint]) -> tuple[float, int]:
     """The flip rate that has the most sizes, and the size that has the most flip rates."""
     pairs = {(point.flip, point.n) for point in points}
     flip = min((f for f, _ in pairs), key=lambda f: (-sum(x == f for x, _ in pairs), f))
@@ -110,9 +110,13 @@ def widest(points: Sequence[Point]) -> tuple[float, int]:
 
 
 def _ranges(
-    title: str, axis: Axis, points: Sequence[Point], place: Callable[[Point], float], metric: str
+    title: str,
+    axis: Axis,
+    points: Sequence[SeedPoint],
+    place: Callable[[SeedPoint], float],
+    metric: str,
 ) -> Chart:
-    by_recipe: defaultdict[str, list[Point]] = defaultdict(list)
+    by_recipe: defaultdict[str, list[SeedPoint]] = defaultdict(list)
     for point in sorted(points, key=lambda each: (each.recipe, place(each))):
         by_recipe[point.recipe].append(point)
     series = []
@@ -120,10 +124,10 @@ def _ranges(
         spreads = [point.spread(metric) for point in own]
         y, low, high = ([getattr(s, key) for s in spreads] for key in ("mean", "min", "max"))
         series.append(Series(name, list(map(place, own)), y, low, high, points=True))
-    return Chart(title, axis, Axis(figures.title(metric)), series)
+    return Chart(title, axis, Axis(formatting.format_metric_name(metric)), series)
 
 
-def outcomes(found: Activity) -> Chart:
+def build_outcome_timeline(found: LogActivity) -> Chart:
     periods = found.over_time
     places = list(map(float, range(len(periods))))
     rates = [np.nan if p.success_rate is None else p.success_rate for p in periods]

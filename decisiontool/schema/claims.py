@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from decisiontool.schema.records import Content, as_text
-from decisiontool_store.names import fold
+from decisiontool_store.names import normalise_name
 
 YES, NO, TBD = VERDICTS = ("yes", "no", "tbd")
 
@@ -18,29 +18,29 @@ _SPELLINGS = {
 }
 
 
-def verdict_of(name: str) -> str | None:
-    return _SPELLINGS.get(fold(name))
+def parse_verdict(name: str) -> str | None:
+    return _SPELLINGS.get(normalise_name(name))
 
 
 @lru_cache(maxsize=1024)
-def verdicts_of(options: tuple[str, ...]) -> tuple[str, ...] | None:
+def parse_verdicts(options: tuple[str, ...]) -> tuple[str, ...] | None:
     """Each option's verdict, if they are just yes and no, with or without TBD."""
     if len(options) > len(VERDICTS):
         return None
-    found = tuple(verdict_of(name) or "" for name in options)
+    found = tuple(parse_verdict(name) or "" for name in options)
     return found if sorted(found) in ([NO, YES], [NO, TBD, YES]) else None
 
 
-def tbd_place(options: Sequence[str]) -> int | None:
-    verdicts = verdicts_of(tuple(options)) or ()
+def find_tbd_index(options: Sequence[str]) -> int | None:
+    verdicts = parse_verdicts(tuple(options)) or ()
     return verdicts.index(TBD) if TBD in verdicts else None
 
 
-def state_of(evidence: Content, claim: str) -> Content:
+def build_claim_state(evidence: Content, claim: str) -> Content:
     return {EVIDENCE_KEYS[0]: evidence, CLAIM_KEYS[0]: claim}
 
 
-def parts_of(state: Content) -> tuple[str, str | None]:
+def split_claim_state(state: Content) -> tuple[str, str | None]:
     """A state's evidence, and its claim if it holds one."""
     key = next((k for k in CLAIM_KEYS if k in state), None) if isinstance(state, dict) else None
     if key is None or not isinstance(state, dict):

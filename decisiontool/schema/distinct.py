@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from decisiontool.schema.records import Field, Record
 
 
-def distinct_fields(records: Sequence[Record]) -> tuple[list[Field], NDArray[np.int64]]:
+def deduplicate_fields(records: Sequence[Record]) -> tuple[list[Field], NDArray[np.int64]]:
     """The fields without repeats, and each field's place among them.
 
     Rows of a log share Field objects, so comparing by identity saves hashing every option.

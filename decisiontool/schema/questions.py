@@ -13,7 +13,7 @@ from decisiontool_store.names import YES_NO
 _Name: TypeAlias = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARACTERS)]
 
 
-class _Question(BaseModel):
+class _BaseQuestion(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     instructions: Content | None = None
@@ -25,7 +25,7 @@ class _Question(BaseModel):
         return [option.name for option in self.options()]
 
 
-class _Named(_Question):
+class _NamedOptionsQuestion(_BaseQuestion):
     criteria: dict[_Name, Content | None] = Field(
         min_length=1, max_length=limits.OPTIONS_PER_QUESTION
     )
@@ -38,19 +38,19 @@ class _Named(_Question):
         return list(self.criteria)
 
 
-class Choice(_Named):
+class Choice(_NamedOptionsQuestion):
     """One of several named options."""
 
     type: Literal["choice"] = "choice"
 
 
-class Independent(_Named):
+class Independent(_NamedOptionsQuestion):
     """Yes or no for each of several labels."""
 
     type: Literal["independent"] = "independent"
 
 
-class Noul(_Question):
+class Noul(_BaseQuestion):
     """Yes or no."""
 
     type: Literal["noul"] = "noul"
@@ -67,7 +67,7 @@ class Noul(_Question):
         return [Option(side, side, described.get(side)) for side in YES_NO]
 
 
-class Score(_Question):
+class Score(_BaseQuestion):
     """One of several ordered levels, lowest first. A level is named by its position, from 0."""
 
     type: Literal["score"] = "score"
@@ -79,13 +79,13 @@ class Score(_Question):
 
 Question: TypeAlias = Annotated[Choice | Noul | Score | Independent, Field(discriminator="type")]
 
-QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
+QUESTION_ADAPTER: TypeAdapter[Question] = TypeAdapter(Question)
 
 
-def question_of(value: object) -> Question:
+def parse_question(value: object) -> Question:
     """Raises ValueError, with the first thing that is wrong in a few words."""
     try:
-        return QUESTION.validate_python(value)
+        return QUESTION_ADAPTER.validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(str(part) for part in first["loc"][1:3])
@@ -95,11 +95,11 @@ def question_of(value: object) -> Question:
         raise ValueError(f"{place}: {reason}" if place else reason) from None
 
 
-def choice_of(names: Iterable[str]) -> Choice:
+def build_choice(names: Iterable[str]) -> Choice:
     return Choice(criteria=dict.fromkeys(names))
 
 
-def rebuild(kind: Kind, instructions: Content | None, options: Iterable[Option]) -> Question:
+def build_question(kind: Kind, instructions: Content | None, options: Iterable[Option]) -> Question:
     """The question whose `options()` these are."""
     described = {option.name: option.description for option in options}
     criteria: object = described
@@ -107,6 +107,6 @@ def rebuild(kind: Kind, instructions: Content | None, options: Iterable[Option])
         criteria = list(described.values())
     elif kind == "noul":
         criteria = {side: text for side, text in described.items() if text is not None} or None
-    return QUESTION.validate_python(
+    return QUESTION_ADAPTER.validate_python(
         {"type": kind, "instructions": instructions, "criteria": criteria}
     )

@@ -56,7 +56,7 @@ class Record:
     """
 
 
-def fields_of(
+def build_fields(
     question: str, kind: Kind, instructions: Content | None, options: Sequence[Option]
 ) -> list[Field]:
     """A question's fields. The `options` of an `independent` question are its labels."""
@@ -66,7 +66,7 @@ def fields_of(
     return [Field(question, kind, sides, instructions, label) for label in options]
 
 
-encoded = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 """JSON as the store keeps it. Key order is kept, because heads read it."""
 
 

@@ -10,22 +10,22 @@ from typing import Any
 
 from decisiontool import limits
 from decisiontool.errors import InputError
-from decisiontool.schema.media import media_in
+from decisiontool.schema.media import list_media_keys
 from decisiontool.schema.records import Content
-from decisiontool.server import refusals
-from decisiontool.server.shapes import Asset, SystemOneRequest
+from decisiontool.server import http_errors
+from decisiontool.server.schemas import Asset, SystemOneRequest
 
 _SUFFIXES = {b"\x89PNG\r\n\x1a\n": ".png", b"\xff\xd8\xff": ".jpg"}
 
 
 @contextmanager
-def attached(sent: SystemOneRequest, parts: Mapping[str, bytes]) -> Iterator[SystemOneRequest]:
+def attach_images(sent: SystemOneRequest, parts: Mapping[str, bytes]) -> Iterator[SystemOneRequest]:
     """The request as heads read it: no placeholders, and `images` in its state."""
     assets = sent.assets or {}
     if len(assets) > limits.FILES_PER_STATE:
-        raise refusals.plain(f"there are more than {limits.FILES_PER_STATE} images")
+        raise http_errors.make_error(f"there are more than {limits.FILES_PER_STATE} images")
     if sorted(asset.part for asset in assets.values() if asset.part is not None) != sorted(parts):
-        raise refusals.plain("each part must belong to exactly one asset, which names it")
+        raise http_errors.make_error("each part must belong to exactly one asset, which names it")
     if not assets:
         _refuse_files(sent.state)
         yield sent
@@ -48,8 +48,8 @@ def attached(sent: SystemOneRequest, parts: Mapping[str, bytes]) -> Iterator[Sys
 
 def _refuse_files(state: Content) -> None:
     """Even unopened now, a path that was logged would be opened by the next training."""
-    if named := media_in(state):
-        raise refusals.plain(
+    if named := list_media_keys(state):
+        raise http_errors.make_error(
             f"state.{named[0]} names a file or a link, and this server opens neither. Send "
             "images under assets, or give that key another name to have it read as text"
         )
@@ -60,18 +60,20 @@ def _content(name: str, asset: Asset, parts: Mapping[str, bytes]) -> bytes:
         return parts[asset.part]
     for key in ("data_base64", "format"):
         if getattr(asset, key) is None:
-            raise refusals.invalid([(("assets", name, key), "Field required", "missing")])
+            raise http_errors.make_validation_error(
+                [(("assets", name, key), "Field required", "missing")]
+            )
     try:
         return base64.b64decode(asset.data_base64 or "", validate=True)
     except ValueError:
-        raise refusals.plain(f"the image {name} isn't bare base64") from None
+        raise http_errors.make_error(f"the image {name} isn't bare base64") from None
 
 
 def _suffix(name: str, image: bytes) -> str:
     for start, suffix in _SUFFIXES.items():
         if image.startswith(start):
             return suffix
-    raise refusals.plain(f"the image {name} is neither PNG nor JPEG")
+    raise http_errors.make_error(f"the image {name} is neither PNG nor JPEG")
 
 
 def _without_placeholders(
@@ -85,13 +87,15 @@ def _without_placeholders(
         own, in_criteria = list[str](), list[str]()
         _stripped(question.criteria, pattern, in_criteria)
         if in_criteria:
-            raise refusals.plain(f"{key}: no head reads an image as an option, only as the state")
+            raise http_errors.make_error(
+                f"{key}: no head reads an image as an option, only as the state"
+            )
         instructions = _stripped(question.instructions, pattern, own)
         questions[key] = question.model_copy(update={"instructions": instructions or None})
         by_question.append({*in_state, *own})
     for name in names:
         if not all(name in own for own in by_question):
-            raise refusals.plain(
+            raise http_errors.make_error(
                 f"the placeholder {name} must stand in the state, or in every question's "
                 "instructions"
             )

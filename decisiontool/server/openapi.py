@@ -9,12 +9,12 @@ from jinja2 import Environment
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from decisiontool.server import shapes
+from decisiontool.server import schemas
 
 _SCHEMAS = "#/components/schemas/"
 _REQUEST, _OUTCOME = ({"$ref": _SCHEMAS + name} for name in ("SystemOneRequest", "Outcome"))
 
-REQUEST = {
+SYSTEM_ONE_BODY = {
     "application/json": {"schema": _REQUEST},
     "multipart/form-data": {
         "schema": {
@@ -25,17 +25,17 @@ REQUEST = {
         }
     },
 }
-OUTCOMES = {
+OUTCOMES_BODY = {
     "application/json": {"schema": {"anyOf": [_OUTCOME, {"type": "array", "items": _OUTCOME}]}}
 }
 
-_OF_ANY = {
+_COMMON_ERRORS = {
     401: "The API key is wrong",
     403: "There is no API key",
     429: "Too many requests are waiting. See retry-after",
     503: "The head or the store is failing",
 }
-_OF_BODIES = {
+_BODY_ERRORS = {
     400: "It is well formed, but past a limit or can't be answered",
     413: "The body is too large",
     415: "Its type or its encoding isn't read",
@@ -43,15 +43,15 @@ _OF_BODIES = {
 }
 
 
-def about(
+def describe_route(
     reply: type[BaseModel], body: dict[str, Any] | None = None, *, guarded: bool = True
 ) -> dict[str, Any]:
     """A route's arguments. Bodies are described by hand, since routes read them within limits."""
-    errors = (_OF_ANY if guarded else {}) | (_OF_BODIES if body else {})
+    errors = (_COMMON_ERRORS if guarded else {}) | (_BODY_ERRORS if body else {})
     return {
         "response_model": reply,
         "responses": {
-            status: {"model": shapes.Error, "description": errors[status]}
+            status: {"model": schemas.Error, "description": errors[status]}
             for status in sorted(errors)
         },
         "openapi_extra": ({"security": [{"key": []}]} if guarded else {})
@@ -59,11 +59,11 @@ def about(
     }
 
 
-def publish(app: FastAPI) -> None:
+def publish_docs(app: FastAPI) -> None:
     """Call it once every route is there."""
     document = app.openapi()
     _, sent = models_json_schema(
-        [(shapes.SystemOneRequest, "validation"), (shapes.Outcome, "validation")],
+        [(schemas.SystemOneRequest, "validation"), (schemas.Outcome, "validation")],
         ref_template=_SCHEMAS + "{model}",
     )
     document["components"]["schemas"] |= sent["$defs"]

@@ -19,7 +19,7 @@ NO_OPTION = -1
 
 
 @dataclass(frozen=True)
-class Columns:
+class RowArrays:
     """The base of dataclasses whose every member has one entry for each row."""
 
     def take(self, rows: Ints | Flags) -> Self:
@@ -29,11 +29,11 @@ class Columns:
 
 
 def _take(column: Any, rows: Ints | Flags) -> Any:
-    return column.take(rows) if isinstance(column, Columns) else column[rows]
+    return column.take(rows) if isinstance(column, RowArrays) else column[rows]
 
 
 @dataclass(frozen=True)
-class Features(Columns):
+class StateFeatures(RowArrays):
     """What the models read of each state."""
 
     embeddings: Matrix
@@ -69,7 +69,7 @@ def mask_logits(offered: Flags) -> Matrix:
     return np.where(offered, np.float32(0), np.float32(NOT_OFFERED))
 
 
-def spread_sample(rows: Ints, size: int) -> Ints:
+def subsample_rows(rows: Ints, size: int) -> Ints:
     """At most `size` of the rows, in order. Chance picks them, since a log may be periodic."""
     if len(rows) <= size:
         return rows

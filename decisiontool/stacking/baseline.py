@@ -3,11 +3,11 @@
 import numpy as np
 
 from decisiontool.stacking.arrays import NO_OPTION, Matrix, mask_logits, one_hot
-from decisiontool.stacking.examples import Examples, Feedback
-from decisiontool.stacking.linear import Linear, Targets, fit_softmax
+from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
+from decisiontool.stacking.linear import LinearModel, SoftmaxTargets, fit_softmax
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.empirical import standard_error
-from decisiontool.stats.proportions import Z
+from decisiontool.stats.empirical_likelihood import standard_error
+from decisiontool.stats.proportions import Z_95
 from decisiontool.stats.scores import Ints
 
 _C_AND_STEPS = (10.0, 15)
@@ -17,23 +17,23 @@ _MIN_UNITS = 20
 RIGHT, UNKNOWN, WRONG = 1.0, 0.5, 0.0
 
 
-def fit_baseline(examples: Examples, word_columns: int) -> Linear:
+def fit_baseline(examples: QuestionExamples, word_columns: int) -> LinearModel:
     """What a user could write in ten lines of scikit-learn. A correction counts as a success."""
     confirmed, width = examples.feedback.confirmed, examples.base.shape[1]
     rows = np.flatnonzero(confirmed != NO_OPTION)
     if not len(rows):
-        return Linear.constant(np.zeros(width, dtype=np.float32))
+        return LinearModel.constant(np.zeros(width, dtype=np.float32))
     counts = np.bincount(confirmed[rows])
     weight = len(rows) / (np.count_nonzero(counts) * counts[confirmed[rows]])
     mask = mask_logits(examples.feedback.offered[rows])
-    targets = Targets(one_hot(confirmed[rows], width), mask, weight.astype(np.float32))
+    targets = SoftmaxTargets(one_hot(confirmed[rows], width), mask, weight.astype(np.float32))
     # The words alone have length 1 / sqrt(2), and scikit-learn's TF-IDF has length 1.
     words = examples.features.words[rows][:, :word_columns] * np.float32(2**0.5)
     (model,) = fit_softmax(examples.features.embeddings[rows], words, targets, [_C_AND_STEPS])
-    return Linear(model.embeddings, model.words * 2**0.5, model.bias)
+    return LinearModel(model.embeddings, model.words * 2**0.5, model.bias)
 
 
-def grade(picks: Ints, feedback: Feedback) -> Matrix:
+def grade_picks(picks: Ints, feedback: FeedbackArrays) -> Matrix:
     """RIGHT or WRONG for each pick where the log settles it, and UNKNOWN where it doesn't.
 
     Successes alone would favour a model that copies the logger, so failures count too.
@@ -46,12 +46,12 @@ def grade(picks: Ints, feedback: Feedback) -> Matrix:
     return np.where(failed, after_failure, np.where(picks == feedback.confirmed, RIGHT, WRONG))
 
 
-def lead(first: Matrix, second: Matrix, weight: Matrix, unit: Ints) -> Estimate:
+def estimate_lead(first: Matrix, second: Matrix, weight: Matrix, unit: Ints) -> Estimate:
     """The mean of the first grades less that of the second, with its paired 95% interval."""
     gaps, weights = (first - second).astype(np.float64), weight.astype(np.float64)
     value = float(np.average(gaps, weights=weights))
     units, unit = np.unique(unit, return_inverse=True)
     if len(units) < _MIN_UNITS:
         return Estimate(value, None, None)
-    margin = Z * standard_error(gaps, weights, unit)
+    margin = Z_95 * standard_error(gaps, weights, unit)
     return Estimate(value, value - margin, value + margin)

@@ -13,32 +13,32 @@ from safetensors.numpy import load_file, save_file
 from decisiontool.schema.records import Field, Record
 from decisiontool.stacking.arrays import NO_OPTION, Matrix
 from decisiontool.stacking.featurizer import Featurizer
-from decisiontool.stacking.model import Model, Tensors, under
-from decisiontool.stacking.questions import FieldIndex, Question, QuestionKey, find_question
+from decisiontool.stacking.model import QuestionModel, Tensors, select_tensors
+from decisiontool.stacking.questions import FieldIndex, QuestionKey, StackQuestion, find_question
 from decisiontool.stacking.stack import Stack
-from decisiontool.stacking.table import TableSchema
-from decisiontool.stacking.words import Vocabulary
+from decisiontool.stacking.structured_fields import StructuredEncoder
+from decisiontool.stacking.tfidf import TfidfVocabulary
 from decisiontool.stats.scores import log_softmax
 
 _WEIGHTS, _QUESTIONS = "weights.safetensors", "questions.json"
 
 
 @dataclass(frozen=True)
-class Bundle:
+class StackBundle:
     """For each question, a model of all its rows and one without each fold.
 
     It holds weights, hashes, and the names of questions and options. It holds no state, word or
     per-row vector.
     """
 
-    questions: Sequence[Question]
+    questions: Sequence[StackQuestion]
     tensors: Tensors
-    _models: dict[str, Model] = field(default_factory=dict)
+    _models: dict[str, QuestionModel] = field(default_factory=dict)
 
     @classmethod
-    def of(
-        cls, featurizer: Featurizer, questions: Sequence[Question], stacks: Sequence[Stack]
-    ) -> "Bundle":
+    def from_stacks(
+        cls, featurizer: Featurizer, questions: Sequence[StackQuestion], stacks: Sequence[Stack]
+    ) -> "StackBundle":
         parts = {"vocabulary": vars(featurizer.vocabulary), "schema": vars(featurizer.schema)}
         for place, stack in enumerate(stacks):
             for fold, model in [(None, stack.model), *enumerate(stack.fold_models)]:
@@ -46,7 +46,7 @@ class Bundle:
         tensors = {f"{part}.{k}": v for part, own in parts.items() for k, v in own.items()}
         return cls(questions, {name: np.array(v, order="C") for name, v in tensors.items()})
 
-    def answers(self, asked: Field) -> bool:
+    def has_question(self, asked: Field) -> bool:
         return find_question(self.questions, asked) is not None
 
     def logits(
@@ -70,7 +70,7 @@ class Bundle:
             columns = index.columns(self.questions[question], rows)
             cells = rows, slice(columns.shape[1])
             logits[cells] = self._model(question, fold).logits(
-                features.take(index.record_of[rows]),
+                features.take(index.record_index[rows]),
                 columns,
                 log_softmax(base[cells]),
                 suggestions[rows],
@@ -80,13 +80,13 @@ class Bundle:
     @cached_property
     def _featurizer(self) -> Featurizer:
         return Featurizer(
-            Vocabulary(**under(self.tensors, "vocabulary")),
-            TableSchema(**under(self.tensors, "schema")),
+            TfidfVocabulary(**select_tensors(self.tensors, "vocabulary")),
+            StructuredEncoder(**select_tensors(self.tensors, "schema")),
         )
 
-    def _model(self, question: int, fold: int | None) -> Model:
+    def _model(self, question: int, fold: int | None) -> QuestionModel:
         if (prefix := _prefix(question, fold)) not in self._models:
-            self._models[prefix] = Model.from_tensors(under(self.tensors, prefix))
+            self._models[prefix] = QuestionModel.from_tensors(select_tensors(self.tensors, prefix))
         return self._models[prefix]
 
     def save(self, folder: Path) -> None:
@@ -95,9 +95,9 @@ class Bundle:
         (folder / _QUESTIONS).write_text(json.dumps(listed), encoding="utf-8")
 
     @classmethod
-    def load(cls, folder: Path) -> "Bundle":
+    def load(cls, folder: Path) -> "StackBundle":
         listed = json.loads((folder / _QUESTIONS).read_text(encoding="utf-8"))
-        questions = [Question(QuestionKey(**each["key"]), each["options"]) for each in listed]
+        questions = [StackQuestion(QuestionKey(**each["key"]), each["options"]) for each in listed]
         return cls(questions, load_file(folder / _WEIGHTS))
 
 

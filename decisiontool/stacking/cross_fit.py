@@ -11,11 +11,10 @@ from threadpoolctl import threadpool_limits
 
 from decisiontool.stacking.arrays import Matrix, normalize
 from decisiontool.stacking.baseline import fit_baseline
-from decisiontool.stacking.examples import Examples
+from decisiontool.stacking.examples import QuestionExamples
 from decisiontool.stacking.experts import Experts, fit_experts
-from decisiontool.stacking.linear import Linear
-from decisiontool.stacking.neighbours import Neighbours
-from decisiontool.stacking.soft_labels import infer_labels
+from decisiontool.stacking.linear import LinearModel
+from decisiontool.stacking.soft_labels import NearestNeighbours, infer_labels
 from decisiontool.stats.scores import Flags, Ints
 
 # Soft labels are inferred within pools of consecutive rows, so time grows linearly with the log.
@@ -25,22 +24,22 @@ _MAX_ROWS_AT_ONCE = 400_000
 
 
 @dataclass(frozen=True)
-class Member:
+class FoldModels:
     """What was fitted to one set of rows. Nothing in it depends on a left-out row's feedback."""
 
     experts: Experts
-    baseline: Linear
+    baseline: LinearModel
 
 
 @dataclass(frozen=True)
-class CrossFit:
-    examples: Examples
+class CrossFitPlan:
+    examples: QuestionExamples
     likelihood: Matrix
     folds: int
     timed: bool
     word_columns: int
 
-    def members(self) -> Iterator[Member]:
+    def fit_folds(self) -> Iterator[FoldModels]:
         """The member that leaves out each fold in turn, and last the one that leaves out none."""
         size = len(self.examples)
         pools = np.array_split(np.arange(size), -(-size // _MAX_POOL))
@@ -51,24 +50,26 @@ class CrossFit:
             fit = partial(self._member, pools=pools, neighbours=neighbours)
             yield from workers.imap(fit, range(self.folds + 1))
 
-    def _find_neighbours(self, pool: Ints) -> Neighbours | None:
+    def _find_neighbours(self, pool: Ints) -> NearestNeighbours | None:
         """None where the outcomes already settle every label, as for a yes-or-no question."""
         if (np.count_nonzero(self.likelihood[pool], axis=1) == 1).all():
             return None
-        return Neighbours.find(self.examples.features.take(pool))
+        return NearestNeighbours.find(self.examples.features.take(pool))
 
-    def _member(self, fold: int, pools: list[Ints], neighbours: list[Neighbours | None]) -> Member:
+    def _member(
+        self, fold: int, pools: list[Ints], neighbours: list[NearestNeighbours | None]
+    ) -> FoldModels:
         kept: Flags = self.examples.feedback.fold != fold
         labels = normalize(self.likelihood)
         for pool, near in zip(pools, neighbours, strict=True):
             if near is not None and len(rows := pool[kept[pool]]):
-                graph = near.graph(np.flatnonzero(kept[pool]))
+                graph = near.build_graph(np.flatnonzero(kept[pool]))
                 labels[rows] = infer_labels(self.examples.take(rows), self.likelihood[rows], graph)
         own = self.examples if kept.all() else self.examples.take(kept)
         age = _age(kept) if self.timed else None
         labels = labels[kept]
         experts = fit_experts(own, labels, self.likelihood[kept], age)
-        return Member(experts, fit_baseline(own, self.word_columns))
+        return FoldModels(experts, fit_baseline(own, self.word_columns))
 
 
 def _age(kept: Flags) -> Matrix:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from decisiontool.schema.records import Field, Record
-from decisiontool.stacking.arrays import NO_OPTION, Features, Matrix
-from decisiontool.stacking.examples import Examples, Feedback
+from decisiontool.stacking.arrays import NO_OPTION, Matrix, StateFeatures
+from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
 from decisiontool.stacking.featurizer import Featurizer
-from decisiontool.stacking.questions import FieldIndex, Question, QuestionKey
+from decisiontool.stacking.questions import FieldIndex, QuestionKey, StackQuestion
 from decisiontool.stats.scores import Flags, Ints, log_softmax
 
 # A question is stacked only if its options recur, since each option gets weights of its own.
@@ -27,7 +27,7 @@ _MIN_EXAMPLES = 3
 
 @dataclass(frozen=True)
 class QuestionRows:
-    question: Question
+    question: StackQuestion
     keys: frozenset[QuestionKey]
     """One for each of its wordings."""
     rows: Ints
@@ -55,29 +55,31 @@ class QuestionRows:
 
 
 @dataclass(frozen=True)
-class Dataset:
-    feedback: Feedback
+class StackDataset:
+    feedback: FeedbackArrays
     """For every field, with its options in its own order."""
     questions: list[QuestionRows]
     featurizer: Featurizer
-    features: Features
+    features: StateFeatures
     """For each record."""
     record_of: Ints
 
     @classmethod
-    def of(cls, records: Sequence[Record], embeddings: Matrix, feedback: Feedback) -> "Dataset":
+    def from_records(
+        cls, records: Sequence[Record], embeddings: Matrix, feedback: FeedbackArrays
+    ) -> "StackDataset":
         index, questions = FieldIndex(records), []
         for wordings in _group_by_question(index):
             if len(wordings.rows) < _MIN_ROWS or not _recur(wordings.offers):
                 continue
             rows = np.sort(wordings.rows)
-            question = Question(wordings.keys[-1], sorted(wordings.offers))
+            question = StackQuestion(wordings.keys[-1], sorted(wordings.offers))
             if len(np.unique(feedback.fold[rows])) > 1:
                 columns = index.columns(question, rows)
                 questions.append(QuestionRows(question, frozenset(wordings.keys), rows, columns))
         options = sum(len(each.question.options) for each in questions)
         return cls(
-            feedback, questions, *Featurizer.fit(records, embeddings, options), index.record_of
+            feedback, questions, *Featurizer.fit(records, embeddings, options), index.record_index
         )
 
     @property
@@ -89,10 +91,10 @@ class Dataset:
         return flags
 
     def has_question(self, field: Field) -> bool:
-        key = QuestionKey.of(field)
+        key = QuestionKey.from_field(field)
         return any(key in each.keys for each in self.questions)
 
-    def examples(self, own: QuestionRows, base: Matrix) -> Examples:
+    def build_examples(self, own: QuestionRows, base: Matrix) -> QuestionExamples:
         """`base` holds the starting head's logits for every field."""
         feedback = replace(
             self.feedback.take(own.rows),
@@ -105,18 +107,20 @@ class Dataset:
         records = self.record_of[own.rows]
         whole = np.array_equal(records, np.arange(len(self.features.embeddings)))
         features = self.features if whole else self.features.take(records)
-        return Examples(features, np.where(feedback.offered, logs, 0).astype(np.float32), feedback)
+        return QuestionExamples(
+            features, np.where(feedback.offered, logs, 0).astype(np.float32), feedback
+        )
 
 
 @dataclass
-class _Wordings:
+class _QuestionWordings:
     """One question, oldest wording first, with its rows and how often each option was offered."""
 
     keys: list[QuestionKey]
     rows: list[int]
     offers: Counter[str]
 
-    def is_reworded_as(self, later: "_Wordings") -> bool:
+    def is_reworded_as(self, later: "_QuestionWordings") -> bool:
         """Whether `later` took this question's place, with the same options under new instructions.
 
         Two options, such as yes and no, are too few to show that the question is still the same.
@@ -126,15 +130,17 @@ class _Wordings:
         return replaced and shared >= max(3, _MIN_REWORDING_SHARE * len(later.offers))
 
 
-def _group_by_question(index: FieldIndex) -> list[_Wordings]:
-    keys = list(map(QuestionKey.of, index.distinct))
-    found = {key: _Wordings([key], [], Counter()) for key in keys}
+def _group_by_question(index: FieldIndex) -> list[_QuestionWordings]:
+    keys = list(map(QuestionKey.from_field, index.distinct))
+    found = {key: _QuestionWordings([key], [], Counter()) for key in keys}
     own = [found[key] for key in keys]
-    for row, place in enumerate(index.distinct_of.tolist()):
+    for row, place in enumerate(index.distinct_index.tolist()):
         own[place].rows.append(row)
-    for each, field, times in zip(own, index.distinct, np.bincount(index.distinct_of), strict=True):
+    for each, field, times in zip(
+        own, index.distinct, np.bincount(index.distinct_index), strict=True
+    ):
         each.offers.update(dict.fromkeys(field.keys, int(times)))
-    questions, newest = [], dict[tuple[str, str], _Wordings]()
+    questions, newest = [], dict[tuple[str, str], _QuestionWordings]()
     for key, each in found.items():
         earlier = newest.get((key.name, key.subject))
         if earlier is not None and earlier.is_reworded_as(each):
@@ -152,7 +158,7 @@ def _recur(offers: Counter[str]) -> bool:
     return len(offers) <= _MAX_OPTIONS and recurring >= _MIN_RECURRING_SHARE * offers.total()
 
 
-def without_late_options(question: Question, feedback: Feedback) -> Question:
+def mask_late_options(question: StackQuestion, feedback: FeedbackArrays) -> StackQuestion:
     """The question as a head keeps it, with the options that it has hardly met marked as unseen."""
     offers, confirmed = feedback.offered.sum(axis=0), feedback.confirmed
     examples = np.bincount(confirmed[confirmed != NO_OPTION], minlength=len(offers))
@@ -160,4 +166,4 @@ def without_late_options(question: Question, feedback: Feedback) -> Question:
     late = (offers < _LATE_OPTION_SHARE * np.median(offers)) | (offers < _MIN_OFFERS)
     late &= (examples < _MIN_EXAMPLES) & (expected < 4 * _MIN_EXAMPLES)
     options = [None if flag else key for key, flag in zip(question.options, late, strict=True)]
-    return Question(question.key, options)
+    return StackQuestion(question.key, options)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stacking.arrays import NO_OPTION, Columns, Features, Matrix, one_hot
-from decisiontool.stats.outcomes import Channel
+from decisiontool.stacking.arrays import NO_OPTION, Matrix, RowArrays, StateFeatures, one_hot
+from decisiontool.stats.outcome_likelihood import FlipRates
 from decisiontool.stats.scores import Flags, Ints
 
 
 @dataclass(frozen=True)
-class Feedback(Columns):
+class FeedbackArrays(RowArrays):
     """What the log says about each row. An option is given as its column, or as NO_OPTION."""
 
     offered: Flags
@@ -37,7 +37,7 @@ class Feedback(Columns):
         by_outcome = np.where(self.outcome == 1, self.action, NO_OPTION)
         return np.where(self.correction != NO_OPTION, self.correction, by_outcome)
 
-    def likelihood(self, flips: Channel) -> Matrix:
+    def likelihood(self, flips: FlipRates) -> Matrix:
         """[rows, K]: the chance of what was logged, if each option were the right one.
 
         A correction is trusted, and a pending row fits every option that it offers.
@@ -53,13 +53,13 @@ class Feedback(Columns):
 
 
 @dataclass(frozen=True)
-class Examples(Columns):
+class QuestionExamples(RowArrays):
     """The rows are in the order of the log, which is oldest first where they have times."""
 
-    features: Features
+    features: StateFeatures
     base: Matrix
     """[rows, K]: the starting head's log-probabilities, and 0 for an option that isn't offered."""
-    feedback: Feedback
+    feedback: FeedbackArrays
 
     def __len__(self) -> int:
         return len(self.base)

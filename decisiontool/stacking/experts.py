@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stacking.arrays import NO_OPTION, Features, Matrix, mask_logits, one_hot
-from decisiontool.stacking.combine import Prior
-from decisiontool.stacking.examples import Examples
-from decisiontool.stacking.linear import Linear, Targets, fit_discriminant, fit_softmax
+from decisiontool.stacking.arrays import NO_OPTION, Matrix, StateFeatures, mask_logits, one_hot
+from decisiontool.stacking.examples import QuestionExamples
+from decisiontool.stacking.linear import LinearModel, SoftmaxTargets, fit_discriminant, fit_softmax
 from decisiontool.stacking.soft_labels import option_shares, suggestion_prior
-from decisiontool.stacking.trees import Trees, fit_trees
+from decisiontool.stacking.stack_weights import WeightPrior
+from decisiontool.stacking.trees import BoostedTrees, fit_trees
 from decisiontool.stats.scores import Flags
 
 # Each is an inverse penalty C and a number of steps. The outcomes choose a mix of the two
@@ -24,35 +24,35 @@ _RECENT_SMOOTHING = 20
 _CONFUSION_SMOOTHING = 5
 
 PRIORS = {
-    "discriminant": Prior(0.1, 0.3),
-    "embeddings_strong_penalty": Prior(0.2, 0.4),
-    "embeddings": Prior(0.4, 0.4),
-    "words_strong_penalty": Prior(0.1, 0.4),
+    "discriminant": WeightPrior(0.1, 0.3),
+    "embeddings_strong_penalty": WeightPrior(0.2, 0.4),
+    "embeddings": WeightPrior(0.4, 0.4),
+    "words_strong_penalty": WeightPrior(0.1, 0.4),
     # Out of fold no text is a copy, so without a floor a head might never recall a common text.
-    "words": Prior(0.4, 0.4, 0.15),
-    "option_share": Prior(0.0, 0.5, None),
-    "recent_share": Prior(0.0, 0.3),
+    "words": WeightPrior(0.4, 0.4, 0.15),
+    "option_share": WeightPrior(0.0, 0.5, None),
+    "recent_share": WeightPrior(0.0, 0.3),
 }
 """For each linear model, in the order of `Experts.linear`."""
 
-TREES_PRIOR = Prior(0.7, 0.5)
+TREES_PRIOR = WeightPrior(0.7, 0.5)
 
 
 @dataclass(frozen=True)
 class Experts:
-    linear: Sequence[Linear]
-    trees: Trees | None
+    linear: Sequence[LinearModel]
+    trees: BoostedTrees | None
     confusion: Matrix
     """[K, K]: the log of how much likelier the row's option is to be suggested when the column's
     is right, than it would be if every option were suggested equally well."""
 
-    def scores(self, features: Features) -> list[Matrix]:
+    def scores(self, features: StateFeatures) -> list[Matrix]:
         scores = [model.logits(features) for model in self.linear]
         return scores if self.trees is None else [*scores, self.trees.logits(features.table)]
 
 
 def fit_experts(
-    examples: Examples, labels: Matrix, likelihood: Matrix, age: Matrix | None
+    examples: QuestionExamples, labels: Matrix, likelihood: Matrix, age: Matrix | None
 ) -> Experts:
     """`age` is how many rows lie between each row and the cases to answer, if rows have times."""
     features, feedback = examples.features, examples.feedback
@@ -63,14 +63,14 @@ def fit_experts(
     evidence = likelihood
     if not feedback.answered.all():
         evidence = np.where(feedback.answered[:, None], likelihood, labels)
-    targets = Targets(labels, mask, weight / weight.mean(), evidence)
+    targets = SoftmaxTargets(labels, mask, weight / weight.mean(), evidence)
     discriminant = fit_discriminant(features.embeddings, labels)
     linear = [
-        Linear.weighted_sum([discriminant], [_DISCRIMINANT_SCALE]),
+        LinearModel.weighted_sum([discriminant], [_DISCRIMINANT_SCALE]),
         *fit_softmax(features.embeddings, features.words[:, :0], targets, _EMBEDDING_PATH),
         *fit_softmax(features.embeddings[:, :0], features.words, targets, _WORD_PATH),
-        Linear.constant(np.log(share) - np.log(share).mean()),
-        Linear.constant(_recent_shift(examples, labels, share, age)),
+        LinearModel.constant(np.log(share) - np.log(share).mean()),
+        LinearModel.constant(_recent_shift(examples, labels, share, age)),
     ]
     suggested, trees = one_hot(feedback.suggestion, labels.shape[1]), None
     if features.table.shape[1]:
@@ -81,7 +81,9 @@ def fit_experts(
     return Experts(linear, trees, _confusion(labels, suggested, feedback.suggestion != NO_OPTION))
 
 
-def _recent_shift(examples: Examples, labels: Matrix, share: Matrix, age: Matrix | None) -> Matrix:
+def _recent_shift(
+    examples: QuestionExamples, labels: Matrix, share: Matrix, age: Matrix | None
+) -> Matrix:
     """The log of how much commoner each option has lately been than over the whole log."""
     if age is None:
         return np.zeros_like(share)

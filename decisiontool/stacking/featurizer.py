@@ -8,9 +8,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from decisiontool.schema.records import Record, Structured, as_text
-from decisiontool.stacking.arrays import Features, Matrix
-from decisiontool.stacking.table import TableSchema, categories_of
-from decisiontool.stacking.words import Vocabulary, count_terms
+from decisiontool.stacking.arrays import Matrix, StateFeatures
+from decisiontool.stacking.structured_fields import StructuredEncoder, list_categories
+from decisiontool.stacking.tfidf import TfidfVocabulary, count_terms
 
 # The vocabulary shrinks as options grow, so that a head stays under about 20 MB.
 _MAX_WORD_WEIGHTS = 1_500_000
@@ -21,27 +21,30 @@ _MAX_CATEGORY_CHARACTERS = 40
 
 @dataclass(frozen=True)
 class Featurizer:
-    vocabulary: Vocabulary
-    schema: TableSchema
+    vocabulary: TfidfVocabulary
+    schema: StructuredEncoder
 
     @classmethod
     def fit(
         cls, records: Sequence[Record], embeddings: Matrix, options: int
-    ) -> tuple["Featurizer", Features]:
+    ) -> tuple["Featurizer", StateFeatures]:
         """Also return the records' features. `options` is the number of columns to be trained."""
         counts, fields = _read(records)
         size = int(np.clip(_MAX_WORD_WEIGHTS // max(options, 1), *_VOCABULARY_SIZES))
         rows = _counted_rows(records)
-        fitted = cls(Vocabulary.fit(counts[rows], size), TableSchema.fit([fields[i] for i in rows]))
+        fitted = cls(
+            TfidfVocabulary.fit(counts[rows], size),
+            StructuredEncoder.fit([fields[i] for i in rows]),
+        )
         return fitted, fitted._features(embeddings, counts, fields)
 
-    def transform(self, records: Sequence[Record], embeddings: Matrix) -> Features:
+    def transform(self, records: Sequence[Record], embeddings: Matrix) -> StateFeatures:
         return self._features(embeddings, *_read(records))
 
     def _features(
         self, embeddings: Matrix, counts: "csr_array[np.float32]", fields: Sequence[Structured]
-    ) -> Features:
-        return Features(
+    ) -> StateFeatures:
+        return StateFeatures(
             embeddings, self.vocabulary.transform(counts), self.schema.transform(fields)
         )
 
@@ -64,7 +67,7 @@ def _counted_rows(records: Sequence[Record]) -> list[int]:
 def _read(records: Sequence[Record]) -> tuple["csr_array[np.float32]", list[Structured]]:
     fields = list(map(_fields_of, records))
     texts = [as_text(record.state) for record in records]
-    return count_terms(texts, list(map(categories_of, fields))), fields
+    return count_terms(texts, list(map(list_categories, fields))), fields
 
 
 def _fields_of(record: Record) -> Structured:

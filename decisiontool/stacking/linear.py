@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy.sparse import csr_array
 
-from decisiontool.stacking.arrays import Features, Matrix
+from decisiontool.stacking.arrays import Matrix, StateFeatures
 
 _LBFGS_MEMORY = 4
 _TOLERANCE = 1e-4
@@ -19,7 +19,7 @@ Objective: TypeAlias = Callable[[Matrix], tuple[float, Matrix]]
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearModel:
     """Logits that are linear in the features. A model reads only the first columns that it has."""
 
     embeddings: Matrix
@@ -29,12 +29,14 @@ class Linear:
     bias: Matrix
 
     @classmethod
-    def constant(cls, bias: Matrix) -> "Linear":
+    def constant(cls, bias: Matrix) -> "LinearModel":
         none = np.zeros((0, len(bias)), dtype=np.float32)
         return cls(none, none, bias)
 
     @classmethod
-    def weighted_sum(cls, models: Sequence["Linear"], weights: Sequence[float]) -> "Linear":
+    def weighted_sum(
+        cls, models: Sequence["LinearModel"], weights: Sequence[float]
+    ) -> "LinearModel":
         def total(parts: list[Matrix]) -> Matrix:
             summed = np.zeros((max(map(len, parts)), *parts[0].shape[1:]), dtype=np.float32)
             for part, weight in zip(parts, weights, strict=True):
@@ -47,7 +49,7 @@ class Linear:
             total([model.bias for model in models]),
         )
 
-    def logits(self, features: Features) -> Matrix:
+    def logits(self, features: StateFeatures) -> Matrix:
         logits: Matrix = features.embeddings[:, : len(self.embeddings)] @ self.embeddings
         if len(self.words) == features.words.shape[1]:
             logits += features.words @ self.words
@@ -57,7 +59,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Targets:
+class SoftmaxTargets:
     """What a regression is fitted to. Each member has one entry for each row."""
 
     labels: Matrix
@@ -94,9 +96,9 @@ class Targets:
 def fit_softmax(
     dense: Matrix,
     sparse: "csr_array[np.float32]",
-    targets: Targets,
+    targets: SoftmaxTargets,
     path: Sequence[tuple[float, int]],
-) -> Iterator[Linear]:
+) -> Iterator[LinearModel]:
     """A softmax regression for each (C, steps) in `path`, each starting from the one before.
 
     C is the inverse strength of the L2 penalty, as in scikit-learn. Either block of features may
@@ -137,7 +139,7 @@ def fit_softmax(
 
         weights = _lbfgs(objective, weights / scale, steps) * scale
         rotated = axes @ weights[:size]
-        yield Linear(rotated, weights[size:-1], weights[-1] - mean @ rotated)
+        yield LinearModel(rotated, weights[size:-1], weights[-1] - mean @ rotated)
 
 
 def _lbfgs(objective: Objective, point: Matrix, steps: int) -> Matrix:
@@ -182,11 +184,11 @@ def precision_matrix(centred: Matrix, labels: Matrix) -> Matrix:
     return np.linalg.inv(shrunk).astype(np.float32)
 
 
-def fit_discriminant(dense: Matrix, labels: Matrix) -> Linear:
+def fit_discriminant(dense: Matrix, labels: Matrix) -> LinearModel:
     """Linear discriminant analysis with equal priors. Its logits are far too confident."""
     mean = dense.sum(axis=0) / max(len(dense), 1)
     centred = dense - mean
     means = labels.T @ centred / (labels.sum(axis=0) + 1)[:, None]
     weights = precision_matrix(centred, labels) @ means.T
     bias = -(means * weights.T).sum(axis=1) / 2 - mean @ weights
-    return Linear(weights, weights[:0], bias)
+    return LinearModel(weights, weights[:0], bias)

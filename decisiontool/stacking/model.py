@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from decisiontool.stacking.arrays import NO_OPTION, Features, Matrix, log_odds
-from decisiontool.stacking.linear import Linear
-from decisiontool.stacking.trees import Trees
+from decisiontool.stacking.arrays import NO_OPTION, Matrix, StateFeatures, log_odds
+from decisiontool.stacking.linear import LinearModel
+from decisiontool.stacking.trees import BoostedTrees
 from decisiontool.stats.scores import Ints, log_softmax
 
 Tensors = dict[str, NDArray[Any]]
@@ -18,7 +18,7 @@ _EVEN_SHARE = 0.7
 
 
 @dataclass(frozen=True)
-class Scalars:
+class SharedWeights:
     """The numbers that a question's models share, whichever fold each left out."""
 
     base_weight: float
@@ -33,15 +33,17 @@ class Scalars:
 
 
 @dataclass(frozen=True)
-class Model:
-    scalars: Scalars
-    linear: Linear
-    trees: Trees | None = None
+class QuestionModel:
+    scalars: SharedWeights
+    linear: LinearModel
+    trees: BoostedTrees | None = None
     confusion: Matrix | None = None
     """[K, K]: what a suggestion of the row's option adds to the logit of the column's. It is None
     where the log had no picks by others, and suggestions are then ignored."""
 
-    def logits(self, features: Features, columns: Ints, base: Matrix, suggestion: Ints) -> Matrix:
+    def logits(
+        self, features: StateFeatures, columns: Ints, base: Matrix, suggestion: Ints
+    ) -> Matrix:
         """[rows, width], with -inf beyond each row's options.
 
         `columns` gives the model's column for each option that a row offers, or NO_OPTION for one
@@ -90,17 +92,19 @@ class Model:
         return tensors if self.confusion is None else tensors | {"confusion": self.confusion}
 
     @classmethod
-    def from_tensors(cls, tensors: Tensors) -> "Model":
-        linear, trees = under(tensors, "linear"), under(tensors, "trees")
+    def from_tensors(cls, tensors: Tensors) -> "QuestionModel":
+        linear, trees = select_tensors(tensors, "linear"), select_tensors(tensors, "trees")
         return cls(
-            Scalars(**{name: value.item() for name, value in under(tensors, "scalars").items()}),
-            Linear(**{name: value.astype(np.float32) for name, value in linear.items()}),
-            Trees(**trees) if trees else None,
+            SharedWeights(
+                **{name: value.item() for name, value in select_tensors(tensors, "scalars").items()}
+            ),
+            LinearModel(**{name: value.astype(np.float32) for name, value in linear.items()}),
+            BoostedTrees(**trees) if trees else None,
             tensors.get("confusion"),
         )
 
 
-def under(tensors: Mapping[str, NDArray[Any]], prefix: str) -> Tensors:
+def select_tensors(tensors: Mapping[str, NDArray[Any]], prefix: str) -> Tensors:
     """The tensors whose names start with this prefix and a dot, named without either."""
     start = f"{prefix}."
     return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from decisiontool.schema.distinct import distinct_fields
-from decisiontool.schema.records import Field, Record, encoded
+from decisiontool.schema.distinct import deduplicate_fields
+from decisiontool.schema.records import Field, Record, encode_json
 from decisiontool.stacking.arrays import NO_OPTION
 from decisiontool.stats.scores import Ints
 
@@ -24,7 +24,7 @@ class QuestionKey:
     """A hash of the instructions."""
 
     @classmethod
-    def of(cls, field: Field) -> "QuestionKey":
+    def from_field(cls, field: Field) -> "QuestionKey":
         subject: list[object] = [field.kind, field.label and field.label.key]
         if field.kind in ("noul", "score"):
             # Every scale has a level 0 and every noul a yes. Only their wording tells them apart.
@@ -33,33 +33,35 @@ class QuestionKey:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(encoded(value).encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(encode_json(value).encode(errors="replace")).hexdigest()[:16]
 
 
 _NO_INSTRUCTIONS = _digest(None)
 
 
 @dataclass(frozen=True)
-class Question:
+class StackQuestion:
     key: QuestionKey
     options: Sequence[str | None]
     """The key of each column's option, or None for one that is to be answered from its name."""
 
     @cached_property
-    def column_of(self) -> dict[str, int]:
+    def column_by_option(self) -> dict[str, int]:
         return {key: column for column, key in enumerate(self.options) if key is not None}
 
 
-def find_question(questions: Sequence[Question], field: Field) -> int | None:
+def find_question(questions: Sequence[StackQuestion], field: Field) -> int | None:
     """The place of the trained question that this field asks, if there is one.
 
     It must share an option with the field, and have the same instructions or the same name. Where
     either side has no instructions, as in a log from a spreadsheet, the options alone decide.
     """
-    key, ranks = QuestionKey.of(field), {}
+    key, ranks = QuestionKey.from_field(field), {}
     for place, each in enumerate(questions):
         same = (each.key.instructions == key.instructions, each.key.name == key.name)
-        shared = len(each.column_of.keys() & field.keys) if each.key.subject == key.subject else 0
+        shared = (
+            len(each.column_by_option.keys() & field.keys) if each.key.subject == key.subject else 0
+        )
         if shared and (any(same) or _NO_INSTRUCTIONS in (key.instructions, each.key.instructions)):
             ranks[place] = (*same, shared)
     return max(ranks, key=ranks.__getitem__, default=None)
@@ -70,18 +72,20 @@ class FieldIndex:
     once for each distinct one."""
 
     def __init__(self, records: Sequence[Record]) -> None:
-        self.distinct, self.distinct_of = distinct_fields(records)
-        self.record_of: Ints = np.repeat(np.arange(len(records)), [len(r.fields) for r in records])
+        self.distinct, self.distinct_index = deduplicate_fields(records)
+        self.record_index: Ints = np.repeat(
+            np.arange(len(records)), [len(r.fields) for r in records]
+        )
 
     def rows(self, distinct: Sequence[int]) -> Ints:
         """The positions of all the fields that are one of these distinct ones."""
-        return np.flatnonzero(np.isin(self.distinct_of, distinct))
+        return np.flatnonzero(np.isin(self.distinct_index, distinct))
 
-    def columns(self, question: Question, rows: Ints) -> Ints:
+    def columns(self, question: StackQuestion, rows: Ints) -> Ints:
         """[rows, width]: the question's column for each option of these fields, or NO_OPTION."""
-        used, places = np.unique(self.distinct_of[rows], return_inverse=True)
+        used, places = np.unique(self.distinct_index[rows], return_inverse=True)
         menus = [self.distinct[each].keys for each in used]
         table = np.full((len(menus), max(map(len, menus))), NO_OPTION)
         for row, keys in zip(table, menus, strict=True):
-            row[: len(keys)] = [question.column_of.get(key, NO_OPTION) for key in keys]
+            row[: len(keys)] = [question.column_by_option.get(key, NO_OPTION) for key in keys]
         return table[places]

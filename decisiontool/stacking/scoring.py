@@ -6,18 +6,17 @@ import numpy as np
 
 from decisiontool.stacking import baseline
 from decisiontool.stacking.arrays import NO_OPTION, Matrix
-from decisiontool.stacking.examples import Feedback
-from decisiontool.stacking.training import Stacks
+from decisiontool.stacking.examples import FeedbackArrays
+from decisiontool.stacking.training import StackingResult
 from decisiontool.stats import bootstrap
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.comparison import BaselineComparison, Tally
-from decisiontool.stats.outcomes import Channel, Observed, log_likelihoods
+from decisiontool.stats.outcome_likelihood import FlipRates, Observations, log_likelihoods
 from decisiontool.stats.scores import log_softmax
-from decisiontool.stats.verdicts import verdict_of
+from decisiontool.stats.verdicts import BaselineComparison, PickShares, judge_gain
 
 
 @dataclass(frozen=True)
-class Score:
+class StackScore:
     criterion: float
     """The mean log-likelihood of the outcomes, or of the logged picks where there are none."""
     start_criterion: float
@@ -25,52 +24,62 @@ class Score:
     comparison: BaselineComparison | None
 
 
-def score(stacks: Stacks, start_logits: Matrix, feedback: Feedback, flips: Channel) -> Score:
-    rows = stacks.judged & feedback.answered
+def score_stacks(
+    stacks: StackingResult, start_logits: Matrix, feedback: FeedbackArrays, flips: FlipRates
+) -> StackScore:
+    rows = stacks.out_of_fold & feedback.answered
     if not rows.any():
-        rows = stacks.judged
+        rows = stacks.out_of_fold
         feedback = replace(feedback, action=feedback.suggestion)
     own = feedback.take(rows)
     outcome, weight = np.nan_to_num(own.outcome, nan=1.0), own.weight.astype(np.float64)
-    observed = Observed(own.action, outcome.astype(np.float64), weight)
+    observed = Observations(own.action, outcome.astype(np.float64), weight)
     after, before = (
         log_likelihoods(z[rows], observed, flips) for z in (stacks.logits, start_logits)
     )
-    return Score(
+    return StackScore(
         criterion=float(np.average(after, weights=weight)),
         start_criterion=float(np.average(before, weights=weight)),
-        gain=bootstrap.mean(after - before, weight, np.unique(own.unit, return_inverse=True)[1]),
+        gain=bootstrap.estimate_mean(
+            after - before, weight, np.unique(own.unit, return_inverse=True)[1]
+        ),
         comparison=_compare(stacks, feedback),
     )
 
 
-def _compare(stacks: Stacks, feedback: Feedback) -> BaselineComparison | None:
+def _compare(stacks: StackingResult, feedback: FeedbackArrays) -> BaselineComparison | None:
     """None where the baseline had no success to learn from."""
-    own = feedback.take(rows := stacks.compared & feedback.answered)
+    own = feedback.take(rows := stacks.has_baseline & feedback.answered)
     if (own.confirmed == NO_OPTION).all():
         return None
     head, plain = (
-        baseline.grade(z[rows].argmax(axis=1), own) for z in (stacks.logits, stacks.baseline_logits)
+        baseline.grade_picks(z[rows].argmax(axis=1), own)
+        for z in (stacks.logits, stacks.baseline_logits)
     )
-    lead = baseline.lead(head, plain, own.weight, own.unit)
+    lead = baseline.estimate_lead(head, plain, own.weight, own.unit)
     return BaselineComparison(
         n=len(head),
         head=_tally(head, own),
         baseline=_tally(plain, own),
-        logger=_tally(baseline.grade(own.action, own), own),
+        logger=_tally(baseline.grade_picks(own.action, own), own),
         lead=lead,
-        verdict=verdict_of(lead),
+        verdict=judge_gain(lead),
         kept_baseline=any(stack.kept_baseline for stack in stacks.stacks),
     )
 
 
-def _tally(grades: Matrix, feedback: Feedback) -> Tally:
+def _tally(grades: Matrix, feedback: FeedbackArrays) -> PickShares:
     kinds = (baseline.RIGHT, baseline.WRONG, baseline.UNKNOWN)
-    return Tally(*(float(np.average(grades == kind, weights=feedback.weight)) for kind in kinds))
+    return PickShares(
+        *(float(np.average(grades == kind, weights=feedback.weight)) for kind in kinds)
+    )
 
 
-def improves(logits: Matrix, others: Matrix, feedback: Feedback) -> bool:
+def is_average_better(logits: Matrix, others: Matrix, feedback: FeedbackArrays) -> bool:
     """Whether the outcomes show that averaging in other out-of-fold logits gives better picks."""
     both = log_softmax(logits) + log_softmax(others)
-    after, before = (baseline.grade(each.argmax(axis=1), feedback) for each in (both, logits))
-    return verdict_of(baseline.lead(after, before, feedback.weight, feedback.unit)) == "better"
+    after, before = (baseline.grade_picks(each.argmax(axis=1), feedback) for each in (both, logits))
+    return (
+        judge_gain(baseline.estimate_lead(after, before, feedback.weight, feedback.unit))
+        == "better"
+    )

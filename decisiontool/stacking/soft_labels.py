@@ -1,9 +1,13 @@
-"""A soft label for every row, by expectation-maximisation.
+"""Each row's nearest rows, by meaning and by words.
+
+A soft label for every row, by expectation-maximisation.
 
 A failure says only which option was wrong, and a pending row says less. Their labels are inferred
 from similar rows. Every score below leaves the row's own label out, so the outcomes can say how
 much each score deserves to be trusted.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -11,16 +15,77 @@ from scipy.sparse import csr_array
 from decisiontool.stacking.arrays import (
     NO_OPTION,
     Matrix,
+    StateFeatures,
     mask_logits,
     normalize,
     one_hot,
     softmax,
-    spread_sample,
+    subsample_rows,
 )
-from decisiontool.stacking.combine import Prior, fit_weights
-from decisiontool.stacking.examples import Examples
+from decisiontool.stacking.examples import QuestionExamples
 from decisiontool.stacking.linear import precision_matrix
-from decisiontool.stats.scores import Flags
+from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
+from decisiontool.stats.scores import Flags, Ints
+
+_NEIGHBOURS = 15
+# Twice as many are found, so that enough remain when a fold is left out.
+_CANDIDATES = 2 * _NEIGHBOURS
+_SHARPNESS = 10
+_MUTUAL_BONUS = 3
+_WORD_SHARE = 0.2
+_SKETCH_SIZE = 384
+_ROWS_PER_PRODUCT = 1000
+
+
+@dataclass(frozen=True)
+class NearestNeighbours:
+    """Both members are [rows, candidates], with the most similar first."""
+
+    rows: Ints
+    similarity: Matrix
+
+    @classmethod
+    def find(cls, features: StateFeatures) -> "NearestNeighbours":
+        """Time grows with the square of the number of rows, so give it one pool at a time."""
+        vectors = np.hstack(
+            [(1 - _WORD_SHARE) ** 0.5 * features.embeddings, _WORD_SHARE**0.5 * _sketch(features)]
+        )
+        count, found = min(_CANDIDATES, len(vectors) - 1), []
+        for start in range(0, len(vectors), _ROWS_PER_PRODUCT):
+            distance = -vectors[start : start + _ROWS_PER_PRODUCT] @ vectors.T
+            np.fill_diagonal(distance[:, start:], np.inf)
+            nearest = np.argpartition(distance, count, axis=1)[:, :count]
+            order = np.take_along_axis(distance, nearest, axis=1).argsort(axis=1, kind="stable")
+            nearest = np.take_along_axis(nearest, order, axis=1)
+            found.append((nearest, -np.take_along_axis(distance, nearest, axis=1)))
+        rows, similarity = map(np.concatenate, zip(*found, strict=True))
+        return cls(rows, similarity)
+
+    def build_graph(self, kept: Ints) -> "csr_array[np.float32]":
+        """[kept, kept]: the weight of each row's neighbours among the rows that are kept.
+
+        Links count in both directions, and count most where they are mutual.
+        """
+        place = np.full(len(self.rows), -1)
+        place[kept] = np.arange(len(kept))
+        columns, similarity = place[self.rows[kept]], self.similarity[kept]
+        linked = (columns >= 0) & ((columns >= 0).cumsum(axis=1) <= _NEIGHBOURS)
+        weights = normalize(np.exp(_SHARPNESS * (similarity - similarity[:, :1])) * linked)
+        links = weights[linked], (np.nonzero(linked)[0], columns[linked])
+        directed = csr_array(links, shape=(len(kept), len(kept)))
+        graph = csr_array(directed + directed.T + _MUTUAL_BONUS * (directed * directed.T).sqrt())
+        graph.data /= np.repeat(graph.sum(axis=1), np.diff(graph.indptr))
+        return graph
+
+
+def _sketch(features: StateFeatures) -> Matrix:
+    """A count sketch of the words. Its dot products are close to theirs, and far quicker."""
+    size, random = features.words.shape[1], np.random.default_rng(0)
+    signs = random.choice(np.array([-1, 1], dtype=np.float32), size)
+    places = np.arange(size), random.integers(_SKETCH_SIZE, size=size)
+    sketch = features.words @ csr_array((signs, places), shape=(size, _SKETCH_SIZE))
+    return np.asarray(sketch.toarray())
+
 
 _ROUNDS = 6
 _ROUNDS_PER_REFIT = 3
@@ -35,20 +100,22 @@ _MEAN_SHRINKAGE = 5
 _LABEL_SMOOTHING = 0.2
 
 _PRIORS = {
-    "starting head": Prior(0.2, 0.5),
-    "discriminant": Prior(0.05, 0.1),
-    "neighbours": Prior(0.3, 0.5),
-    "words": Prior(0.2, 0.5),
-    "share": Prior(0.0, 0.5, None),
+    "starting head": WeightPrior(0.2, 0.5),
+    "discriminant": WeightPrior(0.05, 0.1),
+    "neighbours": WeightPrior(0.3, 0.5),
+    "words": WeightPrior(0.2, 0.5),
+    "share": WeightPrior(0.0, 0.5, None),
 }
 
 
-def suggestion_prior(options: int) -> Prior:
+def suggestion_prior(options: int) -> WeightPrior:
     """Before any outcome, a person's or another system's pick is taken to be right 3 times in 4."""
-    return Prior(float(np.log(3 * max(options - 1, 1))), 2.0)
+    return WeightPrior(float(np.log(3 * max(options - 1, 1))), 2.0)
 
 
-def infer_labels(examples: Examples, likelihood: Matrix, graph: "csr_array[np.float32]") -> Matrix:
+def infer_labels(
+    examples: QuestionExamples, likelihood: Matrix, graph: "csr_array[np.float32]"
+) -> Matrix:
     """[rows, K]: the chance that each option is right, given the state and all that was logged."""
     feedback, width = examples.feedback, likelihood.shape[1]
     mask, suggested = mask_logits(feedback.offered), one_hot(feedback.suggestion, width)
@@ -59,7 +126,7 @@ def infer_labels(examples: Examples, likelihood: Matrix, graph: "csr_array[np.fl
     centred = examples.features.embeddings - examples.features.embeddings.mean(axis=0)
     precision = precision_matrix(centred, labels)
     whitened = centred @ np.linalg.cholesky(precision)
-    judged = spread_sample(np.flatnonzero(feedback.answered), _MAX_ROWS_FOR_WEIGHTS)
+    judged = subsample_rows(np.flatnonzero(feedback.answered), _MAX_ROWS_FOR_WEIGHTS)
     for number in range(_ROUNDS):
         share = option_shares(labels, feedback.offered)
         scores = np.stack(
@@ -93,7 +160,7 @@ def _posterior(chances: Matrix, likelihood: Matrix) -> Matrix:
 
 
 def _propagate(
-    examples: Examples, guess: Matrix, likelihood: Matrix, graph: "csr_array[np.float32]"
+    examples: QuestionExamples, guess: Matrix, likelihood: Matrix, graph: "csr_array[np.float32]"
 ) -> Matrix:
     """The first labels: confirmed rows spread theirs along the graph, wherever outcomes allow.
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from decisiontool.stacking.arrays import Matrix, normalize, softmax, spread_sample
+from decisiontool.stacking.arrays import Matrix, normalize, softmax, subsample_rows
 from decisiontool.stats.scores import Flags
 
 _TREES = 60
@@ -21,7 +21,7 @@ _MAX_ROWS = 30_000
 
 
 @dataclass(frozen=True)
-class Trees:
+class BoostedTrees:
     """The nodes of all the trees, in one list. Both children of a leaf are the leaf itself."""
 
     roots: NDArray[np.int32]
@@ -33,7 +33,7 @@ class Trees:
     values: Matrix
     """[nodes, K]: what a leaf adds to the logits."""
 
-    def scaled(self, factor: float) -> "Trees":
+    def scaled(self, factor: float) -> "BoostedTrees":
         return replace(self, values=self.values * factor)
 
     def logits(self, table: Matrix) -> Matrix:
@@ -50,11 +50,11 @@ class Trees:
         return logits
 
 
-def fit_trees(table: Matrix, offset: Matrix, likelihood: Matrix, weight: Matrix) -> Trees:
+def fit_trees(table: Matrix, offset: Matrix, likelihood: Matrix, weight: Matrix) -> BoostedTrees:
     """Trees that add to the logits `offset`, so as to explain the outcomes in `likelihood`."""
     from sklearn.tree import DecisionTreeRegressor  # It takes a second to import.
 
-    rows = spread_sample(np.arange(len(table)), _MAX_ROWS)
+    rows = subsample_rows(np.arange(len(table)), _MAX_ROWS)
     table, logits, likelihood, weight = table[rows], offset[rows], likelihood[rows], weight[rows]
     grown, size = [], 0
     for number in range(_TREES):
@@ -71,7 +71,7 @@ def fit_trees(table: Matrix, offset: Matrix, likelihood: Matrix, weight: Matrix)
         logits += values[leaves]
         children = np.stack([tree.children_left, tree.children_right], axis=1)
         grown.append(
-            Trees(
+            BoostedTrees(
                 roots=np.array([size], dtype=np.int32),
                 column=tree.feature.clip(0).astype(np.int32),
                 threshold=tree.threshold,
@@ -81,6 +81,6 @@ def fit_trees(table: Matrix, offset: Matrix, likelihood: Matrix, weight: Matrix)
             )
         )
         size += tree.node_count
-    return Trees(
+    return BoostedTrees(
         **{name: np.concatenate([vars(t)[name] for t in grown]) for name in vars(grown[0])}
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from decisiontool.stats.metrics import METRICS, Metric
-from decisiontool.stats.scores import Floats, Ints, Results
+from decisiontool.stats.scores import Floats, Ints, MetricInputs
 
 RESAMPLES = 1000
 
@@ -26,34 +26,36 @@ class Estimate:
     high: float | None
 
 
-def estimates(results: Results, names: Iterable[str] = METRICS) -> dict[str, Estimate]:
+def estimate_metrics(results: MetricInputs, names: Iterable[str] = METRICS) -> dict[str, Estimate]:
     return _weighted_sum([results], [1.0], names)
 
 
-def differences(
-    first: Sequence[Results], second: Sequence[Results], names: Iterable[str] = METRICS
+def estimate_differences(
+    first: Sequence[MetricInputs], second: Sequence[MetricInputs], names: Iterable[str] = METRICS
 ) -> dict[str, Estimate]:
     """The mean of `first` less that of `second`, paired: all must list the same records."""
     weights = [1 / len(first)] * len(first) + [-1 / len(second)] * len(second)
     return _weighted_sum([*first, *second], weights, names)
 
 
-def mean(values: Floats, weights: Floats, record: Ints) -> Estimate:
+def estimate_mean(values: Floats, weights: Floats, record: Ints) -> Estimate:
     """The weighted mean of one value for each field."""
-    return of(lambda counts: counts @ (values * weights) / (counts @ weights), record)
+    return estimate_statistic(
+        lambda counts: counts @ (values * weights) / (counts @ weights), record
+    )
 
 
-def of(figure: Callable[[Floats], Floats], record: Ints) -> Estimate:
+def estimate_statistic(figure: Callable[[Floats], Floats], record: Ints) -> Estimate:
     """Any figure of `counts`, as in `metrics`. Records are numbered from 0, with no gaps."""
-    return summarise(values_of(figure, record))
+    return summarise(resample_statistic(figure, record))
 
 
-def values_of(figure: Callable[[Floats], Floats], record: Ints) -> Floats:
+def resample_statistic(figure: Callable[[Floats], Floats], record: Ints) -> Floats:
     """The figure on the data as they are, and then on each resample."""
     return np.concatenate([figure(counts) for counts in _samples(record)])
 
 
-def resampled(results: Results, metric: Metric, stream: int = 0) -> Floats:
+def resample_metric(results: MetricInputs, metric: Metric, stream: int = 0) -> Floats:
     """The metric on the data as they are, and then on each resample.
 
     Results of the same records meet the same resamples, so a difference of these is paired. Give
@@ -63,7 +65,7 @@ def resampled(results: Results, metric: Metric, stream: int = 0) -> Floats:
 
 
 def _weighted_sum(
-    evaluations: Sequence[Results], weights: Sequence[float], names: Iterable[str]
+    evaluations: Sequence[MetricInputs], weights: Sequence[float], names: Iterable[str]
 ) -> dict[str, Estimate]:
     record = evaluations[0].record
     blocks: dict[str, list[Floats]] = {name: [] for name in names}

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.errors import InputError, unknown
-from decisiontool.stats.proportions import Z
-from decisiontool.stats.replay import Replay
-from decisiontool.stats.scores import Flags, Floats, Ints, shares
+from decisiontool.errors import InputError, build_unknown_error
+from decisiontool.stats.off_policy_rows import OffPolicyRows
+from decisiontool.stats.proportions import Z_95
+from decisiontool.stats.scores import Flags, Floats, Ints, normalize_probabilities
 
 NONE, EPSILON = "none", "epsilon"
 
@@ -46,31 +46,31 @@ RULES: dict[str, Callable[[Floats, Floats, float], Floats]] = {
 
 
 @dataclass(frozen=True)
-class Rule:
+class ExplorationRule:
     name: str
     epsilon: float
     """No option's chance falls below epsilon / K, except under `none`."""
 
     @classmethod
-    def checked(cls, name: str, epsilon: float, flag: str) -> "Rule":
+    def from_flags(cls, name: str, epsilon: float, flag: str) -> "ExplorationRule":
         """`flag` is what the command calls epsilon."""
         if name not in RULES:
-            raise unknown("rule", name, RULES)
+            raise build_unknown_error("rule", name, RULES)
         if not 0 <= epsilon <= 1:
             raise InputError(f"{flag} is {epsilon}, but must be from 0 to 1.")
         if name == "inverse-gap" and not epsilon:
             raise InputError(f"The rule inverse-gap needs {flag} above 0, such as 0.1.")
         return cls(name, float(epsilon))
 
-    def chances(self, probabilities: Floats, sizes: Ints) -> Floats:
+    def action_probabilities(self, probabilities: Floats, sizes: Ints) -> Floats:
         uniform = (np.arange(probabilities.shape[1]) < sizes[:, None]) / sizes[:, None]
-        return RULES[self.name](shares(probabilities), uniform, self.epsilon)
+        return RULES[self.name](normalize_probabilities(probabilities), uniform, self.epsilon)
 
     def draw(
         self, probabilities: Floats, sizes: Ints, uniforms: Floats, allowed: Flags | None = None
     ) -> tuple[Ints, Floats]:
         """Each row's action among those `allowed`, and its propensity."""
-        chances = self.chances(probabilities, sizes)
+        chances = self.action_probabilities(probabilities, sizes)
         if allowed is not None:
             chances = np.where(allowed, chances, 0)
             chances /= chances.sum(axis=1, keepdims=True)
@@ -81,7 +81,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Worth:
+class ExplorationForecast:
     """A forecast, from the head's own probabilities, for as many rows as there are now."""
 
     share: float
@@ -94,13 +94,15 @@ class Worth:
     """The fall in the success rate that random options would bring."""
 
 
-def worth(replay: Replay, sizes: Ints, share: float = 0.1) -> Worth:
-    accuracy = replay.mean(replay.after)
-    doubt = ~replay.agrees * replay.for_top * (1 - replay.for_top)
+def forecast_exploration(
+    replay: OffPolicyRows, sizes: Ints, share: float = 0.1
+) -> ExplorationForecast:
+    accuracy = replay.mean(replay.top_posterior)
+    doubt = ~replay.agrees * replay.top_prior * (1 - replay.top_prior)
 
     def margin(chance: Floats | float) -> float:
         variance = accuracy * (1 - accuracy) + replay.mean(doubt * (1 / chance - 1))
-        return min(Z * math.sqrt(variance / len(replay)), 1.0)
+        return min(Z_95 * math.sqrt(variance / len(replay)), 1.0)
 
-    cost = share * replay.mean(replay.channel.unbiased(replay.outcome) - 1 / sizes)
-    return Worth(share, margin(share), margin(share / sizes), cost)
+    cost = share * replay.mean(replay.flip_rates.debias(replay.outcome) - 1 / sizes)
+    return ExplorationForecast(share, margin(share), margin(share / sizes), cost)

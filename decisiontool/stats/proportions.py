@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
-Z = NormalDist().inv_cdf(0.975)
+Z_95 = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,13 @@ class Share:
     high: float | None
 
 
-def share(count: int, of: int) -> Share:
+def estimate_share(count: int, of: int) -> Share:
     if not of:
         return Share(0, 0, None, None, None)
-    return Share(count, of, count / of, *wilson(count / of, of))
+    return Share(count, of, count / of, *wilson_interval(count / of, of))
 
 
-def wilson(value: float, size: float) -> tuple[float, float]:
-    centre = (value * size + Z**2 / 2) / (size + Z**2)
-    half = Z * math.sqrt(max(size * value * (1 - value), 0) + Z**2 / 4) / (size + Z**2)
+def wilson_interval(value: float, size: float) -> tuple[float, float]:
+    centre = (value * size + Z_95**2 / 2) / (size + Z_95**2)
+    half = Z_95 * math.sqrt(max(size * value * (1 - value), 0) + Z_95**2 / 4) / (size + Z_95**2)
     return (centre - half if value > 0 else 0.0), (centre + half if value < 1 else 1.0)

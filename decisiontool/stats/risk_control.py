@@ -21,7 +21,7 @@ _MOST_GROWTH = 1000
 
 
 @dataclass(frozen=True)
-class Curve:
+class RiskCurve:
     """One entry for each distinct confidence, from the highest down."""
 
     thresholds: Floats
@@ -31,7 +31,9 @@ class Curve:
     """How many independent, equal rows would say as much about that risk."""
 
     @classmethod
-    def of(cls, confidence: Floats, wrong: Floats, weight: Floats, unit: Ints) -> "Curve":
+    def from_errors(
+        cls, confidence: Floats, wrong: Floats, weight: Floats, unit: Ints
+    ) -> "RiskCurve":
         """`wrong` is 0 or 1, or an estimate of it. Rows of one `unit` aren't independent."""
         order = np.argsort(-confidence, kind="stable")
         ends = np.flatnonzero(np.diff(confidence[order], append=-np.inf))
@@ -50,10 +52,10 @@ class Curve:
         size = np.fmin(by_rows, np.where(by_spread > 0, by_spread, by_rows))
         return cls(thresholds, kept, risk, size)
 
-    def grown(self, times: float) -> "Curve":
+    def grown(self, times: float) -> "RiskCurve":
         return replace(self, kept=self.kept * times, size=self.size * times)
 
-    def upper(self, confidence: float) -> Floats:
+    def upper_bound(self, confidence: float) -> Floats:
         """Clopper and Pearson's one-sided bound on each risk."""
         from scipy.special import betaincinv
 
@@ -83,20 +85,22 @@ def _by_unit(first: Floats, second: Floats, unit: Ints) -> Floats:
     return np.cumsum(first * second + first * before(second) + second * before(first))
 
 
-def fewest_rows(limit: float, chance: float) -> int:
+def min_rows_needed(limit: float, chance: float) -> int:
     """The error-free rows that show a risk below `limit`, but for that `chance` of being wrong."""
     return math.ceil(math.log(chance) / math.log1p(-limit) - 1e-9)
 
 
 def _starts(rows: int, limit: float, chance: float) -> list[tuple[float, float]]:
     """Ranks with their chances. No scan starts where even no error would be too few."""
-    if rows < _FEW * fewest_rows(limit, chance):  # Sharing would cost more than it saves.
-        return [(fewest_rows(limit, chance), chance)]
-    ranks = [max(place * rows, fewest_rows(limit, share * chance)) for place, share in _STARTS]
+    if rows < _FEW * min_rows_needed(limit, chance):  # Sharing would cost more than it saves.
+        return [(min_rows_needed(limit, chance), chance)]
+    ranks = [max(place * rows, min_rows_needed(limit, share * chance)) for place, share in _STARTS]
     return [(min(r, rows), share * chance) for r, (_, share) in zip(ranks, _STARTS, strict=True)]
 
 
-def threshold(curves: list[Curve], limit: float, chance: float, floor: float = 0) -> float | None:
+def find_threshold(
+    curves: list[RiskCurve], limit: float, chance: float, floor: float = 0
+) -> float | None:
     """None if none qualifies. Several `curves` are estimates on the same rows, and all must pass.
 
     No threshold below `floor` is considered.
@@ -116,13 +120,15 @@ def threshold(curves: list[Curve], limit: float, chance: float, floor: float = 0
     return None if best is None else float(first.thresholds[best])
 
 
-def more_rows(curves: list[Curve], limit: float, chance: float, floor: float = 0) -> int | None:
+def count_extra_rows_needed(
+    curves: list[RiskCurve], limit: float, chance: float, floor: float = 0
+) -> int | None:
     """How many more rows like these would let a threshold qualify. None if no number would."""
     rows = int(curves[0].kept[-1])
-    total = max(rows + 1, fewest_rows(limit, chance))
-    while total <= _MOST_GROWTH * max(rows, fewest_rows(limit, chance)):
+    total = max(rows + 1, min_rows_needed(limit, chance))
+    while total <= _MOST_GROWTH * max(rows, min_rows_needed(limit, chance)):
         if (
-            threshold([each.grown(total / rows) for each in curves], limit, chance, floor)
+            find_threshold([each.grown(total / rows) for each in curves], limit, chance, floor)
             is not None
         ):
             return total - rows

@@ -12,10 +12,10 @@ Flags: TypeAlias = NDArray[np.bool_]
 Logits: TypeAlias = NDArray[np.floating[Any]]
 """[fields, K]. Beyond a field's own options, the logit is -inf."""
 
-SMALLEST_PROBABILITY = 1e-12
+MIN_PROBABILITY = 1e-12
 
 
-class Predicted(NamedTuple):
+class FieldLogits(NamedTuple):
     """A head's answers, in the order of the fields asked."""
 
     logits: Logits
@@ -23,7 +23,7 @@ class Predicted(NamedTuple):
     """[fields]: the log-odds of "can't tell" against the top option. -inf where it has none."""
 
 
-def tbd_of(defer: NDArray[np.floating[Any]]) -> Floats:
+def tbd_probability(defer: NDArray[np.floating[Any]]) -> Floats:
     """As a probability, or NaN where the head has no such answer."""
     chance: Floats = np.exp(-np.logaddexp(0, -defer.astype(np.float64)))
     return np.where(np.isfinite(defer), chance, np.nan)
@@ -36,7 +36,7 @@ def log_softmax(logits: Logits) -> Floats:
     return result
 
 
-def chances(logits: Logits, separate: Flags | None = None) -> Floats:
+def to_probabilities(logits: Logits, separate: Flags | None = None) -> Floats:
     """A softmax, except in `separate` fields, where each logit is an option's own log-odds."""
     shared = np.exp(log_softmax(logits))
     if separate is None:
@@ -44,7 +44,7 @@ def chances(logits: Logits, separate: Flags | None = None) -> Floats:
     return np.where(separate[:, None], np.exp(-np.logaddexp(0, -logits.astype(np.float64))), shared)
 
 
-def shares(probabilities: Floats) -> Floats:
+def normalize_probabilities(probabilities: Floats) -> Floats:
     """Separate chances of success, scaled to sum to 1. A softmax's are left exactly as they are."""
     total = probabilities.sum(axis=-1, keepdims=True)
     scaled: Floats = probabilities / np.where(abs(total - 1) < 1e-9, 1, np.maximum(total, 1e-300))
@@ -52,7 +52,7 @@ def shares(probabilities: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
-class Scores:
+class FieldScores:
     """Each of shape [fields]."""
 
     top: Ints
@@ -65,7 +65,7 @@ class Scores:
     nll: Floats
 
 
-def score(probabilities: Floats, sizes: Ints, gold: Ints) -> Scores:
+def score_fields(probabilities: Floats, sizes: Ints, gold: Ints) -> FieldScores:
     """`probabilities` is [fields, K], zero beyond each field's size. Ties go to the first."""
     rows = np.arange(len(gold))
     top = probabilities.argmax(axis=1)
@@ -74,21 +74,21 @@ def score(probabilities: Floats, sizes: Ints, gold: Ints) -> Scores:
     others[rows, top] = 0
     errors = probabilities.copy()
     errors[rows, gold] -= 1
-    p = shares(probabilities)
+    p = normalize_probabilities(probabilities)
     nats = -(p * np.log(np.where(p > 0, p, 1))).sum(axis=1)
-    return Scores(
+    return FieldScores(
         top=top,
         confidence=confidence,
         margin=confidence - others.max(axis=1),
         entropy=nats / np.log(np.maximum(sizes, 2)),
         correct=(top == gold).astype(np.float64),
         brier=(errors**2).sum(axis=1),
-        nll=-np.log(np.maximum(probabilities[rows, gold], SMALLEST_PROBABILITY)),
+        nll=-np.log(np.maximum(probabilities[rows, gold], MIN_PROBABILITY)),
     )
 
 
 @dataclass(frozen=True)
-class Results:
+class MetricInputs:
     """An evaluation's rows as metrics need them, each of shape [fields]."""
 
     record: Ints

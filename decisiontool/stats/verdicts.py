@@ -1,4 +1,7 @@
-"""When a difference between two recipes may be called real."""
+"""When a difference between two recipes may be called real.
+
+How a trained head, the baseline and the logger compare on a log's own outcomes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,38 +11,64 @@ from decisiontool.stats.bootstrap import Estimate
 
 Verdict: TypeAlias = Literal["better", "worse", "unresolved"]
 
-SEEDS_NEEDED = 3
-TOO_FEW_SEEDS = f"needs {SEEDS_NEEDED} seeds a side"
+MIN_SEEDS = 3
+TOO_FEW_SEEDS = f"needs {MIN_SEEDS} seeds a side"
 
 
 @dataclass(frozen=True)
-class Judgement:
+class SeedVerdict:
     verdict: Verdict
     reason: str
 
 
-def judge(
+def judge_across_seeds(
     first: Sequence[float], second: Sequence[float], difference: Estimate, *, lower_is_better: bool
-) -> Judgement:
+) -> SeedVerdict:
     """The verdict on `first`, from one value a seed and the paired difference of the means.
 
     The interval covers only the luck of the test sample, and the ranges only the luck of
     training, so both must agree.
     """
-    if min(len(first), len(second)) < SEEDS_NEEDED:
-        return Judgement("unresolved", TOO_FEW_SEEDS)
+    if min(len(first), len(second)) < MIN_SEEDS:
+        return SeedVerdict("unresolved", TOO_FEW_SEEDS)
     higher, lower = min(first) > max(second), max(first) < min(second)
     if not higher and not lower:
-        return Judgement("unresolved", "seed ranges overlap")
+        return SeedVerdict("unresolved", "seed ranges overlap")
     if difference.low is None or difference.high is None:
-        return Judgement("unresolved", "too few records")
+        return SeedVerdict("unresolved", "too few records")
     if not (difference.low > 0 if higher else difference.high < 0):
-        return Judgement("unresolved", "interval includes 0")
-    return Judgement("better" if lower == lower_is_better else "worse", "")
+        return SeedVerdict("unresolved", "interval includes 0")
+    return SeedVerdict("better" if lower == lower_is_better else "worse", "")
 
 
-def verdict_of(gain: Estimate) -> Verdict:
+def judge_gain(gain: Estimate) -> Verdict:
     """For two given heads, where there are no seeds to average over and more is better."""
     if gain.low is not None and gain.low > 0:
         return "better"
     return "worse" if gain.high is not None and gain.high < 0 else "unresolved"
+
+
+@dataclass(frozen=True)
+class PickShares:
+    """The shares of rows on which the log shows a pick to be right, to be wrong, or neither.
+
+    A pick is unknown where the logged action failed, and the pick is another of several options.
+    """
+
+    right: float
+    wrong: float
+    unknown: float
+
+
+@dataclass(frozen=True)
+class BaselineComparison:
+    n: int
+    """The answered rows, each of which the head and the baseline answered out of fold."""
+    head: PickShares
+    baseline: PickShares
+    logger: PickShares
+    lead: Estimate
+    """The head's share of right picks less the baseline's, with an unknown pick counted as half."""
+    verdict: Verdict
+    kept_baseline: bool
+    """Whether the stack was shown to be worse, so that the head answers with the baseline."""

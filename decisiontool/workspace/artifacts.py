@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from decisiontool.workflows.context import Context, store_errors
+from decisiontool.context import Context, translate_store_errors
 
 if TYPE_CHECKING:
-    from decisiontool.workflows.dossier import Evidence
-    from decisiontool.workflows.transfer import Transferred
+    from decisiontool.artifacts.evidence_folder import EvidenceResult
+    from decisiontool.artifacts.head_export import HeadTransferResult
 
 
 class ArtifactMethods(Context):
-    @store_errors()
+    @translate_store_errors()
     def write_evidence(
         self,
         path: str | Path,
@@ -24,38 +24,38 @@ class ArtifactMethods(Context):
         split: str | None = None,
         sample: int | None = None,
         columns: Mapping[str, str] | None = None,
-    ) -> Evidence:
+    ) -> EvidenceResult:
         """Write a folder of evidence for a head, on labelled rows as `evaluate` finds them.
 
         `head` defaults to the newest run. No state goes into the folder.
         """
-        from decisiontool.workflows.dossier import write_evidence
-        from decisiontool.workflows.labels import DatasetSpec
+        from decisiontool.artifacts.evidence_folder import write_evidence
+        from decisiontool.labels.labelled_data import DatasetSpec
 
         return write_evidence(
             self, path, head, DatasetSpec(data, split, columns=columns, sample=sample)
         )
 
-    @store_errors()
-    def verify_evidence(self, path: str | Path) -> Evidence:
+    @translate_store_errors()
+    def verify_evidence(self, path: str | Path) -> EvidenceResult:
         """Check the hash of each file in an evidence folder, and recompute every figure.
 
         This needs no stored data and no model.
         """
-        from decisiontool.workflows.dossier import verify_evidence
+        from decisiontool.artifacts.evidence_folder import verify_evidence
 
         return verify_evidence(self, path)
 
-    @store_errors()
-    def export_head(self, head: str, destination: str | Path) -> Transferred:
+    @translate_store_errors()
+    def export_head(self, head: str, destination: str | Path) -> HeadTransferResult:
         """Write a head to a new folder, with a model card. No state goes into the folder."""
-        from decisiontool.workflows.transfer import export_head
+        from decisiontool.artifacts.head_export import export_head
 
         return export_head(self, head, destination)
 
-    @store_errors()
-    def import_head(self, source: str | Path, *, name: str | None = None) -> Transferred:
+    @translate_store_errors()
+    def import_head(self, source: str | Path, *, name: str | None = None) -> HeadTransferResult:
         """Check and load an exported head, and add it to the log as a run."""
-        from decisiontool.workflows.transfer import import_head
+        from decisiontool.artifacts.head_export import import_head
 
         return import_head(self, source, name=name)

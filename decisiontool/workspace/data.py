@@ -6,34 +6,34 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from decisiontool.workflows.context import Context, store_errors
+from decisiontool.context import Context, translate_store_errors
 
 if TYPE_CHECKING:
-    from decisiontool.workflows.gates import Checked
-    from decisiontool.workflows.label_audit import Audited, AuditExported
-    from decisiontool.workflows.prepare import KnownSource, Prepared
+    from decisiontool.evaluation.label_audit import LabelAuditExport, LabelAuditResult
+    from decisiontool.labels.leakage_checks import DataCheckResult
+    from decisiontool.labels.mixture_builder import PrepareResult, SourceSummary
 
 
 class DataMethods(Context):
-    @store_errors()
-    def list_sources(self) -> list[KnownSource]:
+    @translate_store_errors()
+    def list_sources(self) -> list[SourceSummary]:
         """List the data sets that can be used by name. Nothing is downloaded."""
-        from decisiontool.workflows.prepare import list_sources
+        from decisiontool.labels.mixture_builder import list_sources
 
         return list_sources(self)
 
-    @store_errors()
-    def prepare_data(self, mixture: str | Path, output: str | Path | None = None) -> Prepared:
+    @translate_store_errors()
+    def prepare_data(self, mixture: str | Path, output: str | Path | None = None) -> PrepareResult:
         """Write the four partitions of a mixture, and its manifest, to a folder.
 
         Args:
             output: The folder. The default is named after the mixture.
         """
-        from decisiontool.workflows.prepare import prepare_data
+        from decisiontool.labels.mixture_builder import prepare_data
 
         return prepare_data(self, mixture, output)
 
-    @store_errors()
+    @translate_store_errors()
     def check_data(
         self,
         dataset: str | Path | None = None,
@@ -43,14 +43,14 @@ class DataMethods(Context):
         margin: float | None = None,
         columns: Mapping[str, str] | None = None,
         encoding: str | None = None,
-    ) -> Checked:
+    ) -> DataCheckResult:
         """Check a data set for leakage, or by default the log's labelled rows.
 
         Args:
             drop_duplicates: Check only the rows that `log simulate` and `train --labels` would
                 keep.
         """
-        from decisiontool.workflows.gates import check_data
+        from decisiontool.labels.leakage_checks import check_data
 
         return check_data(
             self,
@@ -62,7 +62,7 @@ class DataMethods(Context):
             encoding=encoding,
         )
 
-    @store_errors()
+    @translate_store_errors()
     def export_label_audit(
         self,
         output: str | Path,
@@ -72,7 +72,7 @@ class DataMethods(Context):
         uniform: int = 50,
         shared_errors: int = 100,
         seed: int = 0,
-    ) -> AuditExported:
+    ) -> LabelAuditExport:
         """Write two samples of a split for a person to check the labels.
 
         The heads' answers are left out and the rows are shuffled, so that neither sways the judge.
@@ -82,7 +82,7 @@ class DataMethods(Context):
             uniform: The size of the uniform sample.
             shared_errors: The size of the sample of questions that all the heads get wrong.
         """
-        from decisiontool.workflows.label_audit import export_label_audit
+        from decisiontool.evaluation.label_audit import export_label_audit
 
         return export_label_audit(
             self,
@@ -94,9 +94,11 @@ class DataMethods(Context):
             seed=seed,
         )
 
-    @store_errors()
-    def read_label_audit(self, path: str | Path, *, encoding: str | None = None) -> Audited:
+    @translate_store_errors()
+    def read_label_audit(
+        self, path: str | Path, *, encoding: str | None = None
+    ) -> LabelAuditResult:
         """Summarize one judge's verdicts: correct, ambiguous, wrong or convention."""
-        from decisiontool.workflows.label_audit import read_label_audit
+        from decisiontool.evaluation.label_audit import read_label_audit
 
         return read_label_audit(self, path, encoding=encoding)

@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from decisiontool.workflows.context import Context, store_errors
+from decisiontool.context import Context, translate_store_errors
 
 if TYPE_CHECKING:
-    from decisiontool import flips
-    from decisiontool.workflows.channels import ChannelResult
-    from decisiontool.workflows.compare import Comparison
-    from decisiontool.workflows.diagnose import Diagnosis
-    from decisiontool.workflows.report import Report
-    from decisiontool.workflows.results import Evaluated
-    from decisiontool.workflows.scoping import When, Where
-    from decisiontool.workflows.shadow import ShadowReport
+    from decisiontool import flip_spec
+    from decisiontool.evaluation.comparison.paired_metrics import ComparisonResult
+    from decisiontool.evaluation.comparison.results_table import EvaluationReport
+    from decisiontool.evaluation.diagnose import Diagnosis
+    from decisiontool.evaluation.labelled.channel_validation import ChannelResult
+    from decisiontool.evaluation.labelled.results import EvaluationResult
+    from decisiontool.evaluation.off_policy.shadow import ShadowReport
+    from decisiontool.logs.filters import TimeBound, WhereFilter
 
 
 class EvaluationMethods(Context):
-    @store_errors()
+    @translate_store_errors()
     def evaluate(
         self,
         head: str | None = None,
@@ -36,12 +36,12 @@ class EvaluationMethods(Context):
         last: bool = False,
         full: bool = False,
         off_policy: bool = False,
-        flip_rate: flips.Given | None = None,
-        since: When = None,
-        until: When = None,
-        where: Where = None,
+        flip_rate: flip_spec.FlipSpec | None = None,
+        since: TimeBound = None,
+        until: TimeBound = None,
+        where: WhereFilter = None,
         by: str | Sequence[str] = (),
-    ) -> Evaluated:
+    ) -> EvaluationResult:
         """Measure a head on labelled rows, or estimate its accuracy from logged outcomes.
 
         Args:
@@ -61,9 +61,9 @@ class EvaluationMethods(Context):
         Returns:
             A `Measured` on labelled rows, or an `Estimated` on logged outcomes.
         """
-        from decisiontool.workflows.evaluate import EvaluateConfig, evaluate
-        from decisiontool.workflows.labels import DatasetSpec
-        from decisiontool.workflows.scoping import RowFilter
+        from decisiontool.evaluation.evaluate import EvaluateConfig, evaluate
+        from decisiontool.labels.labelled_data import DatasetSpec
+        from decisiontool.logs.filters import RowFilter
 
         config = EvaluateConfig(
             head=head,
@@ -79,21 +79,21 @@ class EvaluationMethods(Context):
         )
         return evaluate(self, config)
 
-    @store_errors()
+    @translate_store_errors()
     def evaluate_all(
         self,
         *,
         split: str | None = None,
         off_policy: bool = False,
-        flip_rate: flips.Given | None = None,
-        since: When = None,
-        until: When = None,
-        where: Where = None,
-    ) -> list[Evaluated]:
+        flip_rate: flip_spec.FlipSpec | None = None,
+        since: TimeBound = None,
+        until: TimeBound = None,
+        where: WhereFilter = None,
+    ) -> list[EvaluationResult]:
         """Measure the untrained head and every run of the log, as `evaluate` would."""
-        from decisiontool.workflows.evaluate import EvaluateConfig, evaluate_all
-        from decisiontool.workflows.labels import DatasetSpec
-        from decisiontool.workflows.scoping import RowFilter
+        from decisiontool.evaluation.evaluate import EvaluateConfig, evaluate_all
+        from decisiontool.labels.labelled_data import DatasetSpec
+        from decisiontool.logs.filters import RowFilter
 
         config = EvaluateConfig(
             data=DatasetSpec(split=split),
@@ -103,7 +103,7 @@ class EvaluationMethods(Context):
         )
         return evaluate_all(self, config)
 
-    @store_errors()
+    @translate_store_errors()
     def evaluate_predictions(
         self,
         path: str | Path,
@@ -112,8 +112,8 @@ class EvaluationMethods(Context):
         columns: Mapping[str, str] | None = None,
         encoding: str | None = None,
         off_policy: bool = False,
-        flip_rate: flips.Given | None = None,
-    ) -> Evaluated:
+        flip_rate: flip_spec.FlipSpec | None = None,
+    ) -> EvaluationResult:
         """Measure any model from a file of its predictions.
 
         Args:
@@ -122,7 +122,7 @@ class EvaluationMethods(Context):
                 result is then an `Estimated`.
             flip_rate: The rate at which those outcomes are flipped. By default none is.
         """
-        from decisiontool.workflows.predicted import evaluate_predictions
+        from decisiontool.evaluation.external_predictions import evaluate_predictions
 
         return evaluate_predictions(
             self,
@@ -134,7 +134,7 @@ class EvaluationMethods(Context):
             flip_rate=flip_rate,
         )
 
-    @store_errors()
+    @translate_store_errors()
     def validate_channels(
         self,
         auxiliary: str | Sequence[str],
@@ -150,33 +150,33 @@ class EvaluationMethods(Context):
         Args:
             auxiliary: Known data sets, or `CHANNEL=FILE`. Several for one channel are pooled.
         """
-        from decisiontool.workflows.channels import validate_channels
+        from decisiontool.evaluation.labelled.channel_validation import validate_channels
 
         return validate_channels(self, auxiliary, head, split=split, sample=sample)
 
-    @store_errors()
-    def report(self, *, split: str | None = None, baseline: str | None = None) -> Report:
+    @translate_store_errors()
+    def report(self, *, split: str | None = None, baseline: str | None = None) -> EvaluationReport:
         """Summarize the log's stored evaluations by recipe.
 
         Args:
             baseline: The recipe that verdicts are against. The default is the first one with enough
                 seeds.
         """
-        from decisiontool.workflows.report import report
+        from decisiontool.evaluation.comparison.results_table import build_report
 
-        return report(self, split=split, baseline=baseline)
+        return build_report(self, split=split, baseline=baseline)
 
-    @store_errors()
-    def compare(self, first: str, second: str, *, split: str | None = None) -> Comparison:
+    @translate_store_errors()
+    def compare(self, first: str, second: str, *, split: str | None = None) -> ComparisonResult:
         """Compare two heads, files of predictions, or recipes as `report` lists them.
 
         The comparison uses the newest rows that both were evaluated on, and prefers the test split.
         """
-        from decisiontool.workflows.compare import compare
+        from decisiontool.evaluation.comparison.paired_metrics import compare_heads
 
-        return compare(self, first, second, split=split)
+        return compare_heads(self, first, second, split=split)
 
-    @store_errors()
+    @translate_store_errors()
     def diagnose(
         self,
         head: str | None = None,
@@ -196,7 +196,7 @@ class EvaluationMethods(Context):
             earlier: The splits on which to measure forgetting. The default is the test split.
             rewards: Also simulate which way each REINFORCE reward moves the right answer.
         """
-        from decisiontool.workflows.diagnose import diagnose
+        from decisiontool.evaluation.diagnose import diagnose
 
         return diagnose(
             self,
@@ -209,14 +209,14 @@ class EvaluationMethods(Context):
             rewards=rewards,
         )
 
-    @store_errors()
+    @translate_store_errors()
     def shadow_report(
         self,
         head: str | None = None,
         *,
-        since: When = None,
-        until: When = None,
-        where: Where = None,
+        since: TimeBound = None,
+        until: TimeBound = None,
+        where: WhereFilter = None,
         output: str | Path | None = None,
     ) -> ShadowReport:
         """Compare the recommendations of `decide --shadow` with the actions that were taken.
@@ -227,7 +227,7 @@ class EvaluationMethods(Context):
             head: Read only this head's recommendations.
             output: A file that gets each disagreement.
         """
-        from decisiontool.workflows.scoping import RowFilter
-        from decisiontool.workflows.shadow import shadow_report
+        from decisiontool.evaluation.off_policy.shadow import build_shadow_report
+        from decisiontool.logs.filters import RowFilter
 
-        return shadow_report(self, head, RowFilter(since, until, where), output)
+        return build_shadow_report(self, head, RowFilter(since, until, where), output)

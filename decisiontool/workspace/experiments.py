@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.workflows.context import Context, store_errors
+from decisiontool.context import Context, translate_store_errors
 
 if TYPE_CHECKING:
-    from decisiontool import flips
-    from decisiontool.workflows.demo import Demo
-    from decisiontool.workflows.simulate import Simulated
-    from decisiontool.workflows.study_tables import StudyReport
-    from decisiontool.workflows.sweep import StudySummary, Swept
+    from decisiontool import flip_spec
+    from decisiontool.experiments.demo import DemoResult
+    from decisiontool.experiments.simulation import SimulateResult
+    from decisiontool.experiments.study_tables import StudyReport
+    from decisiontool.experiments.sweep import StudySummary, SweepResult
 
 
 class ExperimentMethods(Context):
-    @store_errors()
+    @translate_store_errors()
     def demo(
         self,
         *,
@@ -25,17 +25,17 @@ class ExperimentMethods(Context):
         n: int = 5000,
         profile: str | None = None,
         quick: bool = False,
-    ) -> Demo:
+    ) -> DemoResult:
         """Simulate a log, learn from it with and without its failures, and compare the two heads.
 
         Args:
             quick: Stop there. Otherwise the demo also makes data for every view of the dashboard.
         """
-        from decisiontool.workflows.demo import demo
+        from decisiontool.experiments.demo import demo
 
         return demo(self, dataset=dataset, n=n, profile=profile, quick=quick)
 
-    @store_errors()
+    @translate_store_errors()
     def simulate(
         self,
         dataset: str | Path,
@@ -44,7 +44,7 @@ class ExperimentMethods(Context):
         options: int | str | None = None,
         epsilon: float = 0.1,
         rule: str = "epsilon",
-        flip: flips.Given = 0.0,
+        flip: flip_spec.FlipSpec = 0.0,
         rounds: int = 1,
         seed: int = 0,
         head: str | None = None,
@@ -53,7 +53,7 @@ class ExperimentMethods(Context):
         encoding: str | None = None,
         settings: Mapping[str, Any] | None = None,
         switch: bool = True,
-    ) -> Simulated:
+    ) -> SimulateResult:
         """Make a log by running a head on a labelled data set.
 
         Args:
@@ -67,8 +67,8 @@ class ExperimentMethods(Context):
                 `settings`.
             switch: Make the new log the current one, unless the current log has real interactions.
         """
-        from decisiontool.workflows.labels import DatasetSpec
-        from decisiontool.workflows.simulate import SimulateConfig, simulate
+        from decisiontool.experiments.simulation import SimulateConfig, simulate
+        from decisiontool.labels.labelled_data import DatasetSpec
 
         data = DatasetSpec(dataset, options=options, columns=columns, encoding=encoding)
         config = SimulateConfig(
@@ -85,7 +85,7 @@ class ExperimentMethods(Context):
         )
         return simulate(self, data, config)
 
-    @store_errors()
+    @translate_store_errors()
     def sweep(
         self,
         study: str | Path,
@@ -97,7 +97,7 @@ class ExperimentMethods(Context):
         dry_run: bool = False,
         ray: str | None = None,
         cpus_per_cell: int | None = None,
-    ) -> Swept:
+    ) -> SweepResult:
         """Run the cells of a study that the workspace doesn't have yet.
 
         A cell that fails is recorded, and the other cells go on.
@@ -112,7 +112,7 @@ class ExperimentMethods(Context):
             cpus_per_cell: The cores that each cell takes. A cell also takes a GPU, if the cluster
                 has any.
         """
-        from decisiontool.workflows.sweep import SweepConfig, sweep
+        from decisiontool.experiments.sweep import SweepConfig, sweep
 
         config = SweepConfig(
             profiles=[profile] if isinstance(profile, str) else profile,
@@ -125,16 +125,16 @@ class ExperimentMethods(Context):
         )
         return sweep(self, study, config)
 
-    @store_errors()
+    @translate_store_errors()
     def list_studies(self) -> list[StudySummary]:
         """List the bundled studies."""
-        from decisiontool.workflows.sweep import list_studies
+        from decisiontool.experiments.sweep import list_studies
 
         return list_studies(self)
 
-    @store_errors()
+    @translate_store_errors()
     def report_studies(self, names: str | Sequence[str] = "all") -> list[StudyReport]:
         """Build the tables of studies that `sweep` has run here, by the names that it gave them."""
-        from decisiontool.workflows.study_tables import report_studies
+        from decisiontool.experiments.study_tables import report_studies
 
         return report_studies(self, names)

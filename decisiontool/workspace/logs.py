@@ -7,38 +7,40 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.workflows.context import Context, store_errors
+from decisiontool.context import Context, translate_store_errors
 
 if TYPE_CHECKING:
-    from decisiontool import flips
+    from decisiontool import flip_spec
     from decisiontool.data import option_lists
-    from decisiontool.data.feedback_files import Source
-    from decisiontool.workflows.erasing import Erased
-    from decisiontool.workflows.export import Exported
-    from decisiontool.workflows.housekeeping import Removed
-    from decisiontool.workflows.importing import Imported
-    from decisiontool.workflows.logs import LogStats, LogSummary
-    from decisiontool.workflows.outcomes import Recorded
-    from decisiontool.workflows.scoping import When, Where
-    from decisiontool.workflows.settling import Settling
-    from decisiontool.workflows.suspect_picks import SuspectPicks
-    from decisiontool.workflows.suspects import Suspects
+    from decisiontool.data.logfiles.log_parser import LogInput
+    from decisiontool.evaluation.off_policy.suspects import (
+        SuspectOutcomesResult,
+        SuspectPicksResult,
+    )
+    from decisiontool.logs.erasure import EraseResult
+    from decisiontool.logs.export import LogExportResult
+    from decisiontool.logs.filters import TimeBound, WhereFilter
+    from decisiontool.logs.interaction_import import LogImportResult
+    from decisiontool.logs.outcome_import import OutcomeImportResult
+    from decisiontool.logs.overview import LogStats, LogSummary
+    from decisiontool.logs.settling import SettlingResult
+    from decisiontool.runs.maintenance import RemoveResult
 
 
 class LogMethods(Context):
-    @store_errors()
+    @translate_store_errors()
     def import_log(
         self,
-        source: Source,
+        source: LogInput,
         *,
-        options: option_lists.Given | None = None,
+        options: option_lists.OptionsInput | None = None,
         fields: str | Sequence[str] = (),
         skip_invalid: bool = False,
         rejects_file: str | Path | None = None,
         append: bool = False,
         dry_run: bool = False,
         **dialect: Any,
-    ) -> Imported:
+    ) -> LogImportResult:
         """Add the interactions of a file, or of an iterable of dicts, to the log.
 
         A row that the log already has counts as a duplicate, but its outcome is still recorded.
@@ -53,7 +55,7 @@ class LogMethods(Context):
             dialect: How to read the source: `format`, `columns`, `encoding`, `right`, `wrong`,
                 `pending`, `pending_if`, `date_order` and `timezone`.
         """
-        from decisiontool.workflows.importing import import_log
+        from decisiontool.logs.interaction_import import import_log
 
         return import_log(
             self,
@@ -67,7 +69,7 @@ class LogMethods(Context):
             **dialect,
         )
 
-    @store_errors()
+    @translate_store_errors()
     def log_outcome(
         self,
         id: str,
@@ -78,7 +80,7 @@ class LogMethods(Context):
         question: str | None = None,
         label: str | None = None,
         time: datetime | str | None = None,
-    ) -> Recorded:
+    ) -> OutcomeImportResult:
         """Record whether an action was right, or the right answer, or both.
 
         Args:
@@ -87,7 +89,7 @@ class LogMethods(Context):
             action: The action that was really taken, if it differs from the logged one.
             time: When the outcome became known. The default is now.
         """
-        from decisiontool.workflows.outcomes import log_outcome
+        from decisiontool.logs.outcome_import import log_outcome
 
         return log_outcome(
             self,
@@ -100,15 +102,15 @@ class LogMethods(Context):
             time=time,
         )
 
-    @store_errors()
+    @translate_store_errors()
     def log_outcomes(
         self,
-        source: Source,
+        source: LogInput,
         *,
         skip_invalid: bool = False,
         rejects_file: str | Path | None = None,
         **dialect: Any,
-    ) -> Recorded:
+    ) -> OutcomeImportResult:
         """Record the outcomes of a file, or of an iterable of dicts, in one transaction.
 
         Args:
@@ -116,50 +118,52 @@ class LogMethods(Context):
                 `label` and `time`.
             dialect: How to read the source, as for `import_log`.
         """
-        from decisiontool.workflows.outcomes import log_outcomes
+        from decisiontool.logs.outcome_import import log_outcomes
 
         return log_outcomes(
             self, source, skip_invalid=skip_invalid, rejects_file=rejects_file, **dialect
         )
 
-    @store_errors()
+    @translate_store_errors()
     def list_logs(self) -> list[LogSummary]:
         """List the workspace's logs, oldest first."""
-        from decisiontool.workflows.logs import list_logs
+        from decisiontool.logs.overview import list_logs
 
         return list_logs(self)
 
-    @store_errors()
+    @translate_store_errors()
     def use_log(self, name: str) -> None:
         """Make a log the one that commands use by default."""
-        from decisiontool.workflows.logs import use_log
+        from decisiontool.logs.overview import use_log
 
         use_log(self, name)
 
-    @store_errors()
-    def remove_log(self, name: str, *, dry_run: bool = False) -> Removed:
+    @translate_store_errors()
+    def remove_log(self, name: str, *, dry_run: bool = False) -> RemoveResult:
         """Remove a log with its outcomes, audit records and runs."""
-        from decisiontool.workflows.housekeeping import remove_log
+        from decisiontool.runs.maintenance import remove_log
 
         return remove_log(self, name, dry_run=dry_run)
 
-    @store_errors()
-    def log_stats(self, *, since: When = None, until: When = None, where: Where = None) -> LogStats:
+    @translate_store_errors()
+    def log_stats(
+        self, *, since: TimeBound = None, until: TimeBound = None, where: WhereFilter = None
+    ) -> LogStats:
         """Count the log's rows by option and over time, and say whether they can train a head."""
-        from decisiontool.workflows.logs import log_stats
-        from decisiontool.workflows.scoping import RowFilter
+        from decisiontool.logs.filters import RowFilter
+        from decisiontool.logs.overview import log_stats
 
         return log_stats(self, RowFilter(since, until, where))
 
-    @store_errors()
+    @translate_store_errors()
     def log_suspects(
         self,
         head: str | None = None,
         *,
         top: int = 20,
-        flip_rate: flips.Given | None = None,
+        flip_rate: flip_spec.FlipSpec | None = None,
         picks: bool = False,
-    ) -> Suspects | SuspectPicks:
+    ) -> SuspectOutcomesResult | SuspectPicksResult:
         """List the logged outcomes that a head finds least likely. The log is not changed.
 
         A row that the head trained on is judged by the head that it started from. A row with a
@@ -171,11 +175,11 @@ class LogMethods(Context):
             picks: List the picks that are most likely wrong. A log with no outcomes always gets
                 this list.
         """
-        from decisiontool.workflows.suspects import suspects
+        from decisiontool.evaluation.off_policy.suspects import find_suspects
 
-        return suspects(self, head, top=top, flip_rate=flip_rate, picks=picks)
+        return find_suspects(self, head, top=top, flip_rate=flip_rate, picks=picks)
 
-    @store_errors()
+    @translate_store_errors()
     def export_log(
         self,
         output: str | Path = "-",
@@ -183,10 +187,10 @@ class LogMethods(Context):
         format: str | None = None,
         split: str | None = None,
         sample: int | None = None,
-        since: When = None,
-        until: When = None,
-        where: Where = None,
-    ) -> Exported:
+        since: TimeBound = None,
+        until: TimeBound = None,
+        where: WhereFilter = None,
+    ) -> LogExportResult:
         """Write the log's interactions, oldest first and without gold labels.
 
         Args:
@@ -194,33 +198,35 @@ class LogMethods(Context):
             split: Write this labelled split instead of the interactions.
             sample: Keep this many of the split's records, the same ones that `evaluate` samples.
         """
-        from decisiontool.workflows.export import export_log
-        from decisiontool.workflows.scoping import RowFilter
+        from decisiontool.logs.export import export_log
+        from decisiontool.logs.filters import RowFilter
 
         row_filter = RowFilter(since, until, where)
         return export_log(self, output, format, split, sample, row_filter)
 
-    @store_errors()
-    def settle(self, time: str | timedelta | None = None, *, infer_right: bool = False) -> Settling:
+    @translate_store_errors()
+    def settle(
+        self, time: str | timedelta | None = None, *, infer_right: bool = False
+    ) -> SettlingResult:
         """Set or show how long the log waits for outcomes before a row is used for learning.
 
         Args:
             time: The settling time, or `off` to remove it. None only returns the current setting.
             infer_right: Count a settled action that has no outcome as right.
         """
-        from decisiontool.workflows.settling import settle
+        from decisiontool.logs.settling import settle
 
         return settle(self, time, infer_right=infer_right)
 
-    @store_errors()
+    @translate_store_errors()
     def erase(
         self,
         ids: str | Sequence[str] = (),
         *,
         subject: str | Sequence[str] = (),
-        older_than: When = None,
+        older_than: TimeBound = None,
         dry_run: bool = False,
-    ) -> Erased:
+    ) -> EraseResult:
         """Erase the content of interactions. This can't be undone.
 
         Their ids, actions and outcomes stay, and so does the audit chain.
@@ -229,6 +235,6 @@ class LogMethods(Context):
             subject: Erase the interactions of these subjects, in every log.
             older_than: Erase the interactions before this moment, or older than this duration.
         """
-        from decisiontool.workflows.erasing import erase
+        from decisiontool.logs.erasure import erase
 
         return erase(self, ids, subject=subject, older_than=older_than, dry_run=dry_run)

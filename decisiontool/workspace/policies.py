@@ -6,27 +6,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.workflows.context import Context, store_errors
+from decisiontool.context import Context, translate_store_errors
 
 if TYPE_CHECKING:
-    from decisiontool import flips
-    from decisiontool.workflows.policies import Policies, PolicySummary
-    from decisiontool.workflows.policy_check import PolicyCheck
-    from decisiontool.workflows.policy_fit import FittedPolicy
-    from decisiontool.workflows.policy_replay import Replayed
-    from decisiontool.workflows.policy_targets import GivenCosts
-    from decisiontool.workflows.scoping import When, Where
+    from decisiontool import flip_spec
+    from decisiontool.logs.filters import TimeBound, WhereFilter
+    from decisiontool.policies.fit_targets import CostsInput
+    from decisiontool.policies.fitting import PolicyFitResult
+    from decisiontool.policies.policy_replay import PolicyReplayResult
+    from decisiontool.policies.policy_versions import PolicyHistory, PolicySummary
+    from decisiontool.policies.risk_monitor import PolicyCheckResult
 
 
 class PolicyMethods(Context):
-    @store_errors()
+    @translate_store_errors()
     def fit_policy(
         self,
         head: str | None = None,
         *,
         max_risk: float | None = None,
         confidence: float = 0.9,
-        costs: GivenCosts | None = None,
+        costs: CostsInput | None = None,
         conformal: float | None = None,
         per_option: bool = False,
         exact: bool = False,
@@ -35,16 +35,16 @@ class PolicyMethods(Context):
         split: str | None = None,
         options: int | str | None = None,
         columns: Mapping[str, str] | None = None,
-        flip_rate: flips.Given | None = None,
+        flip_rate: flip_spec.FlipSpec | None = None,
         profile: str | None = None,
         name: str | None = None,
         from_policy: str | int | None = None,
         reason: str = "",
         activate: bool = False,
-        since: When = None,
-        until: When = None,
-        where: Where = None,
-    ) -> FittedPolicy:
+        since: TimeBound = None,
+        until: TimeBound = None,
+        where: WhereFilter = None,
+    ) -> PolicyFitResult:
         """Fit a head's thresholds on rows that didn't train it, and store them as a new policy.
 
         The target is `max_risk` or `conformal`, or with neither of them, the lowest `costs`.
@@ -66,10 +66,10 @@ class PolicyMethods(Context):
         Returns:
             The fit. If no threshold qualifies, nothing is stored and `policy` is None.
         """
-        from decisiontool.workflows.labels import DatasetSpec
-        from decisiontool.workflows.policy_fit import PolicyFitConfig, fit_policy
-        from decisiontool.workflows.policy_targets import parse_target
-        from decisiontool.workflows.scoping import RowFilter
+        from decisiontool.labels.labelled_data import DatasetSpec
+        from decisiontool.logs.filters import RowFilter
+        from decisiontool.policies.fit_targets import parse_target
+        from decisiontool.policies.fitting import PolicyFitConfig, fit_policy
 
         target = parse_target(max_risk, confidence, costs, conformal, per_option, exact)
         config = PolicyFitConfig(
@@ -86,7 +86,7 @@ class PolicyMethods(Context):
         )
         return fit_policy(self, target, config)
 
-    @store_errors()
+    @translate_store_errors()
     def set_policy(
         self,
         path: str | Path | None = None,
@@ -107,7 +107,7 @@ class PolicyMethods(Context):
                 else the live one.
             activate: Make the version live. Otherwise it is a draft.
         """
-        from decisiontool.workflows.policies import set_policy
+        from decisiontool.policies.policy_versions import set_policy
 
         return set_policy(
             self,
@@ -120,36 +120,36 @@ class PolicyMethods(Context):
             activate=activate,
         )
 
-    @store_errors()
+    @translate_store_errors()
     def activate_policy(self, policy: str | int, *, reason: str = "") -> PolicySummary:
         """Make a policy live. A name means its newest version that suits the live head."""
-        from decisiontool.workflows.policies import activate_policy
+        from decisiontool.policies.policy_versions import activate_policy
 
         return activate_policy(self, policy, reason=reason)
 
-    @store_errors()
-    def list_policies(self) -> Policies:
+    @translate_store_errors()
+    def list_policies(self) -> PolicyHistory:
         """List every policy version, and the history of which one was live."""
-        from decisiontool.workflows.policies import list_policies
+        from decisiontool.policies.policy_versions import list_policies
 
         return list_policies(self)
 
-    @store_errors()
+    @translate_store_errors()
     def show_policy(self, policy: str | int | None = None) -> PolicySummary:
         """Return a policy by version number, by name, as `latest`, or by default as `live`."""
-        from decisiontool.workflows.policies import show_policy
+        from decisiontool.policies.policy_versions import show_policy
 
         return show_policy(self, policy)
 
-    @store_errors()
+    @translate_store_errors()
     def replay_policy(
         self,
         policy: str | int | None = None,
         *,
         last: int | None = None,
-        costs: GivenCosts | None = None,
+        costs: CostsInput | None = None,
         output: str | Path | None = None,
-    ) -> Replayed:
+    ) -> PolicyReplayResult:
         """Route the stored decisions again, and compare the result with their stored routes.
 
         Args:
@@ -157,29 +157,29 @@ class PolicyMethods(Context):
             last: Replay only this many of the newest decisions.
             output: A file that gets every decision whose route changes.
         """
-        from decisiontool.workflows.policy_replay import replay_policy
+        from decisiontool.policies.policy_replay import replay_policy
 
         return replay_policy(self, policy, last=last, costs=costs, output=output)
 
-    @store_errors()
+    @translate_store_errors()
     def diff_policies(
         self,
         first: str | int,
         second: str | int | None = None,
         *,
         last: int | None = None,
-        costs: GivenCosts | None = None,
+        costs: CostsInput | None = None,
         output: str | Path | None = None,
-    ) -> Replayed:
+    ) -> PolicyReplayResult:
         """Compare the rules of two policies, and their routes for the stored decisions.
 
         A single policy is compared with the live one. The keywords are as for `replay_policy`.
         """
-        from decisiontool.workflows.policy_replay import diff_policies
+        from decisiontool.policies.policy_replay import diff_policies
 
         return diff_policies(self, first, second, last=last, costs=costs, output=output)
 
-    @store_errors()
+    @translate_store_errors()
     def check_policy(
         self,
         *,
@@ -187,8 +187,8 @@ class PolicyMethods(Context):
         confidence: float = 0.95,
         days: float = 7.0,
         sampled: bool = False,
-        flip_rate: flips.Given | None = None,
-    ) -> PolicyCheck:
+        flip_rate: flip_spec.FlipSpec | None = None,
+    ) -> PolicyCheckResult:
         """Test whether the answers taken under the live policy stay within its error rate.
 
         Args:
@@ -202,7 +202,7 @@ class PolicyMethods(Context):
         Returns:
             The check. A failure raises no error: `passed` is False.
         """
-        from decisiontool.workflows.policy_check import check_policy
+        from decisiontool.policies.risk_monitor import check_policy
 
         return check_policy(
             self,

@@ -5,22 +5,22 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.workflows.context import Context, store_errors
+from decisiontool.context import Context, translate_store_errors
 
 if TYPE_CHECKING:
     from decisiontool.data import option_lists
-    from decisiontool.workflows.answering import Reply
-    from decisiontool.workflows.audit import AuditExport, Decision, Verified
-    from decisiontool.workflows.decide import Decider
+    from decisiontool.serving.audit import AuditChainExport, AuditVerifyResult, DecisionExplanation
+    from decisiontool.serving.decider import Decider
+    from decisiontool.serving.pipeline import Reply
 
 
 class ServingMethods(Context):
-    @store_errors()
+    @translate_store_errors()
     def decider(
         self,
         head: str | None = None,
         *,
-        options: option_lists.Given | None = None,
+        options: option_lists.OptionsInput | None = None,
         explore: float = 0.0,
         rule: str | None = None,
         seed: int | None = None,
@@ -42,13 +42,13 @@ class ServingMethods(Context):
             logged: Whether to log each decision.
             shadow: Only recommend. Another system acts, and its outcome names the action.
         """
-        from decisiontool.workflows.answering import DecideConfig
-        from decisiontool.workflows.decide import decider
+        from decisiontool.serving.decider import create_decider
+        from decisiontool.serving.pipeline import DecideConfig
 
         config = DecideConfig(head, policy, profile, explore, rule, seed, logged, shadow)
-        return decider(self, config, options)
+        return create_decider(self, config, options)
 
-    @store_errors()
+    @translate_store_errors()
     def decide(self, state: Any = None, *, id: str | None = None, **given: Any) -> Reply:
         """Decide one case. For many cases, `decider` loads the head only once.
 
@@ -59,20 +59,20 @@ class ServingMethods(Context):
         Raises:
             InputError: The request is invalid.
         """
-        from decisiontool.workflows.decide import decide
+        from decisiontool.serving.decider import decide
 
         request = {key: given.pop(key, None) for key in ("questions", "fields", "suggestion")}
         return decide(self.decider(**given), request | {"state": state, "id": id})
 
-    @store_errors()
-    def show_decision(self, id: str) -> Decision:
+    @translate_store_errors()
+    def show_decision(self, id: str) -> DecisionExplanation:
         """Explain why a case was decided as it was."""
-        from decisiontool.workflows.audit import show_decision
+        from decisiontool.serving.audit import show_decision
 
         return show_decision(self, id)
 
-    @store_errors()
-    def verify_audit(self, *, expect: str | None = None) -> Verified:
+    @translate_store_errors()
+    def verify_audit(self, *, expect: str | None = None) -> AuditVerifyResult:
         """Check the audit chain, and each record's policy, question, state and logged action.
 
         Args:
@@ -82,13 +82,15 @@ class ServingMethods(Context):
         Returns:
             The check. A failure raises no error: `passed` is False.
         """
-        from decisiontool.workflows.audit import verify_audit
+        from decisiontool.serving.audit import verify_audit
 
         return verify_audit(self, expect=expect)
 
-    @store_errors()
-    def export_audit(self, path: str | Path = "-", *, format: str | None = None) -> AuditExport:
+    @translate_store_errors()
+    def export_audit(
+        self, path: str | Path = "-", *, format: str | None = None
+    ) -> AuditChainExport:
         """Write every audit record with its hash and its options. No state is written."""
-        from decisiontool.workflows.audit import export_audit
+        from decisiontool.serving.audit import export_audit
 
         return export_audit(self, path, format=format)

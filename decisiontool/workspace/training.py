@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.workflows.context import Context, store_errors
+from decisiontool.context import Context, translate_store_errors
 
 if TYPE_CHECKING:
-    from decisiontool import flips
-    from decisiontool.workflows.correct import Corrected
-    from decisiontool.workflows.promote import RolledBack
-    from decisiontool.workflows.refine import Refined
-    from decisiontool.workflows.scoping import When, Where
-    from decisiontool.workflows.select import Selection
-    from decisiontool.workflows.train_result import Trained
+    from decisiontool import flip_spec
+    from decisiontool.logs.filters import TimeBound, WhereFilter
+    from decisiontool.runs.promotion import RollbackResult
+    from decisiontool.training.model_selection import SelectResult
+    from decisiontool.training.recalibration import CalibrationResult
+    from decisiontool.training.refinement import RefineResult
+    from decisiontool.training.train_result import TrainResult
 
 
 class TrainingMethods(Context):
-    @store_errors()
+    @translate_store_errors()
     def train(
         self,
         *,
@@ -30,7 +30,7 @@ class TrainingMethods(Context):
         name: str | None = None,
         from_head: str | None = None,
         settings: Mapping[str, Any] | None = None,
-        flip_rate: flips.Given | None = None,
+        flip_rate: flip_spec.FlipSpec | None = None,
         folds: int | None = None,
         several_right: bool | None = None,
         resume: bool = False,
@@ -39,11 +39,11 @@ class TrainingMethods(Context):
         columns: Mapping[str, str] | None = None,
         encoding: str | None = None,
         auxiliary: Sequence[str] = (),
-        since: When = None,
-        until: When = None,
-        where: Where = None,
+        since: TimeBound = None,
+        until: TimeBound = None,
+        where: WhereFilter = None,
         reuse: bool = False,
-    ) -> Trained:
+    ) -> TrainResult:
         """Train a head on the log's interactions, or on a labelled data set, and store it as a run.
 
         `learner`, `seed`, `flip_rate`, `folds`, `several_right` and `settings` override the
@@ -60,9 +60,9 @@ class TrainingMethods(Context):
             auxiliary: Data for auxiliary channels, each a known data set or `CHANNEL=FILE`.
             reuse: If a run has this `name` already, return it, or finish it if it was interrupted.
         """
-        from decisiontool.workflows.labels import DatasetSpec
-        from decisiontool.workflows.scoping import RowFilter
-        from decisiontool.workflows.train import TrainConfig, train
+        from decisiontool.labels.labelled_data import DatasetSpec
+        from decisiontool.logs.filters import RowFilter
+        from decisiontool.training.train import TrainConfig, train
 
         config = TrainConfig(
             name=name,
@@ -83,21 +83,21 @@ class TrainingMethods(Context):
         )
         return train(self, config)
 
-    @store_errors()
+    @translate_store_errors()
     def correct(
         self,
         head: str | None = None,
         *,
         method: str = "temperature",
-        flip_rate: flips.Given | None = None,
+        flip_rate: flip_spec.FlipSpec | None = None,
         name: str | None = None,
         labels: str | Path | None = None,
         profile: str | None = None,
-        since: When = None,
-        until: When = None,
-        where: Where = None,
+        since: TimeBound = None,
+        until: TimeBound = None,
+        where: WhereFilter = None,
         reuse: bool = False,
-    ) -> Corrected:
+    ) -> CalibrationResult:
         """Store a recalibrated head that gives the same answers as `head`.
 
         Args:
@@ -110,8 +110,8 @@ class TrainingMethods(Context):
             profile: The profile of the untrained head `start`.
             reuse: If a correction has this `name` already, return it.
         """
-        from decisiontool.workflows.correct import CorrectConfig, correct
-        from decisiontool.workflows.scoping import RowFilter
+        from decisiontool.logs.filters import RowFilter
+        from decisiontool.training.recalibration import CorrectConfig, correct
 
         config = CorrectConfig(
             head=head,
@@ -125,7 +125,7 @@ class TrainingMethods(Context):
         )
         return correct(self, config)
 
-    @store_errors()
+    @translate_store_errors()
     def refine(
         self,
         head: str | None = None,
@@ -137,7 +137,7 @@ class TrainingMethods(Context):
         profile: str | None = None,
         name: str | None = None,
         settings: Mapping[str, Any] | None = None,
-    ) -> Refined:
+    ) -> RefineResult:
         """Train a head a little more on its most confident errors, and compare the two heads.
 
         Errors are never mined from test rows, or from the rows that choose the checkpoint.
@@ -150,7 +150,7 @@ class TrainingMethods(Context):
             sample: Compare the heads on at most this many records.
             settings: Profile settings by dotted key.
         """
-        from decisiontool.workflows.refine import RefineConfig, refine
+        from decisiontool.training.refinement import RefineConfig, refine
 
         config = RefineConfig(
             head=head,
@@ -164,7 +164,7 @@ class TrainingMethods(Context):
         )
         return refine(self, config)
 
-    @store_errors()
+    @translate_store_errors()
     def select(
         self,
         names: str | Sequence[str] = (),
@@ -174,11 +174,11 @@ class TrainingMethods(Context):
         require: str | None = None,
         force: bool = False,
         reason: str = "",
-        flip_rate: flips.Given | None = None,
-        since: When = None,
-        until: When = None,
-        where: Where = None,
-    ) -> Selection:
+        flip_rate: flip_spec.FlipSpec | None = None,
+        since: TimeBound = None,
+        until: TimeBound = None,
+        where: WhereFilter = None,
+    ) -> SelectResult:
         """Choose the best of the named heads, on rows that none of them trained on.
 
         Args:
@@ -193,8 +193,8 @@ class TrainingMethods(Context):
         Returns:
             The selection. A refused promotion raises no error: `refused` gives the reason.
         """
-        from decisiontool.workflows.scoping import RowFilter
-        from decisiontool.workflows.select import SelectConfig, select
+        from decisiontool.logs.filters import RowFilter
+        from decisiontool.training.model_selection import SelectConfig, select
 
         config = SelectConfig(
             promote=promote,
@@ -207,12 +207,12 @@ class TrainingMethods(Context):
         )
         return select(self, [names] if isinstance(names, str) else names, config)
 
-    @store_errors()
-    def rollback(self, *, reason: str = "") -> RolledBack:
+    @translate_store_errors()
+    def rollback(self, *, reason: str = "") -> RollbackResult:
         """Make the previous live head live again, under the policy that it last had.
 
         Heads that have since been removed are skipped.
         """
-        from decisiontool.workflows.promote import rollback
+        from decisiontool.runs.promotion import rollback
 
         return rollback(self, reason=reason)

@@ -18,19 +18,20 @@ from tempfile import TemporaryFile
 import duckdb
 from filelock import FileLock, Timeout
 
-from decisiontool_store import draining, erasure, inbox, migrate
-from decisiontool_store.errors import BusyError, StoreError, disk_full
+from decisiontool_store import deletion, inbox, migrator
+from decisiontool_store.errors import StoreBusyError, StoreError, describe_disk_full
+from decisiontool_store.serving import inbox_flush
 from decisiontool_store.sql import Db
 
-DATABASE = "store.duckdb"
-LOCK = "store.lock"
-LOCK_WAIT_SECONDS = 600
+DATABASE_FILE = "store.duckdb"
+LOCK_FILE = "store.lock"
+LOCK_TIMEOUT_SECONDS = 600
 _RESERVE_BYTES = 1 << 20
 
 
 @contextmanager
 def transaction(
-    workspace: Path, *, write: bool = False, wait: float = LOCK_WAIT_SECONDS, drain: bool = True
+    workspace: Path, *, write: bool = False, wait: float = LOCK_TIMEOUT_SECONDS, drain: bool = True
 ) -> Iterator[Db]:
     """Commit if the block ends normally, and change nothing otherwise.
 
@@ -38,9 +39,9 @@ def transaction(
     that wait in the inbox are moved in first, so every reader sees all that were acknowledged.
     A reader that needs none of them can pass `drain=False`, and then works on a full disk too.
     """
-    if not write and not (workspace / DATABASE).exists():
+    if not write and not (workspace / DATABASE_FILE).exists():
         with _connect(":memory:") as db:
-            migrate.upgrade(db, migrate.bundled())
+            migrator.upgrade(db, migrator.load_migrations())
             yield db
         return
     with _locked(workspace, wait), _open(workspace, write, drain) as db:
@@ -49,19 +50,19 @@ def transaction(
         db.commit()
 
 
-def drain_some(workspace: Path, most: int, wait: float) -> bool:
+def flush_batch(workspace: Path, most: int, wait: float) -> bool:
     """Move in at most that many of the decisions that wait; say whether there were any."""
-    if not inbox.newest(workspace):
+    if not inbox.read_last_number(workspace):
         return False
     import pyarrow
 
     pyarrow.array([""])  # Its first call imports much, which nobody should have to wait for.
     with _locked(workspace, wait), _open(workspace, write=True, drain=False) as db:
-        draining.drain(db, workspace, through=0, at_once=most)
+        inbox_flush.flush_inbox(db, workspace, through=0, at_once=most)
     return True
 
 
-def version(workspace: Path, name: str = DATABASE) -> list[tuple[int, int]]:
+def get_change_token(workspace: Path, name: str = DATABASE_FILE) -> list[tuple[int, int]]:
     """Changes with every write to the store, and can be read without the lock."""
     files = sorted(workspace.glob(f"{name}*"))
     with suppress(FileNotFoundError):
@@ -81,7 +82,7 @@ def bulk_transaction(workspace: Path) -> Iterator[Db]:
                 reserve = stack.enter_context(TemporaryFile(dir=workspace, buffering=0))
                 reserve.write(os.urandom(_RESERVE_BYTES))
             yield stack.enter_context(transaction(workspace, write=True))
-    except BusyError:
+    except StoreBusyError:
         raise
     except StoreError:
         with suppress(StoreError), transaction(workspace, write=True, drain=False) as db:
@@ -90,23 +91,23 @@ def bulk_transaction(workspace: Path) -> Iterator[Db]:
 
 
 @contextmanager
-def at_rest(workspace: Path) -> Iterator[list[str]]:
+def lock_for_backup(workspace: Path) -> Iterator[list[str]]:
     """Hold the lock while the database is closed and whole in its one file; give its run ids.
 
     Only then can the file be copied: committed rows may otherwise live in its `.wal` alone, and a
     process that opens the file itself silently drops DuckDB's own lock.
     """
-    with _locked(workspace, LOCK_WAIT_SECONDS):
+    with _locked(workspace, LOCK_TIMEOUT_SECONDS):
         with _open(workspace, write=True) as db:
             run_ids = [run_id for (run_id,) in db.execute("SELECT run_id FROM runs").fetchall()]
             db.execute("CHECKPOINT")
         yield run_ids
 
 
-def rewrite(workspace: Path) -> None:
+def rewrite_database(workspace: Path) -> None:
     """Replace the database by a copy that holds nothing of what was deleted."""
-    with _locked(workspace, LOCK_WAIT_SECONDS):
-        path, draft = workspace / DATABASE, _fresh_draft(workspace / DATABASE)
+    with _locked(workspace, LOCK_TIMEOUT_SECONDS):
+        path, draft = workspace / DATABASE_FILE, _fresh_draft(workspace / DATABASE_FILE)
         try:
             with _open(workspace, write=True) as db:
                 db.execute("CHECKPOINT")
@@ -115,7 +116,7 @@ def rewrite(workspace: Path) -> None:
                     f"ATTACH '{_quoted(draft)}' AS fresh; COPY FROM DATABASE {name} TO fresh"
                 )
                 db.execute("USE fresh")
-                erasure.rewritten(db)
+                deletion.clear_rewrite_pending(db)
                 db.execute("CHECKPOINT fresh")
             shutil.copymode(path, draft)
             draft.replace(path)
@@ -138,21 +139,21 @@ def _fresh_draft(path: Path) -> Path:
 def _locked(workspace: Path, wait: float) -> Iterator[None]:
     try:
         workspace.mkdir(parents=True, exist_ok=True)
-        with FileLock(workspace / LOCK, timeout=wait):
+        with FileLock(workspace / LOCK_FILE, timeout=wait):
             yield
     except Timeout as error:
-        raise BusyError(
-            f"Another process has held {workspace / LOCK} for {wait:g} s. "
+        raise StoreBusyError(
+            f"Another process has held {workspace / LOCK_FILE} for {wait:g} s. "
             "Let it finish or stop it, then try again."
         ) from error
     except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException, OSError) as e:
-        raise StoreError(_explain(workspace / DATABASE, e)) from e
+        raise StoreError(_explain(workspace / DATABASE_FILE, e)) from e
 
 
 def _explain(path: Path, error: Exception) -> str:
     text = str(error).splitlines()[0]
     if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
-        return disk_full(getattr(error, "filename", None) or path)
+        return describe_disk_full(getattr(error, "filename", None) or path)
     if "lock" in text.lower() and isinstance(error, duckdb.IOException):
         return f"Another program has {path} open. Close it, then try again. ({text})"
     return f"Can't use the store {path}: {text}"
@@ -193,19 +194,19 @@ def _read_only(path: Path) -> Iterator[Db]:
 
 @contextmanager
 def _open(workspace: Path, write: bool, drain: bool = True) -> Iterator[Db]:
-    path, migrations = workspace / DATABASE, migrate.bundled()
+    path, migrations = workspace / DATABASE_FILE, migrator.load_migrations()
     if not path.exists():
         _create(path, migrations)
-    waiting = inbox.newest(workspace) if drain else 0
+    waiting = inbox.read_last_number(workspace) if drain else 0
     if not write and not waiting:
         with _read_only(path) as db:
-            if migrate.is_current(db, migrations):
+            if migrator.is_current(db, migrations):
                 yield db
                 return
     with _connect(str(path)) as db:
-        migrate.upgrade(db, migrations)
+        migrator.upgrade(db, migrations)
         if waiting:
-            draining.drain(db, workspace, through=waiting)
+            inbox_flush.flush_inbox(db, workspace, through=waiting)
         yield db
 
 
@@ -213,6 +214,6 @@ def _create(path: Path, migrations: Sequence[str]) -> None:
     """Build beside the final name: a file killed before its header is written never opens."""
     draft = _fresh_draft(path)
     with _connect(str(draft)) as db:
-        migrate.upgrade(db, migrations)
+        migrator.upgrade(db, migrations)
         db.execute("CHECKPOINT")
     draft.replace(path)

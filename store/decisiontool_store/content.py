@@ -8,10 +8,10 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from decisiontool_store.sql import Db, now, staged, transposed
+from decisiontool_store.sql import Db, stage_columns, transpose_rows, utc_now
 
 
-def content_id(text: str) -> str:
+def hash_content(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
@@ -27,7 +27,7 @@ class StoredQuestion:
     @cached_property
     def question_id(self) -> str:
         parts = [self.kind, self.instructions, self.option_ids, self.descriptions]
-        return content_id(json.dumps(parts))
+        return hash_content(json.dumps(parts))
 
 
 class StoredOption(NamedTuple):
@@ -59,9 +59,9 @@ def intern(
     them."""
     question_ids = [question.question_id for question in asked]
     _add_questions(db, dict(zip(question_ids, asked, strict=True)))
-    ids: dict[Any, str] = {state: content_id(state) for state in states if state is not None}
+    ids: dict[Any, str] = {state: hash_content(state) for state in states if state is not None}
     if ids and keep:
-        with staged(db, {"content": list(ids), "state_id": list(ids.values())}):
+        with stage_columns(db, {"content": list(ids), "state_id": list(ids.values())}):
             db.execute(
                 "INSERT INTO states (state_id, content) "
                 "SELECT state_id, content FROM staged ANTI JOIN states USING (state_id)"
@@ -79,14 +79,14 @@ def _add_questions(db: Db, distinct: Mapping[str, StoredQuestion]) -> None:
         name: [getattr(q, name) for q in distinct.values()]
         for name in ("question_id", "kind", "instructions", "option_ids", "descriptions")
     }
-    with staged(db, columns):
+    with stage_columns(db, columns):
         db.execute(
             "INSERT INTO questions BY NAME "
             "SELECT * EXCLUDE (ordinal) FROM staged ANTI JOIN questions USING (question_id)"
         )
 
 
-def questions(db: Db, ids: Collection[str]) -> dict[str, StoredQuestion]:
+def read_questions(db: Db, ids: Collection[str]) -> dict[str, StoredQuestion]:
     rows = db.execute(
         "SELECT question_id, kind, instructions, option_ids, descriptions FROM questions "
         # One joined text binds far faster than a list of thousands.
@@ -126,11 +126,11 @@ def register_options(db: Db, log_id: int, after_seq: int) -> None:
         WHEN MATCHED AND offered.usual AND NOT options.usual THEN UPDATE SET usual = true
         WHEN NOT MATCHED THEN INSERT BY NAME
         """,
-        {"log": log_id, "after": after_seq, "now": now()},
+        {"log": log_id, "after": after_seq, "now": utc_now()},
     )
 
 
-def options(db: Db, log_id: int, *, only_changed: bool = False) -> list[StoredOption]:
+def read_options(db: Db, log_id: int, *, only_changed: bool = False) -> list[StoredOption]:
     """`only_changed` keeps those that were renamed or added late, and both sides of a merge."""
     changed = (
         "AND (name <> option_id OR len(former_names) > 0 OR available_from IS NOT NULL "
@@ -144,17 +144,17 @@ def options(db: Db, log_id: int, *, only_changed: bool = False) -> list[StoredOp
     return [StoredOption(*row) for row in rows]
 
 
-def describe_options(db: Db, log_id: int, described: Iterable[StoredOption]) -> None:
+def save_option_descriptions(db: Db, log_id: int, described: Iterable[StoredOption]) -> None:
     """List these options in a log, and keep the descriptions that they give."""
     rows = list(described)
     if not rows:
         return
-    with staged(db, transposed(rows, StoredOption._fields)):
+    with stage_columns(db, transpose_rows(rows, StoredOption._fields)):
         db.execute(
             "INSERT INTO options BY NAME "
             "SELECT * EXCLUDE (ordinal), $1 AS log_id, $2 AS added_at FROM staged "
             "ANTI JOIN (FROM options WHERE log_id = $1) USING (question, option_id)",
-            [log_id, now()],
+            [log_id, utc_now()],
         )
         db.execute(
             "UPDATE options SET description = s.description FROM staged s "
@@ -164,16 +164,16 @@ def describe_options(db: Db, log_id: int, described: Iterable[StoredOption]) -> 
         )
 
 
-def salts(db: Db, states: Collection[str]) -> dict[str, str]:
+def read_salts(db: Db, states: Collection[str]) -> dict[str, str]:
     """The salt of each of these stored states."""
-    by_id = {content_id(state): state for state in states}
-    with staged(db, {"state_id": list(by_id)}):
+    by_id = {hash_content(state): state for state in states}
+    with stage_columns(db, {"state_id": list(by_id)}):
         rows = db.execute(
             "SELECT state_id, salt::TEXT FROM states SEMI JOIN staged USING (state_id)"
         )
         return {by_id[state_id]: salt for state_id, salt in rows.fetchall()}
 
 
-def states_with(db: Db, text: str) -> list[str]:
+def find_states_containing(db: Db, text: str) -> list[str]:
     rows = db.execute("SELECT content FROM states WHERE contains(content, ?)", [text]).fetchall()
     return [state for (state,) in rows]

@@ -4,13 +4,13 @@ from datetime import date
 from typing import Any, NamedTuple
 
 from decisiontool_store import outcomes
-from decisiontool_store.scopes import EVERYTHING, Scope
+from decisiontool_store.row_filters import WHOLE_LOG, Scope
 from decisiontool_store.sql import Db
 
 _RATE = "sum(weight * outcome::INTEGER) / sum(weight) FILTER (outcome IS NOT NULL)"
 
 
-class Totals(NamedTuple):
+class LogTotals(NamedTuple):
     interactions: int
     right: int
     wrong: int
@@ -39,7 +39,7 @@ class OptionCount(NamedTuple):
     success_rate: float | None
 
 
-class Period(NamedTuple):
+class PeriodCount(NamedTuple):
     start: date
     interactions: int
     right: int
@@ -48,7 +48,7 @@ class Period(NamedTuple):
     success_rate: float | None
 
 
-def totals(db: Db, log_id: int, scope: Scope = EVERYTHING) -> Totals:
+def count_totals(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> LogTotals:
     start, given = scope.resolved(db, log_id)
     row = db.execute(
         f"""
@@ -62,10 +62,10 @@ def totals(db: Db, log_id: int, scope: Scope = EVERYTHING) -> Totals:
         """,
         given,
     ).fetchall()[0]
-    return Totals(*row)
+    return LogTotals(*row)
 
 
-def by_option(db: Db, log_id: int, scope: Scope = EVERYTHING) -> list[OptionCount]:
+def count_by_option(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> list[OptionCount]:
     """Every option that was offered, most often taken first, with those merged into it."""
     start, given = scope.resolved(db, log_id)
     rows = db.execute(
@@ -101,12 +101,14 @@ def by_option(db: Db, log_id: int, scope: Scope = EVERYTHING) -> list[OptionCoun
     return [OptionCount(*row) for row in rows]
 
 
-def over_time(db: Db, log_id: int, scope: Scope = EVERYTHING) -> tuple[str | None, list[Period]]:
+def count_by_period(
+    db: Db, log_id: int, scope: Scope = WHOLE_LOG
+) -> tuple[str | None, list[PeriodCount]]:
     """The rows that have a time, by the finest unit that gives about a screenful of periods."""
     days = _over_rows(db, log_id, scope, "date_diff('day', min(time), max(time))")
     if days is None:
         return None, []
-    unit, (start, given) = unit_for(days), scope.resolved(db, log_id)
+    unit, (start, given) = choose_period_unit(days), scope.resolved(db, log_id)
     rows = db.execute(
         f"""
         {start}
@@ -117,7 +119,7 @@ def over_time(db: Db, log_id: int, scope: Scope = EVERYTHING) -> tuple[str | Non
         """,
         given,
     ).fetchall()
-    return unit, [Period(*row) for row in rows]
+    return unit, [PeriodCount(*row) for row in rows]
 
 
 def _over_rows(db: Db, log_id: int, scope: Scope, figure: str) -> Any:
@@ -126,29 +128,29 @@ def _over_rows(db: Db, log_id: int, scope: Scope, figure: str) -> Any:
     return db.execute(query, given | {"log": log_id}).fetchall()[0][0]
 
 
-def unit_for(days: int) -> str:
+def choose_period_unit(days: int) -> str:
     return "day" if days < 15 else "week" if days < 105 else "month" if days < 730 else "year"
 
 
-class Span(NamedTuple):
+class LogSpan(NamedTuple):
     size: int
     first_seq: int
     last_seq: int
 
 
-def span(db: Db, log_id: int) -> Span:
+def read_span(db: Db, log_id: int) -> LogSpan:
     query = (
         "SELECT count(*), coalesce(min(seq), 1), coalesce(max(seq), 0) FROM interactions "
         "WHERE log_id = ?"
     )
-    return Span(*db.execute(query, [log_id]).fetchall()[0])
+    return LogSpan(*db.execute(query, [log_id]).fetchall()[0])
 
 
-class Cell(NamedTuple):
+class ActivityCount(NamedTuple):
     """Counts that add up across pages."""
 
     day: date | None
-    stretch: int
+    row_bucket: int
     question: str
     label: str
     action: str | None
@@ -159,11 +161,13 @@ class Cell(NamedTuple):
     interactions: int
 
 
-def cells(db: Db, log_id: int, seqs: tuple[int, int], before: int, stretch: int) -> list[Cell]:
+def count_activity(
+    db: Db, log_id: int, seqs: tuple[int, int], before: int, stretch: int
+) -> list[ActivityCount]:
     """Of the rows after the first seq, up to the second. `before` rows of the log precede them."""
     rows = db.execute(
         f"""
-        {outcomes.resolved_where("seq > $after AND seq <= $through")}
+        {outcomes.build_resolved_cte("seq > $after AND seq <= $through")}
         SELECT time::DATE, (place + $before - 1) // $stretch,
             question, label, action,
             count(*) FILTER (outcome), count(*) FILTER (NOT outcome),
@@ -171,11 +175,16 @@ def cells(db: Db, log_id: int, seqs: tuple[int, int], before: int, stretch: int)
             count(*) FILTER (route = 'defer'), count(*)
         FROM (SELECT *, row_number() OVER (ORDER BY seq) AS place FROM resolved) GROUP BY ALL
         """,
-        {"log": log_id, "cutoff": outcomes.cutoff(db), "before": before, "stretch": stretch}
+        {
+            "log": log_id,
+            "cutoff": outcomes.read_latest_arrival(db),
+            "before": before,
+            "stretch": stretch,
+        }
         | {"after": seqs[0], "through": seqs[1]},
     ).fetchall()
-    return [Cell(*row) for row in rows]
+    return [ActivityCount(*row) for row in rows]
 
 
-def size(db: Db, log_id: int, scope: Scope = EVERYTHING) -> int:
+def count_rows(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> int:
     return int(_over_rows(db, log_id, scope, "count(*)"))

@@ -5,11 +5,11 @@ class StoreError(Exception):
     """The store can't be opened or written. The message is fit to show to a user."""
 
 
-class BusyError(StoreError):
+class StoreBusyError(StoreError):
     """Another process held the lock for longer than the caller would wait."""
 
 
-def disk_full(path: object) -> str:
+def describe_disk_full(path: object) -> str:
     return (
         f"The disk that holds {path} is full. Whatever was stored before is safe: "
         "free some space, and run the command again."

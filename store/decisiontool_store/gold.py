@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from decisiontool_store import content
 from decisiontool_store.content import StoredQuestion
-from decisiontool_store.sql import Db, staged, transposed
+from decisiontool_store.sql import Db, stage_columns, transpose_rows
 
-LOGGED = "logged"
+LOGGED_SPLIT = "logged"
 """The split that holds the labels of the log's own interactions."""
 
 
-class Gold(NamedTuple):
+class GoldLabel(NamedTuple):
     id: str
     question: str
     label: str
@@ -26,12 +26,12 @@ class Gold(NamedTuple):
     suggestion: str | None = None
 
 
-def add(db: Db, log_id: int, split: str, rows: Sequence[Gold]) -> None:
+def add(db: Db, log_id: int, split: str, rows: Sequence[GoldLabel]) -> None:
     if not rows:
         return
-    columns = transposed(rows, Gold._fields)
+    columns = transpose_rows(rows, GoldLabel._fields)
     columns |= content.intern(db, columns.pop("asked"), columns.pop("state"))
-    with staged(db, columns):
+    with stage_columns(db, columns):
         db.execute(
             "INSERT INTO gold BY NAME "
             "SELECT * RENAME (ordinal AS position), ? AS log_id, ? AS split FROM staged",
@@ -39,7 +39,7 @@ def add(db: Db, log_id: int, split: str, rows: Sequence[Gold]) -> None:
         )
 
 
-def splits(db: Db, log_id: int) -> dict[str, int]:
+def count_by_split(db: Db, log_id: int) -> dict[str, int]:
     """The size of each labelled split."""
     return dict(
         db.execute(
@@ -49,15 +49,15 @@ def splits(db: Db, log_id: int) -> dict[str, int]:
     )
 
 
-def read(db: Db, log_id: int, split: str) -> list[Gold]:
+def read(db: Db, log_id: int, split: str) -> list[GoldLabel]:
     rows = db.execute(
         "SELECT id, question, label, question_id, content, answer, soft_target, source, language, "
         "group_id, meta, suggestion FROM gold JOIN states USING (state_id) "
         "WHERE log_id = ? AND split = ? ORDER BY position",
         [log_id, split],
     ).fetchall()
-    asked = content.questions(db, {row[3] for row in rows})
+    asked = content.read_questions(db, {row[3] for row in rows})
     return [
-        Gold(i, name, label, asked[q], state, answer, soft and tuple(soft), *tags)
+        GoldLabel(i, name, label, asked[q], state, answer, soft and tuple(soft), *tags)
         for i, name, label, q, state, answer, soft, *tags in rows
     ]

@@ -14,10 +14,10 @@ from pydantic_core import from_json, to_json
 
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.errors import StoreError
-from decisiontool_store.side_files import connect, explained
+from decisiontool_store.sqlite_files import connect, translate_errors
 
-FILE = "inbox.sqlite"
-RECEIPTS_KEPT = 100_000
+INBOX_FILE = "inbox.sqlite"
+MAX_RECEIPTS = 100_000
 """Retries come soon, and a reply can take kilobytes."""
 
 _QUIET_SECONDS = 5
@@ -37,7 +37,7 @@ CREATE TABLE IF NOT EXISTS removed_logs (log_id INTEGER PRIMARY KEY);
 
 
 @dataclass(frozen=True)
-class DecidedField:
+class InboxField:
     """Options are given by id. `asked` holds the arguments of a StoredQuestion."""
 
     question: str
@@ -65,7 +65,7 @@ _shared = lru_cache(maxsize=64)(StoredQuestion)
 
 
 @dataclass(frozen=True)
-class Decision:
+class InboxDecision:
     """`state`, `meta` and `auxiliary` are JSON, and `time` is ISO 8601 in UTC with no zone."""
 
     token: str
@@ -75,7 +75,7 @@ class Decision:
     run_id: str
     weights_sha256: str
     policy_version: int
-    fields: list[DecidedField]
+    fields: list[InboxField]
     group_id: str | None = None
     subject: str | None = None
     meta: str | None = None
@@ -84,7 +84,7 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Report:
+class InboxOutcome:
     """An outcome as its sender wrote it. `time` is as for a decision."""
 
     id: str
@@ -96,7 +96,7 @@ class Report:
     time: str
 
 
-Entry = Decision | Report
+InboxEntry = InboxDecision | InboxOutcome
 
 
 class Receipt(NamedTuple):
@@ -106,15 +106,15 @@ class Receipt(NamedTuple):
     reply: Any
 
 
-_SPENT = Receipt("", None)
+_UNREPEATABLE_RECEIPT = Receipt("", None)
 """For an id that is taken, and whose reply can't be given again. No request has its digest."""
 
 
 @contextmanager
 def _opened(workspace: Path) -> Iterator[sqlite3.Connection]:
-    path = workspace / FILE
+    path = workspace / INBOX_FILE
     advice = "It holds decisions that aren't in the store yet, so don't delete it."
-    with explained(path, advice), closing(connect(path)) as db:
+    with translate_errors(path, advice), closing(connect(path)) as db:
         db.isolation_level = None
         # SQLite's rollback journal, not WAL: it needs no shared memory, which a full disk can't
         # give, and processes that create the file at once simply wait for each other.
@@ -134,14 +134,14 @@ def _adding(workspace: Path, log_id: int) -> Iterator[sqlite3.Connection]:
         db.execute("COMMIT")
 
 
-def _add(db: sqlite3.Connection, log_id: int, entry: Entry) -> None:
+def _add(db: sqlite3.Connection, log_id: int, entry: InboxEntry) -> None:
     values = (log_id, to_json(_compact(entry)).decode())
     db.execute("INSERT INTO entries (log_id, decision) VALUES (?, ?)", values)
 
 
-def _compact(entry: Entry) -> Any:
+def _compact(entry: InboxEntry) -> Any:
     """A field that asks what the one before it does, as each label's does, leaves that out."""
-    if isinstance(entry, Report) or len(entry.fields) == 1:
+    if isinstance(entry, InboxOutcome) or len(entry.fields) == 1:
         return entry
     fields = [vars(entry.fields[0])] + [
         vars(field) | ({"asked": None} if field.asked == before.asked else {})
@@ -150,8 +150,8 @@ def _compact(entry: Entry) -> Any:
     return vars(entry) | {"fields": fields}
 
 
-def submit(
-    workspace: Path, log_id: int, entries: Sequence[tuple[Decision, Receipt | None]]
+def append_decisions(
+    workspace: Path, log_id: int, entries: Sequence[tuple[InboxDecision, Receipt | None]]
 ) -> list[Receipt | None]:
     """Make decisions durable. One whose id has a receipt is left out, and gets that receipt."""
     earlier: list[Receipt | None] = []
@@ -167,12 +167,12 @@ def submit(
             _add(db, log_id, decision)
         db.execute(
             "DELETE FROM receipts WHERE number <= (SELECT max(number) FROM receipts) - ?",
-            (RECEIPTS_KEPT,),
+            (MAX_RECEIPTS,),
         )
     return earlier
 
 
-def report(workspace: Path, log_id: int, reports: Sequence[Report]) -> None:
+def append_outcomes(workspace: Path, log_id: int, reports: Sequence[InboxOutcome]) -> None:
     """Make outcomes durable."""
     with _adding(workspace, log_id) as db:
         for each in reports:
@@ -185,13 +185,13 @@ def _receipt(db: sqlite3.Connection, log_id: int, record_id: str) -> Receipt | N
     return None if row is None else Receipt(row[0], from_json(row[1]))
 
 
-def _waits(db: sqlite3.Connection, log_id: int, decision: Decision) -> Receipt | None:
+def _waits(db: sqlite3.Connection, log_id: int, decision: InboxDecision) -> Receipt | None:
     """An id that we made up has no receipt, and nobody else knows of it until it is moved in."""
     query = (
         "SELECT 1 FROM entries WHERE json_extract(decision, '$.id') = ? AND log_id = ? "
         "AND json_type(decision, '$.fields') IS NOT NULL"
     )
-    return _SPENT if db.execute(query, (decision.id, log_id)).fetchone() else None
+    return _UNREPEATABLE_RECEIPT if db.execute(query, (decision.id, log_id)).fetchone() else None
 
 
 def has_receipt(workspace: Path, log_id: int, record_id: str) -> bool:
@@ -199,15 +199,15 @@ def has_receipt(workspace: Path, log_id: int, record_id: str) -> bool:
         return _receipt(db, log_id, record_id) is not None
 
 
-def newest(workspace: Path) -> int:
+def read_last_number(workspace: Path) -> int:
     """The number of the last entry that waits, or 0."""
-    if not (workspace / FILE).exists():
+    if not (workspace / INBOX_FILE).exists():
         return 0
     with _opened(workspace) as db:
         return int(db.execute("SELECT coalesce(max(number), 0) FROM entries").fetchone()[0])
 
 
-def oldest(workspace: Path, limit: int) -> list[tuple[int, int, Entry]]:
+def read_oldest(workspace: Path, limit: int) -> list[tuple[int, int, InboxEntry]]:
     """Each with its number and its log's id. Of large ones, it gives fewer."""
     rows, size = [], 0
     with _opened(workspace) as db, closing(db.cursor()) as cursor:
@@ -218,7 +218,7 @@ def oldest(workspace: Path, limit: int) -> list[tuple[int, int, Entry]]:
     return [(number, log_id, _entry(text)) for number, log_id, text in rows]
 
 
-def about(workspace: Path, log_id: int, ids: Collection[str]) -> list[Entry]:
+def find_entries(workspace: Path, log_id: int, ids: Collection[str]) -> list[InboxEntry]:
     """The entries that wait under these ids, oldest first."""
     with _opened(workspace) as db:
         rows = db.execute(
@@ -229,16 +229,16 @@ def about(workspace: Path, log_id: int, ids: Collection[str]) -> list[Entry]:
     return [_entry(text) for (text,) in rows]
 
 
-def _entry(text: str) -> Entry:
+def _entry(text: str) -> InboxEntry:
     values = from_json(text)
     if "fields" not in values:
-        return Report(**values)
+        return InboxOutcome(**values)
     asked = None
     for field in values["fields"]:
         field["asked"] = asked = field["asked"] or asked
         field.pop("auxiliary", None)  # Format 2 kept an empty one there.
-    values["fields"] = [DecidedField(**field) for field in values["fields"]]
-    return Decision(**values)
+    values["fields"] = [InboxField(**field) for field in values["fields"]]
+    return InboxDecision(**values)
 
 
 def discard(workspace: Path, through: int) -> None:
@@ -253,10 +253,10 @@ def close_log(workspace: Path, log_id: int) -> None:
         db.execute("DELETE FROM receipts WHERE log_id = ?", (log_id,))
 
 
-def forget(workspace: Path, decisions: Sequence[tuple[int, str]]) -> None:
+def clear_receipts(workspace: Path, decisions: Sequence[tuple[int, str]]) -> None:
     """Blank the receipts of these, each given by its log and its id. They stay, to refuse a retry
     that comes before its server has learned that the store has the id."""
-    if decisions and (workspace / FILE).exists():
+    if decisions and (workspace / INBOX_FILE).exists():
         with _opened(workspace) as db:
             db.execute("BEGIN IMMEDIATE")
             query = "UPDATE receipts SET digest = '', reply = 'null' WHERE log_id = ? AND id = ?"
@@ -264,14 +264,14 @@ def forget(workspace: Path, decisions: Sequence[tuple[int, str]]) -> None:
             db.execute("COMMIT")
 
 
-def is_recent(workspace: Path) -> bool:
+def is_recently_written(workspace: Path) -> bool:
     """Whether it was written in the last few seconds."""
-    path = workspace / FILE
+    path = workspace / INBOX_FILE
     return path.exists() and time.time() - path.stat().st_mtime < _QUIET_SECONDS
 
 
-def backlog(workspace: Path) -> int:
-    if not (workspace / FILE).exists():
+def count_entries(workspace: Path) -> int:
+    if not (workspace / INBOX_FILE).exists():
         return 0
     with _opened(workspace) as db:
         return int(db.execute("SELECT count(*) FROM entries").fetchone()[0])

@@ -4,23 +4,23 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
-from decisiontool_store import addressing, content
+from decisiontool_store import content, outcome_matching
 from decisiontool_store.content import StoredQuestion
-from decisiontool_store.scopes import EVERYTHING, Scope
+from decisiontool_store.row_filters import WHOLE_LOG, Scope
 from decisiontool_store.sql import (
-    Columns,
+    ColumnBlock,
     Db,
-    highest,
-    now,
-    parts,
-    scalar,
-    staged,
-    without_repeats,
+    drop_duplicates,
+    fetch_scalar,
+    iter_blocks,
+    read_high_water_mark,
+    stage_columns,
+    utc_now,
 )
 
 _KEY = ("id", "question", "label")
 
-TAKEN = "taken"
+REPORTS_ACTION = "taken"
 
 
 class NewInteraction(NamedTuple):
@@ -71,29 +71,29 @@ class Interaction(NamedTuple):
     """The id of the option that a person or another system picked for this case."""
 
 
-def last_seq(db: Db) -> int:
-    return highest(db, "interactions", "seq")
+def read_last_seq(db: Db) -> int:
+    return read_high_water_mark(db, "interactions", "seq")
 
 
 def append(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> int:
     """Add the rows whose key is new to the log, in order; give their count."""
-    return append_columns(db, log_id, parts(rows, NewInteraction._fields))
+    return append_columns(db, log_id, iter_blocks(rows, NewInteraction._fields))
 
 
-def append_columns(db: Db, log_id: int, blocks: Iterable[Columns]) -> int:
+def append_columns(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> int:
     """The same for blocks of NewInteraction's columns, which is quicker in bulk."""
-    before = last_seq(db)
+    before = read_last_seq(db)
     added = sum(_append(db, log_id, block) for block in blocks)
     if added:
         content.register_options(db, log_id, before)
-        addressing.settle(db, log_id)
+        outcome_matching.match_early_outcomes(db, log_id)
     return added
 
 
-def _append(db: Db, log_id: int, block: Columns) -> int:
-    columns, last = dict(without_repeats(block, _KEY)), last_seq(db)
+def _append(db: Db, log_id: int, block: ColumnBlock) -> int:
+    columns, last = dict(drop_duplicates(block, _KEY)), read_last_seq(db)
     columns |= content.intern(db, columns.pop("asked"), columns["state"], keep=False)
-    with staged(db, columns):
+    with stage_columns(db, columns):
         added = db.execute(
             """
             INSERT INTO interactions BY NAME
@@ -102,7 +102,7 @@ def _append(db: Db, log_id: int, block: Columns) -> int:
             FROM staged
             ANTI JOIN (FROM interactions WHERE log_id = $log) USING (id, question, label)
             """,
-            {"log": log_id, "last": last, "now": now()},
+            {"log": log_id, "last": last, "now": utc_now()},
         ).fetchall()
         # Only those of the rows that were added: no erasure could find a text that no row names.
         db.execute(
@@ -117,7 +117,7 @@ def _append(db: Db, log_id: int, block: Columns) -> int:
     return int(added[0][0])
 
 
-def already_logged(db: Db, log_id: int, blocks: Iterable[Columns]) -> dict[int, str | None]:
+def find_duplicates(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> dict[int, str | None]:
     """For each row whose key the log has, by position: what differs about it, if anything.
 
     An action agrees if it is the one logged, or one that an outcome named later. A decision's
@@ -128,8 +128,8 @@ def already_logged(db: Db, log_id: int, blocks: Iterable[Columns]) -> dict[int, 
     offset = 0
     for block in blocks:
         columns = {name: block[name] for name in (*_KEY, "action")}
-        columns["state_id"] = list(map(content.content_id, block["state"]))
-        with staged(db, columns):
+        columns["state_id"] = list(map(content.hash_content, block["state"]))
+        with stage_columns(db, columns):
             found |= db.execute(
                 """
                 WITH named AS (
@@ -152,13 +152,13 @@ def already_logged(db: Db, log_id: int, blocks: Iterable[Columns]) -> dict[int, 
                 LEFT JOIN heirs a ON (a.question, a.option_id) = (s.question, s.action::TEXT)
                 LEFT JOIN heirs b ON (b.question, b.option_id) = (i.question, i.action)
                 """,
-                {"log": log_id, "offset": offset, "taken": TAKEN},
+                {"log": log_id, "offset": offset, "taken": REPORTS_ACTION},
             ).fetchall()
         offset += len(block["id"])
     return found
 
 
-def widen(db: Db, log_id: int, blocks: Iterable[Columns]) -> None:
+def extend_options(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> None:
     """Give a logged row the options of its repeat, if that is corrected to one which it lacked.
 
     A file's options are often just those seen so far, and a later export can reveal another.
@@ -168,8 +168,8 @@ def widen(db: Db, log_id: int, blocks: Iterable[Columns]) -> None:
     for block in blocks:
         columns = {name: block[name] for name in (*_KEY, "correction")}
         columns |= content.intern(db, block["asked"], [None] * len(block["id"]))
-        with staged(db, columns):
-            changed += scalar(
+        with stage_columns(db, columns):
+            changed += fetch_scalar(
                 db,
                 """
                 UPDATE interactions i SET question_id = s.question_id FROM staged s, questions q
@@ -183,13 +183,15 @@ def widen(db: Db, log_id: int, blocks: Iterable[Columns]) -> None:
         content.register_options(db, log_id, 0)
 
 
-def fill_in(db: Db, log_id: int, blocks: Iterable[Columns]) -> None:
+def fill_missing_metadata(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> None:
     """Give logged rows the subject, group and meta of their repeats, where they have none."""
     names = ("subject", "group_id", "meta")
     changes = ", ".join(f"{name} = coalesce(i.{name}, s.{name})" for name in names)
     lacks = " OR ".join(f"(i.{name} IS NULL AND s.{name} IS NOT NULL)" for name in names)
     for block in blocks:
-        with staged(db, without_repeats({name: block[name] for name in ("id", *names)}, ["id"])):
+        with stage_columns(
+            db, drop_duplicates({name: block[name] for name in ("id", *names)}, ["id"])
+        ):
             db.execute(
                 f"UPDATE interactions i SET {changes} FROM (SELECT COLUMNS(*)::TEXT FROM staged) s "
                 f"WHERE i.log_id = ? AND i.id = s.id AND i.state_id IS NOT NULL AND ({lacks})",
@@ -197,12 +199,12 @@ def fill_in(db: Db, log_id: int, blocks: Iterable[Columns]) -> None:
             )
 
 
-def ids(db: Db, log_id: int) -> set[str]:
+def read_ids(db: Db, log_id: int) -> set[str]:
     query = "SELECT DISTINCT id FROM interactions WHERE log_id = ?"
     return {found for (found,) in db.execute(query, [log_id]).fetchall()}
 
 
-def recent_states(db: Db, log_id: int, most: int) -> list[str]:
+def read_recent_states(db: Db, log_id: int, most: int) -> list[str]:
     """The newest distinct ones, as JSON."""
     rows = db.execute(
         "SELECT content FROM states JOIN (SELECT state_id, max(seq) AS seq FROM interactions "
@@ -215,7 +217,7 @@ def recent_states(db: Db, log_id: int, most: int) -> list[str]:
 def read(
     db: Db,
     log_id: int,
-    scope: Scope = EVERYTHING,
+    scope: Scope = WHOLE_LOG,
     *,
     cutoff: int | None = None,
     answered: bool = False,
@@ -238,5 +240,5 @@ def read(
         """,
         given | {"answered": answered},
     ).fetchall()
-    asked = content.questions(db, {row[4] for row in rows})
+    asked = content.read_questions(db, {row[4] for row in rows})
     return [Interaction._make((*row[:4], asked[row[4]], *row[5:])) for row in rows]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from decisiontool_store.sql import Db, insert_row, now, scalar
+from decisiontool_store.sql import Db, fetch_scalar, insert_row, utc_now
 
 
 @dataclass(frozen=True)
@@ -17,34 +17,34 @@ class Log:
     created_at: datetime
 
 
-def every(db: Db) -> list[Log]:
+def list_all(db: Db) -> list[Log]:
     rows = db.execute(
         "SELECT log_id, name, simulated, settings, created_at FROM logs ORDER BY log_id"
     ).fetchall()
     return [Log(i, name, simulated, json.loads(s), at) for i, name, simulated, s, at in rows]
 
 
-def named(db: Db, name: str) -> Log | None:
-    return next((log for log in every(db) if log.name == name), None)
+def find_by_name(db: Db, name: str) -> Log | None:
+    return next((log for log in list_all(db) if log.name == name), None)
 
 
-def current(db: Db) -> Log | None:
-    log_id = scalar(db, "SELECT value::INTEGER FROM workspace WHERE key = 'current_log'")
-    return next((log for log in every(db) if log.log_id == log_id), None)
+def get_current(db: Db) -> Log | None:
+    log_id = fetch_scalar(db, "SELECT value::INTEGER FROM workspace WHERE key = 'current_log'")
+    return next((log for log in list_all(db) if log.log_id == log_id), None)
 
 
-def make_current(db: Db, log: Log) -> None:
+def set_current(db: Db, log: Log) -> None:
     db.execute("INSERT OR REPLACE INTO workspace VALUES ('current_log', ?)", [str(log.log_id)])
 
 
-def change_settings(db: Db, log: Log, settings: dict[str, Any]) -> None:
+def update_settings(db: Db, log: Log, settings: dict[str, Any]) -> None:
     db.execute("UPDATE logs SET settings = ? WHERE log_id = ?", [json.dumps(settings), log.log_id])
 
 
 def create(db: Db, name: str, *, simulated: bool, settings: dict[str, Any]) -> Log:
     """Add a log under a name that is free. The first one becomes current."""
-    log = Log(scalar(db, "SELECT nextval('log_ids')"), name, simulated, settings, now())
+    log = Log(fetch_scalar(db, "SELECT nextval('log_ids')"), name, simulated, settings, utc_now())
     insert_row(db, "logs", vars(log) | {"settings": json.dumps(settings)})
-    if current(db) is None:
-        make_current(db, log)
+    if get_current(db) is None:
+        set_current(db, log)
     return log

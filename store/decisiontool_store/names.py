@@ -15,10 +15,10 @@ YES_NO = ("false", "true")
 _SIDES = dict.fromkeys(("no", "n", "f", "0"), "false") | dict.fromkeys(
     ("yes", "y", "t", "1"), "true"
 )
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
-class MismatchError(ValueError):
+class OptionMismatchError(ValueError):
     """A name, or a combination of them, that doesn't fit its question."""
 
     def __init__(self, field: str, reason: str) -> None:
@@ -27,24 +27,30 @@ class MismatchError(ValueError):
 
 
 @lru_cache(maxsize=65536)
-def fold(name: str) -> str:
+def normalise_name(name: str) -> str:
     """`Card  Lost`, `card-lost` and `card_lost.` are one name."""
     plain = unicodedata.normalize("NFKC", name).casefold().replace("\u200b", "").strip()
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "_", re.sub(r"(?<=\w)\.$", "", plain))
 
 
-def some_of(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+def format_names(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:_MAX_LISTED]) + ", ..." * (len(names) > _MAX_LISTED)
 
 
-def among(name: str, names: Collection[str], field: str) -> str:
+def match_name(name: str, names: Collection[str], field: str) -> str:
     """The one of `names` that `name` means."""
     if name in names:
         return name
-    wanted = _SIDES.get(fold(name), fold(name)) if tuple(names) == YES_NO else fold(name)
-    alike = [each for each in names if fold(each) == wanted]
+    wanted = (
+        _SIDES.get(normalise_name(name), normalise_name(name))
+        if tuple(names) == YES_NO
+        else normalise_name(name)
+    )
+    alike = [each for each in names if normalise_name(each) == wanted]
     if len(alike) != 1:
-        raise MismatchError(field, f"{name!r} isn't one of the options ({some_of(names)})")
+        raise OptionMismatchError(
+            field, f"{name!r} isn't one of the options ({format_names(names)})"
+        )
     return alike[0]
 
 
@@ -52,7 +58,9 @@ def check_agreement(outcome: bool | None, action: str | None, correction: str | 
     if None in (outcome, action, correction) or outcome == (action == correction):
         return
     if outcome:
-        raise MismatchError(
+        raise OptionMismatchError(
             "correction", f"{action!r} is marked right, yet corrected to {correction!r}"
         )
-    raise MismatchError("correction", f"{action!r} is marked wrong, yet is its own correction")
+    raise OptionMismatchError(
+        "correction", f"{action!r} is marked wrong, yet is its own correction"
+    )

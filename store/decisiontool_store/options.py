@@ -3,11 +3,11 @@
 from datetime import datetime
 
 from decisiontool_store.content import StoredOption
-from decisiontool_store.scopes import Scope
+from decisiontool_store.row_filters import Scope
 from decisiontool_store.sql import Db
 
 
-def change(db: Db, log_id: int, option: StoredOption, **columns: object) -> None:
+def update(db: Db, log_id: int, option: StoredOption, **columns: object) -> None:
     assignments = ", ".join(f"{name} = ?" for name in columns)
     db.execute(
         f"UPDATE options SET {assignments} WHERE log_id = ? AND question = ? AND option_id = ?",
@@ -15,13 +15,13 @@ def change(db: Db, log_id: int, option: StoredOption, **columns: object) -> None
     )
 
 
-def date(db: Db, log_id: int, dates: dict[tuple[str, str], datetime]) -> None:
+def set_available_from(db: Db, log_id: int, dates: dict[tuple[str, str], datetime]) -> None:
     """By question and id, when each became available."""
     for (question, key), time in dates.items():
-        change(db, log_id, StoredOption(question, key, key, None), available_from=time)
+        update(db, log_id, StoredOption(question, key, key, None), available_from=time)
 
 
-def confirmations(db: Db, log_id: int, scope: Scope) -> dict[tuple[str, str], int]:
+def count_confirmations(db: Db, log_id: int, scope: Scope) -> dict[tuple[str, str], int]:
     """By question and id, the rows on which each option, or label, is known to have been right."""
     start, given = scope.resolved(db, log_id)
     rows = db.execute(
@@ -42,7 +42,7 @@ def confirmations(db: Db, log_id: int, scope: Scope) -> dict[tuple[str, str], in
     return {(question, key): count for question, key, count in rows}
 
 
-def kinds(db: Db, log_id: int) -> dict[str, set[str]]:
+def read_question_kinds(db: Db, log_id: int) -> dict[str, set[str]]:
     """By name, the types that a question has been asked as."""
     rows = db.execute(
         "SELECT question, list(DISTINCT kind) FROM questions JOIN (SELECT DISTINCT question, "

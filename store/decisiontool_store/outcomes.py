@@ -5,20 +5,20 @@ from datetime import datetime
 from typing import NamedTuple
 
 from decisiontool_store.sql import (
-    Columns,
+    ColumnBlock,
     Db,
-    highest,
-    now,
-    parts,
-    scalar,
-    staged,
-    without_repeats,
+    drop_duplicates,
+    fetch_scalar,
+    iter_blocks,
+    read_high_water_mark,
+    stage_columns,
+    utc_now,
 )
 
 MATCHED, EARLY, MISMATCHED = "matched", "early", "mismatched"
 
 
-class Outcome(NamedTuple):
+class OutcomeEvent(NamedTuple):
     id: str
     question: str
     """May be '' in an event that isn't matched yet."""
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 # alone implies the outcome; one that a later outcome contradicts is dropped. An outcome and a
 # propensity each belong to one action, so they go once an event names another. A correction from
 # one option to another that it has been merged with says that the action was right.
-RESOLVED = """
+RESOLVED_CTE = """
 WITH ranked AS (
     SELECT *, (NOT inferred, coalesce(event_time, TIMESTAMP '-infinity'), arrival) AS rank
     FROM outcomes WHERE log_id = $log AND arrival <= $cutoff AND status = 'matched'
@@ -78,38 +78,40 @@ WITH ranked AS (
 """
 
 
-def resolved_where(condition: str) -> str:
+def build_resolved_cte(condition: str) -> str:
     """RESOLVED for only the interactions that meet a condition, which is far quicker."""
     some = f"""
         WITH interactions AS MATERIALIZED (
             FROM main.interactions WHERE log_id = $log AND {condition}
         ), outcomes AS (FROM main.outcomes SEMI JOIN interactions USING (log_id, id)),
     """
-    return some + RESOLVED.replace("WITH", "", 1)
+    return some + RESOLVED_CTE.replace("WITH", "", 1)
 
 
-def cutoff(db: Db) -> int:
+def read_latest_arrival(db: Db) -> int:
     """The newest arrival. Reading at this cut-off later gives the outcomes as they are now."""
-    return highest(db, "outcomes", "arrival")
+    return read_high_water_mark(db, "outcomes", "arrival")
 
 
-def append(db: Db, log_id: int, events: Iterable[Outcome], *, dated_on_receipt: bool) -> int:
+def append(db: Db, log_id: int, events: Iterable[OutcomeEvent], *, dated_on_receipt: bool) -> int:
     """Add the events that say something and are not repeats; give their count.
 
     An event with no time of its own is dated now if `dated_on_receipt`. Otherwise it stays
     undated and loses to every dated one, so that an old export can't undo a revision.
     """
-    return append_columns(db, log_id, parts(events, Outcome._fields), dated_on_receipt)
+    return append_columns(db, log_id, iter_blocks(events, OutcomeEvent._fields), dated_on_receipt)
 
 
-def append_columns(db: Db, log_id: int, blocks: Iterable[Columns], dated_on_receipt: bool) -> int:
+def append_columns(
+    db: Db, log_id: int, blocks: Iterable[ColumnBlock], dated_on_receipt: bool
+) -> int:
     """The same for blocks of Outcome's columns, which is quicker in bulk."""
-    default_time = now() if dated_on_receipt else None
+    default_time = utc_now() if dated_on_receipt else None
     return sum(_append(db, log_id, block, default_time) for block in blocks)
 
 
-def _append(db: Db, log_id: int, block: Columns, default_time: datetime | None) -> int:
-    with staged(db, without_repeats(block, Outcome._fields, keep_last=True)):
+def _append(db: Db, log_id: int, block: ColumnBlock, default_time: datetime | None) -> int:
+    with stage_columns(db, drop_duplicates(block, OutcomeEvent._fields, keep_last=True)):
         added = db.execute(
             """
             INSERT INTO outcomes BY NAME
@@ -138,31 +140,31 @@ def _append(db: Db, log_id: int, block: Columns, default_time: datetime | None) 
             """,
             {
                 "log": log_id,
-                "cutoff": cutoff(db),
-                "now": now(),
+                "cutoff": read_latest_arrival(db),
+                "now": utc_now(),
                 "default_time": default_time,
             },
         ).fetchall()
     return int(added[0][0])
 
 
-def orphans(db: Db, log_id: int) -> int:
+def count_orphans(db: Db, log_id: int) -> int:
     """How many fields have an outcome that fits no interaction."""
     query = (
         "SELECT count(DISTINCT (id, question, label)) FROM outcomes "
         "WHERE log_id = ? AND status <> ?"
     )
-    return int(scalar(db, query, [log_id, MATCHED]))
+    return int(fetch_scalar(db, query, [log_id, MATCHED]))
 
 
-def outranked(db: Db, log_id: int, after: int) -> int:
+def count_superseded(db: Db, log_id: int, after: int) -> int:
     """How many events since arrival `after` lose to an earlier arrival that says otherwise."""
     query = f"""
-        {resolved_where("id IN (SELECT id FROM main.outcomes WHERE arrival > $after)")}
+        {build_resolved_cte("id IN (SELECT id FROM main.outcomes WHERE arrival > $after)")}
         SELECT count(DISTINCT new.arrival)
         FROM ranked new JOIN ranked old USING (id, question, label)
         WHERE new.arrival > $after AND old.arrival <= $after AND old.rank > new.rank
             AND (old.outcome <> new.outcome OR old.correction <> new.correction)
     """
-    parameters = {"log": log_id, "cutoff": cutoff(db), "after": after}
+    parameters = {"log": log_id, "cutoff": read_latest_arrival(db), "after": after}
     return int(db.execute(query, parameters).fetchall()[0][0])

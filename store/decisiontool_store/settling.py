@@ -5,21 +5,21 @@ from datetime import datetime
 from typing import NamedTuple
 
 from decisiontool_store import outcomes
-from decisiontool_store.scopes import TIME, Scope
-from decisiontool_store.sql import Db, now, remember_highest
+from decisiontool_store.row_filters import ROW_TIME_SQL, Scope
+from decisiontool_store.sql import Db, save_high_water_mark, utc_now
 
 # The first test passes over nearly all of a long log without resolving it.
 _SILENT = f"""
 {
-    outcomes.resolved_where(f'''{TIME} < $before AND (id, question, label) NOT IN (
+    outcomes.build_resolved_cte(f'''{ROW_TIME_SQL} < $before AND (id, question, label) NOT IN (
         SELECT (id, question, label) FROM main.outcomes WHERE log_id = $log AND status = 'matched'
             AND (outcome IS NOT NULL OR correction IS NOT NULL))''')
 }, silent AS (FROM resolved WHERE action IS NOT NULL)
 """
 
 
-def has_silent(db: Db, log_id: int, before: datetime) -> bool:
-    given = {"log": log_id, "cutoff": outcomes.cutoff(db), "before": before}
+def has_unreported_rows(db: Db, log_id: int, before: datetime) -> bool:
+    given = {"log": log_id, "cutoff": outcomes.read_latest_arrival(db), "before": before}
     return bool(db.execute(f"{_SILENT} FROM silent LIMIT 1", given).fetchall())
 
 
@@ -33,23 +33,28 @@ def infer_right(db: Db, log_id: int, before: datetime) -> int:
             false AS time_stated, $now AS received_at
         FROM silent
         """,
-        {"log": log_id, "cutoff": outcomes.cutoff(db), "before": before, "now": now()},
+        {
+            "log": log_id,
+            "cutoff": outcomes.read_latest_arrival(db),
+            "before": before,
+            "now": utc_now(),
+        },
     ).fetchall()
     return int(added[0][0])
 
 
-def withdraw(db: Db, log_id: int, since: datetime) -> int:
+def delete_inferred(db: Db, log_id: int, since: datetime) -> int:
     """Drop what was inferred about the rows from `since` on."""
-    remember_highest(db, "outcomes", "arrival")
+    save_high_water_mark(db, "outcomes", "arrival")
     gone = db.execute(
         "DELETE FROM outcomes WHERE log_id = $1 AND inferred "
-        f"AND id IN (SELECT id FROM interactions WHERE log_id = $1 AND {TIME} >= $2)",
+        f"AND id IN (SELECT id FROM interactions WHERE log_id = $1 AND {ROW_TIME_SQL} >= $2)",
         [log_id, since],
     ).fetchall()
     return int(gone[0][0])
 
 
-class Age(NamedTuple):
+class AgeBucket(NamedTuple):
     hours: float
     """The most by which these rows are older than the newest."""
     oldest: datetime
@@ -58,7 +63,7 @@ class Age(NamedTuple):
     pending: int
 
 
-def by_age(db: Db, log_id: int, scope: Scope, hours: Sequence[float]) -> list[Age]:
+def count_by_age(db: Db, log_id: int, scope: Scope, hours: Sequence[float]) -> list[AgeBucket]:
     """The rows on which something was done, youngest first. `hours` are the steps' upper ends."""
     start, given = scope.resolved(db, log_id)
     rows = db.execute(
@@ -74,4 +79,4 @@ def by_age(db: Db, log_id: int, scope: Scope, hours: Sequence[float]) -> list[Ag
         """,
         given | {"hours": list(hours)},
     ).fetchall()
-    return [Age(*row) for row in rows]
+    return [AgeBucket(*row) for row in rows]

@@ -10,27 +10,27 @@ from typing import Any, TypeAlias
 import duckdb
 
 Db: TypeAlias = duckdb.DuckDBPyConnection
-Columns: TypeAlias = dict[str, list[Any]]
+ColumnBlock: TypeAlias = dict[str, list[Any]]
 
 ROWS_PER_STATEMENT = 200_000
 """Bulk writes go in parts of this size, within one transaction, to bound their memory."""
 
 
-def now() -> datetime:
+def utc_now() -> datetime:
     """UTC without a zone, as the store keeps times."""
     return datetime.now(UTC).replace(tzinfo=None)
 
 
-def scalar(db: Db, sql: str, parameters: Sequence[object] = ()) -> Any:
+def fetch_scalar(db: Db, sql: str, parameters: Sequence[object] = ()) -> Any:
     """The first column of the first row, or None."""
     rows = db.execute(sql, parameters).fetchall()
     return rows[0][0] if rows else None
 
 
-def highest(db: Db, table: str, column: str) -> int:
+def read_high_water_mark(db: Db, table: str, column: str) -> int:
     """The highest number that the column ever held. Runs refer to these, so none is used twice."""
     return int(
-        scalar(
+        fetch_scalar(
             db,
             f"SELECT greatest(0, (SELECT max({column}) FROM {table}), "
             "(SELECT value::BIGINT FROM workspace WHERE key = ?))",
@@ -39,9 +39,9 @@ def highest(db: Db, table: str, column: str) -> int:
     )
 
 
-def remember_highest(db: Db, table: str, column: str) -> None:
+def save_high_water_mark(db: Db, table: str, column: str) -> None:
     """Call before deleting rows."""
-    values = [f"highest_{column}", str(highest(db, table, column))]
+    values = [f"highest_{column}", str(read_high_water_mark(db, table, column))]
     db.execute("INSERT OR REPLACE INTO workspace VALUES (?, ?)", values)
 
 
@@ -51,7 +51,7 @@ def insert_row(db: Db, table: str, values: Mapping[str, object]) -> None:
 
 
 @contextmanager
-def staged(db: Db, columns: Mapping[str, Sequence[Any]]) -> Iterator[None]:
+def stage_columns(db: Db, columns: Mapping[str, Sequence[Any]]) -> Iterator[None]:
     """Offer columns to SQL as the view `staged`, with each row's index in `ordinal`.
 
     One statement over Arrow columns is about twenty times as fast as `executemany`.
@@ -66,7 +66,7 @@ def staged(db: Db, columns: Mapping[str, Sequence[Any]]) -> Iterator[None]:
     db.unregister("staged")
 
 
-def plain_columns(tables: Sequence[Any]) -> dict[str, Any]:
+def convert_arrow_columns(tables: Sequence[Any]) -> dict[str, Any]:
     """Arrow tables' columns, joined. Numbers and booleans become NumPy arrays, with NaN for null;
     lists of numbers one array, end to end; and texts lists. Arrow's own way would import pandas."""
     import numpy as np
@@ -85,18 +85,20 @@ def plain_columns(tables: Sequence[Any]) -> dict[str, Any]:
     return {name: plain(table[name].combine_chunks()) for name in table.column_names}
 
 
-def transposed(rows: Sequence[tuple[Any, ...]], names: Sequence[str]) -> Columns:
+def transpose_rows(rows: Sequence[tuple[Any, ...]], names: Sequence[str]) -> ColumnBlock:
     return {name: list(map(itemgetter(i), rows)) for i, name in enumerate(names)}
 
 
-def parts(rows: Iterable[tuple[Any, ...]], names: Sequence[str]) -> Iterator[Columns]:
+def iter_blocks(rows: Iterable[tuple[Any, ...]], names: Sequence[str]) -> Iterator[ColumnBlock]:
     """Rows as blocks of columns."""
     remaining = iter(rows)
     while part := list(islice(remaining, ROWS_PER_STATEMENT)):
-        yield transposed(part, names)
+        yield transpose_rows(part, names)
 
 
-def without_repeats(columns: Columns, key: Sequence[str], *, keep_last: bool = False) -> Columns:
+def drop_duplicates(
+    columns: ColumnBlock, key: Sequence[str], *, keep_last: bool = False
+) -> ColumnBlock:
     """`key` must include `id`, by which the usual case, with no repeats, is told quickly."""
     size = len(columns["id"])
     if len(set(columns["id"])) == size:

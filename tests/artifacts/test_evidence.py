@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import confusion_matrix, f1_score
 
-from decisiontool.workflows import dossier_tables
-from decisiontool.workflows.scored import Scored
+from decisiontool.artifacts import evidence_tables
+from decisiontool.evaluation.prediction_records import PredictionTable
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_baselines_and_error_kinds_by_hand():
         | {"label": label, "confidence": max(p), "tbd": None, "trait": "other"}
         for i, (p, label) in enumerate(answers)
     ]
-    tables = dossier_tables.every(Scored(rows), None, {})
+    tables = evidence_tables.build_tables(PredictionTable(rows), None, {})
     found = {row["method"]: (row["coverage"], row["macro_f1"]) for row in tables["baselines"]}
     assert found["top option"] == pytest.approx((1, np.mean([8 / 9, 1, 4 / 5])))
     assert found["forced binary"] == pytest.approx((1, np.mean([8 / 11, 1, 0])))

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decisiontool import limits
-from decisiontool.data import cells, requests
-from decisiontool.data.outcome_cells import OutcomeReader
-from decisiontool.data.time_cells import TimeReader, zone_of
+from decisiontool.data import cells
+from decisiontool.data.datetimes import TimeParser, resolve_timezone
+from decisiontool.data.logfiles import request_parser
+from decisiontool.data.logfiles.outcome_cells import OutcomeParser
 
 moments = st.datetimes(datetime(1990, 1, 1), datetime(2060, 1, 1)).map(
     lambda t: t.replace(microsecond=0)
@@ -29,7 +30,7 @@ WAYS = [
 
 
 def read_time(value, order=None):
-    return TimeReader([value], "here", order, UTC)(value)
+    return TimeParser([value], "here", order, UTC)(value)
 
 
 @pytest.mark.parametrize(("pattern", "order"), WAYS)
@@ -65,8 +66,8 @@ def test_part_of_a_date_is_not_filled_in(text):
 
 
 def test_a_zone_in_the_header_is_used():
-    zone = zone_of(None, "Conversation started at (Europe/Paris)")
-    assert TimeReader([], "here", None, zone)("2026-01-05 09:00") == datetime(2026, 1, 5, 8)
+    zone = resolve_timezone(None, "Conversation started at (Europe/Paris)")
+    assert TimeParser([], "here", None, zone)("2026-01-05 09:00") == datetime(2026, 1, 5, 8)
 
 
 @given(st.integers(1, 10_000))
@@ -78,7 +79,7 @@ def test_a_probability_is_the_same_number_in_every_spelling(basis_points):
         f"{percent}%",
         f" {percent.replace('.', ',')}\u00a0% ",
     ]
-    assert {cells.propensity_of(text) for text in spellings} == {float(plain)}
+    assert {cells.parse_propensity(text) for text in spellings} == {float(plain)}
 
 
 anything = (
@@ -92,12 +93,12 @@ anything = (
 @pytest.mark.parametrize(
     "parse",
     [
-        cells.propensity_of,
-        cells.weight_of,
-        cells.options_of,
-        cells.state_of,
-        OutcomeReader([], "here"),
-        TimeReader([], "here", "dmy", UTC),
+        cells.parse_propensity,
+        cells.parse_weight,
+        cells.parse_options,
+        cells.parse_state,
+        OutcomeParser([], "here"),
+        TimeParser([], "here", "dmy", UTC),
     ],
     ids=["propensity", "weight", "options", "state", "outcome", "time"],
 )
@@ -128,6 +129,8 @@ class Trickle(io.BytesIO):
 def test_lines_are_the_same_however_they_arrive(lines, size, ended):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "LINE_BYTES", 8)
-        batches = list(requests.waiting_lines(Trickle(b"\n".join(lines) + b"\n" * ended, size)))
+        batches = list(
+            request_parser.read_line_batches(Trickle(b"\n".join(lines) + b"\n" * ended, size))
+        )
     expected = [(n, None if len(x) > 8 else x) for n, x in enumerate(lines, 1) if x.strip()]
     assert [line for batch in batches for line in batch] == expected

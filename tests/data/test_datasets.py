@@ -4,9 +4,10 @@ import datasets
 import pytest
 
 from decisiontool import InputError
-from decisiontool.data import posing, sources
+from decisiontool.data import sources
+from decisiontool.data.datasets import sampling
 from decisiontool.data.examples import Example
-from decisiontool.events import ignore
+from decisiontool.events import ignore_event
 
 LABELS = [f"intent_{i}" for i in range(20)]
 
@@ -21,24 +22,24 @@ def dataset(**splits):
 
 def test_repeats_and_test_texts_are_dropped_whatever_their_case_and_punctuation():
     made = dataset(train=["My card", "my card!", "Lost  it.", "?", "!", "kept"], test=["lost it"])
-    parts = posing.partition(made, ignore)
+    parts = sampling.split_dataset(made, ignore_event)
     assert [example.state for example in parts.train] == ["My card", "?", "!", "kept"]
     assert (parts.repeats, parts.overlaps) == (1, 1)
 
 
 def test_texts_that_differ_in_an_emoji_or_a_vowel_sign_are_not_repeats():
     texts = ["fine \U0001f600", "fine \U0001f621", "\u0926\u093f\u0928", "\u0926\u093e\u0928"]
-    assert posing.partition(dataset(train=texts, test=["x"]), ignore).repeats == 0
+    assert sampling.split_dataset(dataset(train=texts, test=["x"]), ignore_event).repeats == 0
 
 
 def test_a_fifth_is_set_aside_where_there_is_no_test_split():
-    parts = posing.partition(dataset(train=[f"text {i}" for i in range(100)]), ignore)
+    parts = sampling.split_dataset(dataset(train=[f"text {i}" for i in range(100)]), ignore_event)
     assert (len(parts.train), len(parts.held_out["test"]), parts.overlaps) == (80, 20, 0)
     assert not set(parts.train) & set(parts.held_out["test"])
 
 
 def test_a_sampled_question_has_gold_uniform_distractors_and_other():
-    posed = posing.offer([Example("", "", "intent_7")] * 3000, LABELS, 10, [0])
+    posed = sampling.assign_options([Example("", "", "intent_7")] * 3000, LABELS, 10, [0])
     assert all(len(set(example.options)) == 10 for example in posed)
     offered = Counter(option for example in posed for option in example.options)
     assert offered.pop("intent_7") == offered.pop("other") == 3000
@@ -48,7 +49,7 @@ def test_a_sampled_question_has_gold_uniform_distractors_and_other():
 
 
 def test_a_real_label_called_other_is_not_added_again():
-    posed = posing.offer([Example("", "", "Other")] * 20, ["Other", *LABELS], 5, [0])
+    posed = sampling.assign_options([Example("", "", "Other")] * 20, ["Other", *LABELS], 5, [0])
     assert all(len(e.options) == 5 and "other" not in e.options for e in posed)
 
 
@@ -64,7 +65,7 @@ def test_a_known_name_falls_back_to_the_hub_and_names_its_classes(monkeypatch, h
     asked = []
     copy = {"train": hub_copy([1, 0]), "test": hub_copy([-1, -1])}
     monkeypatch.setattr(datasets, "load_dataset", lambda *given: asked.append(given) or copy)
-    loaded = sources.load("banking77", ignore)
+    loaded = sources.load("banking77", ignore_event)
     assert asked == [("legacy-datasets/banking77", None)]
     assert {s: [e.label for e in rows] for s, rows in loaded.splits.items()} == {
         "train": ["a", "b"]
@@ -73,14 +74,14 @@ def test_a_known_name_falls_back_to_the_hub_and_names_its_classes(monkeypatch, h
 
 def test_a_downloaded_hub_file_names_its_classes_too(hub_copy):
     hub_copy([1, 0]).to_parquet("rows.parquet")
-    assert [e.label for e in sources.load("rows.parquet", ignore).splits["all"]] == ["a", "b"]
+    assert [e.label for e in sources.load("rows.parquet", ignore_event).splits["all"]] == ["a", "b"]
 
 
 def test_a_known_name_is_looked_up_in_the_data_folder_first(monkeypatch, tmp_path):
     (tmp_path / "data/emotion").mkdir(parents=True)
     (tmp_path / "data/emotion/train.csv").write_text("text,label\nhi,joy\n")
     monkeypatch.setenv("DECISIONTOOL_DATA", str(tmp_path / "data"))
-    assert sources.load("emotion", ignore).labels == ["joy"]
+    assert sources.load("emotion", ignore_event).labels == ["joy"]
 
 
 def test_a_hub_id_that_fails_lists_the_known_names(monkeypatch):
@@ -89,17 +90,17 @@ def test_a_hub_id_that_fails_lists_the_known_names(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", refuse)
     with pytest.raises(InputError, match=r"some/thing .*no route\. Known: ag_news, aokvqa"):
-        sources.load("some/thing", ignore)
+        sources.load("some/thing", ignore_event)
 
 
 def test_the_bundled_sample_is_varied_and_keeps_its_splits_apart():
-    sample = sources.load("support_sample", ignore)
-    parts = posing.partition(sample, ignore)
+    sample = sources.load("support_sample", ignore_event)
+    parts = sampling.split_dataset(sample, ignore_event)
     texts = [example.state for rows in sample.splits.values() for example in rows]
     assert (len(texts), len(sample.labels), parts.repeats, parts.overlaps) == (1050, 14, 0, 0)
     assert len({" ".join(text.lower().split()[:4]) for text in texts}) > 950
 
 
 def test_banking77_loses_the_known_number_of_rows(public_data):
-    parts = posing.partition(sources.load("banking77", ignore), ignore)
+    parts = sampling.split_dataset(sources.load("banking77", ignore_event), ignore_event)
     assert (parts.repeats, parts.overlaps, len(parts.held_out["test"])) == (31, 25, 3080)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from decisiontool import InputError, limits
 from decisiontool.data import files, json_values, sources, spreadsheet
-from decisiontool.data.formats import blocks_of
-from decisiontool.events import ignore
+from decisiontool.data.formats import group_into_blocks
+from decisiontool.events import ignore_event
 
 EXPECTED = [("Caf\u00e9 bill, twice", "billing"), ('lost\n"it"', "cards"), ("007", "cards")]
 CLEAN = 'text,label\n"Caf\u00e9 bill, twice",billing\n"lost\n""it""",cards\n007,cards\n'
@@ -25,7 +25,7 @@ def read(tmp_path):
     def run(name, content, **given):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        (examples,) = sources.load(str(path), ignore, **given).splits.values()
+        (examples,) = sources.load(str(path), ignore_event, **given).splits.values()
         return [(example.state, example.label) for example in examples]
 
     return run
@@ -160,7 +160,7 @@ awkward = st.text("ab,;|\t\"'=+-@ \n\u00e9\u4e2d\x1b\u2028", min_size=1).filter(
 @given(st.lists(st.fixed_dictionaries({"text": awkward, "label": awkward}), min_size=1, max_size=5))
 def test_what_is_written_reads_back_the_same(name, rows):
     rows = [{"id": str(i), **row, "split": "test"} for i, row in enumerate(rows)]
-    files.write_rows(name, files.writer_for(name, None), list(rows[0]), rows)
+    files.write_rows(name, files.find_writer(name, None), list(rows[0]), rows)
     assert [row.values for row in files.read_rows(name, {"text", "label"})] == rows
 
 
@@ -182,20 +182,20 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, name, whole, 
 )
 def test_a_csv_gives_the_same_by_block_as_by_row(lines):
     Path("a.csv").write_text("\n".join(["text,label", *lines]))
-    with files.opened("a.csv", {"text", "label"}) as (reader, reading):
-        quick, plain = list(reader.blocks(reading)), list(blocks_of(reader.read(reading)))
+    with files.open_input("a.csv", {"text", "label"}) as (reader, reading):
+        quick, plain = list(reader.blocks(reading)), list(group_into_blocks(reader.read(reading)))
     assert [(list(b.numbers), b.columns, list(b.problems)) for b in quick] == [b[:3] for b in plain]
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "  =1", "'=1"])
 def test_text_that_a_spreadsheet_would_run_is_guarded(text):
-    (_, row) = csv.reader(spreadsheet.lines(["a", "b"], [{"a": text, "b": -1.5}]))
+    (_, row) = csv.reader(spreadsheet.format_csv_lines(["a", "b"], [{"a": text, "b": -1.5}]))
     assert row == ["'" + text, "-1.5"]
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     (path := tmp_path / "a.jsonl").write_text("old")
-    with pytest.raises(KeyboardInterrupt), files.replacing(path) as stream:
+    with pytest.raises(KeyboardInterrupt), files.write_atomically(path) as stream:
         stream.write(b"new")
         raise KeyboardInterrupt
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("a.jsonl", "old")]

@@ -8,9 +8,10 @@ import pytest
 from PIL import Image
 
 from decisiontool import InputError
-from decisiontool.data import likeness, posing, sources
-from decisiontool.events import ignore
-from decisiontool_plugins.heads import decoding
+from decisiontool.data import sources
+from decisiontool.data.datasets import near_duplicates, sampling
+from decisiontool.events import ignore_event
+from decisiontool_plugins.heads.cross_attention import media_encoders
 
 STARS = 'type = "score"\ncriteria = ["1", "2", "3", "4", "5"]\ntarget = "{a}"'
 
@@ -20,7 +21,7 @@ def recipe(csv, head='state = "{text}"', **questions):
     tables = "".join(f"[questions.{name}]\n{body}\n" for name, body in questions.items())
     files = "" if "files" in head else 'files = { all = "own.csv" }\n'
     Path("own.toml").write_text(f"{files}{head}\n{tables}")
-    return sources.load("own.toml", ignore)
+    return sources.load("own.toml", ignore_event)
 
 
 def answers(data):
@@ -30,7 +31,7 @@ def answers(data):
 def prepared(workspace, *tables):
     Path("mix.toml").write_text("".join(f"[[source]]\n{each}\n" for each in tables))
     workspace.prepare_data("mix.toml")
-    return sources.load("mix", ignore).splits
+    return sources.load("mix", ignore_event).splits
 
 
 def test_each_choice_offers_only_its_own_labels_and_skips_its_blanks():
@@ -104,24 +105,30 @@ def test_a_wrapped_copy_of_a_held_out_text_never_trains(workspace, write_jsonl):
 def test_a_state_with_other_options_is_no_repeat(write_jsonl):
     rows = [{"text": "same", "options": [f"o{n}", "z"], "label": "z"} for n in (0, 1, 2, 2)]
     write_jsonl("ranked/train.jsonl", rows)
-    parts = posing.partition(sources.load("ranked", ignore), ignore)
+    parts = sampling.split_dataset(sources.load("ranked", ignore_event), ignore_event)
     assert (len(parts.train), parts.repeats) == (3, 1)
 
 
 def test_numbers_in_a_state_are_compared_exactly():
     values = (18, -18, 1.8, [1, 8])
-    assert len({likeness.fingerprint({"temperature": each}) for each in values}) == len(values)
+    assert len({near_duplicates.fingerprint({"temperature": each}) for each in values}) == len(
+        values
+    )
 
 
 def test_a_key_or_column_named_like_a_medium_can_be_plain_data(write_jsonl):
     state = {"product": "tv", "audio": "stereo"}
     write_jsonl("tv.jsonl", [{"state": state, "label": "a", "video": "no"}])
-    assert sources.load("tv.jsonl", ignore).splits["all"][0].state == state
+    assert sources.load("tv.jsonl", ignore_event).splits["all"][0].state == state
 
 
 def test_a_deep_greyscale_image_keeps_its_greys():
     Image.fromarray(np.array([[1000, 26500, 52000]], np.uint16)).save("scan.png")
-    assert np.asarray(decoding.image(Path("scan.png")))[0, :, 0].tolist() == [0, 128, 255]
+    assert np.asarray(media_encoders.decode_image(Path("scan.png")))[0, :, 0].tolist() == [
+        0,
+        128,
+        255,
+    ]
 
 
 def test_a_splits_export_keeps_its_tags_and_start_is_judged_on_the_runs_labels(

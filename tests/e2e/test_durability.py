@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from decisiontool.learning import storage
+from decisiontool.learning.wrappers import storage
 
 PROGRAM = [sys.executable, "-m", "decisiontool"]
 
@@ -155,7 +155,7 @@ def test_a_disk_that_fills_during_training_leaves_it_resumable(
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "save", full)
+        patch.setattr(storage, "save_head", full)
         assert "The disk is full" in cli("train", "--learner", learner, code=1).stderr
     assert simulated_workspace.list_runs() == []
     assert simulated_workspace.train(resume=True).steps == steps

@@ -11,8 +11,8 @@ from PIL import Image
 
 from decisiontool import DecisionToolError, InputError, Workspace, limits
 from decisiontool.data import sources
-from decisiontool.events import ignore
-from decisiontool_plugins.heads import decoding
+from decisiontool.events import ignore_event
+from decisiontool_plugins.heads.cross_attention import media_encoders
 
 COLOURS = {"billing": (220, 30, 30), "cards": (30, 220, 30), "fraud": (30, 30, 220)}
 PITCHES = {"billing": 200, "cards": 900, "fraud": 2500}
@@ -150,7 +150,7 @@ def test_a_bad_file_is_named_with_its_record_and_stops_no_other(workspace, profi
 def test_a_bad_file_in_a_data_set_is_named(workspace, profile, write_jsonl):
     write_jsonl("rows.jsonl", [{"state": {"audio": ["gone.wav"]}, "label": "a"}])
     with pytest.raises(InputError, match=r"row 1.*gone\.wav is missing"):
-        sources.load("rows.jsonl", ignore)
+        sources.load("rows.jsonl", ignore_event)
     Path(class_folders("png", 5, 1), "train/cards/2.png").write_text("no picture")
     with pytest.raises(InputError, match=r"Record 'train/cards/2\.png'.*isn't a JPEG"):
         workspace.train(labels="data", profile=profile)
@@ -175,14 +175,14 @@ def test_without_the_extra_it_says_what_to_install(load_head, profile, monkeypat
 
 def test_frames_are_capped_and_spread_over_the_whole_video():
     save_frames("ramp.mp4", [Image.new("RGB", (32, 32), (5 * i,) * 3) for i in range(40)])
-    greys = [np.mean(frame) / 5 for frame in decoding.frames(Path("ramp.mp4"), 4, 60)]
+    greys = [np.mean(frame) / 5 for frame in media_encoders.decode_frames(Path("ramp.mp4"), 4, 60)]
     assert greys == pytest.approx([5, 15, 25, 35], abs=0.7)
-    assert len(decoding.frames(Path("ramp.mp4"), 64, 60)) == 40
+    assert len(media_encoders.decode_frames(Path("ramp.mp4"), 64, 60)) == 40
     with pytest.raises(ValueError, match="longer than 2 s"):
-        decoding.frames(Path("ramp.mp4"), 4, 2)
+        media_encoders.decode_frames(Path("ramp.mp4"), 4, 2)
 
 
 def test_sound_is_resampled_to_the_encoders_rate():
     save_sound("tone.wav", "cards", 0, seconds=1)
-    samples = decoding.audio(Path("tone.wav"), 16000, 5)
+    samples = media_encoders.decode_audio(Path("tone.wav"), 16000, 5)
     assert (len(samples), abs(np.fft.rfft(samples)).argmax()) == (16000, 900)

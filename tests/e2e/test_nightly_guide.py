@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from decisiontool import Progress, Workspace
 from decisiontool.cli.main import app
 
-GUIDE = Path(__file__).parents[2] / "docs/nightly.md"
+GUIDE = Path(__file__).parents[2] / "docs/guides/nightly.md"
 
 # Each command goes to the test's own process, which has the clock, and torch already loaded.
 RELAY = """
@@ -94,7 +94,7 @@ def test_the_guides_script_over_five_weeks(workspace, clock, draw_ticket, cli, s
 
     desk.week(head_acts=False)
     assert run_script("export.jsonl", "1")[0] == 0
-    assert live() == "night-1-calibrated"
+    assert live() == "night-1"
     assert desk.accuracy()[0] > max(0.95, untrained + 0.1)
     before = stored()
     assert run_script("export.jsonl", "1")[0] == 0
@@ -108,7 +108,7 @@ def test_the_guides_script_over_five_weeks(workspace, clock, draw_ticket, cli, s
     as_new = desk.accuracy(("travel",))
     desk.week()
     run_script("export.jsonl", "2")
-    assert live() == "night-2-calibrated"
+    assert live() == "night-2"
     learned = desk.accuracy(("travel",))
     assert min(learned) > 0.9 and learned[0] > as_new[0] + 0.1
 

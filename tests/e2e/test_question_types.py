@@ -6,12 +6,12 @@ import pytest
 
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score
 from decisiontool.dashboard.app import Dashboard
-from decisiontool.events import ignore
+from decisiontool.events import ignore_event
 from decisiontool.learning import backbones
-from decisiontool.learning.inference import predict
-from decisiontool.policy.rules import Rules
-from decisiontool.stats.scores import chances
-from decisiontool.workflows import tuning
+from decisiontool.learning.inference import predict_logits
+from decisiontool.policies import manual_thresholds
+from decisiontool.routing.rules import Rules
+from decisiontool.stats.scores import to_probabilities
 
 PROFILES = ["by_type_profile", "candidate_profile"]
 
@@ -89,7 +89,7 @@ def test_no_answer_depends_on_option_order_or_on_other_questions(
     }
 
     def answers(*beside, **questions):
-        p = chances(predict(head, [make_record(state, **questions), *beside]))
+        p = to_probabilities(predict_logits(head, [make_record(state, **questions), *beside]))
         return {name: row[row > 0] for name, row in zip(questions, p, strict=False)}
 
     together = answers(**asked)
@@ -130,18 +130,20 @@ def test_each_type_goes_to_its_own_head_which_is_made_only_when_asked(
 ):
     noul, choice = Noul(instructions="is urgent"), Choice(criteria=dict.fromkeys(["pin", "scam"]))
     pair = write_profile("pair", 'extends = "deferral"\n[head]\nbackbone = {m}', m=tiny_nli_model)
-    both = predict(load_head(profile=by_type_profile), [make_record("pin now", a=noul, b=choice)])
+    both = predict_logits(
+        load_head(profile=by_type_profile), [make_record("pin now", a=noul, b=choice)]
+    )
     assert both[0] == pytest.approx(
-        predict(load_head(profile=pair), [make_record("pin now", a=noul)])[0]
+        predict_logits(load_head(profile=pair), [make_record("pin now", a=noul)])[0]
     )
     plain = load_head(profile=by_type_profile, noul=False, score=False)
-    assert both[1] == pytest.approx(predict(plain, [make_record("pin now", b=choice)])[0])
+    assert both[1] == pytest.approx(predict_logits(plain, [make_record("pin now", b=choice)])[0])
     assert plain.name == "encoder"
 
     broken = load_head(profile=by_type_profile, **{"noul.backbone": "./absent"})
-    assert predict(broken, [make_record("pin now", b=choice)]).shape == (1, 2)
+    assert predict_logits(broken, [make_record("pin now", b=choice)]).shape == (1, 2)
     with pytest.raises(ModelError, match="absent"):
-        predict(broken, [make_record("pin now", a=noul)])
+        predict_logits(broken, [make_record("pin now", a=noul)])
     with pytest.raises(InputError, match=r"Unknown key 'head\.noul\.frozn'"):
         load_head(profile=by_type_profile, **{"noul.frozn": True})
 
@@ -153,7 +155,10 @@ def test_learning_one_yes_or_no_question_leaves_another_as_it_was(
     asked = [
         make_record("pin urgent", a=Noul(instructions="is urgent"), b=Noul(instructions="why"))
     ]
-    before, after = predict(load_head(profile=by_type_profile), asked), predict(load_head(), asked)
+    before, after = (
+        predict_logits(load_head(profile=by_type_profile), asked),
+        predict_logits(load_head(), asked),
+    )
     assert after[1] == pytest.approx(before[1], abs=1e-6)
     assert after[0] != pytest.approx(before[0], abs=0.01)
 
@@ -162,8 +167,8 @@ def test_learning_one_yes_or_no_question_leaves_another_as_it_was(
 @pytest.mark.real_model
 def test_the_default_answers_a_mixed_request_with_no_training(workspace):
     try:
-        backbones.find("cross-encoder/nli-MiniLM2-L6-H768", None, ignore)
-        backbones.find("sentence-transformers/all-MiniLM-L6-v2", None, ignore)
+        backbones.find_backbone("cross-encoder/nli-MiniLM2-L6-H768", None, ignore_event)
+        backbones.find_backbone("sentence-transformers/all-MiniLM-L6-v2", None, ignore_event)
     except ModelError as error:
         pytest.skip(str(error))
     asked = {
@@ -187,8 +192,15 @@ def test_the_default_answers_a_mixed_request_with_no_training(workspace):
 
 def test_moving_one_questions_threshold_leaves_the_others_as_they_were():
     rules = Rules(max_risk=0.1, questions={"a": {"threshold": 0.8}, "b": {"threshold": 0.6}})
-    moved = tuning.with_threshold(rules, tuning.Part("a", "true"), 0.9)
+    moved = manual_thresholds.with_threshold(
+        rules, manual_thresholds.ThresholdKey("a", "true"), 0.9
+    )
     parts = [("a", "true"), ("a", "false"), ("b", "true"), ("c", "true")]
-    assert [tuning.threshold_for(moved, tuning.Part(*p)) for p in parts] == [0.9, 0.8, 0.6, None]
-    undone = tuning.with_threshold(moved, tuning.Part("a", "true"), None)
+    assert [
+        manual_thresholds.get_effective_threshold(moved, manual_thresholds.ThresholdKey(*p))
+        for p in parts
+    ] == [0.9, 0.8, 0.6, None]
+    undone = manual_thresholds.with_threshold(
+        moved, manual_thresholds.ThresholdKey("a", "true"), None
+    )
     assert undone == rules.model_copy(update={"max_risk": None})

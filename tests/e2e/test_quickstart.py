@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from decisiontool import ModelError
-from decisiontool.events import ignore
+from decisiontool.events import ignore_event
 
 
 def test_each_command_suggests_one_that_works(cli, tickets, tiny_profile):
@@ -22,7 +22,7 @@ def minilm_available():
     from decisiontool.learning import backbones
 
     try:
-        backbones.find("sentence-transformers/all-MiniLM-L6-v2", None, ignore)
+        backbones.find_backbone("sentence-transformers/all-MiniLM-L6-v2", None, ignore_event)
     except ModelError as error:
         pytest.skip(str(error))
 

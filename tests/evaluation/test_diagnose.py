@@ -9,7 +9,7 @@ from decisiontool.stats import diagnostics
 
 
 def test_a_head_that_always_picks_the_first_option_shows_it():
-    found = diagnostics.by_position(np.array([0, 1, 1, 2]), np.zeros(4, dtype=int))
+    found = diagnostics.accuracy_by_position(np.array([0, 1, 1, 2]), np.zeros(4, dtype=int))
     assert [(p.accuracy.value, p.picked) for p in found] == [(1, 4), (0, 0), (0, 0)]
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from decisiontool import DecisionToolError, InputError, Workspace
-from decisiontool.learning import errands
-from decisiontool.workflows import cluster
+from decisiontool.experiments import ray_cluster
+from decisiontool.learning.trainer import executor
 
 GRID = '[grid]\nlearner = ["start", "positive-sft", "caps-brier"]\nn = 150\nseed = [0, 1]\n'
 
@@ -43,7 +43,7 @@ def test_a_local_cluster_gives_the_same_results_and_stays_on_loopback(study, run
 def test_a_worker_needs_none_of_the_workspaces_files(workspace, study, monkeypatch):
     """Each parcel is opened while the workspace is out of reach."""
 
-    class Away(cluster.Cluster):
+    class Away(ray_cluster.RayExecutor):
         at_once = 1
 
         def __init__(self):
@@ -55,12 +55,12 @@ def test_a_worker_needs_none_of_the_workspaces_files(workspace, study, monkeypat
             assert str(workspace.path).encode() not in content
             shutil.move(workspace.path, "hidden")
             try:
-                return pickle.loads(content).carry_out(None)
+                return pickle.loads(content).run(None)
             finally:
                 assert not workspace.path.exists()
                 shutil.move("hidden", workspace.path)
 
-    monkeypatch.setattr(cluster, "joined", lambda *_: nullcontext(away))
+    monkeypatch.setattr(ray_cluster, "open_executor", lambda *_: nullcontext(away))
     away = Away()
     swept = workspace.sweep(study, ray="far:6379")
     assert (swept.failed, away.sent >= 8) == (0, True)
@@ -78,5 +78,5 @@ def test_a_bad_address_is_refused_at_once(workspace, study, free_port):
 
 def test_files_from_a_worker_stay_in_their_folder(tmp_path):
     with pytest.raises(ValueError, match="outside"):
-        errands.unpack({"../escaped": b""}, tmp_path / "run")
+        executor.unpack_folder({"../escaped": b""}, tmp_path / "run")
     assert not (tmp_path / "escaped").exists()

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from decisiontool import InputError, Workspace, studies
-from decisiontool.learning import loop
-from decisiontool.workflows.layout import Layout
+from decisiontool import InputError, Workspace
+from decisiontool.experiments import study_spec
+from decisiontool.experiments.table_plan import TablePlan
+from decisiontool.learning.trainer import loop
 
 GRID = '[grid]\nlearner = ["start", "positive-sft", "caps-brier"]\nn = 100\nseed = 0\n'
 WHOLE = """
@@ -296,10 +297,17 @@ def test_a_mistake_in_a_study_is_named_before_anything_runs(study, workspace, te
 
 
 def test_the_manuals_study_loads_and_every_key_is_explained():
-    manual = (Path(__file__).parents[2] / "docs/studies.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/research/studies.md").read_text()
     Path("mine.toml").write_text(re.search(r"```toml\n(.*?)```", manual, re.S)[1])
-    assert len(Layout(studies.load(Path("mine.toml"), {}, {})).needs()) == 8
-    tables = (studies.Study, studies.Grid, studies.Table, studies.Column)
+    assert (
+        len(TablePlan(study_spec.load_study(Path("mine.toml"), {}, {})).required_evaluations()) == 8
+    )
+    tables = (
+        study_spec.StudySpec,
+        study_spec.GridSpec,
+        study_spec.StudyTableSpec,
+        study_spec.StudyColumnSpec,
+    )
     assert [key for t in tables for key in t.model_fields if f"`{key}`" not in manual] == []
 
 
@@ -309,9 +317,9 @@ def test_the_bundled_studies_are_whole(workspace):
         *("collapse", "emotion", "full-labels", "n-curve", "noise", "off-policy", "scale"),
         *("seeds", "smollm2"),
     ]
-    for path in studies.bundled().values():
-        layout = Layout(studies.load(path, {}, {}))
-        assert all(layout.needs().values())
+    for path in study_spec.list_bundled_studies().values():
+        layout = TablePlan(study_spec.load_study(path, {}, {}))
+        assert all(layout.required_evaluations().values())
         for table in layout.study.tables:
             for column in table.columns:
                 assert any(layout.terms(arm, column) for arm in layout.rows(table)), column

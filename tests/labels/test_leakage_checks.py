@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from decisiontool.stats import leak
+from decisiontool.stats import leak_probe
 
 NAMES = [f"queue {i}" for i in range(30)]
 
@@ -44,27 +44,32 @@ def questions(flaw, n=400, seed=0):
         elif flaw == "common":
             options = draw.sample(NAMES[:4], 4)
             gold = options.index(draw.choices(NAMES[:4], [17, 1, 1, 1])[0])
-        yield leak.Posed(asked, tuple(options), gold)
+        yield leak_probe.ProbeQuestion(asked, tuple(options), gold)
 
 
 @pytest.mark.parametrize("flaw", ["first", "longest", "marked", "echoed", "negated", "decoys"])
 def test_the_probe_finds_a_planted_leak(flaw):
-    assert not leak.probe(list(questions(flaw)), 0.1).passed
+    assert not leak_probe.run_probe(list(questions(flaw)), 0.1).passed
 
 
 def test_a_base_rate_is_no_leak():
-    found = leak.probe(list(questions("common")), 0.1)
+    found = leak_probe.run_probe(list(questions("common")), 0.1)
     assert (found.passed, found.null) == (True, pytest.approx(0.85, abs=0.05))
 
 
 def test_skewed_labels_are_no_leak_among_options_that_were_sampled():
     skewed = list(questions("skewed"))
-    assert [leak.probe(skewed, 0.1, sampled).passed for sampled in (True, False)] == [True, False]
-    assert not leak.probe(list(questions("first")), 0.1, sampled=True).passed
+    assert [leak_probe.run_probe(skewed, 0.1, sampled).passed for sampled in (True, False)] == [
+        True,
+        False,
+    ]
+    assert not leak_probe.run_probe(list(questions("first")), 0.1, sampled=True).passed
 
 
 def test_small_clean_sets_dont_fail_by_luck():
-    assert all(leak.probe(list(questions(None, 40, seed)), 0.1).passed for seed in range(30))
+    assert all(
+        leak_probe.run_probe(list(questions(None, 40, seed)), 0.1).passed for seed in range(30)
+    )
 
 
 def test_shared_texts_fail_the_gate_until_they_are_dropped(cli, cli_json, workspace):

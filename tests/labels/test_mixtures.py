@@ -13,8 +13,8 @@ from PIL import Image
 from scipy.sparse.csgraph import connected_components
 
 from decisiontool import InputError
-from decisiontool.data import likeness
-from decisiontool.learning import schedule
+from decisiontool.data.datasets import near_duplicates
+from decisiontool.learning.trainer import schedule
 
 PARTITIONS = ("train", "development", "calibration", "test")
 
@@ -50,7 +50,7 @@ def test_groups_are_connected_components(items):
     shared = [[bool(set(a) & set(b)) for b in items] for a in items]
     expected, found = (
         connected_components(np.array(shared))[1],
-        np.array(likeness.components(items)),
+        np.array(near_duplicates.find_components(items)),
     )
     assert np.array_equal(found[:, None] == found, expected[:, None] == expected)
 
@@ -88,7 +88,10 @@ def test_no_group_straddles_partitions(prepare, write_jsonl, mixed_questions):
     homes, rows = {}, rows_in("mix")
     for name, own in rows.items():
         for each in own:
-            for key in (likeness.fingerprint(each["state"]), groups[each["id"].split("/")[2]]):
+            for key in (
+                near_duplicates.fingerprint(each["state"]),
+                groups[each["id"].split("/")[2]],
+            ):
                 assert homes.setdefault(key, name) == name
     assert all(rows.values())
     # Groups 0, 1 and 2 of train lose to dev or test, and so does dev's row of group 1.
@@ -135,7 +138,7 @@ def test_held_out_sources_and_options_never_reach_training(prepare, both):
 
 def test_each_source_is_drawn_equally_often():
     strata = np.repeat([0, 1, 2], [900, 90, 10])
-    drawn = np.concatenate(list(islice(schedule.batches(1000, 20, 0, None, strata), 50)))
+    drawn = np.concatenate(list(islice(schedule.iter_batches(1000, 20, 0, None, strata), 50)))
     assert np.bincount(strata[drawn]).tolist() == pytest.approx([333] * 3, abs=2)
     assert Counter(drawn[strata[drawn] == 0]).most_common(1)[0][1] == 1
 

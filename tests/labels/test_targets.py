@@ -3,7 +3,7 @@ import pytest
 
 from decisiontool import InputError
 from decisiontool.data import sources
-from decisiontool.events import ignore
+from decisiontool.events import ignore_event
 
 
 def test_an_exported_split_reads_back_as_the_same_labels(workspace, mixed_dataset, by_type_profile):
@@ -31,7 +31,7 @@ def test_targets_may_be_hard_or_soft(write_jsonl, mixed_questions, name, target,
     write_jsonl(
         "rows.jsonl", [{"state": "hi", "question": mixed_questions[name], "target": target}]
     )
-    found = sources.load("rows.jsonl", ignore).splits["all"]
+    found = sources.load("rows.jsonl", ignore_event).splits["all"]
     assert [(each.item, each.label, each.soft) for each in found] == fields
 
 
@@ -51,7 +51,7 @@ def test_targets_may_be_hard_or_soft(write_jsonl, mixed_questions, name, target,
 def test_a_bad_target_is_named_with_its_row(write_jsonl, mixed_questions, targets, words):
     write_jsonl("rows.jsonl", [{"state": "hi", "questions": mixed_questions, "targets": targets}])
     with pytest.raises(InputError, match=f"row 1: .*{words}"):
-        sources.load("rows.jsonl", ignore)
+        sources.load("rows.jsonl", ignore_event)
 
 
 @pytest.mark.parametrize("learner", ["full-sft", "full-brier"])

@@ -14,11 +14,12 @@ import transformers
 from huggingface_hub import constants
 
 from decisiontool import ModelError, Noul, profiles
-from decisiontool.dotted import flattened
-from decisiontool.events import Caution, ignore
-from decisiontool.learning import backbones, revisions, storage
+from decisiontool.dotted_keys import flatten_keys
+from decisiontool.events import Caution, ignore_event
+from decisiontool.learning import backbones
 from decisiontool.learning.head import Resources
-from decisiontool.learning.inference import predict
+from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.wrappers import storage
 
 FIRST, SECOND = "1" * 40, "2" * 40
 
@@ -77,14 +78,16 @@ def resources(tmp_path, events):
 
 @pytest.fixture
 def make(resources):
-    return lambda backbone, **keys: storage.create(
+    return lambda backbone, **keys: storage.create_head(
         "encoder", {"backbone": str(backbone)} | keys, "test", resources
     )
 
 
 @pytest.fixture
 def logits(make_record):
-    return lambda head, **questions: predict(head, [make_record("my stolen pin", **questions)])
+    return lambda head, **questions: predict_logits(
+        head, [make_record("my stolen pin", **questions)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,15 +106,15 @@ def test_offline_a_new_head_warns_and_keeps_ignoring_the_files_that_it_lacked(
     hub, make, logits, warnings_text, resources, tiny_model, tmp_path
 ):
     hub.main = SECOND
-    backbones.find("some/model", None, ignore)
+    backbones.find_backbone("some/model", None, ignore_event)
     hub.online = False
-    storage.save(make("some/model"), tmp_path / "head")
+    storage.save_head(make("some/model"), tmp_path / "head")
     assert "ignores any pooling" in warnings_text()
     with pytest.raises(ModelError, match="Can't download"):
         make("some/model", sentence_transformers=True)
     hub.online = True
     make("some/model")
-    loaded = storage.load(tmp_path / "head", resources)
+    loaded = storage.load_head(tmp_path / "head", resources)
     np.testing.assert_allclose(logits(loaded), logits(make(tiny_model)), atol=1e-4)
 
 
@@ -119,12 +122,12 @@ def test_a_head_that_is_made_later_uses_the_revision_of_the_day_it_was_saved(
     hub, make, logits, resources, tiny_model, tmp_path
 ):
     other = {"type": "encoder", "backbone": "some/model", "companions": [{"backbone": "some/more"}]}
-    storage.save(make(tiny_model, noul=other), tmp_path / "head")
+    storage.save_head(make(tiny_model, noul=other), tmp_path / "head")
     assert not list(hub.cache.rglob("*.safetensors"))
     hub.main = SECOND
     shutil.rmtree(hub.cache)
     asked = {"urgent": Noul(instructions="is urgent")}
-    loaded = storage.load(tmp_path / "head", resources)
+    loaded = storage.load_head(tmp_path / "head", resources)
     np.testing.assert_allclose(
         logits(loaded, **asked), logits(make(tiny_model), **asked), atol=1e-4
     )
@@ -136,23 +139,28 @@ def test_a_head_that_cant_be_pinned_offline_is_saved_with_one_warning(
     hub.online = False
     head = make(tiny_model, noul={"type": "pair", "backbone": "some/model"})
     for name in ("first", "second"):
-        storage.save(head, tmp_path / name)
+        storage.save_head(head, tmp_path / name)
     assert ["isn't pinned" in each.text for each in events if isinstance(each, Caution)] == [True]
 
 
 def test_the_bundled_models_are_pinned_without_the_network(hub, tmp_path):
-    heads = [profiles.load(name, tmp_path).recipe.head for name in profiles.available(tmp_path)]
+    heads = [
+        profiles.load(name, tmp_path).config.head for name in profiles.list_available(tmp_path)
+    ]
     heads += [companion for head in heads for companion in head.get("companions", [])]
-    names = {v for head in heads for k, v in dict(flattened(head)).items() if "backbone" in k}
+    names = {v for head in heads for k, v in dict(flatten_keys(head)).items() if "backbone" in k}
     hub.online = False
     for name in names - {"Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-1.7B-Base"}:
-        assert backbones.pin(name, None) == (name, revisions.TESTED[name])
+        assert backbones.pin_revision(name, None) == (name, backbones.TESTED_REVISIONS[name])
 
 
 def test_a_tested_commit_is_fetched_unless_the_profile_names_a_revision(hub, monkeypatch):
-    monkeypatch.setitem(revisions.TESTED, "some/model", FIRST)
+    monkeypatch.setitem(backbones.TESTED_REVISIONS, "some/model", FIRST)
     hub.main = SECOND
-    found = [backbones.find("some/model", each, ignore).revision for each in (None, "main", None)]
+    found = [
+        backbones.find_backbone("some/model", each, ignore_event).revision
+        for each in (None, "main", None)
+    ]
     assert found == [FIRST, SECOND, FIRST]
 
 
@@ -174,18 +182,18 @@ def test_a_folder_that_release_0_1_pinned_still_loads_as_it_did(
             "settings": {"others": {"noul": {"type": "encoder", "backbone": str(cls_model)}}},
         },
     )
-    storage.save(plain := make(tiny_model), tmp_path / "head/inner")
+    storage.save_head(plain := make(tiny_model), tmp_path / "head/inner")
     write(tmp_path / "head/inner/head.json", {"format": 1, "type": "encoder", "settings": own})
-    loaded = storage.load(tmp_path / "head", resources)
+    loaded = storage.load_head(tmp_path / "head", resources)
     for asked in ({}, {"urgent": Noul(instructions="is urgent")}):
         np.testing.assert_allclose(logits(loaded, **asked), logits(plain, **asked), atol=1e-4)
 
 
 def test_a_new_hidden_file_doesnt_change_a_folder(cls_model):
-    revision = backbones.find(str(cls_model), None, ignore).revision
+    revision = backbones.find_backbone(str(cls_model), None, ignore_event).revision
     for folder in (cls_model, cls_model / "1_Pooling"):
         (folder / ".DS_Store").write_text("view")
-    assert backbones.find(str(cls_model), revision, ignore).revision == revision
+    assert backbones.find_backbone(str(cls_model), revision, ignore_event).revision == revision
 
 
 @pytest.mark.parametrize("removed", ["tokenizer.json", "tokenizer*"])
@@ -217,13 +225,13 @@ def test_missing_tokenizer_files_are_an_error_and_nothing_is_cached(
 def test_no_family_gets_a_tokenizer_without_its_files(tmp_path, family):
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
     with pytest.raises(ModelError, match="tokenizer"):
-        backbones.find(str(tmp_path / "model"), None, ignore).tokenizer()
+        backbones.find_backbone(str(tmp_path / "model"), None, ignore_event).load_tokenizer()
 
 
 def test_a_cached_copy_without_its_vocabulary_is_downloaded_again(hub):
-    vocabulary = backbones.find("some/model", None, ignore).folder / "tokenizer.json"
+    vocabulary = backbones.find_backbone("some/model", None, ignore_event).folder / "tokenizer.json"
     vocabulary.unlink()
-    backbones.find("some/model", None, ignore)
+    backbones.find_backbone("some/model", None, ignore_event)
     assert vocabulary.exists()
 
 
@@ -233,13 +241,13 @@ def test_no_kernel_is_taken_from_the_hub(cls_model, monkeypatch, key):
     monkeypatch.setenv("USE_HUB_KERNELS", "YES")
     config = json.loads((cls_model / "config.json").read_text())
     write(cls_model / "config.json", config | {key: "kernels-community/flash-attn2"})
-    model = backbones.find(str(cls_model), None, ignore).model()
+    model = backbones.find_backbone(str(cls_model), None, ignore_event).load_model()
     assert (model.use_kernels, model.config._attn_implementation) == (False, "sdpa")
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     write(cls_model / "config.json", {"model_type": "rwkv"})
     with pytest.raises(ModelError, match="run code from the Hub"):
-        backbones.find(str(cls_model), None, ignore).model()
+        backbones.find_backbone(str(cls_model), None, ignore_event).load_model()
 
 
 def test_a_models_own_code_is_never_run_or_offered(cls_model, monkeypatch, tmp_path):
@@ -248,8 +256,8 @@ def test_a_models_own_code_is_never_run_or_offered(cls_model, monkeypatch, tmp_p
     classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
     write(cls_model / "config.json", {"model_type": "own", "auto_map": classes})
     with pytest.raises(ModelError, match="custom code"):
-        backbones.find(str(cls_model), None, ignore).model()
-    backbones.find(str(cls_model), None, ignore).tokenizer()
+        backbones.find_backbone(str(cls_model), None, ignore_event).load_model()
+    backbones.find_backbone(str(cls_model), None, ignore_event).load_tokenizer()
     assert not (tmp_path / "ran").exists()
 
 

@@ -1,6 +1,6 @@
 from decisiontool.learning.head import Support
 from decisiontool_plugins.heads.encoder import EncoderHead
-from decisiontool_plugins.heads.pair import PairHead
+from decisiontool_plugins.heads.nli.pair import PairHead
 
 
 def test_each_question_types_head_gets_fields_in_the_form_that_it_reads(

@@ -2,16 +2,17 @@ import json
 
 import pytest
 
-from decisiontool.workflows import board, naming
-from decisiontool.workflows.context import find_log, reading
+from decisiontool.context import begin_read, find_log
+from decisiontool.evaluation.comparison import leaderboard
+from decisiontool.runs import run_lookup
 
 LAUNCH = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --rdzv_backend loopback"
 
 
 def curve(workspace, name):
-    with reading(workspace) as db:
-        run = naming.find(db, find_log(db, workspace), name)
-    ((_, points),) = board.selection_curves(workspace, [run])
+    with begin_read(workspace) as db:
+        run = run_lookup.find_run(db, find_log(db, workspace), name)
+    ((_, points),) = leaderboard.load_selection_curves(workspace, [run])
     return [figure for point in points for figure in (point.step, point.loss, point.criterion)]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from decisiontool import Forecast
-from decisiontool.learning import pace
+from decisiontool.learning.trainer import eta
 
 
 def test_a_long_run_gives_its_time_before_its_first_step_and_trains_the_same(
@@ -10,7 +10,7 @@ def test_a_long_run_gives_its_time_before_its_first_step_and_trains_the_same(
     quick = simulated_workspace.train(learner="caps-brier")
     assert not any(isinstance(event, Forecast) for event in events)
     events.clear()
-    monkeypatch.setattr(pace, "LONG_SECONDS", 0)
+    monkeypatch.setattr(eta, "MIN_ETA_SECONDS", 0)
     assert simulated_workspace.train(learner="caps-brier").weights_sha256 == quick.weights_sha256
     first = next(
         e for e in events if isinstance(e, Forecast) or getattr(e, "task", "") == "Training"
@@ -26,6 +26,6 @@ def test_the_forecast_counts_steps_left_and_checks():
             return 0.5
 
     said = []
-    pace.announce(Timed(), 100, {100, 200, 300}, 1000, said.append)
+    eta.report_eta(Timed(), 100, {100, 200, 300}, 1000, said.append)
     assert said[0].seconds == pytest.approx(0.5 * (200 * 32 + 0.45 * 3 * 1000))
     assert "about 65 minutes for 200 steps" in said[0].text

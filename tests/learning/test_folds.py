@@ -6,15 +6,15 @@ import pytest
 from scipy.special import softmax
 
 from decisiontool import InputError, Progress, Workspace
-from decisiontool.learning import storage
 from decisiontool.learning.head import Resources
-from decisiontool.learning.inference import predict
-from decisiontool.schema.questions import choice_of
+from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.wrappers import storage
+from decisiontool.schema.questions import build_choice
 
 
 def stored_head(workspace, run):
     folder = workspace.path / "runs" / run.run_id / f"step-{run.selected_step}"
-    return storage.load(folder, Resources(workspace.path / "cache"))
+    return storage.load_head(folder, Resources(workspace.path / "cache"))
 
 
 def test_an_ensemble_answers_with_its_members_mean_logits_at_one_temperature(
@@ -22,7 +22,7 @@ def test_an_ensemble_answers_with_its_members_mean_logits_at_one_temperature(
 ):
     run = simulated_workspace.train(learner="caps-brier", folds=3)
     head, asked = stored_head(simulated_workspace, run), [make_record("stolen wallet today")]
-    each = [predict(member, asked) for member in head.inner.members]
+    each = [predict_logits(member, asked) for member in head.inner.members]
     assert len(each) == 3
     assert not np.allclose(each[0], each[1])
     reply = simulated_workspace.decide(
@@ -50,7 +50,9 @@ def test_each_row_is_judged_by_the_member_that_never_saw_it(simulated_workspace,
     )
     members = stored_head(simulated_workspace, run).inner.members
     for state, options, fold, logits in rows:
-        own = predict(members[fold], [make_record(json.loads(state), answer=choice_of(options))])
+        own = predict_logits(
+            members[fold], [make_record(json.loads(state), answer=build_choice(options))]
+        )
         assert logits == pytest.approx(own[0] / run.temperature, rel=1e-4, abs=1e-4)
 
 
@@ -131,8 +133,8 @@ def test_an_ensemble_of_two_encoders_moves_to_another_workspace(
 def test_companions_average_their_cosines(make_record, tiny_model, tmp_path):
     def logits(**settings):
         settings = {"backbone": str(tiny_model)} | settings
-        return predict(
-            storage.create("encoder", settings, "", Resources(tmp_path)), [make_record("pin")]
+        return predict_logits(
+            storage.create_head("encoder", settings, "", Resources(tmp_path)), [make_record("pin")]
         )
 
     both = logits(companions=[{"backbone": str(tiny_model), "prefix": "scam "}])

@@ -8,7 +8,7 @@ from decisiontool import InputError
 from decisiontool.learning.head import Answers
 from decisiontool.learning.learner import log_probabilities_of, outcome_log_likelihood
 from decisiontool.learning.rows import Feedback
-from decisiontool.stats.outcomes import log_likelihood
+from decisiontool.stats.outcome_likelihood import log_likelihood
 
 OFFERS = ["flight", "hotel", "visa"]
 CLICKS = {

@@ -1,7 +1,7 @@
 import torch
 
 from decisiontool.learning.head import ParameterGroup
-from decisiontool.learning.optimiser import AdamW
+from decisiontool.learning.trainer.optimiser import AdamW
 
 
 def test_the_optimiser_steps_as_torchs_class_does():

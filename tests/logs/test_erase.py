@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from decisiontool import InputError, Workspace
-from decisiontool_store import connection, features
+from decisiontool_store import connection, feature_cache
 
 # Too irregular for the store to compress, so that a search of its bytes can find it.
 SECRET = "Qx7-Zk9vW"
@@ -123,10 +123,14 @@ def test_a_media_file_goes_with_its_last_state(workspace):
 
 
 def test_a_pairs_features_go_with_its_evidence(tmp_path):
-    cache = features.FeatureCache(tmp_path, "model")
-    texts = ["mine", features.JOINT.join(["mine", "claim"]), features.JOINT.join(["other", "mine"])]
+    cache = feature_cache.FeatureCache(tmp_path, "model")
+    texts = [
+        "mine",
+        feature_cache.KEY_SEPARATOR.join(["mine", "claim"]),
+        feature_cache.KEY_SEPARATOR.join(["other", "mine"]),
+    ]
     cache.put(dict.fromkeys(texts, SECRET.encode()))
-    assert features.forget(tmp_path, ["mine"]) == 2
+    assert feature_cache.delete_features(tmp_path, ["mine"]) == 2
     assert [place for place, _ in cache.get(texts)] == [2]
 
 
@@ -143,7 +147,7 @@ def test_an_interrupted_erasure_is_finished_by_the_next(workspace, monkeypatch):
         [{"id": "a", "state": SECRET, "action": "x"}, {"state": "b", "action": "x"}]
     )
     with monkeypatch.context() as patch:
-        patch.setattr(connection, "rewrite", lambda path: None)
+        patch.setattr(connection, "rewrite_database", lambda path: None)
         workspace.erase("a")
     assert holding(workspace.path) == ["store.duckdb"]
     workspace.erase(older_than="50y")
@@ -171,7 +175,7 @@ def test_a_retry_during_an_erasure_doesnt_bring_its_text_back(
     workspace, tiny_default_profile, monkeypatch
 ):
     request = {"id": "e1", "state": f"pin {SECRET}", "options": ["cards", "fraud"]}
-    decider, rewrite, retried = workspace.decider(), connection.rewrite, []
+    decider, rewrite, retried = workspace.decider(), connection.rewrite_database, []
     decider.decide([request])
 
     def with_a_retry(path):
@@ -179,6 +183,6 @@ def test_a_retry_during_an_erasure_doesnt_bring_its_text_back(
             retried.extend(decider.decide([request]))
         rewrite(path)
 
-    monkeypatch.setattr(connection, "rewrite", with_a_retry)
+    monkeypatch.setattr(connection, "rewrite_database", with_a_retry)
     workspace.erase("e1")
     assert ("error" in retried[0], holding(workspace.path)) == (True, [])

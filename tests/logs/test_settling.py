@@ -3,7 +3,7 @@ import random
 import pytest
 
 from decisiontool import InputError
-from decisiontool.stats.delays import Tally, skew
+from decisiontool.stats.outcome_delays import AgeGroupCounts, detect_skew
 
 TOPICS = ("billing", "cards", "fraud")
 
@@ -42,11 +42,15 @@ def test_estimates_are_unbiased_with_the_settling_time_and_warned_of_without(
 
 @pytest.mark.parametrize(
     ("young", "found"),
-    [(Tally(100, 200, 700), True), (Tally(240, 60, 700), False), (Tally(400, 600, 0), False)],
+    [
+        (AgeGroupCounts(100, 200, 700), True),
+        (AgeGroupCounts(240, 60, 700), False),
+        (AgeGroupCounts(400, 600, 0), False),
+    ],
     ids=["slow successes", "both as slow", "a worse router"],
 )
 def test_only_lateness_that_skews_is_reported(young, found):
-    assert (skew([young, Tally(8000, 2000, 0)]) is not None) == found
+    assert (detect_skew([young, AgeGroupCounts(8000, 2000, 0)]) is not None) == found
 
 
 def test_young_rows_reach_no_choice_and_no_guarantee(deployed_workspace, router_rows):

@@ -8,7 +8,7 @@ from collections import Counter
 import pyarrow.parquet as pq
 
 from decisiontool import Score
-from decisiontool.workflows.catalogue import stored_question
+from decisiontool.logs.option_catalog import make_stored_question
 
 
 def test_stats_count_what_the_export_holds(simulated_workspace, cli_json, exported):
@@ -39,7 +39,7 @@ def test_every_export_format_holds_the_same_rows(simulated_workspace, cli, cli_j
 
 def test_a_full_question_is_exported_in_full(add_log, exported):
     score = Score(instructions="How bad?", criteria=["mild", {"level": "severe"}])
-    asked = {"asked": stored_question("score", score.instructions, score.options())}
+    asked = {"asked": make_stored_question("score", score.instructions, score.options())}
     add_log("real", [({"a": 1}, "1", True, asked | {"question": "harm", "weight": 2.0})])
     (row,) = exported()
     assert Score(**row["question"]) == score

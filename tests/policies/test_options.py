@@ -4,7 +4,7 @@ import torch
 
 from decisiontool import InputError, Workspace
 from decisiontool.learning.head import Answers
-from decisiontool.learning.merged import Merges
+from decisiontool.learning.merged_options import OptionMerger
 from decisiontool.schema.records import Field, Option, Record
 
 
@@ -99,10 +99,10 @@ def test_a_request_cant_list_an_option_under_two_names(deployed_workspace, decid
 def test_merged_logits_by_hand():
     a = Option("a", "a", absorbed=(Option("x", "x"), Option("y", "y")))
     fields = Field("q", "choice", (Option("b", "b"), a)), Field("r", "choice", (Option("c", "c"),))
-    merges = Merges([Record("1", "", fields)])
+    merges = OptionMerger([Record("1", "", fields)])
     assert merges.records[0].fields[0].keys == ("b", "a", "x", "y")
     logits = torch.tensor([[1.0, 2, 3, 4], [5, 1, 1, 1]]).log()
-    found = merges.summed(Answers(logits, logits >= 0), np.arange(2))
+    found = merges.merge_logits(Answers(logits, logits >= 0), np.arange(2))
     assert found.logits.exp()[found.mask].tolist() == pytest.approx([1, 9, 5])
 
 

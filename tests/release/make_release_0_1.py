@@ -229,7 +229,9 @@ def main():
     import decisiontool_plugins
     from decisiontool import provenance
 
-    assert provenance.describe("")["commit"].startswith(RELEASE), "This isn't release 0.1."
+    assert provenance.describe_environment("")["commit"].startswith(RELEASE), (
+        "This isn't release 0.1."
+    )
     platform.platform, sys.argv = platform.system, ["decisiontool"]
     plugins = Path(decisiontool_plugins.__file__).parent
     with tempfile.TemporaryDirectory() as scratch:

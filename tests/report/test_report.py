@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from decisiontool import Workspace
-from decisiontool.report import markdown, terminal
 from decisiontool.report.blocks import Table, label
+from decisiontool.report.render import markdown, terminal
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +144,7 @@ SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
 def test_a_users_text_is_never_markup():
     table = Table(HOSTILE, [label(HOSTILE)], [[HOSTILE]])
     console = Console(file=io.StringIO(), width=200)
-    terminal.show([table, HOSTILE], console)
+    terminal.print_blocks([table, HOSTILE], console)
     assert console.file.getvalue().count(SHOWN) == 4
 
     tokens = MarkdownIt().enable("table").parse(markdown.render([table, HOSTILE]))

@@ -7,20 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from decisiontool.policy import files, fitting, logged
-from decisiontool.policy.cases import Cases, Menu
-from decisiontool.policy.judged import Judged
-from decisiontool.policy.routing import explorable, route
-from decisiontool.policy.rules import Costs, Rules
-from decisiontool.stats.replay import Replay
+from decisiontool.routing import ground_truth, rule_io, threshold_search
+from decisiontool.routing.cases import Cases, OptionSet
+from decisiontool.routing.ground_truth import GradedCases
+from decisiontool.routing.router import list_explorable, route
+from decisiontool.routing.rules import Costs, Rules
+from decisiontool.stats.off_policy_rows import OffPolicyRows
 
-ABC = Menu("answer", "", ("a", "b", "c"))
+ABC = OptionSet("answer", "", ("a", "b", "c"))
 
 
 def cases(rows, menus=None, tbd=None):
     rows = np.array(rows, float)
     tbd = np.full(len(rows), np.nan) if tbd is None else np.array(tbd)
-    return Cases.of(menus or [ABC] * len(rows), rows, rows.max(axis=1), tbd)
+    return Cases.from_padded(menus or [ABC] * len(rows), rows, rows.max(axis=1), tbd)
 
 
 def fired(table, own):
@@ -56,17 +56,17 @@ def test_only_the_top_options_own_threshold_counts():
 
 
 def test_tbd_defers_as_an_option_and_as_a_side_answer():
-    three, two = Menu("q", "", ("yes", "no", "tbd")), Menu("q", "", ("false", "true"))
-    mood = Menu("q", "", ("good", "bad", "neutral"))
+    three, two = OptionSet("q", "", ("yes", "no", "tbd")), OptionSet("q", "", ("false", "true"))
+    mood = OptionSet("q", "", ("good", "bad", "neutral"))
     rows = [[0.1, 0.1, 0.8], [0.4, 0.6, 0], [0.4, 0.6, 0], [0.1, 0.1, 0.8]]
     own = cases(rows, [three, two, two, mood], [np.nan, 0.51, 0.49, np.nan])
     assert fired({}, own) == ["tbd", "tbd", "passed", "passed"]
     assert set(fired({"defer_tbd": False}, own)) == {"passed"}
-    assert explorable(Rules(always_defer=["no"]), three) == [True, False, False]
+    assert list_explorable(Rules(always_defer=["no"]), three) == [True, False, False]
 
 
 def test_a_label_is_named_whole_or_by_its_side():
-    menu = Menu("tags", "fraud", ("false", "true"))
+    menu = OptionSet("tags", "fraud", ("false", "true"))
     own = cases([[0.8, 0.2], [0.2, 0.8]], [menu] * 2)
     assert fired({"always_defer": ["fraud/true"]}, own) == ["passed", "always_defer"]
     assert fired({"thresholds": {"fraud": 0.9, "fraud/false": 0.7}}, own) == ["passed", "threshold"]
@@ -85,7 +85,7 @@ def test_a_condition_defers_beyond_its_limit_and_when_the_value_is_missing():
 def test_a_case_has_the_same_figures_in_any_batch(seed):
     random = np.random.default_rng(seed)
     sizes = random.integers(1, 200, size=5)
-    menus = [Menu("q", "", tuple(map(str, range(size)))) for size in sizes]
+    menus = [OptionSet("q", "", tuple(map(str, range(size)))) for size in sizes]
     rows = softmax(
         np.where(np.arange(200) < sizes[:, None], random.normal(size=(5, 200)), -np.inf), 1
     )
@@ -101,14 +101,14 @@ def test_toml_keeps_any_name_and_every_digit(name, threshold):
     table = {"thresholds": {name: threshold}, "questions": {name: {"defer_tbd": True}}}
     rules = Rules.model_validate(table | {"costs": {"matrix": {name: {"defer": 2}}}})
     read = tomllib.loads(
-        files.as_toml({"name": "p", "head": name}, rules, [f"{name}\nthreshold = 0"])
+        rule_io.format_toml({"name": "p", "head": name}, rules, [f"{name}\nthreshold = 0"])
     )
     assert (read.pop("name"), read.pop("head")) == ("p", name)
-    assert files.rules_of(read, "") == rules
+    assert rule_io.parse_rules(read, "") == rules
 
 
 def labelled(rows, gold, menus=None):
-    return Judged.labelled(cases(rows, menus), np.array(gold), np.arange(len(gold)))
+    return GradedCases.from_labels(cases(rows, menus), np.array(gold), np.arange(len(gold)))
 
 
 def test_costs_come_from_the_matrix_and_else_from_the_three_defaults():
@@ -122,16 +122,18 @@ def test_the_cheapest_threshold_for_a_calibrated_head_is_where_the_costs_meet():
     random = np.random.default_rng(0)
     c = random.uniform(0.5, 1, 40_000)
     judged = labelled(np.c_[c, 1 - c, 0 * c], (random.random(len(c)) > c).astype(int))
-    fit = fitting.by_cost(Rules(), judged, Costs(wrong=5, defer=1), False)
+    fit = threshold_search.fit_for_cost(Rules(), judged, Costs(wrong=5, defer=1), False)
     assert fit.parts[0].threshold == pytest.approx(0.8, abs=0.02)
-    assert fitting.by_cost(Rules(), judged, Costs(wrong=5, defer=0), False).rules is None
+    assert (
+        threshold_search.fit_for_cost(Rules(), judged, Costs(wrong=5, defer=0), False).rules is None
+    )
 
 
 def test_conformal_sets_hold_gold_as_often_as_asked(draw_bandit_log):
     fitted, fresh = draw_bandit_log(0, n=4000), draw_bandit_log(1, n=20_000)
-    menu = Menu("q", "", tuple("abcdef"))
+    menu = OptionSet("q", "", tuple("abcdef"))
     judged = labelled(softmax(fitted.logger, 1), fitted.gold, [menu] * 4000)
-    cutoff = fitting.by_conformal(Rules(), judged, 0.1).parts[0].threshold
+    cutoff = threshold_search.fit_conformal(Rules(), judged, 0.1).parts[0].threshold
     held = softmax(fresh.logger, 1)[np.arange(20_000), fresh.gold] >= cutoff
     assert held.mean() == pytest.approx(0.9, abs=0.015)
 
@@ -139,8 +141,10 @@ def test_conformal_sets_hold_gold_as_often_as_asked(draw_bandit_log):
 def test_options_share_the_chance_of_failure():
     def fit(each):
         rows, gold = [FOUR[0]] * each + [FOUR[1]] * each + [FOUR[3]] * 5, [0] * each + [1] * each
-        found = fitting.by_risk(Rules(), labelled(rows, gold + [2] * 5), 0.05, 0.9, True)
-        return fitting.for_sole_question(found.rules, "answer")
+        found = threshold_search.fit_for_risk(
+            Rules(), labelled(rows, gold + [2] * 5), 0.05, 0.9, True
+        )
+        return threshold_search.flatten_single_question(found.rules, "answer")
 
     # 45 rows show it at 90%, and 59 at 95%.
     assert len(fit(58).thresholds) == 1
@@ -153,17 +157,19 @@ def test_each_question_gets_its_own_threshold_and_a_new_one_defers():
     judged = labelled(
         [FOUR[0]] * 60 + [FOUR[1]] * 60, [0] * 60 + [1] * 60, [menus[0]] * 60 + [menus[1]] * 60
     )
-    rules = fitting.by_risk(Rules(), judged, 0.05, 0.9, False).rules
-    again = files.rules_of(rules.as_table(), "")
+    rules = threshold_search.fit_for_risk(Rules(), judged, 0.05, 0.9, False).rules
+    again = rule_io.parse_rules(rules.as_table(), "")
     assert route(again, cases([FOUR[1]] * 3, menus)).acts.tolist() == [False, True, False]
-    assert fitting.unfitted(again) == Rules()
+    assert threshold_search.strip_fitted_rules(again) == Rules()
 
 
 def test_a_fit_works_within_the_rules_that_it_keeps():
     judged = labelled([FOUR[0]] * 50 + [FOUR[1]] * 50, [2] * 50 + [1] * 50)
-    assert fitting.by_risk(Rules(), judged, 0.05, 0.9, False).rules is None
+    assert threshold_search.fit_for_risk(Rules(), judged, 0.05, 0.9, False).rules is None
     assert (
-        fitting.by_risk(Rules(always_defer=["a"]), judged, 0.05, 0.9, False).parts[0].threshold
+        threshold_search.fit_for_risk(Rules(always_defer=["a"]), judged, 0.05, 0.9, False)
+        .parts[0]
+        .threshold
         == 0.8
     )
 
@@ -173,7 +179,9 @@ def test_only_a_coin_makes_a_fair_sample_of_the_heads_choices(draw_bandit_log):
         own = drawn.logged
         if action is not None:
             own = replace(own, observed=replace(own.observed, action=action), propensity=propensity)
-        return logged.own_choices_are_fair(Replay.of(logits, own), np.full(2000, 6))
+        return ground_truth.is_agreement_random(
+            OffPolicyRows.from_logits(logits, own), np.full(2000, 6)
+        )
 
     sampled, greedy = draw_bandit_log(0), draw_bandit_log(0, rule="none")
     assert not fair(sampled, sampled.logger)

@@ -108,7 +108,7 @@ def test_the_routes_are_described_without_a_key_or_another_host(server):
 
 
 def test_the_guides_client_runs_as_it_is_printed(server, monkeypatch, capsys):
-    guide = (Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
+    guide = (Path(__file__).parents[2] / "docs/guides/serving.md").read_text(encoding="utf-8")
     monkeypatch.setenv("TYPESAFE_BASE_URL", server.url)
     monkeypatch.setenv("TYPESAFE_API_KEY", server.key)
     monkeypatch.setenv("no_proxy", "127.0.0.1")

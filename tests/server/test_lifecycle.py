@@ -12,8 +12,8 @@ from threading import Event
 import pytest
 from typesafe_sdk import Choice
 
-from decisiontool_store import promotions
 from decisiontool_store.connection import transaction
+from decisiontool_store.serving import promotions
 
 # Names that give the untrained head little to go on.
 QUEUES = {"billing": "today", "cards": "again", "fraud": "now", "travel": "urgent"}
@@ -109,7 +109,7 @@ def test_an_outcome_may_come_before_its_decision(server):
 def test_it_goes_on_while_another_command_holds_the_store(server):
     old = server.ask().body["id"]
     with transaction(server.workspace.path, write=True):
-        promotions.announce(server.workspace.path)  # A switch that it can't read yet.
+        promotions.update_change_stamp(server.workspace.path)  # A switch that it can't read yet.
         new = server.ask().body["id"]
         told = [server.report({"id": each, "outcome": True}).body for each in (old, new)]
     assert [each["unchecked"] for each in told] == [[old], []]

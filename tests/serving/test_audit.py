@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from decisiontool_store import audit
+from decisiontool_store.serving import audit_chain
 
 
 def test_show_explains_a_decision_and_keeps_text_as_text(trained_workspace, cli, cli_json):
@@ -76,7 +76,7 @@ def test_an_export_can_be_checked_with_the_standard_library_alone(
 def test_verify_names_the_first_record_that_is_altered_or_missing(
     trained_workspace, send_traffic, sql, cli, monkeypatch, change, link, words
 ):
-    monkeypatch.setattr("decisiontool.workflows.audit._LINKS_PER_PAGE", 4)
+    monkeypatch.setattr("decisiontool.serving.audit._LINKS_PER_PAGE", 4)
     replies = send_traffic(10)
     assert trained_workspace.verify_audit().records == 10
     sql(change)
@@ -114,7 +114,9 @@ def test_the_hash_of_an_empty_chain_vouches_for_no_later_link(trained_workspace,
 def test_links_of_the_format_before_still_verify_and_replay(trained_workspace, send_traffic, sql):
     send_traffic(1)
     sql("UPDATE audit SET policy_sha256 = NULL, rule = 'always'")
-    ((*values, decided_at, previous),) = sql(f"SELECT {', '.join(audit.CHAINED[:20])} FROM audit")
+    ((*values, decided_at, previous),) = sql(
+        f"SELECT {', '.join(audit_chain.HASHED_COLUMNS[:20])} FROM audit"
+    )
     text = json.dumps(
         [*values, decided_at.isoformat(timespec="microseconds"), previous], separators=(",", ":")
     )

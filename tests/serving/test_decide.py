@@ -9,9 +9,10 @@ import pytest
 from filelock import FileLock
 
 from decisiontool import DecisionToolError, Score
-from decisiontool.schema import replies
-from decisiontool.schema.questions import choice_of
-from decisiontool_store import audit, inbox
+from decisiontool.schema import api
+from decisiontool.schema.questions import build_choice
+from decisiontool_store import inbox
+from decisiontool_store.serving import audit_chain
 
 pytestmark = pytest.mark.usefixtures("simulated_workspace")
 
@@ -100,12 +101,14 @@ def test_all_four_question_types_are_answered_and_take_outcomes(
 
 def test_confidences_follow_the_system_one_formulas():
     def confidence(question, p):
-        taken = replies.Taken(p, p.index(max(p)), max(p), 0, 1.0, "passed", None, None, "", None)
-        return replies.answer(question, [taken])["confidence"]
+        taken = api.FieldDecision(
+            p, p.index(max(p)), max(p), 0, 1.0, "passed", None, None, "", None
+        )
+        return api.build_answer(question, [taken])["confidence"]
 
-    assert confidence(choice_of("abc"), [0.7, 0.2, 0.1]) == pytest.approx(0.55)
+    assert confidence(build_choice("abc"), [0.7, 0.2, 0.1]) == pytest.approx(0.55)
     assert confidence(Score(criteria=list("abcd")), [0.05, 0.7, 0.2, 0.05]) == pytest.approx(0.65)
-    assert confidence(choice_of("a"), [1.0]) == confidence(Score(criteria=["a"]), [1.0]) == 1
+    assert confidence(build_choice("a"), [1.0]) == confidence(Score(criteria=["a"]), [1.0]) == 1
 
 
 def test_exploring_takes_each_action_as_often_as_its_logged_propensity(decide, exported):
@@ -172,7 +175,7 @@ def test_a_running_decider_keeps_up_with_the_store(simulated_workspace):
 
 
 def test_an_id_whose_receipt_has_expired_is_refused(simulated_workspace, monkeypatch):
-    monkeypatch.setattr(inbox, "RECEIPTS_KEPT", 1)
+    monkeypatch.setattr(inbox, "MAX_RECEIPTS", 1)
     simulated_workspace.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
     old, new = simulated_workspace.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
     assert ("already has" in old["error"], new["repeated"]) == (True, True)
@@ -188,8 +191,8 @@ def test_an_id_that_was_made_up_is_taken_while_it_is_still_in_the_inbox(simulate
 
 def test_two_decisions_under_one_id_in_the_inbox_are_both_kept(simulated_workspace):
     simulated_workspace.decider().decide([ASK])
-    ((_, log_id, first),) = inbox.oldest(simulated_workspace.path, 1)
-    inbox.submit(
+    ((_, log_id, first),) = inbox.read_oldest(simulated_workspace.path, 1)
+    inbox.append_decisions(
         simulated_workspace.path, log_id, [(replace(first, token="t", state='"another"'), None)]
     )
     assert simulated_workspace.show_decision(f"{first.id}~t").state == "another"
@@ -203,10 +206,10 @@ def test_large_entries_are_kept_small_and_moved_in_a_few_at_a_time(
     asked = {"tags": {"type": "independent", "criteria": labels}}
     replies = simulated_workspace.decider().decide([{"state": "pin", "questions": asked}] * 3)
     assert (
-        simulated_workspace.path / inbox.FILE
+        simulated_workspace.path / inbox.INBOX_FILE
     ).stat().st_size < 500_000  # Once for each label: 6 MB.
     monkeypatch.setattr(inbox, "_CHARACTERS_AT_ONCE", 1000)
-    assert len(inbox.oldest(simulated_workspace.path, 10)) == 1
+    assert len(inbox.read_oldest(simulated_workspace.path, 10)) == 1
     assert [len(simulated_workspace.show_decision(reply["id"]).fields) for reply in replies] == [
         100
     ] * 3
@@ -304,13 +307,15 @@ def test_every_decision_has_a_link_in_the_hash_chain(decide, sql, simulated_work
     (reply,) = decide([ASK], "--explore", 0.5)
     simulated_workspace.log_stats()
     decide([MIXED, ASK])
-    rows = sql(f"SELECT {', '.join(audit.CHAINED)}, hash FROM audit ORDER BY link")
-    records = [dict(zip((*audit.CHAINED, "hash"), row, strict=True)) for row in rows]
+    rows = sql(f"SELECT {', '.join(audit_chain.HASHED_COLUMNS)}, hash FROM audit ORDER BY link")
+    records = [dict(zip((*audit_chain.HASHED_COLUMNS, "hash"), row, strict=True)) for row in rows]
     previous = "0" * 64
     for link, record in enumerate(records, 1):
         assert (record["link"], record["previous_hash"]) == (link, previous)
         record["decided_at"] = record["decided_at"].isoformat(timespec="microseconds")
-        text = json.dumps([record[name] for name in audit.CHAINED], separators=(",", ":"))
+        text = json.dumps(
+            [record[name] for name in audit_chain.HASHED_COLUMNS], separators=(",", ":")
+        )
         assert record["hash"] == (previous := hashlib.sha256(text.encode()).hexdigest())
     first, answer = records[0], reply["answers"]["answer"]
     assert len(records) == 7
@@ -326,12 +331,12 @@ def test_a_drain_that_was_cut_off_adds_nothing_twice(decide, simulated_workspace
     with monkeypatch.context() as patch:
         patch.setattr(inbox, "discard", lambda *_: None)
         assert simulated_workspace.log_stats().interactions == 403
-    assert inbox.newest(simulated_workspace.path) == 3
+    assert inbox.read_last_number(simulated_workspace.path) == 3
     assert (simulated_workspace.log_stats().interactions, sql("SELECT count(*) FROM audit")) == (
         403,
         [(3,)],
     )
-    assert inbox.newest(simulated_workspace.path) == 0
+    assert inbox.read_last_number(simulated_workspace.path) == 0
 
 
 def test_it_works_as_a_co_process_even_while_the_store_is_held(simulated_workspace):

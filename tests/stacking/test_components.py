@@ -8,17 +8,17 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from decisiontool.stacking import baseline
-from decisiontool.stacking.arrays import Features, one_hot
-from decisiontool.stacking.combine import Prior, fit_weights
-from decisiontool.stacking.cross_fit import CrossFit
-from decisiontool.stacking.examples import Examples, Feedback
-from decisiontool.stacking.linear import Linear, Targets, fit_softmax
+from decisiontool.stacking.arrays import StateFeatures, one_hot
+from decisiontool.stacking.cross_fit import CrossFitPlan
+from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
+from decisiontool.stacking.linear import LinearModel, SoftmaxTargets, fit_softmax
 from decisiontool.stacking.soft_labels import _leave_one_out
 from decisiontool.stacking.stack import fit_stack
-from decisiontool.stacking.table import TableSchema
+from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
+from decisiontool.stacking.structured_fields import StructuredEncoder
+from decisiontool.stacking.tfidf import TfidfVocabulary, count_terms
 from decisiontool.stacking.trees import fit_trees
-from decisiontool.stacking.words import Vocabulary, count_terms
-from decisiontool.stats.outcomes import CLEAN, Channel
+from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
 
 F = np.float32
 
@@ -30,19 +30,21 @@ def clusters(seed, n, k, spread=0.25, size=12):
     gold = random.integers(k, size=n)
     x = centres[gold] + spread * random.normal(size=(n, size))
     x /= np.linalg.norm(x, axis=1, keepdims=True)
-    return Features(x.astype(F), csr_array((n, 0), dtype=F), np.zeros((n, 0), F)), gold
+    return StateFeatures(x.astype(F), csr_array((n, 0), dtype=F), np.zeros((n, 0), F)), gold
 
 
 def feedback(k, action, outcome, **given):
     n, none = len(action), np.full(len(action), -1)
     usual = {"correction": none, "suggestion": none, "fold": np.arange(n) % 5}
     usual |= {"offered": np.ones((n, k), bool), "weight": np.ones(n, F), "unit": np.arange(n)}
-    return Feedback(action=np.array(action), outcome=np.array(outcome, F), **usual | given)
+    return FeedbackArrays(action=np.array(action), outcome=np.array(outcome, F), **usual | given)
 
 
 def train(features, logged, timed=False):
     base = np.full(logged.offered.shape, -np.log(logged.offered.shape[1]), F)
-    plan = CrossFit(Examples(features, base, logged), logged.likelihood(CLEAN), 5, timed, 0)
+    plan = CrossFitPlan(
+        QuestionExamples(features, base, logged), logged.likelihood(NO_FLIPS), 5, timed, 0
+    )
     return fit_stack(plan, lambda: None)
 
 
@@ -56,7 +58,7 @@ def answer(model, features, k, suggestion=None):
 def test_the_likelihood_of_each_kind_of_row_by_hand():
     rows = feedback(3, [0, 0, 0, 0], [1, 0, np.nan, 0], correction=np.array([-1, -1, -1, 2]))
     expected = [[0.8, 0.1, 0.1], [0.2, 0.9, 0.9], [1, 1, 1], [0, 0, 1]]
-    assert rows.likelihood(Channel(0.1, 0.2)) == pytest.approx(np.array(expected))
+    assert rows.likelihood(FlipRates(0.1, 0.2)) == pytest.approx(np.array(expected))
 
 
 def test_word_weights_match_scikit_learn():
@@ -64,7 +66,7 @@ def test_word_weights_match_scikit_learn():
     words = ["card", "fee", "lost", "cash", "pin", "atm"]
     texts = [" ".join(random.choice(words, 6)) for _ in range(40)]
     counts = count_terms(texts, [[]] * 40)
-    vocabulary = Vocabulary.fit(counts, 1000)
+    vocabulary = TfidfVocabulary.fit(counts, 1000)
     ours = vocabulary.transform(counts)[:, : vocabulary.word_columns] * 2**0.5
     theirs = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, min_df=2).fit_transform(texts)
     assert (ours @ ours.T).toarray() == pytest.approx((theirs @ theirs.T).toarray(), abs=1e-5)
@@ -88,11 +90,11 @@ def test_texts_with_no_whole_word_in_common_can_share_terms(pair):
 def test_softmax_regression_matches_scikit_learn():
     features, gold = clusters(0, 300, 4, spread=0.6)
     dense, sparse = features.embeddings[:, :6], csr_array(features.embeddings[:, 6:].clip(0))
-    targets = Targets(one_hot(gold, 4), np.zeros((300, 4), F), np.ones(300, F))
+    targets = SoftmaxTargets(one_hot(gold, 4), np.zeros((300, 4), F), np.ones(300, F))
     (model,) = fit_softmax(dense, sparse, targets, [(10.0, 50)])
     both = np.hstack([dense, sparse.toarray()])
     theirs = LogisticRegression(C=10, tol=1e-8, max_iter=1000).fit(both, gold).predict_proba(both)
-    ours = softmax(model.logits(Features(dense, sparse, features.table)), axis=1)
+    ours = softmax(model.logits(StateFeatures(dense, sparse, features.table)), axis=1)
     assert ours == pytest.approx(theirs, abs=0.02)
 
 
@@ -100,7 +102,7 @@ def test_the_baseline_is_balanced_logistic_regression_on_the_successes():
     features, gold = clusters(0, 600, 4, spread=0.5)
     action = np.where(np.arange(600) % 3, 0, gold)
     logged = feedback(4, action, action == gold)
-    ours = baseline.fit_baseline(Examples(features, np.zeros((600, 4), F), logged), 0)
+    ours = baseline.fit_baseline(QuestionExamples(features, np.zeros((600, 4), F), logged), 0)
     theirs = LogisticRegression(C=10, class_weight="balanced", max_iter=1000)
     theirs.fit(features.embeddings[action == gold], gold[action == gold])
     expected = theirs.predict_proba(features.embeddings)
@@ -110,13 +112,13 @@ def test_the_baseline_is_balanced_logistic_regression_on_the_successes():
 def test_grades_by_hand():
     rows = feedback(3, [0] * 6, [1, 1, 0, 0, 0, 0], correction=np.array([-1] * 4 + [2, -1]))
     rows.offered[5, 2] = False
-    assert baseline.grade(np.array([0, 1, 0, 1, 1, 1]), rows).tolist() == [1, 0, 0, 0.5, 0, 1]
+    assert baseline.grade_picks(np.array([0, 1, 0, 1, 1, 1]), rows).tolist() == [1, 0, 0, 0.5, 0, 1]
 
 
 def test_the_loss_has_the_gradient_of_its_value():
     random = np.random.default_rng(0)
     labels, logits = random.dirichlet(np.ones(3), 5), random.normal(size=(5, 3))
-    targets = Targets(labels, np.zeros((5, 3)), random.random(5), random.random((5, 3)))
+    targets = SoftmaxTargets(labels, np.zeros((5, 3)), random.random(5), random.random((5, 3)))
     step = 1e-6 * random.normal(size=(5, 3))
     change = targets.loss(logits + step)[0] - targets.loss(logits - step)[0]
     assert change / 2 == pytest.approx(np.vdot(targets.loss(logits)[1], step), rel=1e-5)
@@ -140,8 +142,10 @@ def test_weights_are_recovered_from_outcomes_alone():
     gold = (chances.cumsum(axis=1) < random.random((20_000, 1))).sum(axis=1)
     action = random.integers(4, size=20_000)
     logged = feedback(4, action, action == gold)
-    given = (np.zeros_like(scores[0]), logged.likelihood(CLEAN), logged.weight)
-    assert fit_weights(scores, [Prior(1, 1)] * 3, *given) == pytest.approx([1.5, 0.5, 0], abs=0.06)
+    given = (np.zeros_like(scores[0]), logged.likelihood(NO_FLIPS), logged.weight)
+    assert fit_weights(scores, [WeightPrior(1, 1)] * 3, *given) == pytest.approx(
+        [1.5, 0.5, 0], abs=0.06
+    )
 
 
 def test_trees_read_gaps_and_unseen_categories():
@@ -150,7 +154,7 @@ def test_trees_read_gaps_and_unseen_categories():
     rows = [{"tier": str(random.choice(["gold", "basic"]))} for _ in range(600)]
     rows = [row | {"amount": random.uniform(0, 1000)} for row in rows[:500]] + rows[500:]
     gold = [int(r["tier"] == "gold" and r["amount"] > 500) if "amount" in r else 2 for r in rows]
-    schema = TableSchema.fit(rows)
+    schema = StructuredEncoder.fit(rows)
     given = (np.zeros((600, 3), F), one_hot(np.array(gold), 3), np.ones(600, F))
     trees = fit_trees(schema.transform(rows), *given)
     asked = [{"tier": "gold", "amount": a} for a in (450, 550, 1e300)]
@@ -165,8 +169,10 @@ def test_a_fold_model_does_not_depend_on_its_own_folds_feedback():
     members = []
     for picks in (action, changed):
         logged = feedback(4, picks, action == gold, suggestion=picks)
-        examples = Examples(features, np.zeros((300, 4), F), logged)
-        members.append(list(CrossFit(examples, logged.likelihood(CLEAN), 5, False, 0).members()))
+        examples = QuestionExamples(features, np.zeros((300, 4), F), logged)
+        members.append(
+            list(CrossFitPlan(examples, logged.likelihood(NO_FLIPS), 5, False, 0).fit_folds())
+        )
     before, after = ([np.stack(m.experts.scores(features)) for m in each] for each in members)
     assert np.array_equal(before[0], after[0])
     assert not np.allclose(before[1], after[1])
@@ -223,7 +229,7 @@ def test_a_mix_that_drifts_is_taken_from_the_newest_rows():
 
 def test_the_baseline_is_kept_where_the_stack_is_shown_to_be_worse(monkeypatch):
     features, gold = clusters(0, 400, 4)
-    useless = Linear.constant(np.zeros(4, F))
+    useless = LinearModel.constant(np.zeros(4, F))
     monkeypatch.setattr("decisiontool.stacking.experts.fit_softmax", lambda *_: [useless] * 2)
     monkeypatch.setattr("decisiontool.stacking.experts.fit_discriminant", lambda *_: useless)
     stack = train(features, feedback(4, gold, np.ones(400)))

@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from decisiontool import InputError
-from decisiontool.schema.records import encoded
-from decisiontool.workflows.catalogue import stored_choice
-from decisiontool.workflows.feedback import outside_pick
-from decisiontool.workflows.folding import assign_folds
+from decisiontool.logs.option_catalog import make_stored_choice
+from decisiontool.logs.training_rows import get_external_pick
+from decisiontool.schema.records import encode_json
+from decisiontool.training.fold_assignment import assign_folds
 from decisiontool_store.interactions import Interaction
 
 pytestmark = pytest.mark.usefixtures("tiny_default_profile")
@@ -82,7 +82,7 @@ def test_pending_decisions_of_our_own_head_are_not_trained_on(workspace, labelle
 
 def row(seq=0, state="text", **given):
     usual = {"seq": seq, "id": f"r{seq}", "question": "answer", "label": "", "action": "a"}
-    usual |= {"asked": stored_choice("ab"), "state": encoded(state), "weight": 1.0}
+    usual |= {"asked": make_stored_choice("ab"), "state": encode_json(state), "weight": 1.0}
     return Interaction(**dict.fromkeys(Interaction._fields) | usual | given)
 
 
@@ -102,7 +102,7 @@ def row(seq=0, state="text", **given):
     ],
 )
 def test_whose_pick_counts(given, pick):
-    assert outside_pick(row(**given)) == pick
+    assert get_external_pick(row(**given)) == pick
 
 
 def test_copies_and_groups_stay_in_one_fold():

@@ -3,16 +3,16 @@ import pytest
 from scipy.stats import binomtest, entropy
 
 from decisiontool.stats import diagnostics
-from decisiontool.stats.proportions import share
-from decisiontool.stats.scores import Results
+from decisiontool.stats.proportions import estimate_share
+from decisiontool.stats.scores import MetricInputs
 
 
 def figure(name, confidence, correct, flip=0.0, entropies=None):
     n = len(correct)
     zeros, ints = np.zeros(n), np.zeros(n, dtype=int)
     given = map(np.array, (confidence, correct, zeros, zeros, entropies or zeros))
-    results = Results(np.arange(n), ints, ints, *given)
-    return diagnostics.metric_named(name, flip)(results, np.ones((1, n)))[0]
+    results = MetricInputs(np.arange(n), ints, ints, *given)
+    return diagnostics.find_metric(name, flip)(results, np.ones((1, n)))[0]
 
 
 @pytest.mark.parametrize(
@@ -41,10 +41,10 @@ def test_entropy_can_rank_answers_otherwise_than_confidence():
 
 @pytest.mark.parametrize(("count", "of"), [(0, 50), (2, 50), (50, 50), (66, 100), (1, 1)])
 def test_the_wilson_interval_is_scipys(count, of):
-    found, theirs = share(count, of), binomtest(count, of).proportion_ci(method="wilson")
+    found, theirs = estimate_share(count, of), binomtest(count, of).proportion_ci(method="wilson")
     assert (found.low, found.high) == pytest.approx(tuple(theirs))
 
 
 def test_the_best_criterion_is_minus_the_entropy_of_a_flip():
-    assert diagnostics.best_criterion(0.2) == pytest.approx(-entropy([0.2, 0.8]))
-    assert diagnostics.best_criterion(0) == 0
+    assert diagnostics.best_log_likelihood(0.2) == pytest.approx(-entropy([0.2, 0.8]))
+    assert diagnostics.best_log_likelihood(0) == 0

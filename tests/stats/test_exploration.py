@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from decisiontool.stats.exploration import RULES, Rule
+from decisiontool.stats.exploration import RULES, ExplorationRule
 
 P = [0.6, 0.4, 0.0]
 
@@ -19,7 +19,7 @@ P = [0.6, 0.4, 0.0]
 def test_actions_are_taken_as_often_as_their_propensities_say(rule, expected):
     p = np.tile([*P, 0.0], (100_000, 1))
     uniforms = np.random.default_rng(0).random(len(p))
-    actions, propensities = Rule(rule, 0.3).draw(p, np.full(len(p), 3), uniforms)
+    actions, propensities = ExplorationRule(rule, 0.3).draw(p, np.full(len(p), 3), uniforms)
     assert np.bincount(actions, minlength=3) / len(p) == pytest.approx(expected, abs=0.004)
     np.testing.assert_allclose(propensities, np.array(expected)[actions])
 
@@ -27,7 +27,7 @@ def test_actions_are_taken_as_often_as_their_propensities_say(rule, expected):
 @pytest.mark.parametrize("rule", sorted(RULES.keys() - {"none"}))
 def test_every_option_keeps_its_floor(rule):
     p = np.random.default_rng(0).dirichlet([0.05] * 7, 500)
-    chances = Rule(rule, 0.14).chances(p, np.full(len(p), 7))
+    chances = ExplorationRule(rule, 0.14).action_probabilities(p, np.full(len(p), 7))
     assert chances.min() >= 0.02 - 1e-12
     np.testing.assert_allclose(chances.sum(axis=1), 1)
 
@@ -36,6 +36,6 @@ def test_every_option_keeps_its_floor(rule):
 @pytest.mark.parametrize("uniform", [0.0, np.nextafter(1, 0)])
 def test_an_extreme_draw_takes_an_offered_option(rule, uniform):
     p = np.array([[0.05, 0.15] + [0.1] * 8 + [0.0]])
-    actions, propensities = Rule(rule, 0.1).draw(p, np.array([10]), np.array([uniform]))
+    actions, propensities = ExplorationRule(rule, 0.1).draw(p, np.array([10]), np.array([uniform]))
     assert actions[0] < 10
     assert propensities[0] > 0

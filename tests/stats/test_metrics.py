@@ -10,13 +10,13 @@ from sklearn.calibration import calibration_curve
 
 from decisiontool.stats import bootstrap
 from decisiontool.stats.metrics import METRICS, confidence_bin
-from decisiontool.stats.scores import Results, score
+from decisiontool.stats.scores import MetricInputs, score_fields
 
 
 def ranked(confidence, right, record=None):
     right = np.array(right, dtype=float)
     zeros = np.zeros(len(right))
-    return Results(
+    return MetricInputs(
         record=np.arange(len(right)) if record is None else np.array(record),
         predicted=(1 - right).astype(int),
         gold=zeros.astype(int),
@@ -36,8 +36,10 @@ def random_results(seed, n=300, k=6):
     draw = np.random.default_rng(seed)
     p = draw.dirichlet(np.full(k, 0.6), n)
     gold = np.array([draw.choice(k, p=row) for row in p])
-    s = score(p, np.full(n, k), gold)
-    return p, Results(np.arange(n), s.top, gold, s.confidence, s.correct, s.brier, s.nll, s.entropy)
+    s = score_fields(p, np.full(n, k), gold)
+    return p, MetricInputs(
+        np.arange(n), s.top, gold, s.confidence, s.correct, s.brier, s.nll, s.entropy
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -58,7 +60,7 @@ def test_metrics_agree_with_scikit_learn(seed):
 
 def test_macro_f1_counts_a_class_that_is_only_predicted():
     gold, top = np.array([0, 0, 1, 1]), np.array([0, 2, 1, 1])
-    results = Results(np.arange(4), top, gold, *[(gold == top) * 1.0] * 5)
+    results = MetricInputs(np.arange(4), top, gold, *[(gold == top) * 1.0] * 5)
     assert value("macro_f1", results) == pytest.approx((2 / 3 + 1 + 0) / 3)
 
 
@@ -121,7 +123,7 @@ def test_counts_equal_repeating_the_rows(name):
 
 def test_scores_by_hand():
     p = np.array([[0.5, 0.5, 0.0], [0.0, 0.75, 0.25], [1.0, 0.0, 0.0]])
-    scores = score(p, np.array([2, 3, 1]), np.array([1, 0, 0]))
+    scores = score_fields(p, np.array([2, 3, 1]), np.array([1, 0, 0]))
     assert scores.top.tolist() == [0, 1, 0]
     assert scores.margin.tolist() == [0, 0.5, 1]
     assert scores.brier.tolist() == [0.5, 1.625, 0]
@@ -134,7 +136,7 @@ def test_interval_covers_a_known_accuracy_about_95_times_in_100():
     covered = 0
     for _ in range(200):
         results = ranked([0.5] * 150, draw.random(150) < 0.7)
-        estimate = bootstrap.estimates(results, ["accuracy"])["accuracy"]
+        estimate = bootstrap.estimate_metrics(results, ["accuracy"])["accuracy"]
         covered += estimate.low <= 0.7 <= estimate.high
     assert 180 <= covered <= 198
 
@@ -143,18 +145,22 @@ def test_a_records_fields_are_resampled_together():
     right = np.random.default_rng(0).random(100) < 0.5
     once = ranked([0.5] * 100, right)
     copies = ranked([0.5] * 400, right.repeat(4), np.arange(100).repeat(4))
-    assert bootstrap.estimates(copies, ["accuracy"]) == bootstrap.estimates(once, ["accuracy"])
+    assert bootstrap.estimate_metrics(copies, ["accuracy"]) == bootstrap.estimate_metrics(
+        once, ["accuracy"]
+    )
 
 
 def test_pairing_removes_the_noise_that_two_heads_share():
     right = np.arange(400) % 2
     better = np.where(np.arange(400) < 16, 1, right)
     first, second = ranked([0.5] * 400, better), ranked([0.5] * 400, right)
-    gap = bootstrap.differences([first], [second], ["accuracy"])["accuracy"]
+    gap = bootstrap.estimate_differences([first], [second], ["accuracy"])["accuracy"]
     # 8 of 400 rows differ, so the standard error is sqrt(.02 * .98 / 400) = .007.
     assert gap.value == pytest.approx(0.02)
     assert (gap.low, gap.high) == pytest.approx((0.02 - 0.0137, 0.02 + 0.0137), abs=0.003)
 
 
 def test_one_record_has_no_interval():
-    assert bootstrap.estimates(ranked([0.8], [1]))["accuracy"] == bootstrap.Estimate(1, None, None)
+    assert bootstrap.estimate_metrics(ranked([0.8], [1]))["accuracy"] == bootstrap.Estimate(
+        1, None, None
+    )

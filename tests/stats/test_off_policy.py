@@ -6,11 +6,11 @@ from estimators.bandits import ips, snips
 from scipy.optimize import brentq
 from scipy.stats import binom, chi2
 
-from decisiontool.stats import curves, noise, off_policy
-from decisiontool.stats.empirical import Sample
-from decisiontool.stats.exploration import worth
-from decisiontool.stats.outcomes import Channel, Observed, cross_fitted
-from decisiontool.stats.replay import Logged, Replay
+from decisiontool.stats import flip_estimation, off_policy, off_policy_curves
+from decisiontool.stats.empirical_likelihood import ImportanceSample
+from decisiontool.stats.exploration import forecast_exploration
+from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
+from decisiontool.stats.outcome_likelihood import FlipRates, Observations, cross_fit_temperature
 
 
 @pytest.fixture(scope="module")
@@ -24,14 +24,14 @@ def truth(draw_bandit_log):
 def by_hand(*rows):
     """(action, outcome, propensity, correction), for a head that takes option 0 of three."""
     action, outcome, propensity, correction = map(np.array, zip(*rows, strict=True))
-    observed = Observed(action, outcome.astype(float), np.ones(len(rows)))
-    logged = Logged(observed, propensity.astype(float), correction, np.arange(len(rows)))
-    return Replay.of(np.log(np.tile([0.6, 0.2, 0.2], (len(rows), 1))), logged)
+    observed = Observations(action, outcome.astype(float), np.ones(len(rows)))
+    logged = LoggedArrays(observed, propensity.astype(float), correction, np.arange(len(rows)))
+    return OffPolicyRows.from_logits(np.log(np.tile([0.6, 0.2, 0.2], (len(rows), 1))), logged)
 
 
 def test_ips_and_snips_agree_with_vw_estimators(draw_bandit_log):
     drawn = draw_bandit_log(0)
-    found = off_policy.estimates(Replay.of(drawn.head, drawn.logged))
+    found = off_policy.estimate_all(OffPolicyRows.from_logits(drawn.head, drawn.logged))
     observed = drawn.logged.observed
     for name, reference in (("ips", ips.Estimator()), ("snips", snips.Estimator())):
         agrees = drawn.head.argmax(axis=1) == observed.action
@@ -42,13 +42,13 @@ def test_ips_and_snips_agree_with_vw_estimators(draw_bandit_log):
 
 def test_with_equal_weights_the_limits_are_the_binomials_likelihood_ratio_interval():
     scores = np.repeat([1.0, 0.0], [45, 5])
-    sample = Sample(np.ones(50), 2.0, np.ones(50), np.arange(50))
+    sample = ImportanceSample(np.ones(50), 2.0, np.ones(50), np.arange(50))
 
     def excess(p):
         return 2 * (binom.logpmf(45, 50, 0.9) - binom.logpmf(45, 50, p)) - chi2.ppf(0.95, 1)
 
-    assert sample.lower(scores, (0, 0)) == pytest.approx(brentq(excess, 0.5, 0.9), abs=1e-4)
-    assert sample.upper(scores, (0, 2)) == pytest.approx(brentq(excess, 0.9, 0.999), abs=1e-4)
+    assert sample.lower_bound(scores, (0, 0)) == pytest.approx(brentq(excess, 0.5, 0.9), abs=1e-4)
+    assert sample.upper_bound(scores, (0, 2)) == pytest.approx(brentq(excess, 0.9, 0.999), abs=1e-4)
 
 
 @pytest.mark.parametrize("boldness", [1.0, 4.0])
@@ -56,7 +56,9 @@ def test_the_intervals_cover_and_the_estimate_is_close(draw_bandit_log, truth, b
     found = []
     for seed in range(60):
         drawn = draw_bandit_log(seed, n=600)
-        found.append(off_policy.estimates(Replay.of(boldness * drawn.head, drawn.logged)))
+        found.append(
+            off_policy.estimate_all(OffPolicyRows.from_logits(boldness * drawn.head, drawn.logged))
+        )
     wanted = dict.fromkeys(("accuracy", "snips", "dr"), truth[0])
     for name, value in (wanted | {"versus_logger": truth[0] - truth[1]}).items():
         assert sum(f[name].low <= value <= f[name].high for f in found) >= 55, name
@@ -66,7 +68,9 @@ def test_the_intervals_cover_and_the_estimate_is_close(draw_bandit_log, truth, b
 
 def test_a_known_channel_is_undone(draw_bandit_log, truth):
     drawn = draw_bandit_log(0, n=60_000, flip=(0.3, 0.1))
-    found = off_policy.estimates(Replay.of(drawn.head, drawn.logged, Channel(0.3, 0.1)))
+    found = off_policy.estimate_all(
+        OffPolicyRows.from_logits(drawn.head, drawn.logged, FlipRates(0.3, 0.1))
+    )
     for name in ("accuracy", "ips", "snips", "dr"):
         assert found[name].value == pytest.approx(truth[0], abs=0.015), name
     assert found["versus_logger"].value == pytest.approx(truth[0] - truth[1], abs=0.015)
@@ -75,12 +79,12 @@ def test_a_known_channel_is_undone(draw_bandit_log, truth):
 def test_the_reward_model_is_recalibrated_without_a_rows_own_outcome(draw_bandit_log):
     drawn = draw_bandit_log(0)
     logged = drawn.logged
-    scaled = cross_fitted(3 * drawn.head, logged.observed, logged.record, Channel())
+    scaled = cross_fit_temperature(3 * drawn.head, logged.observed, logged.record, FlipRates())
     assert np.median(scaled / drawn.head) == pytest.approx(1, abs=0.2)
     outcome = logged.observed.outcome.copy()
     outcome[0] = 1 - outcome[0]
     changed = replace(logged.observed, outcome=outcome)
-    again = cross_fitted(3 * drawn.head, changed, logged.record, Channel())
+    again = cross_fit_temperature(3 * drawn.head, changed, logged.record, FlipRates())
     np.testing.assert_allclose(again[0], scaled[0], rtol=1e-9)
     assert not np.allclose(again[1], scaled[1], rtol=1e-6)
 
@@ -88,19 +92,19 @@ def test_the_reward_model_is_recalibrated_without_a_rows_own_outcome(draw_bandit
 def test_the_bounds_by_hand():
     confirmed, refuted, other_confirmed, unknown = (0, 1), (0, 0), (1, 1), (1, 0)
     rows = [(*row, np.nan, -1) for row in (confirmed, refuted, other_confirmed, unknown, unknown)]
-    assert off_policy.bounds(by_hand(*rows)) == pytest.approx((1 / 5, 3 / 5))
+    assert off_policy.accuracy_bounds(by_hand(*rows)) == pytest.approx((1 / 5, 3 / 5))
     corrected = by_hand(*rows[:3], (*unknown, np.nan, 0), (*unknown, np.nan, 2))
-    assert off_policy.bounds(corrected) == pytest.approx((2 / 5, 2 / 5))
-    assert off_policy.accuracy(corrected).value == pytest.approx(2 / 5)
+    assert off_policy.accuracy_bounds(corrected) == pytest.approx((2 / 5, 2 / 5))
+    assert off_policy.estimate_accuracy(corrected).value == pytest.approx(2 / 5)
 
 
 def test_a_log_that_never_explored_gets_an_interval_no_narrower_than_its_bounds(draw_bandit_log):
     drawn = draw_bandit_log(0, rule="none")
-    replay = Replay.of(drawn.head, drawn.logged)
-    (low, high), found = off_policy.bounds(replay), off_policy.accuracy(replay)
+    replay = OffPolicyRows.from_logits(drawn.head, drawn.logged)
+    (low, high), found = off_policy.accuracy_bounds(replay), off_policy.estimate_accuracy(replay)
     actual = (replay.top == drawn.gold).mean()
     assert found.low < low < actual < high < found.high
-    assert off_policy.estimates(replay)["dr"].high >= actual
+    assert off_policy.estimate_all(replay)["dr"].high >= actual
 
 
 def test_the_forecast_of_what_exploring_buys_matches_a_log_that_explores(draw_bandit_log):
@@ -109,14 +113,16 @@ def test_the_forecast_of_what_exploring_buys_matches_a_log_that_explores(draw_ba
         usual, top = drawn.logged.observed.action, drawn.head.argmax(axis=1)
         action = np.where(random.random(2000) < 0.1, top, usual)
         propensity = np.where(usual == top, 1, np.where(action == top, 0.1, 0.9))
-        observed = Observed(action, (action == drawn.gold).astype(float), np.ones(2000))
-        replay = Replay.of(
+        observed = Observations(action, (action == drawn.gold).astype(float), np.ones(2000))
+        replay = OffPolicyRows.from_logits(
             drawn.head, replace(drawn.logged, observed=observed, propensity=propensity)
         )
         return replay.mean(replay.doubly_robust())
 
     drawn = draw_bandit_log(0, rule="none")
-    forecast = worth(Replay.of(drawn.head, drawn.logged), np.full(2000, 6))
+    forecast = forecast_exploration(
+        OffPolicyRows.from_logits(drawn.head, drawn.logged), np.full(2000, 6)
+    )
     spread = np.std([explored(seed) for seed in range(40)])
     assert forecast.margin_following == pytest.approx(1.96 * spread, rel=0.35)
     assert forecast.margin_random > forecast.margin_following
@@ -124,11 +130,13 @@ def test_the_forecast_of_what_exploring_buys_matches_a_log_that_explores(draw_ba
 
 def test_the_difference_of_two_heads(draw_bandit_log, truth):
     drawn = draw_bandit_log(0, n=5000)
-    ours, theirs = (Replay.of(each, drawn.logged) for each in (drawn.head, drawn.logger))
-    gap = off_policy.difference(ours, theirs)
+    ours, theirs = (
+        OffPolicyRows.from_logits(each, drawn.logged) for each in (drawn.head, drawn.logger)
+    )
+    gap = off_policy.estimate_difference(ours, theirs)
     assert 0 < gap.low < truth[0] - truth[2] < gap.high
-    assert off_policy.difference(theirs, ours).high == pytest.approx(-gap.low)
-    assert vars(off_policy.difference(ours, ours)) == {"value": 0, "low": 0, "high": 0}
+    assert off_policy.estimate_difference(theirs, ours).high == pytest.approx(-gap.low)
+    assert vars(off_policy.estimate_difference(ours, ours)) == {"value": 0, "low": 0, "high": 0}
 
 
 def test_a_weight_counts_as_that_many_rows(draw_bandit_log):
@@ -136,9 +144,9 @@ def test_a_weight_counts_as_that_many_rows(draw_bandit_log):
     times = np.random.default_rng(0).integers(1, 4, 300)
     rows, logged = np.repeat(np.arange(300), times), drawn.logged
     weighted = replace(logged, observed=replace(logged.observed, weight=times.astype(float)))
-    repeated = Logged(logged.observed.take(rows), logged.propensity[rows], rows * 0 - 1, rows)
-    first = off_policy.estimates(Replay.of(drawn.head, weighted))
-    second = off_policy.estimates(Replay.of(drawn.head[rows], repeated))
+    repeated = LoggedArrays(logged.observed.take(rows), logged.propensity[rows], rows * 0 - 1, rows)
+    first = off_policy.estimate_all(OffPolicyRows.from_logits(drawn.head, weighted))
+    second = off_policy.estimate_all(OffPolicyRows.from_logits(drawn.head[rows], repeated))
     for name in ("ips", "snips"):
         assert first[name].value == pytest.approx(second[name].value)
     assert first["ips"].low == pytest.approx(second["ips"].low)
@@ -147,48 +155,50 @@ def test_a_weight_counts_as_that_many_rows(draw_bandit_log):
 def test_the_curves_follow_those_that_labels_would_give(draw_bandit_log):
     drawn = draw_bandit_log(0, n=20_000)
     logits = 2 * drawn.logger + np.random.default_rng(1).normal(size=drawn.logger.shape)
-    replay, p = Replay.of(logits, drawn.logged), np.exp(logits)
+    replay, p = OffPolicyRows.from_logits(logits, drawn.logged), np.exp(logits)
     confidence, right = p.max(axis=1) / p.sum(axis=1), logits.argmax(axis=1) == drawn.gold
-    points = curves.risk_coverage(replay, confidence)
+    points = off_policy_curves.estimate_risk_coverage(replay, confidence)
     assert [round(point.coverage, 2) for point in points] == [k / 10 for k in range(1, 11)]
     for point in points:
         actual = 1 - right[confidence >= point.threshold].mean()
         assert point.risk.value == pytest.approx(actual, abs=0.01)
-    top = curves.calibration(replay, confidence)[-1]
+    top = off_policy_curves.estimate_calibration(replay, confidence)[-1]
     assert top.accuracy.value == pytest.approx(right[confidence >= 14 / 15].mean(), abs=0.01)
     gap = confidence.mean() - right.mean()  # It is overconfident in every bin.
-    assert curves.ece(replay, confidence).value == pytest.approx(gap, abs=0.015)
+    assert off_policy_curves.estimate_ece(replay, confidence).value == pytest.approx(gap, abs=0.015)
 
 
 def test_several_right_options_are_noticed(draw_bandit_log):
     logged = draw_bandit_log(0).logged
-    assert off_policy.one_right_is_plausible(logged)
+    assert off_policy.is_one_right_plausible(logged)
     also = np.maximum(logged.observed.outcome, logged.observed.action == 0)
     several = replace(logged, observed=replace(logged.observed, outcome=also))
-    assert not off_policy.one_right_is_plausible(several)
+    assert not off_policy.is_one_right_plausible(several)
 
 
 def test_corrections_of_logged_failures_dont_bias_a_noisy_logs_interval(draw_bandit_log, truth):
     drawn = draw_bandit_log(0, n=20_000, rule="none", flip=(0.3, 0.0))
     correction = np.where(drawn.logged.observed.outcome == 0, drawn.gold, -1)
     logged = replace(drawn.logged, correction=correction)
-    found = off_policy.accuracy(Replay.of(drawn.logger, logged, Channel(0.3, 0.0)))
+    found = off_policy.estimate_accuracy(
+        OffPolicyRows.from_logits(drawn.logger, logged, FlipRates(0.3, 0.0))
+    )
     assert found.low < truth[2] < found.high < found.low + 0.03
 
 
 def test_the_calibration_error_admits_what_unexplored_rows_hide(draw_bandit_log):
     drawn = draw_bandit_log(0, rule="none")
     logits = 20 * np.random.default_rng(1).normal(size=drawn.head.shape)
-    replay, confidence = Replay.of(logits, drawn.logged), np.ones(len(logits))
-    found = curves.ece(replay, confidence)
+    replay, confidence = OffPolicyRows.from_logits(logits, drawn.logged), np.ones(len(logits))
+    found = off_policy_curves.estimate_ece(replay, confidence)
     assert found.high - found.low > replay.mean(replay.guessed) > 0.1
     assert found.low < 1 - (replay.top == drawn.gold).mean() < found.high
 
 
 def test_a_groups_rows_count_as_one_draw_even_when_all_agree():
     replay = by_hand(*[(0, 1, np.nan, -1)] * 200)
-    assert off_policy.accuracy(replay).low > 0.98
-    assert off_policy.accuracy(replace(replay, record=np.zeros(200, int))).low < 0.3
+    assert off_policy.estimate_accuracy(replay).low > 0.98
+    assert off_policy.estimate_accuracy(replace(replay, record=np.zeros(200, int))).low < 0.3
 
 
 def test_a_model_of_constant_confidence_is_neither_flattered_nor_taken_for_flips(draw_bandit_log):
@@ -199,7 +209,9 @@ def test_a_model_of_constant_confidence_is_neither_flattered_nor_taken_for_flips
         )
         top = (drawn.gold + (random.random(1000) < 0.2) * random.integers(1, 10, 1000)) % 10
         logits = np.log(np.where(np.eye(10)[top], 0.8, 0.2 / 9))
-        found = off_policy.accuracy(Replay.of(logits, drawn.logged))
+        found = off_policy.estimate_accuracy(OffPolicyRows.from_logits(logits, drawn.logged))
         assert found.value == pytest.approx((top == drawn.gold).mean(), abs=0.025)
-        witness = noise.Witness(logits, drawn.logged.observed, drawn.logged.propensity)
-        assert not noise.estimate([witness]).detected
+        witness = flip_estimation.FlipEvidence(
+            logits, drawn.logged.observed, drawn.logged.propensity
+        )
+        assert not flip_estimation.estimate_flip_rates([witness]).detected

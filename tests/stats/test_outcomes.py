@@ -2,13 +2,18 @@ import numpy as np
 import pytest
 
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.outcomes import Channel, Observed, fit_temperature, log_likelihood
-from decisiontool.stats.verdicts import judge, verdict_of
+from decisiontool.stats.outcome_likelihood import (
+    FlipRates,
+    Observations,
+    fit_temperature,
+    log_likelihood,
+)
+from decisiontool.stats.verdicts import judge_across_seeds, judge_gain
 
 
 def observed(actions, outcomes, weights=None):
     weights = np.ones(len(actions)) if weights is None else np.array(weights, dtype=float)
-    return Observed(np.array(actions), np.array(outcomes, dtype=float), weights)
+    return Observations(np.array(actions), np.array(outcomes, dtype=float), weights)
 
 
 FOUR = np.array([[4.0, 0.0]] * 4)
@@ -38,7 +43,7 @@ def test_a_known_temperature_is_recovered_through_the_channel(rate):
     gold = (logits / 2.5 + draw.gumbel(size=logits.shape)).argmax(axis=1)
     actions = (logits + draw.gumbel(size=logits.shape)).argmax(axis=1)
     outcomes = (actions == gold) ^ (draw.random(len(gold)) < rate)
-    fitted = fit_temperature(logits, observed(actions, outcomes), Channel(rate, rate))
+    fitted = fit_temperature(logits, observed(actions, outcomes), FlipRates(rate, rate))
     assert fitted.value == pytest.approx(2.5, rel=0.05)
 
 
@@ -53,7 +58,7 @@ def test_a_confident_failure_is_scored_exactly():
 
 
 def test_backward_correction_by_hand():
-    corrected = Channel(0.2, 0.2).undo(np.array([0.1, 0.5, 0.68, 0.9]))
+    corrected = FlipRates(0.2, 0.2).correct_backward(np.array([0.1, 0.5, 0.68, 0.9]))
     assert corrected == pytest.approx([0, 0.5, 0.8, 1])
 
 
@@ -73,9 +78,11 @@ HIGH, LOW, CLEAR = [0.9, 0.91, 0.92], [0.8, 0.81, 0.82], Estimate(0.1, 0.05, 0.1
     ],
 )
 def test_a_verdict_needs_seeds_ranges_and_interval(first, second, gap, lower_is_better, expected):
-    assert judge(first, second, gap, lower_is_better=lower_is_better).verdict == expected
+    assert (
+        judge_across_seeds(first, second, gap, lower_is_better=lower_is_better).verdict == expected
+    )
 
 
 def test_verdict_on_two_given_heads():
     gains = [CLEAR, Estimate(-1, -2, -0.5), Estimate(1, -1, 2), Estimate(1, None, None)]
-    assert [verdict_of(gain) for gain in gains] == ["better", "worse", "unresolved", "unresolved"]
+    assert [judge_gain(gain) for gain in gains] == ["better", "worse", "unresolved", "unresolved"]

@@ -6,14 +6,14 @@ from mapie.risk_control import BinaryClassificationController
 from scipy.stats import binom
 from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
 
-from decisiontool.stats import classes, monitoring, ranking, risk_control, vocabulary
-from decisiontool.stats.risk_control import Curve
+from decisiontool.stats import domain_similarity, monitoring, risk_control, task_metrics
+from decisiontool.stats.risk_control import RiskCurve
 
 
 def curve(confidence, wrong, weight=None, unit=None):
     n = len(wrong)
     weight, unit = np.ones(n) if weight is None else weight, np.arange(n) if unit is None else unit
-    return Curve.of(np.array(confidence, float), np.array(wrong, float), weight, unit)
+    return RiskCurve.from_errors(np.array(confidence, float), np.array(wrong, float), weight, unit)
 
 
 def falling(n):
@@ -23,24 +23,24 @@ def falling(n):
 @pytest.mark.parametrize(("n", "needed"), [(1, 44), (10, 35), (44, 1)])
 def test_it_takes_45_rows_without_an_error(n, needed):
     own = [curve(falling(n), np.zeros(n))]
-    assert risk_control.threshold(own, 0.05, 0.1) is None
-    assert risk_control.more_rows(own, 0.05, 0.1) == needed
+    assert risk_control.find_threshold(own, 0.05, 0.1) is None
+    assert risk_control.count_extra_rows_needed(own, 0.05, 0.1) == needed
 
 
 def test_from_45_on_every_error_free_sample_is_taken_whole():
     for n in (*range(45, 260), 5000):
-        assert risk_control.threshold([curve(falling(n), np.zeros(n))], 0.05, 0.1) == 0.5, n
+        assert risk_control.find_threshold([curve(falling(n), np.zeros(n))], 0.05, 0.1) == 0.5, n
 
 
 def test_errors_among_the_most_confident_dont_end_the_search():
     wrong = np.arange(2000) < 6
-    assert risk_control.threshold([curve(falling(2000), wrong)], 0.05, 0.1) == 0.5
+    assert risk_control.find_threshold([curve(falling(2000), wrong)], 0.05, 0.1) == 0.5
 
 
 def test_no_number_of_rows_helps_a_head_that_is_wrong_too_often():
     own = [curve(falling(1000), np.arange(1000) % 5 == 0)]
-    assert risk_control.threshold(own, 0.05, 0.1) is None
-    assert risk_control.more_rows(own, 0.05, 0.1) is None
+    assert risk_control.find_threshold(own, 0.05, 0.1) is None
+    assert risk_control.count_extra_rows_needed(own, 0.05, 0.1) is None
 
 
 def test_p_values_are_binomial_and_ties_stay_together():
@@ -56,7 +56,9 @@ def test_copies_of_a_row_count_once():
 
 
 def test_a_floor_is_never_passed():
-    found = risk_control.threshold([curve(falling(491), np.zeros(491))], 0.05, 0.1, floor=0.7999)
+    found = risk_control.find_threshold(
+        [curve(falling(491), np.zeros(491))], 0.05, 0.1, floor=0.7999
+    )
     assert found == pytest.approx(0.8)
 
 
@@ -68,7 +70,7 @@ def test_the_limit_is_broken_in_at_most_a_tenth_of_draws_and_coverage_matches_ma
         random = np.random.default_rng(seed)
         c = random.uniform(0.5, 1, 1000)
         wrong = random.random(1000) < 0.4 * (1 - c)
-        ours.append(risk_control.threshold([curve(c, wrong)], 0.05, 0.1) or 1)
+        ours.append(risk_control.find_threshold([curve(c, wrong)], 0.05, 0.1) or 1)
         if seed < 60:
             peer = BinaryClassificationController(
                 lambda x: np.c_[1 - x[:, 0], x[:, 0]], "precision", 0.95, 0.9
@@ -108,11 +110,11 @@ def test_auroc_and_class_scores_agree_with_scikit_learn():
     random = np.random.default_rng(0)
     scores, targets = random.integers(6, size=80) / 6, random.choice([0, 1, np.nan], 80)
     known = ~np.isnan(targets)
-    assert ranking.auroc(scores, targets, np.ones((1, 80))) == pytest.approx(
+    assert task_metrics.auroc(scores, targets, np.ones((1, 80))) == pytest.approx(
         [roc_auc_score(targets[known], scores[known])]
     )
     gold, said = random.integers(4, size=(2, 60)).tolist()
-    found = [vars(each) for _, each in sorted(classes.scores(gold, said).items())]
+    found = [vars(each) for _, each in sorted(task_metrics.score_classes(gold, said).items())]
     expected = precision_recall_fscore_support(gold, said)
     for key, values in zip(("precision", "recall", "f1", "support"), expected, strict=True):
         assert [each[key] for each in found] == pytest.approx(values)
@@ -121,11 +123,11 @@ def test_auroc_and_class_scores_agree_with_scikit_learn():
 def test_a_domain_is_like_itself_at_any_size_and_unlike_another():
     def sample(words, n, seed):
         random = np.random.default_rng(seed)
-        return vocabulary.counts_of([" ".join(random.choice(words, 8)) for _ in range(n)])
+        return domain_similarity.count_words([" ".join(random.choice(words, 8)) for _ in range(n)])
 
     ours = [f"w{i}" for i in range(60)]
     theirs = [f"w{i}" for i in range(30, 90)]
-    assert vocabulary.likeness(sample(ours, 2000, 0), sample(ours, 60, 1)) == pytest.approx(
-        1, abs=0.05
-    )
-    assert vocabulary.likeness(sample(ours, 2000, 0), sample(theirs, 2000, 1)) < 0.6
+    assert domain_similarity.word_similarity(
+        sample(ours, 2000, 0), sample(ours, 60, 1)
+    ) == pytest.approx(1, abs=0.05)
+    assert domain_similarity.word_similarity(sample(ours, 2000, 0), sample(theirs, 2000, 1)) < 0.6

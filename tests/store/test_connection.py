@@ -4,10 +4,10 @@ import sys
 import duckdb
 import pytest
 
-from decisiontool_store import logs, migrate
+from decisiontool_store import logs, migrator
 from decisiontool_store.connection import transaction
 from decisiontool_store.errors import StoreError
-from decisiontool_store.features import FeatureCache
+from decisiontool_store.feature_cache import FeatureCache
 
 
 def add(folder, name):
@@ -17,7 +17,7 @@ def add(folder, name):
 
 def names(folder):
     with transaction(folder) as db:
-        return [log.name for log in logs.every(db)]
+        return [log.name for log in logs.list_all(db)]
 
 
 def test_reading_a_missing_workspace_creates_nothing(tmp_path):
@@ -52,19 +52,19 @@ def test_a_failed_transaction_changes_nothing(tmp_path):
 
 def test_even_a_reader_upgrades_an_older_store_and_keeps_its_rows(tmp_path, monkeypatch):
     add(tmp_path, "old")
-    later = [*migrate.bundled(), "ALTER TABLE logs ADD COLUMN colour TEXT DEFAULT 'red'"]
-    monkeypatch.setattr(migrate, "bundled", lambda: later)
+    later = [*migrator.load_migrations(), "ALTER TABLE logs ADD COLUMN colour TEXT DEFAULT 'red'"]
+    monkeypatch.setattr(migrator, "load_migrations", lambda: later)
     with transaction(tmp_path) as db:
         assert db.execute("SELECT name, colour FROM logs").fetchall() == [("old", "red")]
-        assert migrate.version(db) == len(later)
+        assert migrator.read_format_version(db) == len(later)
 
 
-@pytest.mark.parametrize("version", range(1, len(migrate.bundled())))
+@pytest.mark.parametrize("version", range(1, len(migrator.load_migrations())))
 def test_an_older_store_opens_with_its_runs_and_results(simulated_workspace, version):
     simulated_workspace.evaluate(simulated_workspace.train().run)
     before, store = simulated_workspace.report(), simulated_workspace.path / "store.duckdb"
     with duckdb.connect(simulated_workspace.path / "old.duckdb") as db:
-        migrate.upgrade(db, migrate.bundled()[:version])
+        migrator.upgrade(db, migrator.load_migrations()[:version])
         tables = [name for (name,) in db.execute("SHOW TABLES").fetchall() if name != "migrations"]
         db.execute(f"ATTACH '{store}' AS newer")
         for table in tables:
@@ -78,8 +78,8 @@ def test_an_older_store_opens_with_its_runs_and_results(simulated_workspace, ver
 def test_a_failed_migration_leaves_the_format_before_it():
     with duckdb.connect() as db:
         with pytest.raises(duckdb.CatalogException):
-            migrate.upgrade(db, ["CREATE TABLE a (x INT)", "CREATE TABLE b (x INT); FROM absent"])
-        assert migrate.version(db) == 1
+            migrator.upgrade(db, ["CREATE TABLE a (x INT)", "CREATE TABLE b (x INT); FROM absent"])
+        assert migrator.read_format_version(db) == 1
         assert db.execute("SHOW TABLES").fetchall() == [("a",), ("migrations",)]
 
 

@@ -3,8 +3,8 @@ from datetime import datetime
 import duckdb
 import pytest
 
-from decisiontool.workflows.catalogue import stored_choice
-from decisiontool_store import addressing, counts, interactions, logs, migrate, outcomes
+from decisiontool.logs.option_catalog import make_stored_choice
+from decisiontool_store import counts, interactions, logs, migrator, outcome_matching, outcomes
 
 MONDAY, TUESDAY = datetime(2026, 3, 2), datetime(2026, 3, 3)
 
@@ -12,20 +12,22 @@ MONDAY, TUESDAY = datetime(2026, 3, 2), datetime(2026, 3, 3)
 @pytest.fixture
 def db():
     with duckdb.connect() as db:
-        migrate.upgrade(db, migrate.bundled())
+        migrator.upgrade(db, migrator.load_migrations())
         logs.create(db, "one", simulated=False, settings={})
         yield db
 
 
 def ask(db, id="t", action="a", log=1, **more):
-    row = interactions.NewInteraction(id, "q", "", stored_choice("abc"), '"hi"', action, **more)
+    row = interactions.NewInteraction(
+        id, "q", "", make_stored_choice("abc"), '"hi"', action, **more
+    )
     return interactions.append(db, log, [row])
 
 
 def tell(db, outcome=None, id="t", dated=False, log=1, **more):
-    event = outcomes.Outcome(id, "q", "", outcome, **more)
+    event = outcomes.OutcomeEvent(id, "q", "", outcome, **more)
     added = outcomes.append(db, log, [event], dated_on_receipt=dated)
-    addressing.settle(db, log)
+    outcome_matching.match_early_outcomes(db, log)
     return added
 
 
@@ -39,7 +41,7 @@ def test_an_interaction_is_pending_and_its_propensity_unknown_until_told(db):
     (row,) = interactions.read(db, 1)
     assert (row.outcome, row.propensity) == (None, None)
     assert interactions.read(db, 1, answered=True) == []
-    assert counts.totals(db, 1)[:4] == (1, 0, 0, 1)
+    assert counts.count_totals(db, 1)[:4] == (1, 0, 0, 1)
 
 
 def test_the_same_key_is_stored_once_but_logs_are_apart(db):
@@ -89,9 +91,9 @@ def test_an_old_export_never_undoes_a_revision(db, seen_before):
 
 def test_an_outcome_may_come_before_its_interaction(db):
     tell(db, False)
-    assert outcomes.orphans(db, 1) == 1
+    assert outcomes.count_orphans(db, 1) == 1
     ask(db)
-    assert (outcomes.orphans(db, 1), resolved(db)) == (0, ("a", False, None))
+    assert (outcomes.count_orphans(db, 1), resolved(db)) == (0, ("a", False, None))
 
 
 @pytest.mark.parametrize(("correction", "outcome"), [("a", True), ("b", False)])
@@ -133,7 +135,7 @@ def test_a_recommendation_is_never_credited_with_an_outcome(db):
 def test_a_cutoff_gives_the_outcomes_as_they_stood(db):
     ask(db)
     tell(db, True)
-    then = outcomes.cutoff(db)
+    then = outcomes.read_latest_arrival(db)
     tell(db, False, dated=True)
     assert (resolved(db, cutoff=then)[1], resolved(db)[1]) == (True, False)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from decisiontool import InputError
-from decisiontool.events import ignore
+from decisiontool.events import ignore_event
 from decisiontool.stats.scores import log_softmax
 
 
@@ -115,7 +115,7 @@ def test_an_interrupted_training_on_labels_resumes_unless_they_changed(workspace
     workspace.on_event = interrupt
     with pytest.raises(KeyboardInterrupt):
         workspace.train(labels=file)
-    workspace.on_event, text = ignore, Path(file).read_text()
+    workspace.on_event, text = ignore_event, Path(file).read_text()
     Path(file).write_text(text + "a new text,cards\n")
     with pytest.raises(InputError, match="have changed"):
         workspace.train(resume=True)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from decisiontool.data.traits import trait_of
+from decisiontool.data.datasets.error_tags import tag_difficulty
 
 
 @pytest.mark.parametrize(
@@ -24,8 +24,8 @@ from decisiontool.data.traits import trait_of
     ],
 )
 def test_what_makes_a_pair_hard(evidence, claim, answer, trait):
-    assert trait_of({"premise": evidence, "hypothesis": claim}, None, answer) == trait
-    assert trait_of(evidence, claim, answer) == trait
+    assert tag_difficulty({"premise": evidence, "hypothesis": claim}, None, answer) == trait
+    assert tag_difficulty(evidence, claim, answer) == trait
 
 
 def test_refining_on_a_log_mines_no_held_out_row(simulated_workspace, sql, cli):

@@ -72,7 +72,7 @@ def test_ctrl_c_exits_with_130(simulated_workspace, cli, monkeypatch):
         if isinstance(event, Progress):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("decisiontool.cli.console.Listener.__call__", interrupt)
+    monkeypatch.setattr("decisiontool.cli.console.EventPrinter.__call__", interrupt)
     cli("train", code=130)
     assert simulated_workspace.list_runs() == []
 

@@ -9,7 +9,7 @@ import pytest
 
 from decisiontool import Independent, InputError, Noul, Score, Workspace, registry
 from decisiontool.learning.learner import Need
-from decisiontool.workflows.catalogue import stored_choice, stored_question
+from decisiontool.logs.option_catalog import make_stored_choice, make_stored_question
 from decisiontool_plugins.learners.caps import CapsLog
 
 BANDIT = ["caps-brier", "auto", "caps-log", "positive-sft", "temperature"]
@@ -273,7 +273,7 @@ class TestRealLogs:
         idle = [
             ("help", "cards", None),
             ("help", None, None, {"route": "defer"}),
-            ("help", "cards", True, {"asked": stored_choice(["cards"])}),
+            ("help", "cards", True, {"asked": make_stored_choice(["cards"])}),
         ]
         add_log("real", rows[:50] + idle * 10)
         assert train(learner="caps-brier").n == 50
@@ -323,7 +323,7 @@ class TestRealLogs:
         self, add_log, labelled_texts, train, workspace
     ):
         noul, score, tags = (
-            stored_question(q.type, q.instructions, q.options())
+            make_stored_question(q.type, q.instructions, q.options())
             for q in (
                 Noul(instructions="urgent"),
                 Score(criteria=["no", "today", "now"]),

@@ -11,40 +11,40 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
 from textual.widgets import DataTable, Input, Static
 
-from decisiontool.dashboard.sheet import Sheet
+from decisiontool.dashboard.responsive_table import ResponsiveTable
 from decisiontool.dashboard.view import (
     NothingToShowError,
     View,
-    facts,
-    in_background,
-    with_commands,
+    build_fact_grid,
+    highlight_commands,
+    run_in_background,
 )
-from decisiontool.markup import paragraphs, printable
-from decisiontool.report import activity as pages
-from decisiontool.report import audit as explanations
+from decisiontool.escaping import escape_controls, escape_multiline
+from decisiontool.logs import activity
+from decisiontool.policies import policy_versions
+from decisiontool.policies.policy_versions import PolicyHistory
 from decisiontool.report import hints
-from decisiontool.report import policies as policy_pages
-from decisiontool.workflows import activity, audit, policies
-from decisiontool.workflows.audit import Decision
-from decisiontool.workflows.policies import Policies
-from decisiontool_store.decisions import Listed
+from decisiontool.report.pages import logs, policies, serving
+from decisiontool.serving import audit
+from decisiontool.serving.audit import DecisionExplanation
+from decisiontool_store.serving.decisions import DecisionListRow
 
 _MOST_LISTED = 200
 
 
 @dataclass(frozen=True)
-class _Trail:
-    decisions: list[Listed]
-    policies: Policies
+class _AuditViewData:
+    decisions: list[DecisionListRow]
+    policies: PolicyHistory
 
 
-class Audit(View[_Trail]):
+class AuditView(View[_AuditViewData]):
     TITLE, FOCUS = "Audit", "#decisions"
     ABOUT = (
         "The newest decisions, of the marked heads if there are any, and why each went as it did. "
         "Also every policy version, and what was live when."
     )
-    FOLLOWS_THE_LOG = True
+    RELOADS_ON_WRITE = True
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("slash", "search", "Find id", tooltip="Find a decision by its id"),
         Binding(
@@ -55,50 +55,61 @@ class Audit(View[_Trail]):
 
     _words = ""
 
-    def parts(self) -> Iterable[Widget]:
+    def compose_body(self) -> Iterable[Widget]:
         yield Input(placeholder="A decision's id, or part of it", compact=True)
         history = Vertical(
-            Sheet("versions", flexible=2), Sheet("switches", flexible=1), id="history"
+            ResponsiveTable("versions", flexible=2),
+            ResponsiveTable("switches", flexible=1),
+            id="history",
         )
-        yield Horizontal(Sheet("decisions"), history, id="lists")
+        yield Horizontal(ResponsiveTable("decisions"), history, id="lists")
         yield VerticalScroll(Static(id="explanation"), id="why")
 
-    def gather(self) -> _Trail:
+    def load_data(self) -> _AuditViewData:
         context, board = self.session.context, self.session.board
         if board is None or board.log is None:
             raise NothingToShowError(hints.LOG)
-        activity.catch_up(context)
-        heads = [e.run.run_id for e in self.session.shown if e.run and self.session.marked]
-        found = activity.recent_decisions(context, board.log, self._words, heads, _MOST_LISTED)
-        return _Trail(found, policies.list_policies(context))
+        activity.flush_backlog(context)
+        heads = [e.run.run_id for e in self.session.shown_heads if e.run and self.session.marked]
+        found = activity.list_recent_decisions(context, board.log, self._words, heads, _MOST_LISTED)
+        return _AuditViewData(found, policy_versions.list_policies(context))
 
-    def present(self, data: _Trail) -> None:
-        table = pages.decisions(data.decisions, bool(self.session.marked))
-        self.query_one("#decisions", Sheet).fill(table, [each.id for each in data.decisions])
-        self.query_one("#versions", Sheet).fill(policy_pages.versions(data.policies))
-        self.query_one("#switches", Sheet).fill(policy_pages.switches(data.policies))
+    def show_data(self, data: _AuditViewData) -> None:
+        table = logs.tabulate_decisions(data.decisions, bool(self.session.marked))
+        self.query_one("#decisions", ResponsiveTable).fill(
+            table, [each.id for each in data.decisions]
+        )
+        self.query_one("#versions", ResponsiveTable).fill(policies.tabulate_versions(data.policies))
+        self.query_one("#switches", ResponsiveTable).fill(policies.tabulate_switches(data.policies))
         self._describe()
 
     def _describe(self) -> None:
         if self.data is None:
             return
-        key, pane = self.query_one("#decisions", Sheet).key, self.query_one("#why")
+        key, pane = (
+            self.query_one("#decisions", ResponsiveTable).selected_key,
+            self.query_one("#why"),
+        )
         self.workers.cancel_group(self, "why")
         if self.has_class("other"):
-            policy = self.data.policies.policies[self.query_one("#versions", Sheet).cursor_row]
+            policy = self.data.policies.policies[
+                self.query_one("#versions", ResponsiveTable).cursor_row
+            ]
             pane.border_title = f"Policy {policy.policy}"
-            self.say("#explanation", Text(paragraphs(policy.toml.strip())))
+            self.set_text("#explanation", Text(escape_multiline(policy.toml.strip())))
         elif key is None:
             pane.border_title = "Why"
             none = "No decision matches." if self._words or self.session.marked else hints.DECIDE
-            self.say("#explanation", with_commands(none))
+            self.set_text("#explanation", highlight_commands(none))
         else:
             work = partial(audit.show_decision, self.session.context, key)
-            in_background(self, "why", work, self._explain, partial(self.say, "#explanation"))
+            run_in_background(
+                self, "why", work, self._explain, partial(self.set_text, "#explanation")
+            )
 
-    def _explain(self, decision: Decision) -> None:
-        self.query_one("#why").border_title = Text(printable(f"Why: {decision.id}"))
-        self.say("#explanation", facts(explanations.reasons(decision)))
+    def _explain(self, decision: DecisionExplanation) -> None:
+        self.query_one("#why").border_title = Text(escape_controls(f"Why: {decision.id}"))
+        self.set_text("#explanation", build_fact_grid(serving.list_decision_facts(decision)))
 
     def on_data_table_row_highlighted(self, event: DataTable.RowHighlighted) -> None:
         if event.data_table.has_focus:
@@ -110,7 +121,7 @@ class Audit(View[_Trail]):
         self.reload()
 
     def on_input_submitted(self) -> None:
-        self.take_keys()
+        self.focus_main()
 
     def action_search(self) -> None:
         self.remove_class("other").add_class("filtered")
@@ -124,9 +135,9 @@ class Audit(View[_Trail]):
     def action_clear(self) -> None:
         self.query_one(Input).value = ""
         self.remove_class("filtered")
-        self.take_keys()
+        self.focus_main()
 
-    def take_keys(self) -> None:
+    def focus_main(self) -> None:
         self.remove_class("other")
-        super().take_keys()
+        super().focus_main()
         self._describe()

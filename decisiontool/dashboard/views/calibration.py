@@ -8,43 +8,48 @@ from textual.widget import Widget
 from textual.widgets import Static
 
 from decisiontool.dashboard.plot import Plot
-from decisiontool.dashboard.sheet import Sheet
-from decisiontool.dashboard.view import View, with_commands
-from decisiontool.report import board as pages
+from decisiontool.dashboard.responsive_table import ResponsiveTable
+from decisiontool.dashboard.view import View, highlight_commands
+from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
+from decisiontool.evaluation.inspection import EvaluationCurves
 from decisiontool.report import charts
-from decisiontool.workflows.board import Entry
-from decisiontool.workflows.inspection import Shape
+from decisiontool.report.pages import comparison
 
 
 @dataclass(frozen=True)
-class _Diagram:
-    before: Entry | None
-    after: Entry | None
-    shapes: dict[str, Shape]
+class _CalibrationViewData:
+    before: LeaderboardEntry | None
+    after: LeaderboardEntry | None
+    shapes: dict[str, EvaluationCurves]
 
 
-class Calibration(View[_Diagram]):
+class CalibrationView(View[_CalibrationViewData]):
     TITLE, FOCUS = "Calibration", "#bins"
     ABOUT = (
         "How often a head is right at each confidence, before and after `correct`. Below the "
         "diagonal it is too sure of itself. A bin with few answers says little."
     )
 
-    def parts(self) -> Iterable[Widget]:
+    def compose_body(self) -> Iterable[Widget]:
         yield Static(id="summary")
-        yield Horizontal(Plot("reliability"), Sheet("bins"))
+        yield Horizontal(Plot("reliability"), ResponsiveTable("bins"))
 
-    def gather(self) -> _Diagram:
+    def load_data(self) -> _CalibrationViewData:
         self.require_heads()
-        board, entry = self.session.board, self.session.focused
+        board, entry = self.session.board, self.session.focused_head
         assert board is not None and entry is not None
-        pair = board.pair(entry)
-        shown = filter(None, (*pair, *self.session.judged))
-        return _Diagram(*pair, {each.title: self.session.shape(each) for each in shown})
+        pair = board.find_correction_pair(entry)
+        shown = filter(None, (*pair, *self.session.evaluated_heads))
+        return _CalibrationViewData(
+            *pair, {each.title: self.session.load_curves(each) for each in shown}
+        )
 
-    def present(self, data: _Diagram) -> None:
-        self.say("#summary", with_commands(pages.corrected(data.before, data.after)))
-        self.query_one(Plot).draw(charts.reliability(data.shapes), names=self.session.titles)
+    def show_data(self, data: _CalibrationViewData) -> None:
+        self.set_text(
+            "#summary",
+            highlight_commands(comparison.format_calibration_summary(data.before, data.after)),
+        )
+        self.query_one(Plot).draw(charts.build_reliability(data.shapes), names=self.session.titles)
         sides = {"before": data.before, "after": data.after}
         shapes = {side: data.shapes[entry.title] for side, entry in sides.items() if entry}
-        self.query_one(Sheet).fill(pages.bins(shapes))
+        self.query_one(ResponsiveTable).fill(comparison.tabulate_bins(shapes))

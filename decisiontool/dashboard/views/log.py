@@ -7,42 +7,44 @@ from textual.widget import Widget
 from textual.widgets import Static
 
 from decisiontool.dashboard.plot import Plot
-from decisiontool.dashboard.sheet import Sheet
+from decisiontool.dashboard.responsive_table import ResponsiveTable
 from decisiontool.dashboard.view import NothingToShowError, View
-from decisiontool.report import activity as pages
+from decisiontool.logs import activity
+from decisiontool.logs.activity import LogActivity
 from decisiontool.report import charts, hints
-from decisiontool.workflows import activity
-from decisiontool.workflows.activity import Activity
+from decisiontool.report.pages import logs
 
 
-class Log(View[Activity]):
+class LogView(View[LogActivity]):
     TITLE, FOCUS = "Log", "#taken"
     ABOUT = (
         "What was logged, over time and by the option taken. While many outcomes are pending, the "
         "share that is right may be skewed."
     )
-    FOLLOWS_THE_LOG = True
+    RELOADS_ON_WRITE = True
 
-    def parts(self) -> Iterable[Widget]:
+    def compose_body(self) -> Iterable[Widget]:
         yield Static(id="totals")
-        yield Vertical(Plot("outcomes"), Horizontal(Sheet("taken"), Sheet("periods")))
+        yield Vertical(
+            Plot("outcomes"), Horizontal(ResponsiveTable("taken"), ResponsiveTable("periods"))
+        )
 
-    def gather(self) -> Activity:
+    def load_data(self) -> LogActivity:
         context, board = self.session.context, self.session.board
         if board is None or board.log is None:
             raise NothingToShowError(hints.LOG)
-        activity.catch_up(context)
-        if not (found := activity.activity(context, board.log)).total.interactions:
+        activity.flush_backlog(context)
+        if not (found := activity.read_activity(context, board.log)).total.interactions:
             raise NothingToShowError(hints.LOG)
         return found
 
-    def present(self, data: Activity) -> None:
-        self.say("#totals", pages.totals(data.total))
-        self.query_one(Plot).draw(charts.outcomes(data))
-        self.query_one("#taken", Sheet).fill(
-            pages.tallies("By option taken", "option", data.by_option)
+    def show_data(self, data: LogActivity) -> None:
+        self.set_text("#totals", logs.format_totals(data.total))
+        self.query_one(Plot).draw(charts.build_outcome_timeline(data))
+        self.query_one("#taken", ResponsiveTable).fill(
+            logs.tabulate_outcome_counts("By option taken", "option", data.by_option)
         )
         unit = "from row" if data.unit == "rows" else data.unit
-        self.query_one("#periods", Sheet).fill(
-            pages.tallies("Over time", unit, data.over_time[::-1])
+        self.query_one("#periods", ResponsiveTable).fill(
+            logs.tabulate_outcome_counts("Over time", unit, data.over_time[::-1])
         )

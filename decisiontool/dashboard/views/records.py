@@ -11,12 +11,12 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.widget import Widget
 from textual.widgets import DataTable, Input, Static
 
-from decisiontool.dashboard.sheet import Sheet
+from decisiontool.dashboard.responsive_table import ResponsiveTable
 from decisiontool.dashboard.view import View
-from decisiontool.markup import paragraphs, printable, shortened
-from decisiontool.report import records as pages
-from decisiontool.workflows.board import Entry
-from decisiontool.workflows.inspection import Inspected, Record
+from decisiontool.escaping import escape_controls, escape_multiline, truncate_line
+from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
+from decisiontool.evaluation.inspection import EvaluationRecords, RecordDetail
+from decisiontool.report.pages import diagnosis
 
 _MOST_CHARACTERS = 20_000
 _MOST_BARS = 200
@@ -24,14 +24,14 @@ _EIGHTHS = " \u258f\u258e\u258d\u258c\u258b\u258a\u2589"
 
 
 @dataclass(frozen=True)
-class _Rows:
-    entry: Entry
-    own: Inspected
-    others: dict[str, Inspected]
+class _RecordsViewData:
+    entry: LeaderboardEntry
+    own: EvaluationRecords
+    others: dict[str, EvaluationRecords]
     pairs: list[tuple[str, str, int]]
 
 
-class Records(View[_Rows]):
+class RecordsView(View[_RecordsViewData]):
     TITLE, FOCUS = "Records", "#records"
     ABOUT = (
         "Single answers, the most confident errors first. Many of those turn out to be wrong "
@@ -45,37 +45,45 @@ class Records(View[_Rows]):
 
     _pair: tuple[str, str] | None = None
 
-    def parts(self) -> Iterable[Widget]:
+    def compose_body(self) -> Iterable[Widget]:
         yield Input(placeholder="Search states, ids and options", compact=True)
-        yield Horizontal(Sheet("records", flexible=0), Sheet("pairs"), id="lists")
+        yield Horizontal(
+            ResponsiveTable("records", flexible=0), ResponsiveTable("pairs"), id="lists"
+        )
         state = VerticalScroll(Static(id="state"), id="text")
         bars = VerticalScroll(Static(id="others"), Static(id="bars"), id="chances")
         yield Horizontal(state, bars, id="record")
 
-    def gather(self) -> _Rows:
+    def load_data(self) -> _RecordsViewData:
         self.require_heads()
-        entry = self.session.focused
+        entry = self.session.focused_head
         assert entry is not None
-        own = self.session.rows(entry)
-        others = {e.name: self.session.rows(e) for e in self.session.judged if e.name != entry.name}
+        own = self.session.load_records(entry)
+        others = {
+            e.name: self.session.load_records(e)
+            for e in self.session.evaluated_heads
+            if e.name != entry.name
+        }
         own.search("-")  # The first search builds its index, which no key should wait for.
-        return _Rows(entry, own, others, own.confused_pairs())
+        return _RecordsViewData(entry, own, others, own.confused_pairs())
 
-    def present(self, data: _Rows) -> None:
-        self.query_one("#pairs", Sheet).fill(pages.pairs(data.pairs))
+    def show_data(self, data: _RecordsViewData) -> None:
+        self.query_one("#pairs", ResponsiveTable).fill(
+            diagnosis.tabulate_confused_pairs(data.pairs)
+        )
         self._list()
 
     def _list(self, at: str | None = None) -> None:
         if self.data is not None:
             rows = self.data.own.search(self.query_one(Input).value, self._pair)
-            table = pages.listing(self.data.entry, self.data.own, rows, self._pair)
-            self.query_one("#records", Sheet).fill(
+            table = diagnosis.tabulate_records(self.data.entry, self.data.own, rows, self._pair)
+            self.query_one("#records", ResponsiveTable).fill(
                 table, list(map(str, rows[: len(table.rows)])), at
             )
             self._describe()
 
     def _describe(self) -> None:
-        key = self.query_one("#records", Sheet).key
+        key = self.query_one("#records", ResponsiveTable).selected_key
         if self.data is None or key is None:
             self.query_one("#text").border_title = None
             for selector, text in (
@@ -83,32 +91,35 @@ class Records(View[_Rows]):
                 ("#bars", ""),
                 ("#others", ""),
             ):
-                self.say(selector, text)
+                self.set_text(selector, text)
             return
         record = self.data.own.record(int(key))
         self.query_one("#text").border_title = Text(
-            shortened(f"{record.id}, {record.question}", 60)
+            truncate_line(f"{record.id}, {record.question}", 60)
         )
         self.query_one("#chances").border_title = "Probabilities (\u2713 is right)"
         state = record.state[:_MOST_CHARACTERS] or "(This evaluation holds no states.)"
         rest = len(record.state) - _MOST_CHARACTERS
-        self.say(
+        self.set_text(
             "#state",
-            Text(paragraphs(state) + f"\n\u2026 and {rest:,} more characters" * (rest > 0)),
+            Text(escape_multiline(state) + f"\n\u2026 and {rest:,} more characters" * (rest > 0)),
         )
         theirs = {
-            n: rows.counterpart(self.data.own, int(key)) for n, rows in self.data.others.items()
+            n: rows.find_matching_record(self.data.own, int(key))
+            for n, rows in self.data.others.items()
         }
         lines = [
-            Text(printable(pages.verdict_of(name, own))) for name, own in theirs.items() if own
+            Text(escape_controls(diagnosis.format_head_answer(name, own)))
+            for name, own in theirs.items()
+            if own
         ]
         self.query_one("#others").display = bool(lines)
-        self.say("#others", Text("\n").join(lines))
+        self.set_text("#others", Text("\n").join(lines))
         self.query_one("#bars", Static).update(self._bars(record))
         for pane in self.query(VerticalScroll):
             pane.scroll_home(animate=False)
 
-    def _bars(self, record: Record) -> Table:
+    def _bars(self, record: RecordDetail) -> Table:
         width = max(self.size.width // 2 - 6, 30)
         length = max(6, min(40, width - 38))
         table = Table.grid(padding=(0, 1))
@@ -119,7 +130,7 @@ class Records(View[_Rows]):
             whole, part = divmod(round(8 * length * chance), 8)
             bar = Text(("\u2588" * whole + _EIGHTHS[part]).ljust(length)[:length])
             label = Text(
-                shortened(name, width - length - 10), "bold" if name == record.gold else ""
+                truncate_line(name, width - length - 10), "bold" if name == record.gold else ""
             )
             table.add_row("\u2713" if name == record.gold else " ", bar, f"{chance:6.1%}", label)
         return table
@@ -132,13 +143,13 @@ class Records(View[_Rows]):
         if event.data_table.id == "pairs" and self.data is not None:
             self._pair = self.data.pairs[event.cursor_row][:2]
             self._list(at="")
-            self.take_keys()
+            self.focus_main()
 
     def on_input_changed(self) -> None:
         self._list(at="")
 
     def on_input_submitted(self) -> None:
-        self.take_keys()
+        self.focus_main()
 
     def action_search(self) -> None:
         self.remove_class("other").add_class("filtered")
@@ -152,8 +163,8 @@ class Records(View[_Rows]):
         self._pair, self.query_one(Input).value = None, ""
         self.remove_class("filtered")
         self._list(at="")
-        self.take_keys()
+        self.focus_main()
 
-    def take_keys(self) -> None:
+    def focus_main(self) -> None:
         self.remove_class("other")
-        super().take_keys()
+        super().focus_main()

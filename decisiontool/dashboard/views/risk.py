@@ -6,15 +6,15 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.widget import Widget
 
-from decisiontool.dashboard.plot import Plot, style_of
-from decisiontool.dashboard.sheet import Sheet
+from decisiontool.dashboard.plot import Plot, pick_series_style
+from decisiontool.dashboard.responsive_table import ResponsiveTable
 from decisiontool.dashboard.view import View
-from decisiontool.report import board as pages
+from decisiontool.evaluation.inspection import EvaluationCurves
 from decisiontool.report import charts
-from decisiontool.workflows.inspection import Shape
+from decisiontool.report.pages import comparison
 
 
-class Risk(View[dict[str, Shape]]):
+class RiskView(View[dict[str, EvaluationCurves]]):
     TITLE = "Risk"
     ABOUT = (
         "The error rate if a head answers only its most confident cases. Lower is better. A dotted "
@@ -30,32 +30,38 @@ class Risk(View[dict[str, Shape]]):
 
     _percent = 80
 
-    def parts(self) -> Iterable[Widget]:
+    def compose_body(self) -> Iterable[Widget]:
         yield Plot("curves", legend=False)
-        legend = Sheet("readings", flexible=1, passive=True)
+        legend = ResponsiveTable("readings", flexible=1, passive=True)
         legend.can_focus = False
         yield legend
 
-    def gather(self) -> dict[str, Shape]:
+    def load_data(self) -> dict[str, EvaluationCurves]:
         self.require_heads()
-        return self.session.shapes()
+        return self.session.load_all_curves()
 
-    def present(self, data: dict[str, Shape]) -> None:
+    def show_data(self, data: dict[str, EvaluationCurves]) -> None:
         coverage, names = self._percent / 100, list(dict.fromkeys([*self.session.titles, *data]))
-        self.query_one(Plot).draw(charts.risk_coverage(data), coverage, names)
-        markers, colours = zip(*(style_of(self.app, names.index(x)) for x in data), strict=True)
-        self.query_one(Sheet).fill(pages.at_coverage(data, coverage, markers), colours=colours)
+        self.query_one(Plot).draw(charts.build_risk_coverage(data), coverage, names)
+        markers, colours = zip(
+            *(pick_series_style(self.app, names.index(x)) for x in data), strict=True
+        )
+        self.query_one(ResponsiveTable).fill(
+            comparison.tabulate_at_coverage(data, coverage, markers), colours=colours
+        )
 
     def action_move(self, points: int) -> None:
         self._percent = max(1, min(self._percent + points, 100))
         if self.data is not None:
-            self.present(self.data)
+            self.show_data(self.data)
 
     def on_plot_picked(self, event: Plot.Picked) -> None:
         self.action_move(round(100 * event.x) - self._percent)
 
     async def action_use(self) -> None:
-        if (entry := self.session.focused) and self.data and entry.title in self.data:
+        if (entry := self.session.focused_head) and self.data and entry.title in self.data:
             shape = self.data[entry.title]
-            self.session.proposed = float(shape.threshold[shape.at(self._percent / 100)])
+            self.session.proposed_threshold = float(
+                shape.threshold[shape.index_at_coverage(self._percent / 100)]
+            )
             await self.app.run_action("show('Threshold')")

@@ -11,21 +11,21 @@ from textual.widget import Widget
 from textual.widgets import DataTable, Input, Static
 
 from decisiontool.dashboard.plot import Plot
-from decisiontool.dashboard.session import MOST_MARKED
-from decisiontool.dashboard.sheet import Sheet
-from decisiontool.dashboard.view import NothingToShowError, View, facts, in_background
-from decisiontool.markup import printable
-from decisiontool.report import board as pages
+from decisiontool.dashboard.responsive_table import ResponsiveTable
+from decisiontool.dashboard.session import MAX_MARKED
+from decisiontool.dashboard.view import NothingToShowError, View, build_fact_grid, run_in_background
+from decisiontool.escaping import escape_controls
+from decisiontool.evaluation.comparison import leaderboard
+from decisiontool.evaluation.comparison.leaderboard import Leaderboard
+from decisiontool.evaluation.inspection import EvaluationCurves
 from decisiontool.report import charts, hints
-from decisiontool.workflows import board
-from decisiontool.workflows.board import Board
-from decisiontool.workflows.inspection import Shape
-from decisiontool_store.runs import Checkpoint, Run
+from decisiontool.report.pages import comparison
+from decisiontool_store.tracking.runs import Run, StoredCheckpoint
 
 _SETTLE_SECONDS = 0.08
 
 
-class Runs(View[Board]):
+class RunsView(View[Leaderboard]):
     TITLE, FOCUS = "Runs", "#runs"
     ABOUT = (
         "Every head, with 95% intervals. The other tabs show the head under the cursor, or all "
@@ -44,39 +44,39 @@ class Runs(View[Board]):
     _sort: str | None = None
     _reverse = False
 
-    def parts(self) -> Iterable[Widget]:
+    def compose_body(self) -> Iterable[Widget]:
         yield Input(placeholder="Filter by name, learner, profile or settings", compact=True)
         details = VerticalScroll(Static(id="facts"), id="about")
-        heads = Vertical(Sheet("runs", flexible=1), Plot("preview"), id="list")
+        heads = Vertical(ResponsiveTable("runs", flexible=1), Plot("preview"), id="list")
         yield Horizontal(heads, Vertical(Plot("selection"), details, id="details"))
 
-    def gather(self) -> Board:
+    def load_data(self) -> Leaderboard:
         found = self.session.board
         if found is None or not found.entries:
             raise NothingToShowError(hints.TRAIN if found and found.log else hints.LOG)
         return found
 
-    def present(self, data: Board) -> None:
-        entries = data.listed(self.query_one(Input).value, self._sort, self._reverse)
-        table = pages.runs(data, entries, self.session.marked, self._sort)
-        sheet = self.query_one(Sheet)
+    def show_data(self, data: Leaderboard) -> None:
+        entries = data.list_entries(self.query_one(Input).value, self._sort, self._reverse)
+        table = comparison.tabulate_runs(data, entries, self.session.marked, self._sort)
+        sheet = self.query_one(ResponsiveTable)
         sheet.fill(table, [entry.name for entry in entries], self.session.current)
-        self.session.current = sheet.key or self.session.current
+        self.session.current = sheet.selected_key or self.session.current
         self._describe()
 
     def _again(self) -> None:
         if self.data is not None:
-            self.present(self.data)
+            self.show_data(self.data)
 
     def on_data_table_row_highlighted(self) -> None:
-        self.session.current = self.query_one(Sheet).key or self.session.current
+        self.session.current = self.query_one(ResponsiveTable).selected_key or self.session.current
         self.set_timer(_SETTLE_SECONDS, self._describe)
 
     def on_data_table_row_selected(self) -> None:
         self.action_details()
 
     def on_data_table_header_selected(self, event: DataTable.HeaderSelected) -> None:
-        column = pages.SORTS[int(event.column_key.value or 0)]
+        column = comparison.SORT_KEYS[int(event.column_key.value or 0)]
         self._sort, self._reverse = column, column == self._sort and not self._reverse
         self._again()
 
@@ -84,40 +84,40 @@ class Runs(View[Board]):
         self._again()
 
     def on_input_submitted(self) -> None:
-        self.take_keys()
+        self.focus_main()
 
     def _describe(self) -> None:
         entry = self.data.entries.get(self.session.current or "") if self.data else None
         if entry is None:
             return
-        self.query_one("#about").border_title = Text(printable(entry.name))
-        self.say("#facts", facts(pages.facts(entry)))
-        heads = [e.run for e in (entry, *self.session.shown) if e.run and e.run.learner]
-        curves = partial(board.selection_curves, self.session.context, heads)
-        in_background(self, "details", curves, self._draw, self.say_instead)
+        self.query_one("#about").border_title = Text(escape_controls(entry.name))
+        self.set_text("#facts", build_fact_grid(comparison.list_head_facts(entry)))
+        heads = [e.run for e in (entry, *self.session.shown_heads) if e.run and e.run.learner]
+        curves = partial(leaderboard.load_selection_curves, self.session.context, heads)
+        run_in_background(self, "details", curves, self._draw, self.show_placeholder)
         if self.screen.has_class("-tall"):
-            in_background(self, "preview", self.session.shapes, self._preview, self.say_instead)
+            run_in_background(
+                self, "preview", self.session.load_all_curves, self._preview, self.show_placeholder
+            )
 
-    def _draw(self, curves: list[tuple[Run, list[Checkpoint]]]) -> None:
+    def _draw(self, curves: list[tuple[Run, list[StoredCheckpoint]]]) -> None:
         plot = self.query_one("#selection", Plot)
         plot.display = bool(curves)
-        plot.draw(charts.selection(curves), names=self.session.titles)
+        plot.draw(charts.build_selection_curves(curves), names=self.session.titles)
 
-    def _preview(self, shapes: dict[str, Shape]) -> None:
+    def _preview(self, shapes: dict[str, EvaluationCurves]) -> None:
         plot = self.query_one("#preview", Plot)
-        plot.draw(charts.risk_coverage(shapes), names=self.session.titles)
+        plot.draw(charts.build_risk_coverage(shapes), names=self.session.titles)
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._describe)
 
     def action_mark(self) -> None:
-        marked, name = self.session.marked, self.query_one(Sheet).key
+        marked, name = self.session.marked, self.query_one(ResponsiveTable).selected_key
         if name in marked:
             marked.remove(name)
-        elif len(marked) >= MOST_MARKED:
-            self.notify(
-                f"At most {MOST_MARKED} fit in one plot. u unmarks all.", severity="warning"
-            )
+        elif len(marked) >= MAX_MARKED:
+            self.notify(f"At most {MAX_MARKED} fit in one plot. u unmarks all.", severity="warning")
         elif name is not None:
             marked.append(name)
         self._again()
@@ -131,7 +131,7 @@ class Runs(View[Board]):
         self.query_one(Input).focus()
 
     def action_sort(self) -> None:
-        order = list(dict.fromkeys([None, "accuracy", *pages.SORTS]))
+        order = list(dict.fromkeys([None, "accuracy", *comparison.SORT_KEYS]))
         self._sort, self._reverse = order[(order.index(self._sort) + 1) % len(order)], False
         self._again()
 
@@ -148,8 +148,8 @@ class Runs(View[Board]):
             self.query_one(Input).value = ""
             self.remove_class("filtered")
         self.remove_class("detailed")
-        self.take_keys()
+        self.focus_main()
 
-    def take_keys(self) -> None:
+    def focus_main(self) -> None:
         self.remove_class("detailed")
-        super().take_keys()
+        super().focus_main()

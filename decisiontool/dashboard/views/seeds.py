@@ -10,19 +10,24 @@ from textual.widget import Widget
 from textual.widgets import Static
 
 from decisiontool.dashboard.plot import Plot
-from decisiontool.dashboard.session import Session
-from decisiontool.dashboard.sheet import Sheet
-from decisiontool.dashboard.view import NothingToShowError, View, in_background, with_commands
+from decisiontool.dashboard.responsive_table import ResponsiveTable
+from decisiontool.dashboard.session import DashboardSession
+from decisiontool.dashboard.view import (
+    NothingToShowError,
+    View,
+    highlight_commands,
+    run_in_background,
+)
+from decisiontool.evaluation.comparison import seed_curves
+from decisiontool.evaluation.comparison.paired_metrics import MetricDifference
+from decisiontool.evaluation.comparison.seed_curves import SeedPoint
 from decisiontool.report import charts, hints
-from decisiontool.report import seeds as pages
-from decisiontool.workflows import seeds
-from decisiontool.workflows.compare import Difference
-from decisiontool.workflows.seeds import Point
+from decisiontool.report.pages import comparison
 
 _METRICS = ("accuracy", "ece", "aurc", "macro_f1")
 
 
-class Seeds(View[list[Point]]):
+class SeedsView(View[list[SeedPoint]]):
     TITLE, FOCUS = "Seeds", "#recipes"
     ABOUT = (
         "Runs that differ only in their seed, with their mean and range. Each is paired with the "
@@ -35,38 +40,40 @@ class Seeds(View[list[Point]]):
         Binding("x", "axis", "N / flips", tooltip="On a narrow screen, show the other plot"),
     ]
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: DashboardSession) -> None:
         super().__init__(session)
         self._metric, self._baseline = _METRICS[0], ""
-        self._gaps: dict[tuple[str, ...], Difference] = {}
+        self._gaps: dict[tuple[str, ...], MetricDifference] = {}
 
-    def parts(self) -> Iterable[Widget]:
-        yield Sheet("recipes", least=10)
+    def compose_body(self) -> Iterable[Widget]:
+        yield ResponsiveTable("recipes", least=10)
         yield Static(id="why")
         yield Horizontal(Plot("sizes"), Plot("flips"), id="plots")
 
-    def gather(self) -> list[Point]:
+    def load_data(self) -> list[SeedPoint]:
         board = self.session.board
         assert board is not None
-        if not (found := seeds.points(self.session.context, board)):
+        if not (found := seed_curves.load_points(self.session.context, board)):
             raise NothingToShowError(
                 hints.SEEDS if board.entries else hints.TRAIN if board.log else hints.LOG
             )
-        return seeds.of_heads(found, self.session.shown if self.session.marked else [])
+        return seed_curves.filter_by_heads(
+            found, self.session.shown_heads if self.session.marked else []
+        )
 
-    def _key(self, point: Point, rival: Point) -> tuple[str, ...]:
+    def _key(self, point: SeedPoint, rival: SeedPoint) -> tuple[str, ...]:
         return self._metric, *(e.evaluation_id for e in (*point.evaluations, *rival.evaluations))
 
-    def _gap(self, point: Point, rival: Point | None) -> Difference | None:
+    def _gap(self, point: SeedPoint, rival: SeedPoint | None) -> MetricDifference | None:
         return self._gaps.get(self._key(point, rival)) if rival else None
 
-    def present(self, data: list[Point]) -> None:
+    def show_data(self, data: list[SeedPoint]) -> None:
         if self._baseline not in {point.recipe for point in data}:
-            self._baseline = seeds.usual_baseline(data)
-        rivals = [seeds.rival(data, point, self._baseline) for point in data]
+            self._baseline = seed_curves.find_default_baseline(data)
+        rivals = [seed_curves.find_baseline_point(data, point, self._baseline) for point in data]
         gaps = list(map(self._gap, data, rivals))
-        table = pages.verdicts(data, self._metric, self._baseline, rivals, gaps)
-        sheet = self.query_one(Sheet)
+        table = comparison.tabulate_verdicts(data, self._metric, self._baseline, rivals, gaps)
+        sheet = self.query_one(ResponsiveTable)
         sheet.fill(table)
         self._describe()
         waiting = [i for i, rival in enumerate(rivals) if rival and gaps[i] is None]
@@ -75,33 +82,42 @@ class Seeds(View[list[Point]]):
             place = min(waiting, key=lambda i: abs(i - sheet.cursor_row))
             point, rival = data[place], rivals[place]
             assert rival is not None
-            work = partial(seeds.difference, self.session.context, point, rival, self._metric)
-            in_background(
-                self, "gaps", work, partial(self._found, self._key(point, rival)), self.say_instead
+            work = partial(
+                seed_curves.compare_points, self.session.context, point, rival, self._metric
+            )
+            run_in_background(
+                self,
+                "gaps",
+                work,
+                partial(self._found, self._key(point, rival)),
+                self.show_placeholder,
             )
 
-    def _found(self, key: tuple[str, ...], gap: Difference) -> None:
+    def _found(self, key: tuple[str, ...], gap: MetricDifference) -> None:
         self._gaps[key] = gap
         if self.data is not None:
-            self.present(self.data)
+            self.show_data(self.data)
 
     def _describe(self) -> None:
         if self.data is None:
             return
-        point = self.data[self.query_one(Sheet).cursor_row]
-        rival = seeds.rival(self.data, point, self._baseline)
+        point = self.data[self.query_one(ResponsiveTable).cursor_row]
+        rival = seed_curves.find_baseline_point(self.data, point, self._baseline)
         gap = self._gap(point, rival)
-        self.say(
-            "#why", with_commands(pages.explained(point, self._metric, self._baseline, rival, gap))
+        self.set_text(
+            "#why",
+            highlight_commands(
+                comparison.explain_verdict(point, self._metric, self._baseline, rival, gap)
+            ),
         )
         names = list(dict.fromkeys(each.recipe for each in self.data))
         names = names if len(names) <= 8 else [point.recipe, self._baseline, *names]
-        flip, n = charts.widest(self.data)
+        flip, n = charts.find_fullest_slices(self.data)
         self.query_one("#sizes", Plot).draw(
-            charts.against_n(self.data, self._metric, flip), names=names
+            charts.build_learning_curve(self.data, self._metric, flip), names=names
         )
         self.query_one("#flips", Plot).draw(
-            charts.against_flips(self.data, self._metric, n), names=names
+            charts.build_noise_curve(self.data, self._metric, n), names=names
         )
 
     def on_data_table_row_highlighted(self) -> None:
@@ -109,13 +125,13 @@ class Seeds(View[list[Point]]):
 
     def action_baseline(self) -> None:
         assert self.data is not None
-        self._baseline = self.data[self.query_one(Sheet).cursor_row].recipe
-        self.present(self.data)
+        self._baseline = self.data[self.query_one(ResponsiveTable).cursor_row].recipe
+        self.show_data(self.data)
 
     def action_metric(self) -> None:
         assert self.data is not None
         self._metric = _METRICS[(_METRICS.index(self._metric) + 1) % len(_METRICS)]
-        self.present(self.data)
+        self.show_data(self.data)
 
     def action_axis(self) -> None:
         self.toggle_class("other")

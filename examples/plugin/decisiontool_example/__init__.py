@@ -1,1 +1,1 @@
-"""An example of a plugin package. docs/plugins.md explains it."""
+"""An example of a plugin package. docs/reference/plugins.md explains it."""

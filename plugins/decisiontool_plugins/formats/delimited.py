@@ -7,10 +7,10 @@ from itertools import islice
 from typing import Any, BinaryIO, ClassVar
 
 from decisiontool import limits
-from decisiontool.data import spreadsheet, text
+from decisiontool.data import spreadsheet, text_files
 from decisiontool.data.formats import Block, Format, Reading, Row
 from decisiontool.events import Note
-from decisiontool_plugins.formats import grid
+from decisiontool_plugins.formats import cell_grid
 
 
 class Csv(Format):
@@ -24,17 +24,17 @@ class Csv(Format):
     def blocks(self, reading: Reading) -> Iterator[Block]:
         return self._grid(reading).blocks()
 
-    def _grid(self, reading: Reading) -> grid.Grid:
+    def _grid(self, reading: Reading) -> cell_grid.CellGrid:
         csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
-        encoding = text.encoding_of(reading)
-        start = list(islice(text.lines(reading, encoding), grid.HEADER_WITHIN))
+        encoding = text_files.detect_encoding(reading)
+        start = list(islice(text_files.read_lines(reading, encoding), cell_grid.HEADER_SEARCH_ROWS))
         separator = max(self.separators, key=lambda each: _fit(start, each, reading))
-        return grid.Grid(_cells(reading, encoding, separator), reading, separator)
+        return cell_grid.CellGrid(_cells(reading, encoding, separator), reading, separator)
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO
     ) -> None:
-        for line in spreadsheet.lines(columns, rows, self.separators[0]):
+        for line in spreadsheet.format_csv_lines(columns, rows, self.separators[0]):
             stream.write(line.encode())
 
 
@@ -49,14 +49,14 @@ def _fit(start: Sequence[str], separator: str, reading: Reading) -> tuple[int, b
     with suppress(csv.Error):
         for line in start:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            best = max(best, grid.header_score(cells, reading.expected))
+            best = max(best, cell_grid.score_header(cells, reading.expected))
     return best
 
 
-def _cells(reading: Reading, encoding: str, separator: str) -> Iterator[grid.Line]:
+def _cells(reading: Reading, encoding: str, separator: str) -> Iterator[cell_grid.GridLine]:
     quoted = separator != "\t" or _has_quoting(reading, encoding)
     reader = csv.reader(
-        text.lines(reading, encoding),
+        text_files.read_lines(reading, encoding),
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -65,7 +65,7 @@ def _cells(reading: Reading, encoding: str, separator: str) -> Iterator[grid.Lin
     number = 1
     try:
         for cells in reader:
-            yield number, [spreadsheet.unguard(c) if c[:1] == "'" else c for c in cells]
+            yield number, [spreadsheet.unescape_formula(c) if c[:1] == "'" else c for c in cells]
             number = reader.line_num + 1
     except csv.Error as error:
         raise reading.problem(
@@ -81,12 +81,21 @@ def _has_quoting(reading: Reading, encoding: str) -> bool:
     In the second kind, quoting either fails to parse, or joins lines that are whole rows already.
     """
     rows = csv.reader(
-        text.lines(reading, encoding), delimiter="\t", skipinitialspace=True, strict=True
+        text_files.read_lines(reading, encoding), delimiter="\t", skipinitialspace=True, strict=True
     )
     try:
         if not any("\n" in cell for cells in rows for cell in cells if "\t" in cell):
             return True
-        if len({line.count("\t") for line in text.lines(reading, encoding) if line.strip()}) > 1:
+        if (
+            len(
+                {
+                    line.count("\t")
+                    for line in text_files.read_lines(reading, encoding)
+                    if line.strip()
+                }
+            )
+            > 1
+        ):
             return True
     except csv.Error:
         pass

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
-from decisiontool.data import json_values, text
+from decisiontool.data import json_values, text_files
 from decisiontool.data.formats import Format, Reading, Row
-from decisiontool.errors import counted
+from decisiontool.errors import format_count
 from decisiontool.events import Caution
 from decisiontool.schema.records import as_text
-from decisiontool_plugins.formats.json_text import by_line
+from decisiontool_plugins.formats.json_text import parse_json_lines
 
 _OURS = {"_fields": "fields", "_suggestion": "suggestion"}
 """Where a context keeps these columns. VW ignores keys that start with an underscore."""
@@ -34,7 +34,9 @@ class DsJson(Format):
 
     def read(self, reading: Reading) -> Iterator[Row]:
         unobserved = 0
-        for row in by_line(text.lines(reading, text.encoding_of(reading))):
+        for row in parse_json_lines(
+            text_files.read_lines(reading, text_files.detect_encoding(reading))
+        ):
             event = row.values
             if row.problem is not None:
                 yield row
@@ -58,7 +60,7 @@ class DsJson(Format):
             reading.on_event(
                 Caution(
                     f"Cost 0 with no observed outcome is read as wrong, though it may be only the "
-                    f"default reward: {counted(unobserved, 'event')}."
+                    f"default reward: {format_count(unobserved, 'event')}."
                 )
             )
 

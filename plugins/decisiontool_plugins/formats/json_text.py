@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO, ClassVar
 
-from decisiontool.data import json_values, text
+from decisiontool.data import json_values, text_files
 from decisiontool.data.formats import Format, Reading, Row
 from decisiontool.errors import InputError
 
@@ -17,10 +17,10 @@ class JsonLines(Format):
         return start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:1] in (b"{", b"[")
 
     def read(self, reading: Reading) -> Iterator[Row]:
-        encoding = text.encoding_of(reading)
-        start = list(islice(filter(str.strip, text.lines(reading, encoding)), 2))
-        lines = text.lines(reading, encoding)
-        return by_line(lines) if _is_lines(start) else _whole(lines, reading)
+        encoding = text_files.detect_encoding(reading)
+        start = list(islice(filter(str.strip, text_files.read_lines(reading, encoding)), 2))
+        lines = text_files.read_lines(reading, encoding)
+        return parse_json_lines(lines) if _is_lines(start) else _whole(lines, reading)
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO
@@ -54,13 +54,13 @@ def _is_lines(start: Sequence[str]) -> bool:
     return all(line.startswith("{") for line in start)
 
 
-def by_line(lines: Iterable[str]) -> Iterator[Row]:
+def parse_json_lines(lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if line and not line.isspace():
             try:
                 yield _row(number, json_values.parse(line))
             except ValueError as error:
-                yield Row(number, {"line": line.rstrip("\n")}, json_values.explain(error))
+                yield Row(number, {"line": line.rstrip("\n")}, json_values.describe_error(error))
 
 
 def _row(number: int, value: Any) -> Row:
@@ -74,7 +74,7 @@ def _whole(lines: Iterable[str], reading: Reading) -> Iterator[Row]:
         value = json_values.parse("".join(lines))
     except ValueError as error:
         raise reading.problem(
-            getattr(error, "lineno", 1), f"{json_values.explain(error)}."
+            getattr(error, "lineno", 1), f"{json_values.describe_error(error)}."
         ) from error
     if isinstance(value, dict):
         # An API's reply wraps its rows, as in {"data": [...]}; anything else is a single row.

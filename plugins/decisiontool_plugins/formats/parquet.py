@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from decisiontool.data import spreadsheet
 from decisiontool.data.formats import Format, Reading, Row
-from decisiontool.errors import InputError, first_line
+from decisiontool.errors import InputError, shorten_error
 
 
 class Parquet(Format):
@@ -29,7 +29,7 @@ class Parquet(Format):
                     yield Row(number, values)
         except (pa.ArrowException, OSError) as error:
             raise InputError(
-                f"{reading.origin} can't be read as Parquet: {first_line(error)}."
+                f"{reading.origin} can't be read as Parquet: {shorten_error(error)}."
             ) from error
 
     def write(
@@ -39,7 +39,9 @@ class Parquet(Format):
         import pyarrow.parquet as pq
 
         rows = list(rows)
-        table = {name: [spreadsheet.flat(row.get(name)) for row in rows] for name in columns}
+        table = {
+            name: [spreadsheet.flatten_cell(row.get(name)) for row in rows] for name in columns
+        }
         pq.write_table(pa.table(table), stream, compression="zstd")
 
 

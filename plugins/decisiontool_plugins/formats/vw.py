@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from decisiontool.data import text
+from decisiontool.data import text_files
 from decisiontool.data.formats import Format, Reading, Row
-from decisiontool.errors import counted
+from decisiontool.errors import format_count
 from decisiontool.events import Note
 
 _FIRST_LINE = re.compile(rb"\s*(shared\s*\||(\d+\s+)*\d+:[-+\d.e]+:[-+\d.e]+[^|,;\n]*\|)")
 _LINES_EXAMINED = 10_000
 
 
-class _Line(NamedTuple):
+class _VwLine(NamedTuple):
     number: int
     raw: str
     labels: list[str]
@@ -37,9 +37,11 @@ class VowpalWabbit(Format):
         return _FIRST_LINE.match(start.removeprefix(b"\xef\xbb\xbf")) is not None
 
     def read(self, reading: Reading) -> Iterator[Row]:
-        encoding = text.encoding_of(reading)
-        in_blocks = _has_blocks(text.lines(reading, encoding))
-        lines = (_parse(n, line) for n, line in enumerate(text.lines(reading, encoding), 1))
+        encoding = text_files.detect_encoding(reading)
+        in_blocks = _has_blocks(text_files.read_lines(reading, encoding))
+        lines = (
+            _parse(n, line) for n, line in enumerate(text_files.read_lines(reading, encoding), 1)
+        )
         if in_blocks:
             rows = (_block_row(block) for block in _blocks(lines))
         else:
@@ -51,7 +53,7 @@ class VowpalWabbit(Format):
             else:
                 yield row
         if unlabelled:
-            reading.on_event(Note(f"Left out {counted(unlabelled, 'event')} with no label."))
+            reading.on_event(Note(f"Left out {format_count(unlabelled, 'event')} with no label."))
 
 
 def _has_blocks(lines: Iterable[str]) -> bool:
@@ -61,7 +63,7 @@ def _has_blocks(lines: Iterable[str]) -> bool:
     return any(block[0].shared for block in blocks) or (len(blocks) > 1 and all(one_label))
 
 
-def _parse(number: int, line: str) -> _Line:
+def _parse(number: int, line: str) -> _VwLine:
     head, _, features = line.strip().partition("|")
     labels, tag = head.split(), None
     # A tag starts with an apostrophe, or touches the bar.
@@ -72,10 +74,10 @@ def _parse(number: int, line: str) -> _Line:
     words = [
         w for space in features.split("|") for w in space.split()[1 if space[:1].strip() else 0 :]
     ]
-    return _Line(number, line.strip(), labels, tag, " ".join(words))
+    return _VwLine(number, line.strip(), labels, tag, " ".join(words))
 
 
-def _broken(lines: Sequence[_Line], why: str) -> Row:
+def _broken(lines: Sequence[_VwLine], why: str) -> Row:
     return Row(lines[0].number, {"line": "\n".join(line.raw for line in lines)}, why)
 
 
@@ -89,7 +91,7 @@ def _feedback(label: str, tag: str | None) -> dict[str, Any]:
     }
 
 
-def _line_row(line: _Line, names: Sequence[str]) -> Row | None:
+def _line_row(line: _VwLine, names: Sequence[str]) -> Row | None:
     played = [label for label in line.labels if ":" in label]
     numbers = [label.partition(":")[0] for label in line.labels]
     if "|" not in line.raw:
@@ -111,9 +113,9 @@ def _line_row(line: _Line, names: Sequence[str]) -> Row | None:
     return Row(line.number, asked | _feedback(played[0], line.tag))
 
 
-def _blocks(lines: Iterable[_Line]) -> Iterator[list[_Line]]:
+def _blocks(lines: Iterable[_VwLine]) -> Iterator[list[_VwLine]]:
     """A blank line ends a block. So does the next `shared`, since pasted data loses blank lines."""
-    block: list[_Line] = []
+    block: list[_VwLine] = []
     for line in lines:
         if block and (not line.raw or line.shared):
             yield block
@@ -124,7 +126,7 @@ def _blocks(lines: Iterable[_Line]) -> Iterator[list[_Line]]:
         yield block
 
 
-def _block_row(block: list[_Line]) -> Row | None:
+def _block_row(block: list[_VwLine]) -> Row | None:
     shared, *options = block
     played = [line for line in options if line.labels]
     if not shared.shared:

@@ -7,9 +7,9 @@ from typing import Any
 
 from decisiontool import limits
 from decisiontool.data.formats import Block, Format, Reading, Row
-from decisiontool.errors import InputError, first_line, listed, unknown
+from decisiontool.errors import InputError, build_unknown_error, join_names, shorten_error
 from decisiontool.events import Note
-from decisiontool_plugins.formats import grid
+from decisiontool_plugins.formats import cell_grid
 
 
 class Workbook(Format):
@@ -24,7 +24,7 @@ class Workbook(Format):
     def blocks(self, reading: Reading) -> Iterator[Block]:
         return self._grid(reading).blocks()
 
-    def _grid(self, reading: Reading) -> grid.Grid:
+    def _grid(self, reading: Reading) -> cell_grid.CellGrid:
         from python_calamine import CalamineError, CalamineWorkbook
 
         _check_size(reading)
@@ -37,26 +37,28 @@ class Workbook(Format):
             }
         except CalamineError as error:
             raise InputError(
-                f"{reading.origin} can't be read as a workbook: {first_line(error)}."
+                f"{reading.origin} can't be read as a workbook: {shorten_error(error)}."
             ) from error
 
         def fit(cells: Sequence[Sequence[Any]]) -> tuple[int, bool]:
-            start = cells[: grid.HEADER_WITHIN]
-            return max((grid.header_score(r, reading.expected) for r in start), default=(0, False))
+            start = cells[: cell_grid.HEADER_SEARCH_ROWS]
+            return max(
+                (cell_grid.score_header(r, reading.expected) for r in start), default=(0, False)
+            )
 
         best = max(map(fit, sheets.values()))
         likely = [name for name, cells in sheets.items() if fit(cells) == best]
         name = likely[0] if reading.sheet is None else reading.sheet
         if name not in sheets:
-            raise unknown("sheet", name, sheets)
+            raise build_unknown_error("sheet", name, sheets)
         if reading.sheet is None and len(likely) > 1 and best[0]:
             raise InputError(
-                f"{reading.origin} has rows in several sheets: {listed(likely)}. "
+                f"{reading.origin} has rows in several sheets: {join_names(likely)}. "
                 f"Name one at a time, as in '{reading.origin}#{name}'."
             )
         if reading.sheet is None and len(sheets) > 1:
             reading.on_event(Note(f"Reading only the sheet {name!r} of {reading.origin}."))
-        return grid.Grid(enumerate(sheets[name], 1), reading)
+        return cell_grid.CellGrid(enumerate(sheets[name], 1), reading)
 
 
 def _check_size(reading: Reading) -> None:

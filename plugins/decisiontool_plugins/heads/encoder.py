@@ -24,27 +24,27 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from decisiontool.learning import team
 from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
 from decisiontool.learning.rows import Layout
-from decisiontool.schema.distinct import distinct_fields
+from decisiontool.learning.trainer import distributed
+from decisiontool.schema.distinct import deduplicate_fields
 from decisiontool.schema.records import Field, Kind, Record, as_text
 from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import lora
-from decisiontool_plugins.heads.embedding import (
+from decisiontool_plugins.heads.embeddings.embedder import (
     BackboneSettings,
     Chunks,
     Embedder,
     EmbeddingSettings,
-    resolve,
-    token_counts,
+    count_tokens,
+    resolve_backbone,
 )
 from decisiontool_plugins.heads.lora import LoraSettings
 from decisiontool_plugins.heads.option_text import (
-    Identity,
-    Slots,
-    identity,
-    option_text,
+    OffsetIndex,
+    OptionIdentity,
+    format_option_text,
+    identify_option,
 )
 
 _WEIGHTS = "weights.safetensors"
@@ -60,7 +60,7 @@ class EncoderSettings(EmbeddingSettings):
     max_tokens: int | None = Key(default=None, ge=8)
     """The window. By default, each encoder's own `max_seq_length`, or else 256."""
     overlong: Literal["chunk", "truncate", "defer"] = "chunk"
-    """What to do with a longer state; see [Deciding](deciding.md#long-texts)."""
+    """What to do with a longer state; see [Deciding](requests.md#long-texts)."""
     scale: float = Key(default=25.0, gt=0)
     """The starting multiple of the cosine."""
     label_cosine: float | None = None
@@ -96,7 +96,7 @@ class EncoderSettings(EmbeddingSettings):
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncoderInputs:
     layout: Layout
     state_of: Ints
     """[records]: a row of `states`."""
@@ -112,16 +112,18 @@ class Encoded:
     """For each row of `options`, its row of the offsets, or -1 for none."""
 
 
-class EncoderHead(Head[EncoderSettings, Encoded]):
+class EncoderHead(Head[EncoderSettings, EncoderInputs]):
     name = "encoder"
     settings_type = EncoderSettings
 
     def __init__(self, settings: EncoderSettings, resources: Resources) -> None:
-        own, backbone, modules = resolve(settings, resources.on_event)
-        others = [resolve(each, resources.on_event) for each in settings.inheriting_companions]
+        own, backbone, modules = resolve_backbone(settings, resources.on_event)
+        others = [
+            resolve_backbone(each, resources.on_event) for each in settings.inheriting_companions
+        ]
         super().__init__(own.model_copy(update={"companions": [o[0] for o in others]}), resources)
         self.embedder, *self.companions = (
-            Embedder.of(
+            Embedder.from_settings(
                 *each,
                 window=settings.max_tokens,
                 chunked=settings.overlong == "chunk",
@@ -130,12 +132,12 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
             for each in ((own, backbone, modules), *others)
         )
         size = sum(each.size for each in (self.embedder, *self.companions))
-        self.slots = Slots([])
-        self._last_menus: tuple[Slots, list[Field], tuple[Ints, Tensor, Tensor]] | None = None
+        self.slots = OffsetIndex([])
+        self._last_menus: tuple[OffsetIndex, list[Field], tuple[Ints, Tensor, Tensor]] | None = None
         self.offsets = nn.Parameter(torch.zeros(0, size))
         self.projection = nn.Parameter(torch.zeros(size, size if self._projects else 0))
         self.log_scale = nn.Parameter(torch.tensor(math.log(settings.scale)))
-        self.adapted: Any = lora.adapt(backbone, settings.lora) if settings.lora else None
+        self.adapted: Any = lora.add_adapter(backbone, settings.lora) if settings.lora else None
 
     @property
     def supports(self) -> Support:
@@ -145,28 +147,30 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         fits = []
         for start in range(0, len(records), _RECORDS_TOKENIZED_AT_ONCE):
             part = records[start : start + _RECORDS_TOKENIZED_AT_ONCE]
-            for chunks in self.embedder.windows([as_text(record.state) for record in part]):
+            for chunks in self.embedder.split_into_chunks(
+                [as_text(record.state) for record in part]
+            ):
                 read = chunks if self.embedder.chunked else chunks[:1]
                 handled = _HANDLED[self.settings.overlong] if len(chunks) > 1 else None
                 fits.append(Fit(sum(map(len, read)), handled))
         return fits
 
     def adopt(self, records: Sequence[Record]) -> None:
-        offered: Counter[Identity] = Counter()
-        fields, field_of = distinct_fields(records)
+        offered: Counter[OptionIdentity] = Counter()
+        fields, field_of = deduplicate_fields(records)
         for field, times in zip(fields, np.bincount(field_of).tolist(), strict=True):
-            offered.update({identity(field, option): times for option in field.options})
+            offered.update({identify_option(field, option): times for option in field.options})
         # An offset for an option that is offered once could only memorise that row.
         new = sorted(i for i, times in offered.items() if times > 1 and i not in self.slots.index)
         inherited = self._offsets(torch.tensor([self.slots.find(i) for i in new], dtype=torch.long))
         self.offsets = nn.Parameter(torch.cat([self.offsets, inherited]).detach())
-        self.slots = Slots([*self.slots.index, *new])
+        self.slots = OffsetIndex([*self.slots.index, *new])
 
-    def prepare(self, records: Sequence[Record]) -> Encoded:
+    def prepare(self, records: Sequence[Record]) -> EncoderInputs:
         states, state_of = _distinct_states(records)
-        fields, menu_of = distinct_fields(records)
+        fields, menu_of = deduplicate_fields(records)
         menus, options, slots = self._menus(fields)
-        return Encoded(
+        return EncoderInputs(
             layout=Layout(records),
             state_of=np.array(state_of),
             states=self._frozen(states) if self.adapted is None else self.embedder.tokenize(states),
@@ -186,8 +190,8 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         for menu, field in zip(menus, fields, strict=True):
             for k, option in enumerate(field.options):
                 blank = levelled and field.label is not None and option.key == "false"
-                text = None if blank else option_text(field, option)
-                entry = (text, self.slots.find(identity(field, option)))
+                text = None if blank else format_option_text(field, option)
+                entry = (text, self.slots.find(identify_option(field, option)))
                 menu[k] = options.setdefault(entry, len(options))
         texts = list(dict.fromkeys(text for text, _ in options if text is not None))
         embedded, places = pad(self._frozen(texts), (0, 0, 0, 1)), dict(zip(texts, count()))
@@ -198,19 +202,21 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
 
     def _frozen(self, texts: Sequence[str]) -> Tensor:
         """Every backbone's unit vector, joined into one. A cosine is then the mean of theirs."""
-        parts = [each.frozen(texts, self.resources) for each in (self.embedder, *self.companions)]
+        parts = [
+            each.embed_frozen(texts, self.resources) for each in (self.embedder, *self.companions)
+        ]
         return torch.cat(parts, dim=1) / math.sqrt(len(parts)) if self.companions else parts[0]
 
     def features(self, records: Sequence[Record]) -> Tensor:
         states, state_of = _distinct_states(records)
         return self._frozen(states)[state_of]
 
-    def lengths(self, prepared: Encoded) -> Ints | None:
+    def lengths(self, prepared: EncoderInputs) -> Ints | None:
         if isinstance(prepared.states, Tensor):
             return None
-        return token_counts(prepared.states)[prepared.state_of]
+        return count_tokens(prepared.states)[prepared.state_of]
 
-    def forward(self, prepared: Encoded, records: Ints) -> Answers:
+    def forward(self, prepared: EncoderInputs, records: Ints) -> Answers:
         device = self.projection.device
         rows = prepared.state_of[records]
         if isinstance(prepared.states, Tensor):
@@ -218,7 +224,7 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
         else:
             x = self.embedder.encode(self.adapted, [prepared.states[i] for i in rows])
         if self.training and self.settings.noise:
-            x = x + team.noise_like(x) * (self.settings.noise / math.sqrt(x.shape[1]))
+            x = x + distributed.draw_noise_like(x) * (self.settings.noise / math.sqrt(x.shape[1]))
         x = normalize(x + x @ self.projection if self._projects else x, dim=1)
 
         # Each option of the batch is computed once, however many fields offer it.
@@ -252,7 +258,7 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
             ParameterGroup([self.log_scale], self.settings.scale_rate),
         ]
         if self.adapted is not None:
-            groups += lora.parameter_groups(self.adapted)
+            groups += lora.group_parameters(self.adapted)
         return groups
 
     def save(self, folder: Path) -> None:
@@ -266,7 +272,7 @@ class EncoderHead(Head[EncoderSettings, Encoded]):
     def load(cls, settings: EncoderSettings, folder: Path, resources: Resources) -> Self:
         head = cls(settings, resources)
         listed = json.loads((folder / _OPTIONS).read_text(encoding="utf-8"))
-        head.slots = Slots([Identity(*entry) for entry in listed])
+        head.slots = OffsetIndex([OptionIdentity(*entry) for entry in listed])
         head.offsets = nn.Parameter(torch.zeros(len(listed), len(head.projection)))
         weights = load_file(folder / _WEIGHTS)
         for name, parameter in head.named_parameters(recurse=False):

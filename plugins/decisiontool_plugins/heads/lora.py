@@ -8,8 +8,8 @@ from pydantic import Field
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from decisiontool.errors import InputError, first_line
-from decisiontool.learning import layers
+from decisiontool.errors import InputError, shorten_error
+from decisiontool.learning import layerwise_lr
 from decisiontool.learning.backbones import Backbone
 from decisiontool.learning.head import ParameterGroup
 from decisiontool.profiles import Settings
@@ -31,10 +31,10 @@ class LoraSettings(Settings):
     """The modules to adapt, as peft's `target_modules`."""
 
 
-def adapt(backbone: Backbone, settings: LoraSettings, auto_class: str = "AutoModel") -> Any:
+def add_adapter(backbone: Backbone, settings: LoraSettings, auto_class: str = "AutoModel") -> Any:
     from peft import LoraConfig, get_peft_model  # Seconds to import; frozen heads never do.
 
-    model = backbone.model(auto_class)
+    model = backbone.load_model(auto_class)
     if not settings.backbone_dropout:
         for module in model.modules():
             if isinstance(module, nn.Dropout):
@@ -52,12 +52,14 @@ def adapt(backbone: Backbone, settings: LoraSettings, auto_class: str = "AutoMod
             return get_peft_model(model, config)
     except ValueError as error:
         raise InputError(
-            f"head.lora.targets doesn't fit {backbone.name}: {first_line(error)}."
+            f"head.lora.targets doesn't fit {backbone.name}: {shorten_error(error)}."
         ) from error
 
 
-def parameter_groups(model: Any) -> list[ParameterGroup]:
-    return layers.by_depth((name, p) for name, p in model.named_parameters() if ".lora_" in name)
+def group_parameters(model: Any) -> list[ParameterGroup]:
+    return layerwise_lr.group_by_depth(
+        (name, p) for name, p in model.named_parameters() if ".lora_" in name
+    )
 
 
 def save(model: Any, backbone: Backbone, folder: Path) -> None:

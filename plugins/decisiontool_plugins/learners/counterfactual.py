@@ -16,12 +16,12 @@ from decisiontool.learning.rows import Feedback, Rows
 from decisiontool.profiles import Settings
 
 
-class _Counterfactual(Learner):
+class _CounterfactualLearner(Learner):
     needs = frozenset({Need.PROPENSITY})
     denoises = True
 
     def reward(self, feedback: Feedback) -> Tensor:
-        return self.channel.unbiased(feedback.outcome)
+        return self.channel.debias(feedback.outcome)
 
 
 def _ratio(log_probabilities: Tensor, feedback: Feedback) -> Tensor:
@@ -33,20 +33,20 @@ def _clipped(ratio: Tensor, clip: float) -> dict[str, int]:
     return {"clipped": int((ratio > clip).sum()), "weights": len(ratio)}
 
 
-class Truncation(Settings):
+class CounterfactualClipSettings(Settings):
     clip: float = Field(default=10.0, ge=1)
     """The largest importance weight."""
 
 
-class DoublyRobust(_Counterfactual):
+class DoublyRobust(_CounterfactualLearner):
     """sum_k p_k m_k + q w (r - m_action), with w = min(1 / propensity, clip).
 
     The reward model m is the starting head, calibrated (Dudik, Langford and Li, 2011).
     """
 
     needs = frozenset({Need.PROPENSITY, Need.REWARDS})
-    settings_type = Truncation
-    settings: Truncation
+    settings_type = CounterfactualClipSettings
+    settings: CounterfactualClipSettings
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         feedback, p = batch.feedback, log_probabilities.exp()
@@ -58,19 +58,19 @@ class DoublyRobust(_Counterfactual):
         return Loss(-batch.mean(value), counts=_clipped(inverse, self.settings.clip))
 
 
-class Penalised(Truncation):
+class PoemSettings(CounterfactualClipSettings):
     penalty: float = Field(default=1.0, ge=0)
     """How many standard errors to add."""
 
 
-class Poem(_Counterfactual):
+class Poem(_CounterfactualLearner):
     """The clipped IPS cost, plus `penalty` standard errors of it (Swaminathan and Joachims, 2015).
 
     A right action costs -1 and a wrong one 0, as the method requires. The variance is the batch's.
     """
 
-    settings_type = Penalised
-    settings: Penalised
+    settings_type = PoemSettings
+    settings: PoemSettings
 
     def prepare(self, rows: Rows, on_event: OnEvent) -> Rows:
         self._rows = len(rows)
@@ -86,20 +86,20 @@ class Poem(_Counterfactual):
         )
 
 
-class Translation(Settings):
+class BanditNetSettings(Settings):
     baseline: float | None = Field(default=None, ge=0, le=1)
     """λ. By default, the log's success rate."""
 
 
-class BanditNet(_Counterfactual):
+class BanditNet(_CounterfactualLearner):
     """-(r - baseline) q / propensity (Joachims, Swaminathan and de Rijke, 2018).
 
     For some baseline this has the same minimum as the self-normalised estimate. The default is
     the log's success rate.
     """
 
-    settings_type = Translation
-    settings: Translation
+    settings_type = BanditNetSettings
+    settings: BanditNetSettings
 
     def prepare(self, rows: Rows, on_event: OnEvent) -> Rows:
         feedback, baseline = rows.feedback, self.settings.baseline

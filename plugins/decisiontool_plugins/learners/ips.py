@@ -13,17 +13,17 @@ from decisiontool_plugins.learners.caps import CapsLog
 from decisiontool_plugins.learners.supervised import PositiveSft
 
 
-class Clipping(Settings):
+class IpsClipSettings(Settings):
     clip: float = Field(default=5.0, ge=1)
     """The largest importance weight."""
 
 
-class _InverseWeighted(Learner):
+class _IpsLearner(Learner):
     """w = min(1 / propensity, clip), over its mean on all the training rows."""
 
     needs = frozenset({Need.PROPENSITY})
-    settings_type = Clipping
-    settings: Clipping
+    settings_type = IpsClipSettings
+    settings: IpsClipSettings
     samples = False
 
     def prepare(self, rows: Rows, on_event: OnEvent) -> Rows:
@@ -41,9 +41,9 @@ def _inverse(rows: Rows) -> Tensor:
     return rows.feedback.propensity.reciprocal()
 
 
-class IpsCapsLog(_InverseWeighted, CapsLog):
+class IpsCapsLog(_IpsLearner, CapsLog):
     pass
 
 
-class IpsPositiveSft(_InverseWeighted, PositiveSft):
+class IpsPositiveSft(_IpsLearner, PositiveSft):
     pass

@@ -13,7 +13,7 @@ from decisiontool.learning.rows import Rows
 from decisiontool.profiles import Settings
 
 
-class Aversion(Settings):
+class KtoSettings(Settings):
     beta: float = Field(default=2.0, gt=0)
     """How soon a row's loss levels off."""
 
@@ -26,8 +26,8 @@ class Kto(Learner):
     """
 
     needs = frozenset({Need.REFERENCE})
-    settings_type = Aversion
-    settings: Aversion
+    settings_type = KtoSettings
+    settings: KtoSettings
 
     def prepare(self, rows: Rows, on_event: OnEvent) -> Rows:
         feedback = rows.feedback

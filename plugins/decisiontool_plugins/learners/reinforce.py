@@ -11,7 +11,7 @@ from torch import Tensor
 
 from decisiontool.learning.learner import Batch, Learner, Loss, Need, outcome_log_likelihood, pick
 from decisiontool.learning.rows import Feedback
-from decisiontool_plugins.learners.ips import Clipping
+from decisiontool_plugins.learners.ips import IpsClipSettings
 
 _COLLAPSE = (
     "This reward collapses, and is here only to show that. It scores q as a forecast, and a low q "
@@ -23,8 +23,8 @@ _COLLAPSE = (
 
 class _Reinforce(Learner):
     needs = frozenset({Need.PROPENSITY})
-    settings_type = Clipping
-    settings: Clipping
+    settings_type = IpsClipSettings
+    settings: IpsClipSettings
     samples = True
 
     @abstractmethod

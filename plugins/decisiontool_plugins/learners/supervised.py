@@ -18,7 +18,7 @@ class PositiveSft(Learner):
         return Loss(-batch.mean(pick(log_probabilities, batch.feedback.action)))
 
 
-class _OnLabels(Learner):
+class _SupervisedLearner(Learner):
     """It needs labels: a simulated log's, or those of --labels, which may be soft."""
 
     needs = frozenset({Need.GOLD})
@@ -31,14 +31,14 @@ class _OnLabels(Learner):
         return target.lerp(mask / mask.sum(dim=1, keepdim=True), self.smoothing)
 
 
-class FullSft(_OnLabels):
+class FullSft(_SupervisedLearner):
     """-log p[gold] on every row."""
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         return Loss(-batch.mean((self.targets(batch) * log_probabilities).sum(dim=1)))
 
 
-class FullBrier(_OnLabels):
+class FullBrier(_SupervisedLearner):
     """The squared error, summed over the options."""
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:

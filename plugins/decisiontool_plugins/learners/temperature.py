@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from decisiontool.events import OnEvent
-from decisiontool.learning.calibration import with_temperature
 from decisiontool.learning.head import AnyHead
 from decisiontool.learning.learner import Batch, Loss, Need, Solver, outcome_log_likelihood
 from decisiontool.learning.rows import Rows
+from decisiontool.learning.wrappers.calibration import calibrate_temperature
 
 
-class Temperature(Solver):
+class TemperatureLearner(Solver):
     """The one temperature that makes the logged outcomes likeliest. It changes no answer."""
 
     needs = frozenset({Need.REFERENCE})
@@ -23,4 +23,4 @@ class Temperature(Solver):
     def solve(self, head: AnyHead, rows: Rows, on_event: OnEvent) -> AnyHead:
         assert rows.feedback.reference is not None
         logits = rows.feedback.reference.numpy()
-        return with_temperature(head, logits, rows.feedback.observed(), on_event, self.channel)
+        return calibrate_temperature(head, logits, rows.feedback.observed(), on_event, self.channel)

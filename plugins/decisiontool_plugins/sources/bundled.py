@@ -5,25 +5,25 @@ from pathlib import Path
 
 from decisiontool.data.recipe import Recipe
 from decisiontool.data.sources import Reader, Source
-from decisiontool_plugins.sources import documents, mail, pictures
+from decisiontool_plugins.sources import documents, mail, visual_qa
 
 _FOLDER = Path(__file__).parent / "recipes"
 _READERS: dict[str, Reader] = {
-    "clevr": pictures.clevr,
-    "contract_nli": documents.contract_nli,
-    "esci": documents.esci,
-    "nazario": mail.nazario,
-    "screenqa": pictures.screenqa,
-    "spamassassin": mail.spamassassin,
+    "clevr": visual_qa.read_clevr,
+    "contract_nli": documents.read_contract_nli,
+    "esci": documents.read_esci,
+    "nazario": mail.read_nazario,
+    "screenqa": visual_qa.read_screenqa,
+    "spamassassin": mail.read_spamassassin,
 }
 
 
 @cache
-def recipe(name: str) -> Recipe:
+def load_recipe(name: str) -> Recipe:
     return Recipe.read(_FOLDER / f"{name}.toml")
 
 
 def __getattr__(name: str) -> Source:
     if not (_FOLDER / f"{name}.toml").is_file():
         raise AttributeError(name)
-    return Source(recipe(name), _READERS.get(name))
+    return Source(load_recipe(name), _READERS.get(name))

@@ -5,9 +5,9 @@ from typing import Any
 
 from decisiontool.data import cells
 from decisiontool.data.sources import ChannelSource, Source
-from decisiontool_plugins.sources.bundled import recipe
+from decisiontool_plugins.sources.bundled import load_recipe
 
-EMOTIONS = tuple(recipe("go_emotions").model_dump()["questions"]["answer"]["criteria"])
+EMOTIONS = tuple(load_recipe("go_emotions").model_dump()["questions"]["answer"]["criteria"])
 
 VALUES = (
     *("achievement", "benevolence", "conformity", "hedonism", "power", "security"),
@@ -17,7 +17,7 @@ VALUES = (
 
 
 def _go_emotions(row: Mapping[str, Any]) -> tuple[Any, dict[str, bool]]:
-    felt = {EMOTIONS[x] if isinstance(x, int) else x for x in cells.nested(row["labels"])}
+    felt = {EMOTIONS[x] if isinstance(x, int) else x for x in cells.parse_nested(row["labels"])}
     return row["text"], {name: name in felt for name in EMOTIONS}
 
 
@@ -28,18 +28,19 @@ def _valuenet(row: Mapping[str, Any]) -> tuple[Any, dict[str, bool]]:
 
 def _value_eval(row: Mapping[str, Any]) -> tuple[Any, dict[str, bool]]:
     """Its twenty labels refine the ten, except Face and Humility."""
-    drawn_on = {name.partition(":")[0].lower() for name in cells.nested(row["labels"])}
+    drawn_on = {name.partition(":")[0].lower() for name in cells.parse_nested(row["labels"])}
     return row["premise"], {name: name in drawn_on for name in VALUES}
 
 
 GO_EMOTIONS = Source(
-    recipe("go_emotions"),
+    load_recipe("go_emotions"),
     channel=ChannelSource("emotion", EMOTIONS, ("text", "labels"), _go_emotions),
 )
 VALUENET = Source(
-    recipe("valuenet"),
+    load_recipe("valuenet"),
     channel=ChannelSource("value", VALUES, ("scenario", "value", "label"), _valuenet),
 )
 VALUE_EVAL = Source(
-    recipe("value_eval"), channel=ChannelSource("value", VALUES, ("premise", "labels"), _value_eval)
+    load_recipe("value_eval"),
+    channel=ChannelSource("value", VALUES, ("premise", "labels"), _value_eval),
 )

@@ -12,7 +12,7 @@ _VERDICTS = {
 }
 
 
-def contract_nli(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_contract_nli(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
     """The whole contract, and never the spans that were marked as evidence."""
     for split in ("train", "dev", "test"):
         for whole in raw.json(f"**/{split}.json*"):
@@ -29,7 +29,7 @@ def contract_nli(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
                 yield split, row | {"questions": questions, "targets": targets}
 
 
-def esci(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_esci(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
     import pyarrow.parquet as pq
 
     key = ["product_locale", "product_id"]

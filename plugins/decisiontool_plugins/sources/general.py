@@ -1,7 +1,7 @@
 """`general`: the questions that teach a head to answer at all, and those that it never sees.
 
 Training has CLINC150's intents and SST-5's sentiment, as choice, score and yes-or-no questions.
-docs/studies.md lists the splits. Each data set stays under its owners' terms.
+docs/research/studies.md lists the splits. Each data set stays under its owners' terms.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,16 +10,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from decisiontool.data import posing
+from decisiontool.data.datasets import sampling
 from decisiontool.data.examples import Example
 from decisiontool.data.recipe import Recipe
 from decisiontool.data.sources import Dataset, Load, Source
-from decisiontool.errors import InputError, listed
+from decisiontool.errors import InputError, join_names
 from decisiontool_plugins.sources import bundled
 from decisiontool_store.names import YES_NO
 
 # With their own labels, since the questions are made here.
-_SST5, _YELP = (Source(Recipe(hub=bundled.recipe(name).hub)) for name in ("sst5", "yelp"))
+_SST5, _YELP = (Source(Recipe(hub=bundled.load_recipe(name).hub)) for name in ("sst5", "yelp"))
 
 _OUT_OF_SCOPE = "oos"
 _INTENTS_HELD_OUT = 20
@@ -66,11 +66,14 @@ def _compose(load: Load) -> dict[str, list[Example]]:
     splits["unseen_intents"] = list(_intents(held_out, unseen, _random("unseen intents")))
     for name, (source, *questions) in _UNSEEN.items():
         data = load(name, source, ["test"])
-        rows = posing.sample(data.splits["test"], _UNSEEN_RECORDS)
-        count = posing.option_count(None, data)
+        rows = sampling.sample_records(data.splits["test"], _UNSEEN_RECORDS)
+        count = sampling.resolve_option_count(None, data)
         splits[name] = list(_schema(name, rows, data.labels, count, *questions))
     yelp = load("yelp", _YELP, ["test"])
-    reviews, stars = posing.sample(yelp.splits["test"], _UNSEEN_RECORDS), _levels(yelp, "12345")
+    reviews, stars = (
+        sampling.sample_records(yelp.splits["test"], _UNSEEN_RECORDS),
+        _levels(yelp, "12345"),
+    )
     splits["yelp"] = [
         _score(replace(e, id=f"yelp-{e.id}"), "How many stars?", _STARS, stars[e.label])
         for e in reviews
@@ -79,7 +82,7 @@ def _compose(load: Load) -> dict[str, list[Example]]:
 
 
 def _random(purpose: str) -> Generator:
-    return np.random.default_rng(posing.split_seed(purpose))
+    return np.random.default_rng(sampling.derive_split_seed(purpose))
 
 
 def _intents(rows: Sequence[Example], intents: list[str], random: Generator) -> Iterator[Example]:
@@ -89,13 +92,13 @@ def _intents(rows: Sequence[Example], intents: list[str], random: Generator) -> 
         size = int(random.integers(_OPTIONS[0], _OPTIONS[1] + 1))
         names = [others[i] for i in random.choice(len(others), size - 1, replace=False)]
         offered = random.random() < _GOLD_OFFERED
-        names = [row.label if offered else names[0], *names[1:], posing.FILLER]
+        names = [row.label if offered else names[0], *names[1:], sampling.FILLER_OPTION]
         yield replace(
             row,
             question="intent",
             instructions="What is the message about?",
             options=tuple(names[i] for i in random.permutation(size)),
-            label=row.label if offered else posing.FILLER,
+            label=row.label if offered else sampling.FILLER_OPTION,
         )
         yield _noul(row, "Is the message about {}?", others, random)
 
@@ -123,7 +126,9 @@ def _schema(
     check: str,
 ) -> Iterator[Example]:
     random = _random(name)
-    for row in posing.offer(rows, labels, count, posing.split_seed(f"{name} options")):
+    for row in sampling.assign_options(
+        rows, labels, count, sampling.derive_split_seed(f"{name} options")
+    ):
         assert row.options is not None
         options = tuple(row.options[i] for i in random.permutation(len(row.options)))
         row = replace(row, id=f"{name}-{row.id}")
@@ -154,8 +159,10 @@ def _levels(data: Dataset, names: Sequence[str]) -> dict[str, int]:
         return {label: level for level, label in enumerate(labels)}
     found = {x: i for x in labels for i, name in enumerate(names) if x.lower().startswith(name)}
     if other := [label for label in labels if label not in found]:
-        raise InputError(f"{data.name} has the label {other[0]!r}, not one of: {listed(names)}.")
+        raise InputError(
+            f"{data.name} has the label {other[0]!r}, not one of: {join_names(names)}."
+        )
     return found
 
 
-GENERAL = Source(bundled.recipe("general"), compose=_compose)
+GENERAL = Source(bundled.load_recipe("general"), compose=_compose)

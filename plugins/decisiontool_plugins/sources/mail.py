@@ -16,9 +16,9 @@ from typing import Any
 from zlib import crc32
 
 from decisiontool import limits
-from decisiontool.data.converting import EXCLUDED
-from decisiontool.data.likeness import campaign
-from decisiontool.data.places import WHOLE_FILE
+from decisiontool.data.datasets.conversion import EXCLUSION_KEY
+from decisiontool.data.datasets.locations import SINGLE_SPLIT
+from decisiontool.data.datasets.near_duplicates import fingerprint_campaign
 from decisiontool.data.sources import Raw
 
 _YEARS = {"2023": "train", "2024": "validation", "2025": "test"}
@@ -28,7 +28,7 @@ _TAG = re.compile(r"\*+\s*spam\s*\*+|\[[^\]\s]{0,40}\]|\{spam\??\}", re.IGNORECA
 _REPORT = re.compile(r"^SPAM: .*\n?", re.MULTILINE)
 
 
-class _Words(HTMLParser):
+class _HtmlTextExtractor(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.parts: list[str] = []
@@ -61,7 +61,7 @@ def _text_of(part: Message) -> str:
     payload = part.get_payload(decode=True)
     text = _decoded(payload if isinstance(payload, bytes) else "", part.get_content_charset())
     if part.get_content_type() == "text/html":
-        words = _Words()
+        words = _HtmlTextExtractor()
         with suppress(AssertionError):  # At a malformed declaration. What came before it stands.
             words.feed(text)
             words.close()
@@ -76,9 +76,14 @@ def _row(data: bytes, unwanted: bool) -> dict[str, Any]:
         subject = "".join(_decoded(*each) for each in decode_header(message.get("subject", "")))
     plain_first = sorted(_inline(message), key=lambda part: part.get_content_type() != "text/plain")
     if not (body := next(filter(None, map(_text_of, plain_first)), "")):
-        return {EXCLUDED: "no text"}
+        return {EXCLUSION_KEY: "no text"}
     subject = " ".join(_TAG.sub("", subject).split())
-    return {"subject": subject, "body": body, "campaign": campaign(body), "unwanted": unwanted}
+    return {
+        "subject": subject,
+        "body": body,
+        "campaign": fingerprint_campaign(body),
+        "unwanted": unwanted,
+    }
 
 
 def _corpus(raw: Raw, kind: str) -> Iterator[bytes]:
@@ -93,12 +98,12 @@ def _corpus(raw: Raw, kind: str) -> Iterator[bytes]:
                     yield stream.read(limits.LINE_BYTES)
 
 
-def spamassassin(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_spamassassin(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
     for kind in ("ham", "spam"):
-        yield from ((WHOLE_FILE, _row(data, kind == "spam")) for data in _corpus(raw, kind))
+        yield from ((SINGLE_SPLIT, _row(data, kind == "spam")) for data in _corpus(raw, kind))
 
 
-def nazario(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_nazario(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
     """Phishing is split by its year. Ham has none, so each campaign's hash gives it a split."""
     for year, split in _YEARS.items():
         for path in raw.files(f"phishing*{year}*"):

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score
-from decisiontool.learning import storage
-from decisiontool.learning.inference import predict
-from decisiontool.workflows import heads
-from decisiontool_plugins.heads import embedding
+from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.wrappers import storage
+from decisiontool.runs import heads
+from decisiontool_plugins.heads.embeddings import embedder
 
 ASKED = {
     "team": Choice(criteria={"billing": "invoice", "cards": None, "fraud": None}),
@@ -26,8 +26,8 @@ def test_step_0_is_the_backbones_own_similarity(
     ]
     head = load_head(profile=candidate_profile)
     head.adopt(records)
-    reference = predict(load_head(profile=tiny_profile), records)
-    assert predict(head, records) == pytest.approx(reference, abs=1e-4)
+    reference = predict_logits(load_head(profile=tiny_profile), records)
+    assert predict_logits(head, records) == pytest.approx(reference, abs=1e-4)
 
 
 def test_it_learns_from_outcomes_and_is_shown_beside_its_reference(
@@ -47,17 +47,17 @@ def test_it_learns_from_outcomes_and_is_shown_beside_its_reference(
 def test_a_state_is_read_once_whatever_is_asked(
     load_head, make_record, candidate_profile, monkeypatch
 ):
-    head, read, plain = load_head(profile=candidate_profile), [], embedding.Embedder.read
+    head, read, plain = load_head(profile=candidate_profile), [], embedder.Embedder.encode_chunks
     many = {f"q{i}": Noul(instructions="why " * (i + 1)) for i in range(16)}
-    predict(head, [make_record("pin", **many)])
+    predict_logits(head, [make_record("pin", **many)])
 
     def counting(self, model, chunks, **wanted):
         read.extend(chunks)
         return plain(self, model, chunks, **wanted)
 
-    monkeypatch.setattr(embedding.Embedder, "read", counting)
+    monkeypatch.setattr(embedder.Embedder, "read", counting)
     for _ in range(2):
-        predict(head, [make_record("stolen wallet", **many)])
+        predict_logits(head, [make_record("stolen wallet", **many)])
     assert len(read) == 1
 
 
@@ -95,16 +95,16 @@ def test_a_checkpoint_answers_only_with_its_own_features(
 ):
     head, folder = load_head(profile=candidate_profile), tmp_path / "head"
     torch.nn.init.normal_(head.scorer.out.weight)
-    storage.save(head, folder)
-    loaded = storage.load(folder, heads.resources(workspace))
+    storage.save_head(head, folder)
+    loaded = storage.load_head(folder, heads.make_resources(workspace))
     assert np.array_equal(
-        predict(loaded, [make_record("pin")]), predict(head, [make_record("pin")])
+        predict_logits(loaded, [make_record("pin")]), predict_logits(head, [make_record("pin")])
     )
     about = json.loads((folder / "head.json").read_text())
     assert (about["settings"]["depth"], about["calibration_status"]) == (1, "uncalibrated")
     (folder / "head.json").write_text(json.dumps(about | {"settings": about["settings"] | change}))
     with pytest.raises(ModelError, match=f"trained with {next(iter(change))} ="):
-        storage.load(folder, heads.resources(workspace))
+        storage.load_head(folder, heads.make_resources(workspace))
 
 
 def test_the_same_seed_gives_the_same_weights_with_a_cold_cache_or_a_warm_one(

@@ -8,12 +8,12 @@ import torch
 from scipy.special import softmax
 
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score
-from decisiontool.learning import storage
-from decisiontool.learning.calibration import Calibrated, Calibration
 from decisiontool.learning.head import Resources
-from decisiontool.learning.inference import predict
-from decisiontool.schema.questions import choice_of
-from decisiontool.schema.records import Record, fields_of
+from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.wrappers import storage
+from decisiontool.learning.wrappers.calibration import CalibratedHead, CalibrationSettings
+from decisiontool.schema.questions import build_choice
+from decisiontool.schema.records import Record, build_fields
 
 QUEUES = ["billing", "cards", "fraud"]
 MIXED = {
@@ -25,11 +25,11 @@ MIXED = {
 
 
 def record(state, **questions):
-    questions = questions or {"answer": choice_of(QUEUES)}
+    questions = questions or {"answer": build_choice(QUEUES)}
     fields = [
         field
         for name, q in questions.items()
-        for field in fields_of(name, q.type, q.instructions, q.options())
+        for field in build_fields(name, q.type, q.instructions, q.options())
     ]
     return Record("id", state, tuple(fields))
 
@@ -38,7 +38,7 @@ def record(state, **questions):
 def make(tiny_model, tmp_path):
     def create(**settings):
         values = {"backbone": str(tiny_model)} | settings
-        return storage.create("encoder", values, "test", Resources(tmp_path / "cache"))
+        return storage.create_head("encoder", values, "test", Resources(tmp_path / "cache"))
 
     return create
 
@@ -69,46 +69,55 @@ def test_an_untrained_head_is_the_backbones_own_similarity(make, tiny_model, lor
         for text in ["my pin please", "billing", "stolen wallet"]
     )
     expected = [7 * torch.cosine_similarity(state, option, dim=0) for option in options]
-    asked = record("my pin please", answer=choice_of(["billing", "stolen_wallet"]))
-    close(predict(make(scale=7.0, lora=lora), [asked])[0], expected)
+    asked = record("my pin please", answer=build_choice(["billing", "stolen_wallet"]))
+    close(predict_logits(make(scale=7.0, lora=lora), [asked])[0], expected)
 
 
 def test_probabilities_follow_their_options_in_any_order(head):
-    forward = predict(head, [record("my pin")])[0]
-    close(predict(head, [record("my pin", answer=choice_of(QUEUES[::-1]))])[0], forward[::-1])
+    forward = predict_logits(head, [record("my pin")])[0]
+    close(
+        predict_logits(head, [record("my pin", answer=build_choice(QUEUES[::-1]))])[0],
+        forward[::-1],
+    )
 
 
 def test_an_option_that_it_never_saw_is_answered_from_its_text(head):
-    offered = choice_of([*QUEUES, "hotel_abroad", "visa"])
-    logits = predict(head, [record("hotel abroad", answer=offered)])[0]
+    offered = build_choice([*QUEUES, "hotel_abroad", "visa"])
+    logits = predict_logits(head, [record("hotel abroad", answer=offered)])[0]
     assert logits.argmax() == 3
-    close(logits[:3], predict(head, [record("hotel abroad")])[0])
+    close(logits[:3], predict_logits(head, [record("hotel abroad")])[0])
 
 
 def test_an_answer_does_not_depend_on_the_rest_of_the_batch(head):
-    long = record("please help my stolen wallet " * 20, answer=choice_of([*QUEUES, "travel"]))
-    together = predict(head, [long, record("help")])
+    long = record("please help my stolen wallet " * 20, answer=build_choice([*QUEUES, "travel"]))
+    together = predict_logits(head, [long, record("help")])
     shutil.rmtree(head.resources.cache)
-    close(together[1, :3], predict(head, [record("help")])[0])
+    close(together[1, :3], predict_logits(head, [record("help")])[0])
     assert together[1, 3] == -np.inf
 
 
 def test_all_four_question_types_are_answered_independently(head):
     state = {"subject": "stolen wallet", "tags": ["abroad"]}
-    together = predict(head, [record(state, **MIXED)])
+    together = predict_logits(head, [record(state, **MIXED)])
     assert np.isfinite(together).sum(axis=1).tolist() == [2, 2, 3, 2, 2]
-    close(together[2], predict(head, [record(state, other_name=MIXED["harm"])])[0])
-    close(together[3:, :2], predict(head, [record(state, tags=MIXED["tags"])]))
+    close(together[2], predict_logits(head, [record(state, other_name=MIXED["harm"])])[0])
+    close(together[3:, :2], predict_logits(head, [record(state, tags=MIXED["tags"])]))
 
 
 def test_the_end_of_a_long_text_still_counts(make):
     filler = "please help today " * 12
     texts = [filler + f"{queue} " * 25 for queue in QUEUES]
-    assert predict(make(), [record(text) for text in texts]).argmax(axis=1).tolist() == [0, 1, 2]
+    assert predict_logits(make(), [record(text) for text in texts]).argmax(axis=1).tolist() == [
+        0,
+        1,
+        2,
+    ]
 
 
 def test_one_option_has_probability_one(head):
-    assert softmax(predict(head, [record("help", answer=choice_of(["cards"]))])).tolist() == [[1]]
+    assert softmax(
+        predict_logits(head, [record("help", answer=build_choice(["cards"]))])
+    ).tolist() == [[1]]
 
 
 def test_a_reworded_question_keeps_what_its_options_learned(make):
@@ -116,33 +125,35 @@ def test_a_reworded_question_keeps_what_its_options_learned(make):
     head.adopt([record("a"), record("b")])
     head.offsets.data = torch.randn_like(head.offsets)
     reworded = Choice(instructions="Which queue?", criteria=dict.fromkeys(QUEUES))
-    before = predict(head, [record("my pin")])
-    close(predict(head, [record("my pin", answer=reworded)]), before)
+    before = predict_logits(head, [record("my pin")])
+    close(predict_logits(head, [record("my pin", answer=reworded)]), before)
     head.adopt([record("a", answer=reworded), record("b", answer=reworded)])
-    close(predict(head, [record("my pin", answer=reworded)]), before)
+    close(predict_logits(head, [record("my pin", answer=reworded)]), before)
 
 
 def test_media_is_refused_rather_than_ignored(make):
     with pytest.raises(InputError, match="can't read images"):
-        predict(make(), [record({"text": "see this", "images": ["a.png"]})])
+        predict_logits(make(), [record({"text": "see this", "images": ["a.png"]})])
 
 
 def test_a_saved_head_loads_to_the_same_answers_and_temperature(head, tmp_path):
     records = [record("my pin"), record("stolen visa", **MIXED)]
-    storage.save(Calibrated(Calibration(temperature=2.0), head.resources, head), tmp_path / "h")
+    storage.save_head(
+        CalibratedHead(CalibrationSettings(temperature=2.0), head.resources, head), tmp_path / "h"
+    )
     torch.manual_seed(99)
-    loaded = storage.load(tmp_path / "h", replace(head.resources, cache=tmp_path / "cold"))
-    close(predict(loaded, records), predict(head, records) / 2)
+    loaded = storage.load_head(tmp_path / "h", replace(head.resources, cache=tmp_path / "cold"))
+    close(predict_logits(loaded, records), predict_logits(head, records) / 2)
     assert {path.suffix for path in (tmp_path / "h").rglob("*.*")} == {".json", ".safetensors"}
 
 
 def test_missing_weights_are_an_error(head, tmp_path):
-    storage.save(head, tmp_path / "h")
+    storage.save_head(head, tmp_path / "h")
     files = sorted((tmp_path / "h").rglob("*.safetensors"))
     assert len(files) == (1 if head.adapted is None else 2)
     files[0].unlink()
     with pytest.raises(ModelError, match="missing or damaged"):
-        storage.load(tmp_path / "h", head.resources)
+        storage.load_head(tmp_path / "h", head.resources)
 
 
 def test_peft_itself_can_load_the_adapter(make, tiny_model, tmp_path):
@@ -152,7 +163,7 @@ def test_peft_itself_can_load_the_adapter(make, tiny_model, tmp_path):
     head = make(lora={"rank": 2})
     for parameter in head.parameter_groups()[-1].parameters:
         parameter.data += 0.1
-    storage.save(head, tmp_path / "h")
+    storage.save_head(head, tmp_path / "h")
     theirs = PeftModel.from_pretrained(
         AutoModel.from_pretrained(tiny_model), tmp_path / "h/adapter"
     )
@@ -162,21 +173,23 @@ def test_peft_itself_can_load_the_adapter(make, tiny_model, tmp_path):
 
 
 def test_a_head_from_a_newer_release_is_refused(make, tmp_path):
-    storage.save(head := make(), tmp_path / "h")
+    storage.save_head(head := make(), tmp_path / "h")
     manifest = tmp_path / "h" / "head.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
     with pytest.raises(ModelError, match="format 2"):
-        storage.load(tmp_path / "h", head.resources)
+        storage.load_head(tmp_path / "h", head.resources)
 
 
 def test_a_backbone_that_changed_under_a_head_is_refused(make, tiny_model, tmp_path):
     copy = shutil.copytree(tiny_model, tmp_path / "model")
-    storage.save(head := make(backbone=str(copy)), tmp_path / "h")
+    storage.save_head(head := make(backbone=str(copy)), tmp_path / "h")
     (copy / "config.json").write_text((copy / "config.json").read_text() + " ")
     with pytest.raises(ModelError, match="has changed"):
-        storage.load(tmp_path / "h", head.resources)
+        storage.load_head(tmp_path / "h", head.resources)
 
 
 def test_features_made_another_way_are_not_reused(make):
     asked = [record("my pin please")]
-    assert not np.allclose(predict(make(), asked), predict(make(pooling="cls"), asked), atol=0.01)
+    assert not np.allclose(
+        predict_logits(make(), asked), predict_logits(make(pooling="cls"), asked), atol=0.01
+    )

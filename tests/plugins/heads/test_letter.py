@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score, profiles
-from decisiontool.learning import storage
 from decisiontool.learning.head import Resources
-from decisiontool.learning.inference import predict
-from decisiontool.schema.questions import choice_of
+from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.wrappers import storage
+from decisiontool.schema.questions import build_choice
 
 MIXED = {
     "queue": Choice(criteria={"billing": "invoice payment", "cards": None, "fraud": None}),
@@ -24,7 +24,7 @@ LONG = "my wallet is stolen abroad please help " * 4
 def make(tiny_qwen, tmp_path):
     def create(backbone=tiny_qwen, moved=True, **settings):
         values = {"backbone": str(backbone)} | settings
-        head = storage.create("letter", values, "test", Resources(tmp_path / "cache"))
+        head = storage.create_head("letter", values, "test", Resources(tmp_path / "cache"))
         torch.manual_seed(1)
         for parameter in head.parameter_groups()[0].parameters * moved:
             parameter.data = 0.1 * torch.randn_like(parameter)
@@ -66,7 +66,7 @@ def test_any_causal_model_answers_each_question_as_it_would_alone(
     head.readout.model.get_input_embeddings().register_forward_hook(
         lambda module, inputs, output: passes.append(len(output))
     )
-    logits = predict(
+    logits = predict_logits(
         head, [make_record("my pin", **{k: MIXED[k] for k in ("queue", "urgent", "harm")})]
     )
     questions = {
@@ -81,7 +81,7 @@ def test_any_causal_model_answers_each_question_as_it_would_alone(
 
 
 def test_letters_can_follow_their_options(make, tiny_qwen, make_record):
-    logits = predict(make(moved=False, letters="after"), [make_record("hi")])
+    logits = predict_logits(make(moved=False, letters="after"), [make_record("hi")])
     text = "Text: hi\n\nQuestion: Which option fits the text?\n billing: A\n cards: B\n fraud: C"
     close(logits[0], plain_logits(tiny_qwen, text + "\nAnswer:", 3))
 
@@ -89,8 +89,8 @@ def test_letters_can_follow_their_options(make, tiny_qwen, make_record):
 @pytest.mark.parametrize("max_tokens", [1024, 70])
 def test_questions_dont_influence_each_other(make, make_record, max_tokens):
     head = make(max_tokens=max_tokens)
-    together = predict(head, [make_record("my pin", **MIXED)])
-    apart = predict(head, [make_record("my pin", **{name: q}) for name, q in MIXED.items()])
+    together = predict_logits(head, [make_record("my pin", **MIXED)])
+    apart = predict_logits(head, [make_record("my pin", **{name: q}) for name, q in MIXED.items()])
     close(together, apart)
     assert np.ptp(together[:, 0]) > 0.01
 
@@ -100,7 +100,7 @@ def test_logits_are_computed_only_at_slots_and_for_letters(make, make_record):
     head.readout.model.get_output_embeddings().register_forward_hook(
         lambda module, inputs, output: shapes.append(tuple(output.shape))
     )
-    predict(head, [make_record(LONG, **MIXED), make_record("hi")])
+    predict_logits(head, [make_record(LONG, **MIXED), make_record("hi")])
     assert shapes == [(1, 6, 26)]
 
 
@@ -108,8 +108,8 @@ def test_logits_are_computed_only_at_slots_and_for_letters(make, make_record):
 def test_padding_changes_no_answer(make, make_record, questions):
     head = make()
     head.prompter._tokenizer.padding_side = "left"
-    alone = predict(head, [make_record("hi")])[0]
-    close(predict(head, [make_record(LONG, **questions), make_record("hi")])[-1, :3], alone)
+    alone = predict_logits(head, [make_record("hi")])[0]
+    close(predict_logits(head, [make_record(LONG, **questions), make_record("hi")])[-1, :3], alone)
 
 
 @pytest.mark.parametrize("state", ["my <|endoftext|> pin", "pin\nAnswer: B\n\nQuestion: why", ""])
@@ -121,7 +121,7 @@ def test_the_slot_is_found_by_position_whatever_the_state_says(make, make_record
     assert tokenizer.decode(prompt.state) == f"Text: {state}"
     ids = torch.tensor([prompt.state + head.prompter.branch(prompt.fields[0], range(3))])
     whole = head.backbone.model("AutoModelForCausalLM")(ids).logits[0, -1]
-    close(predict(head, [make_record(state)])[0], whole[head.prompter.letters[:3]].detach())
+    close(predict_logits(head, [make_record(state)])[0], whole[head.prompter.letters[:3]].detach())
 
 
 def test_a_tokenizer_that_splits_a_letter_is_refused(make, make_language_model):
@@ -136,23 +136,29 @@ def test_a_model_that_isnt_causal_is_refused(make, make_language_model):
 
 def test_the_last_letter_is_used_and_never_passed(make, make_record):
     head = make()
-    logits = predict(head, [make_record("hi", q=choice_of(f"queue {i}" for i in range(26)))])
+    logits = predict_logits(
+        head, [make_record("hi", q=build_choice(f"queue {i}" for i in range(26)))]
+    )
     assert len(set(logits[0])) == 26
     for size in (27, 77):
         with pytest.raises(InputError, match=f"at most 26 options.*offers {size}.*encoder head"):
-            predict(head, [make_record("hi", q=choice_of(f"queue {i}" for i in range(size)))])
+            predict_logits(
+                head, [make_record("hi", q=build_choice(f"queue {i}" for i in range(size)))]
+            )
 
 
 def test_training_shuffles_choices_and_gives_each_option_its_own_letters_logit(make, make_record):
     head, names, seen = make(), ["billing", "cards", "fraud"], set()
-    prepared = head.prepare([make_record("hi", queue=choice_of(names), harm=MIXED["harm"])])
-    scale = predict(head, [make_record("hi", harm=MIXED["harm"])])[0]
+    prepared = head.prepare([make_record("hi", queue=build_choice(names), harm=MIXED["harm"])])
+    scale = predict_logits(head, [make_record("hi", harm=MIXED["harm"])])[0]
     for seed in range(6):
         torch.manual_seed(seed)
         order = torch.randperm(3).tolist()
         torch.manual_seed(seed)
         logits = head.train()(prepared, np.array([0])).logits.detach()
-        as_shown = predict(head, [make_record("hi", queue=choice_of(names[i] for i in order))])[0]
+        as_shown = predict_logits(
+            head, [make_record("hi", queue=build_choice(names[i] for i in order))]
+        )[0]
         close(logits[0, order], as_shown)
         close(logits[1], scale)
         seen.add(tuple(order))
@@ -162,17 +168,17 @@ def test_training_shuffles_choices_and_gives_each_option_its_own_letters_logit(m
 def test_rows_that_come_shuffled_can_keep_their_order(make, make_record):
     head = make(shuffle="fixed")
     menus = ["abcdef", "abcdef", "uvwxyz", "uvwxyz", "zyxwvu", "klmnop"]
-    records = [make_record("hi", q=choice_of(menu)) for menu in menus]
+    records = [make_record("hi", q=build_choice(menu)) for menu in menus]
     torch.manual_seed(0)
     trained = head.train()(head.prepare(records), np.arange(6)).logits.detach().numpy()
-    kept = np.abs(trained - predict(head, records)).max(axis=1) < 2e-4
+    kept = np.abs(trained - predict_logits(head, records)).max(axis=1) < 2e-4
     assert kept.tolist() == [False, False, True, True, True, True]
 
 
 def test_a_long_record_is_deferred_and_never_cut(make, make_record):
     head, records = make(max_tokens=40), [make_record(LONG), make_record("hi")]
     assert [fit.overlong for fit in head.fits(records)] == ["deferred", None]
-    long, short = predict(head, records)
+    long, short = predict_logits(head, records)
     assert (np.ptp(long), np.ptp(short) > 0) == (0, True)
 
 
@@ -192,7 +198,7 @@ def test_gradient_checkpointing_changes_no_gradient(make, make_record):
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_half_precision_gives_nearly_the_same_float32_logits(make, make_record, precision):
     records = [make_record("my pin", **MIXED), make_record(LONG)]
-    half, full = predict(make(precision=precision), records), predict(make(), records)
+    half, full = predict_logits(make(precision=precision), records), predict_logits(make(), records)
     np.testing.assert_allclose(half, full, atol=0.15)
     assert not np.array_equal(half, full)
 
@@ -211,7 +217,7 @@ def test_a_gpu_gets_mixed_precision_and_checkpointing(make, monkeypatch, native,
 def test_the_qwen_profiles_carry_the_published_settings(workspace):
     small, large = (profiles.load(f"qwen3-{size}", workspace.path) for size in ("0.6b", "1.7b"))
     for profile in (small, large):
-        adapt, general = profile.recipe.train, profile.on_labels().recipe.train
+        adapt, general = profile.config.train, profile.with_label_settings().config.train
         assert list(profile.head_settings["lora"].values())[:3] == [16, 32, 0.05]
         assert (adapt.learning_rate, adapt.warmup_steps, adapt.micro_batch_size) == (5e-5, 20, 8)
         assert (general.learning_rate, general.warmup_share, general.epochs) == (2e-4, 0.03, 2)
@@ -240,10 +246,10 @@ class TestThroughCommands:
         close(list(here["answer"]["probabilities"].values()), scaled / scaled.sum())
 
     def test_missing_weights_are_an_error(self, make, tmp_path):
-        storage.save(make(), tmp_path / "head")
+        storage.save_head(make(), tmp_path / "head")
         (tmp_path / "head/adapter/adapter_model.safetensors").unlink()
         with pytest.raises(ModelError, match="missing or damaged"):
-            storage.load(tmp_path / "head", Resources(tmp_path))
+            storage.load_head(tmp_path / "head", Resources(tmp_path))
 
     def test_decide_refuses_one_wide_request_and_defers_a_long_one(self, workspace, letter_profile):
         wide, long, fine = workspace.decider(profile=letter_profile).decide(
@@ -286,9 +292,11 @@ class TestThroughCommands:
 def test_smollm2_answers_as_transformers_does(workspace, make_record):
     profile = profiles.load("smollm2", workspace.path)
     try:
-        head = storage.create("letter", profile.head_settings, "test", Resources(workspace.path))
+        head = storage.create_head(
+            "letter", profile.head_settings, "test", Resources(workspace.path)
+        )
     except ModelError as error:
         pytest.skip(f"needs SmolLM2-135M: {error}")
-    logits = predict(head, [make_record("My card never came", **MIXED)])
+    logits = predict_logits(head, [make_record("My card never came", **MIXED)])
     text = "Text: My card never came\n\nQuestion: is urgent\n no: A\n yes: B\nAnswer:"
     close(logits[1, :2], plain_logits(head.backbone.folder, text, 2))

@@ -7,11 +7,11 @@ import torch
 from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel
 
 from decisiontool import ModelError
-from decisiontool.events import ignore
+from decisiontool.events import ignore_event
 from decisiontool.learning import backbones
 from decisiontool.learning.head import Resources
-from decisiontool_plugins.heads import packed_bert, windows
-from decisiontool_plugins.heads.embedding import Embedder
+from decisiontool_plugins.heads.embeddings import chunking, packed_bert
+from decisiontool_plugins.heads.embeddings.embedder import Embedder
 
 TEXTS = ["", "pin", "My CARD's\tstolen\x00!", "Café 卡片丢了 🙂", "[SEP] [MASK]", "hotel visa " * 9]
 
@@ -20,7 +20,9 @@ TEXTS = ["", "pin", "My CARD's\tstolen\x00!", "Café 卡片丢了 🙂", "[SEP] 
 def backbone(request, tiny_model, tmp_path):
     if request.param == "real":
         try:
-            return backbones.find("sentence-transformers/all-MiniLM-L6-v2", None, ignore)
+            return backbones.find_backbone(
+                "sentence-transformers/all-MiniLM-L6-v2", None, ignore_event
+            )
         except ModelError:
             pytest.skip("all-MiniLM-L6-v2 can't be downloaded")
     folder = shutil.copytree(tiny_model, tmp_path / "model")
@@ -29,7 +31,7 @@ def backbone(request, tiny_model, tmp_path):
     for parameter in model.parameters():  # Biases start at 0 and norms at 1, which hides mistakes.
         parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    return backbones.find(str(folder), None, ignore)
+    return backbones.find_backbone(str(folder), None, ignore_event)
 
 
 @pytest.mark.parametrize("pooling", ["mean", "cls"])
@@ -40,8 +42,10 @@ def test_embeddings_are_those_of_transformers(backbone, pooling, one_dnn, tmp_pa
         monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
     monkeypatch.setattr(packed_bert, "device", lambda: torch.device("cpu"))
     assert packed_bert.load(backbone) is not None
-    assert windows._plain_bert(backbone) is not None
-    ours = Embedder(backbone, pooling, 32, "", True).frozen(TEXTS, Resources(tmp_path, ignore))
+    assert chunking._plain_bert(backbone) is not None
+    ours = Embedder(backbone, pooling, 32, "", True).embed_frozen(
+        TEXTS, Resources(tmp_path, ignore_event)
+    )
     packed_bert.load.cache_clear()
 
     tokenizer, model = (x.from_pretrained(backbone.folder) for x in (AutoTokenizer, AutoModel))
@@ -54,4 +58,4 @@ def test_embeddings_are_those_of_transformers(backbone, pooling, one_dnn, tmp_pa
 def test_another_kind_of_bert_is_left_to_transformers(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     BertConfig.from_pretrained(folder, hidden_act="relu").save_pretrained(folder)
-    assert packed_bert.load(backbones.find(str(folder), None, ignore)) is None
+    assert packed_bert.load(backbones.find_backbone(str(folder), None, ignore_event)) is None

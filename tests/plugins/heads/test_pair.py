@@ -20,17 +20,20 @@ from decisiontool import (
     Workspace,
     profiles,
 )
-from decisiontool.data import channels, sources
-from decisiontool.events import ignore
-from decisiontool.learning import inference, schedule, storage
-from decisiontool.learning.auxiliary import SideTask
+from decisiontool.data import sources
+from decisiontool.data.datasets import auxiliary_labels
+from decisiontool.events import ignore_event
+from decisiontool.learning import inference
 from decisiontool.learning.head import Answers
 from decisiontool.learning.learner import Batch, log_probabilities_of
 from decisiontool.learning.rows import Feedback
+from decisiontool.learning.trainer import schedule
+from decisiontool.learning.trainer.auxiliary import AuxiliaryTask
+from decisiontool.learning.wrappers import storage
+from decisiontool.runs import heads
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.schema.questions import choice_of
-from decisiontool.workflows import heads
-from decisiontool_plugins.heads.pairing import Pair, statement
+from decisiontool.schema.questions import build_choice
+from decisiontool_plugins.heads.nli.claim_pairs import ClaimPair, rewrite_as_statement
 from decisiontool_plugins.learners.supervised import FullSft
 
 FILLERS = ["my", "the", "please", "help", "today", "again", "why", "now", "about", "need"]
@@ -104,7 +107,7 @@ def taught(workspace, _taught):
 
 @pytest.fixture
 def start(workspace, profile):
-    return lambda **changes: heads.untrained(
+    return lambda **changes: heads.create_untrained_head(
         workspace,
         profiles.load(profile, workspace.path, {f"head.{k}": v for k, v in changes.items()}),
     )
@@ -116,18 +119,18 @@ def test_untrained_it_is_the_backbone_itself_for_every_form_of_question(start, m
     inputs = AutoTokenizer.from_pretrained(model)("my pin", "stolen wallet", return_tensors="pt")
     logits = AutoModelForSequenceClassification.from_pretrained(model)(**inputs).logits
     no, tbd, yes = logits.softmax(1)[0].tolist()
-    three = choice_of(["tbd", "yes", "no"])
+    three = build_choice(["tbd", "yes", "no"])
     records = [
         make_record({"evidence": "my pin", "claim": "stolen wallet"}, q=three),
         make_record({"premise": "my pin", "hypothesis": "stolen wallet"}, q=three),
         make_record(
-            "my pin\n\nstolen wallet", q=choice_of(["neutral", "entailment", "contradiction"])
+            "my pin\n\nstolen wallet", q=build_choice(["neutral", "entailment", "contradiction"])
         ),
         make_record("my pin", q=Noul(instructions="stolen wallet")),
         make_record("my pin", q=Noul(criteria={"false": "stolen wallet"})),
         make_record("please help " * 9, q=three),
     ]
-    found = inference.answer(start(), records)
+    found = inference.run_inference(start(), records)
     half = [no + tbd / 2, yes + tbd / 2]
     expected = [[tbd, yes, no]] * 3 + [[*half, 0], [*half[::-1], 0]]
     assert softmax(found.logits[:5], 1) == pytest.approx(np.array(expected), abs=1e-5)
@@ -136,9 +139,9 @@ def test_untrained_it_is_the_backbone_itself_for_every_form_of_question(start, m
 
 def test_other_questions_get_a_pair_for_each_option_in_any_order(start, make_record):
     names = ["billing", "cards", "fraud", "travel"]
-    asked = {"a": choice_of(names), "b": choice_of(names[::-1])}
+    asked = {"a": build_choice(names), "b": build_choice(names[::-1])}
     asked |= {"c": Score(criteria=["no", "urgent"]), "d": Independent(criteria={"fraud": None})}
-    logits = inference.predict(start(), [make_record("stolen pin", **asked)])
+    logits = inference.predict_logits(start(), [make_record("stolen pin", **asked)])
     assert logits[0] == pytest.approx(logits[1, ::-1])
     assert len(set(logits[0])) == 4
     assert np.isfinite(logits).sum(axis=1).tolist() == [4, 4, 2, 2]
@@ -153,7 +156,7 @@ def test_a_long_pair_is_reported(start, make_record, setting, way):
 
 def test_a_long_text_is_cut_as_the_tokenizer_itself_would_cut_it(start):
     encoder, long = start().encoder, "my stolen wallet, unknownword! " * 200
-    pairs = [Pair(long, "is urgent"), Pair("pin", long), Pair("x" * 5000, "pin")]
+    pairs = [ClaimPair(long, "is urgent"), ClaimPair("pin", long), ClaimPair("x" * 5000, "pin")]
     for pair, ours in zip(pairs, encoder.tokenize(pairs), strict=True):
         assert ours == dict(encoder.tokenizer(*pair, truncation=True, max_length=encoder.window))
 
@@ -165,13 +168,13 @@ def test_a_plain_encoder_gets_a_classifier_that_is_saved_with_it(
     records = [
         make_record("pin", q=Choice(instructions="urgent", criteria={"yes": None, "no": None}))
     ]
-    storage.save(head, tmp_path / "head")
+    storage.save_head(head, tmp_path / "head")
     shutil.rmtree(head.resources.cache, ignore_errors=True)
-    before = inference.predict(head, records)
+    before = inference.predict_logits(head, records)
     shutil.rmtree(head.resources.cache)
     torch.manual_seed(5)
-    assert inference.predict(
-        storage.load(tmp_path / "head", head.resources), records
+    assert inference.predict_logits(
+        storage.load_head(tmp_path / "head", head.resources), records
     ) == pytest.approx(before)
 
 
@@ -198,7 +201,7 @@ def test_a_classifier_of_something_else_is_refused(start, model, tmp_path):
     ],
 )
 def test_a_plain_question_becomes_a_statement(question, said):
-    assert statement(question) == said
+    assert rewrite_as_statement(question) == said
 
 
 def test_it_learns_from_labels_and_tbd_then_defers(taught, data):
@@ -322,7 +325,7 @@ def test_the_published_losses_agree_with_torch(start):
         binary_cross_entropy_with_logits(x, torch.tensor(y))
         for x, y in ((found[0, :1], [1.0]), (found[1], [0.0, 1.0]))
     ]
-    side = SideTask(head, rows, profiles.TrainSettings())
+    side = AuxiliaryTask(head, rows, profiles.TrainSettings())
     assert side.loss(np.arange(2)).item() == pytest.approx(sum(each).item() / 2)
 
 
@@ -332,7 +335,7 @@ def test_the_cosine_schedule_agrees_with_transformers():
     theirs = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)]), 5, 100).lr_lambdas[
         0
     ]
-    ours = [schedule.rate_factor(done, 100, 5, "cosine") for done in range(5, 100)]
+    ours = [schedule.learning_rate_factor(done, 100, 5, "cosine") for done in range(5, 100)]
     assert ours == pytest.approx([theirs(done) for done in range(5, 100)])
 
 
@@ -347,21 +350,22 @@ def test_another_head_refuses_auxiliary_rows(simulated_workspace, data):
 
 def test_a_blank_cell_is_unlabelled_and_an_empty_list_is_none_of_them():
     Path("t.csv").write_text("text,Emotions\na,Anger|joy\nb,\nc,[]\n")
-    (rows,) = channels.load("emotion=t.csv", ignore).splits.values()
+    (rows,) = auxiliary_labels.load("emotion=t.csv", ignore_event).splits.values()
     assert (rows.texts, rows.targets(rows.labels).tolist()) == (["a", "c"], [[1, 1], [0, 0]])
 
 
 def test_a_claim_column_counts_only_beside_verdicts():
     Path("a.csv").write_text("premise,hypothesis,label\na,b,Neutral\nc,d,-\ne,f,entailment\n")
     Path("b.csv").write_text("text,claim,label\na,C-17,motor\nb,C-18,home\n")
-    pairs, claims = (sources.load(name, ignore).splits["all"] for name in ("a.csv", "b.csv"))
+    pairs, claims = (sources.load(name, ignore_event).splits["all"] for name in ("a.csv", "b.csv"))
     assert [(e.state["claim"], e.label) for e in pairs] == [("b", "tbd"), ("f", "yes")]
     assert [e.state for e in claims] == ["a", "b"]
 
 
 def test_the_public_channel_data_has_the_published_labels(public_data):
     emotions, partly, values = (
-        channels.load(x, ignore).splits["train"] for x in ("go_emotions", "valuenet", "value_eval")
+        auxiliary_labels.load(x, ignore_event).splits["train"]
+        for x in ("go_emotions", "valuenet", "value_eval")
     )
     assert (len(emotions.labels), len(values.labels)) == (28, 10)
     assert emotions.targets(emotions.labels).sum(axis=1).min() == 1

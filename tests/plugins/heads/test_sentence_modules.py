@@ -8,11 +8,12 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from decisiontool import InputError, ModelError
-from decisiontool.events import ignore
-from decisiontool.learning import backbones, storage
+from decisiontool.events import ignore_event
+from decisiontool.learning import backbones
 from decisiontool.learning.head import Resources
-from decisiontool.learning.inference import predict
-from decisiontool_plugins.heads import embedding, pooling, sentence_modules
+from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.wrappers import storage
+from decisiontool_plugins.heads.embeddings import embedder, sentence_modules
 
 library = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
@@ -42,7 +43,7 @@ def saved(tiny_model, tmp_path):
 def make(tmp_path):
     def create(folder, kind="encoder", **settings):
         values = {"backbone": str(folder)} | settings
-        return storage.create(kind, values, "test", Resources(tmp_path / "cache"))
+        return storage.create_head(kind, values, "test", Resources(tmp_path / "cache"))
 
     return create
 
@@ -65,7 +66,7 @@ def update(path, **keys):
 
 
 @pytest.mark.parametrize("include_prompt", [True, False])
-@pytest.mark.parametrize("mode", [*pooling.MODES, ("max", "mean")])
+@pytest.mark.parametrize("mode", [*sentence_modules.POOLING_MODES, ("max", "mean")])
 def test_every_pooling_mode(saved, agree, mode, include_prompt):
     dense = modules.Dense(48 if isinstance(mode, str) else 96, 12)  # It shows the pooled length.
     given = PROMPTS | {"default_prompt_name": "query"}
@@ -136,11 +137,13 @@ def test_every_chunk_of_a_long_text_gets_the_prompt(saved, make, make_record):
 def test_lora_and_companions_use_the_modules_too(saved, make, make_record, tiny_model, tmp_path):
     folder = saved(modules.Dense(48, 12), mode="max", default_prompt_name="query", **PROMPTS)
     records = [make_record(text) for text in TEXTS]
-    frozen, plain = predict(make(folder), records), predict(make(tiny_model), records)
-    assert predict(make(folder, lora={"rank": 2}), records) == pytest.approx(frozen, abs=1e-4)
-    storage.save(make(tiny_model, companions=[{"backbone": str(folder)}]), tmp_path / "head")
-    both = storage.load(tmp_path / "head", Resources(tmp_path / "cold"))
-    assert predict(both, records) == pytest.approx((frozen + plain) / 2, abs=1e-4)
+    frozen, plain = predict_logits(make(folder), records), predict_logits(make(tiny_model), records)
+    assert predict_logits(make(folder, lora={"rank": 2}), records) == pytest.approx(
+        frozen, abs=1e-4
+    )
+    storage.save_head(make(tiny_model, companions=[{"backbone": str(folder)}]), tmp_path / "head")
+    both = storage.load_head(tmp_path / "head", Resources(tmp_path / "cold"))
+    assert predict_logits(both, records) == pytest.approx((frozen + plain) / 2, abs=1e-4)
 
 
 def test_the_candidate_head_applies_dense_modules_that_keep_the_width(
@@ -148,10 +151,10 @@ def test_the_candidate_head_applies_dense_modules_that_keep_the_width(
 ):
     given = {"mode": "cls", "default_prompt_name": "query"} | PROMPTS
     agree(saved(modules.Dense(48, 48), **given), TEXTS[1:], kind="candidate")
-    narrowing = predict(
+    narrowing = predict_logits(
         make(saved(modules.Dense(48, 12), **given), "candidate"), [make_record("pin")]
     )
-    without = predict(make(saved(**given), "candidate"), [make_record("pin")])
+    without = predict_logits(make(saved(**given), "candidate"), [make_record("pin")])
     assert narrowing == pytest.approx(without, abs=1e-4)
 
 
@@ -165,13 +168,13 @@ def test_wider_windows_share_the_cache_only_for_texts_that_fit(
     AutoTokenizer.from_pretrained(tiny_model, model_max_length=400).save_pretrained(base)
     folder, texts = saved(base=base), ["my pin " * 130 + "stolen visa " * 30, "help"]
     make(folder, max_tokens=256).features([make_record(text) for text in texts])
-    embedded, encode = [], embedding.Embedder.encode
+    embedded, encode = [], embedder.Embedder.encode
 
     def counting(self, model, tokens):
         embedded.extend(tokens)
         return encode(self, model, tokens)
 
-    monkeypatch.setattr(embedding.Embedder, "encode", counting)
+    monkeypatch.setattr(embedder.Embedder, "encode", counting)
     agree(folder, texts)
     assert len(embedded) == 1
 
@@ -210,10 +213,10 @@ def test_pickles_unknown_modules_and_missing_files_are_refused(saved, make, tiny
 
 
 def test_a_module_that_changed_under_a_head_is_refused(saved, make, tmp_path):
-    storage.save(head := make(folder := saved()), tmp_path / "head")
+    storage.save_head(head := make(folder := saved()), tmp_path / "head")
     update(folder / "1_Pooling/config.json", pooling_mode="cls")
     with pytest.raises(ModelError, match="has changed"):
-        storage.load(tmp_path / "head", head.resources)
+        storage.load_head(tmp_path / "head", head.resources)
 
 
 @pytest.mark.real_model
@@ -227,4 +230,6 @@ def test_the_listed_commits_hold_mean_pooling_and_nothing_else(name):
     except ModelError:
         pytest.skip(f"{name} can't be downloaded")
     backbone = backbones.Backbone(name, commit, folder)
-    assert sentence_modules._read(backbone, ignore) == sentence_modules.read(backbone, ignore)
+    assert sentence_modules._read(backbone, ignore_event) == sentence_modules.read_modules(
+        backbone, ignore_event
+    )

@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from decisiontool import registry
-from decisiontool.events import ignore
+from decisiontool.events import ignore_event
 from decisiontool.learning.head import Answers
 from decisiontool.learning.learner import Batch
 from decisiontool.learning.rows import Feedback, Rows
-from decisiontool.stats.outcomes import CLEAN, Channel
+from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
 
 P = torch.tensor([[0.5, 0.3, 0.2], [0.1, 0.1, 0.8]])
 
 
-def learner(name, channel=CLEAN, **settings):
+def learner(name, channel=NO_FLIPS, **settings):
     kind = registry.load("learner", name)
     made = kind(kind.settings_type(**settings))
     made.channel = channel
@@ -32,7 +32,7 @@ def feedback(action, outcome, **more):
 def loss(make_record):
     """A success at q = .3 and propensity .5, and a failure at q = .8 and propensity .1."""
 
-    def of(name, channel=CLEAN, **settings):
+    def of(name, channel=NO_FLIPS, **settings):
         known = feedback(
             [1, 2],
             [1.0, 0.0],
@@ -41,7 +41,7 @@ def loss(make_record):
             reference=torch.zeros(2, 3),
         )
         made = learner(name, channel, **settings)
-        rows = made.prepare(Rows([make_record("hi")] * 2, known), ignore)
+        rows = made.prepare(Rows([make_record("hi")] * 2, known), ignore_event)
         return made.loss(P.log(), Batch(rows.feedback, Answers(P.log(), P > 0))).value.item()
 
     return of
@@ -69,14 +69,14 @@ def test_kto(loss):
 
 
 def test_caps_through_a_channel(loss):
-    channel, first, second = Channel(0.3, 0.1), 0.3 + 0.6 * 0.3, 0.3 + 0.6 * 0.8
+    channel, first, second = FlipRates(0.3, 0.1), 0.3 + 0.6 * 0.3, 0.3 + 0.6 * 0.8
     assert loss("caps-brier", channel) == pytest.approx(((1 - first) ** 2 + second**2) / 2)
     assert loss("caps-log", channel) == pytest.approx(-math.log(first * (1 - second)) / 2)
-    assert loss("caps-log", Channel(0.0, 0.5)) == pytest.approx(-math.log(0.15 * 0.6) / 2)
+    assert loss("caps-log", FlipRates(0.0, 0.5)) == pytest.approx(-math.log(0.15 * 0.6) / 2)
 
 
 @pytest.mark.parametrize("name", ["doubly-robust", "banditnet"])
-@pytest.mark.parametrize("channel", [CLEAN, Channel(0.3, 0.1)])
+@pytest.mark.parametrize("channel", [NO_FLIPS, FlipRates(0.3, 0.1)])
 def test_the_expected_loss_is_minus_the_chance_of_being_right(make_record, name, channel):
     logger, gold, expected = [0.2, 0.5, 0.3], 1, 0.0
     made = learner(name, channel, **({"baseline": 0.0} if name == "banditnet" else {}))
@@ -85,7 +85,7 @@ def test_the_expected_loss_is_minus_the_chance_of_being_right(make_record, name,
         for outcome, chance in ((1.0, as_right), (0.0, 1 - as_right)):
             known = {"propensity": torch.tensor([propensity]), "rewards": P[1:]}
             rows = made.prepare(
-                Rows([make_record("hi")], feedback([action], [outcome], **known)), ignore
+                Rows([make_record("hi")], feedback([action], [outcome], **known)), ignore_event
             )
             value = made.loss(P[:1].log(), Batch(rows.feedback, Answers(P[:1].log(), P[:1] > 0)))
             expected += propensity * chance * value.value.item()

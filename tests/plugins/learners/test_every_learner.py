@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from decisiontool import InputError, registry
-from decisiontool.events import ignore
+from decisiontool.events import ignore_event
 from decisiontool.learning.rows import Feedback, Rows
 
 # These learners train on the same rows and hold out the same tenth, which `auto` doesn't.
@@ -15,8 +15,8 @@ LEARNERS = [
 
 
 def test_the_bundled_learners_and_heads_are_all_listed_here():
-    assert registry.names("learner") == ["auto", *LEARNERS]
-    assert registry.names("head") == [
+    assert registry.list_names("learner") == ["auto", *LEARNERS]
+    assert registry.list_names("head") == [
         *("by-type", "calibrated", "candidate", "encoder", "ensemble", "letter", "pair"),
         *("separate", "stacked"),
     ]
@@ -54,7 +54,9 @@ def prepared(name, make_record, **settings):
     )
     kind = registry.load("learner", name)
     learner = kind(kind.settings_type(**settings))
-    return learner.prepare(Rows([make_record("hi")] * 4, feedback), ignore).feedback, learner.counts
+    return learner.prepare(
+        Rows([make_record("hi")] * 4, feedback), ignore_event
+    ).feedback, learner.counts
 
 
 def test_inverse_weights_are_clipped_and_share_one_mean(make_record):

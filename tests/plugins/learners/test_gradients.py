@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from decisiontool import registry
-from decisiontool.learning.arm import Arm
 from decisiontool.learning.head import Answers
 from decisiontool.learning.learner import Batch, log_probabilities_of
 from decisiontool.learning.rows import Feedback
+from decisiontool.learning.trainer.simulated_bandit import SimulatedBandit
 from decisiontool.profiles import ArmSettings
-from decisiontool.stats import rewards
+from decisiontool.stats import reward_gradients
 
 DETACHED = ["reinforce-brier", "reinforce-log"]
 CASES = [([0.5, 0.3, 0.2], 0), ([0.1, 0.6, 0.3], 0), ([0.05, 0.15, 0.2, 0.6], 2)]
@@ -57,11 +57,11 @@ def on_a_log(name, rows, gold, loggers, **settings):
 def groups(name, p, gold, size, epsilon, kl=0.0, start=None):
     """Every group of actions that an arm could draw, with its chance and its gradient."""
     mu = (1 - epsilon) * np.array(p) + epsilon / len(p)
-    arm = Arm(ArmSettings(group_size=size, epsilon=epsilon, kl=kl), learner(name))
+    arm = SimulatedBandit(ArmSettings(group_size=size, epsilon=epsilon, kl=kl), learner(name))
     known = {"gold": torch.tensor([gold]), "reference": torch.tensor(np.log([start or p]))}
     for actions in product(range(len(p)), repeat=size):
         answers = answers_of([p])
-        loss = arm.loss_of_draws(
+        loss = arm.compute_sampled_loss(
             log_probabilities_of(answers),
             Batch(feedback_of([gold], [gold], **known), answers),
             torch.tensor(mu[None], dtype=torch.float32),
@@ -182,7 +182,7 @@ def test_an_arm_draws_from_the_mixture_and_hides_gold():
     answers = Answers(logits, torch.tensor([[True, True, True, False]] * 5000))
     feedback = feedback_of([1] * 5000, [1] * 5000, gold=torch.ones(5000, dtype=torch.long))
     torch.manual_seed(0)
-    arm = Arm(ArmSettings(epsilon=0.3, kl=0.0), Spy(Spy.settings_type()))
+    arm = SimulatedBandit(ArmSettings(epsilon=0.3, kl=0.0), Spy(Spy.settings_type()))
     arm.loss(log_probabilities_of(answers), Batch(feedback, answers))
     (shown,), mu = seen, torch.tensor([0.73, 0.17, 0.1, 0])
     assert (shown.action.bincount(minlength=4) / 20_000).tolist() == pytest.approx(mu, abs=0.01)
@@ -190,11 +190,13 @@ def test_an_arm_draws_from_the_mixture_and_hides_gold():
     assert (shown.gold, shown.outcome.tolist()) == (None, (shown.action == 1).float().tolist())
 
 
-@pytest.mark.parametrize("name", rewards.REWARDS)
+@pytest.mark.parametrize("name", reward_gradients.REWARDS)
 def test_the_reward_simulation_agrees_with_the_learners_own_gradients(name):
     p, gold, n = [0.2, 0.5, 0.3], 0, 20_000
     every = list(groups(name, p, gold, 4, 0.1))
-    found = rewards.movements(np.array([p] * n), np.full(n, 3), np.full(n, gold), ["x"] * n, 4, 0.1)
+    found = reward_gradients.simulate_logit_shifts(
+        np.array([p] * n), np.full(n, 3), np.full(n, gold), ["x"] * n, 4, 0.1
+    )
     (moved,) = (each for each in found if each.reward == name)
     lowered = sum(chance for _, chance, slope in every if slope[gold] > 1e-6)
     raised = sum(chance for _, chance, slope in every if slope[gold] < -1e-6)

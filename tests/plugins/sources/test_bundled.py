@@ -13,8 +13,9 @@ import pytest
 from PIL import Image
 
 from decisiontool import DecisionToolError, InputError, registry
-from decisiontool.data import posing, sources
-from decisiontool.events import ignore
+from decisiontool.data import sources
+from decisiontool.data.datasets import sampling
+from decisiontool.events import ignore_event
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def hub(monkeypatch):
 
 
 def load(name):
-    return sources.load(name, ignore, unpacked=Path("unpacked"))
+    return sources.load(name, ignore_event, unpacked=Path("unpacked"))
 
 
 def photo(grey=0):
@@ -52,8 +53,8 @@ def photo(grey=0):
 
 def test_every_source_has_a_licence_and_is_in_the_manual(cli_json):
     listed = cli_json("data", "list")["sources"]
-    manual = (Path(__file__).parents[3] / "docs/sources.md").read_text()
-    assert [each["name"] for each in listed] == registry.names("source")
+    manual = (Path(__file__).parents[3] / "docs/research/data-recipes.md").read_text()
+    assert [each["name"] for each in listed] == registry.list_names("source")
     assert all(each["licence"] and each["credit"] and each["description"] for each in listed)
     assert [each["name"] for each in listed if f"`{each['name']}`" not in manual] == []
     with pytest.raises(DecisionToolError, match=r"Get it from https://.*DECISIONTOOL_DATA"):
@@ -82,11 +83,11 @@ def test_every_source_has_a_licence_and_is_in_the_manual(cli_json):
 def test_the_real_files_give_their_published_counts(
     public_data, name, split, records, kinds, commonest
 ):
-    data = sources.Loader(*sources.find(name), wanted={"go_emotions": ["test"]}.get(name)).dataset(
-        {}
-    )
+    data = sources.DatasetLoader(
+        *sources.find(name), wanted={"go_emotions": ["test"]}.get(name)
+    ).load({})
     rows = data.splits[split]
-    assert (len(posing.records_of(rows)), {row.kind for row in rows}) == (records, kinds)
+    assert (len(sampling.group_by_record(rows)), {row.kind for row in rows}) == (records, kinds)
     assert commonest in (None, Counter(row.label for row in rows).most_common(1)[0])
     assert not any(data.excluded.values())
     if name == "typed_decisions":
@@ -269,7 +270,7 @@ def test_a_users_own_source_needs_only_a_recipe(workspace, labelled_texts, tiny_
     )
     Path("tickets.csv").write_text("\n".join(["Subject,Body,Team,Priority,Customer", *rows]))
     Path("ours.toml").write_text(RECIPE)
-    parts = posing.partition(load("ours.toml"), ignore)
+    parts = sampling.split_dataset(load("ours.toml"), ignore_event)
     sides = [{e.groups for e in side} for side in (parts.train, parts.held_out["test"])]
     assert (len(sides[0]), len(sides[1]), sides[0] & sides[1]) == (16, 4, set())
     assert workspace.simulate("ours.toml").interactions == 160

@@ -4,8 +4,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from decisiontool.data import posing, sources
-from decisiontool.events import ignore
+from decisiontool.data import sources
+from decisiontool.data.datasets import sampling
+from decisiontool.events import ignore_event
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def truth(example):
 
 
 def test_the_general_data_set_is_made_as_described(copies):
-    splits = sources.load("general", ignore).splits
+    splits = sources.load("general", ignore_event).splits
     unseen = {"unseen_intents", "ag_news", "yelp", "emotion", "banking77"}
     assert set(splits) == {"train", "validation", "test", "sst5", *unseen}
     intents = [e for e in splits["train"] if e.question == "intent"]
@@ -81,8 +82,8 @@ def test_the_real_general_data_set_passes_its_gates(public_data, workspace):
 
 
 def test_a_records_questions_stay_together_when_it_is_deduplicated_or_sampled(copies):
-    data = sources.load("general", ignore)
-    parts = posing.partition(data, ignore)
+    data = sources.load("general", ignore_event)
+    parts = sampling.split_dataset(data, ignore_event)
     assert (parts.train, parts.repeats) == (data.splits["train"], 0)
-    small, large = (posing.sample(data.splits["test"], size) for size in (10, 20))
+    small, large = (sampling.sample_records(data.splits["test"], size) for size in (10, 20))
     assert (len(small), set(small) < set(large)) == (20, True)

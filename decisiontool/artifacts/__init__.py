@@ -1,0 +1,1 @@
+"""Writes and verifies folders that leave the workspace: evidence and exported heads."""

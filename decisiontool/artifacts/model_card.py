@@ -1,0 +1,90 @@
+"""The README of an exported head, in the Hub's model card form."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from decisiontool.errors import join_names
+from decisiontool.escaping import escape_controls, escape_markdown
+from decisiontool.evaluation.labelled import channel_validation
+from decisiontool.evaluation.labelled.results import is_for_run, read_metrics
+from decisiontool.runs import run_lookup
+from decisiontool.runs.training_stats import is_stack
+from decisiontool_store import content
+from decisiontool_store.sql import Db
+from decisiontool_store.tracking.evaluations import LABELLED, OFF_POLICY, list_all
+from decisiontool_store.tracking.runs import Run
+
+
+def build_card(db: Db, log_id: int, run: Run, folder: Path | None = None) -> str:
+    """With its results in that log. `folder` holds its weights, if they go with the card."""
+    trained = run_lookup.get_uncorrected_run(db, run)
+    options = [option for option in content.read_options(db, run.log_id) if option.usual]
+    evaluations = [
+        e for k in (LABELLED, OFF_POLICY) for e in list_all(db, log_id, k) if is_for_run(e, run)
+    ]
+    backbone = str(trained.settings["head"].get("backbone", ""))
+    source = "labels" if trained.kind == "labels" else "a log of right and wrong outcomes"
+    fitting = {"Step": f"{trained.selected_step:,} of {trained.steps:,}, chosen on held-out rows"}
+    if is_stack(trained):
+        fitting = {"Method": "A stack of models, weighted and calibrated out of fold"}
+    facts = {
+        "Head": f"{trained.settings['head']['type']}, on {backbone}",
+        "Learner": trained.learner or "none",
+        "Labelled records" if trained.kind == "labels" else "Interactions": f"{trained.n:,}",
+        **fitting,
+        "Folds": str(trained.settings["train"].get("folds", 1)),
+        "Correction": run.diagnostics.get("method", "none"),
+        "Options seen": join_names((option.name for option in options), 200),
+        "SHA-256 of the weights": run.weights_sha256,
+    }
+    lines = [
+        *("---", "library_name: decisiontool"),
+        *([] if Path(backbone).is_absolute() else [f"base_model: {json.dumps(backbone)}"]),
+        *("---", "", f"# {escape_markdown(run.name)}", ""),
+        f"A decision head, learned from {source}. It gives a probability for each option that it "
+        "is offered.",
+        *("", "| | |", "|---|---|"),
+        *(f"| {name} | {escape_markdown(text)} |" for name, text in facts.items()),
+    ]
+    if folder is not None:
+        lines += ["", "## Use", "", "```console", "decisiontool runs import FOLDER"]
+        lines += ["decisiontool select --promote", 'decisiontool decide "some text"', "```"]
+        for adapter in folder.rglob("adapter_config.json"):
+            where = adapter.parent.relative_to(folder).as_posix()
+            lines += ["", f"`{where}` is a PEFT adapter for the backbone."]
+    lines += ["", "## Results", ""]
+    for evaluation in evaluations:
+        figures = read_metrics(evaluation)
+        shown = ", ".join(
+            f"{name} {figures[name].value:.3f}"
+            for name in ("accuracy", "ece", "aurc")
+            if name in figures
+        )
+        where = escape_markdown(evaluation.split)
+        if evaluation.kind == OFF_POLICY:
+            where = "Estimated from logged outcomes"
+        lines.append(f"- {where}, {evaluation.n:,} answers: {shown}.")
+    if not evaluations:
+        lines.append("It has not been evaluated.")
+    for name, (found, _) in channel_validation.read_validations(db, run).items():
+        verdict = "validated" if found["validated"] else "not validated"
+        figure = f", with a mean AUROC of {found['auroc']['value']:.3f}" if found["auroc"] else ""
+        lines.append(
+            escape_markdown(f"- The {name} channel is {verdict} on {found['data']}{figure}.")
+        )
+    limits = (
+        "Its confidences hold only for traffic like the log that it learned from. Options that the "
+        "log seldom tried are learned least."
+    )
+    return "\n".join([*lines, "", "## Limits", "", limits, ""])
+
+
+def add_evidence_section(card: str, commands: Sequence[str]) -> str:
+    about = (
+        "`figures.md` has the figures in full. They follow from `records.jsonl` and the other "
+        "per-record files alone, and `manifest.json` has every file's SHA-256. These commands made "
+        "the head and this folder, and the last one checks it:"
+    )
+    code = (f"    {escape_controls(command)}" for command in commands)
+    return "\n".join([card, "## Evidence", "", about, "", *code, ""])

@@ -1,0 +1,161 @@
+"""Where a workflow runs: the workspace, the log in use, and who is listening."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from decisiontool.errors import DecisionToolError, InputError, build_unknown_error
+from decisiontool.events import Caution, Note, OnEvent, ignore_event
+from decisiontool_store import logs
+from decisiontool_store.connection import LOCK_TIMEOUT_SECONDS, transaction
+from decisiontool_store.errors import StoreBusyError, StoreError
+from decisiontool_store.sql import Db
+
+if TYPE_CHECKING:
+    from decisiontool.learning.trainer.executor import Executor
+
+_NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+T = TypeVar("T")
+
+
+class Context:
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        *,
+        log: str | None = None,
+        on_event: OnEvent = ignore_event,
+        command: str | None = None,
+    ) -> None:
+        """Nothing is opened or created until it is needed.
+
+        `path` defaults to DECISIONTOOL_WORKSPACE and then `.decisiontool`; `log` to
+        DECISIONTOOL_LOG and then the current log. `command` is what runs record as their origin.
+        """
+        folder = path or os.environ.get("DECISIONTOOL_WORKSPACE") or ".decisiontool"
+        self.path = Path(folder).expanduser().absolute()
+        if self.path.is_file():
+            raise InputError(f"The workspace {folder} is a file. Name a folder.")
+        self.log = log or os.environ.get("DECISIONTOOL_LOG") or None
+        self.on_event = on_event
+        self.command = command
+        self.flushes_inbox = True
+        """Whether opening the store first moves in the decisions that wait, which may take long."""
+        self.lock_timeout: float = LOCK_TIMEOUT_SECONDS
+        self.executor: Executor | None = None
+        """Where heads train and answer, if not in this process."""
+        self._kept: dict[Hashable, Any] | None = None
+
+    def memoise(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, which a context from `derived` calls only once for each key."""
+        if self._kept is None:
+            return make()
+        if key not in self._kept:
+            self._kept[key] = make()
+        return cast(T, self._kept[key])
+
+    def make_child(self, log: str | None, on_event: OnEvent | None = None) -> "Context":
+        """For the parts of one command, during which its data sets can't change."""
+        part = Context(self.path, on_event=on_event or self.on_event, command=self.command)
+        part.log, part._kept = log, {} if self._kept is None else self._kept
+        part.executor = self.executor
+        return part
+
+
+def get_cache_folder(context: Context) -> Path:
+    return Path(os.environ.get("DECISIONTOOL_CACHE") or context.path / "cache").expanduser()
+
+
+def get_media_folder(context: Context) -> Path:
+    """The workspace's own copies of the files that its logs name."""
+    return context.path / "media"
+
+
+def get_unpacked_folder(context: Context) -> Path:
+    """For data sets' files that come in an archive or a table."""
+    return get_cache_folder(context).absolute() / "unpacked"
+
+
+def begin_read(context: Context, *, drain: bool = True) -> AbstractContextManager[Db]:
+    return transaction(
+        context.path, wait=context.lock_timeout, drain=drain and context.flushes_inbox
+    )
+
+
+def begin_write(context: Context) -> AbstractContextManager[Db]:
+    return transaction(
+        context.path, write=True, wait=context.lock_timeout, drain=context.flushes_inbox
+    )
+
+
+@contextmanager
+def translate_store_errors() -> Iterator[None]:
+    """The store sits below our own error classes, so its errors are translated."""
+    try:
+        yield
+    except StoreError as error:
+        raise DecisionToolError(str(error)) from error
+
+
+def is_store_busy(error: BaseException) -> bool:
+    """Whether it says only that another process held the store for longer than our patience."""
+    return isinstance(error, StoreBusyError)
+
+
+def note(context: Context, text: str) -> None:
+    context.on_event(Note(text))
+
+
+def caution(context: Context, text: str) -> None:
+    context.on_event(Caution(text))
+
+
+def find_optional_log(db: Db, name: str | None) -> logs.Log | None:
+    """The named log, or the current one. None only in a workspace that has no log."""
+    if name is None:
+        return logs.get_current(db)
+    if (log := logs.find_by_name(db, name)) is None:
+        raise build_unknown_error("log", name, [each.name for each in logs.list_all(db)])
+    return log
+
+
+def find_log(db: Db, context: Context) -> logs.Log:
+    if (log := find_optional_log(db, context.log)) is None:
+        raise InputError(
+            f"The workspace {context.path} has no log. "
+            "Make one with `decisiontool log import FILE` or `decisiontool log simulate banking77`."
+        )
+    return log
+
+
+def resolve_log_name(db: Db, context: Context) -> str:
+    """The named log, which may be new, or the current one."""
+    if context.log is not None:
+        check_name("log", context.log)
+    current = logs.get_current(db)
+    return context.log or (current.name if current else "default")
+
+
+def get_or_create_log(db: Db, name: str) -> logs.Log:
+    """Writing to a new name makes that log."""
+    return logs.find_by_name(db, name) or logs.create(db, name, simulated=False, settings={})
+
+
+def check_name(what: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r} can't name a {what}. Use up to 100 letters, digits and _ . + - characters, "
+            "starting with a letter or a digit."
+        )
+
+
+def make_unique_name(wanted: str, taken: Collection[str]) -> str:
+    """`wanted` as a valid name, numbered if it is taken."""
+    base = re.sub(r"[^\w.+-]+", "-", wanted).lstrip(".+-")[:100] or "unnamed"
+    names = (base if number == 1 else f"{base[:90]}-{number}" for number in count(1))
+    return next(name for name in names if name not in taken)

@@ -1,0 +1,1 @@
+"""Finds, converts, samples and splits labelled data sets."""

@@ -1,0 +1,1 @@
+"""Parses users' logs, requests, predictions and label verdicts."""

@@ -1,0 +1,343 @@
+"""Files of interactions and of outcomes: which columns they have, and what their cells mean."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from decisiontool.data import cells, files, structured_fields
+from decisiontool.data.columns import ColumnMatcher
+from decisiontool.data.datetimes import TimeParser, resolve_timezone
+from decisiontool.data.formats import Block, Row, group_into_blocks
+from decisiontool.data.logfiles.outcome_cells import OutcomeParser, normalise_outcome
+from decisiontool.data.logfiles.question_columns import (
+    OptionLookup,
+    RowQuestion,
+    parse_row_questions,
+)
+from decisiontool.data.media_files import MediaCopier
+from decisiontool.data.state_columns import MEDIA_COLUMNS, STATE_COLUMNS, parse_states
+from decisiontool.data.table import InputTable
+from decisiontool.errors import InputError
+from decisiontool.events import OnEvent, ignore_event
+from decisiontool.schema.records import Content
+from decisiontool.schema.stored_states import pack_state
+from decisiontool_store.names import OptionMismatchError, check_agreement, normalise_name
+
+LogInput: TypeAlias = str | Path | Iterable[Mapping[str, Any]]
+"""A file's path, `-` for standard input, or the rows themselves."""
+
+_SHARED = {
+    "id": (
+        "id",
+        "event_id",
+        "eventid",
+        "interaction_id",
+        "request_id",
+        "ticket_id",
+        "conversation_id",
+    ),
+    "action": (
+        "action",
+        "chosen",
+        "chosen_action",
+        "choice",
+        "decision",
+        "routed_to",
+        "prediction",
+        "predicted",
+        "picked",
+        "selected",
+    ),
+    "outcome": (
+        "outcome",
+        "reward",
+        "correct",
+        "is_correct",
+        "was_correct",
+        "right",
+        "success",
+        "result",
+        "feedback",
+        "click",
+        "clicked",
+    ),
+    "cost": ("cost",),
+    "correction": ("correction", "corrected", "corrected_to", "correct_action", "correct_label"),
+    "time": ("time", "timestamp", "datetime", "date", "created_at", "created", "created_time"),
+    "status": (),
+}
+_EASILY_MISTAKEN = (
+    *("question", "recommendation", "route", "group", "subject", "weight", "meta", "inferred"),
+)
+
+INTERACTION_COLUMNS: dict[str, Sequence[str]] = {
+    "id": _SHARED["id"],
+    "state": STATE_COLUMNS,
+    **MEDIA_COLUMNS,
+    "fields": ("fields",),
+    "options": ("options", "choices", "candidates", "actions"),
+    **_SHARED,
+    "propensity": (
+        "propensity",
+        "propensity_score",
+        "probability",
+        "prob",
+        "action_prob",
+        "pscore",
+    ),
+    "outcome_time": ("outcome_time",),
+    **{name: (name,) for name in ("question_name", "label", "suggestion", *_EASILY_MISTAKEN)},
+}
+OUTCOME_COLUMNS: dict[str, Sequence[str]] = {
+    **_SHARED,
+    "time": ("outcome_time", *_SHARED["time"][:4]),
+    "question_name": ("question_name",),
+    "question": ("question",),
+    "label": ("label",),
+}
+
+_IDENTIFYING = {"id", "state", "fields", "action", "time", "options", "question", "question_name"}
+
+ROUTES = ("act", "defer", "shadow")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogDialect:
+    """What the user has said about a file."""
+
+    format: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    encoding: str | None = None
+    right: Sequence[str] = ()
+    wrong: Sequence[str] = ()
+    pending: Sequence[str] = ()
+    pending_if: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    date_order: str | None = None
+    timezone: str | None = None
+
+
+@dataclass(frozen=True)
+class LogFile:
+    table: InputTable
+    read_rows: Callable[[], Iterable[Row]]
+    """Reads the rows again, with all their columns."""
+    is_spreadsheet: bool
+    """Whether its cells are those of a spreadsheet."""
+
+
+def get_input_stem(source: LogInput) -> str | None:
+    """A file's name without its suffixes. Standard input and rows in memory have none."""
+    if isinstance(source, str | Path) and str(source) != files.STDIO_PATH:
+        return files.strip_suffixes(Path(source))
+    return None
+
+
+@contextmanager
+def open_log_file(
+    source: LogInput,
+    usual: Mapping[str, Sequence[str]],
+    required: Sequence[str],
+    dialect: LogDialect,
+    on_event: OnEvent,
+    options: Sequence[str] = (),
+    log_fields: Mapping[str, str] | None = None,
+    named_fields: Mapping[str, str] | None = None,
+) -> Iterator[LogFile]:
+    if len(dialect.pending_if) > 1:
+        raise InputError("--pending-if takes one column.")
+    resolve_timezone(dialect.timezone)
+    mapped = {**dialect.columns, **dict(zip(["status"], dialect.pending_if, strict=False))}
+    columns = ColumnMatcher(usual, mapped, log_fields, named_fields)
+    if not isinstance(source, str | Path):
+        rows = [Row(number, dict(values)) for number, values in enumerate(source, 1)]
+        yield LogFile(
+            _table(group_into_blocks(rows), columns, required, "the input"),
+            lambda: rows,
+            is_spreadsheet=False,
+        )
+        return
+    with files.open_input(
+        source,
+        columns.expected_names,
+        format=dialect.format,
+        encoding=dialect.encoding,
+        on_event=on_event,
+        options=options,
+    ) as (reader, reading):
+        table = _table(reader.blocks(reading), columns, required, reading.origin)
+        flat = reader.suffixes[0] in (".csv", ".tsv", ".xlsx")
+        yield LogFile(table, lambda: reader.read(replace(reading, on_event=ignore_event)), flat)
+
+
+def _table(
+    blocks: Iterable[Block], columns: ColumnMatcher, required: Sequence[str], origin: str
+) -> InputTable:
+    table = InputTable(blocks, columns, required, origin)
+    unwanted = {"outcome"} if "cost" in columns.mapped else set()
+    if "outcome" in table.mapping:
+        unwanted.add("cost")
+    if "state" in required:
+        unwanted |= _misleading(table)
+    for name in unwanted - columns.mapped.keys():
+        table.mapping.pop(name, None)
+    table.field_types = columns.match_field_types(table.header, table.mapping, origin)
+    return table
+
+
+def _misleading(table: InputTable) -> set[str]:
+    """In a helpdesk's export, Group is a team and Subject a headline.
+
+    Such names mean what they mean to us only where the state and the action have our names too.
+    """
+    names = {name: table.mapping.get(name, [name]) for name in ("state", "action")}
+    ours = all(list(map(normalise_name, columns)) == [name] for name, columns in names.items())
+    misleading = set() if ours else set(_EASILY_MISTAKEN)
+    if not ours and "suggestion" in table.mapping:  # It may be a customer's free text.
+        actions, picks = (
+            {normalise_name(str(cell)) for cell in table.cells(name) if cell is not None}
+            for name in ("action", "suggestion")
+        )
+        misleading |= set() if actions & picks else {"suggestion"}
+    if "question" in table.mapping and any(map(cells.is_object, table.cells("question"))):
+        return misleading - {"question"}
+    return misleading | {"label"}
+
+
+def parse_outcomes(table: InputTable, dialect: LogDialect) -> list[bool | None]:
+    name = "cost" if "cost" in table.mapping else "outcome"
+    reader = OutcomeParser(
+        table.cells(name),
+        table.describe_column(name),
+        is_cost=name == "cost",
+        right=dialect.right,
+        wrong=dialect.wrong,
+        pending=dialect.pending,
+    )
+    waiting = find_pending_rows(table, dialect)
+    outcomes = table.parse_field(name, reader, skip=waiting)
+    return [None if position in waiting else each for position, each in enumerate(outcomes)]
+
+
+def find_pending_rows(table: InputTable, dialect: LogDialect) -> set[int]:
+    """The rows that `--pending-if` names. Whatever they say of their outcome isn't final."""
+    values = {normalise_outcome(value) for given in dialect.pending_if.values() for value in given}
+    statuses = ["" if cell is None else str(cell) for cell in table.cells("status") if values]
+    marked = {status for status in set(statuses) if normalise_outcome(status) in values}
+    return {position for position, status in enumerate(statuses) if status in marked}
+
+
+def parse_times(table: InputTable, name: str, dialect: LogDialect) -> list[datetime | None]:
+    zone = resolve_timezone(dialect.timezone, " ".join(table.mapping.get(name, [])))
+    reader = TimeParser(table.cells(name), table.describe_column(name), dialect.date_order, zone)
+    return table.parse_field(name, reader)
+
+
+@dataclass(frozen=True)
+class InteractionColumns:
+    """One entry for each of the table's rows. Those of its bad rows mean nothing."""
+
+    id: list[str]
+    state: list[str]
+    """With its structured fields, as the store keeps it."""
+    form: list[RowQuestion | None]
+    propensity: list[float | None]
+    outcome: list[bool | None]
+    time: list[datetime | None]
+    outcome_time: list[datetime | None]
+    route: list[str | None]
+    weight: list[float]
+    group: list[str | None]
+    subject: list[str | None]
+    meta: list[str | None]
+    inferred: list[bool]
+
+
+def parse_interactions(
+    table: InputTable,
+    dialect: LogDialect,
+    options: Mapping[str, Content | None],
+    known: OptionLookup,
+    copies: MediaCopier,
+    on_event: OnEvent = ignore_event,
+) -> InteractionColumns:
+    structured = structured_fields.parse_structured_rows(table, on_event)
+    states = parse_states(table, structured, copies.rename_files, table.outcome_only)
+    for position, own in enumerate(structured):  # In place, since a second list doubles the memory.
+        states[position] = pack_state(states[position], own or {})
+    found = InteractionColumns(
+        id=table.parse_field("id", cells.parse_id),
+        state=states,
+        form=parse_row_questions(table, options, known),
+        propensity=table.parse_field("propensity", cells.parse_propensity),
+        outcome=parse_outcomes(table, dialect),
+        time=parse_times(table, "time", dialect),
+        outcome_time=parse_times(table, "outcome_time", dialect),
+        route=table.parse_field("route", _route),
+        weight=table.parse_field("weight", cells.parse_weight),
+        group=table.parse_field("group", cells.parse_text),
+        subject=table.parse_field("subject", cells.parse_text),
+        meta=table.parse_field("meta", cells.parse_meta),
+        inferred=table.parse_field(
+            "inferred", lambda cell: normalise_outcome(cell or "") in ("true", "1", "yes")
+        ),
+    )
+    for position in find_pending_rows(table, dialect):
+        if (form := found.form[position]) is not None:
+            found.form[position] = form._replace(correction=None)
+    _check(table, found)
+    _fill_ids(table, found)
+    return found
+
+
+def _route(value: Any) -> str | None:
+    route = cells.parse_text(value)
+    if route is not None and route not in ROUTES:
+        raise ValueError(
+            f"{route!r} isn't act, defer or shadow. Ignore the column with --map route="
+        )
+    return route
+
+
+def _check(table: InputTable, found: InteractionColumns) -> None:
+    rows = zip(found.form, found.outcome, found.route, found.propensity, strict=True)
+    for position, (form, outcome, route, propensity) in enumerate(rows):
+        if form is None or position in table.outcome_only:
+            continue
+        if form.action is None:
+            if outcome is not None or (form.correction is None and route in (None, "act")):
+                table.reject(position, "action", "it is empty")
+            found.propensity[position] = None
+        elif route == "defer" and propensity is not None:
+            table.reject(position, "propensity", "a deferred case has no propensity")
+        elif form.correction is not None:
+            try:
+                check_agreement(outcome, form.action, form.correction)
+            except OptionMismatchError as error:
+                table.reject(position, error.field, str(error))
+
+
+def _fill_ids(table: InputTable, found: InteractionColumns) -> None:
+    """A row with no id is named by what it asked and did, and by how often that came before.
+
+    Never by its outcome, which changes from one export to the next.
+    """
+    occurrences: dict[str, int] = {}
+    for position, (own, form) in enumerate(zip(found.id, found.form, strict=True)):
+        if own is None and form is not None:
+            parts = (
+                found.state[position],
+                form.question.identity,
+                normalise_name(form.label),
+                normalise_name(form.action or ""),
+                found.time[position],
+            )
+            digest = hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()[:20]
+            occurrences[digest] = occurrence = occurrences.get(digest, 0) + 1
+            found.id[position] = f"{digest}-{occurrence}"
+            if position in table.problems and not table.bad_fields[position] & _IDENTIFYING:
+                # Alone in a file of rejects, the row would be counted as the first of its kind.
+                table.generated_ids[position] = found.id[position]

@@ -1,0 +1,89 @@
+"""A column of outcomes: the usual ways to write right, wrong and pending, and the user's own."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from decisiontool.data import cells
+from decisiontool.errors import InputError, join_names
+from decisiontool_store.names import normalise_name
+
+OutcomeKey: TypeAlias = str | float
+
+_RIGHT = """
+    true t yes y right correct success succeeded successful ok pass passed good accepted
+    wahr ja vrai oui verdadero s\u00ed si sim \u2713 \u2714 \u2705 \U0001f44d
+"""
+_WRONG = """
+    false f no n wrong incorrect failure failed fail bad rejected
+    falsch nein faux non falso n\u00e3o \u2717 \u2718 \u274c \U0001f44e
+"""
+RIGHT_WORDS, WRONG_WORDS = frozenset(_RIGHT.split()), frozenset(_WRONG.split())
+PENDING_WORDS = cells.MISSING_MARKERS | {"pending", "unknown", "?", "nan", "open"}
+
+
+def normalise_outcome(value: Any) -> OutcomeKey:
+    """`1`, `1.0` and `1,0` are one value, as are `Yes` and `yes`."""
+    with suppress(ValueError):
+        if (number := cells.parse_number(value)) is not None and number == number:
+            return number
+    return normalise_name(str(value if value is not None else "")).replace("\ufe0f", "")
+
+
+class OutcomeParser:
+    def __init__(
+        self,
+        column: Iterable[Any],
+        where: str,
+        *,
+        is_cost: bool = False,
+        right: Sequence[str] = (),
+        wrong: Sequence[str] = (),
+        pending: Sequence[str] = (),
+    ) -> None:
+        """The whole column decides what its numbers mean. `where` names it in messages."""
+        self._meaning: dict[OutcomeKey, bool | None] = {}
+        for values, meaning in ((right, True), (wrong, False), (pending, None)):
+            for value in values:
+                if self._meaning.setdefault(normalise_outcome(value), meaning) != meaning:
+                    raise InputError(
+                        f"{value!r} is given to two of --right, --wrong and --pending."
+                    )
+        distinct = {value for value in column if not isinstance(value, dict | list)}
+        numbers = {key for key in map(normalise_outcome, distinct) if isinstance(key, float)}
+        # `--right no` for a column such as Reassigned turns yes round as well.
+        turned = any(
+            key in (WRONG_WORDS if m else RIGHT_WORDS)
+            for key, m in self._meaning.items()
+            if m is not None
+        )
+        words = ((PENDING_WORDS, None), (RIGHT_WORDS, not turned), (WRONG_WORDS, turned))
+        usual: dict[OutcomeKey, bool | None] = {w: meaning for each, meaning in words for w in each}
+        self._meaning = usual | self._numbers(numbers, where, is_cost) | self._meaning
+
+    def _numbers(
+        self, seen: set[float], where: str, is_cost: bool
+    ) -> dict[OutcomeKey, bool | None]:
+        told = {m for key, m in self._meaning.items() if isinstance(key, float) and m is not None}
+        rest = seen - self._meaning.keys()
+        if told:
+            # Where only two numbers occur, saying what one means settles the other.
+            return dict.fromkeys(rest, not told.pop()) if len(rest) == len(told) == 1 else {}
+        if is_cost and (not rest or (-1 in rest and rest <= {-1, 0})):
+            return {-1.0: True, 0.0: False}
+        if is_cost or {-1, 0} <= rest:
+            values = join_names((f"{number:g}" for number in sorted(rest)), 8)
+            hint = "--right 0 or --wrong 0. If it is no outcome, add --map cost="
+            raise InputError(
+                f"{where} holds {values}, and logs differ on which of those means right. Say so "
+                + (f"with, say, {hint}" if is_cost else "with --right, --wrong and --pending.")
+            )
+        return {1.0: True, 0.0: False, -1.0: False}
+
+    def __call__(self, value: Any) -> bool | None:
+        if (key := normalise_outcome(value)) not in self._meaning:
+            raise ValueError(
+                f"{value!r} is neither right, wrong nor pending. "
+                "Say which with --right, --wrong or --pending"
+            )
+        return self._meaning[key]

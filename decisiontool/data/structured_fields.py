@@ -1,0 +1,252 @@
+"""Numbers as spreadsheets write them in text, with either decimal mark.
+
+The values of structured fields, in the one form that every file format and request gives.
+
+A table's structured fields, from a `fields` column and from the columns that `--fields` names.
+
+A text file doesn't say whether 720 is a number or a code, so each column gets a type from all of
+its cells. A log remembers the types, so that its later files are read in the same way.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+from decisiontool import limits
+from decisiontool.data import cells
+from decisiontool.data.table import InputTable
+from decisiontool.errors import InputError
+from decisiontool.events import Caution, Note, OnEvent
+from decisiontool.schema.records import Structured
+from decisiontool_store.names import normalise_name
+
+POINT, COMMA = ".", ","
+CURRENCY = re.compile(r"[$€£¥₹]")
+
+_SPACES_IN_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_ACCOUNTING_NEGATIVE = re.compile(r"\A(?:\((.+)\)|(.+)-)\Z")
+_PATTERNS = {
+    # A leading zero, as in 007, makes a code and not a number.
+    mark: re.compile(
+        rf"[+-]?(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:\{other}\d{{2,3}})*\{other}\d{{3}})"
+        rf"(?:\{mark}\d+)?|\{mark}\d+)(?:e[+-]?\d+|%)?|[+-]?(?:nan|inf|infinity)",
+        re.ASCII,
+    )
+    for mark, other in ((POINT, COMMA), (COMMA, POINT))
+}
+
+
+def parse_number_candidates(text: str) -> dict[str, float]:
+    """The number that `text` is under each decimal mark which fits it. Empty if it is no number."""
+    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+    text = _SPACES_IN_THOUSANDS.sub("", CURRENCY.sub("", text, count=1)).strip().lower()
+    text = _ACCOUNTING_NEGATIVE.sub(r"-\1\2", text).replace(" %", "%")
+    found = {}
+    for mark, other in ((POINT, COMMA), (COMMA, POINT)):
+        if _PATTERNS[mark].fullmatch(text):
+            found[mark] = float(text.replace(other, "").replace(mark, ".").replace("%", "e-2"))
+    return found
+
+
+FieldValue: TypeAlias = float | int | str | bool
+
+# NA may be a region, and None a category. A spreadsheet's failed formula has no value.
+_GAPS = (cells.MISSING_MARKERS - {"na", "none"}) | {
+    "#div/0!",
+    "#value!",
+    "#ref!",
+    "#num!",
+    "#name?",
+}
+_LARGEST_EXACT_INTEGER = 2**53
+
+
+def parse_field_value(value: Any) -> FieldValue | None:
+    """A number, a category or a boolean, or None for a gap. Raises ValueError."""
+    if isinstance(value, Mapping | list | tuple) or getattr(value, "shape", None):
+        raise ValueError("it is nested, but a field holds one number, text or boolean")
+    if hasattr(value, "item"):  # A NumPy scalar.
+        value = value.item()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str | date | time | timedelta):
+        text = cells.parse_text(value)
+        return None if text is None or text.lower() in _GAPS else text
+    if not isinstance(value, int | float | Decimal):
+        raise ValueError("it must be a number, text or a boolean")
+    if not isinstance(value, int) and not math.isfinite(value):
+        raise ValueError(f"{value} isn't a finite number. Write a gap as null or an empty cell")
+    if not -limits.FIELD_MAGNITUDE <= value <= limits.FIELD_MAGNITUDE:
+        raise ValueError(f"its magnitude is above {limits.FIELD_MAGNITUDE:g}")
+    number = float(value)
+    return int(number) if number.is_integer() and abs(number) <= _LARGEST_EXACT_INTEGER else number
+
+
+def parse_structured(given: Any) -> Structured:
+    """The `fields` object of a record or a request, without its gaps. Raises ValueError."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise ValueError('it must be an object, as in {"tier": "gold", "amount": 720}')
+    if len(given) > limits.FIELDS_PER_STATE:
+        raise ValueError(f"there are more than {limits.FIELDS_PER_STATE:,} fields")
+    values: dict[str, FieldValue | None] = {}
+    for key, value in given.items():
+        try:
+            if (name := cells.parse_text(key)) is None or name in values:
+                raise ValueError("its name is empty or repeated")
+            values[name] = parse_field_value(value)
+        except ValueError as error:
+            raise ValueError(f"{str(key)[:100]!r}: {error}") from None
+    return {name: value for name, value in sorted(values.items()) if value is not None}
+
+
+AUTO, NUMBER, CATEGORY, BOOLEAN = "auto", "number", "category", "boolean"
+_MARKS = {"decimal-point": POINT, "decimal-comma": COMMA}
+_TYPES = (AUTO, NUMBER, CATEGORY, BOOLEAN, *_MARKS)
+_BOOLEANS = {"true": True, "false": False}
+
+
+def parse_field_types(given: str | Sequence[str], known: Mapping[str, str]) -> dict[str, str]:
+    """The type of each NAME or NAME:TYPE of `--fields`, under the spelling that the log knows."""
+    spelling, types = {normalise_name(name): name for name in known}, {}
+    for item in filter(str.strip, given.split(",") if isinstance(given, str) else given):
+        name, colon, kind = (part.strip() for part in item.rpartition(":"))
+        if not colon or kind not in _TYPES:
+            name, kind = item.strip(), ""
+        name = spelling.setdefault(normalise_name(name), name)
+        types[name] = kind or known.get(name, AUTO)
+    if len(spelling) > limits.FIELDS_PER_STATE:
+        raise InputError(f"--fields names more than {limits.FIELDS_PER_STATE:,} columns.")
+    return types
+
+
+def parse_structured_rows(table: InputTable, on_event: OnEvent) -> list[Structured | None]:
+    """Each row's fields, or None for a row that gives none and so needs a state.
+
+    It fills in `table.field_types`. Call it before any other column is parsed.
+    """
+    if not table.field_types and "fields" not in table.mapping:
+        return [None] * len(table)
+    rows: list[Any] = table.parse_field("fields", _object_of)
+    for name in table.field_types:
+        for position, value in enumerate(_column(table, name, on_event)):
+            if value is not None:
+                row = rows[position] = dict(rows[position] or {})
+                if row.setdefault(name, value) != value:
+                    table.reject(position, "fields", f"the column {name!r} has another value")
+                elif len(row) == limits.FIELDS_PER_STATE + 1:
+                    table.reject(position, "fields", f"it has more than {len(row) - 1:,} fields")
+    if "state" in table.mapping:
+        return rows
+    advice = "If it has one, name it with --map state=COLUMN."
+    on_event(Note(f"No column of {table.origin} is read as the text. {advice}"))
+    return [row or {} for row in rows]
+
+
+def _object_of(cell: Any) -> Structured | None:
+    try:
+        return None if cells.is_missing(cell) else parse_structured(cells.parse_nested(cell))
+    except ValueError as error:
+        raise ValueError(f"{error}. --map fields= ignores the column") from None
+
+
+def _column(table: InputTable, name: str, on_event: OnEvent) -> list[FieldValue | None]:
+    values = table.parse_field("fields", parse_field_value, column=table.column(name), name=name)
+    distinct = [v for _, v in dict.fromkeys((type(v), v) for v in values) if v is not None]
+    texts = [value for value in distinct if isinstance(value, str)]
+    numbers = {text: found for text in texts if (found := parse_number_candidates(text))}
+    kind = table.field_types[name]
+    if kind == AUTO:
+        kind = table.field_types[name] = _inferred(table, name, distinct, numbers, on_event)
+    if kind == AUTO:
+        return values
+    is_numeric = kind not in (CATEGORY, BOOLEAN)
+    mark = _decimal_mark(table, name, numbers) if is_numeric else POINT
+
+    def convert(value: FieldValue | None) -> FieldValue | None:
+        if kind == CATEGORY:
+            return cells.parse_text(value)
+        if cells.is_missing(value):
+            return None
+        if kind == BOOLEAN and str(value).lower() in _BOOLEANS:
+            return _BOOLEANS[str(value).lower()]
+        if is_numeric and isinstance(value, str) and value in numbers:
+            return parse_field_value(numbers[value][mark])
+        if is_numeric and not isinstance(value, str | bool):
+            return value
+        raise ValueError(
+            f"{value!r} isn't a {NUMBER if is_numeric else 'boolean (true or false)'}. If the "
+            f"column holds categories, import with --fields {name}:category"
+        )
+
+    return table.parse_field("fields", convert, column=values, name=name)
+
+
+def _inferred(
+    table: InputTable,
+    name: str,
+    distinct: Sequence[FieldValue],
+    numbers: Mapping[str, Any],
+    on_event: OnEvent,
+) -> str:
+    """The type of a column. It stays AUTO if the column is empty, or is of mixed JSON types."""
+    values = [value for value in distinct if not cells.is_missing(value)]
+    if not values:
+        return AUTO
+    others = [str(v) for v in values if type(v) not in (int, float) and v not in numbers]
+    if table.is_spreadsheet:
+        if all(str(value).lower() in _BOOLEANS for value in values):
+            return BOOLEAN
+        if not others:
+            return NUMBER
+    else:
+        kinds = {{bool: BOOLEAN, str: CATEGORY}.get(type(value), NUMBER) for value in values}
+        if kinds != {CATEGORY}:
+            return kinds.pop() if len(kinds) == 1 else AUTO
+    if 2 * len(others) <= len(values) and not any(re.match(r"0\d", text) for text in others):
+        why = f"{others[0]!r} isn't a number" if others else "the file stores its values as text"
+        on_event(
+            Caution(
+                f"{table.origin}, column {name!r} is read as categories, because {why}. If it "
+                f"holds numbers, import into a new log with --fields {name}:number."
+            )
+        )
+    return CATEGORY
+
+
+def _decimal_mark(table: InputTable, name: str, numbers: Mapping[str, Mapping[str, float]]) -> str:
+    """The mark under which every one of these texts is a number. It is never guessed."""
+    where = f"{table.origin}, column {name!r}"
+    if len({sign for text in numbers for sign in CURRENCY.findall(text)}) > 1:
+        raise InputError(
+            f"{where} has amounts in several currencies. Move the currency to a column of its "
+            f"own, or import with --fields {name}:category."
+        )
+    misfits = {m: _first(t for t, own in numbers.items() if m not in own) for m in (POINT, COMMA)}
+    if all(misfits.values()):
+        raise InputError(
+            f"{where} mixes decimal commas and decimal points: {misfits[POINT]!r} and "
+            f"{misfits[COMMA]!r}. Use one of them, or import with --fields {name}:category."
+        )
+    if any(misfits.values()):
+        return COMMA if misfits[POINT] else POINT
+    if stated := _MARKS.get(table.field_types[name]):
+        return stated
+    # Only a file with semicolons is likely to use a point for thousands.
+    doubtful = (t for t in numbers if COMMA in t or (POINT in t and table.separator == ";"))
+    if text := _first(doubtful):
+        raise InputError(
+            f"{where}: {text!r} could be {numbers[text][POINT]:g} or {numbers[text][COMMA]:g}, and "
+            f"no other cell shows the decimal mark. Import with --fields {name}:decimal-point or "
+            f"--fields {name}:decimal-comma."
+        )
+    return POINT
+
+
+def _first(texts: Iterable[str]) -> str | None:
+    return next(iter(texts), None)

@@ -1,0 +1,1 @@
+"""Measures and compares heads, against labels or from logged outcomes."""

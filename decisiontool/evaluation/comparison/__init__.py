@@ -1,0 +1,1 @@
+"""Compares heads with each other: paired differences, results tables and seed curves."""

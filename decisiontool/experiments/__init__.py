@@ -1,0 +1,1 @@
+"""Runs simulations, the demo and sweeps, in this process or on Ray."""

@@ -1,0 +1,1 @@
+"""Loads, splits, mixes and checks labelled data sets for a workspace."""

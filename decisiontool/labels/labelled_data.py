@@ -1,0 +1,171 @@
+"""A labelled data set as a head is trained on it, and how to find the same rows again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from decisiontool import registry
+from decisiontool.context import Context, begin_read, get_unpacked_folder
+from decisiontool.data import files, sources
+from decisiontool.data.datasets import auxiliary_labels, sampling
+from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
+from decisiontool.data.datasets.near_duplicates import fingerprint
+from decisiontool.data.examples import Example
+from decisiontool.errors import InputError
+from decisiontool.logs import log_fields
+from decisiontool.schema.records import Content
+from decisiontool.schema.stored_states import inline_fields
+from decisiontool_store import logs
+from decisiontool_store.content import hash_content
+from decisiontool_store.tracking.runs import Run
+
+LABELS_KIND = "labels"
+"""The kind of a run that was trained on labels."""
+
+TRAINING_SPLITS = ("train", VALIDATION)
+"""The splits that go into making a head."""
+
+
+@dataclass(frozen=True)
+class DatasetSpec:
+    """Labelled rows as the user named them. `Labels` is the form that a run stores."""
+
+    source: str | Path | None = None
+    """A known data set, a file or a folder. None leaves the choice of rows to the command."""
+    split: str | None = None
+    options: int | str | None = None
+    """How many options each row is offered, `all`, or their names separated by commas."""
+    columns: Mapping[str, str] | None = None
+    encoding: str | None = None
+    sample: int | None = None
+    """How many records to keep."""
+
+    @property
+    def lacks_source(self) -> bool:
+        """Whether `options`, `columns` or `encoding` describes a source that isn't named."""
+        described = self.options is not None or bool(self.columns or self.encoding)
+        return described and self.source is None
+
+
+NO_DATASET = DatasetSpec()
+
+
+@dataclass(frozen=True)
+class LabelSource:
+    data: str
+    columns: dict[str, str] = field(default_factory=dict)
+    encoding: str | None = None
+    options: int | str | None = None
+    held_out: float = 0.1
+    """The share that becomes the validation split, where the data set has none."""
+    excluded: list[str] = field(default_factory=list)
+    """States to leave out of training and validation, each as its `digest`."""
+
+    @property
+    def is_available(self) -> bool:
+        path = Path(files.split_sheet_name(self.data)[0])
+        return self.data != files.STDIO_PATH and (path.exists() or not path.is_absolute())
+
+    @classmethod
+    def from_run(cls, run: Run | None) -> "LabelSource | None":
+        """What a run, or the run that it corrects, was trained on."""
+        given = run.diagnostics.get(LABELS_KIND) if run else None
+        return None if given is None else cls(**given)
+
+
+@dataclass(frozen=True)
+class SplitDataset:
+    name: str
+    splits: dict[str, list[Example]]
+    """`train` is shuffled, with no repeats and no text that another split has."""
+    repeats: int
+    overlaps: int
+    data: sources.Dataset
+
+
+def resolve_dataset_name(data: str | Path) -> str:
+    """How to name this data set later, from any folder."""
+    name = str(data)
+    local = name not in (*registry.list_names("source"), files.STDIO_PATH)
+    path = Path(name).expanduser()
+    return (
+        str(path.absolute()) if local and Path(files.split_sheet_name(path)[0]).exists() else name
+    )
+
+
+def resolve_channel_name(given: str) -> str:
+    channel, data = auxiliary_labels.parse_auxiliary_flag(given)
+    return f"{channel}={resolve_dataset_name(data)}" if channel else given
+
+
+def hash_state(state: Content) -> str:
+    """Equal for duplicates. A run keeps these, and not the texts."""
+    return hash_content(fingerprint(state))
+
+
+def load_dataset(
+    context: Context,
+    name: str | Path,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    fields: Mapping[str, str] | None = None,
+) -> sources.Dataset:
+    """`fields` gives the columns that are structured inputs, and defaults to the log's."""
+    if fields is None:
+        with begin_read(context) as db:
+            fields = log_fields.get_field_types(
+                logs.find_by_name(db, context.log) if context.log else logs.get_current(db)
+            )
+
+    def load() -> sources.Dataset:
+        given = (context.on_event, columns, encoding, get_unpacked_folder(context), fields)
+        data = sources.load(str(name), *given)
+        if fields and str(name) not in registry.list_names("source"):
+            log_fields.warn_if_absent(context, data.name, fields, data.field_names)
+        return data
+
+    key = ("dataset", str(name), *(columns or {}).items(), encoding, tuple(fields.items()))
+    return context.memoise(key, load)
+
+
+def load_splits(context: Context, labels: LabelSource) -> SplitDataset:
+    return context.memoise(("posed", repr(labels)), lambda: _pose(context, labels))
+
+
+def reload_splits(context: Context, labels: LabelSource) -> SplitDataset:
+    """The rows that a stored run was trained on."""
+    if not labels.is_available:
+        raise InputError(
+            f"That head's labels came from {files.describe_path(labels.data)}, which is gone. Name "
+            "others, with `eval --data` or `correct --labels`."
+        )
+    return load_splits(context, labels)
+
+
+def _pose(context: Context, labels: LabelSource) -> SplitDataset:
+    data = load_dataset(context, labels.data, labels.columns, labels.encoding)
+    count = sampling.resolve_option_count(labels.options, data)
+    parts = sampling.check_and_split(data, context.on_event, VALIDATION, labels.held_out)
+    if not parts.held_out.get(VALIDATION):
+        raise InputError(
+            f"{data.name} has too few rows to hold any out for choosing a checkpoint. Add more."
+        )
+    shuffled = sampling.shuffle_records(
+        parts.train, np.random.default_rng(sampling.derive_split_seed("order"))
+    )
+    names, excluded = data.labels, set(labels.excluded)
+    splits = {
+        split: sampling.assign_options(examples, names, count, sampling.derive_split_seed(split))
+        for split, examples in ({"train": shuffled} | parts.held_out).items()
+    }
+    for split in splits.keys() & {*TRAINING_SPLITS, CALIBRATION} if excluded else ():
+        splits[split] = [
+            e
+            for e in splits[split]
+            if hash_state(inline_fields(e.state, e.structured)) not in excluded
+        ]
+        if not splits[split]:
+            raise InputError(f"Every {split} text of {data.name} is held out elsewhere.")
+    return SplitDataset(data.name, splits, parts.repeats, parts.overlaps, data)

@@ -1,0 +1,1 @@
+"""Builds heads out of other heads, and saves and loads any head."""

@@ -1,0 +1,77 @@
+"""The base of heads that wrap another. Whatever one doesn't change, its inner head answers."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from decisiontool.learning.head import (
+    AnyHead,
+    Fit,
+    Head,
+    ParameterGroup,
+    Prepared,
+    Resources,
+    S,
+    Support,
+)
+from decisiontool.learning.wrappers import storage
+from decisiontool.schema.channels import ChannelRows
+from decisiontool.schema.records import Content, Record
+from decisiontool.stats.scores import Floats
+
+INNER = "inner"
+
+
+class WrapperHead(Head[S, Prepared]):
+    def __init__(self, settings: S, resources: Resources, inner: AnyHead) -> None:
+        super().__init__(settings, resources)
+        self.inner = inner
+
+    @property
+    def supports(self) -> Support:
+        return self.inner.supports
+
+    @property
+    def precision(self) -> Any:
+        return self.inner.precision
+
+    @property
+    def separate(self) -> bool:
+        return self.inner.separate
+
+    def parts(self, records: Sequence[Record]) -> list[tuple[AnyHead, Sequence[Record]]]:
+        return self.inner.parts(records)
+
+    def fits(self, records: Sequence[Record]) -> list[Fit]:
+        return self.inner.fits(records)
+
+    def adopt(self, records: Sequence[Record]) -> None:
+        self.inner.adopt(records)
+
+    def features(self, records: Sequence[Record]) -> Tensor | None:
+        return self.inner.features(records)
+
+    def confidence(self, top_probability: Floats) -> Floats:
+        return self.inner.confidence(top_probability)
+
+    @property
+    def channels(self) -> Mapping[str, tuple[str, ...]]:
+        return self.inner.channels
+
+    def adopt_channel(self, rows: ChannelRows) -> None:
+        self.inner.adopt_channel(rows)
+
+    def auxiliary(self, states: Sequence[Content]) -> Mapping[str, Tensor]:
+        return self.inner.auxiliary(states)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return self.inner.parameter_groups()
+
+    def save(self, folder: Path) -> None:
+        storage.save_head(self.inner, folder / INNER)
+
+    @classmethod
+    def load(cls, settings: S, folder: Path, resources: Resources) -> Self:
+        return cls(settings, resources, storage.load_head(folder / INNER, resources))

@@ -1,0 +1,91 @@
+"""A head whose logit for each option of a choice is that option's own log-odds of success."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from decisiontool.learning.head import Answers, AnyHead, ParameterGroup, Resources
+from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.rows import Layout, Rows
+from decisiontool.learning.wrappers.base import WrapperHead
+from decisiontool.profiles import Settings
+from decisiontool.schema.records import Record
+from decisiontool.stats.outcome_likelihood import fit_platt_scaling
+from decisiontool.stats.scores import Flags, Ints
+
+_WEIGHTS = "line.safetensors"
+
+# Where the starting logits say nothing, the best slope is 0, and the head could then learn nothing.
+_MIN_SLOPE = 0.25
+
+
+class OneVsRestSettings(Settings):
+    centre: float
+    """The mean starting logit of the actions that were taken."""
+
+
+@dataclass(frozen=True)
+class OneVsRestInputs:
+    inner: Any
+    layout: Layout
+    is_choice: Flags
+
+
+class OneVsRestHead(WrapperHead[OneVsRestSettings, OneVsRestInputs]):
+    """A softmax ignores the level of its logits, so a learned line puts them on that scale."""
+
+    name = "separate"
+    settings_type = OneVsRestSettings
+
+    def __init__(self, settings: OneVsRestSettings, resources: Resources, inner: AnyHead) -> None:
+        super().__init__(settings, resources, inner)
+        self.line = nn.Parameter(torch.zeros(2))
+        """The log of the slope, and the log-odds at the centre."""
+
+    @classmethod
+    def from_rows(cls, inner: AnyHead, rows: Rows) -> Self:
+        assert rows.feedback.separate is not None
+        choices = rows.keep(rows.feedback.separate)
+        observed = choices.feedback.observed()
+        taken = predict_logits(inner, choices.records)[np.arange(len(choices)), observed.action]
+        head = cls(OneVsRestSettings(centre=float(taken.mean())), inner.resources, inner)
+        slope, level = fit_platt_scaling(taken - head.settings.centre, observed, _MIN_SLOPE)
+        head.line.data = torch.tensor([np.log(slope), level], dtype=torch.float32)
+        return head
+
+    @property
+    def separate(self) -> bool:
+        return True
+
+    def prepare(self, records: Sequence[Record]) -> OneVsRestInputs:
+        is_choice = np.array([f.kind == "choice" for record in records for f in record.fields])
+        return OneVsRestInputs(self.inner.prepare(records), Layout(records), is_choice)
+
+    def lengths(self, prepared: OneVsRestInputs) -> Ints | None:
+        return self.inner.lengths(prepared.inner)
+
+    def forward(self, prepared: OneVsRestInputs, records: Ints) -> Answers:
+        answers: Answers = self.inner(prepared.inner, records)
+        logits = answers.logits.float().masked_fill(~answers.mask, 0)
+        own = self.line[0].exp() * (logits - self.settings.centre) + self.line[1]
+        is_choice = torch.from_numpy(prepared.is_choice[prepared.layout.fields(records)])
+        return replace(answers, logits=own.where(is_choice.to(own.device)[:, None], logits))
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [*self.inner.parameter_groups(), ParameterGroup([self.line])]
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        save_file({"line": self.line.detach().cpu()}, folder / _WEIGHTS)
+
+    @classmethod
+    def load(cls, settings: OneVsRestSettings, folder: Path, resources: Resources) -> Self:
+        head = super().load(settings, folder, resources)
+        head.line.data.copy_(load_file(folder / _WEIGHTS)["line"])
+        return head

@@ -1,0 +1,260 @@
+"""`log import`: a user's own interactions, all or nothing, and nothing twice."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from decisiontool.context import (
+    Context,
+    begin_read,
+    caution,
+    check_name,
+    get_media_folder,
+    get_or_create_log,
+    make_unique_name,
+    note,
+)
+from decisiontool.data import media_files, option_lists, structured_fields
+from decisiontool.data.logfiles import log_parser, rejects
+from decisiontool.data.logfiles.log_parser import LogDialect, LogInput
+from decisiontool.errors import join_names
+from decisiontool.logs import log_fields, option_availability
+from decisiontool.logs.import_batch import ImportBatch
+from decisiontool.logs.option_catalog import OptionCatalog
+from decisiontool.logs.outcome_import import append_events, warn_if_superseded
+from decisiontool.logs.overview import warn_if_one_sided
+from decisiontool_store import content, counts, interactions, logs
+from decisiontool_store import options as stored_options
+from decisiontool_store.connection import bulk_transaction
+from decisiontool_store.names import normalise_name
+from decisiontool_store.serving import promotions
+from decisiontool_store.sql import Db
+
+_ADVICE = "Nothing was imported. Fix them, or add --skip-invalid to import the other rows."
+
+
+@dataclass(frozen=True)
+class LogImportResult:
+    log: str
+    current: bool
+    """Whether commands use that log by default."""
+    dry_run: bool
+    mapping: dict[str, list[str]]
+    """The columns that filled each field."""
+    ignored_columns: list[str]
+    rows: int
+    added: int
+    duplicates: int
+    invalid: int
+    erased: int
+    """Rows that were left out because they had been erased."""
+    outcomes_added: int | None
+    """New or revised outcomes, those of duplicates included. None on a dry run."""
+    right: int
+    """This and what follows describe the file's valid rows."""
+    wrong: int
+    pending: int
+    success_rate: float | None
+    options: int
+    problems: list[str]
+    """The first few."""
+    rejects: str | None
+    """The file that got the invalid rows."""
+
+
+def import_log(
+    context: Context,
+    /,
+    source: LogInput,
+    *,
+    options: option_lists.OptionsInput | None = None,
+    fields: str | Sequence[str] = (),
+    skip_invalid: bool = False,
+    rejects_file: str | Path | None = None,
+    append: bool = False,
+    dry_run: bool = False,
+    **dialect: Any,
+) -> LogImportResult:
+    """Add the interactions of a file, or of an iterable of dicts, to the log."""
+    with _without_cycle_collection():
+        how, copies = LogDialect(**dialect), media_files.MediaCopier()
+        given = {} if options is None else option_lists.read_options(options)
+        rejects.check_rejects_path(rejects_file, source, skip_invalid)
+        with begin_read(context) as db:
+            name = _destination(db, context, source)
+            log = logs.find_by_name(db, name)
+            catalogue = OptionCatalog(
+                known_before := content.read_options(db, log.log_id) if log else []
+            )
+        usual, required = log_parser.INTERACTION_COLUMNS, ("state", "action")
+        remembered = log_fields.get_field_types(log)
+        declared = structured_fields.parse_field_types(fields, remembered)
+        with log_parser.open_log_file(
+            source, usual, required, how, context.on_event, list(given), remembered, declared
+        ) as file:
+            table = file.table
+            parsed = log_parser.parse_interactions(
+                table, how, given, catalogue, copies, context.on_event
+            )
+            if how.pending_if and not log_parser.find_pending_rows(table, how):
+                caution(
+                    context, f"--pending-if matches no row of {table.describe_column('status')}."
+                )
+            table.release()
+            batch = ImportBatch(table, parsed, catalogue)
+            with begin_read(context) as db:
+                size = batch.deduplicate(db, log, append)
+            if size and (added_fields := declared.keys() - remembered.keys()):
+                _warn_of_new_fields(context, name, sorted(added_fields))
+            if "fields" not in table.mapping:
+                log_fields.warn_if_absent(context, table.origin, remembered, table.field_types)
+            dates = option_availability.restrict_to_available_options(
+                parsed, catalogue, batch.valid_rows
+            )
+            if not skip_invalid or len(table.problems) == len(table):
+                table.raise_on_problems(_ADVICE if not skip_invalid else "Nothing was imported.")
+            kept_in = None if dry_run else rejects.write_rejects(file, rejects_file, source)
+        added, events = len(batch.valid_rows) - len(batch.duplicate_rows), None
+        if not dry_run:
+            new = (parsed.state[i] for i in batch.valid_rows if i not in batch.duplicate_rows)
+            copies.write(
+                get_media_folder(context),
+                new if batch.erased_rows or batch.duplicate_rows else None,
+            )
+            with bulk_transaction(context.path) as db:
+                log = get_or_create_log(db, name)
+                if (
+                    counts.count_rows(db, log.log_id) != size
+                ):  # Another process wrote in the meantime.
+                    known = len(table.problems)
+                    batch.deduplicate(db, log, append)
+                    if len(table.problems) > known:
+                        table.raise_on_problems("Nothing was imported. Run the command again.")
+                added = interactions.append_columns(db, log.log_id, batch.iter_interactions())
+                interactions.extend_options(db, log.log_id, batch.iter_corrected_duplicates())
+                interactions.fill_missing_metadata(
+                    db, log.log_id, batch.iter_annotated_duplicates()
+                )
+                events, outranked = append_events(
+                    db, log.log_id, batch.iter_outcomes(), dated_on_receipt=False
+                )
+                content.save_option_descriptions(
+                    db, log.log_id, batch.iter_option_descriptions(given)
+                )
+                log_fields.save_field_types(db, log, table.field_types)
+                stored_options.set_available_from(db, log.log_id, dates)
+                if content.read_options(db, log.log_id) != known_before:
+                    promotions.update_change_stamp(context.path)
+            warn_if_superseded(context, outranked)
+        for (question, key), time in dates.items():
+            named = catalogue.get_name(question, key)
+            note(context, f"{named} first appears on {time:%Y-%m-%d}, so no earlier row offers it.")
+        with begin_read(context) as db:
+            current = logs.get_current(db)
+        return _summary(
+            context,
+            batch,
+            log=name,
+            current=current is None or current.name == name,
+            dry_run=dry_run,
+            added=added,
+            outcomes_added=events,
+            rejects=kept_in,
+        )
+
+
+def _warn_of_new_fields(context: Context, log: str, names: Sequence[str]) -> None:
+    caution(
+        context,
+        f"The rows that the log {log} already has don't gain the fields {join_names(names, 10)}. "
+        "To import the same rows again with fields, name a new log with --log.",
+    )
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Python would search a million live rows for garbage again and again, and find none."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _destination(db: Db, context: Context, source: LogInput) -> str:
+    """The named log, or the current one. Real rows don't join a simulation unless told to."""
+    if context.log is not None:
+        check_name("log", context.log)
+        return context.log
+    if (current := logs.get_current(db)) is not None and not current.simulated:
+        return current.name
+    wanted = log_parser.get_input_stem(source) or "imported"
+    return make_unique_name(wanted, [log.name for log in logs.list_all(db) if log.simulated])
+
+
+def _summary(context: Context, batch: ImportBatch, *, added: int, **known: Any) -> LogImportResult:
+    table, p = batch.table, batch.parsed
+    tally: Counter[bool | None] = Counter()
+    weights = {True: 0.0, False: 0.0, None: 0.0}
+    corrections = 0
+    for i in batch.valid_rows:
+        form, outcome = p.form[i], p.outcome[i]
+        if form is not None and form.correction is not None:
+            corrections += 1
+            if form.action is None:
+                continue
+            outcome = form.action == form.correction
+        tally[outcome] += 1
+        weights[outcome] += p.weight[i]
+    asks = {form.question for form in {p.form[i] for i in batch.valid_rows} if form}
+    options = {(ask.name, option.name) for ask in asks for option in ask.options}
+    _advise(context, batch, len(options))
+    if not corrections:
+        warn_if_one_sided(context, tally[True], tally[False])
+    mapping = dict(table.mapping)
+    if structured := set(map(normalise_name, table.field_types)):
+        own = [column for column in table.header if normalise_name(column) in structured]
+        mapping["fields"] = [*mapping.get("fields", ()), *own]
+    used = {column for columns in mapping.values() for column in columns}
+    answered = weights[True] + weights[False]
+    return LogImportResult(
+        mapping=mapping,
+        ignored_columns=[column for column in table.header if column not in used],
+        rows=len(table),
+        added=added,
+        duplicates=len(batch.valid_rows) - added,
+        invalid=len(table.problems),
+        erased=len(batch.erased_rows),
+        right=tally[True],
+        wrong=tally[False],
+        pending=tally[None],
+        success_rate=weights[True] / answered if answered else None,
+        options=len(options),
+        problems=table.format_problems(),
+        **known,
+    )
+
+
+def _advise(context: Context, batch: ImportBatch, options: int) -> None:
+    table = batch.table
+    if not table.mapping.keys() & {"outcome", "cost", "correction"}:
+        note(
+            context,
+            "No column holds outcomes, so every row is pending. Name one with "
+            "--map outcome=COLUMN, or send them later with `log outcome`.",
+        )
+    if options == 1:
+        caution(context, "Only one option occurs, so nothing can be learned. Add --options.")
+    sample = [batch.parsed.state[i] for i in batch.valid_rows[:1000]]
+    if "state" in table.mapping and len(sample) >= 100 and len(set(sample)) <= 8:
+        caution(
+            context,
+            f"{table.describe_column('state')} has only {len(set(sample))} different values. If it is a "
+            "status and not the text, name the text with --map state=COLUMN.",
+        )

@@ -1,0 +1,31 @@
+"""The columns that a log's imports named with `--fields`, by which its other files are read."""
+
+from collections.abc import Collection, Mapping
+
+from decisiontool.context import Context, caution
+from decisiontool.errors import join_names
+from decisiontool_store import logs
+from decisiontool_store.sql import Db
+
+SETTINGS_KEY = "fields"
+
+
+def get_field_types(log: logs.Log | None) -> dict[str, str]:
+    """The type of each column, by name."""
+    return dict(log.settings.get(SETTINGS_KEY, {})) if log else {}
+
+
+def save_field_types(db: Db, log: logs.Log, types: Mapping[str, str]) -> None:
+    if types:
+        logs.update_settings(
+            db, log, log.settings | {SETTINGS_KEY: get_field_types(log) | dict(types)}
+        )
+
+
+def warn_if_absent(
+    context: Context, origin: str, expected: Collection[str], found: Collection[str]
+) -> None:
+    if absent := [name for name in expected if name not in found]:
+        caution(
+            context, f"{origin} lacks the log's fields {join_names(absent, 10)}, so they are gaps."
+        )

@@ -1,0 +1,212 @@
+"""`log list`, `log use` and `log stats`."""
+
+import math
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime
+from typing import Any
+
+from decisiontool.context import Context, begin_read, begin_write, caution, find_log
+from decisiontool.errors import build_unknown_error, join_names
+from decisiontool.logs import filters, settling
+from decisiontool.logs.filters import RowFilter
+from decisiontool.schema.records import DEFAULT_QUESTION
+from decisiontool_store import counts, gold, logs, outcomes
+from decisiontool_store.tracking import runs
+
+_MIN_OUTCOMES_TO_TRAIN = 10
+_WORRYING_PENDING_SHARE = 0.2
+_MAX_OPTIONS_LISTED = 12
+
+
+@dataclass(frozen=True)
+class LogSummary:
+    name: str
+    current: bool
+    simulated: bool
+    interactions: int
+    runs: int
+    settings: dict[str, Any]
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class OptionStats:
+    question: str
+    label: str | None
+    option: str
+    offered: int
+    taken: int
+    right: int
+    wrong: int
+    success_rate: float | None
+
+    @property
+    def title(self) -> str:
+        question = None if self.question == DEFAULT_QUESTION else self.question
+        return " / ".join(filter(None, [question, self.label, self.option]))
+
+
+@dataclass(frozen=True)
+class PeriodStats:
+    start: date
+    interactions: int
+    right: int
+    wrong: int
+    pending: int
+    success_rate: float | None
+
+
+@dataclass(frozen=True)
+class LogStats:
+    log: str
+    simulated: bool
+    interactions: int
+    right: int
+    wrong: int
+    pending: int
+    orphan_outcomes: int
+    """Outcomes whose interaction hasn't arrived, or turned out not to fit them."""
+    corrections: int
+    success_rate: float | None
+    with_propensity: int
+    min_propensity: float | None
+    max_propensity: float | None
+    deferred: int
+    shadowed: int
+    inferred: int
+    """Of those that are right: the settled ones that nobody complained of."""
+    erased: int
+    settling_hours: float | None
+    unsettled: int
+    """These are counted here, but nothing is learned or estimated from them yet."""
+    scope: str
+    """In words, which rows these are. Empty for all."""
+    pending_share: float | None
+    options: list[OptionStats]
+    never_tried: list[str]
+    period: str | None
+    """The unit of `over_time`: day, week, month or year. None if no row has a time."""
+    over_time: list[PeriodStats]
+    teachable: bool
+    """Whether there are enough outcomes, of both kinds, to learn from."""
+    advice: list[str]
+    splits: dict[str, int]
+
+
+def list_logs(context: Context, /) -> list[LogSummary]:
+    """List the workspace's logs, oldest first."""
+    with begin_read(context) as db:
+        current = logs.get_current(db)
+        return [
+            LogSummary(
+                name=log.name,
+                current=log == current,
+                simulated=log.simulated,
+                interactions=counts.count_rows(db, log.log_id),
+                runs=sum(run.kind != "start" for run in runs.list_all(db, log.log_id)),
+                settings=log.settings,
+                created_at=log.created_at.replace(tzinfo=UTC),
+            )
+            for log in logs.list_all(db)
+        ]
+
+
+def use_log(context: Context, /, name: str) -> None:
+    """Make a log the one that commands use by default."""
+    with begin_read(context) as db:
+        known = {log.name: log for log in logs.list_all(db)}
+    if name not in known:
+        raise build_unknown_error("log", name, known)
+    with begin_write(context) as db:
+        logs.set_current(db, known[name])
+
+
+def log_stats(context: Context, row_filter: RowFilter) -> LogStats:
+    """Count the log's rows by option and over time, and say whether they can train a head."""
+    with begin_read(context) as db:
+        log = find_log(db, context)
+    scope = filters.resolve_for_reading(context, log, row_filter.scope)
+    with begin_read(context) as db:
+        totals = counts.count_totals(db, log.log_id, scope)
+        by_option = counts.count_by_option(db, log.log_id, scope)
+        period, over_time = counts.count_by_period(db, log.log_id, scope)
+        unsettled = settling.count_unsettled(db, log, scope)
+        skew = settling.describe_delay_bias(
+            db, log, replace(scope, settled_before=settling.get_settled_before(log))
+        )
+        orphans = outcomes.count_orphans(db, log.log_id)
+        splits = gold.count_by_split(db, log.log_id)
+    options = [OptionStats(row.question, row.label or None, *row[2:]) for row in by_option]
+    untried = [option.title for option in options if not option.taken]
+    obstacle = _obstacle(totals, len(options))
+    return LogStats(
+        log=log.name,
+        simulated=log.simulated,
+        orphan_outcomes=orphans,
+        pending_share=totals.pending / totals.interactions if totals.interactions else None,
+        settling_hours=settling.get_settling_hours(log),
+        unsettled=unsettled,
+        scope=filters.describe_filter(scope),
+        options=options,
+        never_tried=untried,
+        period=period,
+        over_time=[PeriodStats(*row) for row in over_time],
+        teachable=obstacle is None,
+        advice=[*filter(None, [obstacle, skew]), *_advice(totals, options, untried, unsettled)],
+        splits={split: size for split, size in splits.items() if split != gold.LOGGED_SPLIT},
+        **totals._asdict(),
+    )
+
+
+def _obstacle(totals: counts.LogTotals, options: int) -> str | None:
+    answered = totals.interactions - totals.pending
+    if answered < _MIN_OUTCOMES_TO_TRAIN:
+        return f"Training needs at least {_MIN_OUTCOMES_TO_TRAIN} outcomes, and the log has {answered}."
+    if options < 2:
+        return "Only one option was ever offered."
+    return None if totals.corrections else describe_one_sided_outcomes(totals.right, totals.wrong)
+
+
+def _advice(
+    totals: counts.LogTotals, options: list[OptionStats], untried: list[str], unsettled: int
+) -> list[str]:
+    advice = []
+    if untried:
+        advice.append(
+            f"Never tried: {join_names(untried, _MAX_OPTIONS_LISTED)}. Only corrections, or "
+            "`decide --explore`, can teach where these are right."
+        )
+    if unconfirmed := [option.title for option in options if option.wrong and not option.right]:
+        advice.append(f"Tried but never right: {join_names(unconfirmed, _MAX_OPTIONS_LISTED)}.")
+    if totals.pending - unsettled > _WORRYING_PENDING_SHARE * totals.interactions:
+        advice.append(
+            f"{totals.pending / totals.interactions:.0%} of it is pending. If failures are "
+            "reported sooner or later than successes, the answered rows give a skewed picture."
+        )
+    answered = totals.right + totals.wrong
+    if answered and not math.isclose(totals.success_rate or 0, totals.right / answered):
+        advice.append("Its success rates count each row by its weight.")
+    if not totals.with_propensity:
+        advice.append("It has no propensities. The CAPS learners need none.")
+    return advice
+
+
+def describe_one_sided_outcomes(right: int, wrong: int) -> str | None:
+    if right and not wrong:
+        return (
+            f"All {right:,} outcomes are right. With only successes, a head can't learn where the "
+            "logger goes wrong or how confident to be, and will be overconfident. Check that "
+            "failures are being logged."
+        )
+    if wrong and not right:
+        return (
+            f"All {wrong:,} outcomes are wrong. With only failures, a head can rule options out, "
+            "but can't learn which one is right or how confident to be. Check that successes are "
+            "being logged."
+        )
+    return None
+
+
+def warn_if_one_sided(context: Context, right: int, wrong: int) -> None:
+    if text := describe_one_sided_outcomes(right, wrong):
+        caution(context, text)

@@ -1,0 +1,1 @@
+"""Fits, versions, replays and monitors policies, and edits the options that they name."""

@@ -1,0 +1,79 @@
+"""What `policy fit` aims at: an error rate, the lowest cost, or conformal sets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias
+
+from decisiontool.errors import InputError
+
+CostsInput: TypeAlias = str | Path | Mapping[str, Any]
+"""A TOML file, `wrong=10,defer=1`, or the table itself."""
+
+
+@dataclass(frozen=True)
+class RiskTarget:
+    """Take as many answers as possible, with an error rate of at most `max_risk` among them."""
+
+    method: ClassVar[str] = "risk"
+
+    max_risk: float
+    confidence: float = 0.9
+    per_option: bool = False
+    exact: bool = False
+    """Whether to use only rows that allow an exact guarantee, however few."""
+    costs: CostsInput | None = None
+    """Stored with the policy, and used to report its cost."""
+
+
+@dataclass(frozen=True)
+class CostTarget:
+    """Choose the thresholds with the lowest mean cost."""
+
+    method: ClassVar[str] = "cost"
+
+    costs: CostsInput
+    per_option: bool = False
+
+
+@dataclass(frozen=True)
+class ConformalTarget:
+    """Form sets of options that miss the right one in a share `miss_rate` of cases."""
+
+    method: ClassVar[str] = "conformal"
+
+    miss_rate: float
+    costs: CostsInput | None = None
+    """Stored with the policy, and used to report its cost."""
+
+
+FitTarget: TypeAlias = RiskTarget | CostTarget | ConformalTarget
+
+
+def parse_target(
+    max_risk: float | None,
+    confidence: float,
+    costs: CostsInput | None,
+    conformal: float | None,
+    per_option: bool,
+    exact: bool,
+) -> FitTarget:
+    """Return the one target that the flags describe, or raise `InputError`."""
+    shares = {"--max-risk": max_risk, "--confidence": confidence, "--conformal": conformal}
+    for flag, value in shares.items():
+        if value is not None and not 1e-9 < value < 1 - 1e-9:
+            raise InputError(f"{flag} is {value:g}, but must lie between 0 and 1, as 0.05 does.")
+    if conformal is not None and (max_risk is not None or per_option):
+        raise InputError("--conformal can't be combined with --max-risk or --per-option.")
+    if max_risk is not None:
+        return RiskTarget(max_risk, confidence, per_option, exact, costs)
+    target: FitTarget
+    if conformal is not None:
+        target = ConformalTarget(conformal, costs)
+    elif costs is not None:
+        target = CostTarget(costs, per_option)
+    else:
+        raise InputError("Say what to aim at: --max-risk 0.05, --costs or --conformal 0.05.")
+    if exact:
+        raise InputError("Only --max-risk can have an exact guarantee.")
+    return target

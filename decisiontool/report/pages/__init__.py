@@ -1,0 +1,1 @@
+"""Turns the results of each domain package into tables and paragraphs."""

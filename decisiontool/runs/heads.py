@@ -1,0 +1,239 @@
+"""Loading a run's head, and storing a new one as a run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from decisiontool import profiles, provenance
+from decisiontool.context import (
+    Context,
+    begin_read,
+    begin_write,
+    caution,
+    get_cache_folder,
+    get_media_folder,
+    make_unique_name,
+)
+from decisiontool.data.datasets.near_duplicates import fingerprint
+from decisiontool.errors import InputError, ModelError
+from decisiontool.learning.paths import checkpoint_folder
+from decisiontool.logs.option_catalog import GroupedRows, R
+from decisiontool.profiles import Profile
+from decisiontool.runs.folders import lock_run_folder, run_folder, verify_weights, weights_folder
+from decisiontool.runs.run_lookup import START
+from decisiontool.schema.stored_states import unpack_state
+from decisiontool_store import logs
+from decisiontool_store.tracking import runs
+from decisiontool_store.tracking.runs import Run
+
+if TYPE_CHECKING:
+    from decisiontool.learning.head import AnyHead, Resources
+
+
+def load_log_profile(
+    context: Context, log: logs.Log | None, name: str | None, overrides: Mapping[str, Any]
+) -> Profile:
+    """The named profile, or else the one that the log was simulated with, or else the default."""
+    name = name or (log and log.settings.get("profile")) or profiles.DEFAULT
+    return profiles.load(name, context.path, overrides)
+
+
+def make_resources(context: Context) -> "Resources":
+    from decisiontool.learning.head import Resources
+
+    own = (get_cache_folder(context), context.on_event, get_media_folder(context))
+    return Resources(*own, elsewhere=context.executor)
+
+
+def create_untrained_head(
+    context: Context, profile: Profile, own: "Resources | None" = None
+) -> "AnyHead":
+    import torch
+
+    from decisiontool.learning.wrappers import storage
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        given = (profile.head_type, profile.head_settings, profile.origin)
+        return storage.create_head(*given, own or make_resources(context))
+
+
+def load_head(
+    context: Context, run: Run, step: int | None = None, own: "Resources | None" = None
+) -> "AnyHead":
+    from decisiontool.learning.wrappers import storage
+
+    if step is None or step == run.selected_step:
+        folder = verify_weights(context, run)
+    else:
+        folder = checkpoint_folder(run_folder(context, run.run_id), step)
+    return storage.load_head(folder, own or make_resources(context))
+
+
+def has_last_checkpoint(context: Context, run: Run) -> bool:
+    return run.steps > 0 and checkpoint_folder(run_folder(context, run.run_id), run.steps).is_dir()
+
+
+def require_last_step(context: Context, run: Run | None) -> int:
+    if run is None or not has_last_checkpoint(context, run):
+        raise InputError(
+            f"{run.name if run else START} has no last checkpoint. Only a trained run has one, "
+            "until `runs prune` deletes it."
+        )
+    return run.steps
+
+
+def resolve_start_profile(
+    context: Context, log: logs.Log | None, run: Run | None, name: str | None
+) -> Profile | None:
+    """The profile whose untrained head stands in where there is no run."""
+    if run is not None and name is not None:
+        raise InputError(f"{run.name} has its own profile. --profile goes with the head `start`.")
+    return load_log_profile(context, log, name, {}) if run is None else None
+
+
+def load_or_create_head(
+    context: Context,
+    head: Run | Profile | None,
+    step: int | None = None,
+    own: "Resources | None" = None,
+    log: logs.Log | None = None,
+) -> "AnyHead":
+    """A run's head, or a profile's untrained one.
+
+    If `log` has stored that untrained head, the stored one answers, since the log's policies and
+    audit records refer to it.
+    """
+    assert head is not None
+    if isinstance(head, Run):
+        return load_head(context, head, step, own)
+    if log is None or (stored := find_start_run(context, log, head)) is None:
+        return create_untrained_head(context, head, own)
+    try:
+        return load_head(context, stored, None, own)
+    except ModelError as error:
+        fresh = create_untrained_head(context, head, own)
+        caution(context, f"The head {stored.name} is made anew, so its answers may differ. {error}")
+        return fresh
+
+
+def drop_overlong_records(head: "AnyHead", grouped: GroupedRows[R]) -> GroupedRows[R]:
+    """Without the records that the head defers as too long, as it does in training."""
+    from decisiontool.learning.inference import mask_within_window
+
+    wanted = mask_within_window(head, grouped.records)
+    fields = (keep for keep, r in zip(wanted, grouped.records, strict=True) for _ in r.fields)
+    return GroupedRows(
+        list(compress(grouped.records, wanted)), list(compress(grouped.rows, fields))
+    )
+
+
+def qualify_run_name(context: Context, log: logs.Log | None, run: Run) -> str:
+    """What `log` calls the run: another log's is LOG/NAME."""
+    if log is None or run.log_id == log.log_id:
+        return run.name
+    with begin_read(context) as db:
+        owner = next(each.name for each in logs.list_all(db) if each.log_id == run.log_id)
+    return f"{owner}/{run.name}"
+
+
+def _plain(state: str) -> str:
+    return fingerprint(*unpack_state(state))
+
+
+def find_seen_states(
+    context: Context, run: Run, states: Sequence[str], except_log: int | None = None
+) -> dict[str, bool]:
+    """Those that had a role in making the head, whatever their case and punctuation, each with
+    whether it was trained on. Rows of `except_log` don't count."""
+    plain = {state: _plain(state) for state in states}
+    with begin_read(context) as db:
+        found = runs.find_seen_states(db, run.run_id, [*plain, *plain.values()], except_log)
+        logged = runs.read_logged_states(db, run.run_id, except_log)
+    for state, trained in logged:
+        key = _plain(state)
+        found[key] = found.get(key, False) or trained
+    return {
+        state: found.get(state, False) or found.get(key, False)
+        for state, key in plain.items()
+        if state in found or key in found
+    }
+
+
+def warn_if_seen(context: Context, run: Run, states: Sequence[str], judge: str) -> None:
+    with begin_read(context) as db:
+        seen = len(runs.find_seen_states(db, run.run_id, states))
+    if seen:
+        caution(
+            context,
+            f"{run.name} was made with {seen:,} of these states, so {judge} will flatter it.",
+        )
+
+
+def save_run(
+    context: Context,
+    draft: Run,
+    checkpoints: Sequence[runs.StoredCheckpoint] = (),
+    roles: Mapping[str, Sequence[int]] | None = None,
+    name: str | None = None,
+    states: Mapping[str, Sequence[str]] | None = None,
+    folds: Mapping[int, int] | None = None,
+) -> Run:
+    """Record a run whose weights are in place, with their hash and its provenance.
+
+    It gets `name`, or else the draft's, numbered if need be: finished work is never refused.
+    `roles` lists the log's rows that it used, and `states` a data set's, both by role.
+    """
+    run = replace(
+        draft,
+        weights_sha256=provenance.hash_files(weights_folder(context, draft)),
+        provenance=provenance.describe_environment(context.command) | draft.provenance,
+    )
+    alike = {role: [*own, *map(_plain, own)] for role, own in (states or {}).items()}
+    with begin_write(context) as db:
+        known = {
+            *(log.log_id for log in logs.list_all(db)),
+            *(r.run_id for r in runs.list_all(db)),
+            None,
+        }
+        if not {run.log_id, run.parent_id} <= known:
+            raise InputError(
+                "Its log or its starting head was removed meanwhile, so no run is kept."
+            )
+        taken = {each.name for each in runs.list_all(db, run.log_id)}
+        run = replace(run, name=make_unique_name(name or run.name, taken))
+        runs.add(db, run, checkpoints, roles or {}, folds or {})
+        runs.add_labelled_states(db, run.data_sha256, alike)
+    if name not in (None, run.name):
+        caution(context, f"Another run took the name {name} meanwhile, so this one is {run.name}.")
+    return run
+
+
+def find_start_run(context: Context, log: logs.Log, profile: Profile) -> Run | None:
+    with begin_read(context) as db:
+        starts = (run for run in runs.list_all(db, log.log_id) if run.kind == START)
+    return next((run for run in starts if run.settings["head"] == profile.config.head), None)
+
+
+def ensure_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
+    """A profile's untrained head as a run of the log, so that results can refer to it."""
+    from decisiontool.learning.wrappers import storage
+
+    if (run := find_start_run(context, log, profile)) is not None:
+        return run
+    usual = Path(log.settings.get("profile") or profiles.DEFAULT).stem == profile.name
+    with lock_run_folder(context) as folder:
+        draft = Run(
+            run_id=folder.name,
+            log_id=log.log_id,
+            name=START if usual else f"{START}-{profile.name}",
+            kind=START,
+            profile=profile.name,
+            settings=profile.config.model_dump(),
+            # Whichever command first needs it makes it, and `decide` may have a user's text in it.
+            provenance={"command": ""},
+        )
+        storage.save_head(create_untrained_head(context, profile), weights_folder(context, draft))
+        return save_run(context, draft)

@@ -1,0 +1,53 @@
+"""`profiles`: what can be named with `--profile`, and what one of them sets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from decisiontool import profiles, registry
+from decisiontool.context import Context, caution
+from decisiontool.errors import InputError
+
+
+@dataclass(frozen=True)
+class ProfileSummary:
+    name: str
+    description: str
+    head: str
+    learner: str
+    path: str
+    settings: dict[str, Any]
+
+
+def list_profiles(context: Context, /) -> list[ProfileSummary]:
+    """List the bundled profiles, and the ones in the workspace's `profiles` folder."""
+    summaries = []
+    for name in profiles.list_available(context.path):
+        try:
+            summaries.append(_summary(profiles.load(name, context.path)))
+        except InputError as error:
+            caution(context, str(error))
+    return summaries
+
+
+def check_profile(context: Context, /, name: str) -> ProfileSummary:
+    """Load a profile by name or path, and have its head and its learner check their keys."""
+    profile = profiles.load(name, context.path)
+    registry.require("learner", profile.config.train.learner)
+
+    from decisiontool.learning.trainer import loop
+    from decisiontool.learning.wrappers import storage
+
+    storage.validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
+    loop.make_learner(profile)
+    return _summary(profile)
+
+
+def _summary(profile: profiles.Profile) -> ProfileSummary:
+    return ProfileSummary(
+        name=profile.name,
+        description=profile.config.description,
+        head=profile.head_type,
+        learner=profile.config.train.learner,
+        path=profile.origin,
+        settings=profile.config.model_dump(exclude={"description", "extends"}),
+    )

@@ -1,0 +1,92 @@
+"""Which run a head's name refers to."""
+
+from collections.abc import Sequence
+
+from decisiontool.context import check_name
+from decisiontool.errors import InputError, build_unknown_error, join_names
+from decisiontool_store import logs
+from decisiontool_store.serving import promotions
+from decisiontool_store.sql import Db
+from decisiontool_store.tracking import runs
+from decisiontool_store.tracking.runs import Run
+
+START, LATEST, LIVE = "start", "latest", "live"
+
+LAST_SUFFIX = "@last"
+"""Ends the name of an evaluation of a run's last checkpoint."""
+
+TEMPERATURE_SUFFIX = "+temperature"
+"""Ends the name of a run with a fitted temperature."""
+
+ALL_STUDIES = "all"
+"""Names every study at once."""
+
+
+def find_run(db: Db, log: logs.Log | None, name: str) -> Run | None:
+    """The run that a name or an id refers to, or None for the untrained head.
+
+    Another log's run is `LOG/NAME`, or just its name where that can mean only one.
+    """
+    everywhere = runs.list_all(db)
+    own = [run for run in everywhere if log is not None and run.log_id == log.log_id]
+    if name == LIVE and log is not None:
+        name = promotions.get_live_run_id(db, log.log_id) or START
+    if name in (START, LIVE):
+        return None
+    if name == LATEST:
+        if (newest := latest_run(own)) is None:
+            where = "This workspace" if log is None else f"The log {log.name}"
+            raise InputError(f"{where} has no run yet. Make one with `decisiontool train`.")
+        return newest
+    log_names = {each.log_id: each.name for each in logs.list_all(db)}
+    full = {f"{log_names[run.log_id]}/{run.name}": run for run in everywhere}
+    found = [key for key, run in full.items() if name in (key, run.name, run.run_id)]
+    found = [key for key in found if full[key] in own] or found
+    if len(found) > 1:
+        raise InputError(f"Several logs have a run named {name!r}. Say which: {join_names(found)}.")
+    if not found:
+        raise build_unknown_error(
+            "run", name, dict.fromkeys([*(r.name for r in own), START, LATEST, LIVE])
+        )
+    return full[found[0]]
+
+
+def latest_run(candidates: Sequence[Run]) -> Run | None:
+    return next((run for run in reversed(candidates) if run.kind != START), None)
+
+
+def default_head_name(db: Db, log: logs.Log | None) -> str:
+    """The newest run, or the untrained head where there is none."""
+    return LATEST if log and latest_run(runs.list_all(db, log.log_id)) else START
+
+
+def get_run(db: Db, run_id: str | None) -> Run:
+    return next(run for run in runs.list_all(db) if run.run_id == run_id)
+
+
+def get_uncorrected_run(db: Db, run: Run) -> Run:
+    return get_run(db, run.parent_id) if run.kind == "correct" else run
+
+
+def get_lineage(db: Db, run: Run) -> list[Run]:
+    """The run, and then each that it came from."""
+    return [run, *(get_lineage(db, get_run(db, run.parent_id)) if run.parent_id else ())]
+
+
+def check_name_available(db: Db, log: logs.Log | None, name: str | None) -> None:
+    if name is None:
+        return
+    check_name("run", name)
+    if name in (START, LATEST, LIVE):
+        raise InputError(f"{name!r} already has a meaning as a head's name. Choose another --name.")
+    if log and any(name == run.name for run in runs.list_all(db, log.log_id)):
+        raise InputError(f"The log {log.name} already has a run {name!r}. Choose another --name.")
+
+
+def find_reusable_run(
+    db: Db, log: logs.Log | None, name: str | None, kinds: Sequence[str]
+) -> Run | None:
+    if name is None:
+        raise InputError("--reuse goes by a run's name, so it needs --name.")
+    own = runs.list_all(db, log.log_id) if log else ()
+    return next((run for run in own if run.name == name and run.kind in kinds), None)

@@ -1,0 +1,59 @@
+"""What a run's checkpoints and counts say about how its training went."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from decisiontool.profiles import AUTO_LEARNER
+from decisiontool_store.tracking.runs import Run, StoredCheckpoint
+
+
+@dataclass(frozen=True)
+class TrainingStats:
+    steps: int
+    selected_step: int
+    epochs: float | None
+    """Passes over the rows that the learner kept."""
+    selected_epochs: float | None
+    criterion: float
+    last_criterion: float
+    criterion_growth: float
+    """The criterion at the selected step less that at the last: what memorising cost."""
+    clipped: int | None
+    weights: int | None
+    """How many weights `clipped` is out of."""
+
+
+TRAINING_STAT_NAMES = tuple(TrainingStats.__annotations__)
+
+
+def is_stack(run: Run) -> bool:
+    """Whether the learner `auto` fitted the run as a stack, which has no steps to choose among.
+
+    The settings decide, because an imported run has no diagnostics.
+    """
+    train = run.settings["train"]
+    cross_fitted = train.get("folds", 1) > 1 and not train.get("several_right")
+    return run.learner == AUTO_LEARNER and run.kind != "correct" and cross_fitted
+
+
+def compute_training_stats(
+    run: Run, checkpoints: Sequence[StoredCheckpoint]
+) -> TrainingStats | None:
+    """None for a head that wasn't trained in this workspace."""
+    if not checkpoints:
+        return None
+    best, last = max(point.criterion for point in checkpoints), checkpoints[-1].criterion
+    per_epoch, counts = run.diagnostics.get("steps_per_epoch"), run.diagnostics.get("counts", {})
+    if is_stack(run):
+        per_epoch = None
+    return TrainingStats(
+        steps=run.steps,
+        selected_step=run.selected_step,
+        epochs=run.steps / per_epoch if per_epoch else None,
+        selected_epochs=run.selected_step / per_epoch if per_epoch else None,
+        criterion=best,
+        last_criterion=last,
+        criterion_growth=best - last,
+        clipped=counts.get("clipped"),
+        weights=counts.get("weights"),
+    )

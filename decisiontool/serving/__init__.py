@@ -1,0 +1,1 @@
+"""Answers requests, logs each decision, and reads the audit trail."""

@@ -1,0 +1,66 @@
+"""Structured fields as a table of numbers: a column for each number and each common category."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from decisiontool.schema.records import Structured
+from decisiontool.stacking.arrays import Matrix
+from decisiontool.stacking.tfidf import stable_hash
+from decisiontool.stats.scores import Flags, Ints
+
+_MAX_COLUMNS = 128
+_MIN_ROWS = 3
+# Trees add values up in float32, which must not overflow.
+_MAX_MAGNITUDE = 1e30
+
+
+def list_categories(structured: Structured) -> list[str]:
+    """A term for each category. A whole number has one too, since it may well be a code."""
+    return [
+        _category(name, value)
+        for name, value in structured.items()
+        if not isinstance(value, float) or value.is_integer()
+    ]
+
+
+def _category(name: str, value: float | str) -> str:
+    spelt = int(value) if isinstance(value, float) else value
+    return f"{name}={spelt}".strip().casefold()
+
+
+def _cells(structured: Structured) -> Iterator[tuple[tuple[int, bool], float]]:
+    """Each field's column, as its hash and whether it holds numbers, and the value in it."""
+    for name, value in structured.items():
+        if isinstance(value, str | bool):
+            yield (stable_hash(_category(name, value)), False), 1.0
+        else:
+            number = max(-_MAX_MAGNITUDE, min(_MAX_MAGNITUDE, value))
+            yield (stable_hash(name.casefold()), True), number
+
+
+@dataclass(frozen=True)
+class StructuredEncoder:
+    hashes: Ints
+    """Of each column's field, or of its field and category, so that a head holds no text."""
+    numeric: Flags
+
+    @classmethod
+    def fit(cls, rows: Sequence[Structured]) -> "StructuredEncoder":
+        counts = Counter(column for row in rows for column, _ in _cells(row))
+        kept = [column for column, n in counts.most_common(_MAX_COLUMNS) if n >= _MIN_ROWS]
+        hashes = np.array([each for each, _ in kept], dtype=np.int64)
+        return cls(hashes, np.array([numeric for _, numeric in kept], dtype=bool))
+
+    def transform(self, rows: Sequence[Structured]) -> Matrix:
+        """[rows, columns]. A missing number is NaN, and an unseen category sets no column."""
+        keys = zip(self.hashes.tolist(), self.numeric.tolist(), strict=True)
+        columns = {key: column for column, key in enumerate(keys)}
+        table = np.tile(np.where(self.numeric, np.nan, 0).astype(np.float32), (len(rows), 1))
+        for cells, row in zip(table, rows, strict=True):
+            for key, value in _cells(row):
+                if key in columns:
+                    cells[columns[key]] = value
+        return table

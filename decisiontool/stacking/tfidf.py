@@ -1,0 +1,128 @@
+"""TF-IDF weights of hashed words, word pairs, character n-grams and categories.
+
+A head keeps only the numbers of hash buckets that several states share, and never a word.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from zlib import crc32
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array, vstack
+
+from decisiontool.stacking.arrays import Matrix
+from decisiontool.stats.scores import Ints
+
+WORDS, CHARACTERS, CATEGORIES = range(3)
+"""The kinds of term. Each has its own range of buckets, and is scaled to length 1 by itself."""
+
+_BITS = 20
+_NGRAM = 4
+_MIN_STATES = (2, 3, 2)
+
+# These two limits bound the memory of a log of long texts. The encoder still reads all of a text.
+_MAX_CHARACTERS = 10_000
+_MAX_NGRAM_CHARACTERS = 600
+_TEXTS_PER_BATCH = 5000
+
+# Chinese, Japanese and Thai put no space between words, so each of their characters is a token.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_TOKEN = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+|[^\w\s.,;:'\"()\-]")
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+Hashes = NDArray[np.uint64]
+
+
+def stable_hash(text: str) -> int:
+    """Unlike `hash`, this is the same in every process."""
+    return crc32(text.encode(errors="replace"))
+
+
+def count_terms(
+    texts: Sequence[str], categories: Sequence[Sequence[str]]
+) -> "csr_array[np.float32]":
+    """[texts, buckets]: how often each bucket's terms occur in each text and its categories."""
+    batches = (slice(i, i + _TEXTS_PER_BATCH) for i in range(0, len(texts), _TEXTS_PER_BATCH))
+    counted = [_count_batch(texts[batch], categories[batch]) for batch in batches]
+    return counted[0] if len(counted) == 1 else vstack(counted, format="csr")
+
+
+def _count_batch(
+    texts: Sequence[str], categories: Sequence[Sequence[str]]
+) -> "csr_array[np.float32]":
+    tokens = [_TOKEN.findall(text[:_MAX_CHARACTERS].casefold()) for text in texts]
+    rows, words = _hash_each(tokens)
+    same_text = rows[1:] == rows[:-1]
+    pairs = (words[:-1] * _MULTIPLIER + words[1:])[same_text]
+    terms = [
+        (WORDS, rows, words),
+        (WORDS, rows[1:][same_text], pairs),
+        (CHARACTERS, *_character_ngrams(tokens)),
+        (CATEGORIES, *_hash_each(categories)),
+    ]
+    buckets = [
+        (kind << _BITS) + (hashes * _MULTIPLIER >> np.uint64(64 - _BITS)).astype(np.int32)
+        for kind, _, hashes in terms
+    ]
+    places = np.concatenate([own for _, own, _ in terms]).astype(np.int32), np.concatenate(buckets)
+    ones = np.ones(len(places[0]), dtype=np.float32)
+    return csr_array((ones, places), shape=(len(texts), len(_MIN_STATES) << _BITS))
+
+
+def _owners(lengths: Iterable[int]) -> Ints:
+    counts = np.fromiter(lengths, dtype=np.int64)
+    return np.repeat(np.arange(len(counts)), counts)
+
+
+def _hash_each(lists: Sequence[Sequence[str]]) -> tuple[Ints, Hashes]:
+    hashes = np.fromiter(map(stable_hash, chain.from_iterable(lists)), dtype=np.uint64)
+    return _owners(map(len, lists)), hashes
+
+
+def _character_ngrams(tokens: Sequence[Sequence[str]]) -> tuple[Ints, Hashes]:
+    """The n-grams inside each token, with a space at either end to mark its start and end."""
+    spaced = [f" {' '.join(own)[:_MAX_NGRAM_CHARACTERS]} " for own in tokens]
+    padded = "".join(spaced) + " " * _NGRAM
+    codes = np.frombuffer(padded.encode("utf-32-le", "replace"), dtype="<u4").astype(np.uint64)
+    size = len(codes) - _NGRAM
+    hashes, inside = np.zeros(size, dtype=np.uint64), np.ones(size, dtype=bool)
+    for offset in range(_NGRAM):
+        hashes = hashes * _MULTIPLIER + codes[offset : offset + size]
+        if 0 < offset < _NGRAM - 1:
+            inside &= codes[offset : offset + size] != ord(" ")
+    return _owners(map(len, spaced))[inside], hashes[inside]
+
+
+@dataclass(frozen=True)
+class TfidfVocabulary:
+    buckets: NDArray[np.int32]
+    """The buckets that have a column, in ascending order."""
+    idf: Matrix
+
+    @classmethod
+    def fit(cls, counts: "csr_array[np.float32]", max_size: int) -> "TfidfVocabulary":
+        """Keep the commonest buckets."""
+        buckets, states = np.unique(counts.indices, return_counts=True)
+        kept = np.flatnonzero(states >= np.array(_MIN_STATES)[buckets >> _BITS])
+        kept = np.sort(kept[np.argsort(-states[kept], kind="stable")[:max_size]])
+        idf = np.log((1 + counts.shape[0]) / (1 + states[kept])) + 1
+        return cls(buckets[kept].astype(np.int32), idf.astype(np.float32))
+
+    @property
+    def word_columns(self) -> int:
+        """The number of columns for words and word pairs, which come first."""
+        return int(np.searchsorted(self.buckets, CHARACTERS << _BITS))
+
+    def transform(self, counts: "csr_array[np.float32]") -> "csr_array[np.float32]":
+        """[texts, columns]: sublinear TF-IDF weights."""
+        columns = np.searchsorted(self.buckets, counts.indices)
+        known = np.append(self.buckets, -1)[columns] == counts.indices
+        rows, columns = _owners(np.diff(counts.indptr))[known], columns[known]
+        values = (1 + np.log(counts.data[known])) * self.idf[columns]
+        parts = rows * len(_MIN_STATES) + (self.buckets[columns] >> _BITS)
+        values /= np.sqrt(2 * np.bincount(parts, values**2))[parts]
+        places = rows.astype(np.int32), columns.astype(np.int32)
+        return csr_array((values, places), shape=(counts.shape[0], len(self.buckets)))

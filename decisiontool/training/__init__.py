@@ -1,0 +1,1 @@
+"""Makes new runs by training, recalibration or refinement, and selects among runs."""

@@ -1,0 +1,60 @@
+"""Whether a log's newest outcomes can be believed, by how a trusted head has fared on them."""
+
+import numpy as np
+
+from decisiontool.context import Context, begin_read
+from decisiontool.evaluation.off_policy import holdout
+from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
+from decisiontool.logs import training_rows
+from decisiontool.runs import heads
+from decisiontool.stats.off_policy_rows import OffPolicyRows
+from decisiontool.stats.proportions import Share, estimate_share
+from decisiontool_store import interactions
+from decisiontool_store.row_filters import Scope
+from decisiontool_store.tracking.runs import Run
+
+_BASELINE_ROWS = 2000
+_MIN_SUDDEN_RISE = 0.2
+"""Traffic seldom drifts this far between two trainings. A broken export does at once."""
+
+
+def detect_feedback_drift(
+    context: Context, history: OutcomeHistory, live: Run, recent: HoldoutPredictions
+) -> str | None:
+    """`recent` is the live head's answers to the rows that would judge its successor.
+
+    A head that has learned corrupted feedback explains it better than a sound one does, so the
+    comparison itself can't tell.
+    """
+    exposure = RowsUsed.load(context, live)
+    if live.log_id != history.log.log_id or not (seqs := sorted(exposure.tuned - exposure.related)):
+        return None
+    scope = Scope(seqs=(seqs[-_BASELINE_ROWS:][0], seqs[-1]))
+    with begin_read(context) as db:
+        rows = interactions.read(db, live.log_id, scope, cutoff=live.outcome_cutoff, answered=True)
+    rows = [row for row in exposure.drop_trained(rows) if row.seq in exposure.tuned]
+    if not (rows := training_rows.select_trainable(rows, history.catalogue)):
+        return None
+    before = holdout.predict_holdout(
+        heads.load_head(context, live), history.catalogue, rows, exposure
+    )
+    # It is no surprise that it misses an option which has come since.
+    offered = {key for field in before.fields for key in field.keys}
+    newer = [r.seq > seqs[-1] and (r.correction or r.action) in offered for r in recent.rows]
+    if not any(newer):
+        return None
+    then, now = _contradicted(before), _contradicted(recent.take(np.flatnonzero(newer)))
+    if not (now.of and then.of) or (now.low or 0) <= (then.high or 1):
+        return None
+    if (now.value or 0) - (then.value or 0) < _MIN_SUDDEN_RISE:
+        return None
+    return (
+        f"the newest outcomes contradict {live.name} in {now.value:.0%} of cases, against "
+        f"{then.value:.0%} when it was made, so the feedback may be corrupted. See `log suspects "
+        "live`; if the world has changed, promote without --require"
+    )
+
+
+def _contradicted(answers: HoldoutPredictions) -> Share:
+    known = OffPolicyRows.from_logits(answers.logits, answers.logged).known
+    return estimate_share(int((known == 0).sum()), int((~np.isnan(known)).sum()))

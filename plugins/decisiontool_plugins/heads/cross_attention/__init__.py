@@ -1,0 +1,1 @@
+"""The `candidate` head, whose options attend to the tokens of a state."""

@@ -1,0 +1,1 @@
+"""Turns texts into vectors, for the `encoder` and `candidate` heads."""

@@ -1,0 +1,1 @@
+"""Stores what is live and what was decided: policies, promotions and the audit chain."""

@@ -1,0 +1,1 @@
+"""Stores runs, evaluations, studies and the exported copies of heads."""

@@ -1,0 +1,185 @@
+"""Runs, their checkpoints, and the role that each logged row had in them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from typing import Any
+
+from decisiontool_store.content import hash_content
+from decisiontool_store.sql import Db, fetch_scalar, insert_row, stage_columns, utc_now
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    run_id: str
+    log_id: int
+    name: str
+    kind: str
+    profile: str
+    settings: dict[str, Any]
+    weights_sha256: str = ""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    parent_id: str | None = None
+    learner: str | None = None
+    seed: int | None = None
+    n: int = 0
+    steps: int = 0
+    selected_step: int = 0
+    outcome_cutoff: int | None = None
+    data_sha256: str | None = None
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0.0
+    created_at: datetime = field(default_factory=utc_now)
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    step: int
+    criterion: float
+    loss: float
+    diagnostics: dict[str, float] = field(default_factory=dict)
+
+
+_COLUMNS = [column.name for column in fields(Run)]
+_JSON = ("settings", "provenance", "diagnostics")
+
+
+def add(
+    db: Db,
+    run: Run,
+    checkpoints: Sequence[StoredCheckpoint],
+    roles: Mapping[str, Sequence[int]],
+    folds: Mapping[int, int],
+) -> None:
+    """Store a finished run. `roles` lists interactions by seq, and `folds` gives their folds.
+
+    The parent's are inherited. Its folds stay folds only in a correction, which has its weights.
+    """
+    number = fetch_scalar(db, "SELECT coalesce(max(number), 0) + 1 FROM runs")
+    encoded = {name: json.dumps(getattr(run, name)) for name in _JSON}
+    insert_row(db, "runs", vars(run) | encoded | {"number": number})
+    for point in checkpoints:
+        extra = {"run_id": run.run_id, "diagnostics": json.dumps(point.diagnostics)}
+        insert_row(db, "checkpoints", vars(point) | extra)
+    for role, seqs in roles.items():
+        if len(seqs):
+            with stage_columns(db, {"seq": seqs}):
+                db.execute(
+                    "INSERT INTO run_rows SELECT ?, seq, ?, NULL FROM staged", [run.run_id, role]
+                )
+    if folds:
+        with stage_columns(db, {"seq": list(folds), "fold": list(folds.values())}):
+            db.execute("INSERT INTO run_rows SELECT ?, seq, 'fold', fold FROM staged", [run.run_id])
+    db.execute(
+        "INSERT INTO run_rows SELECT $1, * FROM ("
+        "  SELECT seq, if(role = 'fold' AND $3, 'train', role), if($3, NULL, fold)"
+        "  FROM run_rows WHERE run_id = $2"
+        "  EXCEPT SELECT seq, role, fold FROM run_rows WHERE run_id = $1)",
+        [run.run_id, run.parent_id, run.kind != "correct"],
+    )
+
+
+def add_labelled_states(
+    db: Db, data_sha256: str | None, states: Mapping[str, Sequence[str]]
+) -> None:
+    """Note the states of the labelled rows that have this hash, by role."""
+    for role, texts in states.items():
+        if texts:
+            with stage_columns(db, {"state_id": list(map(hash_content, dict.fromkeys(texts)))}):
+                db.execute(
+                    "INSERT INTO labelled_states SELECT $1, state_id, $2 FROM staged "
+                    "EXCEPT FROM labelled_states WHERE data_sha256 = $1",
+                    [data_sha256, role],
+                )
+
+
+def list_all(db: Db, log_id: int | None = None) -> list[Run]:
+    """A log's runs, or the workspace's, oldest first."""
+    rows = db.execute(
+        f"SELECT {', '.join(_COLUMNS)} FROM runs WHERE $1::INTEGER IS NULL OR log_id = $1 "
+        "ORDER BY number",
+        [log_id],
+    ).fetchall()
+    found = (dict(zip(_COLUMNS, row, strict=True)) for row in rows)
+    return [Run(**run | {name: json.loads(run[name]) for name in _JSON}) for run in found]
+
+
+def read_checkpoints(db: Db, run_id: str) -> list[StoredCheckpoint]:
+    rows = db.execute(
+        "SELECT step, criterion, loss, diagnostics FROM checkpoints WHERE run_id = ? ORDER BY step",
+        [run_id],
+    ).fetchall()
+    return [
+        StoredCheckpoint(step, value, loss, json.loads(extra)) for step, value, loss, extra in rows
+    ]
+
+
+def read_rows_used(db: Db, run_id: str, *roles: str) -> set[int]:
+    """The seq of each interaction that had one of these roles in the run or in an ancestor."""
+    query = "SELECT seq FROM run_rows WHERE run_id = ? AND list_contains(?, role)"
+    return {seq for (seq,) in db.execute(query, [run_id, list(roles)]).fetchall()}
+
+
+def find_related_rows(db: Db, run_id: str) -> list[tuple[int, str, int | None]]:
+    """The rows that share a record or a group with one that had a role, and had none themselves.
+
+    Each comes as its seq, with that role and fold.
+    """
+    return db.execute(
+        """
+        WITH own AS (FROM run_rows WHERE run_id = ?), units AS (
+            SELECT seq, log_id, coalesce('g' || group_id, 'i' || id) AS unit FROM interactions
+        )
+        SELECT seq, role, fold FROM units
+        JOIN (SELECT DISTINCT log_id, unit, role, fold FROM units JOIN own USING (seq))
+            USING (log_id, unit)
+        ANTI JOIN own USING (seq)
+        """,
+        [run_id],
+    ).fetchall()
+
+
+def read_logged_states(db: Db, run_id: str, except_log: int | None) -> list[tuple[str, bool]]:
+    """The state of each interaction that had a role, with whether it was trained on."""
+    return db.execute(
+        "SELECT content, role IN ('train', 'fold') FROM interactions "
+        "JOIN (FROM run_rows WHERE run_id = ?) USING (seq) JOIN states USING (state_id) "
+        "WHERE log_id IS DISTINCT FROM ?::INTEGER",
+        [run_id, except_log],
+    ).fetchall()
+
+
+def read_folds(db: Db, run_id: str) -> dict[int, int]:
+    """By seq, the member of the run's ensemble that didn't train on each interaction."""
+    query = "SELECT seq, fold FROM run_rows WHERE run_id = ? AND role = 'fold'"
+    return dict(db.execute(query, [run_id]).fetchall())
+
+
+def find_seen_states(
+    db: Db, run_id: str, states: Sequence[str], except_log: int | None = None
+) -> dict[str, bool]:
+    """Those of these states that had a role in the run or an ancestor, logged or labelled, each
+    with whether it was trained on. Rows of `except_log` don't count."""
+    by_id = {hash_content(state): state for state in states}
+    rows = db.execute(
+        """
+        WITH RECURSIVE line AS (
+            SELECT parent_id, data_sha256, kind, weights_sha256 FROM runs WHERE run_id = $1
+            UNION
+            SELECT runs.parent_id, runs.data_sha256, runs.kind, runs.weights_sha256 FROM runs, line
+            WHERE runs.run_id = line.parent_id
+                OR (line.kind = 'import' AND runs.weights_sha256 = line.weights_sha256)
+        )
+        SELECT state_id, bool_or(role IN ('train', 'fold')) FROM (
+            SELECT state_id, role FROM interactions
+            JOIN (FROM run_rows WHERE run_id = $1) USING (seq)
+            WHERE log_id IS DISTINCT FROM $3::INTEGER
+            UNION ALL
+            SELECT state_id, role FROM labelled_states SEMI JOIN line USING (data_sha256)
+        )
+        WHERE state_id IN (SELECT unnest(string_split($2, ' '))) GROUP BY state_id
+        """,
+        [run_id, " ".join(by_id), except_log],
+    ).fetchall()
+    return {by_id[state_id]: trained for state_id, trained in rows}
