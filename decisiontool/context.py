@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from decisiontool.errors import DecisionToolError, InputError, build_unknown_error
-from decisiontool.events import Caution, Note, OnEvent, ignore_event
+from decisiontool.events import Caution, Note, OnEvent, WarningCode, ignore_event
 from decisiontool_store import logs
 from decisiontool_store.connection import LOCK_TIMEOUT_SECONDS, transaction
 from decisiontool_store.errors import StoreBusyError, StoreError
@@ -111,8 +111,8 @@ def note(context: Context, text: str) -> None:
     context.on_event(Note(text))
 
 
-def caution(context: Context, text: str) -> None:
-    context.on_event(Caution(text))
+def caution(context: Context, text: str, code: WarningCode) -> None:
+    context.on_event(Caution(text, code))
 
 
 def find_optional_log(db: Db, name: str | None) -> logs.Log | None:

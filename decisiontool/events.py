@@ -2,7 +2,68 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
+
+WarningCode: TypeAlias = Literal[
+    "channel_domain_shift",
+    "data_check_failed",
+    "default_cost",
+    "delay_bias",
+    "description_changed",
+    "duplicates_across_folds",
+    "encoder_files_unavailable",
+    "exploration_changes_action",
+    "exploration_outside_guarantee",
+    "few_distinct_states",
+    "field_read_as_category",
+    "fields_not_added",
+    "flush_failed",
+    "guarantee_lost",
+    "incompatible_policy",
+    "invalid_profile",
+    "leaked_rows",
+    "learner_caveat",
+    "learner_ignores_flips",
+    "live_head_not_newest",
+    "missing_fields",
+    "missing_verdicts",
+    "no_outcomes",
+    "no_training_rows",
+    "numeric_labels",
+    "one_sided_outcomes",
+    "orphan_outcomes",
+    "other",
+    "overlong_states",
+    "pending_if_unmatched",
+    "pending_outcomes",
+    "pending_read_as_right",
+    "policy_now_invalid",
+    "possible_label_noise",
+    "promoted_worse_head",
+    "refresh_failed",
+    "requests_failing",
+    "rows_not_exported",
+    "run_renamed",
+    "short_api_key",
+    "similar_question",
+    "single_option",
+    "small_holdout",
+    "start_head_rebuilt",
+    "superseded_outcomes",
+    "sweep_cell_failed",
+    "temperature_at_bound",
+    "unanswerable_question_type",
+    "unknown_log",
+    "unknown_split",
+    "unknown_subject",
+    "unpinned_model",
+    "untrained_question",
+    "unusable_rows",
+    "weak_estimate",
+    "weak_policy_fit",
+    "worse_calibration",
+    "worse_than_start",
+]
 
 
 @dataclass(frozen=True)
@@ -24,6 +85,8 @@ class Caution:
     """Something that makes a result less trustworthy than it looks."""
 
     text: str
+    code: WarningCode = "other"
+    """The kind of warning. Programs should match on the code, because the wording may change."""
 
 
 @dataclass(frozen=True)

@@ -213,7 +213,8 @@ def _inferred(
         on_event(
             Caution(
                 f"{table.origin}, column {name!r} is read as categories, because {why}. If it "
-                f"holds numbers, import into a new log with --fields {name}:number."
+                f"holds numbers, import into a new log with --fields {name}:number.",
+                "field_read_as_category",
             )
         )
     return CATEGORY

@@ -125,6 +125,7 @@ def _flips(
             context,
             "Some outcomes look flipped, or more than one option can succeed. These figures are "
             "of the outcomes as logged. To allow for flips, add --flip-rate auto.",
+            "possible_label_noise",
         )
         return NoiseModel(NO_FLIPS, found.noise)
     return found

@@ -151,6 +151,7 @@ def read_label_audit(
             context,
             f"{blank:,} of {len(rows):,} rows of {origin} have no verdict, and are left out. "
             "If they are the hard ones, these shares flatter the labels.",
+            "missing_verdicts",
         )
     samples = []
     for name in (UNIFORM, SHARED_ERROR):

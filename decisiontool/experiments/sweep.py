@@ -127,13 +127,21 @@ def sweep(context: Context, study: str | Path, config: SweepConfig) -> SweepResu
             states[cell] = _state(cell, place, "done")
         except Exception as error:  # Such as a GPU out of memory, which the next may not be.
             why = describe_error(error)
-            caution(context, f"{'That cell' if config.ray is None else cell} failed: {why}")
+            caution(
+                context,
+                f"{'That cell' if config.ray is None else cell} failed: {why}",
+                "sweep_cell_failed",
+            )
             place = work.run(cell, changes[cell], needs[cell.arm], make=False)
             states[cell] = _state(cell, place, "failed", why)
         remember()
 
     if not passed:
-        caution(context, f"The data of {name} failed a gate, so nothing is trained.")
+        caution(
+            context,
+            f"The data of {name} failed a gate, so nothing is trained.",
+            "data_check_failed",
+        )
     elif not config.dry_run:
         note(context, f"{name}: {len(waiting):,} of {format_count(len(states), 'cell')} to run.")
         remember()

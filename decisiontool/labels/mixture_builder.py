@@ -133,9 +133,14 @@ def prepare_data(
                 context,
                 f"Leaving out {source.excluded[reason]:,} records of {source.name} {reason}. A "
                 "recipe's `splits` can rename it to train, validation, calibration or test.",
+                "unknown_split",
             )
         if not (source.records["train"] or loaded[source.name][0].hold_out):
-            caution(context, f"{source.name} has nothing to train on. `resplit` would divide it.")
+            caution(
+                context,
+                f"{source.name} has nothing to train on. `resplit` would divide it.",
+                "no_training_rows",
+            )
     return result
 
 

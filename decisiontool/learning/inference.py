@@ -98,7 +98,7 @@ def mask_within_window(head: AnyHead, records: Sequence[Record]) -> list[bool]:
     for way, count in Counter(fit.overlong for fit in fits if fit.overlong).items():
         said = f"{count:,} of {len(fits):,} states are too long, and are "
         head.resources.on_event(
-            Caution(f"{said}left out, since the head defers them.")
+            Caution(f"{said}left out, since the head defers them.", "overlong_states")
             if way == "deferred"
             else Note(f"{said}{way}.")
         )

@@ -110,7 +110,11 @@ def erase(
         note(context, "Writing the store anew, so that no deleted byte is left in it.")
         connection.rewrite_database(context.path)
     if subjects and not marked.interactions + marked.already_erased:
-        caution(context, "No interaction has that subject, spelt exactly so. It is blocked anyway.")
+        caution(
+            context,
+            "No interaction has that subject, spelt exactly so. It is blocked anyway.",
+            "unknown_subject",
+        )
     return replace(result, media_files=files, cached_features=cached)
 
 

@@ -69,7 +69,11 @@ def export_log(
         lacking = f"That format needs each row's {' and '.join(writer.needs)}"
         if not rows:
             raise InputError(f"{lacking}, and no row here has them. Use jsonl or csv.")
-        caution(context, f"{lacking}, so {total - len(rows):,} of {total:,} rows are left out.")
+        caution(
+            context,
+            f"{lacking}, so {total - len(rows):,} of {total:,} rows are left out.",
+            "rows_not_exported",
+        )
     present = {"id", "state", *(_REQUIRED_COLUMNS if split is None else ())}.union(*rows)
     columns = [
         name

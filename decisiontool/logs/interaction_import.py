@@ -102,7 +102,9 @@ def import_log(
             )
             if how.pending_if and not log_parser.find_pending_rows(table, how):
                 caution(
-                    context, f"--pending-if matches no row of {table.describe_column('status')}."
+                    context,
+                    f"--pending-if matches no row of {table.describe_column('status')}.",
+                    "pending_if_unmatched",
                 )
             table.release()
             batch = ImportBatch(table, parsed, catalogue)
@@ -172,6 +174,7 @@ def _warn_of_new_fields(context: Context, log: str, names: Sequence[str]) -> Non
         context,
         f"The rows that the log {log} already has don't gain the fields {join_names(names, 10)}. "
         "To import the same rows again with fields, name a new log with --log.",
+        "fields_not_added",
     )
 
 
@@ -250,11 +253,16 @@ def _advise(context: Context, batch: ImportBatch, options: int) -> None:
             "--map outcome=COLUMN, or send them later with `log outcome`.",
         )
     if options == 1:
-        caution(context, "Only one option occurs, so nothing can be learned. Add --options.")
+        caution(
+            context,
+            "Only one option occurs, so nothing can be learned. Add --options.",
+            "single_option",
+        )
     sample = [batch.parsed.state[i] for i in batch.valid_rows[:1000]]
     if "state" in table.mapping and len(sample) >= 100 and len(set(sample)) <= 8:
         caution(
             context,
             f"{table.describe_column('state')} has only {len(set(sample))} different values. If it is a "
             "status and not the text, name the text with --map state=COLUMN.",
+            "few_distinct_states",
         )

@@ -27,5 +27,7 @@ def warn_if_absent(
 ) -> None:
     if absent := [name for name in expected if name not in found]:
         caution(
-            context, f"{origin} lacks the log's fields {join_names(absent, 10)}, so they are gaps."
+            context,
+            f"{origin} lacks the log's fields {join_names(absent, 10)}, so they are gaps.",
+            "missing_fields",
         )

@@ -204,6 +204,7 @@ def warn_if_superseded(context: Context, outranked: int) -> None:
             f"{format_count(outranked, 'outcome')} changed nothing, since the log has a later one that "
             "says otherwise. To revise that, send the outcome with no time, or a later one, to "
             "`log outcome`.",
+            "superseded_outcomes",
         )
 
 
@@ -214,5 +215,6 @@ def _count_orphans(context: Context, name: str, events: Sequence[OutcomeEvent]) 
             context,
             f"The log {name} has no interaction {join_names(map(repr, strays), 3)} yet. "
             "Such outcomes are kept, and count once their interactions arrive.",
+            "orphan_outcomes",
         )
     return len(strays)

@@ -209,4 +209,4 @@ def describe_one_sided_outcomes(right: int, wrong: int) -> str | None:
 
 def warn_if_one_sided(context: Context, right: int, wrong: int) -> None:
     if text := describe_one_sided_outcomes(right, wrong):
-        caution(context, text)
+        caution(context, text, "one_sided_outcomes")

@@ -163,4 +163,4 @@ def warn_if_delay_biased(context: Context, log: logs.Log, scope: Scope) -> None:
     with begin_read(context) as db:
         found = describe_delay_bias(db, log, scope)
     if found is not None:
-        caution(context, found)
+        caution(context, found, "delay_bias")

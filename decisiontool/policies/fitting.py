@@ -128,7 +128,7 @@ def fit_policy(context: Context, target: FitTarget, config: PolicyFitConfig) -> 
     else:
         sample = calibration_set.build_from_log(context, log, problem, given, asked)
     for remark in sample.remarks:
-        caution(context, remark)
+        caution(context, remark, "weak_policy_fit")
     rules = threshold_search.with_known_options(
         rules, new_options.select_known_options(context, log, sample.graded, labelled)
     )
@@ -194,7 +194,11 @@ def _head(
             f"draft, and then run `decisiontool select {run.name} --promote --policy latest`."
         )
     if activate and head is None and newest is not None and newest.run_id != run.run_id:
-        caution(context, f"--activate fits for the live head, {run.name}, and not {newest.name}.")
+        caution(
+            context,
+            f"--activate fits for the live head, {run.name}, and not {newest.name}.",
+            "live_head_not_newest",
+        )
     return log, run
 
 

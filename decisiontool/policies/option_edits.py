@@ -186,7 +186,11 @@ def add_option(
         edit.change(own, usual=True, retired_at=None, **{k: v for k, v in given.items() if v})
         result, promoted = edit.done(own.option_id), promotions.get_live_run_id(db, log.log_id)
     if promoted and described not in (None, own.description):
-        caution(context, "Heads read descriptions, so this shifts the live one's answers. Retrain.")
+        caution(
+            context,
+            "Heads read descriptions, so this shifts the live one's answers. Retrain.",
+            "description_changed",
+        )
     return result
 
 

@@ -192,6 +192,7 @@ def set_policy(
         caution(
             context,
             f"This changes the fitted {policy_lookup.describe_policy(base)}, and loses its guarantee.",
+            "guarantee_lost",
         )
     return save_policy(context, name or base.name, run, rules, evidence, reason, activate)
 

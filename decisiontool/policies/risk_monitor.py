@@ -98,12 +98,17 @@ def check_policy(
     parts = [_watched(*key, rows, limit, timedelta(days), needed) for key, rows in groups.items()]
     pending, answered = (sum(x) for x in ([p.pending for p in parts], [p.risk.of for p in parts]))
     if not answered:
-        caution(context, "No answer taken under this policy has an outcome, so nothing was tested.")
+        caution(
+            context,
+            "No answer taken under this policy has an outcome, so nothing was tested.",
+            "no_outcomes",
+        )
     elif settled == datetime.max and pending > _MANY_PENDING * (pending + answered):
         caution(
             context,
             f"{pending:,} of {pending + answered:,} outcomes are pending, and count as right. If "
             "the others are a random sample, add --sampled.",
+            "pending_outcomes",
         )
     parts.sort(key=lambda part: -part.evidence)
     passed = not any(part.broken for part in parts)

@@ -115,7 +115,11 @@ def load_or_create_head(
         return load_head(context, stored, None, own)
     except ModelError as error:
         fresh = create_untrained_head(context, head, own)
-        caution(context, f"The head {stored.name} is made anew, so its answers may differ. {error}")
+        caution(
+            context,
+            f"The head {stored.name} is made anew, so its answers may differ. {error}",
+            "start_head_rebuilt",
+        )
         return fresh
 
 
@@ -169,6 +173,7 @@ def warn_if_seen(context: Context, run: Run, states: Sequence[str], judge: str) 
         caution(
             context,
             f"{run.name} was made with {seen:,} of these states, so {judge} will flatter it.",
+            "leaked_rows",
         )
 
 
@@ -207,7 +212,11 @@ def save_run(
         runs.add(db, run, checkpoints, roles or {}, folds or {})
         runs.add_labelled_states(db, run.data_sha256, alike)
     if name not in (None, run.name):
-        caution(context, f"Another run took the name {name} meanwhile, so this one is {run.name}.")
+        caution(
+            context,
+            f"Another run took the name {name} meanwhile, so this one is {run.name}.",
+            "run_renamed",
+        )
     return run
 
 

@@ -25,7 +25,7 @@ def list_profiles(context: Context, /) -> list[ProfileSummary]:
         try:
             summaries.append(_summary(profiles.load(name, context.path)))
         except InputError as error:
-            caution(context, str(error))
+            caution(context, str(error), "invalid_profile")
     return summaries
 
 

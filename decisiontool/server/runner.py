@@ -93,7 +93,9 @@ def _bound(context: Context, host: str, port: int, key: str | None) -> socket.so
             )
         if len(key) < _MIN_KEY_CHARACTERS:
             caution(
-                context, f"An API key of under {_MIN_KEY_CHARACTERS} characters can be guessed."
+                context,
+                f"An API key of under {_MIN_KEY_CHARACTERS} characters can be guessed.",
+                "short_api_key",
             )
     own = socket.socket(family, kind, protocol)
     try:

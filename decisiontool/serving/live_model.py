@@ -101,9 +101,14 @@ class LiveModel:
                 context,
                 f"The {policy_lookup.describe_policy(policy)} belongs to {owner}, so {self.name} defers "
                 "every case. Name a policy for it with --policy; policy 1 has no rules.",
+                "incompatible_policy",
             )
         elif self._explores and policy_lookup.parse_rules(policy).max_risk is not None:
-            caution(context, "The policy's promise covers top options, and not explored ones.")
+            caution(
+                context,
+                "The policy's promise covers top options, and not explored ones.",
+                "exploration_outside_guarantee",
+            )
 
 
 def _without_bars(context: Context) -> Context:

@@ -99,6 +99,7 @@ class DecisionPipeline:
                 context,
                 f"There is no log {self.log_name} yet, so it has no trained head. This workspace "
                 f"has {join_names(others)}.",
+                "unknown_log",
             )
         named = (config.head, config.policy, config.profile)
         self.live_model = LiveModel(
@@ -190,6 +191,7 @@ class DecisionPipeline:
                 self._context,
                 f"The question {name!r} has the options of the log's {meant!r}, but is another "
                 f"question, with no share in its thresholds and renames. Ask it as {meant!r}.",
+                "similar_question",
             )
 
     def _answer(

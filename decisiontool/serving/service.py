@@ -64,6 +64,7 @@ class DecisionService:
                 context,
                 "Exploring changes an answer's `action`, and never its `choice`. A client that "
                 "goes by `choice` must name that action in each outcome.",
+                "exploration_changes_action",
             )
         self._warm_up()
         context.lock_timeout = _REFRESH_TIMEOUT_SECONDS
@@ -130,7 +131,11 @@ class DecisionService:
             except DecisionToolError as error:
                 if q is questions[0]:
                     raise
-                caution(self._context, f"{q.type} questions can't be answered yet. {error.summary}")
+                caution(
+                    self._context,
+                    f"{q.type} questions can't be answered yet. {error.summary}",
+                    "unanswerable_question_type",
+                )
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
@@ -146,7 +151,7 @@ class DecisionService:
 
     def _note_fault(self, error: Exception) -> None:
         if (fault := shorten_error(error)) != self.recent_failure:
-            caution(self._context, f"Requests are failing: {fault}.")
+            caution(self._context, f"Requests are failing: {fault}.", "requests_failing")
         self._fault, self._fault_at = fault, time.monotonic()
 
     def _refresh(self) -> None:
@@ -156,7 +161,7 @@ class DecisionService:
             # An import may hold the store for longer than any client waits.
             if self._context.lock_timeout:
                 why = "Another command holds the store, so the last switch waits until it is done."
-                caution(self._context, why)
+                caution(self._context, why, "refresh_failed")
             self._context.lock_timeout = 0
         else:
             self._context.lock_timeout = _REFRESH_TIMEOUT_SECONDS
@@ -216,4 +221,8 @@ class DecisionService:
                 log.flush(_ENTRIES_BETWEEN_FLUSHES)
             except Exception as error:  # Requests are still answered, and safe in the inbox.
                 if said != (said := shorten_error(error)):
-                    caution(self._context, f"Decisions can't be moved into the store: {said}.")
+                    caution(
+                        self._context,
+                        f"Decisions can't be moved into the store: {said}.",
+                        "flush_failed",
+                    )

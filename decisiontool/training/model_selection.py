@@ -303,7 +303,15 @@ def _promoted(
         reason = f"{reason} (forced, though {worse})".strip()
     version = promote_run(context, best, policy, live, reason)
     if best.diagnostics.get("worse"):
-        caution(context, "This correction fits held-out outcomes less well than its original does.")
+        caution(
+            context,
+            "This correction fits held-out outcomes less well than its original does.",
+            "worse_calibration",
+        )
     if worse:
-        caution(context, f"Promoted, though {worse}. `decisiontool select --rollback` undoes it.")
+        caution(
+            context,
+            f"Promoted, though {worse}. `decisiontool select --rollback` undoes it.",
+            "promoted_worse_head",
+        )
     return replace(selection, promoted=True, policy=version)

@@ -317,6 +317,7 @@ def _temperature(
             context,
             f"The correction explains held-out outcomes less well than {run.name} does. "
             f"Probably {why}. Prefer {run.name}.",
+            "worse_calibration",
         )
     return corrected, _LikelihoodCheck(len(logits), before, after)
 
@@ -346,5 +347,6 @@ def _backward(
             "The corrected confidences explain held-out outcomes less well than the original ones: "
             "either the rate is off, or this head's confidence never sank to it. "
             "Try --method temperature.",
+            "worse_calibration",
         )
     return corrected, _LikelihoodCheck(int(top.sum()), before, after)

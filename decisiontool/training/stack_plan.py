@@ -36,10 +36,13 @@ def plan_stack(
             context,
             "Copies of some texts fall in different folds, since the log has too few other rows to "
             "hold out. Out-of-fold figures hold only if texts go on recurring as often.",
+            "duplicates_across_folds",
         )
     if 0 < len(outcomes) < _FEW_OUTCOMES:
         few = format_count(len(outcomes), "outcome")
-        caution(context, f"With only {few}, the head's calibration is mostly luck.")
+        caution(
+            context, f"With only {few}, the head's calibration is mostly luck.", "small_holdout"
+        )
     if not pending and all(row.correction is None for row in rows):
         warn_if_one_sided(context, sum(outcomes), len(outcomes) - sum(outcomes))
     if _only_failures_are_reported(outcomes, pending):
@@ -48,6 +51,7 @@ def plan_stack(
             f"Nearly every outcome in this log is a failure, so training and its figures take the "
             f"{pending:,} pending picks to be right. If silence does mean right, say so with "
             "`decisiontool log settle`, and every command will count them.",
+            "pending_read_as_right",
         )
         rows = [row._replace(outcome=True) if row.outcome is None else row for row in rows]
     pairs = zip(grouped.fields, rows, strict=True)

@@ -279,6 +279,7 @@ def _carry_out(
             context,
             "Even the best checkpoint explains the held-out outcomes less well than the head "
             "that training started from. Its confidences may be worse, whatever its accuracy.",
+            "worse_than_start",
         )
     return summarize_run(log, run, rows.flips.noise)
 

@@ -129,6 +129,7 @@ def _of_log(context: Context, log: logs.Log, job: TrainingJob) -> TrainingData:
             context,
             f"The starting head learned from {familiar:,} of the {len(held):,} held-out rows, so "
             "they don't show how it does on new cases.",
+            "leaked_rows",
         )
     if job.only is not None:
         wanted = set(job.only)
@@ -161,6 +162,7 @@ def _of_log(context: Context, log: logs.Log, job: TrainingJob) -> TrainingData:
             context,
             f"{name} takes outcomes as they are, so only the choice of its checkpoint allows for "
             "flips. caps-log and caps-brier train through them.",
+            "learner_ignores_flips",
         )
     grouped = catalogue.group_rows(taught)
     train = training_rows.build_feedback_rows(grouped, answers, several)
@@ -359,7 +361,7 @@ def _learner(context: Context, profile: Profile) -> "Learner":
     storage.validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
     learner = loop.make_learner(profile)
     if learner.caution:
-        caution(context, f"{profile.config.train.learner}: {learner.caution}")
+        caution(context, f"{profile.config.train.learner}: {learner.caution}", "learner_caveat")
     return learner
 
 
@@ -376,7 +378,7 @@ def _announce(context: Context, profile: Profile, rows: str, held: int) -> None:
         f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on {rows}; {choice}.",
     )
     if held < _FEW_HELD_OUT:
-        caution(context, f"With {held} held out, that choice is mostly luck.")
+        caution(context, f"With {held} held out, that choice is mostly luck.", "small_holdout")
 
 
 def _capped(

@@ -122,7 +122,11 @@ class RecipeConverter:
             raise InputError(f"The recipe of {self._name} keeps none of its rows.")
         if bad:
             shown = " ".join(self._problems[:_SHOWN])
-            on_event(Caution(f"Leaving out {bad:,} unusable rows of {self._name}. {shown}"))
+            on_event(
+                Caution(
+                    f"Leaving out {bad:,} unusable rows of {self._name}. {shown}", "unusable_rows"
+                )
+            )
 
     def _unwanted(self, row: Mapping[str, Any]) -> str | None:
         for column, allowed in self._recipe.where.items():

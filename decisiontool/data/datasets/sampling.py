@@ -166,7 +166,12 @@ def check_and_split(
         raise InputError(f"{dataset.name} has only the label {labels[0]!r}, so nothing to decide.")
     numbered = all(label.lstrip("-").isdecimal() for label in labels)
     if numbered and not all(e.descriptions or list_media_keys(e.state) for e in every):
-        on_event(Caution("The labels are numbers, so a head starts at chance. Names work better."))
+        on_event(
+            Caution(
+                "The labels are numbers, so a head starts at chance. Names work better.",
+                "numeric_labels",
+            )
+        )
     if dataset.posed:
         _refuse_overlaps(dataset)
     parts = split_dataset(dataset, on_event, needed, share)

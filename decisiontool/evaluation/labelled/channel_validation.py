@@ -104,7 +104,11 @@ def validate_channels(
         try:
             check_conditions(context, log, policy_lookup.parse_rules(live), run)
         except InputError as error:
-            caution(context, f"The live policy would now be refused. {error.summary}")
+            caution(
+                context,
+                f"The live policy would now be refused. {error.summary}",
+                "policy_now_invalid",
+            )
     return results
 
 
@@ -213,4 +217,5 @@ def check_conditions(context: Context, log: logs.Log | None, rules: Rules, run: 
             context,
             f"The {name} channel was validated on {found[name].summary['data']}, {doubt}. Check it "
             f"on texts of your own, with `eval --auxiliary {name}=FILE`.",
+            "channel_domain_shift",
         )

@@ -172,7 +172,7 @@ def estimate_and_store(
     if keep:
         _store(context, result, summary, replayed, replay, log, run)
     for warning in result.warnings:
-        caution(context, warning)
+        caution(context, warning, "weak_estimate")
     return result
 
 

@@ -181,6 +181,7 @@ def warn_if_leaked(
             context,
             f"{line[-1].name} was imported after {older:,} of these rows were logged. If it was "
             f"trained on them, {judge} will flatter it.",
+            "leaked_rows",
         )
     if any(each.log_id != log.log_id or each.kind == "labels" for each in line):
         tuned = RowsUsed.load(context, run).tuned

@@ -237,7 +237,10 @@ def _check_untrained(dataset: StackDataset, on_event: OnEvent) -> None:
         raise InputError(f"No question of this log can be trained, since {why}. Log more outcomes.")
     if left := int((~dataset.stacked).sum()):
         on_event(
-            Caution(f"The question of {format_count(left, 'row')} stays untrained, since {why}.")
+            Caution(
+                f"The question of {format_count(left, 'row')} stays untrained, since {why}.",
+                "untrained_question",
+            )
         )
 
 

@@ -257,7 +257,7 @@ def _within_budget(head: AnyHead, rows: Rows) -> Rows:
         raise InputError(f"Every state has over {budget:,} tokens. Raise head.training_tokens.")
     if over := wanted.count(False):
         said = f"{over:,} of {len(wanted):,} states have over {budget:,} tokens"
-        head.resources.on_event(Caution(f"{said}, and aren't trained on."))
+        head.resources.on_event(Caution(f"{said}, and aren't trained on.", "overlong_states"))
     return _only(rows, wanted)
 
 

@@ -180,7 +180,7 @@ class ByTypeHead(WrapperHead[ByTypeSettings, ByTypeInputs]):
             settings = _with_revisions(settings)
         except ModelError as error:
             warning = f"The model of [head.{key}] isn't pinned, so its answers may change. {error}"
-            self.resources.on_event(Caution(warning))
+            self.resources.on_event(Caution(warning, "unpinned_model"))
         return table.model_copy(update=settings.model_dump())
 
     def save(self, folder: Path) -> None:

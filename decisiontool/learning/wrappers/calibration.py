@@ -74,7 +74,8 @@ def calibrate_temperature(
         on_event(
             Caution(
                 f"The temperature stopped at its bound of {fitted.value:g}: these outcomes set no "
-                "limit on it. Don't trust the confidences until there are more, of both kinds."
+                "limit on it. Don't trust the confidences until there are more, of both kinds.",
+                "temperature_at_bound",
             )
         )
     settings = CalibrationSettings(temperature=fitted.value, **vars(channel))

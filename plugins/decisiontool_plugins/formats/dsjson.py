@@ -60,7 +60,8 @@ class DsJson(Format):
             reading.on_event(
                 Caution(
                     f"Cost 0 with no observed outcome is read as wrong, though it may be only the "
-                    f"default reward: {format_count(unobserved, 'event')}."
+                    f"default reward: {format_count(unobserved, 'event')}.",
+                    "default_cost",
                 )
             )
 

@@ -79,7 +79,7 @@ def resolve_backbone(settings: S, on_event: OnEvent) -> tuple[S, Backbone, Sente
                 f"The Hub can't be reached for the sentence-transformers files of {found.name}, "
                 "so this head ignores any pooling, Dense modules and prompt that they name."
             )
-            on_event(Caution(warning))
+            on_event(Caution(warning, "encoder_files_unavailable"))
     if settings.sentence_transformers and modules is None:
         raise ModelError(
             f"head.sentence_transformers is true, but {found.name} has no modules.json in "
