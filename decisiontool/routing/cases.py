@@ -1,4 +1,4 @@
-"""Answers as a policy sees them, one for each field."""
+"""A head's answers in the form that a policy reads, with one case for each field."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,16 +12,17 @@ from decisiontool.stats.scores import Flags, Floats, Ints
 
 
 class OptionSet(NamedTuple):
-    """What a field asks."""
+    """A field's question and options."""
 
     question: str
     label: str
-    """Empty unless the question is independent."""
+    """The label that the field asks about, or an empty string unless the question is independent.
+    """
     options: tuple[str, ...]
 
-    def rule_names(self, place: int) -> tuple[str, ...]:
-        """What a rule may call this answer, the most exact name first."""
-        option = self.options[place]
+    def rule_names(self, index: int) -> tuple[str, ...]:
+        """Return the names by which a rule can refer to an option, most specific first."""
+        option = self.options[index]
         return (f"{self.label}/{option}", self.label) if self.label else (option,)
 
 
@@ -35,28 +36,33 @@ class TopAnswer(NamedTuple):
 
 @dataclass(frozen=True)
 class Cases:
+    """A batch of answers. Every array is [cases], except for `probabilities`."""
+
     option_sets: Sequence[OptionSet]
+    """The distinct option sets. `option_set_index` gives each case's."""
     option_set_index: Ints
     probabilities: Floats
-    """Every field's, end to end. Padding would let a batch's width change a sum's rounding."""
+    """All the cases' probabilities, concatenated. With padding, the rounding of a sum would depend
+    on the width of the batch.
+    """
     confidence: Floats
     tbd: Floats
     """The chance of "can't tell" against the top option, or NaN."""
     forced: Sequence[str | None] = ()
-    """A rule that defers a case before the policy is asked. Empty if there is none."""
+    """For each case, a rule that defers it whatever the policy says. Empty if no case has one."""
     auxiliary: Mapping[tuple[str, str], Floats] = field(default_factory=dict)
-    """By channel and label."""
+    """The probabilities of auxiliary labels, keyed by channel and label."""
 
     @classmethod
     def from_padded(
-        cls, menus: Sequence[OptionSet], padded: Floats, confidence: Floats, tbd: Floats
+        cls, option_sets: Sequence[OptionSet], padded: Floats, confidence: Floats, tbd: Floats
     ) -> "Cases":
-        """From a menu and a row of probabilities for each field."""
+        """Build cases from each field's option set and its row of the [fields, K] `padded`."""
         distinct: dict[OptionSet, int] = {}
-        menu_of = np.array([distinct.setdefault(m, len(distinct)) for m in menus], dtype=np.int64)
-        sizes = np.array([len(menu.options) for menu in menus])
+        index = np.array([distinct.setdefault(x, len(distinct)) for x in option_sets], np.int64)
+        sizes = np.array([len(option_set.options) for option_set in option_sets])
         offered = np.arange(padded.shape[1]) < sizes[:, None]
-        return cls(list(distinct), menu_of, padded[offered], confidence, tbd)
+        return cls(list(distinct), index, padded[offered], confidence, tbd)
 
     def __len__(self) -> int:
         return len(self.option_set_index)
@@ -68,17 +74,18 @@ class Cases:
             probabilities=self.probabilities[np.repeat(rows, self.sizes)],
             confidence=self.confidence[rows],
             tbd=self.tbd[rows],
-            forced=[rule for rule, kept in zip(self.forced, rows, strict=False) if kept],
+            forced=[rule for rule, selected in zip(self.forced, rows, strict=False) if selected],
             auxiliary={key: values[rows] for key, values in self.auxiliary.items()},
         )
 
     @cached_property
     def sizes(self) -> Ints:
-        sizes = [len(menu.options) for menu in self.option_sets]
+        sizes = [len(option_set.options) for option_set in self.option_sets]
         return np.asarray(np.array(sizes)[self.option_set_index], dtype=np.int64)
 
     @cached_property
     def starts(self) -> Ints:
+        """The offset of each case in `probabilities`."""
         return np.asarray(self.sizes.cumsum() - self.sizes, dtype=np.int64)
 
     @cached_property
@@ -87,7 +94,7 @@ class Cases:
 
     @cached_property
     def top(self) -> Ints:
-        """Ties go to the first."""
+        """The index of each case's top option. A tie goes to the first."""
         best = np.flatnonzero(self.probabilities == np.repeat(self.top_probability, self.sizes))
         return best[np.searchsorted(best, self.starts)] - self.starts
 
@@ -103,7 +110,7 @@ class Cases:
 
     @cached_property
     def entropy(self) -> Floats:
-        """Over ln K, so from 0 to 1."""
+        """Each case's entropy divided by ln K, so that it lies from 0 to 1."""
         totals = np.maximum(np.add.reduceat(self.probabilities, self.starts), 1e-300)
         p = self.probabilities / np.repeat(totals, self.sizes)  # Separate chances needn't sum to 1.
         nats = -np.add.reduceat(p * np.log(np.where(p > 0, p, 1)), self.starts)
@@ -111,17 +118,16 @@ class Cases:
 
     @cached_property
     def top_answers(self) -> tuple[list[TopAnswer], Ints]:
-        """The distinct top answers, and each case's."""
+        """The distinct top answers, and the index of each case's among them."""
         width, distinct = int(self.sizes.max(initial=1)), dict[TopAnswer, int]()
-        codes, code_of = np.unique(self.option_set_index * width + self.top, return_inverse=True)
-        places = []
+        codes, inverse = np.unique(self.option_set_index * width + self.top, return_inverse=True)
+        indices = []
         for number, top in (divmod(code, width) for code in codes.tolist()):
-            menu = self.option_sets[number]
-            choice = TopAnswer(
-                menu.question, menu.names(top), claims.find_tbd_index(menu.options) == top
-            )
-            places.append(distinct.setdefault(choice, len(distinct)))
-        return list(distinct), np.array(places, dtype=np.int64)[code_of]
+            option_set = self.option_sets[number]
+            is_tbd = claims.find_tbd_index(option_set.options) == top
+            answer = TopAnswer(option_set.question, option_set.rule_names(top), is_tbd)
+            indices.append(distinct.setdefault(answer, len(distinct)))
+        return list(distinct), np.array(indices, dtype=np.int64)[inverse]
 
     def case_probabilities(self, case: int) -> Floats:
         return self.probabilities[self.starts[case] :][: self.sizes[case]]

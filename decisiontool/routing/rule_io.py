@@ -1,12 +1,12 @@
-"""A policy as TOML, and checking its names against those that a log knows.
+"""Reads and writes a policy's rules, and matches their option names to the names in a log.
 
-The short spellings that `policy set` takes, as changes to a policy's table.
+Rules come from a TOML table, or from the flags of `policy set`.
 """
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.escaping import escape_controls
@@ -14,8 +14,11 @@ from decisiontool.profiles import validate
 from decisiontool.routing.rules import DEFER, Costs, QuestionRules, Rules
 from decisiontool_store.names import YES_NO, OptionMismatchError, match_name, normalise_name
 
+_Rules = TypeVar("_Rules", bound=QuestionRules)
+
 
 def format_toml(about: Mapping[str, str | None], rules: Rules, remarks: Collection[str]) -> str:
+    """Return the policy as TOML, with `remarks` as comments and `about` as its first keys."""
     import tomli_w
 
     comments = "".join(f"# {escape_controls(' '.join(line.split()))}\n" for line in remarks)
@@ -27,56 +30,51 @@ def parse_rules(table: Mapping[str, Any], origin: str) -> Rules:
 
 
 def collect_option_names(rules: Rules) -> set[str]:
-    tables = (rules, *rules.questions.values())
-    return {
-        name
-        for own in tables
-        for name in (*own.thresholds, *own.always_defer, *(own.known_options or ()))
-    }
+    names: set[str] = set()
+    for table in (rules, *rules.questions.values()):
+        names.update(table.thresholds, table.always_defer, table.known_options or ())
+    return names
 
 
 def resolve_option_names(rules: Rules, known: Mapping[str, Collection[str]], origin: str) -> Rules:
-    """With each option as the log spells it. `known` lists them by question.
+    """Return the rules with each option spelled as in `known`, the log's options by question.
 
-    An unknown name is refused, since a rule for it would never fire.
+    An unknown name raises InputError, since a rule for it would never fire.
     """
     every = list(dict.fromkeys(name for names in known.values() for name in names))
     for question in rules.questions:
         if question not in known:
             raise InputError(f"{origin}: {build_unknown_error('question', question, known)}")
-    return _mapped(rules, lambda q, name: _option(name, known[q] if q else every, origin))
+    return _map_names(rules, lambda q, name: _resolve(name, known[q] if q else every, origin))
 
 
 def rename_options(rules: Rules, names: Mapping[tuple[str, str], str]) -> Rules:
-    """`names` has what to write for each question and folded name. Others stay as they are."""
+    """Rename the options in `names`, which is keyed by question and normalised option name."""
     anywhere = {name: new for (_, name), new in names.items()}
 
     def change(question: str, name: str) -> str:
         label, _, side = name.rpartition("/")
         if label and side in YES_NO:
             return f"{change(question, label)}/{side}"
-        return (
-            names.get((question, normalise_name(name)), name)
-            if question
-            else anywhere.get(normalise_name(name), name)
-        )
+        folded = normalise_name(name)
+        return names.get((question, folded), name) if question else anywhere.get(folded, name)
 
-    return _mapped(rules, change) if names else rules
+    return _map_names(rules, change) if names else rules
 
 
-def _mapped(rules: Rules, change: Callable[[str, str], str]) -> Rules:
-    """`change` gets the question, or '' for a rule that is for all of them, and an option."""
-    own = {name: _mapped_limits(x, partial(change, name)) for name, x in rules.questions.items()}
-    costs = rules.costs and _mapped_costs(rules.costs, partial(change, ""))
-    changed: Rules = _mapped_limits(rules, partial(change, ""))
-    return changed.model_copy(update={"questions": own, "costs": costs})
+def _map_names(rules: Rules, change: Callable[[str, str], str]) -> Rules:
+    """Replace each option name with `change(question, name)`. A top-level rule's question is ''."""
+    tables = {name: _map_rules(x, partial(change, name)) for name, x in rules.questions.items()}
+    costs = rules.costs and _map_costs(rules.costs, partial(change, ""))
+    changed = _map_rules(rules, partial(change, ""))
+    return changed.model_copy(update={"questions": tables, "costs": costs})
 
 
 def resolve_cost_names(costs: Costs, known: Collection[str], origin: str) -> Costs:
-    return _mapped_costs(costs, lambda name: _option(name, known, origin))
+    return _map_costs(costs, lambda name: _resolve(name, known, origin))
 
 
-def _mapped_costs(costs: Costs, change: Callable[[str], str]) -> Costs:
+def _map_costs(costs: Costs, change: Callable[[str], str]) -> Costs:
     matrix = {
         change(true): {name if name == DEFER else change(name): cost for name, cost in row.items()}
         for true, row in costs.matrix.items()
@@ -84,18 +82,18 @@ def _mapped_costs(costs: Costs, change: Callable[[str], str]) -> Costs:
     return costs.model_copy(update={"matrix": matrix})
 
 
-def _mapped_limits(limits: QuestionRules, change: Callable[[str], str]) -> Any:
+def _map_rules(limits: _Rules, change: Callable[[str], str]) -> _Rules:
     changes = {
         "thresholds": {change(name): value for name, value in limits.thresholds.items()},
         "always_defer": list(dict.fromkeys(map(change, limits.always_defer))),
         "known_options": limits.known_options and sorted(set(map(change, limits.known_options))),
     }
-    return limits.model_copy(
-        update={k: v for k, v in changes.items() if k in limits.model_fields_set}
-    )
+    changes = {key: value for key, value in changes.items() if key in limits.model_fields_set}
+    return limits.model_copy(update=changes)
 
 
-def _option(name: str, known: Collection[str], origin: str) -> str:
+def _resolve(name: str, known: Collection[str], origin: str) -> str:
+    """Return the log's spelling of an option, or of a label followed by a yes-or-no side."""
     label, _, side = name.rpartition("/")
     for names in (known, YES_NO if set(YES_NO) <= set(known) else ()):
         try:
@@ -103,44 +101,48 @@ def _option(name: str, known: Collection[str], origin: str) -> str:
         except OptionMismatchError:
             continue
     if label and side in YES_NO:
-        return f"{_option(label, known, origin)}/{side}"
+        return f"{_resolve(label, known, origin)}/{side}"
     advice = "" if known else "The log has no options yet: import or decide something first."
     raise InputError(f"{origin}: {build_unknown_error('option', name, known, advice)}")
 
 
 def parse_rule_flags(
-    plain: Mapping[str, Any],
+    values: Mapping[str, Any],
     thresholds: Iterable[str],
     conditions: Iterable[str],
     unset: Iterable[str],
 ) -> dict[str, Any]:
-    """A key of `plain` that is None wasn't given."""
-    found: dict[str, Any] = {}
-    for key in (each.replace("-", "_") for each in unset):
+    """Convert the flags of `policy set` to changes to a policy's table.
+
+    A None in `values` is a flag that wasn't given. A None in the result removes that key.
+    """
+    changes: dict[str, Any] = {}
+    for key in (name.replace("-", "_") for name in unset):
         if key not in Rules.model_fields:
             raise build_unknown_error("key", key, Rules.model_fields)
-        found[key] = None
-    found |= {key: value for key, value in plain.items() if value is not None}
-    for given in thresholds:
-        option, _, number = given.rpartition("=")
+        changes[key] = None
+    changes |= {key: value for key, value in values.items() if value is not None}
+    for text in thresholds:
+        option, _, number = text.rpartition("=")
         if option:
-            found["thresholds"] = (found.get("thresholds") or {}) | {
-                option.strip(): _number(number)
-            }
+            earlier = changes.get("thresholds") or {}
+            changes["thresholds"] = earlier | {option.strip(): _parse_number(number)}
         else:
-            found["threshold"] = _number(number)
-    return found | ({"auxiliary": own} if (own := list(map(_condition, conditions))) else {})
+            changes["threshold"] = _parse_number(number)
+    if auxiliary := list(map(_parse_condition, conditions)):
+        changes["auxiliary"] = auxiliary
+    return changes
 
 
-def _number(text: str) -> float:
+def _parse_number(text: str) -> float:
     try:
         return float(text)
     except ValueError:
         raise InputError(f"{text!r} isn't a number from 0 to 1, such as 0.9.") from None
 
 
-def _condition(text: str) -> dict[str, Any]:
-    if (found := re.fullmatch(r"\s*([\w-]+)\.(.+?)\s*([<>])(.+)", text)) is None:
-        raise InputError(f"--defer-if takes CHANNEL.LABEL>P or <P, in quotes, and not {text!r}.")
-    side = "above" if found[3] == ">" else "below"
-    return {"channel": found[1], "label": found[2], side: _number(found[4])}
+def _parse_condition(text: str) -> dict[str, Any]:
+    if (match := re.fullmatch(r"\s*([\w-]+)\.(.+?)\s*([<>])(.+)", text)) is None:
+        raise InputError(f"--defer-if needs CHANNEL.LABEL>P or <P, in quotes, but got {text!r}.")
+    side = "above" if match[3] == ">" else "below"
+    return {"channel": match[1], "label": match[2], side: _parse_number(match[4])}

@@ -1,4 +1,4 @@
-"""What a policy says. docs/reference/policy-rules.md explains each key."""
+"""The rules that make up a policy. docs/reference/policy-rules.md explains each key."""
 
 from typing import Annotated, Any, Self
 
@@ -35,12 +35,12 @@ class Costs(Settings):
     defer: _Cost = 0.25
     right: _Cost = 0.0
     matrix: dict[Name, dict[Name, _Cost]] = Field(default_factory=dict)
-    """By the right option, and then by the option taken or `defer`. It beats the three above."""
+    """Costs by the right option, then by the option taken or `defer`. They take precedence."""
 
     def lookup(self, true: str, routed: str | None) -> float:
-        """`routed` is None for a deferral."""
-        usual = self.defer if routed is None else self.right if routed == true else self.wrong
-        return self.matrix.get(true, {}).get(routed or DEFER, usual)
+        """Return the cost of taking `routed`, or of deferring if it is None, when `true` is right."""
+        default = self.defer if routed is None else self.right if routed == true else self.wrong
+        return self.matrix.get(true, {}).get(routed or DEFER, default)
 
 
 class QuestionRules(Settings):
@@ -54,7 +54,7 @@ class QuestionRules(Settings):
     conformal: Probability | None = None
     always_defer: list[Name] = Field(default_factory=list)
     known_options: list[Name] | None = None
-    """Any other is new, and is deferred."""
+    """If this is set, any option that it doesn't list is deferred as new."""
     defer_tbd: bool = True
     fallback: Name = "review"
     auxiliary: list[AuxiliaryCondition] = Field(default_factory=list)
@@ -62,29 +62,29 @@ class QuestionRules(Settings):
 
 class Rules(QuestionRules):
     max_risk: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The promise that `policy check` holds it to."""
+    """The limit on the error rate that `policy check` tests the policy against."""
     costs: Costs | None = None
     questions: dict[Name, QuestionRules] = Field(default_factory=dict)
-    """A key that is given here replaces the one above, for that question."""
+    """Rules for single questions. A key that is set here overrides the top-level key."""
 
     def for_question(self, name: str) -> QuestionRules:
-        if (own := self.questions.get(name)) is None:
+        if (overrides := self.questions.get(name)) is None:
             return self
-        return self.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
+        keys = overrides.model_fields_set
+        return self.model_copy(update={key: getattr(overrides, key) for key in keys})
 
     @property
     def conditions(self) -> list[AuxiliaryCondition]:
-        return [each for limits in (self, *self.questions.values()) for each in limits.auxiliary]
+        return [x for limits in (self, *self.questions.values()) for x in limits.auxiliary]
 
     def as_table(self) -> dict[str, Any]:
-        """Only what differs from a policy with no rules."""
+        """Return the rules as a table, without top-level keys that have their default values."""
         table = self.model_dump(exclude_defaults=True, exclude={"questions", "costs"})
         if self.costs is not None:
-            table["costs"] = self.costs.model_dump(
-                exclude=None if self.costs.matrix else {"matrix"}
-            )
-        given = {
+            exclude = None if self.costs.matrix else {"matrix"}
+            table["costs"] = self.costs.model_dump(exclude=exclude)
+        questions = {
             name: limits.model_dump(exclude_unset=True, exclude_none=True)
             for name, limits in self.questions.items()
         }
-        return table | ({"questions": given} if given else {})
+        return table | ({"questions": questions} if questions else {})

@@ -1,4 +1,4 @@
-"""Choosing a policy's thresholds: for a limit on risk, for the least cost, or as conformal sets."""
+"""Fits a policy's thresholds: for a limit on risk, for the lowest cost, or as conformal sets."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,12 +9,12 @@ from decisiontool.routing.ground_truth import GradedCases
 from decisiontool.routing.router import route
 from decisiontool.routing.rules import Costs, QuestionRules, Rules
 from decisiontool.stats import risk_control
-from decisiontool.stats.risk_control import RiskCurve
+from decisiontool.stats.risk_control import RiskCurve, min_rows_needed
 from decisiontool.stats.scores import Flags
 
 _FITTED = ("threshold", "thresholds", "require_threshold", "conformal", "max_risk", "known_options")
 
-# With fewer, an option's cheapest threshold mostly follows its few errors.
+# With fewer rows than this, an option's cheapest threshold overfits its few errors.
 _MIN_ROWS_FOR_OWN_COST = 50
 
 
@@ -24,127 +24,125 @@ class ThresholdGroup:
 
     question: str
     option: str | None
-    """None for all of the question's."""
+    """The top option, or None for all of the question's answers."""
     n: int
     threshold: float | None = None
-    """None where none qualifies, so that these are deferred."""
+    """None if no threshold qualifies, in which case these answers are deferred."""
     rows_needed: int | None = None
-    """How many more such answers would make one qualify, if any number would."""
+    """How many more such answers would make a threshold qualify, if any number would."""
 
 
 @dataclass(frozen=True)
 class ThresholdFit:
     rules: Rules | None
-    """None if it would never act."""
+    """The fitted rules, or None if they would never act."""
     parts: list[ThresholdGroup]
     dependent: bool = False
     """Whether rows behind one threshold share a record or a group."""
 
 
 def strip_fitted_rules(rules: Rules) -> Rules:
-    """The rules that a fit keeps, and works within."""
+    """Remove the keys that a fit sets, leaving the rules that it keeps and works within."""
 
-    def kept(table: dict[str, object]) -> dict[str, object]:
+    def strip(table: dict[str, object]) -> dict[str, object]:
         return {key: value for key, value in table.items() if key not in _FITTED}
 
     table = rules.as_table()
-    own = {name: kept(each) for name, each in table.get("questions", {}).items()}
-    return Rules.model_validate(kept(table) | {"questions": {k: v for k, v in own.items() if v}})
+    questions = {name: strip(x) for name, x in table.get("questions", {}).items()}
+    return Rules.model_validate(
+        strip(table) | {"questions": {k: v for k, v in questions.items() if v}}
+    )
 
 
-def _parts(
-    base: Rules, judged: GradedCases, per_option: bool
+def _split_groups(
+    base: Rules, graded: GradedCases, per_option: bool
 ) -> Iterator[tuple[ThresholdGroup, GradedCases]]:
-    """Each question, or each of its answers, with the cases that the other rules let through."""
-    choices, choice_of = judged.cases.top_answers
-    keys = [(each.question, each.names[-1] if per_option else None) for each in choices]
-    passed = route(base, judged.cases).acts
+    """Yield a group for each question or top option, with the cases that `base` doesn't defer."""
+    answers, index = graded.cases.top_answers
+    keys = [(x.question, x.names[-1] if per_option else None) for x in answers]
+    passed = route(base, graded.cases).acts
     for key in sorted(set(keys)):
-        rows: Flags = passed & np.array([each == key for each in keys])[choice_of]
+        rows: Flags = passed & np.array([x == key for x in keys])[index]
         if rows.any():
-            yield ThresholdGroup(*key, int(rows.sum())), judged.take(rows)
+            yield ThresholdGroup(*key, int(rows.sum())), graded.take(rows)
 
 
 def fit_for_risk(
-    base: Rules, judged: GradedCases, limit: float, confidence: float, per_option: bool
+    base: Rules, graded: GradedCases, limit: float, confidence: float, per_option: bool
 ) -> ThresholdFit:
-    """All the thresholds hold together, since they share the chance of failure (Bonferroni).
+    """Fit the lowest thresholds whose error rates are all within `limit`, at that `confidence`.
 
-    A part that is too small to qualify at its share takes none. That goes by counts alone.
+    The groups share the chance of failure (Bonferroni). A group that is too small to qualify gets
+    no share and isn't tested. That depends on counts alone, so it doesn't bias the tests.
     """
-    found = list(_parts(base, judged, per_option))
-    sizes, chance = sorted((part.n for part, _ in found), reverse=True), 1 - confidence
-    enough = (
-        m for m, n in enumerate(sizes, 1) if n >= risk_control.min_rows_needed(limit, chance / m)
-    )
-    share = chance / max(enough, default=1)
-    tested = sorted(range(len(found)), key=lambda i: -found[i][0].n)[: round(chance / share)]
+    groups = list(_split_groups(base, graded, per_option))
+    sizes, chance = sorted((part.n for part, _ in groups), reverse=True), 1 - confidence
+    enough = (m for m, n in enumerate(sizes, 1) if n >= min_rows_needed(limit, chance / m))
+    count = max(enough, default=1)
+    tested = sorted(range(len(groups)), key=lambda i: -groups[i][0].n)[:count]
     parts, dependent = [], False
-    for place, (part, own) in enumerate(found):
-        curves = [
-            RiskCurve.from_errors(own.cases.confidence, w, own.weight, own.unit) for w in own.wrong
-        ]
-        arguments = (curves, limit, share, judged.min_confidence)
-        threshold = risk_control.find_threshold(*arguments) if place in tested else None
+    for index, (part, rows) in enumerate(groups):
+        levels = rows.cases.confidence
+        curves = [RiskCurve.from_errors(levels, x, rows.weight, rows.unit) for x in rows.wrong]
+        arguments = (curves, limit, chance / count, graded.min_confidence)
+        threshold = risk_control.find_threshold(*arguments) if index in tested else None
         needed = risk_control.count_extra_rows_needed(*arguments) if threshold is None else None
         parts.append(replace(part, threshold=threshold, rows_needed=needed))
-        dependent |= len(np.unique(own.unit)) < part.n
+        dependent |= len(np.unique(rows.unit)) < part.n
     rules = _with_thresholds(base, parts)
     return ThresholdFit(rules and rules.model_copy(update={"max_risk": limit}), parts, dependent)
 
 
-def fit_for_cost(base: Rules, judged: GradedCases, costs: Costs, per_option: bool) -> ThresholdFit:
-    parts = [
-        replace(p, threshold=find_cheapest_threshold(own, costs))
-        for p, own in _parts(base, judged, False)
-    ]
-    if per_option:
-        shared = {part.question: part.threshold for part in parts}
-        parts = [
-            replace(part, threshold=find_cheapest_threshold(own, costs))
-            if part.n >= _MIN_ROWS_FOR_OWN_COST
-            else replace(part, threshold=shared[part.question])
-            for part, own in _parts(base, judged, True)
-        ]
+def fit_for_cost(base: Rules, graded: GradedCases, costs: Costs, per_option: bool) -> ThresholdFit:
+    """Fit the thresholds with the lowest expected cost. A rare option uses its question's."""
+    questions = _split_groups(base, graded, per_option=False)
+    shared = {part.question: find_cheapest_threshold(rows, costs) for part, rows in questions}
+    parts = []
+    for part, rows in _split_groups(base, graded, per_option):
+        separate = per_option and part.n >= _MIN_ROWS_FOR_OWN_COST
+        threshold = find_cheapest_threshold(rows, costs) if separate else shared[part.question]
+        parts.append(replace(part, threshold=threshold))
     return ThresholdFit(_with_thresholds(base, parts), parts)
 
 
-def find_cheapest_threshold(judged: GradedCases, costs: Costs) -> float | None:
-    acting, deferring = judged.expected_costs(costs)
-    levels, level_of = np.unique(-judged.cases.confidence, return_inverse=True)
-    saved = np.bincount(level_of, (deferring - acting) * judged.weight).cumsum()
-    saved[-levels < judged.min_confidence] = 0
+def find_cheapest_threshold(graded: GradedCases, costs: Costs) -> float | None:
+    """Return the threshold with the lowest expected cost, or None if deferring all is cheapest."""
+    acting, deferring = graded.expected_costs(costs)
+    levels, level = np.unique(-graded.cases.confidence, return_inverse=True)
+    saved = np.bincount(level, (deferring - acting) * graded.weight).cumsum()
+    saved[-levels < graded.min_confidence] = 0
     return float(-levels[saved.argmax()]) if saved.max() > 0 else None
 
 
-def fit_conformal(base: Rules, judged: GradedCases, miss: float) -> ThresholdFit:
-    """Sets that hold the right option in all but a share `miss` of cases. One member means act."""
-    cases, likely = judged.cases, judged.truth > 1e-9
-    weight = judged.truth * np.repeat(judged.weight / judged.weight.mean(), cases.sizes)
+def fit_conformal(base: Rules, graded: GradedCases, miss: float) -> ThresholdFit:
+    """Fit prediction sets that hold the right option in all but a share `miss` of cases.
+
+    The policy acts on a case whose set has exactly one member.
+    """
+    cases, likely = graded.cases, graded.truth > 1e-9
+    weight = graded.truth * np.repeat(graded.weight / graded.weight.mean(), cases.sizes)
     cutoff = risk_control.conformal_cutoff(cases.probabilities[likely], weight[likely], miss)
     needed = None if cutoff is not None else max(1, int(np.ceil(1 / miss)) - 1 - len(cases))
-    asked = sorted({each.question for each in cases.top_answers[0]})
-    table = {"conformal": cutoff, "threshold": min(judged.min_confidence, 1.0)}
-    rules, part = (
-        _by_question(base, dict.fromkeys(asked, table)),
-        ThresholdGroup(", ".join(asked), None, len(cases)),
-    )
-    if cutoff is None or judged.min_confidence > 1 or not route(rules, cases).acts.any():
+    questions = sorted({x.question for x in cases.top_answers[0]})
+    table = {"conformal": cutoff, "threshold": min(graded.min_confidence, 1.0)}
+    rules = _update_questions(base, dict.fromkeys(questions, table))
+    part = ThresholdGroup(", ".join(questions), None, len(cases))
+    if cutoff is None or graded.min_confidence > 1 or not route(rules, cases).acts.any():
         return ThresholdFit(None, [replace(part, rows_needed=needed)])
     return ThresholdFit(rules, [replace(part, threshold=cutoff)])
 
 
 def _with_thresholds(base: Rules, parts: Sequence[ThresholdGroup]) -> Rules | None:
-    """Each under its question. Any other question is deferred."""
+    """Add each question's thresholds and defer other questions. Return None if none qualified."""
     tables: dict[str, dict[str, object]] = {}
-    for question in dict.fromkeys(part.question for part in parts if part.threshold is not None):
-        own = {p.option: p.threshold for p in parts if p.question == question}
-        found = {option: value for option, value in own.items() if value is not None}
-        tables[question] = {"threshold": found[None]} if None in found else {"thresholds": found}
-    return _by_question(base, tables) if tables else None
+    fitted = [part for part in parts if part.threshold is not None]
+    for question in dict.fromkeys(part.question for part in fitted):
+        values = {p.option: p.threshold for p in fitted if p.question == question}
+        tables[question] = {"threshold": values[None]} if None in values else {"thresholds": values}
+    return _update_questions(base, tables) if tables else None
 
 
-def _by_question(base: Rules, tables: Mapping[str, Mapping[str, object]]) -> Rules:
+def _update_questions(base: Rules, tables: Mapping[str, Mapping[str, object]]) -> Rules:
     questions = dict(base.questions)
     for name, table in tables.items():
         questions[name] = questions.get(name, QuestionRules()).model_copy(update=table)
@@ -152,13 +150,13 @@ def _by_question(base: Rules, tables: Mapping[str, Mapping[str, object]]) -> Rul
 
 
 def with_known_options(base: Rules, options: Mapping[str, Sequence[str]]) -> Rules:
-    """So that, in each of these questions, any other option is deferred as new."""
-    tables = {name: {"known_options": sorted(own)} for name, own in options.items()}
-    return base.model_copy(update={"questions": _by_question(base, tables).questions})
+    """Return rules that, in each of these questions, defer any unlisted option as new."""
+    tables = {name: {"known_options": sorted(names)} for name, names in options.items()}
+    return base.model_copy(update={"questions": _update_questions(base, tables).questions})
 
 
 def flatten_single_question(rules: Rules, question: str) -> Rules:
-    """Its thresholds at the top, where they are plain to see and serve it under any name."""
-    own = rules.questions[question].model_dump(include=set(_FITTED), exclude_unset=True)
-    own |= {"require_threshold": "thresholds" in own, "max_risk": rules.max_risk}
-    return strip_fitted_rules(rules).model_copy(update=own)
+    """Move a question's thresholds to the top level, where they apply under any question name."""
+    table = rules.questions[question].model_dump(include=set(_FITTED), exclude_unset=True)
+    table |= {"require_threshold": "thresholds" in table, "max_risk": rules.max_risk}
+    return strip_fitted_rules(rules).model_copy(update=table)

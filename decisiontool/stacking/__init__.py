@@ -1,4 +1,4 @@
-"""The default learner's method, on plain arrays: simple models, combined by out-of-fold outcomes.
+"""The default learner's method: simple models, stacked with weights fitted to out-of-fold outcomes.
 
 Nothing here imports torch or opens the store. docs/concepts/training.md describes the method.
 """

@@ -1,4 +1,4 @@
-"""The baseline that a head must not lose to, and how logged outcomes compare two sets of picks."""
+"""The baseline that a head must not lose to, and how logged outcomes compare two models."""
 
 import numpy as np
 
@@ -18,7 +18,10 @@ RIGHT, UNKNOWN, WRONG = 1.0, 0.5, 0.0
 
 
 def fit_baseline(examples: QuestionExamples, word_columns: int) -> LinearModel:
-    """What a user could write in ten lines of scikit-learn. A correction counts as a success."""
+    """Fit a class-balanced logistic regression to the successes, on embeddings and TF-IDF words.
+
+    This is what a user could write in ten lines of scikit-learn. A correction counts as a success.
+    """
     confirmed, width = examples.feedback.confirmed, examples.base.shape[1]
     rows = np.flatnonzero(confirmed != NO_OPTION)
     if not len(rows):
@@ -34,23 +37,25 @@ def fit_baseline(examples: QuestionExamples, word_columns: int) -> LinearModel:
 
 
 def grade_picks(picks: Ints, feedback: FeedbackArrays) -> Matrix:
-    """RIGHT or WRONG for each pick where the log settles it, and UNKNOWN where it doesn't.
+    """Grade each pick RIGHT or WRONG where the log settles it, and UNKNOWN elsewhere.
 
     Successes alone would favour a model that copies the logger, so failures count too.
     """
     failed = (feedback.outcome == 0) & (feedback.confirmed == NO_OPTION)
-    only_one_left = feedback.offered.sum(axis=1) == 2
-    after_failure = np.where(
-        picks == feedback.action, WRONG, np.where(only_one_left, RIGHT, UNKNOWN)
-    )
+    other = np.where(feedback.offered.sum(axis=1) == 2, RIGHT, UNKNOWN)
+    after_failure = np.where(picks == feedback.action, WRONG, other)
     return np.where(failed, after_failure, np.where(picks == feedback.confirmed, RIGHT, WRONG))
 
 
-def estimate_lead(first: Matrix, second: Matrix, weight: Matrix, unit: Ints) -> Estimate:
-    """The mean of the first grades less that of the second, with its paired 95% interval."""
-    gaps, weights = (first - second).astype(np.float64), weight.astype(np.float64)
+def estimate_lead(first: Matrix, second: Matrix, feedback: FeedbackArrays) -> Estimate:
+    """Estimate the mean grade of the first logits' picks minus that of the second's.
+
+    The logits are [rows, K], for rows that have outcomes. The 95% interval is paired.
+    """
+    ours, theirs = (grade_picks(logits.argmax(axis=1), feedback) for logits in (first, second))
+    gaps, weights = (ours - theirs).astype(np.float64), feedback.weight.astype(np.float64)
     value = float(np.average(gaps, weights=weights))
-    units, unit = np.unique(unit, return_inverse=True)
+    units, unit = np.unique(feedback.unit, return_inverse=True)
     if len(units) < _MIN_UNITS:
         return Estimate(value, None, None)
     margin = Z_95 * standard_error(gaps, weights, unit)

@@ -1,4 +1,4 @@
-"""Fitting the experts once without each fold, and once on every row."""
+"""Fits the experts once without each fold, and once on every row."""
 
 import os
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _MAX_ROWS_AT_ONCE = 400_000
 
 @dataclass(frozen=True)
 class FoldModels:
-    """What was fitted to one set of rows. Nothing in it depends on a left-out row's feedback."""
+    """The models fitted to one set of rows. None of them depends on a left-out row's feedback."""
 
     experts: Experts
     baseline: LinearModel
@@ -33,50 +33,54 @@ class FoldModels:
 
 @dataclass(frozen=True)
 class CrossFitPlan:
+    """One question's rows and the settings for cross-fitting them."""
+
     examples: QuestionExamples
     likelihood: Matrix
     folds: int
     timed: bool
+    """Whether the rows have times, so that the folds are consecutive periods."""
     word_columns: int
 
     def fit_folds(self) -> Iterator[FoldModels]:
-        """The member that leaves out each fold in turn, and last the one that leaves out none."""
+        """Yield the models that leave out each fold in turn, and then those fitted to every row."""
         size = len(self.examples)
         pools = np.array_split(np.arange(size), -(-size // _MAX_POOL))
         threads = max(1, min(os.cpu_count() or 1, self.folds + 1, _MAX_ROWS_AT_ONCE // size))
-        # One BLAS thread each is quicker here, and gives the same bits on any number of cores.
+        # One BLAS thread per worker is faster, and gives the same bits on any number of cores.
         with threadpool_limits(1), ThreadPool(threads) as workers:
             neighbours = workers.map(self._find_neighbours, pools)
-            fit = partial(self._member, pools=pools, neighbours=neighbours)
+            fit = partial(self._fit_fold, pools=pools, neighbours=neighbours)
             yield from workers.imap(fit, range(self.folds + 1))
 
     def _find_neighbours(self, pool: Ints) -> NearestNeighbours | None:
-        """None where the outcomes already settle every label, as for a yes-or-no question."""
+        """Return None if the outcomes already settle every label, as for a yes-or-no question."""
         if (np.count_nonzero(self.likelihood[pool], axis=1) == 1).all():
             return None
         return NearestNeighbours.find(self.examples.features.take(pool))
 
-    def _member(
+    def _fit_fold(
         self, fold: int, pools: list[Ints], neighbours: list[NearestNeighbours | None]
     ) -> FoldModels:
-        kept: Flags = self.examples.feedback.fold != fold
+        training: Flags = self.examples.feedback.fold != fold
         labels = normalize(self.likelihood)
-        for pool, near in zip(pools, neighbours, strict=True):
-            if near is not None and len(rows := pool[kept[pool]]):
-                graph = near.build_graph(np.flatnonzero(kept[pool]))
+        for pool, nearest in zip(pools, neighbours, strict=True):
+            if nearest is not None and len(rows := pool[training[pool]]):
+                graph = nearest.build_graph(np.flatnonzero(training[pool]))
                 labels[rows] = infer_labels(self.examples.take(rows), self.likelihood[rows], graph)
-        own = self.examples if kept.all() else self.examples.take(kept)
-        age = _age(kept) if self.timed else None
-        labels = labels[kept]
-        experts = fit_experts(own, labels, self.likelihood[kept], age)
-        return FoldModels(experts, fit_baseline(own, self.word_columns))
+        examples = self.examples if training.all() else self.examples.take(training)
+        age = _row_ages(training) if self.timed else None
+        labels = labels[training]
+        experts = fit_experts(examples, labels, self.likelihood[training], age)
+        return FoldModels(experts, fit_baseline(examples, self.word_columns))
 
 
-def _age(kept: Flags) -> Matrix:
-    """How long before the left-out rows each kept row came. Later rows count as infinitely old.
+def _row_ages(training: Flags) -> Matrix:
+    """Return how many rows before the left-out fold each training row came, or inf if after it.
 
-    A deployed head has only the past to go by, so the folds must not learn the mix from the future.
+    A deployed head knows only the past, so a fold must not learn the options' shares from the
+    future.
     """
-    start = len(kept) if kept.all() else np.flatnonzero(~kept)[0]
-    age = start - np.flatnonzero(kept)
+    start = len(training) if training.all() else np.flatnonzero(~training)[0]
+    age = start - np.flatnonzero(training)
     return np.where(age > 0, age, np.inf)

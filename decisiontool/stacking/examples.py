@@ -1,12 +1,12 @@
-"""One question's logged rows, as arrays."""
+"""One question's logged rows, as the arrays that the experts are fitted to."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stacking.arrays import NO_OPTION, Matrix, RowArrays, StateFeatures, one_hot
+from decisiontool.stacking.arrays import NO_OPTION, Matrix, StateFeatures, one_hot
 from decisiontool.stats.outcome_likelihood import FlipRates
-from decisiontool.stats.scores import Flags, Ints
+from decisiontool.stats.scores import Flags, Ints, RowArrays
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class FeedbackArrays(RowArrays):
     """What the log says about each row. An option is given as its column, or as NO_OPTION."""
 
     offered: Flags
-    """[rows, K]"""
+    """[rows, K]: whether each row offers each option."""
     action: Ints
     outcome: Matrix
     """1 for right, 0 for wrong and NaN while pending."""
@@ -23,7 +23,7 @@ class FeedbackArrays(RowArrays):
     """The pick of a person or another system, who may know more than the state shows."""
     weight: Matrix
     fold: Ints
-    """Negative for a row that can't be held out, since the starting head was trained on it."""
+    """Each row's fold. It is negative if the starting head was trained on the row."""
     unit: Ints
     """Rows that aren't independent, such as copies of a text, share a number."""
 
@@ -38,7 +38,7 @@ class FeedbackArrays(RowArrays):
         return np.where(self.correction != NO_OPTION, self.correction, by_outcome)
 
     def likelihood(self, flips: FlipRates) -> Matrix:
-        """[rows, K]: the chance of what was logged, if each option were the right one.
+        """Return [rows, K]: the chance of what was logged, if each option were the right one.
 
         A correction is trusted, and a pending row fits every option that it offers.
         """
@@ -54,7 +54,7 @@ class FeedbackArrays(RowArrays):
 
 @dataclass(frozen=True)
 class QuestionExamples(RowArrays):
-    """The rows are in the order of the log, which is oldest first where they have times."""
+    """One question's rows in the log's order, which is oldest first if they have times."""
 
     features: StateFeatures
     base: Matrix

@@ -1,4 +1,4 @@
-"""The simple models that are fitted to one set of rows, before their weights are known."""
+"""The experts: the simple models that are fitted to one set of rows, and later stacked."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from decisiontool.stacking.stack_weights import WeightPrior
 from decisiontool.stacking.trees import BoostedTrees, fit_trees
 from decisiontool.stats.scores import Flags
 
-# Each is an inverse penalty C and a number of steps. The outcomes choose a mix of the two
+# Each entry is an inverse penalty C and a number of steps. The stack's weights mix the two
 # strengths, which costs far less than a search over C.
 _EMBEDDING_PATH = ((3.0, 6), (30.0, 12))
 _WORD_PATH = ((1.0, 4), (10.0, 9))
@@ -28,12 +28,13 @@ PRIORS = {
     "embeddings_strong_penalty": WeightPrior(0.2, 0.4),
     "embeddings": WeightPrior(0.4, 0.4),
     "words_strong_penalty": WeightPrior(0.1, 0.4),
-    # Out of fold no text is a copy, so without a floor a head might never recall a common text.
+    # Copies of a text share a fold, so recalling a common text never helps out of fold. The
+    # minimum weight keeps that ability.
     "words": WeightPrior(0.4, 0.4, 0.15),
     "option_share": WeightPrior(0.0, 0.5, None),
     "recent_share": WeightPrior(0.0, 0.3),
 }
-"""For each linear model, in the order of `Experts.linear`."""
+"""The prior on each linear expert's weight, in the order of `Experts.linear`."""
 
 TREES_PRIOR = WeightPrior(0.7, 0.5)
 
@@ -43,8 +44,9 @@ class Experts:
     linear: Sequence[LinearModel]
     trees: BoostedTrees | None
     confusion: Matrix
-    """[K, K]: the log of how much likelier the row's option is to be suggested when the column's
-    is right, than it would be if every option were suggested equally well."""
+    """[K, K]: the log ratio of how often the row's option is suggested when the column's is right,
+    to how often it would be if the suggestions were equally accurate for every option.
+    """
 
     def scores(self, features: StateFeatures) -> list[Matrix]:
         scores = [model.logits(features) for model in self.linear]
@@ -54,7 +56,11 @@ class Experts:
 def fit_experts(
     examples: QuestionExamples, labels: Matrix, likelihood: Matrix, age: Matrix | None
 ) -> Experts:
-    """`age` is how many rows lie between each row and the cases to answer, if rows have times."""
+    """Fit every expert to the soft `labels` and the outcomes' `likelihood`, both [rows, K].
+
+    `age` is how many rows lie between each row and the cases to answer, or None if rows have no
+    times.
+    """
     features, feedback = examples.features, examples.feedback
     mask, share = mask_logits(feedback.offered), option_shares(labels, feedback.offered)
     # Rare options count for more here, and the weight of `option_share` then sets the balance.
@@ -70,7 +76,7 @@ def fit_experts(
         *fit_softmax(features.embeddings, features.words[:, :0], targets, _EMBEDDING_PATH),
         *fit_softmax(features.embeddings[:, :0], features.words, targets, _WORD_PATH),
         LinearModel.constant(np.log(share) - np.log(share).mean()),
-        LinearModel.constant(_recent_shift(examples, labels, share, age)),
+        LinearModel.constant(_fit_recent_shift(examples, labels, share, age)),
     ]
     suggested, trees = one_hot(feedback.suggestion, labels.shape[1]), None
     if features.table.shape[1]:
@@ -78,13 +84,15 @@ def fit_experts(
         bonus = np.exp(suggestion_prior(labels.shape[1]).mean * suggested)
         evidence = np.where(feedback.answered[:, None], likelihood, likelihood * bonus)
         trees = fit_trees(features.table, mask + np.log(share), evidence, feedback.weight)
-    return Experts(linear, trees, _confusion(labels, suggested, feedback.suggestion != NO_OPTION))
+    return Experts(
+        linear, trees, _fit_confusion(labels, suggested, feedback.suggestion != NO_OPTION)
+    )
 
 
-def _recent_shift(
+def _fit_recent_shift(
     examples: QuestionExamples, labels: Matrix, share: Matrix, age: Matrix | None
 ) -> Matrix:
-    """The log of how much commoner each option has lately been than over the whole log."""
+    """Return the log of each option's recent share over its share in the whole log."""
     if age is None:
         return np.zeros_like(share)
     weight = np.exp(-age / (_RECENT_SHARE * len(age))).astype(np.float32)
@@ -93,9 +101,11 @@ def _recent_shift(
     return shift
 
 
-def _confusion(labels: Matrix, suggested: Matrix, rows: Flags) -> Matrix:
+def _fit_confusion(labels: Matrix, suggested: Matrix, rows: Flags) -> Matrix:
     counts, size = suggested[rows].T @ labels[rows], labels.shape[1]
     accuracy = (np.trace(counts) + 1) / (counts.sum() + 2)
-    usual = np.where(np.eye(size, dtype=bool), accuracy, (1 - accuracy) / max(size - 1, 1))
-    chances = (counts + _CONFUSION_SMOOTHING * usual) / (counts.sum(axis=0) + _CONFUSION_SMOOTHING)
-    return np.asarray(np.log(chances / usual), dtype=np.float32)
+    uniform = np.where(np.eye(size, dtype=bool), accuracy, (1 - accuracy) / max(size - 1, 1))
+    chances = (counts + _CONFUSION_SMOOTHING * uniform) / (
+        counts.sum(axis=0) + _CONFUSION_SMOOTHING
+    )
+    return np.asarray(np.log(chances / uniform), dtype=np.float32)

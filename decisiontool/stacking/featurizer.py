@@ -1,21 +1,20 @@
-"""From records to the features that the models read."""
+"""Converts records to the features that the experts read."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from decisiontool.schema.records import Record, Structured, as_text
-from decisiontool.stacking.arrays import Matrix, StateFeatures
+from decisiontool.stacking.arrays import Matrix, SparseMatrix, StateFeatures
 from decisiontool.stacking.structured_fields import StructuredEncoder, list_categories
 from decisiontool.stacking.tfidf import TfidfVocabulary, count_terms
 
 # The vocabulary shrinks as options grow, so that a head stays under about 20 MB.
 _MAX_WORD_WEIGHTS = 1_500_000
 _VOCABULARY_SIZES = (3000, 40_000)
-_RECURRING = (5, 6)
+_COUNTED_REPEATS = (5, 6)
 _MAX_CATEGORY_CHARACTERS = 40
 
 
@@ -28,10 +27,10 @@ class Featurizer:
     def fit(
         cls, records: Sequence[Record], embeddings: Matrix, options: int
     ) -> tuple["Featurizer", StateFeatures]:
-        """Also return the records' features. `options` is the number of columns to be trained."""
-        counts, fields = _read(records)
+        """Return a fitted featurizer and the records' features. `options` counts all columns."""
+        counts, fields = _extract(records)
         size = int(np.clip(_MAX_WORD_WEIGHTS // max(options, 1), *_VOCABULARY_SIZES))
-        rows = _counted_rows(records)
+        rows = _select_counted_rows(records)
         fitted = cls(
             TfidfVocabulary.fit(counts[rows], size),
             StructuredEncoder.fit([fields[i] for i in rows]),
@@ -39,39 +38,40 @@ class Featurizer:
         return fitted, fitted._features(embeddings, counts, fields)
 
     def transform(self, records: Sequence[Record], embeddings: Matrix) -> StateFeatures:
-        return self._features(embeddings, *_read(records))
+        return self._features(embeddings, *_extract(records))
 
     def _features(
-        self, embeddings: Matrix, counts: "csr_array[np.float32]", fields: Sequence[Structured]
+        self, embeddings: Matrix, counts: SparseMatrix, fields: Sequence[Structured]
     ) -> StateFeatures:
-        return StateFeatures(
-            embeddings, self.vocabulary.transform(counts), self.schema.transform(fields)
-        )
+        words, table = self.vocabulary.transform(counts), self.schema.transform(fields)
+        return StateFeatures(embeddings, words, table)
 
 
-def _counted_rows(records: Sequence[Record]) -> list[int]:
-    """The rows that decide which terms are common enough to keep.
+def _select_counted_rows(records: Sequence[Record]) -> list[int]:
+    """Return the rows that decide which terms are common enough to keep.
 
-    A text that was pasted twice counts once, so that its words stay out of the head. One that keeps
-    recurring, such as a form's stock phrase, counts a few times, so that the head can recall it.
+    A text that was pasted twice counts once, so that its words stay out of the head. A text that
+    keeps recurring, such as a form's stock phrase, counts a few times, so that the head can recall
+    it.
     """
     seen: Counter[tuple[object, ...]] = Counter()
     rows = []
-    for place, record in enumerate(records):
+    for index, record in enumerate(records):
         seen[key := (as_text(record.state), *record.structured.items())] += 1
-        if seen[key] == 1 or seen[key] in _RECURRING:
-            rows.append(place)
+        if seen[key] == 1 or seen[key] in _COUNTED_REPEATS:
+            rows.append(index)
     return rows
 
 
-def _read(records: Sequence[Record]) -> tuple["csr_array[np.float32]", list[Structured]]:
-    fields = list(map(_fields_of, records))
+def _extract(records: Sequence[Record]) -> tuple[SparseMatrix, list[Structured]]:
+    """Return the records' term counts and their structured fields."""
+    fields = list(map(_extract_fields, records))
     texts = [as_text(record.state) for record in records]
     return count_terms(texts, list(map(list_categories, fields))), fields
 
 
-def _fields_of(record: Record) -> Structured:
-    """The numbers and short strings at the top level of a JSON state count as fields too."""
+def _extract_fields(record: Record) -> Structured:
+    """Return a record's fields, plus the top-level numbers and short strings of a JSON state."""
     if not isinstance(record.state, dict):
         return record.structured
     return {

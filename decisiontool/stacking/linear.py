@@ -3,12 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
-from scipy.sparse import csr_array
 
-from decisiontool.stacking.arrays import Matrix, StateFeatures
+from decisiontool.stacking.arrays import Matrix, SparseMatrix, StateFeatures
 
 _LBFGS_MEMORY = 4
 _TOLERANCE = 1e-4
@@ -20,7 +19,7 @@ Objective: TypeAlias = Callable[[Matrix], tuple[float, Matrix]]
 
 @dataclass(frozen=True)
 class LinearModel:
-    """Logits that are linear in the features. A model reads only the first columns that it has."""
+    """Logits that are linear in the features. Columns that have no weights here are ignored."""
 
     embeddings: Matrix
     """[D, K]"""
@@ -29,14 +28,12 @@ class LinearModel:
     bias: Matrix
 
     @classmethod
-    def constant(cls, bias: Matrix) -> "LinearModel":
-        none = np.zeros((0, len(bias)), dtype=np.float32)
-        return cls(none, none, bias)
+    def constant(cls, bias: Matrix) -> Self:
+        empty = np.zeros((0, len(bias)), dtype=np.float32)
+        return cls(empty, empty, bias)
 
     @classmethod
-    def weighted_sum(
-        cls, models: Sequence["LinearModel"], weights: Sequence[float]
-    ) -> "LinearModel":
+    def weighted_sum(cls, models: Sequence[Self], weights: Sequence[float]) -> Self:
         def total(parts: list[Matrix]) -> Matrix:
             summed = np.zeros((max(map(len, parts)), *parts[0].shape[1:]), dtype=np.float32)
             for part, weight in zip(parts, weights, strict=True):
@@ -60,7 +57,7 @@ class LinearModel:
 
 @dataclass(frozen=True)
 class SoftmaxTargets:
-    """What a regression is fitted to. Each member has one entry for each row."""
+    """The targets that a softmax regression is fitted to. Every array has one entry per row."""
 
     labels: Matrix
     """[rows, K]: soft labels."""
@@ -72,7 +69,7 @@ class SoftmaxTargets:
     so that a regression can overrule a soft label."""
 
     def loss(self, logits: Matrix) -> tuple[float, Matrix]:
-        """The weighted loss, and its gradient in the logits, which it overwrites."""
+        """Return the weighted loss and its gradient in the logits. This overwrites `logits`."""
         logits += self.mask
         logits -= logits.max(axis=1, keepdims=True)
         losses = -np.einsum("ij,ij->i", self.labels, logits)
@@ -80,26 +77,26 @@ class SoftmaxTargets:
         total = chances.sum(axis=1)
         losses += np.log(total)
         chances /= total[:, None]
-        wanted = self.labels
+        target = self.labels
         if self.likelihood is not None:
-            wanted = chances * self.likelihood
-            explained = np.maximum(wanted.sum(axis=1), 1e-20)
+            target = chances * self.likelihood
+            explained = np.maximum(target.sum(axis=1), 1e-20)
             losses = (losses - np.log(explained)) / 2
-            wanted /= explained[:, None]
-            wanted += self.labels
-            wanted /= 2
-        chances -= wanted
+            target /= explained[:, None]
+            target += self.labels
+            target /= 2
+        chances -= target
         chances *= self.weight[:, None]
         return float(self.weight @ losses), chances
 
 
 def fit_softmax(
     dense: Matrix,
-    sparse: "csr_array[np.float32]",
+    sparse: SparseMatrix,
     targets: SoftmaxTargets,
     path: Sequence[tuple[float, int]],
 ) -> Iterator[LinearModel]:
-    """A softmax regression for each (C, steps) in `path`, each starting from the one before.
+    """Yield a softmax regression for each (C, steps) in `path`, warm-started from the last.
 
     C is the inverse strength of the L2 penalty, as in scikit-learn. Either block of features may
     have no columns. Rotating the dense block to its principal axes, and scaling each weight by its
@@ -124,13 +121,13 @@ def fit_softmax(
         def objective(
             point: Matrix, scale: Matrix = scale, penalty: Matrix = penalty
         ) -> tuple[float, Matrix]:
-            own = point * scale
-            logits = sparse @ own[size:-1] + own[-1]
+            scaled = point * scale
+            logits = sparse @ scaled[size:-1] + scaled[-1]
             if size:
-                logits += centred @ (axes @ own[:size])
+                logits += centred @ (axes @ scaled[:size])
             loss, errors = targets.loss(logits)
-            gradient = penalty * own
-            loss += float(np.vdot(gradient, own)) / 2
+            gradient = penalty * scaled
+            loss += float(np.vdot(gradient, scaled)) / 2
             gradient[:size] += axes.T @ (centred.T @ errors)
             gradient[size:-1] += sparse.T @ errors
             gradient[-1] += errors.sum(axis=0)
@@ -143,7 +140,7 @@ def fit_softmax(
 
 
 def _lbfgs(objective: Objective, point: Matrix, steps: int) -> Matrix:
-    """SciPy's L-BFGS works in float64, and takes several times as long on a million weights."""
+    """Minimise in float32. SciPy's L-BFGS uses float64, and is several times slower here."""
     loss, gradient = objective(point)
     history: deque[tuple[Matrix, Matrix, float]] = deque(maxlen=_LBFGS_MEMORY)
     for _ in range(steps):
@@ -157,8 +154,8 @@ def _lbfgs(objective: Objective, point: Matrix, steps: int) -> Matrix:
         for (move, change, product), share in zip(history, reversed(shares), strict=True):
             direction += (share - np.vdot(change, direction) / product) * move
         for _ in range(20):
-            tried = point + direction
-            new_loss, new_gradient = objective(tried)
+            candidate = point + direction
+            new_loss, new_gradient = objective(candidate)
             if new_loss <= loss + 1e-4 * np.vdot(gradient, direction):
                 break
             direction *= 0.3
@@ -168,13 +165,13 @@ def _lbfgs(objective: Objective, point: Matrix, steps: int) -> Matrix:
         if (product := float(np.vdot(direction, change))) > 1e-12:
             history.append((direction, change, product))
         if loss - new_loss < _TOLERANCE * abs(loss):
-            return tried
-        point, loss, gradient = tried, new_loss, new_gradient
+            return candidate
+        point, loss, gradient = candidate, new_loss, new_gradient
     return point
 
 
 def precision_matrix(centred: Matrix, labels: Matrix) -> Matrix:
-    """The inverse of the covariance within options, shrunk towards a multiple of the identity."""
+    """Return the inverse within-option covariance, shrunk towards a multiple of the identity."""
     sums = labels.T @ centred
     means = sums / (labels.sum(axis=0) + 1)[:, None]
     within = (centred.T @ centred - means.T @ sums) / max(len(centred), 1)
@@ -185,7 +182,7 @@ def precision_matrix(centred: Matrix, labels: Matrix) -> Matrix:
 
 
 def fit_discriminant(dense: Matrix, labels: Matrix) -> LinearModel:
-    """Linear discriminant analysis with equal priors. Its logits are far too confident."""
+    """Fit a linear discriminant with equal priors. Its logits are far too confident to use raw."""
     mean = dense.sum(axis=0) / max(len(dense), 1)
     centred = dense - mean
     means = labels.T @ centred / (labels.sum(axis=0) + 1)[:, None]

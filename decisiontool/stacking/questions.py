@@ -1,4 +1,4 @@
-"""Which model answers a field, and where the field's options lie among that model's columns."""
+"""Matches a field to the model of its question, and its options to that model's columns."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from decisiontool.stats.scores import Ints
 
 @dataclass(frozen=True)
 class QuestionKey:
-    """What tells one question from another, whichever of its options a row offers."""
+    """The identity of a question, which doesn't depend on which of its options a row offers."""
 
     name: str
     subject: str
-    """A hash of the type, with the label or the wording without which options mean nothing."""
+    """A hash of the question's type and label, and of its wording if it is a noul or a score."""
     instructions: str
     """A hash of the instructions."""
 
@@ -51,41 +51,43 @@ class StackQuestion:
 
 
 def find_question(questions: Sequence[StackQuestion], field: Field) -> int | None:
-    """The place of the trained question that this field asks, if there is one.
+    """Return the index of the trained question that this field asks, or None.
 
-    It must share an option with the field, and have the same instructions or the same name. Where
-    either side has no instructions, as in a log from a spreadsheet, the options alone decide.
+    The question must share an option with the field, and have the same instructions or the same
+    name. If either has no instructions, as in a log from a spreadsheet, the options alone decide.
     """
     key, ranks = QuestionKey.from_field(field), {}
-    for place, each in enumerate(questions):
-        same = (each.key.instructions == key.instructions, each.key.name == key.name)
-        shared = (
-            len(each.column_by_option.keys() & field.keys) if each.key.subject == key.subject else 0
-        )
-        if shared and (any(same) or _NO_INSTRUCTIONS in (key.instructions, each.key.instructions)):
-            ranks[place] = (*same, shared)
+    for index, trained in enumerate(questions):
+        same = (trained.key.instructions == key.instructions, trained.key.name == key.name)
+        if trained.key.subject != key.subject:
+            continue
+        shared = len(trained.column_by_option.keys() & field.keys)
+        unworded = _NO_INSTRUCTIONS in (key.instructions, trained.key.instructions)
+        if shared and (any(same) or unworded):
+            ranks[index] = (*same, shared)
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
 class FieldIndex:
-    """The fields of some records, in order. Rows of a log share Field objects, so most work is done
-    once for each distinct one."""
+    """An index of some records' fields, in order.
+
+    Rows of a log share Field objects, so most work is done once for each distinct field.
+    """
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.distinct, self.distinct_index = deduplicate_fields(records)
-        self.record_index: Ints = np.repeat(
-            np.arange(len(records)), [len(r.fields) for r in records]
-        )
+        sizes = [len(record.fields) for record in records]
+        self.record_index: Ints = np.repeat(np.arange(len(records)), sizes)
 
     def rows(self, distinct: Sequence[int]) -> Ints:
-        """The positions of all the fields that are one of these distinct ones."""
+        """Return the positions of all the fields that equal one of these distinct fields."""
         return np.flatnonzero(np.isin(self.distinct_index, distinct))
 
     def columns(self, question: StackQuestion, rows: Ints) -> Ints:
-        """[rows, width]: the question's column for each option of these fields, or NO_OPTION."""
-        used, places = np.unique(self.distinct_index[rows], return_inverse=True)
-        menus = [self.distinct[each].keys for each in used]
-        table = np.full((len(menus), max(map(len, menus))), NO_OPTION)
-        for row, keys in zip(table, menus, strict=True):
+        """Return [rows, width]: the question's column for each offered option, or NO_OPTION."""
+        used, inverse = np.unique(self.distinct_index[rows], return_inverse=True)
+        option_lists = [self.distinct[index].keys for index in used]
+        table = np.full((len(option_lists), max(map(len, option_lists))), NO_OPTION)
+        for row, keys in zip(table, option_lists, strict=True):
             row[: len(keys)] = [question.column_by_option.get(key, NO_OPTION) for key in keys]
-        return table[places]
+        return table[inverse]

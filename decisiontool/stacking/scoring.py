@@ -1,17 +1,17 @@
-"""What out-of-fold outcomes say about a stack, beside its starting head and the baseline."""
+"""Scores a stack on out-of-fold outcomes, against its starting head and the baseline."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from decisiontool.stacking import baseline
 from decisiontool.stacking.arrays import NO_OPTION, Matrix
+from decisiontool.stacking.baseline import RIGHT, UNKNOWN, WRONG, estimate_lead, grade_picks
 from decisiontool.stacking.examples import FeedbackArrays
 from decisiontool.stacking.training import StackingResult
 from decisiontool.stats import bootstrap
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations, log_likelihoods
-from decisiontool.stats.scores import log_softmax
+from decisiontool.stats.scores import Ints, log_softmax
 from decisiontool.stats.verdicts import BaselineComparison, PickShares, judge_gain
 
 
@@ -31,55 +31,45 @@ def score_stacks(
     if not rows.any():
         rows = stacks.out_of_fold
         feedback = replace(feedback, action=feedback.suggestion)
-    own = feedback.take(rows)
-    outcome, weight = np.nan_to_num(own.outcome, nan=1.0), own.weight.astype(np.float64)
-    observed = Observations(own.action, outcome.astype(np.float64), weight)
-    after, before = (
-        log_likelihoods(z[rows], observed, flips) for z in (stacks.logits, start_logits)
-    )
+    scored = feedback.take(rows)
+    outcome, weight = np.nan_to_num(scored.outcome, nan=1.0), scored.weight.astype(np.float64)
+    observed = Observations(scored.action, outcome.astype(np.float64), weight)
+    after = log_likelihoods(stacks.logits[rows], observed, flips)
+    before = log_likelihoods(start_logits[rows], observed, flips)
+    unit = np.unique(scored.unit, return_inverse=True)[1]
     return StackScore(
         criterion=float(np.average(after, weights=weight)),
         start_criterion=float(np.average(before, weights=weight)),
-        gain=bootstrap.estimate_mean(
-            after - before, weight, np.unique(own.unit, return_inverse=True)[1]
-        ),
+        gain=bootstrap.estimate_mean(after - before, weight, unit),
         comparison=_compare(stacks, feedback),
     )
 
 
 def _compare(stacks: StackingResult, feedback: FeedbackArrays) -> BaselineComparison | None:
-    """None where the baseline had no success to learn from."""
-    own = feedback.take(rows := stacks.has_baseline & feedback.answered)
-    if (own.confirmed == NO_OPTION).all():
+    """Compare the stacks with the baseline, or return None if it had no success to learn from."""
+    feedback = feedback.take(rows := stacks.has_baseline & feedback.answered)
+    if (feedback.confirmed == NO_OPTION).all():
         return None
-    head, plain = (
-        baseline.grade_picks(z[rows].argmax(axis=1), own)
-        for z in (stacks.logits, stacks.baseline_logits)
-    )
-    lead = baseline.estimate_lead(head, plain, own.weight, own.unit)
+    logits, baseline_logits = stacks.logits[rows], stacks.baseline_logits[rows]
+    lead = estimate_lead(logits, baseline_logits, feedback)
     return BaselineComparison(
-        n=len(head),
-        head=_tally(head, own),
-        baseline=_tally(plain, own),
-        logger=_tally(baseline.grade_picks(own.action, own), own),
+        n=len(logits),
+        head=_tally(logits.argmax(axis=1), feedback),
+        baseline=_tally(baseline_logits.argmax(axis=1), feedback),
+        logger=_tally(feedback.action, feedback),
         lead=lead,
         verdict=judge_gain(lead),
         kept_baseline=any(stack.kept_baseline for stack in stacks.stacks),
     )
 
 
-def _tally(grades: Matrix, feedback: FeedbackArrays) -> PickShares:
-    kinds = (baseline.RIGHT, baseline.WRONG, baseline.UNKNOWN)
-    return PickShares(
-        *(float(np.average(grades == kind, weights=feedback.weight)) for kind in kinds)
-    )
+def _tally(picks: Ints, feedback: FeedbackArrays) -> PickShares:
+    grades = grade_picks(picks, feedback)
+    shares = (np.average(grades == x, weights=feedback.weight) for x in (RIGHT, WRONG, UNKNOWN))
+    return PickShares(*map(float, shares))
 
 
 def is_average_better(logits: Matrix, others: Matrix, feedback: FeedbackArrays) -> bool:
     """Whether the outcomes show that averaging in other out-of-fold logits gives better picks."""
     both = log_softmax(logits) + log_softmax(others)
-    after, before = (baseline.grade_picks(each.argmax(axis=1), feedback) for each in (both, logits))
-    return (
-        judge_gain(baseline.estimate_lead(after, before, feedback.weight, feedback.unit))
-        == "better"
-    )
+    return judge_gain(estimate_lead(both, logits, feedback)) == "better"

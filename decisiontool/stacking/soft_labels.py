@@ -1,10 +1,8 @@
-"""Each row's nearest rows, by meaning and by words.
+"""Infers a soft label for every row, by expectation-maximisation over similar rows.
 
-A soft label for every row, by expectation-maximisation.
-
-A failure says only which option was wrong, and a pending row says less. Their labels are inferred
-from similar rows. Every score below leaves the row's own label out, so the outcomes can say how
-much each score deserves to be trusted.
+A failure says only which option was wrong, and a pending row says even less, so their labels are
+inferred from similar rows. Every score here leaves the row's own label out, so the outcomes can
+show how far to trust each score.
 """
 
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ from scipy.sparse import csr_array
 from decisiontool.stacking.arrays import (
     NO_OPTION,
     Matrix,
+    SparseMatrix,
     StateFeatures,
     mask_logits,
     normalize,
@@ -28,7 +27,7 @@ from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
 from decisiontool.stats.scores import Flags, Ints
 
 _NEIGHBOURS = 15
-# Twice as many are found, so that enough remain when a fold is left out.
+# Twice as many candidates are found, so that enough neighbours remain when a fold is left out.
 _CANDIDATES = 2 * _NEIGHBOURS
 _SHARPNESS = 10
 _MUTUAL_BONUS = 3
@@ -39,51 +38,51 @@ _ROWS_PER_PRODUCT = 1000
 
 @dataclass(frozen=True)
 class NearestNeighbours:
-    """Both members are [rows, candidates], with the most similar first."""
+    """Each row's nearest rows by embedding and words, as [rows, candidates], most similar first."""
 
     rows: Ints
     similarity: Matrix
 
     @classmethod
     def find(cls, features: StateFeatures) -> "NearestNeighbours":
-        """Time grows with the square of the number of rows, so give it one pool at a time."""
+        """Find the neighbours. Time is quadratic in the rows, so pass one pool at a time."""
         vectors = np.hstack(
             [(1 - _WORD_SHARE) ** 0.5 * features.embeddings, _WORD_SHARE**0.5 * _sketch(features)]
         )
-        count, found = min(_CANDIDATES, len(vectors) - 1), []
+        count, blocks = min(_CANDIDATES, len(vectors) - 1), []
         for start in range(0, len(vectors), _ROWS_PER_PRODUCT):
             distance = -vectors[start : start + _ROWS_PER_PRODUCT] @ vectors.T
             np.fill_diagonal(distance[:, start:], np.inf)
             nearest = np.argpartition(distance, count, axis=1)[:, :count]
             order = np.take_along_axis(distance, nearest, axis=1).argsort(axis=1, kind="stable")
             nearest = np.take_along_axis(nearest, order, axis=1)
-            found.append((nearest, -np.take_along_axis(distance, nearest, axis=1)))
-        rows, similarity = map(np.concatenate, zip(*found, strict=True))
+            blocks.append((nearest, -np.take_along_axis(distance, nearest, axis=1)))
+        rows, similarity = map(np.concatenate, zip(*blocks, strict=True))
         return cls(rows, similarity)
 
-    def build_graph(self, kept: Ints) -> "csr_array[np.float32]":
-        """[kept, kept]: the weight of each row's neighbours among the rows that are kept.
+    def build_graph(self, subset: Ints) -> SparseMatrix:
+        """Return [subset, subset]: the weight of each row's neighbours within the subset.
 
         Links count in both directions, and count most where they are mutual.
         """
-        place = np.full(len(self.rows), -1)
-        place[kept] = np.arange(len(kept))
-        columns, similarity = place[self.rows[kept]], self.similarity[kept]
+        position = np.full(len(self.rows), -1)
+        position[subset] = np.arange(len(subset))
+        columns, similarity = position[self.rows[subset]], self.similarity[subset]
         linked = (columns >= 0) & ((columns >= 0).cumsum(axis=1) <= _NEIGHBOURS)
         weights = normalize(np.exp(_SHARPNESS * (similarity - similarity[:, :1])) * linked)
         links = weights[linked], (np.nonzero(linked)[0], columns[linked])
-        directed = csr_array(links, shape=(len(kept), len(kept)))
+        directed = csr_array(links, shape=(len(subset), len(subset)))
         graph = csr_array(directed + directed.T + _MUTUAL_BONUS * (directed * directed.T).sqrt())
         graph.data /= np.repeat(graph.sum(axis=1), np.diff(graph.indptr))
         return graph
 
 
 def _sketch(features: StateFeatures) -> Matrix:
-    """A count sketch of the words. Its dot products are close to theirs, and far quicker."""
+    """Return a count sketch of the words, whose dot products are close to theirs and far faster."""
     size, random = features.words.shape[1], np.random.default_rng(0)
     signs = random.choice(np.array([-1, 1], dtype=np.float32), size)
-    places = np.arange(size), random.integers(_SKETCH_SIZE, size=size)
-    sketch = features.words @ csr_array((signs, places), shape=(size, _SKETCH_SIZE))
+    indices = np.arange(size), random.integers(_SKETCH_SIZE, size=size)
+    sketch = features.words @ csr_array((signs, indices), shape=(size, _SKETCH_SIZE))
     return np.asarray(sketch.toarray())
 
 
@@ -99,34 +98,32 @@ _VOTE_SMOOTHING = 0.05
 _MEAN_SHRINKAGE = 5
 _LABEL_SMOOTHING = 0.2
 
-_PRIORS = {
-    "starting head": WeightPrior(0.2, 0.5),
-    "discriminant": WeightPrior(0.05, 0.1),
-    "neighbours": WeightPrior(0.3, 0.5),
-    "words": WeightPrior(0.2, 0.5),
-    "share": WeightPrior(0.0, 0.5, None),
-}
+_PRIORS = (
+    WeightPrior(0.2, 0.5),  # The starting head.
+    WeightPrior(0.05, 0.1),  # The discriminant.
+    WeightPrior(0.3, 0.5),  # The neighbours' votes.
+    WeightPrior(0.2, 0.5),  # The words.
+    WeightPrior(0.0, 0.5, None),  # The options' shares.
+)
 
 
 def suggestion_prior(options: int) -> WeightPrior:
-    """Before any outcome, a person's or another system's pick is taken to be right 3 times in 4."""
+    """Return the prior that a person's or another system's pick is right 3 times in 4."""
     return WeightPrior(float(np.log(3 * max(options - 1, 1))), 2.0)
 
 
-def infer_labels(
-    examples: QuestionExamples, likelihood: Matrix, graph: "csr_array[np.float32]"
-) -> Matrix:
-    """[rows, K]: the chance that each option is right, given the state and all that was logged."""
+def infer_labels(examples: QuestionExamples, likelihood: Matrix, graph: SparseMatrix) -> Matrix:
+    """Return [rows, K]: the chance that each option is right, given the state and the log."""
     feedback, width = examples.feedback, likelihood.shape[1]
     mask, suggested = mask_logits(feedback.offered), one_hot(feedback.suggestion, width)
-    priors = [*_PRIORS.values(), suggestion_prior(width)]
+    priors = [*_PRIORS, suggestion_prior(width)]
     guess = softmax(examples.base / 2 + priors[-1].mean * suggested + mask)
     labels = _propagate(examples, _posterior(guess, likelihood), likelihood, graph)
 
     centred = examples.features.embeddings - examples.features.embeddings.mean(axis=0)
     precision = precision_matrix(centred, labels)
     whitened = centred @ np.linalg.cholesky(precision)
-    judged = subsample_rows(np.flatnonzero(feedback.answered), _MAX_ROWS_FOR_WEIGHTS)
+    rows = subsample_rows(np.flatnonzero(feedback.answered), _MAX_ROWS_FOR_WEIGHTS)
     for number in range(_ROUNDS):
         share = option_shares(labels, feedback.offered)
         scores = np.stack(
@@ -141,17 +138,17 @@ def infer_labels(
         )
         if number % _ROUNDS_PER_REFIT == 0:
             weights = fit_weights(
-                scores[:, judged], priors, mask[judged], likelihood[judged], feedback.weight[judged]
+                scores[:, rows], priors, mask[rows], likelihood[rows], feedback.weight[rows]
             )
         labels = _posterior(softmax(np.tensordot(weights, scores, 1) + mask), likelihood)
     # No outcome can show an inferred label to be overconfident, so it is smoothed instead.
-    vague = _posterior(option_shares(labels, feedback.offered), likelihood)
-    smoothed: Matrix = labels + _LABEL_SMOOTHING * feedback.answered[:, None] * (vague - labels)
+    prior = _posterior(option_shares(labels, feedback.offered), likelihood)
+    smoothed: Matrix = labels + _LABEL_SMOOTHING * feedback.answered[:, None] * (prior - labels)
     return smoothed.astype(np.float32)
 
 
 def option_shares(labels: Matrix, offered: Flags) -> Matrix:
-    """[K]: how often each option is right where it is offered, smoothed."""
+    """Return [K]: the smoothed rate at which each option is right where it is offered."""
     return np.asarray((labels.sum(axis=0) + 1) / (offered.sum(axis=0) + len(offered.T)), np.float32)
 
 
@@ -160,9 +157,9 @@ def _posterior(chances: Matrix, likelihood: Matrix) -> Matrix:
 
 
 def _propagate(
-    examples: QuestionExamples, guess: Matrix, likelihood: Matrix, graph: "csr_array[np.float32]"
+    examples: QuestionExamples, guess: Matrix, likelihood: Matrix, graph: SparseMatrix
 ) -> Matrix:
-    """The first labels: confirmed rows spread theirs along the graph, wherever outcomes allow.
+    """Return initial labels, by spreading confirmed labels along the graph where outcomes allow.
 
     An option with few successes spreads further. Otherwise the options that the logger favours
     would take over the failures, and expectation-maximisation would keep that mistake.
@@ -178,15 +175,16 @@ def _propagate(
     return _posterior(spread, likelihood)
 
 
-def _leave_one_out(
-    vectors: "Matrix | csr_array[np.float32]", labels: Matrix
-) -> tuple[Matrix, Matrix]:
-    """For the sum of each option's vectors without the row's own: its dot product with the row,
-    and its squared length. Both are [rows, K]."""
+def _leave_one_out(vectors: "Matrix | SparseMatrix", labels: Matrix) -> tuple[Matrix, Matrix]:
+    """Return the dot product with the row, and the squared length, of each leave-one-out sum.
+
+    An option's sum adds up the vectors of all the other rows, weighted by their labels. Both
+    results are [rows, K].
+    """
     sums = vectors.T @ labels
     products = vectors @ sums
-    own = labels * np.reshape((vectors * vectors).sum(axis=1), (-1, 1))
-    return products - own, (sums * sums).sum(axis=0) - labels * (2 * products - own)
+    self_term = labels * np.reshape((vectors * vectors).sum(axis=1), (-1, 1))
+    return products - self_term, (sums * sums).sum(axis=0) - labels * (2 * products - self_term)
 
 
 def _discriminant_scores(whitened: Matrix, labels: Matrix) -> Matrix:
@@ -196,8 +194,8 @@ def _discriminant_scores(whitened: Matrix, labels: Matrix) -> Matrix:
     return scores
 
 
-def _word_scores(words: "csr_array[np.float32]", labels: Matrix) -> Matrix:
-    """The cosine with each option's mean, scaled to about the size of the other scores."""
+def _word_scores(words: SparseMatrix, labels: Matrix) -> Matrix:
+    """Return each row's cosine with each option's mean, scaled to match the other scores."""
     products, squares = _leave_one_out(words, labels)
     scores: Matrix = 20 * products / np.sqrt(np.maximum(squares, 1))
     return scores

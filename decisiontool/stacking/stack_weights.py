@@ -1,4 +1,4 @@
-"""Fitting the weights of several sets of logits to logged outcomes."""
+"""Fits the weights of several sets of logits to logged outcomes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,12 +7,12 @@ import numpy as np
 
 from decisiontool.stacking.arrays import Matrix, softmax
 
-# One outcome that no model could have foreseen must not flatten every other answer.
+# This floor keeps one outcome that no model could have predicted from flattening every answer.
 _MIN_LIKELIHOOD = 1e-5
 
 
 class WeightPrior(NamedTuple):
-    """A normal prior on a weight, which decides it where outcomes are few."""
+    """A normal prior on a weight. It determines the weight where outcomes are few."""
 
     mean: float
     sd: float
@@ -26,7 +26,7 @@ def fit_weights(
     likelihood: Matrix,
     weight: Matrix,
 ) -> Matrix:
-    """The weights w at which softmax(offset + sum of w[j] scores[j]) best explains the outcomes.
+    """Return the w at which softmax(offset + sum of w[j] scores[j]) best explains the outcomes.
 
     `scores` is [J, rows, K]. `offset` and `likelihood` are [rows, K], and `weight` is [rows].
     Fitting the weights' sizes as well as their ratios calibrates the result.
@@ -45,9 +45,8 @@ def fit_weights(
         chances = softmax((weights.astype(np.float32) @ flat).reshape(offset.shape) + offset)
         agreeing = chances * likelihood
         explained = agreeing.sum(axis=1, keepdims=True)
-        errors = (chances * explained - agreeing) * (
-            weight[:, None] / (explained + _MIN_LIKELIHOOD)
-        )
+        row_weight = weight[:, None] / (explained + _MIN_LIKELIHOOD)
+        errors = (chances * explained - agreeing) * row_weight
         loss = -weight @ np.log(explained[:, 0] + _MIN_LIKELIHOOD, dtype=np.float64)
         distances = (weights - means) / sds
         return loss + distances @ distances / 2, (flat @ errors.ravel() + distances / sds) / scale
@@ -56,7 +55,6 @@ def fit_weights(
         (None if prior.minimum is None else prior.minimum * size, None)
         for prior, size in zip(priors, scale, strict=True)
     ]
-    found = minimize(
-        objective, means * scale, jac=True, bounds=bounds, options={"maxiter": 40, "ftol": 1e-5}
-    )
-    return np.asarray(found.x / scale, dtype=np.float32)
+    options = {"maxiter": 40, "ftol": 1e-5}
+    result = minimize(objective, means * scale, jac=True, bounds=bounds, options=options)
+    return np.asarray(result.x / scale, dtype=np.float32)

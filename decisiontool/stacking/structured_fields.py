@@ -1,4 +1,4 @@
-"""Structured fields as a table of numbers: a column for each number and each common category."""
+"""Encodes structured fields as a table, with a column for each number and each common category."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _MAX_MAGNITUDE = 1e30
 
 
 def list_categories(structured: Structured) -> list[str]:
-    """A term for each category. A whole number has one too, since it may well be a code."""
+    """Return a term for each category. A whole number gets one too, since it may be a code."""
     return [
         _category(name, value)
         for name, value in structured.items()
@@ -27,12 +27,12 @@ def list_categories(structured: Structured) -> list[str]:
 
 
 def _category(name: str, value: float | str) -> str:
-    spelt = int(value) if isinstance(value, float) else value
-    return f"{name}={spelt}".strip().casefold()
+    text = int(value) if isinstance(value, float) else value
+    return f"{name}={text}".strip().casefold()
 
 
 def _cells(structured: Structured) -> Iterator[tuple[tuple[int, bool], float]]:
-    """Each field's column, as its hash and whether it holds numbers, and the value in it."""
+    """Yield each field's column, as (hash, whether it is numeric), and the field's value there."""
     for name, value in structured.items():
         if isinstance(value, str | bool):
             yield (stable_hash(_category(name, value)), False), 1.0
@@ -44,18 +44,18 @@ def _cells(structured: Structured) -> Iterator[tuple[tuple[int, bool], float]]:
 @dataclass(frozen=True)
 class StructuredEncoder:
     hashes: Ints
-    """Of each column's field, or of its field and category, so that a head holds no text."""
+    """The hash of each column's field, or field and category, so that a head holds no text."""
     numeric: Flags
 
     @classmethod
     def fit(cls, rows: Sequence[Structured]) -> "StructuredEncoder":
         counts = Counter(column for row in rows for column, _ in _cells(row))
-        kept = [column for column, n in counts.most_common(_MAX_COLUMNS) if n >= _MIN_ROWS]
-        hashes = np.array([each for each, _ in kept], dtype=np.int64)
-        return cls(hashes, np.array([numeric for _, numeric in kept], dtype=bool))
+        common = [column for column, n in counts.most_common(_MAX_COLUMNS) if n >= _MIN_ROWS]
+        hashes = np.array([key for key, _ in common], dtype=np.int64)
+        return cls(hashes, np.array([numeric for _, numeric in common], dtype=bool))
 
     def transform(self, rows: Sequence[Structured]) -> Matrix:
-        """[rows, columns]. A missing number is NaN, and an unseen category sets no column."""
+        """Return [rows, columns]. A missing number is NaN, and an unseen category sets nothing."""
         keys = zip(self.hashes.tolist(), self.numeric.tolist(), strict=True)
         columns = {key: column for column, key in enumerate(keys)}
         table = np.tile(np.where(self.numeric, np.nan, 0).astype(np.float32), (len(rows), 1))

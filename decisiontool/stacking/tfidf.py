@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, vstack
 
-from decisiontool.stacking.arrays import Matrix
+from decisiontool.stacking.arrays import Matrix, SparseMatrix
 from decisiontool.stats.scores import Ints
 
 WORDS, CHARACTERS, CATEGORIES = range(3)
@@ -37,54 +37,51 @@ Hashes = NDArray[np.uint64]
 
 
 def stable_hash(text: str) -> int:
-    """Unlike `hash`, this is the same in every process."""
+    """Return a hash that, unlike `hash`, is the same in every process."""
     return crc32(text.encode(errors="replace"))
 
 
-def count_terms(
-    texts: Sequence[str], categories: Sequence[Sequence[str]]
-) -> "csr_array[np.float32]":
-    """[texts, buckets]: how often each bucket's terms occur in each text and its categories."""
+def count_terms(texts: Sequence[str], categories: Sequence[Sequence[str]]) -> SparseMatrix:
+    """Return [texts, buckets]: how often each bucket's terms occur in a text and its categories."""
     batches = (slice(i, i + _TEXTS_PER_BATCH) for i in range(0, len(texts), _TEXTS_PER_BATCH))
     counted = [_count_batch(texts[batch], categories[batch]) for batch in batches]
     return counted[0] if len(counted) == 1 else vstack(counted, format="csr")
 
 
-def _count_batch(
-    texts: Sequence[str], categories: Sequence[Sequence[str]]
-) -> "csr_array[np.float32]":
+def _count_batch(texts: Sequence[str], categories: Sequence[Sequence[str]]) -> SparseMatrix:
     tokens = [_TOKEN.findall(text[:_MAX_CHARACTERS].casefold()) for text in texts]
-    rows, words = _hash_each(tokens)
+    rows, words = _hash_terms(tokens)
     same_text = rows[1:] == rows[:-1]
     pairs = (words[:-1] * _MULTIPLIER + words[1:])[same_text]
     terms = [
         (WORDS, rows, words),
         (WORDS, rows[1:][same_text], pairs),
         (CHARACTERS, *_character_ngrams(tokens)),
-        (CATEGORIES, *_hash_each(categories)),
+        (CATEGORIES, *_hash_terms(categories)),
     ]
     buckets = [
         (kind << _BITS) + (hashes * _MULTIPLIER >> np.uint64(64 - _BITS)).astype(np.int32)
         for kind, _, hashes in terms
     ]
-    places = np.concatenate([own for _, own, _ in terms]).astype(np.int32), np.concatenate(buckets)
-    ones = np.ones(len(places[0]), dtype=np.float32)
-    return csr_array((ones, places), shape=(len(texts), len(_MIN_STATES) << _BITS))
+    indices = np.concatenate([x for _, x, _ in terms]).astype(np.int32), np.concatenate(buckets)
+    ones = np.ones(len(indices[0]), dtype=np.float32)
+    return csr_array((ones, indices), shape=(len(texts), len(_MIN_STATES) << _BITS))
 
 
-def _owners(lengths: Iterable[int]) -> Ints:
+def _row_indices(lengths: Iterable[int]) -> Ints:
+    """Return the row of each item, given how many items each row has."""
     counts = np.fromiter(lengths, dtype=np.int64)
     return np.repeat(np.arange(len(counts)), counts)
 
 
-def _hash_each(lists: Sequence[Sequence[str]]) -> tuple[Ints, Hashes]:
+def _hash_terms(lists: Sequence[Sequence[str]]) -> tuple[Ints, Hashes]:
     hashes = np.fromiter(map(stable_hash, chain.from_iterable(lists)), dtype=np.uint64)
-    return _owners(map(len, lists)), hashes
+    return _row_indices(map(len, lists)), hashes
 
 
 def _character_ngrams(tokens: Sequence[Sequence[str]]) -> tuple[Ints, Hashes]:
-    """The n-grams inside each token, with a space at either end to mark its start and end."""
-    spaced = [f" {' '.join(own)[:_MAX_NGRAM_CHARACTERS]} " for own in tokens]
+    """Return the row and hash of each n-gram inside a token. Spaces mark the token's ends."""
+    spaced = [f" {' '.join(words)[:_MAX_NGRAM_CHARACTERS]} " for words in tokens]
     padded = "".join(spaced) + " " * _NGRAM
     codes = np.frombuffer(padded.encode("utf-32-le", "replace"), dtype="<u4").astype(np.uint64)
     size = len(codes) - _NGRAM
@@ -93,7 +90,7 @@ def _character_ngrams(tokens: Sequence[Sequence[str]]) -> tuple[Ints, Hashes]:
         hashes = hashes * _MULTIPLIER + codes[offset : offset + size]
         if 0 < offset < _NGRAM - 1:
             inside &= codes[offset : offset + size] != ord(" ")
-    return _owners(map(len, spaced))[inside], hashes[inside]
+    return _row_indices(map(len, spaced))[inside], hashes[inside]
 
 
 @dataclass(frozen=True)
@@ -103,26 +100,26 @@ class TfidfVocabulary:
     idf: Matrix
 
     @classmethod
-    def fit(cls, counts: "csr_array[np.float32]", max_size: int) -> "TfidfVocabulary":
+    def fit(cls, counts: SparseMatrix, max_size: int) -> "TfidfVocabulary":
         """Keep the commonest buckets."""
         buckets, states = np.unique(counts.indices, return_counts=True)
-        kept = np.flatnonzero(states >= np.array(_MIN_STATES)[buckets >> _BITS])
-        kept = np.sort(kept[np.argsort(-states[kept], kind="stable")[:max_size]])
-        idf = np.log((1 + counts.shape[0]) / (1 + states[kept])) + 1
-        return cls(buckets[kept].astype(np.int32), idf.astype(np.float32))
+        common = np.flatnonzero(states >= np.array(_MIN_STATES)[buckets >> _BITS])
+        common = np.sort(common[np.argsort(-states[common], kind="stable")[:max_size]])
+        idf = np.log((1 + counts.shape[0]) / (1 + states[common])) + 1
+        return cls(buckets[common].astype(np.int32), idf.astype(np.float32))
 
     @property
     def word_columns(self) -> int:
         """The number of columns for words and word pairs, which come first."""
         return int(np.searchsorted(self.buckets, CHARACTERS << _BITS))
 
-    def transform(self, counts: "csr_array[np.float32]") -> "csr_array[np.float32]":
-        """[texts, columns]: sublinear TF-IDF weights."""
+    def transform(self, counts: SparseMatrix) -> SparseMatrix:
+        """Return the sublinear TF-IDF weights, as [texts, columns]."""
         columns = np.searchsorted(self.buckets, counts.indices)
         known = np.append(self.buckets, -1)[columns] == counts.indices
-        rows, columns = _owners(np.diff(counts.indptr))[known], columns[known]
+        rows, columns = _row_indices(np.diff(counts.indptr))[known], columns[known]
         values = (1 + np.log(counts.data[known])) * self.idf[columns]
         parts = rows * len(_MIN_STATES) + (self.buckets[columns] >> _BITS)
         values /= np.sqrt(2 * np.bincount(parts, values**2))[parts]
-        places = rows.astype(np.int32), columns.astype(np.int32)
-        return csr_array((values, places), shape=(counts.shape[0], len(self.buckets)))
+        indices = rows.astype(np.int32), columns.astype(np.int32)
+        return csr_array((values, indices), shape=(counts.shape[0], len(self.buckets)))

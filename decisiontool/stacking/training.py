@@ -1,7 +1,4 @@
-"""Quick out-of-fold logits, from which flip rates are estimated before the real training.
-
-Training a stack for every question of a log.
-"""
+"""Trains a stack for every question of a log, and estimates the log's flip rates beforehand."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +14,13 @@ from decisiontool.stacking.linear import fit_discriminant
 from decisiontool.stacking.questions import StackQuestion
 from decisiontool.stacking.stack import Stack, fit_stack
 from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
-from decisiontool.stats import flip_estimation
+from decisiontool.stats.empirical_likelihood import is_explored
+from decisiontool.stats.flip_estimation import (
+    MAX_ESTIMATION_ROWS,
+    FlipEvidence,
+    FlipRateEstimate,
+    estimate_flip_rates,
+)
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations
 from decisiontool.stats.scores import Flags, Floats, Ints
 
@@ -27,24 +30,25 @@ _PRIORS = (WeightPrior(0.5, 0.5), WeightPrior(0.05, 0.1))
 _ASSUMED_FLIPS = FlipRates(0.05, 0.05)
 
 
-def fit_quick_logits(examples: QuestionExamples, rows: Ints) -> Matrix:
-    """[rows, K]: the starting head with a discriminant of the successes, for these answered rows.
+def _fit_quick_logits(examples: QuestionExamples, rows: Ints) -> Matrix:
+    """Return cheap out-of-fold logits, [rows, K], from which flip rates can be estimated.
 
-    The starting head alone would do where options have telling names, but not where they have none.
+    They combine the starting head with a discriminant fitted to the successes. The starting head
+    alone would be enough only where the options have meaningful names.
     """
-    feedback, held = examples.feedback, examples.take(rows)
-    confirmed, learned = feedback.confirmed, np.zeros_like(held.base)
-    for fold in np.unique(held.feedback.fold).tolist():
+    feedback, holdout = examples.feedback, examples.take(rows)
+    confirmed, learned = feedback.confirmed, np.zeros_like(holdout.base)
+    for fold in np.unique(holdout.feedback.fold).tolist():
         others = np.flatnonzero((feedback.fold != fold) & (confirmed != NO_OPTION))
         others = subsample_rows(others, _MAX_TRAINING_ROWS)
         labels = one_hot(confirmed[others], learned.shape[1])
         model = fit_discriminant(examples.features.embeddings[others], labels)
-        own = held.feedback.fold == fold
-        learned[own] = model.logits(held.features.take(own))
-    scores, mask = np.stack([held.base, learned]), mask_logits(held.feedback.offered)
-    likelihood = held.feedback.likelihood(_ASSUMED_FLIPS)
-    weights = fit_weights(scores, _PRIORS, mask, likelihood, held.feedback.weight)
-    return np.where(held.feedback.offered, np.tensordot(weights, scores, 1), -np.inf)
+        in_fold = holdout.feedback.fold == fold
+        learned[in_fold] = model.logits(holdout.features.take(in_fold))
+    scores, mask = np.stack([holdout.base, learned]), mask_logits(holdout.feedback.offered)
+    likelihood = holdout.feedback.likelihood(_ASSUMED_FLIPS)
+    weights = fit_weights(scores, _PRIORS, mask, likelihood, holdout.feedback.weight)
+    return np.where(holdout.feedback.offered, np.tensordot(weights, scores, 1), -np.inf)
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,11 @@ class StackingResult:
     questions: list[StackQuestion]
     stacks: list[Stack]
     logits: Matrix
-    """[fields, K]: out-of-fold logits, where `judged` is true."""
+    """[fields, K]: out-of-fold logits, for the fields where `out_of_fold` is true."""
     out_of_fold: Flags
     baseline_logits: Matrix
     has_baseline: Flags
-    """Where `baseline_logits` has an answer."""
+    """Whether `baseline_logits` has an answer for each field."""
 
     @property
     def needs_fine_tuning(self) -> bool:
@@ -77,41 +81,40 @@ def fit_stacks(
     timed: bool,
     on_progress: Callable[[int, int], None],
 ) -> StackingResult:
-    """`base` holds the starting head's logits, which must be out of fold if it saw these rows."""
-    logits, plain, compared = base.copy(), base.copy(), np.zeros(len(base), dtype=bool)
+    """Train each question's stack.
+
+    `base` holds the starting head's logits, which must be out of fold if it was trained on these
+    rows.
+    """
+    logits, baseline, has_baseline = base.copy(), base.copy(), np.zeros(len(base), dtype=bool)
     done, total = count(1), len(dataset.questions) * (folds + 1)
     word_columns, questions, stacks = dataset.featurizer.vocabulary.word_columns, [], []
-    for own in dataset.questions:
-        examples = dataset.build_examples(own, base)
-        plan = CrossFitPlan(
-            examples, examples.feedback.likelihood(flips), folds, timed, word_columns
-        )
+    for question in dataset.questions:
+        examples = dataset.build_examples(question, base)
+        likelihood = examples.feedback.likelihood(flips)
+        plan = CrossFitPlan(examples, likelihood, folds, timed, word_columns)
         stack = fit_stack(plan, lambda: on_progress(next(done), total))
-        rows = own.rows[stack.rows]
-        logits[rows] = own.gather(stack.logits, stack.rows, base.shape[1])
-        plain[rows] = own.gather(stack.baseline_logits, stack.rows, base.shape[1])
-        compared[rows] = True
-        questions.append(mask_late_options(own.question, examples.feedback))
+        rows = question.rows[stack.rows]
+        logits[rows] = question.gather(stack.logits, stack.rows, base.shape[1])
+        baseline[rows] = question.gather(stack.baseline_logits, stack.rows, base.shape[1])
+        has_baseline[rows] = True
+        questions.append(mask_late_options(question.question, examples.feedback))
         stacks.append(stack)
-    judged = compared | (~dataset.stacked & (dataset.feedback.fold >= 0))
-    return StackingResult(questions, stacks, logits, judged, plain, compared)
+    out_of_fold = has_baseline | (~dataset.stacked & (dataset.feedback.fold >= 0))
+    return StackingResult(questions, stacks, logits, out_of_fold, baseline, has_baseline)
 
 
 def estimate_flips(
     dataset: StackDataset, base: Matrix, propensity: Floats
-) -> flip_estimation.FlipRateEstimate | None:
-    """The rates at which outcomes are logged wrongly, or None if no row was explored."""
+) -> FlipRateEstimate | None:
+    """Estimate the rates at which outcomes are logged wrongly, or None if no row was explored."""
     feedback, logits = dataset.feedback, base.copy()
-    usable = feedback.answered & (feedback.fold >= 0) & flip_estimation.is_explored(propensity)
-    rows = subsample_rows(np.flatnonzero(usable), flip_estimation.MAX_ESTIMATION_ROWS)
-    for own in dataset.questions:
-        if len(places := np.flatnonzero(np.isin(own.rows, rows))):
-            quick = fit_quick_logits(dataset.build_examples(own, base), places)
-            logits[own.rows[places]] = own.gather(quick, places, base.shape[1])
-    outcome, weight = (
-        each[rows].astype(np.float64) for each in (feedback.outcome, feedback.weight)
-    )
+    usable = feedback.answered & (feedback.fold >= 0) & is_explored(propensity)
+    rows = subsample_rows(np.flatnonzero(usable), MAX_ESTIMATION_ROWS)
+    for question in dataset.questions:
+        if len(indices := np.flatnonzero(np.isin(question.rows, rows))):
+            quick = _fit_quick_logits(dataset.build_examples(question, base), indices)
+            logits[question.rows[indices]] = question.gather(quick, indices, base.shape[1])
+    outcome, weight = (x[rows].astype(np.float64) for x in (feedback.outcome, feedback.weight))
     observed = Observations(feedback.action[rows], outcome, weight)
-    return flip_estimation.estimate_flip_rates(
-        [flip_estimation.FlipEvidence(logits[rows], observed, propensity[rows])]
-    )
+    return estimate_flip_rates([FlipEvidence(logits[rows], observed, propensity[rows])])

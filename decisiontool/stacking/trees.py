@@ -4,7 +4,7 @@ scikit-learn grows each tree. The boosting is written here because its loss is t
 outcomes, which scikit-learn's classifiers don't offer, and because prediction must need only NumPy.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +29,7 @@ class BoostedTrees:
     threshold: Matrix
     missing_goes_left: Flags
     children: NDArray[np.int32]
-    """[nodes, 2]"""
+    """[nodes, 2]: each node's left and right child."""
     values: Matrix
     """[nodes, K]: what a leaf adds to the logits."""
 
@@ -40,9 +40,8 @@ class BoostedTrees:
         nodes = np.tile(self.roots, (len(table), 1))
         for _ in range(_DEPTH):
             cells = np.take_along_axis(table, self.column[nodes], axis=1)
-            left = np.where(
-                np.isnan(cells), self.missing_goes_left[nodes], cells <= self.threshold[nodes]
-            )
+            below = cells <= self.threshold[nodes]
+            left = np.where(np.isnan(cells), self.missing_goes_left[nodes], below)
             nodes = self.children[nodes, np.where(left, 0, 1)]
         logits = np.zeros((len(table), self.values.shape[1]), dtype=np.float32)
         for leaves in nodes.T:
@@ -51,7 +50,7 @@ class BoostedTrees:
 
 
 def fit_trees(table: Matrix, offset: Matrix, likelihood: Matrix, weight: Matrix) -> BoostedTrees:
-    """Trees that add to the logits `offset`, so as to explain the outcomes in `likelihood`."""
+    """Fit trees whose sum, added to the logits `offset`, explains the outcomes in `likelihood`."""
     from sklearn.tree import DecisionTreeRegressor  # It takes a second to import.
 
     rows = subsample_rows(np.arange(len(table)), _MAX_ROWS)
@@ -81,6 +80,5 @@ def fit_trees(table: Matrix, offset: Matrix, likelihood: Matrix, weight: Matrix)
             )
         )
         size += tree.node_count
-    return BoostedTrees(
-        **{name: np.concatenate([vars(t)[name] for t in grown]) for name in vars(grown[0])}
-    )
+    columns = zip(*map(astuple, grown), strict=True)
+    return BoostedTrees(*map(np.concatenate, columns))

@@ -1,1 +1,1 @@
-"""Statistics on plain arrays. Nothing here knows a model, a file or the store."""
+"""Statistics on plain arrays. Nothing in this package depends on a model, a file or the store."""

@@ -1,4 +1,7 @@
-"""95% percentile intervals from resampling records. They hold no training-seed variance."""
+"""95% percentile intervals from resampling records.
+
+The intervals cover the sampling of the test records, and not the variance between training seeds.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,81 +13,92 @@ from decisiontool.stats.scores import Floats, Ints, MetricInputs
 
 RESAMPLES = 1000
 
-# With this many fields an interval is narrow, and a fifth of the resamples places its ends well.
+# From this many fields on, an interval is narrow, and a fifth of the resamples locates its ends
+# well.
 _MANY_FIELDS = 50_000
 
-# Bounds memory at any size, and keeps a block's arrays in the processor's cache.
+# Resampling in blocks bounds memory, and keeps a block's arrays in the processor's cache.
 _CELLS_PER_BLOCK = 200_000
-_LEAST_BLOCK = 8  # Some metrics sort the fields once for each block.
+_MIN_BLOCK = 8  # Some metrics sort the fields once for each block.
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A point estimate and its 95% interval."""
+
     value: float
     low: float | None
-    """None where a single record leaves nothing to resample."""
+    """None, as is `high`, where there is no interval, such as for a single record."""
     high: float | None
 
 
 def estimate_metrics(results: MetricInputs, names: Iterable[str] = METRICS) -> dict[str, Estimate]:
-    return _weighted_sum([results], [1.0], names)
+    return _estimate_weighted_sum([results], [1.0], names)
 
 
 def estimate_differences(
     first: Sequence[MetricInputs], second: Sequence[MetricInputs], names: Iterable[str] = METRICS
 ) -> dict[str, Estimate]:
-    """The mean of `first` less that of `second`, paired: all must list the same records."""
+    """Estimate the mean of each metric over `first`, minus its mean over `second`.
+
+    The difference is paired, so all the evaluations must list the same records in the same order.
+    """
     weights = [1 / len(first)] * len(first) + [-1 / len(second)] * len(second)
-    return _weighted_sum([*first, *second], weights, names)
+    return _estimate_weighted_sum([*first, *second], weights, names)
 
 
 def estimate_mean(values: Floats, weights: Floats, record: Ints) -> Estimate:
-    """The weighted mean of one value for each field."""
+    """Estimate the weighted mean of `values`. All three arrays are [fields]."""
     return estimate_statistic(
         lambda counts: counts @ (values * weights) / (counts @ weights), record
     )
 
 
-def estimate_statistic(figure: Callable[[Floats], Floats], record: Ints) -> Estimate:
-    """Any figure of `counts`, as in `metrics`. Records are numbered from 0, with no gaps."""
-    return summarise(resample_statistic(figure, record))
+def estimate_statistic(statistic: Callable[[Floats], Floats], record: Ints) -> Estimate:
+    """Estimate a statistic that maps counts of shape [samples, fields] to [samples].
+
+    `record` is each field's record, numbered from 0 with no gaps.
+    """
+    return summarise(resample_statistic(statistic, record))
 
 
-def resample_statistic(figure: Callable[[Floats], Floats], record: Ints) -> Floats:
-    """The figure on the data as they are, and then on each resample."""
-    return np.concatenate([figure(counts) for counts in _samples(record)])
+def resample_statistic(statistic: Callable[[Floats], Floats], record: Ints) -> Floats:
+    """Return the statistic of the original data, followed by that of each resample."""
+    return np.concatenate([statistic(counts) for counts in _draw_counts(record)])
 
 
 def resample_metric(results: MetricInputs, metric: Metric, stream: int = 0) -> Floats:
-    """The metric on the data as they are, and then on each resample.
+    """Return the metric of the original data, followed by that of each resample.
 
-    Results of the same records meet the same resamples, so a difference of these is paired. Give
-    each independent set of records its own `stream`.
+    Results of the same records get the same resamples, so their difference is paired. Give each
+    independent set of records its own `stream`.
     """
-    return np.concatenate([metric(results, counts) for counts in _samples(results.record, stream)])
+    return np.concatenate(
+        [metric(results, counts) for counts in _draw_counts(results.record, stream)]
+    )
 
 
-def _weighted_sum(
+def _estimate_weighted_sum(
     evaluations: Sequence[MetricInputs], weights: Sequence[float], names: Iterable[str]
 ) -> dict[str, Estimate]:
     record = evaluations[0].record
     blocks: dict[str, list[Floats]] = {name: [] for name in names}
-    for counts in _samples(record):
+    for counts in _draw_counts(record):
         for name, values in blocks.items():
-            each = np.stack([METRICS[name](results, counts) for results in evaluations])
-            values.append((np.asarray(weights)[:, None] * each).sum(axis=0))
+            samples = np.stack([METRICS[name](results, counts) for results in evaluations])
+            values.append((np.asarray(weights)[:, None] * samples).sum(axis=0))
     return {name: summarise(np.concatenate(values)) for name, values in blocks.items()}
 
 
-def _samples(record: Ints, stream: int = 0) -> Iterator[Floats]:
-    """Blocks of counts: first the data as they are, then the resamples."""
+def _draw_counts(record: Ints, stream: int = 0) -> Iterator[Floats]:
+    """Yield blocks of [samples, fields] counts: the original data first, then the resamples."""
     yield np.ones((1, len(record)))
     records = int(record.max()) + 1
     if records < 2:
         return
-    # A fixed seed, so that the same results always print the same interval.
+    # The seed is fixed, so that the same results always get the same interval.
     generator = np.random.default_rng(stream)
-    block = max(_LEAST_BLOCK, _CELLS_PER_BLOCK // len(record))
+    block = max(_MIN_BLOCK, _CELLS_PER_BLOCK // len(record))
     resamples = RESAMPLES if len(record) < _MANY_FIELDS else RESAMPLES // 5
     for start in range(0, resamples, block):
         draws = generator.integers(records, size=(min(block, resamples - start), records))
@@ -93,7 +107,7 @@ def _samples(record: Ints, stream: int = 0) -> Iterator[Floats]:
 
 
 def summarise(values: Floats) -> Estimate:
-    """From what `resampled` gives. A figure that some resample lacks has no interval."""
+    """Turn the original value and its resamples into an estimate. Any NaN leaves no interval."""
     if len(values) == 1 or np.isnan(values).any():
         return Estimate(float(values[0]), None, None)
     low, high = np.percentile(values[1:], [2.5, 97.5])

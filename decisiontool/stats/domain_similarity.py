@@ -1,4 +1,4 @@
-"""Whether two sets of texts are of one domain, from counts of hashed words. No text is kept."""
+"""Tests whether two sets of texts share a domain, from counts of hashed words. It keeps no text."""
 
 import re
 import zlib
@@ -8,25 +8,28 @@ import numpy as np
 
 MIN_TEXTS = 40
 MIN_SIMILARITY = 0.95
-"""The least `likeness` of two samples of one domain; docs/results.md has the measurements."""
+"""The lowest `word_similarity` within one domain. docs/results.md has the measurements."""
 
 _BUCKETS = 1024
-# Scripts that are written without spaces count by the character.
+# In scripts that are written without spaces, each character counts as a word.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|\w+")
 
 
 def count_words(texts: Sequence[str]) -> list[list[int]]:
-    """For each of two halves of the texts, how many hold a word of each bucket."""
+    """Return [2, buckets]: for each half of the texts, how many hold a word of each bucket."""
     counts = np.zeros((2, _BUCKETS), dtype=np.int64)
-    for place, text in enumerate(texts):
+    for index, text in enumerate(texts):
         buckets = {zlib.crc32(word.encode()) % _BUCKETS for word in _WORD.findall(text.casefold())}
-        counts[place % 2, list(buckets)] += 1
+        counts[index % 2, list(buckets)] += 1
     return [half.tolist() for half in counts]
 
 
 def word_similarity(first: Sequence[Sequence[int]], second: Sequence[Sequence[int]]) -> float:
-    """The cosine of their word frequencies. Each one's length is the product of its own halves,
-    which takes out the sampling noise, so one domain gives about 1 at any size."""
+    """Return the cosine of the word frequencies in two results of `count_words`.
+
+    Each squared length is the dot product of that sample's two halves. This removes the sampling
+    noise, so two samples of one domain give about 1 at any size.
+    """
     (a, b), (c, d) = np.array(first, dtype=np.float64), np.array(second, dtype=np.float64)
     lengths = (a @ b) * (c @ d)
     return float((a + b) @ (c + d) / 4 / np.sqrt(lengths)) if lengths else 0.0

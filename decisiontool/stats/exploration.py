@@ -1,4 +1,4 @@
-"""Rules for turning a head's probabilities into an action, and what exploring is worth."""
+"""Rules that turn a head's probabilities into an action, and a forecast of what exploring gains."""
 
 import math
 from collections.abc import Callable
@@ -14,32 +14,32 @@ from decisiontool.stats.scores import Flags, Floats, Ints, normalize_probabiliti
 NONE, EPSILON = "none", "epsilon"
 
 
-def _none(p: Floats, uniform: Floats, epsilon: float) -> Floats:
+def _greedy(p: Floats, uniform: Floats, epsilon: float) -> Floats:
     return np.where(np.arange(p.shape[1]) == p.argmax(axis=1)[:, None], 1.0, 0.0)
 
 
-def _epsilon(p: Floats, uniform: Floats, epsilon: float) -> Floats:
+def _mix_uniform(p: Floats, uniform: Floats, epsilon: float) -> Floats:
     return (1 - epsilon) * p + epsilon * uniform
 
 
 def _sharpened(p: Floats, uniform: Floats, epsilon: float) -> Floats:
-    return _epsilon(p**2 / (p**2).sum(axis=1, keepdims=True), uniform, epsilon)
+    return _mix_uniform(p**2 / (p**2).sum(axis=1, keepdims=True), uniform, epsilon)
 
 
 def _inverse_gap(p: Floats, uniform: Floats, epsilon: float) -> Floats:
-    """1 / (K + gamma (p_top - p)), and the rest to the top option (Abe and Long, 1999).
+    """Give each option 1 / (K + gamma (p_top - p)), and the top the rest (Abe and Long, 1999).
 
-    gamma = K (1 - epsilon) / epsilon, so that a hopeless option gets epsilon / K here too.
+    gamma = K (1 - epsilon) / epsilon, so that an option with a gap of 1 gets epsilon / K.
     """
-    top, gaps = _none(p, uniform, 0), p.max(axis=1, keepdims=True) - p
+    top, gaps = _greedy(p, uniform, 0), p.max(axis=1, keepdims=True) - p
     others = (1 - top) * uniform * epsilon / (epsilon + (1 - epsilon) * gaps)
     result: Floats = others + top * (1 - others.sum(axis=1, keepdims=True))
     return result
 
 
 RULES: dict[str, Callable[[Floats, Floats, float], Floats]] = {
-    NONE: _none,
-    EPSILON: _epsilon,
+    NONE: _greedy,
+    EPSILON: _mix_uniform,
     "sharpened": _sharpened,
     "inverse-gap": _inverse_gap,
 }
@@ -53,7 +53,7 @@ class ExplorationRule:
 
     @classmethod
     def from_flags(cls, name: str, epsilon: float, flag: str) -> "ExplorationRule":
-        """`flag` is what the command calls epsilon."""
+        """Check a command's flags and build the rule. `flag` is the command's name for epsilon."""
         if name not in RULES:
             raise build_unknown_error("rule", name, RULES)
         if not 0 <= epsilon <= 1:
@@ -69,40 +69,44 @@ class ExplorationRule:
     def draw(
         self, probabilities: Floats, sizes: Ints, uniforms: Floats, allowed: Flags | None = None
     ) -> tuple[Ints, Floats]:
-        """Each row's action among those `allowed`, and its propensity."""
+        """Return each row's action, drawn among the `allowed` options, and its propensity.
+
+        `probabilities` and `allowed` are [rows, K]. `uniforms` holds a draw from [0, 1) for each
+        row.
+        """
         chances = self.action_probabilities(probabilities, sizes)
         if allowed is not None:
             chances = np.where(allowed, chances, 0)
             chances /= chances.sum(axis=1, keepdims=True)
         cumulative = chances.cumsum(axis=1)
-        # Scaled by the total, so that rounding can't carry a draw past the last option.
+        # Draws are scaled by the total, so that rounding can't carry one past the last option.
         actions = (cumulative <= uniforms[:, None] * cumulative[:, -1:]).sum(axis=1)
         return actions, np.minimum(chances[np.arange(len(actions)), actions], 1.0)
 
 
 @dataclass(frozen=True)
 class ExplorationForecast:
-    """A forecast, from the head's own probabilities, for as many rows as there are now."""
+    """What exploring would give on a log of the current size, by the head's own probabilities."""
 
     share: float
-    """Of the cases that would be explored."""
+    """The share of the cases that would be explored."""
     margin_following: float
-    """Half the 95% interval's width, if those cases took the head's answer."""
+    """The half-width of the accuracy's 95% interval, if explored cases took the head's answer."""
     margin_random: float
-    """The same if they took any option at random."""
+    """The half-width if explored cases took an option uniformly at random."""
     cost_random: float
     """The fall in the success rate that random options would bring."""
 
 
 def forecast_exploration(
-    replay: OffPolicyRows, sizes: Ints, share: float = 0.1
+    rows: OffPolicyRows, sizes: Ints, share: float = 0.1
 ) -> ExplorationForecast:
-    accuracy = replay.mean(replay.top_posterior)
-    doubt = ~replay.agrees * replay.top_prior * (1 - replay.top_prior)
+    accuracy = rows.mean(rows.top_posterior)
+    doubt = ~rows.agrees * rows.top_prior * (1 - rows.top_prior)
 
     def margin(chance: Floats | float) -> float:
-        variance = accuracy * (1 - accuracy) + replay.mean(doubt * (1 / chance - 1))
-        return min(Z_95 * math.sqrt(variance / len(replay)), 1.0)
+        variance = accuracy * (1 - accuracy) + rows.mean(doubt * (1 / chance - 1))
+        return min(Z_95 * math.sqrt(variance / len(rows)), 1.0)
 
-    cost = share * replay.mean(replay.flip_rates.debias(replay.outcome) - 1 / sizes)
+    cost = share * rows.mean(rows.flip_rates.debias(rows.outcome) - 1 / sizes)
     return ExplorationForecast(share, margin(share), margin(share / sizes), cost)

@@ -30,51 +30,53 @@ class RiskCoveragePoint:
 
 
 def estimate_calibration(
-    replay: OffPolicyRows, confidence: Floats, noise: FlipRateEstimate | None = None
+    rows: OffPolicyRows, confidence: Floats, noise: FlipRateEstimate | None = None
 ) -> list[CalibrationBin]:
-    bins, scores, found = confidence_bin(confidence), replay.scores(), []
-    for rows in (bins == number for number in np.unique(bins)):
-        part = replay.take(rows)
-        accuracy = off_policy.estimate_accuracy(part, scores[rows], noise)
-        found.append(CalibrationBin(len(part), part.mean(confidence[rows]), accuracy))
-    return found
+    """Estimate the accuracy in each non-empty confidence bin, from logged outcomes."""
+    bins, scores, points = confidence_bin(confidence), rows.scores(), []
+    for mask in (bins == number for number in np.unique(bins)):
+        part = rows.take(mask)
+        accuracy = off_policy.estimate_accuracy(part, scores[mask], noise)
+        points.append(CalibrationBin(len(part), part.mean(confidence[mask]), accuracy))
+    return points
 
 
 def measure_calibration(confidence: Floats, correct: Floats) -> list[CalibrationBin]:
-    """The same where every answer's truth is known."""
-    bins, found = confidence_bin(confidence), []
-    for rows in (bins == number for number in np.unique(bins)):
-        size, right = int(rows.sum()), float(correct[rows].mean())
-        found.append(
-            CalibrationBin(
-                size, float(confidence[rows].mean()), Estimate(right, *wilson_interval(right, size))
-            )
-        )
-    return found
+    """Measure the accuracy in each non-empty confidence bin, where every right answer is known."""
+    bins, points = confidence_bin(confidence), []
+    for mask in (bins == number for number in np.unique(bins)):
+        size, right = int(mask.sum()), float(correct[mask].mean())
+        accuracy = Estimate(right, *wilson_interval(right, size))
+        points.append(CalibrationBin(size, float(confidence[mask].mean()), accuracy))
+    return points
 
 
 def estimate_risk_coverage(
-    replay: OffPolicyRows, confidence: Floats, noise: FlipRateEstimate | None = None
+    rows: OffPolicyRows, confidence: Floats, noise: FlipRateEstimate | None = None
 ) -> list[RiskCoveragePoint]:
-    """At each tenth of the rows, the most confident first. A threshold takes all of a tie."""
-    scores, found = replay.scores(), []
+    """Estimate the risk at each tenth of coverage. A threshold takes a tie group whole."""
+    scores, points = rows.scores(), []
     below = np.arange(_POINTS) / _POINTS
-    edges = np.quantile(confidence, below, method="inverted_cdf", weights=replay.weight)
+    edges = np.quantile(confidence, below, method="inverted_cdf", weights=rows.weight)
     for threshold in np.unique(edges)[::-1].tolist():
-        rows = confidence >= threshold
-        right = off_policy.estimate_accuracy(replay.take(rows), scores[rows], noise)
+        mask = confidence >= threshold
+        right = off_policy.estimate_accuracy(rows.take(mask), scores[mask], noise)
         assert right.low is not None and right.high is not None
         risk = Estimate(1 - right.value, 1 - right.high, 1 - right.low)
-        found.append(RiskCoveragePoint(threshold, replay.mean(rows), risk))
-    return found
+        points.append(RiskCoveragePoint(threshold, rows.mean(mask), risk))
+    return points
 
 
-def estimate_ece(replay: OffPolicyRows, confidence: Floats) -> Estimate:
-    """The scores' own noise counts as error. A guessed row could move it by its whole weight."""
-    scores, guessed = replay.scores(), replay.mean(replay.guessed)
-    found = bootstrap.estimate_statistic(
-        lambda counts: weighted_ece(confidence, scores, counts * replay.weight), replay.record
+def estimate_ece(rows: OffPolicyRows, confidence: Floats) -> Estimate:
+    """Estimate the expected calibration error. Noise in the rows' scores biases it upwards.
+
+    A guessed row could move the error by its whole weight, so the interval is widened by their
+    share.
+    """
+    scores, guessed = rows.scores(), rows.mean(rows.guessed)
+    ece = bootstrap.estimate_statistic(
+        lambda counts: weighted_ece(confidence, scores, counts * rows.weight), rows.record
     )
-    if found.low is None or found.high is None:
-        return found
-    return Estimate(found.value, max(found.low - guessed, 0.0), min(found.high + guessed, 1.0))
+    if ece.low is None or ece.high is None:
+        return ece
+    return Estimate(ece.value, max(ece.low - guessed, 0.0), min(ece.high + guessed, 1.0))

@@ -1,13 +1,13 @@
-"""Whether the outcomes of a log's youngest rows are a skewed sample of those still to come."""
+"""Detects whether the outcomes that arrive first are a skewed sample of those still to come."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_SURELY = 3.0
-"""Standard errors."""
+_MIN_Z = 3.0
+"""The number of standard errors at which a gap counts as real."""
 
-_LEAST_BACKLOG, _LEAST_SKEW = 0.05, 0.02
+_MIN_BACKLOG, _MIN_SKEW = 0.05, 0.02
 
 
 class AgeGroupCounts(NamedTuple):
@@ -18,25 +18,26 @@ class AgeGroupCounts(NamedTuple):
 
 class DelaySkew(NamedTuple):
     steps: int
-    """How many of the youngest steps are still filling in."""
+    """How many of the youngest age groups are still receiving outcomes."""
     young: float
-    """The share that is right among their outcomes, and then among the older ones."""
+    """The share of right outcomes in those groups. `old` is the share in the older groups."""
     old: float
 
 
 def detect_skew(steps: Sequence[AgeGroupCounts]) -> DelaySkew | None:
-    """From rows by age, youngest first.
+    """Return the skew in counts by age group, youngest first, or None if there is none.
 
-    Both must hold: the young are pending more often than the old, and what has arrived of them is
-    right at another rate. Either alone is harmless lateness, or a change in the router.
+    Young rows must be pending more often than old ones, and their outcomes must be right at a
+    different rate. The first alone is harmless lateness, and the second alone a change in the
+    router.
     """
     for filling in range(len(steps) - 1, 0, -1):
         last, old = steps[filling - 1], _sum(steps[filling:])
-        if _excess(last.pending, sum(last), old.pending, sum(old)) < _LEAST_BACKLOG:
+        if _significant_gap(last.pending, sum(last), old.pending, sum(old)) < _MIN_BACKLOG:
             continue
         young = _sum(steps[:filling])
         answered = young.right + young.wrong, old.right + old.wrong
-        if abs(_excess(young.right, answered[0], old.right, answered[1])) >= _LEAST_SKEW:
+        if abs(_significant_gap(young.right, answered[0], old.right, answered[1])) >= _MIN_SKEW:
             return DelaySkew(filling, young.right / answered[0], old.right / answered[1])
     return None
 
@@ -45,13 +46,11 @@ def _sum(steps: Sequence[AgeGroupCounts]) -> AgeGroupCounts:
     return AgeGroupCounts(*map(sum, zip(*steps, strict=True)))
 
 
-def _excess(count: int, size: int, other_count: int, other_size: int) -> float:
-    """The first share less the second, or 0 if chance could explain it."""
+def _significant_gap(count: int, size: int, other_count: int, other_size: int) -> float:
+    """Return the first share minus the second, or 0 if chance could explain the gap."""
     if not (size and other_size):
         return 0.0
-    gap, pooled = (
-        count / size - other_count / other_size,
-        (count + other_count) / (size + other_size),
-    )
+    gap = count / size - other_count / other_size
+    pooled = (count + other_count) / (size + other_size)
     error = math.sqrt(pooled * (1 - pooled) * (1 / size + 1 / other_size))
-    return gap if abs(gap) > _SURELY * error else 0.0
+    return gap if abs(gap) > _MIN_Z * error else 0.0

@@ -1,4 +1,4 @@
-"""Which way one REINFORCE step would move the gold logit, for each reward.
+"""Simulates which way one REINFORCE step would move the gold logit, for each reward.
 
 A group of actions is drawn from (1 - epsilon) p + epsilon / K. Each pushes its own log-probability
 by (p / propensity) (R - the group's mean R), with the reward held constant.
@@ -14,7 +14,7 @@ from decisiontool.stats.scores import Floats, Ints
 
 _TINY = np.finfo(np.float64).tiny
 
-# Rewards that are equal on paper differ by rounding.
+# Rewards that are mathematically equal can differ by this much through rounding.
 _ROUNDING = 1e-12
 
 REWARDS: dict[str, Callable[[Floats, Floats, Floats], Floats]] = {
@@ -23,12 +23,12 @@ REWARDS: dict[str, Callable[[Floats, Floats, Floats], Floats]] = {
     "reinforce-outcome": lambda r, q, rest: r,
     "reinforce-r-minus-p": lambda r, q, rest: r - q,
 }
-"""Of the outcome, the action's probability, and that of all the other options."""
+"""Each takes the outcome, the action's probability, and the other options' total probability."""
 
 
 @dataclass(frozen=True)
 class GoldLogitShift:
-    """Shares of the questions, each with one group drawn."""
+    """The shares of questions whose gold logit falls, rises or stays, after one group each."""
 
     reward: str
     kind: str
@@ -37,21 +37,21 @@ class GoldLogitShift:
     raised: float
     unchanged: float
     identical: float
-    """Unchanged because every action of the group was the same."""
+    """The share that is unchanged because every action of the group was the same."""
     equal_rewards: float
-    """Unchanged because different actions earned the same."""
+    """The share that is unchanged because different actions earned the same reward."""
     expected: float
     """The exact expected change in the gold logit, per unit of learning rate."""
 
 
 def compute_rewards(name: str, p: Floats, gold: Ints) -> Floats:
-    """[questions, K]: what each option would earn."""
+    """Return the reward that each option would earn, as [questions, K]."""
     right = (np.arange(p.shape[1]) == gold[:, None]).astype(np.float64)
     return REWARDS[name](right, p, p @ (1 - np.eye(p.shape[1])))
 
 
 def expected_change(rewards: Floats, p: Floats, gold: Ints, group_size: int) -> Floats:
-    """(1 - 1/G) p[y] sum over a of p[a] (R[y] - R[a])."""
+    """Return (1 - 1/G) p[y] sum over a of p[a] (R[y] - R[a]), for gold y and group size G."""
     rows = np.arange(len(gold))
     gaps = (p * (rewards[rows, gold][:, None] - rewards)).sum(axis=1)
     change: Floats = (1 - 1 / group_size) * p[rows, gold] * gaps
@@ -61,9 +61,9 @@ def expected_change(rewards: Floats, p: Floats, gold: Ints, group_size: int) -> 
 def simulate_logit_shifts(
     p: Floats, sizes: Ints, gold: Ints, kinds: list[str], group_size: int, epsilon: float
 ) -> list[GoldLogitShift]:
-    """For each reward, over all questions and then by kind. Every reward meets the same draws."""
+    """Simulate a step for each reward, overall and by kind. All rewards use the same draws."""
     uniforms = np.random.default_rng(0).random((group_size, len(gold)))
-    draws = [ExplorationRule(EPSILON, epsilon).draw(p, sizes, each) for each in uniforms]
+    draws = [ExplorationRule(EPSILON, epsilon).draw(p, sizes, row) for row in uniforms]
     actions, propensities = (np.stack(column, axis=1) for column in zip(*draws, strict=True))
     weights = np.take_along_axis(p, actions, axis=1) / propensities
     slopes = (actions == gold[:, None]) - p[np.arange(len(gold)), gold][:, None]
@@ -71,19 +71,17 @@ def simulate_logit_shifts(
     parts = {kind: np.array(kinds) == kind for kind in sorted(set(kinds))}
     if len(parts) > 1:
         parts = {"all": np.ones(len(gold), dtype=bool)} | parts
-    found = []
+    shifts = []
     for name in REWARDS:
         table = compute_rewards(name, p, gold)
         earned = np.take_along_axis(table, actions, axis=1)
         equal = np.ptp(earned, axis=1) <= _ROUNDING
         advantages = np.where(equal[:, None], 0, earned - earned.mean(axis=1, keepdims=True))
         change = (weights * advantages * slopes).mean(axis=1)
-        figures = (
-            *(change < 0, change > 0, change == 0, identical, equal & ~identical),
-            expected_change(table, p, gold, group_size),
-        )
-        found += [
+        expected = expected_change(table, p, gold, group_size)
+        figures = (change < 0, change > 0, change == 0, identical, equal & ~identical, expected)
+        shifts += [
             GoldLogitShift(name, kind, int(rows.sum()), *(float(x[rows].mean()) for x in figures))
             for kind, rows in parts.items()
         ]
-    return found
+    return shifts

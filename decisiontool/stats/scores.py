@@ -1,6 +1,6 @@
-"""From a head's answers to the per-field figures that every metric is built on."""
+"""Array types, conversions from logits to probabilities, and each field's scores."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -15,37 +15,55 @@ Logits: TypeAlias = NDArray[np.floating[Any]]
 MIN_PROBABILITY = 1e-12
 
 
+@dataclass(frozen=True)
+class RowArrays:
+    """The base of dataclasses whose arrays each have one entry for each row."""
+
+    def take(self, rows: Ints | Flags) -> Self:
+        """Select rows from every array, in nested members too. Scalar members are unchanged."""
+        columns = {column.name: getattr(self, column.name) for column in fields(self)}
+        return replace(self, **{name: _take(column, rows) for name, column in columns.items()})
+
+
+def _take(column: Any, rows: Ints | Flags) -> Any:
+    if isinstance(column, RowArrays):
+        return column.take(rows)
+    return column[rows] if getattr(column, "ndim", 0) else column
+
+
 class FieldLogits(NamedTuple):
-    """A head's answers, in the order of the fields asked."""
+    """A head's answers, in the order of the request's fields."""
 
     logits: Logits
     defer: NDArray[np.floating[Any]]
-    """[fields]: the log-odds of "can't tell" against the top option. -inf where it has none."""
+    """[fields]: the log-odds of "can't tell" against the top option, or -inf if there is none."""
 
 
-def tbd_probability(defer: NDArray[np.floating[Any]]) -> Floats:
-    """As a probability, or NaN where the head has no such answer."""
-    chance: Floats = np.exp(-np.logaddexp(0, -defer.astype(np.float64)))
-    return np.where(np.isfinite(defer), chance, np.nan)
+def sigmoid(log_odds: Logits) -> Floats:
+    """Return the logistic function in float64, without overflow."""
+    return np.asarray(np.exp(-np.logaddexp(0, -log_odds.astype(np.float64))))
+
+
+def tbd_probability(defer: Logits) -> Floats:
+    """Return the probability of "can't tell", or NaN where the head has no such answer."""
+    return np.where(np.isfinite(defer), sigmoid(defer), np.nan)
 
 
 def log_softmax(logits: Logits) -> Floats:
-    """Over the last axis, in float64."""
+    """Return the log-softmax over the last axis, in float64."""
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
     result: Floats = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
     return result
 
 
 def to_probabilities(logits: Logits, separate: Flags | None = None) -> Floats:
-    """A softmax, except in `separate` fields, where each logit is an option's own log-odds."""
+    """Return the softmax of each field, or each option's sigmoid in a `separate` field."""
     shared = np.exp(log_softmax(logits))
-    if separate is None:
-        return shared
-    return np.where(separate[:, None], np.exp(-np.logaddexp(0, -logits.astype(np.float64))), shared)
+    return shared if separate is None else np.where(separate[:, None], sigmoid(logits), shared)
 
 
 def normalize_probabilities(probabilities: Floats) -> Floats:
-    """Separate chances of success, scaled to sum to 1. A softmax's are left exactly as they are."""
+    """Scale each row to sum to 1. A row that already does, to within 1e-9, is left unchanged."""
     total = probabilities.sum(axis=-1, keepdims=True)
     scaled: Floats = probabilities / np.where(abs(total - 1) < 1e-9, 1, np.maximum(total, 1e-300))
     return scaled
@@ -53,20 +71,24 @@ def normalize_probabilities(probabilities: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class FieldScores:
-    """Each of shape [fields]."""
+    """How each field was answered. Every array is [fields]."""
 
     top: Ints
     confidence: Floats
     margin: Floats
     entropy: Floats
-    """Over ln K, so 0 is certain and 1 is uniform."""
+    """The entropy divided by ln K, so that 0 is certain and 1 is uniform."""
     correct: Floats
     brier: Floats
     nll: Floats
 
 
 def score_fields(probabilities: Floats, sizes: Ints, gold: Ints) -> FieldScores:
-    """`probabilities` is [fields, K], zero beyond each field's size. Ties go to the first."""
+    """Score each field against its gold option.
+
+    `probabilities` is [fields, K], and zero beyond each field's size. A tie for the top goes to the
+    first option.
+    """
     rows = np.arange(len(gold))
     top = probabilities.argmax(axis=1)
     confidence = probabilities[rows, top]
@@ -88,13 +110,13 @@ def score_fields(probabilities: Floats, sizes: Ints, gold: Ints) -> FieldScores:
 
 
 @dataclass(frozen=True)
-class MetricInputs:
-    """An evaluation's rows as metrics need them, each of shape [fields]."""
+class MetricInputs(RowArrays):
+    """The columns of an evaluation that metrics read. Every array is [fields]."""
 
     record: Ints
-    """Numbered from 0. A record's fields stay together in a resample."""
+    """Each field's record, numbered from 0. A resample keeps a record's fields together."""
     predicted: Ints
-    """A class number, shared with `gold`."""
+    """The predicted class, numbered in the same way as `gold`."""
     gold: Ints
     confidence: Floats
     correct: Floats
@@ -102,7 +124,7 @@ class MetricInputs:
     nll: Floats
     entropy: Floats
 
-    def take(self, rows: Ints) -> Self:
-        taken = {column.name: getattr(self, column.name)[rows] for column in fields(self)}
-        taken["record"] = np.unique(taken["record"], return_inverse=True)[1]
-        return type(self)(**taken)
+    def take(self, rows: Ints | Flags) -> Self:
+        """Select rows, and renumber their records from 0."""
+        taken = super().take(rows)
+        return replace(taken, record=np.unique(taken.record, return_inverse=True)[1])

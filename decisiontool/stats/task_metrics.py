@@ -1,9 +1,4 @@
-"""Figures by class: what was predicted against what was right.
-
-Errors that respect the order of a score's levels. Each gives one value for each field.
-
-How well scores rank a label's positive cases above its negative ones.
-"""
+"""Metrics for particular tasks: per-class scores, errors of ordered levels, and ranking quality."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -13,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from decisiontool.stats.metrics import sum_by_tie
 from decisiontool.stats.scores import Flags, Floats, Ints
 
 ClassLabel = TypeVar("ClassLabel", bound=Hashable)
@@ -29,57 +25,54 @@ class ClassScore:
 def score_classes(
     gold: Sequence[ClassLabel], predicted: Sequence[ClassLabel]
 ) -> dict[ClassLabel, ClassScore]:
-    """For each class that occurs, as gold or as a prediction."""
-    true, said = Counter(gold), Counter(predicted)
+    """Return the precision, recall and F1 of each class that occurs as gold or as a prediction."""
+    support, predictions = Counter(gold), Counter(predicted)
     hits = Counter(a for a, b in zip(gold, predicted, strict=True) if a == b)
     return {
         name: ClassScore(
-            support=true[name],
-            precision=hits[name] / said[name] if said[name] else None,
-            recall=hits[name] / true[name] if true[name] else None,
-            f1=2 * hits[name] / (true[name] + said[name]),
+            support=support[name],
+            precision=hits[name] / predictions[name] if predictions[name] else None,
+            recall=hits[name] / support[name] if support[name] else None,
+            f1=2 * hits[name] / (support[name] + predictions[name]),
         )
-        for name in true | said
+        for name in support | predictions
     }
 
 
 def macro_f1_from_labels(
     gold: Sequence[ClassLabel], predicted: Sequence[ClassLabel]
 ) -> float | None:
-    return fmean(each.f1 for each in score_classes(gold, predicted).values()) if len(gold) else None
+    return (
+        fmean(score.f1 for score in score_classes(gold, predicted).values()) if len(gold) else None
+    )
 
 
 def ranked_probability_score(probabilities: Floats, sizes: Ints, gold: Ints) -> Floats:
-    """The mean squared gap between the two cumulative distributions, over the K - 1 cuts."""
+    """Return each field's mean squared gap between the predicted and true CDFs, over K - 1 cuts."""
     levels = np.arange(probabilities.shape[1])
     gaps = (probabilities.cumsum(axis=1) - (levels >= gold[:, None])) * (levels < sizes[:, None])
     return np.asarray((gaps**2).sum(axis=1) / np.maximum(sizes - 1, 1))
 
 
 def absolute_level_error(probabilities: Floats, gold: Ints) -> Floats:
-    """Of the mean level, which is what a reply calls the score."""
+    """Return each field's distance from the expected level, which is a reply's score, to gold."""
     return np.asarray(abs(probabilities @ np.arange(probabilities.shape[1]) - gold))
 
 
 def auroc(scores: Floats, targets: Floats, counts: Floats) -> Floats:
-    """For each sample in `counts`, as in `metrics`. A NaN target is unknown, and a tie is half."""
-    order = np.argsort(scores, kind="stable")
-    starts = np.flatnonzero(np.diff(scores[order], prepend=-np.inf))
-    ordered = counts.take(order, axis=1)
-    positive, negative = (
-        np.add.reduceat(ordered * (targets[order] == side), starts, axis=1) for side in (1, 0)
-    )
+    """Return the area under the ROC curve for each sample in `counts`, which is [samples, fields].
+
+    A NaN target is left out, and a tie counts as half. A sample that lacks either class gets 0.5.
+    """
+    _, positive, negative = sum_by_tie(-scores, counts, targets == 1, targets == 0)
     wins = (positive * (negative.cumsum(axis=1) - negative / 2)).sum(axis=1)
     pairs = positive.sum(axis=1) * negative.sum(axis=1)
     return np.where(pairs > 0, wins / np.maximum(pairs, 1), 0.5)
 
 
 def average_precision(scores: Floats, positive: Flags, counts: Floats) -> Floats:
-    """The area under precision against recall, by steps. NaN for a sample with no positive."""
-    order = np.argsort(-scores, kind="stable")
-    starts = np.flatnonzero(np.diff(scores[order], prepend=np.inf))
-    ordered = counts.take(order, axis=1)
-    hits, seen = (np.add.reduceat(x, starts, axis=1) for x in (ordered * positive[order], ordered))
+    """Return each sample's stepwise area under precision and recall, or NaN with no positive."""
+    seen, hits = sum_by_tie(scores, counts, positive)
     precision = hits.cumsum(axis=1) / np.maximum(seen.cumsum(axis=1), 1)
     total = hits.sum(axis=1)
     return np.where(total > 0, (hits * precision).sum(axis=1) / np.maximum(total, 1), np.nan)

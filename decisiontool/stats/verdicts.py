@@ -1,7 +1,4 @@
-"""When a difference between two recipes may be called real.
-
-How a trained head, the baseline and the logger compare on a log's own outcomes.
-"""
+"""Rules for calling a difference real, and the record of a head's comparison with the baseline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,10 +21,10 @@ class SeedVerdict:
 def judge_across_seeds(
     first: Sequence[float], second: Sequence[float], difference: Estimate, *, lower_is_better: bool
 ) -> SeedVerdict:
-    """The verdict on `first`, from one value a seed and the paired difference of the means.
+    """Judge `first` against `second`, from one value per seed and their paired mean difference.
 
-    The interval covers only the luck of the test sample, and the ranges only the luck of
-    training, so both must agree.
+    The interval covers only the sampling of test records, and the seeds' ranges cover only the
+    randomness of training, so both must agree.
     """
     if min(len(first), len(second)) < MIN_SEEDS:
         return SeedVerdict("unresolved", TOO_FEW_SEEDS)
@@ -42,7 +39,7 @@ def judge_across_seeds(
 
 
 def judge_gain(gain: Estimate) -> Verdict:
-    """For two given heads, where there are no seeds to average over and more is better."""
+    """Judge the gain of one fixed head over another by its interval alone. Higher is better."""
     if gain.low is not None and gain.low > 0:
         return "better"
     return "worse" if gain.high is not None and gain.high < 0 else "unresolved"
@@ -62,8 +59,10 @@ class PickShares:
 
 @dataclass(frozen=True)
 class BaselineComparison:
+    """How a trained head, the baseline and the logger compare on a log's own outcomes."""
+
     n: int
-    """The answered rows, each of which the head and the baseline answered out of fold."""
+    """The number of rows with an outcome. The head and the baseline answered each out of fold."""
     head: PickShares
     baseline: PickShares
     logger: PickShares

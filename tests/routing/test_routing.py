@@ -75,7 +75,7 @@ def test_a_label_is_named_whole_or_by_its_side():
 def test_a_condition_defers_beyond_its_limit_and_when_the_value_is_missing():
     own = cases(FOUR)
     values = {("emotion", "anger"): np.array([0.2, 0.5, 0.6, np.nan])}
-    own = Cases(own.menus, own.menu_of, own.probabilities, own.confidence, own.tbd, (), values)
+    own = replace(own, auxiliary=values)
     for side, expected in (("above", [0, 0, 1, 1]), ("below", [1, 0, 0, 1])):
         table = {"auxiliary": [{"channel": "emotion", "label": "anger", side: 0.5}]}
         assert [x == "auxiliary" for x in fired(table, own)] == expected
@@ -113,7 +113,7 @@ def labelled(rows, gold, menus=None):
 
 def test_costs_come_from_the_matrix_and_else_from_the_three_defaults():
     costs = Costs(wrong=5, defer=1, matrix={"c": {"a": 50, "defer": 0}})
-    acting, deferring = labelled([FOUR[0]] * 3, [0, 1, 2]).costs(costs)
+    acting, deferring = labelled([FOUR[0]] * 3, [0, 1, 2]).expected_costs(costs)
     assert acting.tolist() == pytest.approx([0, 5, 50])
     assert deferring.tolist() == pytest.approx([1, 1, 0])
 
