@@ -89,9 +89,7 @@ def compute_posterior(
 ) -> Floats:
     """Return the head's probabilities, updated by each case's outcome or correction, if any."""
     index = np.arange(len(cases.probabilities)) - np.repeat(cases.starts, cases.sizes)
-    acted, right, corrected = (
-        np.repeat(values, cases.sizes) for values in (action, outcome, correction)
-    )
+    acted, right, corrected = (np.repeat(x, cases.sizes) for x in (action, outcome, correction))
     as_right = flips.apply((index == acted).astype(np.float64))
     likelihood = np.where(acted == NO_OPTION, 1, np.where(right == 1, as_right, 1 - as_right))
     updated = (cases.probabilities + _TINY) * likelihood

@@ -63,12 +63,9 @@ def _apply_rules(
 
     says_tbd = flags([x.is_tbd for x in answers]) | (cases.tbd > 0.5)
     yield "tbd", says_tbd & flags([x.defer_tbd for x in limits])
-    pairs = list(zip(limits, answers, strict=True))
-    yield (
-        "always_defer",
-        flags([_is_listed(x.names, rule_set.always_defer) for rule_set, x in pairs]),
-    )
-    yield "new_option", flags([not is_known_option(rule_set, x.names) for rule_set, x in pairs])
+    pairs = [(rules, answer.names) for rules, answer in zip(limits, answers, strict=True)]
+    yield "always_defer", flags([_is_listed(names, rules.always_defer) for rules, names in pairs])
+    yield "new_option", flags([not is_known_option(rules, names) for rules, names in pairs])
     yield "require_threshold", np.isnan(threshold) & flags([x.require_threshold for x in limits])
     for condition in dict.fromkeys(x for rule_set in limits for x in rule_set.auxiliary):
         # A decision that lacks the value can't be shown to meet the condition.
@@ -98,7 +95,7 @@ def is_known_option(limits: QuestionRules, names: tuple[str, ...]) -> bool:
 
 
 def list_explorable(rules: Rules, option_set: OptionSet) -> list[bool]:
-    """Return whether exploring may take each option: never one that the policy can't act on."""
+    """Return whether exploring may take each option. It may not if the policy never would."""
     limits = rules.for_question(option_set.question)
     tbd = claims.find_tbd_index(option_set.options) if limits.defer_tbd else None
     return [

@@ -35,10 +35,10 @@ class Costs(Settings):
     defer: _Cost = 0.25
     right: _Cost = 0.0
     matrix: dict[Name, dict[Name, _Cost]] = Field(default_factory=dict)
-    """Costs by the right option, then by the option taken or `defer`. They take precedence."""
+    """Overriding costs, keyed by the right option and then by the option taken or `defer`."""
 
     def lookup(self, true: str, routed: str | None) -> float:
-        """Return the cost of taking `routed`, or of deferring if it is None, when `true` is right."""
+        """Return the cost of taking `routed`, or None to defer, when `true` is right."""
         default = self.defer if routed is None else self.right if routed == true else self.wrong
         return self.matrix.get(true, {}).get(routed or DEFER, default)
 

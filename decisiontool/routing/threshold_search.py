@@ -49,9 +49,8 @@ def strip_fitted_rules(rules: Rules) -> Rules:
 
     table = rules.as_table()
     questions = {name: strip(x) for name, x in table.get("questions", {}).items()}
-    return Rules.model_validate(
-        strip(table) | {"questions": {k: v for k, v in questions.items() if v}}
-    )
+    questions = {name: keys for name, keys in questions.items() if keys}
+    return Rules.model_validate(strip(table) | {"questions": questions})
 
 
 def _split_groups(

@@ -98,9 +98,7 @@ class StackBundle:
     @classmethod
     def load(cls, folder: Path) -> "StackBundle":
         entries = json.loads((folder / _QUESTIONS).read_text(encoding="utf-8"))
-        questions = [
-            StackQuestion(QuestionKey(**entry["key"]), entry["options"]) for entry in entries
-        ]
+        questions = [StackQuestion(QuestionKey(**x["key"]), x["options"]) for x in entries]
         return cls(questions, load_file(folder / _WEIGHTS))
 
 

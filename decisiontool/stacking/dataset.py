@@ -54,9 +54,8 @@ class QuestionRows:
     def to_columns(self, indices: Ints) -> Ints:
         """Convert an option index for every field to a column for each of this question's rows."""
         chosen = indices[self.rows]
-        return np.where(
-            chosen == NO_OPTION, NO_OPTION, self.columns[np.arange(len(chosen)), chosen]
-        )
+        columns = self.columns[np.arange(len(chosen)), chosen]
+        return np.where(chosen == NO_OPTION, NO_OPTION, columns)
 
 
 @dataclass(frozen=True)

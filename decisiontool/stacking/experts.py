@@ -11,7 +11,6 @@ from decisiontool.stacking.linear import LinearModel, SoftmaxTargets, fit_discri
 from decisiontool.stacking.soft_labels import option_shares, suggestion_prior
 from decisiontool.stacking.stack_weights import WeightPrior
 from decisiontool.stacking.trees import BoostedTrees, fit_trees
-from decisiontool.stats.scores import Flags
 
 # Each entry is an inverse penalty C and a number of steps. The stack's weights mix the two
 # strengths, which costs far less than a search over C.
@@ -84,9 +83,8 @@ def fit_experts(
         bonus = np.exp(suggestion_prior(labels.shape[1]).mean * suggested)
         evidence = np.where(feedback.answered[:, None], likelihood, likelihood * bonus)
         trees = fit_trees(features.table, mask + np.log(share), evidence, feedback.weight)
-    return Experts(
-        linear, trees, _fit_confusion(labels, suggested, feedback.suggestion != NO_OPTION)
-    )
+    rows = feedback.suggestion != NO_OPTION
+    return Experts(linear, trees, _fit_confusion(labels[rows], suggested[rows]))
 
 
 def _fit_recent_shift(
@@ -101,11 +99,10 @@ def _fit_recent_shift(
     return shift
 
 
-def _fit_confusion(labels: Matrix, suggested: Matrix, rows: Flags) -> Matrix:
-    counts, size = suggested[rows].T @ labels[rows], labels.shape[1]
+def _fit_confusion(labels: Matrix, suggested: Matrix) -> Matrix:
+    counts, size = suggested.T @ labels, labels.shape[1]
     accuracy = (np.trace(counts) + 1) / (counts.sum() + 2)
     uniform = np.where(np.eye(size, dtype=bool), accuracy, (1 - accuracy) / max(size - 1, 1))
-    chances = (counts + _CONFUSION_SMOOTHING * uniform) / (
-        counts.sum(axis=0) + _CONFUSION_SMOOTHING
-    )
+    totals = counts.sum(axis=0) + _CONFUSION_SMOOTHING
+    chances = (counts + _CONFUSION_SMOOTHING * uniform) / totals
     return np.asarray(np.log(chances / uniform), dtype=np.float32)

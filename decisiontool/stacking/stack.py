@@ -47,7 +47,6 @@ class Stack:
     fold_models: list[QuestionModel]
     """For each fold, the model that was trained without it."""
     weights: dict[str, float]
-
     rows: Ints
     logits: Matrix
     """[rows, K]: the out-of-fold logits."""
@@ -126,7 +125,7 @@ def fit_stack(plan: CrossFitPlan, on_member: Callable[[], None]) -> Stack:
     unseen = _fit_unseen(fitter, holdout.base, logits)
     scalars = SharedWeights(weights.get("starting_head", 0.0), *unseen)
     scalars, confusion_weight = _fit_suggestions(fitter, scalars, logits, members)
-    *fold_models, model = (_combine(each, weights, scalars, confusion_weight) for each in members)
+    *fold_models, model = (_combine(x, weights, scalars, confusion_weight) for x in members)
     by_words, by_embeddings, by_share = (
         fitter.log_likelihood(scores[name]) for name in ("words", "embeddings", "option_share")
     )

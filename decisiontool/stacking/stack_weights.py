@@ -55,6 +55,7 @@ def fit_weights(
         (None if prior.minimum is None else prior.minimum * size, None)
         for prior, size in zip(priors, scale, strict=True)
     ]
-    options = {"maxiter": 40, "ftol": 1e-5}
-    result = minimize(objective, means * scale, jac=True, bounds=bounds, options=options)
+    result = minimize(
+        objective, means * scale, jac=True, bounds=bounds, options={"maxiter": 40, "ftol": 1e-5}
+    )
     return np.asarray(result.x / scale, dtype=np.float32)

@@ -5,11 +5,14 @@ The intervals cover the sampling of the test records, and not the variance betwe
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from decisiontool.stats.metrics import METRICS, Metric
 from decisiontool.stats.scores import Floats, Ints, MetricInputs
+
+Statistic = Callable[[Floats], Floats]
 
 RESAMPLES = 1000
 
@@ -49,12 +52,11 @@ def estimate_differences(
 
 def estimate_mean(values: Floats, weights: Floats, record: Ints) -> Estimate:
     """Estimate the weighted mean of `values`. All three arrays are [fields]."""
-    return estimate_statistic(
-        lambda counts: counts @ (values * weights) / (counts @ weights), record
-    )
+    weighted = values * weights
+    return estimate_statistic(lambda counts: counts @ weighted / (counts @ weights), record)
 
 
-def estimate_statistic(statistic: Callable[[Floats], Floats], record: Ints) -> Estimate:
+def estimate_statistic(statistic: Statistic, record: Ints) -> Estimate:
     """Estimate a statistic that maps counts of shape [samples, fields] to [samples].
 
     `record` is each field's record, numbered from 0 with no gaps.
@@ -62,9 +64,9 @@ def estimate_statistic(statistic: Callable[[Floats], Floats], record: Ints) -> E
     return summarise(resample_statistic(statistic, record))
 
 
-def resample_statistic(statistic: Callable[[Floats], Floats], record: Ints) -> Floats:
+def resample_statistic(statistic: Statistic, record: Ints, stream: int = 0) -> Floats:
     """Return the statistic of the original data, followed by that of each resample."""
-    return np.concatenate([statistic(counts) for counts in _draw_counts(record)])
+    return np.concatenate([statistic(counts) for counts in _draw_counts(record, stream)])
 
 
 def resample_metric(results: MetricInputs, metric: Metric, stream: int = 0) -> Floats:
@@ -73,9 +75,7 @@ def resample_metric(results: MetricInputs, metric: Metric, stream: int = 0) -> F
     Results of the same records get the same resamples, so their difference is paired. Give each
     independent set of records its own `stream`.
     """
-    return np.concatenate(
-        [metric(results, counts) for counts in _draw_counts(results.record, stream)]
-    )
+    return resample_statistic(partial(metric, results), results.record, stream)
 
 
 def _estimate_weighted_sum(

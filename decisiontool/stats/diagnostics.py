@@ -29,9 +29,7 @@ def _backward_ece(rows: MetricInputs, counts: Floats, flips: FlipRates) -> Float
 
 NOISE_METRICS: dict[str, Callable[[MetricInputs, Floats, FlipRates], Floats]] = {
     "mean_confidence": lambda r, counts, _: count_weighted_mean(r.confidence, counts),
-    "channel_line": lambda rows, counts, flips: count_weighted_mean(
-        flips.apply(rows.correct), counts
-    ),
+    "channel_line": lambda r, counts, flips: count_weighted_mean(flips.apply(r.correct), counts),
     "channel_ece": _channel_ece,
     "mapped_ece": _mapped_ece,
     "backward_ece": _backward_ece,
@@ -40,10 +38,9 @@ NOISE_METRICS: dict[str, Callable[[MetricInputs, Floats, FlipRates], Floats]] = 
 METRIC_NAMES = (*METRICS, *NOISE_METRICS, "kept_at_0.95", "accuracy_at_0.95")
 """The names to show to users. `find_metric` accepts any threshold from 0 to 1 in place of 0.95."""
 
-LOWER_IS_BETTER_BY_METRIC = {name: name in LOWER_IS_BETTER for name in METRICS} | dict.fromkeys(
-    ("channel_ece", "backward_ece"), True
-)
+LOWER_IS_BETTER_BY_METRIC = {name: name in LOWER_IS_BETTER for name in METRICS}
 """Whether lower is better, for each metric that has a better direction."""
+LOWER_IS_BETTER_BY_METRIC |= {"channel_ece": True, "backward_ece": True}
 
 
 def find_metric(name: str, flip: float = 0.0) -> Metric | None:

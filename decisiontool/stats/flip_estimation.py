@@ -12,7 +12,6 @@ propensity and the intercept allow for a logger that knows something which the h
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 
 import numpy as np
 
@@ -99,9 +98,9 @@ class _FlipCurve:
         gain = 1 - floor - gap - blunders
         logged = np.clip(floor + blunders * self.by_chance + gain * right, 1e-9, 1 - 1e-9)
         seen = np.where(self.outcome == 1, logged, logged - 1)
-        slope = -self.weight / seen
-        by_rates = [slope @ (1 - right), -slope @ right, slope @ (self.by_chance - right)]
-        by_slopes = gain * (slope * right * (1 - right)) @ self.features + _RIDGE * point[3:]
+        grad = -self.weight / seen
+        by_rates = [grad @ (1 - right), -grad @ right, grad @ (self.by_chance - right)]
+        by_slopes = gain * (grad * right * (1 - right)) @ self.features + _RIDGE * point[3:]
         loss = _RIDGE * (point[3:] @ point[3:]) / 2 - self.weight @ np.log(np.abs(seen))
         return float(loss), np.concatenate([by_rates, by_slopes])
 
@@ -151,15 +150,14 @@ def estimate_flip_rates(evidence: Sequence[FlipEvidence]) -> FlipRateEstimate | 
         return None
     curve = _FlipCurve(evidence)
     no_flips = curve.fit([0.0, 0.0], blunders=True)
-    best = min(
-        (curve.fit([None, None], near=near) for near in (None, no_flips)), key=attrgetter("loss")
-    )
+    fits = [curve.fit([None, None], near=near) for near in (None, no_flips)]
+    best = min(fits, key=lambda fit: fit.loss)
     weak_head = curve.fit([None, 0.0], max_rate=_max_clean_floor(evidence), near=best)
     detected = min(no_flips.loss, weak_head.loss) - best.loss > _MIN_GAIN
     # Propensities make the estimate less precise, so they stay only if they improve the fit.
-    plain = _FlipCurve(evidence, informed=False)
-    if (simpler := plain.fit([None, None])).loss - best.loss < _MIN_GAIN:
-        curve, best = plain, simpler
+    uninformed = _FlipCurve(evidence, informed=False)
+    if (simpler := uninformed.fit([None, None])).loss - best.loss < _MIN_GAIN:
+        curve, best = uninformed, simpler
     detected &= bool(best.point[:2].max() < MAX_FLIP_RATE - 1e-6)
     detected &= not _is_mean_clean(evidence, FlipRates(*best.point[:2]))
 
@@ -208,13 +206,12 @@ def _is_mean_clean(evidence: Sequence[FlipEvidence], flips: FlipRates) -> bool:
     The mean is 1 in a clean log, and (1 - false_wrong) + (K - 1) false_right in a flipped one. This
     check doesn't depend on any head.
     """
-    propensity = np.concatenate([part.propensity for part in evidence])
-    if len(propensity) < 2:
+    ratios = [part.observed.outcome * inverse_propensity(part.propensity) for part in evidence]
+    counts = np.concatenate(ratios)
+    if len(counts) < 2:
         return False
-    outcome = np.concatenate([part.observed.outcome for part in evidence])
     weight = np.concatenate([part.observed.weight for part in evidence])
     sizes = np.concatenate([part.sizes for part in evidence])
-    counts = outcome * inverse_propensity(propensity)
     seen = np.average(counts, weights=weight)
     flipped = flips.gain + flips.false_right * np.average(sizes, weights=weight)
     error = standard_error(counts, weight, np.arange(len(counts)))

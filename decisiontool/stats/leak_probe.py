@@ -51,9 +51,8 @@ def run_probe(
     questions = [questions[i] for i in random.permutation(len(questions))[:max_questions]]
     accuracy = _ProbeModel(questions, width).accuracy
     observed = accuracy(np.array([item.gold for item in questions]))
-    null = float(
-        np.mean([accuracy(_shuffle_gold(questions, sampled, random)) for _ in range(_SHUFFLES)])
-    )
+    nulls = [accuracy(_shuffle_gold(questions, sampled, random)) for _ in range(_SHUFFLES)]
+    null = float(np.mean(nulls))
     noise = _STANDARD_ERRORS * math.sqrt(null * (1 - null) / len(questions))
     return ProbeResult(len(questions), observed, null, observed - null <= max(margin, noise))
 
@@ -140,8 +139,6 @@ class _ProbeModel:
             return float(value), transposed @ (np.exp(log_p) - targets).ravel() + weights
 
         start = np.zeros(matrix.shape[1])
-        result = minimize(
-            loss, start, jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS}
-        )
-        answers: Ints = ((self._matrix @ result.x).reshape(-1, width) + self._absent).argmax(axis=1)
+        fit = minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS})
+        answers: Ints = ((self._matrix @ fit.x).reshape(-1, width) + self._absent).argmax(axis=1)
         return answers

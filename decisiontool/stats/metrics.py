@@ -100,9 +100,8 @@ def macro_f1(results: MetricInputs, counts: Floats) -> Floats:
     """Return the mean F1 of the classes that occur in a sample, as gold or as a prediction."""
     classes = int(max(results.gold.max(), results.predicted.max())) + 1
     hits = _sum_by_group(results.gold, counts * results.correct, classes)
-    seen = _sum_by_group(results.gold, counts, classes) + _sum_by_group(
-        results.predicted, counts, classes
-    )
+    seen = _sum_by_group(results.gold, counts, classes)
+    seen += _sum_by_group(results.predicted, counts, classes)
     result: Floats = (2 * hits / np.maximum(seen, 1)).sum(axis=1) / (seen > 0).sum(axis=1)
     return result
 

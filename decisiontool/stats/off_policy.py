@@ -55,35 +55,30 @@ def estimate_all(rows: OffPolicyRows, noise: FlipRateEstimate | None = None) -> 
     """
     estimates = {"accuracy": estimate_accuracy(rows), **_estimate_classical(rows)}
     gap = _add_flip_error_to_gap(_versus_logger(rows, estimates["accuracy"].value), noise)
-    return {name: _add_flip_error(estimate, noise) for name, estimate in estimates.items()} | {
-        "versus_logger": gap
-    }
+    widened = {name: _add_flip_error(estimate, noise) for name, estimate in estimates.items()}
+    return widened | {"versus_logger": gap}
 
 
 def _estimate_classical(rows: OffPolicyRows) -> dict[str, Estimate]:
     """Return the direct, IPS, SNIPS and DR estimates. The last three need propensities."""
     estimates = {"dm": _estimate_normal(rows, rows.top_prior)}
     estimates |= dict.fromkeys(("ips", "snips", "dr"), UNDEFINED)
-    weighted, debias = rows.take(~np.isnan(rows.propensity)), rows.flip_rates.debias
-    if not len(weighted):
+    rows = rows.take(~np.isnan(rows.propensity))
+    if not len(rows):
         return estimates
-    sample, rewards = (
-        _build_sample(weighted, unexplored=True),
-        weighted.importance * debias(weighted.outcome),
-    )
-    estimates["ips"] = _estimate_normal(weighted, rewards)
-    if weighted.agrees.any():
-        value = weighted.mean(rewards) / weighted.mean(weighted.importance)
-        estimates["snips"] = _enclose(
-            value, _correct_limits(weighted, _ips_limits(weighted, sample))
-        )
-    value = debias(weighted.mean(weighted.doubly_robust()))
-    estimates["dr"] = _enclose(value, _correct_limits(weighted, _dr_limits(weighted, sample)))
+    sample = _build_sample(rows, unexplored=True)
+    rewards = rows.importance * rows.flip_rates.debias(rows.outcome)
+    estimates["ips"] = _estimate_normal(rows, rewards)
+    if rows.agrees.any():
+        value = rows.mean(rewards) / rows.mean(rows.importance)
+        estimates["snips"] = _enclose(value, _correct_limits(rows, _ips_limits(rows, sample)))
+    value = rows.flip_rates.debias(rows.mean(rows.doubly_robust()))
+    estimates["dr"] = _enclose(value, _correct_limits(rows, _dr_limits(rows, sample)))
     return estimates
 
 
 def accuracy_bounds(rows: OffPolicyRows) -> IntervalEnds:
-    """Return the accuracy on these rows if every unsettled answer is wrong, and if all are right."""
+    """Return the accuracy if every unsettled answer is wrong, and if every one is right."""
     return rows.mean(rows.known == 1), rows.mean(rows.known != 0)
 
 
@@ -122,9 +117,7 @@ def _versus_logger(rows: OffPolicyRows, estimate: float) -> Estimate:
         part, share = rows.take(~rows.explored), rows.mean(~rows.explored)
         # Where the head agrees with the logger there is no difference, whatever was logged.
         logged = logger[~rows.explored]
-        worst, best = (
-            np.where(part.agrees, 0, _fill_unknown(part, end) - logged) for end in (0, 1)
-        )
+        worst, best = (np.where(part.agrees, 0, _fill_unknown(part, x) - logged) for x in (0, 1))
         low += share * _normal_limits(part, worst)[0]
         high += share * _normal_limits(part, best)[1]
     same = ~rows.explored & rows.agrees
@@ -260,11 +253,7 @@ def _add_flip_error(estimate: Estimate, noise: FlipRateEstimate | None) -> Estim
     if noise is None or not noise.detected or estimate.low is None:
         return estimate
     value, gain = estimate.value, noise.flip_rates.gain
-    margins, floor, ceiling = (
-        _margins(estimate),
-        _margins(noise.false_right),
-        _margins(noise.false_wrong),
-    )
+    margins, floor, ceiling = map(_margins, (estimate, noise.false_right, noise.false_wrong))
     down = math.hypot(margins[0], (1 - value) * floor[1] / gain, value * ceiling[0] / gain)
     up = math.hypot(margins[1], (1 - value) * floor[0] / gain, value * ceiling[1] / gain)
     return _enclose(value, (max(value - down, 0.0), min(value + up, 1.0)))
@@ -275,7 +264,6 @@ def _add_flip_error_to_gap(gap: Estimate, noise: FlipRateEstimate | None) -> Est
     if noise is None or not noise.detected:
         return gap
     rates = math.hypot(max(_margins(noise.false_right)), max(_margins(noise.false_wrong)))
-    down, up = (
-        math.hypot(side, gap.value * rates / noise.flip_rates.gain) for side in _margins(gap)
-    )
+    error = gap.value * rates / noise.flip_rates.gain
+    down, up = (math.hypot(side, error) for side in _margins(gap))
     return Estimate(gap.value, max(gap.value - down, -1.0), min(gap.value + up, 1.0))

@@ -102,10 +102,8 @@ def _plan_scans(rows: int, limit: float, delta: float) -> list[tuple[float, floa
     """
     if rows < _MIN_MULTIPLE * min_rows_needed(limit, delta):  # So few rows can't afford to share.
         return [(min_rows_needed(limit, delta), delta)]
-    ranks = [
-        max(fraction * rows, min_rows_needed(limit, share * delta)) for fraction, share in _STARTS
-    ]
-    return [(min(r, rows), share * delta) for r, (_, share) in zip(ranks, _STARTS, strict=True)]
+    shares = [(start * rows, share * delta) for start, share in _STARTS]
+    return [(min(max(rank, min_rows_needed(limit, share)), rows), share) for rank, share in shares]
 
 
 def find_threshold(

@@ -42,9 +42,8 @@ def score_classes(
 def macro_f1_from_labels(
     gold: Sequence[ClassLabel], predicted: Sequence[ClassLabel]
 ) -> float | None:
-    return (
-        fmean(score.f1 for score in score_classes(gold, predicted).values()) if len(gold) else None
-    )
+    scores = score_classes(gold, predicted)
+    return fmean(score.f1 for score in scores.values()) if scores else None
 
 
 def ranked_probability_score(probabilities: Floats, sizes: Ints, gold: Ints) -> Floats:

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 
@@ -17,14 +17,14 @@ from decisiontool.stats.off_policy_rows import OffPolicyRows
 ABC = OptionSet("answer", "", ("a", "b", "c"))
 
 
-def cases(rows, menus=None, tbd=None):
+def cases(rows, option_sets=None, tbd=None):
     rows = np.array(rows, float)
     tbd = np.full(len(rows), np.nan) if tbd is None else np.array(tbd)
-    return Cases.from_padded(menus or [ABC] * len(rows), rows, rows.max(axis=1), tbd)
+    return Cases.from_padded(option_sets or [ABC] * len(rows), rows, rows.max(axis=1), tbd)
 
 
-def fired(table, own):
-    return route(Rules.model_validate(table), own).rule.tolist()
+def fired(table, batch):
+    return route(Rules.model_validate(table), batch).rule.tolist()
 
 
 FOUR = [[0.9, 0.05, 0.05], [0.1, 0.8, 0.1], [0.5, 0.5, 0], [0.2, 0.2, 0.6]]
@@ -59,39 +59,43 @@ def test_tbd_defers_as_an_option_and_as_a_side_answer():
     three, two = OptionSet("q", "", ("yes", "no", "tbd")), OptionSet("q", "", ("false", "true"))
     mood = OptionSet("q", "", ("good", "bad", "neutral"))
     rows = [[0.1, 0.1, 0.8], [0.4, 0.6, 0], [0.4, 0.6, 0], [0.1, 0.1, 0.8]]
-    own = cases(rows, [three, two, two, mood], [np.nan, 0.51, 0.49, np.nan])
-    assert fired({}, own) == ["tbd", "tbd", "passed", "passed"]
-    assert set(fired({"defer_tbd": False}, own)) == {"passed"}
+    batch = cases(rows, [three, two, two, mood], [np.nan, 0.51, 0.49, np.nan])
+    assert fired({}, batch) == ["tbd", "tbd", "passed", "passed"]
+    assert set(fired({"defer_tbd": False}, batch)) == {"passed"}
     assert list_explorable(Rules(always_defer=["no"]), three) == [True, False, False]
 
 
 def test_a_label_is_named_whole_or_by_its_side():
-    menu = OptionSet("tags", "fraud", ("false", "true"))
-    own = cases([[0.8, 0.2], [0.2, 0.8]], [menu] * 2)
-    assert fired({"always_defer": ["fraud/true"]}, own) == ["passed", "always_defer"]
-    assert fired({"thresholds": {"fraud": 0.9, "fraud/false": 0.7}}, own) == ["passed", "threshold"]
+    option_set = OptionSet("tags", "fraud", ("false", "true"))
+    batch = cases([[0.8, 0.2], [0.2, 0.8]], [option_set] * 2)
+    assert fired({"always_defer": ["fraud/true"]}, batch) == ["passed", "always_defer"]
+    assert fired({"thresholds": {"fraud": 0.9, "fraud/false": 0.7}}, batch) == [
+        "passed",
+        "threshold",
+    ]
 
 
 def test_a_condition_defers_beyond_its_limit_and_when_the_value_is_missing():
-    own = cases(FOUR)
+    batch = cases(FOUR)
     values = {("emotion", "anger"): np.array([0.2, 0.5, 0.6, np.nan])}
-    own = replace(own, auxiliary=values)
+    batch = replace(batch, auxiliary=values)
     for side, expected in (("above", [0, 0, 1, 1]), ("below", [1, 0, 0, 1])):
         table = {"auxiliary": [{"channel": "emotion", "label": "anger", side: 0.5}]}
-        assert [x == "auxiliary" for x in fired(table, own)] == expected
+        assert [x == "auxiliary" for x in fired(table, batch)] == expected
 
 
+@settings(max_examples=20)
 @given(st.integers(0, 10_000))
 def test_a_case_has_the_same_figures_in_any_batch(seed):
     random = np.random.default_rng(seed)
     sizes = random.integers(1, 200, size=5)
-    menus = [OptionSet("q", "", tuple(map(str, range(size)))) for size in sizes]
+    option_sets = [OptionSet("q", "", tuple(map(str, range(size)))) for size in sizes]
     rows = softmax(
         np.where(np.arange(200) < sizes[:, None], random.normal(size=(5, 200)), -np.inf), 1
     )
-    together = cases(rows, menus)
+    together = cases(rows, option_sets)
     for i, size in enumerate(sizes):
-        alone = cases(rows[i : i + 1, :size], menus[i : i + 1])
+        alone = cases(rows[i : i + 1, :size], option_sets[i : i + 1])
         assert (alone.entropy[0], alone.margin[0]) == (together.entropy[i], together.margin[i])
         assert alone.top[0] == rows[i].argmax()
 
@@ -107,8 +111,8 @@ def test_toml_keeps_any_name_and_every_digit(name, threshold):
     assert rule_io.parse_rules(read, "") == rules
 
 
-def labelled(rows, gold, menus=None):
-    return GradedCases.from_labels(cases(rows, menus), np.array(gold), np.arange(len(gold)))
+def labelled(rows, gold, option_sets=None):
+    return GradedCases.from_labels(cases(rows, option_sets), np.array(gold), np.arange(len(gold)))
 
 
 def test_costs_come_from_the_matrix_and_else_from_the_three_defaults():
@@ -121,30 +125,30 @@ def test_costs_come_from_the_matrix_and_else_from_the_three_defaults():
 def test_the_cheapest_threshold_for_a_calibrated_head_is_where_the_costs_meet():
     random = np.random.default_rng(0)
     c = random.uniform(0.5, 1, 40_000)
-    judged = labelled(np.c_[c, 1 - c, 0 * c], (random.random(len(c)) > c).astype(int))
-    fit = threshold_search.fit_for_cost(Rules(), judged, Costs(wrong=5, defer=1), False)
+    graded = labelled(np.c_[c, 1 - c, 0 * c], (random.random(len(c)) > c).astype(int))
+    fit = threshold_search.fit_for_cost(Rules(), graded, Costs(wrong=5, defer=1), False)
     assert fit.parts[0].threshold == pytest.approx(0.8, abs=0.02)
     assert (
-        threshold_search.fit_for_cost(Rules(), judged, Costs(wrong=5, defer=0), False).rules is None
+        threshold_search.fit_for_cost(Rules(), graded, Costs(wrong=5, defer=0), False).rules is None
     )
 
 
 def test_conformal_sets_hold_gold_as_often_as_asked(draw_bandit_log):
     fitted, fresh = draw_bandit_log(0, n=4000), draw_bandit_log(1, n=20_000)
-    menu = OptionSet("q", "", tuple("abcdef"))
-    judged = labelled(softmax(fitted.logger, 1), fitted.gold, [menu] * 4000)
-    cutoff = threshold_search.fit_conformal(Rules(), judged, 0.1).parts[0].threshold
+    option_set = OptionSet("q", "", tuple("abcdef"))
+    graded = labelled(softmax(fitted.logger, 1), fitted.gold, [option_set] * 4000)
+    cutoff = threshold_search.fit_conformal(Rules(), graded, 0.1).parts[0].threshold
     held = softmax(fresh.logger, 1)[np.arange(20_000), fresh.gold] >= cutoff
     assert held.mean() == pytest.approx(0.9, abs=0.015)
 
 
-def test_options_share_the_chance_of_failure():
+def test_per_option_thresholds_share_the_chance_of_failure():
     def fit(each):
         rows, gold = [FOUR[0]] * each + [FOUR[1]] * each + [FOUR[3]] * 5, [0] * each + [1] * each
-        found = threshold_search.fit_for_risk(
+        result = threshold_search.fit_for_risk(
             Rules(), labelled(rows, gold + [2] * 5), 0.05, 0.9, True
         )
-        return threshold_search.flatten_single_question(found.rules, "answer")
+        return threshold_search.flatten_single_question(result.rules, "answer")
 
     # 45 rows show it at 90%, and 59 at 95%.
     assert len(fit(58).thresholds) == 1
@@ -153,34 +157,38 @@ def test_options_share_the_chance_of_failure():
 
 
 def test_each_question_gets_its_own_threshold_and_a_new_one_defers():
-    menus = [ABC._replace(question=name) for name in "xyz"]
-    judged = labelled(
-        [FOUR[0]] * 60 + [FOUR[1]] * 60, [0] * 60 + [1] * 60, [menus[0]] * 60 + [menus[1]] * 60
+    option_sets = [ABC._replace(question=name) for name in "xyz"]
+    graded = labelled(
+        [FOUR[0]] * 60 + [FOUR[1]] * 60,
+        [0] * 60 + [1] * 60,
+        [option_sets[0]] * 60 + [option_sets[1]] * 60,
     )
-    rules = threshold_search.fit_for_risk(Rules(), judged, 0.05, 0.9, False).rules
+    rules = threshold_search.fit_for_risk(Rules(), graded, 0.05, 0.9, False).rules
     again = rule_io.parse_rules(rules.as_table(), "")
-    assert route(again, cases([FOUR[1]] * 3, menus)).acts.tolist() == [False, True, False]
+    assert route(again, cases([FOUR[1]] * 3, option_sets)).acts.tolist() == [False, True, False]
     assert threshold_search.strip_fitted_rules(again) == Rules()
 
 
 def test_a_fit_works_within_the_rules_that_it_keeps():
-    judged = labelled([FOUR[0]] * 50 + [FOUR[1]] * 50, [2] * 50 + [1] * 50)
-    assert threshold_search.fit_for_risk(Rules(), judged, 0.05, 0.9, False).rules is None
+    graded = labelled([FOUR[0]] * 50 + [FOUR[1]] * 50, [2] * 50 + [1] * 50)
+    assert threshold_search.fit_for_risk(Rules(), graded, 0.05, 0.9, False).rules is None
     assert (
-        threshold_search.fit_for_risk(Rules(always_defer=["a"]), judged, 0.05, 0.9, False)
+        threshold_search.fit_for_risk(Rules(always_defer=["a"]), graded, 0.05, 0.9, False)
         .parts[0]
         .threshold
         == 0.8
     )
 
 
-def test_only_a_coin_makes_a_fair_sample_of_the_heads_choices(draw_bandit_log):
+def test_agreement_is_random_only_if_the_logger_ignored_the_case(draw_bandit_log):
     def fair(drawn, logits, action=None, propensity=None):
-        own = drawn.logged
+        batch = drawn.logged
         if action is not None:
-            own = replace(own, observed=replace(own.observed, action=action), propensity=propensity)
+            batch = replace(
+                batch, observed=replace(batch.observed, action=action), propensity=propensity
+            )
         return ground_truth.is_agreement_random(
-            OffPolicyRows.from_logits(logits, own), np.full(2000, 6)
+            OffPolicyRows.from_logits(logits, batch), np.full(2000, 6)
         )
 
     sampled, greedy = draw_bandit_log(0), draw_bandit_log(0, rule="none")

@@ -1,4 +1,4 @@
-"""Each part of the stack against scikit-learn, a direct computation or a simulation."""
+"""Tests each part of the stack against scikit-learn, a direct computation or a simulation."""
 
 import numpy as np
 import pytest
@@ -33,11 +33,11 @@ def clusters(seed, n, k, spread=0.25, size=12):
     return StateFeatures(x.astype(F), csr_array((n, 0), dtype=F), np.zeros((n, 0), F)), gold
 
 
-def feedback(k, action, outcome, **given):
+def feedback(k, action, outcome, **inputs):
     n, none = len(action), np.full(len(action), -1)
     usual = {"correction": none, "suggestion": none, "fold": np.arange(n) % 5}
     usual |= {"offered": np.ones((n, k), bool), "weight": np.ones(n, F), "unit": np.arange(n)}
-    return FeedbackArrays(action=np.array(action), outcome=np.array(outcome, F), **usual | given)
+    return FeedbackArrays(action=np.array(action), outcome=np.array(outcome, F), **usual | inputs)
 
 
 def train(features, logged, timed=False):
@@ -75,8 +75,8 @@ def test_word_weights_match_scikit_learn():
 def test_a_texts_terms_do_not_depend_on_its_neighbours_in_the_batch():
     texts = ["", "a", "Ünï côdé 💳", "银行卡丢了", "NullPointerException in foo", "\ud800 x"]
     together = count_terms(texts, [[]] * len(texts))
-    for place, text in enumerate(texts):
-        assert (together[[place]] != count_terms([text], [[]])).nnz == 0
+    for index, text in enumerate(texts):
+        assert (together[[index]] != count_terms([text], [[]])).nnz == 0
 
 
 @pytest.mark.parametrize("pair", [("银行卡丢了", "我的银行卡"), ("refactoring", "Refactorings")])
@@ -127,8 +127,8 @@ def test_the_loss_has_the_gradient_of_its_value():
 def test_leave_one_out_equals_leaving_the_row_out():
     random = np.random.default_rng(0)
     vectors, labels = random.normal(size=(8, 4)), random.dirichlet(np.ones(3), 8)
-    for given in (vectors, csr_array(vectors)):
-        products, squares = _leave_one_out(given, labels)
+    for inputs in (vectors, csr_array(vectors)):
+        products, squares = _leave_one_out(inputs, labels)
         for row in range(8):
             sums = np.delete(vectors, row, 0).T @ np.delete(labels, row, 0)
             assert products[row] == pytest.approx(vectors[row] @ sums)
@@ -142,24 +142,24 @@ def test_weights_are_recovered_from_outcomes_alone():
     gold = (chances.cumsum(axis=1) < random.random((20_000, 1))).sum(axis=1)
     action = random.integers(4, size=20_000)
     logged = feedback(4, action, action == gold)
-    given = (np.zeros_like(scores[0]), logged.likelihood(NO_FLIPS), logged.weight)
-    assert fit_weights(scores, [WeightPrior(1, 1)] * 3, *given) == pytest.approx(
+    inputs = (np.zeros_like(scores[0]), logged.likelihood(NO_FLIPS), logged.weight)
+    assert fit_weights(scores, [WeightPrior(1, 1)] * 3, *inputs) == pytest.approx(
         [1.5, 0.5, 0], abs=0.06
     )
 
 
-def test_trees_read_gaps_and_unseen_categories():
+def test_trees_handle_missing_numbers_and_unseen_categories():
     """The answer is 2 with no amount, 1 for gold over 500, and 0 otherwise."""
     random = np.random.default_rng(0)
     rows = [{"tier": str(random.choice(["gold", "basic"]))} for _ in range(600)]
     rows = [row | {"amount": random.uniform(0, 1000)} for row in rows[:500]] + rows[500:]
     gold = [int(r["tier"] == "gold" and r["amount"] > 500) if "amount" in r else 2 for r in rows]
     schema = StructuredEncoder.fit(rows)
-    given = (np.zeros((600, 3), F), one_hot(np.array(gold), 3), np.ones(600, F))
-    trees = fit_trees(schema.transform(rows), *given)
-    asked = [{"tier": "gold", "amount": a} for a in (450, 550, 1e300)]
-    asked += [{"tier": "gold"}, {"tier": "new", "amount": 900}, {"amount": 900, "other": 1}]
-    assert trees.logits(schema.transform(asked)).argmax(axis=1).tolist() == [0, 1, 1, 2, 0, 0]
+    inputs = (np.zeros((600, 3), F), one_hot(np.array(gold), 3), np.ones(600, F))
+    trees = fit_trees(schema.transform(rows), *inputs)
+    queries = [{"tier": "gold", "amount": a} for a in (450, 550, 1e300)]
+    queries += [{"tier": "gold"}, {"tier": "new", "amount": 900}, {"amount": 900, "other": 1}]
+    assert trees.logits(schema.transform(queries)).argmax(axis=1).tolist() == [0, 1, 1, 2, 0, 0]
 
 
 def test_a_fold_model_does_not_depend_on_its_own_folds_feedback():
@@ -218,7 +218,7 @@ def test_a_second_opinion_beats_both_the_head_and_the_logger(informed):
 
 
 def test_a_mix_that_drifts_is_taken_from_the_newest_rows():
-    """States say nothing. The commonest option changes every 500 rows, and is 2 at the end."""
+    """States say nothing. The commonest option is 0, then 1, and 2 at the end."""
     features, _ = clusters(0, 3000, 3, spread=50)
     random = np.random.default_rng(0)
     period = np.array([0, 0, 0, 0, 1, 1, 1, 2, 2, 2])[np.arange(3000) // 300]

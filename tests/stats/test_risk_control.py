@@ -21,10 +21,10 @@ def falling(n):
 
 
 @pytest.mark.parametrize(("n", "needed"), [(1, 44), (10, 35), (44, 1)])
-def test_it_takes_45_rows_without_an_error(n, needed):
-    own = [curve(falling(n), np.zeros(n))]
-    assert risk_control.find_threshold(own, 0.05, 0.1) is None
-    assert risk_control.count_extra_rows_needed(own, 0.05, 0.1) == needed
+def test_a_threshold_needs_45_error_free_rows(n, needed):
+    sample = [curve(falling(n), np.zeros(n))]
+    assert risk_control.find_threshold(sample, 0.05, 0.1) is None
+    assert risk_control.count_extra_rows_needed(sample, 0.05, 0.1) == needed
 
 
 def test_from_45_on_every_error_free_sample_is_taken_whole():
@@ -38,15 +38,15 @@ def test_errors_among_the_most_confident_dont_end_the_search():
 
 
 def test_no_number_of_rows_helps_a_head_that_is_wrong_too_often():
-    own = [curve(falling(1000), np.arange(1000) % 5 == 0)]
-    assert risk_control.find_threshold(own, 0.05, 0.1) is None
-    assert risk_control.count_extra_rows_needed(own, 0.05, 0.1) is None
+    sample = [curve(falling(1000), np.arange(1000) % 5 == 0)]
+    assert risk_control.find_threshold(sample, 0.05, 0.1) is None
+    assert risk_control.count_extra_rows_needed(sample, 0.05, 0.1) is None
 
 
 def test_p_values_are_binomial_and_ties_stay_together():
-    own = curve([0.9] * 50 + [0.6] * 30, [1] + [0] * 49 + [1] * 4 + [0] * 26)
-    assert own.thresholds.tolist() == [0.9, 0.6]
-    assert own.p_values(0.1) == pytest.approx(binom.cdf([1, 5], [50, 80], 0.1))
+    sample = curve([0.9] * 50 + [0.6] * 30, [1] + [0] * 49 + [1] * 4 + [0] * 26)
+    assert sample.thresholds.tolist() == [0.9, 0.6]
+    assert sample.p_values(0.1) == pytest.approx(binom.cdf([1, 5], [50, 80], 0.1))
 
 
 def test_copies_of_a_row_count_once():
@@ -56,10 +56,10 @@ def test_copies_of_a_row_count_once():
 
 
 def test_a_floor_is_never_passed():
-    found = risk_control.find_threshold(
+    result = risk_control.find_threshold(
         [curve(falling(491), np.zeros(491))], 0.05, 0.1, floor=0.7999
     )
-    assert found == pytest.approx(0.8)
+    assert result == pytest.approx(0.8)
 
 
 def test_the_limit_is_broken_in_at_most_a_tenth_of_draws_and_coverage_matches_mapie():
@@ -113,11 +113,11 @@ def test_auroc_and_class_scores_agree_with_scikit_learn():
     assert task_metrics.auroc(scores, targets, np.ones((1, 80))) == pytest.approx(
         [roc_auc_score(targets[known], scores[known])]
     )
-    gold, said = random.integers(4, size=(2, 60)).tolist()
-    found = [vars(each) for _, each in sorted(task_metrics.score_classes(gold, said).items())]
-    expected = precision_recall_fscore_support(gold, said)
+    gold, predicted = random.integers(4, size=(2, 60)).tolist()
+    result = [vars(each) for _, each in sorted(task_metrics.score_classes(gold, predicted).items())]
+    expected = precision_recall_fscore_support(gold, predicted)
     for key, values in zip(("precision", "recall", "f1", "support"), expected, strict=True):
-        assert [each[key] for each in found] == pytest.approx(values)
+        assert [each[key] for each in result] == pytest.approx(values)
 
 
 def test_a_domain_is_like_itself_at_any_size_and_unlike_another():

@@ -37,7 +37,7 @@ def test_a_weight_counts_as_that_many_rows():
 
 
 @pytest.mark.parametrize("rate", [0, 0.2])
-def test_a_known_temperature_is_recovered_through_the_channel(rate):
+def test_a_known_temperature_is_recovered_despite_flips(rate):
     draw = np.random.default_rng(0)
     logits = draw.normal(0, 4, (20_000, 5))
     gold = (logits / 2.5 + draw.gumbel(size=logits.shape)).argmax(axis=1)
