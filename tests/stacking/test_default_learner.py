@@ -30,7 +30,7 @@ def stacked_template(tmp_path_factory, tiny_profile, labelled_texts):
     (workspace.path / "profiles").mkdir()
     shutil.copy(tiny_profile, workspace.path / "profiles/default.toml")
     workspace.import_log(logged_by_a_person(labelled_texts[:200]))
-    return workspace.path, workspace.train(folds=2)
+    return workspace.path, workspace.train()
 
 
 @pytest.fixture
@@ -268,7 +268,7 @@ def test_gradient_training_continues_from_a_stack(workspace, labelled_texts, par
 
 
 def test_continuing_from_a_stack_of_the_same_log_starts_afresh(workspace, parent):
-    assert workspace.train(from_head=parent.run, folds=2).weights_sha256 == parent.weights_sha256
+    assert workspace.train(from_head=parent.run).weights_sha256 == parent.weights_sha256
 
 
 def test_another_learner_can_continue_from_a_stack_on_the_same_rows(
