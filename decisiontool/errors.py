@@ -1,4 +1,7 @@
-"""Failures that a user can act on. A message says what failed, where, and what to try."""
+"""Defines the errors that a user can act on, and helpers for writing their messages.
+
+A message says what failed, where, and what to try.
+"""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -7,7 +10,7 @@ _MAX_LISTED = 40
 
 
 class DecisionToolError(Exception):
-    """The base of every expected failure."""
+    """The base class of every expected failure."""
 
     exit_code = 1
 
@@ -18,7 +21,7 @@ class DecisionToolError(Exception):
 
 
 class InputError(DecisionToolError):
-    """Bad usage or bad input. Nothing was changed."""
+    """The usage or the input was invalid. Nothing was changed."""
 
     exit_code = 2
 
@@ -32,7 +35,7 @@ class TrainingError(DecisionToolError):
 
 
 def build_unknown_error(what: str, name: str, known: Iterable[str], advice: str = "") -> InputError:
-    """The error for a name that isn't one of `known`, with the likeliest one that was meant."""
+    """Return the error for a name that isn't in `known`, suggesting the closest match."""
     names = list(known)
     parts = [f"Unknown {what} {name!r}."]
     if close := difflib.get_close_matches(name, names, n=1):
@@ -42,14 +45,15 @@ def build_unknown_error(what: str, name: str, known: Iterable[str], advice: str 
     return InputError(" ".join([*parts, advice]).strip())
 
 
-def join_names(names: Iterable[str], most: int = _MAX_LISTED) -> str:
+def join_names(names: Iterable[str], limit: int = _MAX_LISTED) -> str:
+    """Join the first `limit` names with commas, and say how many more there are."""
     names = list(names)
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
 
 
 def shorten_error(error: BaseException) -> str:
-    """A library's message, short enough to quote inside one of ours."""
+    """Return the start of a library's error message, to quote inside another message."""
     lines = str(error).strip().splitlines()
     return (lines[0][:300] if lines else type(error).__name__).rstrip(".")
 

@@ -1,17 +1,18 @@
-"""Users' text, made inert for where it is shown."""
+"""Escapes users' text so that a terminal or a Markdown viewer shows it literally."""
 
 import re
 
-# Control characters, and the ones that reorder the text around them.
+# Control characters, surrogates, and Unicode's line separators and bidirectional overrides.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
-# An underscore inside a word is no emphasis, and a bracket is no link until `(` or `[` follows.
+# An underscore inside a word doesn't mark emphasis, and `]` ends a link only before `(`, `[` or
+# `:`.
 _MARKDOWN = re.compile(r"[\\`*<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])")
 
 
 def escape_controls(text: str) -> str:
-    """With anything that a terminal would obey spelt out instead, as in `\\x1b`."""
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Replace each control character by its escape sequence, such as `\\x1b`."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def escape_markdown(text: str) -> str:
@@ -19,11 +20,11 @@ def escape_markdown(text: str) -> str:
 
 
 def escape_multiline(text: str) -> str:
-    """`printable`, but with its lines kept."""
+    """Escape control characters, but keep line breaks and expand tabs."""
     return "\n".join(escape_controls(line.expandtabs(4)) for line in text.split("\n"))
 
 
-def truncate_line(text: str, most: int) -> str:
-    """`printable`, on one line of at most that many characters."""
-    line = escape_controls(" ".join(text[: 4 * most].split()))
-    return line if len(line) <= most and len(text) <= 4 * most else line[: most - 1] + "\u2026"
+def truncate_line(text: str, width: int) -> str:
+    """Return the escaped text as one line of at most `width` characters."""
+    line = escape_controls(" ".join(text[: 4 * width].split()))
+    return line if len(line) <= width and len(text) <= 4 * width else line[: width - 1] + "\u2026"

@@ -1,4 +1,4 @@
-"""What long work reports while it runs. The work itself knows no screen."""
+"""Defines the events that long-running work reports. A listener decides how to show them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,21 +68,21 @@ WarningCode: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Note:
-    """Something that was picked or done."""
+    """A message about something that was chosen or done."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Forecast(Note):
-    """How long the work that is starting will take."""
+    """An estimate of how long the work that is starting will take."""
 
     seconds: float
 
 
 @dataclass(frozen=True)
 class Caution:
-    """Something that makes a result less trustworthy than it looks."""
+    """A warning that a result is less trustworthy than it looks."""
 
     text: str
     code: WarningCode = "other"
@@ -91,7 +91,7 @@ class Caution:
 
 @dataclass(frozen=True)
 class Progress:
-    """A task ends when `done` reaches `total`."""
+    """The progress of a task, which ends when `done` reaches `total`."""
 
     task: str
     done: int
@@ -104,4 +104,4 @@ OnEvent: TypeAlias = Callable[[Event], None]
 
 
 def ignore_event(event: Event) -> None:
-    """The listener for callers who want none."""
+    """Discard an event. This is the default listener."""

@@ -1,4 +1,4 @@
-"""Optional dependencies."""
+"""Checks that optional dependencies are installed."""
 
 from importlib.util import find_spec
 
@@ -6,6 +6,7 @@ from decisiontool.errors import DecisionToolError
 
 
 def require_extra(extra: str, job: str, *modules: str) -> None:
+    """Raise an error that says how to install `extra`, if any of `modules` is missing."""
     for module in modules:
         if find_spec(module) is None:
             raise DecisionToolError(

@@ -1,4 +1,4 @@
-"""Calls to the Hugging Face Hub, without its own bars and retry notices."""
+"""Silences the logging and progress bars of the Hugging Face Hub's libraries."""
 
 import logging
 import sys
@@ -8,7 +8,10 @@ from contextlib import ExitStack, contextmanager
 
 @contextmanager
 def silence_hub() -> Iterator[None]:
-    """A failure then reaches the user as our one message. Download bars stay on a terminal."""
+    """Hide the Hub's retry notices, so that a failure reaches the user as a single message.
+
+    Download bars are still shown when standard error is a terminal.
+    """
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,
         disable_progress_bars,

@@ -1,4 +1,4 @@
-"""Limits on input: far above real use, and low enough that a refusal is quick."""
+"""Sets limits on input. They are far above real use, but low enough that a refusal is quick."""
 
 LINE_BYTES = 32 << 20
 JSON_NESTING = 64
@@ -12,22 +12,23 @@ MEDIA_PIXELS = 50_000_000
 FILES_PER_STATE = 16
 FIELDS_PER_STATE = 1_000
 FIELD_MAGNITUDE = 1e30
-"""The largest number that a structured field may hold, which float32 holds too."""
+"""The largest number that a structured field may hold. It fits in a float32."""
 
-# A server's are lower, since one request's work holds up everyone else's.
+# The server's limits are lower, because the work for one request delays all the others.
 BODY_BYTES = 32 << 20
-"""As sent, and again once it is decompressed."""
+"""The largest request body, both as sent and after decompression."""
 BODY_SECONDS = 30
 BODY_BYTES_IN_FLIGHT = 256 << 20
-"""Of all requests together, as sent and as decompressed."""
+"""The total size of all request bodies in progress, as sent and as decompressed."""
 PLACEHOLDER_CHARACTERS = 100
 SERVED_CHARACTERS = 256_000
-"""Of the state and the questions: about the 64,000 tokens that the hosted API takes."""
+"""The length of the state and the questions together. The hosted API takes about as much: 64,000
+tokens."""
 SERVED_TOKENS = 16_384
-"""That the head reads for one request, unless `--max-tokens` says otherwise."""
+"""The tokens that the head reads for one request, unless `--max-tokens` is given."""
 SERVED_QUESTIONS = 512
 SERVED_OPTIONS = 255
-"""For one question, unless `--max-options` says otherwise."""
+"""The options of one question, unless `--max-options` is given."""
 SERVED_OPTIONS_PER_REQUEST = 10_000
 SERVED_OUTCOMES = 1_000
 SERVED_QUEUE_LENGTH = 256

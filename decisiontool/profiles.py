@@ -1,4 +1,4 @@
-"""Profiles: TOML files that name a head, its backbone and its training settings."""
+"""Loads and validates profiles: TOML files that name a head, its backbone and its settings."""
 
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationErr
 
 from decisiontool import flip_spec
 from decisiontool.errors import InputError, build_unknown_error
+from decisiontool.schema.records import Kind
 
 DEFAULT = "default"
 LABEL_LEARNER = "full-sft"
@@ -17,7 +18,7 @@ AUTO_LEARNER = "auto"
 AUTO_FOLDS = 5
 
 LEARNER_REPLACEMENTS = {"caps-neighbours": "caps-log"}
-"""For each learner that a stored run may name but that is gone, the one that continues the run."""
+"""For each removed learner that a stored run may name, the learner that continues the run."""
 
 LABEL_TRAINING_DEFAULTS = {
     "learner": LABEL_LEARNER,
@@ -25,7 +26,6 @@ LABEL_TRAINING_DEFAULTS = {
     "flip_rate": 0.0,
     "several_right": False,
 }
-_QUESTION_TYPES = ("choice", "noul", "score", "independent")
 
 
 class Settings(BaseModel):
@@ -38,86 +38,94 @@ class Settings(BaseModel):
 
 
 class TrainSettings(Settings):
-    """The `[train]` table. Its keys' docstrings, like a head's, make docs/reference/settings.md."""
+    """The `[train]` table. docs/reference/settings.md is generated from its keys' docstrings."""
 
     learner: str = "caps-brier"
-    """One of [the learners](../concepts/learners.md)."""
+    """The training method, which is one of [the learners](../concepts/learners.md)."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """Seeds new weights, batches and noise."""
+    """The random seed for new weights, batch order and noise."""
     epochs: float = Field(default=10.0, gt=0)
-    """Passes over the training records."""
+    """The number of passes over the training records."""
     min_steps: int = Field(default=200, ge=1)
-    """The fewest steps, for small logs."""
+    """The minimum number of steps. On a small log, it makes training run for more than `epochs`."""
     steps: int | None = Field(default=None, ge=1)
-    """An exact number of steps, in place of `epochs` and `min_steps`."""
+    """An exact number of steps, which overrides `epochs` and `min_steps`."""
     batch_size: int = Field(default=32, ge=1)
-    """Records in a step."""
+    """The number of records in each optimiser step."""
     micro_batch_size: int | None = Field(default=None, ge=1)
-    """Records in a forward pass, to save memory. Several processes divide them."""
+    """The number of records in each forward pass. Set it below `batch_size` to save memory. When
+    several processes train, they divide the work between them."""
     learning_rate: float = Field(default=1e-3, gt=0)
-    """AdamW's peak rate."""
+    """The peak learning rate of AdamW."""
     warmup_steps: int = Field(default=20, ge=0)
-    """Steps over which the rate rises to its peak."""
+    """The number of steps over which the learning rate rises to its peak."""
     warmup_share: float | None = Field(default=None, ge=0, le=1)
-    """The warm-up as a share of all the steps, in place of `warmup_steps`."""
+    """The length of the warm-up as a share of all steps, which overrides `warmup_steps`."""
     decay: Literal["linear", "cosine"] = "linear"
-    """How the rate then falls to 0."""
+    """How the learning rate falls to 0 after the warm-up."""
     layer_rates: list[Annotated[float, Field(ge=0)]] | None = None
-    """Multiples of `learning_rate` for the backbone's top layers, or their adapters, from the top.
-    Those below are frozen. Without it, all learn."""
+    """Multiples of `learning_rate` for the backbone's top layers or their adapters, starting with
+    the top layer. Layers below the listed ones are frozen. If it is unset, every layer learns."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
-    """For `full-sft` and `full-brier`."""
+    """The label smoothing that the learners `full-sft` and `full-brier` use."""
     auxiliary_weight: float = Field(default=0.3, gt=0)
-    """The weight of each [auxiliary channel's](../research/deferral.md#auxiliary-channels) loss, where the
-    decision's has 1."""
+    """The weight of each [auxiliary channel's](../research/deferral.md#auxiliary-channels) loss.
+    The decision's own loss has weight 1."""
     weight_decay: float = Field(default=0.0, ge=0)
-    """AdamW's decay."""
+    """The weight decay of AdamW."""
     gradient_clip: float = Field(default=1.0, gt=0)
-    """The largest gradient norm."""
+    """The norm to which gradients are clipped."""
     held_out: float = Field(default=0.1, gt=0, lt=1)
-    """The share of interactions that chooses the checkpoint."""
+    """The share of interactions that is held out to choose the best checkpoint."""
     validation_records: int = Field(default=1000, ge=1)
-    """With `--labels`, the most records that choose the checkpoint."""
+    """With `--labels`, the maximum number of records used to choose the best checkpoint."""
     check_every: int = Field(default=50, ge=1)
-    """Steps between checkpoints."""
+    """The number of steps between checkpoints."""
     max_checks: int = Field(default=100, ge=1)
-    """Long runs check less often, so that time stays linear in the log's size."""
+    """The maximum number of checkpoints. A long run scores checkpoints less often than
+    `check_every`, so that training time stays linear in the log's size."""
     folds: int = Field(default=1, ge=1, le=20)
-    """Above 1, an ensemble of that many heads, up to 20, and `held_out` is unused. The learner
-    `auto` uses 5 unless this is above 1."""
+    """The number of cross-validation folds, up to 20. Above 1, training makes an ensemble with one
+    head for each fold, and `held_out` is unused. The learner `auto` uses 5 folds unless this is
+    above 1."""
     flip_rate: Annotated[flip_spec.FlipSpec, PlainValidator(flip_spec.validate_flip_spec)] = 0.0
-    """The share of outcomes that are [logged wrongly](../concepts/noise.md): one rate, a list of two, or
-    `"auto"`. The learner `auto` estimates it unless it is given."""
+    """The share of outcomes that are [logged wrongly](../concepts/noise.md): one rate, a list of
+    two, or `"auto"`. The learner `auto` estimates it unless it is given."""
     tuning_profile: str | None = None
-    """For the learner `auto`: a profile that fine-tunes an encoder, which is [tried and kept where
-    it pays](../concepts/training.md#the-best-profile)."""
+    """For the learner `auto`, the name of a profile that fine-tunes an encoder. The fine-tuned
+    encoder is [kept only if it helps](../concepts/training.md#the-best-profile)."""
     several_right: bool = False
-    """Learn [each option's own chance of
-    success](../concepts/heads.md#when-several-options-can-be-right)."""
+    """Whether to learn [each option's own chance of
+    success](../concepts/heads.md#when-several-options-can-be-right), for tasks in which several
+    options can be right."""
     source_cap: int = Field(default=6000, ge=1)
-    """In a [mixture](../research/data-recipes.md#mixtures), the most training questions of one source."""
+    """The maximum number of training questions taken from each source of a
+    [mixture](../research/data-recipes.md#mixtures)."""
 
 
 class ArmSettings(Settings):
-    """The `[arm]` table: how a bandit learner meets labelled rows."""
+    """The `[arm]` table, which sets how a bandit learner is trained on labelled rows."""
 
     group_size: int = Field(default=4, ge=2)
-    """Actions drawn for each question."""
+    """The number of actions sampled for each question."""
     epsilon: float = Field(default=0.1, ge=0, le=1)
-    """The uniform share of the distribution that they are drawn from."""
+    """The share of the sampling distribution that is uniform over the options."""
     kl: float = Field(default=0.02, ge=0)
-    """The weight of KL(p ‖ the starting head)."""
+    """The weight of the penalty KL(p ‖ the starting head), where p is the head being trained."""
 
 
 class QuestionHeadSettings(Settings):
-    """A table such as `[head.noul]`. Its other keys are that head's own."""
+    """A table such as `[head.noul]`, which gives one question type a head of its own.
+
+    Its other keys are that head's settings.
+    """
 
     model_config = ConfigDict(extra="allow")
 
     type: str
-    """The kind of head."""
+    """The kind of head that answers this type of question."""
     rate: float = Field(default=1.0, ge=0)
-    """It learns at this multiple of `learning_rate`."""
+    """This head's learning rate, as a multiple of `train.learning_rate`."""
 
     @property
     def head_settings(self) -> dict[str, Any]:
@@ -127,17 +135,17 @@ class QuestionHeadSettings(Settings):
 def split_head_settings(
     head: Mapping[str, Any], origin: str
 ) -> tuple[dict[str, Any], dict[str, QuestionHeadSettings]]:
-    """A `[head]` table's own keys, and the heads that it names for some types of question."""
-    others = {
+    """Split a `[head]` table into the main head's keys and the tables for question types."""
+    by_kind = {
         kind: validate(QuestionHeadSettings, head[kind], origin, f"head.{kind}")
-        for kind in _QUESTION_TYPES
+        for kind in get_args(Kind)
         if head.get(kind, False) is not False
     }
-    return {key: value for key, value in head.items() if key not in _QUESTION_TYPES}, others
+    return {key: value for key, value in head.items() if key not in get_args(Kind)}, by_kind
 
 
 class ProfileConfig(Settings):
-    """A profile's tables. The plugins that own `head` and `learner` check those two."""
+    """A profile's tables. The chosen plugins validate the `head` and `learner` tables."""
 
     description: str = ""
     extends: str | None = None
@@ -147,7 +155,7 @@ class ProfileConfig(Settings):
     labels: dict[str, Any] = Field(default_factory=dict)
     """The keys of `train` that differ for `train --labels`."""
     refine: dict[str, Any] = Field(default_factory=dict)
-    """Those that differ for `refine`."""
+    """The keys of `train` that differ for `refine`."""
     arm: ArmSettings = ArmSettings()
 
 
@@ -155,7 +163,7 @@ class ProfileConfig(Settings):
 class Profile:
     name: str
     origin: str
-    """Where its keys came from, for messages."""
+    """Where the profile's keys came from, for use in messages."""
     config: ProfileConfig
 
     @property
@@ -167,27 +175,28 @@ class Profile:
         return {key: value for key, value in self.config.head.items() if key != "type"}
 
     def with_label_settings(self) -> "Profile":
-        """With `[labels]` laid over `[train]`."""
+        """Return the profile for training on labels, in which `[labels]` overrides `[train]`."""
         keys = self.config.train.model_dump() | LABEL_TRAINING_DEFAULTS | self.config.labels
         train = validate(TrainSettings, keys, self.origin, "labels")
         return replace(self, config=self.config.model_copy(update={"train": train}))
 
 
 def find_bundled_folder(name: str = "profiles") -> Path:
-    # Not importlib.resources: an editable install leaves a stale copy in site-packages.
+    # importlib.resources would find the stale copy that an editable install leaves in
+    # site-packages.
     package = Path(__file__).parent
     installed = package / f"_{name}"
     return installed if installed.is_dir() else package.parent / name
 
 
 def list_available(workspace: Path) -> dict[str, Path]:
-    """Profiles by name. One in the workspace's `profiles` folder hides a bundled one."""
+    """Return each profile's path by name. A workspace's profile hides a bundled one."""
     folders = (find_bundled_folder(), workspace / "profiles")
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.toml"))}
 
 
 def locate(name: str, workspace: Path, beside: Path = Path()) -> Path:
-    """The file of a profile's name, or of a path that is relative to `beside`."""
+    """Return the file of a named profile, or else treat `name` as a path relative to `beside`."""
     known = list_available(workspace)
     if name in known:
         return known[name]
@@ -198,31 +207,33 @@ def locate(name: str, workspace: Path, beside: Path = Path()) -> Path:
 
 
 def make_reference(name: str, workspace: Path) -> str:
-    """How to name this profile later, from any folder."""
+    """Return a name or an absolute path that finds this profile from any working directory."""
     return name if name in list_available(workspace) else str(locate(name, workspace).resolve())
 
 
 def load(name: str, workspace: Path, overrides: Mapping[str, Any] | None = None) -> Profile:
     """Read a profile. `overrides` maps dotted keys, such as `train.epochs`, to values."""
     path = locate(name, workspace)
-    return build(path.stem, str(path), _read(path, workspace, ()), overrides or {})
+    return build(path.stem, str(path), _read_with_parents(path, workspace, ()), overrides or {})
 
 
 def build(
     name: str, origin: str, tables: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> Profile:
+    """Apply `overrides` to a profile's tables, and validate the result."""
     for dotted, value in overrides.items():
         for key in reversed(dotted.split(".")):
             value = {key: value}
-        tables = _merged(tables, value)
+        tables = _merge(tables, value)
     if overrides:
         origin += " with the settings given"
-    recipe = validate(ProfileConfig, tables, origin)
-    if not isinstance(recipe.head.get("type"), str):
+    config = validate(ProfileConfig, tables, origin)
+    if not isinstance(config.head.get("type"), str):
         raise InputError(f'{origin}: head.type is missing. Add, say, type = "encoder" to [head].')
-    profile = Profile(name, origin, recipe)
-    profile.with_label_settings()  # So that a mistake there shows now.
-    validate(TrainSettings, recipe.refine, origin, "refine")
+    profile = Profile(name, origin, config)
+    # This validates `[labels]` now, instead of when it is first used.
+    profile.with_label_settings()
+    validate(TrainSettings, config.refine, origin, "refine")
     return profile
 
 
@@ -233,7 +244,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} can't be read as UTF-8 TOML: {error}.") from error
 
 
-def _read(path: Path, workspace: Path, children: Sequence[Path]) -> dict[str, Any]:
+def _read_with_parents(path: Path, workspace: Path, children: Sequence[Path]) -> dict[str, Any]:
+    """Read a profile and those it extends. `children` are the files that led to this one."""
     if path.resolve() in children:
         raise InputError(f"{path}: this profile extends itself.")
     tables = read_toml(path)
@@ -243,19 +255,20 @@ def _read(path: Path, workspace: Path, children: Sequence[Path]) -> dict[str, An
     parent_path = locate(str(parent), workspace, path.parent)
     bundled = find_bundled_folder() / parent_path.name
     if parent_path.resolve() in (path.resolve(), *children) and bundled.is_file():
-        parent_path = bundled  # A workspace's `default` may extend the one that it hides.
-    inherited = _read(parent_path, workspace, [*children, path.resolve()])
-    return _merged(inherited | {"description": ""}, tables)
+        # A workspace's profile may extend the bundled profile that it hides.
+        parent_path = bundled
+    inherited = _read_with_parents(parent_path, workspace, [*children, path.resolve()])
+    return _merge(inherited | {"description": ""}, tables)
 
 
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in changes.items():
         both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
-        # Another type of head has other keys.
-        if both_tables and key in _QUESTION_TYPES:
+        # A different type of head has different keys, so its table replaces the inherited one.
+        if both_tables and key in get_args(Kind):
             both_tables = value.get("type") in (None, base[key].get("type"))
-        merged[key] = _merged(base[key], value) if both_tables else value
+        merged[key] = _merge(base[key], value) if both_tables else value
     return merged
 
 
@@ -265,7 +278,7 @@ SettingsT = TypeVar("SettingsT", bound=BaseModel)
 def validate(
     model: type[SettingsT], values: Mapping[str, Any], origin: str, table: str = ""
 ) -> SettingsT:
-    """Check a table, naming every bad key at once."""
+    """Validate a table against `model`. Raises an InputError that names every bad key."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -275,26 +288,28 @@ def validate(
             dotted = ".".join(filter(None, [table, *path]))
             if detail["type"] == "extra_forbidden":
                 prefix = dotted.removesuffix(key)
-                keys = [prefix + name for name in _keys(model, tables)]
+                keys = [prefix + name for name in _list_keys(model, tables)]
                 problems.append(str(build_unknown_error("key", dotted, keys)))
             elif detail["type"] == "missing":
                 problems.append(f"{dotted} is missing.")
             else:
                 rule = detail["msg"].removeprefix("Input ").removeprefix("Value error, ")
-                whole = isinstance(detail["input"], dict) and detail["type"] == "value_error"
-                given = f"{dotted or 'it'}" if whole else f"{dotted} is {detail['input']!r}, but"
-                problems.append(f"{given} {rule}.")
+                in_table = isinstance(detail["input"], dict) and detail["type"] == "value_error"
+                start = (dotted or "it") if in_table else f"{dotted} is {detail['input']!r}, but"
+                problems.append(f"{start} {rule}.")
         raise InputError(f"{origin}: {' '.join(problems)}") from error
 
 
-def _keys(model: type[BaseModel], tables: Sequence[str]) -> list[str]:
+def _list_keys(model: type[BaseModel], tables: Sequence[str]) -> list[str]:
     for table in tables:
-        if table in model.model_fields:  # Not a place in a list.
-            model = _model_in(model.model_fields[table].annotation) or model
+        # Skip the parts of the path that are list indices.
+        if table in model.model_fields:
+            model = _find_model(model.model_fields[table].annotation) or model
     return list(model.model_fields)
 
 
-def _model_in(annotation: object) -> type[BaseModel] | None:
+def _find_model(annotation: object) -> type[BaseModel] | None:
+    """Return the model class inside an annotation such as `list[Model] | None`."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_model_in, get_args(annotation))), None)
+    return next(filter(None, map(_find_model, get_args(annotation))), None)

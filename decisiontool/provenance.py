@@ -1,4 +1,4 @@
-"""What is needed to tell, later, how a run was made."""
+"""Records how a run was made: its environment, its user, and hashes of its inputs."""
 
 import getpass
 import hashlib
@@ -17,8 +17,8 @@ _PACKAGES = ("decisiontool", "torch", "transformers", "peft", "accelerate", "num
 
 
 def describe_environment(command: str | None) -> dict[str, Any]:
-    """`command` defaults to this process's arguments."""
-    commit, modified = _commit()
+    """Return the command, versions and commit. `command` defaults to this process's arguments."""
+    commit, modified = _read_commit()
     return {
         "command": command or shlex.join(sys.argv),
         "python": platform.python_version(),
@@ -30,23 +30,28 @@ def describe_environment(command: str | None) -> dict[str, Any]:
 
 
 def get_user() -> str:
-    """The login name, for the record of who promoted what."""
+    """Return the login name, which is recorded with each promotion."""
     with suppress(KeyError, OSError):
         return getpass.getuser()
     return "unknown"
 
 
-def _commit() -> tuple[str | None, bool | None]:
-    """The commit of decisiontool's own code, never of a repository that it is installed inside."""
+def _read_commit() -> tuple[str | None, bool | None]:
+    """Return decisiontool's own commit, and whether the checkout has uncommitted changes.
+
+    If decisiontool is installed inside another project's repository, that repository is ignored.
+    """
     root = Path(__file__).parent.parent
     if (root / ".git").exists() and (root / "profiles").is_dir():
         with suppress(OSError, subprocess.SubprocessError):
-            return _git(root, "rev-parse", "HEAD"), bool(_git(root, "status", "--porcelain"))
+            return _run_git(root, "rev-parse", "HEAD"), bool(
+                _run_git(root, "status", "--porcelain")
+            )
     origin = json.loads(metadata.distribution("decisiontool").read_text("direct_url.json") or "{}")
     return origin.get("vcs_info", {}).get("commit_id"), None
 
 
-def _git(root: Path, *arguments: str) -> str:
+def _run_git(root: Path, *arguments: str) -> str:
     command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
     return subprocess.check_output(
         command, text=True, stderr=subprocess.DEVNULL, timeout=10
@@ -54,7 +59,7 @@ def _git(root: Path, *arguments: str) -> str:
 
 
 def hash_files(folder: Path, pattern: str = "**/*") -> str:
-    """The SHA-256 of the lines `HASH  PATH` that sha256sum prints for the files, sorted by path."""
+    """Return the SHA-256 of sha256sum's `HASH  PATH` lines for the files, sorted by path."""
     paths = sorted(p.relative_to(folder).as_posix() for p in folder.glob(pattern) if p.is_file())
     digest = hashlib.sha256()
     for path in paths:
@@ -64,7 +69,7 @@ def hash_files(folder: Path, pattern: str = "**/*") -> str:
 
 
 def hash_rows(rows: Iterable[tuple[object, ...]]) -> str:
-    """The SHA-256 of the rows as JSON Lines."""
+    """Return the SHA-256 of the rows written as JSON Lines."""
     digest = hashlib.sha256()
     for row in rows:
         digest.update(json.dumps(row).encode() + b"\n")

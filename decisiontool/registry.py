@@ -1,4 +1,7 @@
-"""Plugins, found by entry point. Listing imports nothing, so a broken one harms only its users."""
+"""Finds and loads plugins by entry point.
+
+Listing plugins imports none of them, so a broken plugin affects only the commands that use it.
+"""
 
 from contextlib import suppress
 from functools import cache
@@ -11,23 +14,23 @@ PluginKind: TypeAlias = Literal["head", "learner", "source", "format"]
 
 
 @cache
-def _installed(kind: PluginKind) -> dict[str, EntryPoint]:
+def _find_entry_points(kind: PluginKind) -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group=f"decisiontool.{kind}s")}
 
 
 def list_names(kind: PluginKind) -> list[str]:
-    return sorted(_installed(kind))
+    return sorted(_find_entry_points(kind))
 
 
 def require(kind: PluginKind, name: str) -> None:
-    """Refuse an unknown name without paying for the plugin's imports."""
-    if name not in _installed(kind):
+    """Raise InputError if no such plugin is installed. The plugin is not imported."""
+    if name not in _find_entry_points(kind):
         raise build_unknown_error(kind, name, list_names(kind))
 
 
 def load(kind: PluginKind, name: str) -> Any:
     require(kind, name)
-    entry = _installed(kind)[name]
+    entry = _find_entry_points(kind)[name]
     try:
         return entry.load()
     except Exception as error:
@@ -38,7 +41,7 @@ def load(kind: PluginKind, name: str) -> Any:
 
 
 def load_all(kind: PluginKind) -> dict[str, Any]:
-    """Every plugin that loads. A broken one is reported only to whoever asks for it by name."""
+    """Return the plugins that load, by name. Only `load` reports a broken one."""
     plugins = {}
     for name in list_names(kind):
         with suppress(DecisionToolError):

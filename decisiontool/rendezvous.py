@@ -1,7 +1,8 @@
-"""`accelerate launch --rdzv_backend loopback`: one machine's processes meet on loopback alone.
+"""Provides `accelerate launch --rdzv_backend loopback`, for processes on one machine.
 
-torch's own backends listen on every interface. It finds this one by entry point, in whatever
-program imports its launcher, so nothing here is imported before it is asked for.
+torch's own rendezvous backends listen on every network interface, and this one listens only on
+loopback. Any program that imports torch's launcher also imports this module by entry point, so the
+module's imports are lazy.
 """
 
 from collections.abc import Callable
@@ -13,16 +14,16 @@ _ADDRESS = "127.0.0.1"
 
 
 def get_handler_factory() -> Callable[[Any], Any]:
-    return _handler
+    return _create_handler
 
 
-def _handler(parameters: Any) -> Any:
+def _create_handler(parameters: Any) -> Any:
     import socket
 
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
     from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-    class Loopback(StaticTCPRendezvous):
+    class LoopbackRendezvous(StaticTCPRendezvous):
         def get_backend(self) -> str:
             return NAME
 
@@ -30,7 +31,7 @@ def _handler(parameters: Any) -> Any:
         raise ValueError(f"--rdzv_backend {NAME} is for one machine. Leave it out for several.")
     listener = socket.create_server((_ADDRESS, 0))
     port = listener.getsockname()[1]
-    handler = Loopback(_ADDRESS, port, 0, 1, parameters.run_id, timeout=600)
+    handler = LoopbackRendezvous(_ADDRESS, port, 0, 1, parameters.run_id, timeout=600)
     handler._store = TCPStore(
         _ADDRESS, port, 1, True, handler.timeout, master_listen_fd=listener.detach()
     )

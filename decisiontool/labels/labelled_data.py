@@ -1,6 +1,6 @@
-"""A labelled data set as a head is trained on it, and how to find the same rows again."""
+"""Loads a labelled data set and splits it for training, so that the split can be reproduced."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,12 +25,12 @@ LABELS_KIND = "labels"
 """The kind of a run that was trained on labels."""
 
 TRAINING_SPLITS = ("train", VALIDATION)
-"""The splits that go into making a head."""
+"""The splits that influence a head's weights."""
 
 
 @dataclass(frozen=True)
 class DatasetSpec:
-    """Labelled rows as the user named them. `Labels` is the form that a run stores."""
+    """Labelled rows as the user named them. A run stores a `LabelSource` instead."""
 
     source: str | Path | None = None
     """A known data set, a file or a folder. None leaves the choice of rows to the command."""
@@ -54,6 +54,8 @@ NO_DATASET = DatasetSpec()
 
 @dataclass(frozen=True)
 class LabelSource:
+    """What a run stores about its labelled data, so that the same splits can be loaded again."""
+
     data: str
     columns: dict[str, str] = field(default_factory=dict)
     encoding: str | None = None
@@ -61,7 +63,7 @@ class LabelSource:
     held_out: float = 0.1
     """The share that becomes the validation split, where the data set has none."""
     excluded: list[str] = field(default_factory=list)
-    """States to leave out of training and validation, each as its `digest`."""
+    """The `hash_state` of each state to leave out of training, validation and calibration."""
 
     @property
     def is_available(self) -> bool:
@@ -70,38 +72,38 @@ class LabelSource:
 
     @classmethod
     def from_run(cls, run: Run | None) -> "LabelSource | None":
-        """What a run, or the run that it corrects, was trained on."""
-        given = run.diagnostics.get(LABELS_KIND) if run else None
-        return None if given is None else cls(**given)
+        """Return the labels that the run, or the run that it corrects, was trained on."""
+        stored = run.diagnostics.get(LABELS_KIND) if run else None
+        return None if stored is None else cls(**stored)
 
 
 @dataclass(frozen=True)
 class SplitDataset:
     name: str
     splits: dict[str, list[Example]]
-    """`train` is shuffled, with no repeats and no text that another split has."""
+    """Examples by split. `train` is shuffled, and has no repeats and no text of another split."""
     repeats: int
     overlaps: int
     data: sources.Dataset
 
 
 def resolve_dataset_name(data: str | Path) -> str:
-    """How to name this data set later, from any folder."""
+    """Return a name or an absolute path that finds this data set from any working directory."""
     name = str(data)
     local = name not in (*registry.list_names("source"), files.STDIO_PATH)
     path = Path(name).expanduser()
-    return (
-        str(path.absolute()) if local and Path(files.split_sheet_name(path)[0]).exists() else name
-    )
+    exists = local and Path(files.split_sheet_name(path)[0]).exists()
+    return str(path.absolute()) if exists else name
 
 
-def resolve_channel_name(given: str) -> str:
-    channel, data = auxiliary_labels.parse_auxiliary_flag(given)
-    return f"{channel}={resolve_dataset_name(data)}" if channel else given
+def resolve_channel_name(flag: str) -> str:
+    """Apply `resolve_dataset_name` to the data set in an `--auxiliary` value."""
+    channel, data = auxiliary_labels.parse_auxiliary_flag(flag)
+    return f"{channel}={resolve_dataset_name(data)}" if channel else flag
 
 
 def hash_state(state: Content) -> str:
-    """Equal for duplicates. A run keeps these, and not the texts."""
+    """Return a hash that is equal for duplicate states. Runs store these instead of texts."""
     return hash_content(fingerprint(state))
 
 
@@ -112,16 +114,15 @@ def load_dataset(
     encoding: str | None = None,
     fields: Mapping[str, str] | None = None,
 ) -> sources.Dataset:
-    """`fields` gives the columns that are structured inputs, and defaults to the log's."""
+    """Load a data set. `fields` gives the structured columns' types, and defaults to the log's."""
     if fields is None:
         with begin_read(context) as db:
-            fields = log_fields.get_field_types(
-                logs.find_by_name(db, context.log) if context.log else logs.get_current(db)
-            )
+            log = logs.find_by_name(db, context.log) if context.log else logs.get_current(db)
+        fields = log_fields.get_field_types(log)
 
     def load() -> sources.Dataset:
-        given = (context.on_event, columns, encoding, get_unpacked_folder(context), fields)
-        data = sources.load(str(name), *given)
+        unpacked = get_unpacked_folder(context)
+        data = sources.load(str(name), context.on_event, columns, encoding, unpacked, fields)
         if fields and str(name) not in registry.list_names("source"):
             log_fields.warn_if_absent(context, data.name, fields, data.field_names)
         return data
@@ -131,11 +132,11 @@ def load_dataset(
 
 
 def load_splits(context: Context, labels: LabelSource) -> SplitDataset:
-    return context.memoise(("posed", repr(labels)), lambda: _pose(context, labels))
+    return context.memoise(("splits", repr(labels)), lambda: _build_splits(context, labels))
 
 
 def reload_splits(context: Context, labels: LabelSource) -> SplitDataset:
-    """The rows that a stored run was trained on."""
+    """Load the splits that a stored run was trained on, or raise InputError if they are gone."""
     if not labels.is_available:
         raise InputError(
             f"That head's labels came from {files.describe_path(labels.data)}, which is gone. Name "
@@ -144,7 +145,17 @@ def reload_splits(context: Context, labels: LabelSource) -> SplitDataset:
     return load_splits(context, labels)
 
 
-def _pose(context: Context, labels: LabelSource) -> SplitDataset:
+def assign_split_options(
+    splits: Mapping[str, Sequence[Example]], names: Sequence[str], count: int | None
+) -> dict[str, list[Example]]:
+    """Offer each example `count` of the `names`, using its split's own random seed."""
+    return {
+        split: sampling.assign_options(examples, names, count, sampling.derive_split_seed(split))
+        for split, examples in splits.items()
+    }
+
+
+def _build_splits(context: Context, labels: LabelSource) -> SplitDataset:
     data = load_dataset(context, labels.data, labels.columns, labels.encoding)
     count = sampling.resolve_option_count(labels.options, data)
     parts = sampling.check_and_split(data, context.on_event, VALIDATION, labels.held_out)
@@ -152,14 +163,10 @@ def _pose(context: Context, labels: LabelSource) -> SplitDataset:
         raise InputError(
             f"{data.name} has too few rows to hold any out for choosing a checkpoint. Add more."
         )
-    shuffled = sampling.shuffle_records(
-        parts.train, np.random.default_rng(sampling.derive_split_seed("order"))
-    )
-    names, excluded = data.labels, set(labels.excluded)
-    splits = {
-        split: sampling.assign_options(examples, names, count, sampling.derive_split_seed(split))
-        for split, examples in ({"train": shuffled} | parts.held_out).items()
-    }
+    random = np.random.default_rng(sampling.derive_split_seed("order"))
+    shuffled = sampling.shuffle_records(parts.train, random)
+    splits = assign_split_options({"train": shuffled} | parts.held_out, data.labels, count)
+    excluded = set(labels.excluded)
     for split in splits.keys() & {*TRAINING_SPLITS, CALIBRATION} if excluded else ():
         splits[split] = [
             e

@@ -1,4 +1,8 @@
-"""`data check`: the gates that labelled data must pass before a figure from it means anything."""
+"""Implements `data check`, which tests labelled data for two kinds of leakage.
+
+Held-out splits must share no text with training, and the wording of the questions and options must
+not give the answers away.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +17,7 @@ from decisiontool.errors import InputError
 from decisiontool.events import Progress
 from decisiontool.labels import labelled_data
 from decisiontool.logs.option_catalog import OptionCatalog, make_gold_labels
-from decisiontool.schema.records import Content, Field, as_text
+from decisiontool.schema.records import Content, as_text
 from decisiontool.schema.stored_states import unpack_inline
 from decisiontool.stats import leak_probe
 from decisiontool_store import gold
@@ -30,7 +34,7 @@ class DuplicateCheck:
     split: str
     records: int
     shared: int
-    """Its distinct texts that training has too."""
+    """The number of the split's distinct texts that are also in training."""
     examples: list[str]
     passed: bool
 
@@ -41,7 +45,7 @@ class LeakCheck:
     kind: str
     n: int
     accuracy: float | None
-    """None, like `null` and `passed`, where there are too few questions to probe."""
+    """The probe's accuracy. It, `null` and `passed` are None if there are too few questions."""
     null: float | None
     passed: bool | None
 
@@ -51,9 +55,9 @@ class DataCheckResult:
     data: str
     passed: bool
     repeats: int
-    """Within training. They waste steps, and fail no gate."""
+    """The number of repeated texts within training. They waste steps, but fail no check."""
     dropped: int
-    """Repeats and overlaps that were dropped before the check."""
+    """The number of repeats and overlaps that were dropped before the check."""
     margin: float
     duplicates: list[DuplicateCheck]
     leaks: list[LeakCheck]
@@ -76,44 +80,35 @@ def check_data(
         raise InputError(f"--margin is {margin}, but must be from 0 to 1.")
     if dataset is None:
         if options is not None or drop_duplicates or columns or encoding:
-            raise InputError("Those flags describe a data set, and none is named.")
-        return _check(context, *_of_log(context), margin)
+            raise InputError("These flags need a data set. Name one, or leave them out.")
+        return _check(context, *_read_log_splits(context), margin)
     data = labelled_data.load_dataset(context, dataset, columns, encoding)
-    count, names, splits, dropped = (
-        sampling.resolve_option_count(options, data),
-        data.labels,
-        data.splits,
-        0,
-    )
+    count = sampling.resolve_option_count(options, data)
+    splits, dropped = data.splits, 0
     if drop_duplicates:
         parts = sampling.split_dataset(data, context.on_event, share=0)
         splits, dropped = {"train": parts.train} | parts.held_out, parts.repeats + parts.overlaps
-    posed = {
-        split: make_gold_labels(
-            sampling.assign_options(examples, names, count, sampling.derive_split_seed(split))
-        )
-        for split, examples in splits.items()
-    }
-    sampled = bool(count) and not any(e.options for each in splits.values() for e in each)
-    return replace(_check(context, data.name, posed, sampled, margin), dropped=dropped)
+    assigned = labelled_data.assign_split_options(splits, data.labels, count)
+    rows = {split: make_gold_labels(examples) for split, examples in assigned.items()}
+    sampled = bool(count) and not any(e.options for split in splits.values() for e in split)
+    return replace(_check(context, data.name, rows, sampled, margin), dropped=dropped)
 
 
 def check_start_overlap(
-    name: str, taught: Sequence[GoldLabel], splits: Mapping[str, Sequence[GoldLabel]]
+    name: str, trained: Sequence[GoldLabel], splits: Mapping[str, Sequence[GoldLabel]]
 ) -> DataCheckResult:
-    """The duplicate gate between what a starting head learned and another data set's splits."""
-    duplicates = _overlaps(set(_fingerprints(taught)), splits)
-    return DataCheckResult(
-        name, all(gate.passed for gate in duplicates), 0, 0, DEFAULT_LEAK_MARGIN, duplicates, []
-    )
+    """Check that another data set's splits share no text with a starting head's training rows."""
+    duplicates = _check_overlaps(set(_list_fingerprints(trained)), splits)
+    passed = all(check.passed for check in duplicates)
+    return DataCheckResult(name, passed, 0, 0, DEFAULT_LEAK_MARGIN, duplicates, [])
 
 
-def _of_log(context: Context) -> tuple[str, dict[str, list[GoldLabel]], bool]:
+def _read_log_splits(context: Context) -> tuple[str, dict[str, list[GoldLabel]], bool]:
+    """Return the log's name, its labelled splits, and whether their options were sampled."""
     with begin_read(context) as db:
         log = find_log(db, context)
-        splits = {
-            name: gold.read(db, log.log_id, name) for name in gold.count_by_split(db, log.log_id)
-        }
+        names = gold.count_by_split(db, log.log_id)
+        splits = {name: gold.read(db, log.log_id, name) for name in names}
     if not splits:
         raise InputError(f"The log {log.name} has no labels. Name a data set to check.")
     return log.name, splits, log.settings.get("options", "all") != "all"
@@ -126,59 +121,53 @@ def _check(
     sampled: bool,
     margin: float,
 ) -> DataCheckResult:
-    taught = _fingerprints([row for split in _TRAINING_SPLITS for row in splits.get(split, ())])
-    duplicates = _overlaps(
-        set(taught), {k: v for k, v in splits.items() if k not in _TRAINING_SPLITS}
-    )
+    trained = _list_fingerprints([row for key in _TRAINING_SPLITS for row in splits.get(key, ())])
+    held_out = {split: rows for split, rows in splits.items() if split not in _TRAINING_SPLITS}
+    duplicates = _check_overlaps(set(trained), held_out)
     leaks = []
     for done, (split, rows) in enumerate(splits.items(), 1):
         leaks += _probe(split, rows, sampled, margin)
         context.on_event(Progress("Probing", done, len(splits)))
-    passed = all(gate.passed for gate in duplicates) and False not in (g.passed for g in leaks)
-    return DataCheckResult(
-        name, passed, len(taught) - len(set(taught)), 0, margin, duplicates, leaks
-    )
+    passed = all(d.passed for d in duplicates) and all(leak.passed is not False for leak in leaks)
+    repeats = len(trained) - len(set(trained))
+    return DataCheckResult(name, passed, repeats, 0, margin, duplicates, leaks)
 
 
-def _texts(rows: Sequence[GoldLabel]) -> list[Content]:
+def _list_states(rows: Sequence[GoldLabel]) -> list[Content]:
     return [unpack_inline(state) for _, state in dict.fromkeys((r.id, r.state) for r in rows)]
 
 
-def _fingerprints(rows: Sequence[GoldLabel]) -> list[str]:
-    return list(map(fingerprint, _texts(rows)))
+def _list_fingerprints(rows: Sequence[GoldLabel]) -> list[str]:
+    return list(map(fingerprint, _list_states(rows)))
 
 
-def _overlaps(
-    taught: set[str], held_out: Mapping[str, Sequence[GoldLabel]]
+def _check_overlaps(
+    trained: set[str], held_out: Mapping[str, Sequence[GoldLabel]]
 ) -> list[DuplicateCheck]:
-    found = []
+    checks = []
     for split, rows in held_out.items():
-        texts = _texts(rows)
+        texts = _list_states(rows)
         distinct = {fingerprint(text): as_text(text) for text in texts}
-        shared = [text for key, text in distinct.items() if key in taught]
-        found.append(
-            DuplicateCheck(split, len(texts), len(shared), shared[:_MAX_EXAMPLES], not shared)
-        )
-    return found
+        shared = [text for key, text in distinct.items() if key in trained]
+        examples = shared[:_MAX_EXAMPLES]
+        checks.append(DuplicateCheck(split, len(texts), len(shared), examples, not shared))
+    return checks
 
 
 def _probe(split: str, rows: Sequence[GoldLabel], sampled: bool, margin: float) -> list[LeakCheck]:
-    """By kind, so that a leak in one isn't diluted by the others."""
+    """Probe each question type separately, so that the other types can't dilute a leak in one."""
     by_kind: defaultdict[str, list[leak_probe.ProbeQuestion]] = defaultdict(list)
-    catalogue = OptionCatalog()
+    catalog = OptionCatalog()
     for row in rows:
-        field = catalogue.build_field(row)
-        by_kind[field.kind].append(
-            leak_probe.ProbeQuestion(*_wording(field), field.keys.index(row.answer))
-        )
-    return [
-        LeakCheck(split, kind, **vars(leak_probe.run_probe(questions, margin, sampled)))
-        if len(questions) >= leak_probe.MIN_QUESTIONS
-        else LeakCheck(split, kind, len(questions), None, None, None)
-        for kind, questions in by_kind.items()
-    ]
-
-
-def _wording(field: Field) -> tuple[str, tuple[str, ...]]:
-    options = (f"{option.name} {as_text(option.description)}".strip() for option in field.options)
-    return as_text(field.instructions), tuple(options)
+        field = catalog.build_field(row)
+        options = tuple(f"{o.name} {as_text(o.description)}".strip() for o in field.options)
+        wording, answer = as_text(field.instructions), field.keys.index(row.answer)
+        by_kind[field.kind].append(leak_probe.ProbeQuestion(wording, options, answer))
+    checks = []
+    for kind, questions in by_kind.items():
+        if len(questions) < leak_probe.MIN_QUESTIONS:
+            checks.append(LeakCheck(split, kind, len(questions), None, None, None))
+        else:
+            probe = leak_probe.run_probe(questions, margin, sampled)
+            checks.append(LeakCheck(split, kind, probe.n, probe.accuracy, probe.null, probe.passed))
+    return checks

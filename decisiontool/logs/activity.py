@@ -1,13 +1,16 @@
-"""What has happened in a log, read in parts so that the store is never held for long."""
+"""Counts a log's activity for the dashboard and reports.
 
-from collections import Counter, defaultdict
-from collections.abc import Collection
+The log is read in pages, so that the store is never locked for long.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
+from typing import Any
 
 from decisiontool.context import Context, begin_read
-from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.schema.records import DEFAULT_QUESTION
+from decisiontool.logs.option_catalog import OptionCatalog, format_option_title
 from decisiontool_store import connection, counts, inbox, logs
 from decisiontool_store.serving import decisions
 from decisiontool_store.serving.decisions import DecisionListRow
@@ -40,24 +43,25 @@ class ActivityTotals:
 class LogActivity:
     total: ActivityTotals
     unit: str
-    """Of `over_time`: day, week, month or year, or `rows` where times are missing or too close."""
+    """The unit of `over_time`: day, week, month or year. It is `rows` if most rows have no time, or
+    if all times fall on one day."""
     over_time: list[ActivityTotals]
     by_option: list[ActivityTotals]
 
 
 def get_change_token(context: Context) -> object:
-    """Changes when the store does, or when decisions reach its inbox."""
-    own = (
+    """Return a value that changes when the store does, or when decisions reach its inbox."""
+    return (
         connection.get_change_token(context.path),
         connection.get_change_token(context.path, inbox.INBOX_FILE),
+        inbox.is_recently_written(context.path),
     )
-    return *own, inbox.is_recently_written(context.path)
 
 
 def flush_backlog(context: Context) -> None:
-    """Move waiting decisions into the store, a few at a time. The rest wait for the next call.
+    """Move a bounded number of decisions from the inbox into the store, in small batches.
 
-    A `decide` that works in bulk moves its own in, and is left to it until it pauses.
+    A bulk `decide` flushes its own decisions, so a large backlog is left alone while it grows.
     """
     if (
         inbox.is_recently_written(context.path)
@@ -71,69 +75,72 @@ def flush_backlog(context: Context) -> None:
 
 def read_activity(context: Context, log: logs.Log) -> LogActivity:
     with begin_read(context) as db:
-        span, catalogue = counts.read_span(db, log.log_id), OptionCatalog.load(db, log.log_id)
-    cells = []
-    stretch = -(-span.size // _ROW_BUCKETS)
-    done = 0
+        span = counts.read_span(db, log.log_id)
+        catalog = OptionCatalog.load(db, log.log_id)
+    bucket_size = -(-span.size // _ROW_BUCKETS)
+    cells: list[counts.ActivityCount] = []
+    size = 0
     for after in range(span.first_seq - 1, span.last_seq, _ROWS_PER_PAGE):
+        seqs = (after, after + _ROWS_PER_PAGE)
         with begin_read(context) as db:
-            page = counts.count_activity(
-                db, log.log_id, (after, after + _ROWS_PER_PAGE), done, stretch
-            )
+            page = counts.count_activity(db, log.log_id, seqs, size, bucket_size)
         cells += page
-        done += sum(cell.interactions for cell in page)
-    days = sorted({cell.day for cell in cells if cell.day is not None})
-    timed = sum(cell.interactions for cell in cells if cell.day is not None)
-    unit = (
-        counts.choose_period_unit((days[-1] - days[0]).days)
-        if len(days) > 1 and 2 * timed > done
-        else "rows"
-    )
-    sums: defaultdict[tuple[str, object], Counter[str]] = defaultdict(Counter)
+        size += sum(cell.interactions for cell in page)
+    days = {cell.day for cell in cells if cell.day}
+    if len(days) > 1 and 2 * sum(cell.interactions for cell in cells if cell.day) > size:
+        unit = counts.choose_period_unit((max(days) - min(days)).days)
+        over_time = _sum_by(cells, lambda cell: cell.day and _find_period_start(cell.day, unit))
+    else:
+        unit = "rows"
+        over_time = _sum_by(cells, lambda cell: cell.row_bucket * bucket_size + 1)
+    by_option = _sum_by(cells, lambda cell: _format_action(catalog, cell))
+    by_option.sort(key=lambda totals: -totals.interactions)
+    return LogActivity(_sum_cells("", cells), unit, over_time, by_option)
+
+
+def _sum_by(
+    cells: Sequence[counts.ActivityCount], key: Callable[[counts.ActivityCount], Any]
+) -> list[ActivityTotals]:
+    """Total the cells for each key, in key order. Cells whose key is None are left out."""
+    groups = defaultdict(list)
     for cell in cells:
-        when = (
-            cell.row_bucket * stretch + 1 if unit == "rows" else cell.day and _start(cell.day, unit)
-        )
-        for key in (("all", ""), ("time", when), ("option", _title(catalogue, cell))):
-            sums[key].update({name: getattr(cell, name) for name in _COUNTED})
-
-    def tallies(kind: str) -> list[ActivityTotals]:
-        keys = sorted(key for key in sums if key[0] == kind and key[1] is not None)
-        return [
-            ActivityTotals(str(key[1]), *(sums[key][name] for name in _COUNTED)) for key in keys
-        ]
-
-    (total,) = tallies("all") or [ActivityTotals("", 0, 0, 0, 0, 0)]
-    by_option = sorted(tallies("option"), key=lambda each: -each.interactions)
-    return LogActivity(total, unit, tallies("time"), by_option)
+        groups[key(cell)].append(cell)
+    return [_sum_cells(str(name), groups[name]) for name in sorted(groups.keys() - {None})]
 
 
-_COUNTED = ("right", "wrong", "pending", "deferred", "interactions")
+def _sum_cells(name: str, cells: Sequence[counts.ActivityCount]) -> ActivityTotals:
+    return ActivityTotals(
+        name,
+        right=sum(cell.right for cell in cells),
+        wrong=sum(cell.wrong for cell in cells),
+        pending=sum(cell.pending for cell in cells),
+        deferred=sum(cell.deferred for cell in cells),
+        interactions=sum(cell.interactions for cell in cells),
+    )
 
 
-def _title(catalogue: OptionCatalog, cell: counts.ActivityCount) -> str | None:
+def _format_action(catalog: OptionCatalog, cell: counts.ActivityCount) -> str | None:
+    """Return the current title of the cell's action, or of the option it was merged into."""
     if cell.action is None:
         return None
-    own = catalogue.find_option(cell.question, cell.action)
-    keys = (cell.label, (own and own.merged_into) or cell.action)
-    question = cell.question * (cell.question != DEFAULT_QUESTION)
-    return " / ".join(
-        filter(None, [question, *(catalogue.get_name(cell.question, k) for k in keys)])
-    )
+    option = catalog.find_option(cell.question, cell.action)
+    keys = (cell.label, (option and option.merged_into) or cell.action)
+    return format_option_title(cell.question, *(catalog.get_name(cell.question, k) for k in keys))
 
 
-def _start(day: date, unit: str) -> date:
+def _find_period_start(day: date, unit: str) -> date:
     starts = {"week": day - timedelta(day.weekday()), "month": day.replace(day=1)}
     return day.replace(month=1, day=1) if unit == "year" else starts.get(unit, day)
 
 
 def list_recent_decisions(
-    context: Context, log: logs.Log, words: str, run_ids: Collection[str], most: int
+    context: Context, log: logs.Log, id_part: str, run_ids: Collection[str], limit: int
 ) -> list[DecisionListRow]:
-    """The newest whose id holds `words`, and that one of these heads made, if any are named."""
+    """Return the newest decisions whose id contains `id_part`, with options' current names.
+
+    If `run_ids` isn't empty, only the decisions of those runs are listed.
+    """
     with begin_read(context) as db:
-        found = decisions.list_recent(db, log.log_id, words.strip(), list(run_ids), most)
-        name = OptionCatalog.load(db, log.log_id).get_name
-    return [
-        each._replace(action=each.action and name(each.question, each.action)) for each in found
-    ]
+        rows = decisions.list_recent(db, log.log_id, id_part.strip(), list(run_ids), limit)
+        get_name = OptionCatalog.load(db, log.log_id).get_name
+    return [row._replace(action=row.action and get_name(row.question, row.action)) for row in rows]

@@ -1,9 +1,10 @@
-"""`log erase`: take a person's text, or old text, out of everything that the workspace keeps."""
+"""Implements `log erase`, which removes a person's text or old text from the whole workspace."""
 
+import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 from decisiontool.context import (
     Context,
@@ -43,7 +44,7 @@ class AffectedCopy:
     path: str
     made_at: datetime
     exists: bool
-    """Whether it is still at that path."""
+    """Whether the copy is still at that path."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,12 @@ class EraseResult:
     interactions: int
     already_erased: int
     sharing: int
-    """Other interactions that had the very same text, and so lose it too."""
+    """The number of other interactions that had exactly the same text, and so also lose it."""
     texts: int
     results: int
-    """Rows of stored evaluations."""
+    """The number of affected rows in stored evaluations."""
     heads: list[AffectedHead]
-    """Those whose weights the text had a part in."""
+    """The heads whose weights were influenced by the erased text."""
     backups: list[AffectedCopy]
     exported_heads: list[AffectedCopy]
     media_files: int = 0
@@ -75,100 +76,105 @@ def erase(
     dry_run: bool = False,
 ) -> EraseResult:
     """Erase the content of interactions. This can't be undone."""
-    ids, subjects = (
-        [each.strip() for each in ([given] if isinstance(given, str) else given)]
-        for given in (ids, subject)
-    )
+    ids, subjects = _strip_all(ids), _strip_all(subject)
     if sum(map(bool, (ids, subjects, older_than is not None))) != 1 or not all(ids + subjects):
         raise InputError("Say what to erase: some ids, or --subject, or --older-than.")
-    before = (
-        None
-        if older_than is None
-        else datetimes.parse_moment(older_than, "--older-than", utc_now())
-    )
-    if before is not None and before > utc_now():
+    now = utc_now()
+    before = None if older_than is None else datetimes.parse_moment(older_than, "--older-than", now)
+    if before is not None and before > now:
         raise InputError("--older-than lies in the future, which would block every import.")
-    with begin_read(context) as db:
+    # A write would create a missing workspace, only to find that it has no log.
+    writes = not dry_run and (context.path / connection.DATABASE_FILE).exists()
+    with begin_write(context) if writes else begin_read(context) as db:
         log = find_log(db, context)
-    request = ErasureRequest(log.log_id, ids, subjects, before)
-    with begin_read(context) if dry_run else begin_write(context) as db:
-        marked = deletion.plan_erasure(db, request)
-        if strays := deletion.find_unknown_ids(db, request):
+        request = ErasureRequest(log.log_id, ids, subjects, before)
+        plan = deletion.plan_erasure(db, request)
+        if unknown := deletion.find_unknown_ids(db, request):
             raise InputError(
-                f"The log {log.name} has no interaction {join_names(map(repr, strays), 5)}, so nothing "
-                "was erased."
+                f"The log {log.name} has no interaction {join_names(map(repr, unknown), 5)}, "
+                "so nothing was erased."
             )
-        result = _summary(db, log, marked, dry_run)
+        result = _summarise(db, log, plan, dry_run)
         if dry_run:
             return result
-        # These first: once the store has committed, nothing says any more what to look for.
+        # Files go first, because after the commit the store no longer says which to delete.
         files, cached = _purge_files(context, db)
         inbox.clear_receipts(context.path, deletion.list_affected_decisions(db))
-        deletion.erase(db, request, marked)
+        deletion.erase(db, request, plan)
         rewrite = deletion.is_rewrite_pending(db)
     if rewrite:
-        note(context, "Writing the store anew, so that no deleted byte is left in it.")
+        note(context, "Rewriting the store, so that no erased data remains in its file.")
         connection.rewrite_database(context.path)
-    if subjects and not marked.interactions + marked.already_erased:
+    if subjects and not plan.interactions + plan.already_erased:
         caution(
             context,
-            "No interaction has that subject, spelt exactly so. It is blocked anyway.",
+            "No interaction has exactly that subject. Its old rows can't be imported later.",
             "unknown_subject",
         )
     return replace(result, media_files=files, cached_features=cached)
 
 
-def _summary(db: Db, log: logs.Log, marked: ErasurePlan, dry_run: bool) -> EraseResult:
-    names, every = {each.log_id: each.name for each in logs.list_all(db)}, runs.list_all(db)
-    live = {promotions.get_live_run_id(db, log_id) for log_id in names}
+def _strip_all(names: str | Sequence[str]) -> list[str]:
+    return [name.strip() for name in ([names] if isinstance(names, str) else names)]
+
+
+def _summarise(db: Db, log: logs.Log, plan: ErasurePlan, dry_run: bool) -> EraseResult:
+    log_names = {other.log_id: other.name for other in logs.list_all(db)}
+    live = {promotions.get_live_run_id(db, log_id) for log_id in log_names}
+    all_runs = runs.list_all(db)
     heads = [
-        AffectedHead(run.name, names[run.log_id], run.run_id, run.run_id in live)
-        for run in every
-        if run.run_id in marked.run_ids
+        AffectedHead(run.name, log_names[run.log_id], run.run_id, run.run_id in live)
+        for run in all_runs
+        if run.run_id in plan.run_ids
     ]
-    # A head that was removed since can't be cleared of having used these rows.
-    cleared = {run.run_id for run in every} - marked.run_ids
-    later = [
-        (each.run_id, AffectedCopy(each.path, each.made_at.replace(tzinfo=UTC), _exists(each.path)))
-        for each in copies.list_all(db)
-        if each.run_id in marked.run_ids
-        or (each.run_id not in cleared and each.last_seq >= (marked.first_seq or float("inf")))
-    ]
+    # The store no longer knows which rows a removed head used. An export of such a head therefore
+    # counts as affected if it was made after the first erased row arrived, as a backup does.
+    unaffected = {run.run_id for run in all_runs} - plan.run_ids
+    backups, exports = list[AffectedCopy](), list[AffectedCopy]()
+    for copy in copies.list_all(db):
+        made_later = copy.last_seq >= (plan.first_seq or math.inf)
+        if copy.run_id in plan.run_ids or (copy.run_id not in unaffected and made_later):
+            # Unlike Path.exists, this doesn't raise for a path that can't be read.
+            exists = os.path.exists(copy.path)  # noqa: PTH110
+            affected = AffectedCopy(copy.path, copy.made_at.replace(tzinfo=UTC), exists)
+            (backups if copy.run_id is None else exports).append(affected)
     return EraseResult(
-        *(log.name, dry_run, marked.interactions, marked.already_erased, marked.sharing),
-        *(marked.texts, marked.results, heads),
-        backups=[copy for run_id, copy in later if run_id is None],
-        exported_heads=[copy for run_id, copy in later if run_id is not None],
+        log=log.name,
+        dry_run=dry_run,
+        interactions=plan.interactions,
+        already_erased=plan.already_erased,
+        sharing=plan.sharing,
+        texts=plan.texts,
+        results=plan.results,
+        heads=heads,
+        backups=backups,
+        exported_heads=exports,
     )
-
-
-def _exists(path: str) -> bool:
-    try:
-        return Path(path).exists()
-    except OSError:
-        return False
 
 
 def _purge_files(context: Context, db: Db) -> tuple[int, int]:
-    """How many media files and cached features went. A file that another state names stays."""
-    cached, named = 0, set[tuple[str, str]]()
+    """Delete the erased texts' media files and cached features, and return how many of each.
+
+    A media file is kept if a state that isn't being erased also refers to it.
+    """
+    cache = get_cache_folder(context)
+    cached, media = 0, set[tuple[str, str]]()
     for texts in deletion.iter_texts_to_erase(db):
-        readings = {each for text in texts for each in _readings(text)}
-        cached += feature_cache.delete_features(get_cache_folder(context), readings)
-        named.update(match for text in texts for match in STORED_MEDIA_PATTERN.findall(text))
-    if named:
-        others = deletion.find_kept_texts_containing(db, '"media:')
-        named -= {match for text in others for match in STORED_MEDIA_PATTERN.findall(text)}
-    for digest, suffix in named:
+        keys = {key for text in texts for key in _iter_cache_texts(text)}
+        cached += feature_cache.delete_features(cache, keys)
+        media.update(match for text in texts for match in STORED_MEDIA_PATTERN.findall(text))
+    if media:
+        kept_texts = deletion.find_kept_texts_containing(db, '"media:')
+        media -= {match for text in kept_texts for match in STORED_MEDIA_PATTERN.findall(text)}
+    for digest, suffix in media:
         for folder in (get_media_folder(context), get_unpacked_folder(context)):
             (folder / (digest + suffix)).unlink(missing_ok=True)
-    return len(named), cached + feature_cache.delete_features(
-        get_cache_folder(context), [d for d, _ in named]
-    )
+    cached += feature_cache.delete_features(cache, [digest for digest, _ in media])
+    return len(media), cached
 
 
-def _readings(stored: str) -> Iterator[str]:
-    """Every text that a head may have cached features of it under."""
+def _iter_cache_texts(stored: str) -> Iterator[str]:
+    """Yield every form of a stored state under which a head may have cached features."""
     plain, structured = unpack_state(stored)
     for state in (plain, inline_fields(plain, structured)) if structured else (plain,):
         evidence = claims.split_claim_state(state)[0]

@@ -1,12 +1,12 @@
-"""`--since`, `--until` and `--where`, and the rows that a command may then learn from."""
+"""Parses `--since`, `--until` and `--where`, and decides which rows a command may learn from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from decisiontool.context import Context, begin_read, note
+from decisiontool.context import Context, begin_read, caution, note
 from decisiontool.data import datetimes
 from decisiontool.errors import InputError, build_unknown_error, format_count
 from decisiontool.logs import settling
@@ -16,13 +16,13 @@ from decisiontool_store.sql import Db, utc_now
 from decisiontool_store.tracking.runs import Run
 
 TimeBound: TypeAlias = str | datetime | timedelta | None
-"""A moment, or how long ago."""
+"""A point in time, or a duration that is counted back from now."""
 
 WhereFilter: TypeAlias = Mapping[str, Any] | None
-"""By key, a value to keep, or a list of them."""
+"""For each key, the value or list of values that a row must have."""
 
 DIAGNOSTICS_KEY = "scope"
-"""In a run's diagnostics: the rows that it was made from."""
+"""The key in a run's diagnostics that holds the filter its training rows were chosen by."""
 
 _ALL = "all"
 
@@ -44,11 +44,13 @@ class RowFilter:
         if self.since is None and self.until is None and not self.where:
             return None
         first, last = (
-            None if given in (None, _ALL) else datetimes.parse_moment(given or "", flag, utc_now())
-            for flag, given in (("--since", self.since), ("--until", self.until))
+            None if value in (None, _ALL) else datetimes.parse_moment(value or "", flag, utc_now())
+            for flag, value in (("--since", self.since), ("--until", self.until))
         )
         if first and last and first >= last:
-            raise InputError(f"--since, {_shown(first)}, must come before --until, {_shown(last)}.")
+            raise InputError(
+                f"--since, {_format_time(first)}, must come before --until, {_format_time(last)}."
+            )
         where = {
             key: list(map(str, value if isinstance(value, list | tuple | set) else [value]))
             for key, value in (self.where or {}).items()
@@ -60,6 +62,7 @@ ALL_ROWS = RowFilter()
 
 
 def reject_filter(scope: Scope | None, instead: str) -> None:
+    """Raise InputError if a filter was given together with the flag that `instead` names."""
     if scope is not None:
         raise InputError(
             f"--since, --until and --where choose among a log's rows, so they don't go with "
@@ -68,6 +71,7 @@ def reject_filter(scope: Scope | None, instead: str) -> None:
 
 
 def check_key(db: Db, log: logs.Log, key: str) -> None:
+    """Raise InputError unless the log's rows can be filtered or grouped by `key`."""
     if not row_filters.has_key(db, log.log_id, key):
         known = [*row_filters.list_meta_keys(db, log.log_id), *row_filters.FILTER_COLUMNS]
         raise build_unknown_error(
@@ -75,71 +79,75 @@ def check_key(db: Db, log: logs.Log, key: str) -> None:
         )
 
 
-def resolve_for_reading(context: Context, log: logs.Log, asked: Scope | None) -> Scope:
-    """With the rows that haven't settled. Whatever the log's rule infers is stored first."""
-    with begin_read(context) as db:
-        for key in asked.where if asked else ():
-            check_key(db, log, key)
+def check_keys(db: Db, log: logs.Log, scope: Scope) -> None:
+    for key in scope.where:
+        check_key(db, log, key)
+
+
+def resolve_for_reading(context: Context, log: logs.Log, requested: Scope | None) -> Scope:
+    """Return the filter for reports, which includes rows still inside the settling time.
+
+    First stores any outcomes that the log's settling rule implies.
+    """
+    if requested and requested.where:
+        with begin_read(context) as db:
+            check_keys(db, log, requested)
     settling.store_inferred_outcomes(context, log)
-    return asked or WHOLE_LOG
+    return requested or WHOLE_LOG
 
 
 def resolve_for_learning(
-    context: Context, log: logs.Log, asked: Scope | None, run: Run | None = None
+    context: Context, log: logs.Log, requested: Scope | None, run: Run | None = None
 ) -> Scope:
-    """Only settled rows. Unless others are asked for, they begin where the head's own did.
+    """Return the filter for training and estimates, which includes only settled rows.
 
-    Otherwise a head from the last month would be judged mostly on the year before it.
+    If no filter is requested, the `--since` and `--where` that `run` was trained with apply.
+    Otherwise a head trained on the last month would be judged mostly on the year before it.
     """
-    if (
-        asked is None
-        and run is not None
-        and run.log_id == log.log_id
-        and DIAGNOSTICS_KEY in run.diagnostics
-    ):
-        own = filter_from_json(run.diagnostics[DIAGNOSTICS_KEY])
-        if (asked := Scope(own.since, None, own.where)) != WHOLE_LOG:
-            note(context, f"Reading the rows {describe_filter(asked)}, as {run.name} did.")
-    every = resolve_for_reading(context, log, asked)
-    scope = replace(every, settled_before=settling.get_settled_before(log))
+    if requested is None and run is not None and run.log_id == log.log_id:
+        trained = filter_from_json(run.diagnostics.get(DIAGNOSTICS_KEY, {}))
+        if (requested := Scope(trained.since, None, trained.where)) != WHOLE_LOG:
+            note(context, f"Reading the rows {describe_filter(requested)}, as {run.name} did.")
+    matching = resolve_for_reading(context, log, requested)
+    scope = replace(matching, settled_before=settling.get_settled_before(log))
     with begin_read(context) as db:
-        size, settled = (counts.count_rows(db, log.log_id, each) for each in (every, scope))
-    if every != WHOLE_LOG and not size:
-        raise InputError(f"The log {log.name} has no interaction {describe_filter(every)}.")
-    if size and not settled:
-        raise InputError(
-            f"All {size:,} of these interactions are younger than the log's settling time, "
-            f"{settling.format_settling_time(log)}. Wait, or shorten it with `decisiontool log settle`."
-        )
+        size = counts.count_rows(db, log.log_id, matching)
+        settled = counts.count_rows(db, log.log_id, scope)
+        bias = settling.describe_delay_bias(db, log, scope)
+    if matching != WHOLE_LOG and not size:
+        raise InputError(f"The log {log.name} has no interaction {describe_filter(matching)}.")
     if size > settled:
-        young = format_count(size - settled, "row")
-        note(context, f"Leaving out {young} younger than {settling.format_settling_time(log)}.")
-    settling.warn_if_delay_biased(context, log, scope)
+        wait = datetimes.format_duration(timedelta(hours=settling.get_settling_hours(log) or 0))
+        if not settled:
+            raise InputError(
+                f"All {size:,} of these interactions are younger than the log's settling time, "
+                f"{wait}. Wait, or shorten it with `decisiontool log settle`."
+            )
+        note(context, f"Leaving out {format_count(size - settled, 'row')} younger than {wait}.")
+    if bias:
+        caution(context, bias, "delay_bias")
     return scope
 
 
 def filter_to_json(scope: Scope) -> dict[str, Any]:
-    """As JSON, and empty for the whole log."""
-    given = vars(scope).items()
-    return {k: v.isoformat() if isinstance(v, datetime) else v for k, v in given if v}
+    """Return the parts of the filter that are set, as JSON values. The whole log gives `{}`."""
+    parts = vars(scope).items()
+    return {k: v.isoformat() if isinstance(v, datetime) else v for k, v in parts if v}
 
 
 def filter_from_json(table: Mapping[str, Any]) -> Scope:
-    times = ("since", "until", "settled_before")
-    own: dict[str, Any] = {key: datetime.fromisoformat(table[key]) for key in times if key in table}
-    return Scope(**own, where=table.get("where", {}))
+    keys = ("since", "until", "settled_before")
+    bounds: dict[str, Any] = {k: datetime.fromisoformat(table[k]) for k in keys if k in table}
+    return Scope(**bounds, where=table.get("where", {}))
 
 
 def describe_filter(scope: Scope) -> str:
     times = (("since", scope.since), ("before", scope.until))
-    parts = [f"{word} {_shown(moment)}" for word, moment in times if moment]
-    parts += [f"where {key} is {_either(values)}" for key, values in scope.where.items()]
+    parts = [f"{word} {_format_time(moment)}" for word, moment in times if moment]
+    for key, values in scope.where.items():
+        parts.append(f"where {key} is {' or '.join(map(repr, values))}")
     return " and ".join(parts)
 
 
-def _either(values: Sequence[str]) -> str:
-    return " or ".join(map(repr, values))
-
-
-def _shown(moment: datetime) -> str:
+def _format_time(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M} UTC"

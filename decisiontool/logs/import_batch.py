@@ -1,84 +1,88 @@
-"""A file's parsed rows as the store takes them, and how they compare with what a log has."""
+"""Converts an imported file's rows for the store, and finds their duplicates and conflicts."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import count
 from typing import Any
 
 from decisiontool.data.logfiles.log_parser import InteractionColumns
-from decisiontool.data.logfiles.question_columns import ImportedQuestion
 from decisiontool.data.table import InputTable
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.schema.records import Content, encode_json
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool_store import counts, deletion, interactions, logs, outcomes
-from decisiontool_store.content import StoredOption, StoredQuestion
+from decisiontool_store.content import StoredOption
 from decisiontool_store.outcomes import OutcomeEvent
 from decisiontool_store.sql import ROWS_PER_STATEMENT, ColumnBlock, Db, iter_blocks, transpose_rows
 
-_STORED = ("question", "label", "asked", "action", "correction", "recommendation", "suggestion")
+_FORM = ("question", "label", "asked", "action", "correction", "recommendation", "suggestion")
+"""The store's columns that come from a row's question and the options that the row names."""
 
 
-def _taken(column: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+def _take(column: Sequence[Any], positions: Sequence[int]) -> list[Any]:
     if isinstance(positions, range):
         return list(column[positions.start : positions.stop])
     return [column[i] for i in positions]
 
 
 class ImportBatch:
+    """The parsed rows of one import. Call `deduplicate` before reading any of its blocks.
+
+    Rows are identified by their position in `table`.
+    """
+
     def __init__(
-        self, table: InputTable, parsed: InteractionColumns, catalogue: OptionCatalog
+        self, table: InputTable, parsed: InteractionColumns, catalog: OptionCatalog
     ) -> None:
-        self.table, self.parsed, self._catalogue = table, parsed, catalogue
+        self.table, self.parsed, self._catalog = table, parsed, catalog
         self.valid_rows: Sequence[int] = []
         self.duplicate_rows: set[int] = set()
         self.erased_rows: set[int] = set()
-        """Those that a tombstone blocks."""
-        self._taken: set[int] = set()
-        """Repeats that say what was done about a deferred or a shadowed case."""
-        self._stored = cache(self._store_form)
-        self._asked = cache(self._store_question)
+        """The rows that are blocked because they were erased earlier."""
+        self._action_reports: set[int] = set()
+        """The duplicates that report which action was taken in a deferred or shadowed case."""
+        self._stored_form = cache(self._encode_form)
+        self._stored_question = cache(
+            lambda q: catalog.encode_question(q.name, q.kind, q.instructions, q.options)
+        )
 
-    def _store_question(self, ask: ImportedQuestion) -> StoredQuestion:
-        return self._catalogue.encode_question(ask.name, ask.kind, ask.instructions, ask.options)
+    def _encode_form(self, form: Any) -> tuple[Any, ...]:
+        """Return a row's `_FORM` columns, with each option's name replaced by its id."""
+        question, label, *names = form
+        stored = self._stored_question(question)
+        keys = dict(zip((o.name for o in question.options), stored.option_ids, strict=True))
+        if question.kind == "independent":
+            return (question.name, keys[label], stored, *names)
+        return (question.name, "", stored, *(name and keys[name] for name in names))
 
-    def _store_form(self, form: Any) -> tuple[Any, ...]:
-        """The values of _STORED, with options by id."""
-        ask, label, *named = form
-        asked = self._asked(ask)
-        keys = dict(zip((option.name for option in ask.options), asked.option_ids, strict=True))
-        if ask.kind == "independent":
-            return (ask.name, keys[label], asked, *named)
-        return (ask.name, "", asked, *(name and keys[name] for name in named))
-
-    def _blocks(self, positions: Sequence[int], **sources: Sequence[Any]) -> Iterator[ColumnBlock]:
-        """These rows of each of `sources`, beside their ids and their stored forms."""
+    def _iter_blocks(
+        self, positions: Sequence[int], **sources: Sequence[Any]
+    ) -> Iterator[ColumnBlock]:
+        """Yield blocks with the id, the `_FORM` columns and each of `sources` for these rows."""
         for start in range(0, len(positions), ROWS_PER_STATEMENT):
             part = positions[start : start + ROWS_PER_STATEMENT]
-            forms = list(map(self._stored, _taken(self.parsed.form, part)))
-            own = {name: _taken(column, part) for name, column in sources.items()}
-            yield {"id": _taken(self.parsed.id, part), **transpose_rows(forms, _STORED), **own}
+            forms = list(map(self._stored_form, _take(self.parsed.form, part)))
+            columns = {name: _take(column, part) for name, column in sources.items()}
+            yield {"id": _take(self.parsed.id, part), **transpose_rows(forms, _FORM), **columns}
 
     def iter_interactions(self) -> Iterator[ColumnBlock]:
         p = self.parsed
-        names = ("state", "propensity", "route", "weight", "time", "subject", "meta")
-        sources = {name: getattr(p, name) for name in names}
-        for block in self._blocks(self.valid_rows, group_id=p.group, **sources):
+        columns: dict[str, Any] = {"state": p.state, "propensity": p.propensity, "route": p.route}
+        columns |= {"weight": p.weight, "time": p.time, "subject": p.subject, "meta": p.meta}
+        for block in self._iter_blocks(self.valid_rows, group_id=p.group, **columns):
             del block["correction"]
             yield block
 
     def iter_outcomes(self) -> Iterator[ColumnBlock]:
         p = self.parsed
-        sources: dict[str, Any] = {"outcome": p.outcome, "event_time": p.outcome_time}
-        every = range(len(self.table))
-        for block in self._blocks(self.valid_rows, inferred=p.inferred, position=every, **sources):
-            block["judged"], block["status"] = (
-                block["action"],
-                [outcomes.MATCHED] * len(block["id"]),
-            )
+        columns: dict[str, Any] = {"outcome": p.outcome, "event_time": p.outcome_time}
+        columns |= {"inferred": p.inferred, "position": range(len(self.table))}
+        for block in self._iter_blocks(self.valid_rows, **columns):
+            block["judged"] = block["action"]
+            block["status"] = [outcomes.MATCHED] * len(block["id"])
             pairs = zip(block["position"], block["judged"], strict=True)
-            block["action"] = [action if i in self._taken else None for i, action in pairs]
+            block["action"] = [action if i in self._action_reports else None for i, action in pairs]
             yield {name: block[name] for name in OutcomeEvent._fields}
         alone = sorted(self.table.outcome_only - self.table.problems.keys())
         events = (
@@ -87,103 +91,98 @@ class ImportBatch:
         yield from iter_blocks(events, OutcomeEvent._fields)
 
     def iter_corrected_duplicates(self) -> Iterator[ColumnBlock]:
+        """Yield the duplicates that have a correction, which may name an option that is new."""
         forms = self.parsed.form
-        return self._blocks(
+        return self._iter_blocks(
             [i for i in sorted(self.duplicate_rows) if (f := forms[i]) and f.correction]
         )
 
     def iter_annotated_duplicates(self) -> Iterator[ColumnBlock]:
+        """Yield the duplicates that have a subject, group or meta, which the log's row may lack."""
         p = self.parsed
-        own = [i for i in sorted(self.duplicate_rows) if p.subject[i] or p.group[i] or p.meta[i]]
-        return self._blocks(own, subject=p.subject, group_id=p.group, meta=p.meta)
+        rows = [i for i in sorted(self.duplicate_rows) if p.subject[i] or p.group[i] or p.meta[i]]
+        return self._iter_blocks(rows, subject=p.subject, group_id=p.group, meta=p.meta)
 
     def iter_option_descriptions(
-        self, given: Mapping[str, Content | None]
+        self, descriptions: Mapping[str, Content | None]
     ) -> Iterator[StoredOption]:
-        asks = {
-            form.question
-            for form in set(self.parsed.form)
-            if form and form.question.kind == "choice"
-        }
-        for question in {ask.name for ask in asks}:
-            for name, description in given.items():
+        questions = {form.question for form in set(self.parsed.form) if form}
+        for question in {q.name for q in questions if q.kind == "choice"}:
+            for name, description in descriptions.items():
                 if description is not None:
-                    key = self._catalogue.resolve_id(question, name)
+                    key = self._catalog.resolve_id(question, name)
                     yield StoredOption(question, key, name, encode_json(description))
 
     def deduplicate(self, db: Db, log: logs.Log | None, append: bool) -> int:
-        """Reject rows that contradict others of their id. Find the repeats; give the log's size."""
-        size = counts.count_rows(db, log.log_id) if log else 0
-        p = self.parsed
-        self.erased_rows = deletion.find_tombstoned_rows(
-            db, log.log_id if log else 0, p.id, p.subject, p.time
-        )
-        self.erased_rows -= self.table.problems.keys()
-        self._keep_valid(self.erased_rows if append else set())
+        """Find duplicates, and reject rows that contradict another row with the same id.
+
+        With `append`, repeated ids are renamed instead. Returns the number of rows in the log.
+        """
+        p, log_id = self.parsed, log.log_id if log else 0
+        size = counts.count_rows(db, log_id) if log else 0
+        erased = deletion.find_tombstoned_rows(db, log_id, p.id, p.subject, p.time)
+        self.erased_rows = erased - self.table.problems.keys()
+        self._update_valid_rows(self.erased_rows if append else ())
         if append:
-            self._rename(interactions.read_ids(db, log.log_id) if log else set())
+            self._rename_repeats(interactions.read_ids(db, log_id) if log else set())
             return size
-        repeated, logged = self._repeats_in_file(), set[int]()
-        if log is not None and size:
-            found = interactions.find_duplicates(db, log.log_id, self.iter_interactions())
-            for place, difference in found.items():
-                logged.add(position := self.valid_rows[place])
+        repeated, logged = self._find_repeats_in_file(), set[int]()
+        if size:
+            differences = interactions.find_duplicates(db, log_id, self.iter_interactions())
+            for index, difference in differences.items():
+                logged.add(position := self.valid_rows[index])
                 if difference == interactions.REPORTS_ACTION:
-                    self._taken.add(position)
+                    self._action_reports.add(position)
                 elif difference is not None:
-                    self._conflict(position, difference, "the log's row")
-        # An erased row that the log still counts may yet get its outcome. It gets nothing else.
-        self._keep_valid(barred := self.erased_rows - logged)
-        self.duplicate_rows = (repeated | logged) - self.table.problems.keys() - barred
+                    self._reject_conflict(position, difference, "the log's row")
+        # An erased row that the log still counts may receive its outcome, but nothing else.
+        self._update_valid_rows(blocked := self.erased_rows - logged)
+        self.duplicate_rows = (repeated | logged) - self.table.problems.keys() - blocked
         return size
 
-    def _keep_valid(self, barred: Collection[int] = ()) -> None:
-        left_out = {*self.table.problems, *self.table.outcome_only, *barred}
-        every = range(len(self.table))
-        self.valid_rows = [i for i in every if i not in left_out] if left_out else every
+    def _update_valid_rows(self, blocked: Collection[int] = ()) -> None:
+        left_out = {*self.table.problems, *self.table.outcome_only, *blocked}
+        rows = range(len(self.table))
+        self.valid_rows = [i for i in rows if i not in left_out] if left_out else rows
 
-    def _repeats_in_file(self) -> set[int]:
+    def _find_repeats_in_file(self) -> set[int]:
         p, repeated = self.parsed, set[int]()
         if len(set(p.id)) == len(p.id):
             return repeated
-        times = Counter(p.id[i] for i in self.valid_rows)
+        id_counts = Counter(p.id[i] for i in self.valid_rows)
         firsts: dict[tuple[str, str, str], int] = {}
-        for i in (i for i in self.valid_rows if times[p.id[i]] > 1):
-            question, label, _, action, *_ = self._stored(p.form[i])
+        for i in (i for i in self.valid_rows if id_counts[p.id[i]] > 1):
+            question, label, _, action, *_ = self._stored_form(p.form[i])
             if (first := firsts.setdefault((p.id[i], question, label), i)) != i:
                 repeated.add(i)
                 other = f"row {self.table.row_numbers[first]}"
                 if p.state[i] != p.state[first]:
-                    self._conflict(i, "state", other)
-                elif action != self._stored(p.form[first])[3]:
-                    self._conflict(i, "action", other)
-        self._keep_valid()
+                    self._reject_conflict(i, "state", other)
+                elif action != self._stored_form(p.form[first])[3]:
+                    self._reject_conflict(i, "action", other)
+        self._update_valid_rows()
         return repeated
 
-    def _conflict(self, position: int, field: str, other: str) -> None:
+    def _reject_conflict(self, position: int, field: str, other: str) -> None:
         record_id = self.parsed.id[position]
         has_fields = field == "state" and unpack_state(self.parsed.state[position])[1]
-        self.table.reject(
-            position,
-            field,
-            f"a conflict: {other} has the id {record_id!r} too, but another {field}"
-            + (" or other fields" if has_fields else ""),
-        )
+        problem = f"a conflict: {other} has the id {record_id!r} too, but another {field}"
+        self.table.reject(position, field, f"{problem} or other fields" if has_fields else problem)
 
-    def _rename(self, taken: set[str]) -> None:
-        """Give each repeat of an id a free one. The fields of one record go on sharing theirs."""
+    def _rename_repeats(self, log_ids: set[str]) -> None:
+        """Give each repeat of an id an unused id. The rows of one record still share an id."""
         ids = self.parsed.id
-        own = {ids[i] for i in self.valid_rows}
+        file_ids = {ids[i] for i in self.valid_rows}
         seen: Counter[tuple[str, ...]] = Counter()
         renamed: dict[tuple[str, int], str] = {}
-        free: dict[str, Iterator[str]] = {}
+        numbers: defaultdict[str, Iterator[int]] = defaultdict(lambda: count(2))
         for i in self.valid_rows:
-            key = (ids[i], *self._stored(self.parsed.form[i])[:2])
+            old = ids[i]
+            key = (old, *self._stored_form(self.parsed.form[i])[:2])
             seen[key] += 1
-            if seen[key] > 1 or ids[i] in taken:
-                if (ids[i], seen[key]) not in renamed:
-                    names = free.setdefault(ids[i], map(f"{ids[i]}~".__add__, map(str, count(2))))
-                    renamed[ids[i], seen[key]] = next(
-                        name for name in names if name not in taken and name not in own
-                    )
-                ids[i] = renamed[ids[i], seen[key]]
+            if seen[key] > 1 or old in log_ids:
+                while (old, seen[key]) not in renamed:
+                    new = f"{old}~{next(numbers[old])}"
+                    if new not in log_ids and new not in file_ids:
+                        renamed[old, seen[key]] = new
+                ids[i] = renamed[old, seen[key]]

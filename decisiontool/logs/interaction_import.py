@@ -1,4 +1,4 @@
-"""`log import`: a user's own interactions, all or nothing, and nothing twice."""
+"""Implements `log import`, which adds interactions in one transaction and skips duplicates."""
 
 import gc
 from collections import Counter
@@ -51,21 +51,34 @@ class LogImportResult:
     duplicates: int
     invalid: int
     erased: int
-    """Rows that were left out because they had been erased."""
+    """The number of rows that were left out because they had been erased."""
     outcomes_added: int | None
-    """New or revised outcomes, those of duplicates included. None on a dry run."""
+    """The number of new or revised outcomes, including those of duplicates. None on a dry run."""
     right: int
-    """This and what follows describe the file's valid rows."""
+    """The number of right outcomes. This and the next four fields cover the file's valid rows."""
     wrong: int
     pending: int
     success_rate: float | None
     options: int
     problems: list[str]
-    """The first few."""
+    """Descriptions of the first few invalid rows."""
     rejects: str | None
-    """The file that got the invalid rows."""
+    """The file that the invalid rows were written to."""
 
 
+@contextmanager
+def _pause_garbage_collection() -> Iterator[None]:
+    """Disable the cycle collector, which would repeatedly scan millions of live rows in vain."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_pause_garbage_collection()
 def import_log(
     context: Context,
     /,
@@ -80,128 +93,109 @@ def import_log(
     **dialect: Any,
 ) -> LogImportResult:
     """Add the interactions of a file, or of an iterable of dicts, to the log."""
-    with _without_cycle_collection():
-        how, copies = LogDialect(**dialect), media_files.MediaCopier()
-        given = {} if options is None else option_lists.read_options(options)
-        rejects.check_rejects_path(rejects_file, source, skip_invalid)
-        with begin_read(context) as db:
-            name = _destination(db, context, source)
-            log = logs.find_by_name(db, name)
-            catalogue = OptionCatalog(
-                known_before := content.read_options(db, log.log_id) if log else []
-            )
-        usual, required = log_parser.INTERACTION_COLUMNS, ("state", "action")
-        remembered = log_fields.get_field_types(log)
-        declared = structured_fields.parse_field_types(fields, remembered)
-        with log_parser.open_log_file(
-            source, usual, required, how, context.on_event, list(given), remembered, declared
-        ) as file:
-            table = file.table
-            parsed = log_parser.parse_interactions(
-                table, how, given, catalogue, copies, context.on_event
-            )
-            if how.pending_if and not log_parser.find_pending_rows(table, how):
-                caution(
-                    context,
-                    f"--pending-if matches no row of {table.describe_column('status')}.",
-                    "pending_if_unmatched",
-                )
-            table.release()
-            batch = ImportBatch(table, parsed, catalogue)
-            with begin_read(context) as db:
-                size = batch.deduplicate(db, log, append)
-            if size and (added_fields := declared.keys() - remembered.keys()):
-                _warn_of_new_fields(context, name, sorted(added_fields))
-            if "fields" not in table.mapping:
-                log_fields.warn_if_absent(context, table.origin, remembered, table.field_types)
-            dates = option_availability.restrict_to_available_options(
-                parsed, catalogue, batch.valid_rows
-            )
-            if not skip_invalid or len(table.problems) == len(table):
-                table.raise_on_problems(_ADVICE if not skip_invalid else "Nothing was imported.")
-            kept_in = None if dry_run else rejects.write_rejects(file, rejects_file, source)
-        added, events = len(batch.valid_rows) - len(batch.duplicate_rows), None
-        if not dry_run:
-            new = (parsed.state[i] for i in batch.valid_rows if i not in batch.duplicate_rows)
-            copies.write(
-                get_media_folder(context),
-                new if batch.erased_rows or batch.duplicate_rows else None,
-            )
-            with bulk_transaction(context.path) as db:
-                log = get_or_create_log(db, name)
-                if (
-                    counts.count_rows(db, log.log_id) != size
-                ):  # Another process wrote in the meantime.
-                    known = len(table.problems)
-                    batch.deduplicate(db, log, append)
-                    if len(table.problems) > known:
-                        table.raise_on_problems("Nothing was imported. Run the command again.")
-                added = interactions.append_columns(db, log.log_id, batch.iter_interactions())
-                interactions.extend_options(db, log.log_id, batch.iter_corrected_duplicates())
-                interactions.fill_missing_metadata(
-                    db, log.log_id, batch.iter_annotated_duplicates()
-                )
-                events, outranked = append_events(
-                    db, log.log_id, batch.iter_outcomes(), dated_on_receipt=False
-                )
-                content.save_option_descriptions(
-                    db, log.log_id, batch.iter_option_descriptions(given)
-                )
-                log_fields.save_field_types(db, log, table.field_types)
-                stored_options.set_available_from(db, log.log_id, dates)
-                if content.read_options(db, log.log_id) != known_before:
-                    promotions.update_change_stamp(context.path)
-            warn_if_superseded(context, outranked)
-        for (question, key), time in dates.items():
-            named = catalogue.get_name(question, key)
-            note(context, f"{named} first appears on {time:%Y-%m-%d}, so no earlier row offers it.")
-        with begin_read(context) as db:
-            current = logs.get_current(db)
-        return _summary(
-            context,
-            batch,
-            log=name,
-            current=current is None or current.name == name,
-            dry_run=dry_run,
-            added=added,
-            outcomes_added=events,
-            rejects=kept_in,
+    log_dialect, copier = LogDialect(**dialect), media_files.MediaCopier()
+    descriptions = {} if options is None else option_lists.read_options(options)
+    rejects.check_rejects_path(rejects_file, source, skip_invalid)
+    with begin_read(context) as db:
+        name = _choose_log_name(db, context, source)
+        log, current = logs.find_by_name(db, name), logs.get_current(db)
+        catalog = OptionCatalog.load(db, log.log_id if log else None)
+    log_types = log_fields.get_field_types(log)
+    declared = structured_fields.parse_field_types(fields, log_types)
+    with log_parser.open_log_file(
+        source,
+        log_parser.INTERACTION_COLUMNS,
+        ("state", "action"),
+        log_dialect,
+        context.on_event,
+        list(descriptions),
+        log_types,
+        declared,
+    ) as file:
+        table = file.table
+        parsed = log_parser.parse_interactions(
+            table, log_dialect, descriptions, catalog, copier, context.on_event
         )
-
-
-def _warn_of_new_fields(context: Context, log: str, names: Sequence[str]) -> None:
-    caution(
+        if log_dialect.pending_if and not log_parser.find_pending_rows(table, log_dialect):
+            message = f"--pending-if matches no row of {table.describe_column('status')}."
+            caution(context, message, "pending_if_unmatched")
+        table.release()
+        batch = ImportBatch(table, parsed, catalog)
+        with begin_read(context) as db:
+            size = batch.deduplicate(db, log, append)
+        if size and (new_fields := sorted(declared.keys() - log_types.keys())):
+            message = (
+                f"The rows that the log {name} already has don't gain the fields "
+                f"{join_names(new_fields, 10)}. To import the same rows again with fields, name a "
+                "new log with --log."
+            )
+            caution(context, message, "fields_not_added")
+        if "fields" not in table.mapping:
+            log_fields.warn_if_absent(context, table.origin, log_types, table.field_types)
+        dates = option_availability.restrict_to_available_options(parsed, catalog, batch.valid_rows)
+        if not skip_invalid or len(table.problems) == len(table):
+            table.raise_on_problems("Nothing was imported." if skip_invalid else _ADVICE)
+        rejects_path = None if dry_run else rejects.write_rejects(file, rejects_file, source)
+    added, outcomes_added = len(batch.valid_rows) - len(batch.duplicate_rows), None
+    if not dry_run:
+        new = (parsed.state[i] for i in batch.valid_rows if i not in batch.duplicate_rows)
+        skips_rows = batch.erased_rows or batch.duplicate_rows
+        copier.write(get_media_folder(context), new if skips_rows else None)
+        with bulk_transaction(context.path) as db:
+            log = get_or_create_log(db, name)
+            log_id, current = log.log_id, logs.get_current(db)
+            if counts.count_rows(db, log_id) != size:  # Another process wrote in the meantime.
+                problems = len(table.problems)
+                batch.deduplicate(db, log, append)
+                if len(table.problems) > problems:
+                    table.raise_on_problems("Nothing was imported. Run the command again.")
+            added = interactions.append_columns(db, log_id, batch.iter_interactions())
+            interactions.extend_options(db, log_id, batch.iter_corrected_duplicates())
+            interactions.fill_missing_metadata(db, log_id, batch.iter_annotated_duplicates())
+            outcomes_added, superseded = append_events(
+                db, log_id, batch.iter_outcomes(), dated_on_receipt=False
+            )
+            described = batch.iter_option_descriptions(descriptions)
+            content.save_option_descriptions(db, log_id, described)
+            log_fields.save_field_types(db, log, table.field_types)
+            stored_options.set_available_from(db, log_id, dates)
+            if content.read_options(db, log_id) != catalog.stored_options:
+                promotions.update_change_stamp(context.path)
+        warn_if_superseded(context, superseded)
+    for (question, key), time in dates.items():
+        option = catalog.get_name(question, key)
+        note(context, f"{option} first appears on {time:%Y-%m-%d}, so no earlier row offers it.")
+    return _summarise(
         context,
-        f"The rows that the log {log} already has don't gain the fields {join_names(names, 10)}. "
-        "To import the same rows again with fields, name a new log with --log.",
-        "fields_not_added",
+        batch,
+        log=name,
+        current=current is None or current.name == name,
+        dry_run=dry_run,
+        added=added,
+        outcomes_added=outcomes_added,
+        rejects=rejects_path,
     )
 
 
-@contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """Python would search a million live rows for garbage again and again, and find none."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+def _choose_log_name(db: Db, context: Context, source: LogInput) -> str:
+    """Return the named log, or else the current one unless it is simulated.
 
-
-def _destination(db: Db, context: Context, source: LogInput) -> str:
-    """The named log, or the current one. Real rows don't join a simulation unless told to."""
+    Real rows join a simulated log only when it is named. By default they get a log named after
+    their file.
+    """
     if context.log is not None:
         check_name("log", context.log)
         return context.log
     if (current := logs.get_current(db)) is not None and not current.simulated:
         return current.name
-    wanted = log_parser.get_input_stem(source) or "imported"
-    return make_unique_name(wanted, [log.name for log in logs.list_all(db) if log.simulated])
+    stem = log_parser.get_input_stem(source) or "imported"
+    return make_unique_name(stem, [log.name for log in logs.list_all(db) if log.simulated])
 
 
-def _summary(context: Context, batch: ImportBatch, *, added: int, **known: Any) -> LogImportResult:
+def _summarise(
+    context: Context, batch: ImportBatch, *, added: int, **result_fields: Any
+) -> LogImportResult:
+    """Count the file's outcomes, warn of likely mistakes, and complete the result."""
     table, p = batch.table, batch.parsed
     tally: Counter[bool | None] = Counter()
     weights = {True: 0.0, False: 0.0, None: 0.0}
@@ -215,15 +209,17 @@ def _summary(context: Context, batch: ImportBatch, *, added: int, **known: Any) 
             outcome = form.action == form.correction
         tally[outcome] += 1
         weights[outcome] += p.weight[i]
-    asks = {form.question for form in {p.form[i] for i in batch.valid_rows} if form}
-    options = {(ask.name, option.name) for ask in asks for option in ask.options}
-    _advise(context, batch, len(options))
+    questions = {form.question for form in {p.form[i] for i in batch.valid_rows} if form}
+    options = {
+        (question.name, option.name) for question in questions for option in question.options
+    }
+    _warn_of_likely_mistakes(context, batch, len(options))
     if not corrections:
         warn_if_one_sided(context, tally[True], tally[False])
     mapping = dict(table.mapping)
     if structured := set(map(normalise_name, table.field_types)):
-        own = [column for column in table.header if normalise_name(column) in structured]
-        mapping["fields"] = [*mapping.get("fields", ()), *own]
+        field_columns = [column for column in table.header if normalise_name(column) in structured]
+        mapping["fields"] = [*mapping.get("fields", ()), *field_columns]
     used = {column for columns in mapping.values() for column in columns}
     answered = weights[True] + weights[False]
     return LogImportResult(
@@ -240,11 +236,11 @@ def _summary(context: Context, batch: ImportBatch, *, added: int, **known: Any) 
         success_rate=weights[True] / answered if answered else None,
         options=len(options),
         problems=table.format_problems(),
-        **known,
+        **result_fields,
     )
 
 
-def _advise(context: Context, batch: ImportBatch, options: int) -> None:
+def _warn_of_likely_mistakes(context: Context, batch: ImportBatch, options: int) -> None:
     table = batch.table
     if not table.mapping.keys() & {"outcome", "cost", "correction"}:
         note(
@@ -253,16 +249,13 @@ def _advise(context: Context, batch: ImportBatch, options: int) -> None:
             "--map outcome=COLUMN, or send them later with `log outcome`.",
         )
     if options == 1:
-        caution(
-            context,
-            "Only one option occurs, so nothing can be learned. Add --options.",
-            "single_option",
-        )
+        message = "Only one option occurs, so nothing can be learned. Add --options."
+        caution(context, message, "single_option")
     sample = [batch.parsed.state[i] for i in batch.valid_rows[:1000]]
     if "state" in table.mapping and len(sample) >= 100 and len(set(sample)) <= 8:
         caution(
             context,
-            f"{table.describe_column('state')} has only {len(set(sample))} different values. If it is a "
-            "status and not the text, name the text with --map state=COLUMN.",
+            f"{table.describe_column('state')} has only {len(set(sample))} different values. "
+            "If it is a status and not the text, name the text with --map state=COLUMN.",
             "few_distinct_states",
         )

@@ -1,4 +1,7 @@
-"""The columns that a log's imports named with `--fields`, by which its other files are read."""
+"""Remembers the columns that a log's imports named with `--fields`.
+
+Later files for that log are read with the same fields and types.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -11,23 +14,19 @@ SETTINGS_KEY = "fields"
 
 
 def get_field_types(log: logs.Log | None) -> dict[str, str]:
-    """The type of each column, by name."""
+    """Return the type of each of the log's fields, by name."""
     return dict(log.settings.get(SETTINGS_KEY, {})) if log else {}
 
 
 def save_field_types(db: Db, log: logs.Log, types: Mapping[str, str]) -> None:
     if types:
-        logs.update_settings(
-            db, log, log.settings | {SETTINGS_KEY: get_field_types(log) | dict(types)}
-        )
+        merged = {**get_field_types(log), **types}
+        logs.update_settings(db, log, log.settings | {SETTINGS_KEY: merged})
 
 
 def warn_if_absent(
-    context: Context, origin: str, expected: Collection[str], found: Collection[str]
+    context: Context, origin: str, expected: Collection[str], present: Collection[str]
 ) -> None:
-    if absent := [name for name in expected if name not in found]:
-        caution(
-            context,
-            f"{origin} lacks the log's fields {join_names(absent, 10)}, so they are gaps.",
-            "missing_fields",
-        )
+    if absent := [name for name in expected if name not in present]:
+        message = f"{origin} lacks the log's fields {join_names(absent, 10)}, so they are gaps."
+        caution(context, message, "missing_fields")

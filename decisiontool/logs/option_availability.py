@@ -1,4 +1,7 @@
-"""Which options an imported row is offered, where its file doesn't say: those of its day."""
+"""Infers when each option was available.
+
+An imported row that lists no options gets those that existed at its timestamp.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -14,7 +17,8 @@ from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool_store.sql import utc_now
 
 _LATE_OPTION_P_VALUE = 1e-6
-"""An option came late if, had it been there all along, so long a wait for it is less likely."""
+"""An option counts as added later if, had it always existed, so late a first use would have a
+probability below this."""
 
 _MIN_ROWS_BEFORE = 100
 
@@ -22,33 +26,39 @@ OptionKey = tuple[str, str]
 
 
 def restrict_to_available_options(
-    parsed: InteractionColumns, catalogue: OptionCatalog, rows: Sequence[int]
+    parsed: InteractionColumns, catalog: OptionCatalog, rows: Sequence[int]
 ) -> dict[OptionKey, datetime]:
-    """Change the rows' forms. Give the new dates from which options are available.
+    """Remove from each row in `parsed` the options that didn't exist at the row's time.
 
-    A row with no time is of today, and any row is offered the options that it names itself.
+    A row with no time counts as today's, and every row keeps the options that it names. Returns the
+    newly inferred start times, by question and option id.
     """
-    by_ask: defaultdict[ImportedQuestion, list[int]] = defaultdict(list)
+    by_question: defaultdict[ImportedQuestion, list[int]] = defaultdict(list)
     for i in rows:
         if (form := parsed.form[i]) is not None and not form.question.explicit:
-            by_ask[form.question].append(i)
+            by_question[form.question].append(i)
     dates: dict[OptionKey, datetime] = {}
-    for ask, own in by_ask.items():
-        starts, learned = _starts(parsed, catalogue, ask, own)
-        known = ((o.name, catalogue.find_option(ask.name, o.name)) for o in ask.options)
+    for question, positions in by_question.items():
+        starts, inferred = _infer_start_times(parsed, catalog, question, positions)
+        known = ((o.name, catalog.find_option(question.name, o.name)) for o in question.options)
         ends = {name: o.retired_at or datetime.min for name, o in known if o and o.is_gone}
         if starts or ends:
-            _apply(parsed, ask, own, starts, ends)
-        dates |= {
-            (ask.name, catalogue.resolve_id(ask.name, name)): starts[name] for name in learned
-        }
+            _narrow_options(parsed, question, positions, starts, ends)
+        for name in inferred:
+            dates[question.name, catalog.resolve_id(question.name, name)] = starts[name]
     return dates
 
 
-def _starts(
-    parsed: InteractionColumns, catalogue: OptionCatalog, ask: ImportedQuestion, rows: Sequence[int]
+def _infer_start_times(
+    parsed: InteractionColumns,
+    catalog: OptionCatalog,
+    question: ImportedQuestion,
+    rows: Sequence[int],
 ) -> tuple[dict[str, datetime], set[str]]:
-    """By name, when each option that wasn't always there came; and those that these rows date."""
+    """Return the start time of each option that hasn't always existed, by name.
+
+    Also returns the names whose start time was inferred from these rows.
+    """
     times, uses = [], defaultdict[tuple[str | None, bool], list[datetime]](list)
     for i in rows:
         if (time := parsed.time[i]) is not None and (form := parsed.form[i]) is not None:
@@ -56,49 +66,53 @@ def _starts(
             uses[form.action, True].append(time)
             uses[form.correction, False].append(time)
     times.sort()
-    # A file with more new options than the log has, as after a trial, is only completing the list.
-    unknown = sum(catalogue.find_option(ask.name, option.name) is None for option in ask.options)
-    starts, learned, has_others = {}, set(), unknown <= len(catalogue.list_option_ids(ask.name))
-    for name in (option.name for option in ask.options):
-        known, taken = catalogue.find_option(ask.name, name), uses[name, True]
+    # If the file has more new options than the log has in all, as after a small trial import, it is
+    # completing the list rather than adding recent options.
+    options = {o.name: catalog.find_option(question.name, o.name) for o in question.options}
+    extends_log = list(options.values()).count(None) <= len(catalog.list_option_ids(question.name))
+    starts, inferred = {}, set()
+    for name, known in options.items():
+        taken = uses[name, True]
         named = taken + uses[name, False]
         if known is None:
-            start = min(named) if named and (has_others or _came_late(named, times)) else None
-        else:
-            # An old ticket can be re-routed to a new queue, but can't have been sent there first.
-            start = known.available_from and min([known.available_from, *taken])
-        if start is not None:
-            starts[name] = start
-            learned |= {name} if known is None or start != known.available_from else set()
-    return starts, learned
+            if named and (extends_log or _was_added_later(named, times)):
+                starts[name] = min(named)
+                inferred.add(name)
+        elif known.available_from:
+            # A correction may name an option that is newer than its row, but an action can't. So
+            # only actions can move a known start time earlier.
+            starts[name] = min([known.available_from, *taken])
+            if starts[name] != known.available_from:
+                inferred.add(name)
+    return starts, inferred
 
 
-def _came_late(uses: Sequence[datetime], times: Sequence[datetime]) -> bool:
+def _was_added_later(uses: Sequence[datetime], times: Sequence[datetime]) -> bool:
     if (before := bisect_left(times, min(uses))) < _MIN_ROWS_BEFORE:
         return False
     return len(set(uses)) * math.log1p(-before / len(times)) < math.log(_LATE_OPTION_P_VALUE)
 
 
-def _apply(
+def _narrow_options(
     parsed: InteractionColumns,
-    ask: ImportedQuestion,
+    question: ImportedQuestion,
     rows: Sequence[int],
     starts: dict[str, datetime],
     ends: dict[str, datetime],
 ) -> None:
-    turns, today = sorted({*starts.values(), *ends.values()}), utc_now()
+    changes, today = sorted({*starts.values(), *ends.values()}), utc_now()
 
     @cache
-    def without(absent: frozenset[str]) -> ImportedQuestion:
-        return replace(ask, options=tuple(o for o in ask.options if o.name not in absent))
+    def drop_options(absent: frozenset[str]) -> ImportedQuestion:
+        return replace(question, options=tuple(o for o in question.options if o.name not in absent))
 
     @cache
-    def narrowed(form: RowQuestion, era: int) -> RowQuestion:
-        past = set(turns[:era])
+    def narrow(form: RowQuestion, period: int) -> RowQuestion:
+        past = set(changes[:period])
         absent = {name for name, time in starts.items() if time not in past}
         absent |= {name for name, time in ends.items() if time in past}
-        return form._replace(question=without(frozenset(absent.difference(form[2:]))))
+        return form._replace(question=drop_options(frozenset(absent.difference(form[2:]))))
 
     for i in rows:
         if (form := parsed.form[i]) is not None:
-            parsed.form[i] = narrowed(form, bisect_right(turns, parsed.time[i] or today))
+            parsed.form[i] = narrow(form, bisect_right(changes, parsed.time[i] or today))

@@ -1,4 +1,8 @@
-"""Between the store's rows and the records that heads read."""
+"""Converts between the store's rows and the records that heads read.
+
+The store refers to options by id. The catalog knows each option's current name, former names,
+description and merges.
+"""
 
 import json
 from collections import Counter
@@ -34,6 +38,11 @@ if TYPE_CHECKING:
     from decisiontool.schema.questions import Question
 
 
+def format_option_title(question: str, *names: str | None) -> str:
+    """Return `question / label / option`, without the default question or an empty label."""
+    return " / ".join(filter(None, [None if question == DEFAULT_QUESTION else question, *names]))
+
+
 def make_stored_question(
     kind: Kind, instructions: Content | None, options: Sequence[Option]
 ) -> StoredQuestion:
@@ -48,33 +57,35 @@ def make_stored_choice(names: Iterable[str]) -> StoredQuestion:
 
 
 def make_gold_labels(examples: Iterable[Example]) -> list[GoldLabel]:
-    """Examples that have their options, as the store keeps them."""
+    """Convert examples, whose options must already be assigned, to the store's gold labels."""
     examples = list(examples)
-    known: dict[tuple[object, ...], StoredQuestion] = {}
+    questions: dict[tuple[object, ...], StoredQuestion] = {}
     cases = {(id(e.state), id(e.structured or None)): e for e in examples}
     texts = {key: pack_state(e.state, e.structured) for key, e in cases.items()}
 
-    def asked(e: Example) -> StoredQuestion:
-        # Descriptions may be objects, which can't be hashed. Rows that ask the same share them.
+    def encode_question(e: Example) -> StoredQuestion:
+        # Descriptions may be unhashable, but examples with the same question share one object.
         key = (e.kind, encode_json(e.instructions), e.options, id(e.descriptions))
-        if key not in known:
+        if key not in questions:
             names = e.options or ()
             described = zip(names, e.descriptions or [None] * len(names), strict=True)
             options = [Option(name, name, text) for name, text in described]
-            known[key] = make_stored_question(e.kind, e.instructions, options)
-        return known[key]
+            questions[key] = make_stored_question(e.kind, e.instructions, options)
+        return questions[key]
 
     return [
         GoldLabel(
-            *(
-                e.id,
-                e.question,
-                e.item,
-                asked(e),
-                texts[id(e.state), id(e.structured or None)],
-                e.label,
-            ),
-            *(e.soft, e.source or None, e.language or None, next(iter(e.groups), None), e.meta),
+            id=e.id,
+            question=e.question,
+            label=e.item,
+            asked=encode_question(e),
+            state=texts[id(e.state), id(e.structured or None)],
+            answer=e.label,
+            soft_target=e.soft,
+            source=e.source or None,
+            language=e.language or None,
+            group_id=next(iter(e.groups), None),
+            meta=e.meta,
             suggestion=e.suggestion,
         )
         for e in examples
@@ -112,7 +123,7 @@ R = TypeVar("R", bound=FieldRow)
 class GroupedRows(NamedTuple, Generic[R]):
     records: list[Record]
     rows: list[R]
-    """One for each of the records' fields, in their order."""
+    """The row for each of the records' fields, in the same order."""
 
     @property
     def fields(self) -> list[Field]:
@@ -123,13 +134,13 @@ class OptionCatalog:
     """Reads stored questions with the names and descriptions that their options have now."""
 
     def __init__(self, options: Iterable[StoredOption] = ()) -> None:
-        self._current: Mapping[tuple[str, str], StoredOption] = {
+        self._options: Mapping[tuple[str, str], StoredOption] = {
             (option.question, option.option_id): option for option in options
         }
-        self._asked: dict[tuple[str, str], StoredQuestion] = {}
+        self._request_questions: dict[tuple[str, str], StoredQuestion] = {}
         self._fields: dict[tuple[str, str], dict[str, Field]] = {}
-        self._menus: dict[tuple[object, ...], StoredQuestion] = {}
-        self._heirs = {key: o.merged_into for key, o in self._current.items() if o.merged_into}
+        self._remapped: dict[tuple[object, ...], StoredQuestion] = {}
+        self._merges = {key: o.merged_into for key, o in self._options.items() if o.merged_into}
 
     @classmethod
     def load(cls, db: Db, log_id: int | None) -> "OptionCatalog":
@@ -137,176 +148,183 @@ class OptionCatalog:
 
     @property
     def stored_options(self) -> list[StoredOption]:
-        return list(self._current.values())
+        return list(self._options.values())
 
-    def _usual(self, question: str) -> list[StoredOption]:
-        """Those of single requests count only where the log has no others."""
-        own = [option for option in self._current.values() if option.question == question]
-        usual = [option for option in own if option.usual] or own
+    def _list_usual_options(self, question: str) -> list[StoredOption]:
+        """Return the log's own options, or if it has none, those that single requests offered."""
+        options = [option for option in self._options.values() if option.question == question]
+        usual = [option for option in options if option.usual] or options
         return list({normalise_name(option.name): option for option in usual}.values())
 
     def list_active_names(self, question: str) -> list[str]:
-        """The log's own options, as they are today."""
-        return [option.name for option in self._usual(question) if not option.is_gone]
+        """Return the current names of the log's own options, except retired and merged ones."""
+        return [option.name for option in self._list_usual_options(question) if not option.is_gone]
 
     def list_option_ids(self, question: str) -> list[str]:
-        """All that the log has ever had as its own."""
-        return [option.option_id for option in self._usual(question)]
+        """Return the ids of the log's own options, including retired and merged ones."""
+        return [option.option_id for option in self._list_usual_options(question)]
 
     def get_aliases(self, question: str) -> dict[str, str]:
-        """The id for each folded name, past or present, of an option that has been renamed."""
-        own = (o for o in self._current.values() if o.question == question and o.former_names)
-        return {normalise_name(name): option.option_id for option in own for name in option.names}
+        """Map every normalised name, past or present, of each renamed option to its id."""
+        renamed = (o for o in self._options.values() if o.question == question and o.former_names)
+        return {normalise_name(name): o.option_id for o in renamed for name in o.names}
 
     def find_option(self, question: str, name: str) -> StoredOption | None:
-        key = self._keys.get((question, name)) or self._keys.get(
-            (question, normalise_name(name)), name
-        )
-        return self._current.get((question, key))
+        """Return the option that has or once had this name, however it is capitalised."""
+        ids = self._ids
+        key = ids.get((question, name)) or ids.get((question, normalise_name(name)), name)
+        return self._options.get((question, key))
 
     def get_name(self, question: str, key: str) -> str:
-        return self._current[question, key].name if (question, key) in self._current else key
+        return self._options[question, key].name if (question, key) in self._options else key
 
     def resolve_names(self, question: str, name: str) -> list[str]:
-        """Today's name of the option that `name` means, then that of any it was merged into."""
-        known = self.find_option(question, name)
-        keys = (known.option_id, known.merged_into) if known else ()
+        """Return the named option's current name, then that of the option it was merged into."""
+        option = self.find_option(question, name)
+        keys = (option.option_id, option.merged_into) if option else ()
         return [self.get_name(question, key) for key in keys if key]
 
     def is_gone(self, question: str, key: str) -> bool:
-        return (question, key) in self._current and self._current[question, key].is_gone
+        return (question, key) in self._options and self._options[question, key].is_gone
 
     def get_ids_by_name(self, question: str = DEFAULT_QUESTION) -> dict[str, str]:
-        """For each folded name that the log knows, the id of the option that it now means."""
-        own = (option for option in self._current.values() if option.question == question)
-        ordered = sorted(own, key=lambda option: option.usual)
+        """Map every normalised name that the log knows to its option's id, following merges."""
+        options = (option for option in self._options.values() if option.question == question)
+        ordered = sorted(options, key=lambda option: option.usual)
         return {
             normalise_name(name): o.merged_into or o.option_id for o in ordered for name in o.names
         }
 
     def remap_examples(self, examples: list[Example]) -> list[Example]:
-        """With each option under the log's own id, so that what is learned carries over."""
-        own = self.get_ids_by_name()
-        return sources.respell_labels(examples, own) if own else examples
+        """Replace option names by the log's ids, so that what a head learns carries over."""
+        ids = self.get_ids_by_name()
+        return sources.respell_labels(examples, ids) if ids else examples
 
     def remap_interaction(self, row: Interaction) -> Interaction:
-        """With merged options as one, and offered any of the log's options that it names."""
-        asked, question = row.asked, row.question
+        """Return the row with merged options treated as one.
+
+        If its action or correction is one of the log's options but wasn't offered, that option is
+        added to the row's question.
+        """
+        stored, question = row.asked, row.question
         named = (row.action, row.correction, row.recommendation, row.suggestion)
-        if asked.kind != "choice":
+        if stored.kind != "choice":
             return row
-        if not self._heirs and all(key is None or key in asked.option_ids for key in named[:2]):
+        if not self._merges and all(key is None or key in stored.option_ids for key in named[:2]):
             return row
-        heirs = (key and self._heirs.get((question, key), key) for key in named)
-        action, correction, pick, suggestion = heirs
-        late = [k for k in (action, correction) if k and (question, k) in self._current]
-        if (key := (question, asked.question_id, *late)) not in self._menus:
-            self._menus[key] = self._menu(question, asked, late)
-        joined = sum(self._heirs.get((question, k), k) == action for k in asked.option_ids) > 1
+        remapped = (key and self._merges.get((question, key), key) for key in named)
+        action, correction, pick, suggestion = remapped
+        extra = [k for k in (action, correction) if k and (question, k) in self._options]
+        if (key := (question, stored.question_id, *extra)) not in self._remapped:
+            self._remapped[key] = self._remap_question(question, stored, extra)
+        was_merged = (
+            sum(self._merges.get((question, k), k) == action for k in stored.option_ids) > 1
+        )
         return row._replace(
-            asked=self._menus[key],
+            asked=self._remapped[key],
             action=action,
             correction=correction,
             recommendation=pick,
             suggestion=suggestion,
             # The chance of taking any of the merged options was never logged.
-            propensity=None if joined and row.propensity != 1 else row.propensity,
+            propensity=None if was_merged and row.propensity != 1 else row.propensity,
         )
 
-    def _menu(self, question: str, asked: StoredQuestion, late: Sequence[str]) -> StoredQuestion:
-        described = dict(zip(asked.option_ids, json.loads(asked.descriptions), strict=True))
-        keys = (self._heirs.get((question, key), key) for key in (*asked.option_ids, *late))
+    def _remap_question(
+        self, question: str, stored: StoredQuestion, extra: Sequence[str]
+    ) -> StoredQuestion:
+        described = dict(zip(stored.option_ids, json.loads(stored.descriptions), strict=True))
+        keys = (self._merges.get((question, key), key) for key in (*stored.option_ids, *extra))
         options = [Option(key, key, described.get(key)) for key in dict.fromkeys(keys)]
-        made = make_stored_question("choice", json.loads(asked.instructions), options)
-        return self._menus.setdefault((made.question_id,), made)
+        remapped = make_stored_question("choice", json.loads(stored.instructions), options)
+        return self._remapped.setdefault((remapped.question_id,), remapped)
 
     def encode_question(
         self, question: str, kind: Kind, instructions: Content | None, options: Sequence[Option]
     ) -> StoredQuestion:
-        """A question as a user wrote it, with each option under the id that the log knows it by."""
+        """Convert a user's question for the store, giving each option the log's id for it."""
         if kind in ("choice", "independent"):
             keys = [self.resolve_id(question, option.name) for option in options]
             if len(set(keys)) < len({normalise_name(option.name) for option in options}):
-                twice = self.get_name(question, max(keys, key=keys.count))
-                raise InputError(f"{twice} is listed twice, once under a former name")
+                repeated = self.get_name(question, max(keys, key=keys.count))
+                raise InputError(f"{repeated} is listed twice, once under a former name")
             if len(set(keys)) == len(keys):
                 options = [replace(o, key=key) for o, key in zip(options, keys, strict=True)]
         return make_stored_question(kind, instructions, options)
 
     def encode_request_question(self, name: str, question: "Question") -> StoredQuestion:
-        """The same for a request's question. Most requests repeat one, so it is remembered."""
+        """Encode a request's question. The result is cached, since most requests repeat one."""
         key = (name, question.model_dump_json())
-        if key not in self._asked:
-            options = question.options()
+        if key not in self._request_questions:
             for folded in map(normalise_name, question.names()):
-                # A head knows an option under any question, but only as it was first spelt.
-                if (own := self._own_by_name.get(folded)) and normalise_name(
-                    own.option_id
-                ) == folded:
-                    self._keys.setdefault((name, folded), own.option_id)
-            self._asked[key] = self.encode_question(
-                name, question.type, question.instructions, options
+                # A head recognises an option under any question, but only by its first spelling.
+                option = self._usual_by_name.get(folded)
+                if option and normalise_name(option.option_id) == folded:
+                    self._ids.setdefault((name, folded), option.option_id)
+            self._request_questions[key] = self.encode_question(
+                name, question.type, question.instructions, question.options()
             )
-        return self._asked[key]
+        return self._request_questions[key]
 
     def find_similar_question(self, name: str, question: "Question") -> str | None:
-        """The log's own question that has most of these options, if that has another name."""
-        if name in self._own_questions or question.type not in ("choice", "independent"):
+        """If the log has no question `name`, return one that has most of the same options."""
+        if name in self._usual_questions or question.type not in ("choice", "independent"):
             return None
-        known = (self._own_by_name.get(normalise_name(each)) for each in question.names())
-        owners = Counter(own.question for own in known if own).most_common(1)
-        return next((own for own, count in owners if 2 * count > len(question.names())), None)
+        options = map(self._usual_by_name.get, map(normalise_name, question.names()))
+        owners = Counter(option.question for option in options if option).most_common(1)
+        return next((owner for owner, count in owners if 2 * count > len(question.names())), None)
 
     @cached_property
-    def _own_by_name(self) -> dict[str, StoredOption]:
+    def _usual_by_name(self) -> dict[str, StoredOption]:
         return {
-            normalise_name(name): o for o in self._current.values() if o.usual for name in o.names
+            normalise_name(name): o for o in self._options.values() if o.usual for name in o.names
         }
 
     @cached_property
-    def _own_questions(self) -> set[str]:
-        return {option.question for option in self._current.values() if option.usual}
+    def _usual_questions(self) -> set[str]:
+        return {option.question for option in self._options.values() if option.usual}
 
-    def trim_caches(self, most: int) -> None:
-        """Forget what was remembered, so that an endless stream of new questions needs no more."""
-        if len(self._fields) > most:
+    def trim_caches(self, max_questions: int) -> None:
+        """Clear oversized caches, so that a stream of new questions uses bounded memory."""
+        if len(self._fields) > max_questions:
             self._fields.clear()
-            self._asked.clear()
-        if len(self._keys) > 2 * len(self._current) + 100 * most:
-            del self._keys
+            self._request_questions.clear()
+        if len(self._ids) > 2 * len(self._options) + 100 * max_questions:
+            del self._ids
 
     def resolve_id(self, question: str, name: str) -> str:
-        """The id of the option that has this name, in any case. A new option's is its name."""
-        return self._keys.get((question, name)) or self._keys.setdefault(
+        """Return the id for a name, however it is capitalised. A new option's id is its name."""
+        return self._ids.get((question, name)) or self._ids.setdefault(
             (question, normalise_name(name)), name
         )
 
     @cached_property
-    def _keys(self) -> dict[tuple[str, str], str]:
-        options = self._current.values()
+    def _ids(self) -> dict[tuple[str, str], str]:
+        options = self._options.values()
         folded = {
             (o.question, normalise_name(name)): o.option_id for o in options for name in o.names
         }
         return folded | {(o.question, o.name): o.option_id for o in options}
 
-    def build_options(self, question: str, asked: StoredQuestion) -> list[Option]:
-        gone = [
-            (heir, self._option(question, key, None))
-            for (own, key), heir in self._heirs.items()
-            if own == question and key not in asked.option_ids and asked.kind == "choice"
+    def build_options(self, question: str, stored: StoredQuestion) -> list[Option]:
+        """Return a stored question's options, each with the options that were merged into it."""
+        merged = [
+            (target, self._build_option(question, key, None))
+            for (owner, key), target in self._merges.items()
+            if owner == question and key not in stored.option_ids and stored.kind == "choice"
         ]
         return [
-            self._option(question, key, text, tuple(each for heir, each in gone if heir == key))
-            for key, text in zip(asked.option_ids, json.loads(asked.descriptions), strict=True)
+            self._build_option(question, key, text, tuple(o for into, o in merged if into == key))
+            for key, text in zip(stored.option_ids, json.loads(stored.descriptions), strict=True)
         ]
 
-    def _option(
+    def _build_option(
         self, question: str, key: str, text: Content | None, absorbed: tuple[Option, ...] = ()
     ) -> Option:
-        now = self._current.get((question, key))
-        if text is None and now is not None and now.description is not None:
-            text = json.loads(now.description)
-        return Option(key, key if now is None else now.name, text, absorbed)
+        stored = self._options.get((question, key))
+        if text is None and stored is not None and stored.description is not None:
+            text = json.loads(stored.description)
+        return Option(key, key if stored is None else stored.name, text, absorbed)
 
     def build_field(self, row: FieldRow) -> Field:
         key = (row.question, row.asked.question_id)
@@ -321,7 +339,7 @@ class OptionCatalog:
         return self._fields[key][row.label]
 
     def group_rows(self, rows: Iterable[R]) -> GroupedRows[R]:
-        """Rows that share an id and a state become one record, where the first of them stood."""
+        """Group rows with the same id and state into records, in order of first appearance."""
         groups: dict[tuple[str, str], list[R]] = {}
         for row in rows:
             groups.setdefault((row.id, row.state), []).append(row)
@@ -334,6 +352,6 @@ class OptionCatalog:
     def build_record(
         self, rows: Sequence[FieldRow], state: Content, structured: Structured
     ) -> Record:
-        """The record whose fields these rows are."""
+        """Return the record that has one field for each of `rows`."""
         suggested = {(r.question, r.label): r.suggestion for r in rows if r.suggestion is not None}
         return Record(rows[0].id, state, tuple(map(self.build_field, rows)), structured, suggested)

@@ -1,7 +1,7 @@
-"""`log outcome`: what became of an interaction, whenever that gets known."""
+"""Implements `log outcome`, which records outcomes before or after their interactions arrive."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -34,17 +34,17 @@ class OutcomeImportResult:
     rows: int
     added: int
     repeats: int
-    """Outcomes that the log already had."""
+    """The number of outcomes that the log already had."""
     pending: int
-    """Rows that said nothing yet."""
+    """The number of rows with no outcome, correction or action."""
     orphans: int
-    """Outcomes whose interaction hasn't arrived. They are kept until it does."""
+    """The number of outcomes whose interaction hasn't arrived. They are kept until it does."""
     invalid: int = 0
     problems: Sequence[str] = ()
     rejects: str | None = None
 
 
-def _says_something(event: OutcomeEvent) -> bool:
+def _has_feedback(event: OutcomeEvent) -> bool:
     return (event.outcome, event.correction, event.action) != (None, None, None)
 
 
@@ -63,34 +63,32 @@ def log_outcome(
     """Record whether an action was right, or the right answer, or both."""
     try:
         event = parse_outcome_event(id, outcome, correction, action, question, label, time)
-        name, addresser = _look_up(context, [event])
-        event = addresser.match(event)
+        name, matcher = _load_matcher(context, [event])
+        event = matcher.match(event)
     except ValueError as error:
         raise InputError(f"Can't record an outcome for {id!r}: {error}.") from error
-    added = _store(context, name, [event])
-    orphans = _count_orphans(context, name, [event])
-    return OutcomeImportResult(
-        name, rows=1, added=added, repeats=1 - added, pending=0, orphans=orphans
-    )
+    return _store_events(context, name, [event])
 
 
 def parse_outcome_event(
     id: Any, outcome: Any, correction: Any, action: Any, question: Any, label: Any, time: Any
 ) -> OutcomeEvent:
-    """One outcome as a person or a program gave it. Raises ValueError."""
+    """Parse one outcome from a command or a request. Raises ValueError."""
     event = OutcomeEvent(
-        *(cells.parse_name(id), cells.parse_text(question) or "", cells.parse_text(label) or ""),
-        outcome=_outcome_word(outcome),
+        cells.parse_name(id),
+        cells.parse_text(question) or "",
+        cells.parse_text(label) or "",
+        outcome=_parse_outcome(outcome),
         correction=cells.parse_text(correction),
         action=cells.parse_text(action),
         event_time=TimeParser([time], "--time", None, resolve_timezone(None))(time) or utc_now(),
     )
-    if not _says_something(event):
+    if not _has_feedback(event):
         raise ValueError("say right or wrong, or give --correction")
     return event
 
 
-def _outcome_word(outcome: bool | str | None) -> bool | None:
+def _parse_outcome(outcome: bool | str | None) -> bool | None:
     try:
         return OutcomeParser([], "the outcome")(outcome)
     except ValueError:
@@ -107,114 +105,106 @@ def log_outcomes(
     **dialect: Any,
 ) -> OutcomeImportResult:
     """Record the outcomes of a file, or of an iterable of dicts, in one transaction."""
-    how = LogDialect(**dialect)
+    log_dialect = LogDialect(**dialect)
     rejects.check_rejects_path(rejects_file, source, skip_invalid)
-    usual = log_parser.OUTCOME_COLUMNS
-    with log_parser.open_log_file(source, usual, ("id",), how, context.on_event) as file:
+    columns = log_parser.OUTCOME_COLUMNS
+    with log_parser.open_log_file(source, columns, ("id",), log_dialect, context.on_event) as file:
         table = file.table
-        rows = {i: told for i, told in enumerate(_rows(table, how)) if i not in table.problems}
-        speaking = {position: told for position, told in rows.items() if _says_something(told)}
-        name, addresser = _look_up(context, list(speaking.values()))
+        parsed = _parse_events(table, log_dialect)
+        rows = {i: event for i, event in enumerate(parsed) if i not in table.problems}
+        reported = {position: event for position, event in rows.items() if _has_feedback(event)}
+        name, matcher = _load_matcher(context, list(reported.values()))
         events = []
-        for position, told in speaking.items():
+        for position, event in reported.items():
             try:
-                events.append(addresser.match(told))
+                events.append(matcher.match(event))
             except OptionMismatchError as error:
                 table.reject(position, error.field, str(error))
         if not skip_invalid:
             table.raise_on_problems("Nothing was recorded. Fix them, or add --skip-invalid.")
-        kept_in = rejects.write_rejects(file, rejects_file, source)
-    added = _store(context, name, events)
-    return OutcomeImportResult(
-        log=name,
+        rejects_path = rejects.write_rejects(file, rejects_file, source)
+    return replace(
+        _store_events(context, name, events),
         rows=len(table),
-        added=added,
-        repeats=len(events) - added,
-        pending=len(rows) - len(speaking),
-        orphans=_count_orphans(context, name, events),
+        pending=len(rows) - len(reported),
         invalid=len(table.problems),
         problems=table.format_problems(),
-        rejects=kept_in,
+        rejects=rejects_path,
     )
 
 
-def _rows(table: InputTable, how: LogDialect) -> list[OutcomeEvent]:
+def _parse_events(table: InputTable, log_dialect: LogDialect) -> list[OutcomeEvent]:
     if not table.mapping.keys() & {"outcome", "cost", "correction", "action"}:
         raise InputError(
             f"{table.origin} has no column for outcomes or corrections. Its columns are: "
             f"{join_names(map(repr, table.header))}. Name one with --map outcome=COLUMN."
         )
 
-    def name(value: Any) -> str:
-        # In an exported log, `question` holds the whole question and another column its name.
+    def parse_name(value: Any) -> str:
+        # In an exported log, `question` holds the whole question, and `question_name` its name.
         return "" if isinstance(cells.parse_nested(value), dict) else cells.parse_text(value) or ""
 
-    names = zip(
-        table.parse_field("question_name", name), table.parse_field("question", name), strict=True
-    )
-    waiting = log_parser.find_pending_rows(table, how)
+    names = table.parse_field("question_name", parse_name)
+    fallbacks = table.parse_field("question", parse_name)
+    pending = log_parser.find_pending_rows(table, log_dialect)
     rows = map(
         OutcomeEvent,
         table.parse_field("id", cells.parse_name),
-        [first or second for first, second in names],
-        table.parse_field("label", name),
-        log_parser.parse_outcomes(table, how),
+        [name or fallback for name, fallback in zip(names, fallbacks, strict=True)],
+        table.parse_field("label", parse_name),
+        log_parser.parse_outcomes(table, log_dialect),
         table.parse_field("correction", cells.parse_id),
         table.parse_field("action", cells.parse_id),
-        log_parser.parse_times(table, "time", how),
+        log_parser.parse_times(table, "time", log_dialect),
     )
-    return [row._replace(correction=None) if i in waiting else row for i, row in enumerate(rows)]
+    return [row._replace(correction=None) if i in pending else row for i, row in enumerate(rows)]
 
 
-def _look_up(context: Context, events: Sequence[OutcomeEvent]) -> tuple[str, OutcomeMatcher]:
+def _load_matcher(context: Context, events: Sequence[OutcomeEvent]) -> tuple[str, OutcomeMatcher]:
     with begin_read(context) as db:
         name = resolve_log_name(db, context)
         log = logs.find_by_name(db, name)
-        return name, OutcomeMatcher.load(
-            db, log.log_id if log else 0, {event.id for event in events}
-        )
+        return name, OutcomeMatcher.load(db, log.log_id if log else 0, {e.id for e in events})
 
 
-def _store(context: Context, name: str, events: Sequence[OutcomeEvent]) -> int:
-    if not events:
-        return 0
-    with begin_write(context) as db:
-        log = get_or_create_log(db, name)
-        added, outranked = append_events(
-            db, log.log_id, iter_blocks(events, OutcomeEvent._fields), dated_on_receipt=True
+def _store_events(
+    context: Context, name: str, events: Sequence[OutcomeEvent]
+) -> OutcomeImportResult:
+    added = 0
+    if events:
+        with begin_write(context) as db:
+            log = get_or_create_log(db, name)
+            blocks = iter_blocks(events, OutcomeEvent._fields)
+            added, superseded = append_events(db, log.log_id, blocks, dated_on_receipt=True)
+        warn_if_superseded(context, superseded)
+    if orphans := [event.id for event in events if event.status == outcomes.EARLY]:
+        caution(
+            context,
+            f"The log {name} has no interaction {join_names(map(repr, orphans), 3)} yet. "
+            "Such outcomes are kept, and count once their interactions arrive.",
+            "orphan_outcomes",
         )
-    warn_if_superseded(context, outranked)
-    return added
+    return OutcomeImportResult(
+        name, len(events), added, repeats=len(events) - added, pending=0, orphans=len(orphans)
+    )
 
 
 def append_events(
     db: Db, log_id: int, blocks: Iterable[ColumnBlock], *, dated_on_receipt: bool
 ) -> tuple[int, int]:
-    """How many were new, and how many of those change nothing because a later one is on record."""
+    """Store outcomes. Return how many were new, and how many of those a later one overrides."""
     before = outcomes.read_latest_arrival(db)
     added = outcomes.append_columns(db, log_id, blocks, dated_on_receipt)
     outcome_matching.match_early_outcomes(db, log_id)
     return added, outcomes.count_superseded(db, log_id, before) if added and before else 0
 
 
-def warn_if_superseded(context: Context, outranked: int) -> None:
-    if outranked:
+def warn_if_superseded(context: Context, superseded: int) -> None:
+    if superseded:
         caution(
             context,
-            f"{format_count(outranked, 'outcome')} changed nothing, since the log has a later one that "
-            "says otherwise. To revise that, send the outcome with no time, or a later one, to "
-            "`log outcome`.",
+            f"{format_count(superseded, 'outcome')} changed nothing, since the log has a later one "
+            "that says otherwise. To revise that, send the outcome with no time, or a later one, "
+            "to `log outcome`.",
             "superseded_outcomes",
         )
-
-
-def _count_orphans(context: Context, name: str, events: Sequence[OutcomeEvent]) -> int:
-    strays = [event.id for event in events if event.status == outcomes.EARLY]
-    if strays:
-        caution(
-            context,
-            f"The log {name} has no interaction {join_names(map(repr, strays), 3)} yet. "
-            "Such outcomes are kept, and count once their interactions arrive.",
-            "orphan_outcomes",
-        )
-    return len(strays)

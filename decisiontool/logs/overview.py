@@ -1,19 +1,20 @@
-"""`log list`, `log use` and `log stats`."""
+"""Implements `log list`, `log use` and `log stats`."""
 
 import math
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from typing import Any
 
-from decisiontool.context import Context, begin_read, begin_write, caution, find_log
+from decisiontool.context import Context, begin_read, begin_write, caution
 from decisiontool.errors import build_unknown_error, join_names
 from decisiontool.logs import filters, settling
 from decisiontool.logs.filters import RowFilter
-from decisiontool.schema.records import DEFAULT_QUESTION
+from decisiontool.logs.option_catalog import format_option_title
 from decisiontool_store import counts, gold, logs, outcomes
+from decisiontool_store.row_filters import WHOLE_LOG
 from decisiontool_store.tracking import runs
 
-_MIN_OUTCOMES_TO_TRAIN = 10
+_MIN_OUTCOMES = 10
 _WORRYING_PENDING_SHARE = 0.2
 _MAX_OPTIONS_LISTED = 12
 
@@ -42,8 +43,7 @@ class OptionStats:
 
     @property
     def title(self) -> str:
-        question = None if self.question == DEFAULT_QUESTION else self.question
-        return " / ".join(filter(None, [question, self.label, self.option]))
+        return format_option_title(self.question, self.label, self.option)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class LogStats:
     wrong: int
     pending: int
     orphan_outcomes: int
-    """Outcomes whose interaction hasn't arrived, or turned out not to fit them."""
+    """The number of outcomes whose interaction hasn't arrived, or doesn't match them."""
     corrections: int
     success_rate: float | None
     with_propensity: int
@@ -74,13 +74,14 @@ class LogStats:
     deferred: int
     shadowed: int
     inferred: int
-    """Of those that are right: the settled ones that nobody complained of."""
+    """The number of right outcomes that were inferred from a settled row with no complaint."""
     erased: int
     settling_hours: float | None
     unsettled: int
-    """These are counted here, but nothing is learned or estimated from them yet."""
+    """The number of rows too young to be used for training or estimates. The other counts include
+    them."""
     scope: str
-    """In words, which rows these are. Empty for all."""
+    """The row filter in words. It is empty for the whole log."""
     pending_share: float | None
     options: list[OptionStats]
     never_tried: list[str]
@@ -123,22 +124,20 @@ def use_log(context: Context, /, name: str) -> None:
 
 def log_stats(context: Context, row_filter: RowFilter) -> LogStats:
     """Count the log's rows by option and over time, and say whether they can train a head."""
-    with begin_read(context) as db:
-        log = find_log(db, context)
-    scope = filters.resolve_for_reading(context, log, row_filter.scope)
-    with begin_read(context) as db:
+    scope = row_filter.scope or WHOLE_LOG
+    with settling.begin_log_read(context) as (db, log):
+        filters.check_keys(db, log, scope)
         totals = counts.count_totals(db, log.log_id, scope)
         by_option = counts.count_by_option(db, log.log_id, scope)
         period, over_time = counts.count_by_period(db, log.log_id, scope)
         unsettled = settling.count_unsettled(db, log, scope)
-        skew = settling.describe_delay_bias(
-            db, log, replace(scope, settled_before=settling.get_settled_before(log))
-        )
+        settled = replace(scope, settled_before=settling.get_settled_before(log))
+        bias = settling.describe_delay_bias(db, log, settled)
         orphans = outcomes.count_orphans(db, log.log_id)
         splits = gold.count_by_split(db, log.log_id)
     options = [OptionStats(row.question, row.label or None, *row[2:]) for row in by_option]
     untried = [option.title for option in options if not option.taken]
-    obstacle = _obstacle(totals, len(options))
+    obstacle = _describe_obstacle(totals, len(options))
     return LogStats(
         log=log.name,
         simulated=log.simulated,
@@ -152,22 +151,26 @@ def log_stats(context: Context, row_filter: RowFilter) -> LogStats:
         period=period,
         over_time=[PeriodStats(*row) for row in over_time],
         teachable=obstacle is None,
-        advice=[*filter(None, [obstacle, skew]), *_advice(totals, options, untried, unsettled)],
+        advice=[
+            *filter(None, [obstacle, bias]),
+            *_list_advice(totals, options, untried, unsettled),
+        ],
         splits={split: size for split, size in splits.items() if split != gold.LOGGED_SPLIT},
         **totals._asdict(),
     )
 
 
-def _obstacle(totals: counts.LogTotals, options: int) -> str | None:
+def _describe_obstacle(totals: counts.LogTotals, options: int) -> str | None:
+    """Return the reason why these rows can't train a head, or None if they can."""
     answered = totals.interactions - totals.pending
-    if answered < _MIN_OUTCOMES_TO_TRAIN:
-        return f"Training needs at least {_MIN_OUTCOMES_TO_TRAIN} outcomes, and the log has {answered}."
+    if answered < _MIN_OUTCOMES:
+        return f"Training needs at least {_MIN_OUTCOMES} outcomes, and the log has {answered}."
     if options < 2:
         return "Only one option was ever offered."
     return None if totals.corrections else describe_one_sided_outcomes(totals.right, totals.wrong)
 
 
-def _advice(
+def _list_advice(
     totals: counts.LogTotals, options: list[OptionStats], untried: list[str], unsettled: int
 ) -> list[str]:
     advice = []
@@ -180,18 +183,19 @@ def _advice(
         advice.append(f"Tried but never right: {join_names(unconfirmed, _MAX_OPTIONS_LISTED)}.")
     if totals.pending - unsettled > _WORRYING_PENDING_SHARE * totals.interactions:
         advice.append(
-            f"{totals.pending / totals.interactions:.0%} of it is pending. If failures are "
+            f"{totals.pending / totals.interactions:.0%} of the rows are pending. If failures are "
             "reported sooner or later than successes, the answered rows give a skewed picture."
         )
     answered = totals.right + totals.wrong
     if answered and not math.isclose(totals.success_rate or 0, totals.right / answered):
-        advice.append("Its success rates count each row by its weight.")
+        advice.append("The success rates count each row by its weight.")
     if not totals.with_propensity:
-        advice.append("It has no propensities. The CAPS learners need none.")
+        advice.append("The log has no propensities. The CAPS learners need none.")
     return advice
 
 
 def describe_one_sided_outcomes(right: int, wrong: int) -> str | None:
+    """Return a warning if the outcomes are all right or all wrong, or else None."""
     if right and not wrong:
         return (
             f"All {right:,} outcomes are right. With only successes, a head can't learn where the "

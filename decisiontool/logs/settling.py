@@ -1,6 +1,12 @@
-"""`log settle`: how long a log's outcomes take to arrive, and what silence after that means."""
+"""Implements `log settle`, and detects logs whose late outcomes bias every estimate.
+
+A log's settling time is how long its outcomes take to arrive. Younger rows are not learned from.
+Optionally, an older row with no reported outcome is inferred to be right.
+"""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -8,7 +14,6 @@ from decisiontool.context import (
     Context,
     begin_read,
     begin_write,
-    caution,
     find_log,
     get_or_create_log,
     note,
@@ -24,13 +29,8 @@ from decisiontool_store.sql import Db, utc_now
 OFF = "off"
 
 _HOURS, _INFER = "settling_hours", "infer_right"
-_AGE_BUCKET_HOURS = (
-    1,
-    6,
-    12,
-    *(24 * days for days in (1, 2, 3, 4, 5, 7, 10, 14, 21, 30, 60, 90)),
-    math.inf,
-)
+_AGE_BUCKET_DAYS = (1, 2, 3, 4, 5, 7, 10, 14, 21, 30, 60, 90, math.inf)
+_AGE_BUCKET_HOURS = (1, 6, 12, *(24 * days for days in _AGE_BUCKET_DAYS))
 _MIN_RIGHT_TO_WRONG_RATIO, _MAX_PENDING_SHARE, _MIN_OUTCOMES = 0.05, 0.2, 20
 
 
@@ -40,11 +40,11 @@ class SettlingResult:
     settling_hours: float | None
     infer_right: bool
     unsettled: int
-    """The interactions that are younger than that."""
+    """The number of interactions that are younger than the settling time."""
     inferred: int
-    """Those that count as right only by the rule."""
+    """The number of interactions that count as right only because of `infer_right`."""
     withdrawn: int = 0
-    """Inferred outcomes that this change took back."""
+    """The number of inferred outcomes that this change removed."""
 
 
 def settle(
@@ -56,36 +56,28 @@ def settle(
             "--infer-right needs a settling time, as in `log settle 3d --infer-right`."
         )
     withdrawn = 0
-    if time is None:
-        with begin_read(context) as db:
-            log = find_log(db, context)
-    else:
+    if time is not None:
         length = None if time == OFF else datetimes.parse_duration(time, "`log settle`")
         with begin_write(context) as db:
-            log = _with_rule(
-                db, get_or_create_log(db, resolve_log_name(db, context)), length, infer_right
-            )
-            kept_before = get_settled_before(log) if infer_right else None
-            withdrawn = settling.delete_inferred(db, log.log_id, kept_before or datetime.min)
-    store_inferred_outcomes(context, log)
-    with begin_read(context) as db:
-        young, inferred = (
-            count_unsettled(db, log, WHOLE_LOG),
-            counts.count_totals(db, log.log_id).inferred,
-        )
-    return SettlingResult(
-        log.name, get_settling_hours(log), _INFER in log.settings, young, inferred, withdrawn
-    )
+            log = get_or_create_log(db, resolve_log_name(db, context))
+            log = _save_rule(db, log, length, infer_right)
+            keep_before = get_settled_before(log) if infer_right else None
+            withdrawn = settling.delete_inferred(db, log.log_id, keep_before or datetime.min)
+    with begin_log_read(context) as (db, log):
+        unsettled = count_unsettled(db, log, WHOLE_LOG)
+        inferred = counts.count_totals(db, log.log_id).inferred
+    hours = get_settling_hours(log)
+    return SettlingResult(log.name, hours, _INFER in log.settings, unsettled, inferred, withdrawn)
 
 
-def _with_rule(db: Db, log: logs.Log, length: timedelta | None, infer_right: bool) -> logs.Log:
+def _save_rule(db: Db, log: logs.Log, length: timedelta | None, infer_right: bool) -> logs.Log:
     if log.simulated:
-        raise InputError(f"The log {log.name} is simulated, so all its outcomes are there at once.")
+        raise InputError(f"The log {log.name} is simulated, so its outcomes are never delayed.")
     settings = {key: value for key, value in log.settings.items() if key not in (_HOURS, _INFER)}
     if length is not None:
-        settings |= {_HOURS: length.total_seconds() / 3600} | (
-            {_INFER: True} if infer_right else {}
-        )
+        settings[_HOURS] = length.total_seconds() / 3600
+    if infer_right:
+        settings[_INFER] = True
     logs.update_settings(db, log, settings)
     return replace(log, settings=settings)
 
@@ -94,24 +86,34 @@ def get_settling_hours(log: logs.Log) -> float | None:
     return log.settings.get(_HOURS)
 
 
-def format_settling_time(log: logs.Log) -> str:
-    return datetimes.format_duration(timedelta(hours=get_settling_hours(log) or 0))
-
-
 def get_settled_before(log: logs.Log) -> datetime | None:
-    """The rows from before this have settled."""
-    return None if (own := get_settling_hours(log)) is None else utc_now() - timedelta(hours=own)
+    """Return the time before which rows have settled, or None if the log has no settling time."""
+    hours = get_settling_hours(log)
+    return None if hours is None else utc_now() - timedelta(hours=hours)
 
 
 def count_unsettled(db: Db, log: logs.Log, scope: Scope) -> int:
     if (before := get_settled_before(log)) is None:
         return 0
-    return counts.count_rows(
-        db, log.log_id, replace(scope, since=max(before, scope.since or before))
-    )
+    since = max(before, scope.since or before)
+    return counts.count_rows(db, log.log_id, replace(scope, since=since))
+
+
+@contextmanager
+def begin_log_read(context: Context) -> Iterator[tuple[Db, logs.Log]]:
+    """Begin a read of the context's log, first storing any outcomes that its rule implies."""
+    with begin_read(context) as db:
+        log = find_log(db, context)
+        if _INFER not in log.settings:
+            yield db, log
+            return
+    store_inferred_outcomes(context, log)
+    with begin_read(context) as db:
+        yield db, log
 
 
 def store_inferred_outcomes(context: Context, log: logs.Log) -> None:
+    """Mark settled rows that have no reported outcome as right, if the log has `infer_right`."""
     if _INFER not in log.settings or (before := get_settled_before(log)) is None:
         return
     with begin_read(context) as db:
@@ -123,10 +125,10 @@ def store_inferred_outcomes(context: Context, log: logs.Log) -> None:
 
 
 def describe_delay_bias(db: Db, log: logs.Log, scope: Scope) -> str | None:
-    """Why the outcomes of these rows give a wrong picture, if they look it."""
+    """Return a warning if missing or late outcomes seem to bias these rows, or else None."""
     ages = [] if log.simulated else settling.count_by_age(db, log.log_id, scope, _AGE_BUCKET_HOURS)
-    steps = [outcome_delays.AgeGroupCounts(age.right, age.wrong, age.pending) for age in ages]
-    right, wrong, pending = (sum(step[place] for step in steps) for place in range(3))
+    groups = [outcome_delays.AgeGroupCounts(age.right, age.wrong, age.pending) for age in ages]
+    right, wrong, pending = (sum(group[i] for group in groups) for i in range(3))
     if (
         wrong >= _MIN_OUTCOMES
         and right < _MIN_RIGHT_TO_WRONG_RATIO * wrong
@@ -136,31 +138,21 @@ def describe_delay_bias(db: Db, log: logs.Log, scope: Scope) -> str | None:
             "Hardly any success is reported, so every figure is too low. If no complaint within "
             "some days means right, say so: `decisiontool log settle 3d --infer-right`."
         )
-    if (found := outcome_delays.detect_skew(steps)) is None:
+    if (skew := outcome_delays.detect_skew(groups)) is None:
         return None
-    oldest = ages[found.steps - 1].oldest
+    oldest = ages[skew.steps - 1].oldest
     days = max(1, math.ceil((utc_now() - oldest) / timedelta(days=1)))
-    stale = (
-        days > 2 * math.ceil(ages[found.steps - 1].hours / 24) + (get_settling_hours(log) or 0) / 24
-    )
+    expected_days = 2 * math.ceil(ages[skew.steps - 1].hours / 24)
+    stale = days > expected_days + (get_settling_hours(log) or 0) / 24
     remedy = (
         f"Import newer outcomes, or add --until {oldest:%Y-%m-%d}. From then on, a settling time "
         "(`decisiontool log settle`) keeps such rows out."
         if stale
         else f"A settling time keeps such rows out: `decisiontool log settle {days}d`."
     )
-    late, early = (
-        ("Successes", "failures") if found.young < found.old else ("Failures", "successes")
-    )
+    late, early = ("Successes", "failures") if skew.young < skew.old else ("Failures", "successes")
     return (
         f"{late} seem to arrive later than {early}, which biases every figure: of the outcomes so "
-        f"far for rows since {oldest:%Y-%m-%d}, {found.young:.0%} are right, against "
-        f"{found.old:.0%} for older rows. {remedy}"
+        f"far for rows since {oldest:%Y-%m-%d}, {skew.young:.0%} are right, against "
+        f"{skew.old:.0%} for older rows. {remedy}"
     )
-
-
-def warn_if_delay_biased(context: Context, log: logs.Log, scope: Scope) -> None:
-    with begin_read(context) as db:
-        found = describe_delay_bias(db, log, scope)
-    if found is not None:
-        caution(context, found, "delay_bias")

@@ -1,6 +1,7 @@
-"""From a log's answered interactions to training rows."""
+"""Selects, splits and hashes a log's interactions, and converts them to tensors for training."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -14,93 +15,97 @@ if TYPE_CHECKING:
     from decisiontool.learning.rows import Rows
 
 
-def select_trainable(rows: Sequence[Interaction], catalogue: OptionCatalog) -> list[Interaction]:
-    """Without the rows that say nothing: one option only, or an action that wasn't offered."""
-    kept = []
-    for row in map(catalogue.remap_interaction, rows):
-        keys = catalogue.build_field(row).keys
+def select_trainable(rows: Sequence[Interaction], catalog: OptionCatalog) -> list[Interaction]:
+    """Return the rows that a head can learn from, with merged options remapped.
+
+    A row needs at least two options, and either a correction or an outcome for an offered action.
+    """
+    selected = []
+    for row in map(catalog.remap_interaction, rows):
+        keys = catalog.build_field(row).keys
         if row.correction is not None and row.correction not in keys:
             row = row._replace(correction=None)
         if row.action not in keys:
-            # A person decided with no action of ours to judge: their answer was taken, and right.
+            # With no offered action to judge, treat the person's correction as a right action.
             row = row._replace(action=row.correction, outcome=True, propensity=None)
             row = row._replace(route="defer") if row.route == "shadow" else row
         if len(keys) > 1 and row.action is not None and row.outcome is not None:
-            kept.append(row)
-    return kept
+            selected.append(row)
+    return selected
 
 
 def get_external_pick(row: Interaction) -> str | None:
-    """The option that a person or another system picked, who may know more than the state shows.
+    """Return the option that a person or another system picked, or None.
 
-    Our own head's pick would only teach it what it already believes, and an action that was drawn
-    with a propensity under one half is more chance than choice.
+    Such a pick may reflect more than the state shows. The head's own pick is left out, since it
+    would only teach the head what it already believes. So is an action drawn with a propensity
+    under one half, which is mostly chance.
     """
     if row.suggestion is not None:
         return row.suggestion
     if row.route is None:
-        ours = row.recommendation is not None
+        by_head = row.recommendation is not None
     else:
         # A person who overrides a decision leaves it with another action and no propensity.
-        ours = row.route == "act" and (row.action == row.recommendation or bool(row.propensity))
-    return None if ours or (row.propensity or 1) < 0.5 else row.action
+        by_head = row.route == "act" and (row.action == row.recommendation or bool(row.propensity))
+    return None if by_head or (row.propensity or 1) < 0.5 else row.action
 
 
 def select_with_external_picks(
-    rows: Sequence[Interaction], catalogue: OptionCatalog
+    rows: Sequence[Interaction], catalog: OptionCatalog
 ) -> tuple[list[Interaction], dict[int, str]]:
-    """The teachable rows and the pending ones with an outside pick, and every such pick by seq."""
-    kept, picks = [], {}
-    for row in map(catalogue.remap_interaction, rows):
-        keys, pick = catalogue.build_field(row).keys, get_external_pick(row)
+    """Return the trainable rows plus the pending rows with an external pick, and picks by seq."""
+    selected, picks = [], {}
+    for row in map(catalog.remap_interaction, rows):
+        keys, pick = catalog.build_field(row).keys, get_external_pick(row)
         if pick is not None and pick in keys:
             picks[row.seq] = pick
         if row.outcome is not None or row.correction is not None:
-            kept += select_trainable([row], catalogue)
+            selected += select_trainable([row], catalog)
         elif row.seq in picks and len(keys) > 1:
-            kept.append(row._replace(action=pick))
-    return kept, picks
+            selected.append(row._replace(action=pick))
+    return selected, picks
 
 
 def get_split_unit(row: Interaction) -> tuple[str, str]:
-    """Rows of one record or one group aren't independent, and are never split up."""
+    """Return the row's group, or else its record. A unit's rows are dependent, so never split."""
     return ("id", row.id) if row.group_id is None else ("group", row.group_id)
 
 
 def split_holdout(
     rows: Sequence[Interaction], share: float, trained: Collection[int] = ()
 ) -> tuple[list[Interaction], list[Interaction]]:
-    """The older rows to train on, and the newest `share` to choose a checkpoint with.
+    """Return the older rows for training, and the newest `share` for choosing a checkpoint.
 
-    Rows of one record or one group stay on the same side. Those that the starting head was
-    `trained` on would flatter its early checkpoints, so they are never held out.
+    Rows of one record or one group stay on the same side. `trained` holds the seqs that the
+    starting head was trained on. Those rows would overrate early checkpoints, so they are never
+    held out.
     """
     units = list(map(get_split_unit, rows))
-    sizes: dict[tuple[str, str], int] = {}
-    for unit in reversed(units):
-        sizes[unit] = sizes.get(unit, 0) + 1
+    sizes = Counter(reversed(units))  # The newest unit comes first.
     seen = {unit for unit, row in zip(units, rows, strict=True) if row.seq in trained}
-    wanted = math.floor(len(rows) * share + 1e-9)
+    target = math.floor(len(rows) * share + 1e-9)
     held, size = set(), 0
-    free = {unit: n for unit, n in sizes.items() if unit not in seen and n < len(rows)}
-    for unit, members in free.items():
-        if size >= wanted:
+    eligible = {unit: n for unit, n in sizes.items() if unit not in seen and n < len(rows)}
+    for unit, members in eligible.items():
+        if size >= target:
             break
-        if size + members <= 2 * wanted:  # One huge group mustn't take most of the log with it.
+        # Skip a group so large that it would take most of the log out of training.
+        if size + members <= 2 * target:
             held.add(unit)
             size += members
-    if wanted and free and not held:
-        held.add(min(free, key=free.__getitem__))
+    if target and eligible and not held:
+        held.add(min(eligible, key=eligible.__getitem__))
     if not held:
-        if not wanted:
-            why = f"holding out {share:.0%} takes at least {math.ceil(1 / share - 1e-9)}"
+        if not target:
+            reason = f"holding out {share:.0%} takes at least {math.ceil(1 / share - 1e-9)}"
         elif seen:
-            why = "the head that this starts from was trained on them"
+            reason = "the head that this starts from was trained on them"
         else:
-            why = "they all belong to one record or group"
+            reason = "they all belong to one record or group"
         raise InputError(
-            f"With {format_count(len(rows), 'answered interaction')}, there are too few to hold any out "
-            f"for choosing a checkpoint: {why}. Log more outcomes."
+            f"With {format_count(len(rows), 'answered interaction')}, there are too few to hold "
+            f"any out for choosing a checkpoint: {reason}. Log more outcomes."
         )
     sides: tuple[list[Interaction], list[Interaction]] = ([], [])
     for unit, row in zip(units, rows, strict=True):
@@ -113,9 +118,11 @@ def build_feedback_rows(
     answers: Mapping[tuple[str, str, str], str] | None = None,
     several_right: bool = False,
 ) -> "Rows":
-    """`answers` is gold by (id, question, label), for the learners that need it.
+    """Convert logged interactions to training rows.
 
-    Where several options can be right, a correction rules out no other, so it isn't used.
+    `answers` holds gold labels by (id, question, label), for the learners that need them. With
+    `several_right`, the corrections of choice questions are dropped, since they rule out no other
+    option.
     """
     import torch
 
@@ -143,7 +150,10 @@ def build_feedback_rows(
 
 
 def build_labelled_rows(grouped: GroupedRows[GoldLabel], *, gold: bool = False) -> "Rows":
-    """Each label as an action that was right, and with `gold` as that column too."""
+    """Convert gold labels to training rows, treating each label as an action that was right.
+
+    With `gold`, the labels also fill the feedback's `gold` column.
+    """
     import torch
 
     from decisiontool.learning.rows import NO_CORRECTION, Feedback, Rows
@@ -155,21 +165,28 @@ def build_labelled_rows(grouped: GroupedRows[GoldLabel], *, gold: bool = False) 
     if any(row.soft_target for row in grouped.rows):
         width = max(len(field.keys) for field in grouped.fields)
         target = torch.nn.functional.one_hot(action, width).float()
-        for place, row in enumerate(grouped.rows):
+        for i, row in enumerate(grouped.rows):
             if row.soft_target:
-                target[place, : len(row.soft_target)] = torch.tensor(row.soft_target)
-    known = Feedback(action, ones, none, ones, action if gold else None, target=target)
-    return Rows(grouped.records, known)
+                target[i, : len(row.soft_target)] = torch.tensor(row.soft_target)
+    feedback = Feedback(action, ones, none, ones, action if gold else None, target=target)
+    return Rows(grouped.records, feedback)
 
 
 def hash_interactions(
     rows: Sequence[Interaction], answers: Mapping[tuple[str, str, str], str] | None = None
 ) -> str:
-    """Covers what a run read of these rows, and so gold only where it was given."""
+    """Hash what a run reads from these rows. Gold labels count only if `answers` is given."""
     return provenance.hash_rows(
         (
-            *(row.id, row.question, row.label, row.asked.question_id, row.state, row.action),
-            *(row.outcome, row.correction, row.weight),
+            row.id,
+            row.question,
+            row.label,
+            row.asked.question_id,
+            row.state,
+            row.action,
+            row.outcome,
+            row.correction,
+            row.weight,
             answers.get((row.id, row.question, row.label)) if answers else None,
             *([] if row.suggestion is None else [row.suggestion]),
         )

@@ -1,1 +1,1 @@
-"""Entry points of the group `decisiontool.formats`."""
+"""Holds the bundled file formats, which are the entry points of `decisiontool.formats`."""

@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell is read as text, so that 007 and 1e3 stay as they are."""
+"""Reads and writes CSV and TSV. Every cell is read as text, so that 007 and 1e3 stay intact."""
 
 import csv
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,28 +8,22 @@ from typing import Any, BinaryIO, ClassVar
 
 from decisiontool import limits
 from decisiontool.data import spreadsheet, text_files
-from decisiontool.data.formats import Block, Format, Reading, Row
+from decisiontool.data.formats import Reading
 from decisiontool.events import Note
 from decisiontool_plugins.formats import cell_grid
 
 
-class Csv(Format):
+class Csv(cell_grid.GridFormat):
     suffixes: ClassVar[tuple[str, ...]] = (".csv",)
     separators: ClassVar[str] = ",;\t|"
-    """Those tried when reading. The first is written, and wins a tie."""
+    """The separators that are tried when reading. The first wins a tie, and is used to write."""
 
-    def read(self, reading: Reading) -> Iterator[Row]:
-        return self._grid(reading).rows()
-
-    def blocks(self, reading: Reading) -> Iterator[Block]:
-        return self._grid(reading).blocks()
-
-    def _grid(self, reading: Reading) -> cell_grid.CellGrid:
+    def open_grid(self, reading: Reading) -> cell_grid.CellGrid:
         csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
         encoding = text_files.detect_encoding(reading)
         start = list(islice(text_files.read_lines(reading, encoding), cell_grid.HEADER_SEARCH_ROWS))
-        separator = max(self.separators, key=lambda each: _fit(start, each, reading))
-        return cell_grid.CellGrid(_cells(reading, encoding, separator), reading, separator)
+        separator = max(self.separators, key=lambda sep: _score_separator(start, sep, reading))
+        return cell_grid.CellGrid(_iter_cells(reading, encoding, separator), reading, separator)
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO
@@ -43,8 +37,8 @@ class Tsv(Csv):
     separators = "\t,;|"
 
 
-def _fit(start: Sequence[str], separator: str, reading: Reading) -> tuple[int, bool]:
-    """How good a header this separator finds."""
+def _score_separator(start: Sequence[str], separator: str, reading: Reading) -> tuple[int, bool]:
+    """Return the score of the best header that this separator yields."""
     best = (0, False)
     with suppress(csv.Error):
         for line in start:
@@ -53,7 +47,7 @@ def _fit(start: Sequence[str], separator: str, reading: Reading) -> tuple[int, b
     return best
 
 
-def _cells(reading: Reading, encoding: str, separator: str) -> Iterator[cell_grid.GridLine]:
+def _iter_cells(reading: Reading, encoding: str, separator: str) -> Iterator[cell_grid.GridLine]:
     quoted = separator != "\t" or _has_quoting(reading, encoding)
     reader = csv.reader(
         text_files.read_lines(reading, encoding),
@@ -76,28 +70,19 @@ def _cells(reading: Reading, encoding: str, separator: str) -> Iterator[cell_gri
 
 
 def _has_quoting(reading: Reading, encoding: str) -> bool:
-    """Tab-separated files come with CSV's quoting, or with none and texts that start with quotes.
+    """Return whether a tab-separated file uses CSV's quoting.
 
-    In the second kind, quoting either fails to parse, or joins lines that are whole rows already.
+    Some files use none, yet have texts that start with a quotation mark. Reading those with quoting
+    either fails, or joins lines that are already complete rows.
     """
     rows = csv.reader(
         text_files.read_lines(reading, encoding), delimiter="\t", skipinitialspace=True, strict=True
     )
-    try:
+    with suppress(csv.Error):
         if not any("\n" in cell for cells in rows for cell in cells if "\t" in cell):
             return True
-        if (
-            len(
-                {
-                    line.count("\t")
-                    for line in text_files.read_lines(reading, encoding)
-                    if line.strip()
-                }
-            )
-            > 1
-        ):
+        lines = text_files.read_lines(reading, encoding)
+        if len({line.count("\t") for line in lines if line.strip()}) > 1:
             return True
-    except csv.Error:
-        pass
     reading.on_event(Note(f"{reading.origin} has stray quotes, so all of them are read as text."))
     return False

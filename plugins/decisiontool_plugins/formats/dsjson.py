@@ -1,4 +1,4 @@
-"""DSJSON, the joined log of Vowpal Wabbit's Decision Service and of Azure Personalizer."""
+"""Reads and writes DSJSON, the log of Vowpal Wabbit's Decision Service and Azure Personalizer."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,15 +11,16 @@ from decisiontool.events import Caution
 from decisiontool.schema.records import as_text
 from decisiontool_plugins.formats.json_text import parse_json_lines
 
-_OURS = {"_fields": "fields", "_suggestion": "suggestion"}
-"""Where a context keeps these columns. VW ignores keys that start with an underscore."""
+_EXTRA_COLUMNS = {"_fields": "fields", "_suggestion": "suggestion"}
+"""The context keys that hold columns DSJSON has no place for. VW ignores keys that start with an
+underscore."""
 
 _UNSUPPORTED = {
     "_label_ca": "continuous actions",
     "_outcomes": "several slots",
     "_slots": "several slots",
 }
-_OPENINGS = (b'"_label_cost"', b'"_labelIndex"', b'"_multi"', b'"RewardValue"', b'"_label_ca"')
+_TELLTALE_KEYS = (b'"_label_cost"', b'"_labelIndex"', b'"_multi"', b'"RewardValue"', b'"_label_ca"')
 
 
 class DsJson(Format):
@@ -29,57 +30,57 @@ class DsJson(Format):
 
     def recognises(self, start: bytes) -> bool:
         first = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").partition(b"\n")[0]
-        ours = b'"action"' in first and b'"_label' not in first
-        return first.startswith(b"{") and not ours and any(key in first for key in _OPENINGS)
+        is_native = b'"action"' in first and b'"_label' not in first
+        return (
+            first.startswith(b"{") and not is_native and any(key in first for key in _TELLTALE_KEYS)
+        )
 
     def read(self, reading: Reading) -> Iterator[Row]:
         unobserved = 0
-        for row in parse_json_lines(
-            text_files.read_lines(reading, text_files.detect_encoding(reading))
-        ):
+        lines = text_files.read_lines(reading, text_files.detect_encoding(reading))
+        for row in parse_json_lines(lines):
             event = row.values
             if row.problem is not None:
                 yield row
             elif "RewardValue" in event:
-                late = {"id": event.get("EventId"), "reward": event["RewardValue"]}
-                late |= {
+                reward = {
+                    "id": event.get("EventId"),
+                    "reward": event["RewardValue"],
                     "outcome_time": event.get("EnqueuedTimeUtc"),
                     "state": None,
                     "action": None,
                 }
-                yield Row(row.number, late, outcome_only=True)
+                yield Row(row.number, reward, outcome_only=True)
             else:
                 try:
-                    values = _interaction(event)
+                    values = _parse_event(event)
                 except ValueError as error:
                     yield row._replace(problem=str(error))
                 else:
                     unobserved += values["reward"] == 0 and not event.get("o")
                     yield Row(row.number, values)
         if unobserved:
-            reading.on_event(
-                Caution(
-                    f"Cost 0 with no observed outcome is read as wrong, though it may be only the "
-                    f"default reward: {format_count(unobserved, 'event')}.",
-                    "default_cost",
-                )
+            message = (
+                "Cost 0 with no observed outcome is read as wrong, though it may be only the "
+                f"default reward: {format_count(unobserved, 'event')}."
             )
+            reading.on_event(Caution(message, "default_cost"))
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO
     ) -> None:
         for row in rows:
-            stream.write(json_values.dump(_event(row), compact=True).encode() + b"\n")
+            stream.write(json_values.dump(_build_event(row), compact=True).encode() + b"\n")
 
 
-def _number(event: Mapping[str, Any], key: str) -> float | None:
+def _get_number(event: Mapping[str, Any], key: str) -> float | None:
     value = event.get(key)
     if value is None or type(value) in (int, float):
         return value
     raise ValueError(f"{key} must be a number")
 
 
-def _interaction(event: dict[str, Any]) -> dict[str, Any]:
+def _parse_event(event: dict[str, Any]) -> dict[str, Any]:
     context = event.get("c")
     for key, what in _UNSUPPORTED.items():
         if key in event or (isinstance(context, dict) and key in context):
@@ -87,28 +88,30 @@ def _interaction(event: dict[str, Any]) -> dict[str, Any]:
     offered = context.get("_multi") if isinstance(context, dict) else None
     if not isinstance(context, dict) or not isinstance(offered, list) or not offered:
         raise ValueError("the event lists no options in c._multi")
-    names, ranking = _names(offered), event.get("a")
+    names, ranking = _name_options(offered), event.get("a")
     ranking = ranking if isinstance(ranking, list) else []
-    if not all(type(place) is int and 1 <= place <= len(names) for place in ranking):
+    if not all(type(option) is int and 1 <= option <= len(names) for option in ranking):
         raise ValueError(f"`a` must hold option numbers from 1 to {len(names)}")
-    # Where the three disagree, VW follows _labelIndex.
+    # If _labelIndex, _label_Action and the ranking disagree, VW follows _labelIndex.
     number = event.get("_label_Action") or next(iter(ranking), None)
     chosen = event.get("_labelIndex", number - 1 if type(number) is int else None)
     if type(chosen) is not int or not 0 <= chosen < len(names):
         raise ValueError("_labelIndex doesn't point to one of the options")
     # `p` lines up with the ranking, not with the options.
     listed = event["p"] if isinstance(event.get("p"), list) else []
-    probabilities = {names[place - 1]: p for place, p in zip(ranking, listed, strict=False)}
-    cost, dropped = _number(event, "_label_cost"), _number(event, "pdrop") or 0
+    probabilities = {names[option - 1]: p for option, p in zip(ranking, listed, strict=False)}
+    cost, dropped = _get_number(event, "_label_cost"), _get_number(event, "pdrop") or 0
     if not 0 <= dropped < 1:
         raise ValueError("pdrop must be at least 0 and under 1")
-    descriptions = [_texts(option) or None for option in offered]
+    descriptions = [_extract_text(option) or None for option in offered]
     criteria = {n: None if d == n else d for n, d in zip(names, descriptions, strict=True)}
     described = any(criteria.values())
     return {
         "id": event.get("EventId"),
-        "state": _state({k: v for k, v in context.items() if k != "_multi" and k not in _OURS}),
-        **{column: context[key] for key, column in _OURS.items() if key in context},
+        "state": _extract_state(
+            {k: v for k, v in context.items() if k != "_multi" and k not in _EXTRA_COLUMNS}
+        ),
+        **{column: context[key] for key, column in _EXTRA_COLUMNS.items() if key in context},
         "options": None if described else names,
         "question": {"type": "choice", "criteria": criteria} if described else None,
         "action": names[chosen],
@@ -121,35 +124,35 @@ def _interaction(event: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _names(offered: Sequence[Any]) -> list[str]:
-    """An id that occurs twice in an event is two options, so later ones are numbered."""
+def _name_options(offered: Sequence[Any]) -> list[str]:
+    """Return a name for each option. A repeated id is a separate option, so it gets a number."""
     names, seen = [], Counter[str]()
     for option in offered:
         if not isinstance(option, dict):
             raise ValueError("each option in c._multi must be an object")
         inner = option["i"] if isinstance(option.get("i"), dict) else {}
-        own = next((x for x in (option.get("_tag"), inner.get("id")) if x is not None), None)
-        name = (_texts(option) or as_text(option)) if own is None else str(own)
+        option_id = next((x for x in (option.get("_tag"), inner.get("id")) if x is not None), None)
+        name = (_extract_text(option) or as_text(option)) if option_id is None else str(option_id)
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
     return names
 
 
-def _texts(value: Any) -> str:
-    """The readable text in an object, which sits under keys that VW itself ignores."""
+def _extract_text(value: Any) -> str:
+    """Return an object's readable text, which is under its `_text` and `_title` keys."""
     if isinstance(value, list):
-        return " ".join(filter(None, map(_texts, value)))
+        return " ".join(filter(None, map(_extract_text, value)))
     if not isinstance(value, dict):
         return ""
-    found = (
-        v if k in ("_text", "_title") and isinstance(v, str) else _texts(v)
+    texts = (
+        v if k in ("_text", "_title") and isinstance(v, str) else _extract_text(v)
         for k, v in value.items()
     )
-    return " ".join(filter(None, found))
+    return " ".join(filter(None, texts))
 
 
-def _state(context: dict[str, Any]) -> Any:
-    """Just the text, where the context holds nothing else."""
+def _extract_state(context: dict[str, Any]) -> Any:
+    """Return the context's text if it holds nothing else, and otherwise the whole context."""
     inner: Any = context
     while isinstance(inner, dict) and len(inner) == 1:
         ((key, inner),) = inner.items()
@@ -158,7 +161,7 @@ def _state(context: dict[str, Any]) -> Any:
     return context
 
 
-def _event(row: Mapping[str, Any]) -> dict[str, Any]:
+def _build_event(row: Mapping[str, Any]) -> dict[str, Any]:
     question = row.get("question") or {"type": "choice", "criteria": dict.fromkeys(row["options"])}
     criteria = question["criteria"]
     if question["type"] == "score":
@@ -169,26 +172,25 @@ def _event(row: Mapping[str, Any]) -> dict[str, Any]:
     chosen = names.index(row["action"])
     # The ranking lists only the options whose probability is known; none is made up.
     known = {row["action"]: row["propensity"]}
-    kept = row["meta"].get("probabilities") if isinstance(row.get("meta"), dict) else None
-    if isinstance(kept, dict) and kept.keys() == criteria.keys():
-        known |= {name: p for name, p in kept.items() if name != row["action"]}
-    answered = row["outcome"] is not None
+    logged = row["meta"].get("probabilities") if isinstance(row.get("meta"), dict) else None
+    if isinstance(logged, dict) and logged.keys() == criteria.keys():
+        known |= {name: p for name, p in logged.items() if name != row["action"]}
     event_id = "/".join(filter(None, (row["id"], row.get("question_name"), row.get("label"))))
+    observed = {"o": [{"v": int(bool(row["outcome"])), "EventId": event_id}]}
     # The labels come first: VW silently loses one that follows the context.
     event: dict[str, Any] = {
         "_label_cost": -int(bool(row["outcome"])),
         "_label_probability": row["propensity"],
         "_label_Action": chosen + 1,
         "_labelIndex": chosen,
-        **({"o": [{"v": int(row["outcome"]), "EventId": event_id}]} if answered else {}),
-        **({} if answered else {"_skipLearn": True}),
+        **(observed if row["outcome"] is not None else {"_skipLearn": True}),
         **({"Timestamp": row["time"]} if row["time"] else {}),
         "Version": "1",
         "EventId": event_id,
         "a": [names.index(name) + 1 for name in known],
         "c": {
             "state": {"_text": as_text(row["state"])},
-            **{key: row[column] for key, column in _OURS.items() if column in row},
+            **{key: row[column] for key, column in _EXTRA_COLUMNS.items() if column in row},
             "_multi": [
                 {"i": {"id": name}} | ({"j": {"_text": as_text(content)}} if content else {})
                 for name, content in criteria.items()

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files that hold a list of objects. Either is read under either suffix."""
+"""Reads and writes JSON Lines, and JSON lists of objects. Either may have either suffix."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,13 +20,13 @@ class JsonLines(Format):
         encoding = text_files.detect_encoding(reading)
         start = list(islice(filter(str.strip, text_files.read_lines(reading, encoding)), 2))
         lines = text_files.read_lines(reading, encoding)
-        return parse_json_lines(lines) if _is_lines(start) else _whole(lines, reading)
+        return parse_json_lines(lines) if _is_json_lines(start) else _parse_document(lines, reading)
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO
     ) -> None:
         for row in rows:
-            stream.write(_encoded(row) + b"\n")
+            stream.write(json_values.dump(row).encode() + b"\n")
 
 
 class Json(JsonLines):
@@ -37,16 +37,12 @@ class Json(JsonLines):
     ) -> None:
         stream.write(b"[")
         for i, row in enumerate(rows):
-            stream.write((b",\n" if i else b"\n") + _encoded(row))
+            stream.write((b",\n" if i else b"\n") + json_values.dump(row).encode())
         stream.write(b"\n]\n")
 
 
-def _encoded(row: Mapping[str, Any]) -> bytes:
-    return json_values.dump(row).encode()
-
-
-def _is_lines(start: Sequence[str]) -> bool:
-    """Whether the file has an object on each line. One bad line doesn't change what it is."""
+def _is_json_lines(start: Sequence[str]) -> bool:
+    """Return whether a file's first two lines look like JSON Lines, even if one is invalid."""
     if len(start) < 2:
         return not start
     with suppress(ValueError):
@@ -58,18 +54,18 @@ def parse_json_lines(lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if line and not line.isspace():
             try:
-                yield _row(number, json_values.parse(line))
+                yield _make_row(number, json_values.parse(line))
             except ValueError as error:
                 yield Row(number, {"line": line.rstrip("\n")}, json_values.describe_error(error))
 
 
-def _row(number: int, value: Any) -> Row:
+def _make_row(number: int, value: Any) -> Row:
     if isinstance(value, dict):
         return Row(number, value)
     return Row(number, {"line": json_values.dump(value)}, "each row must be a JSON object")
 
 
-def _whole(lines: Iterable[str], reading: Reading) -> Iterator[Row]:
+def _parse_document(lines: Iterable[str], reading: Reading) -> Iterator[Row]:
     try:
         value = json_values.parse("".join(lines))
     except ValueError as error:
@@ -83,4 +79,4 @@ def _whole(lines: Iterable[str], reading: Reading) -> Iterator[Row]:
         value = lists[0] if wrapped else [value]
     if not isinstance(value, list):
         raise InputError(f"{reading.origin} must hold a list of JSON objects.")
-    return (_row(number, each) for number, each in enumerate(value, 1))
+    return (_make_row(number, item) for number, item in enumerate(value, 1))

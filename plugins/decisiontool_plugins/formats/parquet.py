@@ -1,4 +1,4 @@
-"""Parquet, including copies of Hub data sets, whose labels are numbers."""
+"""Reads and writes Parquet. The numbered class labels of Hub data sets are read as their names."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ class Parquet(Format):
 
         try:
             with pq.ParquetFile(reading.path) as file:
-                classes = _class_names(file.schema_arrow.metadata or {})
+                classes = _read_class_names(file.schema_arrow.metadata or {})
                 rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
                 for number, values in enumerate(rows, 1):
                     for column in classes.keys() & values.keys():
@@ -45,7 +45,7 @@ class Parquet(Format):
         pq.write_table(pa.table(table), stream, compression="zstd")
 
 
-def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, dict[int, str]]:
+def _read_class_names(metadata: Mapping[bytes, bytes]) -> dict[str, dict[int, str]]:
     features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
     return {
         column: dict(enumerate(feature["names"]))

@@ -1,30 +1,22 @@
-"""Excel and OpenDocument workbooks, through calamine. Formulas are read as their saved values."""
+"""Reads Excel and OpenDocument workbooks with calamine. A formula is read as its saved value."""
 
 import zipfile
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 from decisiontool import limits
-from decisiontool.data.formats import Block, Format, Reading, Row
+from decisiontool.data.formats import Reading
 from decisiontool.errors import InputError, build_unknown_error, join_names, shorten_error
 from decisiontool.events import Note
 from decisiontool_plugins.formats import cell_grid
 
 
-class Workbook(Format):
+class Workbook(cell_grid.GridFormat):
     suffixes = (".xlsx", ".xlsm", ".xls", ".ods")
 
     def recognises(self, start: bytes) -> bool:
         return start.startswith(b"PK\x03\x04")
 
-    def read(self, reading: Reading) -> Iterator[Row]:
-        return self._grid(reading).rows()
-
-    def blocks(self, reading: Reading) -> Iterator[Block]:
-        return self._grid(reading).blocks()
-
-    def _grid(self, reading: Reading) -> cell_grid.CellGrid:
+    def open_grid(self, reading: Reading) -> cell_grid.CellGrid:
         from python_calamine import CalamineError, CalamineWorkbook
 
         _check_size(reading)
@@ -40,14 +32,9 @@ class Workbook(Format):
                 f"{reading.origin} can't be read as a workbook: {shorten_error(error)}."
             ) from error
 
-        def fit(cells: Sequence[Sequence[Any]]) -> tuple[int, bool]:
-            start = cells[: cell_grid.HEADER_SEARCH_ROWS]
-            return max(
-                (cell_grid.score_header(r, reading.expected) for r in start), default=(0, False)
-            )
-
-        best = max(map(fit, sheets.values()))
-        likely = [name for name, cells in sheets.items() if fit(cells) == best]
+        scores = {n: cell_grid.score_best_header(s, reading.expected) for n, s in sheets.items()}
+        best = max(scores.values())
+        likely = [name for name, score in scores.items() if score == best]
         name = likely[0] if reading.sheet is None else reading.sheet
         if name not in sheets:
             raise build_unknown_error("sheet", name, sheets)
@@ -62,7 +49,7 @@ class Workbook(Format):
 
 
 def _check_size(reading: Reading) -> None:
-    """A workbook is a zip file, and is unpacked in memory."""
+    """Refuse a workbook that is too large unzipped, since it is unzipped in memory."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(reading.path) as archive:
         if sum(member.file_size for member in archive.infolist()) > limits.UNPACKED_BYTES:
             limit = f"{limits.UNPACKED_BYTES >> 30} GiB"

@@ -1,1 +1,1 @@
-"""Entry points of the group `decisiontool.sources`."""
+"""Holds the bundled data sets, which are the entry points of `decisiontool.sources`."""

@@ -1,4 +1,7 @@
-"""Each file in `recipes` as the Source of that name. Each set stays under its owners' terms."""
+"""Exposes each file in `recipes` as a Source with the same name.
+
+Each data set remains under its owners' licence.
+"""
 
 from functools import cache
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Public labels for the auxiliary channels. Each set stays under its owners' terms."""
+"""Defines the public data sets that label the auxiliary channels.
+
+Each data set remains under its owners' licence.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,37 +13,45 @@ from decisiontool_plugins.sources.bundled import load_recipe
 EMOTIONS = tuple(load_recipe("go_emotions").model_dump()["questions"]["answer"]["criteria"])
 
 VALUES = (
-    *("achievement", "benevolence", "conformity", "hedonism", "power", "security"),
-    *("self-direction", "stimulation", "tradition", "universalism"),
+    "achievement",
+    "benevolence",
+    "conformity",
+    "hedonism",
+    "power",
+    "security",
+    "self-direction",
+    "stimulation",
+    "tradition",
+    "universalism",
 )
-"""Schwartz's ten."""
+"""Schwartz's ten basic human values."""
 
 
-def _go_emotions(row: Mapping[str, Any]) -> tuple[Any, dict[str, bool]]:
-    felt = {EMOTIONS[x] if isinstance(x, int) else x for x in cells.parse_nested(row["labels"])}
-    return row["text"], {name: name in felt for name in EMOTIONS}
+def _label_go_emotions(row: Mapping[str, Any]) -> tuple[Any, dict[str, bool]]:
+    emotions = {EMOTIONS[x] if isinstance(x, int) else x for x in cells.parse_nested(row["labels"])}
+    return row["text"], {name: name in emotions for name in EMOTIONS}
 
 
-def _valuenet(row: Mapping[str, Any]) -> tuple[Any, dict[str, bool]]:
-    """A scenario is labelled for one value only. For it or against it, the value is at stake."""
+def _label_valuenet(row: Mapping[str, Any]) -> tuple[Any, dict[str, bool]]:
+    """Label the scenario's one value as present if the scenario is either for or against it."""
     return row["scenario"], {row["value"].lower(): int(row["label"]) != 0}
 
 
-def _value_eval(row: Mapping[str, Any]) -> tuple[Any, dict[str, bool]]:
-    """Its twenty labels refine the ten, except Face and Humility."""
-    drawn_on = {name.partition(":")[0].lower() for name in cells.parse_nested(row["labels"])}
-    return row["premise"], {name: name in drawn_on for name in VALUES}
+def _label_value_eval(row: Mapping[str, Any]) -> tuple[Any, dict[str, bool]]:
+    """Map ValueEval's twenty labels to the ten values. Face and Humility match none of them."""
+    values = {name.partition(":")[0].lower() for name in cells.parse_nested(row["labels"])}
+    return row["premise"], {name: name in values for name in VALUES}
 
 
 GO_EMOTIONS = Source(
     load_recipe("go_emotions"),
-    channel=ChannelSource("emotion", EMOTIONS, ("text", "labels"), _go_emotions),
+    channel=ChannelSource("emotion", EMOTIONS, ("text", "labels"), _label_go_emotions),
 )
 VALUENET = Source(
     load_recipe("valuenet"),
-    channel=ChannelSource("value", VALUES, ("scenario", "value", "label"), _valuenet),
+    channel=ChannelSource("value", VALUES, ("scenario", "value", "label"), _label_valuenet),
 )
 VALUE_EVAL = Source(
     load_recipe("value_eval"),
-    channel=ChannelSource("value", VALUES, ("premise", "labels"), _value_eval),
+    channel=ChannelSource("value", VALUES, ("premise", "labels"), _label_value_eval),
 )

@@ -1,5 +1,8 @@
-"""Readers for mail corpora. Only a message's subject and text are kept, so no filter's verdict,
-address or date reaches a state. Attachments are never decoded, and links are never followed."""
+"""Reads the SpamAssassin and Nazario mail corpora.
+
+Only a message's subject and text are kept, so no filter's verdict, address or date reaches a state.
+Attachments are never decoded, and links are never followed.
+"""
 
 import email
 import mailbox
@@ -23,7 +26,7 @@ from decisiontool.data.sources import Raw
 
 _YEARS = {"2023": "train", "2024": "validation", "2025": "test"}
 
-# What a filter or a mailing list writes into a subject, and SpamAssassin into a body.
+# These match the tags that filters and mailing lists add to a subject, and SpamAssassin's report.
 _TAG = re.compile(r"\*+\s*spam\s*\*+|\[[^\]\s]{0,40}\]|\{spam\??\}", re.IGNORECASE)
 _REPORT = re.compile(r"^SPAM: .*\n?", re.MULTILINE)
 
@@ -38,7 +41,7 @@ class _HtmlTextExtractor(HTMLParser):
             self.parts.append(data)
 
 
-def _decoded(data: bytes | str, charset: str | None) -> str:
+def _decode(data: bytes | str, charset: str | None) -> str:
     if isinstance(data, str):
         return data.encode(errors="replace").decode()
     try:
@@ -47,35 +50,37 @@ def _decoded(data: bytes | str, charset: str | None) -> str:
         return data.decode("utf-8", "replace")
 
 
-def _inline(part: Message) -> Iterator[Message]:
+def _iter_inline_parts(part: Message) -> Iterator[Message]:
     if part.get_content_disposition() == "attachment" or part.get_filename():
         return
     if part.get_content_maintype() == "multipart" and part.is_multipart():
         for inner in part.get_payload():
-            yield from _inline(inner) if isinstance(inner, Message) else ()
+            yield from _iter_inline_parts(inner) if isinstance(inner, Message) else ()
     elif part.get_content_type() in ("text/plain", "text/html"):
         yield part
 
 
-def _text_of(part: Message) -> str:
+def _extract_text(part: Message) -> str:
     payload = part.get_payload(decode=True)
-    text = _decoded(payload if isinstance(payload, bytes) else "", part.get_content_charset())
+    text = _decode(payload if isinstance(payload, bytes) else "", part.get_content_charset())
     if part.get_content_type() == "text/html":
-        words = _HtmlTextExtractor()
-        with suppress(AssertionError):  # At a malformed declaration. What came before it stands.
-            words.feed(text)
-            words.close()
-        text = " ".join(words.parts)
+        extractor = _HtmlTextExtractor()
+        # A malformed declaration stops the parser. The text before it is kept.
+        with suppress(AssertionError):
+            extractor.feed(text)
+            extractor.close()
+        text = " ".join(extractor.parts)
     return " ".join(_REPORT.sub("", text).split())
 
 
-def _row(data: bytes, unwanted: bool) -> dict[str, Any]:
-    """Both classes go through this, so that nothing but their words tells them apart."""
+def _parse_message(data: bytes, unwanted: bool) -> dict[str, Any]:
+    """Return a message's row. Both classes use this, so that only their words differ."""
     message, subject = email.message_from_bytes(data), ""
     with suppress(HeaderParseError):
-        subject = "".join(_decoded(*each) for each in decode_header(message.get("subject", "")))
-    plain_first = sorted(_inline(message), key=lambda part: part.get_content_type() != "text/plain")
-    if not (body := next(filter(None, map(_text_of, plain_first)), "")):
+        subject = "".join(_decode(*part) for part in decode_header(message.get("subject", "")))
+    parts = _iter_inline_parts(message)
+    plain_first = sorted(parts, key=lambda part: part.get_content_type() != "text/plain")
+    if not (body := next(filter(None, map(_extract_text, plain_first)), "")):
         return {EXCLUSION_KEY: "no text"}
     subject = " ".join(_TAG.sub("", subject).split())
     return {
@@ -86,8 +91,8 @@ def _row(data: bytes, unwanted: bool) -> dict[str, Any]:
     }
 
 
-def _corpus(raw: Raw, kind: str) -> Iterator[bytes]:
-    """From folders such as `easy_ham`, or else from their published archives."""
+def _iter_spamassassin(raw: Raw, kind: str) -> Iterator[bytes]:
+    """Yield the messages in folders such as `easy_ham`, or else in the published archives."""
     loose = [path for path in raw.files(f"*{kind}*/*") if path.name != "cmds"]
     yield from (path.read_bytes() for path in loose)
     for archive in () if loose else raw.files(f"*{kind}*.tar.bz2"):
@@ -100,19 +105,20 @@ def _corpus(raw: Raw, kind: str) -> Iterator[bytes]:
 
 def read_spamassassin(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
     for kind in ("ham", "spam"):
-        yield from ((SINGLE_SPLIT, _row(data, kind == "spam")) for data in _corpus(raw, kind))
+        for data in _iter_spamassassin(raw, kind):
+            yield SINGLE_SPLIT, _parse_message(data, kind == "spam")
 
 
 def read_nazario(raw: Raw) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Phishing is split by its year. Ham has none, so each campaign's hash gives it a split."""
+    """Yield phishing, split by year, and SpamAssassin's ham, split by a hash of its campaign."""
     for year, split in _YEARS.items():
         for path in raw.files(f"phishing*{year}*"):
             with closing(mailbox.mbox(path, create=False)) as box:
                 messages = (box.get_bytes(key) for key in box.iterkeys())
-                yield from ((split, _row(data, True)) for data in messages)
-    ham = list(_corpus(Raw(raw.folder.parent / "spamassassin", raw.read), "ham"))
+                yield from ((split, _parse_message(data, True)) for data in messages)
+    ham = list(_iter_spamassassin(Raw(raw.folder.parent / "spamassassin", raw.read), "ham"))
     if not ham:
         raise ValueError("its ham comes from a folder spamassassin beside it, which has none")
-    for row in (_row(data, False) for data in ham):
+    for row in (_parse_message(data, False) for data in ham):
         draw = crc32(row.get("campaign", "").encode()) % 10
         yield "train" if draw < 7 else "validation" if draw < 8 else "test", row

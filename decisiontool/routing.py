@@ -1,1 +1,0 @@
-"""Rules that turn probabilities into act or defer. Pure functions: no model and no store."""
