@@ -15,9 +15,9 @@ def test_a_file_extends_a_profile_and_a_flag_beats_both(workspace):
     Path("mine.toml").write_text(
         'extends = "tuned"\n[head.lora]\nrank = 4\n[train]\nepochs = 7\nseed = 5'
     )
-    recipe = profiles.load("mine.toml", workspace.path, {"train.seed": 6}).config
-    assert (recipe.head["lora"]["rank"], recipe.head["lora"]["alpha"]) == (4, 32)
-    assert (recipe.train.epochs, recipe.train.seed, recipe.train.learner) == (7, 6, "caps-log")
+    config = profiles.load("mine.toml", workspace.path, {"train.seed": 6}).config
+    assert (config.head["lora"]["rank"], config.head["lora"]["alpha"]) == (4, 32)
+    assert (config.train.epochs, config.train.seed, config.train.learner) == (7, 6, "caps-log")
 
 
 def test_a_flag_beats_the_profile_only_when_it_is_typed(
@@ -39,8 +39,8 @@ def test_a_workspace_profile_can_extend_the_bundled_one_that_it_hides(workspace)
     (workspace.path / "profiles/default.toml").write_text(
         'extends = "default"\n[train]\nepochs = 2'
     )
-    recipe = profiles.load("default", workspace.path).config
-    assert (recipe.train.epochs, recipe.head["type"]) == (2, "encoder")
+    config = profiles.load("default", workspace.path).config
+    assert (config.train.epochs, config.head["type"]) == (2, "encoder")
 
 
 @pytest.mark.parametrize(

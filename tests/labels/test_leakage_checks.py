@@ -16,7 +16,7 @@ def write(path, rows, header=("text", "label")):
         csv.writer(file).writerows([header, *rows])
 
 
-def questions(flaw, n=400, seed=0):
+def make_questions(flaw, n=400, seed=0):
     draw = random.Random(seed)
     for _ in range(n):
         options, gold, asked = draw.sample(NAMES, 4), draw.randrange(4), ""
@@ -49,50 +49,52 @@ def questions(flaw, n=400, seed=0):
 
 @pytest.mark.parametrize("flaw", ["first", "longest", "marked", "echoed", "negated", "decoys"])
 def test_the_probe_finds_a_planted_leak(flaw):
-    assert not leak_probe.run_probe(list(questions(flaw)), 0.1).passed
+    assert not leak_probe.run_probe(list(make_questions(flaw)), 0.1).passed
 
 
 def test_a_base_rate_is_no_leak():
-    found = leak_probe.run_probe(list(questions("common")), 0.1)
-    assert (found.passed, found.null) == (True, pytest.approx(0.85, abs=0.05))
+    result = leak_probe.run_probe(list(make_questions("common")), 0.1)
+    assert (result.passed, result.null) == (True, pytest.approx(0.85, abs=0.05))
 
 
 def test_skewed_labels_are_no_leak_among_options_that_were_sampled():
-    skewed = list(questions("skewed"))
+    skewed = list(make_questions("skewed"))
     assert [leak_probe.run_probe(skewed, 0.1, sampled).passed for sampled in (True, False)] == [
         True,
         False,
     ]
-    assert not leak_probe.run_probe(list(questions("first")), 0.1, sampled=True).passed
+    assert not leak_probe.run_probe(list(make_questions("first")), 0.1, sampled=True).passed
 
 
 def test_small_clean_sets_dont_fail_by_luck():
     assert all(
-        leak_probe.run_probe(list(questions(None, 40, seed)), 0.1).passed for seed in range(30)
+        leak_probe.run_probe(list(make_questions(None, 40, seed)), 0.1).passed for seed in range(30)
     )
 
 
 def test_shared_texts_fail_the_gate_until_they_are_dropped(cli, cli_json, workspace):
     write("d/train.csv", [("Where's my card?", "a"), ("hi", "b"), ("HI!", "b"), ("bye", "a")])
     write("d/test.csv", [("where s my  CARD", "a"), ("hello", "b")])
-    found = json.loads(cli("data", "check", "d", "--json", code=3).stdout)
-    assert (found["passed"], found["repeats"]) == (False, 1)
-    assert [(g["split"], g["examples"]) for g in found["duplicates"]] == [
+    result = json.loads(cli("data", "check", "d", "--json", code=3).stdout)
+    assert (result["passed"], result["repeats"]) == (False, 1)
+    assert [(g["split"], g["examples"]) for g in result["duplicates"]] == [
         ("test", ["where s my  CARD"])
     ]
-    assert [gate["passed"] for gate in found["leaks"]] == [None, None]
+    assert [gate["passed"] for gate in result["leaks"]] == [None, None]
     assert cli_json("data", "check", "d", "--drop-duplicates")["dropped"] == 2
     assert not workspace.path.exists()
 
 
 def test_a_file_whose_answer_always_comes_first_fails(cli):
-    rows = [(f"text {i}", q.options[0], "|".join(q.options)) for i, q in enumerate(questions(None))]
+    rows = [
+        (f"text {i}", q.options[0], "|".join(q.options)) for i, q in enumerate(make_questions(None))
+    ]
     write("first.csv", rows, ("text", "label", "options"))
     assert "gives answers away" in cli("data", "check", "first.csv", code=3).stdout
     cli("data", "check", "first.csv", "--margin", 1)
 
 
 def test_the_log_is_checked_by_default(simulated_workspace, cli_json):
-    found = cli_json("data", "check")
-    assert (found["data"], found["passed"]) == ("tickets", True)
-    assert {gate["split"] for gate in found["duplicates"]} == {"test", "unlogged"}
+    result = cli_json("data", "check")
+    assert (result["data"], result["passed"]) == ("tickets", True)
+    assert {gate["split"] for gate in result["duplicates"]} == {"test", "unlogged"}

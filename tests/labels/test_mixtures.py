@@ -19,7 +19,7 @@ from decisiontool.learning.trainer import schedule
 PARTITIONS = ("train", "development", "calibration", "test")
 
 
-def rows_in(folder):
+def read_partitions(folder):
     files = {name: Path(folder, f"{name}.jsonl") for name in PARTITIONS}
     return {
         name: list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
@@ -38,7 +38,7 @@ def prepare(workspace, tiny_model):
 
 
 @pytest.fixture
-def both(tickets, mixed_dataset):
+def two_sources(tickets, mixed_dataset):
     return [
         f'data = {json.dumps(str(path))}\nlicence = "made up"\nlanguage = "{language}"'
         for path, language in ((tickets, "en"), (mixed_dataset, "xx"))
@@ -48,19 +48,19 @@ def both(tickets, mixed_dataset):
 @given(st.lists(st.lists(st.integers(0, 12), max_size=3), min_size=1, max_size=12))
 def test_groups_are_connected_components(items):
     shared = [[bool(set(a) & set(b)) for b in items] for a in items]
-    expected, found = (
+    expected, actual = (
         connected_components(np.array(shared))[1],
         np.array(near_duplicates.find_components(items)),
     )
-    assert np.array_equal(found[:, None] == found, expected[:, None] == expected)
+    assert np.array_equal(actual[:, None] == actual, expected[:, None] == expected)
 
 
-def test_preparing_twice_gives_the_same_manifest(prepare, both, cli):
-    first, second = prepare(*both), prepare(*both, output="again")
+def test_preparing_twice_gives_the_same_manifest(prepare, two_sources, cli):
+    first, second = prepare(*two_sources), prepare(*two_sources, output="again")
     assert first.manifest_sha256 == second.manifest_sha256
     assert Path("mix/manifest.json").read_bytes() == Path("again/manifest.json").read_bytes()
     assert "Nothing has changed" in cli("data", "prepare", "mix.toml").stdout
-    manifest, rows = json.loads(Path("mix/manifest.json").read_text()), rows_in("mix")
+    manifest, rows = json.loads(Path("mix/manifest.json").read_text()), read_partitions("mix")
     for name, own in manifest["partitions"].items():
         assert own["sha256"] == hashlib.sha256(Path("mix", own["file"]).read_bytes()).hexdigest()
         assert own["records"] == len(rows[name]) > 40
@@ -68,8 +68,11 @@ def test_preparing_twice_gives_the_same_manifest(prepare, both, cli):
     assert (source["licence"], source["weight"], source["records"]["test"]) == ("made up", 0.5, 120)
     assert set(source["files"]) == {"train.csv", "test.csv"}
     with pytest.raises(InputError, match="holds other prepared data"):
-        prepare(*both, head="seed = 1")
-    assert prepare(*both, head="seed = 1", output="other").manifest_sha256 != first.manifest_sha256
+        prepare(*two_sources, head="seed = 1")
+    assert (
+        prepare(*two_sources, head="seed = 1", output="other").manifest_sha256
+        != first.manifest_sha256
+    )
 
 
 def test_no_group_straddles_partitions(prepare, write_jsonl, mixed_questions):
@@ -85,14 +88,14 @@ def test_no_group_straddles_partitions(prepare, write_jsonl, mixed_questions):
     write_jsonl("a/test.jsonl", [row(302, 1), row(303, 500, "TEXT, 6!")])
     write_jsonl("b.jsonl", [row(400 + i, 600 + i // 2, f"text {30 + 5 * i}") for i in range(120)])
     result = prepare('data = "a"', 'data = "b.jsonl"')
-    homes, rows = {}, rows_in("mix")
+    partitions, rows = {}, read_partitions("mix")
     for name, own in rows.items():
         for each in own:
             for key in (
                 near_duplicates.fingerprint(each["state"]),
                 groups[each["id"].split("/")[2]],
             ):
-                assert homes.setdefault(key, name) == name
+                assert partitions.setdefault(key, name) == name
     assert all(rows.values())
     # Groups 0, 1 and 2 of train lose to dev or test, and so does dev's row of group 1.
     assert result.sources[0].excluded == {"its group is in another partition": 10}
@@ -100,10 +103,10 @@ def test_no_group_straddles_partitions(prepare, write_jsonl, mixed_questions):
 
 def test_translations_stay_together(prepare, public_data):
     prepare('data = "massive_en"', 'data = "massive_zh"', head="most_groups = { train = 300 }")
-    homes = {}
-    for name, rows in rows_in("mix").items():
+    partitions = {}
+    for name, rows in read_partitions("mix").items():
         assert {row["language"] for row in rows} == {"en", "zh"}
-        assert all(homes.setdefault(row["id"].split("/")[2], name) == name for row in rows)
+        assert all(partitions.setdefault(row["id"].split("/")[2], name) == name for row in rows)
 
 
 def test_benchmarks_and_long_states_are_left_out_and_counted(
@@ -121,18 +124,18 @@ def test_benchmarks_and_long_states_are_left_out_and_counted(
         "its group matches a frozen benchmark": 3,
         **{"over 2,048 tokens": 1, "over 4,096 tokens": 1},
     }
-    assert [row["state"] for row in rows_in("mix")["test"]] == [tests[0].strip(), "fraud"]
+    assert [row["state"] for row in read_partitions("mix")["test"]] == [tests[0].strip(), "fraud"]
     assert workspace.evaluate("start", data="mix").filtered_share == 0.5
 
 
-def test_held_out_sources_and_options_never_reach_training(prepare, both):
-    prepare(both[0] + "\nhold_out_options = 0.5", both[1] + "\nhold_out = true")
-    *taught, test = rows_in("mix").values()
-    seen = {o for rows in taught for r in rows for o in r["questions"]["tickets"]["criteria"]}
+def test_held_out_sources_and_options_never_reach_training(prepare, two_sources):
+    prepare(two_sources[0] + "\nhold_out_options = 0.5", two_sources[1] + "\nhold_out = true")
+    *trained, test = read_partitions("mix").values()
+    seen = {o for rows in trained for r in rows for o in r["questions"]["tickets"]["criteria"]}
     unseen = [r for r in test if r["source"] == "tickets:unseen-options"]
     held = {option for row in unseen for option in row["questions"]["tickets"]["criteria"]}
     assert (len(seen), len(held), seen & held) == (2, 2, set())
-    assert {row["source"] for rows in taught for row in rows} == {"tickets"}
+    assert {row["source"] for rows in trained for row in rows} == {"tickets"}
     assert sum(row["source"] == "mixed" for row in test) == 80
 
 
@@ -144,15 +147,15 @@ def test_each_source_is_drawn_equally_often():
 
 
 def test_development_selects_and_calibration_sets_the_temperature(
-    prepare, both, workspace, candidate_profile, sql, cli
+    prepare, two_sources, workspace, candidate_profile, sql, cli
 ):
-    made, settings = prepare(*both), {"train.steps": 30, "train.source_cap": 100}
+    prepared, settings = prepare(*two_sources), {"train.steps": 30, "train.source_cap": 100}
     run = workspace.train(labels="mix", profile=candidate_profile, settings=settings)
     assert run.n == 100 + 100 // 4  # The second source asks four questions of each state.
     assert run.calibration_status == "temperature" and run.temperature != 1
     roles = dict(sql("SELECT role, count(*) FROM labelled_states GROUP BY ALL"))
-    assert roles["select"] == 2 * made.records["development"]
-    assert roles["calibrate"] == 2 * made.records["calibration"]
+    assert roles["select"] == 2 * prepared.records["development"]
+    assert roles["calibrate"] == 2 * prepared.records["calibration"]
 
     # At the best temperature, no other does better on the calibration partition.
     workspace.evaluate(split="calibration", output="answers.jsonl")

@@ -8,9 +8,9 @@ from decisiontool.events import ignore_event
 
 def test_an_exported_split_reads_back_as_the_same_labels(workspace, mixed_dataset, by_type_profile):
     workspace.simulate(mixed_dataset, profile=by_type_profile, n=50)
-    own = workspace.evaluate("start")
+    expected = workspace.evaluate("start")
     workspace.export_log("test.jsonl", split="test")
-    assert workspace.evaluate("start", data="test.jsonl").metrics == own.metrics
+    assert workspace.evaluate("start", data="test.jsonl").metrics == expected.metrics
 
 
 @pytest.mark.parametrize(
@@ -31,8 +31,8 @@ def test_targets_may_be_hard_or_soft(write_jsonl, mixed_questions, name, target,
     write_jsonl(
         "rows.jsonl", [{"state": "hi", "question": mixed_questions[name], "target": target}]
     )
-    found = sources.load("rows.jsonl", ignore_event).splits["all"]
-    assert [(each.item, each.label, each.soft) for each in found] == fields
+    examples = sources.load("rows.jsonl", ignore_event).splits["all"]
+    assert [(example.item, example.label, example.soft) for example in examples] == fields
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,12 @@ def test_soft_targets_are_learned_as_they_are(
         "target": {"billing": 0.6, "cards": 0.3, "fraud": 0.1},
     }
     write_jsonl("soft.jsonl", (row | {"state": text} for text, _ in labelled_texts[:200]))
-    run = workspace.train(labels="soft.jsonl", learner=learner, profile=candidate_profile)
+    run = workspace.train(
+        labels="soft.jsonl",
+        learner=learner,
+        profile=candidate_profile,
+        settings={"train.steps": 60},
+    )
     entropy = -sum(p * np.log(p) for p in (0.6, 0.3, 0.1))
     assert -entropy - 0.05 < run.criterion <= -entropy
     assert workspace.evaluate().metrics["soft_nll"].value == pytest.approx(-run.criterion, abs=1e-4)

@@ -9,16 +9,18 @@ from PIL import Image
 from decisiontool import InputError, Workspace
 from decisiontool_store import connection, feature_cache
 
-# Too irregular for the store to compress, so that a search of its bytes can find it.
+pytestmark = pytest.mark.usefixtures("empty_store")
+
+# This text is too irregular for the store to compress, so a search of the file's bytes finds it.
 SECRET = "Qx7-Zk9vW"
 
 
-def holding(folder, text=SECRET):
+def find_files_with(folder, text=SECRET):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return [path.name for path in files if text.encode() in path.read_bytes()]
 
 
-def cached(workspace):
+def read_cache_keys(workspace):
     keys = set()
     for path in workspace.path.glob("cache/*.sqlite"):
         with closing(sqlite3.connect(path)) as db:
@@ -26,7 +28,7 @@ def cached(workspace):
     return keys
 
 
-def test_no_byte_is_left_and_nothing_comes_back(
+def test_erased_text_is_in_no_file_and_cannot_be_imported_again(
     workspace, tiny_default_profile, router_rows, cli, cli_json, clock
 ):
     private = {"subject": f"ann {SECRET}", "meta": {"note": SECRET}, "group": SECRET}
@@ -46,37 +48,36 @@ def test_no_byte_is_left_and_nothing_comes_back(
     workspace.export_head("made", "head")
     workspace.backup("copy")
     workspace.decider().decide([{"id": "waiting", "state": f"scam {SECRET}"} | private])
-    assert {"store.duckdb", "inbox.sqlite"} <= set(holding(workspace.path))
-    keys, chain = cached(workspace), workspace.verify_audit().chain_head
+    assert {"store.duckdb", "inbox.sqlite"} <= set(find_files_with(workspace.path))
+    keys, chain = read_cache_keys(workspace), workspace.verify_audit().chain_head
 
     assert "--yes" in cli("log", "erase", "--subject", private["subject"], code=2).stderr
     assert cli_json("log", "erase", "--subject", private["subject"], "--dry-run")["texts"] == 4
-    assert holding(workspace.path)
+    assert find_files_with(workspace.path)
     done = cli_json("log", "erase", "--subject", private["subject"], "--yes")
-    # Rows 5 and 195 have outcomes, so `evaluate` stored an out-of-fold result for each.
+    # Rows 5 and 195 have outcomes, so `evaluate` stored an out-of-fold result for item.
     assert (done["interactions"], done["sharing"], done["results"]) == (5, 1, 2)
-    assert [(each["head"], each["live"]) for each in done["heads"]] == [("made", True)]
-    assert [Path(each["path"]).name for each in done["backups"]] == ["early", "copy"]
-    assert [Path(each["path"]).name for each in done["exported_heads"]] == ["head"]
+    assert [(item["head"], item["live"]) for item in done["heads"]] == [("made", True)]
+    assert [Path(item["path"]).name for item in done["backups"]] == ["early", "copy"]
+    assert [Path(item["path"]).name for item in done["exported_heads"]] == ["head"]
     # Two of the four texts were only decided, which caches nothing on disk.
-    assert holding(workspace.path) == [] and len(keys - cached(workspace)) == 2
-    assert (
-        workspace.verify_audit(expect=chain).passed
-        and workspace.show_decision("waiting").state is None
-    )
+    assert len(keys - read_cache_keys(workspace)) == 2
+    assert find_files_with(workspace.path) == []
+    assert workspace.verify_audit(expect=chain).passed
+    assert workspace.show_decision("waiting").state is None
 
     clock.advance(hours=1)
     old, new = (rows[5] | {"id": i, "time": clock.ago(hours=h)} for i, h in (("x", 2), ("y", 0)))
     assert workspace.import_log([*rows, old]).erased == 4
     assert workspace.import_log([rows[5] | {"subject": None}], append=True).added == 0
     assert "error" in workspace.decider().decide([{"id": "waiting", "state": "scam"}])[0]
-    assert holding(workspace.path) == []
+    assert find_files_with(workspace.path) == []
     assert workspace.import_log([new]).added == 1
     assert workspace.train().n == 199
     assert Workspace(workspace.path, log="third").import_log([new]).log == "third"
 
 
-def test_by_age_a_text_stays_while_a_newer_row_has_it(workspace, clock, exported, cli):
+def test_erasing_by_age_keeps_a_text_while_a_newer_row_has_it(workspace, clock, exported, cli):
     ages = {"a": (SECRET, 400), "b": ("thanks", 400), "c": ("thanks", 10)}
     rows = [
         {"id": i, "state": text, "action": "x", "outcome": 1, "time": clock.ago(days=days)}
@@ -84,7 +85,8 @@ def test_by_age_a_text_stays_while_a_newer_row_has_it(workspace, clock, exported
     ]
     workspace.import_log(rows)
     assert "2 interactions" in cli("log", "erase", "--older-than", "1y", "--yes").stdout
-    assert [row["id"] for row in exported()] == ["c"] and holding(workspace.path) == []
+    assert [row["id"] for row in exported()] == ["c"]
+    assert find_files_with(workspace.path) == []
     stats = workspace.log_stats()
     assert (stats.interactions, stats.right, stats.erased) == (3, 3, 2)
     assert workspace.import_log([*rows, rows[0] | {"id": "d"}]).erased == 3
@@ -98,22 +100,26 @@ def test_a_row_that_only_shared_the_text_still_gets_its_complaint(workspace):
     workspace.import_log(rows)
     workspace.erase(subject="x")
     assert workspace.import_log([rows[1] | {"correction": "b"}]).added == 0
-    assert workspace.log_stats().wrong == 1 and holding(workspace.path, "thanks") == []
+    assert workspace.log_stats().wrong == 1
+    assert find_files_with(workspace.path, "thanks") == []
 
 
-def test_a_subject_learns_of_heads_and_backups_after_their_rows_went_by_age(
+def test_erasing_a_subject_lists_heads_and_backups_of_rows_already_erased_by_age(
     workspace, tiny_default_profile, router_rows
 ):
     workspace.import_log(row | {"subject": SECRET} for row in router_rows(40))
-    workspace.train(where={"subject": SECRET}, name="theirs")
+    workspace.train(
+        where={"subject": SECRET}, name="theirs", learner="caps-brier", settings={"train.steps": 2}
+    )
     workspace.backup("copy")
     workspace.erase(older_than="1d")
     done = workspace.erase(subject=SECRET)
     assert (done.already_erased, len(done.backups), done.heads[0].head) == (40, 1, "theirs")
-    assert holding(workspace.path) == [] and workspace.list_runs()[0].name == "theirs"
+    assert find_files_with(workspace.path) == []
+    assert workspace.list_runs()[0].name == "theirs"
 
 
-def test_a_media_file_goes_with_its_last_state(workspace):
+def test_a_media_file_is_deleted_with_the_last_state_that_names_it(workspace):
     Image.new("L", (4, 4)).save("a.png")
     rows = [{"id": i, "state": {"text": i, "images": ["a.png"]}, "action": "x"} for i in "ab"]
     workspace.import_log(rows)
@@ -122,7 +128,7 @@ def test_a_media_file_goes_with_its_last_state(workspace):
     assert list((workspace.path / "media").iterdir()) == []
 
 
-def test_a_pairs_features_go_with_its_evidence(tmp_path):
+def test_a_pairs_cached_features_are_deleted_with_its_evidence(tmp_path):
     cache = feature_cache.FeatureCache(tmp_path, "model")
     texts = [
         "mine",
@@ -134,9 +140,7 @@ def test_a_pairs_features_go_with_its_evidence(tmp_path):
     assert [place for place, _ in cache.get(texts)] == [2]
 
 
-def test_a_state_that_goes_without_a_tombstone_fails_the_audit(
-    workspace, tiny_default_profile, sql
-):
+def test_a_state_removed_without_a_tombstone_fails_the_audit(workspace, tiny_default_profile, sql):
     workspace.decide("my pin", options="cards,fraud")
     sql("UPDATE interactions SET state_id = NULL")
     assert workspace.verify_audit().problem == "has a state that was altered"
@@ -149,13 +153,13 @@ def test_an_interrupted_erasure_is_finished_by_the_next(workspace, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(connection, "rewrite_database", lambda path: None)
         workspace.erase("a")
-    assert holding(workspace.path) == ["store.duckdb"]
+    assert find_files_with(workspace.path) == ["store.duckdb"]
     workspace.erase(older_than="50y")
-    assert holding(workspace.path) == []
+    assert find_files_with(workspace.path) == []
 
 
 @pytest.mark.parametrize(
-    "given",
+    "keywords",
     [
         {},
         {"ids": ["a", "typo"]},
@@ -164,10 +168,10 @@ def test_an_interrupted_erasure_is_finished_by_the_next(workspace, monkeypatch):
         {"older_than": "2999-01-01"},
     ],
 )
-def test_a_doubtful_request_erases_nothing(workspace, given):
+def test_an_invalid_keywordserases_nothing(workspace, keywords):
     workspace.import_log([{"id": "a", "state": "text", "action": "x"}])
     with pytest.raises(InputError):
-        workspace.erase(**given)
+        workspace.erase(**keywords)
     assert workspace.log_stats().erased == 0
 
 
@@ -185,4 +189,5 @@ def test_a_retry_during_an_erasure_doesnt_bring_its_text_back(
 
     monkeypatch.setattr(connection, "rewrite_database", with_a_retry)
     workspace.erase("e1")
-    assert ("error" in retried[0], holding(workspace.path)) == (True, [])
+    assert "error" in retried[0]
+    assert find_files_with(workspace.path) == []

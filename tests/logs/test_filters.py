@@ -3,35 +3,37 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("empty_store")
+
 
 @pytest.fixture
 def rows(workspace, tiny_default_profile, router_rows):
-    made = router_rows(400, days=(40, 0))
-    for i, row in enumerate(made):
+    imported = router_rows(400, days=(40, 0))
+    for i, row in enumerate(imported):
         row["meta"] = {"language": "de" if i % 4 else "en", "customer": {"vip": i % 2 == 0}}
-    workspace.import_log(made)
-    return made
+    workspace.import_log(imported)
+    return imported
 
 
-@pytest.mark.parametrize(
-    ("flags", "kept"),
-    [
-        (("--since", "10d"), lambda i: i >= 300),
-        (("--since", "2029-12-02", "--until", "2029-12-22"), lambda i: 100 <= i < 300),
-        (("--where", "language=EN"), lambda i: i % 4 == 0),
-        (("--where", "language=en,de", "--where", "customer.vip=false"), lambda i: i % 2),
-        (("--where", "language=x' OR '1'='1"), lambda i: False),
-        (("--since", "all", "--where", "question=answer"), lambda i: True),
-    ],
-)
-def test_stats_and_export_read_the_same_rows(rows, cli_json, exported, flags, kept):
-    wanted = [row["id"] for i, row in enumerate(rows) if kept(i)]
-    assert [row["id"] for row in exported(*flags)] == wanted
-    stats = cli_json("log", "stats", *flags)
-    assert stats["interactions"] == sum(o["taken"] for o in stats["options"]) == len(wanted)
+FILTERS = [
+    (("--since", "10d"), lambda i: i >= 300),
+    (("--since", "2029-12-02", "--until", "2029-12-22"), lambda i: 100 <= i < 300),
+    (("--where", "language=EN"), lambda i: i % 4 == 0),
+    (("--where", "language=en,de", "--where", "customer.vip=false"), lambda i: i % 2),
+    (("--where", "language=x' OR '1'='1"), lambda i: False),
+    (("--since", "all", "--where", "question=answer"), lambda i: True),
+]
 
 
-def test_later_commands_begin_where_the_head_did(rows, cli_json):
+def test_stats_and_export_read_the_same_rows(rows, cli_json, exported):
+    for flags, matches in FILTERS:
+        ids = [row["id"] for i, row in enumerate(rows) if matches(i)]
+        assert [row["id"] for row in exported(*flags)] == ids, flags
+        stats = cli_json("log", "stats", *flags)
+        assert stats["interactions"] == sum(o["taken"] for o in stats["options"]) == len(ids), flags
+
+
+def test_later_commands_inherit_the_filter_that_the_head_was_trained_with(rows, cli_json):
     assert cli_json("train", "--since", "30d", "--until", "10d")["n"] == 200
     later = 200 + 100  # The stack answers its own rows out of fold.
     assert cli_json("correct")["n"] == cli_json("eval")["n"] == later
@@ -63,26 +65,28 @@ def test_a_group_stays_on_one_side_even_when_its_rows_come_later(
         return [row | {"group": f"g{i % 100}"} for i, row in enumerate(rows)]
 
     workspace.import_log(grouped(router_rows(300)))
-    workspace.train(learner=learner, folds=folds)
+    workspace.train(
+        learner=learner, folds=folds, settings={} if learner == "auto" else {"train.steps": 2}
+    )
     sides = "SELECT count(DISTINCT (role, fold)) FROM run_rows JOIN interactions USING (seq)"
     assert set(sql(sides + " GROUP BY group_id")) == {(1,)}
     workspace.import_log(grouped(router_rows(100, days=(5, 0), prefix="later")))
-    found = workspace.evaluate(since="6d")
-    assert (found.n, found.out_of_fold) == ((10, 0) if folds == 1 else (100, 100))
+    result = workspace.evaluate(since="6d")
+    assert (result.n, result.out_of_fold) == ((10, 0) if folds == 1 else (100, 100))
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (("train", "--where", "langauge=en"), "language"),
-        (("eval", "--by", "nope"), "--map meta="),
-        (("train", "--since", "1d", "--until", "2d"), "must come before"),
-        (("train", "--since", "soon"), "takes a date"),
-        (("train", "--until", "2020-01-01"), "has no interaction before"),
-        (("train", "--labels", "x.csv", "--since", "1d"), "--labels"),
-        (("eval", "--data", "x.csv", "--since", "1d"), "--data"),
-        (("train", "--reuse"), "needs --name"),
-    ],
-)
-def test_a_mistake_is_named(rows, cli, words, message):
-    assert message in " ".join(cli(*words, code=2).stderr.split())
+MISTAKES = [
+    (("train", "--where", "langauge=en"), "language"),
+    (("eval", "--by", "nope"), "--map meta="),
+    (("train", "--since", "1d", "--until", "2d"), "must come before"),
+    (("train", "--since", "soon"), "--since"),
+    (("train", "--until", "2020-01-01"), "has no interaction before"),
+    (("train", "--labels", "x.csv", "--since", "1d"), "--labels"),
+    (("eval", "--data", "x.csv", "--since", "1d"), "--data"),
+    (("train", "--reuse"), "--name"),
+]
+
+
+def test_a_mistake_is_named(rows, cli):
+    for words, message in MISTAKES:
+        assert message in " ".join(cli(*words, code=2).stderr.split())

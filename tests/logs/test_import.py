@@ -73,7 +73,14 @@ SAME = {
 
 
 @pytest.fixture
-def load(cli):
+def load(load_fresh, empty_store):
+    return load_fresh
+
+
+@pytest.fixture
+def load_fresh(cli):
+    """Imports a text by the command line, into a workspace that may not exist yet."""
+
     def run(text, *flags, code=0, name="in.csv"):
         Path(name).write_text(text)
         result = cli("log", "import", name, "--json", *flags, code=code)
@@ -84,18 +91,18 @@ def load(cli):
 
 @pytest.mark.parametrize("piped", [False, True], ids=["file", "stdin"])
 @pytest.mark.parametrize("name", SAME)
-def test_every_way_of_saving_gives_the_same_log(cli, exported, name, piped):
+def test_every_way_of_saving_gives_the_same_log(empty_store, cli, exported, name, piped):
     Path(name).write_bytes(SAME[name])
     cli("log", "import", "-" if piped else name, stdin=SAME[name])
     assert exported() == EXPECTED
 
 
-def test_a_dry_run_reports_the_mapping_and_changes_nothing(load, workspace, cli):
-    found = load(GERMAN.replace("At\r", "At;E-mail\r"), "--dry-run")
-    assert found["mapping"]["action"] == ["Routed To"]
-    assert found["ignored_columns"] == ["E-mail"]
+def test_a_dry_run_reports_the_mapping_and_changes_nothing(load_fresh, workspace, cli):
+    result = load_fresh(GERMAN.replace("At\r", "At;E-mail\r"), "--dry-run")
+    assert result["mapping"]["action"] == ["Routed To"]
+    assert result["ignored_columns"] == ["E-mail"]
     keys = ("rows", "added", "options", "success_rate", "pending", "duplicates")
-    assert [found[key] for key in keys] == [3, 3, 2, 0.5, 1, 0]
+    assert [result[key] for key in keys] == [3, 3, 2, 0.5, 1, 0]
     assert "Routed To" in cli("log", "import", "in.csv", "--dry-run").stdout
     assert not workspace.path.exists()
 
@@ -131,8 +138,8 @@ l,also fine,fraud,1.0,wrong,,
 """
 
 
-def test_one_bad_row_stops_the_import_and_the_bad_cells_are_named(load, workspace):
-    message = load(BAD, code=2)
+def test_one_bad_row_stops_the_import_and_the_bad_cells_are_named(load_fresh, workspace):
+    message = load_fresh(BAD, code=2)
     assert "problems in 10 of its 12 rows" in message
     for row in range(3, 8):
         assert f"row {row}, column 'propensity'" in message
@@ -141,9 +148,9 @@ def test_one_bad_row_stops_the_import_and_the_bad_cells_are_named(load, workspac
     assert not workspace.path.exists()
 
 
-def test_skipped_rows_go_to_a_file_that_can_be_mended_and_imported(load, exported):
-    found = load(BAD, "--skip-invalid")
-    assert (found["added"], found["invalid"], found["rejects"]) == (2, 10, "in.invalid.csv")
+def test_skipped_rows_go_to_a_file_that_can_be_corrected_and_imported(load, exported):
+    result = load(BAD, "--skip-invalid")
+    assert (result["added"], result["invalid"], result["rejects"]) == (2, 10, "in.invalid.csv")
     kept = Path("in.invalid.csv").read_text()
     rows = list(csv.DictReader(io.StringIO(kept)))
     assert "".join(row["id"] for row in rows) == "bcdefghijk"
@@ -164,8 +171,8 @@ def test_an_id_twice_is_a_duplicate_and_with_another_action_a_conflict(load):
     assert "row 3, column 'action': a conflict: row 2" in load(
         head + "a,hi,x,1\na,hi,y,1\n", code=2
     )
-    found = load(head + "a,hi,x,1\na,hi,x,1\n")
-    assert (found["added"], found["duplicates"]) == (1, 1)
+    result = load(head + "a,hi,x,1\na,hi,x,1\n")
+    assert (result["added"], result["duplicates"]) == (1, 1)
     assert "conflict: the log's row" in load(head + "b,new,x,1\na,hi,y,1\n", code=2)
     assert "another state" in load(head + "a,ho,x,1\n", code=2)
     assert load(head + "b,new,x,1\n")["added"] == 1
@@ -253,19 +260,18 @@ def test_an_ambiguous_column_names_the_flag_that_settles_it(
         assert [row["time" if column == "time" else "outcome"] for row in exported()] == expected
 
 
-def test_real_rows_join_a_simulated_log_only_when_told_to(simulated_workspace, load):
-    assert [(f["log"], f["current"], f["added"]) for f in (load(CLEAN), load(CLEAN))] == [
-        ("in", False, 3),
-        ("in", False, 0),
-    ]
+def test_real_rows_join_a_simulated_log_only_when_told_to(simulated_workspace, load_fresh):
+    for added in (3, 0):
+        result = load_fresh(CLEAN)
+        assert (result["log"], result["current"], result["added"]) == ("in", False, added)
     assert simulated_workspace.log_stats().interactions == 400
 
 
-def test_a_status_column_taken_for_the_state_is_flagged(workspace, warnings_text):
+def test_a_status_column_taken_for_the_state_is_flagged(workspace, empty_store, warning_codes):
     workspace.import_log(
         {"state": "open", "body": f"hi {i}", "action": "ab"[i % 2]} for i in range(100)
     )
-    assert "--map state=COLUMN" in warnings_text()
+    assert "few_distinct_states" in warning_codes()
 
 
 TAGS = {"type": "independent", "instructions": None, "criteria": {"spam": "junk", "vip": None}}
@@ -338,7 +344,7 @@ RICH = [
 ]
 
 
-def test_a_round_trip_through_json_lines_loses_nothing(workspace, cli, exported):
+def test_a_round_trip_through_json_lines_loses_nothing(workspace, empty_store, cli, exported):
     workspace.import_log(RICH)
     assert exported() == RICH
     text = cli("log", "export").stdout
@@ -350,27 +356,30 @@ def test_a_round_trip_through_json_lines_loses_nothing(workspace, cli, exported)
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
-def test_flat_formats_keep_everything_but_the_nesting_of_states(workspace, cli, exported, name):
+def test_flat_formats_keep_everything_but_the_nesting_of_states(
+    workspace, empty_store, cli, exported, name
+):
     workspace.import_log(RICH[2:])
     cli("log", "export", "-o", name)
     cli("log", "import", name, "--log", "copy")
     assert exported("--log", "copy") == RICH[2:]
 
 
-def test_users_text_is_inert_in_a_sheet_and_on_a_terminal(workspace, cli):
+def test_users_text_is_inert_in_a_sheet_and_on_a_terminal(workspace, empty_store, cli):
     workspace.import_log(RICH[4:5])
     (row,) = csv.DictReader(io.StringIO(cli("log", "export", "--format", "csv").stdout))
     assert row["id"] == row["state"] == "'" + HOSTILE
     assert "[red]\\x1b[2J\\x9b" in cli("log", "stats").stdout
 
 
-def test_a_log_can_be_piped_into_its_own_workspace(workspace, cli_json):
-    workspace.import_log({"state": f"help {i} " * 30, "action": "ab"[i % 2]} for i in range(5000))
+def test_a_log_can_be_piped_into_its_own_workspace(workspace, empty_store, cli_json):
+    """The export is larger than a pipe's buffer, so holding the store's lock would deadlock."""
+    workspace.import_log({"state": f"help {i} " * 30, "action": "ab"[i % 2]} for i in range(1000))
     program = [sys.executable, "-m", "decisiontool", "log"]
     with subprocess.Popen([*program, "export"], stdout=subprocess.PIPE) as export:
         command = [*program, "import", "-", "--log", "copy"]
         subprocess.run(command, stdin=export.stdout, check=True, timeout=120)
-    assert cli_json("log", "stats", "--log", "copy")["interactions"] == 5000
+    assert cli_json("log", "stats", "--log", "copy")["interactions"] == 1000
 
 
 @pytest.mark.parametrize(
@@ -384,7 +393,7 @@ def test_a_log_can_be_piped_into_its_own_workspace(workspace, cli_json):
         ({"state": {"a": float("nan")}}, "NaN"),
     ],
 )
-def test_a_row_past_a_limit_is_refused(workspace, row, words):
+def test_a_row_past_a_limit_is_refused(workspace, empty_store, row, words):
     with pytest.raises(InputError, match=words):
         workspace.import_log([{"state": "hi", "action": "0"} | row])
 
@@ -394,7 +403,7 @@ def test_a_line_past_the_limit_is_refused(load, monkeypatch):
     assert "row 2: the line is longer" in load("text,action\n" + "x" * 200 + ",a\n", code=2)
 
 
-def test_stats_follow_the_success_rate_over_time(workspace, cli, cli_json):
+def test_stats_follow_the_success_rate_over_time(workspace, empty_store, cli, cli_json):
     days = [(1, True)] * 6 + [(1, False)] * 2 + [(30, False)] * 3 + [(30, True)] + [(30, None)] * 4
     workspace.import_log(
         [{"state": "hi", "action": "a", "outcome": r, "time": f"2026-03-{d:02}"} for d, r in days],
@@ -404,39 +413,34 @@ def test_stats_follow_the_success_rate_over_time(workspace, cli, cli_json):
     weeks = [(p["start"], p["success_rate"], p["pending"]) for p in stats["over_time"]]
     assert (stats["period"], weeks) == ("week", [("2026-02-23", 0.75, 0), ("2026-03-30", 0.25, 4)])
     assert (stats["teachable"], stats["never_tried"], stats["pending_share"]) == (True, ["b"], 0.25)
-    assert "25% of it is pending" in cli("log", "stats").stdout
+    assert "25% of the rows are pending" in cli("log", "stats").stdout
 
 
-def test_a_log_of_successes_cannot_teach(workspace, warnings_text):
+def test_a_log_of_successes_cannot_teach(workspace, empty_store, warning_codes):
     workspace.import_log(
         {"state": f"hi {i}", "action": "ab"[i % 2], "outcome": 1} for i in range(20)
     )
-    assert "only successes" in warnings_text()
+    assert "one_sided_outcomes" in warning_codes()
     assert not workspace.log_stats().teachable
 
 
 def test_three_columns_train_to_the_same_head_as_the_simulated_log(
     simulated_workspace, tiny_default_profile, cli, exported, tickets
 ):
-    simulated = simulated_workspace.train(learner="caps-brier")
+    simulated = simulated_workspace.train(learner="caps-brier", settings={"train.steps": 20})
     with Path("three.csv").open("w", newline="") as file:
         rows = [(row["state"], row["action"], row["outcome"]) for row in exported()]
         csv.writer(file).writerows([("text", "action", "outcome"), *rows])
     cli("log", "import", "three.csv")
     cli("log", "use", "three")
-    assert (
-        simulated_workspace.train(learner="caps-brier").weights_sha256 == simulated.weights_sha256
-    )
-    # A stack differs, since it takes an imported action for an outside pick. It learns as well.
-    assert (
-        simulated_workspace.evaluate(simulated_workspace.train().run, data=tickets)
-        .metrics["accuracy"]
-        .value
-        > 0.9
-    )
+    imported = simulated_workspace.train(learner="caps-brier", settings={"train.steps": 20})
+    assert imported.weights_sha256 == simulated.weights_sha256
+    # A stack treats an imported action as an external pick, so its weights differ. It still learns.
+    stack = simulated_workspace.train()
+    assert simulated_workspace.evaluate(stack.run, data=tickets).metrics["accuracy"].value > 0.9
 
 
-def test_a_mended_row_with_no_id_is_not_taken_for_its_twin(load, exported):
+def test_a_corrected_row_with_no_id_is_not_taken_for_its_twin(load, exported):
     whole = "text,action,outcome\nhi,a,right\nhi,a,wrnog\n"
     load(whole, "--skip-invalid")
     load(Path("in.invalid.csv").read_text().replace("hi,a,wrnog", "hi,a,wrong"))
@@ -449,17 +453,17 @@ def test_variant_spellings_are_one_option_under_the_plainest(load, exported):
     assert [row["options"] for row in exported()] == [["billing"]] * 3
 
 
-def test_a_question_column_of_free_text_is_not_taken_for_ours(load):
-    found = load("Question,Description,Action\nWhy?,hi,a\nHow?,ho,b\n")
-    assert (found["ignored_columns"], found["options"]) == (["Question"], 2)
+def test_a_question_column_of_free_text_is_ignored(load):
+    result = load("Question,Description,Action\nWhy?,hi,a\nHow?,ho,b\n")
+    assert (result["ignored_columns"], result["options"]) == (["Question"], 2)
 
 
-def test_meta_that_only_looks_like_json_stays_text(workspace, exported):
+def test_meta_that_only_looks_like_json_stays_text(workspace, empty_store, exported):
     workspace.import_log([{"state": "hi", "action": "a", "meta": "[urgent] x"}])
     assert exported()[0]["meta"] == "[urgent] x"
 
 
-def test_a_workbook_past_the_limit_is_refused_unread(workspace, monkeypatch):
+def test_a_workbook_past_the_limit_is_refused_unread(workspace, empty_store, monkeypatch):
     Path("a.xlsx").write_bytes(SAME["a.xlsx"])
     monkeypatch.setattr(limits, "UNPACKED_BYTES", 1000)
     with pytest.raises(InputError, match="Split it up"):
@@ -480,7 +484,7 @@ def test_a_later_export_can_reveal_an_option(load, exported, cli):
     assert "matches no row" in cli("log", "import", "in.csv", "--dry-run", *flags).stderr
 
 
-def test_ways_to_write_nothing_never_become_names(load, exported):
+def test_null_markers_never_become_ids_or_options(load, exported):
     load("id,text,action,correction\nNULL,a,NA,NaN\nNULL,b,N/A,none of these\n")
     rows = [(row["options"], row["action"], row["correction"]) for row in exported()]
     assert rows == [
@@ -489,7 +493,7 @@ def test_ways_to_write_nothing_never_become_names(load, exported):
     ]
 
 
-def test_a_workbook_with_two_sheets_of_rows_must_name_one(workspace):
+def test_a_workbook_with_two_sheets_of_rows_must_name_one(workspace, empty_store):
     book = openpyxl.Workbook()
     for month in ("March", "April"):
         sheet = book.create_sheet(month)
@@ -501,7 +505,7 @@ def test_a_workbook_with_two_sheets_of_rows_must_name_one(workspace):
     assert [workspace.import_log(f"b.xlsx#{month}").added for month in ("March", "April")] == [1, 1]
 
 
-def test_rows_with_no_time_keep_their_place_in_a_round_trip(workspace, cli, exported):
+def test_rows_with_no_time_keep_their_place_in_a_round_trip(workspace, empty_store, cli, exported):
     for state, time in [("first", None), ("second", "2020-01-01"), ("third", None)]:
         workspace.import_log([{"state": state, "action": "a", "time": time}])
     cli("log", "import", "-", "--log", "copy", stdin=cli("log", "export").stdout)

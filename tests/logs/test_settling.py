@@ -9,7 +9,7 @@ TOPICS = ("billing", "cards", "fraud")
 
 
 def test_estimates_are_unbiased_with_the_settling_time_and_warned_of_without(
-    workspace, tiny_default_profile, draw_ticket, clock, warnings_text, events
+    workspace, tiny_default_profile, draw_ticket, clock, warnings_text, warning_codes, events
 ):
     """Failures arrive within hours, and successes within four days. The logger picks at random."""
     draw, rows, cases = random.Random(0), [], [draw_ticket() for _ in range(6000)]
@@ -23,17 +23,21 @@ def test_estimates_are_unbiased_with_the_settling_time_and_warned_of_without(
         }
     workspace.import_log(rows)
     replies = workspace.decider(logged=False).decide({"state": text} for text, _ in cases)
-    said = (reply["answers"]["answer"]["choice"] for reply in replies)
-    truth = sum(each == topic for each, (_, topic) in zip(said, cases, strict=True)) / len(cases)
+    choices = (reply["answers"]["answer"]["choice"] for reply in replies)
+    truth = sum(choice == topic for choice, (_, topic) in zip(choices, cases, strict=True)) / len(
+        cases
+    )
 
     assert workspace.evaluate(flip_rate=0).metrics["snips"].high < truth
+    assert "delay_bias" in warning_codes()
     assert "Successes seem to arrive later" in warnings_text()
     assert any("log settle" in advice for advice in workspace.log_stats().advice)
 
     workspace.settle("4d")
     events.clear()
     settled = workspace.evaluate(flip_rate=0)
-    assert settled.n == pytest.approx(6000 * 3 / 7, abs=1) and not warnings_text()
+    assert settled.n == pytest.approx(6000 * 3 / 7, abs=1)
+    assert warning_codes() == []
     for name in ("accuracy", "ips", "snips"):
         assert settled.metrics[name].low < truth < settled.metrics[name].high
     assert settled.metrics["accuracy"].value == pytest.approx(truth, abs=0.03)
@@ -41,7 +45,7 @@ def test_estimates_are_unbiased_with_the_settling_time_and_warned_of_without(
 
 
 @pytest.mark.parametrize(
-    ("young", "found"),
+    ("young", "is_skewed"),
     [
         (AgeGroupCounts(100, 200, 700), True),
         (AgeGroupCounts(240, 60, 700), False),
@@ -49,11 +53,11 @@ def test_estimates_are_unbiased_with_the_settling_time_and_warned_of_without(
     ],
     ids=["slow successes", "both as slow", "a worse router"],
 )
-def test_only_lateness_that_skews_is_reported(young, found):
-    assert (detect_skew([young, AgeGroupCounts(8000, 2000, 0)]) is not None) == found
+def test_only_lateness_that_skews_is_reported(young, is_skewed):
+    assert (detect_skew([young, AgeGroupCounts(8000, 2000, 0)]) is not None) == is_skewed
 
 
-def test_young_rows_reach_no_choice_and_no_guarantee(deployed_workspace, router_rows):
+def test_unsettled_rows_affect_no_policy_selection_or_correction(deployed_workspace, router_rows):
     deployed_workspace.settle("5d")
     before = (
         deployed_workspace.fit_policy(max_risk=0.1),
@@ -70,7 +74,7 @@ def test_young_rows_reach_no_choice_and_no_guarantee(deployed_workspace, router_
 
 
 def test_silence_counts_as_right_only_when_asked_and_a_late_complaint_wins(
-    workspace, clock, exported, cli_json, tmp_path
+    workspace, empty_store, clock, exported, cli_json, tmp_path
 ):
     def outcomes():
         return {row["id"]: (row["outcome"], row.get("inferred")) for row in exported()}
@@ -96,7 +100,7 @@ def test_silence_counts_as_right_only_when_asked_and_a_late_complaint_wins(
     assert workspace.settle("off").withdrawn == 2 and outcomes()["young"] == (None, None)
 
 
-def test_a_log_of_only_complaints_is_told_of_the_rule(workspace, router_rows):
+def test_a_log_of_only_complaints_is_advised_to_infer_right(workspace, empty_store, router_rows):
     rows = router_rows(300)
     workspace.import_log(
         r | {"correction": None} if r["action"] == r["correction"] else r for r in rows
@@ -112,7 +116,7 @@ def test_a_guarantee_on_inferred_outcomes_is_an_estimate(deployed_workspace, dra
     assert fitted.guarantee == "estimated" and "inferred" in " ".join(fitted.reasons)
 
 
-@pytest.mark.parametrize("words", [("3",), ("3m",), ("0d",), ("--infer-right",), ("999y",)])
-def test_a_bad_settling_time_is_refused(workspace, cli, words):
-    cli("log", "settle", *words, code=2)
+def test_a_bad_settling_time_is_refused(workspace, cli):
+    for argument in ("3", "3m", "0d", "--infer-right", "999y"):
+        cli("log", "settle", argument, code=2)
     assert workspace.list_logs() == []

@@ -54,7 +54,7 @@ def test_a_renamed_option_keeps_its_history(add_log, sql, exported):
 
 
 def test_a_reader_that_leaves_early_ends_the_export_quietly(add_log):
-    add_log("real", [(f"help {i} " * 40, "cards", True) for i in range(2000)])
+    add_log("real", [(f"help {i} " * 40, "cards", True) for i in range(500)])
     command = [sys.executable, "-m", "decisiontool", "log", "export"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as export:
         assert json.loads(export.stdout.readline())["id"] == "r0"

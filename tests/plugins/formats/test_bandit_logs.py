@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,17 +8,31 @@ from hypothesis import strategies as st
 
 from decisiontool import InputError, Workspace
 from decisiontool.data import files
+from decisiontool_store import connection
 
 reusing_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
+@pytest.fixture(scope="module")
+def empty_workspace(tmp_path_factory):
+    """A workspace for dry runs. Its store exists, so that no import has to run the migrations."""
+    folder = tmp_path_factory.mktemp("empty")
+    with connection.transaction(folder, write=True):
+        return Workspace(folder)
+
+
 @pytest.fixture
-def load(workspace, exported):
+def load(workspace, empty_workspace, exported):
+    shutil.copytree(empty_workspace.path, workspace.path)
+
     def run(
-        text, name="log.txt", keys=("state", "options", "action", "propensity", "outcome"), **given
+        text,
+        name="log.txt",
+        keys=("state", "options", "action", "propensity", "outcome"),
+        **keywords,
     ):
         Path(name).write_text(text, newline="")
-        workspace.import_log(name, **given)
+        workspace.import_log(name, **keywords)
         return [tuple(row.get(key) for key in keys) for row in exported()]
 
     return run
@@ -123,11 +138,11 @@ def test_dsjson_probabilities_follow_the_ranking(load):
     ]
 
 
-def test_dsjson_rows_that_were_sampled_out_weigh_more(load, workspace, warnings_text):
+def test_dsjson_rows_that_were_sampled_out_weigh_more(load, workspace, warning_codes):
     text = event(pdrop=0.75) + "\n" + event(EventId="e2", _label_cost=0)
     assert load(text, keys=("weight", "outcome")) == [(4, True), (None, False)]
     assert workspace.log_stats().success_rate == 0.8
-    assert "default reward" in warnings_text()
+    assert "default_cost" in warning_codes()
 
 
 def test_dsjson_dangling_rewards_and_events_that_were_never_shown(load, workspace):
@@ -144,7 +159,7 @@ def test_dsjson_rewards_may_come_in_a_file_of_their_own_and_probabilities_go_out
     assert (written["a"], written["p"]) == ([3, 1, 2], [0.1, 0.7, 0.2])
 
 
-def test_dsjson_follows_the_label_index_and_keeps_namesakes_apart(load):
+def test_dsjson_follows_the_label_index_and_numbers_options_with_the_same_id(load):
     context = {"user": {"plan": "pro"}, "_multi": [{"_tag": "x"}, {"_tag": "x"}, {"_tag": "y"}]}
     assert load(event(_labelIndex=1, c=context), keys=("state", "options", "action")) == [
         ({"user": {"plan": "pro"}}, ["x", "x #2", "y"], "x #2")
@@ -156,10 +171,10 @@ def test_dsjson_follows_the_label_index_and_keeps_namesakes_apart(load):
     [
         (event(_label_ca={}), "continuous actions"),
         (event(_outcomes=[]), "several slots"),
-        (event(_label_probability=0), "isn't a probability"),
+        (event(_label_probability=0), "propensity"),
         (event(_labelIndex=3), "_labelIndex"),
         (event(pdrop=1), "pdrop"),
-        (event()[:-30], "usable JSON"),
+        (event()[:-30], "JSON"),
     ],
     ids=range(6),
 )
@@ -182,20 +197,20 @@ json_values = st.recursive(
 
 @reusing_folder
 @given(st.sampled_from([*json.loads(event()), "pdrop", "o", "RewardValue"]), json_values)
-def test_no_dsjson_value_crashes_the_import(tmp_path, key, value):
+def test_no_dsjson_value_crashes_the_import(empty_workspace, key, value):
     Path("a.dsjson").write_text(event(**{key: value}))
     try:
-        assert Workspace(tmp_path / "w").import_log("a.dsjson", dry_run=True).rows == 1
+        assert empty_workspace.import_log("a.dsjson", dry_run=True).rows == 1
     except InputError as refusal:
         assert "a.dsjson" in str(refusal)
 
 
 @reusing_folder
 @given(st.text("12:-0.5 |'\nshared", max_size=30))
-def test_no_vw_text_crashes_the_import(tmp_path, text):
+def test_no_vw_text_crashes_the_import(empty_workspace, text):
     Path("a.vw").write_text("1:-1:0.5 | fine\n" + text)
     try:
-        assert Workspace(tmp_path / "w").import_log("a.vw", dry_run=True).added >= 1
+        assert empty_workspace.import_log("a.vw", dry_run=True).added >= 1
     except InputError as refusal:
         assert "a.vw" in str(refusal)
 

@@ -46,7 +46,7 @@ def load(name):
     return sources.load(name, ignore_event, unpacked=Path("unpacked"))
 
 
-def photo(grey=0):
+def make_image(grey=0):
     Image.new("L", (8, 8), grey).save(stream := io.BytesIO(), "PNG")
     return {"bytes": stream.getvalue(), "path": "a.png"}
 
@@ -113,12 +113,14 @@ def test_clevr_offers_whole_domains_and_never_shows_a_program(put):
         for i, (function, answer) in enumerate(asked)
     ]
     put("clevr/questions/CLEVR_val_questions.json", {"info": {}, "questions": rows})
-    image = put("clevr/images/val/a.png", photo()["bytes"])
-    found = load("clevr").splits["test"]
-    assert [(e.kind, len(e.options), e.label) for e in found] == [
-        *(("score", 11, "3"), ("choice", 2, "small"), ("noul", 2, "false"))
+    image = put("clevr/images/val/a.png", make_image()["bytes"])
+    loaded = load("clevr").splits["test"]
+    assert [(e.kind, len(e.options), e.label) for e in loaded] == [
+        ("score", 11, "3"),
+        ("choice", 2, "small"),
+        ("noul", 2, "false"),
     ]
-    assert all(e.state == {"images": [str(image)]} for e in found) and "SECRET" not in repr(found)
+    assert all(e.state == {"images": [str(image)]} for e in loaded) and "SECRET" not in repr(loaded)
 
 
 def test_screenqa_candidates_never_depend_on_the_answer(put):
@@ -133,7 +135,7 @@ def test_screenqa_candidates_never_depend_on_the_answer(put):
 
     root = node(0, children=[node(512), None, node(0, children=[node(256)]), node(768, False)])
     put("screenqa/combined/1.json", {"activity": {"root": root}})
-    put("screenqa/combined/1.jpg", photo()["bytes"])
+    put("screenqa/combined/1.jpg", make_image()["bytes"])
     bad = [asked([1], [3]), asked([1, 3]), asked([-1]), asked([4]), asked([]), asked([1], image=2)]
     put("screenqa/answers_and_bboxes/test.json", [asked([1], [1]), asked([3]), *bad])
     data = load("screenqa")
@@ -159,14 +161,15 @@ def test_esci_is_a_choice_on_the_hard_subset(put):
     ]
     for name, rows in (("examples", examples), ("products", products)):
         pq.write_table(pa.Table.from_pylist(rows), put(f"esci/shopping_queries_{name}.parquet"))
-    found = load("esci").splits["test"]
-    assert [(e.kind, e.label, e.language, e.state["title"]) for e in found] == [
-        *(("choice", "exact", "en", "Mug"), ("choice", "complement", "ja", "Lid"))
+    loaded = load("esci").splits["test"]
+    assert [(e.kind, e.label, e.language, e.state["title"]) for e in loaded] == [
+        ("choice", "exact", "en", "Mug"),
+        ("choice", "complement", "ja", "Lid"),
     ]
-    assert found[0].groups == found[1].groups
+    assert loaded[0].groups == loaded[1].groups
 
 
-def letter(body, html=False):
+def make_email(body, html=False):
     message = EmailMessage()
     message["Subject"], message["X-Spam-Status"] = "*****SPAM***** [list] Héllo", "Yes SECRET"
     message["From"], message["Date"] = "SECRET@example.com", "Mon, 1 Jan 2024 00:00:00 +0000"
@@ -177,12 +180,12 @@ def letter(body, html=False):
 
 def test_mail_is_only_its_words_and_is_grouped_by_campaign(put):
     link = '<style>SECRET</style><a href="http://SECRET.example">Win</a> 50 at http://a.example/1'
-    put("spamassassin/spam/1", letter(link, html=True))
-    put("spamassassin/spam_2/2", letter("SPAM: hits=SECRET\nWin 900 at http://b.example/2"))
-    put("spamassassin/spam/3", letter(""))
+    put("spamassassin/spam/1", make_email(link, html=True))
+    put("spamassassin/spam_2/2", make_email("SPAM: hits=SECRET\nWin 900 at http://b.example/2"))
+    put("spamassassin/spam/3", make_email(""))
     put("spamassassin/spam/cmds", b"mv SECRET")
     with tarfile.open(put("spamassassin/20030228_hard_ham.tar.bz2"), "w:bz2") as archive:
-        archive.add(put("loose", letter("Lunch at noon?")), "hard_ham/1")
+        archive.add(put("loose", make_email("Lunch at noon?")), "hard_ham/1")
     data = load("spamassassin")
     ham, first, second = data.splits["all"]
     assert [e.label for e in (ham, first, second)] == ["false", "true", "true"]
@@ -194,27 +197,29 @@ def test_mail_is_only_its_words_and_is_grouped_by_campaign(put):
 def test_phishing_is_split_by_year(put):
     for year, word in ((2022, "old"), (2023, "alpha"), (2024, "beta"), (2025, "gamma")):
         box = mailbox.mbox(put(f"nazario/phishing-{year}"))
-        box.add(letter(f"Verify {word}"))
+        box.add(make_email(f"Verify {word}"))
         box.close()
     with pytest.raises(InputError, match="folder spamassassin beside it"):
         load("nazario")
-    put("spamassassin/easy_ham/1", letter("Lunch at noon?"))
-    put("spamassassin/spam/1", letter("Win"))
+    put("spamassassin/easy_ham/1", make_email("Lunch at noon?"))
+    put("spamassassin/spam/1", make_email("Win"))
     rows = [(s, e.state["body"], e.label) for s, own in load("nazario").splits.items() for e in own]
     assert [row[:2] for row in rows if row[2] == "true"] == [
-        *(("train", "Verify alpha"), ("validation", "Verify beta"), ("test", "Verify gamma"))
+        ("train", "Verify alpha"),
+        ("validation", "Verify beta"),
+        ("test", "Verify gamma"),
     ]
     assert [body for _, body, label in rows if label == "false"] == ["Lunch at noon?"]
 
 
-def test_the_hubs_picture_questions(hub):
+def test_hub_image_questions_hide_their_explanations(hub):
     images, choices = {"image": datasets.Image()}, ["cab", "train", "bike", "boat"]
-    row = {"image": photo(), "question": "Which?", "choices": choices, "question_id": "q"}
+    row = {"image": make_image(), "question": "Which?", "choices": choices, "question_id": "q"}
     own = row | {"correct_choice_idx": 1, "rationales": ["SECRET"]}
     hub(images, validation=[own], test=[own | {"correct_choice_idx": None}])
     ((split, (example,)),) = load("aokvqa").splits.items()
     assert (split, example.label, example.instructions) == ("test", "train", "Which?")
-    assert Path(example.state["images"][0]).read_bytes() == photo()["bytes"]
+    assert Path(example.state["images"][0]).read_bytes() == make_image()["bytes"]
 
     own = row | {"answer": 3, "hint": "Look", "lecture": "SECRET", "solution": "SECRET"}
     hub(images, test=[own, own | {"image": None}])
@@ -229,14 +234,14 @@ def test_the_hubs_picture_questions(hub):
     assert "SECRET" not in repr([example, second, third])
 
 
-def test_the_hubs_own_layouts(hub):
+def test_hub_copies_with_numbered_labels_are_read(hub):
     verdicts = {"label": datasets.ClassLabel(names=["entailment", "neutral", "contradiction"])}
-    found = []
+    loaded = []
     for name, text in (("xnli_en", "It rains."), ("xnli_zh", "下雨了。")):
         hub(verdicts, test=[{"premise": text, "hypothesis": text, "label": 2}])
-        found += load(name).splits["test"]
-    assert [(e.label, e.language) for e in found] == [("no", "en"), ("no", "zh")]
-    assert set(found[0].groups) & set(found[1].groups)
+        loaded += load(name).splits["test"]
+    assert [(e.label, e.language) for e in loaded] == [("no", "en"), ("no", "zh")]
+    assert set(loaded[0].groups) & set(loaded[1].groups)
     row = {"question_id": "Q1", "question": "Who?", "document_title": "T", "answer": "Me."}
     hub({"label": datasets.ClassLabel(names=["0", "1"])}, train=[row | {"label": 1}])
     assert [(e.state["sentence"], e.label) for e in load("wikiqa").splits["train"]] == [

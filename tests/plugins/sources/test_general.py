@@ -11,27 +11,37 @@ from decisiontool.events import ignore_event
 
 @pytest.fixture
 def copies(tmp_path, monkeypatch):
-    """Invented stand-ins for the six data sets, in the shapes that their Hub copies have."""
+    write_copies(tmp_path, intents=150, repeats=10)
+    monkeypatch.setenv("DECISIONTOOL_DATA", str(tmp_path))
+
+
+@pytest.fixture
+def small_copies(tmp_path, monkeypatch):
+    write_copies(tmp_path, intents=45, repeats=1)
+    monkeypatch.setenv("DECISIONTOOL_DATA", str(tmp_path))
+
+
+def write_copies(folder, intents, repeats):
+    """Write invented stand-ins for the six data sets, in the shapes that their Hub copies have."""
     labels = {
-        "clinc150": [f"intent_{i}" for i in range(150)] + ["oos"],
-        "sst5": list("01234") * 120,
+        "clinc150": [f"intent_{i}" for i in range(intents)] + ["oos"],
+        "sst5": list("01234") * 12 * repeats,
         "yelp": ["1 star", "2 star", "3 stars", "4 stars", "5 stars"] * 10,
         "ag_news": ["World", "Sports"] * 30,
         "emotion": ["joy", "fear", "anger"] * 20,
         "banking77": [f"queue_{i}" for i in range(77)],
     }
-    for name, each in labels.items():
-        (tmp_path / name).mkdir()
+    for name, names in labels.items():
+        (folder / name).mkdir()
         for split in ("train", "validation", "test"):
-            many = each * (10 if (name, split) == ("clinc150", "train") else 1)
+            many = names * (repeats if (name, split) == ("clinc150", "train") else 1)
             rows = [(f"{name} {split} {i} is {label}", label) for i, label in enumerate(many)]
-            with (tmp_path / name / f"{split}.csv").open("w", newline="") as stream:
+            with (folder / name / f"{split}.csv").open("w", newline="") as stream:
                 header = ("text", "intent" if name == "clinc150" else "label")
                 csv.writer(stream).writerows([header, *rows])
-    monkeypatch.setenv("DECISIONTOOL_DATA", str(tmp_path))
 
 
-def truth(example):
+def read_label(example):
     return example.state.split()[-1]
 
 
@@ -40,25 +50,27 @@ def test_the_general_data_set_is_made_as_described(copies):
     unseen = {"unseen_intents", "ag_news", "yelp", "emotion", "banking77"}
     assert set(splits) == {"train", "validation", "test", "sst5", *unseen}
     intents = [e for e in splits["train"] if e.question == "intent"]
-    held = {truth(e) for e in splits["unseen_intents"]}
-    assert (len(held), len({truth(e) for e in intents})) == (20, 130)
+    held = {read_label(e) for e in splits["unseen_intents"]}
+    assert (len(held), len({read_label(e) for e in intents})) == (20, 130)
     assert not held & {option for e in intents for option in e.options}
     assert {len(set(e.options)) for e in intents} == set(range(3, 11))
     assert all("other" in e.options for e in intents)
-    assert all(e.label == (truth(e) if truth(e) in e.options else "other") for e in intents)
+    assert all(
+        e.label == (read_label(e) if read_label(e) in e.options else "other") for e in intents
+    )
     assert np.mean([e.label != "other" for e in intents]) == pytest.approx(0.8, abs=0.04)
 
     checks = [e for e in splits["train"] if e.kind == "noul" and "intent" in e.state]
     negated = ["other than" in e.instructions for e in checks]
     assert np.mean(negated) == pytest.approx(0.5, abs=0.05)
     for e, flipped in zip(checks, negated, strict=True):
-        about_it = e.instructions.endswith(f" {truth(e).replace('_', ' ')}?")
+        about_it = e.instructions.endswith(f" {read_label(e).replace('_', ' ')}?")
         assert e.label == str(about_it != flipped).lower()
 
     levels = [e for e in splits["train"] if e.kind == "score"]
     assert np.mean([len(e.options) == 3 for e in levels]) == pytest.approx(0.3, abs=0.05)
     for e in levels:
-        side = ["negative", "negative", "neutral", "positive", "positive"][int(truth(e))]
+        side = ["negative", "negative", "neutral", "positive", "positive"][int(read_label(e))]
         assert e.descriptions[int(e.label)].endswith(side)
     assert Counter(e.label for e in splits["yelp"]) == dict.fromkeys("01234", 10)
     assert {len(e.options) for e in splits["banking77"]} == {2, 10}
@@ -66,12 +78,13 @@ def test_the_general_data_set_is_made_as_described(copies):
 
 @pytest.mark.parametrize("head", ["encoder", "letter"])
 def test_either_head_learns_the_general_data_set(
-    copies, workspace, tiny_profile, letter_profile, head
+    small_copies, workspace, tiny_profile, letter_profile, head
 ):
     profile = letter_profile if head == "letter" else tiny_profile
     settings = {"train.steps": 2, "train.validation_records": 20}
     run = workspace.train(labels="general", profile=profile, n=64, settings=settings)
-    assert (run.n, run.criterion != run.start_criterion) == (64, True)
+    assert run.n == 64
+    assert run.criterion != run.start_criterion
     assert workspace.evaluate(split="unseen_intents", sample=30).n == 60
     assert list(workspace.diagnose(split="sst5", sample=30).by_kind) == ["noul", "score"]
 
@@ -81,9 +94,10 @@ def test_the_real_general_data_set_passes_its_gates(public_data, workspace):
     assert (checked.passed, len(checked.leaks)) == (True, 19)
 
 
-def test_a_records_questions_stay_together_when_it_is_deduplicated_or_sampled(copies):
+def test_a_records_questions_stay_together_when_it_is_deduplicated_or_sampled(small_copies):
     data = sources.load("general", ignore_event)
     parts = sampling.split_dataset(data, ignore_event)
     assert (parts.train, parts.repeats) == (data.splits["train"], 0)
     small, large = (sampling.sample_records(data.splits["test"], size) for size in (10, 20))
-    assert (len(small), set(small) < set(large)) == (20, True)
+    assert len(small) == 20
+    assert set(small) < set(large)
