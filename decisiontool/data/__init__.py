@@ -1,1 +1,1 @@
-"""Reading and writing users' files and public data sets."""
+"""Reads and writes users' files, and loads public data sets."""

@@ -1,7 +1,4 @@
-"""A column of dates and times, as UTC without a zone.
-
-Lengths of time and moments, as a flag gives them.
-"""
+"""Parses dates, times and durations from columns and flags. Times become naive datetimes in UTC."""
 
 import re
 import warnings
@@ -22,7 +19,7 @@ _SPREADSHEET_EPOCH = datetime(1899, 12, 30)
 
 
 def resolve_timezone(name: str | None, column: str = "") -> tzinfo:
-    """The named zone, or the one in a header such as `Started (Europe/Paris)`, or UTC."""
+    """Return the named zone, or the one in a header such as `Started (Europe/Paris)`, or UTC."""
     in_header = re.search(r"\((\w+/[\w/+-]+)\)", column)
     with suppress(KeyError, ValueError, OSError):
         return ZoneInfo(name or (in_header[1] if in_header else ""))
@@ -32,16 +29,18 @@ def resolve_timezone(name: str | None, column: str = "") -> tzinfo:
 
 
 class TimeParser:
+    """Parses the cells of one column of dates and times."""
+
     def __init__(self, column: Iterable[Any], where: str, order: str | None, zone: tzinfo) -> None:
-        """Without an `order`, the whole column decides whether 01/02 is in January or February."""
+        """Without an `order`, infer from the column whether 01/02 is in January or February."""
         if order is not None and order not in DATE_ORDERS:
             raise build_unknown_error("date order", order, DATE_ORDERS)
         self._zone = zone
-        self._order = order or _order_of(column, where)
+        self._order = order or _infer_date_order(column, where)
 
     def __call__(self, value: Any) -> datetime | None:
         if type(value) is str and len(value) == 20 and value[4] == "-" and value[-1] == "Z":
-            try:  # The usual case, at a fifth of the cost.
+            try:  # This fast path for the usual spelling is five times quicker.
                 return datetime.fromisoformat(value[:-1])
             except ValueError:
                 pass
@@ -55,7 +54,7 @@ class TimeParser:
             return zoned.astimezone(UTC).replace(tzinfo=None)
         except (ValueError, OverflowError, OSError):
             raise ValueError(
-                f"{value!r} isn't a date with a known zone, or none, like 2026-03-01 09:00 -05:00"
+                f"{value!r} isn't a date, or its zone is unknown. Example: 2026-03-01 09:00 -05:00"
             ) from None
 
     def _parse(self, value: Any) -> datetime:
@@ -65,43 +64,43 @@ class TimeParser:
         if text[4:5] == "-" or (len(text) in (8, 15, 16) and text[:2] in ("19", "20")):
             with suppress(ValueError):
                 return datetime.fromisoformat(text)
-        if found := _DAY_AND_MONTH.search(text):
-            first, _, second, year = found.groups()
-            clock = f"{text[: found.start()]} {text[found.end() :]}"
+        if match := _DAY_AND_MONTH.search(text):
+            first, _, second, year = match.groups()
+            clock = f"{text[: match.start()]} {text[match.end() :]}"
             day, month = (first, second) if self._order == "dmy" else (second, first)
             whole_year = int(year) if len(year) == 4 else (int(year) - 69) % 100 + 1969
-            return datetime.combine(date(whole_year, int(month), int(day)), _clock(clock))
+            return datetime.combine(date(whole_year, int(month), int(day)), _parse_clock(clock))
         if re.fullmatch(r"\d+([.,]\d+)?", text):
-            return _from_number(float(text.replace(",", ".")))
-        return _in_words(text)
+            return _parse_timestamp(float(text.replace(",", ".")))
+        return _parse_free_form(text)
 
 
-def _order_of(column: Iterable[Any], where: str) -> str:
-    orders, doubtful = set(), None
+def _infer_date_order(column: Iterable[Any], where: str) -> str:
+    orders, ambiguous = set(), None
     for value in column:
         if (
             isinstance(value, str)
             and not value[:4].isdecimal()
-            and (found := _DAY_AND_MONTH.search(value))
+            and (match := _DAY_AND_MONTH.search(value))
         ):
-            first, second = int(found[1]), int(found[3])
-            # Dates with points are written day first wherever they are written.
-            if first > 12 >= second or (found[2] == "." and second <= 12):
+            first, second = int(match[1]), int(match[3])
+            # Every country that writes dates with points puts the day first.
+            if first > 12 >= second or (match[2] == "." and second <= 12):
                 orders.add("dmy")
             elif second > 12 >= first:
                 orders.add("mdy")
             elif first != second and first <= 12:
-                doubtful = doubtful or value
-    if len(orders) == 2 or (doubtful and not orders):
-        why = "some dates have the day first and others the month"
+                ambiguous = ambiguous or value
+    if len(orders) == 2 or (ambiguous and not orders):
+        reason = "some dates have the day first and others the month"
         if not orders:
-            why = f"{doubtful!r} could have the day or the month first"
-        raise InputError(f"{where}: {why}. Say which with --date-order dmy or --date-order mdy.")
+            reason = f"{ambiguous!r} could have the day or the month first"
+        raise InputError(f"{where}: {reason}. Say which with --date-order dmy or --date-order mdy.")
     return orders.pop() if orders else "dmy"
 
 
-def _from_number(number: float) -> datetime:
-    """A spreadsheet's count of days, or seconds, milli- or microseconds since 1970."""
+def _parse_timestamp(number: float) -> datetime:
+    """Convert a spreadsheet's count of days, or a Unix time in s, ms or microseconds."""
     if 20_000 < number < 80_000:
         return _SPREADSHEET_EPOCH + timedelta(seconds=round(number * 86_400))
     for per_second in (1, 1e3, 1e6):
@@ -111,15 +110,16 @@ def _from_number(number: float) -> datetime:
 
 
 @lru_cache(maxsize=1 << 17)
-def _clock(text: str) -> time:
-    return _in_words(f"2001-01-01 {text}").timetz()
+def _parse_clock(text: str) -> time:
+    return _parse_free_form(f"2001-01-01 {text}").timetz()
 
 
-def _in_words(text: str) -> datetime:
+def _parse_free_form(text: str) -> datetime:
     from dateutil import parser
 
-    # dateutil fills in a missing year, month or day, and drops a zone that it doesn't know. It
-    # also reads GMT+1 as POSIX does, as an hour west, which no export means.
+    # dateutil fills in a missing year, month or day, so parse with two defaults and compare. It
+    # drops a zone that it doesn't know, so make that an error. It also reads GMT+1 as POSIX does,
+    # as an hour west, which no export means.
     text = re.sub(r"(?:GMT|UTC)(?=[+-]\d)", "", text)
     with warnings.catch_warnings():
         warnings.simplefilter("error", parser.UnknownTimezoneWarning)
@@ -133,36 +133,38 @@ def _in_words(text: str) -> datetime:
 
 
 _HOURS = {"min": 1 / 60, "h": 1, "d": 24, "w": 168, "y": 8760}
-_LENGTH = re.compile(r"(\d+(?:\.\d+)?) ?(min|h|d|w|y)(?:(?:ute|our|ay|eek|ear)s?)?", re.IGNORECASE)
-_LONGEST = timedelta(days=36500)
+_DURATION = re.compile(
+    r"(\d+(?:\.\d+)?) ?(min|h|d|w|y)(?:(?:ute|our|ay|eek|ear)s?)?", re.IGNORECASE
+)
+_MAX_DURATION = timedelta(days=36500)
 
 
-def parse_duration(given: str | timedelta, flag: str) -> timedelta:
-    if isinstance(given, timedelta):
-        hours = given.total_seconds() / 3600
-    elif found := _LENGTH.fullmatch(str(given).strip()):
-        hours = float(found[1]) * _HOURS[found[2].lower()]
+def parse_duration(value: str | timedelta, flag: str) -> timedelta:
+    if isinstance(value, timedelta):
+        hours = value.total_seconds() / 3600
+    elif match := _DURATION.fullmatch(str(value).strip()):
+        hours = float(match[1]) * _HOURS[match[2].lower()]
     else:
-        raise InputError(f"{flag} takes a length of time such as 12h, 3d, 2w or 1y, not {given!r}.")
-    if not 0 < hours * 3600 <= _LONGEST.total_seconds():
-        raise InputError(f"{flag} is {given}, but must be above 0 and at most 100 years.")
+        raise InputError(f"{flag} takes a length of time such as 12h, 3d, 2w or 1y, not {value!r}.")
+    if not 0 < hours * 3600 <= _MAX_DURATION.total_seconds():
+        raise InputError(f"{flag} is {value}, but must be above 0 and at most 100 years.")
     return timedelta(hours=hours)
 
 
-def parse_moment(given: str | datetime | timedelta, flag: str, now: datetime) -> datetime:
-    """In UTC. A length of time means that long ago."""
-    if isinstance(given, timedelta) or _LENGTH.fullmatch(str(given).strip()):
-        return now - parse_duration(given if isinstance(given, timedelta) else str(given), flag)
+def parse_moment(value: str | datetime | timedelta, flag: str, now: datetime) -> datetime:
+    """Return the UTC time that a flag names. A duration means that long before `now`."""
+    if isinstance(value, timedelta) or _DURATION.fullmatch(str(value).strip()):
+        return now - parse_duration(value if isinstance(value, timedelta) else str(value), flag)
     try:
-        # A bare 30 would be half a minute into 1970, and so keep, or spare, everything.
-        if not re.fullmatch(r"[-\d.]{0,7}", str(given).strip()) and (
-            moment := TimeParser([given], flag, None, resolve_timezone(None))(given)
+        # A bare number such as 30 would be read as early 1970, and would match every row or none.
+        if not re.fullmatch(r"[-\d.]{0,7}", str(value).strip()) and (
+            moment := TimeParser([value], flag, None, resolve_timezone(None))(value)
         ):
             return moment
     except ValueError:
         pass
     raise InputError(
-        f"{flag} takes a date such as 2026-03-01, or an age such as 30d, not {given!r}."
+        f"{flag} takes a date such as 2026-03-01, or an age such as 30d, not {value!r}."
     )
 
 

@@ -1,4 +1,4 @@
-"""Opening a user's file in whichever format it has, and writing one without losing the old."""
+"""Opens a user's file in whichever format it has, and writes files atomically."""
 
 import gzip
 import os
@@ -19,7 +19,7 @@ from decisiontool.events import OnEvent, ignore_event
 
 STDIO_PATH = "-"
 _SNIFFED_BYTES = 1 << 16
-_GZIP = b"\x1f\x8b"
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def describe_path(path: str | Path) -> str:
@@ -27,22 +27,22 @@ def describe_path(path: str | Path) -> str:
 
 
 def split_sheet_name(path: str | Path) -> tuple[str | Path, str | None]:
-    """`book.xlsx#April` is one sheet of a workbook."""
-    found = re.fullmatch(r"(.+\.(?:xls[xm]?|ods))#(.+)", str(path), re.IGNORECASE)
-    return (found[1], found[2]) if found else (path, None)
+    """Split a name such as `book.xlsx#April` into the workbook's path and the sheet's name."""
+    match = re.fullmatch(r"(.+\.(?:xls[xm]?|ods))#(.+)", str(path), re.IGNORECASE)
+    return (match[1], match[2]) if match else (path, None)
 
 
 def strip_suffixes(path: Path) -> str:
     return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
 
 
-def _formats() -> list[Format]:
+def _load_formats() -> list[Format]:
     return [plugin() for plugin in registry.load_all("format").values()]
 
 
 def find_format(path: str | Path) -> Format | None:
     suffix = Path(str(path).lower().removesuffix(".gz")).suffix
-    return next((each for each in _formats() if suffix in each.suffixes), None)
+    return next((candidate for candidate in _load_formats() if suffix in candidate.suffixes), None)
 
 
 @contextmanager
@@ -55,16 +55,20 @@ def open_input(
     on_event: OnEvent = ignore_event,
     options: Sequence[str] = (),
 ) -> Iterator[tuple[Format, Reading]]:
-    """A file, or standard input for `-`, ready to be read as often as needed."""
+    """Yield the format of a file, or of standard input for `-`, and a Reading that can be reused.
+
+    The format is the first of these that exists: the named one, a dialect that recognises the
+    content, the one that the suffix implies, any that recognises the content, and CSV.
+    """
     origin, (path, sheet) = describe_path(path), split_sheet_name(path)
     named = None if format is None else registry.load("format", format)()
-    with _plain_file(path, origin) as plain:
+    with _open_as_plain_file(path, origin) as plain:
         with plain.open("rb") as file:
             start = file.read(_SNIFFED_BYTES)
-        likely = [each for each in _formats() if each.recognises(start)]
+        likely = [candidate for candidate in _load_formats() if candidate.recognises(start)]
         reader = (
             named
-            or next((each for each in likely if each.dialect), None)
+            or next((candidate for candidate in likely if candidate.dialect), None)
             or find_format(path)
             or next(iter(likely), None)
             or registry.load("format", "csv")()
@@ -79,7 +83,7 @@ def read_rows(
     encoding: str | None = None,
     on_event: OnEvent = ignore_event,
 ) -> Iterator[Row]:
-    """The rows of a file, refusing it at the first that is broken."""
+    """Yield the rows of a file. Raise InputError at the first row that can't be read."""
     with open_input(path, expected, encoding=encoding, on_event=on_event) as (reader, reading):
         for row in reader.read(reading):
             if row.problem is not None:
@@ -88,8 +92,11 @@ def read_rows(
 
 
 @contextmanager
-def _plain_file(path: str | Path, origin: str) -> Iterator[Path]:
-    """Readers make more than one pass, so a pipe or an archive is copied out first."""
+def _open_as_plain_file(path: str | Path, origin: str) -> Iterator[Path]:
+    """Yield the path of a plain file.
+
+    Readers make several passes, so a pipe or a gzip file is first copied to a temporary file.
+    """
     with ExitStack() as stack:
         try:
             plain = Path(path)
@@ -100,8 +107,8 @@ def _plain_file(path: str | Path, origin: str) -> Iterator[Path]:
             elif not plain.is_file():
                 plain = _spool(stack.enter_context(plain.open("rb")), origin, stack)
             with plain.open("rb") as file:
-                packed = file.read(2) == _GZIP
-            if packed:
+                compressed = file.read(2) == _GZIP_MAGIC
+            if compressed:
                 plain = _spool(stack.enter_context(gzip.open(plain)), origin, stack)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"{origin} is a damaged gzip file: {shorten_error(error)}.") from error
@@ -123,17 +130,18 @@ def _spool(source: IO[bytes] | gzip.GzipFile, origin: str, stack: ExitStack) -> 
 
 
 def find_writer(path: str | Path, name: str | None) -> Format:
-    """The named format, or else the one that the suffix implies. A stream gets JSON Lines."""
+    """Return the named format, or else the one that the suffix implies. `-` gets JSON Lines."""
     check_target(path)
     if name is not None or str(path) == STDIO_PATH:
         return cast(Format, registry.load("format", name or "jsonl")())
     if (writer := find_format(path)) is None:
         known = join_names(registry.list_names("format"))
-        raise InputError(f"The name {path} implies no format. End it with one of: {known}.")
+        raise InputError(f"The suffix of {path} implies no format. Use one of: {known}.")
     return writer
 
 
 def check_target(path: str | Path) -> None:
+    """Raise InputError unless `path` is a file that a command may write."""
     if Path(path).is_dir() or not Path(path).parent.is_dir():
         raise InputError(f"Can't write {path}: name a file in a folder that exists.")
     target = Path(path).resolve()
@@ -150,7 +158,7 @@ def write_rows(
 
 @contextmanager
 def write_atomically(path: str | Path) -> Iterator[BinaryIO]:
-    """A stream whose bytes replace the file only once all are written. `-` is standard output."""
+    """Yield a stream whose bytes replace the file once all are written. `-` is standard output."""
     if str(path) == STDIO_PATH:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
@@ -173,7 +181,7 @@ def write_atomically(path: str | Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def create_folder_atomically(target: Path) -> Iterator[Path]:
-    """A folder that takes the name `target` only once it is complete. Nothing is overwritten."""
+    """Yield a folder that is renamed to `target` once it is complete. Nothing is overwritten."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists. Name a new folder.")
     target = target.resolve()

@@ -1,4 +1,4 @@
-"""The file format contract."""
+"""Defines the interface that a file format implements, and the rows and blocks that it reads."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,17 +15,20 @@ ROWS_PER_BLOCK = 1024
 
 class Row(NamedTuple):
     number: int
-    """As the user's editor shows it: the line or the sheet's row, from 1."""
+    """The line or sheet row as the user's editor shows it, counted from 1."""
     values: dict[str, Any]
-    """By column. An empty cell is None, and a cell of a text file is always text."""
+    """The cells by column. An empty cell is None, and a cell of a text file is always text."""
     problem: str | None = None
-    """Why the row couldn't be split into columns. `values` then keeps what there was."""
+    """Why the row couldn't be split into columns. If set, `values` holds whatever could be read."""
     outcome_only: bool = False
-    """An outcome for an id, in a file that otherwise holds interactions."""
+    """Whether the row is only an outcome for an id, in a file that otherwise holds interactions."""
 
 
 class Block(NamedTuple):
-    """Consecutive rows, by column. Places count from the block's first row."""
+    """Consecutive rows, stored by column.
+
+    `problems` and `outcome_only` hold offsets in the block.
+    """
 
     numbers: Sequence[int]
     columns: dict[str, list[Any]]
@@ -44,52 +47,60 @@ def group_into_blocks(rows: Iterable[Row]) -> Iterator[Block]:
         names = dict.fromkeys(chain.from_iterable(objects))
         yield Block(
             [row.number for row in part],
-            {name: [each.get(name) for each in objects] for name in names},
-            [(place, row.problem) for place, row in enumerate(part) if row.problem],
-            [place for place, row in enumerate(part) if row.outcome_only],
+            {name: [values.get(name) for values in objects] for name in names},
+            [(offset, row.problem) for offset, row in enumerate(part) if row.problem],
+            [offset for offset, row in enumerate(part) if row.outcome_only],
         )
 
 
 @dataclass(frozen=True)
 class Reading:
+    """A file to read, with what the user has said about it."""
+
     path: Path
-    """A plain file: anything compressed or piped has been unpacked."""
+    """The path of a plain file. Compressed or piped input has already been copied to one."""
     origin: str
     """The file's name in messages."""
     expected: Collection[str] = ()
-    """Folded column names, by which a header is told from a title above it."""
+    """Normalised column names, which help a reader to tell the header from a title above it."""
     encoding: str | None = None
     on_event: OnEvent = ignore_event
     sheet: str | None = None
     options: Sequence[str] = ()
-    """The names that the user gave, for a format that only numbers its options."""
+    """The option names that the user gave, for a format that only numbers its options."""
 
     def problem(self, row: int, text: str) -> InputError:
         return InputError(f"{self.origin}, row {row}: {text}")
 
 
 class Format(ABC):
-    """A kind of file. Its name is its entry point in `decisiontool.formats`."""
+    """A file format. Its name is its entry point in `decisiontool.formats`."""
 
     suffixes: ClassVar[tuple[str, ...]]
     dialect: ClassVar[bool] = False
-    """Whether its files often carry another format's suffix, so that `recognises` comes first."""
+    """Whether its files often have another format's suffix.
+
+    If so, `recognises` overrides the suffix.
+    """
     needs: ClassVar[tuple[str, ...]] = ()
-    """The columns without which a row can't be written in this format."""
+    """The columns that a row must have to be written in this format."""
 
     def recognises(self, start: bytes) -> bool:
-        """Whether a file that begins so is of this format, for files with no telling suffix."""
+        """Return whether a file that starts with these bytes has this format.
+
+        This decides the format of a file whose suffix doesn't.
+        """
         return False
 
     @abstractmethod
     def read(self, reading: Reading) -> Iterator[Row]: ...
 
     def blocks(self, reading: Reading) -> Iterator[Block]:
-        """The same rows as `read` gives. Worth overriding where columns come quicker than rows."""
+        """Yield the rows of `read` in blocks. Override this if reading by column is faster."""
         return group_into_blocks(self.read(reading))
 
     def write(
         self, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], stream: BinaryIO
     ) -> None:
-        """Values are JSON values. A row may lack some of the columns."""
+        """Write rows of JSON values to the stream. A row may lack some of the columns."""
         raise InputError(f"{self.suffixes[0]} files can be read but not written. Use csv or jsonl.")

@@ -1,4 +1,4 @@
-"""Media files: finding them, telling them apart by content, and keeping copies."""
+"""Finds media files, identifies them by their content, and copies them into a workspace."""
 
 import hashlib
 import os
@@ -22,15 +22,20 @@ SUFFIXES = {
 }
 
 
-def resolve_media_path(file: Any, base: Path, kept: Path | None = None) -> Path:
-    """A file that is there, and not too large. Raises ValueError."""
+def resolve_media_path(file: Any, base: Path, media_folder: Path | None = None) -> Path:
+    """Return a media file's absolute path. Raise ValueError if it is missing or too large.
+
+    A relative path starts at `base`. The name of a stored copy is looked up in `media_folder`.
+    """
     if not isinstance(file, str) or not file:
         raise ValueError("a media file must be given by its path")
     if re.match(r"(\w[\w+.-]+://|data:)", file):
-        raise ValueError(f"{file[:80]} is a link, and links are never opened")
-    own = kept is not None and media.STORED_MEDIA_PATTERN.fullmatch(file)
+        raise ValueError(f"{file[:80]} is a link, and links are never opened. Download the file")
     try:
-        path = kept / file.partition(":")[2] if kept and own else base / Path(file).expanduser()
+        if media_folder and media.STORED_MEDIA_PATTERN.fullmatch(file):
+            path = media_folder / file.partition(":")[2]
+        else:
+            path = base / Path(file).expanduser()
         size = path.stat().st_size if path.is_file() else None
     except (OSError, RuntimeError) as error:
         raise ValueError(f"the file {file[:200]} can't be opened ({error})"[:400]) from None
@@ -42,27 +47,31 @@ def resolve_media_path(file: Any, base: Path, kept: Path | None = None) -> Path:
 
 
 def hash_file(path: Path) -> str:
-    about = path.stat()
-    return _digest(path, about.st_size, about.st_mtime_ns)
+    stat = path.stat()
+    return _digest(path, stat.st_size, stat.st_mtime_ns)
 
 
 @lru_cache(maxsize=1 << 17)
-def _digest(path: Path, size: int, changed: int) -> str:
+def _digest(path: Path, size: int, modified_ns: int) -> str:
+    """Return the file's SHA-256. The size and the time are there only to expire the cache."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def identify_file(file: Any) -> str:
-    """The same for copies of a file, wherever they are. One that is gone has only its name."""
-    if found := media.STORED_MEDIA_PATTERN.fullmatch(str(file)):
-        return found[1]
+    """Return a file's SHA-256, so that copies match. Return its name if it can't be read."""
+    if match := media.STORED_MEDIA_PATTERN.fullmatch(str(file)):
+        return match[1]
     with suppress(ValueError, OSError):
         return hash_file(resolve_media_path(file, Path()))
     return str(file)
 
 
 def extract_inline_file(file: Any, unpacked: Path | None) -> Any:
-    """A Hub data set or an archive holds a file as bytes. Those are written to `unpacked`."""
+    """Return a file's path.
+
+    If a data set holds the file as bytes, first write them to `unpacked`.
+    """
     if not isinstance(file, Mapping):
         return file
     if unpacked is None or not isinstance(file.get("bytes"), bytes):
@@ -76,7 +85,7 @@ def extract_inline_file(file: Any, unpacked: Path | None) -> Any:
 
 
 def resolve_state_paths(state: Content, base: Path, unpacked: Path | None = None) -> Content:
-    """With absolute paths."""
+    """Return the state with an absolute path for each of its media files."""
     return media.map_media_files(
         state, lambda file: str(resolve_media_path(extract_inline_file(file, unpacked), base))
     )
@@ -88,21 +97,21 @@ def _suffix(path: str | Path) -> str:
 
 
 def make_copy_name(path: Path) -> str:
-    """That of a copy."""
+    """Return the name for a copy of this file: its SHA-256 and its suffix."""
     return hash_file(path) + _suffix(path)
 
 
 class MediaCopier:
-    """Renames located files by their content, and then copies them into one folder."""
+    """Renames the media files in states by their content, and later copies them into one folder."""
 
     def __init__(self, prefix: str = "media:") -> None:
         self._prefix = prefix
         self._paths: dict[str, Path] = {}
 
     def rename_files(self, state: Content) -> Content:
-        return media.map_media_files(state, self._name)
+        return media.map_media_files(state, self._rename_file)
 
-    def _name(self, file: str) -> str:
+    def _rename_file(self, file: str) -> str:
         try:
             name = make_copy_name(Path(file))
         except OSError as error:
@@ -113,14 +122,13 @@ class MediaCopier:
     def write(
         self, folder: Path, states: Iterable[str] | None = None, *, durably: bool = False
     ) -> None:
-        """All of them, or those that these states, as JSON, name."""
-        found = (
-            media.STORED_MEDIA_PATTERN.findall(state)
-            for state in (states if self._paths else ()) or ()
-        )
-        wanted = self._paths if states is None else {"".join(x) for own in found for x in own}
+        """Copy every renamed file, or only the files that these JSON `states` name."""
+        names = set(self._paths)
+        if names and states is not None:
+            pattern = media.STORED_MEDIA_PATTERN
+            names = {"".join(parts) for state in states for parts in pattern.findall(state)}
         for name, path in self._paths.items():
-            if name in wanted and not (folder / name).exists():
+            if name in names and not (folder / name).exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 with path.open("rb") as source, files.write_atomically(folder / name) as copy:
                     shutil.copyfileobj(source, copy)
@@ -129,11 +137,11 @@ class MediaCopier:
                         os.fsync(copy.fileno())
 
 
-def expand_stored_paths(state: Content, kept: Path) -> Content:
-    """With the path of each of a workspace's copies, for use outside it."""
-    return media.map_media_files(
-        state,
-        lambda f: (
-            str(kept / f.partition(":")[2]) if media.STORED_MEDIA_PATTERN.fullmatch(str(f)) else f
-        ),
-    )
+def expand_stored_paths(state: Content, media_folder: Path) -> Content:
+    """Return the state with a path for each stored copy, for use outside the workspace."""
+
+    def expand(file: Any) -> Any:
+        is_stored = media.STORED_MEDIA_PATTERN.fullmatch(str(file))
+        return str(media_folder / file.partition(":")[2]) if is_stored else file
+
+    return media.map_media_files(state, expand)

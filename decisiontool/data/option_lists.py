@@ -1,4 +1,4 @@
-"""`--options`: names separated by commas, or a file of names with descriptions."""
+"""Parses `--options`, which is either comma-separated names or a file of names and descriptions."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,40 +13,41 @@ from decisiontool_store.names import normalise_name
 
 OptionsInput: TypeAlias = str | Path | Sequence[str] | Mapping[str, Content | None]
 
-_NAMES = ("name", "option", "action", "label", "queue", "team", "id")
-_DESCRIPTIONS = ("description", "meaning", "text")
+_NAME_COLUMNS = ("name", "option", "action", "label", "queue", "team", "id")
+_DESCRIPTION_COLUMNS = ("description", "meaning", "text")
 
 
-def read_options(given: OptionsInput) -> dict[str, Content | None]:
-    """Each option's description, or None, in the order given."""
+def read_options(options: OptionsInput) -> dict[str, Content | None]:
+    """Return each option's description or None by name, in the order given."""
     try:
-        pairs = _pairs(given)
+        pairs = _list_pairs(options)
         names = cells.parse_options([name for name, _ in pairs]) or ()
-        described = [cells.parse_state(text) if text else None for _, text in pairs]
+        descriptions = [cells.parse_state(text) if text else None for _, text in pairs]
     except ValueError as error:
-        raise InputError(f"--options {str(given)[:200]!r} can't be used: {error}.") from error
-    return dict(zip(names, described, strict=True))
+        raise InputError(f"--options {str(options)[:200]!r} can't be used: {error}.") from error
+    return dict(zip(names, descriptions, strict=True))
 
 
-def _pairs(given: OptionsInput) -> list[tuple[Any, Any]]:
-    if isinstance(given, Mapping):
-        return list(given.items())
-    if not isinstance(given, str | Path):
-        return [(name, None) for name in given]
-    # os.path, since pathlib raises on a list of names that is too long to be a file's.
-    if os.path.isfile(given):  # noqa: PTH113
-        with files.open_input(given, (*_NAMES, *_DESCRIPTIONS)) as (reader, reading):
-            return _from_file(reader, reading, Path(given).suffix.lower())
-    if isinstance(given, Path) or ("," not in given and _looks_like_a_file(given)):
+def _list_pairs(options: OptionsInput) -> list[tuple[Any, Any]]:
+    """Return a (name, description) pair for each option, with both still unchecked."""
+    if isinstance(options, Mapping):
+        return list(options.items())
+    if not isinstance(options, str | Path):
+        return [(name, None) for name in options]
+    # This uses os.path because pathlib raises if a list of names is too long to be a file name.
+    if os.path.isfile(options):  # noqa: PTH113
+        with files.open_input(options, (*_NAME_COLUMNS, *_DESCRIPTION_COLUMNS)) as (
+            reader,
+            reading,
+        ):
+            return _read_pairs(reader, reading, Path(options).suffix.lower())
+    looks_like_file = str(options).lower().endswith(".txt") or files.find_format(options)
+    if isinstance(options, Path) or ("," not in options and looks_like_file):
         raise ValueError("there is no such file")
-    return [(name, None) for name in given.split(",")]
+    return [(name, None) for name in options.split(",")]
 
 
-def _looks_like_a_file(name: str) -> bool:
-    return name.lower().endswith(".txt") or files.find_format(name) is not None
-
-
-def _from_file(reader: Format, reading: Reading, suffix: str) -> list[tuple[Any, Any]]:
+def _read_pairs(reader: Format, reading: Reading, suffix: str) -> list[tuple[Any, Any]]:
     if suffix in (".json", ".txt", ""):
         lines = list(text_files.read_lines(reading, text_files.detect_encoding(reading)))
         if suffix != ".json":
@@ -54,18 +55,18 @@ def _from_file(reader: Format, reading: Reading, suffix: str) -> list[tuple[Any,
         value = json_values.parse("".join(lines))
         if isinstance(value, dict):
             return list(value.items())
-        if isinstance(value, list) and not any(isinstance(each, dict) for each in value):
+        if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
             return [(name, None) for name in value]
     pairs = []
     for row in reader.read(reading):
         values = {normalise_name(name): value for name, value in row.values.items()}
         if row.problem is not None:
             raise ValueError(f"row {row.number}: {row.problem}")
-        if not any(name in values for name in _NAMES):
+        if not any(name in values for name in _NAME_COLUMNS):
             raise ValueError("it needs a header with the columns name and description")
         name, description = (
             next((values[key] for key in keys if key in values), None)
-            for keys in (_NAMES, _DESCRIPTIONS)
+            for keys in (_NAME_COLUMNS, _DESCRIPTION_COLUMNS)
         )
         pairs.append((name, description))
     return pairs

@@ -1,4 +1,4 @@
-"""A source's recipe: where its rows are, and how each becomes a state with questions."""
+"""Defines a recipe, which says where a data set's rows are and how each row becomes a record."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,7 +13,7 @@ GroupCaps = dict[PartitionName, Annotated[int, Field(ge=1)]]
 
 
 class QuestionRecipe(Settings):
-    """A `[questions.NAME]` table."""
+    """A recipe's `[questions.NAME]` table."""
 
     type: Kind = "choice"
     instructions: str | None = None
@@ -23,7 +23,7 @@ class QuestionRecipe(Settings):
     values: dict[str, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _has_options(self) -> Self:
+    def _check_criteria(self) -> Self:
         needs = self.type in ("score", "independent") or self.target_is == "index"
         if needs and self.criteria is None:
             raise ValueError("needs criteria")
@@ -31,7 +31,7 @@ class QuestionRecipe(Settings):
 
 
 class Recipe(Settings):
-    """docs/research/data-recipes.md explains each key."""
+    """The keys of a recipe file, which docs/research/data-recipes.md explains."""
 
     description: str = ""
     licence: str = "not stated"
@@ -71,24 +71,24 @@ class Recipe(Settings):
     options: int | None = Field(default=None, ge=3)
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_complete(self) -> Self:
         if bool(self.questions) != (self.state is not None):
             raise ValueError("needs both a state and questions, or neither")
         if isinstance(self.questions, str) != (self.targets is not None):
-            raise ValueError("needs targets exactly when a column holds its questions")
-        shaping = ("where", "requires", "group", "campaigns", "id", "split_column", "json_columns")
-        if not self.questions and (given := [key for key in shaping if getattr(self, key)]):
-            raise ValueError(f"has {given[0]}, which needs a state and questions too")
+            raise ValueError("must have targets if questions names a column, and not otherwise")
+        row_keys = ("where", "requires", "group", "campaigns", "id", "split_column", "json_columns")
+        if not self.questions and (used := [key for key in row_keys if getattr(self, key)]):
+            raise ValueError(f"has {used[0]}, which needs a state and questions too")
         return self
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Its `folder`, and a recipe that it `extends`, are relative to the file."""
+        """Read a recipe file. Its `folder` and `extends` paths are relative to the file."""
         keys = read_toml(path)
         if (parent := keys.pop("extends", None)) is not None:
             keys = read_toml(path.parent / str(parent)) | keys
-        own = validate(cls, keys, str(path))
-        if own.folder is None:
-            return own
-        folder = path.parent / Path(own.folder).expanduser()
-        return own.model_copy(update={"folder": str(folder.resolve())})
+        recipe = validate(cls, keys, str(path))
+        if recipe.folder is None:
+            return recipe
+        folder = path.parent / Path(recipe.folder).expanduser()
+        return recipe.model_copy(update={"folder": str(folder.resolve())})

@@ -1,4 +1,4 @@
-"""From what a user types as DATASET to labelled splits."""
+"""Defines a data set and its source, and loads the data set that a user names."""
 
 import gzip
 import json
@@ -13,12 +13,12 @@ from typing import Any, TypeAlias, TypeVar
 
 from decisiontool import registry
 from decisiontool.data import files
-from decisiontool.data.columns import choose_spellings
+from decisiontool.data.columns import ColumnMatcher, choose_spellings
 from decisiontool.data.datasets import class_folders, locations, manifests
 from decisiontool.data.datasets.conversion import RecipeConverter, list_recipe_columns
 from decisiontool.data.datasets.labelled_rows import (
+    LABELLED_COLUMNS,
     ExplicitQuestionExamples,
-    build_column_matcher,
     parse_examples,
 )
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
@@ -35,26 +35,26 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ChannelSource:
-    """How a data set labels an auxiliary channel."""
+    """Describes how a data set labels an auxiliary channel."""
 
     name: str
     labels: tuple[str, ...]
     columns: tuple[str, ...]
     read: Callable[[Mapping[str, Any]], tuple[Any, Mapping[str, bool]]]
-    """From those columns of a row: its text, and whether each label that it speaks of applies."""
+    """Takes a row's `columns`, and returns its text and the true or false of each label."""
 
 
 @dataclass(frozen=True)
 class Raw:
-    """A source's folder. It notes the files that are read, for the manifest."""
+    """A source's folder of published files. It records which files are read, for the manifest."""
 
     folder: Path
     read: list[Path] = field(default_factory=list)
 
     def files(self, pattern: str) -> list[Path]:
-        found = sorted(path for path in self.folder.glob(pattern) if path.is_file())
-        self.read.extend(found)
-        return found
+        paths = sorted(path for path in self.folder.glob(pattern) if path.is_file())
+        self.read.extend(paths)
+        return paths
 
     def json(self, pattern: str) -> Iterator[Any]:
         for path in self.files(pattern):
@@ -63,7 +63,7 @@ class Raw:
 
 
 Reader: TypeAlias = Callable[[Raw], Iterator[tuple[str, dict[str, Any]]]]
-"""Gives each row with its split, for the recipe to go on from."""
+"""A function that yields each row with the name of its split. The recipe then converts the rows."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +72,11 @@ class Source:
 
     recipe: Recipe = field(default_factory=Recipe)
     reader: Reader | None = None
-    """For local files that aren't plain tables."""
+    """Reads local files that aren't plain tables."""
     compose: "Callable[[Load], dict[str, list[Example]]] | None" = None
-    """For a data set that is made of others: gives its splits, with their questions posed."""
+    """Builds the splits, with their questions, of a data set that is made from other data sets."""
     channel: ChannelSource | None = None
-    """For a data set that labels an auxiliary channel."""
+    """Set if the data set labels an auxiliary channel."""
 
     @property
     def has_questions(self) -> bool:
@@ -85,41 +85,43 @@ class Source:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The labelled examples of a data set, by split."""
+
     name: str
     splits: dict[str, list[Example]]
     source: Source
     excluded: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """By split and by reason, the records that were left out."""
+    """The number of records that were left out, by split and by reason."""
     files: list[Path] = field(default_factory=list)
     posed: bool = False
-    """Whether the user's own rows brought whole questions."""
+    """Whether the user's rows include their own complete questions."""
     notes: list[str] = field(default_factory=list)
-    """What any result on it should be read with."""
+    """Caveats to show with any result on this data set."""
 
     @cached_property
     def labels(self) -> list[str]:
-        """Those of the rows that have no options yet, if there are any such."""
-        every = [example for rows in self.splits.values() for example in rows]
-        return sorted({e.label for e in every if not e.options} or {e.label for e in every})
+        """The labels of the examples that have no options yet, or else of all examples."""
+        examples = [example for rows in self.splits.values() for example in rows]
+        return sorted({e.label for e in examples if not e.options} or {e.label for e in examples})
 
     @cached_property
     def field_names(self) -> set[str]:
-        """The names of the structured fields that any of its rows has."""
+        """The names of the structured fields that any example has."""
         return {name for rows in self.splits.values() for e in rows for name in e.structured}
 
 
 Load: TypeAlias = Callable[[str, Source, Collection[str]], Dataset]
-"""Reads some splits of a source. The name is its folder under DECISIONTOOL_DATA."""
+"""A function that loads some splits of a source, given its folder name under DECISIONTOOL_DATA."""
 
 
 def find(name: str) -> tuple[str, Source, bool]:
-    """Its short name, its source, and whether a recipe says where it is."""
+    """Return a data set's short name, its source, and whether a recipe says where its rows are."""
     if name in registry.list_names("source"):
         return name, registry.load("source", name), True
     if (path := Path(name).expanduser()).suffix != ".toml" or not path.is_file():
         return name, Source(), False
     if "source" in read_toml(path):
-        raise InputError(f"{name} is a mixture. Run `data prepare {name}`, and name its folder.")
+        raise InputError(f"{name} is a mixture. Run `data prepare {name}`, then use that folder.")
     recipe = Recipe.read(path)
     if recipe.hub is None and recipe.folder is None:
         recipe = recipe.model_copy(update={"folder": str(path.parent.absolute())})
@@ -134,10 +136,12 @@ def load(
     unpacked: Path | None = None,
     log_fields: Mapping[str, str] | None = None,
 ) -> Dataset:
-    """A known name, a recipe, a file, a folder, one under DECISIONTOOL_DATA, or a Hub id.
+    """Load a data set.
 
-    Media that aren't files of their own are written to `unpacked`. `log_fields` gives the types of
-    the columns that are structured fields, by name. It doesn't apply to a known data set.
+    `name` is a known name, a recipe, a file, a folder, a folder under DECISIONTOOL_DATA or a Hub
+    id. `mapped` is the user's `--map`. Media that are embedded in the data are written to
+    `unpacked`. `log_fields` gives the type of each column that is a structured field, and is
+    ignored for a known data set.
     """
     loader = DatasetLoader(*find(name), on_event, encoding, unpacked, log_fields=log_fields or {})
     return loader.load(mapped or {})
@@ -145,188 +149,195 @@ def load(
 
 @dataclass
 class DatasetLoader:
+    """Finds a data set's files or Hub tables, and parses them into examples."""
+
     name: str
     source: Source
-    known: bool
+    known: bool  # Whether a recipe says where the rows are.
     on_event: OnEvent = ignore_event
     encoding: str | None = None
     unpacked: Path | None = None
-    wanted: Collection[str] | None = None
-    read: list[Path] = field(default_factory=list)
+    wanted: Collection[str] | None = None  # The splits to load. None loads them all.
+    read: list[Path] = field(default_factory=list)  # The files read so far, for the manifest.
     log_fields: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def path(self) -> Path | None:
-        found = locations.find_local_path(self.name, self.source.recipe, self.known)
-        if found is not None:
-            locations.verify_hashes(
-                found if found.is_dir() else found.parent,
-                self.source.recipe.sha256,
+        """The local file or folder, with its hashes verified, or None if the data is on the Hub."""
+        path = locations.find_local_path(self.name, self.source.recipe, self.known)
+        if path is not None:
+            folder, advice = (
+                path if path.is_dir() else path.parent,
                 "Fetch it again, or update the hash.",
             )
-        return found
+            locations.verify_hashes(folder, self.source.recipe.sha256, advice)
+        return path
 
     @property
     def short_name(self) -> str:
         if self.known or self.path is None:
             return self.name
-        return (
-            "stdin" if self.name == files.STDIO_PATH else files.strip_suffixes(self.path.resolve())
-        )
+        if self.name == files.STDIO_PATH:
+            return "stdin"
+        return files.strip_suffixes(self.path.resolve())
 
     def load(self, mapped: Mapping[str, str]) -> Dataset:
         source, recipe = self.source, self.source.recipe
         if not source.has_questions:
-            raise InputError(f"{self.name} labels a channel only. Give it to --auxiliary.")
+            raise InputError(f"{self.name} labels a channel only. Pass it to --auxiliary.")
         if mapped and (source.compose or recipe.questions):
             raise InputError(f"{self.name} has a recipe for its columns, so it takes no --map.")
         notes = manifests.list_caveats({self.name: recipe.model_dump()})
         if source.compose is not None:
-            return Dataset(self.name, source.compose(self._part), source, notes=notes)
+            return Dataset(self.name, source.compose(self._load_part), source, notes=notes)
         excluded: Mapping[str, Mapping[str, int]] = {}
         if recipe.questions:
-            splits, excluded = self._converted()
+            splits, excluded = self._convert_by_recipe()
         else:
-            if self.path is not None and (prepared := manifests.read_verified(self.path)):
-                notes, excluded = (
-                    manifests.list_caveats(prepared["sources"]),
-                    manifests.count_exclusions(prepared),
-                )
-            splits = self._plain(recipe.columns | dict(mapped))
+            if self.path is not None and (manifest := manifests.read_verified(self.path)):
+                notes = manifests.list_caveats(manifest["sources"])
+                excluded = manifests.count_exclusions(manifest)
+            splits = self._parse_labelled_rows(recipe.columns | dict(mapped))
         posed = any(isinstance(rows, ExplicitQuestionExamples) for rows in splits.values())
-        chosen = choose_spellings(
+        spellings = choose_spellings(
             e.label for rows in splits.values() for e in rows if e.kind == "choice"
         )
-        splits = {split: respell_labels(rows, chosen) for split, rows in splits.items() if rows}
-        splits = _each_with_its_own_labels(splits)
+        splits = {split: respell_labels(rows, spellings) for split, rows in splits.items() if rows}
+        splits = _separate_question_labels(splits)
         return Dataset(self.short_name, splits, source, excluded, self.read, posed, notes)
 
-    def _part(self, name: str, source: Source, wanted: Collection[str]) -> Dataset:
-        found = DatasetLoader(
-            name, source, True, self.on_event, wanted=wanted, read=self.read
-        ).load({})
-        if missing := [split for split in wanted if split not in found.splits]:
+    def _load_part(self, name: str, source: Source, wanted: Collection[str]) -> Dataset:
+        part = DatasetLoader(name, source, True, self.on_event, wanted=wanted, read=self.read)
+        dataset = part.load({})
+        if missing := [split for split in wanted if split not in dataset.splits]:
             raise InputError(f"{self.name} needs the {missing[0]} split of {name}, which has none.")
-        return found
+        return dataset
 
-    def _plain(self, mapped: Mapping[str, str]) -> dict[str, list[Example]]:
-        columns = build_column_matcher(mapped, {} if self.known else self.log_fields)
-        recipe = self.source.recipe
+    def _parse_labelled_rows(self, mapped: Mapping[str, str]) -> dict[str, list[Example]]:
+        columns = ColumnMatcher(LABELLED_COLUMNS, mapped, {} if self.known else self.log_fields)
 
         def read(blocks: Iterable[Block], origin: str, split: str) -> list[Example]:
             return parse_examples(blocks, columns, origin, split, self.unpacked, self.on_event)
 
-        found = self.read_splits(columns.expected_names, read)
-        names = recipe.splits or {split: split for split in found}
+        splits = self.read_splits(columns.expected_names, read)
+        names = self.source.recipe.splits or {split: split for split in splits}
         return {
-            locations.normalise_split(names[s]): rows for s, rows in found.items() if s in names
+            locations.normalise_split(names[s]): rows for s, rows in splits.items() if s in names
         }
 
-    def _converted(self) -> tuple[dict[str, list[Example]], Mapping[str, Counter[str]]]:
+    def _convert_by_recipe(self) -> tuple[dict[str, list[Example]], Mapping[str, Counter[str]]]:
         converter = RecipeConverter(self.name, self.source.recipe, self.unpacked)
         if self.path is not None and self.source.reader is not None:
             for split, rows in groupby(self._reader_rows(self.path), key=lambda pair: pair[0]):
                 converter.add((row for _, row in rows), split, str(self.path), self.path)
         else:
-            for split, origin, own in self._tables():
-                if isinstance(own, Path):
-                    own = self._file_rows(own)
-                converter.add(own, split, origin, Path(origin).parent)
+            for split, origin, table in self._iter_tables():
+                table_rows = self._file_rows(table) if isinstance(table, Path) else table
+                converter.add(table_rows, split, origin, Path(origin).parent)
         converter.finish(self.on_event)
         return converter.splits, converter.excluded
 
     def _file_rows(self, path: Path) -> Iterator[Row]:
         if not self.source.recipe.quoting and ".tsv" in path.suffixes:
             return locations.read_unquoted_tsv(path)
-        named = list_recipe_columns(self.source.recipe)
-        return files.read_rows(path, named, encoding=self.encoding, on_event=self.on_event)
+        columns = list_recipe_columns(self.source.recipe)
+        return files.read_rows(path, columns, encoding=self.encoding, on_event=self.on_event)
 
     def _reader_rows(self, folder: Path) -> Iterator[tuple[str, Row]]:
         assert self.source.reader is not None
-        layout = f"docs/research/data-recipes.md says which files {self.name} needs."
+        advice = f"docs/research/data-recipes.md says which files {self.name} needs."
         number = 0
         try:
             for number, (split, row) in enumerate(self.source.reader(Raw(folder, self.read)), 1):
                 yield locations.normalise_split(split), Row(number, row)
         except (ValueError, LookupError, TypeError, EOFError, OSError, TarError) as error:
-            why = f"{type(error).__name__}: {shorten_error(error)}"
-            raise InputError(f"{folder} isn't laid out as published ({why}). {layout}") from error
+            reason = f"{type(error).__name__}: {shorten_error(error)}"
+            raise InputError(
+                f"{folder} isn't laid out as published ({reason}). {advice}"
+            ) from error
         if not number:
-            raise InputError(f"{folder} has none of the published files. {layout}")
+            raise InputError(f"{folder} has none of the published files. {advice}")
 
     def read_splits(
         self, expected: Collection[str], read: Callable[[Iterable[Block], str, str], T]
     ) -> dict[str, T]:
-        """`read(blocks, origin, split)` for each split."""
-        found = {}
-        for split, origin, own in self._tables():
-            if split in found:
+        """Return `read(blocks, origin, split)` for each split."""
+        splits = {}
+        for split, origin, table in self._iter_tables():
+            if split in splits:
                 raise InputError(f"{self.name} has several files for the {split} split. Join them.")
-            if not isinstance(own, Path):
-                if (first := next(own, None)) is not None:
-                    found[split] = read(group_into_blocks(chain([first], own)), origin, split)
-                continue
-            given: dict[str, Any] = {"encoding": self.encoding, "on_event": self.on_event}
-            with files.open_input(own, expected, **given) as (reader, reading):
-                found[split] = read(reader.blocks(reading), reading.origin, split)
-        return found
+            if isinstance(table, Path):
+                with files.open_input(
+                    table, expected, encoding=self.encoding, on_event=self.on_event
+                ) as (reader, reading):
+                    splits[split] = read(reader.blocks(reading), reading.origin, split)
+            elif (first := next(table, None)) is not None:
+                splits[split] = read(group_into_blocks(chain([first], table)), origin, split)
+        return splits
 
-    def _tables(self) -> Iterator[tuple[str, str, Path | Iterator[Row]]]:
-        """Each one's split and origin, and its file or its rows."""
+    def _iter_tables(self) -> Iterator[tuple[str, str, Path | Iterator[Row]]]:
+        """Yield each wanted table's split, its name in messages, and its file or its rows."""
+        for split, table in self._find_tables():
+            if self.wanted is not None and split not in self.wanted:
+                continue
+            if isinstance(table, Path):
+                self.read.append(table)
+                yield split, str(table), table
+            else:
+                yield split, f"{self.path or self.name} ({split})", table
+
+    def _find_tables(self) -> Iterable[tuple[str, Path | Iterator[Row]]]:
         if (path := self.path) is None:
-            hub = locations.load_from_hub(self.name, self.source.recipe, self.on_event, self.wanted)
-            yield from ((split, f"{self.name} ({split})", rows) for split, rows in hub)
-            return
-        own = self.name not in registry.list_names("source")
-        tables = locations.find_split_files(path, self.source.recipe, own) if path.is_dir() else []
-        if not path.is_dir() and class_folders.find_archive(path) is None:
-            tables = [(SINGLE_SPLIT, path)]
-        for split, file in tables:
-            if self.wanted is None or split in self.wanted:
-                self.read.append(file)
-                yield split, str(file), file
-        if tables:
-            return
-        if not (by_folder := class_folders.read_class_folders(path, self.unpacked)):
+            return locations.load_from_hub(self.name, self.source.recipe, self.on_event)
+        if path.is_dir():
+            strict = self.name not in registry.list_names("source")
+            if split_files := locations.find_split_files(path, self.source.recipe, strict):
+                return split_files
+        elif class_folders.find_archive(path) is None:
+            return [(SINGLE_SPLIT, path)]
+        if not (by_split := class_folders.read_class_folders(path, self.unpacked)):
             raise InputError(
                 f"{path} has no train.* or test.* file, and no folders of media. Add them, or "
                 "name one file."
             )
         self.read += filter(None, [class_folders.find_archive(path)])
-        yield from ((split, f"{path} ({split})", iter(rows)) for split, rows in by_folder.items())
+        return [(split, iter(rows)) for split, rows in by_split.items()]
 
 
-def _each_with_its_own_labels(splits: dict[str, list[Example]]) -> dict[str, list[Example]]:
-    """Where several choices list no options, one must not be offered another's labels."""
+def _separate_question_labels(splits: dict[str, list[Example]]) -> dict[str, list[Example]]:
+    """If several questions list no options, offer each question only its own labels."""
     open_ended = {(e.question, e.label) for rows in splits.values() for e in rows if not e.options}
     by_name = groupby(sorted(open_ended), key=lambda pair: pair[0])
-    menus = {name: tuple(label for _, label in own) for name, own in by_name}
-    if len(menus) < 2:
+    options = {name: tuple(label for _, label in pairs) for name, pairs in by_name}
+    if len(options) < 2:
         return splits
     return {
-        split: [e if e.options else replace(e, options=menus[e.question]) for e in rows]
+        split: [e if e.options else replace(e, options=options[e.question]) for e in rows]
         for split, rows in splits.items()
     }
 
 
-def respell_labels(examples: list[Example], chosen: Mapping[str, str]) -> list[Example]:
-    """With each label and option in the spelling that `chosen` gives for its folded name."""
+def respell_labels(examples: list[Example], spellings: Mapping[str, str]) -> list[Example]:
+    """Return the examples with their labels and options respelt.
+
+    `spellings` maps each normalised name to the spelling to use.
+    """
 
     @cache
     def spell(names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(chosen.get(normalise_name(name), name) for name in names)
+        return tuple(spellings.get(normalise_name(name), name) for name in names)
 
-    def changed(e: Example) -> Example:
+    def respell(e: Example) -> Example:
         (label,), options = spell((e.label,)), e.options and spell(e.options)
         if e.suggestion is not None:
             e = replace(e, suggestion=spell((e.suggestion,))[0])
         if not options or len(set(options)) == len(options):
             return replace(e, label=label, options=options)
-        # Two of its options have been merged.
-        described = dict(zip(options, e.descriptions or [None] * len(options), strict=True))
+        # Two options now have the same spelling, so merge them and add their probabilities.
+        descriptions = dict(zip(options, e.descriptions or [None] * len(options), strict=True))
         pairs = list(zip(options, e.soft or (), strict=False))
-        soft = e.soft and tuple(sum(p for key, p in pairs if key == own) for own in described)
-        texts = e.descriptions and tuple(described.values())
-        return replace(e, label=label, options=tuple(described), descriptions=texts, soft=soft)
+        soft = e.soft and tuple(sum(p for key, p in pairs if key == name) for name in descriptions)
+        texts = e.descriptions and tuple(descriptions.values())
+        return replace(e, label=label, options=tuple(descriptions), descriptions=texts, soft=soft)
 
-    return [changed(e) if e.kind == "choice" else e for e in examples]
+    return [respell(e) if e.kind == "choice" else e for e in examples]

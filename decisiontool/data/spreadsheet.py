@@ -1,4 +1,4 @@
-"""Writing CSV that a spreadsheet opens without running any of it."""
+"""Writes CSV in which no cell can run as a formula when a spreadsheet opens it."""
 
 import csv
 import io
@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-# Apostrophes before the trigger are matched too, so that guarding can be undone exactly.
+# Leading apostrophes are matched too, so that `unescape_formula` restores any text exactly.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
 def escape_formula(text: str) -> str:
-    """An apostrophe in front makes a spreadsheet show the text, where it would run a formula."""
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     return "'" + text if _FORMULA.match(text) else text
 
 
@@ -22,12 +22,10 @@ def unescape_formula(text: str) -> str:
 
 
 def flatten_cell(value: Any) -> Any:
-    """A list or an object as JSON text, for a format whose cells can't nest."""
-    return (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if isinstance(value, dict | list)
-        else value
-    )
+    """Return a list or an object as JSON text, for a format whose cells can't be nested."""
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return value
 
 
 def format_csv_lines(
@@ -36,13 +34,13 @@ def format_csv_lines(
     buffer = io.StringIO()
     writer = csv.writer(buffer, delimiter=separator)
     for row in chain([{name: name for name in columns}], rows):
-        writer.writerow(_cell(row.get(name)) for name in columns)
+        writer.writerow(_format_cell(row.get(name)) for name in columns)
         yield buffer.getvalue()
         buffer.seek(0)
         buffer.truncate()
 
 
-def _cell(value: Any) -> Any:
+def _format_cell(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
     return escape_formula(value) if isinstance(value, str) else flatten_cell(value)

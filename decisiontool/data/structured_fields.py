@@ -1,17 +1,13 @@
-"""Numbers as spreadsheets write them in text, with either decimal mark.
+"""Parses the structured fields of a request, or of a table's `fields` and `--fields` columns.
 
-The values of structured fields, in the one form that every file format and request gives.
-
-A table's structured fields, from a `fields` column and from the columns that `--fields` names.
-
-A text file doesn't say whether 720 is a number or a code, so each column gets a type from all of
-its cells. A log remembers the types, so that its later files are read in the same way.
+A text file doesn't say whether 720 is a number or a code, so each column's type is inferred from
+all of its cells. A log remembers the types, so that its later files are read in the same way.
 """
 
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any, TypeAlias
@@ -29,8 +25,8 @@ CURRENCY = re.compile(r"[$€£¥₹]")
 
 _SPACES_IN_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _ACCOUNTING_NEGATIVE = re.compile(r"\A(?:\((.+)\)|(.+)-)\Z")
-_PATTERNS = {
-    # A leading zero, as in 007, makes a code and not a number.
+_NUMBER_PATTERNS = {
+    # A leading zero, as in 007, marks a code, so these patterns don't match it.
     mark: re.compile(
         rf"[+-]?(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:\{other}\d{{2,3}})*\{other}\d{{3}})"
         rf"(?:\{mark}\d+)?|\{mark}\d+)(?:e[+-]?\d+|%)?|[+-]?(?:nan|inf|infinity)",
@@ -41,32 +37,34 @@ _PATTERNS = {
 
 
 def parse_number_candidates(text: str) -> dict[str, float]:
-    """The number that `text` is under each decimal mark which fits it. Empty if it is no number."""
+    """Return the value of `text` under each decimal mark that fits it, or {} if it isn't a number.
+
+    Unlike `cells.parse_number`, this accepts thousands separators and currency signs, so one text
+    can have two values. The caller chooses between them by looking at the whole column.
+    """
     text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
     text = _SPACES_IN_THOUSANDS.sub("", CURRENCY.sub("", text, count=1)).strip().lower()
     text = _ACCOUNTING_NEGATIVE.sub(r"-\1\2", text).replace(" %", "%")
-    found = {}
-    for mark, other in ((POINT, COMMA), (COMMA, POINT)):
-        if _PATTERNS[mark].fullmatch(text):
-            found[mark] = float(text.replace(other, "").replace(mark, ".").replace("%", "e-2"))
-    return found
+    return {
+        mark: float(text.replace(other, "").replace(mark, ".").replace("%", "e-2"))
+        for mark, other in ((POINT, COMMA), (COMMA, POINT))
+        if _NUMBER_PATTERNS[mark].fullmatch(text)
+    }
 
 
 FieldValue: TypeAlias = float | int | str | bool
 
-# NA may be a region, and None a category. A spreadsheet's failed formula has no value.
-_GAPS = (cells.MISSING_MARKERS - {"na", "none"}) | {
-    "#div/0!",
-    "#value!",
-    "#ref!",
-    "#num!",
-    "#name?",
-}
+_FORMULA_ERRORS = {"#div/0!", "#value!", "#ref!", "#num!", "#name?"}
+# NA may be a region and None may be a category, so neither counts as missing.
+_MISSING_VALUES = (cells.MISSING_MARKERS - {"na", "none"}) | _FORMULA_ERRORS
 _LARGEST_EXACT_INTEGER = 2**53
 
 
 def parse_field_value(value: Any) -> FieldValue | None:
-    """A number, a category or a boolean, or None for a gap. Raises ValueError."""
+    """Return a number, a category or a boolean, or None if it is missing.
+
+    Raise ValueError if it is anything else.
+    """
     if isinstance(value, Mapping | list | tuple) or getattr(value, "shape", None):
         raise ValueError("it is nested, but a field holds one number, text or boolean")
     if hasattr(value, "item"):  # A NumPy scalar.
@@ -75,27 +73,27 @@ def parse_field_value(value: Any) -> FieldValue | None:
         return value
     if isinstance(value, str | date | time | timedelta):
         text = cells.parse_text(value)
-        return None if text is None or text.lower() in _GAPS else text
+        return None if text is None or text.lower() in _MISSING_VALUES else text
     if not isinstance(value, int | float | Decimal):
         raise ValueError("it must be a number, text or a boolean")
     if not isinstance(value, int) and not math.isfinite(value):
-        raise ValueError(f"{value} isn't a finite number. Write a gap as null or an empty cell")
+        raise ValueError(f"{value} isn't a finite number. Leave a missing value null or empty")
     if not -limits.FIELD_MAGNITUDE <= value <= limits.FIELD_MAGNITUDE:
         raise ValueError(f"its magnitude is above {limits.FIELD_MAGNITUDE:g}")
     number = float(value)
     return int(number) if number.is_integer() and abs(number) <= _LARGEST_EXACT_INTEGER else number
 
 
-def parse_structured(given: Any) -> Structured:
-    """The `fields` object of a record or a request, without its gaps. Raises ValueError."""
-    if given is None:
+def parse_structured(fields: Any) -> Structured:
+    """Return a `fields` object without its missing values. Raise ValueError if it is invalid."""
+    if fields is None:
         return {}
-    if not isinstance(given, Mapping):
+    if not isinstance(fields, Mapping):
         raise ValueError('it must be an object, as in {"tier": "gold", "amount": 720}')
-    if len(given) > limits.FIELDS_PER_STATE:
+    if len(fields) > limits.FIELDS_PER_STATE:
         raise ValueError(f"there are more than {limits.FIELDS_PER_STATE:,} fields")
     values: dict[str, FieldValue | None] = {}
-    for key, value in given.items():
+    for key, value in fields.items():
         try:
             if (name := cells.parse_text(key)) is None or name in values:
                 raise ValueError("its name is empty or repeated")
@@ -111,10 +109,10 @@ _TYPES = (AUTO, NUMBER, CATEGORY, BOOLEAN, *_MARKS)
 _BOOLEANS = {"true": True, "false": False}
 
 
-def parse_field_types(given: str | Sequence[str], known: Mapping[str, str]) -> dict[str, str]:
-    """The type of each NAME or NAME:TYPE of `--fields`, under the spelling that the log knows."""
+def parse_field_types(fields: str | Sequence[str], known: Mapping[str, str]) -> dict[str, str]:
+    """Return the type of each NAME or NAME:TYPE in `--fields`, under the log's spelling of NAME."""
     spelling, types = {normalise_name(name): name for name in known}, {}
-    for item in filter(str.strip, given.split(",") if isinstance(given, str) else given):
+    for item in filter(str.strip, fields.split(",") if isinstance(fields, str) else fields):
         name, colon, kind = (part.strip() for part in item.rpartition(":"))
         if not colon or kind not in _TYPES:
             name, kind = item.strip(), ""
@@ -126,15 +124,15 @@ def parse_field_types(given: str | Sequence[str], known: Mapping[str, str]) -> d
 
 
 def parse_structured_rows(table: InputTable, on_event: OnEvent) -> list[Structured | None]:
-    """Each row's fields, or None for a row that gives none and so needs a state.
+    """Return each row's fields, or None for a row that has none and therefore needs a state.
 
-    It fills in `table.field_types`. Call it before any other column is parsed.
+    This fills in `table.field_types`. Call it before parsing any other column.
     """
     if not table.field_types and "fields" not in table.mapping:
         return [None] * len(table)
-    rows: list[Any] = table.parse_field("fields", _object_of)
+    rows: list[Any] = table.parse_field("fields", _parse_fields_cell)
     for name in table.field_types:
-        for position, value in enumerate(_column(table, name, on_event)):
+        for position, value in enumerate(_parse_column(table, name, on_event)):
             if value is not None:
                 row = rows[position] = dict(rows[position] or {})
                 if row.setdefault(name, value) != value:
@@ -143,30 +141,30 @@ def parse_structured_rows(table: InputTable, on_event: OnEvent) -> list[Structur
                     table.reject(position, "fields", f"it has more than {len(row) - 1:,} fields")
     if "state" in table.mapping:
         return rows
-    advice = "If it has one, name it with --map state=COLUMN."
+    advice = "If there is a text column, name it with --map state=COLUMN."
     on_event(Note(f"No column of {table.origin} is read as the text. {advice}"))
     return [row or {} for row in rows]
 
 
-def _object_of(cell: Any) -> Structured | None:
+def _parse_fields_cell(cell: Any) -> Structured | None:
     try:
         return None if cells.is_missing(cell) else parse_structured(cells.parse_nested(cell))
     except ValueError as error:
-        raise ValueError(f"{error}. --map fields= ignores the column") from None
+        raise ValueError(f"{error}. To ignore the column, add --map fields=") from None
 
 
-def _column(table: InputTable, name: str, on_event: OnEvent) -> list[FieldValue | None]:
+def _parse_column(table: InputTable, name: str, on_event: OnEvent) -> list[FieldValue | None]:
     values = table.parse_field("fields", parse_field_value, column=table.column(name), name=name)
     distinct = [v for _, v in dict.fromkeys((type(v), v) for v in values) if v is not None]
     texts = [value for value in distinct if isinstance(value, str)]
-    numbers = {text: found for text in texts if (found := parse_number_candidates(text))}
+    numbers = {text: candidates for text in texts if (candidates := parse_number_candidates(text))}
     kind = table.field_types[name]
     if kind == AUTO:
-        kind = table.field_types[name] = _inferred(table, name, distinct, numbers, on_event)
+        kind = table.field_types[name] = _infer_type(table, name, distinct, numbers, on_event)
     if kind == AUTO:
         return values
     is_numeric = kind not in (CATEGORY, BOOLEAN)
-    mark = _decimal_mark(table, name, numbers) if is_numeric else POINT
+    mark = _find_decimal_mark(table, name, numbers) if is_numeric else POINT
 
     def convert(value: FieldValue | None) -> FieldValue | None:
         if kind == CATEGORY:
@@ -187,14 +185,14 @@ def _column(table: InputTable, name: str, on_event: OnEvent) -> list[FieldValue 
     return table.parse_field("fields", convert, column=values, name=name)
 
 
-def _inferred(
+def _infer_type(
     table: InputTable,
     name: str,
     distinct: Sequence[FieldValue],
     numbers: Mapping[str, Any],
     on_event: OnEvent,
 ) -> str:
-    """The type of a column. It stays AUTO if the column is empty, or is of mixed JSON types."""
+    """Return a column's type. It stays AUTO if the column is empty or mixes JSON types."""
     values = [value for value in distinct if not cells.is_missing(value)]
     if not values:
         return AUTO
@@ -209,10 +207,10 @@ def _inferred(
         if kinds != {CATEGORY}:
             return kinds.pop() if len(kinds) == 1 else AUTO
     if 2 * len(others) <= len(values) and not any(re.match(r"0\d", text) for text in others):
-        why = f"{others[0]!r} isn't a number" if others else "the file stores its values as text"
+        reason = f"{others[0]!r} isn't a number" if others else "the file stores its values as text"
         on_event(
             Caution(
-                f"{table.origin}, column {name!r} is read as categories, because {why}. If it "
+                f"{table.origin}, column {name!r} is read as categories, because {reason}. If it "
                 f"holds numbers, import into a new log with --fields {name}:number.",
                 "field_read_as_category",
             )
@@ -220,15 +218,17 @@ def _inferred(
     return CATEGORY
 
 
-def _decimal_mark(table: InputTable, name: str, numbers: Mapping[str, Mapping[str, float]]) -> str:
-    """The mark under which every one of these texts is a number. It is never guessed."""
+def _find_decimal_mark(
+    table: InputTable, name: str, numbers: Mapping[str, Mapping[str, float]]
+) -> str:
+    """Return the decimal mark that fits all of the texts. Raise InputError if that is ambiguous."""
     where = f"{table.origin}, column {name!r}"
     if len({sign for text in numbers for sign in CURRENCY.findall(text)}) > 1:
         raise InputError(
             f"{where} has amounts in several currencies. Move the currency to a column of its "
             f"own, or import with --fields {name}:category."
         )
-    misfits = {m: _first(t for t, own in numbers.items() if m not in own) for m in (POINT, COMMA)}
+    misfits = {m: next((t for t in numbers if m not in numbers[t]), None) for m in (POINT, COMMA)}
     if all(misfits.values()):
         raise InputError(
             f"{where} mixes decimal commas and decimal points: {misfits[POINT]!r} and "
@@ -239,15 +239,11 @@ def _decimal_mark(table: InputTable, name: str, numbers: Mapping[str, Mapping[st
     if stated := _MARKS.get(table.field_types[name]):
         return stated
     # Only a file with semicolons is likely to use a point for thousands.
-    doubtful = (t for t in numbers if COMMA in t or (POINT in t and table.separator == ";"))
-    if text := _first(doubtful):
+    ambiguous = (t for t in numbers if COMMA in t or (POINT in t and table.separator == ";"))
+    if text := next(ambiguous, None):
         raise InputError(
             f"{where}: {text!r} could be {numbers[text][POINT]:g} or {numbers[text][COMMA]:g}, and "
             f"no other cell shows the decimal mark. Import with --fields {name}:decimal-point or "
             f"--fields {name}:decimal-comma."
         )
     return POINT
-
-
-def _first(texts: Iterable[str]) -> str | None:
-    return next(iter(texts), None)

@@ -1,4 +1,4 @@
-"""Reading a `suggestion`: the option that a person or another system picked for a case."""
+"""Parses a `suggestion`, which is the option that a person or another system picked for a case."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -8,47 +8,48 @@ from decisiontool.errors import join_names
 from decisiontool_store.names import YES_NO, match_name
 
 OptionsByQuestion: TypeAlias = Mapping[str, tuple[str, Sequence[str]]]
-"""For each question's name, its type and the names of its options."""
+"""Each question's type and option names, by the question's name."""
 
 
 def parse_suggestions(
-    given: Any,
-    menus: OptionsByQuestion,
+    suggestion: Any,
+    questions: OptionsByQuestion,
     aliases: Callable[[str, str], Iterable[str]] = lambda *_: (),
 ) -> dict[tuple[str, str], str]:
-    """The suggested option's name, by question and label. Raises ValueError.
+    """Return the name of each suggested option by (question, label), or raise ValueError.
 
-    `aliases(question, name)` gives other names under which an option may be offered.
+    `aliases(question, name)` returns other names under which an option may be offered.
     """
-    if given is None:
+    if suggestion is None:
         return {}
-    first, (kind, _) = next(iter(menus.items()))
-    if not isinstance(given, Mapping) or (
-        len(menus) == 1 and kind == "independent" and first not in given
+    first, (kind, _) = next(iter(questions.items()))
+    if not isinstance(suggestion, Mapping) or (
+        len(questions) == 1 and kind == "independent" and first not in suggestion
     ):
-        if len(menus) > 1:
+        if len(questions) > 1:
             raise ValueError("with several questions, it must be an object by question name")
-        given = {first: given}
+        suggestion = {first: suggestion}
 
-    def option(question: str, value: Any) -> str:
-        name, offered = cells.parse_name(value), menus[question][1]
-        known = (each for each in (name, *aliases(question, name)) if each in offered)
-        return match_name(next(known, name), offered, "suggestion")
+    def match_option(question: str, value: Any) -> str:
+        name, offered = cells.parse_name(value), questions[question][1]
+        candidates = (alias for alias in (name, *aliases(question, name)) if alias in offered)
+        return match_name(next(candidates, name), offered, "suggestion")
 
-    found = {}
-    for question, picked in given.items():
-        if question not in menus:
-            raise ValueError(f"{question!r} isn't one of the questions ({join_names(menus, 8)})")
+    suggested = {}
+    for question, picked in suggestion.items():
+        if question not in questions:
+            raise ValueError(
+                f"{question!r} isn't one of the questions ({join_names(questions, 8)})"
+            )
         if cells.is_blank(picked):
             continue
-        if menus[question][0] != "independent":
-            found[question, ""] = option(question, picked)
+        if questions[question][0] != "independent":
+            suggested[question, ""] = match_option(question, picked)
             continue
         if not isinstance(picked, Mapping):
             raise ValueError(f"{question!r} needs true or false by label, as in its `action`")
         for label, side in picked.items():
             if not cells.is_blank(side):
-                found[question, option(question, label)] = match_name(
-                    cells.parse_name(side), YES_NO, ""
-                )
-    return found
+                answer = match_name(cells.parse_name(side), YES_NO, "")
+                suggested[question, match_option(question, label)] = answer
+    return suggested

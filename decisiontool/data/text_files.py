@@ -1,4 +1,4 @@
-"""Text files in the encodings that people's programs save them in."""
+"""Detects the encoding of a text file, and reads its lines."""
 
 import codecs
 import re
@@ -11,7 +11,7 @@ from decisiontool.data.formats import Reading
 from decisiontool.errors import InputError
 from decisiontool.events import Note
 
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
+# UTF-32 comes first, because its little-endian byte-order mark begins with that of UTF-16.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -22,7 +22,7 @@ _MARKS = (
 
 
 def read_lines(reading: Reading, encoding: str) -> Iterator[str]:
-    """Each line with `\\n` for its ending, whichever it had, and with no byte-order mark."""
+    """Yield each line without a byte-order mark, and with its line ending changed to `\\n`."""
     number = 0
     try:
         with reading.path.open(encoding=encoding) as file:
@@ -31,11 +31,12 @@ def read_lines(reading: Reading, encoding: str) -> Iterator[str]:
                 if len(line) > limits.LINE_BYTES:
                     limit = f"{limits.LINE_BYTES:,} characters"
                     raise reading.problem(number, f"the line is longer than {limit}.")
-                # Joined files have a mark at each seam, and DOS programs end with Ctrl-Z.
+                # Concatenated files have a mark at each join, and DOS programs end a file with
+                # Ctrl-Z.
                 yield "" if line == "\x1a" else line.removeprefix("\ufeff")
     except UnicodeError as error:
         raise InputError(
-            f"{reading.origin} isn't all {encoding} text. Name its encoding with --encoding."
+            f"{reading.origin} isn't valid {encoding} text. Name its encoding with --encoding."
         ) from error
 
 
@@ -54,11 +55,11 @@ def detect_encoding(reading: Reading) -> str:
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) / 8:
         return "utf-16-le" if odd > even else "utf-16-be"
-    return _single_byte(reading) or "utf-8"
+    return _detect_code_page(reading) or "utf-8"
 
 
-def _single_byte(reading: Reading) -> str | None:
-    """None for UTF-8. Windows-1252 is taken where it reads as text; any other must be named."""
+def _detect_code_page(reading: Reading) -> str | None:
+    """Return None for UTF-8, or cp1252 if that gives plausible text. Otherwise raise InputError."""
     with reading.path.open(encoding="utf-8") as attempt, suppress(UnicodeDecodeError):
         while attempt.read(1 << 20):
             pass
@@ -83,7 +84,7 @@ def _single_byte(reading: Reading) -> str | None:
     signs_in_words = re.search(rb"[A-Za-z\xc0-\xff][\xa3\xa5\xaf\xb3\xb9\xbc\xbe\xbf][a-z]", sample)
     if not (accented_utf8 or signs_in_words) and runs <= sum(byte > 127 for byte in sample) / 4:
         reading.on_event(
-            Note(f"{reading.origin} is read as Windows-1252. If it isn't that, use --encoding.")
+            Note(f"{reading.origin} is read as Windows-1252. If that is wrong, use --encoding.")
         )
         return "cp1252"
     from charset_normalizer import from_bytes

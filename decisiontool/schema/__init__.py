@@ -1,1 +1,1 @@
-"""The shapes of questions, interactions and records."""
+"""Defines the types that every layer shares: questions, states, records, requests and answers."""

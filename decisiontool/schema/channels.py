@@ -1,4 +1,4 @@
-"""Auxiliary channels: yes-or-no labels of a state, such as its emotions, beside the decision."""
+"""Defines the rows of an auxiliary channel: yes-or-no labels of a state, such as its emotions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class ChannelRows:
-    """Texts that are labelled for one channel, each for all of its labels or only for some."""
+    """Texts with their labels for one channel.
+
+    A text may be labelled for only some of the labels.
+    """
 
     name: str
     labels: tuple[str, ...]
@@ -17,6 +20,6 @@ class ChannelRows:
     known: list[Mapping[str, bool]]
 
     def targets(self, labels: tuple[str, ...]) -> NDArray[np.float64]:
-        """[texts, labels]: 1 or 0, and NaN where a text isn't labelled."""
+        """Return a [texts, labels] array of 1 or 0, with NaN where a text isn't labelled."""
         rows = [[row.get(label, np.nan) for label in labels] for row in self.known]
         return np.array(rows, dtype=np.float64).reshape(len(self.texts), len(labels))

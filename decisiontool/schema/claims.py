@@ -1,9 +1,9 @@
-"""Evidence and a claim, and the three verdicts on them: yes, no, and TBD for "can't tell"."""
+"""Handles states that pair evidence with a claim, and the verdicts yes, no and TBD (can't tell)."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 
-from decisiontool.schema.records import Content, as_text
+from decisiontool.schema.records import Content, as_text, value_as_text
 from decisiontool_store.names import normalise_name
 
 YES, NO, TBD = VERDICTS = ("yes", "no", "tbd")
@@ -24,11 +24,11 @@ def parse_verdict(name: str) -> str | None:
 
 @lru_cache(maxsize=1024)
 def parse_verdicts(options: tuple[str, ...]) -> tuple[str, ...] | None:
-    """Each option's verdict, if they are just yes and no, with or without TBD."""
+    """Return each option's verdict, or None unless the options are yes, no and optionally TBD."""
     if len(options) > len(VERDICTS):
         return None
-    found = tuple(parse_verdict(name) or "" for name in options)
-    return found if sorted(found) in ([NO, YES], [NO, TBD, YES]) else None
+    verdicts = tuple(parse_verdict(name) or "" for name in options)
+    return verdicts if sorted(verdicts) in ([NO, YES], [NO, TBD, YES]) else None
 
 
 def find_tbd_index(options: Sequence[str]) -> int | None:
@@ -41,14 +41,10 @@ def build_claim_state(evidence: Content, claim: str) -> Content:
 
 
 def split_claim_state(state: Content) -> tuple[str, str | None]:
-    """A state's evidence, and its claim if it holds one."""
+    """Return a state's evidence, and its claim or None."""
     key = next((k for k in CLAIM_KEYS if k in state), None) if isinstance(state, dict) else None
     if key is None or not isinstance(state, dict):
         return as_text(state), None
     rest = {name: value for name, value in state.items() if name != key}
     alone = len(rest) == 1 and next(iter(rest)) in EVIDENCE_KEYS
-    return _text(next(iter(rest.values())) if alone else rest), _text(state[key])
-
-
-def _text(value: object) -> str:
-    return as_text(value) if isinstance(value, str | dict | list | None) else str(value)
+    return value_as_text(next(iter(rest.values())) if alone else rest), value_as_text(state[key])

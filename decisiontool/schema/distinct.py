@@ -1,4 +1,4 @@
-"""Finding the distinct fields of many records, so that work on a field is done once."""
+"""Finds the distinct fields of many records, so that the work on each field is done once."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,11 @@ from decisiontool.schema.records import Field, Record
 
 
 def deduplicate_fields(records: Sequence[Record]) -> tuple[list[Field], NDArray[np.int64]]:
-    """The fields without repeats, and each field's place among them.
+    """Return the distinct fields, and the index among them of every field of every record.
 
     Rows of a log share Field objects, so comparing by identity saves hashing every option.
     """
-    every = [field for record in records for field in record.fields]
-    distinct = {id(field): field for field in every}
-    places = {key: place for place, key in enumerate(distinct)}
-    return list(distinct.values()), np.array([places[id(field)] for field in every])
+    fields = [field for record in records for field in record.fields]
+    distinct = {id(field): field for field in fields}
+    indices = {key: index for index, key in enumerate(distinct)}
+    return list(distinct.values()), np.array([indices[id(field)] for field in fields])

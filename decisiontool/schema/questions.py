@@ -1,4 +1,4 @@
-"""The four question types, spelt as in the System One API (`independent` is our extension)."""
+"""Defines the four question types. Three follow the System One API, and `independent` is ours."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class _NamedOptionsQuestion(_BaseQuestion):
     criteria: dict[_Name, Content | None] = Field(
         min_length=1, max_length=limits.OPTIONS_PER_QUESTION
     )
-    """A description for each name, or None where the name says it all."""
+    """Each option's description by name, or None where the name needs no description."""
 
     def options(self) -> list[Option]:
         return [Option(name, name, text) for name, text in self.criteria.items()]
@@ -39,36 +39,36 @@ class _NamedOptionsQuestion(_BaseQuestion):
 
 
 class Choice(_NamedOptionsQuestion):
-    """One of several named options."""
+    """Asks for one of several named options."""
 
     type: Literal["choice"] = "choice"
 
 
 class Independent(_NamedOptionsQuestion):
-    """Yes or no for each of several labels."""
+    """Asks yes or no for each of several labels."""
 
     type: Literal["independent"] = "independent"
 
 
 class Noul(_BaseQuestion):
-    """Yes or no."""
+    """Asks yes or no."""
 
     type: Literal["noul"] = "noul"
     criteria: dict[Literal["true", "false"], Content | None] | None = None
 
     @model_validator(mode="after")
-    def _asks_something(self) -> Self:
+    def _check_not_empty(self) -> Self:
         if not self.instructions and not any((self.criteria or {}).values()):
             raise ValueError("a noul needs instructions, or a description of true or false")
         return self
 
     def options(self) -> list[Option]:
-        described = {str(side): text for side, text in (self.criteria or {}).items()}
-        return [Option(side, side, described.get(side)) for side in YES_NO]
+        descriptions = {str(side): text for side, text in (self.criteria or {}).items()}
+        return [Option(side, side, descriptions.get(side)) for side in YES_NO]
 
 
 class Score(_BaseQuestion):
-    """One of several ordered levels, lowest first. A level is named by its position, from 0."""
+    """Asks for one of several ordered levels, lowest first. A level's name is its index from 0."""
 
     type: Literal["score"] = "score"
     criteria: list[Content] = Field(min_length=1, max_length=limits.OPTIONS_PER_QUESTION)
@@ -83,16 +83,16 @@ QUESTION_ADAPTER: TypeAdapter[Question] = TypeAdapter(Question)
 
 
 def parse_question(value: object) -> Question:
-    """Raises ValueError, with the first thing that is wrong in a few words."""
+    """Validate a question. Raise ValueError with a short description of its first fault."""
     try:
         return QUESTION_ADAPTER.validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(str(part) for part in first["loc"][1:3])
+        location = ".".join(str(part) for part in first["loc"][1:3])
         reason = first["msg"].removeprefix("Value error, ")
         if first["type"].startswith("union_tag"):
             reason = "its type must be choice, noul, score or independent"
-        raise ValueError(f"{place}: {reason}" if place else reason) from None
+        raise ValueError(f"{location}: {reason}" if location else reason) from None
 
 
 def build_choice(names: Iterable[str]) -> Choice:
@@ -100,13 +100,13 @@ def build_choice(names: Iterable[str]) -> Choice:
 
 
 def build_question(kind: Kind, instructions: Content | None, options: Iterable[Option]) -> Question:
-    """The question whose `options()` these are."""
-    described = {option.name: option.description for option in options}
-    criteria: object = described
+    """Return the question that has these options. This is the inverse of `options()`."""
+    descriptions = {option.name: option.description for option in options}
+    criteria: object = descriptions
     if kind == "score":
-        criteria = list(described.values())
+        criteria = list(descriptions.values())
     elif kind == "noul":
-        criteria = {side: text for side, text in described.items() if text is not None} or None
+        criteria = {side: text for side, text in descriptions.items() if text is not None} or None
     return QUESTION_ADAPTER.validate_python(
         {"type": kind, "instructions": instructions, "criteria": criteria}
     )

@@ -1,4 +1,4 @@
-"""What a head reads: records, each a state with its fields. A field is one softmax."""
+"""Defines the records that a head reads. A record is a state with fields, one for each softmax."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,25 +11,25 @@ from decisiontool_store.names import YES_NO
 Content: TypeAlias = str | dict[str, Any] | list[Any]
 Kind: TypeAlias = Literal["choice", "noul", "score", "independent"]
 Structured: TypeAlias = Mapping[str, float | int | str | bool]
-"""A case's structured inputs by name, which users call "fields". A gap is an absent key."""
+"""A case's structured inputs by name, which users call "fields". A missing value has no key."""
 
 DEFAULT_QUESTION = "answer"
-"""The name of the only question in a row that gives just its options."""
+"""The name of the question in a row that gives only options."""
 
 
 @dataclass(frozen=True, slots=True)
 class Option:
     key: str
-    """Its first name. Heads read this one and learn under it, so that renaming changes nothing."""
+    """The option's original name. Heads read and learn this name, so a rename changes no answer."""
     name: str
     description: Content | None = None
     absorbed: tuple["Option", ...] = ()
-    """Those that were merged into it. Heads are asked about these too, and needn't know."""
+    """The options that were merged into this one. Heads score them too, as ordinary options."""
 
 
 @dataclass(frozen=True)
 class Field:
-    """A question, or one label of an `independent` question, whose options are then no and yes."""
+    """One softmax: a question, or the no and yes of one label of an `independent` question."""
 
     question: str
     kind: Kind
@@ -59,7 +59,7 @@ class Record:
 def build_fields(
     question: str, kind: Kind, instructions: Content | None, options: Sequence[Option]
 ) -> list[Field]:
-    """A question's fields. The `options` of an `independent` question are its labels."""
+    """Return a question's fields. The `options` of an `independent` question are its labels."""
     if kind != "independent":
         return [Field(question, kind, tuple(options), instructions)]
     sides = tuple(Option(side, side) for side in YES_NO)
@@ -67,11 +67,19 @@ def build_fields(
 
 
 encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-"""JSON as the store keeps it. Key order is kept, because heads read it."""
+"""Encodes compact JSON for the store.
+
+Keys keep their order, because it affects what a head reads.
+"""
 
 
 def as_text(content: Content | None) -> str:
-    """Content for a model that reads only text."""
+    """Return content as text, for a model that reads only text. Objects and lists become JSON."""
     if content is None or isinstance(content, str):
         return content or ""
     return json.dumps(content, ensure_ascii=False)
+
+
+def value_as_text(value: object) -> str:
+    """Return `as_text` of content, and `str` of any other value, such as a number or a date."""
+    return as_text(value) if isinstance(value, str | dict | list | None) else str(value)

@@ -1,4 +1,4 @@
-"""A state together with its structured fields: as the store keeps it, and as text.
+"""Combines a state with its structured fields, either for the store or for a reader.
 
 The store keeps both in one JSON text, so that whatever identifies, audits or erases a state covers
 its fields too. That text starts with a space. The compact JSON of a state never does, so no state
@@ -13,20 +13,20 @@ _HAS_FIELDS = " "
 
 
 def pack_state(state: Content, structured: Structured) -> str:
-    """The text that the store keeps. Without fields, it is the JSON of the state alone."""
+    """Return the text that the store keeps. Without fields, it is the JSON of the state alone."""
     if not structured:
         return encode_json(state)
     return _HAS_FIELDS + encode_json({"state": state, "fields": dict(sorted(structured.items()))})
 
 
 def unpack_state(stored: str) -> tuple[Content, Structured]:
-    """The user's state and the fields, from the `state` of a stored row."""
+    """Return the user's state and the structured fields, given the `state` of a stored row."""
     value = json.loads(stored)
     return (value["state"], value["fields"]) if stored.startswith(_HAS_FIELDS) else (value, {})
 
 
 def inline_fields(state: Content, structured: Structured) -> Content:
-    """The state with its fields written into it, for a person or a head that reads only states.
+    """Return the state with its fields written in, for a person or a head that reads only states.
 
     The fields come first, so that truncating a long text doesn't drop them. An object stays an
     object, since its keys may name media files or a claim.
@@ -46,5 +46,5 @@ def inline_fields(state: Content, structured: Structured) -> Content:
 
 
 def unpack_inline(stored: str) -> Content:
-    """A stored row's state, with any fields written into it."""
+    """Return a stored row's state, with any structured fields written into it."""
     return inline_fields(*unpack_state(stored))

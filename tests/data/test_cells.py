@@ -14,7 +14,7 @@ from decisiontool.data.logfiles.outcome_cells import OutcomeParser
 moments = st.datetimes(datetime(1990, 1, 1), datetime(2060, 1, 1)).map(
     lambda t: t.replace(microsecond=0)
 )
-WAYS = [
+DATE_FORMATS = [
     ("%Y-%m-%dT%H:%M:%SZ", None),
     ("%Y-%m-%d %H:%M:%S.%f0+00:00", None),
     ("%Y/%m/%d %H:%M:%S", None),
@@ -33,7 +33,7 @@ def read_time(value, order=None):
     return TimeParser([value], "here", order, UTC)(value)
 
 
-@pytest.mark.parametrize(("pattern", "order"), WAYS)
+@pytest.mark.parametrize(("pattern", "order"), DATE_FORMATS)
 @given(moments)
 def test_any_moment_reads_back_however_it_is_written(pattern, order, moment):
     assert read_time(moment.strftime(pattern), order) == moment
@@ -53,7 +53,7 @@ def test_offsets_epochs_and_spreadsheet_days_become_utc(moment, hours):
         str(seconds * 1000),
         days,
     ]
-    assert [read_time(each) for each in written] == [moment] * 6
+    assert [read_time(value) for value in written] == [moment] * 6
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_cell_is_read_or_refused_with_a_reason(parse, value):
         assert parsed == parsed, "NaN got through"
 
 
-class Trickle(io.BytesIO):
+class ChunkedStream(io.BytesIO):
     def __init__(self, data, size):
         super().__init__(data)
         self.size = size
@@ -130,7 +130,9 @@ def test_lines_are_the_same_however_they_arrive(lines, size, ended):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "LINE_BYTES", 8)
         batches = list(
-            request_parser.read_line_batches(Trickle(b"\n".join(lines) + b"\n" * ended, size))
+            request_parser.read_line_batches(
+                ChunkedStream(b"\n".join(lines) + (b"\n" if ended else b""), size)
+            )
         )
     expected = [(n, None if len(x) > 8 else x) for n, x in enumerate(lines, 1) if x.strip()]
     assert [line for batch in batches for line in batch] == expected

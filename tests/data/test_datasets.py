@@ -21,8 +21,8 @@ def dataset(**splits):
 
 
 def test_repeats_and_test_texts_are_dropped_whatever_their_case_and_punctuation():
-    made = dataset(train=["My card", "my card!", "Lost  it.", "?", "!", "kept"], test=["lost it"])
-    parts = sampling.split_dataset(made, ignore_event)
+    data = dataset(train=["My card", "my card!", "Lost  it.", "?", "!", "kept"], test=["lost it"])
+    parts = sampling.split_dataset(data, ignore_event)
     assert [example.state for example in parts.train] == ["My card", "?", "!", "kept"]
     assert (parts.repeats, parts.overlaps) == (1, 1)
 
@@ -34,23 +34,24 @@ def test_texts_that_differ_in_an_emoji_or_a_vowel_sign_are_not_repeats():
 
 def test_a_fifth_is_set_aside_where_there_is_no_test_split():
     parts = sampling.split_dataset(dataset(train=[f"text {i}" for i in range(100)]), ignore_event)
-    assert (len(parts.train), len(parts.held_out["test"]), parts.overlaps) == (80, 20, 0)
+    assert (len(parts.train), len(parts.held_out["test"])) == (80, 20)
+    assert parts.overlaps == 0
     assert not set(parts.train) & set(parts.held_out["test"])
 
 
 def test_a_sampled_question_has_gold_uniform_distractors_and_other():
-    posed = sampling.assign_options([Example("", "", "intent_7")] * 3000, LABELS, 10, [0])
-    assert all(len(set(example.options)) == 10 for example in posed)
-    offered = Counter(option for example in posed for option in example.options)
+    sampled = sampling.assign_options([Example("", "", "intent_7")] * 3000, LABELS, 10, [0])
+    assert all(len(set(example.options)) == 10 for example in sampled)
+    offered = Counter(option for example in sampled for option in example.options)
     assert offered.pop("intent_7") == offered.pop("other") == 3000
     assert list(offered.values()) == pytest.approx([3000 * 8 / 19] * 19, rel=0.08)
-    places = Counter(example.options.index("intent_7") for example in posed)
-    assert list(places.values()) == pytest.approx([300] * 10, rel=0.2)
+    positions = Counter(example.options.index("intent_7") for example in sampled)
+    assert list(positions.values()) == pytest.approx([300] * 10, rel=0.2)
 
 
 def test_a_real_label_called_other_is_not_added_again():
-    posed = sampling.assign_options([Example("", "", "Other")] * 20, ["Other", *LABELS], 5, [0])
-    assert all(len(e.options) == 5 and "other" not in e.options for e in posed)
+    sampled = sampling.assign_options([Example("", "", "Other")] * 20, ["Other", *LABELS], 5, [0])
+    assert all(len(e.options) == 5 and "other" not in e.options for e in sampled)
 
 
 @pytest.fixture
@@ -62,11 +63,11 @@ def hub_copy():
 
 
 def test_a_known_name_falls_back_to_the_hub_and_names_its_classes(monkeypatch, hub_copy):
-    asked = []
+    calls = []
     copy = {"train": hub_copy([1, 0]), "test": hub_copy([-1, -1])}
-    monkeypatch.setattr(datasets, "load_dataset", lambda *given: asked.append(given) or copy)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *given: calls.append(given) or copy)
     loaded = sources.load("banking77", ignore_event)
-    assert asked == [("legacy-datasets/banking77", None)]
+    assert calls == [("legacy-datasets/banking77", None)]
     assert {s: [e.label for e in rows] for s, rows in loaded.splits.items()} == {
         "train": ["a", "b"]
     }
@@ -97,10 +98,13 @@ def test_the_bundled_sample_is_varied_and_keeps_its_splits_apart():
     sample = sources.load("support_sample", ignore_event)
     parts = sampling.split_dataset(sample, ignore_event)
     texts = [example.state for rows in sample.splits.values() for example in rows]
-    assert (len(texts), len(sample.labels), parts.repeats, parts.overlaps) == (1050, 14, 0, 0)
+    assert len(texts) == 1050
+    assert len(sample.labels) == 14
+    assert (parts.repeats, parts.overlaps) == (0, 0)
     assert len({" ".join(text.lower().split()[:4]) for text in texts}) > 950
 
 
 def test_banking77_loses_the_known_number_of_rows(public_data):
     parts = sampling.split_dataset(sources.load("banking77", ignore_event), ignore_event)
-    assert (parts.repeats, parts.overlaps, len(parts.held_out["test"])) == (31, 25, 3080)
+    assert (parts.repeats, parts.overlaps) == (31, 25)
+    assert len(parts.held_out["test"]) == 3080

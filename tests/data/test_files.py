@@ -22,10 +22,10 @@ LINES = "".join(json.dumps(row) + "\n" for row in OBJECTS)
 
 @pytest.fixture
 def read(tmp_path):
-    def run(name, content, **given):
+    def run(name, content, **options):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        (examples,) = sources.load(str(path), ignore_event, **given).splits.values()
+        (examples,) = sources.load(str(path), ignore_event, **options).splits.values()
         return [(example.state, example.label) for example in examples]
 
     return run
@@ -47,7 +47,7 @@ def workbook():
     return buffer.getvalue()
 
 
-SAME = {
+EQUIVALENT_FILES = {
     "clean.csv": CLEAN,
     "bom.csv": CLEAN.encode("utf-8-sig"),
     "utf16.csv": CLEAN.encode("utf-16"),
@@ -73,9 +73,9 @@ SAME = {
 }
 
 
-@pytest.mark.parametrize("name", SAME)
+@pytest.mark.parametrize("name", EQUIVALENT_FILES)
 def test_files_as_people_save_them_read_like_a_clean_one(read, name):
-    assert read(name, SAME[name]) == EXPECTED
+    assert read(name, EQUIVALENT_FILES[name]) == EXPECTED
 
 
 def test_a_tsv_with_no_quoting_keeps_its_quotation_marks(read):
@@ -98,7 +98,7 @@ def test_map_names_the_columns(read):
 RUSSIAN = "\u043a\u0430\u0440\u0442\u0430 \u043d\u0435 \u043f\u0440\u0438\u0448\u043b\u0430"
 
 
-def test_an_encoding_that_cannot_be_told_must_be_named(read):
+def test_an_encoding_that_cannot_be_detected_must_be_named(read):
     content = f"text,label\n{RUSSIAN},cards\n".encode("cp1251")
     with pytest.raises(InputError, match=r"row 2.*encoding"):
         read("a.csv", content)
@@ -167,9 +167,9 @@ def test_what_is_written_reads_back_the_same(name, rows):
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a"])
 @reusing_folder
 @given(st.sampled_from([CLEAN.encode(), LINES.encode()]), st.integers(0, 90), st.binary(max_size=6))
-def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, name, whole, at, junk):
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, name, whole, offset, junk):
     try:
-        rows = read(name, whole[:at] + junk + whole[at + 1 :])
+        rows = read(name, whole[:offset] + junk + whole[offset + 1 :])
     except InputError as refusal:
         assert name in str(refusal)
     else:
@@ -188,7 +188,7 @@ def test_a_csv_gives_the_same_by_block_as_by_row(lines):
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "  =1", "'=1"])
-def test_text_that_a_spreadsheet_would_run_is_guarded(text):
+def test_text_that_a_spreadsheet_would_run_is_escaped(text):
     (_, row) = csv.reader(spreadsheet.format_csv_lines(["a", "b"], [{"a": text, "b": -1.5}]))
     assert row == ["'" + text, "-1.5"]
 
@@ -198,4 +198,4 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     with pytest.raises(KeyboardInterrupt), files.write_atomically(path) as stream:
         stream.write(b"new")
         raise KeyboardInterrupt
-    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("a.jsonl", "old")]
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("a.jsonl", "old")]

@@ -1,9 +1,10 @@
-"""Reading the labels of an auxiliary channel: a known data set, or CHANNEL=FILE."""
+"""Loads the labels of an auxiliary channel, from a known data set or from CHANNEL=FILE."""
 
 import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from decisiontool import registry
@@ -23,7 +24,7 @@ from decisiontool_store.names import normalise_name
 
 _LabelledTexts = list[tuple[str, Mapping[str, bool]]]
 
-_ONE_HELD_OUT_IN = 5
+_HOLD_OUT_ONE_IN = 5
 
 
 @dataclass(frozen=True)
@@ -33,115 +34,120 @@ class ChannelDataset:
 
     @property
     def training_rows(self) -> ChannelRows:
-        """Where the data has no other split, a fifth of its texts is kept back to validate on."""
+        """The rows to train on. If there is no other split, a fifth is held out for validation."""
         rows = self.splits.get("train") or self.splits.get(SINGLE_SPLIT)
         if rows is None:
             raise InputError(f"{self.name} has no train split. It has: {join_names(self.splits)}.")
-        held = {fingerprint(t) for r in self.splits.values() if r is not rows for t in r.texts}
+        held_out = {fingerprint(t) for r in self.splits.values() if r is not rows for t in r.texts}
         keys = list(map(fingerprint, rows.texts))
-        if not held:
-            held = {key for key in keys if zlib.crc32(key.encode()) % _ONE_HELD_OUT_IN == 0}
-        if held.issuperset(keys):
+        if not held_out:
+            held_out = {key for key in keys if zlib.crc32(key.encode()) % _HOLD_OUT_ONE_IN == 0}
+        if held_out.issuperset(keys):
             raise InputError(f"{self.name} has too few labelled texts to train on. Add more.")
-        return filter_channel_rows(rows, [key not in held for key in keys])
+        return filter_channel_rows(rows, [key not in held_out for key in keys])
 
 
-def filter_channel_rows(rows: ChannelRows, wanted: Sequence[bool]) -> ChannelRows:
-    places = [place for place, keep in enumerate(wanted) if keep]
-    texts, known = [rows.texts[i] for i in places], [rows.known[i] for i in places]
+def filter_channel_rows(rows: ChannelRows, mask: Sequence[bool]) -> ChannelRows:
+    texts, known = list(compress(rows.texts, mask)), list(compress(rows.known, mask))
     return ChannelRows(rows.name, rows.labels, texts, known)
 
 
 def merge_channel_rows(parts: Iterable[ChannelRows]) -> list[ChannelRows]:
-    """One for each channel."""
-    found: dict[str, ChannelRows] = {}
+    """Return one ChannelRows for each channel, joining the parts that share a name."""
+    merged: dict[str, ChannelRows] = {}
     for part in parts:
-        old = found.get(part.name, ChannelRows(part.name, (), [], []))
+        old = merged.get(part.name, ChannelRows(part.name, (), [], []))
         labels = tuple(dict.fromkeys(old.labels + part.labels))
-        found[old.name] = ChannelRows(
-            old.name, labels, old.texts + part.texts, old.known + part.known
-        )
-    return list(found.values())
+        texts, known = old.texts + part.texts, old.known + part.known
+        merged[part.name] = ChannelRows(part.name, labels, texts, known)
+    return list(merged.values())
 
 
-def parse_auxiliary_flag(given: str) -> tuple[str | None, str]:
-    """The channel, if one is named, and the data."""
-    found = re.fullmatch(r"([\w-]+)=(.+)", given)
-    return (found[1].lower(), found[2]) if found else (None, given)
+def parse_auxiliary_flag(value: str) -> tuple[str | None, str]:
+    """Split an `--auxiliary` value into its channel, or None, and its data set."""
+    match = re.fullmatch(r"([\w-]+)=(.+)", value)
+    return (match[1].lower(), match[2]) if match else (None, value)
 
 
-def load(given: str, on_event: OnEvent) -> ChannelDataset:
-    channel, name = parse_auxiliary_flag(given)
+def load(value: str, on_event: OnEvent) -> ChannelDataset:
+    """Load the data set that an `--auxiliary` value names."""
+    channel, name = parse_auxiliary_flag(value)
     known = name in registry.list_names("source")
     source: Source = registry.load("source", name) if known else Source()
-    own = source.channel
-    if (channel := channel or (own.name if own else None)) is None or (known and own is None):
-        bundled = [n for n, each in registry.load_all("source").items() if each.channel]
+    spec = source.channel
+    if (channel := channel or (spec.name if spec else None)) is None or (known and spec is None):
+        names = join_names(n for n, s in registry.load_all("source").items() if s.channel)
         raise InputError(
-            f"--auxiliary takes CHANNEL=FILE, as in emotion=tone.csv, or one of: {join_names(bundled)}."
+            f"--auxiliary takes CHANNEL=FILE, as in emotion=tone.csv, or one of: {names}."
         )
     usual = {
         "state": STATE_COLUMNS,
         "labels": (normalise_name(channel), f"{normalise_name(channel)}s", "labels", "label"),
     }
-    columns = ColumnMatcher({column: (column,) for column in own.columns} if own else usual, {})
+    columns = ColumnMatcher({column: (column,) for column in spec.columns} if spec else usual, {})
     columns.has_map_flag = False
 
     def read(blocks: Iterable[Block], origin: str, split: str) -> _LabelledTexts:
-        table = InputTable(blocks, columns, own.columns if own else usual, origin)
-        rows = _of_source(table, own) if own else _of_file(table)
+        table = InputTable(blocks, columns, spec.columns if spec else usual, origin)
+        rows = _parse_source_rows(table, spec) if spec else _parse_file_rows(table)
         table.raise_on_problems("Fix or remove them.")
         return rows
 
     loader = sources.DatasetLoader(name, source, known, on_event)
     splits, name = loader.read_splits(columns.expected_names, read), loader.short_name
-    labels = (
-        own.labels if own else tuple(sorted({k for r in splits.values() for _, x in r for k in x}))
-    )
-    if not labels:
+    seen = {label for rows in splits.values() for _, known_labels in rows for label in known_labels}
+    if not (labels := spec.labels if spec else tuple(sorted(seen))):
         raise InputError(f"No row of {name} has a label for the channel {channel}.")
-    return ChannelDataset(
-        name,
-        {
-            split: ChannelRows(channel, labels, [text for text, _ in rows], [x for _, x in rows])
-            for split, rows in splits.items()
-            if rows
-        },
-    )
+    by_split = {
+        split: ChannelRows(channel, labels, [row[0] for row in rows], [row[1] for row in rows])
+        for split, rows in splits.items()
+        if rows
+    }
+    return ChannelDataset(name, by_split)
 
 
-def _text(cell: Any) -> str:
+def _parse_text(cell: Any) -> str:
     return claims.split_claim_state(cells.parse_state(cell))[0]
 
 
-def _of_source(table: InputTable, source: ChannelSource) -> _LabelledTexts:
-    found: _LabelledTexts = []
+def _parse_source_rows(table: InputTable, source: ChannelSource) -> _LabelledTexts:
+    texts: _LabelledTexts = []
     for position, row in enumerate(zip(*map(table.cells, source.columns), strict=True)):
         try:
             text, known = source.read(dict(zip(source.columns, row, strict=True)))
-            found.append((_text(text), known))
+            texts.append((_parse_text(text), known))
         except (ValueError, TypeError, AttributeError, IndexError) as error:
-            table.reject(position, None, f"it isn't laid out as this data set's rows are ({error})")
-    return found
+            table.reject(position, None, f"it doesn't have this data set's layout ({error})")
+    return texts
 
 
-def _of_file(table: InputTable) -> _LabelledTexts:
-    """A list names all the labels that apply. An object speaks only for its own keys."""
-    texts, given = table.parse_field("state", _text), table.parse_field("labels", _labels_of)
-    every = {label for labels in given for label in labels or ()}
+def _parse_file_rows(table: InputTable) -> _LabelledTexts:
+    """Parse a user's file.
+
+    A list names every label that applies, so all others are false. An object covers only its own
+    keys.
+    """
+    texts, row_labels = (
+        table.parse_field("state", _parse_text),
+        table.parse_field("labels", _parse_labels),
+    )
+    all_labels = {label for labels in row_labels for label in labels or ()}
     rows = (
-        (text, labels if isinstance(labels, dict) else {name: name in labels for name in every})
-        for text, labels in zip(texts, given, strict=True)
+        (
+            text,
+            labels if isinstance(labels, dict) else {name: name in labels for name in all_labels},
+        )
+        for text, labels in zip(texts, row_labels, strict=True)
         if labels is not None
     )
     return [(text, known) for text, known in rows if known]
 
 
-def _labels_of(cell: Any) -> frozenset[str] | dict[str, bool] | None:
-    if cell is None or (isinstance(cell, str) and not cell.strip()):
+def _parse_labels(cell: Any) -> frozenset[str] | dict[str, bool] | None:
+    if cells.is_blank(cell):
         return None
     if isinstance(value := cells.parse_nested(cell), dict):
-        if any(each not in (True, False, None) for each in value.values()):
+        if any(applies not in (True, False, None) for applies in value.values()):
             raise ValueError("each label in it must be true or false")
         return {
             normalise_name(cells.parse_name(k)): bool(v) for k, v in value.items() if v is not None

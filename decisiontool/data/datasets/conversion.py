@@ -1,4 +1,7 @@
-"""Following a recipe, row by row. Only the columns that it names ever reach a record."""
+"""Converts a data set's rows to examples by following its recipe.
+
+Only the columns that the recipe names ever reach a record.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -9,7 +12,7 @@ from typing import Any
 from decisiontool.data import cells, state_columns
 from decisiontool.data.datasets.labelled_rows import parse_targets
 from decisiontool.data.datasets.locations import SINGLE_SPLIT, normalise_split
-from decisiontool.data.datasets.near_duplicates import fingerprint, fingerprint_campaign
+from decisiontool.data.datasets.near_duplicates import fingerprint, fingerprint_campaign, iter_texts
 from decisiontool.data.examples import (
     DatasetQuestion,
     Example,
@@ -22,24 +25,28 @@ from decisiontool.data.recipe import QuestionRecipe, Recipe
 from decisiontool.errors import InputError, join_names
 from decisiontool.events import Caution, OnEvent
 from decisiontool.schema.media import MEDIA_KEYS
-from decisiontool.schema.records import as_text
+from decisiontool.schema.records import value_as_text
 from decisiontool_store.names import normalise_name
 
 EXCLUSION_KEY = "\0excluded"
-"""A reader gives a row this key, which no column has, with its reason to be left out."""
+"""A reader excludes a row by storing the reason under this key, which no real column can have."""
 
 OUT_OF_SCOPE = "outside the subset"
 
 _SLOT = re.compile(r"\{([^{}]+)\}")
-_UNUSABLE, _SHOWN = "unusable", 3
+_UNUSABLE, _MAX_PROBLEMS_SHOWN = "unusable", 3
 
 
 class _MissingColumnError(Exception):
     pass
 
 
-def _value(names: str, row: Mapping[str, Any]) -> Any:
-    """`a|b` is the first that isn't blank, and `a.b` the `b` of `a`, or of each item in it."""
+def _look_up(names: str, row: Mapping[str, Any]) -> Any:
+    """Return the value of a template's slot.
+
+    `a|b` is the first of those columns that isn't blank. `a.b` is the key `b` of column `a`, or of
+    each item if the column holds a list.
+    """
     blanks = []
     for name in names.split("|"):
         column, *keys = [name] if normalise_name(name) in row else name.split(".")
@@ -48,7 +55,7 @@ def _value(names: str, row: Mapping[str, Any]) -> Any:
             for key in keys:
                 value = cells.parse_nested(value)
                 value = [x[key] for x in value] if isinstance(value, list) else value[key]
-            if not _is_blank(value):
+            if not cells.is_blank(value):
                 return value
             blanks.append(value)
     if not blanks:
@@ -56,197 +63,197 @@ def _value(names: str, row: Mapping[str, Any]) -> Any:
     return blanks[0]
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-def _filled(template: Any, row: Mapping[str, Any]) -> Any:
-    """A template that is one column and nothing else gives its value as it is."""
+def _fill(template: Any, row: Mapping[str, Any]) -> Any:
+    """Fill a template from a row. A template that is only one slot keeps that value's type."""
     if isinstance(template, dict):
-        return {key: _filled(each, row) for key, each in template.items()}
+        return {key: _fill(item, row) for key, item in template.items()}
     if isinstance(template, list):
-        return [_filled(each, row) for each in template]
+        return [_fill(item, row) for item in template]
     if not isinstance(template, str):
         return template
-    if whole := _SLOT.fullmatch(template):
-        return _value(whole[1], row)
-    return _SLOT.sub(lambda found: _text(_value(found[1], row)), template)
-
-
-def _text(value: Any) -> str:
-    return as_text(value) if isinstance(value, str | dict | list | None) else str(value)
+    if slot := _SLOT.fullmatch(template):
+        return _look_up(slot[1], row)
+    return _SLOT.sub(lambda match: value_as_text(_look_up(match[1], row)), template)
 
 
 class RecipeConverter:
+    """Collects examples by split as rows are added, and counts the rows that are left out."""
+
     def __init__(self, name: str, recipe: Recipe, unpacked: Path | None) -> None:
         self._name, self._recipe, self._unpacked = name, recipe, unpacked
-        self._fixed: dict[str, DatasetQuestion] = {}
-        self._read: Counter[str] = Counter()
+        self._constant_questions: dict[str, DatasetQuestion] = {}
+        self._row_counts: Counter[str] = Counter()
         self._ids: defaultdict[str, set[str]] = defaultdict(set)
         self._problems: list[str] = []
         self.splits: defaultdict[str, list[Example]] = defaultdict(list)
         self.excluded: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def add(self, rows: Iterable[Row], split: str, origin: str, base: Path) -> None:
+        """Convert rows of one split.
+
+        `origin` names them in messages, and media paths start at `base`.
+        """
         for row in rows:
-            values, own = {normalise_name(key): value for key, value in row.values.items()}, split
+            values, row_split = (
+                {normalise_name(key): value for key, value in row.values.items()},
+                split,
+            )
             try:
                 if row.problem is not None:
                     raise ValueError(row.problem)
                 if split == SINGLE_SPLIT and self._recipe.split_column:
-                    own = normalise_split(_text(_value(self._recipe.split_column, values)))
-                if self._recipe.splits and own not in self._recipe.splits:
+                    row_split = normalise_split(
+                        value_as_text(_look_up(self._recipe.split_column, values))
+                    )
+                if self._recipe.splits and row_split not in self._recipe.splits:
                     continue
-                own = normalise_split(self._recipe.splits.get(own, own))
-                self._read[own] += 1
-                if reason := row.values.get(EXCLUSION_KEY) or self._unwanted(values):
-                    self.excluded[own][reason] += 1
+                row_split = normalise_split(self._recipe.splits.get(row_split, row_split))
+                self._row_counts[row_split] += 1
+                reason = row.values.get(EXCLUSION_KEY)
+                if reason or self._is_out_of_scope(values):
+                    self.excluded[row_split][reason or OUT_OF_SCOPE] += 1
                 else:
-                    self.splits[own] += self._record(values, own, base)
+                    self.splits[row_split] += self._convert_row(values, row_split, base)
             except _MissingColumnError as error:
                 raise InputError(
                     f"{origin}, row {row.number}: the recipe of {self._name} names the column "
                     f"{str(error)!r}, and the row has only {join_names(map(repr, row.values))}."
                 ) from None
             except (ValueError, LookupError, TypeError) as error:
-                self.excluded[own][_UNUSABLE] += 1
+                self.excluded[row_split][_UNUSABLE] += 1
                 self._problems.append(f"{origin}, row {row.number}: {error}."[:400])
 
     def finish(self, on_event: OnEvent) -> None:
-        """Public sets have a few bad rows. Many mean that the recipe is wrong."""
-        kept, bad = sum(map(len, self._ids.values())), len(self._problems)
-        if bad > kept:
-            summary = f"{bad:,} rows of {self._name} don't fit its recipe, and only {kept:,} do."
-            raise InputError(summary, self._problems[:_SHOWN])
-        if not kept:
-            raise InputError(f"The recipe of {self._name} keeps none of its rows.")
-        if bad:
-            shown = " ".join(self._problems[:_SHOWN])
-            on_event(
-                Caution(
-                    f"Leaving out {bad:,} unusable rows of {self._name}. {shown}", "unusable_rows"
-                )
+        """Warn of unusable rows, or raise InputError if they are the majority.
+
+        Public data sets have a few bad rows, but many bad rows mean that the recipe is wrong.
+        """
+        usable, bad = sum(map(len, self._ids.values())), len(self._problems)
+        if bad > usable:
+            summary = f"{bad:,} rows of {self._name} don't fit its recipe, and only {usable:,} do."
+            raise InputError(summary, self._problems[:_MAX_PROBLEMS_SHOWN])
+        if not usable:
+            raise InputError(
+                f"The recipe of {self._name} keeps none of its rows. Check its `splits`, `where` "
+                "and `requires`."
             )
+        if bad:
+            shown = " ".join(self._problems[:_MAX_PROBLEMS_SHOWN])
+            message = f"Leaving out {bad:,} unusable rows of {self._name}. {shown}"
+            on_event(Caution(message, "unusable_rows"))
 
-    def _unwanted(self, row: Mapping[str, Any]) -> str | None:
+    def _is_out_of_scope(self, row: Mapping[str, Any]) -> bool:
         for column, allowed in self._recipe.where.items():
-            if cells.parse_text(_value(column, row)) not in map(cells.parse_text, allowed):
-                return OUT_OF_SCOPE
-        lacks = any(_is_blank(_value(column, row)) for column in self._recipe.requires)
-        return OUT_OF_SCOPE if lacks else None
+            if cells.parse_text(_look_up(column, row)) not in map(cells.parse_text, allowed):
+                return True
+        return any(cells.is_blank(_look_up(column, row)) for column in self._recipe.requires)
 
-    def _record(self, row: dict[str, Any], split: str, base: Path) -> list[Example]:
+    def _convert_row(self, row: dict[str, Any], split: str, base: Path) -> list[Example]:
         recipe = self._recipe
         row |= {
-            normalise_name(name): cells.parse_nested(_value(name, row))
+            normalise_name(name): cells.parse_nested(_look_up(name, row))
             for name in recipe.json_columns
         }
-        row.setdefault("_position", f"{split}-{self._read[split]}")
-        state = _filled(recipe.state, row)
+        row.setdefault("_position", f"{split}-{self._row_counts[split]}")
+        state = _fill(recipe.state, row)
         if isinstance(recipe.state, dict):
-            state = {key: each for key, each in state.items() if each not in (None, "", [])}
+            state = {key: item for key, item in state.items() if item not in (None, "", [])}
             state |= {
                 m: state_columns.parse_file_list(state[m], base) for m in MEDIA_KEYS if m in state
             }
-        state, fields = (
-            state_columns.parse_media_state(state, base, self._unpacked),
-            list(self._fields(row)),
-        )
+        state = state_columns.parse_media_state(state, base, self._unpacked)
+        fields = list(self._parse_fields(row))
         family = recipe.family or self._name
-        keys = [_text(_filled(template, row)) for template in recipe.group]
+        keys = [value_as_text(_fill(template, row)) for template in recipe.group]
         groups = [f"{family}/{i}/{fingerprint(key)}" for i, key in enumerate(keys) if key.strip()]
         groups += [f"{family}/campaign/{fingerprint_campaign(state)}"] if recipe.campaigns else []
-        language = _text(_filled(recipe.language, row))
+        language = value_as_text(_fill(recipe.language, row))
         tags: dict[str, Any] = {"source": self._name, "groups": tuple(groups)}
         tags["language"] = recipe.language_codes.get(language, language)
-        record = cells.parse_text(_filled(recipe.id, row))
-        if record is None or record in self._ids[split]:
-            record = f"{split}-{self._read[split]}"
-        self._ids[split].add(record)
-        return [Example(record, state, **tags, **each) for each in fields]
+        record_id = cells.parse_text(_fill(recipe.id, row))
+        if record_id is None or record_id in self._ids[split]:
+            record_id = f"{split}-{self._row_counts[split]}"
+        self._ids[split].add(record_id)
+        return [Example(record_id, state, **tags, **item) for item in fields]
 
-    def _fields(self, row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        recipe = self._recipe
-        if isinstance(recipe.questions, str):
-            yield from parse_targets(_filled(recipe.questions, row), _filled(recipe.targets, row))
+    def _parse_fields(self, row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """Yield the question and label keywords of an Example, once for each labelled field."""
+        specs = self._recipe.questions
+        if isinstance(specs, str):
+            yield from parse_targets(_fill(specs, row), _fill(self._recipe.targets, row))
             return
-        targets = {name: _filled(own.target, row) for name, own in recipe.questions.items()}
-        # A blank cell of labels means that none applies.
-        listing = {name for name, own in recipe.questions.items() if own.type == "independent"}
-        given = [name for name, own in targets.items() if name in listing or not _is_blank(own)]
-        given += [name for name, own in recipe.questions.items() if "" in own.values]
-        if not given:
+        targets = {name: _fill(spec.target, row) for name, spec in specs.items()}
+        # For an independent question, a blank cell means that no label applies.
+        answered = {
+            name: spec
+            for name, spec in specs.items()
+            if spec.type == "independent" or "" in spec.values or not cells.is_blank(targets[name])
+        }
+        if not answered:
             raise ValueError("it has no target")
-        for name, asking in ((k, own) for k, own in recipe.questions.items() if k in given):
-            several = name in listing or asking.target_is == "votes"
-            target = _mapped(_items(targets[name]) if several else targets[name], asking.values)
-            if asking.type == "choice" and asking.criteria is None:
-                own = {"instructions": _filled(asking.instructions, row), "question": name}
-                yield {"label": cells.parse_name(target), **own}
+        for name, spec in answered.items():
+            is_list = spec.type == "independent" or spec.target_is == "votes"
+            target = _split_items(targets[name]) if is_list else targets[name]
+            target = _map_values(target, spec.values)
+            if spec.type == "choice" and spec.criteria is None:
+                instructions, label = _fill(spec.instructions, row), cells.parse_name(target)
+                yield {"label": label, "instructions": instructions, "question": name}
                 continue
-            asked = self._asked(name, asking, row)
-            if asking.target_is == "votes":
-                target = compute_vote_shares(asked, target)
-            elif asking.target_is == "index":
-                target = _by_index(asked, cells.parse_nested(target))
-            elif name in listing and isinstance(target, list):
+            question = self._build_question(name, spec, row)
+            if spec.target_is == "votes":
+                target = compute_vote_shares(question, target)
+            elif spec.target_is == "index":
+                target = _resolve_index(question, cells.parse_nested(target))
+            elif spec.type == "independent" and isinstance(target, list):
                 target = list(dict.fromkeys(target))
-            yield from parse_targets({name: asked}, {name: target})
+            yield from parse_targets({name: question}, {name: target})
 
-    def _asked(self, name: str, asking: QuestionRecipe, row: Mapping[str, Any]) -> DatasetQuestion:
-        if name in self._fixed:
-            return self._fixed[name]
-        criteria = cells.parse_nested(_filled(asking.criteria, row))
-        if asking.type in ("choice", "independent") and not isinstance(criteria, dict):
+    def _build_question(
+        self, name: str, spec: QuestionRecipe, row: Mapping[str, Any]
+    ) -> DatasetQuestion:
+        if name in self._constant_questions:
+            return self._constant_questions[name]
+        criteria = cells.parse_nested(_fill(spec.criteria, row))
+        if spec.type in ("choice", "independent") and not isinstance(criteria, dict):
             criteria = dict.fromkeys(cells.parse_options(criteria) or ())
         elif isinstance(criteria, dict):
             criteria = {option: text or None for option, text in criteria.items()}
-        given = {"instructions": _filled(asking.instructions, row), "criteria": criteria}
-        asked = parse_dataset_question({"type": asking.type, **given})
-        if not any(map(_SLOT.search, _strings([asking.instructions, asking.criteria]))):
-            self._fixed[name] = asked
-        return asked
+        keys = {"instructions": _fill(spec.instructions, row), "criteria": criteria}
+        question = parse_dataset_question({"type": spec.type, **keys})
+        if not any(map(_SLOT.search, iter_texts([spec.instructions, spec.criteria]))):
+            self._constant_questions[name] = question
+        return question
 
 
 def list_recipe_columns(recipe: Recipe) -> set[str]:
-    """Those that it names, by which a table's header and delimiter are found."""
-    templates = _strings(
-        recipe.model_dump(include={"state", "questions", "targets", "group", "id"})
-    )
-    slots = (slot for template in templates for slot in _SLOT.findall(template))
+    """Return the columns that a recipe names, which help to find a table's header and delimiter."""
+    templates = recipe.model_dump(include={"state", "questions", "targets", "group", "id"})
+    slots = (slot for template in iter_texts(templates) for slot in _SLOT.findall(template))
     return {normalise_name(name) for slot in slots for name in slot.split("|")}
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _strings(each)
-    elif isinstance(value, str):
-        yield value
-
-
-def _items(cell: Any) -> Any:
-    if _is_blank(cell := cells.parse_nested(cell)):
+def _split_items(cell: Any) -> Any:
+    if cells.is_blank(cell := cells.parse_nested(cell)):
         return []
-    return [each.strip() for each in cell.split("|")] if isinstance(cell, str) else cell
+    return [item.strip() for item in cell.split("|")] if isinstance(cell, str) else cell
 
 
-def _mapped(target: Any, values: Mapping[str, str]) -> Any:
-    """`*` stands for any other."""
+def _map_values(target: Any, values: Mapping[str, str]) -> Any:
+    """Apply a question's `values` table to a target. The key `*` matches any other value."""
     if isinstance(target, list):
-        return [_mapped(each, values) for each in target]
+        return [_map_values(item, values) for item in target]
     if not values or isinstance(target, dict):
         return target
     folded = {normalise_name(name): new for name, new in values.items()}
-    return folded.get(normalise_name(_text(target).strip()), values.get("*", target))
+    return folded.get(normalise_name(value_as_text(target).strip()), values.get("*", target))
 
 
-def _by_index(asked: DatasetQuestion, target: Any) -> Any:
+def _resolve_index(question: DatasetQuestion, target: Any) -> Any:
     if isinstance(target, list):
-        return [_by_index(asked, each) for each in target]
+        return [_resolve_index(question, item) for item in target]
     if isinstance(target, str) and not target.isdecimal():
-        return target  # Some copies of a data set name what others number.
-    if not 0 <= int(target) < len(asked.options):
+        return target  # Some copies of a data set have names where others have indices.
+    if not 0 <= int(target) < len(question.options):
         raise ValueError(f"there is no option number {target}")
-    numbered = has_numeric_levels(asked.kind, asked.descriptions)
-    return (asked.descriptions if numbered else asked.options)[int(target)]
+    numbered = has_numeric_levels(question.kind, question.descriptions)
+    return (question.descriptions if numbered else question.options)[int(target)]

@@ -1,4 +1,4 @@
-"""Frozen benchmarks' texts, by fingerprint, so that a mixture can keep them out."""
+"""Hashes the texts of frozen benchmarks, so that a mixture can exclude rows that match them."""
 
 import hashlib
 import re
@@ -13,36 +13,34 @@ from decisiontool.schema.media import extract_text
 from decisiontool.schema.records import Content
 from decisiontool_store.names import normalise_name
 
-_PREFIX = 3000
+_PREFIX_CHARACTERS = 3000
 """Some benchmarks keep only this many characters of a text."""
 
 _HASH = re.compile(r"\b[0-9a-f]{64}\b")
 
 
-def hash_state_texts(state: Content, shortest_part: int = 1) -> set[str]:
-    """Of the whole state and each text in it, and of how each of those begins."""
-    texts = {
-        extract_text(state),
-        *(text for text in iter_texts(state) if len(text) >= shortest_part),
-    }
-    plain = {fingerprint(own) for text in texts for own in (text, text[:_PREFIX]) if own}
-    return {hashlib.sha256(text.encode()).hexdigest() for text in plain}
+def hash_state_texts(state: Content, min_characters: int = 1) -> set[str]:
+    """Return hashes of a state's whole text, of each text in it, and of the start of each."""
+    texts = {text for text in iter_texts(state) if len(text) >= min_characters}
+    texts.add(extract_text(state))
+    texts |= {text[:_PREFIX_CHARACTERS] for text in texts}
+    return {hashlib.sha256(fingerprint(text).encode()).hexdigest() for text in texts if text}
 
 
 def read_benchmark_hashes(paths: Iterable[Path]) -> set[str]:
-    """Each file lists SHA-256s, or has rows with a text column."""
-    found: set[str] = set()
+    """Return the hashes from files that either list SHA-256s or have a text column."""
+    hashes: set[str] = set()
     for path in paths:
         if not path.is_file():
             raise InputError(f"The mixture excludes {path}, which isn't there.")
         text = path.read_bytes().decode("utf-8-sig", "replace").lower()
         if (listed := _HASH.findall(text)) and not re.search(r"\w", _HASH.sub("", text)):
-            found.update(listed)
+            hashes.update(listed)
             continue
         for row in files.read_rows(path, STATE_COLUMNS):
             values = {normalise_name(name): value for name, value in row.values.items()}
             if (column := next((c for c in STATE_COLUMNS if c in values), None)) is None:
                 raise InputError(f"{path} must list SHA-256s, or have a column such as `text`.")
             if isinstance(state := values[column], str | dict | list):
-                found |= hash_state_texts(state, MIN_PART_CHARACTERS)
-    return found
+                hashes |= hash_state_texts(state, MIN_PART_CHARACTERS)
+    return hashes

@@ -1,6 +1,6 @@
-"""Labelled rows: a state with its label, or with whole questions and their targets.
+"""Converts between examples and the rows of a labelled file.
 
-Examples as the rows of a file: a state, its questions and their targets.
+A row holds either a state and its label, or a state with complete questions and their targets.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -35,7 +35,14 @@ LABELLED_COLUMNS = {
     "state": (*STATE_COLUMNS, *claims.EVIDENCE_KEYS, "sentence1"),
     "claim": (*claims.CLAIM_KEYS, "sentence2"),
     "label": (
-        *("targets", "label", "gold", "intent", "category", "class", "queue", "target"),
+        "targets",
+        "label",
+        "gold",
+        "intent",
+        "category",
+        "class",
+        "queue",
+        "target",
         "gold_label",
     ),
     **MEDIA_COLUMNS,
@@ -45,17 +52,14 @@ LABELLED_COLUMNS = {
 """The column names that are recognised for each field, best first."""
 
 _NO_CONSENSUS = "-"
-"""How SNLI and MultiNLI mark a pair on which people didn't agree. It is left out."""
+"""The label of an SNLI or MultiNLI pair whose annotators disagreed. Such a pair is left out."""
 
 
 class ExplicitQuestionExamples(list[Example]):
-    """Rows that bring whole questions. Their splits are taken as meant, and are never mended."""
+    """Examples whose rows include complete questions.
 
-
-def build_column_matcher(
-    mapped: Mapping[str, str] | None, log_fields: Mapping[str, str]
-) -> ColumnMatcher:
-    return ColumnMatcher(LABELLED_COLUMNS, mapped or {}, log_fields)
+    If their splits overlap, they are refused and not repaired.
+    """
 
 
 def parse_examples(
@@ -66,33 +70,30 @@ def parse_examples(
     unpacked: Path | None = None,
     on_event: OnEvent = ignore_event,
 ) -> list[Example]:
-    """A row with no id of its own is named by its split and its position, from 1."""
+    """Parse one split's rows. A row without an id is named by the split and its position from 1."""
     table = InputTable(blocks, columns, ("state", "label"), origin)
     numbered = [f"{split}-{position}" for position in range(1, len(table) + 1)]
     table.field_types = columns.match_field_types(table.header, table.mapping, origin)
-    given = structured_fields.parse_structured_rows(table, on_event)
-    states, ids = (
-        parse_states(table, given, unpacked=unpacked),
-        table.parse_field("id", cells.parse_text),
-    )
-    structured = [own or {} for own in given]
-    named = table.mapping.keys() & {"questions", "question_name"}
-    if named or any(map(cells.is_object, table.cells("question"))):
-        ids = [own or n for own, n in zip(ids, numbered, strict=True)]
-        return _posed(table, states, structured, ids)
+    row_fields = structured_fields.parse_structured_rows(table, on_event)
+    states = parse_states(table, row_fields, unpacked=unpacked)
+    ids = table.parse_field("id", cells.parse_text)
+    structured = [fields or {} for fields in row_fields]
+    has_questions = table.mapping.keys() & {"questions", "question_name"}
+    if has_questions or any(map(cells.is_object, table.cells("question"))):
+        ids = [row_id or default for row_id, default in zip(ids, numbered, strict=True)]
+        return _parse_explicit_questions(table, states, structured, ids)
     picks = table.parse_field("suggestion", cells.parse_id)
-    labels, offers = (
-        table.parse_field("label", cells.parse_name),
-        table.parse_field("options", cells.parse_options),
-    )
+    labels = table.parse_field("label", cells.parse_name)
+    offers = table.parse_field("options", cells.parse_options)
     for position, (label, options) in enumerate(zip(labels, offers, strict=True)):
         if label and options and normalise_name(label) not in map(normalise_name, options):
             table.reject(position, "options", f"the label {label!r} isn't among them")
-    # An insurer's `claim` column is no hypothesis, so the labels have to be verdicts as well.
+    # An insurer's `claim` column isn't a hypothesis, so most labels must be verdicts as well.
     verdicts = [label and claims.parse_verdict(label) for label in labels]
-    judged = "claim" in columns.mapped or 2 * sum(map(bool, verdicts)) > len(labels)
-    if judged := judged and "claim" in table.mapping:
-        states = list(map(claims.build_claim_state, states, table.parse_field("claim", _claim_of)))
+    is_claim = "claim" in columns.mapped or 2 * sum(map(bool, verdicts)) > len(labels)
+    if is_claim and "claim" in table.mapping:
+        hypotheses = table.parse_field("claim", lambda cell: as_text(cells.parse_state(cell)))
+        states = list(map(claims.build_claim_state, states, hypotheses))
         for position, label in enumerate(labels):
             if label and not verdicts[position] and label != _NO_CONSENSUS:
                 table.reject(position, "label", f"{label!r} isn't yes, no or tbd")
@@ -104,78 +105,70 @@ def parse_examples(
             picks[position] = match_name(pick, options, "suggestion") if pick and options else pick
         except ValueError as error:
             table.reject(position, "suggestion", str(error))
-    # In a helpdesk's export, Group is a team.
-    tags = _tags(table, [name for name in _TAGS if name in columns.mapped or name == "meta"])
+    # In a helpdesk's export, Group is a team, so these columns are used only if --map names them.
+    tags = _parse_tags(table, [name for name in _TAGS if name in columns.mapped or name == "meta"])
     table.raise_on_problems("Fix or remove them.")
     if None in ids or len(set(ids)) < len(ids):
         ids = numbered
     rows = zip(ids, states, labels, offers, structured, picks, tags, strict=True)
     return [
-        Example(i, state, label, menu, structured=fields, suggestion=pick, **own)
-        for i, state, label, menu, fields, pick, own in rows
+        Example(i, state, label, options, structured=fields, suggestion=pick, **row_tags)
+        for i, state, label, options, fields, pick, row_tags in rows
         if label
     ]
 
 
-def _claim_of(cell: object) -> str:
-    return as_text(cells.parse_state(cell))
-
-
-def _tags(table: InputTable, names: Iterable[str]) -> list[dict[str, Any]]:
-    found: list[dict[str, Any]] = [{} for _ in range(len(table))]
+def _parse_tags(table: InputTable, names: Iterable[str]) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = [{} for _ in range(len(table))]
     for name in names:
         values = table.parse_field(name, cells.parse_meta if name == "meta" else cells.parse_text)
-        for tags, value in zip(found, values, strict=True):
+        for tags, value in zip(rows, values, strict=True):
             if value is not None:
                 tags |= {"groups": (value,)} if name == "group" else {name: value}
-    return found
+    return rows
 
 
-def _posed(
+def _parse_explicit_questions(
     table: InputTable, states: list[Any], structured: Sequence[Structured], ids: list[str]
 ) -> ExplicitQuestionExamples:
-    found, firsts, asked = (
-        ExplicitQuestionExamples(),
-        dict[str, int](),
-        dict[tuple[str, str, str], int](),
-    )
+    examples = ExplicitQuestionExamples()
+    first_by_id: dict[str, int] = {}
+    first_by_field: dict[tuple[str, str, str], int] = {}
     columns = map(table.cells, ("questions", "question", "question_name", "options", "label"))
     picks = table.cells("suggestion")
-    for position, (tags, *row) in enumerate(zip(_tags(table, _TAGS), *columns, strict=True)):
-        record, tags = ids[position], tags | {"structured": structured[position]}
+    for position, (tags, *row) in enumerate(zip(_parse_tags(table, _TAGS), *columns, strict=True)):
+        row_id, tags = ids[position], tags | {"structured": structured[position]}
         try:
-            own = [Example(record, states[position], **each, **tags) for each in _fields(*row)]
+            record = [Example(row_id, states[position], **f, **tags) for f in _parse_fields(*row)]
         except ValueError as error:
             table.reject(position, None, str(error))
             continue
         try:
-            own = _with_suggestions(own, picks[position])
+            record = _add_suggestions(record, picks[position])
         except ValueError as error:
             table.reject(position, "suggestion", str(error))
-        first = firsts.setdefault(record, position)
-        again = [asked.setdefault((record, e.question, e.item), position) for e in own]
+        first = first_by_id.setdefault(row_id, position)
+        firsts = [first_by_field.setdefault((row_id, e.question, e.item), position) for e in record]
         if (states[first], structured[first]) != (states[position], structured[position]):
-            table.reject(
-                position, "id", f"row {table.row_numbers[first]} has it, and another state"
-            )
-        elif (earlier := min(again, default=position)) != position:
-            table.reject(
-                position, "id", f"row {table.row_numbers[earlier]} has it, and this question"
-            )
-        found += own
+            reason = f"row {table.row_numbers[first]} has the same id but another state"
+            table.reject(position, "id", reason)
+        elif (earlier := min(firsts, default=position)) != position:
+            reason = f"row {table.row_numbers[earlier]} has the same id and the same question"
+            table.reject(position, "id", reason)
+        examples += record
     table.raise_on_problems("Fix or remove them.")
-    return found
+    return examples
 
 
-def _with_suggestions(record: list[Example], cell: Any) -> list[Example]:
+def _add_suggestions(record: list[Example], cell: Any) -> list[Example]:
     if cells.is_missing_name(cell) or not record:
         return record
-    menus = {e.question: (e.kind, e.options or ()) for e in record}
-    picked = parse_suggestions(cells.parse_nested(cell) if cells.is_object(cell) else cell, menus)
+    options = {e.question: (e.kind, e.options or ()) for e in record}
+    picked = parse_suggestions(cells.parse_nested(cell) if cells.is_object(cell) else cell, options)
     return [replace(e, suggestion=picked.get((e.question, e.item))) for e in record]
 
 
-def _fields(
+def _parse_fields(
     questions: Any, question: Any, name: Any, options: Any, target: Any
 ) -> Iterator[dict[str, Any]]:
     if questions is not None:
@@ -187,40 +180,45 @@ def _fields(
 
 
 def parse_targets(questions: Any, targets: Any) -> Iterator[dict[str, Any]]:
-    """Of questions and targets by name. One with no target is left out. Raises ValueError."""
+    """Yield the keywords of an Example for each field, given questions and targets by name.
+
+    A question without a target is skipped. Raise ValueError if a target doesn't fit its question.
+    """
     questions, targets = cells.parse_nested(questions), cells.parse_nested(targets)
     if not (isinstance(questions, Mapping) and isinstance(targets, Mapping)):
         raise ValueError("its questions and its targets must each be an object, by name")
-    if not (given := {name: own for name, own in targets.items() if own is not None}):
+    if not (answered := {name: target for name, target in targets.items() if target is not None}):
         raise ValueError("it has no target")
-    if strays := [name for name in given if questions.get(name) is None]:
-        raise ValueError(f"it has a target but no question for {join_names(map(repr, strays), 3)}")
-    for name in (name for name in questions if name in given):
+    if unasked := [name for name in answered if questions.get(name) is None]:
+        raise ValueError(f"it has a target but no question for {join_names(map(repr, unasked), 3)}")
+    for name in (name for name in questions if name in answered):
         try:
-            own, named = questions[name], {"question": cells.parse_name(name)}
-            for field in parse_target(
-                own if isinstance(own, DatasetQuestion) else parse_dataset_question(own),
-                given[name],
-            ):
-                yield field | named
+            question, question_name = questions[name], cells.parse_name(name)
+            if not isinstance(question, DatasetQuestion):
+                question = parse_dataset_question(question)
+            for field in parse_target(question, answered[name]):
+                yield field | {"question": question_name}
         except ValueError as error:
             raise ValueError(f"question {name!r}: {error}") from None
 
 
 class ExampleSerialiser:
+    """Converts examples back to the `questions` and `targets` of a row."""
+
     def __init__(self) -> None:
         self._last: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {}
 
     def serialise(self, fields: Sequence[Example]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """One record's questions and targets, by name."""
+        """Return one record's questions and its targets, each by question name."""
         questions, targets = {}, {}
-        for name, same in groupby(fields, key=lambda example: example.question):
-            own = list(same)
-            questions[name], targets[name] = self._question(own[0]), _target(own)
+        for name, group in groupby(fields, key=lambda example: example.question):
+            examples = list(group)
+            questions[name] = self._serialise_question(examples[0])
+            targets[name] = _serialise_target(examples)
         return questions, targets
 
-    def _question(self, example: Example) -> dict[str, Any]:
-        """Most rows ask what the one before did."""
+    def _serialise_question(self, example: Example) -> dict[str, Any]:
+        """Return the question as JSON. The last one is cached, because most rows repeat it."""
         key = (example.kind, example.instructions, example.options, example.descriptions)
         if self._last.get(example.question, ((),))[0] != key:
             names = example.options or ()
@@ -231,12 +229,12 @@ class ExampleSerialiser:
         return self._last[example.question][1]
 
 
-def _target(fields: Sequence[Example]) -> Any:
+def _serialise_target(fields: Sequence[Example]) -> Any:
     first = fields[0]
     if first.kind == "independent":
-        return {each.item: _yes(each) for each in fields}
+        return {example.item: _serialise_yes_no(example) for example in fields}
     if first.kind == "noul":
-        return _yes(first)
+        return _serialise_yes_no(first)
     if has_numeric_levels(first.kind, first.descriptions or ()):
         return list(first.soft or (int(name == first.label) for name in first.options or ()))
     if first.soft is not None:
@@ -244,5 +242,5 @@ def _target(fields: Sequence[Example]) -> Any:
     return int(first.label) if first.kind == "score" else first.label
 
 
-def _yes(example: Example) -> bool | float:
+def _serialise_yes_no(example: Example) -> bool | float:
     return example.label == "true" if example.soft is None else example.soft[1]

@@ -1,10 +1,10 @@
-"""Where a data set's rows are: in a file, in a folder, or on the Hub."""
+"""Finds a data set's rows in a file, in a folder or on the Hugging Face Hub."""
 
 import csv
 import gzip
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +24,18 @@ from decisiontool.hub import silence_hub
 
 DATA_VARIABLE = "DECISIONTOOL_DATA"
 SINGLE_SPLIT = "all"
-"""The only split of a data set that is one file."""
+"""The name of the only split of a data set that is one file."""
 
 VALIDATION, CALIBRATION = "validation", "calibration"
 SPLIT_ALIASES = {"train": "train", "test": "test", CALIBRATION: CALIBRATION} | dict.fromkeys(
     (VALIDATION, "validation_matched", "development", "dev", "valid", "val"), VALIDATION
 )
 
-_ROWS_AT_ONCE = 256
+_BATCH_ROWS = 256
 
 
 class DatasetUnavailableError(DecisionToolError):
-    """A known data set is neither on this machine nor reachable."""
+    """Raised when a known data set is neither on this machine nor reachable."""
 
 
 def normalise_split(name: str) -> str:
@@ -55,20 +55,17 @@ def find_source_folder(name: str, recipe: Recipe) -> Path | None:
 
 
 def find_local_path(name: str, recipe: Recipe, known: bool) -> Path | None:
-    """Where the data set is on this machine, or None if the Hub should be asked."""
+    """Return where the data set is on this machine, or None if it should come from the Hub."""
     path = Path(name).expanduser()
-    if (
-        not known
-        and name
-        and (name == files.STDIO_PATH or Path(files.split_sheet_name(path)[0]).exists())
-    ):
+    is_path = not known and bool(name)
+    if is_path and (name == files.STDIO_PATH or Path(files.split_sheet_name(path)[0]).exists()):
         return path
-    if (found := find_source_folder(name, recipe)) is not None:
-        if not found.exists():
-            raise InputError(f"The recipe of {name} names the folder {found}, which isn't there.")
-        return found
+    if (folder := find_source_folder(name, recipe)) is not None:
+        if not folder.exists():
+            raise InputError(f"The recipe of {name} names the folder {folder}, which isn't there.")
+        return folder
     if known and recipe.hub is None:
-        where = f" Get it from {recipe.url}." * bool(recipe.url)
+        where = f" Get it from {recipe.url}." if recipe.url else ""
         raise DatasetUnavailableError(
             f"{name} isn't on the Hugging Face Hub.{where} Set {DATA_VARIABLE} to a folder that "
             f"holds its files in {name}/."
@@ -86,89 +83,92 @@ def verify_hashes(folder: Path, expected: dict[str, str], advice: str) -> None:
     for name, digest in expected.items():
         if not (folder / name).is_file():
             raise InputError(f"{folder / name} is missing. {advice}")
-        if (found := media_files.hash_file(folder / name)) != digest.lower():
-            raise InputError(f"{folder / name} has the SHA-256 {found}, not {digest}. {advice}")
+        if (actual := media_files.hash_file(folder / name)) != digest.lower():
+            raise InputError(f"{folder / name} has the SHA-256 {actual}, not {digest}. {advice}")
 
 
 def find_split_files(folder: Path, recipe: Recipe, strict: bool) -> list[tuple[str, Path]]:
-    """Those that the recipe names, or else those that are called after a split.
+    """Return (split, file) for the recipe's files, or else for files named after a split.
 
-    Unless `strict`, a pattern may match nothing: people fetch only part of a public set.
+    Unless `strict` is set, a pattern may match nothing, because people often download only part of
+    a public data set.
     """
     named = []
     for name, pattern in recipe.files.items():
-        own = Path(pattern).expanduser()
-        root = Path(own.anchor) if own.anchor else folder
-        matches = sorted(root.glob(str(own.relative_to(own.anchor)))) if own.name else []
+        glob = Path(pattern).expanduser()
+        root = Path(glob.anchor) if glob.anchor else folder
+        matches = sorted(root.glob(str(glob.relative_to(glob.anchor)))) if glob.name else []
         if strict and not matches:
             raise InputError(f"No file in {folder} matches {pattern!r}, the recipe's {name} files.")
         named += [(normalise_split(name), path) for path in matches]
     if named:
         return named
-    found: dict[str, Path] = {}
+    by_split: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
         split = SPLIT_ALIASES.get(files.strip_suffixes(path).lower())
         if split is not None and files.find_format(path) is not None:
-            if split in found:
+            if split in by_split:
                 raise InputError(
-                    f"{folder} has two files for the {split} split, {found[split].name} and "
+                    f"{folder} has two files for the {split} split, {by_split[split].name} and "
                     f"{path.name}. Move one away."
                 )
-            found[split] = path
-    return list(found.items())
+            by_split[split] = path
+    return list(by_split.items())
 
 
 def read_unquoted_tsv(path: Path) -> Iterator[Row]:
-    """Of a TSV file in which a quotation mark is just a character."""
+    """Yield the rows of a TSV file in which a quotation mark is an ordinary character."""
     opener: Any = gzip.open if path.suffix == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
             lines = csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
             header = next(lines, [])
             for number, line in enumerate(lines, 2):
-                uneven = f"it has {len(line)} columns" if len(line) != len(header) else None
+                uneven = f"it has {len(line)} columns, but the header has {len(header)}"
                 if line:
-                    yield Row(number, dict(zip(header, line, strict=False)), uneven)
+                    problem = uneven if len(line) != len(header) else None
+                    yield Row(number, dict(zip(header, line, strict=False)), problem)
     except (UnicodeDecodeError, csv.Error, OSError, EOFError) as error:
         raise InputError(f"{path} can't be read as UTF-8 TSV: {shorten_error(error)}.") from error
 
 
 def load_from_hub(
-    name: str, recipe: Recipe, on_event: OnEvent, wanted: Collection[str] | None
+    name: str, recipe: Recipe, on_event: OnEvent
 ) -> Iterator[tuple[str, Iterator[Row]]]:
+    """Yield the name and the rows of each split. The rows are read only when iterated."""
     import datasets
 
     hub_id = recipe.hub or name
-    given = recipe.model_dump(include={"revision", "data_dir"}, exclude_none=True)
+    options = recipe.model_dump(include={"revision", "data_dir"}, exclude_none=True)
     try:
         with silence_hub():
-            loaded = datasets.load_dataset(hub_id, recipe.config, **given)
+            loaded = datasets.load_dataset(hub_id, recipe.config, **options)
     except Exception as error:
-        failure = (
-            f"Can't load the data set {hub_id} from the Hugging Face Hub: {shorten_error(error)}."
-        )
+        reason = shorten_error(error)
+        failure = f"Can't load the data set {hub_id} from the Hugging Face Hub: {reason}."
         if recipe.hub is None:
-            raise InputError(
-                f"{failure} Known: {join_names(registry.list_names('source'))}."
-            ) from error
+            known = join_names(registry.list_names("source"))
+            raise InputError(f"{failure} Known: {known}.") from error
         advice = f"Set {DATA_VARIABLE} to a folder that holds {name}/train.* and {name}/test.*."
         raise DatasetUnavailableError(f"{failure} {advice}") from error
     on_event(Note(f"Using {hub_id} from the Hugging Face Hub."))
     for split, table in loaded.items():
-        if wanted is None or normalise_split(split) in wanted:
-            yield normalise_split(split), _named_classes(table)
+        yield normalise_split(split), _iter_hub_rows(table)
 
 
-def _named_classes(table: Any) -> Iterator[Row]:
-    """Through Arrow, so that media stay as bytes, and few are in memory at once."""
+def _iter_hub_rows(table: Any) -> Iterator[Row]:
+    """Yield a Hub table's rows, with class numbers replaced by their names.
+
+    Reading through Arrow keeps media as bytes, and keeps few rows in memory at once.
+    """
     classes = {
         column: dict(enumerate(feature.names))
         for column, feature in table.features.items()
         if hasattr(feature, "int2str")
     }
-    batches = table.with_format("arrow").iter(_ROWS_AT_ONCE)
-    for number, values in enumerate((row for each in batches for row in each.to_pylist()), 1):
+    batches = table.with_format("arrow").iter(_BATCH_ROWS)
+    for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
         named = {column: names.get(values[column]) for column, names in classes.items()}
-        # Many sets hide their test labels, as -1, and some mark a row with no agreed label so.
+        # Many data sets use -1 for a hidden test label or for a row with no agreed label.
         if not named or any(name is not None for name in named.values()):
             yield Row(number, values | named)

@@ -1,13 +1,11 @@
-"""A mixture's file: which sources go into one prepared data set, and how.
-
-Dealing a mixture's records into four partitions, so that no group is in two.
-"""
+"""Defines a mixture of data sets, and divides its records into four partitions by group."""
 
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,7 +27,7 @@ from decisiontool.schema.media import extract_text
 
 
 class MixtureSource(Settings):
-    """A `[[source]]` table."""
+    """A mixture's `[[source]]` table."""
 
     data: str
     name: str | None = Field(default=None, pattern=r"^[\w.+-]{1,100}$")
@@ -45,20 +43,22 @@ class MixtureSource(Settings):
     most_groups: GroupCaps = Field(default_factory=dict)
 
     def build_loader(self, base: Path, on_event: OnEvent, unpacked: Path) -> sources.DatasetLoader:
-        """Paths are relative to `base`."""
+        """Return the loader for this source. Relative paths start at `base`."""
         path = base / Path(self.data).expanduser()
         is_path = self.data not in registry.list_names("source") and path.exists()
         name, source, known = sources.find(str(path) if is_path else self.data)
-        own: dict[str, Any] = self.model_dump(include={"revision", "licence"}, exclude_none=True)
-        own["sha256"] = source.recipe.sha256 | self.sha256
+        overrides: dict[str, Any] = self.model_dump(
+            include={"revision", "licence"}, exclude_none=True
+        )
+        overrides["sha256"] = source.recipe.sha256 | self.sha256
         if self.folder is not None:
-            own["folder"] = str(base / Path(self.folder).expanduser())
-        source = replace(source, recipe=source.recipe.model_copy(update=own))
+            overrides["folder"] = str(base / Path(self.folder).expanduser())
+        source = replace(source, recipe=source.recipe.model_copy(update=overrides))
         return sources.DatasetLoader(name, source, known, on_event, unpacked=unpacked)
 
 
 class Mixture(Settings):
-    """docs/research/data-recipes.md explains each key."""
+    """The keys of a mixture file, which docs/research/data-recipes.md explains."""
 
     source: list[MixtureSource] = Field(min_length=1)
     seed: int = Field(default=0, ge=0)
@@ -72,7 +72,7 @@ class Mixture(Settings):
     most_groups: GroupCaps = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _leaves_some(self) -> Self:
+    def _check_shares(self) -> Self:
         if self.development + self.calibration + self.test >= 1:
             raise ValueError("has shares that leave nothing to train on")
         return self
@@ -81,33 +81,36 @@ class Mixture(Settings):
     def read(cls, path: Path) -> Self:
         if not path.is_file():
             raise InputError(
-                f"There is no file {path}. docs/research/data-recipes.md shows a mixture."
+                f"There is no file {path}. See docs/research/data-recipes.md for an example."
             )
         return validate(cls, read_toml(path), str(path))
 
 
 PARTITIONS: tuple[PartitionName, ...] = ("train", "calibration", "development", "test")
-"""A later one wins a group that two claim."""
+"""The partitions by priority. A group with records in two of them goes to the later one."""
 
 UNKNOWN_SPLIT = "in the split"
-"""One called `holdout` or `eval` is somebody's test set, so it is never dealt into training."""
+"""The reason for excluding a split such as `holdout` or `eval`, which may be a test set."""
 
-_OFFICIAL: dict[str, PartitionName] = {
-    **{"train": "train", CALIBRATION: "calibration"},
-    **{VALIDATION: "development", "test": "test"},
+_PARTITION_BY_SPLIT: dict[str, PartitionName] = {
+    "train": "train",
+    CALIBRATION: "calibration",
+    VALIDATION: "development",
+    "test": "test",
 }
 
 
 @dataclass
 class MixtureRecord:
-    """One record of a source."""
+    """One record of a source, with the partition that it is assigned to."""
 
     source: str
     split: str
     fields: list[Example]
     official: PartitionName | None
+    """The partition that the record's published split corresponds to, if any."""
     needs: frozenset[PartitionName]
-    """The held-out partitions that its source has no rows of its own for."""
+    """The held-out partitions for which the source has no published split."""
     partition: PartitionName = "train"
     group: str = ""
     excluded: str | None = None
@@ -118,39 +121,45 @@ class MixtureRecord:
         return sampling.list_leakage_keys(self.fields)
 
 
-def _uniform(*parts: object) -> float:
-    """From a hash, so that a group stays where it is when others are added."""
+def _hash_to_unit(*parts: object) -> float:
+    """Hash the parts to a number in [0, 1), so that adding groups never moves an existing one."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) / 2**64
 
 
 def build_mixture_records(
-    name: str, data: Dataset, own: MixtureSource, seed: int
+    name: str, data: Dataset, source: MixtureSource, seed: int
 ) -> list[MixtureRecord]:
     splits = {
         s: sampling.assign_options(rows, data.labels, None, [0]) for s, rows in data.splits.items()
     }
-    official = {split: None if own.resplit else _OFFICIAL.get(split) for split in splits}
-    if own.hold_out:
-        best = max(splits, key=lambda split: PARTITIONS.index(official[split] or "train"))
-        official = {best: "test"}
+    official = {
+        split: None if source.resplit else _PARTITION_BY_SPLIT.get(split) for split in splits
+    }
+    if source.hold_out:
+        last = max(splits, key=lambda split: PARTITIONS.index(official[split] or "train"))
+        official = {last: "test"}
     needs = frozenset(PARTITIONS[1:]) - set(official.values())
-    members = [
+    records = [
         MixtureRecord(name, split, fields, partition, needs)
         for split, partition in official.items()
         for fields in sampling.group_by_record(splits[split])
     ]
-    for member in members:
-        if not (member.official or own.resplit or member.split == SINGLE_SPLIT):
-            member.excluded = f"{UNKNOWN_SPLIT} {member.split}"
-    if own.hold_out_options:
-        _hold_out_options(members, own.hold_out_options, seed)
-    return members
+    for record in records:
+        if not (record.official or source.resplit or record.split == SINGLE_SPLIT):
+            record.excluded = f"{UNKNOWN_SPLIT} {record.split}"
+    if source.hold_out_options:
+        _hold_out_options(records, source.hold_out_options, seed)
+    return records
 
 
-def _hold_out_options(members: Sequence[MixtureRecord], share: float, seed: int) -> None:
-    """A record whose answer is held out is offered only such options, and the rest never."""
-    name, menus = members[0].source, {(e.kind, e.options) for m in members for e in m.fields}
-    ((kind, options), *others), count = menus, 0
+def _hold_out_options(records: Sequence[MixtureRecord], share: float, seed: int) -> None:
+    """Hold out a share of the options.
+
+    A record whose answer is held out is offered only the held-out options, and every other record
+    is offered only the rest.
+    """
+    name, questions = records[0].source, {(e.kind, e.options) for r in records for e in r.fields}
+    ((kind, options), *others), count = questions, 0
     if not others and kind == "choice" and options:
         count = round(share * len(options))
     if not options or not 2 <= count <= len(options) - 2:
@@ -158,65 +167,66 @@ def _hold_out_options(members: Sequence[MixtureRecord], share: float, seed: int)
             f"{name}: hold_out_options needs one choice with the same options in every row, and "
             "must leave at least two on each side."
         )
-    held = set(sorted(options, key=lambda option: _uniform(seed, "option", option))[:count])
-    texts = members[0].fields[0].descriptions or (None,) * len(options)
-    sides = [
-        tuple(
-            zip(*(x for x in zip(options, texts, strict=True) if (x[0] in held) == s), strict=True)
-        )
-        for s in (False, True)
-    ]
-    for member in members:
-        member.unseen_options = member.fields[0].label in held
-        names, described = sides[member.unseen_options]
-        member.fields = [
-            replace(member.fields[0], options=names, descriptions=described, soft=None)
+    held_out = set(
+        sorted(options, key=lambda option: _hash_to_unit(seed, "option", option))[:count]
+    )
+    descriptions = dict(
+        zip(options, records[0].fields[0].descriptions or repeat(None), strict=False)
+    )
+    sides = [tuple(o for o in options if (o in held_out) == unseen) for unseen in (False, True)]
+    texts = [tuple(descriptions[option] for option in side) for side in sides]
+    for record in records:
+        first = record.fields[0]
+        unseen = record.unseen_options = first.label in held_out
+        record.fields = [
+            replace(first, options=sides[unseen], descriptions=texts[unseen], soft=None)
         ]
 
 
 def assign_partitions(
-    members: Sequence[MixtureRecord], mixture: Mixture, frozen: Collection[str]
+    records: Sequence[MixtureRecord], mixture: Mixture, frozen: Collection[str]
 ) -> None:
-    """Give each its group and its partition, or the reason why it is left out."""
+    """Set each record's group and partition, or the reason why the record is excluded."""
     groups: defaultdict[int, list[MixtureRecord]] = defaultdict(list)
-    members = [member for member in members if not member.excluded]
-    # Only a part that is some record's whole state joins, so shared boilerplate joins nothing.
-    wholes = {member.keys[0] for member in members}
-    keys = ([*m.keys, *wholes.intersection(fingerprint_parts(m.fields[0].state))] for m in members)
-    for member, first in zip(members, find_components(keys), strict=True):
-        groups[first].append(member)
+    records = [record for record in records if not record.excluded]
+    # A part of a state links records only if it is some record's whole state. Otherwise shared
+    # boilerplate would merge unrelated records.
+    wholes = {record.keys[0] for record in records}
+    keys = ([*r.keys, *wholes.intersection(fingerprint_parts(r.fields[0].state))] for r in records)
+    for record, first in zip(records, find_components(keys), strict=True):
+        groups[first].append(record)
     for group in groups.values():
-        name = hashlib.sha256(min(key for m in group for key in m.keys).encode()).hexdigest()[:16]
-        claimed = max((m.official or "train" for m in group), key=PARTITIONS.index)
-        partition = _carved(group, name, mixture) if claimed == "train" else claimed
-        matches = bool(frozen) and any(
-            own in frozen
-            for m in group
-            for own in decontamination.hash_state_texts(m.fields[0].state)
-        )
+        name = hashlib.sha256(min(key for r in group for key in r.keys).encode()).hexdigest()[:16]
+        claimed = max((r.official or "train" for r in group), key=PARTITIONS.index)
+        partition = _draw_partition(group, name, mixture) if claimed == "train" else claimed
+        hashes = (h for r in group for h in decontamination.hash_state_texts(r.fields[0].state))
+        matches = bool(frozen) and any(digest in frozen for digest in hashes)
         seen = set()
-        for member in group:
-            member.group, member.partition = name, partition
-            identity = (
-                member.source,
-                member.keys[0],
-                sampling.fingerprint_questions(member.fields),
-            )
-            if member.official not in (None, claimed):
-                member.partition = member.official or partition
-                member.excluded = "its group is in another partition"
+        for record in group:
+            record.group, record.partition = name, partition
+            questions = sampling.fingerprint_questions(record.fields)
+            identity = (record.source, record.keys[0], questions)
+            if record.official not in (None, claimed):
+                record.partition = record.official or partition
+                record.excluded = "its group is in another partition"
             elif matches:
-                member.excluded = "its group matches a frozen benchmark"
-            elif member.unseen_options and partition != "test":
-                member.excluded = "its option is held out"
+                record.excluded = "its group matches a frozen benchmark"
+            elif record.unseen_options and partition != "test":
+                record.excluded = "its option is held out"
             elif partition == "train" and identity in seen:
-                member.excluded = "repeat"
+                record.excluded = "repeat"
             seen.add(identity)
 
 
-def _carved(group: Sequence[MixtureRecord], name: str, mixture: Mixture) -> PartitionName:
-    """Each partition has its own stretch of the draw, whether or not this group may go there."""
-    draw, needs = _uniform(mixture.seed, "partition", name), {p for m in group for p in m.needs}
+def _draw_partition(group: Sequence[MixtureRecord], name: str, mixture: Mixture) -> PartitionName:
+    """Draw the partition of a group that no published held-out split claims.
+
+    Each partition owns a fixed interval of the draw, even if this group can't go there.
+    """
+    draw, needs = (
+        _hash_to_unit(mixture.seed, "partition", name),
+        {p for r in group for p in r.needs},
+    )
     for partition in PARTITIONS[1:]:
         if (draw := draw - getattr(mixture, partition)) < 0:
             return partition if partition in needs else "train"
@@ -224,40 +234,45 @@ def _carved(group: Sequence[MixtureRecord], name: str, mixture: Mixture) -> Part
 
 
 def exclude_overlong(
-    members: Iterable[MixtureRecord], mixture: Mixture, count: Callable[[list[str]], list[int]]
+    records: Iterable[MixtureRecord], mixture: Mixture, count: Callable[[list[str]], list[int]]
 ) -> None:
-    """Only a text with more bytes than its budget could have more tokens, so few are counted."""
+    """Exclude the records that have more tokens than their partition allows.
+
+    A text never has more tokens than bytes, so only texts with too many bytes are tokenised.
+    """
     budgets = dict.fromkeys(PARTITIONS, mixture.training_tokens) | {"test": mixture.serving_tokens}
-    texts = ((m, extract_text(m.fields[0].state)) for m in members if not m.excluded)
-    long = [(m, text) for m, text in texts if len(text.encode()) > budgets[m.partition]]
-    for (member, _), tokens in zip(long, count([t for _, t in long]) if long else (), strict=True):
-        if tokens > budgets[member.partition]:
-            member.excluded = f"over {budgets[member.partition]:,} tokens"
+    texts = ((r, extract_text(r.fields[0].state)) for r in records if not r.excluded)
+    long = [(r, text) for r, text in texts if len(text.encode()) > budgets[r.partition]]
+    for (record, _), tokens in zip(long, count([t for _, t in long]) if long else (), strict=True):
+        if tokens > budgets[record.partition]:
+            record.excluded = f"over {budgets[record.partition]:,} tokens"
 
 
-def cap_groups(members: Iterable[MixtureRecord], caps: GroupCaps, seed: int) -> None:
-    """Keep whole groups of one source, at most so many for each partition and language."""
+def cap_groups(records: Iterable[MixtureRecord], caps: GroupCaps, seed: int) -> None:
+    """Sample one source's groups down to the cap for each partition and language."""
     strata: defaultdict[tuple[PartitionName, str, bool], list[MixtureRecord]] = defaultdict(list)
-    for member in (member for member in members if not member.excluded):
-        strata[member.partition, member.fields[0].language, member.unseen_options].append(member)
-    for (partition, *_), own in strata.items():
-        ranked = sorted({m.group for m in own}, key=lambda name: _uniform(seed, "sample", name))
+    for record in (record for record in records if not record.excluded):
+        strata[record.partition, record.fields[0].language, record.unseen_options].append(record)
+    for (partition, *_), stratum in strata.items():
+        ranked = sorted(
+            {r.group for r in stratum}, key=lambda name: _hash_to_unit(seed, "sample", name)
+        )
         dropped = set(ranked[caps.get(partition, len(ranked)) :])
-        for member in own:
-            member.excluded = NOT_SAMPLED if member.group in dropped else None
+        for record in stratum:
+            record.excluded = NOT_SAMPLED if record.group in dropped else None
 
 
 def tally_exclusions(
-    data: Dataset, members: Iterable[MixtureRecord]
+    data: Dataset, records: Iterable[MixtureRecord]
 ) -> Mapping[str, Mapping[str, int]]:
-    """By partition and reason, with those that the source's own recipe left out."""
-    found: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    """Count the excluded records by partition and reason, including those the recipe excluded."""
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for split, reasons in data.excluded.items():
-        found[_OFFICIAL.get(split, "train")].update(reasons)
-    for member in members:
-        found[member.partition].update(filter(None, [member.excluded]))
-    return {p: dict(sorted(found[p].items())) for p in PARTITIONS if found[p]}
+        counts[_PARTITION_BY_SPLIT.get(split, "train")].update(reasons)
+    for record in records:
+        counts[record.partition].update(filter(None, [record.excluded]))
+    return {p: dict(sorted(counts[p].items())) for p in PARTITIONS if counts[p]}
 
 
-def iter_partition(members: Iterable[MixtureRecord], partition: str) -> Iterator[MixtureRecord]:
-    return (m for m in members if not m.excluded and m.partition == partition)
+def iter_partition(records: Iterable[MixtureRecord], partition: str) -> Iterator[MixtureRecord]:
+    return (r for r in records if not r.excluded and r.partition == partition)

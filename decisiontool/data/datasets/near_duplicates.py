@@ -1,4 +1,4 @@
-"""When two states count as one, and which records must therefore stay together."""
+"""Decides when two states count as the same, and which records must therefore share a split."""
 
 import re
 import unicodedata
@@ -13,52 +13,54 @@ from decisiontool.schema.stored_states import pack_state
 
 MIN_PART_CHARACTERS = 40
 
-_VARYING = re.compile(r"(?:https?://|www\.)\S+|\S{1,64}@\S+|\d+", re.IGNORECASE)
+_LINKS_AND_NUMBERS = re.compile(r"(?:https?://|www\.)\S+|\S{1,64}@\S+|\d+", re.IGNORECASE)
 
 
 class _PunctuationMap(dict[int, str]):
-    """Punctuation and currency signs as spaces, for `str.translate`."""
+    """A `str.translate` table that turns punctuation and currency signs into spaces."""
 
     def __missing__(self, code: int) -> str:
-        # By category, since a regular expression's \W would also drop emoji and Indic vowel signs.
+        # Use Unicode categories, because the pattern \W would also drop emoji and Indic vowel
+        # signs.
         dropped = unicodedata.category(chr(code)).startswith(("P", "Sc"))
         return self.setdefault(code, " " if dropped else chr(code))
 
 
-_SPACED = _PunctuationMap()
+_PUNCTUATION_TO_SPACE = _PunctuationMap()
 
 
 def fingerprint(state: Content, structured: Structured | None = None) -> str:
-    """Equal for texts that differ only in case, punctuation, currency signs and spacing.
+    """Return a key that ignores case, punctuation, currency signs and spacing.
 
-    A media file counts by its content. Structured fields must be exactly the same.
+    A media file is compared by its content. Structured fields must be exactly the same.
     """
     with suppress(ValueError):
         state = media.map_media_files(state, identify_file)
-    text = as_text(state if isinstance(state, str) else _numbers_spelt(state))
-    plain = " ".join(text.casefold().translate(_SPACED).split()) or text
+    text = as_text(state if isinstance(state, str) else _spell_numbers(state))
+    plain = " ".join(text.casefold().translate(_PUNCTUATION_TO_SPACE).split()) or text
     return pack_state(plain, structured) if structured else plain
 
 
-def _numbers_spelt(value: Any) -> Any:
-    """Signs and decimal points as letters, so that -18 isn't 18."""
+def _spell_numbers(value: Any) -> Any:
+    """Write signs and decimal points as letters, so that -18 and 18 get different fingerprints."""
     if isinstance(value, dict):
-        return {key: _numbers_spelt(each) for key, each in value.items()}
+        return {key: _spell_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_numbers_spelt, value))
+        return list(map(_spell_numbers, value))
     return str(value).replace("-", "m").replace(".", "p") if type(value) in (int, float) else value
 
 
 def iter_texts(value: Any) -> Iterator[str]:
+    """Yield every string in a JSON value, at any depth."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from iter_texts(each)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from iter_texts(item)
 
 
 def fingerprint_parts(state: Content) -> list[str]:
-    """The fingerprints of the texts inside it, less any so short that they may match by chance."""
+    """Fingerprint each text in a state, except any that is short enough to match by chance."""
     texts = [] if isinstance(state, str) else list(iter_texts(state))
     return [
         fingerprint(text) for text in texts if len(texts) == 1 or len(text) >= MIN_PART_CHARACTERS
@@ -66,12 +68,12 @@ def fingerprint_parts(state: Content) -> list[str]:
 
 
 def fingerprint_campaign(state: Content) -> str:
-    """Equal for messages that differ only in their links, addresses and numbers as well."""
-    return fingerprint(_VARYING.sub("0", media.extract_text(state)))
+    """Return a fingerprint that also ignores links, email addresses and numbers."""
+    return fingerprint(_LINKS_AND_NUMBERS.sub("0", media.extract_text(state)))
 
 
 def find_components(items: Iterable[Iterable[Hashable]]) -> list[int]:
-    """For each item, the first that it is joined to through any chain of shared keys."""
+    """Return, for each item, the index of the first item linked to it by shared keys."""
     parents: list[int] = []
     owners: dict[Hashable, int] = {}
 

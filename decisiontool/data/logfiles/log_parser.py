@@ -1,4 +1,4 @@
-"""Files of interactions and of outcomes: which columns they have, and what their cells mean."""
+"""Finds the columns of a file of interactions or outcomes, and parses their cells."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,59 +28,36 @@ from decisiontool.schema.stored_states import pack_state
 from decisiontool_store.names import OptionMismatchError, check_agreement, normalise_name
 
 LogInput: TypeAlias = str | Path | Iterable[Mapping[str, Any]]
-"""A file's path, `-` for standard input, or the rows themselves."""
+"""A file's path, `-` for standard input, or an iterable of rows."""
 
-_SHARED = {
+_SHARED_COLUMNS = {
     "id": (
-        "id",
-        "event_id",
-        "eventid",
-        "interaction_id",
-        "request_id",
-        "ticket_id",
-        "conversation_id",
+        "id", "event_id", "eventid", "interaction_id", "request_id", "ticket_id", "conversation_id",
     ),
     "action": (
-        "action",
-        "chosen",
-        "chosen_action",
-        "choice",
-        "decision",
-        "routed_to",
-        "prediction",
-        "predicted",
-        "picked",
-        "selected",
+        "action", "chosen", "chosen_action", "choice", "decision", "routed_to", "prediction",
+        "predicted", "picked", "selected",
     ),
     "outcome": (
-        "outcome",
-        "reward",
-        "correct",
-        "is_correct",
-        "was_correct",
-        "right",
-        "success",
-        "result",
-        "feedback",
-        "click",
-        "clicked",
+        "outcome", "reward", "correct", "is_correct", "was_correct", "right", "success", "result",
+        "feedback", "click", "clicked",
     ),
     "cost": ("cost",),
     "correction": ("correction", "corrected", "corrected_to", "correct_action", "correct_label"),
     "time": ("time", "timestamp", "datetime", "date", "created_at", "created", "created_time"),
     "status": (),
-}
-_EASILY_MISTAKEN = (
-    *("question", "recommendation", "route", "group", "subject", "weight", "meta", "inferred"),
-)
+}  # fmt: skip
+_AMBIGUOUS_COLUMNS = (
+    "question", "recommendation", "route", "group", "subject", "weight", "meta", "inferred",
+)  # fmt: skip
 
 INTERACTION_COLUMNS: dict[str, Sequence[str]] = {
-    "id": _SHARED["id"],
+    "id": _SHARED_COLUMNS["id"],
     "state": STATE_COLUMNS,
     **MEDIA_COLUMNS,
     "fields": ("fields",),
     "options": ("options", "choices", "candidates", "actions"),
-    **_SHARED,
+    **_SHARED_COLUMNS,
     "propensity": (
         "propensity",
         "propensity_score",
@@ -90,24 +67,24 @@ INTERACTION_COLUMNS: dict[str, Sequence[str]] = {
         "pscore",
     ),
     "outcome_time": ("outcome_time",),
-    **{name: (name,) for name in ("question_name", "label", "suggestion", *_EASILY_MISTAKEN)},
+    **{name: (name,) for name in ("question_name", "label", "suggestion", *_AMBIGUOUS_COLUMNS)},
 }
 OUTCOME_COLUMNS: dict[str, Sequence[str]] = {
-    **_SHARED,
-    "time": ("outcome_time", *_SHARED["time"][:4]),
+    **_SHARED_COLUMNS,
+    "time": ("outcome_time", *_SHARED_COLUMNS["time"][:4]),
     "question_name": ("question_name",),
     "question": ("question",),
     "label": ("label",),
 }
 
-_IDENTIFYING = {"id", "state", "fields", "action", "time", "options", "question", "question_name"}
+_ID_FIELDS = {"id", "state", "fields", "action", "time", "options", "question", "question_name"}
 
 ROUTES = ("act", "defer", "shadow")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LogDialect:
-    """What the user has said about a file."""
+    """The flags with which the user describes a file's format, columns and values."""
 
     format: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
@@ -124,13 +101,13 @@ class LogDialect:
 class LogFile:
     table: InputTable
     read_rows: Callable[[], Iterable[Row]]
-    """Reads the rows again, with all their columns."""
+    """Reads the rows again, with all their columns, for the file of rejected rows."""
     is_spreadsheet: bool
-    """Whether its cells are those of a spreadsheet."""
+    """Whether the file is CSV, TSV or a workbook."""
 
 
 def get_input_stem(source: LogInput) -> str | None:
-    """A file's name without its suffixes. Standard input and rows in memory have none."""
+    """Return a file's name without its suffixes, or None for standard input and rows in memory."""
     if isinstance(source, str | Path) and str(source) != files.STDIO_PATH:
         return files.strip_suffixes(Path(source))
     return None
@@ -147,18 +124,19 @@ def open_log_file(
     log_fields: Mapping[str, str] | None = None,
     named_fields: Mapping[str, str] | None = None,
 ) -> Iterator[LogFile]:
+    """Load a log file into a table.
+
+    `ColumnMatcher` explains `usual` and the two field arguments.
+    """
     if len(dialect.pending_if) > 1:
         raise InputError("--pending-if takes one column.")
-    resolve_timezone(dialect.timezone)
+    resolve_timezone(dialect.timezone)  # Refuse an unknown zone before reading the file.
     mapped = {**dialect.columns, **dict(zip(["status"], dialect.pending_if, strict=False))}
     columns = ColumnMatcher(usual, mapped, log_fields, named_fields)
     if not isinstance(source, str | Path):
         rows = [Row(number, dict(values)) for number, values in enumerate(source, 1)]
-        yield LogFile(
-            _table(group_into_blocks(rows), columns, required, "the input"),
-            lambda: rows,
-            is_spreadsheet=False,
-        )
+        table = _build_table(group_into_blocks(rows), columns, required, "the input")
+        yield LogFile(table, lambda: rows, is_spreadsheet=False)
         return
     with files.open_input(
         source,
@@ -168,12 +146,12 @@ def open_log_file(
         on_event=on_event,
         options=options,
     ) as (reader, reading):
-        table = _table(reader.blocks(reading), columns, required, reading.origin)
+        table = _build_table(reader.blocks(reading), columns, required, reading.origin)
         flat = reader.suffixes[0] in (".csv", ".tsv", ".xlsx")
         yield LogFile(table, lambda: reader.read(replace(reading, on_event=ignore_event)), flat)
 
 
-def _table(
+def _build_table(
     blocks: Iterable[Block], columns: ColumnMatcher, required: Sequence[str], origin: str
 ) -> InputTable:
     table = InputTable(blocks, columns, required, origin)
@@ -181,22 +159,23 @@ def _table(
     if "outcome" in table.mapping:
         unwanted.add("cost")
     if "state" in required:
-        unwanted |= _misleading(table)
+        unwanted |= _find_misleading_fields(table)
     for name in unwanted - columns.mapped.keys():
         table.mapping.pop(name, None)
     table.field_types = columns.match_field_types(table.header, table.mapping, origin)
     return table
 
 
-def _misleading(table: InputTable) -> set[str]:
-    """In a helpdesk's export, Group is a team and Subject a headline.
+def _find_misleading_fields(table: InputTable) -> set[str]:
+    """Return the fields whose columns have our names but probably mean something else.
 
-    Such names mean what they mean to us only where the state and the action have our names too.
+    In a helpdesk's export, Group is a team and Subject is a headline. We trust such names only if
+    the state and action columns have our names too.
     """
     names = {name: table.mapping.get(name, [name]) for name in ("state", "action")}
     ours = all(list(map(normalise_name, columns)) == [name] for name, columns in names.items())
-    misleading = set() if ours else set(_EASILY_MISTAKEN)
-    if not ours and "suggestion" in table.mapping:  # It may be a customer's free text.
+    misleading = set() if ours else set(_AMBIGUOUS_COLUMNS)
+    if not ours and "suggestion" in table.mapping:  # The column may be a customer's free text.
         actions, picks = (
             {normalise_name(str(cell)) for cell in table.cells(name) if cell is not None}
             for name in ("action", "suggestion")
@@ -209,7 +188,7 @@ def _misleading(table: InputTable) -> set[str]:
 
 def parse_outcomes(table: InputTable, dialect: LogDialect) -> list[bool | None]:
     name = "cost" if "cost" in table.mapping else "outcome"
-    reader = OutcomeParser(
+    parser = OutcomeParser(
         table.cells(name),
         table.describe_column(name),
         is_cost=name == "cost",
@@ -217,14 +196,14 @@ def parse_outcomes(table: InputTable, dialect: LogDialect) -> list[bool | None]:
         wrong=dialect.wrong,
         pending=dialect.pending,
     )
-    waiting = find_pending_rows(table, dialect)
-    outcomes = table.parse_field(name, reader, skip=waiting)
-    return [None if position in waiting else each for position, each in enumerate(outcomes)]
+    pending = find_pending_rows(table, dialect)
+    outcomes = table.parse_field(name, parser, skip=pending)
+    return [None if position in pending else outcome for position, outcome in enumerate(outcomes)]
 
 
 def find_pending_rows(table: InputTable, dialect: LogDialect) -> set[int]:
-    """The rows that `--pending-if` names. Whatever they say of their outcome isn't final."""
-    values = {normalise_outcome(value) for given in dialect.pending_if.values() for value in given}
+    """Return the positions of the rows that match `--pending-if`, whose outcomes aren't final."""
+    values = {normalise_outcome(value) for marks in dialect.pending_if.values() for value in marks}
     statuses = ["" if cell is None else str(cell) for cell in table.cells("status") if values]
     marked = {status for status in set(statuses) if normalise_outcome(status) in values}
     return {position for position, status in enumerate(statuses) if status in marked}
@@ -232,17 +211,17 @@ def find_pending_rows(table: InputTable, dialect: LogDialect) -> set[int]:
 
 def parse_times(table: InputTable, name: str, dialect: LogDialect) -> list[datetime | None]:
     zone = resolve_timezone(dialect.timezone, " ".join(table.mapping.get(name, [])))
-    reader = TimeParser(table.cells(name), table.describe_column(name), dialect.date_order, zone)
-    return table.parse_field(name, reader)
+    parser = TimeParser(table.cells(name), table.describe_column(name), dialect.date_order, zone)
+    return table.parse_field(name, parser)
 
 
 @dataclass(frozen=True)
 class InteractionColumns:
-    """One entry for each of the table's rows. Those of its bad rows mean nothing."""
+    """The parsed columns, with one entry for each row. The entries of bad rows are meaningless."""
 
     id: list[str]
     state: list[str]
-    """With its structured fields, as the store keeps it."""
+    """Each state with its structured fields, packed as the store keeps it."""
     form: list[RowQuestion | None]
     propensity: list[float | None]
     outcome: list[bool | None]
@@ -266,9 +245,10 @@ def parse_interactions(
 ) -> InteractionColumns:
     structured = structured_fields.parse_structured_rows(table, on_event)
     states = parse_states(table, structured, copies.rename_files, table.outcome_only)
-    for position, own in enumerate(structured):  # In place, since a second list doubles the memory.
-        states[position] = pack_state(states[position], own or {})
-    found = InteractionColumns(
+    # Pack the states in place, because a second list would double the memory.
+    for position, fields in enumerate(structured):
+        states[position] = pack_state(states[position], fields or {})
+    parsed = InteractionColumns(
         id=table.parse_field("id", cells.parse_id),
         state=states,
         form=parse_row_questions(table, options, known),
@@ -276,7 +256,7 @@ def parse_interactions(
         outcome=parse_outcomes(table, dialect),
         time=parse_times(table, "time", dialect),
         outcome_time=parse_times(table, "outcome_time", dialect),
-        route=table.parse_field("route", _route),
+        route=table.parse_field("route", _parse_route),
         weight=table.parse_field("weight", cells.parse_weight),
         group=table.parse_field("group", cells.parse_text),
         subject=table.parse_field("subject", cells.parse_text),
@@ -286,14 +266,14 @@ def parse_interactions(
         ),
     )
     for position in find_pending_rows(table, dialect):
-        if (form := found.form[position]) is not None:
-            found.form[position] = form._replace(correction=None)
-    _check(table, found)
-    _fill_ids(table, found)
-    return found
+        if (form := parsed.form[position]) is not None:
+            parsed.form[position] = form._replace(correction=None)
+    _reject_contradictions(table, parsed)
+    _fill_ids(table, parsed)
+    return parsed
 
 
-def _route(value: Any) -> str | None:
+def _parse_route(value: Any) -> str | None:
     route = cells.parse_text(value)
     if route is not None and route not in ROUTES:
         raise ValueError(
@@ -302,15 +282,15 @@ def _route(value: Any) -> str | None:
     return route
 
 
-def _check(table: InputTable, found: InteractionColumns) -> None:
-    rows = zip(found.form, found.outcome, found.route, found.propensity, strict=True)
+def _reject_contradictions(table: InputTable, parsed: InteractionColumns) -> None:
+    rows = zip(parsed.form, parsed.outcome, parsed.route, parsed.propensity, strict=True)
     for position, (form, outcome, route, propensity) in enumerate(rows):
         if form is None or position in table.outcome_only:
             continue
         if form.action is None:
             if outcome is not None or (form.correction is None and route in (None, "act")):
                 table.reject(position, "action", "it is empty")
-            found.propensity[position] = None
+            parsed.propensity[position] = None
         elif route == "defer" and propensity is not None:
             table.reject(position, "propensity", "a deferred case has no propensity")
         elif form.correction is not None:
@@ -320,24 +300,24 @@ def _check(table: InputTable, found: InteractionColumns) -> None:
                 table.reject(position, error.field, str(error))
 
 
-def _fill_ids(table: InputTable, found: InteractionColumns) -> None:
-    """A row with no id is named by what it asked and did, and by how often that came before.
+def _fill_ids(table: InputTable, parsed: InteractionColumns) -> None:
+    """Give each row without an id a hash of its state, question, action and time, plus a counter.
 
-    Never by its outcome, which changes from one export to the next.
+    The outcome isn't hashed, because it changes from one export to the next.
     """
     occurrences: dict[str, int] = {}
-    for position, (own, form) in enumerate(zip(found.id, found.form, strict=True)):
-        if own is None and form is not None:
+    for position, (row_id, form) in enumerate(zip(parsed.id, parsed.form, strict=True)):
+        if row_id is None and form is not None:
             parts = (
-                found.state[position],
+                parsed.state[position],
                 form.question.identity,
                 normalise_name(form.label),
                 normalise_name(form.action or ""),
-                found.time[position],
+                parsed.time[position],
             )
             digest = hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()[:20]
             occurrences[digest] = occurrence = occurrences.get(digest, 0) + 1
-            found.id[position] = f"{digest}-{occurrence}"
-            if position in table.problems and not table.bad_fields[position] & _IDENTIFYING:
-                # Alone in a file of rejects, the row would be counted as the first of its kind.
-                table.generated_ids[position] = found.id[position]
+            parsed.id[position] = f"{digest}-{occurrence}"
+            if position in table.problems and not table.bad_fields[position] & _ID_FIELDS:
+                # Save the id, because the counter would restart at 1 in a file of rejected rows.
+                table.generated_ids[position] = parsed.id[position]

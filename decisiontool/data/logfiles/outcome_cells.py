@@ -1,4 +1,4 @@
-"""A column of outcomes: the usual ways to write right, wrong and pending, and the user's own."""
+"""Parses a column of outcomes, using the usual words for right and wrong, or the user's own."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ PENDING_WORDS = cells.MISSING_MARKERS | {"pending", "unknown", "?", "nan", "open
 
 
 def normalise_outcome(value: Any) -> OutcomeKey:
-    """`1`, `1.0` and `1,0` are one value, as are `Yes` and `yes`."""
+    """Return a key under which `1`, `1.0` and `1,0` are equal, as are `Yes` and `yes`."""
     with suppress(ValueError):
         if (number := cells.parse_number(value)) is not None and number == number:
             return number
@@ -31,6 +31,8 @@ def normalise_outcome(value: Any) -> OutcomeKey:
 
 
 class OutcomeParser:
+    """Parses an outcome as True for right, False for wrong, or None for pending."""
+
     def __init__(
         self,
         column: Iterable[Any],
@@ -41,42 +43,45 @@ class OutcomeParser:
         wrong: Sequence[str] = (),
         pending: Sequence[str] = (),
     ) -> None:
-        """The whole column decides what its numbers mean. `where` names it in messages."""
+        """Infer what numbers mean from the whole column. `where` names the column in messages."""
         self._meaning: dict[OutcomeKey, bool | None] = {}
         for values, meaning in ((right, True), (wrong, False), (pending, None)):
             for value in values:
                 if self._meaning.setdefault(normalise_outcome(value), meaning) != meaning:
-                    raise InputError(
-                        f"{value!r} is given to two of --right, --wrong and --pending."
-                    )
+                    flags = "--right, --wrong and --pending"
+                    raise InputError(f"{value!r} is given to two of {flags}. Give it to only one.")
         distinct = {value for value in column if not isinstance(value, dict | list)}
         numbers = {key for key in map(normalise_outcome, distinct) if isinstance(key, float)}
-        # `--right no` for a column such as Reassigned turns yes round as well.
-        turned = any(
+        # With `--right no`, as for a column called Reassigned, yes must mean wrong too.
+        inverted = any(
             key in (WRONG_WORDS if m else RIGHT_WORDS)
             for key, m in self._meaning.items()
             if m is not None
         )
-        words = ((PENDING_WORDS, None), (RIGHT_WORDS, not turned), (WRONG_WORDS, turned))
-        usual: dict[OutcomeKey, bool | None] = {w: meaning for each, meaning in words for w in each}
-        self._meaning = usual | self._numbers(numbers, where, is_cost) | self._meaning
+        words = ((PENDING_WORDS, None), (RIGHT_WORDS, not inverted), (WRONG_WORDS, inverted))
+        usual: dict[OutcomeKey, bool | None] = {
+            w: meaning for group, meaning in words for w in group
+        }
+        self._meaning = usual | self._infer_number_meanings(numbers, where, is_cost) | self._meaning
 
-    def _numbers(
+    def _infer_number_meanings(
         self, seen: set[float], where: str, is_cost: bool
     ) -> dict[OutcomeKey, bool | None]:
-        told = {m for key, m in self._meaning.items() if isinstance(key, float) and m is not None}
+        stated = {m for key, m in self._meaning.items() if isinstance(key, float) and m is not None}
         rest = seen - self._meaning.keys()
-        if told:
-            # Where only two numbers occur, saying what one means settles the other.
-            return dict.fromkeys(rest, not told.pop()) if len(rest) == len(told) == 1 else {}
+        if stated:
+            # If only two numbers occur, the meaning of one implies the meaning of the other.
+            return dict.fromkeys(rest, not stated.pop()) if len(rest) == len(stated) == 1 else {}
         if is_cost and (not rest or (-1 in rest and rest <= {-1, 0})):
             return {-1.0: True, 0.0: False}
         if is_cost or {-1, 0} <= rest:
             values = join_names((f"{number:g}" for number in sorted(rest)), 8)
-            hint = "--right 0 or --wrong 0. If it is no outcome, add --map cost="
+            advice = "--right, --wrong and --pending."
+            if is_cost:
+                advice = "--right 0 or --wrong 0. If the column isn't an outcome, add --map cost="
             raise InputError(
-                f"{where} holds {values}, and logs differ on which of those means right. Say so "
-                + (f"with, say, {hint}" if is_cost else "with --right, --wrong and --pending.")
+                f"{where} holds {values}, and logs differ on which of those means right. "
+                f"Say which with {advice}"
             )
         return {1.0: True, 0.0: False, -1.0: False}
 

@@ -1,4 +1,4 @@
-"""Another model's predictions: each option's probability, with a label or a logged outcome."""
+"""Reads another model's predicted probabilities, each with a label or a logged outcome."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,15 +15,13 @@ from decisiontool.events import OnEvent
 from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool_store.names import match_name, normalise_name
 
-_USUAL = {
-    "probabilities": ("probabilities",),
-    "id": ("id",),
-    "question": ("question",),
+_COLUMNS = {name: (name,) for name in ("probabilities", "id", "question")}
+_LABELLED_COLUMNS = {"label": ("label", "gold")}
+_LOGGED_COLUMNS = {
+    name: (name,) for name in ("action", "propensity", "outcome", "correction", "weight")
 }
-_LABELLED = {"label": ("label", "gold")}
-_LOGGED = {name: (name,) for name in ("action", "propensity", "outcome", "correction", "weight")}
 
-# Hosted models round to two decimals, so their sums miss 1 by more the more options they have.
+# Hosted models round to two decimals, so their sums miss 1 by more when there are more options.
 _SLACK, _SLACK_PER_OPTION, _MAX_SLACK = 0.02, 0.005, 0.1
 
 
@@ -32,12 +30,12 @@ class ExternalPrediction:
     id: str | None
     question: str
     probabilities: dict[str, float]
-    """They sum to 1."""
+    """Each option's probability by name. The probabilities sum to 1."""
     label: str | None = None
     action: str | None = None
     propensity: float | None = None
     outcome: bool | None = None
-    """None while it is pending."""
+    """Whether the action was right, or None while that is pending."""
     correction: str | None = None
     weight: float = 1.0
 
@@ -50,11 +48,16 @@ def read_predictions(
     *,
     logged: bool = False,
 ) -> list[ExternalPrediction]:
-    """With `logged`, an action and its outcome stand in for the label."""
+    """Read a file of predictions.
+
+    With `logged`, each row has an action and its outcome in place of a label.
+    """
     origin = files.describe_path(path)
-    columns = ColumnMatcher(_USUAL | (_LOGGED if logged else _LABELLED), mapped or {})
+    columns = ColumnMatcher(
+        _COLUMNS | (_LOGGED_COLUMNS if logged else _LABELLED_COLUMNS), mapped or {}
+    )
     required = ("probabilities", "action" if logged else "label")
-    outcome_of = OutcomeParser([], origin, right=["1"], wrong=["0"])
+    parse_outcome = OutcomeParser([], origin, right=["1"], wrong=["0"])
     predictions = []
     seen: dict[tuple[str, str], int] = {}
     for row in files.read_rows(path, columns.expected_names, encoding=encoding, on_event=on_event):
@@ -62,58 +65,63 @@ def read_predictions(
         present = set(map(normalise_name, row.values))
         if not logged and "outcome" in present and not (mapped or present & {"label", "gold"}):
             raise InputError(f"{where} has an outcome and no label. Add --off-policy.")
-        found = columns.match(row.values, required, where)
-        values = {field: row.values[column] for field, (column,) in found.items()}
-        read: dict[str, Any] = {}
+        mapping = columns.match(row.values, required, where)
+        values = {field: row.values[column] for field, (column,) in mapping.items()}
+        parsed: dict[str, Any] = {}
         for field, value in values.items():
             try:
-                read[field] = _cell(field, value, read.get("probabilities", {}), outcome_of)
+                parsed[field] = _parse_cell(
+                    field, value, parsed.get("probabilities", {}), parse_outcome
+                )
             except ValueError as error:
-                raise InputError(f"{where}, column {found[field][0]!r}: {error}.") from error
-        own_id, question = read.pop("id", None), read.pop("question", None) or DEFAULT_QUESTION
-        if own_id and (first := seen.setdefault((own_id, question), row.number)) != row.number:
+                raise InputError(f"{where}, column {mapping[field][0]!r}: {error}.") from error
+        row_id, question = parsed.pop("id", None), parsed.pop("question", None) or DEFAULT_QUESTION
+        if row_id and (first := seen.setdefault((row_id, question), row.number)) != row.number:
             raise InputError(
-                f"{where} repeats the id {own_id!r} of row {first}. If they are two questions "
+                f"{where} repeats the id {row_id!r} of row {first}. If they are two questions "
                 "about one record, name each in a `question` column."
             )
-        if read.get("correction") is not None:
-            implied = read["correction"] == read["action"]
-            if read.get("outcome") not in (None, implied):
+        if parsed.get("correction") is not None:
+            implied = parsed["correction"] == parsed["action"]
+            if parsed.get("outcome") not in (None, implied):
                 raise InputError(f"{where}: its outcome and its correction disagree.")
-            read["outcome"] = implied
-        predictions.append(ExternalPrediction(own_id, question, **read))
+            parsed["outcome"] = implied
+        predictions.append(ExternalPrediction(row_id, question, **parsed))
     if not predictions:
         raise InputError(f"{origin} has no rows.")
     return predictions
 
 
-def _cell(field: str, value: Any, offered: Mapping[str, float], outcome_of: OutcomeParser) -> Any:
+def _parse_cell(
+    field: str, value: Any, offered: Mapping[str, float], parse_outcome: OutcomeParser
+) -> Any:
     if field == "correction" and parse_text(value) is None:
         return None
     if field in ("label", "action", "correction"):
         return match_name(parse_name(value), offered, field)
-    readers: dict[str, Callable[[Any], Any]] = {
-        "probabilities": _distribution,
+    parsers: dict[str, Callable[[Any], Any]] = {
+        "probabilities": _parse_distribution,
         "propensity": parse_propensity,
-        "outcome": outcome_of,
+        "outcome": parse_outcome,
         "weight": parse_weight,
     }
-    return readers[field](value) if field in readers else parse_text(value)
+    return parsers[field](value) if field in parsers else parse_text(value)
 
 
-def _distribution(value: Any) -> dict[str, float]:
+def _parse_distribution(value: Any) -> dict[str, float]:
     if isinstance(value, str):
         value = json_values.parse(value)
     if not isinstance(value, dict):
         raise ValueError('it must map options to probabilities, as in {"a": 0.7, "b": 0.3}')
     # Parquet gives every row every key, with nulls for the options that it lacks.
-    given = {parse_name(name): p for name, p in value.items() if p is not None}
-    for name, p in given.items():
+    probabilities = {parse_name(name): p for name, p in value.items() if p is not None}
+    for name, p in probabilities.items():
         if isinstance(p, bool) or not isinstance(p, int | float) or not 0 <= p <= 1:
             raise ValueError(f"{name!r} has {p!r}, which isn't a number from 0 to 1")
-    total = math.fsum(given.values())
-    if abs(total - 1) > min(max(_SLACK, _SLACK_PER_OPTION * len(given)), _MAX_SLACK) + 1e-9:
-        raise ValueError(f"they sum to {total:g}, not 1. List every option")
-    # Left alone when they do sum to 1, since dividing could move one across a bin's edge.
+    total = math.fsum(probabilities.values())
+    if abs(total - 1) > min(max(_SLACK, _SLACK_PER_OPTION * len(probabilities)), _MAX_SLACK) + 1e-9:
+        raise ValueError(f"the probabilities sum to {total:g}, not 1. List every option")
+    # Don't rescale a sum that is already 1, because rounding could move a value across a bin's
+    # edge.
     scale = 1.0 if math.isclose(total, 1, abs_tol=1e-9) else total
-    return {name: p / scale for name, p in given.items()}
+    return {name: p / scale for name, p in probabilities.items()}

@@ -1,4 +1,4 @@
-"""What each imported row asked, and which of its options the row names."""
+"""Parses the question that each imported row asked, and the options that the row names."""
 
 import json
 from collections import Counter
@@ -19,27 +19,27 @@ from decisiontool_store.names import YES_NO, OptionMismatchError, match_name, no
 
 @dataclass(frozen=True, eq=False)
 class ImportedQuestion:
-    """A question under its name. Rows that ask the same share one."""
+    """A named question. All the rows that ask the same question share one instance."""
 
     name: str
     kind: Kind
     instructions: Content | None
     options: tuple[Option, ...]
     explicit: bool
-    """Whether the row itself gave it. Only then is it part of an id that we make."""
+    """Whether the row listed the question or its options.
+
+    Only then do they affect a generated id.
+    """
 
     @cached_property
     def identity(self) -> str:
-        parts = [
-            self.kind,
-            self.instructions,
-            [normalise_name(option.name) for option in self.options],
-        ]
+        """The text that stands for this question in the hash of a generated id."""
+        parts = [self.kind, self.instructions, [normalise_name(o.name) for o in self.options]]
         return cells.to_json_text([self.name, *(parts if self.explicit else [])])
 
 
 class RowQuestion(NamedTuple):
-    """A row's question, with its label and options by name."""
+    """A row's question and label, and the names of the options that the row mentions."""
 
     question: ImportedQuestion
     label: str
@@ -50,69 +50,71 @@ class RowQuestion(NamedTuple):
 
 
 class OptionLookup(Protocol):
-    """What a log has already."""
+    """The options that a log already has."""
 
     def list_option_ids(self, question: str) -> Sequence[str]: ...
     def get_aliases(self, question: str) -> Mapping[str, str]: ...
 
 
-def _question(value: Any) -> ImportedQuestion | str | None:
-    """A full question, or only a question's name."""
+def _parse_question_cell(value: Any) -> ImportedQuestion | str | None:
+    """Return the complete question in a cell, or the question's name if that is all it holds."""
     if not isinstance(value := cells.parse_nested(value), dict):
         return cells.parse_text(value)
-    return _full_question(cells.to_json_text(value))
+    return _parse_question_json(cells.to_json_text(value))
 
 
 @lru_cache(maxsize=4096)
-def _full_question(text: str) -> ImportedQuestion:
+def _parse_question_json(text: str) -> ImportedQuestion:
     question = parse_question(json.loads(text))
-    return ImportedQuestion(
-        "", question.type, question.instructions, tuple(question.options()), explicit=True
-    )
+    options = tuple(question.options())
+    return ImportedQuestion("", question.type, question.instructions, options, explicit=True)
 
 
 def parse_row_questions(
-    table: InputTable, given: Mapping[str, Content | None], known: OptionLookup
+    table: InputTable, options_flag: Mapping[str, Content | None], known: OptionLookup
 ) -> list[RowQuestion | None]:
-    """None where a row is bad.
+    """Return each row's question, or None for a bad row.
 
-    A row that lists no options is offered those `given`, or else all that are known or seen. A
-    renamed option is given its id, so that the ids which we make for rows don't change with it.
+    A row that lists no options is offered `options_flag`, or else every option that the log or the
+    file has. A renamed option goes by its id, so that renaming it doesn't change generated row ids.
     """
     columns = [
-        table.parse_field("question", _question),
+        table.parse_field("question", _parse_question_cell),
         table.parse_field("question_name", cells.parse_text),
         table.parse_field("options", cells.parse_options),
         *(table.parse_field(field, cells.parse_text) for field in RowQuestion._fields[2:]),
-        # In most files a column called label is something else, so it isn't checked until used.
+        # In most files, a column called label means something else, so it is checked only when
+        # used.
         table.parse_field("label", lambda value: value if isinstance(value, str | int) else None),
     ]
     counts = Counter(zip(*columns, strict=True))
-    builder = _RowQuestionBuilder(counts, given, known, table)
-    forms: dict[tuple[Any, ...], RowQuestion | OptionMismatchError] = {}
+    builder = _RowQuestionBuilder(counts, options_flag, known, table)
+    results: dict[tuple[Any, ...], RowQuestion | OptionMismatchError] = {}
     for row in counts:
         try:
-            forms[row] = builder.form(*row)
+            results[row] = builder.build(*row)
         except OptionMismatchError as error:
-            forms[row] = error
-    found: list[RowQuestion | None] = []
+            results[row] = error
+    row_questions: list[RowQuestion | None] = []
     for position, row in enumerate(zip(*columns, strict=True)):
-        form = forms[row]
-        if isinstance(form, OptionMismatchError) and position not in table.outcome_only:
-            table.reject(position, form.field, str(form))
-        found.append(None if isinstance(form, OptionMismatchError) else form)
-    return found
+        result = results[row]
+        if isinstance(result, OptionMismatchError) and position not in table.outcome_only:
+            table.reject(position, result.field, str(result))
+        row_questions.append(None if isinstance(result, OptionMismatchError) else result)
+    return row_questions
 
 
-def _name_of(question: ImportedQuestion | str | None, name: str | None) -> str:
+def _get_question_name(question: ImportedQuestion | str | None, name: str | None) -> str:
     return name or (question if isinstance(question, str) else DEFAULT_QUESTION)
 
 
 class _RowQuestionBuilder:
+    """Builds the RowQuestion for each distinct row, with one spelling for each option."""
+
     def __init__(
         self,
         counts: Counter[tuple[Any, ...]],
-        given: Mapping[str, Content | None],
+        options_flag: Mapping[str, Content | None],
         known: OptionLookup,
         table: InputTable,
     ) -> None:
@@ -120,86 +122,80 @@ class _RowQuestionBuilder:
         implied: set[str] = set()
         for (question, name, options, action, correction, pick, *_), times in counts.items():
             if not isinstance(question, ImportedQuestion):
-                name = _name_of(question, name)
+                name = _get_question_name(question, name)
                 named = [action, pick, None if cells.is_missing(correction) else correction]
-                seen = options or [each for each in named if not cells.is_missing_name(each)]
+                seen = options or [option for option in named if not cells.is_missing_name(option)]
                 offered.setdefault(name, Counter()).update(dict.fromkeys(seen, times))
                 if options is None:
                     implied.add(name)
         self._aliases = {name: known.get_aliases(name) for name in offered}
-        self._spelt = {
-            name: choose_spellings(offered[name], [*given, *known.list_option_ids(name)])
+        self._spellings = {
+            name: choose_spellings(offered[name], [*options_flag, *known.list_option_ids(name)])
             | dict(self._aliases[name])
             for name in offered
         }
-        self._asks: dict[tuple[Any, ...], ImportedQuestion] = {}
-        self._implied = {}
+        self._questions: dict[tuple[Any, ...], ImportedQuestion] = {}
+        self._implied_options = {}
         for name in implied:
-            spelt = self._spelt[name]
-            names = list(dict.fromkeys(spelt[normalise_name(each)] for each in given))
-            self._implied[name] = names or sorted(
-                {
-                    spelt[normalise_name(each)]
-                    for each in [*known.list_option_ids(name), *offered[name]]
-                }
-            )
-            if len(self._implied[name]) > limits.OPTIONS_PER_QUESTION:
+            spellings = self._spellings[name]
+            seen = [*known.list_option_ids(name), *offered[name]]
+            names = list(dict.fromkeys(spellings[normalise_name(o)] for o in options_flag or seen))
+            self._implied_options[name] = names if options_flag else sorted(names)
+            if len(names) > limits.OPTIONS_PER_QUESTION:
                 raise InputError(
-                    f"{table.describe_column('action')} names more than {limits.OPTIONS_PER_QUESTION:,} "
-                    "options. If it is the wrong column, name another with --map action=COLUMN."
+                    f"{table.describe_column('action')} names more than "
+                    f"{limits.OPTIONS_PER_QUESTION:,} options. If it is the wrong column, name "
+                    "another with --map action=COLUMN."
                 )
 
-    def _ask(
-        self, question: ImportedQuestion | str | None, name: str, offer: tuple[str, ...] | None
+    def _get_question(
+        self, question: ImportedQuestion | str | None, name: str, options: tuple[str, ...] | None
     ) -> ImportedQuestion:
-        key = (question, name, offer)
-        if key not in self._asks and isinstance(question, ImportedQuestion):
-            self._asks[key] = replace(question, name=name)
-        elif key not in self._asks:
-            spelt = self._spelt[name]
-            names = (
-                [spelt[normalise_name(each)] for each in offer] if offer else self._implied[name]
+        key = (question, name, options)
+        if key not in self._questions and isinstance(question, ImportedQuestion):
+            self._questions[key] = replace(question, name=name)
+        elif key not in self._questions:
+            spellings, explicit = self._spellings[name], options is not None
+            names = [spellings[normalise_name(option)] for option in options or ()]
+            offered = tuple(
+                Option(n, n) for n in dict.fromkeys(names or self._implied_options[name])
             )
-            options = tuple(Option(each, each) for each in dict.fromkeys(names))
-            self._asks[key] = ImportedQuestion(
-                name, "choice", None, options, explicit=offer is not None
-            )
-        return self._asks[key]
+            self._questions[key] = ImportedQuestion(name, "choice", None, offered, explicit)
+        return self._questions[key]
 
-    def form(
+    def build(
         self,
         question: ImportedQuestion | str | None,
         name: str | None,
-        offer: tuple[str, ...] | None,
+        options: tuple[str, ...] | None,
         action: str | None,
         correction: str | None,
         recommendation: str | None,
         suggestion: str | None,
         label: str | int | None,
     ) -> RowQuestion:
-        ask = self._ask(question, _name_of(question, name), offer)
-        names: Sequence[str] = [option.name for option in ask.options]
-        if ask.kind != "independent":
+        imported = self._get_question(question, _get_question_name(question, name), options)
+        names: Sequence[str] = [option.name for option in imported.options]
+        if imported.kind != "independent":
             label = ""
         elif label is None:
-            raise OptionMismatchError(
-                "question", "an independent question needs a `label` on each row"
-            )
+            reason = "an independent question needs a `label` on each row"
+            raise OptionMismatchError("question", reason)
         else:
             label, names = match_name(str(label).strip(), names, "label"), YES_NO
 
-        def option(field: str, value: str | None) -> str | None:
+        def match_option(field: str, value: str | None) -> str | None:
             blank = cells.is_missing(value) or cells.is_missing_name(value)
             if value is None or (blank and normalise_name(value) not in map(normalise_name, names)):
                 return None
-            aliases = {} if isinstance(question, ImportedQuestion) else self._aliases[ask.name]
+            aliases = {} if isinstance(question, ImportedQuestion) else self._aliases[imported.name]
             return match_name(aliases.get(normalise_name(value), value), names, field)
 
         return RowQuestion(
-            ask,
+            imported,
             label,
-            option("action", action),
-            option("correction", correction),
-            option("recommendation", recommendation),
-            option("suggestion", suggestion),
+            match_option("action", action),
+            match_option("correction", correction),
+            match_option("recommendation", recommendation),
+            match_option("suggestion", suggestion),
         )

@@ -1,4 +1,4 @@
-"""Reading requests, and the lines that carry them."""
+"""Parses decision requests, and reads the JSON lines that carry them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -13,14 +13,14 @@ from decisiontool.schema.questions import Choice, Question, build_choice, parse_
 from decisiontool.schema.records import DEFAULT_QUESTION
 
 _KEYS = (
-    *("state", "fields", "options", "questions", "suggestion"),
-    *("id", "model", "group", "subject", "meta"),
-)
+    "state", "fields", "options", "questions", "suggestion", "id", "model", "group", "subject",
+    "meta",
+)  # fmt: skip
 _BLOCK_BYTES = 1 << 18
 
 
-def parse_request(value: Any, usual: Choice | None) -> DecisionRequest:
-    """Raises ValueError. A request with neither options nor questions is asked `usual`."""
+def parse_request(value: Any, default: Choice | None) -> DecisionRequest:
+    """Parse a request, or raise ValueError. One with no options or questions is asked `default`."""
     if not isinstance(value, Mapping):
         raise ValueError('a request must be a JSON object, as in {"state": ..., "options": [...]}')
     if "assets" in value:
@@ -28,7 +28,7 @@ def parse_request(value: Any, usual: Choice | None) -> DecisionRequest:
     if extra := [key for key in value if key not in _KEYS]:
         raise ValueError(build_unknown_error("key", str(extra[0]), _KEYS).summary.removesuffix("."))
 
-    def part(key: str, parse: Callable[[Any], Any]) -> Any:
+    def parse_key(key: str, parse: Callable[[Any], Any]) -> Any:
         try:
             return parse(value.get(key))
         except ValueError as error:
@@ -38,46 +38,46 @@ def parse_request(value: Any, usual: Choice | None) -> DecisionRequest:
         raise ValueError("state: it must be text, an object or a list")
     if isinstance(value.get("options"), str):
         raise ValueError('options: it must be a list, as in ["a", "b"]')
-    questions = part("questions", _questions)
-    options = part("options", cells.parse_options)
+    questions = parse_key("questions", _parse_questions)
+    options = parse_key("options", cells.parse_options)
     if questions and options:
         raise ValueError("give `options` or `questions`, not both")
     if not questions:
-        if (only := _choice(options) if options else usual) is None:
+        if (choice := _build_cached_choice(options) if options else default) is None:
             raise ValueError(
                 "give `options` or `questions`, since the log has no list of options to offer"
             )
-        questions = {DEFAULT_QUESTION: only}
-    part("meta", cells.to_json_text)
-    names = {key: part(key, cells.parse_text) for key in ("id", "group", "subject")}
+        questions = {DEFAULT_QUESTION: choice}
+    parse_key("meta", cells.to_json_text)
+    names = {key: parse_key(key, cells.parse_text) for key in ("id", "group", "subject")}
     only_fields = value.get("fields") is not None and cells.is_blank(value.get("state"))
     return DecisionRequest(
-        "" if only_fields else part("state", cells.parse_state),
+        "" if only_fields else parse_key("state", cells.parse_state),
         questions,
         meta=value.get("meta"),
-        structured=part("fields", structured_fields.parse_structured),
+        structured=parse_key("fields", structured_fields.parse_structured),
         suggestion=value.get("suggestion"),
         **names,
     )
 
 
 @lru_cache(maxsize=256)
-def _choice(options: Sequence[str]) -> Choice:
+def _build_cached_choice(options: Sequence[str]) -> Choice:
     return build_choice(options)
 
 
-def _questions(value: Any) -> dict[str, Question]:
+def _parse_questions(value: Any) -> dict[str, Question]:
     if value is None:
         return {}
     if not isinstance(value, Mapping) or not value:
         raise ValueError("it must map at least one name to a question")
     if len(value) > limits.QUESTIONS_PER_REQUEST:
-        raise ValueError(f"there are more than {limits.QUESTIONS_PER_REQUEST:,}")
+        raise ValueError(f"there are more than {limits.QUESTIONS_PER_REQUEST:,} questions")
     questions = {}
     for name, question in value.items():
         try:
             if cells.parse_name(name) != name:
-                raise ValueError("its name has stray spaces")
+                raise ValueError("its name has extra spaces")
             questions[name] = parse_question(question)
             cells.to_json_text(questions[name].model_dump())
         except ValueError as error:
@@ -86,7 +86,7 @@ def _questions(value: Any) -> dict[str, Question]:
 
 
 def parse_line(line: bytes | None) -> Any:
-    """Raises ValueError. None stands for a line that was too long to keep."""
+    """Parse a JSON line, or raise ValueError. None stands for a line that was too long to keep."""
     if line is None:
         raise ValueError(f"the line is longer than {limits.LINE_BYTES >> 20} MiB")
     try:
@@ -98,10 +98,10 @@ def parse_line(line: bytes | None) -> Any:
 
 
 def read_line_batches(stream: BufferedIOBase) -> Iterator[list[tuple[int, bytes | None]]]:
-    """Numbered lines, in batches of whatever has arrived. It waits only when it has none.
+    """Yield batches of numbered lines, blocking only when no complete line has arrived.
 
-    So one caller who waits for each reply is answered at once, and a file is answered in bulk.
-    Blank lines are skipped, and an over-long one becomes None.
+    A caller who waits for each reply is therefore answered at once, and a file is answered in bulk.
+    Blank lines are skipped, and a line that is too long becomes None.
     """
     number, partial, overlong = 0, bytearray(), False
     while True:

@@ -1,4 +1,4 @@
-"""A label audit's file, once a judge has filled in its verdicts."""
+"""Reads a label audit's file after a judge has filled in the verdicts."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,41 +14,39 @@ from decisiontool_store.names import normalise_name
 UNIFORM, SHARED_ERROR, BOTH = "uniform", "shared-error", "both"
 VERDICTS = ("correct", "ambiguous", "wrong", "convention")
 
-_USUAL = {name: (name,) for name in ("id", "question", "sample", "verdict")}
+_COLUMNS = {name: (name,) for name in ("id", "question", "sample", "verdict")}
 
 
 @dataclass(frozen=True)
 class LabelVerdict:
     sample: str
     verdict: str | None
-    """None where it was left blank."""
+    """The judge's verdict, or None if it was left blank."""
 
 
 def read_verdicts(path: str | Path, on_event: OnEvent, encoding: str | None) -> list[LabelVerdict]:
-    columns = ColumnMatcher(_USUAL, {})
-    with files.open_input(
-        path, columns.expected_names, encoding=encoding, on_event=on_event
-    ) as opened:
-        reader, reading = opened
+    columns = ColumnMatcher(_COLUMNS, {})
+    expected = columns.expected_names
+    with files.open_input(path, expected, encoding=encoding, on_event=on_event) as (
+        reader,
+        reading,
+    ):
         table = InputTable(reader.blocks(reading), columns, ("sample", "verdict"), reading.origin)
-    samples = table.parse_field("sample", lambda cell: _one_of(cell, (UNIFORM, SHARED_ERROR, BOTH)))
+    samples = table.parse_field("sample", lambda c: _match_word(c, (UNIFORM, SHARED_ERROR, BOTH)))
     verdicts = table.parse_field(
-        "verdict", lambda cell: cells.parse_text(cell) and _one_of(cell, VERDICTS)
+        "verdict", lambda c: cells.parse_text(c) and _match_word(c, VERDICTS)
     )
-    keys = zip(
-        table.parse_field("id", cells.parse_text),
-        table.parse_field("question", cells.parse_text),
-        strict=True,
-    )
+    ids = table.parse_field("id", cells.parse_text)
+    questions = table.parse_field("question", cells.parse_text)
     seen: dict[object, int] = {}
-    for position, key in enumerate(keys):
+    for position, key in enumerate(zip(ids, questions, strict=True)):
         if key[0] is not None and (first := seen.setdefault(key, position)) != position:
             table.reject(position, "id", f"it repeats row {table.row_numbers[first]}")
     table.raise_on_problems("Fix them, and keep each judge's verdicts in a file of their own.")
     return list(map(LabelVerdict, samples, verdicts))
 
 
-def _one_of(cell: Any, names: tuple[str, ...]) -> str:
+def _match_word(cell: Any, names: tuple[str, ...]) -> str:
     text = cells.parse_text(cell) or ""
     for name in names:
         if normalise_name(text) in (normalise_name(name), normalise_name(f"label {name}")):
