@@ -67,9 +67,8 @@ class ColumnMatcher:
         present = {normalise_name(column): column for column in header}
         mapping: dict[str, list[str]] = {}
         for field, column in self.mapped.items():
-            names = (
-                [column] if column and normalise_name(column) in present else _split_joined(column)
-            )
+            is_one_column = column and normalise_name(column) in present
+            names = [column] if is_one_column else _split_joined(column)
             if missing := [name for name in names if normalise_name(name) not in present]:
                 raise InputError(f"{origin}: {build_unknown_error('column', missing[0], header)}")
             if len(names) > 1 and field not in JOINABLE_FIELDS:
@@ -107,9 +106,7 @@ class ColumnMatcher:
         A column that holds the answer is never used as a field.
         """
         roles = (*_ANSWER_FIELDS, "label")
-        answers = {
-            normalise_name(column): role for role in roles for column in mapping.get(role, ())
-        }
+        answers = {normalise_name(c): role for role in roles for c in mapping.get(role, ())}
         for name in self._named_fields:
             if role := answers.get(normalise_name(name)):
                 raise InputError(
@@ -118,9 +115,7 @@ class ColumnMatcher:
                     f"column with --map {role}=COLUMN."
                 )
         usable = set(map(normalise_name, header)) - answers.keys()
-        return {
-            name: kind for name, kind in self._field_types.items() if normalise_name(name) in usable
-        }
+        return {n: kind for n, kind in self._field_types.items() if normalise_name(n) in usable}
 
 
 def _split_joined(column: str) -> list[str]:

@@ -81,9 +81,7 @@ def parse_target(question: DatasetQuestion, target: Any) -> Iterator[dict[str, A
         listed = () if target in ([], "") else cells.parse_options(target) or ()
         applying = {match_name(name, question.options, "") for name in listed}
         target = {name: name in applying for name in question.options}
-    by_label = {
-        match_name(str(name), question.options, ""): value for name, value in target.items()
-    }
+    by_label = {match_name(str(k), question.options, ""): value for k, value in target.items()}
     shared = question._asdict()
     for name in (name for name in question.options if by_label.get(name) is not None):
         yield {**shared, **_parse_label(question, YES_NO, by_label[name]), "item": name}
@@ -95,13 +93,10 @@ def _parse_label(question: DatasetQuestion, keys: tuple[str, ...], target: Any) 
         return {"label": keys[target]}
     if isinstance(target, Mapping):
         # An answer from the API lists every level by its index, even if the levels are numbers.
-        has_all_keys = (
-            set(map(str, target)) == set(keys) != set(map(as_text, question.descriptions))
-        )
-        by_key = {
-            str(k) if has_all_keys else resolve_option_key(question, keys, k): p
-            for k, p in target.items()
-        }
+        descriptions = set(map(as_text, question.descriptions))
+        by_index = set(map(str, target)) == set(keys) != descriptions
+        names = (str(k) if by_index else resolve_option_key(question, keys, k) for k in target)
+        by_key = dict(zip(names, target.values(), strict=True))
         target = [by_key.get(key) or 0 for key in keys]
     elif (
         question.kind in ("noul", "independent")

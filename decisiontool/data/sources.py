@@ -166,10 +166,8 @@ class DatasetLoader:
         """The local file or folder, with its hashes verified, or None if the data is on the Hub."""
         path = locations.find_local_path(self.name, self.source.recipe, self.known)
         if path is not None:
-            folder, advice = (
-                path if path.is_dir() else path.parent,
-                "Fetch it again, or update the hash.",
-            )
+            folder = path if path.is_dir() else path.parent
+            advice = "Fetch it again, or update the hash."
             locations.verify_hashes(folder, self.source.recipe.sha256, advice)
         return path
 
@@ -199,9 +197,8 @@ class DatasetLoader:
                 excluded = manifests.count_exclusions(manifest)
             splits = self._parse_labelled_rows(recipe.columns | dict(mapped))
         posed = any(isinstance(rows, ExplicitQuestionExamples) for rows in splits.values())
-        spellings = choose_spellings(
-            e.label for rows in splits.values() for e in rows if e.kind == "choice"
-        )
+        examples = chain.from_iterable(splits.values())
+        spellings = choose_spellings(e.label for e in examples if e.kind == "choice")
         splits = {split: respell_labels(rows, spellings) for split, rows in splits.items() if rows}
         splits = _separate_question_labels(splits)
         return Dataset(self.short_name, splits, source, excluded, self.read, posed, notes)

@@ -22,9 +22,9 @@ def parse_media_state(cell: Any, base: Path, unpacked: Path | None = None) -> Co
     if type(cell) is str and cell[:1] == "{" and any(f'"{m}"' in cell for m in MEDIA_KEYS):
         with suppress(ValueError):  # A spreadsheet's cell holds an object as text.
             cell = cells.parse_nested(cell)
-    return cells.parse_state(
-        media_files.resolve_state_paths(cell, base, unpacked) if type(cell) is dict else cell
-    )
+    if type(cell) is dict:
+        cell = media_files.resolve_state_paths(cell, base, unpacked)
+    return cells.parse_state(cell)
 
 
 def parse_states(

@@ -208,13 +208,11 @@ def _infer_type(
             return kinds.pop() if len(kinds) == 1 else AUTO
     if 2 * len(others) <= len(values) and not any(re.match(r"0\d", text) for text in others):
         reason = f"{others[0]!r} isn't a number" if others else "the file stores its values as text"
-        on_event(
-            Caution(
-                f"{table.origin}, column {name!r} is read as categories, because {reason}. If it "
-                f"holds numbers, import into a new log with --fields {name}:number.",
-                "field_read_as_category",
-            )
+        message = (
+            f"{table.origin}, column {name!r} is read as categories, because {reason}. If it holds "
+            f"numbers, import into a new log with --fields {name}:number."
         )
+        on_event(Caution(message, "field_read_as_category"))
     return CATEGORY
 
 

@@ -65,12 +65,8 @@ def build_answer(question: Question, fields: Sequence[FieldDecision]) -> dict[st
     if not fields[0].shadow:
         return answer
     empty = dict.fromkeys(answer["action"]) if isinstance(question, Independent) else None
-    return answer | {
-        "route": SHADOW,
-        "would": answer["route"],
-        "action": empty,
-        "propensity": empty,
-    }
+    withheld = {"action": empty, "propensity": empty}
+    return answer | {"route": SHADOW, "would": answer["route"], **withheld}
 
 
 def _build_live_answer(question: Question, fields: Sequence[FieldDecision]) -> dict[str, Any]:
@@ -121,9 +117,9 @@ def _explain(decision: FieldDecision, names: Sequence[str]) -> dict[str, Any]:
     if decision.conformal is not None:
         pairs = zip(names, decision.probabilities, strict=True)
         answer["set"] = [name for name, p in pairs if p >= decision.conformal]
-    return answer | (
-        {"rule": decision.rule, "fallback": decision.fallback} if decision.action is None else {}
-    )
+    if decision.action is None:
+        answer |= {"rule": decision.rule, "fallback": decision.fallback}
+    return answer
 
 
 def _as_bool(action: int | None) -> bool | None:

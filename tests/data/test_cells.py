@@ -33,10 +33,10 @@ def read_time(value, order=None):
     return TimeParser([value], "here", order, UTC)(value)
 
 
-@pytest.mark.parametrize(("pattern", "order"), DATE_FORMATS)
 @given(moments)
-def test_any_moment_reads_back_however_it_is_written(pattern, order, moment):
-    assert read_time(moment.strftime(pattern), order) == moment
+def test_any_moment_reads_back_however_it_is_written(moment):
+    for pattern, order in DATE_FORMATS:
+        assert read_time(moment.strftime(pattern), order) == moment, pattern
 
 
 @given(moments, st.integers(-11, 12))
@@ -90,26 +90,25 @@ anything = (
 )
 
 
-@pytest.mark.parametrize(
-    "parse",
-    [
-        cells.parse_propensity,
-        cells.parse_weight,
-        cells.parse_options,
-        cells.parse_state,
-        OutcomeParser([], "here"),
-        TimeParser([], "here", "dmy", UTC),
-    ],
-    ids=["propensity", "weight", "options", "state", "outcome", "time"],
-)
+PARSERS = [
+    cells.parse_propensity,
+    cells.parse_weight,
+    cells.parse_options,
+    cells.parse_state,
+    OutcomeParser([], "here"),
+    TimeParser([], "here", "dmy", UTC),
+]
+
+
 @given(anything)
-def test_a_cell_is_read_or_refused_with_a_reason(parse, value):
-    try:
-        parsed = parse(value)
-    except ValueError as refusal:
-        assert str(refusal)
-    else:
-        assert parsed == parsed, "NaN got through"
+def test_a_cell_is_read_or_refused_with_a_reason(value):
+    for parse in PARSERS:
+        try:
+            parsed = parse(value)
+        except ValueError as refusal:
+            assert str(refusal), parse
+        else:
+            assert parsed == parsed, f"NaN got through {parse}"
 
 
 class ChunkedStream(io.BytesIO):

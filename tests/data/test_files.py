@@ -155,25 +155,25 @@ awkward = st.text("ab,;|\t\"'=+-@ \n\u00e9\u4e2d\x1b\u2028", min_size=1).filter(
 )
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl.gz", "a.json", "a.parquet"])
 @reusing_folder
 @given(st.lists(st.fixed_dictionaries({"text": awkward, "label": awkward}), min_size=1, max_size=5))
-def test_what_is_written_reads_back_the_same(name, rows):
+def test_what_is_written_reads_back_the_same(rows):
     rows = [{"id": str(i), **row, "split": "test"} for i, row in enumerate(rows)]
-    files.write_rows(name, files.find_writer(name, None), list(rows[0]), rows)
-    assert [row.values for row in files.read_rows(name, {"text", "label"})] == rows
+    for name in ("a.csv", "a.tsv", "a.jsonl.gz", "a.json", "a.parquet"):
+        files.write_rows(name, files.find_writer(name, None), list(rows[0]), rows)
+        assert [row.values for row in files.read_rows(name, {"text", "label"})] == rows, name
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a"])
 @reusing_folder
 @given(st.sampled_from([CLEAN.encode(), LINES.encode()]), st.integers(0, 90), st.binary(max_size=6))
-def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, name, whole, offset, junk):
-    try:
-        rows = read(name, whole[:offset] + junk + whole[offset + 1 :])
-    except InputError as refusal:
-        assert name in str(refusal)
-    else:
-        assert rows and all(state and label for state, label in rows)
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, whole, offset, junk):
+    for name in ("a.csv", "a.tsv", "a.jsonl", "a"):
+        try:
+            rows = read(name, whole[:offset] + junk + whole[offset + 1 :])
+        except InputError as refusal:
+            assert name in str(refusal)
+        else:
+            assert rows and all(state and label for state, label in rows), name
 
 
 @reusing_folder

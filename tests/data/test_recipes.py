@@ -127,9 +127,10 @@ def test_a_deep_greyscale_image_keeps_its_greys():
 
 
 def test_a_mixture_is_used_to_evaluate_every_run_and_its_tags_are_exported(
-    workspace, tickets, tiny_default_profile
+    workspace, labelled_texts, write_jsonl, tiny_default_profile
 ):
-    prepare_mixture(workspace, f"data = {json.dumps(str(tickets))}\nlanguage = 'en'")
+    write_jsonl("a.jsonl", [{"text": text, "label": label} for text, label in labelled_texts[:80]])
+    prepare_mixture(workspace, 'data = "a.jsonl"\nlanguage = "en"')
     workspace.train(labels="mix", settings={"train.steps": 2})
     start, run = workspace.evaluate_all()
     assert start.split == run.split == "mix:test"

@@ -80,10 +80,8 @@ def load(value: str, on_event: OnEvent) -> ChannelDataset:
         raise InputError(
             f"--auxiliary takes CHANNEL=FILE, as in emotion=tone.csv, or one of: {names}."
         )
-    usual = {
-        "state": STATE_COLUMNS,
-        "labels": (normalise_name(channel), f"{normalise_name(channel)}s", "labels", "label"),
-    }
+    key = normalise_name(channel)
+    usual = {"state": STATE_COLUMNS, "labels": (key, f"{key}s", "labels", "label")}
     columns = ColumnMatcher({column: (column,) for column in spec.columns} if spec else usual, {})
     columns.has_map_flag = False
 
@@ -127,16 +125,11 @@ def _parse_file_rows(table: InputTable) -> _LabelledTexts:
     A list names every label that applies, so all others are false. An object covers only its own
     keys.
     """
-    texts, row_labels = (
-        table.parse_field("state", _parse_text),
-        table.parse_field("labels", _parse_labels),
-    )
+    texts = table.parse_field("state", _parse_text)
+    row_labels = table.parse_field("labels", _parse_labels)
     all_labels = {label for labels in row_labels for label in labels or ()}
     rows = (
-        (
-            text,
-            labels if isinstance(labels, dict) else {name: name in labels for name in all_labels},
-        )
+        (text, labels if isinstance(labels, dict) else {n: n in labels for n in all_labels})
         for text, labels in zip(texts, row_labels, strict=True)
         if labels is not None
     )

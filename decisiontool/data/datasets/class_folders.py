@@ -19,9 +19,7 @@ from decisiontool.data.formats import Row
 from decisiontool.errors import InputError, shorten_error
 
 _ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
-_MEDIUM_BY_SUFFIX = {
-    suffix: medium for medium, suffixes in media_files.SUFFIXES.items() for suffix in suffixes
-}
+_MEDIUM_BY_SUFFIX = {s: medium for medium, group in media_files.SUFFIXES.items() for s in group}
 
 
 def find_archive(path: Path) -> Path | None:

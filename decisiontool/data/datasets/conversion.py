@@ -94,17 +94,14 @@ class RecipeConverter:
         `origin` names them in messages, and media paths start at `base`.
         """
         for row in rows:
-            values, row_split = (
-                {normalise_name(key): value for key, value in row.values.items()},
-                split,
-            )
+            values = {normalise_name(key): value for key, value in row.values.items()}
+            row_split = split
             try:
                 if row.problem is not None:
                     raise ValueError(row.problem)
                 if split == SINGLE_SPLIT and self._recipe.split_column:
-                    row_split = normalise_split(
-                        value_as_text(_look_up(self._recipe.split_column, values))
-                    )
+                    cell = _look_up(self._recipe.split_column, values)
+                    row_split = normalise_split(value_as_text(cell))
                 if self._recipe.splits and row_split not in self._recipe.splits:
                     continue
                 row_split = normalise_split(self._recipe.splits.get(row_split, row_split))
@@ -150,17 +147,14 @@ class RecipeConverter:
 
     def _convert_row(self, row: dict[str, Any], split: str, base: Path) -> list[Example]:
         recipe = self._recipe
-        row |= {
-            normalise_name(name): cells.parse_nested(_look_up(name, row))
-            for name in recipe.json_columns
-        }
+        parsed = {name: cells.parse_nested(_look_up(name, row)) for name in recipe.json_columns}
+        row |= {normalise_name(name): value for name, value in parsed.items()}
         row.setdefault("_position", f"{split}-{self._row_counts[split]}")
         state = _fill(recipe.state, row)
         if isinstance(recipe.state, dict):
             state = {key: item for key, item in state.items() if item not in (None, "", [])}
-            state |= {
-                m: state_columns.parse_file_list(state[m], base) for m in MEDIA_KEYS if m in state
-            }
+            for medium in state.keys() & MEDIA_KEYS:
+                state[medium] = state_columns.parse_file_list(state[medium], base)
         state = state_columns.parse_media_state(state, base, self._unpacked)
         fields = list(self._parse_fields(row))
         family = recipe.family or self._name

@@ -36,9 +36,7 @@ def tag_difficulty(state: Content, instructions: Content | None, answer: str | N
     if claim is None and verdict is not None and isinstance(instructions, str):
         claim = instructions
     first, second = (_WORD.findall(text.casefold()) for text in (evidence, claim or ""))
-    stated, claimed = (
-        [word for word in words if word not in _STOP_WORDS] for words in (first, second)
-    )
+    stated, claimed = ([w for w in words if w not in _STOP_WORDS] for words in (first, second))
     shared = [word for word in claimed if word in stated]
     overlap = len(shared) / max(len(claimed), 1)
     numbers = [{w for w in words if w in _NUMBERS or w[0].isdigit()} for words in (first, second)]

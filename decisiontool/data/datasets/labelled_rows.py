@@ -35,20 +35,12 @@ LABELLED_COLUMNS = {
     "state": (*STATE_COLUMNS, *claims.EVIDENCE_KEYS, "sentence1"),
     "claim": (*claims.CLAIM_KEYS, "sentence2"),
     "label": (
-        "targets",
-        "label",
-        "gold",
-        "intent",
-        "category",
-        "class",
-        "queue",
-        "target",
-        "gold_label",
+        "targets", "label", "gold", "intent", "category", "class", "queue", "target", "gold_label",
     ),
     **MEDIA_COLUMNS,
     **{name: (name,) for name in ("options", "id", "questions", "question", "question_name")},
     **{name: (name,) for name in ("fields", "suggestion", *_TAGS)},
-}
+}  # fmt: skip
 """The column names that are recognised for each field, best first."""
 
 _NO_CONSENSUS = "-"

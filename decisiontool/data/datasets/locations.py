@@ -124,9 +124,10 @@ def read_unquoted_tsv(path: Path) -> Iterator[Row]:
             lines = csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
             header = next(lines, [])
             for number, line in enumerate(lines, 2):
-                uneven = f"it has {len(line)} columns, but the header has {len(header)}"
+                problem = None
+                if len(line) != len(header):
+                    problem = f"it has {len(line)} columns, but the header has {len(header)}"
                 if line:
-                    problem = uneven if len(line) != len(header) else None
                     yield Row(number, dict(zip(header, line, strict=False)), problem)
     except (UnicodeDecodeError, csv.Error, OSError, EOFError) as error:
         raise InputError(f"{path} can't be read as UTF-8 TSV: {shorten_error(error)}.") from error

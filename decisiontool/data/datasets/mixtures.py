@@ -5,9 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import repeat
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
@@ -47,9 +46,7 @@ class MixtureSource(Settings):
         path = base / Path(self.data).expanduser()
         is_path = self.data not in registry.list_names("source") and path.exists()
         name, source, known = sources.find(str(path) if is_path else self.data)
-        overrides: dict[str, Any] = self.model_dump(
-            include={"revision", "licence"}, exclude_none=True
-        )
+        overrides = self.model_dump(include={"revision", "licence"}, exclude_none=True)
         overrides["sha256"] = source.recipe.sha256 | self.sha256
         if self.folder is not None:
             overrides["folder"] = str(base / Path(self.folder).expanduser())
@@ -126,15 +123,17 @@ def _hash_to_unit(*parts: object) -> float:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) / 2**64
 
 
+def _sort_by_hash(names: Iterable[str], seed: int, purpose: str) -> list[str]:
+    return sorted(names, key=lambda name: _hash_to_unit(seed, purpose, name))
+
+
 def build_mixture_records(
     name: str, data: Dataset, source: MixtureSource, seed: int
 ) -> list[MixtureRecord]:
     splits = {
         s: sampling.assign_options(rows, data.labels, None, [0]) for s, rows in data.splits.items()
     }
-    official = {
-        split: None if source.resplit else _PARTITION_BY_SPLIT.get(split) for split in splits
-    }
+    official = {s: None if source.resplit else _PARTITION_BY_SPLIT.get(s) for s in splits}
     if source.hold_out:
         last = max(splits, key=lambda split: PARTITIONS.index(official[split] or "train"))
         official = {last: "test"}
@@ -167,20 +166,15 @@ def _hold_out_options(records: Sequence[MixtureRecord], share: float, seed: int)
             f"{name}: hold_out_options needs one choice with the same options in every row, and "
             "must leave at least two on each side."
         )
-    held_out = set(
-        sorted(options, key=lambda option: _hash_to_unit(seed, "option", option))[:count]
-    )
-    descriptions = dict(
-        zip(options, records[0].fields[0].descriptions or repeat(None), strict=False)
-    )
+    held_out = set(_sort_by_hash(options, seed, "option")[:count])
+    descriptions = dict(zip(options, records[0].fields[0].descriptions or (), strict=False))
     sides = [tuple(o for o in options if (o in held_out) == unseen) for unseen in (False, True)]
-    texts = [tuple(descriptions[option] for option in side) for side in sides]
+    texts = [tuple(descriptions.get(option) for option in side) for side in sides]
     for record in records:
         first = record.fields[0]
         unseen = record.unseen_options = first.label in held_out
-        record.fields = [
-            replace(first, options=sides[unseen], descriptions=texts[unseen], soft=None)
-        ]
+        names, described = sides[unseen], texts[unseen]
+        record.fields = [replace(first, options=names, descriptions=described, soft=None)]
 
 
 def assign_partitions(
@@ -223,10 +217,8 @@ def _draw_partition(group: Sequence[MixtureRecord], name: str, mixture: Mixture)
 
     Each partition owns a fixed interval of the draw, even if this group can't go there.
     """
-    draw, needs = (
-        _hash_to_unit(mixture.seed, "partition", name),
-        {p for r in group for p in r.needs},
-    )
+    draw = _hash_to_unit(mixture.seed, "partition", name)
+    needs = {partition for record in group for partition in record.needs}
     for partition in PARTITIONS[1:]:
         if (draw := draw - getattr(mixture, partition)) < 0:
             return partition if partition in needs else "train"
@@ -254,9 +246,7 @@ def cap_groups(records: Iterable[MixtureRecord], caps: GroupCaps, seed: int) -> 
     for record in (record for record in records if not record.excluded):
         strata[record.partition, record.fields[0].language, record.unseen_options].append(record)
     for (partition, *_), stratum in strata.items():
-        ranked = sorted(
-            {r.group for r in stratum}, key=lambda name: _hash_to_unit(seed, "sample", name)
-        )
+        ranked = _sort_by_hash({record.group for record in stratum}, seed, "sample")
         dropped = set(ranked[caps.get(partition, len(ranked)) :])
         for record in stratum:
             record.excluded = NOT_SAMPLED if record.group in dropped else None

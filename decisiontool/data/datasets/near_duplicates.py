@@ -62,9 +62,7 @@ def iter_texts(value: Any) -> Iterator[str]:
 def fingerprint_parts(state: Content) -> list[str]:
     """Fingerprint each text in a state, except any that is short enough to match by chance."""
     texts = [] if isinstance(state, str) else list(iter_texts(state))
-    return [
-        fingerprint(text) for text in texts if len(texts) == 1 or len(text) >= MIN_PART_CHARACTERS
-    ]
+    return [fingerprint(t) for t in texts if len(texts) == 1 or len(t) >= MIN_PART_CHARACTERS]
 
 
 def fingerprint_campaign(state: Content) -> str:

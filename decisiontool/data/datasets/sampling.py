@@ -88,12 +88,10 @@ def list_leakage_keys(record: Sequence[Example]) -> list[str]:
 
 def fingerprint_questions(record: Sequence[Example]) -> Hashable:
     """Return a key for a record's questions. A state is a repeat only if this key matches too."""
-    return frozenset(
-        (e.question, as_text(e.instructions), e.item, _hash_options(e)) for e in record
-    )
+    return frozenset((e.question, as_text(e.instructions), e.item, _hash_offer(e)) for e in record)
 
 
-def _hash_options(example: Example) -> Hashable:
+def _hash_offer(example: Example) -> Hashable:
     if example.item or not example.options:
         return None
     wordings = map(as_text, example.descriptions or [None] * len(example.options))
@@ -134,9 +132,8 @@ def split_dataset(
     repeats, overlaps = len(records) - len(first), len(first) - len(clean)
     candidates, chosen = list(dict.fromkeys(group for group, _ in clean)), set()
     if needed not in held_out and (size := int(len(candidates) * share)):
-        drawn = np.random.default_rng(derive_split_seed(needed)).choice(
-            len(candidates), size, False
-        )
+        generator = np.random.default_rng(derive_split_seed(needed))
+        drawn = generator.choice(len(candidates), size, replace=False)
         chosen = {candidates[i] for i in drawn}
         held_out[needed] = [e for group, record in clean if group in chosen for e in record]
         count = len(group_by_record(held_out[needed]))

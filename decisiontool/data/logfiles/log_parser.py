@@ -59,22 +59,15 @@ INTERACTION_COLUMNS: dict[str, Sequence[str]] = {
     "options": ("options", "choices", "candidates", "actions"),
     **_SHARED_COLUMNS,
     "propensity": (
-        "propensity",
-        "propensity_score",
-        "probability",
-        "prob",
-        "action_prob",
-        "pscore",
+        "propensity", "propensity_score", "probability", "prob", "action_prob", "pscore",
     ),
-    "outcome_time": ("outcome_time",),
-    **{name: (name,) for name in ("question_name", "label", "suggestion", *_AMBIGUOUS_COLUMNS)},
-}
+    **{name: (name,) for name in ("outcome_time", "question_name", "label", "suggestion")},
+    **{name: (name,) for name in _AMBIGUOUS_COLUMNS},
+}  # fmt: skip
 OUTCOME_COLUMNS: dict[str, Sequence[str]] = {
     **_SHARED_COLUMNS,
     "time": ("outcome_time", *_SHARED_COLUMNS["time"][:4]),
-    "question_name": ("question_name",),
-    "question": ("question",),
-    "label": ("label",),
+    **{name: (name,) for name in ("question_name", "question", "label")},
 }
 
 _ID_FIELDS = {"id", "state", "fields", "action", "time", "options", "question", "question_name"}

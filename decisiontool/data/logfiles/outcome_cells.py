@@ -53,15 +53,10 @@ class OutcomeParser:
         distinct = {value for value in column if not isinstance(value, dict | list)}
         numbers = {key for key in map(normalise_outcome, distinct) if isinstance(key, float)}
         # With `--right no`, as for a column called Reassigned, yes must mean wrong too.
-        inverted = any(
-            key in (WRONG_WORDS if m else RIGHT_WORDS)
-            for key, m in self._meaning.items()
-            if m is not None
-        )
+        opposite = {True: WRONG_WORDS, False: RIGHT_WORDS, None: frozenset[str]()}
+        inverted = any(key in opposite[meaning] for key, meaning in self._meaning.items())
         words = ((PENDING_WORDS, None), (RIGHT_WORDS, not inverted), (WRONG_WORDS, inverted))
-        usual: dict[OutcomeKey, bool | None] = {
-            w: meaning for group, meaning in words for w in group
-        }
+        usual: dict[OutcomeKey, bool | None] = {w: m for group, m in words for w in group}
         self._meaning = usual | self._infer_number_meanings(numbers, where, is_cost) | self._meaning
 
     def _infer_number_meanings(

@@ -17,9 +17,7 @@ from decisiontool_store.names import match_name, normalise_name
 
 _COLUMNS = {name: (name,) for name in ("probabilities", "id", "question")}
 _LABELLED_COLUMNS = {"label": ("label", "gold")}
-_LOGGED_COLUMNS = {
-    name: (name,) for name in ("action", "propensity", "outcome", "correction", "weight")
-}
+_LOGGED_COLUMNS = {n: (n,) for n in ("action", "propensity", "outcome", "correction", "weight")}
 
 # Hosted models round to two decimals, so their sums miss 1 by more when there are more options.
 _SLACK, _SLACK_PER_OPTION, _MAX_SLACK = 0.02, 0.005, 0.1
@@ -53,11 +51,9 @@ def read_predictions(
     With `logged`, each row has an action and its outcome in place of a label.
     """
     origin = files.describe_path(path)
-    columns = ColumnMatcher(
-        _COLUMNS | (_LOGGED_COLUMNS if logged else _LABELLED_COLUMNS), mapped or {}
-    )
+    usual = _COLUMNS | (_LOGGED_COLUMNS if logged else _LABELLED_COLUMNS)
+    columns = ColumnMatcher(usual, mapped or {})
     required = ("probabilities", "action" if logged else "label")
-    parse_outcome = OutcomeParser([], origin, right=["1"], wrong=["0"])
     predictions = []
     seen: dict[tuple[str, str], int] = {}
     for row in files.read_rows(path, columns.expected_names, encoding=encoding, on_event=on_event):
@@ -70,9 +66,7 @@ def read_predictions(
         parsed: dict[str, Any] = {}
         for field, value in values.items():
             try:
-                parsed[field] = _parse_cell(
-                    field, value, parsed.get("probabilities", {}), parse_outcome
-                )
+                parsed[field] = _parse_cell(field, value, parsed.get("probabilities", {}))
             except ValueError as error:
                 raise InputError(f"{where}, column {mapping[field][0]!r}: {error}.") from error
         row_id, question = parsed.pop("id", None), parsed.pop("question", None) or DEFAULT_QUESTION
@@ -92,20 +86,12 @@ def read_predictions(
     return predictions
 
 
-def _parse_cell(
-    field: str, value: Any, offered: Mapping[str, float], parse_outcome: OutcomeParser
-) -> Any:
+def _parse_cell(field: str, value: Any, offered: Mapping[str, float]) -> Any:
     if field == "correction" and parse_text(value) is None:
         return None
     if field in ("label", "action", "correction"):
         return match_name(parse_name(value), offered, field)
-    parsers: dict[str, Callable[[Any], Any]] = {
-        "probabilities": _parse_distribution,
-        "propensity": parse_propensity,
-        "outcome": parse_outcome,
-        "weight": parse_weight,
-    }
-    return parsers[field](value) if field in parsers else parse_text(value)
+    return _PARSERS[field](value) if field in _PARSERS else parse_text(value)
 
 
 def _parse_distribution(value: Any) -> dict[str, float]:
@@ -125,3 +111,11 @@ def _parse_distribution(value: Any) -> dict[str, float]:
     # edge.
     scale = 1.0 if math.isclose(total, 1, abs_tol=1e-9) else total
     return {name: p / scale for name, p in probabilities.items()}
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "probabilities": _parse_distribution,
+    "propensity": parse_propensity,
+    "outcome": OutcomeParser([], "the outcome", right=["1"], wrong=["0"]),
+    "weight": parse_weight,
+}

@@ -157,9 +157,8 @@ class _RowQuestionBuilder:
         elif key not in self._questions:
             spellings, explicit = self._spellings[name], options is not None
             names = [spellings[normalise_name(option)] for option in options or ()]
-            offered = tuple(
-                Option(n, n) for n in dict.fromkeys(names or self._implied_options[name])
-            )
+            distinct = dict.fromkeys(names or self._implied_options[name])
+            offered = tuple(Option(option, option) for option in distinct)
             self._questions[key] = ImportedQuestion(name, "choice", None, offered, explicit)
         return self._questions[key]
 

@@ -33,9 +33,7 @@ def read_verdicts(path: str | Path, on_event: OnEvent, encoding: str | None) -> 
     ):
         table = InputTable(reader.blocks(reading), columns, ("sample", "verdict"), reading.origin)
     samples = table.parse_field("sample", lambda c: _match_word(c, (UNIFORM, SHARED_ERROR, BOTH)))
-    verdicts = table.parse_field(
-        "verdict", lambda c: cells.parse_text(c) and _match_word(c, VERDICTS)
-    )
+    verdicts = table.parse_field("verdict", _parse_verdict)
     ids = table.parse_field("id", cells.parse_text)
     questions = table.parse_field("question", cells.parse_text)
     seen: dict[object, int] = {}
@@ -44,6 +42,10 @@ def read_verdicts(path: str | Path, on_event: OnEvent, encoding: str | None) -> 
             table.reject(position, "id", f"it repeats row {table.row_numbers[first]}")
     table.raise_on_problems("Fix them, and keep each judge's verdicts in a file of their own.")
     return list(map(LabelVerdict, samples, verdicts))
+
+
+def _parse_verdict(cell: Any) -> str | None:
+    return cells.parse_text(cell) and _match_word(cell, VERDICTS)
 
 
 def _match_word(cell: Any, names: tuple[str, ...]) -> str:
