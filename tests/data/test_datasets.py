@@ -5,7 +5,7 @@ import pytest
 
 from decisiontool import InputError
 from decisiontool.data import sources
-from decisiontool.data.datasets import sampling
+from decisiontool.data.datasets import loader, sampling
 from decisiontool.data.examples import Example
 from decisiontool.events import ignore_event
 
@@ -66,7 +66,7 @@ def test_a_known_name_falls_back_to_the_hub_and_names_its_classes(monkeypatch, h
     calls = []
     copy = {"train": hub_copy([1, 0]), "test": hub_copy([-1, -1])}
     monkeypatch.setattr(datasets, "load_dataset", lambda *given: calls.append(given) or copy)
-    loaded = sources.load("banking77", ignore_event)
+    loaded = loader.load("banking77", ignore_event)
     assert calls == [("legacy-datasets/banking77", None)]
     assert {s: [e.label for e in rows] for s, rows in loaded.splits.items()} == {
         "train": ["a", "b"]
@@ -75,14 +75,14 @@ def test_a_known_name_falls_back_to_the_hub_and_names_its_classes(monkeypatch, h
 
 def test_a_downloaded_hub_file_names_its_classes_too(hub_copy):
     hub_copy([1, 0]).to_parquet("rows.parquet")
-    assert [e.label for e in sources.load("rows.parquet", ignore_event).splits["all"]] == ["a", "b"]
+    assert [e.label for e in loader.load("rows.parquet", ignore_event).splits["all"]] == ["a", "b"]
 
 
 def test_a_known_name_is_looked_up_in_the_data_folder_first(monkeypatch, tmp_path):
     (tmp_path / "data/emotion").mkdir(parents=True)
     (tmp_path / "data/emotion/train.csv").write_text("text,label\nhi,joy\n")
     monkeypatch.setenv("DECISIONTOOL_DATA", str(tmp_path / "data"))
-    assert sources.load("emotion", ignore_event).labels == ["joy"]
+    assert loader.load("emotion", ignore_event).labels == ["joy"]
 
 
 def test_a_hub_id_that_fails_lists_the_known_names(monkeypatch):
@@ -91,11 +91,11 @@ def test_a_hub_id_that_fails_lists_the_known_names(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", refuse)
     with pytest.raises(InputError, match=r"some/thing .*no route\. Known: ag_news, aokvqa"):
-        sources.load("some/thing", ignore_event)
+        loader.load("some/thing", ignore_event)
 
 
 def test_the_bundled_sample_is_varied_and_keeps_its_splits_apart():
-    sample = sources.load("support_sample", ignore_event)
+    sample = loader.load("support_sample", ignore_event)
     parts = sampling.split_dataset(sample, ignore_event)
     texts = [example.state for rows in sample.splits.values() for example in rows]
     assert len(texts) == 1050
@@ -105,6 +105,6 @@ def test_the_bundled_sample_is_varied_and_keeps_its_splits_apart():
 
 
 def test_banking77_loses_the_known_number_of_rows(public_data):
-    parts = sampling.split_dataset(sources.load("banking77", ignore_event), ignore_event)
+    parts = sampling.split_dataset(loader.load("banking77", ignore_event), ignore_event)
     assert (parts.repeats, parts.overlaps) == (31, 25)
     assert len(parts.held_out["test"]) == 3080

@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from decisiontool import InputError, limits
-from decisiontool.data import files, json_values, sources, spreadsheet
+from decisiontool.data import files, json_values, spreadsheet
+from decisiontool.data.datasets import loader
 from decisiontool.data.formats import group_into_blocks
 from decisiontool.events import ignore_event
 
@@ -25,7 +26,7 @@ def read(tmp_path):
     def run(name, content, **options):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        (examples,) = sources.load(str(path), ignore_event, **options).splits.values()
+        (examples,) = loader.load(str(path), ignore_event, **options).splits.values()
         return [(example.state, example.label) for example in examples]
 
     return run

@@ -8,8 +8,7 @@ import pytest
 from PIL import Image
 
 from decisiontool import InputError
-from decisiontool.data import sources
-from decisiontool.data.datasets import near_duplicates, sampling
+from decisiontool.data.datasets import loader, near_duplicates, sampling
 from decisiontool.events import ignore_event
 from decisiontool_plugins.heads.cross_attention import media_encoders
 
@@ -21,7 +20,7 @@ def load_recipe(csv, head='state = "{text}"', **questions):
     tables = "".join(f"[questions.{name}]\n{body}\n" for name, body in questions.items())
     files = "" if "files" in head else 'files = { all = "own.csv" }\n'
     Path("own.toml").write_text(f"{files}{head}\n{tables}")
-    return sources.load("own.toml", ignore_event)
+    return loader.load("own.toml", ignore_event)
 
 
 def list_answers(data):
@@ -31,7 +30,7 @@ def list_answers(data):
 def prepare_mixture(workspace, *tables):
     Path("mix.toml").write_text("".join(f"[[source]]\n{item}\n" for item in tables))
     workspace.prepare_data("mix.toml")
-    return sources.load("mix", ignore_event).splits
+    return loader.load("mix", ignore_event).splits
 
 
 def test_each_choice_offers_only_its_own_labels_and_skips_its_blanks():
@@ -104,7 +103,7 @@ def test_a_wrapped_copy_of_a_held_out_text_never_trains(workspace, write_jsonl):
 def test_a_state_with_other_options_is_no_repeat(write_jsonl):
     rows = [{"text": "same", "options": [f"o{n}", "z"], "label": "z"} for n in (0, 1, 2, 2)]
     write_jsonl("ranked/train.jsonl", rows)
-    parts = sampling.split_dataset(sources.load("ranked", ignore_event), ignore_event)
+    parts = sampling.split_dataset(loader.load("ranked", ignore_event), ignore_event)
     assert (len(parts.train), parts.repeats) == (3, 1)
 
 
@@ -117,7 +116,7 @@ def test_numbers_in_a_state_are_compared_exactly():
 def test_a_key_or_column_named_like_a_medium_can_be_plain_data(write_jsonl):
     state = {"product": "tv", "audio": "stereo"}
     write_jsonl("tv.jsonl", [{"state": state, "label": "a", "video": "no"}])
-    assert sources.load("tv.jsonl", ignore_event).splits["all"][0].state == state
+    assert loader.load("tv.jsonl", ignore_event).splits["all"][0].state == state
 
 
 def test_a_deep_greyscale_image_keeps_its_greys():

@@ -8,8 +8,9 @@ from itertools import compress
 from typing import Any
 
 from decisiontool import registry
-from decisiontool.data import cells, sources
+from decisiontool.data import cells
 from decisiontool.data.columns import ColumnMatcher
+from decisiontool.data.datasets.loader import DatasetLoader
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
 from decisiontool.data.datasets.near_duplicates import fingerprint
 from decisiontool.data.formats import Block
@@ -91,7 +92,7 @@ def load(value: str, on_event: OnEvent) -> ChannelDataset:
         table.raise_on_problems("Fix or remove them.")
         return rows
 
-    loader = sources.DatasetLoader(name, source, known, on_event)
+    loader = DatasetLoader(name, source, known, on_event)
     splits, name = loader.read_splits(columns.expected_names, read), loader.short_name
     seen = {label for rows in splits.values() for _, known_labels in rows for label in known_labels}
     if not (labels := spec.labels if spec else tuple(sorted(seen))):

@@ -11,8 +11,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from decisiontool import registry
-from decisiontool.data import sources
-from decisiontool.data.datasets import decontamination, sampling
+from decisiontool.data.datasets import decontamination, loader, sampling
 from decisiontool.data.datasets.locations import CALIBRATION, SINGLE_SPLIT, VALIDATION
 from decisiontool.data.datasets.manifests import NOT_SAMPLED
 from decisiontool.data.datasets.near_duplicates import find_components, fingerprint_parts
@@ -41,17 +40,17 @@ class MixtureSource(Settings):
     hold_out_options: float = Field(default=0.0, ge=0, lt=1)
     most_groups: GroupCaps = Field(default_factory=dict)
 
-    def build_loader(self, base: Path, on_event: OnEvent, unpacked: Path) -> sources.DatasetLoader:
+    def build_loader(self, base: Path, on_event: OnEvent, unpacked: Path) -> loader.DatasetLoader:
         """Return the loader for this source. Relative paths start at `base`."""
         path = base / Path(self.data).expanduser()
         is_path = self.data not in registry.list_names("source") and path.exists()
-        name, source, known = sources.find(str(path) if is_path else self.data)
+        name, source, known = loader.find(str(path) if is_path else self.data)
         overrides = self.model_dump(include={"revision", "licence"}, exclude_none=True)
         overrides["sha256"] = source.recipe.sha256 | self.sha256
         if self.folder is not None:
             overrides["folder"] = str(base / Path(self.folder).expanduser())
         source = replace(source, recipe=source.recipe.model_copy(update=overrides))
-        return sources.DatasetLoader(name, source, known, on_event, unpacked=unpacked)
+        return loader.DatasetLoader(name, source, known, on_event, unpacked=unpacked)
 
 
 class Mixture(Settings):
