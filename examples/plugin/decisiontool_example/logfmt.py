@@ -1,4 +1,7 @@
-"""A file format, with lines such as: text="My card never came" action=cards outcome=right"""
+"""An example file format, which reads lines of `key=value` pairs.
+
+text="My card never came" action=cards outcome=right
+"""
 
 import shlex
 from collections.abc import Iterator
@@ -14,8 +17,8 @@ class Logfmt(Format):
             for number, line in enumerate(lines, 1):
                 try:
                     text = line.decode(reading.encoding or "utf-8-sig")
-                    pairs = [each.partition("=") for each in shlex.split(text)]
-                except ValueError as error:  # One bad line needn't stop the others.
+                    pairs = [pair.partition("=") for pair in shlex.split(text)]
+                except ValueError as error:  # Report the bad line, and read the rest.
                     yield Row(number, {}, problem=str(error))
                     continue
                 if pairs:

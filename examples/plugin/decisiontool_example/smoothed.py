@@ -1,4 +1,4 @@
-"""A learner."""
+"""An example learner, with one setting."""
 
 from torch import Tensor
 

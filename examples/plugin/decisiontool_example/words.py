@@ -1,4 +1,4 @@
-"""A head with no backbone: a weight for each pair of an option and a word, found by hashing."""
+"""An example head with no backbone. It learns a hashed weight for each option and word."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from decisiontool.schema.records import Field, Record, as_text
 from decisiontool.stats.scores import Ints
 
 Prepared = list[list[Tensor]]
-"""For each field of each record, the places of its weights: [options, words]."""
+"""For each field of each record, the [options, words] indices of its weights."""
 
 
 class WordsSettings(Settings):
@@ -37,18 +37,18 @@ class WordsHead(Head[WordsSettings, Prepared]):
         return Support(frozenset({"choice"}))
 
     def prepare(self, records: Sequence[Record]) -> Prepared:
-        return [[self._places(record, field) for field in record.fields] for record in records]
+        return [[self._hash_words(record, field) for field in record.fields] for record in records]
 
-    def _places(self, record: Record, field: Field) -> Tensor:
-        # The empty word gives each option a bias. Options go by key, which a rename leaves alone.
+    def _hash_words(self, record: Record, field: Field) -> Tensor:
+        # The empty word gives each option a bias. An option's key survives a rename.
         words = ["", *re.findall(r"\w+", as_text(record.state).lower())]
         hashes = [[crc32(f"{key}\0{word}".encode()) for word in words] for key in field.keys]
         return torch.tensor(hashes) % self.settings.buckets
 
     def forward(self, prepared: Prepared, records: Ints) -> Answers:
-        rows = [self.weights[places].sum(dim=1) for i in records for places in prepared[i]]
-        offered = [torch.ones_like(row, dtype=torch.bool) for row in rows]
-        return Answers(*(pad_sequence(each, batch_first=True) for each in (rows, offered)))
+        rows = [self.weights[indices].sum(dim=1) for i in records for indices in prepared[i]]
+        masks = [torch.ones_like(row, dtype=torch.bool) for row in rows]
+        return Answers(pad_sequence(rows, batch_first=True), pad_sequence(masks, batch_first=True))
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup([self.weights])]

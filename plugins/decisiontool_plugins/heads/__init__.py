@@ -1,1 +1,1 @@
-"""Entry points of the group `decisiontool.heads`."""
+"""The bundled heads, which are entry points of `decisiontool.heads`, and the code they share."""

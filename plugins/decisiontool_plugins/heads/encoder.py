@@ -1,10 +1,11 @@
-"""The `encoder` head: how close a state's embedding is to each option's.
+"""The `encoder` head scores each option by the similarity of its embedding to the state's.
 
     logit = scale * cos(x + xW, e + d)
 
-x embeds the state and e the option's name and description. W and each option's offset d start at
-zero, so an untrained head is the backbone's own similarity, and an option that it never saw still
-works from its text. With a `[head.lora]` table, the encoder of states is trained as well.
+x embeds the state, and e embeds the option's name and description. The projection W and each
+option's offset d start at zero. So an untrained head gives the backbone's own similarity, and an
+option that training never saw is still scored from its text. With a `[head.lora]` table, the
+encoder of states is trained as well.
 """
 
 import json
@@ -12,7 +13,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -22,22 +23,22 @@ from pydantic import Field as Key
 from pydantic import ValidationInfo, field_validator
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 
 from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
 from decisiontool.learning.rows import Layout
 from decisiontool.learning.trainer import distributed
 from decisiontool.schema.distinct import deduplicate_fields
-from decisiontool.schema.records import Field, Kind, Record, as_text
+from decisiontool.schema.records import Field, Kind, Option, Record, as_text
 from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import lora
+from decisiontool_plugins.heads.batching import deduplicate, deduplicate_rows
 from decisiontool_plugins.heads.embeddings.embedder import (
     BackboneSettings,
     Chunks,
-    Embedder,
     EmbeddingSettings,
     count_tokens,
-    resolve_backbone,
+    create_embedder,
 )
 from decisiontool_plugins.heads.lora import LoraSettings
 from decisiontool_plugins.heads.option_text import (
@@ -45,53 +46,54 @@ from decisiontool_plugins.heads.option_text import (
     OptionIdentity,
     format_option_text,
     identify_option,
+    is_negated_label,
 )
 
 _WEIGHTS = "weights.safetensors"
 _OPTIONS = "options.json"
-_HANDLED: dict[str, Any] = {"chunk": "chunked", "truncate": "truncated", "defer": "deferred"}
-_RECORDS_TOKENIZED_AT_ONCE = 4096
+_OVERLONG: dict[str, Any] = {"chunk": "chunked", "truncate": "truncated", "defer": "deferred"}
 
 
 class EncoderSettings(EmbeddingSettings):
     companions: list[BackboneSettings] = Key(default_factory=list)
-    """More frozen encoders: tables with `backbone`, `revision`, `sentence_transformers`, `pooling`
-    and `prefix`. Their embeddings are joined to the backbone's. Not with `lora`."""
+    """More frozen encoders, whose embeddings are concatenated with the backbone's. Each is a table
+    with `backbone`, `revision`, `sentence_transformers`, `pooling` and `prefix`. They can't be
+    combined with `lora`."""
     max_tokens: int | None = Key(default=None, ge=8)
-    """The window. By default, each encoder's own `max_seq_length`, or else 256."""
+    """The window, in tokens. The default is each encoder's `max_seq_length`, or else 256."""
     overlong: Literal["chunk", "truncate", "defer"] = "chunk"
-    """What to do with a longer state; see [Deciding](requests.md#long-texts)."""
+    """What to do with a state that exceeds the window. See [Deciding](requests.md#long-texts)."""
     scale: float = Key(default=25.0, gt=0)
-    """The starting multiple of the cosine."""
+    """The initial value of the factor that turns a cosine into a logit."""
     label_cosine: float | None = None
-    """Untrained, an independent label applies above this cosine. Without it, the label is compared
-    with "not" the label."""
+    """An untrained head applies an independent label when the cosine is above this value. If this
+    is unset, the label's text is compared with its negation instead."""
     noise: float = Key(default=0.0, ge=0)
     """The length of the Gaussian noise that training adds to a state's unit vector."""
     offset_rate: float = Key(default=1.0, ge=0)
     """The options' offsets learn at this multiple of `learning_rate`. 0 freezes them."""
     projection_rate: float = Key(default=0.05, ge=0)
-    """The same for the projection W."""
+    """The projection W learns at this multiple of `learning_rate`."""
     scale_rate: float = Key(default=1.0, ge=0)
-    """The same for the scale."""
+    """The scale learns at this multiple of `learning_rate`."""
     lora: LoraSettings | None = None
     """With [this table](#headlora), the state's encoder is trained too."""
 
     @field_validator("lora")
     @classmethod
-    def _alone(cls, value: LoraSettings | None, info: ValidationInfo) -> LoraSettings | None:
+    def _check_lora(cls, value: LoraSettings | None, info: ValidationInfo) -> LoraSettings | None:
         if value is not None and info.data.get("companions"):
             raise ValueError("can't be combined with head.companions, which are frozen")
         return value
 
     @property
     def inheriting_companions(self) -> list[BackboneSettings]:
-        """`sentence_transformers = false` also holds for companions that don't set that key."""
+        """The companions, which inherit `sentence_transformers = false` unless they set the key."""
         if self.sentence_transformers is not False:
             return self.companions
         return [
-            each.model_copy(update={"sentence_transformers": bool(each.sentence_transformers)})
-            for each in self.companions
+            other.model_copy(update={"sentence_transformers": bool(other.sentence_transformers)})
+            for other in self.companions
         ]
 
 
@@ -99,17 +101,17 @@ class EncoderSettings(EmbeddingSettings):
 class EncoderInputs:
     layout: Layout
     state_of: Ints
-    """[records]: a row of `states`."""
+    """[records]: each record's row of `states`."""
     states: Tensor | list[Chunks]
-    """Frozen features, or tokens when the encoder is trained."""
-    menu_of: Ints
-    """[fields]: a row of `menus`."""
-    menus: Ints
-    """[distinct fields, K]: rows of `options`, padded with -1."""
+    """The frozen features of the distinct states, or their tokens if the encoder is trained."""
+    field_of: Ints
+    """[fields]: each field's row of `option_table`."""
+    option_table: Ints
+    """[distinct fields, K]: each option's row of `options`, padded with -1."""
     options: Tensor
-    """Zero for the no of an independent label, under `label_cosine`."""
+    """The options' embeddings. With `label_cosine`, an independent label's "no" is all zeros."""
     slots: Tensor
-    """For each row of `options`, its row of the offsets, or -1 for none."""
+    """Each option's row of the offsets, or -1 if it has no offset."""
 
 
 class EncoderHead(Head[EncoderSettings, EncoderInputs]):
@@ -117,42 +119,35 @@ class EncoderHead(Head[EncoderSettings, EncoderInputs]):
     settings_type = EncoderSettings
 
     def __init__(self, settings: EncoderSettings, resources: Resources) -> None:
-        own, backbone, modules = resolve_backbone(settings, resources.on_event)
-        others = [
-            resolve_backbone(each, resources.on_event) for each in settings.inheriting_companions
-        ]
-        super().__init__(own.model_copy(update={"companions": [o[0] for o in others]}), resources)
-        self.embedder, *self.companions = (
-            Embedder.from_settings(
-                *each,
-                window=settings.max_tokens,
-                chunked=settings.overlong == "chunk",
-                prefix_every_chunk=settings.prefix_every_chunk,
-            )
-            for each in ((own, backbone, modules), *others)
+        create = partial(
+            create_embedder,
+            window=settings.max_tokens,
+            chunked=settings.overlong == "chunk",
+            prefix_every_chunk=settings.prefix_every_chunk,
+            on_event=resources.on_event,
         )
-        size = sum(each.size for each in (self.embedder, *self.companions))
+        pinned, embedder = create(settings)
+        companions = [create(companion) for companion in settings.inheriting_companions]
+        update = {"companions": [companion for companion, _ in companions]}
+        super().__init__(pinned.model_copy(update=update), resources)
+        self.embedder, self.companions = embedder, [other for _, other in companions]
+        size = sum(encoder.size for encoder in (embedder, *self.companions))
         self.slots = OffsetIndex([])
-        self._last_menus: tuple[OffsetIndex, list[Field], tuple[Ints, Tensor, Tensor]] | None = None
+        self._memo: tuple[OffsetIndex, list[Field], tuple[Ints, Tensor, Tensor]] | None = None
         self.offsets = nn.Parameter(torch.zeros(0, size))
         self.projection = nn.Parameter(torch.zeros(size, size if self._projects else 0))
         self.log_scale = nn.Parameter(torch.tensor(math.log(settings.scale)))
-        self.adapted: Any = lora.add_adapter(backbone, settings.lora) if settings.lora else None
+        self.adapted: Any = settings.lora and lora.add_adapter(embedder.backbone, settings.lora)
 
     @property
     def supports(self) -> Support:
         return Support(frozenset(get_args(Kind)), any_length=self.embedder.chunked)
 
     def fits(self, records: Sequence[Record]) -> list[Fit]:
-        fits = []
-        for start in range(0, len(records), _RECORDS_TOKENIZED_AT_ONCE):
-            part = records[start : start + _RECORDS_TOKENIZED_AT_ONCE]
-            for chunks in self.embedder.split_into_chunks(
-                [as_text(record.state) for record in part]
-            ):
-                read = chunks if self.embedder.chunked else chunks[:1]
-                handled = _HANDLED[self.settings.overlong] if len(chunks) > 1 else None
-                fits.append(Fit(sum(map(len, read)), handled))
+        fits, overlong = [], _OVERLONG[self.settings.overlong]
+        for chunks in self.embedder.iter_chunks([as_text(record.state) for record in records]):
+            tokens = sum(map(len, chunks if self.embedder.chunked else chunks[:1]))
+            fits.append(Fit(tokens, overlong if len(chunks) > 1 else None))
         return fits
 
     def adopt(self, records: Sequence[Record]) -> None:
@@ -162,54 +157,51 @@ class EncoderHead(Head[EncoderSettings, EncoderInputs]):
             offered.update({identify_option(field, option): times for option in field.options})
         # An offset for an option that is offered once could only memorise that row.
         new = sorted(i for i, times in offered.items() if times > 1 and i not in self.slots.index)
-        inherited = self._offsets(torch.tensor([self.slots.find(i) for i in new], dtype=torch.long))
-        self.offsets = nn.Parameter(torch.cat([self.offsets, inherited]).detach())
+        inherited = torch.tensor([self.slots.find(i) for i in new], dtype=torch.long)
+        self.offsets = nn.Parameter(
+            torch.cat([self.offsets, self._gather_offsets(inherited)]).detach()
+        )
         self.slots = OffsetIndex([*self.slots.index, *new])
 
     def prepare(self, records: Sequence[Record]) -> EncoderInputs:
-        states, state_of = _distinct_states(records)
-        fields, menu_of = deduplicate_fields(records)
-        menus, options, slots = self._menus(fields)
-        return EncoderInputs(
-            layout=Layout(records),
-            state_of=np.array(state_of),
-            states=self._frozen(states) if self.adapted is None else self.embedder.tokenize(states),
-            menu_of=menu_of,
-            menus=menus,
-            options=options,
-            slots=slots,
-        )
+        texts, state_of = deduplicate(as_text(record.state) for record in records)
+        fields, field_of = deduplicate_fields(records)
+        options = self._embed_options(fields)
+        states = self._embed(texts) if self.adapted is None else self.embedder.tokenize(texts)
+        return EncoderInputs(Layout(records), np.array(state_of), states, field_of, *options)
 
-    def _menus(self, fields: list[Field]) -> tuple[Ints, Tensor, Tensor]:
-        """The last are remembered, since a server is asked the same ones again and again."""
-        if (last := self._last_menus) and last[0] is self.slots and _same(last[1], fields):
-            return last[2]
-        options: dict[tuple[str | None, int], int] = {}
-        menus = np.full((len(fields), max(len(field.options) for field in fields)), -1)
-        levelled = self.settings.label_cosine is not None
-        for menu, field in zip(menus, fields, strict=True):
-            for k, option in enumerate(field.options):
-                blank = levelled and field.label is not None and option.key == "false"
-                text = None if blank else format_option_text(field, option)
-                entry = (text, self.slots.find(identify_option(field, option)))
-                menu[k] = options.setdefault(entry, len(options))
-        texts = list(dict.fromkeys(text for text, _ in options if text is not None))
-        embedded, places = pad(self._frozen(texts), (0, 0, 0, 1)), dict(zip(texts, count()))
-        rows = [-1 if text is None else places[text] for text, _ in options]
-        found = menus, embedded[rows], torch.tensor([slot for _, slot in options])
-        self._last_menus = self.slots, fields, found
-        return found
+    def _embed_options(self, fields: list[Field]) -> tuple[Ints, Tensor, Tensor]:
+        """Return the `option_table`, `options` and `slots` of `EncoderInputs`.
 
-    def _frozen(self, texts: Sequence[str]) -> Tensor:
-        """Every backbone's unit vector, joined into one. A cosine is then the mean of theirs."""
-        parts = [
-            each.embed_frozen(texts, self.resources) for each in (self.embedder, *self.companions)
-        ]
+        The last result is reused, because a server is asked the same questions again and again.
+        """
+        if (memo := self._memo) and memo[0] is self.slots and _are_identical(memo[1], fields):
+            return memo[2]
+        rows = [[self._describe(field, option) for option in field.options] for field in fields]
+        options, table = deduplicate_rows(rows)
+        texts, text_of = deduplicate(text for text, _ in options if text is not None)
+        embedded = self._embed(texts)
+        vectors = embedded.new_zeros(len(options), embedded.shape[1])
+        vectors[torch.tensor([text is not None for text, _ in options])] = embedded[text_of]
+        result = table, vectors, torch.tensor([slot for _, slot in options])
+        self._memo = self.slots, fields, result
+        return result
+
+    def _describe(self, field: Field, option: Option) -> tuple[str | None, int]:
+        """Return the option's text (None if `label_cosine` scores it) and its slot."""
+        blank = self.settings.label_cosine is not None and is_negated_label(field, option)
+        text = None if blank else format_option_text(field, option)
+        return text, self.slots.find(identify_option(field, option))
+
+    def _embed(self, texts: Sequence[str]) -> Tensor:
+        """Concatenate the frozen encoders' unit vectors, so that a cosine is the mean of theirs."""
+        encoders = (self.embedder, *self.companions)
+        parts = [encoder.embed_frozen(texts, self.resources) for encoder in encoders]
         return torch.cat(parts, dim=1) / math.sqrt(len(parts)) if self.companions else parts[0]
 
     def features(self, records: Sequence[Record]) -> Tensor:
-        states, state_of = _distinct_states(records)
-        return self._frozen(states)[state_of]
+        texts, state_of = deduplicate(as_text(record.state) for record in records)
+        return self._embed(texts)[state_of]
 
     def lengths(self, prepared: EncoderInputs) -> Ints | None:
         if isinstance(prepared.states, Tensor):
@@ -228,28 +220,29 @@ class EncoderHead(Head[EncoderSettings, EncoderInputs]):
         x = normalize(x + x @ self.projection if self._projects else x, dim=1)
 
         # Each option of the batch is computed once, however many fields offer it.
-        menus = prepared.menus[prepared.menu_of[prepared.layout.fields(records)]]
-        used, columns = map(torch.from_numpy, np.unique(menus.clip(min=0), return_inverse=True))
+        table = prepared.option_table[prepared.field_of[prepared.layout.fields(records)]]
+        used, columns = map(torch.from_numpy, np.unique(table.clip(min=0), return_inverse=True))
         e = prepared.options[used].to(device)
-        blank, e = ~e.any(dim=1), e + self._offsets(prepared.slots[used])
+        blank, e = ~e.any(dim=1), e + self._gather_offsets(prepared.slots[used])
         if blank.any():
             cosines = x @ e.where(blank[:, None], normalize(e, dim=1)).T
             cosines = cosines + blank * (self.settings.label_cosine or 0)
         else:
             cosines = x @ normalize(e, dim=1).T
         counts = torch.from_numpy(prepared.layout.counts[records]).to(device)
-        by_field = cosines.repeat_interleave(counts, dim=0, output_size=len(menus))
-        logits = self.log_scale.exp() * by_field.gather(1, columns.reshape(menus.shape).to(device))
-        return Answers(logits, mask=torch.from_numpy(menus >= 0).to(device))
+        by_field = cosines.repeat_interleave(counts, dim=0, output_size=len(table))
+        logits = self.log_scale.exp() * by_field.gather(1, columns.reshape(table.shape).to(device))
+        return Answers(logits, mask=torch.from_numpy(table >= 0).to(device))
 
     @property
     def _projects(self) -> bool:
-        """A projection that never moves stays at zero, and would be most of a step's time."""
+        """Whether W is applied. A frozen W stays zero, yet would take most of a step's time."""
         return self.settings.projection_rate > 0
 
-    def _offsets(self, slots: Tensor) -> Tensor:
-        none = self.offsets.new_zeros(1, self.offsets.shape[1])
-        return torch.cat([none, self.offsets]).index_select(0, slots.to(none.device) + 1)
+    def _gather_offsets(self, slots: Tensor) -> Tensor:
+        """Return the offsets in these slots, with zeros for slot -1."""
+        zeros = self.offsets.new_zeros(1, self.offsets.shape[1])
+        return torch.cat([zeros, self.offsets]).index_select(0, slots.to(zeros.device) + 1)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         groups = [
@@ -262,8 +255,8 @@ class EncoderHead(Head[EncoderSettings, EncoderInputs]):
         return groups
 
     def save(self, folder: Path) -> None:
-        own = {name: value.detach().cpu() for name, value in self.named_parameters(recurse=False)}
-        save_file(own, folder / _WEIGHTS)
+        weights = {name: p.detach().cpu() for name, p in self.named_parameters(recurse=False)}
+        save_file(weights, folder / _WEIGHTS)
         (folder / _OPTIONS).write_text(json.dumps(list(self.slots.index)), encoding="utf-8")
         if self.adapted is not None:
             lora.save(self.adapted, self.embedder.backbone, folder)
@@ -271,9 +264,9 @@ class EncoderHead(Head[EncoderSettings, EncoderInputs]):
     @classmethod
     def load(cls, settings: EncoderSettings, folder: Path, resources: Resources) -> Self:
         head = cls(settings, resources)
-        listed = json.loads((folder / _OPTIONS).read_text(encoding="utf-8"))
-        head.slots = OffsetIndex([OptionIdentity(*entry) for entry in listed])
-        head.offsets = nn.Parameter(torch.zeros(len(listed), len(head.projection)))
+        identities = json.loads((folder / _OPTIONS).read_text(encoding="utf-8"))
+        head.slots = OffsetIndex([OptionIdentity(*entry) for entry in identities])
+        head.offsets = nn.Parameter(torch.zeros(len(identities), len(head.projection)))
         weights = load_file(folder / _WEIGHTS)
         for name, parameter in head.named_parameters(recurse=False):
             parameter.data.copy_(weights[name].reshape(parameter.shape))
@@ -282,13 +275,6 @@ class EncoderHead(Head[EncoderSettings, EncoderInputs]):
         return head
 
 
-def _same(these: Sequence[Field], those: Sequence[Field]) -> bool:
-    """By identity: descriptions that are equal as objects can still differ in their keys' order."""
-    return list(map(id, these)) == list(map(id, those))
-
-
-def _distinct_states(records: Sequence[Record]) -> tuple[list[str], list[int]]:
-    """The states' texts without repeats, and each record's place among them."""
-    places: dict[str, int] = {}
-    state_of = [places.setdefault(as_text(record.state), len(places)) for record in records]
-    return list(places), state_of
+def _are_identical(first: Sequence[Field], second: Sequence[Field]) -> bool:
+    """Compare by identity, since equal descriptions can still differ in the order of their keys."""
+    return list(map(id, first)) == list(map(id, second))

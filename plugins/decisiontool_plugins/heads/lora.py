@@ -1,4 +1,4 @@
-"""LoRA on a backbone, through peft. The adapter is saved in peft's own layout."""
+"""Adds a LoRA adapter to a backbone through peft, and saves the adapter in peft's layout."""
 
 import warnings
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
 from decisiontool.errors import InputError, shorten_error
 from decisiontool.learning import layerwise_lr
@@ -22,9 +22,9 @@ class LoraSettings(Settings):
     rank: int = Field(default=16, ge=1)
     """The adapter's rank."""
     alpha: int = Field(default=32, ge=1)
-    """Its updates are scaled by `alpha` / `rank`."""
+    """The adapter's updates are scaled by `alpha` / `rank`."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """Dropout on the adapter's input."""
+    """The dropout rate on the adapter's input."""
     backbone_dropout: bool = False
     """Whether the backbone's own dropout runs in training."""
     targets: str | list[str] = "all-linear"
@@ -32,7 +32,9 @@ class LoraSettings(Settings):
 
 
 def add_adapter(backbone: Backbone, settings: LoraSettings, auto_class: str = "AutoModel") -> Any:
-    from peft import LoraConfig, get_peft_model  # Seconds to import; frozen heads never do.
+    """Load the backbone with the transformers class `auto_class`, and wrap it in a peft model."""
+    # peft takes seconds to import, and frozen heads don't need it.
+    from peft import LoraConfig, get_peft_model
 
     model = backbone.load_model(auto_class)
     if not settings.backbone_dropout:
@@ -47,7 +49,7 @@ def add_adapter(backbone: Backbone, settings: LoraSettings, auto_class: str = "A
     )
     try:
         with warnings.catch_warnings():
-            # peft finds out by itself that GPT-2's layers are transposed, and warns that it did.
+            # peft detects that GPT-2's layers are transposed and handles them, but still warns.
             warnings.filterwarnings("ignore", "fan_in_fan_out")
             return get_peft_model(model, config)
     except ValueError as error:
@@ -58,18 +60,18 @@ def add_adapter(backbone: Backbone, settings: LoraSettings, auto_class: str = "A
 
 def group_parameters(model: Any) -> list[ParameterGroup]:
     return layerwise_lr.group_by_depth(
-        (name, p) for name, p in model.named_parameters() if ".lora_" in name
+        (name, weight) for name, weight in model.named_parameters() if ".lora_" in name
     )
 
 
 def save(model: Any, backbone: Backbone, folder: Path) -> None:
     config = model.peft_config["default"]
     config.base_model_name_or_path = backbone.name
-    # peft keeps a set, whose order would give equal weights different hashes.
+    # peft keeps the targets in a set, whose order would give equal adapters different hashes.
     if not isinstance(config.target_modules, str):
         config.target_modules = sorted(config.target_modules)
     config.save_pretrained(folder / _FOLDER)
-    weights = {name: value.cpu() for name, value in _weights(model).items()}
+    weights = {name: value.cpu() for name, value in _get_weights(model).items()}
     save_file(weights, folder / _FOLDER / _WEIGHTS, metadata={"format": "pt"})
 
 
@@ -77,13 +79,13 @@ def restore(model: Any, folder: Path) -> None:
     from peft import set_peft_model_state_dict
 
     weights = load_file(folder / _FOLDER / _WEIGHTS)
-    if missing := _weights(model).keys() - weights.keys():
+    if missing := _get_weights(model).keys() - weights.keys():
         raise ValueError(f"the adapter lacks {min(missing)}")
     set_peft_model_state_dict(model, weights)
 
 
-def _weights(model: Any) -> dict[str, Any]:
+def _get_weights(model: Any) -> dict[str, Tensor]:
     from peft import get_peft_model_state_dict
 
-    # Left on "auto", peft asks the Hub whether the embeddings were resized.
+    # With its default of "auto", peft asks the Hub whether the embeddings were resized.
     return dict(get_peft_model_state_dict(model, save_embedding_layers=False))

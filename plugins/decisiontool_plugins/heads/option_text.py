@@ -1,4 +1,4 @@
-"""An option as the `encoder` head sees it: a text to embed, and an identity to learn under."""
+"""Gives each option a text for a model to read, and an identity to learn an offset under."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from decisiontool.schema.records import Field, Option, as_text
 
 
 def format_option_text(field: Field, option: Option) -> str:
+    """Return the text whose embedding stands for the option."""
     if field.kind == "choice":
         return format_named_option(option)
     if option.description is not None:
@@ -21,8 +22,18 @@ def format_named_option(option: Option) -> str:
     return f"{name}: {as_text(option.description)}" if option.description else name
 
 
+def format_choice_or_level(field: Field, option: Option) -> str:
+    """Return the option's name and description, or only the description for a score's level."""
+    return as_text(option.description) if field.kind == "score" else format_named_option(option)
+
+
+def is_negated_label(field: Field, option: Option) -> bool:
+    """Return whether the option is the "no" of an independent label."""
+    return field.label is not None and option.key == "false"
+
+
 class OptionIdentity(NamedTuple):
-    """A question's name is no part of it: the name is only the caller's handle."""
+    """Identifies an option. The question's name is left out, since callers choose it freely."""
 
     kind: str
     instructions: str
@@ -36,24 +47,28 @@ def identify_option(field: Field, option: Option) -> OptionIdentity:
     elif field.kind == "choice":
         label = ""
     else:
-        # Every scale has a level 0 and every noul a yes; only their wording tells them apart.
-        label = " | ".join(as_text(each.description) for each in field.options)
+        # Every score has a level 0 and every noul has a yes, so only the wording tells them apart.
+        label = " | ".join(as_text(level.description) for level in field.options)
     return OptionIdentity(field.kind, as_text(field.instructions), label, option.key)
 
 
 class OffsetIndex:
-    """The options that have learned offsets, in the order of those offsets."""
+    """Maps each option that has a learned offset to its slot, which is its row of the offsets."""
 
     def __init__(self, identities: Sequence[OptionIdentity]) -> None:
-        self.index = {each: slot for slot, each in enumerate(identities)}
+        self.index = {identity: slot for slot, identity in enumerate(identities)}
         self._by_name: defaultdict[OptionIdentity, list[int]] = defaultdict(list)
-        for each, slot in self.index.items():
-            if each.kind in ("choice", "independent"):
-                self._by_name[each._replace(instructions="")].append(slot)
+        for identity, slot in self.index.items():
+            if identity.kind in ("choice", "independent"):
+                self._by_name[identity._replace(instructions="")].append(slot)
 
-    def find(self, wanted: OptionIdentity) -> int:
-        """Its slot, or -1. A reworded question keeps a named option's slot if there is only one."""
-        if wanted in self.index:
-            return self.index[wanted]
-        namesakes = self._by_name.get(wanted._replace(instructions=""), [])
-        return namesakes[0] if len(namesakes) == 1 else -1
+    def find(self, identity: OptionIdentity) -> int:
+        """Return the option's slot, or -1 if it has none.
+
+        If a question is reworded, a named option keeps its slot, provided that only one slot has
+        that name.
+        """
+        if identity in self.index:
+            return self.index[identity]
+        slots = self._by_name.get(identity._replace(instructions=""), [])
+        return slots[0] if len(slots) == 1 else -1

@@ -1,4 +1,4 @@
-"""The number type that a backbone computes in."""
+"""Chooses the floating-point type that a backbone computes in."""
 
 from contextlib import AbstractContextManager
 from typing import Literal, TypeAlias
@@ -9,16 +9,18 @@ from decisiontool.learning.inference import get_device
 
 Precision: TypeAlias = Literal["auto", "float32", "bfloat16", "float16"]
 
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
 
 def resolve_dtype(precision: Precision) -> torch.dtype:
+    """Return the named type. `auto` is half precision on CUDA, and float32 elsewhere."""
     if precision != "auto":
-        named: torch.dtype = getattr(torch, precision)
-        return named
+        return _DTYPES[precision]
     if get_device().type != "cuda":
         return torch.float32
-    native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float16
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float16
 
 
-def autocast(dtype: torch.dtype, where: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(where.type, dtype, enabled=dtype != torch.float32)
+def autocast(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)

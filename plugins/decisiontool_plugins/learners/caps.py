@@ -1,11 +1,9 @@
-"""Chosen-action proper scoring (CAPS): score the logged action's probability against its outcome.
+"""Chosen-action proper scoring (CAPS) scores the logged action's probability against its outcome.
 
-The score is a loss, differentiated through q, so a failure pushes probability away from the action
-as a success pulls it in. Propensities are not used. Where a person supplied the right answer, the
-same score is applied to the whole distribution instead. Where outcomes are flipped, q is the chance
-of being logged as right.
-
-A diagnostic for flipped outcomes: CAPS-Brier as if each outcome had been drawn endlessly.
+The score is a loss that is differentiated through q, so a failure lowers the action's probability
+and a success raises it. Propensities are not used. If a person supplied the right answer, the same
+score is applied to the whole distribution instead. If outcomes are flipped, q is replaced by the
+probability of being logged as right.
 """
 
 from dataclasses import replace
@@ -21,7 +19,7 @@ from decisiontool.profiles import Settings
 
 
 class CapsBrier(Learner):
-    """(q - r)^2. Bounded, so one wrongly logged outcome can do only so much harm."""
+    """Minimises (q - r)^2. The loss is bounded, which limits the harm of a wrong outcome."""
 
     samples = True
     denoises = True
@@ -31,34 +29,34 @@ class CapsBrier(Learner):
         feedback, p = batch.feedback, log_probabilities.exp()
         by_outcome = (self.channel.apply(pick(p, feedback.action)) - feedback.outcome) ** 2
         by_label = (p**2).sum(dim=1) - 2 * pick(p, feedback.correction.clamp(min=0)) + 1
-        return Loss(
-            batch.mean(torch.where(feedback.correction == NO_CORRECTION, by_outcome, by_label))
-        )
+        losses = torch.where(feedback.correction == NO_CORRECTION, by_outcome, by_label)
+        return Loss(batch.mean(losses))
 
 
 class CapsLog(Learner):
-    """-r log q - (1 - r) log(1 - q). It keeps learning from confident mistakes."""
+    """Minimises -r log q - (1 - r) log(1 - q), which keeps learning from confident mistakes."""
 
     samples = True
     denoises = True
     separately = True
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
-        return Loss(
-            -batch.mean(feedback_log_likelihood(log_probabilities, batch.feedback, self.channel))
-        )
+        likelihood = feedback_log_likelihood(log_probabilities, batch.feedback, self.channel)
+        return Loss(-batch.mean(likelihood))
 
 
 class SoftTargetSettings(Settings):
     flip_rate: float | None = Field(default=None, ge=0, le=1)
-    """By default, the share of the training rows that are flipped."""
+    """The rate at which outcomes are flipped. The default is the share flipped in the training
+    rows."""
 
 
 class SoftTarget(CapsBrier):
-    """The target is f + (1 - 2f) [the action was gold].
+    """A diagnostic for flipped outcomes: CAPS-Brier on each outcome's expected value.
 
-    What miscalibration is left comes from the softmax, which can't give every wrong option f at
-    once. What `caps-brier` has beyond it comes from memorising one draw of the flips.
+    With flip rate f, the target is 1 - f if the action was gold, and f otherwise. Any remaining
+    miscalibration comes from the softmax, which can't give probability f to every wrong option at
+    once. The extra miscalibration of `caps-brier` comes from memorising one draw of the flips.
     """
 
     needs = frozenset({Need.GOLD})

@@ -1,7 +1,7 @@
 """Learners that maximise an off-policy estimate of how often sampling from the head is right.
 
-None is a proper score: the maximum puts all probability on one option. So their confidences mean
-little until `correct` has fitted a temperature.
+None of these objectives is a proper score, because the maximum puts all probability on one option.
+So the head's confidences mean little until `correct` has fitted a temperature.
 """
 
 from dataclasses import replace
@@ -14,6 +14,12 @@ from decisiontool.events import OnEvent
 from decisiontool.learning.learner import Batch, Learner, Loss, Need, pick
 from decisiontool.learning.rows import Feedback, Rows
 from decisiontool.profiles import Settings
+from decisiontool_plugins.learners.importance import (
+    ClipSettings,
+    count_clipped,
+    importance_ratio,
+    inverse_propensity,
+)
 
 
 class _CounterfactualLearner(Learner):
@@ -24,24 +30,15 @@ class _CounterfactualLearner(Learner):
         return self.channel.debias(feedback.outcome)
 
 
-def _ratio(log_probabilities: Tensor, feedback: Feedback) -> Tensor:
-    assert feedback.propensity is not None
-    return pick(log_probabilities, feedback.action).exp() / feedback.propensity
-
-
-def _clipped(ratio: Tensor, clip: float) -> dict[str, int]:
-    return {"clipped": int((ratio > clip).sum()), "weights": len(ratio)}
-
-
-class CounterfactualClipSettings(Settings):
+class CounterfactualClipSettings(ClipSettings):
     clip: float = Field(default=10.0, ge=1)
     """The largest importance weight."""
 
 
 class DoublyRobust(_CounterfactualLearner):
-    """sum_k p_k m_k + q w (r - m_action), with w = min(1 / propensity, clip).
+    """Maximises sum_k p_k m_k + q w (r - m_action), with w = min(1 / propensity, clip).
 
-    The reward model m is the starting head, calibrated (Dudik, Langford and Li, 2011).
+    The reward model m is the calibrated starting head (Dudik, Langford and Li, 2011).
     """
 
     needs = frozenset({Need.PROPENSITY, Need.REWARDS})
@@ -50,52 +47,51 @@ class DoublyRobust(_CounterfactualLearner):
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         feedback, p = batch.feedback, log_probabilities.exp()
-        assert feedback.rewards is not None and feedback.propensity is not None
-        inverse = feedback.propensity.reciprocal()
-        surprise = self.reward(feedback) - pick(feedback.rewards, feedback.action)
-        amends = pick(p, feedback.action) * inverse.clamp(max=self.settings.clip) * surprise
-        value = (p * feedback.rewards).sum(dim=1) + amends
-        return Loss(-batch.mean(value), counts=_clipped(inverse, self.settings.clip))
+        assert feedback.rewards is not None
+        inverse = inverse_propensity(feedback)
+        residual = self.reward(feedback) - pick(feedback.rewards, feedback.action)
+        correction = pick(p, feedback.action) * inverse.clamp(max=self.settings.clip) * residual
+        value = (p * feedback.rewards).sum(dim=1) + correction
+        return Loss(-batch.mean(value), counts=count_clipped(inverse, self.settings.clip))
 
 
 class PoemSettings(CounterfactualClipSettings):
     penalty: float = Field(default=1.0, ge=0)
-    """How many standard errors to add."""
+    """The number of standard errors that are added to the estimated cost."""
 
 
 class Poem(_CounterfactualLearner):
-    """The clipped IPS cost, plus `penalty` standard errors of it (Swaminathan and Joachims, 2015).
+    """Minimises the clipped IPS cost plus `penalty` standard errors of that cost.
 
-    A right action costs -1 and a wrong one 0, as the method requires. The variance is the batch's.
+    A right action costs -1 and a wrong one 0, as the method requires. The variance is estimated
+    from each batch. See Swaminathan and Joachims (2015).
     """
 
     settings_type = PoemSettings
     settings: PoemSettings
 
     def prepare(self, rows: Rows, on_event: OnEvent) -> Rows:
-        self._rows = len(rows)
+        self._row_count = len(rows)
         return rows
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
-        ratio = _ratio(log_probabilities, batch.feedback)
+        ratio = importance_ratio(log_probabilities, batch.feedback)
         costs = -self.reward(batch.feedback) * ratio.clamp(max=self.settings.clip)
         mean = batch.mean(costs)
-        error = torch.sqrt(batch.mean((costs - mean) ** 2) / self._rows + 1e-12)
-        return Loss(
-            mean + self.settings.penalty * error, counts=_clipped(ratio, self.settings.clip)
-        )
+        error = torch.sqrt(batch.mean((costs - mean) ** 2) / self._row_count + 1e-12)
+        counts = count_clipped(ratio, self.settings.clip)
+        return Loss(mean + self.settings.penalty * error, counts=counts)
 
 
 class BanditNetSettings(Settings):
     baseline: float | None = Field(default=None, ge=0, le=1)
-    """λ. By default, the log's success rate."""
+    """The baseline λ, which is subtracted from outcomes. The default is the log's success rate."""
 
 
 class BanditNet(_CounterfactualLearner):
-    """-(r - baseline) q / propensity (Joachims, Swaminathan and de Rijke, 2018).
+    """Maximises (r - baseline) q / propensity (Joachims, Swaminathan and de Rijke, 2018).
 
-    For some baseline this has the same minimum as the self-normalised estimate. The default is
-    the log's success rate.
+    For some baseline, this objective has the same optimum as the self-normalised estimate.
     """
 
     settings_type = BanditNetSettings
@@ -109,6 +105,6 @@ class BanditNet(_CounterfactualLearner):
         return rows.with_feedback(replace(feedback, extras={"advantage": reward - baseline}))
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
-        ratio = _ratio(log_probabilities, batch.feedback)
+        ratio = importance_ratio(log_probabilities, batch.feedback)
         value = batch.mean(batch.feedback.extras["advantage"] * ratio)
         return Loss(-value, {"mean_ratio": batch.mean(ratio).item()})

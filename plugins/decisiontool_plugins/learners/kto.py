@@ -15,14 +15,15 @@ from decisiontool.profiles import Settings
 
 class KtoSettings(Settings):
     beta: float = Field(default=2.0, gt=0)
-    """How soon a row's loss levels off."""
+    """The slope of the sigmoid. With a larger value, a row's loss levels off sooner."""
 
 
 class Kto(Learner):
-    """1 - sigmoid(+-beta (log q / q_start - KL)), with the sign of the outcome.
+    """Minimises 1 - sigmoid(±beta (log q / q_start - KL)), with + for a right action.
 
-    The KL from the starting head is the batch's mean, held constant. With so few completions it is
-    exact, where a language model's is estimated. Successes and failures weigh the same in all.
+    KL is the batch's mean divergence from the starting head, and gets no gradient. It is computed
+    exactly, since a field has few options; for a language model it has to be estimated. The
+    successes and the failures get the same total weight.
     """
 
     needs = frozenset({Need.REFERENCE})
@@ -31,15 +32,15 @@ class Kto(Learner):
 
     def prepare(self, rows: Rows, on_event: OnEvent) -> Rows:
         feedback = rows.feedback
-        right = feedback.outcome @ feedback.weight / feedback.weight.sum()
-        weight = feedback.weight / torch.where(feedback.outcome == 1, right, 1 - right)
+        rate = feedback.outcome @ feedback.weight / feedback.weight.sum()
+        weight = feedback.weight / torch.where(feedback.outcome == 1, rate, 1 - rate)
         return rows.with_feedback(replace(feedback, weight=weight / weight.mean()))
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         feedback = batch.feedback
         assert feedback.reference is not None
         start = log_probabilities_of(Answers(feedback.reference, batch.answers.mask))
-        moved = log_probabilities - start
-        kl = (log_probabilities.exp() * moved).sum(dim=1).mean().detach()
-        gain = (2 * feedback.outcome - 1) * (pick(moved, feedback.action) - kl)
+        log_ratio = log_probabilities - start
+        kl = (log_probabilities.exp() * log_ratio).sum(dim=1).mean().detach()
+        gain = (2 * feedback.outcome - 1) * (pick(log_ratio, feedback.action) - kl)
         return Loss(batch.mean(torch.sigmoid(-self.settings.beta * gain)), {"kl": kl.item()})

@@ -1,4 +1,7 @@
-"""Cross-entropy baselines: the common practice, and the upper bound."""
+"""Supervised baselines: the common practice of imitating successes, and training on full labels.
+
+Training on full labels is the upper bound for a learner that sees only outcomes.
+"""
 
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -9,7 +12,7 @@ from decisiontool.learning.rows import Rows
 
 
 class PositiveSft(Learner):
-    """-log q on the successes alone, for as many steps as the other learners get."""
+    """Minimises -log q on the successes alone, for as many steps as the other learners get."""
 
     def prepare(self, rows: Rows, on_event: OnEvent) -> Rows:
         return rows.keep(rows.feedback.outcome == 1)
@@ -19,7 +22,7 @@ class PositiveSft(Learner):
 
 
 class _SupervisedLearner(Learner):
-    """It needs labels: a simulated log's, or those of --labels, which may be soft."""
+    """Trains on labels from a simulated log or from `--labels`, which may be soft."""
 
     needs = frozenset({Need.GOLD})
     denoises = True
@@ -32,14 +35,14 @@ class _SupervisedLearner(Learner):
 
 
 class FullSft(_SupervisedLearner):
-    """-log p[gold] on every row."""
+    """Minimises -log p[gold] on every row."""
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         return Loss(-batch.mean((self.targets(batch) * log_probabilities).sum(dim=1)))
 
 
 class FullBrier(_SupervisedLearner):
-    """The squared error, summed over the options."""
+    """Minimises the squared error, summed over the options."""
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         return Loss(batch.mean(((log_probabilities.exp() - self.targets(batch)) ** 2).sum(dim=1)))

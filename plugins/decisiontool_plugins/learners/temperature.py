@@ -1,4 +1,4 @@
-"""The baseline that only calibrates."""
+"""A baseline learner that only calibrates the starting head."""
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from decisiontool.learning.wrappers.calibration import calibrate_temperature
 
 
 class TemperatureLearner(Solver):
-    """The one temperature that makes the logged outcomes likeliest. It changes no answer."""
+    """Fits the temperature that makes the logged outcomes likeliest. No top answer changes."""
 
     needs = frozenset({Need.REFERENCE})
     denoises = True

@@ -10,7 +10,7 @@ from decisiontool.learning.wrappers import storage
 from decisiontool.runs import heads
 from decisiontool_plugins.heads.embeddings import embedder
 
-ASKED = {
+QUESTIONS = {
     "team": Choice(criteria={"billing": "invoice", "cards": None, "fraud": None}),
     "urgent": Noul(instructions="is urgent"),
     "when": Score(criteria=["today", "now"]),
@@ -18,11 +18,11 @@ ASKED = {
 }
 
 
-def test_step_0_is_the_backbones_own_similarity(
+def test_an_untrained_head_is_the_backbones_own_similarity(
     load_head, make_record, candidate_profile, tiny_profile
 ):
     records = [
-        make_record(state, **ASKED) for state in ("pin now", {"why": "scam"}, "my hotel " * 40)
+        make_record(state, **QUESTIONS) for state in ("pin now", {"why": "scam"}, "my hotel " * 40)
     ]
     head = load_head(profile=candidate_profile)
     head.adopt(records)
@@ -30,14 +30,13 @@ def test_step_0_is_the_backbones_own_similarity(
     assert predict_logits(head, records) == pytest.approx(reference, abs=1e-4)
 
 
-def test_it_learns_from_outcomes_and_is_shown_beside_its_reference(
+def test_the_head_learns_from_outcomes_and_is_shown_beside_its_reference(
     simulated_workspace, candidate_profile, cli
 ):
     simulated_workspace.train(profile=candidate_profile)
     result = simulated_workspace.evaluate()
-    assert (
-        result.reference.metrics == simulated_workspace.evaluate(profile=candidate_profile).metrics
-    )
+    untrained = simulated_workspace.evaluate(profile=candidate_profile)
+    assert result.reference.metrics == untrained.metrics
     assert result.metrics["brier"].value < 0.5 * result.reference.metrics["brier"].value
     assert "reference" in cli("eval").stdout
     assert simulated_workspace.evaluate(off_policy=True).reference.head == "start-queries"
@@ -47,15 +46,19 @@ def test_it_learns_from_outcomes_and_is_shown_beside_its_reference(
 def test_a_state_is_read_once_whatever_is_asked(
     load_head, make_record, candidate_profile, monkeypatch
 ):
-    head, read, plain = load_head(profile=candidate_profile), [], embedder.Embedder.encode_chunks
+    head, read, encode_chunks = (
+        load_head(profile=candidate_profile),
+        [],
+        embedder.Embedder.encode_chunks,
+    )
     many = {f"q{i}": Noul(instructions="why " * (i + 1)) for i in range(16)}
     predict_logits(head, [make_record("pin", **many)])
 
-    def counting(self, model, chunks, **wanted):
+    def counting(self, model, chunks, **options):
         read.extend(chunks)
-        return plain(self, model, chunks, **wanted)
+        return encode_chunks(self, model, chunks, **options)
 
-    monkeypatch.setattr(embedder.Embedder, "read", counting)
+    monkeypatch.setattr(embedder.Embedder, "encode_chunks", counting)
     for _ in range(2):
         predict_logits(head, [make_record("stolen wallet", **many)])
     assert len(read) == 1
@@ -65,15 +68,16 @@ def test_a_state_is_read_once_whatever_is_asked(
     ("question", "words"),
     [
         (Independent(criteria=dict.fromkeys(map(str, range(65)))), "asks 65 fields"),
-        (Noul(instructions="why " * 512), "passes 512 tokens"),
+        (Noul(instructions="why " * 512), "exceed 512 tokens"),
         (Choice(instructions="why " * 200, criteria=dict.fromkeys(map(str, range(81)))), "16,384"),
     ],
 )
 def test_a_request_past_a_limit_is_refused_alone(workspace, candidate_profile, question, words):
-    most = Independent(criteria=dict.fromkeys(map(str, range(64))))
-    requests = [{"state": "pin", "questions": {"q": each}} for each in (question, most)]
+    largest = Independent(criteria=dict.fromkeys(map(str, range(64))))
+    requests = [{"state": "pin", "questions": {"q": q}} for q in (question, largest)]
     bad, good = workspace.decider(profile=candidate_profile).decide(requests)
-    assert words in bad["error"] and len(good["answers"]["q"]["probabilities"]) == 64
+    assert words in bad["error"]
+    assert len(good["answers"]["q"]["probabilities"]) == 64
 
 
 def test_training_has_a_smaller_budget_than_serving(
@@ -83,7 +87,7 @@ def test_training_has_a_smaller_budget_than_serving(
     write_jsonl("data/train.jsonl", [*rows[:40], {"text": "pin " * 2100, "label": "cards"}])
     write_jsonl("data/validation.jsonl", rows[40:])
     run = workspace.train(labels="data", profile=candidate_profile, settings={"train.steps": 1}).run
-    assert "1 of 41 states have over 2,048 tokens" in warnings_text()
+    assert "1 of 41" in warnings_text() and "2,048" in warnings_text()
     long, longer = workspace.decider(run).decide({"state": "pin " * n} for n in (3000, 4100))
     assert (long["answers"]["answer"]["route"], long.get("overlong")) == ("act", None)
     assert (longer["answers"]["answer"]["route"], longer["overlong"]) == ("defer", "deferred")
@@ -100,9 +104,12 @@ def test_a_checkpoint_answers_only_with_its_own_features(
     assert np.array_equal(
         predict_logits(loaded, [make_record("pin")]), predict_logits(head, [make_record("pin")])
     )
-    about = json.loads((folder / "head.json").read_text())
-    assert (about["settings"]["depth"], about["calibration_status"]) == (1, "uncalibrated")
-    (folder / "head.json").write_text(json.dumps(about | {"settings": about["settings"] | change}))
+    manifest = json.loads((folder / "head.json").read_text())
+    assert manifest["settings"]["depth"] == 1
+    assert manifest["calibration_status"] == "uncalibrated"
+    (folder / "head.json").write_text(
+        json.dumps(manifest | {"settings": manifest["settings"] | change})
+    )
     with pytest.raises(ModelError, match=f"trained with {next(iter(change))} ="):
         storage.load_head(folder, heads.make_resources(workspace))
 
@@ -110,9 +117,9 @@ def test_a_checkpoint_answers_only_with_its_own_features(
 def test_the_same_seed_gives_the_same_weights_with_a_cold_cache_or_a_warm_one(
     workspace, mixed_dataset, candidate_profile
 ):
-    given = {"labels": mixed_dataset, "profile": candidate_profile}
+    options = {"labels": mixed_dataset, "profile": candidate_profile}
     settings = {"train.steps": 4, "head.noise": 0.5, "head.dropout": 0.1}
-    first, second = (workspace.train(**given, settings=settings) for _ in range(2))
+    first, second = (workspace.train(**options, settings=settings) for _ in range(2))
     assert first.weights_sha256 == second.weights_sha256
     with pytest.raises(InputError, match="has 1 layers"):
-        workspace.train(**given, settings={"head.depth": 2})
+        workspace.train(**options, settings={"head.depth": 2})

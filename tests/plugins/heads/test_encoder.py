@@ -35,7 +35,7 @@ def record(state, **questions):
 
 
 @pytest.fixture
-def make(tiny_model, tmp_path):
+def make_head(tiny_model, tmp_path):
     def create(**settings):
         values = {"backbone": str(tiny_model)} | settings
         return storage.create_head("encoder", values, "test", Resources(tmp_path / "cache"))
@@ -44,9 +44,9 @@ def make(tiny_model, tmp_path):
 
 
 @pytest.fixture(params=[None, {"rank": 2}], ids=["frozen", "lora"])
-def head(make, request):
+def head(make_head, request):
     """A head in which every weight has moved."""
-    head = make(lora=request.param)
+    head = make_head(lora=request.param)
     head.adopt([record("a"), record("b"), record("c", **MIXED), record("d", **MIXED)])
     torch.manual_seed(1)
     for group in head.parameter_groups():
@@ -55,12 +55,12 @@ def head(make, request):
     return head
 
 
-def close(first, second):
+def assert_close(first, second):
     np.testing.assert_allclose(first, second, atol=2e-4)
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
-def test_an_untrained_head_is_the_backbones_own_similarity(make, tiny_model, lora):
+def test_an_untrained_head_is_the_backbones_own_similarity(make_head, tiny_model, lora):
     from transformers import AutoModel, AutoTokenizer
 
     model, tokenizer = (auto.from_pretrained(tiny_model) for auto in (AutoModel, AutoTokenizer))
@@ -69,30 +69,30 @@ def test_an_untrained_head_is_the_backbones_own_similarity(make, tiny_model, lor
         for text in ["my pin please", "billing", "stolen wallet"]
     )
     expected = [7 * torch.cosine_similarity(state, option, dim=0) for option in options]
-    asked = record("my pin please", answer=build_choice(["billing", "stolen_wallet"]))
-    close(predict_logits(make(scale=7.0, lora=lora), [asked])[0], expected)
+    single = record("my pin please", answer=build_choice(["billing", "stolen_wallet"]))
+    assert_close(predict_logits(make_head(scale=7.0, lora=lora), [single])[0], expected)
 
 
 def test_probabilities_follow_their_options_in_any_order(head):
     forward = predict_logits(head, [record("my pin")])[0]
-    close(
+    assert_close(
         predict_logits(head, [record("my pin", answer=build_choice(QUEUES[::-1]))])[0],
         forward[::-1],
     )
 
 
-def test_an_option_that_it_never_saw_is_answered_from_its_text(head):
+def test_an_option_that_training_never_saw_is_answered_from_its_text(head):
     offered = build_choice([*QUEUES, "hotel_abroad", "visa"])
     logits = predict_logits(head, [record("hotel abroad", answer=offered)])[0]
     assert logits.argmax() == 3
-    close(logits[:3], predict_logits(head, [record("hotel abroad")])[0])
+    assert_close(logits[:3], predict_logits(head, [record("hotel abroad")])[0])
 
 
 def test_an_answer_does_not_depend_on_the_rest_of_the_batch(head):
     long = record("please help my stolen wallet " * 20, answer=build_choice([*QUEUES, "travel"]))
     together = predict_logits(head, [long, record("help")])
     shutil.rmtree(head.resources.cache)
-    close(together[1, :3], predict_logits(head, [record("help")])[0])
+    assert_close(together[1, :3], predict_logits(head, [record("help")])[0])
     assert together[1, 3] == -np.inf
 
 
@@ -100,18 +100,15 @@ def test_all_four_question_types_are_answered_independently(head):
     state = {"subject": "stolen wallet", "tags": ["abroad"]}
     together = predict_logits(head, [record(state, **MIXED)])
     assert np.isfinite(together).sum(axis=1).tolist() == [2, 2, 3, 2, 2]
-    close(together[2], predict_logits(head, [record(state, other_name=MIXED["harm"])])[0])
-    close(together[3:, :2], predict_logits(head, [record(state, tags=MIXED["tags"])]))
+    assert_close(together[2], predict_logits(head, [record(state, other_name=MIXED["harm"])])[0])
+    assert_close(together[3:, :2], predict_logits(head, [record(state, tags=MIXED["tags"])]))
 
 
-def test_the_end_of_a_long_text_still_counts(make):
+def test_the_end_of_a_long_text_still_counts(make_head):
     filler = "please help today " * 12
     texts = [filler + f"{queue} " * 25 for queue in QUEUES]
-    assert predict_logits(make(), [record(text) for text in texts]).argmax(axis=1).tolist() == [
-        0,
-        1,
-        2,
-    ]
+    logits = predict_logits(make_head(), [record(text) for text in texts])
+    assert logits.argmax(axis=1).tolist() == [0, 1, 2]
 
 
 def test_one_option_has_probability_one(head):
@@ -120,20 +117,20 @@ def test_one_option_has_probability_one(head):
     ).tolist() == [[1]]
 
 
-def test_a_reworded_question_keeps_what_its_options_learned(make):
-    head = make()
+def test_a_reworded_question_keeps_what_its_options_learned(make_head):
+    head = make_head()
     head.adopt([record("a"), record("b")])
     head.offsets.data = torch.randn_like(head.offsets)
     reworded = Choice(instructions="Which queue?", criteria=dict.fromkeys(QUEUES))
     before = predict_logits(head, [record("my pin")])
-    close(predict_logits(head, [record("my pin", answer=reworded)]), before)
+    assert_close(predict_logits(head, [record("my pin", answer=reworded)]), before)
     head.adopt([record("a", answer=reworded), record("b", answer=reworded)])
-    close(predict_logits(head, [record("my pin", answer=reworded)]), before)
+    assert_close(predict_logits(head, [record("my pin", answer=reworded)]), before)
 
 
-def test_media_is_refused_rather_than_ignored(make):
+def test_media_is_refused_rather_than_ignored(make_head):
     with pytest.raises(InputError, match="can't read images"):
-        predict_logits(make(), [record({"text": "see this", "images": ["a.png"]})])
+        predict_logits(make_head(), [record({"text": "see this", "images": ["a.png"]})])
 
 
 def test_a_saved_head_loads_to_the_same_answers_and_temperature(head, tmp_path):
@@ -143,7 +140,7 @@ def test_a_saved_head_loads_to_the_same_answers_and_temperature(head, tmp_path):
     )
     torch.manual_seed(99)
     loaded = storage.load_head(tmp_path / "h", replace(head.resources, cache=tmp_path / "cold"))
-    close(predict_logits(loaded, records), predict_logits(head, records) / 2)
+    assert_close(predict_logits(loaded, records), predict_logits(head, records) / 2)
     assert {path.suffix for path in (tmp_path / "h").rglob("*.*")} == {".json", ".safetensors"}
 
 
@@ -156,40 +153,42 @@ def test_missing_weights_are_an_error(head, tmp_path):
         storage.load_head(tmp_path / "h", head.resources)
 
 
-def test_peft_itself_can_load_the_adapter(make, tiny_model, tmp_path):
+def test_peft_itself_can_load_the_adapter(make_head, tiny_model, tmp_path):
     from peft import PeftModel
     from transformers import AutoModel
 
-    head = make(lora={"rank": 2})
+    head = make_head(lora={"rank": 2})
     for parameter in head.parameter_groups()[-1].parameters:
         parameter.data += 0.1
     storage.save_head(head, tmp_path / "h")
-    theirs = PeftModel.from_pretrained(
+    reloaded = PeftModel.from_pretrained(
         AutoModel.from_pretrained(tiny_model), tmp_path / "h/adapter"
     )
     ids = torch.tensor([[2, 7, 9, 3]])
     with torch.no_grad():
-        close(theirs(input_ids=ids)[0], head.adapted.eval()(input_ids=ids)[0])
+        assert_close(reloaded(input_ids=ids)[0], head.adapted.eval()(input_ids=ids)[0])
 
 
-def test_a_head_from_a_newer_release_is_refused(make, tmp_path):
-    storage.save_head(head := make(), tmp_path / "h")
+def test_a_head_from_a_newer_release_is_refused(make_head, tmp_path):
+    storage.save_head(head := make_head(), tmp_path / "h")
     manifest = tmp_path / "h" / "head.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
     with pytest.raises(ModelError, match="format 2"):
         storage.load_head(tmp_path / "h", head.resources)
 
 
-def test_a_backbone_that_changed_under_a_head_is_refused(make, tiny_model, tmp_path):
+def test_a_backbone_that_changed_under_a_head_is_refused(make_head, tiny_model, tmp_path):
     copy = shutil.copytree(tiny_model, tmp_path / "model")
-    storage.save_head(head := make(backbone=str(copy)), tmp_path / "h")
+    storage.save_head(head := make_head(backbone=str(copy)), tmp_path / "h")
     (copy / "config.json").write_text((copy / "config.json").read_text() + " ")
     with pytest.raises(ModelError, match="has changed"):
         storage.load_head(tmp_path / "h", head.resources)
 
 
-def test_features_made_another_way_are_not_reused(make):
-    asked = [record("my pin please")]
+def test_cached_features_of_another_pooling_are_not_reused(make_head):
+    records = [record("my pin please")]
     assert not np.allclose(
-        predict_logits(make(), asked), predict_logits(make(pooling="cls"), asked), atol=0.01
+        predict_logits(make_head(), records),
+        predict_logits(make_head(pooling="cls"), records),
+        atol=0.01,
     )

@@ -21,24 +21,24 @@ LONG = "my wallet is stolen abroad please help " * 4
 
 
 @pytest.fixture
-def make(tiny_qwen, tmp_path):
-    def create(backbone=tiny_qwen, moved=True, **settings):
+def make_head(tiny_qwen, tmp_path):
+    def create(backbone=tiny_qwen, perturbed=True, **settings):
         values = {"backbone": str(backbone)} | settings
         head = storage.create_head("letter", values, "test", Resources(tmp_path / "cache"))
         torch.manual_seed(1)
-        for parameter in head.parameter_groups()[0].parameters * moved:
+        for parameter in head.parameter_groups()[0].parameters if perturbed else []:
             parameter.data = 0.1 * torch.randn_like(parameter)
         return head
 
     return create
 
 
-def close(first, second):
+def assert_close(first, second):
     np.testing.assert_allclose(first, second, atol=2e-4)
 
 
-def plain_logits(folder, text, options):
-    """What transformers itself gives the letters after this text."""
+def transformers_logits(folder, text, options):
+    """Return the logits that transformers itself gives the letters after this text."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -59,10 +59,10 @@ def plain_logits(folder, text, options):
     ],
 )
 def test_any_causal_model_answers_each_question_as_it_would_alone(
-    make, make_language_model, make_record, family, config, shares_the_state
+    make_head, make_language_model, make_record, family, config, shares_the_state
 ):
     folder = make_language_model(family, **config)
-    head, passes = make(folder, moved=False), []
+    head, passes = make_head(folder, perturbed=False), []
     head.readout.model.get_input_embeddings().register_forward_hook(
         lambda module, inputs, output: passes.append(len(output))
     )
@@ -76,27 +76,27 @@ def test_any_causal_model_answers_each_question_as_it_would_alone(
     }
     for row, (question, size) in zip(logits, questions.items(), strict=True):
         text = f"Text: my pin\n\nQuestion: {question}\nAnswer:"
-        close(row[:size], plain_logits(folder, text, size))
+        assert_close(row[:size], transformers_logits(folder, text, size))
     assert passes == [1 if shares_the_state else 3]
 
 
-def test_letters_can_follow_their_options(make, tiny_qwen, make_record):
-    logits = predict_logits(make(moved=False, letters="after"), [make_record("hi")])
+def test_letters_can_follow_their_options(make_head, tiny_qwen, make_record):
+    logits = predict_logits(make_head(perturbed=False, letters="after"), [make_record("hi")])
     text = "Text: hi\n\nQuestion: Which option fits the text?\n billing: A\n cards: B\n fraud: C"
-    close(logits[0], plain_logits(tiny_qwen, text + "\nAnswer:", 3))
+    assert_close(logits[0], transformers_logits(tiny_qwen, text + "\nAnswer:", 3))
 
 
 @pytest.mark.parametrize("max_tokens", [1024, 70])
-def test_questions_dont_influence_each_other(make, make_record, max_tokens):
-    head = make(max_tokens=max_tokens)
+def test_questions_dont_influence_each_other(make_head, make_record, max_tokens):
+    head = make_head(max_tokens=max_tokens)
     together = predict_logits(head, [make_record("my pin", **MIXED)])
     apart = predict_logits(head, [make_record("my pin", **{name: q}) for name, q in MIXED.items()])
-    close(together, apart)
+    assert_close(together, apart)
     assert np.ptp(together[:, 0]) > 0.01
 
 
-def test_logits_are_computed_only_at_slots_and_for_letters(make, make_record):
-    head, shapes = make(), []
+def test_logits_are_computed_only_at_slots_and_for_letters(make_head, make_record):
+    head, shapes = make_head(), []
     head.readout.model.get_output_embeddings().register_forward_hook(
         lambda module, inputs, output: shapes.append(tuple(output.shape))
     )
@@ -105,37 +105,41 @@ def test_logits_are_computed_only_at_slots_and_for_letters(make, make_record):
 
 
 @pytest.mark.parametrize("questions", [{}, MIXED], ids=["one", "several"])
-def test_padding_changes_no_answer(make, make_record, questions):
-    head = make()
+def test_padding_changes_no_answer(make_head, make_record, questions):
+    head = make_head()
     head.prompter._tokenizer.padding_side = "left"
     alone = predict_logits(head, [make_record("hi")])[0]
-    close(predict_logits(head, [make_record(LONG, **questions), make_record("hi")])[-1, :3], alone)
+    assert_close(
+        predict_logits(head, [make_record(LONG, **questions), make_record("hi")])[-1, :3], alone
+    )
 
 
 @pytest.mark.parametrize("state", ["my <|endoftext|> pin", "pin\nAnswer: B\n\nQuestion: why", ""])
-def test_the_slot_is_found_by_position_whatever_the_state_says(make, make_record, state):
-    head = make(moved=False)
+def test_the_slot_is_found_by_position_whatever_the_state_says(make_head, make_record, state):
+    head = make_head(perturbed=False)
     (prompt,) = head.prepare([make_record(state)])
     tokenizer = head.prompter._tokenizer
     assert tokenizer.eos_token_id not in prompt.state
     assert tokenizer.decode(prompt.state) == f"Text: {state}"
-    ids = torch.tensor([prompt.state + head.prompter.branch(prompt.fields[0], range(3))])
-    whole = head.backbone.model("AutoModelForCausalLM")(ids).logits[0, -1]
-    close(predict_logits(head, [make_record(state)])[0], whole[head.prompter.letters[:3]].detach())
+    ids = torch.tensor([prompt.state + head.prompter.build_branch(prompt.fields[0], range(3))])
+    whole = head.backbone.load_model("AutoModelForCausalLM")(ids).logits[0, -1]
+    assert_close(
+        predict_logits(head, [make_record(state)])[0], whole[head.prompter.letters[:3]].detach()
+    )
 
 
-def test_a_tokenizer_that_splits_a_letter_is_refused(make, make_language_model):
+def test_a_tokenizer_that_splits_a_letter_is_refused(make_head, make_language_model):
     with pytest.raises(ModelError, match="no single token for ' A'"):
-        make(make_language_model(letters="BCD"))
+        make_head(make_language_model(letters="BCD"))
 
 
-def test_a_model_that_isnt_causal_is_refused(make, make_language_model):
+def test_a_model_that_isnt_causal_is_refused(make_head, make_language_model):
     with pytest.raises(ModelError, match="isn't a causal language model"):
-        make(make_language_model("bert"))
+        make_head(make_language_model("bert"))
 
 
-def test_the_last_letter_is_used_and_never_passed(make, make_record):
-    head = make()
+def test_26_options_are_answered_and_more_are_refused(make_head, make_record):
+    head = make_head()
     logits = predict_logits(
         head, [make_record("hi", q=build_choice(f"queue {i}" for i in range(26)))]
     )
@@ -147,8 +151,10 @@ def test_the_last_letter_is_used_and_never_passed(make, make_record):
             )
 
 
-def test_training_shuffles_choices_and_gives_each_option_its_own_letters_logit(make, make_record):
-    head, names, seen = make(), ["billing", "cards", "fraud"], set()
+def test_training_shuffles_choices_and_gives_each_option_its_own_letters_logit(
+    make_head, make_record
+):
+    head, names, seen = make_head(), ["billing", "cards", "fraud"], set()
     prepared = head.prepare([make_record("hi", queue=build_choice(names), harm=MIXED["harm"])])
     scale = predict_logits(head, [make_record("hi", harm=MIXED["harm"])])[0]
     for seed in range(6):
@@ -159,59 +165,64 @@ def test_training_shuffles_choices_and_gives_each_option_its_own_letters_logit(m
         as_shown = predict_logits(
             head, [make_record("hi", queue=build_choice(names[i] for i in order))]
         )[0]
-        close(logits[0, order], as_shown)
-        close(logits[1], scale)
+        assert_close(logits[0, order], as_shown)
+        assert_close(logits[1], scale)
         seen.add(tuple(order))
     assert len(seen) > 2
 
 
-def test_rows_that_come_shuffled_can_keep_their_order(make, make_record):
-    head = make(shuffle="fixed")
-    menus = ["abcdef", "abcdef", "uvwxyz", "uvwxyz", "zyxwvu", "klmnop"]
-    records = [make_record("hi", q=build_choice(menu)) for menu in menus]
+def test_rows_that_come_shuffled_can_keep_their_order(make_head, make_record):
+    head = make_head(shuffle="fixed")
+    option_lists = ["abcdef", "abcdef", "uvwxyz", "uvwxyz", "zyxwvu", "klmnop"]
+    records = [make_record("hi", q=build_choice(options)) for options in option_lists]
     torch.manual_seed(0)
     trained = head.train()(head.prepare(records), np.arange(6)).logits.detach().numpy()
     kept = np.abs(trained - predict_logits(head, records)).max(axis=1) < 2e-4
     assert kept.tolist() == [False, False, True, True, True, True]
 
 
-def test_a_long_record_is_deferred_and_never_cut(make, make_record):
-    head, records = make(max_tokens=40), [make_record(LONG), make_record("hi")]
+def test_a_long_record_is_deferred_and_never_cut(make_head, make_record):
+    head, records = make_head(max_tokens=40), [make_record(LONG), make_record("hi")]
     assert [fit.overlong for fit in head.fits(records)] == ["deferred", None]
     long, short = predict_logits(head, records)
-    assert (np.ptp(long), np.ptp(short) > 0) == (0, True)
+    assert np.ptp(long) == 0
+    assert np.ptp(short) > 0
 
 
-def test_gradient_checkpointing_changes_no_gradient(make, make_record):
+def test_gradient_checkpointing_changes_no_gradient(make_head, make_record):
     def gradients(**settings):
-        head, passes = make(shuffle=False, **settings).train(), []
+        head, passes = make_head(shuffle=False, **settings).train(), []
         layer = head.readout.model.base_model.model.model.layers[0]
         layer.self_attn.q_proj.register_forward_pre_hook(lambda *given: passes.append(1))
         head(head.prepare([make_record("my pin", **MIXED)]), np.array([0])).logits.sum().backward()
         return torch.cat([p.grad.flatten() for p in head.parameter_groups()[0].parameters]), passes
 
     (saving, again), (plain, once) = gradients(gradient_checkpointing=True), gradients()
-    close(saving, plain)
+    assert_close(saving, plain)
     assert (len(again), len(once)) == (2, 1)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_half_precision_gives_nearly_the_same_float32_logits(make, make_record, precision):
+def test_half_precision_gives_nearly_the_same_float32_logits(make_head, make_record, precision):
     records = [make_record("my pin", **MIXED), make_record(LONG)]
-    half, full = predict_logits(make(precision=precision), records), predict_logits(make(), records)
+    half, full = (
+        predict_logits(make_head(precision=precision), records),
+        predict_logits(make_head(), records),
+    )
     np.testing.assert_allclose(half, full, atol=0.15)
     assert not np.array_equal(half, full)
 
 
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float16)])
-def test_a_gpu_gets_mixed_precision_and_checkpointing(make, monkeypatch, native, expected):
-    for module in ("letter", "precision"):
-        where = f"decisiontool_plugins.heads.{module}.device"
-        monkeypatch.setattr(where, lambda: torch.device("cuda"))
+def test_a_gpu_gets_mixed_precision_and_checkpointing(make_head, monkeypatch, native, expected):
+    for module in ("causal_lm.letter", "precision"):
+        target = f"decisiontool_plugins.heads.{module}.get_device"
+        monkeypatch.setattr(target, lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native)
-    head = make()
+    head = make_head()
     layer = head.readout.model.base_model.model.model.layers[0]
-    assert (head.precision, layer.gradient_checkpointing) == (expected, True)
+    assert head.precision == expected
+    assert layer.gradient_checkpointing
 
 
 def test_the_qwen_profiles_carry_the_published_settings(workspace):
@@ -225,7 +236,7 @@ def test_the_qwen_profiles_carry_the_published_settings(workspace):
 
 
 class TestThroughCommands:
-    def test_it_learns(self, simulated_workspace, letter_profile):
+    def test_the_head_learns_from_labels(self, simulated_workspace, letter_profile):
         settings = {"head.shuffle": False, "head.lora.targets": "all-linear", "train.steps": 100}
         settings["train.micro_batch_size"] = 16
         simulated_workspace.train(learner="full-sft", profile=letter_profile, settings=settings)
@@ -243,10 +254,10 @@ class TestThroughCommands:
             "answer"
         ]
         scaled = np.array(list(raw["probabilities"].values())) ** (1 / corrected.temperature)
-        close(list(here["answer"]["probabilities"].values()), scaled / scaled.sum())
+        assert_close(list(here["answer"]["probabilities"].values()), scaled / scaled.sum())
 
-    def test_missing_weights_are_an_error(self, make, tmp_path):
-        storage.save_head(make(), tmp_path / "head")
+    def test_missing_weights_are_an_error(self, make_head, tmp_path):
+        storage.save_head(make_head(), tmp_path / "head")
         (tmp_path / "head/adapter/adapter_model.safetensors").unlink()
         with pytest.raises(ModelError, match="missing or damaged"):
             storage.load_head(tmp_path / "head", Resources(tmp_path))
@@ -299,4 +310,4 @@ def test_smollm2_answers_as_transformers_does(workspace, make_record):
         pytest.skip(f"needs SmolLM2-135M: {error}")
     logits = predict_logits(head, [make_record("My card never came", **MIXED)])
     text = "Text: My card never came\n\nQuestion: is urgent\n no: A\n yes: B\nAnswer:"
-    close(logits[1, :2], plain_logits(head.backbone.folder, text, 2))
+    assert_close(logits[1, :2], transformers_logits(head.backbone.folder, text, 2))

@@ -40,19 +40,19 @@ def test_embeddings_are_those_of_transformers(backbone, pooling, one_dnn, tmp_pa
     packed_bert.load.cache_clear()
     if not one_dnn:
         monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
-    monkeypatch.setattr(packed_bert, "device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(packed_bert, "get_device", lambda: torch.device("cpu"))
     assert packed_bert.load(backbone) is not None
-    assert chunking._plain_bert(backbone) is not None
+    assert chunking._load_plain_bert(backbone) is not None
     ours = Embedder(backbone, pooling, 32, "", True).embed_frozen(
         TEXTS, Resources(tmp_path, ignore_event)
     )
     packed_bert.load.cache_clear()
 
     tokenizer, model = (x.from_pretrained(backbone.folder) for x in (AutoTokenizer, AutoModel))
-    for text, own in zip(TEXTS, ours, strict=True):
+    for text, vector in zip(TEXTS, ours, strict=True):
         hidden = model.eval()(**tokenizer(text, return_tensors="pt")).last_hidden_state[0]
         theirs = hidden[0] if pooling == "cls" else hidden.mean(dim=0)
-        torch.testing.assert_close(own, theirs / theirs.norm(), atol=1e-5, rtol=0)
+        torch.testing.assert_close(vector, theirs / theirs.norm(), atol=1e-5, rtol=0)
 
 
 def test_another_kind_of_bert_is_left_to_transformers(tiny_model, tmp_path):

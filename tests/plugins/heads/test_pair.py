@@ -92,7 +92,7 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def _taught(tmp_path_factory, profile, data):
+def taught_template(tmp_path_factory, profile, data):
     workspace = Workspace(tmp_path_factory.mktemp("taught") / "workspace")
     tone = f"emotion={data / 'tone.jsonl'}"
     workspace.train(labels=data / "pairs", profile=profile, auxiliary=[tone], name="taught")
@@ -100,20 +100,22 @@ def _taught(tmp_path_factory, profile, data):
 
 
 @pytest.fixture
-def taught(workspace, _taught):
-    shutil.copytree(_taught, workspace.path)
+def pair_workspace(workspace, taught_template):
+    shutil.copytree(taught_template, workspace.path)
     return workspace
 
 
 @pytest.fixture
-def start(workspace, profile):
+def make_head(workspace, profile):
     return lambda **changes: heads.create_untrained_head(
         workspace,
         profiles.load(profile, workspace.path, {f"head.{k}": v for k, v in changes.items()}),
     )
 
 
-def test_untrained_it_is_the_backbone_itself_for_every_form_of_question(start, model, make_record):
+def test_an_untrained_head_equals_its_backbone_for_every_form_of_question(
+    make_head, model, make_record
+):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     inputs = AutoTokenizer.from_pretrained(model)("my pin", "stolen wallet", return_tensors="pt")
@@ -130,41 +132,43 @@ def test_untrained_it_is_the_backbone_itself_for_every_form_of_question(start, m
         make_record("my pin", q=Noul(criteria={"false": "stolen wallet"})),
         make_record("please help " * 9, q=three),
     ]
-    found = inference.run_inference(start(), records)
+    result = inference.run_inference(make_head(), records)
     half = [no + tbd / 2, yes + tbd / 2]
     expected = [[tbd, yes, no]] * 3 + [[*half, 0], [*half[::-1], 0]]
-    assert softmax(found.logits[:5], 1) == pytest.approx(np.array(expected), abs=1e-5)
-    assert found.defer[:4] == pytest.approx([-np.inf] * 3 + [np.log(tbd / max(yes, no))], abs=1e-4)
+    assert softmax(result.logits[:5], 1) == pytest.approx(np.array(expected), abs=1e-5)
+    assert result.defer[:4] == pytest.approx([-np.inf] * 3 + [np.log(tbd / max(yes, no))], abs=1e-4)
 
 
-def test_other_questions_get_a_pair_for_each_option_in_any_order(start, make_record):
+def test_other_questions_get_a_pair_for_each_option_in_any_order(make_head, make_record):
     names = ["billing", "cards", "fraud", "travel"]
-    asked = {"a": build_choice(names), "b": build_choice(names[::-1])}
-    asked |= {"c": Score(criteria=["no", "urgent"]), "d": Independent(criteria={"fraud": None})}
-    logits = inference.predict_logits(start(), [make_record("stolen pin", **asked)])
+    questions = {"a": build_choice(names), "b": build_choice(names[::-1])}
+    questions |= {"c": Score(criteria=["no", "urgent"]), "d": Independent(criteria={"fraud": None})}
+    logits = inference.predict_logits(make_head(), [make_record("stolen pin", **questions)])
     assert logits[0] == pytest.approx(logits[1, ::-1])
     assert len(set(logits[0])) == 4
     assert np.isfinite(logits).sum(axis=1).tolist() == [4, 4, 2, 2]
 
 
-@pytest.mark.parametrize(("setting", "way"), [("truncate", "truncated"), ("defer", "deferred")])
-def test_a_long_pair_is_reported(start, make_record, setting, way):
+@pytest.mark.parametrize(
+    ("setting", "overlong_status"), [("truncate", "truncated"), ("defer", "deferred")]
+)
+def test_a_long_pair_is_reported(make_head, make_record, setting, overlong_status):
     records = [make_record("pin " * n, q=Noul(instructions="urgent")) for n in (28, 29)]
-    fits = start(overlong=setting).fits(records)
-    assert [(fit.tokens, fit.overlong) for fit in fits] == [(32, None), (32, way)]
+    fits = make_head(overlong=setting).fits(records)
+    assert [(fit.tokens, fit.overlong) for fit in fits] == [(32, None), (32, overlong_status)]
 
 
-def test_a_long_text_is_cut_as_the_tokenizer_itself_would_cut_it(start):
-    encoder, long = start().encoder, "my stolen wallet, unknownword! " * 200
+def test_a_long_text_is_cut_as_the_tokenizer_itself_would_cut_it(make_head):
+    encoder, long = make_head().encoder, "my stolen wallet, unknownword! " * 200
     pairs = [ClaimPair(long, "is urgent"), ClaimPair("pin", long), ClaimPair("x" * 5000, "pin")]
     for pair, ours in zip(pairs, encoder.tokenize(pairs), strict=True):
         assert ours == dict(encoder.tokenizer(*pair, truncation=True, max_length=encoder.window))
 
 
 def test_a_plain_encoder_gets_a_classifier_that_is_saved_with_it(
-    start, tiny_model, make_record, tmp_path
+    make_head, tiny_model, make_record, tmp_path
 ):
-    head = start(backbone=str(tiny_model))
+    head = make_head(backbone=str(tiny_model))
     records = [
         make_record("pin", q=Choice(instructions="urgent", criteria={"yes": None, "no": None}))
     ]
@@ -178,17 +182,17 @@ def test_a_plain_encoder_gets_a_classifier_that_is_saved_with_it(
     ) == pytest.approx(before)
 
 
-def test_a_classifier_of_something_else_is_refused(start, model, tmp_path):
+def test_a_classifier_of_something_else_is_refused(make_head, model, tmp_path):
     other = shutil.copytree(model, tmp_path / "other")
     (other / "config.json").write_text(
         (model / "config.json").read_text().replace("entailment", "happy")
     )
     with pytest.raises(ModelError, match="something other than entailment"):
-        start(backbone=str(other))
+        make_head(backbone=str(other))
 
 
 @pytest.mark.parametrize(
-    ("question", "said"),
+    ("question", "statement"),
     [
         ("Does the customer want a refund?", "The customer wants a refund."),
         ("Does it apply here?", "It applies here."),
@@ -200,24 +204,27 @@ def test_a_classifier_of_something_else_is_refused(start, model, tmp_path):
         ("Do the dishes", "Do the dishes"),
     ],
 )
-def test_a_plain_question_becomes_a_statement(question, said):
-    assert rewrite_as_statement(question) == said
+def test_a_plain_question_becomes_a_statement(question, statement):
+    assert rewrite_as_statement(question) == statement
 
 
-def test_it_learns_from_labels_and_tbd_then_defers(taught, data):
-    assert taught.evaluate().metrics["macro_f1"].value > 0.95
-    asked = {cue: {"type": "noul", "instructions": cue} for cue in CUES.values()}
-    answers = taught.decide("please help my today", head="taught", questions=asked)["answers"]
+def test_a_head_trained_on_labels_defers_on_tbd(pair_workspace, data):
+    assert pair_workspace.evaluate().metrics["macro_f1"].value > 0.95
+    questions = {cue: {"type": "noul", "instructions": cue} for cue in CUES.values()}
+    answers = pair_workspace.decide("please help my today", head="taught", questions=questions)[
+        "answers"
+    ]
     assert [answers[cue]["action"] for cue in ("yes", "no", "other")] == [True, False, None]
-    assert (answers["other"]["rule"], answers["other"]["tbd"] > 0.9) == ("tbd", True)
+    assert answers["other"]["rule"] == "tbd"
+    assert answers["other"]["tbd"] > 0.9
     assert answers["other"]["noul"] == pytest.approx(0.5, abs=0.05)
     state = {"evidence": "please help my today", "claim": "other"}
-    answer = taught.decide(state, head="taught", options="yes,no,tbd")["answers"]["answer"]
+    answer = pair_workspace.decide(state, head="taught", options="yes,no,tbd")["answers"]["answer"]
     assert (answer["choice"], answer["route"]) == ("tbd", "defer")
-    assert taught.replay_policy().after.rules == {"tbd": 2}
+    assert pair_workspace.replay_policy().after.rules == {"tbd": 2}
 
 
-def test_it_learns_from_logged_outcomes_and_only_its_top_layers_change(workspace, data, profile):
+def test_training_on_outcomes_learns_and_changes_only_the_top_layers(workspace, data, profile):
     workspace.simulate(data / "pairs", profile=profile, epsilon=1)
     before = workspace.evaluate("start").metrics["accuracy"].value
     run = workspace.train()
@@ -229,46 +236,44 @@ def test_it_learns_from_logged_outcomes_and_only_its_top_layers_change(workspace
 
 
 def test_a_policy_may_use_only_what_was_validated_for_its_head(
-    taught, data, cli, warnings_text, events
+    pair_workspace, data, cli, warnings_text, events
 ):
     rule = ("policy", "set", "--head", "taught", "--defer-if")
     assert "isn't validated for taught" in cli(*rule, "emotion.anger>0.5", code=2).stderr
-    (found,) = taught.validate_channels(f"emotion={data / 'noise.jsonl'}")
-    assert not found.validated
+    (result,) = pair_workspace.validate_channels(f"emotion={data / 'noise.jsonl'}")
+    assert not result.validated
     assert "It failed on noise" in cli(*rule, "emotion.anger>0.5", code=2).stderr
 
-    (found,) = taught.validate_channels(f"emotion={data / 'tone.jsonl'}")
-    anger, luck = found.labels
-    assert (found.data, luck.validated, anger.auroc.value) == (
-        "tone",
-        False,
-        pytest.approx(1, abs=0.01),
-    )
-    assert luck.n < anger.n == found.n < 160  # Only the fifth that was kept back.
+    (result,) = pair_workspace.validate_channels(f"emotion={data / 'tone.jsonl'}")
+    anger, luck = result.labels
+    assert result.data == "tone"
+    assert not luck.validated
+    assert anger.auroc.value == pytest.approx(1, abs=0.01)
+    assert luck.n < anger.n == result.n < 160  # Only the fifth that was kept back.
     rows = map(json.loads, (data / "tone.jsonl").read_text().splitlines())
     Path("anger.jsonl").write_text(
         "\n".join(json.dumps(r | {"labels": {"anger": r["labels"]["anger"]}}) for r in rows)
     )
-    assert taught.validate_channels("emotion=anger.jsonl")[0].validated
+    assert pair_workspace.validate_channels("emotion=anger.jsonl")[0].validated
     assert "label 'luck' isn't validated" in cli(*rule, "emotion.luck>0.5", code=2).stderr
     assert "too few states" in cli(*rule, "emotion.anger>0.5").stderr
-    taught.select("taught", promote=True, policy=2)
+    pair_workspace.select("taught", promote=True, policy=2)
 
     ask = {"questions": {"q": {"type": "noul", "instructions": "yes"}}}
     texts = [
         json.loads(line)["text"] for line in Path("anger.jsonl").read_text().splitlines()[:100]
     ]
-    replies = taught.decider().decide(ask | {"state": text} for text in texts)
+    replies = pair_workspace.decider().decide(ask | {"state": text} for text in texts)
     deferred = [r["answers"]["q"].get("rule") == "auxiliary" for r in replies]
     assert deferred == [r["auxiliary"]["emotion"]["anger"] > 0.5 for r in replies]
     assert np.mean([a == ("urgent" in t) for a, t in zip(deferred, texts, strict=True)]) > 0.9
-    assert taught.replay_policy().changed == 0
+    assert pair_workspace.replay_policy().changed == 0
     assert "emotion.anger is" in cli("audit", "show", replies[deferred.index(True)]["id"]).stdout
     assert "Warning" not in cli(*rule, "emotion.anger>0.6").stderr
-    taught.decider().decide(ask | {"state": f"hotel flight {i}"} for i in range(300))
+    pair_workspace.decider().decide(ask | {"state": f"hotel flight {i}"} for i in range(300))
     assert "another domain" in cli(*rule, "emotion.anger>0.7").stderr
 
-    taught.train(
+    pair_workspace.train(
         labels=data / "pairs", from_head="taught", name="child", settings={"train.steps": 1}
     )
     assert (
@@ -284,15 +289,13 @@ def test_refinement_moves_each_top_layer_at_its_own_rate(workspace, data, profil
         name="parent",
         settings={"train.steps": 1, "train.learning_rate": 1e-12},
     )
-    made = workspace.refine(
+    refined = workspace.refine(
         errors=20, settings={"train.learning_rate": 1e-3, "train.warmup_share": 0.0}
     )
-    assert (made.steps, made.split, made.mined_from) == (
-        1,
-        "pairs:test",
-        pytest.approx(330, abs=30),
-    )
-    (path,) = (workspace.path / "runs" / made.run_id).glob("step-*/weights.safetensors")
+    assert refined.steps == 1
+    assert refined.split == "pairs:test"
+    assert refined.mined_from == pytest.approx(330, abs=30)
+    (path,) = (workspace.path / "runs" / refined.run_id).glob("step-*/weights.safetensors")
     after, before = load_file(path), load_file(model / "model.safetensors")
     names = [f"bert.encoder.layer.{n}.output.dense.weight" for n in (3, 2, 1)] + [
         "classifier.weight"
@@ -300,10 +303,10 @@ def test_refinement_moves_each_top_layer_at_its_own_rate(workspace, data, profil
     # Adam's first step moves a weight by its rate.
     moved = [(after[name] - before[name]).abs().max().item() for name in names]
     assert moved == pytest.approx([2e-4, 1.5e-4, 1e-4, 1e-3], rel=0.01)
-    assert workspace.write_evidence("proof").figures["parent"] == made.comparison
+    assert workspace.write_evidence("proof").figures["parent"] == refined.comparison
 
 
-def test_the_published_losses_agree_with_torch(start):
+def test_the_published_losses_agree_with_torch(make_head):
     logits, gold = torch.randn(5, 3, generator=torch.manual_seed(0)), torch.tensor([0, 1, 2, 0, 1])
     answers = Answers(torch.cat([logits, torch.zeros(5, 1)], 1), torch.arange(4).expand(5, 4) < 3)
     learner, ones = FullSft(None), torch.ones(5)
@@ -316,14 +319,14 @@ def test_the_published_losses_agree_with_torch(start):
     )
 
     head, rows = (
-        start(),
+        make_head(),
         ChannelRows("v", ("a", "b"), ["pin", "visa"], [{"a": True}, {"a": False, "b": True}]),
     )
     head.adopt_channel(rows)
-    found = head.auxiliary(rows.texts)["v"]
+    result = head.auxiliary(rows.texts)["v"]
     each = [
         binary_cross_entropy_with_logits(x, torch.tensor(y))
-        for x, y in ((found[0, :1], [1.0]), (found[1], [0.0, 1.0]))
+        for x, y in ((result[0, :1], [1.0]), (result[1], [0.0, 1.0]))
     ]
     side = AuxiliaryTask(head, rows, profiles.TrainSettings())
     assert side.loss(np.arange(2)).item() == pytest.approx(sum(each).item() / 2)

@@ -14,7 +14,7 @@ P = [0.5, 0.3, 0.2]
 
 
 def loss_and_gradient(name, logits, action, outcome, correction=-1, gold=0, weight=1.0):
-    """For one field, with a fourth option that it lacks and whose logit must not matter."""
+    """Score one field, with a fourth option that is masked and whose logit must not matter."""
     logits = torch.tensor([[*logits, 99.0]], requires_grad=True)
     answers = Answers(logits, torch.tensor([[True, True, True, False]]))
     columns = (action, float(outcome), correction, weight, gold)
@@ -26,7 +26,7 @@ def loss_and_gradient(name, logits, action, outcome, correction=-1, gold=0, weig
 
 
 @pytest.mark.parametrize(
-    ("name", "given", "expected"),
+    ("name", "feedback", "expected"),
     [
         ("caps-brier", {"outcome": 1}, 0.49),
         ("caps-brier", {"outcome": 0}, 0.09),
@@ -40,8 +40,8 @@ def loss_and_gradient(name, logits, action, outcome, correction=-1, gold=0, weig
         ("temperature", {"outcome": 0}, -math.log(0.7)),
     ],
 )
-def test_losses_by_hand(name, given, expected):
-    assert loss_and_gradient(name, np.log(P), 1, **given)[0] == pytest.approx(expected)
+def test_each_loss_matches_its_formula(name, feedback, expected):
+    assert loss_and_gradient(name, np.log(P), 1, **feedback)[0] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("outcome", [0, 1])

@@ -1,4 +1,7 @@
-"""The `letter` head: a causal language model's logits for the options' letters, with LoRA."""
+"""The `letter` head lists the options under letters, and reads a language model's letter logits.
+
+The causal language model is trained with LoRA.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +12,12 @@ import torch
 from pydantic import Field as Key
 
 from decisiontool.errors import ModelError
-from decisiontool.learning import backbones
 from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
 from decisiontool.learning.inference import get_device
-from decisiontool.profiles import Settings
 from decisiontool.schema.records import Kind, Record
 from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import lora, precision
+from decisiontool_plugins.heads.batching import padding_mask
 from decisiontool_plugins.heads.causal_lm.prompts import (
     LETTERS,
     LetterPosition,
@@ -26,26 +28,26 @@ from decisiontool_plugins.heads.causal_lm.prompts import (
 from decisiontool_plugins.heads.causal_lm.readout import LetterReadout, PromptTree
 from decisiontool_plugins.heads.lora import LoraSettings
 from decisiontool_plugins.heads.precision import Precision
+from decisiontool_plugins.heads.pretrained import PretrainedSettings, pin_backbone
 
 
-class LetterSettings(Settings):
+class LetterSettings(PretrainedSettings):
     backbone: str
     """A causal language model on the Hub, or a folder."""
-    revision: str | None = None
-    """A Hub commit or branch. A saved head pins the one that it was made with."""
     max_tokens: int = Key(default=1024, ge=16)
-    """The window for a state and one question, or the model's own if that is less."""
+    """The window for a state and one question, in tokens. It is capped at the model's own."""
     letters: LetterPosition = "before"
-    """Where an option's letter stands, against its text."""
+    """Whether an option's letter comes before or after its text."""
     shuffle: bool | Literal["fixed"] = True
-    """Whether training shuffles a choice's options at every pass. `"fixed"` shuffles only those
-    that the rows always give in one order."""
+    """Whether training shuffles a choice's options at every pass. `"fixed"` shuffles only the
+    choices whose options the rows always list in the same order."""
     precision: Precision = "auto"
-    """`auto` is bfloat16 on CUDA, float16 on a GPU without it, and float32 elsewhere."""
+    """The type that the model computes in. `auto` is bfloat16 on CUDA (float16 if the GPU lacks
+    bfloat16), and float32 elsewhere."""
     gradient_checkpointing: bool | None = None
-    """Saves memory by computing each layer twice. By default it is on under CUDA."""
+    """Whether to save memory by computing each layer twice. By default it is on under CUDA."""
     lora: LoraSettings = LoraSettings()
-    """[The adapter's table](#headlora)."""
+    """The settings of [the LoRA adapter](#headlora)."""
 
 
 class LetterHead(Head[LetterSettings, list[Prompt]]):
@@ -53,24 +55,23 @@ class LetterHead(Head[LetterSettings, list[Prompt]]):
     settings_type = LetterSettings
 
     def __init__(self, settings: LetterSettings, resources: Resources) -> None:
-        found = backbones.find_backbone(settings.backbone, settings.revision, resources.on_event)
-        pinned = settings.model_copy(update={"backbone": found.name, "revision": found.revision})
+        pinned, backbone = pin_backbone(settings, resources.on_event)
         super().__init__(pinned, resources)
-        self.backbone = found
-        self.prompter = PromptBuilder(found.load_tokenizer(), found.name, settings.letters)
-        model = lora.add_adapter(found, settings.lora, "AutoModelForCausalLM")
-        longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self.window = min(settings.max_tokens, longest or settings.max_tokens)
+        self.backbone = backbone
+        self.prompter = PromptBuilder(backbone.load_tokenizer(), backbone.name, settings.letters)
+        model = lora.add_adapter(backbone, settings.lora, "AutoModelForCausalLM")
+        max_length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self.window = min(settings.max_tokens, max_length or settings.max_tokens)
         self.readout = LetterReadout(model, self.prompter.letters, self.window)
         if not self.readout.is_causal(self.prompter.letters):
             raise ModelError(
-                f"{found.name} isn't a causal language model. Use it with the encoder head."
+                f"{backbone.name} isn't a causal language model. Use it with the encoder head."
             )
         checkpointing = settings.gradient_checkpointing
         if checkpointing is None:
             checkpointing = get_device().type == "cuda" and model.supports_gradient_checkpointing
         if checkpointing:
-            # transformers renamed it during version 5.
+            # transformers renamed this method during version 5.
             enable = getattr(model, "activation_checkpointing_enable", None)
             (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
 
@@ -84,48 +85,52 @@ class LetterHead(Head[LetterSettings, list[Prompt]]):
 
     def fits(self, records: Sequence[Record]) -> list[Fit]:
         return [
-            Fit(prompt.total_length) if self._reads(prompt) else Fit(overlong="deferred")
+            Fit(prompt.total_length) if self._fits_window(prompt) else Fit(overlong="deferred")
             for prompt in self.prepare(records)
         ]
 
-    def _reads(self, prompt: Prompt) -> bool:
+    def _fits_window(self, prompt: Prompt) -> bool:
         return prompt.max_length <= self.window
 
     def prepare(self, records: Sequence[Record]) -> list[Prompt]:
         return self.prompter.build_prompts(records)
 
     def lengths(self, prepared: list[Prompt]) -> Ints:
-        return np.array([prompt.total_length if self._reads(prompt) else 0 for prompt in prepared])
+        return np.array(
+            [prompt.total_length if self._fits_window(prompt) else 0 for prompt in prepared]
+        )
 
     def forward(self, prepared: list[Prompt], records: Ints) -> Answers:
         prompts = [prepared[i] for i in records]
-        sizes = torch.tensor([len(asked.options) for p in prompts for asked in p.fields])
-        letter_of = torch.zeros(len(sizes), int(sizes.max()), dtype=torch.long)
-        trees, read, first = [], [], 0
+        sizes = [len(question.options) for prompt in prompts for question in prompt.fields]
+        letter_of = torch.zeros(len(sizes), max(sizes), dtype=torch.long)
+        trees, answered, first = [], [], 0
         for prompt in prompts:
-            if self._reads(prompt):
+            if self._fits_window(prompt):
                 trees.append(PromptTree(prompt.state, []))
-                for field, asked in enumerate(prompt.fields, first):
-                    order = self._order(asked)
+                for field, question in enumerate(prompt.fields, first):
+                    order = self._draw_order(question)
                     letter_of[field, order] = torch.arange(len(order))
-                    trees[-1].branches.append(self.prompter.build_branch(asked, order))
-                    read.append(field)
+                    trees[-1].branches.append(self.prompter.build_branch(question, order))
+                    answered.append(field)
             first += len(prompt.fields)
 
-        # A record that is too long is never cut. Its options all keep the same logit.
-        where = self.readout.output.weight.device
-        logits = torch.zeros(len(sizes), len(LETTERS), device=where)
+        # An overlong record is never truncated. Its options all keep a logit of zero.
+        device = self.readout.output.weight.device
+        logits = torch.zeros(len(sizes), len(LETTERS), device=device)
         if trees:
-            with precision.autocast(self.precision, where):
-                logits[read] = self.readout(trees)
-        mask = torch.arange(letter_of.shape[1]) < sizes[:, None]
-        return Answers(logits.gather(1, letter_of.to(where)), mask.to(where))
+            with precision.autocast(self.precision, device):
+                logits[answered] = self.readout(trees)
+        return Answers(logits.gather(1, letter_of.to(device)), padding_mask(sizes, device))
 
-    def _order(self, asked: QuestionTokens) -> list[int]:
-        """Shuffled in training, or a log with one fixed order would teach letters, not options."""
-        size = len(asked.options)
-        wanted = asked.fixed if self.settings.shuffle == "fixed" else self.settings.shuffle
-        if self.training and wanted and not asked.ordered:
+    def _draw_order(self, question: QuestionTokens) -> list[int]:
+        """Return the order in which to list the options.
+
+        Training shuffles them, because a log with one fixed order would teach letters, not options.
+        """
+        size = len(question.options)
+        shuffle = question.fixed if self.settings.shuffle == "fixed" else self.settings.shuffle
+        if self.training and shuffle and not question.ordered:
             return torch.randperm(size).tolist()
         return list(range(size))
 

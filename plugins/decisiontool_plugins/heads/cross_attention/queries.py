@@ -1,10 +1,12 @@
-"""The candidates of some records as the `candidate` head reads them, and the limits on those."""
+"""Turns options into the `candidate` head's queries, and enforces the limits on their size.
+
+A query is the text of a question joined with the text of one of its options.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,92 +15,81 @@ from decisiontool.learning.head import Resources
 from decisiontool.schema.distinct import deduplicate_fields
 from decisiontool.schema.records import Field, Option, Record, as_text
 from decisiontool.stats.scores import Ints
+from decisiontool_plugins.heads import option_text
+from decisiontool_plugins.heads.batching import deduplicate, deduplicate_rows
 from decisiontool_plugins.heads.embeddings.embedder import Embedder, load_frozen_model
-from decisiontool_plugins.heads.option_text import format_named_option, format_option_text
 
 MAX_QUERY_TOKENS, MAX_PADDED_TOKENS, MAX_FIELDS = 512, 16_384, 64
 
 
 def format_query(field: Field, option: Option) -> str:
-    own = as_text(option.description) if field.kind == "score" else format_named_option(option)
-    parts = (
-        as_text(field.instructions),
-        format_named_option(field.label) if field.label else "",
-        own,
-    )
+    label = option_text.format_named_option(field.label) if field.label else ""
+    parts = (as_text(field.instructions), label, option_text.format_choice_or_level(field, option))
     return " ".join(filter(None, parts))
 
 
 @lru_cache(maxsize=1 << 16)
-def _token_ids(embedder: Embedder, text: str) -> tuple[int, ...]:
+def _tokenize(embedder: Embedder, text: str) -> tuple[int, ...]:
     text = text.lower() if embedder.modules.do_lower_case else text
     ids = embedder.tokenizer(text, truncation=True, max_length=MAX_QUERY_TOKENS + 1).input_ids
     return tuple(ids or [0])
 
 
 def check_limits(embedder: Embedder, records: Sequence[Record]) -> None:
-    """Nothing is ever cut to fit."""
+    """Raise InputError for a record that exceeds a limit. Queries are never truncated to fit."""
     fields, field_of = deduplicate_fields(records)
-    longest = [
-        max(len(_token_ids(embedder, format_query(f, o))) for o in f.options) for f in fields
-    ]
-    places = iter(field_of.tolist())
+    longest = [max(len(_tokenize(embedder, format_query(f, o))) for o in f.options) for f in fields]
+    indices = iter(field_of.tolist())
     for record in records:
-        tokens = max(longest[next(places)] for _ in record.fields)
+        tokens = max(longest[next(indices)] for _ in record.fields)
         padded = tokens * sum(len(field.options) for field in record.fields)
         if len(record.fields) > MAX_FIELDS:
-            why = f"asks {len(record.fields)} fields, and the most is {MAX_FIELDS}"
+            why = f"asks {len(record.fields)} fields, and the limit is {MAX_FIELDS}"
         elif tokens > MAX_QUERY_TOKENS:
-            why = f"has a question that with one of its options passes {MAX_QUERY_TOKENS} tokens"
+            why = f"has a question and option that together exceed {MAX_QUERY_TOKENS} tokens"
         elif padded > MAX_PADDED_TOKENS:
-            why = (
-                f"has {padded:,} padded tokens of questions and options, over {MAX_PADDED_TOKENS:,}"
-            )
+            why = f"has {padded:,} padded query tokens, and the limit is {MAX_PADDED_TOKENS:,}"
         else:
             continue
         raise InputError(
-            f"Record {record.id!r} {why}. Ask less at once of the candidate head, or use the "
-            "encoder head (--profile default)."
+            f"Record {record.id!r} {why}. Give the candidate head fewer or shorter questions and "
+            "options, or use the encoder head (--profile default)."
         )
 
 
 @dataclass(frozen=True)
 class OptionQueries:
-    menu_of: Ints
-    """[fields]: a row of `menus`."""
-    menus: Ints
-    """[distinct fields, K]: queries, padded with -1."""
+    """The distinct queries of some records."""
+
+    field_of: Ints
+    """[fields]: each field's row of `option_table`."""
+    option_table: Ints
+    """[distinct fields, K]: the index of each option's query, padded with -1."""
     tokens: list[Tensor]
-    """For each query, rows of `table`."""
+    """Each query's token ids, which are rows of `token_embeddings`."""
     token_embeddings: Tensor
-    """The backbone's token embeddings."""
+    """The backbone's input embedding matrix."""
     sentence_embeddings: Tensor
     """[queries, D]: the sentence embeddings that the `encoder` head would give the options."""
     blank: Tensor
-    """[queries]: true for the no of an independent label, which resembles nothing."""
+    """[queries]: true for an independent label's "no", whose similarity is `label_cosine`."""
 
-    @classmethod
-    def from_records(
-        cls, embedder: Embedder, records: Sequence[Record], resources: Resources
-    ) -> "OptionQueries":
-        fields, menu_of = deduplicate_fields(records)
-        found: dict[tuple[str, str, bool], int] = {}
-        menus = np.full((len(fields), max(len(field.options) for field in fields)), -1)
-        for menu, field in zip(menus, fields, strict=True):
-            for k, option in enumerate(field.options):
-                blank = field.label is not None and option.key == "false"
-                key = (format_query(field, option), format_option_text(field, option), blank)
-                menu[k] = found.setdefault(key, len(found))
-        texts = {text: i for i, text in enumerate(dict.fromkeys(key[1] for key in found))}
-        return cls(
-            menu_of,
-            menus,
-            tokens=[torch.tensor(_token_ids(embedder, key[0])) for key in found],
-            token_embeddings=load_frozen_model(embedder.backbone)
-            .get_input_embeddings()
-            .weight.detach(),
-            sentence_embeddings=embedder.embed_frozen(list(texts), resources)[
-                [texts[key[1]] for key in found]
-            ],
-            blank=torch.tensor([key[2] for key in found]),
-        )
+
+def build_queries(
+    embedder: Embedder, records: Sequence[Record], resources: Resources
+) -> OptionQueries:
+    fields, field_of = deduplicate_fields(records)
+    rows = [[_describe(field, option) for option in field.options] for field in fields]
+    options, table = deduplicate_rows(rows)
+    queries, sentences, blank = zip(*options, strict=True)
+    tokens = [torch.tensor(_tokenize(embedder, query)) for query in queries]
+    vocabulary = load_frozen_model(embedder.backbone).get_input_embeddings().weight.detach()
+    texts, text_of = deduplicate(sentences)
+    embedded = embedder.embed_frozen(texts, resources)[text_of]
+    return OptionQueries(field_of, table, tokens, vocabulary, embedded, torch.tensor(blank))
+
+
+def _describe(field: Field, option: Option) -> tuple[str, str, bool]:
+    """Return the option's query, its text for a sentence embedding, and its `blank` flag."""
+    sentence = option_text.format_option_text(field, option)
+    return format_query(field, option), sentence, option_text.is_negated_label(field, option)

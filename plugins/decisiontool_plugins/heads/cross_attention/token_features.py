@@ -1,8 +1,9 @@
-"""A state as the `candidate` head reads it: frozen features, token by token, cached on disk."""
+"""Computes and caches the frozen per-token features that the `candidate` head attends to."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -13,22 +14,21 @@ from decisiontool.events import Progress
 from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import batch_by_length
 from decisiontool_plugins.heads import precision
+from decisiontool_plugins.heads.caching import load_or_compute
 from decisiontool_plugins.heads.embeddings.embedder import (
     TOKENS_PER_BATCH,
     Embedder,
     load_frozen_model,
 )
-from decisiontool_store.feature_cache import FeatureCache
 
-_BYTES_PER_COMMIT = 16 << 20
-_TEXTS_AT_ONCE = 2048
+_TEXTS_PER_PART = 2048
 
 
 class TokenFeatures(NamedTuple):
     summary: Tensor
-    """[D], for the whole text or file."""
+    """[D]: one vector for the whole text or file."""
     tokens: Tensor
-    """[T, D], in float16, which halves the cache and the memory."""
+    """[T, D]: one vector per token, in float16 to halve the size of the cache and of memory."""
 
     @classmethod
     def from_tensors(cls, summary: Tensor, tokens: Tensor) -> "TokenFeatures":
@@ -36,71 +36,56 @@ class TokenFeatures(NamedTuple):
 
     @classmethod
     def from_bytes(cls, stored: bytes, size: int) -> "TokenFeatures":
-        own = bytearray(stored)
-        tokens = torch.frombuffer(own, dtype=torch.float16, offset=4 * size).view(-1, size)
-        return cls(torch.frombuffer(own, dtype=torch.float32, count=size), tokens)
+        buffer = bytearray(stored)
+        tokens = torch.frombuffer(buffer, dtype=torch.float16, offset=4 * size).view(-1, size)
+        return cls(torch.frombuffer(buffer, dtype=torch.float32, count=size), tokens)
 
     def to_bytes(self) -> bytes:
         return self.summary.numpy().tobytes() + self.tokens.numpy().tobytes()
 
 
-def load_or_compute(
-    cache: FeatureCache,
-    keys: Sequence[str],
-    size: int,
-    compute: Callable[[list[int]], Iterator[tuple[int, TokenFeatures]]],
-) -> list[TokenFeatures]:
-    """For distinct keys. `compute` gets the places of those that the cache lacks."""
-    found = {place: TokenFeatures.from_bytes(stored, size) for place, stored in cache.get(keys)}
-    new: dict[str, bytes] = {}
-    waiting = 0
-    try:
-        if missing := [place for place in range(len(keys)) if place not in found]:
-            for place, features in compute(missing):
-                found[place], new[keys[place]] = features, features.to_bytes()
-                if (waiting := waiting + len(new[keys[place]])) > _BYTES_PER_COMMIT:
-                    cache.put(new)
-                    new, waiting = {}, 0
-    finally:  # One bad file, or Ctrl-C, shouldn't lose the work on the others.
-        if new:
-            cache.put(new)
-    return [found[place] for place in range(len(keys))]
+StateFeatures: TypeAlias = list[tuple[str, TokenFeatures]]
+"""The medium and the features of each part of a state: its text, if any, and then its files."""
 
 
 @dataclass(frozen=True)
 class TextFeatureEncoder:
     embedder: Embedder
     depth: int
-    """The layer whose tokens are kept. The summary always comes from the last."""
+    """The layer whose tokens are kept. The summary always comes from the last layer."""
     max_tokens: int
     dtype: torch.dtype
 
-    def encode(self, texts: Sequence[str], resources: Resources) -> list[TokenFeatures]:
-        def compute(missing: list[int]) -> Iterator[tuple[int, TokenFeatures]]:
-            for start in range(0, len(missing), _TEXTS_AT_ONCE):
-                part = missing[start : start + _TEXTS_AT_ONCE]
-                yield from zip(part, self._encoded([texts[i] for i in part]), strict=True)
+    def encode(self, texts: Sequence[str], resources: Resources) -> dict[str, TokenFeatures]:
+        """Return the features of each of these distinct texts."""
+
+        def compute(missing: list[int]) -> Iterator[tuple[int, bytes]]:
+            for start in range(0, len(missing), _TEXTS_PER_PART):
+                part = missing[start : start + _TEXTS_PER_PART]
+                yield from zip(part, self._run_model([texts[i] for i in part]), strict=True)
                 resources.on_event(Progress("Reading states", start + len(part), len(missing)))
 
-        identity = (*self.embedder.cache_key, self.depth, self.max_tokens, self.dtype)
-        return load_or_compute(
-            resources.features(repr(identity)), texts, self.embedder.size, compute
-        )
+        key = (*self.embedder.cache_key, self.depth, self.max_tokens, self.dtype)
+        stored = load_or_compute(resources.features(repr(key)), texts, compute)
+        return {texts[i]: TokenFeatures.from_bytes(data, self.embedder.size) for i, data in stored}
 
     @torch.no_grad()
-    def _encoded(self, texts: Sequence[str]) -> Iterator[TokenFeatures]:
-        model, most = load_frozen_model(self.embedder.backbone), self.max_tokens
-        windows = [own[: -(-most // len(own[0]))] for own in self.embedder.split_into_chunks(texts)]
-        chunks, done = [chunk for own in windows for chunk in own], dict[int, TokenFeatures]()
+    def _run_model(self, texts: Sequence[str]) -> Iterator[bytes]:
+        """Yield each text's features. Chunks that start after `max_tokens` are not read."""
+        model = load_frozen_model(self.embedder.backbone)
+        tokenized = self.embedder.iter_chunks(texts)
+        by_text = [text[: math.ceil(self.max_tokens / len(text[0]))] for text in tokenized]
+        chunks = [chunk for text in by_text for chunk in text]
+        by_chunk: dict[int, TokenFeatures] = {}
         for batch in batch_by_length(np.array(list(map(len, chunks))), TOKENS_PER_BATCH):
-            own = [chunks[i] for i in batch]
+            part = [chunks[i] for i in batch]
             with precision.autocast(self.dtype, model.device):
-                pooled, output = self.embedder.encode_chunks(model, own, output_hidden_states=True)
-            for place, total, tokens in zip(
-                batch.tolist(), pooled, output.hidden_states[self.depth], strict=True
-            ):
-                done[place] = TokenFeatures.from_tensors(total, tokens[: len(chunks[place])])
-        places = iter(range(len(chunks)))
-        for own in windows:
-            totals, tokens = zip(*(done.pop(next(places)) for _ in own), strict=True)
-            yield TokenFeatures(normalize(torch.stack(totals).sum(dim=0), dim=0), torch.cat(tokens))
+                pooled, output = self.embedder.encode_chunks(model, part, output_hidden_states=True)
+            hidden = output.hidden_states[self.depth]
+            for i, total, tokens in zip(batch.tolist(), pooled, hidden, strict=True):
+                by_chunk[i] = TokenFeatures.from_tensors(total, tokens[: len(chunks[i])])
+        indices = iter(range(len(chunks)))
+        for text in by_text:
+            totals, tokens = zip(*(by_chunk.pop(next(indices)) for _ in text), strict=True)
+            summary = normalize(torch.stack(totals).sum(dim=0), dim=0)
+            yield TokenFeatures(summary, torch.cat(tokens)).to_bytes()

@@ -1,6 +1,6 @@
-"""Pooling token states into one vector, with the modes and names of sentence-transformers.
+"""Reads a model's sentence-transformers files, and reproduces the modules that they describe.
 
-What a model's sentence-transformers files say about turning a text into an embedding.
+The files say how token states are pooled, which Dense layers follow, and which prompt to use.
 """
 
 import json
@@ -20,6 +20,7 @@ from decisiontool.errors import ModelError, shorten_error
 from decisiontool.events import OnEvent
 from decisiontool.learning import backbones
 from decisiontool.learning.backbones import Backbone
+from decisiontool_plugins.heads.batching import masked_mean
 
 Pooling: TypeAlias = Literal[
     "mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"
@@ -34,18 +35,18 @@ def pool(mode: str, hidden: Tensor, lengths: Tensor, skipped: int) -> Tensor:
     first = last.clamp(max=skipped)
     if mode in ("cls", "lasttoken"):
         return hidden[rows, first if mode == "cls" else last]
-    mask = ((positions >= first[:, None]) & (positions <= last[:, None]))[:, :, None]
+    mask = (positions >= first[:, None]) & (positions <= last[:, None])
     if mode == "max":
-        return hidden.masked_fill(~mask, -torch.inf).amax(dim=1)
-    weights = mask * (positions[:, None] + 1) if mode == "weightedmean" else mask
-    total = weights.sum(dim=1)
-    return (hidden * weights).sum(dim=1) / (total.sqrt() if "sqrt" in mode else total)
+        return hidden.masked_fill(~mask[:, :, None], -torch.inf).amax(dim=1)
+    if mode == "mean_sqrt_len_tokens":
+        return (hidden * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True).sqrt()
+    return masked_mean(hidden, mask * (positions + 1) if mode == "weightedmean" else mask)
 
 
 DEFAULT_WINDOW = 256
 
 # These commits hold mean pooling and nothing else, so only their window is listed. A copy that
-# release 0.1 downloaded has no subfolders, and this lets it go on working offline.
+# release 0.1 downloaded has no subfolders, and this table keeps such a copy working offline.
 _MEAN_POOLED = {
     backbones.MINILM_REVISION: 256,
     backbones.MPNET_REVISION: 384,
@@ -60,34 +61,34 @@ _POOLING_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _ACTIVATIONS = {
-    f"{each.__module__}.{each.__name__}": each
-    for each in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid, nn.SiLU)
+    f"{layer.__module__}.{layer.__name__}": layer
+    for layer in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid, nn.SiLU)
 }
 _WEIGHTS = "model.safetensors"
 
 
 @dataclass(frozen=True)
 class SentenceModules:
-    """The defaults describe a model that has no such files."""
+    """What a model's files say. The defaults describe a model that has no such files."""
 
     pooling: str = "mean"
-    """Several modes, whose results are concatenated, are joined by `+`."""
+    """The pooling mode, or several joined by `+`, whose results are concatenated."""
     include_prompt: bool = True
     layers: tuple[Callable[[Tensor], Tensor], ...] = ()
-    """What follows pooling: Dense and Normalize modules and `truncate_dim`. None is trained."""
+    """The frozen steps after pooling: Dense and Normalize modules, and `truncate_dim`."""
     prompt: str = ""
     max_seq_length: int = DEFAULT_WINDOW
     do_lower_case: bool = False
 
 
 def read_modules(backbone: Backbone, on_event: OnEvent) -> SentenceModules | None:
-    """Return None for a model without `modules.json`. Files that the cache lacks are downloaded."""
+    """Read the model's files, downloading missing ones. Return None if it has no `modules.json`."""
     if backbone.revision in _MEAN_POOLED:
         return SentenceModules(max_seq_length=_MEAN_POOLED[backbone.revision])
     if not backbones.has_file(backbone, "modules.json"):
         return None
     try:
-        return _read(backbone, on_event)
+        return _parse_files(backbone, on_event)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
         reason = f"the key {error} is missing" if type(error) is KeyError else shorten_error(error)
         raise ModelError(
@@ -96,9 +97,9 @@ def read_modules(backbone: Backbone, on_event: OnEvent) -> SentenceModules | Non
         ) from error
 
 
-def _read(backbone: Backbone, on_event: OnEvent) -> SentenceModules:
+def _parse_files(backbone: Backbone, on_event: OnEvent) -> SentenceModules:
     root, modules = backbone.folder, []
-    for module in _json(root / "modules.json"):
+    for module in _read_json(root / "modules.json"):
         library, *_, kind = module["type"].split(".")
         known = kind in ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")
         if library != "sentence_transformers" or not known:
@@ -119,45 +120,45 @@ def _read(backbone: Backbone, on_event: OnEvent) -> SentenceModules:
     after = [(kind, path) for kind, path in after if kind != "Dropout"]
     if after and after[-1][0] == "Normalize":
         after.pop()  # Every embedding is normalised anyway, once its chunks are averaged.
-    encoder = _json(root / "sentence_bert_config.json", optional=True)
+    encoder = _read_json(root / "sentence_bert_config.json", optional=True)
     if encoder.get("transformer_task", "feature-extraction") != "feature-extraction":
         raise ValueError(f"the transformer task {encoder['transformer_task']} isn't supported")
     if "message" in encoder.get("modality_config", {}):
         raise ValueError("it reads texts through a chat template, which isn't supported")
-    about = _json(root / "config_sentence_transformers.json", optional=True)
+    config = _read_json(root / "config_sentence_transformers.json", optional=True)
     layers = [
-        partial(normalize, dim=-1) if kind == "Normalize" else _dense(root / path)
+        partial(normalize, dim=-1) if kind == "Normalize" else _load_dense(root / path)
         for kind, path in after
     ]
-    if kept := int(about.get("truncate_dim") or 0):
-        layers.append(lambda x: x[:, :kept])
-    pooled, positions = _json(root / pooling_path / "config.json"), "max_position_embeddings"
-    window = encoder.get("max_seq_length") or backbone.config.get(positions) or DEFAULT_WINDOW
+    if size := int(config.get("truncate_dim") or 0):
+        layers.append(lambda x: x[:, :size])
+    pooling = _read_json(root / pooling_path / "config.json")
+    window = encoder.get("max_seq_length") or backbone.config.get("max_position_embeddings")
     return SentenceModules(
-        pooling=_pooling_modes(pooled),
-        include_prompt=bool(pooled.get("include_prompt", True)),
+        pooling=_parse_pooling(pooling),
+        include_prompt=bool(pooling.get("include_prompt", True)),
         layers=tuple(layers),
-        prompt=_prompt(about),
-        max_seq_length=int(window),
+        prompt=_choose_prompt(config),
+        max_seq_length=int(window or DEFAULT_WINDOW),
         do_lower_case=bool(encoder.get("do_lower_case")),
     )
 
 
-def _json(path: Path, *, optional: bool = False) -> Any:
+def _read_json(path: Path, *, optional: bool = False) -> Any:
     return {} if optional and not path.exists() else json.loads(path.read_bytes())
 
 
-def _pooling_modes(config: dict[str, Any]) -> str:
+def _parse_pooling(config: dict[str, Any]) -> str:
     flagged = [mode for flag, mode in _POOLING_FLAGS.items() if config.get(flag)]
-    given = config.get("pooling_mode") or flagged or "mean"
-    modes = [given] if isinstance(given, str) else given
+    setting = config.get("pooling_mode") or flagged or "mean"
+    modes = [setting] if isinstance(setting, str) else setting
     if unknown := set(modes) - set(POOLING_MODES):
         raise ValueError(f"the pooling mode {min(unknown)} isn't supported")
     return "+".join(modes)
 
 
-def _prompt(config: dict[str, Any]) -> str:
-    """The default prompt, or else the one for classification, or else the one for queries."""
+def _choose_prompt(config: dict[str, Any]) -> str:
+    """Return the default prompt, or else the classification prompt, or else the query prompt."""
     prompts = config.get("prompts") or {}
     if (name := config.get("default_prompt_name")) is not None:
         return str(prompts[name] or "")
@@ -165,17 +166,17 @@ def _prompt(config: dict[str, Any]) -> str:
     return str(by_name.get("classification") or by_name.get("query") or "")
 
 
-def _dense(folder: Path) -> Callable[[Tensor], Tensor]:
-    config = _json(folder / "config.json")
+def _load_dense(folder: Path) -> Callable[[Tensor], Tensor]:
+    config = _read_json(folder / "config.json")
     name = config.get("activation_function", "torch.nn.modules.activation.Tanh")
     if name not in _ACTIVATIONS:
         raise ValueError(f"the activation {name} of {folder.name} isn't supported")
-    ends = {config.get(key) for key in ("module_input_name", "module_output_name")}
-    if not ends <= {None, "sentence_embedding"}:
+    input_and_output = {config.get(key) for key in ("module_input_name", "module_output_name")}
+    if not input_and_output <= {None, "sentence_embedding"}:
         raise ValueError(f"{folder.name} works on something other than the sentence embedding")
     if not (folder / _WEIGHTS).exists():
         raise ValueError(f"{folder.name} has no {_WEIGHTS}, and pickled weights are never loaded")
-    weights = {key: each.float() for key, each in load_file(folder / _WEIGHTS).items()}
+    weights = {key: value.float() for key, value in load_file(folder / _WEIGHTS).items()}
     weight, activation = weights["linear.weight"], _ACTIVATIONS[name]()
     bias = weights["linear.bias"] if config.get("bias", True) else torch.zeros(len(weight))
     residual = None

@@ -1,4 +1,4 @@
-"""Any field as pairs of evidence and a claim, and how their verdicts become its logits."""
+"""Rewrites any field as pairs of evidence and a claim, and turns their verdicts into logits."""
 
 import math
 import re
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from decisiontool.schema import claims
 from decisiontool.schema.records import Content, Field, Option, as_text
-from decisiontool_plugins.heads.option_text import format_named_option
+from decisiontool_plugins.heads.option_text import format_choice_or_level
 
-# Where the subject of a question can be told without parsing it.
+# Matches the yes-or-no questions whose subject can be match without a parser.
 _QUESTION = re.compile(
     r"(?P<verb>is|are|was|were|has|have|had|does|do|did|can|could|may|might|must|should|will|would)"
     r" (?P<subject>(?:the|a|an|any|my|our|your|their|his|her) \S+"
@@ -29,17 +29,18 @@ class ClaimPair(NamedTuple):
 
 
 class VerdictColumn(IntEnum):
-    """A column of `readings`."""
+    """A column of `compute_verdict_columns`. Each option takes its logit from one column."""
 
     YES = 0
     NO = 1
     TBD = 2
     EITHER_YES = 3
-    """Yes where TBD isn't offered: it gets half of TBD's probability."""
+    """YES for a field that doesn't offer TBD. YES and NO each get half of TBD's probability."""
     EITHER_NO = 4
     HOLDS = 5
-    """The log-probability of YES, by which the options of any other question compete."""
+    """The log-probability of YES, for a field whose options aren't verdicts."""
     DEFER = 6
+    """The log-odds of TBD against the likelier of YES and NO."""
 
 
 _THREE_WAY = {
@@ -51,7 +52,7 @@ _TWO_WAY = {claims.YES: VerdictColumn.EITHER_YES, claims.NO: VerdictColumn.EITHE
 
 
 def compute_verdict_columns(logits: Tensor) -> Tensor:
-    """[pairs, Reading] from the logits of YES, NO and TBD."""
+    """Return [pairs, VerdictColumn] from the logits of YES, NO and TBD."""
     yes, no, tbd = logits.unbind(dim=1)
     half, holds = tbd - math.log(2), logits.log_softmax(dim=1)[:, 0]
     columns = [yes, no, tbd, yes.logaddexp(half), no.logaddexp(half), holds, tbd - yes.maximum(no)]
@@ -59,45 +60,45 @@ def compute_verdict_columns(logits: Tensor) -> Tensor:
 
 
 def build_field_pairs(state: Content, field: Field) -> list[tuple[ClaimPair, VerdictColumn]]:
-    """For each option, the pair that answers it."""
+    """Return, for each option, the pair to score and the column that holds the option's logit."""
     evidence, claim = claims.split_claim_state(state)
     verdicts = claims.parse_verdicts(field.keys) if field.kind != "score" else None
     if verdicts is None:
-        return [
-            (ClaimPair(as_text(state), _of_option(field, o)), VerdictColumn.HOLDS)
-            for o in field.options
-        ]
+        pairs = (
+            ClaimPair(as_text(state), _format_claim(field, option)) for option in field.options
+        )
+        return [(pair, VerdictColumn.HOLDS) for pair in pairs]
     described = {v: as_text(o.description) for v, o in zip(verdicts, field.options, strict=True)}
     if field.label is not None:
-        evidence, claim = as_text(state), _of_option(field, field.label)
+        evidence, claim = as_text(state), _format_claim(field, field.label)
     claim = claim or as_text(field.instructions) or described[claims.YES]
     if not claim and described[claims.NO]:
         opposite = {claims.YES: claims.NO, claims.NO: claims.YES}
         claim, verdicts = described[claims.NO], tuple(opposite.get(v, v) for v in verdicts)
-    if not claim:  # As `--map state=A+B` joins two columns.
+    if not claim:  # `--map state=A+B` joins two columns with a blank line.
         evidence, _, claim = evidence.rpartition("\n\n")
-    pair, table = (
-        ClaimPair(evidence, rewrite_as_statement(claim)),
-        _THREE_WAY if len(verdicts) == 3 else _TWO_WAY,
-    )
+    pair = ClaimPair(evidence, rewrite_as_statement(claim))
+    table = _THREE_WAY if len(verdicts) == 3 else _TWO_WAY
     return [(pair, table[verdict]) for verdict in verdicts]
 
 
 def rewrite_as_statement(claim: str) -> str:
-    """A question as the statement that yes would make: a backbone has learned only statements."""
-    if not claim.endswith("?") or (found := _QUESTION.fullmatch(claim)) is None:
+    """Turn a yes-or-no question into a statement, since NLI models are trained on statements."""
+    if not claim.endswith("?") or (match := _QUESTION.fullmatch(claim)) is None:
         return claim
-    subject, verb = found["subject"], found["verb"].lower()
-    first, space, rest = found["rest"].partition(" ")
+    subject, verb = match["subject"], match["verb"].lower()
+    first, space, rest = match["rest"].partition(" ")
     if verb == "does" and re.fullmatch(r"[a-z]+", first) and first != "not":
-        said = "has" if first == "have" else re.sub(r"(?<=[^aeiou])y$", "ie", first) + "s"
-        said = re.sub(r"([sxzo]|[cs]h)s$", r"\1es", said) if first != "have" else said
+        predicate = "has" if first == "have" else re.sub(r"(?<=[^aeiou])y$", "ie", first) + "s"
+        predicate = (
+            re.sub(r"([sxzo]|[cs]h)s$", r"\1es", predicate) if first != "have" else predicate
+        )
     else:
-        said = first if verb == "do" and first != "not" else f"{verb} {first}"
-    return f"{subject[0].upper()}{subject[1:]} {said}{space}{rest}."
+        predicate = first if verb == "do" and first != "not" else f"{verb} {first}"
+    return f"{subject[0].upper()}{subject[1:]} {predicate}{space}{rest}."
 
 
-def _of_option(field: Field, option: Option) -> str:
-    text = as_text(option.description) if field.kind == "score" else format_named_option(option)
-    asked = as_text(field.instructions)
-    return f"{asked} {text}" if asked and field.kind == "score" else f"This is about {text}."
+def _format_claim(field: Field, option: Option) -> str:
+    text = format_choice_or_level(field, option)
+    question = as_text(field.instructions)
+    return f"{question} {text}" if question and field.kind == "score" else f"This is about {text}."

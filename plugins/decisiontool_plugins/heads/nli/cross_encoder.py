@@ -1,18 +1,17 @@
-"""A transformer that reads evidence and a claim together, and gives YES, NO and TBD a logit."""
+"""Runs a transformer on evidence and a claim together, to get logits for YES, NO and TBD."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from decisiontool.errors import ModelError
 from decisiontool.learning.backbones import Backbone
-from decisiontool.learning.inference import batch_by_length
 from decisiontool.schema import claims
+from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import precision
+from decisiontool_plugins.heads.batching import map_batches, masked_mean, pad_right
 from decisiontool_plugins.heads.nli.claim_pairs import ClaimPair
 
 PairTokens = dict[str, list[int]]
@@ -22,13 +21,13 @@ _TOKENS_PER_BATCH = 1024
 
 class CrossEncoder(nn.Module):
     def __init__(self, backbone: Backbone, max_tokens: int, dtype: torch.dtype) -> None:
-        """A backbone that classifies inference keeps its classifier. Any other gets a new one."""
+        """Load the backbone. An NLI model keeps its classifier; a plain encoder gets a new one."""
         super().__init__()
         self.tokenizer, self.dtype = backbone.load_tokenizer(), dtype
         self.window = min(max_tokens, self.tokenizer.model_max_length)
         config = backbone.config
-        labels = {int(place): name for place, name in config.get("id2label", {}).items()}
-        verdicts = claims.parse_verdicts(tuple(labels[place] for place in sorted(labels))) or ()
+        labels = {int(index): name for index, name in config.get("id2label", {}).items()}
+        verdicts = claims.parse_verdicts(tuple(labels[index] for index in sorted(labels))) or ()
         if claims.TBD not in verdicts:
             if any("SequenceClassification" in name for name in config.get("architectures", [])):
                 raise ModelError(
@@ -40,18 +39,23 @@ class CrossEncoder(nn.Module):
         self.model, self.new_parameter_names = backbone.load_classifier(len(verdicts))
         self.model.requires_grad_(False)
 
-    def tokenize(self, pairs: Sequence[ClaimPair], *, whole: bool = False) -> list[PairTokens]:
-        """The longer of the two texts is cut to fit. `whole` keeps one token more, to show that."""
-        cut = {text: self._start_of(text) for text in set(chain.from_iterable(pairs))}
-        sides = ([cut[text] for text in side] for side in zip(*pairs, strict=True))
-        return self._tokenize(self.window + whole, *sides)
+    def tokenize(
+        self, pairs: Sequence[ClaimPair], *, mark_overflow: bool = False
+    ) -> list[PairTokens]:
+        """Tokenize the pairs, truncating the longer text of each to fit the window.
 
-    def _start_of(self, text: str) -> str:
-        """More than a window of it. Or all of a long one would be tokenised for each claim."""
+        With `mark_overflow`, a pair that doesn't fit keeps one token more than the window.
+        """
+        cut = {text: self._shorten(text) for text in set(chain.from_iterable(pairs))}
+        sides = ([cut[text] for text in side] for side in zip(*pairs, strict=True))
+        return self._tokenize(self.window + mark_overflow, *sides)
+
+    def _shorten(self, text: str) -> str:
+        """Cut a long text to two windows, so that it isn't tokenized in full for every claim."""
         if len(text) < 8 * self.window or not self.tokenizer.is_fast:
             return text
-        given = {"truncation": True, "max_length": 2 * self.window, "add_special_tokens": False}
-        spans = self.tokenizer(text, return_offsets_mapping=True, **given)["offset_mapping"]
+        options = {"truncation": True, "max_length": 2 * self.window, "add_special_tokens": False}
+        spans = self.tokenizer(text, return_offsets_mapping=True, **options)["offset_mapping"]
         cuts_end = len(spans) == 2 * self.window and self.tokenizer.truncation_side == "right"
         return text[: spans[-1][1]] if cuts_end else text
 
@@ -60,44 +64,42 @@ class CrossEncoder(nn.Module):
         return [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
 
     def forward(self, pairs: Sequence[PairTokens]) -> Tensor:
-        """[pairs, 3]"""
-        return self._each(pairs, lambda inputs: self.model(**inputs).logits)[:, self._order]
+        """Return [pairs, 3]: the logits of YES, NO and TBD."""
+        return self._map(pairs, lambda inputs: self.model(**inputs).logits)[:, self._order]
 
     def forward_with_features(self, pairs: Sequence[PairTokens]) -> Tensor:
-        """[pairs, 3 + hidden]. The features are an inner layer's, which are less specialised."""
+        """Return [pairs, 3 + hidden]: the logits, and then the mean token state of an inner layer.
 
-        def both(inputs: dict[str, Tensor]) -> Tensor:
+        An inner layer's features are less specialised than the last layer's.
+        """
+
+        def run(inputs: dict[str, Tensor]) -> Tensor:
             output = self.model(**inputs, output_hidden_states=True)
             hidden = output.hidden_states[(len(output.hidden_states) - 1) * 2 // 3]
-            return torch.cat([output.logits[:, self._order].float(), _mean(hidden, inputs)], dim=1)
+            features = masked_mean(hidden.float(), inputs["attention_mask"])
+            return torch.cat([output.logits[:, self._order].float(), features], dim=1)
 
-        return self._each(pairs, both)
+        return self._map(pairs, run)
 
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
-        """[texts, hidden]: the mean of the last layer over each text on its own."""
-        tokens = self._tokenize(self.window, list(texts))
-        return self._each(tokens, lambda inputs: _mean(self.model.base_model(**inputs)[0], inputs))
+        """Return [texts, hidden]: the last layer's mean token state for each text on its own."""
 
-    def _each(self, rows: Sequence[PairTokens], run: Callable[[dict[str, Tensor]], Any]) -> Tensor:
-        batches = batch_by_length(
-            np.array([len(row["input_ids"]) for row in rows]), _TOKENS_PER_BATCH
-        )
-        with precision.autocast(self.dtype, self.model.device):
-            parts = [run(self._padded([rows[i] for i in batch])).float() for batch in batches]
-        return torch.cat(parts)[np.argsort(np.concatenate(batches))]
+        def run(inputs: dict[str, Tensor]) -> Tensor:
+            return masked_mean(self.model.base_model(**inputs)[0].float(), inputs["attention_mask"])
 
-    def _padded(self, rows: Sequence[PairTokens]) -> dict[str, Tensor]:
-        # Always on the right, whatever the tokenizer prefers: positions count from the left.
-        width, pad = len(rows[0]["input_ids"]), {"input_ids": self.tokenizer.pad_token_id or 0}
-        return {
-            key: torch.tensor(
-                [row[key] + [pad.get(key, 0)] * (width - len(row[key])) for row in rows],
-                device=self.model.device,
-            )
-            for key in rows[0]
-        }
+        return self._map(self._tokenize(self.window, list(texts)), run)
 
+    def _map(
+        self, rows: Sequence[PairTokens], run: Callable[[dict[str, Tensor]], Tensor]
+    ) -> Tensor:
+        """Apply `run` to padded batches of the rows, and return its results in the rows' order."""
+        device, padding = self.model.device, {"input_ids": self.tokenizer.pad_token_id or 0}
 
-def _mean(hidden: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-    mask = inputs["attention_mask"]
-    return (hidden.float() * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+        def run_batch(batch: Ints) -> Tensor:
+            columns = {key: [rows[i][key] for i in batch] for key in rows[0]}
+            inputs = {k: pad_right(ids, padding.get(k, 0), device) for k, ids in columns.items()}
+            return run(inputs).float()
+
+        lengths = [len(row["input_ids"]) for row in rows]
+        with precision.autocast(self.dtype, device):
+            return map_batches(run_batch, lengths, _TOKENS_PER_BATCH)

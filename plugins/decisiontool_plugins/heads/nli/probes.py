@@ -1,4 +1,4 @@
-"""What a frozen `pair` head learns: for each claim, a linear correction of its three verdicts."""
+"""The probes that a frozen `pair` head learns: a linear correction of each claim's verdicts."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,19 +9,20 @@ from torch import Tensor, nn
 from decisiontool_store.content import hash_content
 
 _MIN_CASES = 10
-"""A claim that training meets less often shares one probe with all the other rare ones."""
+"""Claims with fewer training pairs than this all share the probe in slot 0."""
 
-# Steps that move a weight enough would move these two numbers too slowly.
+# These factors speed up learning. The biases and the scale get the larger one, because a step size
+# that suits the weights would move them too slowly.
 _GAIN, _BIAS_GAIN = 3.0, 5.0
 
 
 class ClaimProbes(nn.Module):
-    """Every probe starts at zero, and learning one claim changes the answer to no other."""
+    """One linear probe per claim. Probes start at zero, and training one changes no other."""
 
     centres: Tensor
 
     def __init__(self, size: int, claims: Sequence[str] = ()) -> None:
-        """`claims` are digests, since a claim may be part of a user's text."""
+        """Make zeroed probes. `claims` holds hashes, since a claim may contain a user's text."""
         super().__init__()
         self.slots = {claim: slot for slot, claim in enumerate(claims, 1)}
         self.weights = nn.Parameter(torch.zeros(len(claims) + 1, 3, size))
@@ -33,7 +34,10 @@ class ClaimProbes(nn.Module):
         return torch.tensor([self.slots.get(hash_content(claim), 0) for claim in claims])
 
     def with_new_claims(self, claims: Sequence[str], features: Tensor) -> "ClaimProbes":
-        """With a probe for each claim that is common among these pairs."""
+        """Return a copy with a new probe for each claim that is common among these pairs.
+
+        A new probe starts as a copy of the shared one. Untrained probes are centred on `features`.
+        """
         counts = Counter(map(hash_content, claims))
         new = [c for c in sorted(counts) if counts[c] >= _MIN_CASES and c not in self.slots]
         probes = ClaimProbes(self.centres.shape[1], [*self.slots, *new])
@@ -46,8 +50,8 @@ class ClaimProbes(nn.Module):
         return probes
 
     def forward(self, verdicts: Tensor, features: Tensor, slots: Tensor) -> Tensor:
-        # A transformer's features share one large direction, which would drown the rest.
-        own = nn.functional.normalize(features - self.centres[slots], dim=1)
-        levels, weights = (each.index_select(0, slots) for each in (self.levels, self.weights))
-        learned = _GAIN * (weights * own[:, None]).sum(dim=2) + _BIAS_GAIN * levels[:, :3]
+        # A transformer's features share one large direction, which centring removes.
+        unit = nn.functional.normalize(features - self.centres[slots], dim=1)
+        levels, weights = self.levels.index_select(0, slots), self.weights.index_select(0, slots)
+        learned = _GAIN * (weights * unit[:, None]).sum(dim=2) + _BIAS_GAIN * levels[:, :3]
         return verdicts * (_BIAS_GAIN * levels[:, 3:]).exp() + learned

@@ -1,0 +1,60 @@
+"""Deduplicates, pads and batches the inputs of a head, which come in different lengths."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from decisiontool.learning.inference import batch_by_length
+from decisiontool.stats.scores import Ints
+
+T = TypeVar("T", bound=Hashable)
+
+
+def deduplicate(items: Iterable[T]) -> tuple[list[T], list[int]]:
+    """Return the distinct items in order of first appearance, and each item's index among them."""
+    index_of: dict[T, int] = {}
+    indices = [index_of.setdefault(item, len(index_of)) for item in items]
+    return list(index_of), indices
+
+
+def deduplicate_rows(rows: Sequence[Sequence[T]]) -> tuple[list[T], Ints]:
+    """Return the distinct items of all rows, and a [rows, K] table of indices, padded with -1."""
+    distinct, indices = deduplicate(item for row in rows for item in row)
+    lengths = np.array([len(row) for row in rows])
+    table = np.full((len(rows), lengths.max()), -1)
+    table[np.arange(table.shape[1]) < lengths[:, None]] = indices
+    return distinct, table
+
+
+def compact_table(table: Ints) -> tuple[Ints, Ints]:
+    """Return the distinct indices in a padded table, and the table as positions among them.
+
+    Padding is replaced by its row's first entry, so every position is safe to index with.
+    """
+    used, positions = np.unique(np.where(table < 0, table[:, :1], table), return_inverse=True)
+    return used, positions.reshape(table.shape)
+
+
+def pad_right(rows: Sequence[list[int]], value: int, device: torch.device) -> Tensor:
+    """Pad on the right whatever the tokenizer prefers, because positions count from the left."""
+    width = max(map(len, rows))
+    return torch.tensor([row + [value] * (width - len(row)) for row in rows], device=device)
+
+
+def padding_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
+    """Return a [rows, longest] mask that is false where right-padded rows hold padding."""
+    return torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """Average [rows, items, size] over the items. The [rows, items] mask may hold weights."""
+    return (values * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+
+
+def map_batches(compute: Callable[[Ints], Tensor], lengths: Sequence[int], budget: int) -> Tensor:
+    """Call `compute` on index batches of similar length, and return its rows in input order."""
+    batches = batch_by_length(np.array(lengths), budget)
+    return torch.cat([compute(batch) for batch in batches])[np.argsort(np.concatenate(batches))]
