@@ -157,10 +157,9 @@ class EncoderHead(Head[EncoderSettings, EncoderInputs]):
             offered.update({identify_option(field, option): times for option in field.options})
         # An offset for an option that is offered once could only memorise that row.
         new = sorted(i for i, times in offered.items() if times > 1 and i not in self.slots.index)
-        inherited = torch.tensor([self.slots.find(i) for i in new], dtype=torch.long)
-        self.offsets = nn.Parameter(
-            torch.cat([self.offsets, self._gather_offsets(inherited)]).detach()
-        )
+        # A new offset starts from the one that its option already uses, so no answer changes.
+        slots = torch.tensor([self.slots.find(i) for i in new], dtype=torch.long)
+        self.offsets = nn.Parameter(torch.cat([self.offsets, self._gather_offsets(slots)]).detach())
         self.slots = OffsetIndex([*self.slots.index, *new])
 
     def prepare(self, records: Sequence[Record]) -> EncoderInputs:

@@ -59,9 +59,8 @@ def add_adapter(backbone: Backbone, settings: LoraSettings, auto_class: str = "A
 
 
 def group_parameters(model: Any) -> list[ParameterGroup]:
-    return layerwise_lr.group_by_depth(
-        (name, weight) for name, weight in model.named_parameters() if ".lora_" in name
-    )
+    adapters = ((name, weight) for name, weight in model.named_parameters() if ".lora_" in name)
+    return layerwise_lr.group_by_depth(adapters)
 
 
 def save(model: Any, backbone: Backbone, folder: Path) -> None:

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -81,13 +82,14 @@ def test_a_request_past_a_limit_is_refused_alone(workspace, candidate_profile, q
 
 
 def test_training_has_a_smaller_budget_than_serving(
-    workspace, write_jsonl, labelled_texts, candidate_profile, warnings_text
+    workspace, write_jsonl, labelled_texts, candidate_profile, warning_codes, warnings_text
 ):
     rows = [{"text": text, "label": label} for text, label in labelled_texts[:60]]
     write_jsonl("data/train.jsonl", [*rows[:40], {"text": "pin " * 2100, "label": "cards"}])
     write_jsonl("data/validation.jsonl", rows[40:])
     run = workspace.train(labels="data", profile=candidate_profile, settings={"train.steps": 1}).run
-    assert "1 of 41" in warnings_text() and "2,048" in warnings_text()
+    assert "overlong_states" in warning_codes()
+    assert re.search("1 of 41 .*2,048", warnings_text())
     long, longer = workspace.decider(run).decide({"state": "pin " * n} for n in (3000, 4100))
     assert (long["answers"]["answer"]["route"], long.get("overlong")) == ("act", None)
     assert (longer["answers"]["answer"]["route"], longer["overlong"]) == ("defer", "deferred")

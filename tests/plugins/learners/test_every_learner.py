@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from decisiontool import InputError, registry
+from decisiontool import InputError, profiles, registry
 from decisiontool.events import ignore_event
 from decisiontool.learning.rows import Feedback, Rows
+from decisiontool.learning.trainer import loop
 
 # These learners train on the same rows and hold out the same tenth, which `auto` doesn't.
 LEARNERS = [
@@ -23,27 +26,42 @@ def test_the_bundled_learners_and_heads_are_all_listed_here():
 
 
 @pytest.mark.parametrize("head", ["frozen", "lora", "letter", "pair", "candidate"])
-def test_every_learner_trains_every_head(simulated_workspace, letter_profile, tiny_model, head):
-    profile = {"letter": letter_profile, "pair": "deferral", "candidate": head}.get(head)
+def test_every_learner_trains_every_head(
+    simulated_workspace, tiny_profile, letter_profile, tiny_model, head, monkeypatch, tmp_path
+):
+    profile = {"letter": letter_profile, "pair": "deferral", "candidate": head}.get(
+        head, tiny_profile
+    )
     settings = {"train.steps": 2} | ({"head.lora.rank": 2} if head == "lora" else {})
     if head in ("pair", "candidate"):
         settings |= {"head.backbone": str(tiny_model), "train.learning_rate": 0.01}
-    runs = [
-        simulated_workspace.train(learner=name, profile=profile, settings=settings, n=60)
-        for name in LEARNERS
-    ]
-    assert len({run.start_criterion for run in runs}) == 1
-    assert all(run.criterion != run.start_criterion for run in runs)
-    hashes = {run.learner: run.weights_sha256 for run in runs}
-    assert hashes.pop("soft-target") == hashes["caps-brier"]  # This log has no flips.
-    assert len(set(hashes.values())) == len(hashes)
+
+    # Storing a run costs more than these two steps, so one run supplies the rows for all learners.
+    calls, fit = [], loop.fit
+    monkeypatch.setattr(loop, "fit", lambda *args, **kw: calls.append(args) or fit(*args, **kw))
+    simulated_workspace.train(learner="full-sft", profile=profile, settings=settings, n=60)
+    ((rows, fit_settings, *_),) = calls
+    results, weights = [], {}
+    for name in LEARNERS:
+        loaded = profiles.load(
+            profile, simulated_workspace.path, settings | {"train.learner": name}
+        )
+        (folder := tmp_path / name).mkdir()
+        result = fit(rows, replace(fit_settings, profile=loaded), folder, ignore_event, steps=2)
+        results.append(result)
+        files = sorted((folder / f"step-{result.selected_step}").rglob("*.safetensors"))
+        weights[name] = b"".join(path.read_bytes() for path in files)
+    assert len({result.start_criterion for result in results}) == 1
+    assert all(result.criterion != result.start_criterion for result in results)
+    assert weights.pop("soft-target") == weights["caps-brier"]  # This log has no flips.
+    assert len(set(weights.values())) == len(weights)
     stack = simulated_workspace.train(
         learner="auto", profile=profile, settings=settings, n=60, folds=2
     )
     assert simulated_workspace.evaluate(stack.run, off_policy=True).out_of_fold == 60
 
 
-def prepared(name, make_record, **settings):
+def prepare_rows(name, make_record, **settings):
     feedback = Feedback(
         action=torch.tensor([0, 0, 1, 1]),
         outcome=torch.tensor([1.0, 1.0, 0.0, 0.0]),
@@ -54,24 +72,23 @@ def prepared(name, make_record, **settings):
     )
     kind = registry.load("learner", name)
     learner = kind(kind.settings_type(**settings))
-    return learner.prepare(
-        Rows([make_record("hi")] * 4, feedback), ignore_event
-    ).feedback, learner.counts
+    rows = learner.prepare(Rows([make_record("hi")] * 4, feedback), ignore_event)
+    return rows.feedback, learner.counts
 
 
 def test_inverse_weights_are_clipped_and_share_one_mean(make_record):
-    feedback, counts = prepared("ips-caps-log", make_record)
+    feedback, counts = prepare_rows("ips-caps-log", make_record)
     assert feedback.weight.tolist() == pytest.approx([w / 3.75 for w in (1, 5, 4, 5)])
     assert counts == {"clipped": 2, "weights": 4}
-    feedback, counts = prepared("ips-positive-sft", make_record)
+    feedback, counts = prepare_rows("ips-positive-sft", make_record)
     assert feedback.weight.tolist() == pytest.approx([1 / 3.75, 5 / 3.75])
     assert counts == {"clipped": 1, "weights": 2}
 
 
 def test_soft_targets_come_from_the_clean_outcome(make_record):
-    given = prepared("soft-target", make_record, flip_rate=0.2)[0].outcome
-    assert given.tolist() == pytest.approx([0.8, 0.2, 0.2, 0.2])
-    measured = prepared("soft-target", make_record)[0].outcome
+    stated = prepare_rows("soft-target", make_record, flip_rate=0.2)[0].outcome
+    assert stated.tolist() == pytest.approx([0.8, 0.2, 0.2, 0.2])
+    measured = prepare_rows("soft-target", make_record)[0].outcome
     assert measured.tolist() == pytest.approx([0.75, 0.25, 0.25, 0.25])
 
 
@@ -98,6 +115,6 @@ def test_a_weighted_learner_says_why_it_cant_use_a_log_without_propensities(
 
 
 @pytest.mark.parametrize("name", ["reinforce-brier", "reinforce-log", "reinforce-outcome"])
-def test_a_collapsing_reward_says_why(simulated_workspace, cli, name):
-    said = cli("train", "--learner", name, "--steps", 1).stderr
-    assert ("every wrong action earns at least" in said) == (name != "reinforce-outcome")
+def test_only_a_collapsing_reward_warns(simulated_workspace, warning_codes, name):
+    simulated_workspace.train(learner=name, settings={"train.steps": 1}, n=60)
+    assert ("learner_caveat" in warning_codes()) == (name != "reinforce-outcome")

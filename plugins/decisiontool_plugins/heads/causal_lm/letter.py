@@ -84,21 +84,15 @@ class LetterHead(Head[LetterSettings, list[Prompt]]):
         return precision.resolve_dtype(self.settings.precision)
 
     def fits(self, records: Sequence[Record]) -> list[Fit]:
-        return [
-            Fit(prompt.total_length) if self._fits_window(prompt) else Fit(overlong="deferred")
-            for prompt in self.prepare(records)
-        ]
-
-    def _fits_window(self, prompt: Prompt) -> bool:
-        return prompt.max_length <= self.window
+        lengths = self.lengths(self.prepare(records)).tolist()
+        return [Fit(length, None if length else "deferred") for length in lengths]
 
     def prepare(self, records: Sequence[Record]) -> list[Prompt]:
         return self.prompter.build_prompts(records)
 
     def lengths(self, prepared: list[Prompt]) -> Ints:
-        return np.array(
-            [prompt.total_length if self._fits_window(prompt) else 0 for prompt in prepared]
-        )
+        """Return each prompt's token count, or 0 for an overlong prompt, which is not run."""
+        return np.array([p.total_length if p.max_length <= self.window else 0 for p in prepared])
 
     def forward(self, prepared: list[Prompt], records: Ints) -> Answers:
         prompts = [prepared[i] for i in records]
@@ -106,7 +100,7 @@ class LetterHead(Head[LetterSettings, list[Prompt]]):
         letter_of = torch.zeros(len(sizes), max(sizes), dtype=torch.long)
         trees, answered, first = [], [], 0
         for prompt in prompts:
-            if self._fits_window(prompt):
+            if prompt.max_length <= self.window:
                 trees.append(PromptTree(prompt.state, []))
                 for field, question in enumerate(prompt.fields, first):
                     order = self._draw_order(question)

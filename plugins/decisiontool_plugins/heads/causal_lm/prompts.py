@@ -40,7 +40,7 @@ _DEFAULT_QUESTIONS = {
 class QuestionTokens:
     """The tokens of one field, in pieces that can be joined in any order of the options."""
 
-    question: TokenIds
+    instructions: TokenIds
     options: list[TokenIds]
     ordered: bool
     """Whether the options' order has a meaning, as a score's does."""
@@ -112,7 +112,7 @@ class PromptBuilder:
 
     def build_branch(self, question: QuestionTokens, order: Sequence[int]) -> TokenIds:
         """Join a question up to its slot, with option `order[i]` under the i-th letter."""
-        tokens = list(question.question)
+        tokens = list(question.instructions)
         for letter, option in zip(self.letters, order, strict=False):
             if self._position == "before":
                 tokens += [*self._newline, letter, *question.options[option]]
@@ -130,9 +130,8 @@ def _format_option(field: Field, option: Option) -> str:
 
 def _find_letter_tokens(tokenizer: Any, model_name: str) -> TokenIds:
     """Return the token that each letter would be after the answer slot."""
-    slot, *answered = tokenizer(
-        [_SLOT, *(f"{_SLOT} {letter}" for letter in LETTERS)], add_special_tokens=False
-    ).input_ids
+    texts = [_SLOT, *(f"{_SLOT} {letter}" for letter in LETTERS)]
+    slot, *answered = tokenizer(texts, add_special_tokens=False).input_ids
     tokens: TokenIds = []
     for letter, ids in zip(LETTERS, answered, strict=True):
         if ids[:-1] != slot or ids[-1] in (*tokens, tokenizer.unk_token_id):

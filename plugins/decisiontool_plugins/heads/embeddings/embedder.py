@@ -200,9 +200,8 @@ class Embedder:
         features = torch.empty(len(texts), self.size)
         for embedder, rows in ((narrow, np.flatnonzero(fits)), (self, np.flatnonzero(~fits))):
             if len(rows):
-                features[rows] = embedder._embed_cached(
-                    [texts[i] for i in rows.tolist()], resources
-                )
+                part = [texts[i] for i in rows.tolist()]
+                features[rows] = embedder._embed_cached(part, resources)
         return features
 
     @cached_property

@@ -43,10 +43,8 @@ class PackedBert:
             return weights[f"{name}.weight"].float(), weights[f"{name}.bias"].float()
 
         def norm(name: str) -> _Step:
-            (scale, shift), eps = (
-                load_pair(f"{name}.LayerNorm"),
-                config.get("layer_norm_eps", 1e-12),
-            )
+            scale, shift = load_pair(f"{name}.LayerNorm")
+            eps = config.get("layer_norm_eps", 1e-12)
             return lambda x: layer_norm(x, scale.shape, scale, shift, eps)
 
         def layer(name: str) -> _BertLayer:

@@ -64,10 +64,8 @@ def build_field_pairs(state: Content, field: Field) -> list[tuple[ClaimPair, Ver
     evidence, claim = claims.split_claim_state(state)
     verdicts = claims.parse_verdicts(field.keys) if field.kind != "score" else None
     if verdicts is None:
-        pairs = (
-            ClaimPair(as_text(state), _format_claim(field, option)) for option in field.options
-        )
-        return [(pair, VerdictColumn.HOLDS) for pair in pairs]
+        texts = (_format_claim(field, option) for option in field.options)
+        return [(ClaimPair(as_text(state), text), VerdictColumn.HOLDS) for text in texts]
     described = {v: as_text(o.description) for v, o in zip(verdicts, field.options, strict=True)}
     if field.label is not None:
         evidence, claim = as_text(state), _format_claim(field, field.label)
@@ -89,13 +87,16 @@ def rewrite_as_statement(claim: str) -> str:
     subject, verb = match["subject"], match["verb"].lower()
     first, space, rest = match["rest"].partition(" ")
     if verb == "does" and re.fullmatch(r"[a-z]+", first) and first != "not":
-        predicate = "has" if first == "have" else re.sub(r"(?<=[^aeiou])y$", "ie", first) + "s"
-        predicate = (
-            re.sub(r"([sxzo]|[cs]h)s$", r"\1es", predicate) if first != "have" else predicate
-        )
+        predicate = "has" if first == "have" else _conjugate(first)
     else:
         predicate = first if verb == "do" and first != "not" else f"{verb} {first}"
     return f"{subject[0].upper()}{subject[1:]} {predicate}{space}{rest}."
+
+
+def _conjugate(verb: str) -> str:
+    """Return a regular verb's third person singular: wants, applies, matches."""
+    stem = re.sub(r"(?<=[^aeiou])y$", "ie", verb)
+    return stem + ("es" if stem.endswith(("s", "x", "z", "o", "ch", "sh")) else "s")
 
 
 def _format_claim(field: Field, option: Option) -> str:

@@ -15,6 +15,9 @@ from decisiontool_plugins.heads.batching import map_batches, masked_mean, pad_ri
 from decisiontool_plugins.heads.nli.claim_pairs import ClaimPair
 
 PairTokens = dict[str, list[int]]
+"""The tokenizer's output for one pair, such as `input_ids` and `attention_mask`."""
+
+_Batch = dict[str, Tensor]
 
 _TOKENS_PER_BATCH = 1024
 
@@ -39,9 +42,7 @@ class CrossEncoder(nn.Module):
         self.model, self.new_parameter_names = backbone.load_classifier(len(verdicts))
         self.model.requires_grad_(False)
 
-    def tokenize(
-        self, pairs: Sequence[ClaimPair], *, mark_overflow: bool = False
-    ) -> list[PairTokens]:
+    def tokenize(self, pairs: Sequence[ClaimPair], mark_overflow: bool = False) -> list[PairTokens]:
         """Tokenize the pairs, truncating the longer text of each to fit the window.
 
         With `mark_overflow`, a pair that doesn't fit keeps one token more than the window.
@@ -73,7 +74,7 @@ class CrossEncoder(nn.Module):
         An inner layer's features are less specialised than the last layer's.
         """
 
-        def run(inputs: dict[str, Tensor]) -> Tensor:
+        def run(inputs: _Batch) -> Tensor:
             output = self.model(**inputs, output_hidden_states=True)
             hidden = output.hidden_states[(len(output.hidden_states) - 1) * 2 // 3]
             features = masked_mean(hidden.float(), inputs["attention_mask"])
@@ -84,14 +85,12 @@ class CrossEncoder(nn.Module):
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
         """Return [texts, hidden]: the last layer's mean token state for each text on its own."""
 
-        def run(inputs: dict[str, Tensor]) -> Tensor:
+        def run(inputs: _Batch) -> Tensor:
             return masked_mean(self.model.base_model(**inputs)[0].float(), inputs["attention_mask"])
 
         return self._map(self._tokenize(self.window, list(texts)), run)
 
-    def _map(
-        self, rows: Sequence[PairTokens], run: Callable[[dict[str, Tensor]], Tensor]
-    ) -> Tensor:
+    def _map(self, rows: Sequence[PairTokens], run: Callable[[_Batch], Tensor]) -> Tensor:
         """Apply `run` to padded batches of the rows, and return its results in the rows' order."""
         device, padding = self.model.device, {"input_ids": self.tokenizer.pad_token_id or 0}
 
