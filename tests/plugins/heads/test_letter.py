@@ -1,4 +1,3 @@
-import json
 import string
 
 import numpy as np
@@ -242,19 +241,18 @@ class TestThroughCommands:
         simulated_workspace.train(learner="full-sft", profile=letter_profile, settings=settings)
         assert simulated_workspace.evaluate().metrics["accuracy"].value > 0.6
 
-    def test_a_new_process_loads_the_same_probabilities_and_temperature(
-        self, simulated_workspace, letter_profile, run_program
+    def test_a_reloaded_head_gives_the_same_probabilities_and_temperature(
+        self, simulated_workspace, letter_profile, cli_json
     ):
         simulated_workspace.train(profile=letter_profile)
         corrected = simulated_workspace.correct()
-        here = simulated_workspace.decide("my pin", head="latest", logged=False)["answers"]
-        there = run_program("decide", "my pin", "--head", "latest", "--no-log", "--json")
-        assert json.loads(there.stdout)["answers"] == here
-        raw = simulated_workspace.decide("my pin", head=corrected.parent, logged=False)["answers"][
-            "answer"
-        ]
+        answers = simulated_workspace.decide("my pin", head="latest", logged=False)["answers"]
+        torch.manual_seed(99)  # A weight that wasn't loaded would now be initialised differently.
+        assert cli_json("decide", "my pin", "--head", "latest", "--no-log")["answers"] == answers
+        reply = simulated_workspace.decide("my pin", head=corrected.parent, logged=False)
+        raw = reply["answers"]["answer"]
         scaled = np.array(list(raw["probabilities"].values())) ** (1 / corrected.temperature)
-        assert_close(list(here["answer"]["probabilities"].values()), scaled / scaled.sum())
+        assert_close(list(answers["answer"]["probabilities"].values()), scaled / scaled.sum())
 
     def test_missing_weights_are_an_error(self, make_head, tmp_path):
         storage.save_head(make_head(), tmp_path / "head")
