@@ -13,8 +13,10 @@ from typing import Any, Literal, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
+from typer.core import TyperGroup
 
 from decisiontool import profiles, registry
+from decisiontool.cli.help_layout import list_flags_by_heading
 from decisiontool.cli.main import app
 from decisiontool.profiles import Settings
 from decisiontool.training import refinement
@@ -22,75 +24,81 @@ from decisiontool_plugins.heads.cross_attention.media_encoders import MediaEncod
 from decisiontool_plugins.heads.lora import LoraSettings
 
 _NOTICE = "<!-- Made by docs/generate_reference.py. Change the code, and run `make docs`. -->"
-_EVERYWHERE = ("--workspace", "--log", "--json")
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤", "multiple_of": "a multiple of"}
 
 
-def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _format_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [titles, ["---"] * len(titles), *rows]
     return "\n".join("| " + " | ".join(c.replace("|", "\\|") for c in row) + " |" for row in lines)
 
 
-def _prose(text: str) -> str:
-    """Help is plain text, in which a * or a <word> means itself."""
+def _escape_help(text: str) -> str:
+    """Escape help text for Markdown, because a * or a <word> in it is meant literally."""
     pieces = " ".join(text.split()).split("`")
     pieces[::2] = [re.sub(r"([*<\[])", r"\\\1", piece) for piece in pieces[::2]]
     return "`".join(pieces)
 
 
-def _leaves(command: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    if not hasattr(command, "commands"):
+def _walk_commands(command: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(command, TyperGroup):
         yield name.strip(), command
         return
-    for each in command.list_commands(None):
-        yield from _leaves(command.commands[each], f"{name} {each}")
+    for child in command.list_commands(command.context_class(command)):
+        yield from _walk_commands(command.commands[child], f"{name} {child}")
 
 
-def _flags(command: Any, common: bool) -> list[tuple[str, str]]:
-    context = command.context_class(command)
-    own = (p for p in command.params if any(x in _EVERYWHERE for x in p.opts) == common)
-    records = filter(None, (each.get_help_record(context) for each in own))
-    return [(f"`{flag}`", _prose(meaning)) for flag, meaning in records]
+def _list_flags(command: Any) -> dict[str, list[tuple[str, str]]]:
+    """Return the table rows of a command's flags, by the heading that `--help` gives them."""
+    sections = list_flags_by_heading(command, command.context_class(command))
+    return {
+        heading: [(f"`{flag}`", _escape_help(meaning)) for flag, meaning in records]
+        for heading, records in sections.items()
+    }
 
 
 def commands() -> Iterator[str]:
-    leaves = dict(_leaves(typer.main.get_command(app)))
+    root: Any = typer.main.get_command(app)
+    leaves = dict(_walk_commands(root))
     yield "# Commands"
-    yield " · ".join(f"[{name}](#{name.replace(' ', '-')})" for name in leaves)
+    for heading, groups in root.list_commands_by_heading().items():
+        names = (name for name in leaves if name.split()[0] in groups)
+        yield f"**{heading}:** " + " · ".join(f"[{n}](#{n.replace(' ', '-')})" for n in names)
     yield (
-        "A command takes these too, where they apply. [Scripts](conventions.md) has the exit codes "
-        "and the variables."
+        "Every command also takes these flags, where they apply. [Scripts](conventions.md) lists "
+        "the exit codes and the environment variables."
     )
-    yield _table(["Flag", "Meaning"], _flags(leaves["train"], common=True))
+    common = _list_flags(leaves["train"])["Common"]
+    yield _format_table(["Flag", "Meaning"], common)
     for name, command in leaves.items():
         yield f"## {name}"
-        yield from map(_prose, inspect.cleandoc(command.help).split("\n\n"))
-        if rows := _flags(command, common=False):
-            yield _table(["Argument or flag", "Meaning"], rows)
+        yield from map(_escape_help, inspect.cleandoc(command.help).split("\n\n"))
+        for heading, rows in _list_flags(command).items():
+            if specific := [row for row in rows if row not in common]:
+                yield _format_table([heading, "Meaning"], specific)
 
 
-def _meanings(model: type[Settings]) -> dict[str, str]:
-    """The docstring under each key."""
-    found = {}
-    for own in reversed([each for each in model.__mro__ if issubclass(each, Settings)]):
-        (definition,) = ast.parse(inspect.getsource(own)).body
+def _read_meanings(model: type[Settings]) -> dict[str, str]:
+    """Return the docstring under each key of a settings class and its bases."""
+    meanings = {}
+    for cls in reversed([cls for cls in model.__mro__ if issubclass(cls, Settings)]):
+        (definition,) = ast.parse(inspect.getsource(cls)).body
         assert isinstance(definition, ast.ClassDef)
         for key, below in pairwise(definition.body):
             if isinstance(key, ast.AnnAssign) and isinstance(below, ast.Expr):
-                found[ast.unparse(key.target)] = " ".join(ast.literal_eval(below.value).split())
-    return found
+                meanings[ast.unparse(key.target)] = " ".join(ast.literal_eval(below.value).split())
+    return meanings
 
 
-def _choices(annotation: Any) -> list[str]:
+def _list_choices(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return [f"`{json.dumps(value)}`" for value in get_args(annotation)]
     if annotation is bool:
         return ["`true`", "`false`"]
-    parts = [each for each in get_args(annotation) if each is not NoneType]
-    return [choice for each in parts for choice in _choices(each)]
+    parts = [part for part in get_args(annotation) if part is not NoneType]
+    return [choice for part in parts for choice in _list_choices(part)]
 
 
-def _row(key: str, field: FieldInfo, meaning: str) -> list[str]:
+def _format_setting(key: str, field: FieldInfo, meaning: str) -> list[str]:
     default = "Required" if field.is_required() else ""
     if isinstance(field.default, str | float | int):
         default = f"`{json.dumps(field.default)}`"
@@ -100,55 +108,60 @@ def _row(key: str, field: FieldInfo, meaning: str) -> list[str]:
         for name, sign in _BOUNDS.items()
         if hasattr(rule, name)
     ]
-    return [f"`{key}`", default, ", ".join(bounds or _choices(field.annotation)), meaning[:-1]]
+    return [f"`{key}`", default, ", ".join(bounds or _list_choices(field.annotation)), meaning[:-1]]
 
 
-def _keys(model: type[Settings]) -> str:
-    meanings = _meanings(model)
-    rows = (_row(key, field, meanings[key]) for key, field in model.model_fields.items())
-    return _table(["Key", "Default", "Allowed", "Meaning"], rows)
+def _tabulate_settings(model: type[Settings]) -> str:
+    meanings = _read_meanings(model)
+    rows = (_format_setting(key, field, meanings[key]) for key, field in model.model_fields.items())
+    return _format_table(["Key", "Default", "Allowed", "Meaning"], rows)
 
 
-def _listed(values: dict[str, Any]) -> str:
+def _format_values(values: dict[str, Any]) -> str:
     return ", ".join(f"`{k} = {json.dumps(v)}`" for k, v in values.items() if v is not None)
 
 
 def settings() -> Iterator[str]:
     yield "# Settings"
     yield (
-        "Every key of a [profile](profiles.md). Defaults are those of one that extends nothing; "
-        "`decisiontool profiles NAME` prints a profile's own."
+        "This page lists every key of a [profile](profiles.md). The defaults are those of a "
+        "profile that extends no other. `decisiontool profiles NAME` prints a profile's own values."
     )
-    yield from ("## `[train]`", _keys(profiles.TrainSettings), "## `[labels]`")
+    yield from ("## `[train]`", _tabulate_settings(profiles.TrainSettings), "## `[labels]`")
     yield (
-        "Any keys of `[train]`, laid over it when `train --labels` makes a new head. They default "
-        f"to {_listed(profiles.LABEL_TRAINING_DEFAULTS)}. A run that goes on `--from` another uses `[train]`, on "
-        "a log or on labels."
+        "This table takes any key of `[train]`, and overrides it when `train --labels` makes a new "
+        f"head. The defaults are {_format_values(profiles.LABEL_TRAINING_DEFAULTS)}. A run "
+        "that continues `--from` another run uses `[train]`, whether on a log or on labels."
     )
     yield "## `[refine]`"
     yield (
-        "Any keys of `[train]`, laid over it by [`refine`](../research/deferral.md#refining). They default to "
-        f"the published recipe: {_listed(refinement.DEFAULT_REFINE_SETTINGS)}."
+        "This table takes any key of `[train]`, and overrides it for "
+        "[`refine`](../research/deferral.md#refining). The defaults are the published recipe: "
+        f"{_format_values(refinement.DEFAULT_REFINE_SETTINGS)}."
     )
-    yield from ("## `[arm]`", "For a bandit learner under `train --labels`.")
-    yield _keys(profiles.ArmSettings)
+    yield from ("## `[arm]`", "These keys apply to a bandit learner under `train --labels`.")
+    yield _tabulate_settings(profiles.ArmSettings)
     for name in ("encoder", "pair", "candidate", "letter"):
         yield f'## `[head]`, for `type = "{name}"`'
-        yield _keys(registry.load("head", name).settings_type)
-    yield from ("## `[head.lora]`", _keys(LoraSettings))
-    yield from ("## `[head.images]`, `[head.audio]`, `[head.videos]`", _keys(MediaEncoderSettings))
+        yield _tabulate_settings(registry.load("head", name).settings_type)
+    yield from ("## `[head.lora]`", _tabulate_settings(LoraSettings))
+    yield from (
+        "## `[head.images]`, `[head.audio]`, `[head.videos]`",
+        _tabulate_settings(MediaEncoderSettings),
+    )
     yield "## `[head.choice]`, `[head.noul]`, `[head.score]`, `[head.independent]`"
     yield (
-        "[Another head](../concepts/heads.md#a-head-for-each-type) for that type, with these keys and its "
-        "own. `noul = false` under `[head]` removes an inherited one."
+        "Each of these tables sets [a separate head](../concepts/heads.md#a-head-for-each-type) "
+        "for that type of question. It takes the keys below, and those of its head type. "
+        "`noul = false` under `[head]` removes an inherited head."
     )
-    yield _keys(profiles.QuestionHeadSettings)
-    users = defaultdict(list)
+    yield _tabulate_settings(profiles.QuestionHeadSettings)
+    learners_by_settings = defaultdict(list)
     for name, learner in registry.load_all("learner").items():
         if learner.settings_type.model_fields and learner.__module__.startswith("decisiontool_"):
-            users[learner.settings_type].append(f"`{name}`")
-    for model, names in users.items():
-        yield from (f"## `[learner]`, for {', '.join(names)}", _keys(model))
+            learners_by_settings[learner.settings_type].append(f"`{name}`")
+    for model, names in learners_by_settings.items():
+        yield from (f"## `[learner]`, for {', '.join(names)}", _tabulate_settings(model))
 
 
 def pages() -> dict[Path, str]:

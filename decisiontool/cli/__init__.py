@@ -1,1 +1,4 @@
-"""The commands. They gather input and show results, and import what they need only when run."""
+"""The command line. A command reads its flags, calls the workspace and shows the result.
+
+Commands import heavy libraries only when they run, so that `--help` starts quickly.
+"""

@@ -1,77 +1,49 @@
-"""`decisiontool audit`"""
+"""The `audit` commands, which explain, verify and export recorded decisions."""
 
 from typing import Annotated
 
-import typer
+from decisiontool.cli.command import Invocation, command, make_group
+from decisiontool.cli.console import print_message
+from decisiontool.cli.flags import Text, argument, flag
+from decisiontool.errors import format_count
+from decisiontool.report import pages
 
-from decisiontool.cli.console import print_message, print_result
-from decisiontool.cli.shared_flags import (
-    EXIT_CHECK_FAILED,
-    JsonFlag,
-    LogFlag,
-    WorkspaceFlag,
-    open_workspace,
-)
-from decisiontool.errors import InputError, format_count
-
-app = typer.Typer(help="Explain a decision, and check that none was altered.", no_args_is_help=True)
+app = make_group("Explain a decision, and check that none was altered.")
 
 
-@app.command("show")
-def show_decision(
-    ctx: typer.Context,
-    id: Annotated[str, typer.Argument(help="The id in the decision's reply.")],
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Say why a case was decided as it was."""
-    from decisiontool.report.pages import serving
-
-    result = open_workspace(ctx, folder, log).show_decision(id)
-    print_result(result, serving.describe_audit_record(result), as_json)
+@command(app)
+def show(cli: Invocation, id: Annotated[str, argument("The id in the decision's reply.")]) -> None:
+    """Explain why a case was decided as it was."""
+    result = cli.workspace.show_decision(id)
+    cli.show(result, pages.serving.describe_audit_record(result))
 
 
-@app.command()
+@command(app)
 def verify(
-    ctx: typer.Context,
+    cli: Invocation,
     expect: Annotated[
-        str | None,
-        typer.Option(
-            metavar="CHAIN_HEAD", help="One that was printed earlier, and kept elsewhere."
-        ),
+        Text, flag("Also check a chain head that you saved from an earlier run.", "CHAIN_HEAD")
     ] = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
 ) -> None:
-    """Check the hash chain, and print its head.
+    """Check the hash chain of the decisions, and print the chain's head.
 
-    It names the first record that is altered or missing, and then exits with 3.
+    If a record is altered or missing, the command names the first such record and exits with 3.
     """
-    from decisiontool.report.pages import serving
-
-    result = open_workspace(ctx, folder, log).verify_audit(expect=expect)
-    print_result(result, serving.describe_verification(result), as_json)
-    if not result.passed:
-        raise typer.Exit(EXIT_CHECK_FAILED)
+    result = cli.workspace.verify_audit(expect=expect)
+    cli.show(result, pages.serving.describe_verification(result), result.passed)
 
 
-@app.command()
+@command(app)
 def export(
-    ctx: typer.Context,
-    file: Annotated[str, typer.Argument(help="A file, or - for stdout.")] = "-",
+    cli: Invocation,
+    file: Annotated[str, argument("The file to write, or - for stdout.")] = "-",
     file_format: Annotated[
-        str | None, typer.Option("--format", metavar="NAME", help="Default: by suffix, or jsonl.")
+        Text,
+        flag("Write this format. Default: by the file's suffix, or jsonl.", "--format", "NAME"),
     ] = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
 ) -> None:
-    """Write every record with its hash. No state goes into it."""
-    if as_json and file == "-":
-        raise InputError("The records go to stdout, so --json needs a file's name for them.")
-    result = open_workspace(ctx, folder, log).export_audit(file, format=file_format)
+    """Write every audit record with its hash. The records contain no states."""
+    cli.reject_shared_stdout(file)
+    result = cli.workspace.export_audit(file, format=file_format)
     print_message(f"Wrote {format_count(result.records, 'record')}, up to {result.chain_head}.")
-    if as_json:
-        print_result(result, (), as_json)
+    cli.show(result)

@@ -1,6 +1,5 @@
-"""Data goes to stdout; progress, notes and errors go to stderr."""
+"""Prints results to stdout, and progress, notes and errors to stderr."""
 
-import os
 import sys
 import time
 from collections.abc import Iterable
@@ -8,19 +7,18 @@ from typing import TYPE_CHECKING
 
 from decisiontool.escaping import escape_controls
 from decisiontool.events import Caution, Event, Progress
-from decisiontool.report.blocks import PageBlock
+from decisiontool.report.blocks import PageBlock, has_verbose_blocks
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
 _SECONDS_BETWEEN_LINES = 30
-_UNLIMITED_WIDTH = 10_000
 
 
 def print_message(
     text: str, prefix: str = "", style: str = "", details: Iterable[str] = ()
 ) -> None:
-    """One message on stderr, with any further lines indented under it."""
+    """Print one message to stderr, with each of `details` on an indented line below it."""
     body = "\n  ".join(map(escape_controls, [text, *details]))
     if not sys.stderr.isatty():
         print(prefix + body, file=sys.stderr, flush=True)
@@ -31,43 +29,42 @@ def print_message(
     Console(stderr=True).print(Text.assemble((prefix, style), body))
 
 
-def print_result(result: object, blocks: Iterable[PageBlock], as_json: bool) -> None:
-    if as_json:
-        from decisiontool.report.render import serialization
-
-        sys.stdout.buffer.write(serialization.to_json(result).encode())
-        sys.stdout.buffer.flush()
-    else:
-        sys.stdout.write(render_text(blocks, for_terminal=sys.stdout.isatty()))
-        sys.stdout.flush()
+def write_stdout(text: str) -> None:
+    """Write text for another program to read: in UTF-8, whatever the terminal's encoding."""
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
 
 
-def render_text(blocks: Iterable[PageBlock], *, for_terminal: bool) -> str:
-    """A pipe or a file gets every column, unless COLUMNS asks for fewer."""
-    from rich.console import Console
+def print_json(result: object) -> None:
+    from decisiontool.report.render import serialization
 
+    write_stdout(serialization.to_json(result))
+
+
+def print_page(page: Iterable[PageBlock], verbose: bool) -> None:
     from decisiontool.report.render import terminal
 
-    width = None if for_terminal or "COLUMNS" in os.environ else _UNLIMITED_WIDTH
-    console = Console(width=width, force_terminal=for_terminal)
-    with console.capture() as captured:
-        terminal.print_blocks(blocks, console)
-    return "".join(line.rstrip() + "\n" for line in captured.get().splitlines())
+    blocks, is_terminal = list(page), sys.stdout.isatty()
+    sys.stdout.write(terminal.render(blocks, is_terminal=is_terminal, verbose=verbose))
+    sys.stdout.flush()
+    if is_terminal and not verbose and has_verbose_blocks(blocks):
+        print_message("", "--verbose shows more.", "dim")
 
 
 class EventPrinter:
-    """Shows events: with a progress bar on a terminal, and a line now and then elsewhere."""
+    """Prints events. Progress is a bar on a terminal, and an occasional line elsewhere."""
 
     def __init__(self) -> None:
         self._bar: Bar | None = None
         self._task: str | None = None
-        self._began = self._printed = 0.0
-        self._first = 0
+        self._started_at = self._printed_at = 0.0
+        self._done_at_start = 0
 
     def __call__(self, event: Event) -> None:
         if not isinstance(event, Progress):
             self.close()
-            print_message(event.text, "Warning: " * isinstance(event, Caution), "bold yellow")
+            prefix = "Warning: " if isinstance(event, Caution) else ""
+            print_message(event.text, prefix, "bold yellow")
         elif event.done >= event.total:
             self.close()
         else:
@@ -82,10 +79,10 @@ class EventPrinter:
 
     def _begin(self, event: Progress) -> None:
         self.close()
-        self._task, self._first = event.task, event.done
-        self._began = self._printed = time.monotonic()
+        self._task, self._done_at_start = event.task, event.done
+        self._started_at = self._printed_at = time.monotonic()
         if sys.stderr.isatty():
-            self._bar = _bar()
+            self._bar = _make_bar()
             self._bar.add_task(event.task, total=event.total, completed=event.done, detail="")
             self._bar.start()
 
@@ -93,15 +90,19 @@ class EventPrinter:
         now = time.monotonic()
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=event.done, detail=event.detail)
-        elif now - self._printed >= _SECONDS_BETWEEN_LINES and event.done > self._first:
-            self._printed = now
-            left = (now - self._began) / (event.done - self._first) * (event.total - event.done)
+        elif now - self._printed_at >= _SECONDS_BETWEEN_LINES and event.done > self._done_at_start:
+            self._printed_at = now
+            left = (
+                (now - self._started_at)
+                / (event.done - self._done_at_start)
+                * (event.total - event.done)
+            )
             print_message(
                 f"{event.task}: {event.done:,} of {event.total:,}, about {left:,.0f} s left."
             )
 
 
-def _bar() -> "Bar":
+def _make_bar() -> "Bar":
     from rich import progress
     from rich.console import Console
 

@@ -1,4 +1,4 @@
-"""`decisiontool dashboard`"""
+"""The `dashboard` command, which starts the interactive terminal application."""
 
 import gc
 import sys
@@ -7,7 +7,9 @@ from typing import Annotated
 
 import typer
 
-from decisiontool.cli.shared_flags import LogFlag, WorkspaceFlag, open_workspace
+from decisiontool.cli import flags
+from decisiontool.cli.command import Invocation, command
+from decisiontool.cli.flags import flag
 from decisiontool.errors import InputError
 
 app = typer.Typer()
@@ -18,31 +20,28 @@ class DashboardTheme(StrEnum):
     LIGHT = "light"
 
 
-@app.command()
+@command(app, has_output=False)
 def dashboard(
-    ctx: typer.Context,
-    split: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The rows to judge by. Default: test.")
-    ] = None,
+    cli: Invocation,
+    split: flags.TestSplitFlag = None,
     theme: Annotated[
-        DashboardTheme, typer.Option(envvar="DECISIONTOOL_THEME")
+        DashboardTheme, flag("Use this colour theme.", envvar="DECISIONTOOL_THEME")
     ] = DashboardTheme.DARK,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
 ) -> None:
-    """Compare heads and choose a threshold, in the terminal. Press ? there for help."""
+    """Compare heads and choose a threshold interactively. Press ? there for help."""
     from decisiontool.evaluation.comparison import leaderboard
 
-    workspace = open_workspace(ctx, folder, log)
-    leaderboard.check_log_and_split(workspace, split)
+    leaderboard.check_log_and_split(cli.workspace, split)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        raise InputError("The dashboard needs a terminal. `report --output FILE.html` doesn't.")
-    # Python's search for garbage stops every thread, for 100 ms once all this is imported, and a
-    # worker may be holding the store just then. So it runs less often, and skips the modules.
+        raise InputError(
+            "The dashboard needs a terminal. Without one, use `report --output FILE.html`."
+        )
+    # With the dashboard imported, a full garbage collection stops every thread for 100 ms, possibly
+    # while a worker holds the store's lock. So collect less often, and skip the imported modules.
     gc.set_threshold(20_000)
     from decisiontool.dashboard.app import Dashboard
 
     gc.freeze()
-    shown = Dashboard(workspace, split, theme)
-    shown.run()
-    raise typer.Exit(shown.return_code or 0)
+    application = Dashboard(cli.workspace, split, theme)
+    application.run()
+    raise typer.Exit(application.return_code or 0)

@@ -1,115 +1,175 @@
-"""`decisiontool decide`"""
+"""The commands that answer requests: `decide` from the shell, and `serve` over HTTP."""
 
 import sys
+from collections.abc import Iterable
 from io import BufferedIOBase
-from typing import Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from decisiontool.cli.console import print_message, print_result
-from decisiontool.cli.shared_flags import (
-    JsonFlag,
-    LogFlag,
-    OptionsFlag,
-    ProfileFlag,
-    RuleFlag,
-    WorkspaceFlag,
-    open_workspace,
-    suggest_next,
-)
+from decisiontool import extras, limits
+from decisiontool.cli import flags
+from decisiontool.cli.command import Invocation, command
+from decisiontool.cli.console import print_message
+from decisiontool.cli.flags import Keywords, Text, argument, flag
 from decisiontool.errors import InputError
+from decisiontool.report import pages
+
+if TYPE_CHECKING:
+    from decisiontool.server.runner import ServerInfo
 
 app = typer.Typer()
 
-DecidingHeadFlag = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The head that decides. Default: live.")
-]
-PolicyFlag = Annotated[
-    str | None, typer.Option(metavar="POLICY", help="The policy that routes. Default: live.")
-]
-ExploreFlag = Annotated[
-    float,
-    typer.Option(
-        metavar="EPSILON",
-        help="Draw actions, so that every option has a chance of at least EPSILON / K. "
-        "Without this or --rule, take the top option.",
-        show_default=False,
-    ),
-]
-ExploreSeedFlag = Annotated[int | None, typer.Option(help="Seeds those draws. Default: random.")]
-ShadowFlag = Annotated[
-    bool, typer.Option("--shadow", help="Only recommend, while another system acts.")
-]
-NoLogFlag = Annotated[bool, typer.Option("--no-log", help="Log nothing.")]
+HeadFlag = Annotated[Text, flag("Decide with this head. Default: live.", "NAME")]
+PolicyFlag = Annotated[Text, flag("Route with this policy. Default: live.", "POLICY")]
+ShadowFlag = Annotated[bool, flag("Only recommend, while another system acts.", "--shadow")]
+NoLogFlag = Annotated[bool, flag("Don't log the decisions.", "--no-log")]
 
 
-@app.command()
-def decide(
-    ctx: typer.Context,
-    text: Annotated[
-        str | None, typer.Argument(help="One state to decide. Default: JSON Lines from stdin.")
-    ] = None,
-    options: OptionsFlag = None,
-    suggestion: Annotated[
-        str | None,
-        typer.Option(
-            metavar="OPTION", help="The option that a person or another system picked for TEXT."
+def _parse_exploration(
+    explore: Annotated[
+        float,
+        flag(
+            "Draw actions at random, so that each of K options has a chance of at least "
+            "EPSILON / K. Without this or --rule, the top option is taken.",
+            "EPSILON",
+            show_default=False,
         ),
-    ] = None,
-    head: DecidingHeadFlag = None,
+    ] = 0.0,
+    rule: flags.RuleFlag = None,
+    seed: Annotated[int | None, flag("Seed the exploration. Default: a random seed.")] = None,
+) -> Keywords:
+    return {"explore": explore, "rule": rule, "seed": seed}
+
+
+Exploration = Annotated[Keywords, flags.FlagGroup(_parse_exploration, "Advanced")]
+
+
+@command(app)
+def decide(
+    cli: Invocation,
+    exploration: Exploration,
+    text: Annotated[Text, argument("One state to decide. Default: JSON Lines from stdin.")] = None,
+    options: flags.OptionsFlag = None,
+    head: HeadFlag = None,
     policy: PolicyFlag = None,
-    explore: ExploreFlag = 0.0,
-    rule: RuleFlag = None,
-    seed: ExploreSeedFlag = None,
     shadow: ShadowFlag = False,
     no_log: NoLogFlag = False,
-    profile: ProfileFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    *,
+    suggestion: Annotated[
+        Text, flag("Give the option that a person or another system picked for TEXT.", "OPTION")
+    ] = None,
+    profile: flags.ProfileFlag = None,
 ) -> None:
     """Answer requests with the live head and policy, and log each decision.
 
     A request is a line like {"state": "...", "options": ["a", "b"]}, or a System One request. Each
-    gets one reply line, in order, once it is logged. A bad line gets an error line, the rest go on,
-    and the exit code is then 2.
+    request gets one reply line, in order, after it is logged. An invalid line gets an error line
+    and doesn't stop the others, but the exit code is then 2.
     """
-    from decisiontool.data import json_values
-    from decisiontool.report.pages import serving
-
-    workspace = open_workspace(ctx, folder, log)
-    given: dict[str, Any] = {
-        "options": options,
-        "explore": explore,
-        "rule": rule,
-        "seed": seed,
-        "profile": profile,
-        "policy": policy,
-        "shadow": shadow,
-    }
+    settings = exploration | {"options": options, "profile": profile, "policy": policy}
+    settings |= {"shadow": shadow, "logged": not no_log}
     if text not in (None, "-"):
-        reply = workspace.decide(text, head=head, suggestion=suggestion, logged=not no_log, **given)
-        print_result(reply, serving.describe_reply(reply), as_json)
+        reply = cli.workspace.decide(text, head=head, suggestion=suggestion, **settings)
+        cli.show(reply, pages.serving.describe_reply(reply))
         if not no_log:
             (answer,) = reply["answers"].values()
-            told = ["right"] if answer["route"] == "act" else ["--correction", answer["choice"]]
-            told = ["right", "--action", "OPTION"] if shadow else told
-            suggest_next(ctx, "log", "outcome", reply["id"], *told)
-        return
-    if suggestion is not None:
+            outcome = ["right"] if answer["route"] == "act" else ["--correction", answer["choice"]]
+            outcome = ["right", "--action", "OPTION"] if shadow else outcome
+            cli.suggest("log", "outcome", reply["id"], *outcome)
+    elif suggestion is not None:
         raise InputError(
             '--suggestion goes with one text. In JSON Lines, use the key "suggestion".'
         )
-    if text is None and sys.stdin.isatty():
+    elif text is None and sys.stdin.isatty():
         raise InputError('Give a text, as in decide "my card is lost", or pipe in JSON Lines.')
-    decider = workspace.decider(head, logged=not no_log, **given)
-    answered = refused = 0
-    for replies in decider.stream(cast(BufferedIOBase, sys.stdin.buffer)):
+    else:
+        _print_replies(
+            cli.workspace.decider(head, **settings).stream(cast(BufferedIOBase, sys.stdin.buffer))
+        )
+
+
+def _print_replies(batches: Iterable[list[dict[str, Any]]]) -> None:
+    """Print each batch as JSON Lines, and exit with 2 at the end if any request was refused."""
+    from decisiontool.data import json_values
+
+    total = refused = 0
+    for replies in batches:
         sys.stdout.buffer.write(json_values.dump_lines(replies))
         sys.stdout.buffer.flush()
-        answered, refused = answered + len(replies), refused + sum("error" in r for r in replies)
+        total += len(replies)
+        refused += sum("error" in reply for reply in replies)
     if refused:
         print_message(
-            f"{refused:,} of {answered:,} requests were refused; their replies say why.", "Error: "
+            f"{refused:,} of {total:,} requests were refused. Their replies say why.", "Error: "
         )
         raise typer.Exit(InputError.exit_code)
+
+
+@command(app)
+def serve(
+    cli: Invocation,
+    exploration: Exploration,
+    host: Annotated[
+        str, flag("Listen on this address. Any but loopback needs an API key.", "ADDRESS")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, flag("Listen on this port. 0 picks a free one.", "NUMBER", min=0, max=65535)
+    ] = 8765,
+    api_key: Annotated[
+        Text,
+        flag(
+            "Require this key from clients. Prefer the variable, since others can see flags.",
+            "KEY",
+            envvar="DECISIONTOOL_API_KEY",
+        ),
+    ] = None,
+    head: HeadFlag = None,
+    policy: PolicyFlag = None,
+    shadow: ShadowFlag = False,
+    no_log: NoLogFlag = False,
+    *,
+    profile: flags.ProfileFlag = None,
+    max_options: Annotated[
+        int,
+        flag(
+            "Allow at most N options in a question.",
+            "N",
+            min=1,
+            max=limits.SERVED_OPTIONS_PER_REQUEST,
+        ),
+    ] = limits.SERVED_OPTIONS,
+    max_tokens: Annotated[
+        int, flag("Let the head read at most N tokens for a request.", "N", min=1)
+    ] = limits.SERVED_TOKENS,
+    max_waiting: Annotated[
+        int, flag("Hold at most N requests at once. Others get status 429.", "N", min=1)
+    ] = limits.SERVED_QUEUE_LENGTH,
+) -> None:
+    """Answer requests over HTTP, as `decide` would, and accept their outcomes.
+
+    Point a System One client's base URL at the server, and send outcomes to /v1/outcomes. The
+    server follows every promotion and policy change while it runs. /docs describes the routes.
+    """
+    extras.require_extra("serve", "serve", "fastapi", "uvicorn", "python_multipart")
+
+    from decisiontool.server import runner
+    from decisiontool.serving.pipeline import DecideConfig
+
+    def announce(server: "ServerInfo") -> None:
+        cli.show(server, [f"Serving on {server.url}"])
+        print_message(
+            f"set TYPESAFE_BASE_URL={server.url} for a client, or open {server.url}/docs", "Next: "
+        )
+
+    explore, rule, seed = exploration.values()
+    runner.serve(
+        cli.workspace,
+        DecideConfig(head, policy, profile, explore, rule, seed, not no_log, shadow, max_tokens),
+        host=host,
+        port=port,
+        key=api_key or None,
+        most_options=max_options,
+        most_waiting=max_waiting,
+        on_ready=announce,
+    )

@@ -1,177 +1,110 @@
-"""The commands that say how good heads are."""
+"""The commands that measure heads: `demo` and `eval`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from decisiontool.cli.console import print_result
-from decisiontool.cli.shared_flags import (
-    AuxiliaryFlag,
-    EncodingFlag,
-    FlipRateFlag,
-    HeadArgument,
-    JsonFlag,
-    LogFlag,
-    MapFlag,
-    ProfileFlag,
-    SampleFlag,
-    SinceFlag,
-    UntilFlag,
-    WhereFlag,
-    WorkspaceFlag,
-    open_workspace,
-    parse_column_map,
-    parse_row_filter,
-    reject_conflicts,
-    suggest_next,
-)
+from decisiontool.cli import flags
+from decisiontool.cli.command import Invocation, command
+from decisiontool.cli.flags import OUTPUT, Keywords, Text, Texts, flag
 from decisiontool.errors import InputError
+from decisiontool.report import pages
 
 app = typer.Typer()
 
 
-@app.command()
+@command(app)
 def demo(
-    ctx: typer.Context,
+    cli: Invocation,
     data: Annotated[
-        str | None,
-        typer.Option(metavar="DATASET", help="Default: banking77, or else the bundled sample."),
+        Text, flag("Use this data set. Default: banking77, or else the bundled sample.", "DATASET")
     ] = None,
-    n: Annotated[int, typer.Option("--n", help="Interactions to log, at most.")] = 5000,
+    n: Annotated[int, flag("Log at most this many interactions.", "--n")] = 5000,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Only one seed, and no policy or decisions.")
+        bool, flag("Train one seed, and skip the policy and the decisions.", "--quick")
     ] = False,
-    profile: ProfileFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    profile: flags.ProfileFlag = None,
 ) -> None:
-    """Run the whole loop, and see what a log's failures are worth."""
-    from decisiontool.report.pages import evaluation
-
-    result = open_workspace(ctx, folder, log).demo(dataset=data, n=n, profile=profile, quick=quick)
-    print_result(result, evaluation.describe_demo(result), as_json)
-    suggest_next(ctx, "dashboard", log=None if result.current else result.log)
+    """Simulate a log, train on it, and show what its failures add."""
+    result = cli.workspace.demo(dataset=data, n=n, profile=profile, quick=quick)
+    cli.show(result, pages.evaluation.describe_demo(result))
+    cli.suggest("dashboard", log=None if result.current else result.log)
 
 
-@app.command("eval")
+@command(app, "eval")
 def evaluate(
-    ctx: typer.Context,
-    head: HeadArgument = None,
+    cli: Invocation,
+    rows: flags.RowFilter,
+    input_file: flags.InputFile,
+    head: flags.HeadArgument = None,
     data: Annotated[
-        str | None,
-        typer.Option(metavar="FILE|DATASET", help="Labelled rows. Default: the log's own splits."),
+        Text, flag("Evaluate on these labelled rows. Default: the log's splits.", "FILE|DATASET")
     ] = None,
     split: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Default: test. To choose settings, use unlogged."),
+        Text, flag("Use this split. Default: test. To choose settings, use unlogged.", "NAME")
     ] = None,
-    options: Annotated[
-        str | None, typer.Option(metavar="K|all|a,b,c", help="What to offer for rows of --data.")
+    all_heads: Annotated[bool, flag("Evaluate start and every run.", "--all")] = False,
+    off_policy: Annotated[
+        bool, flag("Estimate from logged outcomes, without labels.", "--off-policy")
+    ] = False,
+    by: Annotated[
+        Texts, flag("Break the result down by a field of meta. May be repeated.", "FIELD")
     ] = None,
+    output: Annotated[Text, flag("Save each record's probabilities.", *OUTPUT)] = None,
+    *,
+    options: flags.DataOptionsFlag = None,
     predictions: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Judge any model's probabilities, in place of a head."),
+        Text, flag("Evaluate any model's probabilities instead of a head.", "FILE")
     ] = None,
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="A name for --predictions.")
+        Text, flag("Store the --predictions under this name.", "--name", "NAME")
     ] = None,
-    off_policy: Annotated[
-        bool, typer.Option("--off-policy", help="Estimate from logged outcomes, with no labels.")
-    ] = False,
-    flip_rate: FlipRateFlag = None,
-    auxiliary: AuxiliaryFlag = None,
-    sample: SampleFlag = None,
+    flip_rate: flags.FlipRateFlag = None,
+    auxiliary: flags.AuxiliaryFlag = None,
+    sample: flags.SampleFlag = None,
     last: Annotated[
-        bool, typer.Option("--last", help="The run's last checkpoint, not the selected one.")
+        bool, flag("Use the run's last checkpoint instead of the selected one.", "--last")
     ] = False,
     full: Annotated[
-        bool,
-        typer.Option(
-            "--full", help="Add option-order sensitivity, latency, throughput and peak memory."
-        ),
+        bool, flag("Also measure option-order sensitivity, speed and peak memory.", "--full")
     ] = False,
-    every: Annotated[bool, typer.Option("--all", help="Evaluate start and every run.")] = False,
-    output: Annotated[
-        str | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Save each record's probabilities."),
-    ] = None,
-    profile: ProfileFlag = None,
-    columns: MapFlag = None,
-    encoding: EncodingFlag = None,
-    since: SinceFlag = None,
-    until: UntilFlag = None,
-    where: WhereFlag = None,
-    by: Annotated[
-        list[str] | None,
-        typer.Option(metavar="FIELD", help="Break it down by a field of meta. May be repeated."),
-    ] = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    profile: flags.ProfileFlag = None,
 ) -> None:
-    """Measure a head, with 95% intervals.
+    """Measure a head's accuracy and calibration, with 95% intervals.
 
-    Where the log has no labels, or with --off-policy, it estimates from the logged outcomes that
-    the head wasn't trained on. With --auxiliary, it validates a channel for policies to use.
+    If the log has no labels, or with --off-policy, the figures are estimated from logged outcomes
+    that the head wasn't trained on. --auxiliary validates a channel so that policies can use it.
     """
-    from decisiontool.report.pages import evaluation
-
-    workspace, mapped = open_workspace(ctx, folder, log), parse_column_map(columns)
-    for_one = {
-        "a head": head,
-        "--data": data,
-        "--options": options,
-        "--output": output,
-        "--profile": profile,
-        "--sample": sample is not None,
-        "--last": last,
-        "--full": full,
-        "--by": by,
-    }
-    logged: dict[str, Any] = {"off_policy": off_policy, "flip_rate": flip_rate}
-    rows = parse_row_filter(since, until, where)
-    narrowed = {f"--{name}": value for name, value in rows.items()}
+    single: Keywords = {"data": data, "options": options, "output": output, "profile": profile}
+    single |= {"last": last, "full": full, "by": by or ()}
+    estimation: Keywords = {"off_policy": off_policy, "flip_rate": flip_rate}
+    head_flags = {"a head": head, "--sample": sample is not None} | flags.key_by_flag(single)
     if auxiliary:
-        from decisiontool.report.pages import artifacts
-
-        others = {k: v for k, v in for_one.items() if k not in ("a head", "--sample")}
-        others |= {"--predictions": predictions, "--all": every, "--off-policy": off_policy}
-        reject_conflicts(
-            "--auxiliary", others | narrowed | {"--map": mapped, "--flip-rate": flip_rate}
+        others = flags.key_by_flag(single | estimation | rows) | {"--map": input_file["columns"]}
+        flags.reject_conflicts(
+            "--auxiliary", others | {"--predictions": predictions, "--all": all_heads}
         )
-        judged = workspace.validate_channels(auxiliary, head, split=split, sample=sample)
-        return print_result({"channels": judged}, artifacts.describe_channels(judged), as_json)
+        channels = cli.workspace.validate_channels(auxiliary, head, split=split, sample=sample)
+        return cli.show({"channels": channels}, pages.artifacts.describe_channels(channels))
     if predictions is not None:
-        reject_conflicts("--predictions", for_one | narrowed | {"--split": split, "--all": every})
-        result = workspace.evaluate_predictions(
-            predictions, name=name, columns=mapped, encoding=encoding, **logged
+        others = flags.key_by_flag(rows) | {"--split": split, "--all": all_heads}
+        flags.reject_conflicts("--predictions", head_flags | others)
+        result = cli.workspace.evaluate_predictions(
+            predictions, name=name, **input_file, **estimation
         )
     elif name is not None:
-        raise InputError("--name names the file given to --predictions, which is missing.")
-    elif every:
-        reject_conflicts("--all", for_one | {"--map": mapped, "--encoding": encoding})
-        results = workspace.evaluate_all(split=split, **logged, **rows)
-        print_result({"evaluations": results}, evaluation.describe_evaluations(results), as_json)
-        return suggest_next(ctx, "report")
+        raise InputError("--name goes with --predictions, which is missing.")
+    elif all_heads:
+        others = {"--map": input_file["columns"], "--encoding": input_file["encoding"]}
+        flags.reject_conflicts("--all", head_flags | others)
+        results = cli.workspace.evaluate_all(split=split, **estimation, **rows)
+        cli.show({"evaluations": results}, pages.evaluation.describe_evaluations(results))
+        return cli.suggest("report")
     elif output == "-":
         raise InputError("The metrics go to stdout, so --output needs a file's name.")
     else:
-        result = workspace.evaluate(
-            head,
-            data=data,
-            split=split,
-            options=options,
-            profile=profile,
-            columns=mapped,
-            encoding=encoding,
-            output=output,
-            sample=sample,
-            last=last,
-            full=full,
-            by=by or (),
-            **logged,
-            **rows,
+        result = cli.workspace.evaluate(
+            head, split=split, sample=sample, **single, **input_file, **estimation, **rows
         )
-    print_result(result, evaluation.describe_evaluation(result), as_json)
-    return suggest_next(ctx, "report")
+    cli.show(result, pages.evaluation.describe_evaluation(result))
+    return cli.suggest("report")

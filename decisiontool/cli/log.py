@@ -1,85 +1,63 @@
-"""`decisiontool log ...`"""
+"""The `log` commands that simulate, inspect, export and erase logs."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
-import typer
+from decisiontool.cli import flags, log_import
+from decisiontool.cli.command import Invocation, command, make_group
+from decisiontool.cli.console import print_message
+from decisiontool.cli.flags import OUTPUT, Keywords, Text, Texts, argument, flag
+from decisiontool.cli.help_layout import HeadedGroup
+from decisiontool.errors import format_count
+from decisiontool.report import pages
 
-from decisiontool.cli import log_import, log_maintenance
-from decisiontool.cli.console import print_message, print_result
-from decisiontool.cli.shared_flags import (
-    EncodingFlag,
-    FlipRateFlag,
-    HeadArgument,
-    JsonFlag,
-    LogFlag,
-    MapFlag,
-    ProfileFlag,
-    RuleFlag,
-    SampleFlag,
-    SetFlag,
-    SinceFlag,
-    UntilFlag,
-    WhereFlag,
-    WorkspaceFlag,
-    YesFlag,
-    confirm_removal,
-    open_workspace,
-    parse_column_map,
-    parse_overrides,
-    parse_row_filter,
-    suggest_next,
-)
-from decisiontool.errors import InputError
 
-app = typer.Typer(no_args_is_help=True, help="Import, simulate, inspect, export and erase logs.")
+class _LogGroup(HeadedGroup):
+    headings: ClassVar = {
+        "Everyday": ("import", "outcome", "stats", "list", "use", "export"),
+        "Maintenance": ("settle", "shadow", "suspects", "erase", "remove"),
+        "Research": ("simulate",),
+    }
+
+
+app = make_group("Import, simulate, inspect, export and erase logs.", _LogGroup)
 app.add_typer(log_import.app)
-app.add_typer(log_maintenance.app)
+
+LogArgument = Annotated[str, argument("A name from `log list`.")]
+NewLogFlag = Annotated[
+    Text, flag("Give the new log this name. Default: the data set's name.", "--log", "NAME")
+]
 
 
-@app.command()
+@command(app, log_flag=NewLogFlag)
 def simulate(
-    ctx: typer.Context,
+    cli: Invocation,
+    settings: flags.SettingOverrides,
+    input_file: flags.InputFile,
     dataset: Annotated[
-        str,
-        typer.Argument(help="A known name such as banking77, a file, a folder, or a Hub id."),
+        str, argument("A known name such as banking77, a file, a folder or a Hub id.")
     ],
-    n: Annotated[int | None, typer.Option("--n", help="Interactions to log. Default: all.")] = None,
+    n: Annotated[int | None, flag("Log this many interactions. Default: all.", "--n")] = None,
     options: Annotated[
-        str | None,
-        typer.Option(metavar="K|all", help="Options per question. Default: all; banking77 has 10."),
+        Text, flag("Offer K options a question. Default: all, or 10 for banking77.", "K|all")
     ] = None,
-    epsilon: Annotated[float, typer.Option(help="The share of actions drawn uniformly.")] = 0.1,
-    rule: RuleFlag = "epsilon",
+    epsilon: Annotated[float, flag("Draw this share of the actions uniformly.")] = 0.1,
+    seed: Annotated[int, flag("Seed the order, the options and the actions.")] = 0,
+    *,
+    rule: flags.RuleFlag = "epsilon",
     flip: Annotated[
         str,
-        typer.Option(
-            metavar="F",
-            help="The share of outcomes logged wrongly. 0.3,0.02 gives that of wrong actions and "
-            "that of right ones.",
+        flag(
+            "Log this share of the outcomes wrongly. 0.3,0.02 gives separate rates for wrong and "
+            "right actions.",
+            "F",
         ),
     ] = "0",
-    rounds: Annotated[
-        int, typer.Option(metavar="R", help="Log in R rounds, and retrain after each.")
-    ] = 1,
-    seed: Annotated[int, typer.Option(help="Seeds the order, options and actions.")] = 0,
-    head: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The head that acts. Default: start.")
-    ] = None,
-    profile: ProfileFlag = None,
-    settings: SetFlag = None,
-    columns: MapFlag = None,
-    encoding: EncodingFlag = None,
-    folder: WorkspaceFlag = None,
-    log: Annotated[
-        str | None,
-        typer.Option("--log", metavar="NAME", help="The new log's name. Default: the data set's."),
-    ] = None,
-    as_json: JsonFlag = False,
+    rounds: Annotated[int, flag("Log in R rounds, and retrain after each round.", "R")] = 1,
+    head: Annotated[Text, flag("Let this head act. Default: start.", "NAME")] = None,
+    profile: flags.ProfileFlag = None,
 ) -> None:
     """Run a head over labelled data, and log only whether it was right."""
-    from decisiontool.report.pages import logs
-
-    result = open_workspace(ctx, folder, log).simulate(
+    result = cli.workspace.simulate(
         dataset,
         n=n,
         options=options,
@@ -87,144 +65,158 @@ def simulate(
         rule=rule or "epsilon",
         flip=flip,
         rounds=rounds,
-        settings=parse_overrides(settings),
+        settings=settings,
         seed=seed,
         head=head,
         profile=profile,
-        columns=parse_column_map(columns),
-        encoding=encoding,
+        **input_file,
     )
-    print_result(result, logs.describe_simulation(result), as_json)
+    cli.show(result, pages.logs.describe_simulation(result))
     logger = result.settings["logger"]
-    start = ["--from", logger] if isinstance(logger, str) else []
-    step = ["eval"] if result.rounds else ["train", *start]
-    suggest_next(ctx, *step, log=None if result.current else result.log)
+    train = ["train", "--from", logger] if isinstance(logger, str) else ["train"]
+    next_command = ["eval"] if result.rounds else train
+    cli.suggest(*next_command, log=None if result.current else result.log)
 
 
-@app.command()
+@command(app)
 def suspects(
-    ctx: typer.Context,
-    head: HeadArgument = None,
-    top: Annotated[int, typer.Option(metavar="N", help="How many to list.")] = 20,
+    cli: Invocation,
+    head: flags.HeadArgument = None,
+    top: Annotated[int, flag("List this many rows.", "N")] = 20,
     picks: Annotated[
-        bool, typer.Option("--picks", help="List the logger's likely mistakes, and not outcomes.")
+        bool, flag("List the logger's likely mistakes instead of outcomes.", "--picks")
     ] = False,
-    flip_rate: FlipRateFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    flip_rate: flags.FlipRateFlag = None,
 ) -> None:
-    """List the logged outcomes, or the logged picks, that are likeliest to be wrong.
+    """List the logged outcomes or picks that are most likely to be wrong.
 
-    `log outcome ID right|wrong` mends one.
+    To fix an outcome, run `log outcome ID right|wrong`.
     """
-    from decisiontool.report.pages import off_policy
-
-    result = open_workspace(ctx, folder, log).log_suspects(
-        head, top=top, flip_rate=flip_rate, picks=picks
-    )
-    print_result(result, off_policy.describe_suspects(result), as_json)
+    result = cli.workspace.log_suspects(head, top=top, flip_rate=flip_rate, picks=picks)
+    cli.show(result, pages.off_policy.describe_suspects(result))
 
 
-@app.command("list")
-def list_logs(ctx: typer.Context, folder: WorkspaceFlag = None, as_json: JsonFlag = False) -> None:
+@command(app, "list", log_flag=None)
+def list_logs(cli: Invocation) -> None:
     """List the workspace's logs."""
-    from decisiontool.report.pages import logs
-
-    summaries = open_workspace(ctx, folder).list_logs()
-    print_result({"logs": summaries}, logs.describe_logs(summaries), as_json)
+    summaries = cli.workspace.list_logs()
+    cli.show({"logs": summaries}, pages.logs.describe_logs(summaries))
     if not summaries:
-        suggest_next(ctx, "log", "simulate", "banking77", "--n", "5000")
+        cli.suggest("log", "simulate", "banking77", "--n", "5000")
 
 
-@app.command()
-def use(
-    ctx: typer.Context,
-    name: Annotated[str, typer.Argument(help="A name from `log list`.")],
-    folder: WorkspaceFlag = None,
-    as_json: JsonFlag = False,
-) -> None:
+@command(app, log_flag=None)
+def use(cli: Invocation, name: LogArgument) -> None:
     """Choose the log that commands use by default."""
-    open_workspace(ctx, folder).use_log(name)
-    print_result({"log": name}, [f"The current log is now {name}."], as_json)
+    cli.workspace.use_log(name)
+    cli.show({"log": name}, [f"The current log is now {name}."])
 
 
-@app.command()
+@command(app)
 def stats(
-    ctx: typer.Context,
-    every_option: Annotated[bool, typer.Option("--all", help="List every option.")] = False,
-    since: SinceFlag = None,
-    until: UntilFlag = None,
-    where: WhereFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    cli: Invocation,
+    rows: flags.RowFilter,
+    all_options: Annotated[bool, flag("List the counts for every option.", "--all")] = False,
 ) -> None:
-    """Say what a log holds, and whether it can teach anything."""
-    from decisiontool.report.pages import logs
-
-    result = open_workspace(ctx, folder, log).log_stats(**parse_row_filter(since, until, where))
-    print_result(result, logs.describe_stats(result, every_option), as_json)
+    """Show what a log holds, and whether a head can learn from it."""
+    result = cli.workspace.log_stats(**rows)
+    cli.show(result, pages.logs.describe_stats(result, all_options))
     if result.teachable:
-        suggest_next(ctx, "train")
+        cli.suggest("train")
 
 
-@app.command()
+@command(app)
 def export(
-    ctx: typer.Context,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help="A file, or - for stdout.")
-    ] = "-",
+    cli: Invocation,
+    rows: flags.RowFilter,
+    output: flags.OutputFlag = "-",
     file_format: Annotated[
-        str | None,
-        typer.Option(
+        Text,
+        flag(
+            "Write jsonl, json, csv, tsv, parquet or dsjson. Default: by the suffix, or jsonl.",
             "--format",
-            metavar="NAME",
-            help="jsonl, json, csv, tsv, parquet or dsjson. Default: by the suffix, or jsonl.",
+            "NAME",
         ),
     ] = None,
     split: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Write this labelled split, such as test, instead."),
+        Text, flag("Write this labelled split, such as test, instead.", "NAME")
     ] = None,
-    sample: SampleFlag = None,
-    since: SinceFlag = None,
-    until: UntilFlag = None,
-    where: WhereFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    sample: flags.SampleFlag = None,
 ) -> None:
     """Write a log's interactions. They never include gold labels."""
-    if as_json and output == "-":
-        if file_format not in (None, "json"):
-            raise InputError(f"--json and --format {file_format} both want stdout. Add --output.")
+    if file_format not in (None, "json"):
+        cli.reject_shared_stdout(output)
+    elif cli.as_json and output == "-":
         file_format = "json"
-    result = open_workspace(ctx, folder, log).export_log(
-        output,
-        format=file_format,
-        split=split,
-        sample=sample,
-        **parse_row_filter(since, until, where),
+    result = cli.workspace.export_log(
+        output, format=file_format, split=split, sample=sample, **rows
     )
-    if output != "-" and as_json:
-        print_result(result, [], as_json)
+    if output != "-" and cli.as_json:
+        cli.show(result)
     elif output != "-":
-        print_message(f"Wrote {result.rows:,} rows of the log {result.log} to {output}.")
+        print_message(f"Wrote {format_count(result.rows, 'row')} of '{result.log}' to {output}.")
 
 
-@app.command()
-def remove(
-    ctx: typer.Context,
-    name: Annotated[str, typer.Argument(help="A name from `log list`.")],
-    yes: YesFlag = False,
-    folder: WorkspaceFlag = None,
-    as_json: JsonFlag = False,
-) -> None:
+@command(app, log_flag=None)
+def remove(cli: Invocation, name: LogArgument, yes: flags.YesFlag = False) -> None:
     """Remove a log, with its outcomes, audit records and runs."""
-    from decisiontool.report.pages import runs
+    planned = cli.workspace.remove_log(name, dry_run=True)
+    flags.confirm_removal(pages.runs.format_removal_target(planned), yes)
+    result = cli.workspace.remove_log(name)
+    cli.show(result, [f"Removed {pages.runs.format_removal_target(result)}."])
 
-    workspace = open_workspace(ctx, folder)
-    confirm_removal(runs.format_removal_target(workspace.remove_log(name, dry_run=True)), yes)
-    result = workspace.remove_log(name)
-    print_result(result, [f"Removed {runs.format_removal_target(result)}."], as_json)
+
+@command(app)
+def settle(
+    cli: Invocation,
+    time: Annotated[
+        Text, argument("A duration such as 12h or 3d, or off. Default: show the current rule.")
+    ] = None,
+    infer_right: Annotated[
+        bool, flag("Count a settled row with no complaint as right.", "--infer-right")
+    ] = False,
+) -> None:
+    """Set how long outcomes take to arrive.
+
+    Rows that are newer than this are kept out of training, selection, estimates and guarantees.
+    """
+    result = cli.workspace.settle(time, infer_right=infer_right)
+    cli.show(result, pages.logs.describe_settling(result))
+
+
+@command(app)
+def shadow(
+    cli: Invocation,
+    rows: flags.RowFilter,
+    head: Annotated[Text, argument("The head whose recommendations count. Default: all.")] = None,
+    output: Annotated[Text, flag("Save each disagreement, with its text.", *OUTPUT)] = None,
+) -> None:
+    """Compare the recommendations of `decide --shadow` with the system that acted."""
+    result = cli.workspace.shadow_report(head, output=output, **rows)
+    cli.show(result, pages.logs.describe_shadow(result))
+
+
+@command(app)
+def erase(
+    cli: Invocation,
+    ids: Annotated[Texts, argument("The ids of the interactions to erase.")] = None,
+    subject: Annotated[
+        Texts, flag("Erase this person's texts in every log. May be repeated.", "NAME")
+    ] = None,
+    older_than: Annotated[
+        Text, flag("Erase all texts older than this, such as 1y or 90d.", "AGE|DATE")
+    ] = None,
+    dry_run: Annotated[bool, flag("Show what would be erased, and stop.", "--dry-run")] = False,
+    yes: flags.YesFlag = False,
+) -> None:
+    """Erase texts permanently, and block them from being imported again.
+
+    The texts are removed from the store, the inbox, caches and evaluations. Ids, actions, outcomes
+    and the audit chain stay. The command lists the heads and backups that were made from the texts.
+    """
+    target: Keywords = {"ids": ids or (), "subject": subject or (), "older_than": older_than}
+    if not (dry_run or yes):
+        planned = cli.workspace.erase(**target, dry_run=True)
+        flags.confirm_removal(pages.logs.format_erasure_target(planned), yes)
+    result = cli.workspace.erase(**target, dry_run=dry_run)
+    cli.show(result, pages.logs.describe_erasure(result))

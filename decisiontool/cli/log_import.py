@@ -1,203 +1,155 @@
-"""The `log` commands that take a user's own interactions and outcomes."""
+"""The `log import` and `log outcome` commands, which add interactions and outcomes."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from decisiontool.cli.console import print_message, print_result
-from decisiontool.cli.shared_flags import (
-    EncodingFlag,
-    JsonFlag,
-    LogFlag,
-    MapFlag,
-    OptionsFlag,
-    WorkspaceFlag,
-    open_workspace,
-    parse_column_map,
-    parse_pairs,
-    reject_conflicts,
-    suggest_next,
-)
+from decisiontool.cli import flags
+from decisiontool.cli.command import Invocation, command
+from decisiontool.cli.console import print_message
+from decisiontool.cli.flags import Keywords, Text, argument, flag
 from decisiontool.errors import InputError, format_count
+from decisiontool.report import pages
+
+if TYPE_CHECKING:
+    from decisiontool.logs.interaction_import import LogImportResult
+    from decisiontool.logs.outcome_import import OutcomeImportResult
 
 app = typer.Typer()
 
-FormatFlag = Annotated[
-    str | None,
-    typer.Option(
-        "--format",
-        metavar="NAME",
-        help="csv, tsv, xlsx, json, jsonl, parquet, vw or dsjson. Default: worked out.",
-    ),
-]
-RightFlag = Annotated[
-    str | None, typer.Option(metavar="a,b", help="Outcome values that mean right.")
-]
-WrongFlag = Annotated[str | None, typer.Option(metavar="a,b", help="Those that mean wrong.")]
-PendingFlag = Annotated[
-    str | None, typer.Option(metavar="a,b", help="Those that mean not known yet.")
-]
-PendingIfFlag = Annotated[
-    str | None,
-    typer.Option(metavar="COLUMN=a,b", help="Such rows are pending, whatever else they say."),
-]
-DateOrderFlag = Annotated[
-    str | None, typer.Option(metavar="dmy|mdy", help="How to read a date like 01/02/2026.")
-]
-TimezoneFlag = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The zone of times that name none. Default: UTC.")
-]
-SkipInvalidFlag = Annotated[
-    bool, typer.Option("--skip-invalid", help="Keep the good rows, and write the others to a file.")
-]
-RejectsFlag = Annotated[
-    str | None, typer.Option(metavar="FILE", help="That file. Default: NAME.invalid.csv or .jsonl.")
-]
+
+def _parse_outcome_values(
+    right: Annotated[Text, flag("Read these outcome values as right.", "a,b")] = None,
+    wrong: Annotated[Text, flag("Read these outcome values as wrong.", "a,b")] = None,
+    pending: Annotated[Text, flag("Read these outcome values as not known yet.", "a,b")] = None,
+    pending_if: Annotated[
+        Text, flag("Treat rows with these values as pending, whatever their outcome.", "COLUMN=a,b")
+    ] = None,
+) -> Keywords:
+    lists = {"right": right, "wrong": wrong, "pending": pending}
+    values = {key: [] if text is None else text.split(",") for key, text in lists.items()}
+    conditions = [flags.parse_pair("--pending-if", pending_if)] if pending_if else []
+    return {**values, "pending_if": {column: text.split(",") for column, text in conditions}}
 
 
-def _about_the_file(given: dict[str, Any]) -> dict[str, Any]:
-    """The flags that both commands share, as the workflows take them."""
-
-    def values(text: str | None) -> list[str]:
-        return [] if text is None else text.split(",")
-
-    conditions = parse_pairs("--pending-if", [given["pending_if"]] if given["pending_if"] else [])
+def _parse_file_reading(
+    file_format: Annotated[
+        Text,
+        flag(
+            "Read csv, tsv, xlsx, json, jsonl, parquet, vw or dsjson. Default: detect it.",
+            "--format",
+            "NAME",
+        ),
+    ] = None,
+    date_order: Annotated[
+        Text, flag("Read a date like 01/02/2026 in this order.", "dmy|mdy")
+    ] = None,
+    timezone: Annotated[
+        Text, flag("Assume this zone for times that have none. Default: UTC.", "NAME")
+    ] = None,
+    skip_invalid: Annotated[
+        bool, flag("Keep the valid rows, and write the others to a file.", "--skip-invalid")
+    ] = False,
+    rejects: Annotated[
+        Text, flag("Write invalid rows here. Default: NAME.invalid.csv or .jsonl.", "FILE")
+    ] = None,
+) -> Keywords:
     return {
-        "format": given["file_format"],
-        "columns": parse_column_map(given["columns"]),
-        "pending_if": {column: values(text) for column, text in conditions.items()},
-        "rejects_file": given["rejects"],
-        **{name: values(given[name]) for name in ("right", "wrong", "pending")},
-        **{name: given[name] for name in ("encoding", "date_order", "timezone", "skip_invalid")},
+        "format": file_format,
+        "date_order": date_order,
+        "timezone": timezone,
+        "skip_invalid": skip_invalid,
+        "rejects_file": rejects,
     }
 
 
-def _left_out(problems: Sequence[str], invalid: int, rejects: str | None) -> None:
-    if invalid:
-        where = f", and kept in {rejects}" if rejects else ""
-        print_message(
-            f"Left out as invalid{where}: {format_count(invalid, 'row')}.",
-            "Warning: ",
-            "bold yellow",
-            problems,
-        )
+OutcomeValues = Annotated[Keywords, flags.FlagGroup(_parse_outcome_values, "Input file")]
+FileReading = Annotated[Keywords, flags.FlagGroup(_parse_file_reading, "Input file")]
 
 
-@app.command("import")
+def _warn_of_invalid_rows(result: "LogImportResult | OutcomeImportResult") -> None:
+    if result.invalid:
+        saved = f", saved in {result.rejects}" if result.rejects else ""
+        text = f"Left out {format_count(result.invalid, 'invalid row')}{saved}."
+        print_message(text, "Warning: ", "bold yellow", result.problems)
+
+
+@command(app, "import")
 def import_log(
-    ctx: typer.Context,
-    file: Annotated[str, typer.Argument(help="A file of interactions, or - for stdin.")],
-    file_format: FormatFlag = None,
-    columns: MapFlag = None,
-    options: OptionsFlag = None,
+    cli: Invocation,
+    input_file: flags.InputFile,
+    outcome_values: OutcomeValues,
+    reading: FileReading,
+    file: Annotated[str, argument("A file of interactions, or - for stdin.")],
+    options: flags.OptionsFlag = None,
     fields: Annotated[
-        str | None,
-        typer.Option(
-            metavar="a,b",
-            help="Columns that are structured inputs. NAME:number or NAME:category sets a type.",
+        Text,
+        flag(
+            "Use these columns as structured inputs. NAME:number or NAME:category sets a type.",
+            "a,b",
         ),
     ] = None,
-    right: RightFlag = None,
-    wrong: WrongFlag = None,
-    pending: PendingFlag = None,
-    pending_if: PendingIfFlag = None,
-    date_order: DateOrderFlag = None,
-    timezone: TimezoneFlag = None,
-    encoding: EncodingFlag = None,
-    skip_invalid: SkipInvalidFlag = False,
-    rejects: RejectsFlag = None,
-    append: Annotated[
-        bool, typer.Option("--append", help="Add rows even if the log already has them.")
-    ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show what would be imported, and stop.")
-    ] = False,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    dry_run: Annotated[bool, flag("Show what would be imported, and stop.", "--dry-run")] = False,
+    *,
+    append: Annotated[bool, flag("Add rows even if the log already has them.", "--append")] = False,
 ) -> None:
     """Add interactions from a spreadsheet or a bandit system's export.
 
     Each row needs a state or fields, and the action that was taken. Rows that the log already has
     are not added again, but their outcomes are updated.
     """
-    from decisiontool.report.pages import logs
-
-    result = open_workspace(ctx, folder, log).import_log(
-        file,
-        options=options,
-        fields=fields or (),
-        append=append,
-        dry_run=dry_run,
-        **_about_the_file(ctx.params),
+    layout = input_file | outcome_values | reading
+    result = cli.workspace.import_log(
+        file, options=options, fields=fields or (), append=append, dry_run=dry_run, **layout
     )
-    print_result(result, logs.describe_import(result), as_json)
-    _left_out(result.problems, result.invalid, result.rejects)
-    if not dry_run and (result.current or ctx.meta["log"]):
-        suggest_next(ctx, "log", "stats")
+    cli.show(result, pages.logs.describe_import(result))
+    _warn_of_invalid_rows(result)
+    if not dry_run and (result.current or cli.log):
+        cli.suggest("log", "stats")
     elif not dry_run:
-        print_message("Commands go on using the current log, a simulated one, until you switch.")
-        suggest_next(ctx, "log", "use", result.log)
+        print_message("Commands keep using the current log, which is simulated, until you switch.")
+        cli.suggest("log", "use", result.log)
 
 
-@app.command()
+@command(app)
 def outcome(
-    ctx: typer.Context,
-    id: Annotated[str | None, typer.Argument(help="The interaction's id.")] = None,
-    outcome: Annotated[str | None, typer.Argument(help="right or wrong.")] = None,
+    cli: Invocation,
+    input_file: flags.InputFile,
+    outcome_values: OutcomeValues,
+    reading: FileReading,
+    id: Annotated[Text, argument("The interaction's id.")] = None,
+    outcome: Annotated[Text, argument("Either right or wrong.")] = None,
     correction: Annotated[
-        str | None, typer.Option(metavar="OPTION", help="The right answer, if a person gave it.")
+        Text, flag("Record the right answer, if a person gave it.", "OPTION")
     ] = None,
     action: Annotated[
-        str | None, typer.Option(metavar="OPTION", help="What was done, if not what was logged.")
-    ] = None,
-    question: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Which question, if it had several.")
-    ] = None,
-    label: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Which label of an independent question.")
-    ] = None,
-    time: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="When it became known. Default: now.")
+        Text, flag("Record what was done, if it differs from what was logged.", "OPTION")
     ] = None,
     source: Annotated[
-        str | None, typer.Option("--from", metavar="FILE", help="Many outcomes; - for stdin.")
+        Text, flag("Read many outcomes from this file, or from stdin for -.", "--from", "FILE")
     ] = None,
-    file_format: FormatFlag = None,
-    columns: MapFlag = None,
-    right: RightFlag = None,
-    wrong: WrongFlag = None,
-    pending: PendingFlag = None,
-    pending_if: PendingIfFlag = None,
-    date_order: DateOrderFlag = None,
-    timezone: TimezoneFlag = None,
-    encoding: EncodingFlag = None,
-    skip_invalid: SkipInvalidFlag = False,
-    rejects: RejectsFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    *,
+    question: Annotated[
+        Text, flag("Name the question, if the interaction had several.", "NAME")
+    ] = None,
+    label: Annotated[Text, flag("Name the label of an independent question.", "NAME")] = None,
+    time: Annotated[Text, flag("Say when the outcome became known. Default: now.", "WHEN")] = None,
 ) -> None:
     """Record how interactions turned out.
 
-    Outcomes may come late, twice, revised, or before their interaction. The latest one counts.
+    An outcome may arrive late, twice, revised, or before its interaction. The latest one counts.
     """
-    from decisiontool.report.pages import logs
-
-    workspace, about = open_workspace(ctx, folder, log), _about_the_file(ctx.params)
-    told = {
-        name: ctx.params[name] for name in ("correction", "action", "question", "label", "time")
-    }
+    layout = input_file | outcome_values | reading
+    details: Keywords = {"correction": correction, "action": action, "time": time}
+    details |= {"question": question, "label": label}
     if source is not None:
-        reject_conflicts(
-            "--from", {"an id": id} | {f"--{name}": value for name, value in told.items()}
-        )
-        result = workspace.log_outcomes(source, **about)
+        flags.reject_conflicts("--from", {"an id": id} | flags.key_by_flag(details))
+        result = cli.workspace.log_outcomes(source, **layout)
     elif id is None:
         raise InputError("Give an id with right or wrong, or a file with --from.")
     else:
-        reject_conflicts("An id", {"the flags that describe a --from file": any(about.values())})
-        result = workspace.log_outcome(id, outcome, **told)
-    print_result(result, logs.describe_new_outcomes(result), as_json)
-    _left_out(result.problems, result.invalid, result.rejects)
+        file_flags = any(layout.values())
+        flags.reject_conflicts("An id", {"the flags that describe a --from file": file_flags})
+        result = cli.workspace.log_outcome(id, outcome, **details)
+    cli.show(result, pages.logs.describe_new_outcomes(result))
+    _warn_of_invalid_rows(result)

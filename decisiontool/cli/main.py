@@ -3,10 +3,9 @@
 import errno
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import typer
-from typer.core import TyperGroup
 
 from decisiontool.cli import (
     audit,
@@ -20,42 +19,32 @@ from decisiontool.cli import (
     policy,
     report,
     runs,
-    serve,
     sweep,
     train,
 )
 from decisiontool.cli.console import print_message
-from decisiontool.cli.shared_flags import LogFlag, WorkspaceFlag
+from decisiontool.cli.flags import LogFlag, WorkspaceFlag, flag
+from decisiontool.cli.help_layout import HeadedGroup
 from decisiontool.errors import DecisionToolError, shorten_error
 
-_ORDER = (
-    "demo",
-    "log",
-    "options",
-    "train",
-    "select",
-    "eval",
-    "correct",
-    "refine",
-    "report",
-    "dashboard",
-    "diagnose",
-    "policy",
-    "decide",
-    "serve",
-    "audit",
-    "sweep",
-    "data",
-    "runs",
-    "backup",
-    "profiles",
-)
 
-
-class _RootGroup(TyperGroup):
-    def list_commands(self, ctx: Any) -> list[str]:
-        """In the order of use."""
-        return sorted(self.commands, key=_ORDER.index)
+class _RootGroup(HeadedGroup):
+    headings: ClassVar = {
+        "Everyday": (
+            "demo",
+            "log",
+            "train",
+            "eval",
+            "select",
+            "policy",
+            "decide",
+            "serve",
+            "report",
+            "dashboard",
+        ),
+        "Maintenance": ("correct", "options", "audit", "runs", "backup", "profiles"),
+        "Research": ("diagnose", "refine", "sweep", "data"),
+    }
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta["arguments"] = list(args)
@@ -67,17 +56,18 @@ class _RootGroup(TyperGroup):
         except (typer.TyperException, typer.Exit, typer.Abort):
             raise
         except BrokenPipeError:
-            # The reader has had enough, as `head` does. Python would complain again at exit.
+            # A reader such as `head` closed the pipe. Without this, the flush at exit fails too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise typer.Exit(0) from None
         except Exception as error:
             if os.environ.get("DECISIONTOOL_DEBUG", "0") not in ("", "0"):
                 raise
-            print_message(_message(error), "Error: ", "bold red", getattr(error, "details", ()))
+            details = getattr(error, "details", ())
+            print_message(_explain_error(error), "Error: ", "bold red", details)
             raise typer.Exit(getattr(error, "exit_code", 1)) from None
 
 
-def _message(error: Exception) -> str:
+def _explain_error(error: Exception) -> str:
     if isinstance(error, DecisionToolError):
         return error.summary
     if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
@@ -86,7 +76,7 @@ def _message(error: Exception) -> str:
         return f"Can't use {error.filename or 'a file'}: {error.strerror}."
     return (
         f"Unexpected {type(error).__name__}: {shorten_error(error)}. "
-        "Run again with DECISIONTOOL_DEBUG=1 to see where."
+        "Run again with DECISIONTOOL_DEBUG=1 to see the traceback."
     )
 
 
@@ -100,8 +90,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print(f"decisiontool {version('decisiontool')}")
@@ -113,34 +103,29 @@ def _root(
     folder: WorkspaceFlag = None,
     log: LogFlag = None,
     version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+        bool, flag("Show the version.", "--version", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
     """Learn a calibrated decision head from a log of right and wrong outcomes.
 
-    Start with `decisiontool demo`. With your own log: log import, train, select --promote, decide.
+    Start with `decisiontool demo`. For your own log, run `log import`, `train`, `select --promote`
+    and then `decide`.
     """
 
 
+for _commands in (train, evaluate, decide, report, dashboard, sweep):
+    app.add_typer(_commands.app)
+app.add_typer(runs.top_level)
 app.add_typer(log.app, name="log")
-app.add_typer(options.app, name="options")
-app.add_typer(train.app)
-app.add_typer(evaluate.app)
-app.add_typer(report.app)
-app.add_typer(dashboard.app)
-app.add_typer(decide.app)
-app.add_typer(serve.app)
 app.add_typer(policy.app, name="policy")
+app.add_typer(options.app, name="options")
 app.add_typer(audit.app, name="audit")
-app.add_typer(sweep.app)
-app.add_typer(data.app, name="data")
 app.add_typer(runs.app, name="runs")
-app.command()(runs.backup)
+app.add_typer(data.app, name="data")
 
 
 def main() -> None:
-    # A terminal that can't show a character should print a stand-in, not fail.
+    # A terminal that can't show a character should print an escape sequence instead of failing.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -1,112 +1,77 @@
-"""`decisiontool options ...`"""
+"""The `options` commands, which list and change the options that a log offers."""
 
 from typing import Annotated
 
-import typer
+from decisiontool.cli.command import Invocation, command, make_group
+from decisiontool.cli.flags import Text, argument, flag
+from decisiontool.report import pages
 
-from decisiontool.cli.console import print_result
-from decisiontool.cli.shared_flags import JsonFlag, LogFlag, WorkspaceFlag, open_workspace
+app = make_group("List, add, rename, merge and retire options.")
 
-app = typer.Typer(no_args_is_help=True, help="List, add, rename, merge and retire options.")
-
-OptionArgument = Annotated[str, typer.Argument(help="An option's name, or a former one.")]
-QuestionFlag = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Its question, where the log has several.")
-]
-EffectiveSinceFlag = Annotated[
-    str | None, typer.Option(metavar="DATE|AGE", help="If it was earlier than now: for imports.")
+OptionArgument = Annotated[str, argument("The option's current or former name.")]
+QuestionFlag = Annotated[Text, flag("Use this question, if the log has several.", "NAME")]
+SinceFlag = Annotated[
+    Text, flag("Backdate the change, so that it applies to imported rows.", "DATE|AGE")
 ]
 
 
-@app.command("list")
-def list_options(
-    ctx: typer.Context,
-    question: QuestionFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
-) -> None:
+@command(app, "list")
+def list_options(cli: Invocation, question: QuestionFlag = None) -> None:
     """List the log's options, past and present."""
-    from decisiontool.report.pages import policies
-
-    found = open_workspace(ctx, folder, log).list_options(question=question)
-    print_result({"options": found}, policies.describe_options(found), as_json)
+    options = cli.workspace.list_options(question=question)
+    cli.show({"options": options}, pages.options.describe_options(options))
 
 
-@app.command()
+@command(app)
 def add(
-    ctx: typer.Context,
-    name: Annotated[str, typer.Argument(help="A new name, or an option to describe or restore.")],
+    cli: Invocation,
+    name: Annotated[str, argument("A new name, or an existing option to describe or restore.")],
     description: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="What belongs there. Heads read this.")
+        Text, flag("Say which cases belong to the option. Heads read this text.", "TEXT")
     ] = None,
-    since: EffectiveSinceFlag = None,
+    since: SinceFlag = None,
     question: QuestionFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
 ) -> None:
     """Offer a new option.
 
-    Heads answer it at once, from its name and description. A fitted policy defers it, until one is
-    fitted with evidence for it.
+    Heads can pick the option at once, from its name and description. A fitted policy defers the
+    option until you fit a new policy on rows that include it.
     """
-    from decisiontool.report.pages import policies
-
-    workspace = open_workspace(ctx, folder, log)
-    result = workspace.add_option(name, description, since=since, question=question)
-    print_result(result, policies.describe_option_add(result), as_json)
+    result = cli.workspace.add_option(name, description, since=since, question=question)
+    cli.show(result, pages.options.describe_addition(result))
 
 
-@app.command()
+@command(app)
 def rename(
-    ctx: typer.Context,
+    cli: Invocation,
     old: OptionArgument,
-    new: Annotated[str, typer.Argument(help="Its new name.")],
+    new: Annotated[str, argument("The option's new name.")],
     question: QuestionFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
 ) -> None:
-    """Rename an option. Its history, weights and thresholds follow."""
-    from decisiontool.report.pages import policies
-
-    result = open_workspace(ctx, folder, log).rename_option(old, new, question=question)
-    print_result(result, policies.describe_option_rename(result), as_json)
+    """Rename an option, keeping its history, weights and thresholds."""
+    result = cli.workspace.rename_option(old, new, question=question)
+    cli.show(result, pages.options.describe_rename(result))
 
 
-@app.command()
+@command(app)
 def merge(
-    ctx: typer.Context,
+    cli: Invocation,
     option: OptionArgument,
-    into: Annotated[str, typer.Argument(help="The option that takes it over.")],
+    into: Annotated[str, argument("The option to merge it into.")],
     question: QuestionFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
 ) -> None:
-    """Fold an option into another, for good.
+    """Merge one option into another, permanently.
 
-    Its history and its probability count for the other from then on.
+    From then on, the first option's history and probability count towards the second.
     """
-    from decisiontool.report.pages import policies
-
-    result = open_workspace(ctx, folder, log).merge_option(option, into, question=question)
-    print_result(result, policies.describe_option_merge(result), as_json)
+    result = cli.workspace.merge_option(option, into, question=question)
+    cli.show(result, pages.options.describe_merge(result))
 
 
-@app.command()
+@command(app)
 def retire(
-    ctx: typer.Context,
-    option: OptionArgument,
-    since: EffectiveSinceFlag = None,
-    question: QuestionFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    cli: Invocation, option: OptionArgument, since: SinceFlag = None, question: QuestionFlag = None
 ) -> None:
     """Stop offering an option. `options add` brings it back."""
-    from decisiontool.report.pages import policies
-
-    result = open_workspace(ctx, folder, log).retire_option(option, since=since, question=question)
-    print_result(result, policies.describe_option_retire(result), as_json)
+    result = cli.workspace.retire_option(option, since=since, question=question)
+    cli.show(result, pages.options.describe_retirement(result))

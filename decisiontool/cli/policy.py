@@ -1,114 +1,109 @@
-"""`decisiontool policy`"""
+"""The `policy` commands, which fit, edit, activate and monitor routing policies."""
 
-from typing import Annotated, Any
+from typing import Annotated, ClassVar
 
 import typer
 
-from decisiontool.cli.console import print_message, print_result
-from decisiontool.cli.shared_flags import (
-    EXIT_CHECK_FAILED,
-    FlipRateFlag,
-    JsonFlag,
-    LogFlag,
-    MapFlag,
-    ProfileFlag,
-    ReasonFlag,
-    SinceFlag,
-    UntilFlag,
-    WhereFlag,
-    WorkspaceFlag,
-    open_workspace,
-    parse_column_map,
-    parse_row_filter,
-    suggest_next,
+from decisiontool.cli import flags
+from decisiontool.cli.command import EXIT_CHECK_FAILED, Invocation, command, make_group
+from decisiontool.cli.console import print_message, write_stdout
+from decisiontool.cli.flags import OUTPUT, Keywords, Text, Texts, argument, flag
+from decisiontool.cli.help_layout import HeadedGroup
+from decisiontool.report import pages
+
+
+class _PolicyGroup(HeadedGroup):
+    headings: ClassVar = {
+        "Everyday": ("fit", "set", "activate", "list", "show"),
+        "Maintenance": ("check", "diff", "replay"),
+    }
+
+
+app = make_group(
+    "Set when a head may act alone.\n\nA POLICY is a version number, a name, live or latest.",
+    _PolicyGroup,
 )
 
-app = typer.Typer(
-    help="Say when a head may act alone.\n\nA POLICY is a number, a name, live or latest.",
-    no_args_is_help=True,
-)
-
-PolicyNameFlag = Annotated[
-    str | None,
-    typer.Option("--name", metavar="NAME", help="Such as audit-period. Default: that of --from."),
-]
-FromPolicyFlag = Annotated[
-    str | None,
-    typer.Option(
-        "--from",
-        metavar="POLICY",
-        help="The version whose other rules it keeps. Default: the newest of --name, or live.",
+CostsFlag = Annotated[
+    Text,
+    flag(
+        "Set what errors and deferrals cost. A TOML file can hold a matrix.",
+        "wrong=10,defer=1|FILE",
     ),
 ]
-ActivateFlag = Annotated[bool, typer.Option("--activate", help="Make it live, and not a draft.")]
-CostsFlag = Annotated[
-    str | None,
-    typer.Option(metavar="wrong=10,defer=1|FILE", help="Costs; a TOML file can hold a matrix."),
-]
-LastFlag = Annotated[int | None, typer.Option(metavar="N", help="Only the newest N decisions.")]
-ChangesOutputFlag = Annotated[
-    str | None, typer.Option("--output", "-o", metavar="FILE", help="Save each one that changes.")
-]
 
 
-@app.command()
+def _parse_new_version(
+    activate: Annotated[
+        bool, flag("Make the policy live instead of a draft.", "--activate")
+    ] = False,
+    name: Annotated[
+        Text, flag("Name the policy. Default: the name of --from.", "--name", "NAME")
+    ] = None,
+    from_policy: Annotated[
+        Text,
+        flag(
+            "Keep this version's other rules. Default: the newest version of --name, or live.",
+            "--from",
+            "POLICY",
+        ),
+    ] = None,
+    reason: flags.ReasonFlag = "",
+) -> Keywords:
+    return {"activate": activate, "name": name, "from_policy": from_policy, "reason": reason}
+
+
+def _parse_replay(
+    last: Annotated[int | None, flag("Use only the newest N decisions.", "N")] = None,
+    costs: CostsFlag = None,
+    output: Annotated[Text, flag("Save each decision whose route changes.", *OUTPUT)] = None,
+) -> Keywords:
+    return {"last": last, "costs": costs, "output": output}
+
+
+NewVersion = Annotated[Keywords, flags.FlagGroup(_parse_new_version, "New version")]
+ReplayFlags = Annotated[Keywords, flags.FlagGroup(_parse_replay)]
+
+
+@command(app)
 def fit(
-    ctx: typer.Context,
+    cli: Invocation,
+    rows: flags.RowFilter,
+    columns: flags.ColumnMap,
+    version: NewVersion,
     head: Annotated[
-        str | None,
-        typer.Argument(help="Default: the newest run, or with --activate the live head."),
+        Text, argument("The head to fit for. Default: the newest run, or live with --activate.")
     ] = None,
     max_risk: Annotated[
-        float | None,
-        typer.Option(metavar="RATE", help="The most errors among the answers taken, such as 0.05."),
+        float | None, flag("Allow this error rate among automated answers, such as 0.05.", "RATE")
     ] = None,
-    confidence: Annotated[float, typer.Option(help="How sure to be of --max-risk.")] = 0.9,
+    confidence: Annotated[float, flag("Guarantee --max-risk with this confidence.")] = 0.9,
     costs: CostsFlag = None,
+    per_option: Annotated[
+        bool, flag("Fit a threshold and a guarantee for each option.", "--per-option")
+    ] = False,
+    data: Annotated[
+        Text, flag("Fit on these labelled rows. Default: the log's outcomes.", "FILE|DATASET")
+    ] = None,
+    *,
     conformal: Annotated[
         float | None,
-        typer.Option(metavar="RATE", help="Act when a set that misses this often has one option."),
+        flag("Act when a conformal set with this miss rate holds exactly one option.", "RATE"),
     ] = None,
-    per_option: Annotated[
-        bool, typer.Option("--per-option", help="A threshold, and a promise, for each option.")
-    ] = False,
-    exact: Annotated[
-        bool, typer.Option("--exact", help="Use only rows that allow an exact guarantee.")
-    ] = False,
-    question: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this question.")
-    ] = None,
-    data: Annotated[
-        str | None,
-        typer.Option(metavar="FILE|DATASET", help="Labelled rows. Default: the log's outcomes."),
-    ] = None,
-    split: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A labelled split, such as unlogged.")
-    ] = None,
-    options: Annotated[
-        str | None, typer.Option(metavar="K|all|a,b,c", help="What to offer for rows of --data.")
-    ] = None,
-    columns: MapFlag = None,
-    flip_rate: FlipRateFlag = None,
-    profile: ProfileFlag = None,
-    name: PolicyNameFlag = None,
-    from_policy: FromPolicyFlag = None,
-    reason: ReasonFlag = "",
-    activate: ActivateFlag = False,
-    since: SinceFlag = None,
-    until: UntilFlag = None,
-    where: WhereFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    exact: Annotated[bool, flag("Use only rows that allow an exact guarantee.", "--exact")] = False,
+    question: Annotated[Text, flag("Fit only this question.", "NAME")] = None,
+    split: Annotated[Text, flag("Fit on this labelled split, such as unlogged.", "NAME")] = None,
+    options: flags.DataOptionsFlag = None,
+    flip_rate: flags.FlipRateFlag = None,
+    profile: flags.ProfileFlag = None,
 ) -> None:
     """Find the threshold that automates the most within a limit on errors.
 
-    Or, with --costs alone, the cheapest one. It never uses rows that trained the head, and says
-    whether its guarantee is exact or estimated. If nothing qualifies, it exits with 3.
+    With --costs alone, find the cheapest threshold instead. The fit never uses rows that trained
+    the head, and it says whether its guarantee is exact or estimated. If no threshold qualifies,
+    the command exits with 3.
     """
-    from decisiontool.report.pages import policies
-
-    result = open_workspace(ctx, folder, log).fit_policy(
+    result = cli.workspace.fit_policy(
         head,
         max_risk=max_risk,
         confidence=confidence,
@@ -120,207 +115,145 @@ def fit(
         data=data,
         split=split,
         options=options,
-        columns=parse_column_map(columns),
+        columns=columns,
         flip_rate=flip_rate,
         profile=profile,
-        name=name,
-        from_policy=from_policy,
-        reason=reason,
-        activate=activate,
-        **parse_row_filter(since, until, where),
+        **version,
+        **rows,
     )
-    print_result(result, policies.describe_policy_fit(result), as_json)
-    if result.policy is None:
-        raise typer.Exit(EXIT_CHECK_FAILED)
+    cli.show(result, pages.policies.describe_policy_fit(result), result.policy is not None)
     if result.head_is_live and not result.live:
-        suggest_next(ctx, "policy", "activate", str(result.policy))
+        cli.suggest("policy", "activate", str(result.policy))
     elif not result.live:
-        suggest_next(ctx, "select", result.head, "--promote", "--policy", str(result.policy))
+        cli.suggest("select", result.head, "--promote", "--policy", str(result.policy))
 
 
-@app.command("set")
+@command(app, "set")
 def set_policy(
-    ctx: typer.Context,
-    file: Annotated[str | None, typer.Argument(help="A whole policy, as TOML.")] = None,
+    cli: Invocation,
+    version: NewVersion,
+    file: Annotated[Text, argument("A TOML file that holds a whole policy.")] = None,
     threshold: Annotated[
-        list[str] | None,
-        typer.Option(metavar="T|OPTION=T", help="The least confidence to act at. May be repeated."),
+        Texts, flag("Act only at this confidence or above. May be repeated.", "T|OPTION=T")
     ] = None,
-    min_margin: Annotated[
-        float | None, typer.Option(help="The least lead of the top option over the next.")
-    ] = None,
-    max_entropy: Annotated[float | None, typer.Option(help="The most entropy, 0 to 1.")] = None,
     always_defer: Annotated[
-        list[str] | None,
-        typer.Option(metavar="OPTION", help="Never act on these. Replaces the earlier list."),
+        Texts, flag("Never act on these options. Replaces the earlier list.", "OPTION")
     ] = None,
-    fallback: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Where deferred cases go. Default: review.")
+    fallback: Annotated[Text, flag("Send deferred cases here. Default: review.", "NAME")] = None,
+    max_risk: Annotated[
+        float | None, flag("Set the error limit that `policy check` tests.", "RATE")
+    ] = None,
+    unset: Annotated[Texts, flag("Remove a key, such as min_margin.", "KEY")] = None,
+    *,
+    min_margin: Annotated[
+        float | None, flag("Act only if the top option leads the next by this much.")
+    ] = None,
+    max_entropy: Annotated[
+        float | None, flag("Act only up to this entropy, which runs from 0 to 1.")
     ] = None,
     defer_if: Annotated[
-        list[str] | None,
-        typer.Option(metavar="CONDITION", help="Such as 'emotion.anger>0.5'. Replaces the list."),
+        Texts,
+        flag(
+            "Defer on a condition such as 'emotion.anger>0.5'. Replaces the earlier list.",
+            "CONDITION",
+        ),
     ] = None,
-    max_risk: Annotated[
-        float | None, typer.Option(metavar="RATE", help="A promise for `policy check` to test.")
-    ] = None,
-    unset: Annotated[
-        list[str] | None, typer.Option(metavar="KEY", help="Remove a key, such as min_margin.")
-    ] = None,
-    head: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Let only this head act under it.")
-    ] = None,
-    name: PolicyNameFlag = None,
-    from_policy: FromPolicyFlag = None,
-    reason: ReasonFlag = "",
-    activate: ActivateFlag = False,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    head: Annotated[Text, flag("Let only this head act under the policy.", "NAME")] = None,
 ) -> None:
-    """Make a new version, from a TOML file or by changing an earlier one."""
-    from decisiontool.report.pages import policies
+    """Make a new version, from a TOML file or by changing an earlier version."""
     from decisiontool.routing import rule_io
 
-    plain: dict[str, Any] = {"min_margin": min_margin, "max_entropy": max_entropy}
-    plain |= {"always_defer": always_defer or None, "fallback": fallback, "max_risk": max_risk}
-    result = open_workspace(ctx, folder, log).set_policy(
-        file,
-        changes=rule_io.parse_rule_flags(plain, threshold or (), defer_if or (), unset or ()),
-        name=name,
-        from_policy=from_policy,
-        head=head,
-        reason=reason,
-        activate=activate,
-    )
-    print_result(result, policies.describe_policy(result), as_json)
+    values: Keywords = {"min_margin": min_margin, "max_entropy": max_entropy}
+    values |= {"always_defer": always_defer or None, "fallback": fallback, "max_risk": max_risk}
+    changes = rule_io.parse_rule_flags(values, threshold or (), defer_if or (), unset or ())
+    result = cli.workspace.set_policy(file, changes=changes, head=head, **version)
+    cli.show(result, pages.policies.describe_policy(result))
     if not result.live:
-        suggest_next(ctx, "policy", "activate", str(result.policy))
+        cli.suggest("policy", "activate", str(result.policy))
 
 
-@app.command()
+@command(app)
 def activate(
-    ctx: typer.Context,
-    policy: Annotated[str, typer.Argument(help="A name means its newest version.")],
-    reason: ReasonFlag = "",
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    cli: Invocation,
+    policy: Annotated[str, argument("The policy. A name means its newest version.")],
+    reason: flags.ReasonFlag = "",
 ) -> None:
-    """Make a policy live. A running `decide` follows at its next request."""
-    from decisiontool.report.pages import policies
-
-    result = open_workspace(ctx, folder, log).activate_policy(policy, reason=reason)
-    print_result(result, policies.describe_policy(result), as_json)
+    """Make a policy live. A running `decide` uses it from its next request on."""
+    result = cli.workspace.activate_policy(policy, reason=reason)
+    cli.show(result, pages.policies.describe_policy(result))
 
 
-@app.command("list")
-def list_policies(
-    ctx: typer.Context, folder: WorkspaceFlag = None, log: LogFlag = None, as_json: JsonFlag = False
-) -> None:
+@command(app, "list")
+def list_policies(cli: Invocation) -> None:
     """List every version, and every switch of the live head or policy."""
-    from decisiontool.report.pages import policies
-
-    result = open_workspace(ctx, folder, log).list_policies()
-    print_result(result, policies.describe_policies(result), as_json)
+    result = cli.workspace.list_policies()
+    cli.show(result, pages.policies.describe_policies(result))
 
 
-@app.command("show")
-def show_policy(
-    ctx: typer.Context,
-    policy: Annotated[str | None, typer.Argument(help="Default: live.")] = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+@command(app)
+def show(
+    cli: Invocation, policy: Annotated[Text, argument("The policy to print. Default: live.")] = None
 ) -> None:
-    """Print a policy as TOML, which `policy set` reads back."""
-    from decisiontool.data import files
-
-    result = open_workspace(ctx, folder, log).show_policy(policy)
-    if as_json:
-        return print_result(result, (), as_json)
-    with files.write_atomically(files.STDIO_PATH) as stream:
-        stream.write(result.toml.encode())
-    return None
+    """Print a policy as TOML, which `policy set` can read back."""
+    result = cli.workspace.show_policy(policy)
+    if cli.as_json:
+        cli.show(result)
+    else:
+        write_stdout(pages.policies.format_policy_file(result, cli.verbose))
 
 
-@app.command()
+@command(app)
 def diff(
-    ctx: typer.Context,
-    first: Annotated[str, typer.Argument(help="On its own, it is set against the live one.")],
-    second: Annotated[str | None, typer.Argument()] = None,
-    last: LastFlag = None,
-    costs: CostsFlag = None,
-    output: ChangesOutputFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    cli: Invocation,
+    replay_flags: ReplayFlags,
+    first: Annotated[str, argument("A policy. Given alone, it is compared with the live one.")],
+    second: Annotated[Text, argument("The policy to compare it with.")] = None,
 ) -> None:
     """Compare two policies' rules, and their effect on the stored decisions."""
-    from decisiontool.report.pages import policies
-
-    workspace = open_workspace(ctx, folder, log)
-    result = workspace.diff_policies(first, second, last=last, costs=costs, output=output)
-    print_result(result, policies.describe_replay(result), as_json)
+    result = cli.workspace.diff_policies(first, second, **replay_flags)
+    cli.show(result, pages.policies.describe_replay(result))
 
 
-@app.command()
+@command(app)
 def replay(
-    ctx: typer.Context,
-    policy: Annotated[str | None, typer.Argument(help="Default: each decision's own.")] = None,
-    last: LastFlag = None,
-    costs: CostsFlag = None,
-    output: ChangesOutputFlag = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
+    cli: Invocation,
+    replay_flags: ReplayFlags,
+    policy: Annotated[Text, argument("The policy to apply. Default: each decision's own.")] = None,
 ) -> None:
-    """Route the stored decisions again under a policy. No model is loaded.
+    """Route the stored decisions again under a policy, without loading a model.
 
-    With none named, every route must come out as it was recorded, or it exits with 3.
+    If no policy is named, every route must match its record, or the command exits with 3.
     """
-    from decisiontool.report.pages import policies
-
-    workspace = open_workspace(ctx, folder, log)
-    result = workspace.replay_policy(policy, last=last, costs=costs, output=output)
-    print_result(result, policies.describe_replay(result), as_json)
+    result = cli.workspace.replay_policy(policy, **replay_flags)
+    cli.show(result, pages.policies.describe_replay(result))
     if policy is None and result.changed:
         print_message("Some routes don't follow from their own policy.", "Failed: ", "bold red")
-        suggest_next(ctx, "audit", "verify")
+        cli.suggest("audit", "verify")
         raise typer.Exit(EXIT_CHECK_FAILED)
 
 
-@app.command()
+@command(app)
 def check(
-    ctx: typer.Context,
+    cli: Invocation,
     max_risk: Annotated[
-        float | None, typer.Option(metavar="RATE", help="Default: the policy's own promise.")
+        float | None, flag("Test this error rate. Default: the policy's own limit.", "RATE")
     ] = None,
     confidence: Annotated[
-        float, typer.Option(help="The chance of no false alarm, over all checks together.")
+        float, flag("Avoid a false alarm with this probability, over all checks together.")
     ] = 0.95,
-    days: Annotated[float, typer.Option(help="How long evidence stays recent.")] = 7.0,
+    days: Annotated[float, flag("Count evidence as recent for this many days.")] = 7.0,
     sampled: Annotated[
-        bool,
-        typer.Option("--sampled", help="Outcomes are a random sample, so leave out pending ones."),
+        bool, flag("Treat outcomes as a random sample, and ignore pending rows.", "--sampled")
     ] = False,
     flip_rate: Annotated[
-        str | None,
-        typer.Option(metavar="F", help="The share of outcomes logged wrongly. Default: the fit's."),
+        Text, flag("Allow for this share of wrongly logged outcomes. Default: as in the fit.", "F")
     ] = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
 ) -> None:
-    """Exit with 3 if recent outcomes break the live policy's promise.
+    """Exit with 3 if recent outcomes break the live policy's error limit.
 
-    The test stays valid however often it is run.
+    The test stays valid however often you run it.
     """
-    from decisiontool.report.pages import policies
-
-    result = open_workspace(ctx, folder, log).check_policy(
+    result = cli.workspace.check_policy(
         max_risk=max_risk, confidence=confidence, days=days, sampled=sampled, flip_rate=flip_rate
     )
-    print_result(result, policies.describe_policy_check(result), as_json)
-    if not result.passed:
-        raise typer.Exit(EXIT_CHECK_FAILED)
+    cli.show(result, pages.policies.describe_policy_check(result), result.passed)

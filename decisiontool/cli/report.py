@@ -1,40 +1,23 @@
-"""`decisiontool report`"""
+"""The `report` command, which shows or saves stored evaluations."""
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from decisiontool.cli.console import print_message, print_result, render_text
-from decisiontool.cli.shared_flags import (
-    EXIT_CHECK_FAILED,
-    JsonFlag,
-    LogFlag,
-    MapFlag,
-    SampleFlag,
-    WorkspaceFlag,
-    open_workspace,
-    parse_column_map,
-    reject_conflicts,
-    suggest_next,
-)
+from decisiontool.cli import flags
+from decisiontool.cli.command import Invocation, command
+from decisiontool.cli.console import print_message
+from decisiontool.cli.flags import Keywords, Text, Texts, flag
 from decisiontool.errors import InputError, join_names
+from decisiontool.report import documents, pages
+from decisiontool.report.documents import ReportFormat
 
 if TYPE_CHECKING:
-    from decisiontool.artifacts.evidence_folder import EvidenceResult
-    from decisiontool.report.blocks import PageBlock
-    from decisiontool.report.report_data import ReportData
+    from decisiontool.evaluation.comparison.results_table import EvaluationReport
 
 app = typer.Typer()
-
-
-class ReportFormat(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-    CSV = "csv"
-    MARKDOWN = "markdown"
-    HTML = "html"
 
 
 class FigureFormat(StrEnum):
@@ -42,188 +25,133 @@ class FigureFormat(StrEnum):
     PNG = "png"
 
 
-@app.command()
+@command(app)
 def report(
-    ctx: typer.Context,
+    cli: Invocation,
+    columns: flags.ColumnMap,
     compare: Annotated[
-        tuple[str, str] | None,
-        typer.Option(metavar="A B", help="Paired differences of two heads, or of two recipes."),
+        tuple[str, str] | None, flag("Show paired differences of two heads or two recipes.", "A B")
     ] = None,
+    split: Annotated[Text, flag("Show only this split.", "NAME")] = None,
+    head: Annotated[
+        Texts,
+        flag(
+            "Plot this head. May be repeated. Default: live and the best of each learner, or the "
+            "newest run for --evidence.",
+            "NAME",
+        ),
+    ] = None,
+    output: flags.OutputFlag = "-",
+    file_format: Annotated[
+        ReportFormat | None,
+        flag("Write this format. Default: by the suffix, or table.", "--format"),
+    ] = None,
+    *,
     study: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME|all", help="The tables of a study that `sweep` has run."),
+        Texts, flag("Show the tables of a study that `sweep` has run.", "NAME|all")
     ] = None,
     baseline: Annotated[
-        str | None,
-        typer.Option(metavar="RECIPE", help="What verdicts compare with. Default: the first."),
+        Text, flag("Compare the recipes with this one. Default: the first.", "RECIPE")
     ] = None,
-    split: Annotated[str | None, typer.Option(metavar="NAME", help="Only this split.")] = None,
-    style: Annotated[ReportFormat | None, typer.Option("--format", help="Default: table.")] = None,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help="A file, or - for stdout.")
-    ] = "-",
+    figures: Annotated[Path | None, flag("Also save each figure in this folder.", "DIR")] = None,
+    figure_format: Annotated[
+        FigureFormat | None, flag("Save the figures in this format. Default: svg.")
+    ] = None,
     evidence: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DIR", help="Write a head's evidence for a reviewer, to a new folder."
-        ),
+        Text, flag("Write a head's evidence for a reviewer to this new folder.", "DIR")
     ] = None,
-    head: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="A head to plot; may be repeated. Default: live, and the best of each learner. "
-            "For --evidence, the newest run.",
-        ),
-    ] = None,
-    figures: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also save each figure into this folder.")
-    ] = None,
-    figure_format: Annotated[FigureFormat | None, typer.Option(help="Default: svg.")] = None,
-    data: Annotated[
-        str | None, typer.Option(metavar="FILE|DATASET", help="Labelled rows for --evidence.")
-    ] = None,
-    sample: SampleFlag = None,
-    columns: MapFlag = None,
+    data: Annotated[Text, flag("Use these labelled rows for --evidence.", "FILE|DATASET")] = None,
+    sample: flags.SampleFlag = None,
     verify: Annotated[
-        str | None,
-        typer.Option(metavar="DIR", help="Recompute such a folder's figures, or exit with 3."),
+        Text, flag("Recompute an evidence folder's figures. Exit with 3 if they differ.", "DIR")
     ] = None,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
 ) -> None:
-    """Show stored evaluations, with means over seeds, or a study's tables.
+    """Show stored evaluations with means over seeds, or a study's tables.
 
-    A recipe is the runs that differ only in their seed, and is usually named by its learner.
+    A recipe is a set of runs that differ only in their seed. It is usually named after its learner.
     """
-    from decisiontool.context import translate_store_errors
-    from decisiontool.data import files
-    from decisiontool.report import report_data
-    from decisiontool.report.pages import evaluation, experiments
-    from decisiontool.report.render import markdown, serialization
-
-    style = _style(style, as_json, output)
-    workspace = open_workspace(ctx, folder, log)
-    for_evidence = {"--data": data, "--sample": sample, "--map": columns}
-    for_tables: dict[str, object] = {"--compare": compare, "--study": study, "--baseline": baseline}
-    for_tables |= {
-        "--output": output != "-",
-        "--format": style not in (ReportFormat.TABLE, ReportFormat.JSON),
-    }
-    for_tables |= {"--figures": figures}
+    if cli.as_json and file_format not in (None, ReportFormat.JSON):
+        raise InputError(f"--json and --format {file_format} disagree. Give one of them.")
+    file_format = (
+        ReportFormat.JSON if cli.as_json else file_format or documents.infer_format(output)
+    )
+    cli.as_json = file_format is ReportFormat.JSON
     if figure_format and not figures:
         raise InputError("--figure-format goes with --figures, which is missing.")
-    if study or compare:
-        reject_conflicts(
-            "--study" if study else "--compare", {"--head": head, "--figures": figures}
-        )
-    if verify is not None:
-        reject_conflicts(
-            "--verify",
-            for_tables | for_evidence | {"--evidence": evidence, "--head": head, "--split": split},
-        )
-        return _evidence(workspace.verify_evidence(verify), style, written=False)
-    if evidence is not None:
-        reject_conflicts("--evidence", for_tables | {"a second --head": len(head or ()) > 1})
-        given: dict[str, Any] = {"data": data, "split": split, "sample": sample}
-        found = workspace.write_evidence(
-            evidence, head[0] if head else None, columns=parse_column_map(columns), **given
-        )
-        return _evidence(found, style, written=True)
-    if stray := [flag for flag, value in for_evidence.items() if value]:
-        raise InputError(f"{stray[0]} goes with --evidence, which is missing.")
-    result: object
-    if study:
-        reject_conflicts(
-            "--study", {"--compare": compare, "--baseline": baseline, "--split": split}
-        )
-        swept = workspace.report_studies(study)
-        result = {"studies": swept}
-        blocks, as_csv = (
-            list(experiments.describe_study_reports(swept)),
-            serialization.studies_to_csv(swept),
-        )
-    elif compare:
-        reject_conflicts("--compare", {"--baseline": baseline})
-        result = comparison = workspace.compare(*compare, split=split)
-        blocks, as_csv = (
-            list(evaluation.describe_comparison(comparison)),
-            serialization.comparison_to_csv(comparison),
-        )
-    else:
-        result = overview = workspace.report(split=split, baseline=baseline)
-        blocks, as_csv = (
-            list(evaluation.describe_report(overview)),
-            serialization.report_to_csv(overview),
-        )
-    surveyed = None
-    if not (study or compare):
-        if figures or style is ReportFormat.HTML:
-            files.check_target(output)
-            with translate_store_errors():
-                surveyed = report_data.collect_report_data(workspace, split, head or ())
-        if style is ReportFormat.TABLE:
-            with translate_store_errors():
-                blocks += evaluation.describe_curves(
-                    report_data.load_risk_curves(workspace, split, head or ())
-                )
-    if figures and surveyed:
-        from decisiontool.report.render import report_figures
+    values: Keywords = {"--verify": verify is not None, "--evidence": evidence is not None}
+    values |= {"--study": study, "--compare": compare, "--baseline": baseline, "--head": head}
+    values |= {"--data": data, "--sample": sample, "--map": columns, "--split": split}
+    values |= {"--output": output != "-", "--figures": figures}
+    values["--format"] = file_format not in (ReportFormat.TABLE, ReportFormat.JSON)
+    values["a second --head"] = len(head or ()) > 1 and evidence is not None
+    _check_mode(values)
 
-        saved = report_figures.save_figures(
-            report_figures.list_figures(surveyed), figures, figure_format or FigureFormat.SVG
+    if verify is not None:
+        result = cli.workspace.verify_evidence(verify)
+        cli.show(result, pages.artifacts.describe_evidence(result, written=False), result.passed)
+    elif evidence is not None:
+        result = cli.workspace.write_evidence(
+            evidence,
+            head[0] if head else None,
+            columns=columns,
+            data=data,
+            split=split,
+            sample=sample,
         )
-        print_message(f"Wrote {join_names(path.name for path in saved)} to {figures}.")
-    if style is ReportFormat.TABLE and output == "-":
-        print_result(result, blocks, as_json=False)
+        cli.show(result, pages.artifacts.describe_evidence(result, written=True), result.passed)
+    elif study:
+        _emit(cli, documents.build_study_report(cli.workspace, study), file_format, output)
+    elif compare:
+        _emit(cli, documents.build_comparison(cli.workspace, compare, split), file_format, output)
     else:
-        text = {
-            ReportFormat.TABLE: lambda: render_text(blocks, for_terminal=False),
-            ReportFormat.JSON: lambda: serialization.to_json(result),
-            ReportFormat.CSV: lambda: as_csv,
-            ReportFormat.MARKDOWN: lambda: markdown.render(blocks),
-            ReportFormat.HTML: lambda: _web_page(blocks, surveyed),
-        }[style]()
-        with files.write_atomically(output) as stream:
-            stream.write(text.encode())
+        overview = cli.workspace.report(split=split, baseline=baseline)
+        document = documents.build_overview(
+            cli.workspace, overview, split, head or (), file_format, output, figures is not None
+        )
+        if figures:
+            saved = document.save_figures(figures, figure_format or FigureFormat.SVG)
+            print_message(f"Wrote {join_names(path.name for path in saved)} to {figures}.")
+        _emit(cli, document, file_format, output)
+        _suggest_next_step(cli, overview)
+
+
+_FLAGS_BY_MODE = {
+    "--verify": (),
+    "--evidence": ("--head", "--split", "--data", "--sample", "--map"),
+    "--study": ("--output", "--format"),
+    "--compare": ("--output", "--format", "--split"),
+}
+"""The flags that choose a kind of report, each with the other flags that it allows."""
+
+
+def _check_mode(values: dict[str, object]) -> None:
+    """Raise InputError for a flag that the chosen kind of report would ignore."""
+    for name in ("--data", "--sample", "--map"):
+        if values[name] and not (values["--evidence"] or values["--verify"]):
+            raise InputError(f"{name} goes with --evidence, which is missing.")
+    for mode, allowed in _FLAGS_BY_MODE.items():
+        if values[mode]:
+            others = {name: value for name, value in values.items() if name not in (mode, *allowed)}
+            flags.reject_conflicts(mode, others)
+
+
+def _emit(
+    cli: Invocation, document: documents.Document, file_format: ReportFormat, output: str
+) -> None:
+    if file_format is ReportFormat.TABLE and output == "-":
+        cli.show(document.result, document.blocks)
+    else:
+        document.write(file_format, output)
     if output != "-":
         print_message(f"Wrote {output}.")
-    if study or compare:
-        return None
-    if overview.studies:
-        print_message(f"Studies with tables of their own: {join_names(overview.studies)}.")
-        suggest_next(ctx, "report", "--study", overview.studies[-1])
-    elif overview.not_evaluated:
-        print_message(f"Not evaluated yet: {join_names(overview.not_evaluated, 5)}.")
-        suggest_next(ctx, "eval", "--all")
-    elif not (overview.evaluations or overview.estimates):
-        suggest_next(ctx, "train" if overview.log else "demo")
-    return None
 
 
-def _web_page(blocks: "list[PageBlock]", surveyed: "ReportData | None") -> str:
-    from decisiontool.report.render import html_report
-
-    return html_report.render(blocks, surveyed)
-
-
-def _evidence(result: "EvidenceResult", style: ReportFormat, written: bool) -> None:
-    from decisiontool.report.pages import artifacts
-
-    print_result(result, artifacts.describe_evidence(result, written), style is ReportFormat.JSON)
-    if not result.passed:
-        raise typer.Exit(EXIT_CHECK_FAILED)
-
-
-def _style(style: ReportFormat | None, as_json: bool, output: str) -> ReportFormat:
-    if as_json and style not in (None, ReportFormat.JSON):
-        raise InputError(f"--json and --format {style} disagree. Give one of them.")
-    by_suffix = {
-        "json": ReportFormat.JSON,
-        "csv": ReportFormat.CSV,
-        "md": ReportFormat.MARKDOWN,
-        "html": ReportFormat.HTML,
-    }
-    implied = by_suffix.get(output.rpartition(".")[2].lower(), ReportFormat.TABLE)
-    return ReportFormat.JSON if as_json else style or implied
+def _suggest_next_step(cli: Invocation, result: "EvaluationReport") -> None:
+    if result.studies:
+        print_message(f"These studies have their own tables: {join_names(result.studies)}.")
+        cli.suggest("report", "--study", result.studies[-1])
+    elif result.not_evaluated:
+        print_message(f"Not evaluated yet: {join_names(result.not_evaluated, 5)}.")
+        cli.suggest("eval", "--all")
+    elif not (result.evaluations or result.estimates):
+        cli.suggest("train" if result.log else "demo")

@@ -1,144 +1,115 @@
-"""The commands that look into results: `sweep` and `diagnose`."""
+"""The research commands that look into results: `sweep` and `diagnose`."""
 
 import re
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
-from decisiontool.cli.console import print_result
-from decisiontool.cli.shared_flags import (
-    EXIT_CHECK_FAILED,
-    HeadArgument,
-    JsonFlag,
-    LogFlag,
-    SampleFlag,
-    SetFlag,
-    WorkspaceFlag,
-    open_workspace,
-    parse_overrides,
-    reject_conflicts,
-    suggest_next,
-)
+from decisiontool.cli import flags
+from decisiontool.cli.command import Invocation, command
+from decisiontool.cli.flags import Text, Texts, argument, flag
+from decisiontool.cli.help_layout import HeadedCommand
+from decisiontool.report import pages
 
 app = typer.Typer()
 
-_ADDRESS = re.compile(r"auto|local|\w+://.+|[^-].*:\d+|\d+(\.\d+){3}")
+_RAY_ADDRESS = re.compile(r"auto|local|\w+://.+|[^-].*:\d+|\d+(\.\d+){3}")
 
 
-class _OptionalRayAddressCommand(TyperCommand):
+class _OptionalRayAddressCommand(HeadedCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Typer has no option whose value may be left out."""
+        """Read a bare --ray as --ray=local, because Typer has no flag with an optional value."""
         filled = [
-            "--ray=local" if word == "--ray" and not _ADDRESS.fullmatch(after) else word
-            for word, after in zip(args, [*args[1:], ""], strict=False)
+            "--ray=local" if word == "--ray" and not _RAY_ADDRESS.fullmatch(next_word) else word
+            for word, next_word in zip(args, [*args[1:], ""], strict=False)
         ]
         return super().parse_args(ctx, filled)
 
 
-@app.command(cls=_OptionalRayAddressCommand)
+@command(app, log_flag=None, cls=_OptionalRayAddressCommand)
 def sweep(
-    ctx: typer.Context,
+    cli: Invocation,
+    settings: flags.SettingOverrides,
     study: Annotated[
-        str | None, typer.Argument(help="A bundled study, or a TOML file. Default: list them.")
+        Text, argument("A bundled study or a TOML file. Default: list the bundled studies.")
     ] = None,
     profile: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME|FILE", help="In place of the study's profiles. Repeatable."),
+        Texts, flag("Replace the study's profiles. May be repeated.", "NAME|FILE")
     ] = None,
-    seed: Annotated[
-        list[int] | None, typer.Option(help="In place of the study's seeds. Repeatable.")
-    ] = None,
-    settings: SetFlag = None,
+    seed: Annotated[list[int] | None, flag("Replace the study's seeds. May be repeated.")] = None,
     name: Annotated[
-        str | None,
-        typer.Option("--name", metavar="NAME", help="Default: the study's, with any --profile."),
+        Text,
+        flag("Name the results. Default: the study's name, with any --profile.", "--name", "NAME"),
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the gates and list the cells. Change nothing.")
+        bool, flag("Check the data and list the cells, but change nothing.", "--dry-run")
     ] = False,
+    *,
     ray: Annotated[
-        str | None,
-        typer.Option(
-            metavar="[ADDRESS]",
-            help="Spread the cells over a Ray cluster: HOST:PORT, ray://HOST:PORT or auto. "
-            "With no address, start one on this machine.",
+        Text,
+        flag(
+            "Spread the cells over a Ray cluster: HOST:PORT, ray://HOST:PORT or auto. With no "
+            "address, start a cluster on this machine.",
+            "[ADDRESS]",
         ),
     ] = None,
     cpus_per_cell: Annotated[
-        int | None, typer.Option(metavar="N", help="With --ray: the cores of each. Default: 1.")
+        int | None, flag("With --ray, give each cell N cores. Default: 1.", "N")
     ] = None,
-    folder: WorkspaceFlag = None,
-    as_json: JsonFlag = False,
 ) -> None:
     """Train and evaluate a grid of runs, and print its tables.
 
-    Finished cells are skipped, an interrupted one goes on, and one that fails stops no other. Data
-    that fails `data check` stops the study, with exit code 3.
+    Finished cells are skipped, an interrupted cell is resumed, and a failed cell doesn't stop the
+    others. If the data fails `data check`, the study stops with exit code 3.
     """
-    from decisiontool.report.pages import experiments
-
-    workspace = open_workspace(ctx, folder)
     if study is None:
-        flags = {"--profile": profile, "--seed": seed, "--set": settings, "--dry-run": dry_run}
-        reject_conflicts("Listing the studies", flags | {"--name": name, "--ray": ray})
-        summaries = workspace.list_studies()
-        return print_result(
-            {"studies": summaries}, experiments.describe_studies(summaries), as_json
-        )
-    result = workspace.sweep(
+        others = {"--profile": profile, "--seed": seed, "--set": settings, "--dry-run": dry_run}
+        flags.reject_conflicts("Listing the studies", others | {"--name": name, "--ray": ray})
+        summaries = cli.workspace.list_studies()
+        return cli.show({"studies": summaries}, pages.experiments.describe_studies(summaries))
+    result = cli.workspace.sweep(
         study,
         profile=profile or (),
         seeds=seed or (),
-        settings=parse_overrides(settings),
+        settings=settings,
         name=name,
         dry_run=dry_run,
         ray=ray,
         cpus_per_cell=cpus_per_cell,
     )
-    blocks = list(experiments.describe_sweep(result))
-    ran = result.passed and not dry_run and result.failed < len(result.cells)
-    if ran and not as_json:
-        blocks[:0] = experiments.describe_study_reports(workspace.report_studies(result.study))
-    print_result(result, blocks, as_json)
-    if ran:
-        suggest_next(ctx, "report", "--study", result.study)
-    raise typer.Exit(int(result.failed > 0) if result.passed else EXIT_CHECK_FAILED)
+    page = list(pages.experiments.describe_sweep(result))
+    has_results = result.passed and not dry_run and result.failed < len(result.cells)
+    if has_results and not cli.as_json:
+        reports = cli.workspace.report_studies(result.study)
+        page = [*pages.experiments.describe_study_reports(reports), *page]
+    cli.show(result, page, result.passed)
+    if has_results:
+        cli.suggest("report", "--study", result.study)
+    raise typer.Exit(1 if result.failed else 0)
 
 
-@app.command()
+@command(app)
 def diagnose(
-    ctx: typer.Context,
-    head: HeadArgument = None,
-    split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: test.")] = None,
-    sample: SampleFlag = None,
-    threshold: Annotated[
-        float, typer.Option(metavar="C", help="The confidence from which answers are kept.")
-    ] = 0.95,
+    cli: Invocation,
+    head: flags.HeadArgument = None,
+    split: flags.TestSplitFlag = None,
+    sample: flags.SampleFlag = None,
+    threshold: Annotated[float, flag("Keep the answers at this confidence or above.", "C")] = 0.95,
     flip_rate: Annotated[
-        float | None, typer.Option(metavar="F", help="Default: the rate that was simulated.")
+        float | None, flag("Assume this flip rate. Default: the simulated rate.", "F")
     ] = None,
     earlier: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="SPLIT", help="Measure forgetting on this split of the starting head's data."
-        ),
+        Texts, flag("Measure forgetting on this split of the starting head's data.", "SPLIT")
     ] = None,
     rewards: Annotated[
-        bool,
-        typer.Option("--rewards", help="Simulate which way each reward moves the gold logit."),
+        bool, flag("Simulate which way each reward moves the gold logit.", "--rewards")
     ] = False,
-    folder: WorkspaceFlag = None,
-    log: LogFlag = None,
-    as_json: JsonFlag = False,
 ) -> None:
-    """Look for memorising, forgetting, position bias and the marks of noise in a head.
+    """Check a head for memorising, forgetting, position bias and label noise.
 
-    It uses stored evaluations, and makes those that are missing.
+    The command uses stored evaluations, and runs any that are missing.
     """
-    from decisiontool.report.pages import diagnosis
-
-    result = open_workspace(ctx, folder, log).diagnose(
+    result = cli.workspace.diagnose(
         head,
         split=split,
         sample=sample,
@@ -147,4 +118,4 @@ def diagnose(
         earlier=earlier or (),
         rewards=rewards,
     )
-    print_result(result, diagnosis.describe_diagnosis(result), as_json)
+    cli.show(result, pages.diagnosis.describe_diagnosis(result))

@@ -1,6 +1,6 @@
-"""What a page is made of, in any format: tables, charts and paragraphs of plain text."""
+"""The blocks that make up a page in any format: tables, charts and paragraphs of plain text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -9,7 +9,10 @@ from typing import TypeAlias
 class Cell:
     text: str
     detail: str = ""
-    """Such as an interval. A narrow terminal may leave it out."""
+    """A secondary figure, such as an interval. A narrow terminal may leave it out."""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.detail}".strip()
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Column:
     title: str
     numeric: bool = True
     essential: bool = False
-    """Keeps its place and its details for as long as the width allows."""
+    """Whether a narrow terminal keeps the column. It drops the other columns first."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Table:
     columns: Sequence[Column]
     rows: Sequence[Sequence[Cell | str]]
     foldable: bool = False
-    """Whether a narrow terminal continues its columns in another table, and drops none."""
+    """Whether a narrow terminal continues the table below, instead of dropping columns."""
 
     @property
     def cells(self) -> list[list[Cell]]:
@@ -34,7 +37,7 @@ class Table:
 
 
 MARKERS = "●▲■◆✕○△□"
-"""One for each series, so that colour is never all that tells two apart."""
+"""One marker for each series, so that two series never differ only in colour."""
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,14 @@ class Series:
     low: Sequence[float] | None = None
     high: Sequence[float] | None = None
     dashed: bool = False
-    """Marks an estimate."""
+    """Whether the series is an estimate."""
     points: bool = False
-    """Whether each point is a measurement of its own, and not a sample of a curve."""
+    """Whether each point is a separate measurement, rather than a sample of a curve."""
     counts: Sequence[int] = ()
     guide: bool = False
-    """A line to compare the others with."""
+    """Whether this is a reference line for the other series."""
     marks: bool = False
-    """Points that are singled out on the other series."""
+    """Whether this only highlights some points of the other series."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,42 @@ class Chart:
     series: Sequence[Series]
 
 
-PageBlock: TypeAlias = Table | Chart | str
+PlainBlock: TypeAlias = Table | Chart | str
 
 
-def make_interval_columns(title: str) -> list[Column]:
-    return [Column(title, essential=True), Column("95% interval", essential=True)]
+@dataclass(frozen=True)
+class Verbose:
+    """A block that a command prints only with --verbose. Saved reports always include it.
+
+    Never use it for a warning, or for an interval or row count that a visible figure needs.
+    """
+
+    block: PlainBlock
+    brief: PlainBlock | None = None
+    """A shorter block to print instead, without --verbose."""
+
+
+PageBlock: TypeAlias = PlainBlock | Verbose
+
+
+def select_blocks(page: Iterable[PageBlock], verbose: bool = True) -> list[PlainBlock]:
+    """Return the blocks to show, with each `Verbose` one in its full or its brief form."""
+    forms = ((b.block if verbose else b.brief) if isinstance(b, Verbose) else b for b in page)
+    return [block for block in forms if block is not None]
+
+
+def has_verbose_blocks(page: Iterable[PageBlock]) -> bool:
+    return any(isinstance(block, Verbose) and block.block != block.brief for block in page)
 
 
 def label(title: str) -> Column:
+    """Return a text column that a narrow terminal keeps."""
     return Column(title, numeric=False, essential=True)
+
+
+def text_columns(*titles: str, essential: bool = True) -> list[Column]:
+    return [Column(title, numeric=False, essential=essential) for title in titles]
+
+
+def number_columns(*titles: str, essential: bool = True) -> list[Column]:
+    return [Column(title, essential=essential) for title in titles]

@@ -1,4 +1,4 @@
-"""What each chart shows, apart from how it is drawn: in the dashboard, as text or by matplotlib."""
+"""Builds the data of each chart. The dashboard, `text_plot` and `plotting` draw the charts."""
 
 from __future__ import annotations
 
@@ -18,51 +18,51 @@ if TYPE_CHECKING:
     from decisiontool.stats.risk_control import RiskCurve
     from decisiontool_store.tracking.runs import Run, StoredCheckpoint
 
-_MOST_POINTS = 200
-_FEWEST_KEPT = 20
+_MAX_POINTS = 200
+_MIN_ANSWERS = 20
 
 
-def build_risk_coverage(shapes: Mapping[str, EvaluationCurves]) -> Chart:
+def build_risk_coverage(by_head: Mapping[str, EvaluationCurves]) -> Chart:
     series, highest = [], 0.0
-    for name, shape in shapes.items():
-        size = len(shape.risk)
-        rows = np.unique(np.linspace(0, size - 1, _MOST_POINTS).round().astype(int))
-        low, high = (each[rows].tolist() for each in shape.ends) if shape.ends else (None, None)
-        x, y = shape.coverage[rows].tolist(), shape.risk[rows].tolist()
-        series.append(Series(name, x, y, low, high, dashed=shape.estimated))
-        # One error among the first few answers would flatten every curve.
-        steady = shape.risk[min(_FEWEST_KEPT, size - 1) * (not shape.estimated) :]
+    for name, curves in by_head.items():
+        size = len(curves.risk)
+        rows = np.unique(np.linspace(0, size - 1, _MAX_POINTS).round().astype(int))
+        low, high = (end[rows].tolist() for end in curves.ends) if curves.ends else (None, None)
+        x, y = curves.coverage[rows].tolist(), curves.risk[rows].tolist()
+        series.append(Series(name, x, y, low, high, dashed=curves.estimated))
+        # Scale without the first few answers, where a single error would flatten every curve.
+        steady = curves.risk if curves.estimated else curves.risk[min(_MIN_ANSWERS, size - 1) :]
         highest = max(highest, float(steady[steady.size // 20 :].max()))
     x_axis = Axis("share answered", (0, 1), percent=True)
     y_axis = Axis("error rate", (0, min(1.0, 1.08 * highest or 0.01)), percent=True)
     return Chart("Risk against coverage", x_axis, y_axis, series)
 
 
-def build_reliability(shapes: Mapping[str, EvaluationCurves]) -> Chart:
+def build_reliability(by_head: Mapping[str, EvaluationCurves]) -> Chart:
     series = [
         Series(
             name,
-            [each.confidence for each in shape.bins],
-            [each.accuracy.value for each in shape.bins],
-            dashed=shape.estimated,
+            [b.confidence for b in curves.bins],
+            [b.accuracy.value for b in curves.bins],
+            dashed=curves.estimated,
             points=True,
-            counts=[each.n for each in shape.bins],
+            counts=[b.n for b in curves.bins],
         )
-        for name, shape in shapes.items()
+        for name, curves in by_head.items()
     ]
-    low = np.floor(10 * min(each.x[0] for each in series)) / 10 - 0.1 if series else 0
-    ideal = Series("perfect", [max(low, 0), 1], [max(low, 0), 1], guide=True)
-    x_axis = Axis("confidence", (max(low, 0), 1), percent=True)
+    low = max(0, np.floor(10 * min(line.x[0] for line in series)) / 10 - 0.1) if series else 0
+    ideal = Series("perfect", [low, 1], [low, 1], guide=True)
+    x_axis = Axis("confidence", (low, 1), percent=True)
     return Chart("Reliability", x_axis, Axis("accuracy", (0, 1), percent=True), [ideal, *series])
 
 
 def build_threshold_charts(curve: RiskCurve | None, estimated: bool) -> tuple[Chart, Chart]:
-    """The share that is automated and its error rate, along the stops of a threshold."""
+    """Return charts of the automated share and its error rate, at each step of the threshold."""
     from decisiontool.policies.manual_thresholds import THRESHOLD_STEPS
 
     taken, wrong, highest = [], [], 0.01
     if curve is not None:
-        # For each stop, the last point that it still takes.
+        # For each step, find the last point of the curve whose confidence reaches that step.
         points = np.searchsorted(-curve.thresholds, -np.array(THRESHOLD_STEPS), side="right") - 1
         x = np.flatnonzero(points >= 0).tolist()
         taken = [Series("automated", x, (curve.kept[points[x]] / curve.kept[-1]).tolist())]
@@ -77,68 +77,71 @@ def build_threshold_charts(curve: RiskCurve | None, estimated: bool) -> tuple[Ch
 
 
 def build_selection_curves(curves: Sequence[tuple[Run, Sequence[StoredCheckpoint]]]) -> Chart:
-    series = []
+    series, selected = [], []
     for run, points in curves:
-        x, y = [float(p.step) for p in points], [p.criterion for p in points]
-        series.append(Series(run.name, x, y))
-    kept = [
-        (p.step, p.criterion) for run, own in curves for p in own if p.step == run.selected_step
-    ]
-    chosen = Series("chosen step", [x for x, _ in kept], [y for _, y in kept], marks=True)
+        series.append(
+            Series(run.name, [float(p.step) for p in points], [p.criterion for p in points])
+        )
+        selected += [point for point in points if point.step == run.selected_step]
+    chosen = Series(
+        "chosen step", [p.step for p in selected], [p.criterion for p in selected], marks=True
+    )
     return Chart("Selection", Axis("step"), Axis("held-out log-likelihood"), [*series, chosen])
 
 
 def build_learning_curve(points: Sequence[SeedPoint], metric: str, flip: float) -> Chart:
-    own = [point for point in points if point.flip == flip]
-    sizes = sorted({point.n for point in own})
+    subset = [point for point in points if point.flip == flip]
+    sizes = sorted({point.n for point in subset})
     axis = Axis("interactions", ticks={n: f"{n:,}" for n in sizes}, log=True)
-    title = f"Against N{f', at a flip rate of {flip:g}' * bool(flip)}"
-    return _ranges(title, axis, own, lambda point: point.n, metric)
+    title = f"Against N, at a flip rate of {flip:g}" if flip else "Against N"
+    return _build_range_chart(title, axis, subset, lambda point: point.n, metric)
 
 
 def build_noise_curve(points: Sequence[SeedPoint], metric: str, n: int) -> Chart:
-    own = [point for point in points if point.n == n]
-    axis = Axis("flip rate", ticks={x: f"{x:g}" for x in sorted({point.flip for point in own})})
-    return _ranges(f"Against the flip rate, at N {n:,}", axis, own, lambda p: p.flip, metric)
+    subset = [point for point in points if point.n == n]
+    axis = Axis("flip rate", ticks={x: f"{x:g}" for x in sorted({point.flip for point in subset})})
+    return _build_range_chart(
+        f"Against the flip rate, at N {n:,}", axis, subset, lambda p: p.flip, metric
+    )
 
 
 def find_fullest_slices(points: Sequence[SeedPoint]) -> tuple[float, int]:
-    """The flip rate that has the most sizes, and the size that has the most flip rates."""
+    """Return the flip rate that has the most sizes, and the size that has the most flip rates."""
     pairs = {(point.flip, point.n) for point in points}
     flip = min((f for f, _ in pairs), key=lambda f: (-sum(x == f for x, _ in pairs), f))
     return flip, max((n for _, n in pairs), key=lambda n: (sum(x == n for _, x in pairs), n))
 
 
-def _ranges(
+def _build_range_chart(
     title: str,
     axis: Axis,
     points: Sequence[SeedPoint],
-    place: Callable[[SeedPoint], float],
+    get_x: Callable[[SeedPoint], float],
     metric: str,
 ) -> Chart:
     by_recipe: defaultdict[str, list[SeedPoint]] = defaultdict(list)
-    for point in sorted(points, key=lambda each: (each.recipe, place(each))):
+    for point in sorted(points, key=lambda p: (p.recipe, get_x(p))):
         by_recipe[point.recipe].append(point)
     series = []
-    for name, own in by_recipe.items():
-        spreads = [point.spread(metric) for point in own]
-        y, low, high = ([getattr(s, key) for s in spreads] for key in ("mean", "min", "max"))
-        series.append(Series(name, list(map(place, own)), y, low, high, points=True))
+    for name, subset in by_recipe.items():
+        spreads = [point.spread(metric) for point in subset]
+        y, low, high = zip(*((s.mean, s.min, s.max) for s in spreads), strict=True)
+        series.append(Series(name, list(map(get_x, subset)), y, low, high, points=True))
     return Chart(title, axis, Axis(formatting.format_metric_name(metric)), series)
 
 
-def build_outcome_timeline(found: LogActivity) -> Chart:
-    periods = found.over_time
-    places = list(map(float, range(len(periods))))
+def build_outcome_timeline(activity: LogActivity) -> Chart:
+    periods = activity.over_time
+    x = list(map(float, range(len(periods))))
     rates = [np.nan if p.success_rate is None else p.success_rate for p in periods]
     series = [
-        Series("right, of those answered", places, rates, points=True),
-        Series("pending", places, [p.pending_share for p in periods], points=True),
+        Series("right, of those answered", x, rates, points=True),
+        Series("pending", x, [p.pending_share for p in periods], points=True),
     ]
-    if found.total.deferred:
+    if activity.total.deferred:
         deferred = [p.deferred / p.interactions for p in periods]
-        series.append(Series("deferred", places, deferred, points=True))
-    every = -(-len(periods) // 5)
-    ticks = {float(i): period.name for i, period in enumerate(periods) if i % every == 0}
-    axis = Axis("from row" if found.unit == "rows" else found.unit, ticks=ticks)
+        series.append(Series("deferred", x, deferred, points=True))
+    stride = -(-len(periods) // 5)
+    ticks = {float(i): period.name for i, period in enumerate(periods) if i % stride == 0}
+    axis = Axis("from row" if activity.unit == "rows" else activity.unit, ticks=ticks)
     return Chart("Outcomes over time", axis, Axis("share", (0, 1), percent=True), series)

@@ -1,11 +1,11 @@
-"""What to run when a view or a figure has nothing to show. Commands stand in backticks."""
+"""Hints on what to run when a view or a figure has no data. Commands are in backticks."""
 
 LOG = "Import a log with `decisiontool log import FILE`, or try `decisiontool demo`."
 TRAIN = "Train a head with `decisiontool train`, or try `decisiontool demo`."
-EVALUATE = "Judge the heads with `decisiontool eval --all`."
+EVALUATE = "Evaluate the heads with `decisiontool eval --all`."
 SEEDS = (
-    "Train again with `decisiontool train --seed 1` and `--seed 2`, and judge the runs on labels "
-    "with `decisiontool eval --all`, or with `decisiontool eval HEAD --data FILE`."
+    "Train again with `decisiontool train --seed 1` and `--seed 2`, and evaluate the runs on "
+    "labels with `decisiontool eval --all`, or with `decisiontool eval HEAD --data FILE`."
 )
 SIZES = "Train on fewer rows with `decisiontool train --n 500`, and run `decisiontool eval`."
 FLIPS = (

@@ -1,4 +1,4 @@
-"""Everything that the HTML report and its figures show, gathered with no model."""
+"""Collects the data for the HTML report and its figures, without loading a model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,16 +17,16 @@ from decisiontool.policies.policy_versions import PolicyHistory
 from decisiontool.runs import run_lookup
 from decisiontool_store.tracking.runs import Run, StoredCheckpoint
 
-_MOST_HEADS = 5
+_MAX_HEADS = 5
 
 
 @dataclass(frozen=True)
 class ReportData:
     board: Leaderboard
     head_curves: dict[str, EvaluationCurves]
-    """By title. The first is the head that the report looks into."""
+    """Each head's curves, by its title. The report examines the first head in detail."""
     calibration_curves: dict[str, EvaluationCurves]
-    """That head's, before and after any correction."""
+    """The first head's curves, before and after any correction."""
     first: LeaderboardEntry | None
     rows: EvaluationRecords | None
     selection: list[tuple[Run, list[StoredCheckpoint]]]
@@ -35,20 +35,18 @@ class ReportData:
     policies: PolicyHistory | None
 
 
-def select_heads(
-    found: Leaderboard, names: Sequence[str] = (), most: int = _MOST_HEADS
-) -> list[LeaderboardEntry]:
-    """Those named. Or else the live head, and then the most accurate of each learner."""
-    for name in (found.live if each == run_lookup.LIVE else each for each in names):
-        if name not in found.entries:
-            raise build_unknown_error("head", name, found.entries)
-        if found.entries[name].evaluation is None:
+def _select_heads(board: Leaderboard, names: Sequence[str]) -> list[LeaderboardEntry]:
+    """Return the named heads, or by default the live one and the most accurate of each learner."""
+    names = [board.live if name == run_lookup.LIVE else name for name in names]
+    for name in names:
+        if name not in board.entries:
+            raise build_unknown_error("head", name, board.entries)
+        if board.entries[name].evaluation is None:
             raise InputError(f"{name} hasn't been evaluated. Run `decisiontool eval {name}`.")
-    named = [found.entries[found.live if each == run_lookup.LIVE else each] for each in names]
-    return named or found.best_entries(most)
+    return [board.entries[name] for name in names] or board.best_entries(_MAX_HEADS)
 
 
-def load_curves(
+def _load_curves(
     context: Context, entries: Sequence[LeaderboardEntry]
 ) -> dict[str, EvaluationCurves]:
     return {e.title: inspection.load_curves(context, e.evaluation) for e in entries if e.evaluation}
@@ -57,28 +55,29 @@ def load_curves(
 def load_risk_curves(
     context: Context, split: str | None, names: Sequence[str]
 ) -> dict[str, EvaluationCurves]:
-    """Only the risk against coverage."""
-    found = leaderboard.load_leaderboard(context, split)
-    return load_curves(context, select_heads(found, names))
+    """Load only the curves that the chart of risk against coverage needs."""
+    board = leaderboard.load_leaderboard(context, split)
+    return _load_curves(context, _select_heads(board, names))
 
 
 def collect_report_data(context: Context, split: str | None, names: Sequence[str]) -> ReportData:
-    found = leaderboard.load_leaderboard(context, split, strict=True)
-    entries = select_heads(found, names)
+    board = leaderboard.load_leaderboard(context, split, strict=True)
+    entries = _select_heads(board, names)
     first = entries[0] if entries else None
-    others = [each for each in found.find_correction_pair(first) if each] if first else []
+    correction_pair = (
+        [entry for entry in board.find_correction_pair(first) if entry] if first else []
+    )
+    evaluation = first.evaluation if first else None
     return ReportData(
-        board=found,
-        head_curves=load_curves(context, entries),
-        calibration_curves=load_curves(context, others),
+        board=board,
+        head_curves=_load_curves(context, entries),
+        calibration_curves=_load_curves(context, correction_pair),
         first=first,
-        rows=inspection.load_records(context, first.evaluation)
-        if first and first.evaluation
-        else None,
+        rows=inspection.load_records(context, evaluation) if evaluation else None,
         selection=leaderboard.load_selection_curves(
             context, [entry.run for entry in entries if entry.run]
         ),
-        points=seed_curves.load_points(context, found),
-        activity=activity.read_activity(context, found.log) if found.log else None,
-        policies=policy_versions.list_policies(context) if found.log else None,
+        points=seed_curves.load_points(context, board),
+        activity=activity.read_activity(context, board.log) if board.log else None,
+        policies=policy_versions.list_policies(context) if board.log else None,
     )

@@ -6,9 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count
-from decisiontool.report import formatting
-from decisiontool.report.blocks import Column, PageBlock, Table, label, make_interval_columns
-from decisiontool.stats.bootstrap import Estimate
+from decisiontool.report import formatting as fmt
+from decisiontool.report.blocks import (
+    Cell,
+    Column,
+    PageBlock,
+    Table,
+    label,
+    number_columns,
+)
 
 if TYPE_CHECKING:
     from decisiontool.artifacts.evidence_folder import EvidenceResult
@@ -17,31 +23,26 @@ if TYPE_CHECKING:
 
 
 def describe_channels(results: Sequence[ChannelResult]) -> Iterator[PageBlock]:
-    for each in results:
-        yield Table(
-            f"The {each.channel} channel, on {format_count(each.n, 'text')} of {each.data}",
-            [
-                label("label"),
-                Column("known"),
-                Column("applies"),
-                Column("AUROC", essential=True),
-                label(""),
-            ],
-            [
-                [
-                    *(row.label, f"{row.n:,}", f"{row.positives:,}"),
-                    formatting.format_estimate(row.auroc, "") if row.auroc else "too few",
-                    "validated" * row.validated,
-                ]
-                for row in each.labels
-            ],
-        )
-        why = "no label has ten cases of each kind"
-        if each.auroc:
-            why = (
-                f"its mean AUROC is {each.auroc.value:.3f} {formatting.format_interval(each.auroc)}"
-            )
-        yield f"For {each.head} it is {'' if each.validated else 'not '}validated: {why}."
+    columns = [
+        label("label"),
+        Column("known"),
+        Column("applies"),
+        *number_columns("AUROC"),
+        label(""),
+    ]
+    for result in results:
+        rows: list[list[Cell | str]] = []
+        for row in result.labels:
+            auroc = fmt.format_estimate(row.auroc) if row.auroc else "too few"
+            status = "validated" if row.validated else ""
+            rows.append([row.label, *fmt.format_counts(row.n, row.positives), auroc, status])
+        texts = format_count(result.n, "text")
+        yield Table(f"The {result.channel} channel, on {texts} of {result.data}", columns, rows)
+        reason = "no label has ten cases where it applies and ten where it doesn't"
+        if result.auroc:
+            reason = f"its mean AUROC is {fmt.format_estimate(result.auroc)}"
+        status = "validated" if result.validated else "not validated"
+        yield f"The channel is {status} for {result.head}: {reason}."
 
 
 def describe_refinement(result: RefineResult) -> Iterator[PageBlock]:
@@ -53,61 +54,50 @@ def describe_refinement(result: RefineResult) -> Iterator[PageBlock]:
             for c in result.categories
         ],
     )
-    yield f"Made {result.run}, in {format_count(result.steps, 'step')}."
+    yield f"Made {result.run} in {format_count(result.steps, 'step')}."
     if result.comparison:
-        yield Table(
-            f"On {result.split}",
+        rows = [
             [
-                label("metric"),
-                Column("parent"),
-                Column("refined"),
-                *make_interval_columns("difference"),
-            ],
-            [
-                [
-                    formatting.format_metric_name(name := row["metric"]),
-                    *(
-                        formatting.format_number(row[key], row["metric"])
-                        for key in ("parent", "head")
-                    ),
-                    formatting.format_number(row["difference"], name, "+"),
-                    formatting.format_interval(Estimate(0.0, row["low"], row["high"]), name, "+"),
-                ]
-                for row in result.comparison
-            ],
-        )
+                fmt.format_metric_name(metric := row["metric"]),
+                *(fmt.format_number(row[key], metric) for key in ("parent", "head")),
+                fmt.format_number(row["difference"], metric, "+"),
+                fmt.format_bounds(row["low"], row["high"], metric, "+"),
+            ]
+            for row in result.comparison
+        ]
+        columns = [label("metric"), Column("parent"), Column("refined")]
+        columns += number_columns("difference", "95% interval")
+        yield Table(f"On {result.split}", columns, rows)
     elif result.on_outcomes:
         gain = result.on_outcomes.gain
         yield (
             f"On held-out outcomes it is {result.on_outcomes.verdict}, with a gain in "
-            f"log-likelihood of {gain.value:+.4f} {formatting.format_interval(gain, '', '+')}."
+            f"log-likelihood of {gain.value:+.4f} {fmt.format_interval(gain, sign='+')}."
         )
     else:
         yield (
-            f"The log has no outcome that is new to both heads. Log more, and then compare them "
-            f"with `decisiontool select {result.run} {result.parent}`."
+            "The log has no outcome that is new to both heads. Log more outcomes, and then compare "
+            f"the heads with `decisiontool select {result.run} {result.parent}`."
         )
 
 
 def describe_evidence(result: EvidenceResult, written: bool) -> Iterator[PageBlock]:
-    what = f"{result.head} on {result.split} ({format_count(result.n, 'answer')})"
     if not result.passed:
-        yield Table("", [label(f"{result.path} fails")], [[each] for each in result.problems])
+        yield Table("", [label(f"{result.path} fails")], [[text] for text in result.problems])
         return
-    yield Table(
-        what,
-        [label("metric"), *make_interval_columns("value")],
+    rows = [
         [
-            [
-                formatting.format_metric_name(name := row["metric"]),
-                formatting.format_number(row["value"], name),
-                formatting.format_interval(Estimate(0.0, row["low"], row["high"]), name),
-            ]
-            for row in result.figures["metrics"]
-        ],
-    )
+            fmt.format_metric_name(metric := row["metric"]),
+            fmt.format_number(row["value"], metric),
+            fmt.format_bounds(row["low"], row["high"], metric),
+        ]
+        for row in result.figures["metrics"]
+    ]
+    title = f"{result.head} on {result.split} ({format_count(result.n, 'answer')})"
+    yield Table(title, [label("metric"), *number_columns("value", "95% interval")], rows)
     if written:
-        yield f"Wrote {format_count(len(result.files), 'file')} to {result.path}. Start with README.md."
+        files = format_count(len(result.files), "file")
+        yield f"Wrote {files} to {result.path}. Start with README.md."
     else:
         yield "Every file matches the manifest, and every figure follows from the records."
     yield f"SHA-256 of the manifest: {result.manifest_sha256}"

@@ -1,21 +1,24 @@
-"""Tables and lines about a log's heads, for the dashboard.
-
-Recipes over their seeds, as table rows.
-"""
+"""Tables and text that compare a log's heads and recipes, for the dashboard and the HTML report."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import format_count
-from decisiontool.report import formatting
-from decisiontool.report.blocks import MARKERS, Cell, Column, Table, label
-from decisiontool.report.pages.policies import format_confidence, format_percent
+from decisiontool.report import formatting as fmt
+from decisiontool.report.blocks import (
+    MARKERS,
+    Cell,
+    Column,
+    Table,
+    label,
+    number_columns,
+    text_columns,
+)
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.stats.metrics import ECE_BINS, confidence_bin
 
@@ -30,9 +33,9 @@ if TYPE_CHECKING:
 
 _METRICS = ("accuracy", "ece", "aurc", "coverage_at_0.05", "macro_f1")
 SORT_KEYS = (None, "name", *_METRICS[:3], "n", "seed", *_METRICS[3:], "learner")
-"""What each column of `runs` sorts by. None is the order of training."""
+"""The sort key of each column of `tabulate_runs`. None is the order of training."""
 
-_BAR = 12
+_BAR_WIDTH = 12
 
 
 def list_title_fields(board: Leaderboard) -> Iterator[tuple[str, str]]:
@@ -44,56 +47,51 @@ def list_title_fields(board: Leaderboard) -> Iterator[tuple[str, str]]:
         yield from (("policy", str(board.policy.version)), ("live", board.live))
 
 
-def format_progress(each: TrainingProgress, log: Log | None) -> str:
-    filled = _BAR * each.done // max(each.total, 1)
-    where = "" if log is not None and log.log_id == each.log_id else " (another log)"
-    count = f" {each.done:,} of {each.total:,}" * (each.total > 1)
-    bar = "\u2588" * filled + "\u2591" * (_BAR - filled)
-    return f"{bar} {each.name}{where}: {each.task.lower()}{count}  {each.detail}".strip()
+def format_progress(job: TrainingProgress, log: Log | None) -> str:
+    filled = _BAR_WIDTH * job.done // max(job.total, 1)
+    where = "" if log is not None and log.log_id == job.log_id else " (another log)"
+    count = f" {job.done:,} of {job.total:,}" if job.total > 1 else ""
+    bar = "\u2588" * filled + "\u2591" * (_BAR_WIDTH - filled)
+    return f"{bar} {job.name}{where}: {job.task.lower()}{count}  {job.detail}".strip()
 
 
 def tabulate_runs(
     board: Leaderboard, entries: Sequence[LeaderboardEntry], marked: Sequence[str], sort: str | None
 ) -> Table:
-    def figure(entry: LeaderboardEntry, metric: str) -> Cell | str:
-        if metric not in entry.metrics:
-            return "not evaluated" * (metric == "accuracy")
-        cell = formatting.format_estimate(entry.metrics[metric], metric)
-        return Cell("~" * entry.is_estimate + cell.text, cell.detail)
-
-    def cell(entry: LeaderboardEntry, key: str | None) -> Cell | str:
+    def format_cell(entry: LeaderboardEntry, key: str | None) -> Cell | str:
         if key is None:
             mark = MARKERS[marked.index(entry.name)] if entry.name in marked else " "
-            return f"{mark} {'live' * entry.live}".rstrip()
+            return f"{mark} live" if entry.live else mark.strip()
+        if key in entry.metrics:
+            return _format_metric(entry, key)
         if key in _METRICS:
-            return figure(entry, key)
+            return "not evaluated" if key == "accuracy" else ""
         value = entry.value(key)
         return "" if value is None else f"{value:,}" if key == "n" else str(value)
 
-    titles = {None: " " * 6, "name": "head", "n": "N"}
-    columns = [
-        Column(
-            (titles.get(key) or formatting.format_metric_name(key or ""))
-            + " \u25be" * (key == sort and bool(key)),
-            numeric=key not in (None, "name", "learner"),
-            essential=key in (None, "name", "accuracy", sort),
-        )
-        for key in SORT_KEYS
-    ]
+    columns = []
+    for key in SORT_KEYS:
+        name = {"name": "head", "n": "N"}.get(key, fmt.format_metric_name(key)) if key else " " * 6
+        name += " \u25be" if key and key == sort else ""
+        numeric = key not in (None, "name", "learner")
+        columns.append(Column(name, numeric, essential=key in (None, "name", "accuracy", sort)))
     count = format_count(len(board.entries), "head")
     title = count if len(entries) == len(board.entries) else f"{len(entries):,} of {count}"
-    title += ", ~ estimated from logged outcomes" * any(entry.is_estimate for entry in entries)
-    return Table(title, columns, [[cell(entry, key) for key in SORT_KEYS] for entry in entries])
+    if any(entry.is_estimate for entry in entries):
+        title += ", ~ estimated from logged outcomes"
+    return Table(title, columns, [[format_cell(e, key) for key in SORT_KEYS] for e in entries])
+
+
+def _format_metric(entry: LeaderboardEntry, metric: str) -> Cell:
+    cell = fmt.format_estimate(entry.metrics[metric], metric)
+    return Cell(fmt.mark_estimate(cell.text, entry.is_estimate), cell.detail)
 
 
 def list_head_facts(entry: LeaderboardEntry) -> Iterator[tuple[str, str]]:
-    """Its metrics, how it was made, and its settings."""
-    for name, found in entry.metrics.items():
+    """Yield a head's metrics, how it was made and its settings, as (name, text) pairs."""
+    for name, estimate in entry.metrics.items():
         if name in (*_METRICS, "brier", "nll"):
-            yield (
-                formatting.format_metric_name(name),
-                f"{formatting.format_number(found.value, name)} {formatting.format_interval(found, name)}",
-            )
+            yield fmt.format_metric_name(name), str(fmt.format_estimate(estimate, name))
     if entry.evaluation is not None:
         rows = "logged outcomes" if entry.is_estimate else f"rows of {entry.evaluation.split}"
         yield "judged on", f"{entry.evaluation.n:,} {rows}"
@@ -112,39 +110,31 @@ def list_head_facts(entry: LeaderboardEntry) -> Iterator[tuple[str, str]]:
     for key, value in flatten_keys(run.provenance):
         if value is not None:
             yield key.removeprefix("packages."), str(value)[: 16 if key == "commit" else None]
-    tables = ("head", "train", "learner", *["labels"] * (run.kind == "labels"))
-    for table in (name for name in tables if run.settings.get(name)):
-        own = (f"{k}={v}" for k, v in flatten_keys(run.settings[table]) if v is not None)
-        yield f"[{table}]", ", ".join(own)
+    for table in ("head", "train", "learner", "labels"):
+        if run.settings.get(table) and (table != "labels" or run.kind == "labels"):
+            pairs = (f"{k}={v}" for k, v in flatten_keys(run.settings[table]) if v is not None)
+            yield f"[{table}]", ", ".join(pairs)
 
 
 def tabulate_at_coverage(
-    shapes: Mapping[str, EvaluationCurves], coverage: float, markers: Sequence[str]
+    by_head: Mapping[str, EvaluationCurves], coverage: float, markers: Sequence[str]
 ) -> Table:
     rows: list[list[Cell | str]] = []
-    for marker, (name, shape) in zip(markers, shapes.items(), strict=True):
-        i = shape.index_at_coverage(coverage)
-        ends = f"[{shape.ends[0][i]:.1%}, {shape.ends[1][i]:.1%}]" if shape.ends else ""
-        risk = Cell("~" * shape.estimated + f"{shape.risk[i]:.2%}", ends)
-        rows.append(
-            [
-                marker,
-                name,
-                format_confidence(shape.threshold[i]),
-                format_percent(shape.coverage[i]),
-                risk,
-            ]
-        )
-    numbers = (Column(title, essential=True) for title in ("threshold", "coverage", "error rate"))
-    return Table(f"At the cursor, {coverage:.0%}", [label(" "), label("head"), *numbers], rows)
+    for marker, (name, curves) in zip(markers, by_head.items(), strict=True):
+        i = curves.index_at_coverage(coverage)
+        interval = f"[{curves.ends[0][i]:.1%}, {curves.ends[1][i]:.1%}]" if curves.ends else ""
+        risk = Cell(fmt.mark_estimate(f"{curves.risk[i]:.2%}", curves.estimated), interval)
+        threshold = fmt.format_confidence(curves.threshold[i])
+        rows.append([marker, name, threshold, fmt.format_percent(curves.coverage[i]), risk])
+    columns = text_columns(" ", "head") + number_columns("threshold", "coverage", "error rate")
+    return Table(f"At the cursor, {coverage:.0%}", columns, rows)
 
 
 def format_calibration_summary(
     before: LeaderboardEntry | None, after: LeaderboardEntry | None
 ) -> str:
-    def ece(entry: LeaderboardEntry) -> str:
-        found = entry.metrics["ece"]
-        return f"{'~' * entry.is_estimate}{formatting.format_number(found.value)} {formatting.format_interval(found)}"
+    def ece(entry: LeaderboardEntry) -> Cell:
+        return _format_metric(entry, "ece")
 
     if before is not None and after is not None:
         return f"{before.name}: ECE {ece(before)} before correction, and {ece(after)} after."
@@ -153,56 +143,46 @@ def format_calibration_summary(
     if before is not None:
         return f"ECE {ece(before)}. Correct it: `decisiontool correct {before.name}`, then `eval`."
     assert after is not None
-    return f"ECE {ece(after)} after correction. `decisiontool eval --all` adds the one before."
+    return f"ECE {ece(after)} after correction. `decisiontool eval --all` adds the ECE before."
 
 
-def tabulate_bins(shapes: Mapping[str, EvaluationCurves]) -> Table:
-    """The most confident first, since most answers are there."""
-    numbered = [
-        dict(
-            zip(
-                confidence_bin(np.array([b.confidence for b in own.bins])).tolist(),
-                own.bins,
-                strict=True,
-            )
-        )
-        for own in shapes.values()
-    ]
+def tabulate_bins(by_head: Mapping[str, EvaluationCurves]) -> Table:
+    """Return the calibration bins, the most confident first because it holds most answers."""
+    heads = []
+    for curves in by_head.values():
+        indices = confidence_bin(np.array([b.confidence for b in curves.bins])).tolist()
+        heads.append(dict(zip(indices, curves.bins, strict=True)))
     rows = []
-    for number in sorted({key for own in numbered for key in own}, reverse=True):
-        row: list[Cell | str] = [f"{number / ECE_BINS:.0%}+"]
-        for found in (own.get(number) for own in numbered):
-            right = found and Cell(
-                f"{found.accuracy.value:.0%}", formatting.format_interval(found.accuracy)
-            )
-            row += [f"{found.n:,}", right] if found and right else ["", ""]
+    for index in sorted({index for bins in heads for index in bins}, reverse=True):
+        row: list[Cell | str] = [f"{index / ECE_BINS:.0%}+"]
+        for bins in heads:
+            if b := bins.get(index):
+                row += [
+                    f"{b.n:,}",
+                    Cell(f"{b.accuracy.value:.0%}", fmt.format_interval(b.accuracy)),
+                ]
+            else:
+                row += ["", ""]
         rows.append(row)
-    columns = [Column(title, essential=True) for _ in shapes for title in ("n", "right")]
-    return Table(
-        f"Bins: {' | '.join(shapes)}" if len(shapes) > 1 else "Bins",
-        [label("from"), *columns],
-        rows,
-    )
+    title = f"Bins: {' | '.join(by_head)}" if len(by_head) > 1 else "Bins"
+    return Table(title, [label("from"), *number_columns("n", "right") * len(by_head)], rows)
 
 
-def build_recipe_row(point: SeedPoint, metric: str) -> list[Cell | str]:
+def _build_recipe_row(point: SeedPoint, metric: str) -> list[Cell | str]:
     seeds = len(point.evaluations)
-    spread = formatting.format_spread(point.spread(metric), metric, seeds)
+    spread = fmt.format_spread(point.spread(metric), metric, seeds)
     figure = spread if seeds > 1 else Cell(spread.text, "(one seed)")
     return [point.recipe, f"{point.n:,}", f"{point.flip:g}", str(seeds), figure]
 
 
-def build_recipe_columns(metric: str) -> list[Column]:
-    figure = Column(f"{formatting.format_metric_name(metric)} (range)", essential=True)
-    return [label("recipe"), Column("N", essential=True), Column("flips"), Column("seeds"), figure]
+def _build_recipe_columns(metric: str) -> list[Column]:
+    figure = Column(f"{fmt.format_metric_name(metric)} (range)", essential=True)
+    return [label("recipe"), *number_columns("N", "flips"), Column("seeds"), figure]
 
 
 def tabulate_recipes(points: Sequence[SeedPoint], metric: str) -> Table:
-    return Table(
-        "By N and flip rate",
-        build_recipe_columns(metric),
-        [build_recipe_row(point, metric) for point in points],
-    )
+    rows = [_build_recipe_row(point, metric) for point in points]
+    return Table("By N and flip rate", _build_recipe_columns(metric), rows)
 
 
 def tabulate_verdicts(
@@ -212,18 +192,14 @@ def tabulate_verdicts(
     rivals: Sequence[SeedPoint | None],
     gaps: Sequence[MetricDifference | None],
 ) -> Table:
-    """A gap that is None, though there is a rival, is still being worked out."""
+    """Return each recipe's gap to the baseline. A rival with a gap of None is still loading."""
     rows = []
     for point, rival, gap in zip(points, rivals, gaps, strict=True):
-        word = "baseline" if point.recipe == baseline else "\u2026" if rival else "no pair"
-        judged = [formatting.format_estimate(gap, metric, "+"), gap.verdict] if gap else ["", word]
-        rows.append([*build_recipe_row(point, metric), *judged])
-    own = [
-        replace(column, essential=column.title != "seeds")
-        for column in build_recipe_columns(metric)
-    ]
-    extra = [Column("gap", essential=True), label("verdict")]
-    return Table(f"Means over seeds, against {baseline}", [*own, *extra], rows)
+        status = "baseline" if point.recipe == baseline else "\u2026" if rival else "no pair"
+        verdict = [fmt.format_estimate(gap, metric, "+"), gap.verdict] if gap else ["", status]
+        rows.append([*_build_recipe_row(point, metric), *verdict])
+    columns = [*_build_recipe_columns(metric), *number_columns("gap"), label("verdict")]
+    return Table(f"Means over seeds, against {baseline}", columns, rows)
 
 
 def explain_verdict(
@@ -233,14 +209,14 @@ def explain_verdict(
     rival: SeedPoint | None,
     gap: MetricDifference | None,
 ) -> str:
-    values = ", ".join(
-        formatting.format_number(value, metric) for value in point.values(metric)[:5]
-    )
+    values = ", ".join(fmt.format_number(value, metric) for value in point.values(metric)[:5])
     text = f"{format_count(len(point.evaluations), 'seed')}: {values}."
     if gap is not None:
-        why = f": {gap.reason}" if gap.reason else ""
-        difference = f"{formatting.format_number(gap.value, metric, '+')} {formatting.format_interval(gap, metric, '+')}"
-        return f"{text} Paired, {difference}, so {gap.verdict}{why}."
+        reason = f": {gap.reason}" if gap.reason else ""
+        difference = fmt.format_estimate(gap, metric, "+")
+        return f"{text} The paired difference is {difference}, so it is {gap.verdict}{reason}."
     if rival is None and point.recipe != baseline:
         text += f" {baseline} has no run at this N and flip rate."
-    return text + " `decisiontool train --seed 1` adds another." * (len(point.evaluations) == 1)
+    if len(point.evaluations) == 1:
+        text += " `decisiontool train --seed 1` adds another seed."
+    return text

@@ -1,24 +1,27 @@
-"""Pages about logs.
-
-Tables of what a log recorded.
-
-Pages about settling, shadowing and erasing.
-"""
+"""Pages about logs: simulating, importing, summarising, settling, shadowing and erasing."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from decisiontool.data import datetimes
 from decisiontool.errors import format_count, join_names
 from decisiontool.escaping import truncate_line
-from decisiontool.report.blocks import Column, PageBlock, Table, label
-from decisiontool.report.pages.policies import format_confidence, format_percent
+from decisiontool.report import formatting as fmt
+from decisiontool.report.blocks import (
+    Column,
+    PageBlock,
+    Table,
+    Verbose,
+    label,
+    number_columns,
+    text_columns,
+)
 
 if TYPE_CHECKING:
-    from decisiontool.evaluation.off_policy.shadow import DisagreementCounts, ShadowReport
+    from decisiontool.evaluation.off_policy.shadow import ShadowReport
     from decisiontool.experiments.simulation import SimulateResult
     from decisiontool.logs.activity import ActivityTotals
     from decisiontool.logs.erasure import EraseResult
@@ -28,323 +31,266 @@ if TYPE_CHECKING:
     from decisiontool.logs.settling import SettlingResult
     from decisiontool_store.serving.decisions import DecisionListRow
 
+_MAX_OPTIONS, _MAX_PAIRS, _MAX_HEADS, _MAX_ROWS = 12, 10, 12, 500
 
-_MOST_OPTIONS = 12
+
+def _format_outcomes(counts: LogImportResult | LogStats | ActivityTotals) -> str:
+    return f"{counts.right:,} right, {counts.wrong:,} wrong, {counts.pending:,} pending"
 
 
-def _share(rate: float | None) -> str:
-    return "n/a" if rate is None else f"{rate:.1%}"
+def _format_nonzero(counts: Mapping[str, int]) -> str:
+    """Return the counts that aren't 0, each after a comma, to continue a sentence."""
+    return "".join(f", {count:,} {name}" for name, count in counts.items() if count)
+
+
+def _format_success(rate: float | None) -> str:
+    return "" if rate is None else f" {rate:.1%} of the known outcomes are right."
 
 
 def describe_simulation(result: SimulateResult) -> Iterator[PageBlock]:
     opening = "Made the log" if result.created else "That simulation is already in the log"
     splits = ", ".join(f"{name} ({size:,})" for name, size in result.splits.items()) or "none"
     yield (
-        f"{opening} {result.log}: {format_count(result.interactions, 'interaction')} with "
+        f"{opening} '{result.log}': {format_count(result.interactions, 'interaction')} with "
         f"{result.settings['options']} options, {result.right:,} right and {result.wrong:,} wrong. "
         f"Labelled splits: {splits}."
     )
     if result.rounds:
-        yield Table(
-            f"Rounds, with {format_count(sum(each.errors for each in result.rounds), 'error')} in all",
-            [
-                *(Column(t, essential=True) for t in ("round", "interactions", "errors")),
-                label("then trained"),
-            ],
-            [[str(r.round), f"{r.interactions:,}", f"{r.errors:,}", r.run] for r in result.rounds],
-        )
+        errors = format_count(sum(r.errors for r in result.rounds), "error")
+        rows = [
+            [*fmt.format_counts(r.round, r.interactions, r.errors), r.run] for r in result.rounds
+        ]
+        columns = [*number_columns("round", "interactions", "errors"), label("then trained")]
+        yield Table(f"Rounds, with {errors} in all", columns, rows)
 
 
 def describe_logs(summaries: Sequence[LogSummary]) -> Iterator[PageBlock]:
-    if not summaries:
-        yield "There are no logs yet."
-        return
-    yield Table(
-        "",
-        [
-            label("log"),
-            Column("interactions", essential=True),
-            Column("runs", essential=True),
-            label("source"),
-        ],
-        [
-            [s.name + " (current)" * s.current, f"{s.interactions:,}", str(s.runs), _source(s)]
-            for s in summaries
-        ],
-    )
+    rows = []
+    for log in summaries:
+        name = f"{log.name} (current)" if log.current else log.name
+        rows.append([name, *fmt.format_counts(log.interactions, log.runs), _format_source(log)])
+    columns = [label("log"), *number_columns("interactions", "runs"), label("source")]
+    yield Table("", columns, rows) if rows else "There are no logs yet."
 
 
-def _source(summary: LogSummary) -> str:
+def _format_source(summary: LogSummary) -> str:
     if not summary.simulated:
         return "real"
-    given = summary.settings
-    if "labels" in given:
-        return f"a study's heads, trained on {given['labels']}"
-    usual = {"rule": "epsilon", "rounds": 1}
-    keys = ["options", "epsilon", "flip", "seed", *(k for k in usual if given[k] != usual[k])]
-    details = ", ".join(f"{key} {given[key]}" for key in keys)
-    return f"simulated {given['dataset']}: {details}"
+    settings = summary.settings
+    if "labels" in settings:
+        return f"a study's heads, trained on {settings['labels']}"
+    defaults = {"rule": "epsilon", "rounds": 1}
+    keys = ["options", "epsilon", "flip", "seed"]
+    keys += [key for key in defaults if settings[key] != defaults[key]]
+    details = ", ".join(f"{key} {settings[key]}" for key in keys)
+    return f"simulated {settings['dataset']}: {details}"
 
 
 def describe_import(result: LogImportResult) -> Iterator[PageBlock]:
-    yield Table(
-        "",
-        [label("field"), label("from column")],
-        [[field, " + ".join(columns)] for field, columns in result.mapping.items()]
-        + [["(ignored)", join_names(result.ignored_columns)]] * bool(result.ignored_columns),
-    )
-    found = {name: f"{getattr(result, name):,}" for name in ("rows", "options", "right", "wrong")}
-    found |= {"success": _share(result.success_rate)}
-    found |= {name: f"{getattr(result, name):,}" for name in ("pending", "duplicates", "invalid")}
-    yield _figures("", found)
-    if result.erased:
-        yield f"{format_count(result.erased, 'row')} had been erased, and their text stayed out."
-    added = f"{format_count(result.added, 'interaction')} to the log {result.log}"
+    added = f"{format_count(result.added, 'interaction')} to the log '{result.log}'"
     if result.dry_run:
         yield f"This was a dry run. It would add {added}."
     else:
         yield f"Added {added}, and {format_count(result.outcomes_added or 0, 'new outcome')}."
+    skipped = _format_nonzero({"already in the log": result.duplicates, "invalid": result.invalid})
+    text = f"The file has {format_count(result.rows, 'row')} and "
+    text += f"{format_count(result.options, 'option')}: {_format_outcomes(result)}{skipped}."
+    text += _format_success(result.success_rate)
+    if result.erased:
+        text += f" The text of {format_count(result.erased, 'erased row')} was not imported again."
+    yield text
+    rows = [[field, " + ".join(columns)] for field, columns in result.mapping.items()]
+    # A column that was matched to a field by another name may be a wrong guess, so say so always.
+    renamed = [f"{field} from '{source}'" for field, source in rows if source != field]
+    notes = [f"Read {', '.join(renamed)}."] if renamed else []
+    if result.ignored_columns:
+        rows.append(["(ignored)", join_names(result.ignored_columns)])
+        notes.append(f"Ignored columns: {join_names(result.ignored_columns)}.")
+    table = Table("", text_columns("field", "from column"), rows)
+    yield table if result.dry_run else Verbose(table, " ".join(notes) or None)
 
 
 def describe_new_outcomes(result: OutcomeImportResult) -> Iterator[PageBlock]:
-    others = {"already there": result.repeats, "still pending": result.pending}
-    rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
-    yield f"Recorded {format_count(result.added, 'outcome')} in the log {result.log}{rest}."
+    others = _format_nonzero({"already there": result.repeats, "still pending": result.pending})
+    yield f"Recorded {format_count(result.added, 'outcome')} in the log '{result.log}'{others}."
 
 
-def _figures(title: str, figures: dict[str, str]) -> Table:
-    return Table(
-        title,
-        [Column(name, essential=True) for name in figures],
-        [list(figures.values())],
-        foldable=len(figures) > 7,
-    )
-
-
-def describe_stats(result: LogStats, every_option: bool) -> Iterator[PageBlock]:
-    rare = {
+def describe_stats(result: LogStats, all_options: bool) -> Iterator[PageBlock]:
+    special = {
         "corrections": result.corrections,
         "deferred": result.deferred,
         "shadowed": result.shadowed,
         "inferred": result.inferred,
         "unsettled": result.unsettled,
         "erased": result.erased,
-        "orphans": result.orphan_outcomes,
+        "outcomes with no interaction": result.orphan_outcomes,
     }
-    size = format_count(result.interactions, "interaction")
-    yield _figures(
-        f"The log {result.log}: {size} {result.scope}".strip(),
-        {
-            "right": f"{result.right:,}",
-            "wrong": f"{result.wrong:,}",
-            "success": _share(result.success_rate),
-            "pending": f"{result.pending:,} ({_share(result.pending_share)})",
-            **{name: f"{count:,}" for name, count in rare.items() if count},
-        },
+    size = f"{format_count(result.interactions, 'interaction')} {result.scope}".strip()
+    yield (
+        f"The log '{result.log}' has {size}: {_format_outcomes(result)} "
+        f"({fmt.format_percent(result.pending_share)}){_format_nonzero(special)}."
+        f"{_format_success(result.success_rate)}"
     )
     if result.options:
-        yield _by_option(result.options, every_option)
+        table = _tabulate_options(result.options, all_options)
+        yield table if all_options else Verbose(table)
     if len(result.over_time) > 1:
-        yield Table(
-            f"By {result.period}",
-            [label("from"), *map(Column, ("interactions", "right", "wrong", "pending", "success"))],
-            [
-                [
-                    str(p.start),
-                    *(f"{count:,}" for count in (p.interactions, p.right, p.wrong, p.pending)),
-                    _share(p.success_rate),
-                ]
-                for p in result.over_time
-            ],
-        )
-    verdict = [
-        "This log can teach a head." if result.teachable else "This log can't teach a head yet."
-    ]
+        rows = []
+        for period in result.over_time:
+            counts = fmt.format_counts(
+                period.interactions, period.right, period.wrong, period.pending
+            )
+            rows.append([str(period.start), *counts, fmt.format_percent(period.success_rate)])
+        columns = map(Column, ("interactions", "right", "wrong", "pending", "success"))
+        yield Verbose(Table(f"By {result.period}", [label("from"), *columns], rows))
     if result.with_propensity:
-        verdict.append(
+        yield Verbose(
             f"Propensities run from {result.min_propensity:.3g} to {result.max_propensity:.3g}, "
-            f"and are known for {result.with_propensity:,}."
+            f"and are known for {format_count(result.with_propensity, 'row')}."
         )
-    yield " ".join([verdict[0], *result.advice, *verdict[1:]])
+    verdict = "can learn from this log" if result.teachable else "can't learn from this log yet"
+    yield " ".join([f"A head {verdict}.", *result.advice])
 
 
-def _by_option(options: Sequence[OptionStats], every_option: bool) -> Table:
+def _tabulate_options(options: Sequence[OptionStats], all_options: bool) -> Table:
     title = "By option"
-    if not every_option and len(options) > _MOST_OPTIONS:
-        title = f"The {_MOST_OPTIONS} most taken of {len(options):,} options (--all lists them all)"
-        options = sorted(options, key=lambda option: -option.taken)[:_MOST_OPTIONS]
-    return Table(
-        title,
-        [label("option"), *map(Column, ("success", "right", "wrong", "taken", "offered"))],
-        [
-            [
-                o.title,
-                _share(o.success_rate),
-                *(f"{count:,}" for count in (o.right, o.wrong, o.taken, o.offered)),
-            ]
-            for o in options
-        ],
-    )
-
-
-_MOST_ROWS = 500
+    if not all_options and len(options) > _MAX_OPTIONS:
+        title = f"The {_MAX_OPTIONS} most taken of {len(options):,} options (--all lists them all)"
+        options = sorted(options, key=lambda option: -option.taken)[:_MAX_OPTIONS]
+    rows = []
+    for option in options:
+        counts = fmt.format_counts(option.right, option.wrong, option.taken, option.offered)
+        rows.append([option.title, fmt.format_percent(option.success_rate), *counts])
+    columns = map(Column, ("success", "right", "wrong", "taken", "offered"))
+    return Table(title, [label("option"), *columns], rows)
 
 
 def format_totals(total: ActivityTotals) -> str:
     return (
-        f"{format_count(total.interactions, 'interaction')}: {total.right:,} right, {total.wrong:,} "
-        f"wrong, {total.pending:,} pending ({format_percent(total.pending_share)}), "
-        f"{total.deferred:,} deferred"
+        f"{format_count(total.interactions, 'interaction')}: {_format_outcomes(total)} "
+        f"({fmt.format_percent(total.pending_share)}), {total.deferred:,} deferred"
     )
 
 
-def tabulate_outcome_counts(title: str, by: str, rows: Sequence[ActivityTotals]) -> Table:
-    columns = [label(by), *(Column(x, essential=True) for x in ("rows", "right", "pending"))]
-    cells = [
-        [
-            r.name,
-            f"{r.interactions:,}",
-            format_percent(r.success_rate),
-            format_percent(r.pending_share),
-            f"{r.wrong:,}",
-        ]
-        for r in rows[:_MOST_ROWS]
-    ]
-    return Table(title, [*columns, Column("errors")], cells)
+def tabulate_outcome_counts(title: str, by: str, groups: Sequence[ActivityTotals]) -> Table:
+    rows = []
+    for group in groups[:_MAX_ROWS]:
+        shares = map(fmt.format_percent, (group.success_rate, group.pending_share))
+        rows.append([group.name, f"{group.interactions:,}", *shares, f"{group.wrong:,}"])
+    columns = [label(by), *number_columns("rows", "right", "pending"), Column("errors")]
+    return Table(title, columns, rows)
 
 
-def tabulate_decisions(listed: Sequence[DecisionListRow], marked: bool) -> Table:
-    rows = [
-        [
-            *(
-                d.id,
-                d.route,
-                format_confidence(d.confidence),
-                truncate_line(d.action or f"by {d.rule}", 28),
-            ),
-            *(f"{d.decided_at:%m-%d %H:%M}", str(d.policy_version)),
-        ]
-        for d in listed
-    ]
-    columns = [label("id"), label("route"), Column("confidence", essential=True), label("action")]
-    title = "Newest decisions" + " of the marked heads" * marked
+def tabulate_decisions(decisions: Sequence[DecisionListRow], marked: bool) -> Table:
+    rows = []
+    for decision in decisions:
+        action = truncate_line(decision.action or f"by {decision.rule}", 28)
+        row = [decision.id, decision.route, fmt.format_confidence(decision.confidence), action]
+        rows.append([*row, f"{decision.decided_at:%m-%d %H:%M}", str(decision.policy_version)])
+    columns = [*text_columns("id", "route"), *number_columns("confidence"), label("action")]
+    title = "Newest decisions of the marked heads" if marked else "Newest decisions"
     return Table(title, [*columns, Column("UTC"), Column("policy")], rows)
 
 
-_MOST_PAIRS, _MOST_HEADS = 10, 12
-
-
 def describe_settling(result: SettlingResult) -> Iterator[PageBlock]:
-    if result.settling_hours is None:
-        said = [f"The log {result.log} has no settling time, so every outcome counts at once."]
-    else:
-        time = datetimes.format_duration(timedelta(hours=result.settling_hours))
-        said = [
-            f"Rows of the log {result.log} settle after {time}; {result.unsettled:,} haven't yet."
-        ]
+    text = f"The log '{result.log}' has no settling time, so every outcome counts at once."
+    if result.settling_hours is not None:
+        duration = datetimes.format_duration(timedelta(hours=result.settling_hours))
+        text = f"Rows of the log '{result.log}' settle after {duration}, and "
+        text += f"{result.unsettled:,} haven't settled yet."
     if result.infer_right:
-        said.append(f"A settled row with no complaint counts as right: {result.inferred:,} so far.")
+        text += f" A settled row with no complaint counts as right: {result.inferred:,} so far."
     elif result.settling_hours is not None:
-        said.append("Without --infer-right, a row with no outcome stays pending.")
+        text += " Without --infer-right, a row with no outcome stays pending."
     if result.withdrawn:
-        said.append(f"Took back {format_count(result.withdrawn, 'inferred outcome')}.")
-    yield " ".join(said)
+        text += f" Withdrew {format_count(result.withdrawn, 'inferred outcome')}."
+    yield text
 
 
 def describe_shadow(result: ShadowReport) -> Iterator[PageBlock]:
-    same, differ = result.agreed, result.disagreed
-    rows = [
-        ("agreed, and right", same.both_right),
-        ("agreed, and wrong", same.both_wrong),
-        ("disagreed: the head was right", differ.head_right),
-        ("disagreed: the other was right", differ.other_right),
-        ("disagreed: neither was right", differ.neither_right),
-        ("disagreed: the other was wrong, with no correction", differ.other_wrong),
-        ("no outcome yet", same.pending + differ.pending),
-        ("no action reported yet", result.awaiting_action),
-    ]
+    agreed, disagreed, percent = result.agreed, result.disagreed, fmt.format_percent
+    cases = {
+        "agreed, and right": agreed.both_right,
+        "agreed, and wrong": agreed.both_wrong,
+        "disagreed: the head was right": disagreed.head_right,
+        "disagreed: the other was right": disagreed.other_right,
+        "disagreed: neither was right": disagreed.neither_right,
+        "disagreed: the other was wrong, with no correction": disagreed.other_wrong,
+        "no outcome yet": agreed.pending + disagreed.pending,
+        "no action reported yet": result.awaiting_action,
+    }
+    heads = join_names(result.heads, 3) or "A head"
     yield Table(
-        f"{join_names(result.heads, 3) or 'A head'} in shadow: {format_count(result.n, 'recommendation')}",
-        [label(""), Column("cases", essential=True), Column("share", essential=True)],
-        [[name, f"{count:,}", format_percent(count / result.n)] for name, count in rows if count],
+        f"{heads} in shadow: {format_count(result.n, 'recommendation')}",
+        [label(""), *number_columns("cases", "share")],
+        [[name, f"{count:,}", percent(count / result.n)] for name, count in cases.items() if count],
     )
-    if result.pairs:
-        counts = [Column(title, essential=True) for title in ("cases", "head right", "other right")]
-        counts += map(Column, ("neither", "unknown"))
-        yield Table(
-            "The commonest disagreements",
-            [*map(label, ("recommended", "taken")), *counts],
-            [
-                [f"{p.label}: " * bool(p.label) + p.recommendation, p.action, *_counts(p)]
-                for p in result.pairs[:_MOST_PAIRS]
-            ],
+    rows = []
+    for pair in result.pairs[:_MAX_PAIRS]:
+        unknown = pair.other_wrong + pair.pending
+        counts = fmt.format_counts(
+            pair.n, pair.head_right, pair.other_right, pair.neither_right, unknown
         )
+        rows.append([fmt.format_option(pair.label, pair.recommendation), pair.action, *counts])
+    if rows:
+        columns = text_columns("recommended", "taken")
+        columns += [*number_columns("cases", "head right", "other right"), Column("neither")]
+        yield Table("The most common disagreements", [*columns, Column("unknown")], rows)
     if not (other := result.other_accuracy).of:
-        yield "No outcome names an action yet. Send them: log outcome ID right --action OPTION."
+        yield "No outcome names an action yet. Use `log outcome ID right --action OPTION`."
         return
     low, high = result.head_accuracy_low.value, result.head_accuracy_high.value
-    ours = (
-        format_percent(low)
-        if low == high
-        else f"between {format_percent(low)} and {format_percent(high)}"
-    )
-    said = (
-        f"Of {format_count(other.of, 'case')} with an outcome, the other system got "
-        f"{format_percent(other.value)} right, and the head {ours}."
-    )
-    if result.risk.of:
-        said += (
-            f" Its policy would have acted on {format_percent(result.would_act.value)} of all cases, with "
-            f"{format_percent(result.risk.value)} errors ({format_percent(result.risk.low)} to "
-            f"{format_percent(result.risk.high)}) where that is known."
+    accuracy = percent(low) if low == high else f"between {percent(low)} and {percent(high)}"
+    text = f"Of {format_count(other.of, 'case')} with an outcome, the other system got "
+    text += f"{percent(other.value)} right, and the head {accuracy}."
+    if (risk := result.risk).of:
+        text += (
+            f" The head's policy would have acted on {percent(result.would_act.value)} of all "
+            f"cases, with {percent(risk.value)} errors ({percent(risk.low)} to "
+            f"{percent(risk.high)}) where the outcome is known."
         )
-    yield said
+    yield text
     if result.inferred:
         yield (
-            f"In {result.inferred:,} disagreements the other system counts as right only because "
-            "nobody complained. That leans against the head, so read some: --output FILE."
+            f"In {result.inferred:,} disagreements, the other system counts as right only because "
+            "nobody complained. That is biased against the head, so read some with --output FILE."
         )
-
-
-def _counts(each: DisagreementCounts) -> list[str]:
-    counts = (each.n, each.head_right, each.other_right, each.neither_right)
-    return [f"{count:,}" for count in (*counts, each.other_wrong + each.pending)]
 
 
 def format_erasure_target(result: EraseResult) -> str:
-    others = f", and of {result.sharing:,} more with the very same text," * bool(result.sharing)
+    others = f" (and of {result.sharing:,} more with the same text)" if result.sharing else ""
     return f"the text of {format_count(result.interactions, 'interaction')}{others}"
 
 
 def describe_erasure(result: EraseResult) -> Iterator[PageBlock]:
-    before = f" {result.already_erased:,} had been erased before." * bool(result.already_erased)
+    target = format_erasure_target(result)
+    earlier = f" {result.already_erased:,} had been erased before." if result.already_erased else ""
     if result.dry_run:
-        yield f"This was a dry run. It would erase {format_erasure_target(result).rstrip(',')}.{before}"
+        yield f"This was a dry run. It would erase {target}.{earlier}"
     else:
         yield (
-            f"Erased {format_erasure_target(result)} from the store, with "
-            f"{format_count(result.results, 'evaluated row')}, "
-            f"{format_count(result.cached_features, 'cached feature')} and "
-            f"{format_count(result.media_files, 'media file')}.{before}"
+            f"Erased {target} from the store, with {format_count(result.results, 'evaluated row')}"
+            f", {format_count(result.cached_features, 'cached feature')} and "
+            f"{format_count(result.media_files, 'media file')}.{earlier}"
         )
-    if result.heads:
-        live_first = sorted(result.heads, key=lambda each: not each.live)
-        names = [
-            f"{each.log}/" * (each.log != result.log) + each.head + " (live)" * each.live
-            for each in live_first
-        ]
+    names = [
+        fmt.format_live(run.head if run.log == result.log else f"{run.log}/{run.head}", run.live)
+        for run in sorted(result.heads, key=lambda run: not run.live)
+    ]
+    if names:
         yield (
-            f"These heads hold no text, but were made with it: {join_names(names, _MOST_HEADS)}. To be "
-            "rid of that, train and promote a new one, and then use `runs remove`."
+            f"These heads hold no text, but were trained with it: {join_names(names, _MAX_HEADS)}. "
+            "To replace them, train and promote a new head, and then use `runs remove`."
         )
     kinds = {"backup, with the text": result.backups, "exported head": result.exported_heads}
-    if rows := [
+    rows = [
         [
             kind,
-            f"{each.made_at:%Y-%m-%d}",
-            each.path + ("" if each.exists else " (no longer there)"),
+            f"{copy.made_at:%Y-%m-%d}",
+            copy.path + ("" if copy.exists else " (no longer there)"),
         ]
-        for kind, own in kinds.items()
-        for each in own
-    ]:
-        yield Table("Copies to erase from or delete", list(map(label, ("", "made", "path"))), rows)
+        for kind, copies in kinds.items()
+        for copy in copies
+    ]
+    if rows:
+        yield Table("Copies to erase from or delete", text_columns("", "made", "path"), rows)

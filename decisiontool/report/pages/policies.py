@@ -1,115 +1,106 @@
-"""Pages about making and listing policies.
-
-Pages about what policies do to logged decisions: `policy replay`, `diff` and `check`.
-
-Pages about a log's options.
-"""
+"""Pages about fitting, listing, replaying and monitoring policies."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import format_count, join_names
-from decisiontool.report import formatting
-from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
-from decisiontool.schema.records import as_text
+from decisiontool.escaping import escape_controls
+from decisiontool.report import formatting as fmt
+from decisiontool.report.blocks import (
+    Cell,
+    Column,
+    PageBlock,
+    Table,
+    Verbose,
+    label,
+    number_columns,
+    text_columns,
+)
 
 if TYPE_CHECKING:
     from decisiontool.policies.fitting import PolicyFitResult
-    from decisiontool.policies.option_edits import OptionChange, OptionSummary
     from decisiontool.policies.policy_replay import PolicyEffect, PolicyReplayResult
     from decisiontool.policies.policy_versions import PolicyHistory, PolicySummary
     from decisiontool.policies.risk_monitor import PolicyCheckResult
 
-
-def format_confidence(value: float | None) -> str:
-    """Thresholds crowd towards 1, so it keeps two digits of the gap."""
-    if value is None:
-        return "none"
-    places = next((n for n in range(3, 12) if 1 - value >= 10 ** (1 - n) or value == 1), 12)
-    return f"{value:.{places}f}"
-
-
-def format_percent(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.1%}"
+_MAX_ROWS = 10
+_CORRECTNESS = {True: "right", False: "wrong", None: "unknown"}
 
 
 def describe_policy_fit(result: PolicyFitResult) -> Iterator[PageBlock]:
     rows = f"{format_count(result.n, 'answer')} from {result.data}"
     if len(result.parts) > 1:
-        yield Table(
-            "",
-            [
-                label("question"),
-                label("option"),
-                Column("answers"),
-                label("threshold"),
-                Column("more needed"),
-            ],
-            [
-                [
-                    *(part.question, part.option or "all", f"{part.n:,}"),
-                    "defers" if part.threshold is None else format_confidence(part.threshold),
-                    f"{part.rows_needed:,}" if part.rows_needed else "",
-                ]
-                for part in result.parts
-            ],
-        )
+        yield _describe_thresholds(result)
     if result.policy is None:
-        yield f"No threshold qualifies for {result.head}, on {rows}. {_remedy(result)}"
+        yield f"No threshold qualifies for {result.head}, on {rows}. {_suggest_remedy(result)}"
         return
-    rule = (
-        "at those thresholds"
-        if len(result.parts) > 1
-        else f"from a probability of {format_confidence(result.threshold)}"
-    )
+    threshold = fmt.format_confidence(result.threshold)
+    rule = f"when its confidence is at least {threshold}"
     if result.method == "conformal":
-        rule = f"when exactly one option reaches a probability of {format_confidence(result.threshold)}"
+        rule = f"when exactly one option reaches a probability of {threshold}"
+    elif len(result.parts) > 1:
+        rule = "at those thresholds"
     cost = "" if result.cost is None else f", at a cost of {result.cost:.3g} a case"
     yield (
         f"Policy {result.policy} ({result.name}, {'live' if result.live else 'a draft'}) lets "
-        f"{result.head} act {rule}. On {rows}, it takes {format_percent(result.coverage)}, with "
-        f"{format_percent(result.risk)} of those wrong{cost}."
+        f"{result.head} act {rule}. On {rows}, it automates {fmt.format_percent(result.coverage)}, "
+        f"and {fmt.format_percent(result.risk)} of the automated answers are wrong{cost}."
     )
-    promise = ""
+    guarantee = f"The guarantee is {result.guarantee}"
     if result.max_risk is not None and result.confidence is not None:
-        sure = f"with {100 * result.confidence:g}% confidence"
-        promise = (
-            f": {'roughly ' * bool(result.reasons)}{sure}, at most {100 * result.max_risk:g}% of "
-            "the answers taken are wrong, while traffic stays like these rows"
+        guarantee += (
+            f": with {'roughly ' if result.reasons else ''}{100 * result.confidence:g}% "
+            f"confidence, at most {100 * result.max_risk:g}% of automated answers are wrong, as "
+            "long as new cases are like these rows"
         )
-    yield f"The guarantee is {result.guarantee}{promise}."
+    yield f"{guarantee}."
     if result.reasons:
         yield Table("", [label("why it is only estimated")], [[why] for why in result.reasons])
 
 
-def _remedy(result: PolicyFitResult) -> str:
+def _describe_thresholds(result: PolicyFitResult) -> Verbose:
+    rows = []
+    for part in result.parts:
+        threshold = "defers" if part.threshold is None else fmt.format_confidence(part.threshold)
+        needed = f"{part.rows_needed:,}" if part.rows_needed else ""
+        rows.append([part.question, part.option or "all", f"{part.n:,}", threshold, needed])
+    columns = [*text_columns("question", "option"), Column("answers"), label("threshold")]
+    fitted = sum(part.threshold is not None for part in result.parts)
+    brief = f"Found a threshold for {fitted:,} of {len(rows):,} options or questions."
+    if fitted < len(rows):
+        brief += " The others are always deferred."
+    return Verbose(Table("", [*columns, Column("more needed")], rows), brief)
+
+
+def _suggest_remedy(result: PolicyFitResult) -> str:
     if result.rows_needed is not None:
         return (
-            f"It needs about {format_count(result.rows_needed, 'more row')} like these, which the head "
-            "didn't train on, or a looser limit. The live policy stays as it is."
+            f"The fit needs a looser limit, or about {format_count(result.rows_needed, 'more row')}"
+            " like these that the head wasn't trained on. The live policy stays as it is."
         )
     if not result.parts:
-        return "The policy's other rules defer every one of them."
+        return "The policy's other rules defer every one of these answers."
     return {
-        "risk": "Even its most confident answers are wrong too often, so more rows like these "
-        "wouldn't help. Raise --max-risk, or train a better head.",
+        "risk": "Even the head's most confident answers are wrong too often, so more rows like "
+        "these wouldn't help. Raise --max-risk, or train a better head.",
         "cost": "Deferring every case is cheapest.",
-        "conformal": "No set would have exactly one option.",
+        "conformal": "No conformal set would have exactly one option.",
     }[result.method]
 
 
 def summarise_rules(rules: Mapping[str, Any]) -> str:
+    nouns = {"thresholds": "option threshold", "questions": "question table"}
     parts = []
     for key, value in rules.items():
         name = key.replace("_", " ")
-        if key in ("thresholds", "questions", "auxiliary"):
-            noun = {"thresholds": "option threshold", "questions": "question table"}
-            parts.append(format_count(len(value), noun.get(key, "auxiliary condition")))
+        if key in (*nouns, "auxiliary"):
+            parts.append(format_count(len(value), nouns.get(key, "auxiliary condition")))
         elif key in ("threshold", "conformal"):
-            parts.append(f"{name} {format_confidence(value)}")
+            parts.append(f"{name} {fmt.format_confidence(value)}")
         elif key != "costs" and value is not True:
             parts.append(f"{name} {join_names(value, 3) if isinstance(value, list) else value}")
         elif key == "require_threshold":
@@ -123,7 +114,16 @@ def describe_policy(result: PolicySummary) -> Iterator[PageBlock]:
     yield f"Policy {result.policy} ({result.name}{owner}) {state}: {summarise_rules(result.rules)}."
 
 
-def _time(time: datetime | None) -> str:
+def format_policy_file(result: PolicySummary, verbose: bool) -> str:
+    """Return a policy as TOML. With `verbose`, add its hash and what its fit found as comments."""
+    if not verbose:
+        return result.toml
+    facts = flatten_keys({"live": result.live, "sha256": result.sha256, "fit": result.evidence})
+    comments = (f"# {key}: {value}" for key, value in facts if value not in (None, []))
+    return "\n".join([result.toml, *map(escape_controls, comments), ""])
+
+
+def _format_time(time: datetime | None) -> str:
     return f"{time:%Y-%m-%d %H:%M}" if time else ""
 
 
@@ -133,119 +133,80 @@ def describe_policies(result: PolicyHistory) -> Iterator[PageBlock]:
         yield tabulate_switches(result)
 
 
-def _texts(*titles: str) -> list[Column]:
-    return [Column(title, numeric=False) for title in titles]
-
-
 def tabulate_versions(result: PolicyHistory) -> Table:
-    return Table(
-        f"Policies of the log {result.log}",
-        [
-            *map(label, ("policy", "name", "rules")),
-            *_texts("guarantee", "reason", "head", "by", "UTC"),
-        ],
-        [
-            [
-                f"{p.policy}{' (live)' * p.live}",
-                *(p.name, summarise_rules(p.rules), p.guarantee or "", p.reason, p.head or "any"),
-                *(p.author, _time(p.created_at)),
-            ]
-            for p in result.policies
-        ],
-    )
+    rows = []
+    for policy in result.policies:
+        row = [fmt.format_live(policy.policy, policy.live), policy.name]
+        row += [summarise_rules(policy.rules), policy.guarantee or "", policy.reason]
+        rows.append([*row, policy.head or "any", policy.author, _format_time(policy.created_at)])
+    columns = text_columns("policy", "name", "rules")
+    columns += text_columns("guarantee", "reason", "head", "by", "UTC", essential=False)
+    return Table(f"Policies of the log '{result.log}'", columns, rows)
 
 
 def tabulate_switches(result: PolicyHistory) -> Table:
-    return Table(
-        "What was live",
-        [*map(label, ("from UTC", "head", "policy")), *_texts("reason", "by")],
-        [
-            [
-                _time(s.created_at),
-                s.head,
-                str(s.policy),
-                "(rollback) " * s.rollback + s.reason,
-                s.author,
-            ]
-            for s in result.switches
-        ],
-    )
-
-
-_SHOWN = 10
+    rows = []
+    for switch in result.switches:
+        time = _format_time(switch.created_at)
+        reason = f"(rollback) {switch.reason}" if switch.rollback else switch.reason
+        rows.append([time, switch.head, str(switch.policy), reason, switch.author])
+    columns = text_columns("from UTC", "head", "policy")
+    return Table("What was live", columns + text_columns("reason", "by", essential=False), rows)
 
 
 def describe_replay(result: PolicyReplayResult) -> Iterator[PageBlock]:
-    sides = (result.before, result.after)
-    titles = [
-        f"policy {side.policy}" if side.policy else usual
-        for side, usual in zip(sides, ("as decided", "replayed"), strict=True)
-    ]
+    before, after = result.before, result.after
+    titles = (
+        f"policy {before.policy}" if before.policy else "as decided",
+        f"policy {after.policy}" if after.policy else "replayed",
+    )
     if result.differences:
-        rows = [[key, *map(_value, pair)] for key, pair in result.differences.items()]
-        yield Table("", list(map(label, ("rule", *titles))), rows)
+        rules = [[key, *map(_format_rule, pair)] for key, pair in result.differences.items()]
+        yield Table("", text_columns("rule", *titles), rules)
     if result.other_heads:
         yield (
-            f"Left out: {format_count(result.other_heads, 'decision')} by another head than the policy "
-            "belongs to. Only that head's probabilities could be routed by it."
+            f"Left out {format_count(result.other_heads, 'decision')} by other heads, because a "
+            "policy can route only the probabilities of the head that it belongs to."
         )
     if not result.n:
-        yield "There is no decision to replay. `decisiontool decide` makes them."
+        yield "There is no decision to replay. Make some with `decisiontool decide`."
         return
-    cells = [_effect(side, [*result.before.rules, *result.after.rules]) for side in sides]
-    yield Table(
-        format_count(result.n, "decision"),
-        [label(""), *(Column(title, essential=True) for title in titles)],
-        [[name, cells[0][name], cells[1][name]] for name in cells[0]],
-    )
+    old, new = (_format_effect(side, [*before.rules, *after.rules]) for side in (before, after))
+    rows = [[name, old[name], new[name]] for name in old]
+    yield Table(format_count(result.n, "decision"), [label(""), *number_columns(*titles)], rows)
     costs = result.costs
+    matrix = ", except where the cost matrix differs" if costs["matrix"] else ""
     yield (
-        f"An error costs {costs['wrong']:g} and a deferral {costs['defer']:g}"
-        f"{', but for the matrix' * bool(costs['matrix'])}. Where nobody has said whether an "
-        "answer is right, the cost takes the head's own word."
+        f"An error costs {costs['wrong']:g} and a deferral {costs['defer']:g}{matrix}. Where an "
+        "answer has no outcome, its cost is estimated from the head's own confidence."
     )
-    if not result.changed:
-        yield "No route changes."
-        return
-    yield Table(
-        f"{result.changed:,} change route: {result.newly_deferred:,} to defer, and "
-        f"{result.newly_acted:,} to act" + f". The first {_SHOWN}" * (result.changed > _SHOWN),
-        [
-            label("id"),
-            label("answer"),
-            Column("confidence"),
-            label("now"),
-            label("rule"),
-            label("it was"),
-        ],
-        [
-            [
-                *(
-                    c.id,
-                    f"{c.label}: {c.answer}" if c.label else c.answer,
-                    format_confidence(c.confidence),
-                ),
-                *(c.after, c.rule, {True: "right", False: "wrong", None: "unknown"}[c.right]),
-            ]
-            for c in result.changes[:_SHOWN]
-        ],
-    )
+    yield _tabulate_route_changes(result) if result.changed else "No route changes."
 
 
-def _value(value: Any) -> str:
-    return (
-        ""
-        if value is None
-        else ", ".join(map(str, value))
-        if isinstance(value, list)
-        else str(value)
-    )
+def _tabulate_route_changes(result: PolicyReplayResult) -> Table:
+    title = f"{result.changed:,} change route: {result.newly_deferred:,} to defer, and "
+    title += f"{result.newly_acted:,} to act"
+    if result.changed > _MAX_ROWS:
+        title += f". The first {_MAX_ROWS}"
+    rows = []
+    for change in result.changes[:_MAX_ROWS]:
+        row = [change.id, fmt.format_option(change.label, change.answer)]
+        row += [fmt.format_confidence(change.confidence), change.after, change.rule]
+        rows.append([*row, _CORRECTNESS[change.right]])
+    columns = [*text_columns("id", "answer"), Column("confidence")]
+    return Table(title, columns + text_columns("now", "rule", "outcome"), rows)
 
 
-def _effect(effect: PolicyEffect, rules: list[str]) -> dict[str, Cell | str]:
+def _format_rule(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def _format_effect(effect: PolicyEffect, rules: list[str]) -> dict[str, Cell | str]:
     return {
-        "coverage": format_percent(effect.coverage),
-        "error rate, where known": formatting.format_share(effect.risk),
+        "coverage": fmt.format_percent(effect.coverage),
+        "error rate, where known": fmt.format_estimate(effect.risk),
         "taken, known wrong": f"{effect.risk.count:,}",
         "taken, outcome unknown": f"{effect.unjudged:,}",
         "cost a case": f"{effect.cost:.4g}",
@@ -254,88 +215,23 @@ def _effect(effect: PolicyEffect, rules: list[str]) -> dict[str, Cell | str]:
 
 
 def describe_policy_check(result: PolicyCheckResult) -> Iterator[PageBlock]:
-    if result.parts:
-        yield Table(
-            "Recent answers taken",
-            [
-                *map(label, ("question", "option")),
-                *map(Column, ("outcomes", "pending")),
-                *(Column(title, essential=True) for title in ("error rate", "evidence")),
-                label(""),
-            ],
-            [
-                [
-                    *(p.question, p.option or "all", f"{p.risk.of:,}", f"{p.pending:,}"),
-                    *(formatting.format_share(p.risk), f"{p.evidence:z.1f}", "broken" * p.broken),
-                ]
-                for p in result.parts[:_SHOWN]
-            ],
-        )
-    promise = f"policy {result.policy}'s promise of at most {100 * result.max_risk:g}% errors"
+    rows: list[list[Cell | str]] = []
+    for part in result.parts[:_MAX_ROWS]:
+        row = [part.question, part.option or "all", *fmt.format_counts(part.risk.of, part.pending)]
+        status = "broken" if part.broken else ""
+        rows.append([*row, fmt.format_estimate(part.risk), f"{part.evidence:z.1f}", status])
+    if rows:
+        columns = [*text_columns("question", "option"), Column("outcomes"), Column("pending")]
+        columns += [*number_columns("error rate", "evidence"), label("")]
+        yield Table("Recent automated answers", columns, rows)
+    limit = f"policy {result.policy}'s limit of {100 * result.max_risk:g}% errors"
     if result.passed:
-        needed = f"That would take evidence of {result.evidence_needed:.1f}."
-        yield f"Nothing shows {promise} to be broken. {needed}"
+        needed = f"The check fails when the evidence reaches {result.evidence_needed:.1f}."
+        yield f"Recent outcomes don't show that {limit} is broken. {needed}"
     else:
         worst = result.parts[0].stretch
         yield (
-            f"Recent outcomes break {promise}: in one run of {format_count(worst.of, 'answer')}, "
-            f"{worst.count:,} were wrong ({format_percent(worst.value)}). Fit it again, or activate a "
-            "stricter policy."
+            f"Recent outcomes break {limit}: of {format_count(worst.of, 'answer')} in a row, "
+            f"{worst.count:,} were wrong ({fmt.format_percent(worst.value)}). Fit the policy "
+            "again, or activate a stricter one."
         )
-
-
-_MOST_CHARACTERS = 60
-
-
-def describe_options(options: Sequence[OptionSummary]) -> Iterator[PageBlock]:
-    if not options:
-        yield "The log has no options yet. `log import` and `options add` bring them."
-        return
-    several = len({each.question for each in options}) > 1
-    rows = [
-        [
-            *(f"{each.question}: " * several + each.name, _status(each), f"{each.confirmed:,}"),
-            *(", ".join(each.former_names), as_text(each.description)[:_MOST_CHARACTERS]),
-        ]
-        for each in options
-    ]
-    columns = [label("option"), label("status"), Column("confirmed", essential=True)]
-    columns += [Column(title, numeric=False) for title in ("formerly", "description")]
-    used = [place for place in range(len(columns)) if any(row[place] for row in rows)]
-    yield Table("", [columns[k] for k in used], [[row[k] for k in used] for row in rows])
-
-
-def _status(option: OptionSummary) -> str:
-    if option.status == "merged":
-        return f"merged into {option.merged_into}"
-    if option.retired_at is not None:
-        return f"retired {option.retired_at:%Y-%m-%d}"
-    since = f"since {option.available_from:%Y-%m-%d}" if option.available_from else "active"
-    return since + ", defers as new" * option.defers
-
-
-def describe_option_add(result: OptionChange) -> Iterator[PageBlock]:
-    option = result.option
-    said = [f"{option.name} is offered{'' if result.changed else ' already'}."]
-    if option.defers:
-        said.append("The live policy defers it, until one is fitted with evidence for it.")
-    if option.description is None and not option.confirmed:
-        said.append("Heads know only its name, so a --description would help.")
-    yield " ".join(said)
-
-
-def describe_option_rename(result: OptionChange) -> Iterator[PageBlock]:
-    option = result.option
-    former = f" Requests and files may still say {join_names(option.former_names)}." * bool(
-        option.former_names
-    )
-    yield f"It is called {option.name}{' now' if result.changed else ' already'}.{former}"
-
-
-def describe_option_merge(result: OptionChange) -> Iterator[PageBlock]:
-    when = "now" if result.changed else "already"
-    yield f"{result.option.name} is {when} part of {result.option.merged_into}."
-
-
-def describe_option_retire(result: OptionChange) -> Iterator[PageBlock]:
-    yield f"{result.option.name} is {'now' if result.changed else 'already'} retired."

@@ -1,4 +1,4 @@
-"""Pages about what a workspace keeps."""
+"""Pages about stored runs: listing, removing, pruning and backing up."""
 
 from __future__ import annotations
 
@@ -6,52 +6,44 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count, join_names
-from decisiontool.report.blocks import Column, PageBlock, Table, label
+from decisiontool.report import formatting as fmt
+from decisiontool.report.blocks import (
+    Column,
+    PageBlock,
+    Table,
+    label,
+    text_columns,
+)
 
 if TYPE_CHECKING:
     from decisiontool.runs.maintenance import BackupResult, PruneResult, RemoveResult, RunSummary
 
 
 def describe_runs(summaries: Sequence[RunSummary]) -> Iterator[PageBlock]:
-    if not summaries:
-        yield "There are no runs yet."
-        return
-    words = [Column(title, numeric=False) for title in ("made (UTC)", "learner", "profile", "id")]
-    yield Table(
-        "",
-        [label("run"), Column("n"), *words],
-        [
-            [
-                *(
-                    run.name + " (live)" * run.live,
-                    f"{run.n:,}",
-                    f"{run.created_at:%Y-%m-%d %H:%M}",
-                ),
-                *(run.learner or "", run.profile, run.run_id),
-            ]
-            for run in summaries
-        ],
-    )
+    rows = []
+    for run in summaries:
+        name, made = fmt.format_live(run.name, run.live), f"{run.created_at:%Y-%m-%d %H:%M}"
+        rows.append([name, f"{run.n:,}", made, run.learner or "", run.profile, run.run_id])
+    details = text_columns("made (UTC)", "learner", "profile", "id", essential=False)
+    columns = [label("run"), Column("n"), *details]
+    yield Table("", columns, rows) if rows else "There are no runs yet."
 
 
 def format_removal_target(result: RemoveResult) -> str:
     if result.log is None:
         return join_names(result.runs)
     return (
-        f"the log {result.log}, with {format_count(result.interactions, 'interaction')}, its audit "
-        f"records and {format_count(len(result.runs), 'run')}"
+        f"the log '{result.log}', with {format_count(result.interactions, 'interaction')}, its "
+        f"audit records and {format_count(len(result.runs), 'run')}"
     )
 
 
 def describe_prune(result: PruneResult) -> Iterator[PageBlock]:
-    yield (
-        f"Deleted {format_count(result.checkpoints, 'checkpoint')} and "
-        f"{format_count(result.interrupted, 'unfinished run')}, freeing {result.bytes / 1e6:,.1f} MB."
-    )
+    checkpoints = format_count(result.checkpoints, "checkpoint")
+    runs = format_count(result.interrupted, "unfinished run")
+    yield f"Deleted {checkpoints} and {runs}, freeing {result.bytes / 1e6:,.1f} MB."
 
 
 def describe_backup(result: BackupResult) -> Iterator[PageBlock]:
-    yield (
-        f"Copied the store and {format_count(result.runs, 'run')} to {result.path} "
-        f"({result.bytes / 1e6:,.1f} MB)."
-    )
+    runs = format_count(result.runs, "run")
+    yield f"Copied the store and {runs} to {result.path} ({result.bytes / 1e6:,.1f} MB)."

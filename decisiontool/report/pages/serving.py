@@ -1,7 +1,4 @@
-"""Pages about the audit trail.
-
-One decision, for a person.
-"""
+"""Pages about single decisions and the audit trail."""
 
 from __future__ import annotations
 
@@ -9,65 +6,79 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from decisiontool.errors import format_count
-from decisiontool.report.blocks import Column, PageBlock, Table, label
-from decisiontool.report.pages.policies import format_confidence
+from decisiontool.report import formatting as fmt
+from decisiontool.report.blocks import (
+    Column,
+    PageBlock,
+    Table,
+    Verbose,
+    label,
+    number_columns,
+    text_columns,
+)
 from decisiontool.schema.records import as_text
 
 if TYPE_CHECKING:
     from decisiontool.serving.audit import AuditVerifyResult, DecisionExplanation, FieldExplanation
 
 
-_MOST_CHARACTERS = 200
-_MAX_AUDIT_OPTIONS = 3
+_MAX_STATE_LENGTH, _MAX_OPTIONS, _BAR_WIDTH = 200, 3, 20
 
 
 def describe_audit_record(result: DecisionExplanation) -> Iterator[PageBlock]:
     time = result.decided_at[:19].replace("T", " ")
-    yield Table(
-        "", [label("decision"), label(f"{result.id}, at {time} UTC")], list_decision_facts(result)
-    )
+    columns = text_columns("decision", f"{result.id}, at {time} UTC")
+    yield Table("", columns, list_decision_facts(result))
 
 
 def list_decision_facts(result: DecisionExplanation) -> list[list[str]]:
     state = "(erased)" if result.state is None else as_text(result.state)
-    rows = [["state", state[:_MOST_CHARACTERS] + "..." * (len(state) > _MOST_CHARACTERS)]]
+    rows = [
+        ["state", state[:_MAX_STATE_LENGTH] + ("..." if len(state) > _MAX_STATE_LENGTH else "")]
+    ]
     if result.structured:
         rows.append(["fields", as_text(dict(result.structured))])
-    for each in result.fields:
-        name = f"{each.question}/{each.label}" if each.label else each.question
-        rows += [
-            [name, _likeliest(each.probabilities)],
-            ["", explain_route(each, result.auxiliary)],
-        ]
-        if each.suggestion is not None:
-            rows.append(["", f"The suggestion was {each.suggestion}."])
-        if (each.outcome, each.correction, each.taken) != (None, None, each.action):
-            said = {True: "Reported right.", False: "Reported wrong.", None: ""}[each.outcome]
-            said = f"{each.taken} was taken. " * (each.taken != each.action) + said
-            right = f" The right answer was {each.correction}." * (each.correction is not None)
-            rows.append(["", (said + right).strip()])
-    rows += [[name, _likeliest(values)] for name, values in result.auxiliary.items()]
+    for field in result.fields:
+        name = f"{field.question}/{field.label}" if field.label else field.question
+        rows.append([name, _format_top_options(field.probabilities)])
+        rows.append(["", _explain_route(field, result.auxiliary)])
+        if field.suggestion is not None:
+            rows.append(["", f"The suggestion was {field.suggestion}."])
+        if (field.outcome, field.correction, field.taken) != (None, None, field.action):
+            rows.append(["", " ".join(_list_reports(field))])
+    rows += [[name, _format_top_options(values)] for name, values in result.auxiliary.items()]
     rows.append(["head", f"{result.head}, weights {result.weights_sha256[:12]}"])
     rows.append(["policy", f"{result.policy} ({result.policy_name})"])
     links = sorted({result.fields[0].link, result.fields[-1].link})
-    intact = all(each.intact for each in result.fields)
+    intact = all(field.intact for field in result.fields)
     record = f"{' to '.join(map(str, links))}, hash {result.fields[-1].hash[:12]}"
     rows.append(["record", record + ("" if intact else ". ALTERED: run `audit verify`")])
     return rows
 
 
-def _likeliest(probabilities: Mapping[str, float]) -> str:
-    ranked = sorted(probabilities.items(), key=lambda pair: -pair[1])
-    rest = f", and {len(ranked) - _MAX_AUDIT_OPTIONS:,} more" * (len(ranked) > _MAX_AUDIT_OPTIONS)
-    return ", ".join(f"{name} {p:.1%}" for name, p in ranked[:_MAX_AUDIT_OPTIONS]) + rest
+def _list_reports(field: FieldExplanation) -> Iterator[str]:
+    if field.taken != field.action:
+        yield f"{field.taken} was taken."
+    if field.outcome is not None:
+        yield "Reported right." if field.outcome else "Reported wrong."
+    if field.correction is not None:
+        yield f"The right answer was {field.correction}."
 
 
-def explain_route(field: FieldExplanation, auxiliary: Mapping[str, Mapping[str, float]]) -> str:
-    limits, confidence, threshold = (
-        field.limits,
-        format_confidence(field.confidence),
-        format_confidence(field.threshold),
-    )
+def _rank(probabilities: Mapping[str, float]) -> list[tuple[str, float]]:
+    return sorted(probabilities.items(), key=lambda pair: -pair[1])
+
+
+def _format_top_options(probabilities: Mapping[str, float]) -> str:
+    text = ", ".join(f"{name} {p:.1%}" for name, p in _rank(probabilities)[:_MAX_OPTIONS])
+    others = len(probabilities) - _MAX_OPTIONS
+    return f"{text}, and {others:,} more" if others > 0 else text
+
+
+def _explain_route(field: FieldExplanation, auxiliary: Mapping[str, Mapping[str, float]]) -> str:
+    limits, option = field.limits, field.label or field.answer
+    confidence, threshold = map(fmt.format_confidence, (field.confidence, field.threshold))
+    conformal = fmt.format_confidence(limits.get("conformal"))
     if field.route == "shadow" and field.rule == "passed":
         return f"In shadow, it recommended {field.answer}, and would have acted."
     if field.route == "act":
@@ -79,50 +90,46 @@ def explain_route(field: FieldExplanation, auxiliary: Mapping[str, Mapping[str, 
     reasons = {
         "overlong": "the text is longer than the head's window",
         "other_head": "the policy belongs to another head",
-        "retired": f"{field.label or field.answer} was retired",
-        "new_option": f"the policy has too little evidence on {field.label or field.answer}",
+        "retired": f"{option} was retired",
+        "new_option": f"the policy has too little evidence on {option}",
         "tbd": "the head's answer was TBD" + (f" ({field.tbd:.1%})" if field.tbd else ""),
-        "always_defer": f"the policy always defers {field.label or field.answer}",
-        "require_threshold": f"the policy has no threshold for {field.label or field.answer}",
-        "auxiliary": " and ".join(_conditions(field, auxiliary)),
+        "always_defer": f"the policy always defers {option}",
+        "require_threshold": f"the policy has no threshold for {option}",
+        "auxiliary": " and ".join(_list_met_conditions(field, auxiliary)),
         "threshold": f"its probability of {confidence} is below the threshold of {threshold}",
         "min_margin": f"its margin of {field.margin:.3f} is below {limits.get('min_margin')}",
         "max_entropy": f"its entropy of {field.entropy:.3f} is above {limits.get('max_entropy')}",
-        "conformal": f"not exactly one option reached {format_confidence(limits.get('conformal'))}",
+        "conformal": f"not exactly one option reached {conformal}",
     }
     reason = reasons.get(field.rule) or f"the rule {field.rule} fired"
-    done = "In shadow, it would have deferred" if field.route == "shadow" else "Deferred"
-    return f"{done} to {limits.get('fallback', 'a person')}: {reason}."
+    opening = "In shadow, it would have deferred" if field.route == "shadow" else "Deferred"
+    return f"{opening} to {limits.get('fallback', 'a person')}: {reason}."
 
 
-def _conditions(
+def _list_met_conditions(
     field: FieldExplanation, auxiliary: Mapping[str, Mapping[str, float]]
 ) -> Iterator[str]:
-    for each in field.limits.get("auxiliary", ()):
-        value = auxiliary.get(each["channel"], {}).get(each["label"])
-        side = "below" if each["above"] is None else "above"
-        if value is not None and (value < each[side] if side == "below" else value > each[side]):
-            yield f"{each['channel']}.{each['label']} is {value:.3f}, {side} {each[side]:g}"
+    """Yield a phrase for each auxiliary condition that the decision met."""
+    for condition in field.limits.get("auxiliary", ()):
+        channel, name = condition["channel"], condition["label"]
+        side = "below" if condition["above"] is None else "above"
+        value, limit = auxiliary.get(channel, {}).get(name), condition[side]
+        if value is not None and (value < limit if side == "below" else value > limit):
+            yield f"{channel}.{name} is {value:.3f}, {side} {limit:g}"
 
 
 def describe_verification(result: AuditVerifyResult) -> Iterator[PageBlock]:
     if result.passed:
-        yield f"The chain of {format_count(result.records, 'record')} in the log {result.log} is intact."
+        records = format_count(result.records, "record")
+        yield f"The chain of {records} in the log '{result.log}' is intact."
         yield f"Chain head: {result.chain_head}"
         return
-    which = f" (decision {result.id})" if result.id else ""
-    yield f"Record {result.link:,}{which} {result.problem}."
-
-
-_MAX_REPLY_OPTIONS = 5
-_BAR = 20
+    decision = f" (decision {result.id})" if result.id else ""
+    yield f"Record {result.link:,}{decision} {result.problem}."
 
 
 def describe_reply(reply: Mapping[str, Any]) -> Iterator[PageBlock]:
     (answer,) = reply["answers"].values()
-    ranked = sorted(
-        answer.get("success", answer["probabilities"]).items(), key=lambda pair: -pair[1]
-    )
     title = answer["action"]
     if answer["route"] == "shadow":
         would = f"defer, by the rule {answer['rule']}" if "rule" in answer else "act"
@@ -130,15 +137,17 @@ def describe_reply(reply: Mapping[str, Any]) -> Iterator[PageBlock]:
     title = title or f"Deferred to {answer['fallback']}, by the rule {answer['rule']}"
     if answer["action"] not in (None, answer["choice"]):
         title += f" (exploring; the top option is {answer['choice']})"
-    rows = [
-        [name, f"{p:.1%}", "\u2588" * round(p * _BAR)] for name, p in ranked[:_MAX_REPLY_OPTIONS]
-    ]
-    if rest := ranked[_MAX_REPLY_OPTIONS:]:
-        left = (
-            f"up to {rest[0][1]:.1%}" if "success" in answer else f"{sum(p for _, p in rest):.1%}"
-        )
-        rows.append([f"({len(rest):,} more)", left, ""])
-    columns = [label("option"), Column("probability", essential=True), Column("", numeric=False)]
-    yield Table(title, columns, rows)
+    yield Verbose(_tabulate_answer(title, answer), _tabulate_answer(title, answer, _MAX_OPTIONS))
     if "overlong" in reply:
         yield f"The text is longer than the head's window, so it was {reply['overlong']}."
+
+
+def _tabulate_answer(title: str, answer: Mapping[str, Any], limit: int | None = None) -> Table:
+    ranked = _rank(answer.get("success", answer["probabilities"]))
+    rows = [[name, f"{p:.1%}", "\u2588" * round(p * _BAR_WIDTH)] for name, p in ranked[:limit]]
+    if others := [p for _, p in ranked[len(rows) :]]:
+        # Chances of success are independent of each other, so their sum would mean nothing.
+        share = f"up to {others[0]:.1%}" if "success" in answer else f"{sum(others):.1%}"
+        rows.append([f"({len(others):,} more)", share, ""])
+    columns = [label("option"), *number_columns("probability"), Column("", numeric=False)]
+    return Table(title, columns, rows)

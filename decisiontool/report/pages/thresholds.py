@@ -1,4 +1,4 @@
-"""Tables and lines about thresholds that are moved by hand."""
+"""Tables and text for the dashboard's view where a threshold is set by hand."""
 
 from __future__ import annotations
 
@@ -8,9 +8,16 @@ from typing import TYPE_CHECKING
 from decisiontool.errors import format_count
 from decisiontool.escaping import truncate_line
 from decisiontool.policies.manual_thresholds import CONFIDENCE, get_effective_threshold
-from decisiontool.report.blocks import Column, Table, label
+from decisiontool.report import formatting as fmt
+from decisiontool.report.blocks import (
+    Column,
+    Table,
+    label,
+    number_columns,
+    text_columns,
+)
 from decisiontool.report.pages.diagnosis import format_correctness
-from decisiontool.report.pages.policies import format_confidence, format_percent, summarise_rules
+from decisiontool.report.pages.policies import summarise_rules
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
@@ -20,113 +27,83 @@ if TYPE_CHECKING:
     from decisiontool.routing.rules import Costs, Rules
     from decisiontool.stats.scores import Flags, Ints
 
-_MOST_CHANGES = 100
+_MAX_CHANGES = 100
 
 
 def format_heading(
     entry: LeaderboardEntry, part: ThresholdKey, title: str, rules: Rules, edited: bool
 ) -> str:
-    which = f"for {title or 'all options'}"
-    unseen = ", auxiliary rules aside" * bool(rules.conditions)
     value = get_effective_threshold(rules, part)
-    threshold = "No threshold" if value is None else f"Threshold {format_confidence(value)}"
-    return f"{threshold} {which}{' (changed)' * edited}: {entry.title}{unseen}"
+    threshold = "No threshold" if value is None else f"Threshold {fmt.format_confidence(value)}"
+    changed = " (changed)" if edited else ""
+    caveat = ", ignoring auxiliary rules" if rules.conditions else ""
+    return f"{threshold} for {title or 'all options'}{changed}: {entry.title}{caveat}"
 
 
-def build_tiles(
-    reading: OperatingPoint, costs: Costs, estimated: bool
-) -> list[tuple[str, str, str]]:
-    """Each has a title, a figure and a remark."""
-    about, bound = (
-        "~" * estimated,
-        f"\u2264 {format_percent(reading.bound)} ({CONFIDENCE:.0%} sure)",
-    )
+def build_tiles(point: OperatingPoint, costs: Costs, estimated: bool) -> list[tuple[str, str, str]]:
+    """Return the title, the figure and the remark of each tile."""
+    risk, bound = "n/a", "none is taken"
+    if point.risk is not None:
+        risk = fmt.mark_estimate(f"{point.risk:.2%}", estimated)
+        bound = f"\u2264 {fmt.format_percent(point.bound)} ({CONFIDENCE:.0%} sure)"
     prices = "by the matrix" if costs.matrix else f"error {costs.wrong:g}, defer {costs.defer:g}"
-    risk = "n/a" if reading.risk is None else f"{about}{reading.risk:.2%}"
     return [
-        ("automated", format_percent(reading.coverage), f"of {format_count(reading.n, 'answer')}"),
-        ("wrong among those", risk, "none is taken" if reading.risk is None else bound),
-        ("deferrals", f"{1000 * (1 - reading.coverage):.0f}", "per 1,000"),
-        ("cost per 1,000", f"{about}{1000 * reading.cost:,.1f}", prices),
+        ("automated", fmt.format_percent(point.coverage), f"of {format_count(point.n, 'answer')}"),
+        ("wrong among those", risk, bound),
+        ("deferrals", f"{1000 * (1 - point.coverage):.0f}", "per 1,000"),
+        ("cost per 1,000", fmt.mark_estimate(f"{1000 * point.cost:,.1f}", estimated), prices),
     ]
 
 
 def tabulate_options(rules: Rules, whole: OperatingPoint, rows: Sequence[ThresholdRow]) -> Table:
-    def threshold(row: ThresholdRow) -> str:
-        shown = format_confidence(row.threshold) if row.own else "\u00b7"
-        return "defers" if row.threshold is None and rules.require_threshold else shown
+    def format_figures(row: OperatingPoint | ThresholdRow) -> list[str]:
+        return [f"{row.coverage:.0%}", fmt.format_percent(row.risk), f"{row.n:,}"]
 
-    figures = [Column(title, essential=True) for title in ("from", "auto", "wrong")]
-    first = [
-        "All options",
-        format_confidence(rules.threshold),
-        f"{whole.coverage:.0%}",
-        format_percent(whole.risk),
-        f"{whole.n:,}",
-    ]
-    rest = (
-        [r.title, threshold(r), f"{r.coverage:.0%}", format_percent(r.risk), f"{r.n:,}"]
-        for r in rows
-    )
-    return Table("By answer", [label("option"), *figures, Column("answers")], [first, *rest])
+    cells = [["All options", fmt.format_confidence(rules.threshold), *format_figures(whole)]]
+    for row in rows:
+        threshold = fmt.format_confidence(row.threshold) if row.own else "\u00b7"
+        if row.threshold is None and rules.require_threshold:
+            threshold = "defers"
+        cells.append([row.title, threshold, *format_figures(row)])
+    columns = [label("option"), *number_columns("from", "auto", "wrong"), Column("answers")]
+    return Table("By answer", columns, cells)
 
 
-def tabulate_route_changes(inspected: EvaluationRecords, rows: Ints, acts: Flags) -> Table:
-    records = map(inspected.record, rows[:_MOST_CHANGES].tolist())
-    cells = [
-        [
-            "act" if taken else "defer",
-            format_correctness(r),
-            format_confidence(r.confidence),
-            r.state or r.id,
-            truncate_line(r.answer, 28),
-        ]
-        for r, taken in zip(records, acts, strict=False)
-    ]
+def tabulate_route_changes(records: EvaluationRecords, rows: Ints, acts: Flags) -> Table:
+    cells = []
+    for record, acted in zip(map(records.record, rows[:_MAX_CHANGES].tolist()), acts, strict=False):
+        route, confidence = "act" if acted else "defer", fmt.format_confidence(record.confidence)
+        state, answer = record.state or record.id, truncate_line(record.answer, 28)
+        cells.append([route, format_correctness(record), confidence, state, answer])
     title = f"{len(rows):,} change route" if len(rows) else "No route changes"
-    title += f": {int((~acts).sum()):,} defer, {int(acts.sum()):,} act" * bool(
-        0 < acts.sum() < len(acts)
-    )
-    columns = [
-        label("now"),
-        label(" "),
-        Column("conf."),
-        label("state"),
-        Column("answer", numeric=False),
-    ]
-    return Table(title, columns, cells)
+    if 0 < acts.sum() < len(acts):
+        title += f": {int((~acts).sum()):,} defer, {int(acts.sum()):,} act"
+    columns = [*text_columns("now", " "), Column("conf."), label("state")]
+    return Table(title, [*columns, Column("answer", numeric=False)], cells)
 
 
-def tabulate_heads(every: Mapping[str, tuple[Rules, OperatingPoint]]) -> Table:
-    titles = ("from", "auto", "wrong", "bound", "cost")
-    rows = [
-        [
-            name,
-            format_confidence(rules.threshold),
-            *map(format_percent, (r.coverage, r.risk, r.bound)),
-            f"{1000 * r.cost:,.1f}",
-        ]
-        for name, (rules, r) in every.items()
-    ]
-    columns = [label("head"), *(Column(title, essential=True) for title in titles)]
+def tabulate_heads(by_head: Mapping[str, tuple[Rules, OperatingPoint]]) -> Table:
+    rows = []
+    for name, (rules, point) in by_head.items():
+        shares = map(fmt.format_percent, (point.coverage, point.risk, point.bound))
+        cost = f"{1000 * point.cost:,.1f}"
+        rows.append([name, fmt.format_confidence(rules.threshold), *shares, cost])
+    columns = [label("head"), *number_columns("from", "auto", "wrong", "bound", "cost")]
     return Table("Marked heads: h moves to the next", columns, rows)
 
 
 def format_proposal(
-    entry: LeaderboardEntry, name: str, reason: str, rules: Rules, reading: OperatingPoint
+    entry: LeaderboardEntry, name: str, reason: str, rules: Rules, point: OperatingPoint
 ) -> str:
-    rows = (
-        entry.evaluation.split if entry.evaluation and not entry.is_estimate else "logged outcomes"
-    )
-    lines = [
-        f"{name}, for {entry.name}: {summarise_rules(rules.as_table())}.",
-        f"Reason: {reason}",
-        "",
-        f"On {rows} it automates {format_percent(reading.coverage)}, with {format_percent(reading.risk)} of "
-        "those wrong. Chosen by eye, it carries no guarantee; `decisiontool policy fit` gives one.",
-    ]
-    return "\n".join(
-        lines + ["", "This head isn't live, so its policy can only be a draft."] * (not entry.live)
+    rows = "logged outcomes"
+    if entry.evaluation and not entry.is_estimate:
+        rows = entry.evaluation.split
+    draft = "" if entry.live else "\n\nThis head isn't live, so its policy can only be a draft."
+    return (
+        f"{name}, for {entry.name}: {summarise_rules(rules.as_table())}.\nReason: {reason}\n\n"
+        f"On {rows} it automates {fmt.format_percent(point.coverage)}, with "
+        f"{fmt.format_percent(point.risk)} of those wrong. A threshold that is set by hand has no "
+        f"guarantee. `decisiontool policy fit` gives one.{draft}"
     )
 
 

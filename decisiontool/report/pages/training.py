@@ -8,8 +8,16 @@ from typing import TYPE_CHECKING
 
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import format_count
-from decisiontool.report import formatting
-from decisiontool.report.blocks import Column, PageBlock, Table, label, make_interval_columns
+from decisiontool.report import formatting as fmt
+from decisiontool.report.blocks import (
+    Column,
+    PageBlock,
+    Table,
+    Verbose,
+    label,
+    number_columns,
+    text_columns,
+)
 from decisiontool.report.pages import off_policy
 
 if TYPE_CHECKING:
@@ -19,16 +27,21 @@ if TYPE_CHECKING:
     from decisiontool.training.recalibration import CalibrationResult
     from decisiontool.training.train_result import TrainResult
 
-_CRITERION = Column("held-out log-likelihood", essential=True)
+_VERDICTS = {"better": "is better than", "worse": "is worse than"}
+
+
+def _format_verdict(verdict: str | None) -> str:
+    return _VERDICTS.get(verdict or "", "isn't shown to differ from")
 
 
 def describe_training(result: TrainResult) -> Iterator[PageBlock]:
-    yield from _stacked(result) if result.stacked else _by_gradient(result)
+    rows = format_count(result.n, "interaction" if result.labels is None else "labelled record")
+    opening = f"Trained {result.run} on {rows} in {result.seconds:.0f} s."
+    yield from (_describe_stack if result.stacked else _describe_gradient_run)(result, opening)
     yield from off_policy.describe_flip_rates(result)
 
 
-def _stacked(result: TrainResult) -> Iterator[PageBlock]:
-    text = f"Trained {result.run} on {format_count(result.n, 'interaction')} in {result.seconds:.0f} s."
+def _describe_stack(result: TrainResult, text: str) -> Iterator[PageBlock]:
     if result.pending == result.n:
         yield (
             f"{text} The log has no outcomes, so this head only imitates its logger, mistakes "
@@ -36,133 +49,104 @@ def _stacked(result: TrainResult) -> Iterator[PageBlock]:
         )
         return
     if result.pending:
-        text += f" {result.pending:,} of them are pending, and taught it by their logged picks."
+        text += f" {result.pending:,} have no outcome yet, so it learned from their logged picks."
     yield f"{text} Its confidence is calibrated."
     if result.baseline is not None:
-        yield from _against_baseline(result.baseline)
+        yield from _describe_baseline(result.baseline)
 
 
-def _against_baseline(found: BaselineComparison) -> Iterator[PageBlock]:
-    tallies = {"this head": found.head, "baseline": found.baseline, "logger": found.logger}
-    yield Table(
-        f"Out-of-fold picks, judged by {format_count(found.n, 'logged outcome')}",
-        [label(""), *(Column(title, essential=True) for title in ("right", "wrong", "unknown"))],
-        [[name, *map(formatting.format_number, astuple(tally))] for name, tally in tallies.items()],
+def _describe_baseline(result: BaselineComparison) -> Iterator[PageBlock]:
+    tallies = {"this head": result.head, "baseline": result.baseline, "logger": result.logger}
+    rows = [[name, *map(fmt.format_number, astuple(tally))] for name, tally in tallies.items()]
+    outcomes = format_count(result.n, "logged outcome")
+    columns = [label(""), *number_columns("right", "wrong", "unknown")]
+    yield Verbose(Table(f"Out-of-fold picks, judged by {outcomes}", columns, rows))
+    yield Verbose(
+        "The baseline is logistic regression on the successes, with embeddings and TF-IDF."
     )
-    if found.head.unknown or found.baseline.unknown:
-        yield (
-            "A pick is unknown where the logger's action failed and another option was picked. "
-            "`decisiontool eval` estimates the accuracy with those rows included."
+    has_unknown = result.head.unknown or result.baseline.unknown
+    if has_unknown:
+        yield Verbose(
+            "A pick is unknown if it differs from a logged action that failed. `decisiontool eval` "
+            "estimates the accuracy with those rows included."
         )
-    text = "The baseline is logistic regression on the successes, with embeddings and TF-IDF. "
-    if found.kept_baseline:
-        yield f"{text}It did better than the stacked model, so the head answers with it."
+    if result.kept_baseline:
+        yield "A simple baseline did better than the stacked model, so the head uses the baseline."
         return
-    words = {
-        "better": "better than",
-        "worse": "worse than",
-        "unresolved": "not shown to differ from",
-    }
-    gap = formatting.format_number(found.lead.value, "", "+")
-    if interval := formatting.format_interval(found.lead, "", "+"):
-        gap += f" {interval}"
-    yield f"{text}The head is {words[found.verdict]} it: {gap}, counting an unknown pick as half."
-
-
-def _by_gradient(result: TrainResult) -> Iterator[PageBlock]:
-    kept = f"Kept step {result.selected_step:,} of {result.steps:,}"
-    if result.fold_steps:
-        steps = ", ".join(f"{step:,}" for step in result.fold_steps)
-        kept = f"Its folds kept steps {steps} of {result.steps:,}"
-        kept += f", at temperature {result.temperature:.3f}"
-    elif result.temperature is not None and result.steps == 1 and result.labels is None:
-        kept = f"Fitted temperature {result.temperature:.3f}"
-    rows = format_count(result.n, "interaction" if result.labels is None else "labelled record")
-    text = (
-        f"Trained {result.run} on {rows} in {result.seconds:.0f} s ({result.device}). {kept}, "
-        f"which took the held-out log-likelihood from {result.start_criterion:.3f} to "
-        f"{result.criterion:.3f}."
+    unknown = " A pick that the log can't judge counts as half right." if has_unknown else ""
+    yield (
+        f"The head {_format_verdict(result.verdict)} a simple baseline: on {outcomes}, its share "
+        f"of right picks differs by {fmt.format_estimate(result.lead, sign='+')}.{unknown}"
     )
-    if result.temperature is not None and result.labels is not None:
-        text += f" Its temperature is {result.temperature:.3f}."
+
+
+def _describe_gradient_run(result: TrainResult, text: str) -> Iterator[PageBlock]:
+    text += f" The held-out log-likelihood went from {result.start_criterion:.3f} to "
+    text += f"{result.criterion:.3f}."
     if {"clipped", "weights"} <= result.counts.keys():
         text += " {clipped:,} of {weights:,} weights were clipped.".format_map(result.counts)
     yield text
+    steps = ", ".join(fmt.format_counts(*result.fold_steps or [result.selected_step]))
+    kept = "its folds kept steps" if result.fold_steps else "kept step"
+    details = f"Training ran on {result.device}, and {kept} {steps} of {result.steps:,}."
+    if result.temperature is not None:
+        details += f" The head's temperature is {result.temperature:.3f}."
+    yield Verbose(details)
 
 
 def describe_selection(result: SelectResult, checkpoints: bool) -> Iterator[PageBlock]:
     if len(result.candidates) > 1:
-        yield _ranking(result)
+        yield _tabulate_ranking(result)
     elif checkpoints and result.checkpoints and not result.stacked:
-        yield Table(
-            f"Checkpoints of {result.head}",
-            [Column("step", essential=True), Column("training loss"), _CRITERION, label("")],
-            [
-                [f"{p.step:,}", f"{p.loss:.4f}", f"{p.criterion:.4f}", "selected" * p.selected]
-                for p in result.checkpoints
-            ],
-        )
+        rows = [
+            [f"{p.step:,}", f"{p.loss:.4f}", f"{p.criterion:.4f}", "selected" if p.selected else ""]
+            for p in result.checkpoints
+        ]
+        columns = [*number_columns("step"), Column("training loss")]
+        columns += [*number_columns("held-out log-likelihood"), label("")]
+        yield Verbose(Table(f"Checkpoints of {result.head}", columns, rows))
     if result.head != result.against:
-        yield from _evidence(result)
+        yield from _describe_gain(result)
+    elif not result.promoted:
+        yield f"{result.head} is already the live head."
     if result.promoted:
-        under = f", under policy {result.policy}" if result.policy else ""
-        yield f"{result.head} is the live head{under}."
+        policy = f", under policy {result.policy}" if result.policy else ""
+        yield f"{result.head} is the live head{policy}."
 
 
-def _ranking(result: SelectResult) -> Table:
+def _tabulate_ranking(result: SelectResult) -> Table:
+    columns = [label("head"), Column("log-likelihood"), Column("gap to the best")]
     return Table(
         f"Best first, on {format_count(result.ranked_on, 'row')} that none of them trained on",
-        [
-            label("head"),
-            Column("log-likelihood"),
-            Column("gap to the best"),
-            Column("accuracy", essential=True),
-            label("verdict"),
-        ],
+        [*columns, *number_columns("accuracy"), label("verdict")],
         [
             [
-                each.head,
-                f"{each.criterion:.4f}",
-                formatting.format_estimate(each.behind, "", "+") if each.behind else "",
-                formatting.format_estimate(each.accuracy, "") if each.accuracy else "n/a",
-                each.verdict or "",
+                candidate.head,
+                f"{candidate.criterion:.4f}",
+                fmt.format_estimate(candidate.behind, sign="+") if candidate.behind else "",
+                fmt.format_estimate(candidate.accuracy) if candidate.accuracy else "n/a",
+                candidate.verdict or "",
             ]
-            for each in result.candidates
+            for candidate in result.candidates
         ],
     )
 
 
-def _evidence(result: SelectResult) -> Iterator[PageBlock]:
+def _describe_gain(result: SelectResult) -> Iterator[PageBlock]:
+    head, rival = result.head, result.against
     if result.gain is None:
-        yield (
-            f"Against {result.against}, {result.head} is unresolved: the log has no outcome that "
-            "has judged the two of them."
-        )
+        yield f"{head} can't be compared with {rival}, because no outcome in the log judges both."
         return
     rows = format_count(result.held_out, "label" if result.on_labels else "outcome")
     gains = {"accuracy": result.accuracy_gain, "log-likelihood": result.gain}
-    yield Table(
-        f"{result.head} against {result.against}, on {rows} that neither trained on",
-        [label(""), *make_interval_columns("difference")],
-        [
-            [
-                name,
-                formatting.format_number(gain.value, "", "+"),
-                formatting.format_interval(gain, "", "+") or "n/a",
-            ]
-            for name, gain in gains.items()
-            if gain is not None
-        ],
+    differences = " and ".join(
+        f"{fmt.format_estimate(gain, sign='+')} in {name}" for name, gain in gains.items() if gain
     )
-    text = f"Against {result.against} it is {result.verdict}"
-    text += f", by {result.decided_by}." if result.decided_by else "."
+    basis = f", judged by {result.decided_by}" if result.decided_by else ""
+    text = f"{head} {_format_verdict(result.verdict)} {rival}{basis}. On {rows} that neither "
+    text += f"trained on, the estimated difference is {differences}."
     if result.also_tuned:
-        some = (
-            "Those rows"
-            if result.also_tuned == result.held_out
-            else f"{result.also_tuned:,} of them"
-        )
-        text += f" {some} also served to tune or calibrate it, which flatters it a little."
+        text += f" {off_policy.format_tuning_caveat(result.also_tuned, result.held_out)}"
     if result.false_right or result.false_wrong:
         text += f" This allows for {off_policy.format_flip_rates(result)}."
     yield text
@@ -172,7 +156,7 @@ def describe_calibration(result: CalibrationResult) -> Iterator[PageBlock]:
     change = f"temperature {result.temperature:.3f}"
     if result.method == "backward":
         change = "backward correction"
-    text = f"Made {result.head}: {result.parent} with {change}."
+    text = f"Made {result.head}, which is {result.parent} with {change}."
     if result.likelihood_before is not None:
         text += (
             f" The held-out log-likelihood of {format_count(result.n, 'row')} went from "
@@ -183,16 +167,10 @@ def describe_calibration(result: CalibrationResult) -> Iterator[PageBlock]:
 
 
 def describe_profiles(summaries: Sequence[ProfileSummary]) -> Iterator[PageBlock]:
-    yield Table(
-        "",
-        [label("profile"), label("head"), label("learner"), label("description")],
-        [[p.name, p.head, p.learner, p.description] for p in summaries],
-    )
+    rows = [[p.name, p.head, p.learner, p.description] for p in summaries]
+    yield Table("", text_columns("profile", "head", "learner", "description"), rows)
 
 
 def describe_profile(summary: ProfileSummary) -> Iterator[PageBlock]:
-    yield Table(
-        f"{summary.name} is valid: {summary.path}",
-        [label("key"), label("value")],
-        [[key, str(value)] for key, value in flatten_keys(summary.settings) if value is not None],
-    )
+    rows = [[key, str(value)] for key, value in flatten_keys(summary.settings) if value is not None]
+    yield Table(f"{summary.name} is valid: {summary.path}", text_columns("key", "value"), rows)

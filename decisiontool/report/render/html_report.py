@@ -1,4 +1,4 @@
-"""A report as one HTML file, with no script and nothing to fetch. Jinja escapes every text."""
+"""Writes a report as one self-contained HTML file with no scripts. Jinja escapes all text."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import Environment, StrictUndefined
 
 from decisiontool.escaping import escape_controls, escape_multiline, truncate_line
-from decisiontool.report.blocks import PageBlock, Table
+from decisiontool.report.blocks import PageBlock, Table, select_blocks
 from decisiontool.report.pages import comparison, policies
 
 if TYPE_CHECKING:
+    from decisiontool.report.render.report_figures import ReportFigure
     from decisiontool.report.report_data import ReportData
 
-_ERRORS_SHOWN = 20
+_MAX_ERRORS = 20
 
 
-def render(blocks: Iterable[PageBlock], found: ReportData | None = None) -> str:
+def render(blocks: Iterable[PageBlock], data: ReportData | None = None) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters |= {
         "printable": escape_controls,
@@ -30,30 +31,30 @@ def render(blocks: Iterable[PageBlock], found: ReportData | None = None) -> str:
     environment.tests["table"] = lambda block: isinstance(block, Table)
     source = (resources.files(__package__) / "report.html").read_text(encoding="utf-8")
     return environment.from_string(source).render(
-        title=f"Report on {found.board.log.name}" if found and found.board.log else "Report",
+        title=f"Report on {data.board.log.name}" if data and data.board.log else "Report",
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        blocks=list(blocks),
-        found=found,
-        **({} if found is None else _illustrated(found)),
+        blocks=select_blocks(blocks),
+        data=data,
+        **({} if data is None else _build_sections(data)),
     )
 
 
-def _illustrated(found: ReportData) -> dict[str, Any]:
-    rows = found.rows
-    records = [rows.record(row) for row in rows.search()[:_ERRORS_SHOWN]] if rows else []
+def _build_sections(data: ReportData) -> dict[str, Any]:
+    """Return the template's variables for the sections that only the full report has."""
+    rows = data.rows
+    records = [rows.record(row) for row in rows.search()[:_MAX_ERRORS]] if rows else []
     return {
-        "pictures": list(_pictures(found)),
-        "seeds": [comparison.tabulate_recipes(found.points, "accuracy")] if found.points else [],
+        "pictures": list(_render_figures(data)),
+        "seeds": [comparison.tabulate_recipes(data.points, "accuracy")] if data.points else [],
         "errors": [record for record in records if record.right is False],
-        "policies": list(policies.describe_policies(found.policies)) if found.policies else [],
+        "policies": list(policies.describe_policies(data.policies)) if data.policies else [],
     }
 
 
-def _pictures(found: ReportData) -> Iterator[dict[str, Any]]:
+def _render_figures(data: ReportData) -> Iterator[tuple[ReportFigure, str]]:
+    """Yield each figure with its SVG in base64, which is empty if the figure has no data."""
     from decisiontool.report.render import plotting, report_figures
 
-    for picture in report_figures.list_figures(found):
-        image = (
-            picture.draw and base64.b64encode(plotting.render_image(picture.draw, "svg")).decode()
-        )
-        yield vars(picture) | {"image": image}
+    for figure in report_figures.list_figures(data):
+        image = plotting.render_image(figure.draw, "svg") if figure.draw else b""
+        yield figure, base64.b64encode(image).decode()

@@ -1,23 +1,22 @@
-"""Blocks as Markdown, with users' text escaped so that it stays text."""
+"""Writes a page as Markdown. Text is escaped, so that users' text is never read as markup."""
 
 from collections.abc import Iterable
 
 from decisiontool.escaping import escape_markdown
-from decisiontool.report.blocks import Chart, PageBlock, Table
+from decisiontool.report.blocks import Chart, PageBlock, Table, select_blocks
 
 
 def render(blocks: Iterable[PageBlock]) -> str:
-    shown = (block for block in blocks if not isinstance(block, Chart))
-    return (
-        "\n\n".join(escape_markdown(b) if isinstance(b, str) else _table(b) for b in shown) + "\n"
-    )
+    printable = (block for block in select_blocks(blocks) if not isinstance(block, Chart))
+    parts = (escape_markdown(b) if isinstance(b, str) else _render_table(b) for b in printable)
+    return "\n\n".join(parts) + "\n"
 
 
-def _table(table: Table) -> str:
+def _render_table(table: Table) -> str:
     rows = [
         [escape_markdown(column.title) for column in table.columns],
         ["--:" if column.numeric else "---" for column in table.columns],
-        *([escape_markdown(f"{c.text} {c.detail}".strip()) for c in row] for row in table.cells),
+        *([escape_markdown(str(cell)) for cell in row] for row in table.cells),
     ]
     heading = f"### {escape_markdown(table.title)}\n\n" if table.title else ""
     return heading + "\n".join(f"| {' | '.join(row)} |" for row in rows)

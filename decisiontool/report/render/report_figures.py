@@ -1,12 +1,12 @@
-"""The report's figures: which there are, and what to run for one that has no data yet."""
+"""Lists the report's figures, with a caption for each and a hint for one that has no data."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.figure import Figure
 
@@ -19,7 +19,7 @@ from decisiontool.report.render import plotting
 if TYPE_CHECKING:
     from decisiontool.report.report_data import ReportData
 
-_MOST_RECIPES = 30
+_MAX_RECIPES = 30
 
 
 @dataclass(frozen=True)
@@ -28,61 +28,59 @@ class ReportFigure:
     caption: str
     draw: Callable[[Figure], None] | None
     hint: str
-    """Shown in its place where there is nothing to draw."""
+    """What to run to get the data. The report shows this if `draw` is None."""
 
 
-def list_figures(found: ReportData) -> list[ReportFigure]:
-    def of(chart: Chart | None, needs_two: bool = False) -> Callable[[Figure], None] | None:
-        if chart is None or (needs_two and len(chart.x.ticks or ()) < 2):
-            return None
-        return partial(plotting.draw_chart, shown=chart, names=recipes * needs_two)
+def list_figures(data: ReportData) -> list[ReportFigure]:
+    def plot(build: Callable[[Any], Chart], source: object) -> Callable[[Figure], None] | None:
+        return partial(plotting.draw_chart, chart=build(source)) if source else None
 
-    shapes, points, name = found.head_curves, found.points, found.first.name if found.first else ""
+    def plot_sweep(chart: Chart) -> Callable[[Figure], None] | None:
+        has_two_points = len(chart.x.ticks or ()) >= 2
+        return partial(plotting.draw_chart, chart=chart, names=recipes) if has_two_points else None
+
+    points, name = data.points, data.first.name if data.first else ""
     flip, n = charts.find_fullest_slices(points) if points else (0.0, 0)
     recipes = sorted({point.recipe for point in points})
-    counts = found.rows.confusions() if found.rows else None
-    logged = found.activity if found.activity and found.activity.over_time else None
+    counts = data.rows.confusions() if data.rows else None
+    activity = data.activity if data.activity and data.activity.over_time else None
     return [
         ReportFigure(
             "risk-coverage",
             "The error rate when only the most confident answers are taken. Lower is better. A "
             "dashed curve is estimated from logged outcomes, with its 95% band.",
-            of(charts.build_risk_coverage(shapes) if shapes else None),
+            plot(charts.build_risk_coverage, data.head_curves),
             hints.EVALUATE,
         ),
         ReportFigure(
             "reliability",
             f"How often {name} is right at each confidence, before and after any correction, and "
             "how many answers fall in each bin.",
-            of(
-                charts.build_reliability(found.calibration_curves)
-                if found.calibration_curves
-                else None
-            ),
+            plot(charts.build_reliability, data.calibration_curves),
             hints.EVALUATE,
         ),
         ReportFigure(
             "n-curve",
-            "Accuracy as the log grows: means over seeds. A bar is their range; one seed has none.",
-            of(charts.build_learning_curve(points, "accuracy", flip), needs_two=True),
+            "Mean accuracy as the log grows. A bar shows the range over several seeds.",
+            plot_sweep(charts.build_learning_curve(points, "accuracy", flip)),
             hints.SIZES,
         ),
         ReportFigure(
             "noise-sweep",
             "Accuracy as more outcomes are logged wrongly.",
-            of(charts.build_noise_curve(points, "accuracy", n), needs_two=True),
+            plot_sweep(charts.build_noise_curve(points, "accuracy", n)),
             hints.FLIPS,
         ),
         ReportFigure(
             "seed-ranges",
-            "What training's own luck is worth. Ranges that overlap settle nothing.",
-            partial(plotting.draw_seed_ranges, points=points[:_MOST_RECIPES]) if points else None,
+            "How much accuracy varies by seed. Overlapping ranges don't show a difference.",
+            partial(plotting.draw_seed_ranges, points=points[:_MAX_RECIPES]) if points else None,
             hints.SEEDS,
         ),
         ReportFigure(
             "selection",
             "How well each checkpoint explained the held-out rows, and the one that was kept.",
-            of(charts.build_selection_curves(found.selection) if found.selection else None),
+            plot(charts.build_selection_curves, data.selection),
             hints.TRAIN,
         ),
         ReportFigure(
@@ -93,23 +91,26 @@ def list_figures(found: ReportData) -> list[ReportFigure]:
         ),
         ReportFigure(
             "outcomes",
-            "What the log itself recorded.",
-            of(charts.build_outcome_timeline(logged) if logged else None),
+            "The outcomes that the log recorded, over time.",
+            plot(charts.build_outcome_timeline, activity),
             hints.LOG,
         ),
     ]
 
 
-def save_figures(every: Sequence[ReportFigure], folder: Path, kind: str) -> list[Path]:
+def save_figures(data: ReportData, folder: Path, kind: str) -> list[Path]:
+    """Save each figure that has data as an "svg" or "png" file, and return the paths."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. --figures takes a folder.")
-    drawn = {
-        folder / f"{p.name}.{kind}": plotting.render_image(p.draw, kind) for p in every if p.draw
+    images = {
+        folder / f"{figure.name}.{kind}": plotting.render_image(figure.draw, kind)
+        for figure in list_figures(data)
+        if figure.draw
     }
-    if not drawn:
+    if not images:
         raise InputError(f"There is nothing to draw yet. {hints.LOG}")
     folder.mkdir(parents=True, exist_ok=True)
-    for path, image in drawn.items():
+    for path, image in images.items():
         with files.write_atomically(path) as stream:
             stream.write(image)
-    return list(drawn)
+    return list(images)

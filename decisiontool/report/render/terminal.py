@@ -1,5 +1,6 @@
-"""Blocks on a terminal. Text goes to Rich only as `Text`, so it is never read as markup."""
+"""Writes a page for a terminal. Rich gets only `Text` objects, so nothing is read as markup."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -11,12 +12,22 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from decisiontool.escaping import escape_controls
-from decisiontool.report.blocks import Cell, Chart, PageBlock, Table
+from decisiontool.report.blocks import Cell, Chart, PageBlock, PlainBlock, Table, select_blocks
 
 _GAP = 2
+_UNLIMITED_WIDTH = 10_000
 
 
-def print_blocks(blocks: Iterable[PageBlock], console: Console) -> None:
+def render(page: Iterable[PageBlock], *, is_terminal: bool = False, verbose: bool = True) -> str:
+    """Return a page as text. A pipe or a file gets every column, unless COLUMNS sets a width."""
+    width = None if is_terminal or "COLUMNS" in os.environ else _UNLIMITED_WIDTH
+    console = Console(width=width, force_terminal=is_terminal)
+    with console.capture() as captured:
+        _print_blocks(select_blocks(page, verbose), console)
+    return "".join(line.rstrip() + "\n" for line in captured.get().splitlines())
+
+
+def _print_blocks(blocks: Iterable[PlainBlock], console: Console) -> None:
     for i, block in enumerate(blocks):
         if i:
             console.print()
@@ -24,54 +35,56 @@ def print_blocks(blocks: Iterable[PageBlock], console: Console) -> None:
             console.print(Text(escape_controls(block)), soft_wrap=not console.is_terminal)
             continue
         if isinstance(block, Chart):
-            _plot(block, console)
+            _print_chart(block, console)
             continue
         if block.title:
             console.print(Text(escape_controls(block.title), style="bold"))
-        for part, table in enumerate(_folded(block, console.width)):
+        for part, table in enumerate(_fold_table(block, console.width)):
             if part:
                 console.print()
-            console.print(_fitted(table, console.width))
+            console.print(_build_rich_table(table, console.width))
 
 
-def _plot(chart: Chart, console: Console) -> None:
-    from decisiontool.report.render import text_plot  # It needs NumPy, which `--help` doesn't.
+def _print_chart(chart: Chart, console: Console) -> None:
+    from decisiontool.report.render import text_plot  # Imported here because it needs NumPy.
 
     console.print(Text(f"{chart.title}: the {chart.y.title}", style="bold"))
     for line in text_plot.render_lines(chart, console.width):
         console.print(Text(escape_controls(line)), no_wrap=True, overflow="ellipsis")
 
 
-def _folded(table: Table, width: int) -> Iterator[Table]:
-    """As many tables as the width calls for, each with the columns that name the rows."""
+def _fold_table(table: Table, width: int) -> Iterator[Table]:
+    """Split a foldable table into tables that fit the width. Each repeats the text columns."""
     if not table.foldable:
         yield table
         return
     cells = table.cells
     widths = [
-        _width(column.title, _texts([row[i] for row in cells], True)) + _GAP
+        _measure_column(column.title, _format_cells([row[i] for row in cells], True)) + _GAP
         for i, column in enumerate(table.columns)
     ]
-    names = [i for i, column in enumerate(table.columns) if not column.numeric]
+    text_indices = [i for i, column in enumerate(table.columns) if not column.numeric]
     parts: list[list[int]] = []
-    for i in (i for i in range(len(widths)) if i not in names):
+    for i in (i for i in range(len(widths)) if i not in text_indices):
         if not parts or sum(widths[j] for j in (*parts[-1], i)) - _GAP > width:
-            parts.append(list(names))
+            parts.append(list(text_indices))
         parts[-1].append(i)
     for part in parts:
         columns = [replace(table.columns[i], essential=True) for i in part]
         rows = [
-            row for row in cells if len(parts) == 1 or any(row[i].text for i in part[len(names) :])
+            row
+            for row in cells
+            if len(parts) == 1 or any(row[i].text for i in part[len(text_indices) :])
         ]
         yield Table("", columns, [[row[i] for i in part] for row in rows])
 
 
-def _width(title: str, texts: Iterable[Text]) -> int:
+def _measure_column(title: str, texts: Iterable[Text]) -> int:
     return max(map(cell_len, [title, *(text.plain for text in texts)]))
 
 
-def _layouts(table: Table) -> Iterator[dict[int, bool]]:
-    """Which columns to show, and whether with details, from the fullest to the barest."""
+def _list_layouts(table: Table) -> Iterator[dict[int, bool]]:
+    """Yield layouts from widest to narrowest. Each maps a column to whether it shows details."""
     layout = dict.fromkeys(range(len(table.columns)), True)
     yield dict(layout)
     optional = [i for i, column in enumerate(table.columns) if not column.essential]
@@ -86,38 +99,40 @@ def _layouts(table: Table) -> Iterator[dict[int, bool]]:
 
 
 def fit_columns(table: Table, width: int) -> dict[int, list[Text]]:
-    """The fullest columns that fit, or else the barest, by their place in the table."""
+    """Return the cells, by column index, of the widest layout that fits, or of the narrowest."""
     cells = table.cells
 
     @cache
-    def column(place: int, details: bool) -> tuple[list[Text], int]:
-        texts = _texts([row[place] for row in cells], details)
-        return texts, _width(table.columns[place].title, texts)
+    def column(index: int, details: bool) -> tuple[list[Text], int]:
+        texts = _format_cells([row[index] for row in cells], details)
+        return texts, _measure_column(table.columns[index].title, texts)
 
-    for layout in _layouts(table):
-        if sum(column(*each)[1] + _GAP for each in layout.items()) - _GAP <= width:
+    for layout in _list_layouts(table):
+        if sum(column(*item)[1] + _GAP for item in layout.items()) - _GAP <= width:
             break
-    return {place: column(place, details)[0] for place, details in layout.items()}
+    return {index: column(index, details)[0] for index, details in layout.items()}
 
 
-def _fitted(table: Table, width: int) -> RichTable:
+def _build_rich_table(table: Table, width: int) -> RichTable:
     columns = fit_columns(table, width)
-    shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    rich_table = RichTable(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+    )
     for i in columns:
         numeric = table.columns[i].numeric
-        shown.add_column(
+        rich_table.add_column(
             Text(escape_controls(table.columns[i].title)),
             justify="right" if numeric else "left",
             no_wrap=numeric,
             overflow="fold",
         )
     for row in zip(*columns.values(), strict=True):
-        shown.add_row(*row)
-    return shown
+        rich_table.add_row(*row)
+    return rich_table
 
 
-def _texts(cells: Sequence[Cell], details: bool) -> list[Text]:
-    """Details are padded to one width, so that the figures before them line up."""
+def _format_cells(cells: Sequence[Cell], details: bool) -> list[Text]:
+    """Return a column's texts. Details are padded to one width, so that the figures line up."""
     width = max((len(cell.detail) for cell in cells), default=0) if details else 0
     texts = [Text(escape_controls(cell.text)) for cell in cells]
     if width:
