@@ -67,8 +67,8 @@ def decide(
     request gets one reply line, in order, after it is logged. An invalid line gets an error line
     and doesn't stop the others, but the exit code is then 2.
     """
-    settings = exploration | {"options": options, "profile": profile, "policy": policy}
-    settings |= {"shadow": shadow, "logged": not no_log}
+    settings: Keywords = {"options": options, "profile": profile, "policy": policy}
+    settings |= {"shadow": shadow, "logged": not no_log, **exploration}
     if text not in (None, "-"):
         reply = cli.workspace.decide(text, head=head, suggestion=suggestion, **settings)
         cli.show(reply, pages.serving.describe_reply(reply))

@@ -64,12 +64,11 @@ class Document:
             from decisiontool.report.render import html_report
 
             return html_report.render(self.blocks, self.data)
-        return {
-            ReportFormat.TABLE: lambda: terminal.render(self.blocks),
-            ReportFormat.JSON: lambda: serialization.to_json(self.result),
-            ReportFormat.CSV: self.to_csv,
-            ReportFormat.MARKDOWN: lambda: markdown.render(self.blocks),
-        }[file_format]()
+        if file_format is ReportFormat.JSON:
+            return serialization.to_json(self.result)
+        if file_format is ReportFormat.MARKDOWN:
+            return markdown.render(self.blocks)
+        return self.to_csv() if file_format is ReportFormat.CSV else terminal.render(self.blocks)
 
 
 def build_study_report(workspace: Workspace, names: Sequence[str]) -> Document:

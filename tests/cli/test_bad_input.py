@@ -1,24 +1,48 @@
 import math
+import shutil
 from pathlib import Path
 
 import pytest
 
 from decisiontool import Workspace
 from decisiontool_plugins.learners.caps import CapsBrier
+from decisiontool_store.connection import transaction
+
+
+def read_contents(path):
+    """Return the row count of every table in a workspace, and the path of every file."""
+    with transaction(path, write=True) as db:
+        tables = [name for (name,) in db.execute("SHOW TABLES").fetchall()]
+        counts = ", ".join(f"(SELECT count(*) FROM {name})" for name in tables)
+        row = db.execute(f"SELECT {counts}").fetchone()
+    return dict(zip(tables, row, strict=True)), sorted(path.rglob("*"))
+
+
+@pytest.fixture(scope="module")
+def shared_workspace(tmp_path_factory, simulated_template):
+    """One workspace and its contents, for all the commands that must leave it unchanged."""
+    path = tmp_path_factory.mktemp("unchanged") / ".decisiontool"
+    shutil.copytree(simulated_template, path)
+    return path, read_contents(path)
 
 
 @pytest.fixture
-def contents(workspace, sql):
-    """Every row count and every file of the workspace."""
+def run_refused(cli, shared_workspace, monkeypatch):
+    """Runs a command that must fail and change nothing, and returns its error message."""
+    path, before = shared_workspace
+    monkeypatch.chdir(path.parent)
 
-    def take():
-        counts = {name: sql(f"SELECT count(*) FROM {name}") for (name,) in sql("SHOW TABLES")}
-        return counts, sorted(workspace.path.rglob("*"))
+    def run(*arguments, code):
+        message = read_error(cli(*arguments, code=code))
+        assert read_contents(path) == before
+        assert list(Path().iterdir()) == [Path(".decisiontool")]
+        return message
 
-    return take
+    return run
 
 
-def the_error(result):
+def read_error(result):
+    """Return the one error message, which must be the last line of the output."""
     *_, last = result.stderr.splitlines()
     assert result.stdout == ""
     assert result.stderr.count("Error") == 1
@@ -58,6 +82,9 @@ def the_error(result):
         ("correct start --method platt", "Known: temperature, backward"),
         ("report --compare a b", "Unknown run or recipe 'a'"),
         ("report --json --format csv", "disagree"),
+        ("report --study a --head b", "--study can't be combined with --head"),
+        ("report --sample 5", "--sample goes with --evidence"),
+        ("audit export --json", "can't both go to stdout"),
         ("report --output absent/a.md", "a folder that exists"),
         ("log simulate bankng77", "Did you mean 'banking77'? Known: ag_news, aokvqa"),
         ("log simulate support_sample --options 2", "from 3 up"),
@@ -93,18 +120,13 @@ def the_error(result):
         ("profiles nope", "Unknown profile"),
     ],
 )
-def test_bad_input_gets_one_message_and_changes_nothing(
-    simulated_workspace, cli, contents, command, words
-):
-    before = contents()
-    assert words in the_error(cli(*command.split(), code=2))
-    assert contents() == before
-    assert list(Path().iterdir()) == [Path(".decisiontool")]
+def test_bad_input_gets_one_message_and_changes_nothing(run_refused, command, words):
+    assert words in run_refused(*command.split(), code=2)
 
 
 @pytest.mark.parametrize("command", ["train", "eval", "select", "correct", "log stats"])
 def test_a_workspace_with_no_log_names_the_command_that_makes_one(cli, workspace, command):
-    assert "log simulate" in the_error(cli(*command.split(), code=2))
+    assert "log simulate" in read_error(cli(*command.split(), code=2))
     assert not workspace.path.exists()
 
 
@@ -118,52 +140,45 @@ def test_a_workspace_with_no_log_names_the_command_that_makes_one(cli, workspace
 )
 def test_a_log_with_no_outcomes_is_refused(add_log, cli, learner, rows, words):
     add_log("real", rows)
-    assert words in the_error(cli("train", "--learner", learner, code=2))
+    assert words in read_error(cli("train", "--learner", learner, code=2))
 
 
 def test_a_stack_warns_of_too_few_outcomes_and_explains_a_single_fold(simulated_workspace, cli):
     assert "With only 9 outcomes" in cli("train", "--n", 9).stderr
-    said = cli("train", "--n", 30, "--folds", 1).stderr
-    assert "needs at least 2 folds, so it uses 5" in said
-    assert "With only" not in said
+    stderr = cli("train", "--n", 30, "--folds", 1).stderr
+    assert "needs at least 2 folds, so it uses 5" in stderr
+    assert "With only" not in stderr
 
 
 def test_a_name_in_use_is_refused_before_training(simulated_workspace, cli):
-    cli("train", "--name", "mine")
+    simulated_workspace.train(learner="temperature", name="mine")
     assert cli("train", "--name", "mine", code=2).stderr.startswith(
         "Error: The log tickets already"
     )
 
 
-def test_a_loss_that_goes_nan_stores_nothing(simulated_workspace, cli, contents, monkeypatch):
-    real, calls = CapsBrier.loss, []
+def test_a_loss_that_goes_nan_stores_nothing(run_refused, monkeypatch):
+    real_loss, calls = CapsBrier.loss, []
 
-    def spoiled(self, log_probabilities, batch):
+    def nan_at_step_25(self, log_probabilities, batch):
         calls.append(1)
-        return real(self, log_probabilities * (math.nan if len(calls) == 25 else 1), batch)
+        return real_loss(self, log_probabilities * (math.nan if len(calls) == 25 else 1), batch)
 
-    monkeypatch.setattr(CapsBrier, "loss", spoiled)
-    before = contents()
-    assert "loss became NaN at step 25" in the_error(
-        cli("train", "--learner", "caps-brier", code=1)
-    )
-    assert contents() == before
+    monkeypatch.setattr(CapsBrier, "loss", nan_at_step_25)
+    assert "loss became NaN at step 25" in run_refused("train", "--learner", "caps-brier", code=1)
 
 
 @pytest.mark.parametrize("rate", [1e30, 1e300])
-def test_an_absurd_learning_rate_is_caught(simulated_workspace, cli, contents, rate):
-    before = contents()
-    assert "lower --learning-rate" in the_error(
-        cli("train", "--learner", "caps-brier", "--learning-rate", rate, code=1)
-    )
-    assert contents() == before
+def test_an_absurd_learning_rate_is_caught(run_refused, rate):
+    message = run_refused("train", "--learner", "caps-brier", "--learning-rate", rate, code=1)
+    assert "lower --learning-rate" in message
 
 
-def test_a_model_that_cannot_be_downloaded_is_one_message(run_program, workspace, tmp_path):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "no-models")}
-    result = run_program("log", "simulate", "support_sample", **offline)
-    assert result.returncode == 1
-    assert "Can't download the model sentence-transformers/" in the_error(result)
+def test_a_model_that_cannot_be_downloaded_is_one_message(cli, workspace, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "no-models"))
+    result = cli("log", "simulate", "support_sample", code=1)
+    assert "Can't download the model sentence-transformers/" in read_error(result)
     assert not workspace.path.exists()
 
 

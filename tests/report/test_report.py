@@ -7,15 +7,14 @@ from statistics import fmean
 
 import pytest
 from markdown_it import MarkdownIt
-from rich.console import Console
 
 from decisiontool import Workspace
-from decisiontool.report.blocks import Table, label
-from decisiontool.report.render import markdown, terminal
+from decisiontool.report.blocks import Table, Verbose, label
+from decisiontool.report.render import html_report, markdown, terminal
 
 
 @pytest.fixture(scope="module")
-def _study(tmp_path_factory, simulated_template):
+def study_template(tmp_path_factory, simulated_template):
     workspace = Workspace(
         shutil.copytree(simulated_template, tmp_path_factory.mktemp("study") / "w")
     )
@@ -28,21 +27,21 @@ def _study(tmp_path_factory, simulated_template):
 
 
 @pytest.fixture
-def study(workspace, _study):
+def study(workspace, study_template):
     """Three seeds of a weak learner and of a strong one, and one seed of a third."""
-    shutil.copytree(_study, workspace.path)
+    shutil.copytree(study_template, workspace.path)
     return workspace
 
 
-def accuracies(report):
+def read_accuracies(report):
     return {row["head"]: row["metrics"]["accuracy"]["value"] for row in report["evaluations"]}
 
 
 def test_seed_means_carry_ranges_and_a_verdict(study, cli_json):
     report = cli_json("report")
     recipes = {row["recipe"]: row for row in report["recipes"]}
-    each = [accuracies(report)[f"caps-brier.{seed}"] for seed in range(3)]
-    spread = {"mean": pytest.approx(fmean(each)), "min": min(each), "max": max(each)}
+    per_seed = [read_accuracies(report)[f"caps-brier.{seed}"] for seed in range(3)]
+    spread = {"mean": pytest.approx(fmean(per_seed)), "min": min(per_seed), "max": max(per_seed)}
     assert recipes["caps-brier"]["metrics"]["accuracy"] == spread
     assert {name: (row["seeds"], row["verdict"]) for name, row in recipes.items()} == {
         "temperature": ([0, 1, 2], None),
@@ -52,14 +51,15 @@ def test_seed_means_carry_ranges_and_a_verdict(study, cli_json):
     assert cli_json("report", "--baseline", "caps-brier")["recipes"][0]["verdict"] == "worse"
 
 
-def test_repeating_a_seed_or_an_evaluation_adds_no_evidence(study, cli, cli_json):
+def test_repeating_a_seed_or_an_evaluation_adds_no_evidence(study, cli_json):
     for _ in range(2):
-        cli("train", "--learner", "caps-log")
-        cli("eval")
-        cli("eval")
+        study.train(learner="caps-log")
+        study.evaluate()
+        study.evaluate()
     report = cli_json("report")
     assert len(report["evaluations"]) == 10
-    assert (report["recipes"][2]["seeds"], report["recipes"][2]["verdict"]) == ([0], "unresolved")
+    assert report["recipes"][2]["seeds"] == [0]
+    assert report["recipes"][2]["verdict"] == "unresolved"
 
 
 def test_runs_with_other_settings_are_another_recipe(study, cli, cli_json):
@@ -78,9 +78,9 @@ def test_runs_with_other_settings_are_another_recipe(study, cli, cli_json):
 
 
 def test_compare_pairs_two_heads_or_two_recipes(study, cli_json):
-    known = accuracies(cli_json("report"))
+    accuracy = read_accuracies(cli_json("report"))
     heads = cli_json("report", "--compare", "latest", "start")["metrics"]["accuracy"]
-    assert heads["value"] == pytest.approx(known["single"] - known["start"])
+    assert heads["value"] == pytest.approx(accuracy["single"] - accuracy["start"])
     assert 0 < heads["low"] < heads["value"] < heads["high"]
     assert heads["verdict"] == "unresolved"
     recipes = cli_json("report", "--compare", "caps-brier", "temperature")["metrics"]
@@ -103,8 +103,8 @@ def test_predictions_pair_with_a_head_by_id_or_else_by_position(study, cli, cli_
     assert "can't be paired" in cli("report", "--compare", "moved", "start", code=2).stderr
 
 
-def test_heads_judged_on_different_rows_are_not_compared(simulated_workspace, cli):
-    cli("train", "--name", "mine")
+def test_heads_evaluated_on_different_rows_are_not_compared(simulated_workspace, cli):
+    simulated_workspace.train(learner="temperature", name="mine")
     assert "decisiontool eval mine" in cli("report", "--compare", "mine", "start", code=2).stderr
     assert "Not evaluated yet: mine" in cli("report").stderr
     cli("eval", "mine", "--split", "unlogged")
@@ -114,18 +114,18 @@ def test_heads_judged_on_different_rows_are_not_compared(simulated_workspace, cl
 
 def test_every_format_gives_the_same_figures(study, cli, cli_json):
     report = cli_json("report")
-    known = accuracies(report)
+    accuracy = read_accuracies(report)
     assert json.loads(cli("report", "--format", "json").stdout) == report
     sheet = csv.DictReader(io.StringIO(cli("report", "--format", "csv").stdout))
-    assert {row["head"]: float(row["accuracy"]) for row in sheet} == known
+    assert {row["head"]: float(row["accuracy"]) for row in sheet} == accuracy
     cli("report", "--output", "report.md")
-    assert f"| start | {known['start']:.3f} [" in Path("report.md").read_text()
-    assert ["start", f"{known['start']:.3f}"] in [
+    assert f"| start | {accuracy['start']:.3f} [" in Path("report.md").read_text()
+    assert ["start", f"{accuracy['start']:.3f}"] in [
         line.split()[:2] for line in cli("report").stdout.splitlines()
     ]
     pair = ("report", "--compare", "single", "start", "--format", "csv")
     first = next(csv.DictReader(io.StringIO(cli(*pair).stdout)))
-    assert float(first["difference"]) == pytest.approx(known["single"] - known["start"])
+    assert float(first["difference"]) == pytest.approx(accuracy["single"] - accuracy["start"])
 
 
 @pytest.mark.parametrize("flags", [(), ("--compare", "caps-brier", "temperature")])
@@ -138,18 +138,23 @@ def test_tables_fit_80_columns_with_no_figure_cut(study, cli, monkeypatch, flags
 
 
 HOSTILE = "[red]a[/red] \x1b[2J <b>x</b> | *y* _z_ [l](u) `c` \u202e :smile:"
-SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
+ESCAPED = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
 
 
 def test_a_users_text_is_never_markup():
     table = Table(HOSTILE, [label(HOSTILE)], [[HOSTILE]])
-    console = Console(file=io.StringIO(), width=200)
-    terminal.print_blocks([table, HOSTILE], console)
-    assert console.file.getvalue().count(SHOWN) == 4
+    assert terminal.render([table, HOSTILE]).count(ESCAPED) == 4
 
     tokens = MarkdownIt().enable("table").parse(markdown.render([table, HOSTILE]))
     parts = [[(c.type, c.content) for c in t.children] for t in tokens if t.type == "inline"]
-    assert parts == [[("text", SHOWN)]] * 4
+    assert parts == [[("text", ESCAPED)]] * 4
+
+
+@pytest.mark.parametrize("render", [markdown.render, html_report.render, terminal.render])
+def test_a_saved_report_includes_the_verbose_blocks(render):
+    text = render([Verbose("every figure", brief="one figure")])
+    assert "every figure" in text
+    assert "one figure" not in text
 
 
 def test_a_file_name_is_never_a_formula_or_sql(cli):

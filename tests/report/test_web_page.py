@@ -17,12 +17,12 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.tags.add(tag)
-        own = dict(attrs)
-        assert own.get("href", "#").startswith("#")
-        if "src" in own:
-            kind, _, data = own["src"].partition(",")
+        attributes = dict(attrs)
+        assert attributes.get("href", "#").startswith("#")
+        if "src" in attributes:
+            kind, _, data = attributes["src"].partition(",")
             assert kind == "data:image/svg+xml;base64"
-            self.images[own["alt"]] = "".join(
+            self.images[attributes["alt"]] = "".join(
                 ElementTree.fromstring(base64.b64decode(data)).itertext()
             )
 
@@ -37,8 +37,8 @@ def test_the_page_holds_every_figure_and_the_numbers_of_report(demo_workspace, c
     assert Path("pictures/confusion.png").read_bytes().startswith(b"\x89PNG")
     assert not page.tags & {"script", "link", "iframe"}
     for row in cli_json("report")["evaluations"]:
-        shown = "{value:.3f} [{low:.3f}, {high:.3f}]".format(**row["metrics"]["accuracy"])
-        assert row["head"] + shown in page.text
+        figure = "{value:.3f} [{low:.3f}, {high:.3f}]".format(**row["metrics"]["accuracy"])
+        assert row["head"] + figure in page.text
     assert "(one seed)" in page.images["seed-ranges"]
 
 
@@ -65,10 +65,8 @@ def test_plain_report_draws_the_curves_of_the_heads_named(demo_workspace, cli):
         ["\u25cf", "start"],
         ["\u25b2", "demo-auto"],
     ]
-    top, row = (
-        float(plot[1].split("%")[0]) / 100,
-        next(i for i, x in enumerate(plot[1:]) if x[71:] == "\u25cf"),
-    )
+    top = float(plot[1].split("%")[0]) / 100
+    row = next(i for i, line in enumerate(plot[1:]) if line[71:] == "\u25cf")
     error = 1 - demo_workspace.evaluate("start").metrics["accuracy"].value
     assert top * (1 - row / 9) == pytest.approx(error, abs=top / 18 + 1e-3)
     assert "Unknown head 'nope'" in cli("report", "--head", "nope", code=2).stderr

@@ -56,15 +56,13 @@ def describe_refinement(result: RefineResult) -> Iterator[PageBlock]:
     )
     yield f"Made {result.run} in {format_count(result.steps, 'step')}."
     if result.comparison:
-        rows = [
-            [
-                fmt.format_metric_name(metric := row["metric"]),
-                *(fmt.format_number(row[key], metric) for key in ("parent", "head")),
-                fmt.format_number(row["difference"], metric, "+"),
-                fmt.format_bounds(row["low"], row["high"], metric, "+"),
-            ]
-            for row in result.comparison
-        ]
+        rows = []
+        for row in result.comparison:
+            metric = row["metric"]
+            values = [fmt.format_number(row[key], metric) for key in ("parent", "head")]
+            difference = fmt.format_number(row["difference"], metric, "+")
+            interval = fmt.format_bounds(row["low"], row["high"], metric, "+")
+            rows.append([fmt.format_metric_name(metric), *values, difference, interval])
         columns = [label("metric"), Column("parent"), Column("refined")]
         columns += number_columns("difference", "95% interval")
         yield Table(f"On {result.split}", columns, rows)

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from decisiontool.evaluation.comparison.results_table import OffPolicyRow
     from decisiontool.evaluation.off_policy.estimation import OffPolicyEvaluation
     from decisiontool.evaluation.off_policy.suspects import (
+        SuspectOutcome,
         SuspectOutcomesResult,
+        SuspectPick,
         SuspectPicksResult,
     )
     from decisiontool.stats.flip_estimation import FlipRateEstimate
@@ -108,8 +110,9 @@ def describe_suspects(result: SuspectOutcomesResult | SuspectPicksResult) -> Ite
         noun, score, scores = "outcome", "flipped", [s.chance_flipped for s in result.suspects]
     else:
         noun, score, scores = "outcome", "surprise", [s.surprise for s in result.suspects]
+    suspects: Sequence[SuspectOutcome | SuspectPick] = result.suspects
     rows = []
-    for value, suspect in zip(scores, result.suspects, strict=True):
+    for value, suspect in zip(scores, suspects, strict=True):
         row = [
             suspect.id,
             fmt.format_number(value),
