@@ -4,11 +4,11 @@ import inspect
 import shlex
 import sys
 from collections.abc import Callable, Iterable
-from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from inspect import Parameter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -26,6 +26,12 @@ EXIT_CHECK_FAILED = 3
 
 _JsonFlag = Annotated[bool, flag("Print the whole result as JSON, unrounded.", "--json")]
 _VerboseFlag = Annotated[bool, flag("Show the details behind the result.", "--verbose")]
+
+_KEYWORD = Parameter.KEYWORD_ONLY
+_CTX = Parameter("ctx", _KEYWORD, annotation=typer.Context)
+_WORKSPACE = Parameter("folder", _KEYWORD, default=None, annotation=WorkspaceFlag)
+_JSON = Parameter("as_json", _KEYWORD, default=False, annotation=_JsonFlag)
+_VERBOSE = Parameter("verbose", _KEYWORD, default=False, annotation=_VerboseFlag)
 
 
 @dataclass
@@ -99,59 +105,45 @@ def command(
         log_flag: The annotation of --log, or None for a command that acts on no single log.
         has_output: Whether the command takes --json and --verbose.
     """
-    common: dict[str, tuple[object, object]] = {"folder": (WorkspaceFlag, None)}
+    common = [_WORKSPACE]
     if log_flag:
-        common["log"] = (log_flag, None)
+        common.append(Parameter("log", _KEYWORD, default=None, annotation=log_flag))
     if has_output:
-        common |= {"as_json": (_JsonFlag, False), "verbose": (_VerboseFlag, False)}
+        common += [_JSON, _VERBOSE]
 
     def register(function: Callable[..., None]) -> None:
-        flags, groups = _expand_groups(function)
-        flags += [_make_parameter(key, *declaration) for key, declaration in common.items()]
-        flags.append(_make_parameter("ctx", typer.Context))
+        flags, headings, groups = _expand_groups(function)
 
         def run(ctx: typer.Context, **values: Any) -> None:
-            invocation = Invocation(ctx, **{key: values.pop(key) for key in common})
-            parsed = {
-                key: group.parse(**{member.name: values.pop(member.name) for member in group.flags})
-                for key, group in groups.items()
-            }
+            def take(parameters: Iterable[Parameter]) -> dict[str, Any]:
+                return {parameter.name: values.pop(parameter.name) for parameter in parameters}
+
+            invocation = Invocation(ctx, **take(common))
+            parsed = {key: group.parse(**take(group.flags)) for key, group in groups.items()}
             function(invocation, **values, **parsed)
 
-        # Typer reads a command's flags from these two attributes.
-        run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in flags}
-        app.command(name or function.__name__, cls=cls, help=inspect.getdoc(function))(run)
+        # Typer reads the flags from the signature, and `help_layout` reads the headings.
+        vars(run).update(
+            __signature__=inspect.Signature([*flags, *common, _CTX]), headings=headings
+        )
+        app.command(name or function.__name__, cls=cls, help=function.__doc__)(run)
 
     return register
 
 
 def _expand_groups(
     function: Callable[..., None],
-) -> tuple[list[inspect.Parameter], dict[str, FlagGroup]]:
-    """Return a command's flags followed by those of its groups, and the groups by parameter."""
-    flags, group_flags, groups = [], [], {}
+) -> tuple[list[Parameter], dict[str, str], dict[str, FlagGroup]]:
+    """Return all of a command's flags, each flag's heading, and the groups by parameter name."""
+    own_flags, group_flags, groups = [], [], {}
+    headings: dict[str, str] = {}
     for parameter in list(inspect.signature(function).parameters.values())[1:]:
-        heading = "Advanced" if parameter.kind is parameter.KEYWORD_ONLY else "Flags"
-        if isinstance(group := get_args(parameter.annotation)[1], FlagGroup):
+        heading = "Advanced" if parameter.kind is _KEYWORD else "Flags"
+        if isinstance(group := parameter.annotation.__metadata__[0], FlagGroup):
             groups[parameter.name] = group
-            group_flags += [
-                _set_heading(member, group.heading or heading) for member in group.flags
-            ]
+            group_flags += group.flags
+            headings |= {member.name: group.heading or heading for member in group.flags}
         else:
-            flags.append(_set_heading(parameter, heading))
-    return flags + group_flags, groups
-
-
-def _set_heading(parameter: inspect.Parameter, heading: str) -> inspect.Parameter:
-    value_type, shared = get_args(parameter.annotation)
-    declaration = copy(shared)  # Another command may list the same flag under another heading.
-    declaration.rich_help_panel = heading
-    return _make_parameter(parameter.name, Annotated[value_type, declaration], parameter.default)
-
-
-def _make_parameter(
-    name: str, annotation: object, default: object = inspect.Parameter.empty
-) -> inspect.Parameter:
-    kind = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(name, kind, default=default, annotation=annotation)
+            own_flags.append(parameter)
+            headings[parameter.name] = heading
+    return [p.replace(kind=_KEYWORD) for p in own_flags + group_flags], headings, groups

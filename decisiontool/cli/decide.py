@@ -162,7 +162,7 @@ def serve(
             f"set TYPESAFE_BASE_URL={server.url} for a client, or open {server.url}/docs", "Next: "
         )
 
-    explore, rule, seed = exploration.values()
+    explore, rule, seed = exploration["explore"], exploration["rule"], exploration["seed"]
     runner.serve(
         cli.workspace,
         DecideConfig(head, policy, profile, explore, rule, seed, not no_log, shadow, max_tokens),

@@ -14,10 +14,11 @@ _FLAG_HEADINGS = ("Arguments", "Flags", "Rows", "Input file", "New version", "Ad
 def list_flags_by_heading(command: Any, ctx: Any) -> dict[str, list[tuple[str, str]]]:
     """Return each flag's usage and help text by heading, in the order that `--help` uses."""
     sections: dict[str, list[tuple[str, str]]] = {heading: [] for heading in _FLAG_HEADINGS}
+    headings = getattr(command.callback, "headings", {})  # The `command` decorator sets these.
     for parameter in command.get_params(ctx):
         if record := parameter.get_help_record(ctx):
             is_argument = parameter.param_type_name == "argument"
-            heading = "Arguments" if is_argument else parameter.rich_help_panel or "Common"
+            heading = "Arguments" if is_argument else headings.get(parameter.name, "Common")
             sections[heading].append(record)
     return {heading: records for heading, records in sections.items() if records}
 

@@ -174,10 +174,11 @@ def test_an_absurd_learning_rate_is_caught(run_refused, rate):
     assert "lower --learning-rate" in message
 
 
-def test_a_model_that_cannot_be_downloaded_is_one_message(cli, workspace, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "no-models"))
-    result = cli("log", "simulate", "support_sample", code=1)
+def test_a_model_that_cannot_be_downloaded_is_one_message(run_program, workspace, tmp_path):
+    # This needs a new process, because another test may have left the model in memory.
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "no-models")}
+    result = run_program("log", "simulate", "support_sample", **offline)
+    assert result.returncode == 1
     assert "Can't download the model sentence-transformers/" in read_error(result)
     assert not workspace.path.exists()
 

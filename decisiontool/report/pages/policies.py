@@ -43,7 +43,7 @@ def describe_policy_fit(result: PolicyFitResult) -> Iterator[PageBlock]:
     if result.method == "conformal":
         rule = f"when exactly one option reaches a probability of {threshold}"
     elif len(result.parts) > 1:
-        rule = "at those thresholds"
+        rule = "at the fitted thresholds"
     cost = "" if result.cost is None else f", at a cost of {result.cost:.3g} a case"
     yield (
         f"Policy {result.policy} ({result.name}, {'live' if result.live else 'a draft'}) lets "
@@ -119,7 +119,9 @@ def format_policy_file(result: PolicySummary, verbose: bool) -> str:
     if not verbose:
         return result.toml
     facts = flatten_keys({"live": result.live, "sha256": result.sha256, "fit": result.evidence})
-    comments = (f"# {key}: {value}" for key, value in facts if value not in (None, []))
+    comments = (
+        f"# {key}: {value}" for key, value in facts if value is not None and key != "fit.reasons"
+    )
     return "\n".join([result.toml, *map(escape_controls, comments), ""])
 
 

@@ -49,7 +49,7 @@ def _describe_stack(result: TrainResult, text: str) -> Iterator[PageBlock]:
         )
         return
     if result.pending:
-        text += f" {result.pending:,} have no outcome yet, so it learned from their logged picks."
+        text += f" {result.pending:,} have no outcome, so it learned from their logged picks."
     yield f"{text} Its confidence is calibrated."
     if result.baseline is not None:
         yield from _describe_baseline(result.baseline)
@@ -107,8 +107,6 @@ def describe_selection(result: SelectResult, checkpoints: bool) -> Iterator[Page
         yield Verbose(Table(f"Checkpoints of {result.head}", columns, rows))
     if result.head != result.against:
         yield from _describe_gain(result)
-    elif not result.promoted:
-        yield f"{result.head} is already the live head."
     if result.promoted:
         policy = f", under policy {result.policy}" if result.policy else ""
         yield f"{result.head} is the live head{policy}."
