@@ -214,7 +214,7 @@ def explain_verdict(
     if gap is not None:
         reason = f": {gap.reason}" if gap.reason else ""
         difference = fmt.format_estimate(gap, metric, "+")
-        return f"{text} The paired difference is {difference}, so it is {gap.verdict}{reason}."
+        return f"{text} Paired gap: {difference}, so {gap.verdict}{reason}."
     if rival is None and point.recipe != baseline:
         text += f" {baseline} has no run at this N and flip rate."
     if len(point.evaluations) == 1:
