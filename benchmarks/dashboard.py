@@ -40,10 +40,10 @@ def build(folder: Path) -> None:
     from decisiontool.evaluation.labelled.predictions import LabelledPredictions
     from decisiontool.labels import labelled_splits
     from decisiontool.learning.inference import predict_logits
+    from decisiontool.learning.predictions import Predictions
     from decisiontool.logs.option_catalog import OptionCatalog
     from decisiontool.runs import heads, run_lookup
     from decisiontool.stats import bootstrap
-    from decisiontool.stats.scores import log_softmax
     from decisiontool_store.tracking import runs
 
     workspace = Workspace(folder)
@@ -66,8 +66,8 @@ def build(folder: Path) -> None:
             with begin_write(workspace) as db:
                 runs.add(db, run, points, {}, {})
         logits = base + np.random.default_rng(i).normal(0, 2 - i / RUNS, base.shape).astype("f4")
-        p = np.exp(log_softmax(logits))
-        answered = LabelledPredictions(grouped.rows, grouped.fields, logits, p, p.max(axis=1))
+        predicted = Predictions.from_logits(grouped.fields, logits)
+        answered = LabelledPredictions.attach(grouped.rows, predicted)
         results.score_and_store(
             workspace, answered, results.EvaluationSubject(run.name, log, run), "unlogged"
         )

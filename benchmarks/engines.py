@@ -84,9 +84,9 @@ def engines(bench: Bench) -> Iterator[PageBlock]:
     workspace.simulate("banking77", n=N, options="all", profile="encoder")
     trained, rows = workspace.train(learner="caps-brier").run, learners.rows_of(bench, "unlogged")
     with begin_read(workspace) as db:
-        head = heads.load_or_create_head(
-            workspace, run_lookup.find_run(db, find_log(db, workspace), trained)
-        )
+        run = run_lookup.find_run(db, find_log(db, workspace), trained)
+    assert run is not None
+    head = heads.load_head(workspace, run)
     assert isinstance(head, EncoderHead)
     fields = tuple(
         build_fields("answer", "choice", None, build_choice(rows[0]["options"]).options())

@@ -29,7 +29,7 @@ from decisiontool.learning.head import Resources
 from decisiontool.learning.rows import Rows
 from decisiontool.learning.trainer import loop, schedule
 from decisiontool.learning.trainer.gradient_step import GradientTrainer
-from decisiontool.learning.wrappers import storage
+from decisiontool.learning.wrappers import by_type
 from decisiontool.logs import training_rows
 from decisiontool.logs.option_catalog import OptionCatalog, make_gold_labels
 from decisiontool.profiles import Profile
@@ -120,7 +120,7 @@ def main() -> None:
             make_gold_labels(e for e in examples if e.id in wanted)
         )
         rows = training_rows.build_labelled_rows(grouped, gold=True)
-        head = storage.create_head(
+        head = by_type.create_head(
             "letter", profile.head_settings, profile.origin, Resources(folder)
         )
     steps = arguments.rounds * math.ceil(len(wanted) / profile.config.train.batch_size)

@@ -7,6 +7,7 @@ from hypothesis import settings
 pytest_plugins = [
     "tests.fixtures.data",
     "tests.fixtures.models",
+    "tests.fixtures.predictors",
     "tests.fixtures.workspaces",
     "tests.fixtures.history",
     "tests.fixtures.cli",

@@ -26,12 +26,14 @@ from decisiontool.evaluation.prediction_records import PredictionRecord, Predict
 from decisiontool.labels import labelled_splits
 from decisiontool.labels.labelled_data import DatasetSpec
 from decisiontool.labels.labelled_splits import LabelledSplit
+from decisiontool.learning.predictor import Resources
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies import policy_versions
 from decisiontool.runs import heads, policy_lookup, run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool_store import logs
 from decisiontool_store.serving import audit_chain, promotions
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 FORMAT_VERSION = 1
 _MANIFEST, _FIGURES, _TEXT = "manifest.json", "figures.json", "figures.md"
@@ -61,15 +63,13 @@ def write_evidence(
     """Write a folder of evidence for a head, on labelled rows as `evaluate` finds them."""
     with begin_read(context) as db:
         log = find_log(db, context)
-        run = run_lookup.find_run(db, log, head or run_lookup.default_head_name(db, log))
+        run = run_lookup.find_run_or_default(db, log, head)
         source = run and run_lookup.get_uncorrected_run(db, run)
         parent_id = run and source and (source.parent_id or run.parent_id)
         parent = run_lookup.get_run(db, parent_id) if parent_id else None
     rows = labelled_splits.resolve_split(context, log, run, data)
     with files.create_folder_atomically(Path(path)) as folder:
-        run = run or heads.ensure_start_run(
-            context, log, heads.load_log_profile(context, log, None, {})
-        )
+        run = heads.resolve_run(context, log, run)
         own = load_prediction_records(context, log, run, rows)
         written = {_RECORDS: own}
         if parent and _keys(
@@ -116,10 +116,7 @@ def _again(
     own: list[PredictionRecord],
     seed: int,
 ) -> list[PredictionRecord]:
-    import torch
-
-    from decisiontool.learning.head import Resources
-    from decisiontool.learning.inference import compute_probabilities, predict_logits
+    from decisiontool.learning.inference import fixed_seed
 
     with begin_read(context) as db:
         catalogue = OptionCatalog.load(db, log.log_id)
@@ -129,14 +126,10 @@ def _again(
         [row for row in rows.rows if row.id in answered], _REPEATED_RECORDS
     )
     grouped = catalogue.group_rows(sampling.shuffle_records(some, np.random.default_rng(seed)))
-    with tempfile.TemporaryDirectory() as cache, torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        head = heads.load_head(
-            context, run, own=Resources(Path(cache), media=get_media_folder(context))
-        )
-        probabilities = compute_probabilities(
-            head, grouped.fields, predict_logits(head, grouped.records)
-        )
+    with tempfile.TemporaryDirectory() as cache, fixed_seed(seed):
+        uncached = Resources(Path(cache), media=get_media_folder(context))
+        predictor = heads.load_predictor(context, HeadRef(run), own=uncached)
+        probabilities = predictor.predict(grouped.records).probabilities
     found = []
     for row, field, p in zip(grouped.rows, grouped.fields, probabilities.tolist(), strict=True):
         before = first[row.id, prediction_records.format_question_name(row.question, row.label)]
@@ -160,9 +153,7 @@ def _describe(
             else None
         )
         link, chain_head = audit_chain.read_last_link(db, log.log_id)
-    commands = [
-        each.provenance.get("command", "") for each in line[::-1] if each.kind != run_lookup.START
-    ]
+    commands = [each.info.command for each in line[::-1] if each.kind != RunKind.START]
     again = ["decisiontool", "report", "--log", log.name, "--head", run.name, *flags]
     commands += [
         shlex.join([*again, "--evidence", "FOLDER"]),

@@ -18,12 +18,11 @@ from decisiontool.context import (
 )
 from decisiontool.data import files
 from decisiontool.errors import InputError, shorten_error
-from decisiontool.evaluation.off_policy import holdout
 from decisiontool.runs import folders, heads, run_lookup
 from decisiontool_store import content, interactions, logs
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import copies, runs
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 FORMAT_VERSION = 1
 _ABOUT, _CARD = "run.json", "README.md"
@@ -92,7 +91,7 @@ def import_head(
         run_lookup.check_name_available(db, logs.find_by_name(db, log_name), name)
     with folders.lock_run_folder(context) as folder:
         carried = {key: about[key] for key in (*_CARRIED, "data_sha256", "provenance")}
-        draft = Run(run_id=folder.name, log_id=0, kind="import", **carried)
+        draft = Run(run_id=folder.name, log_id=0, kind=RunKind.IMPORT, **carried)
         weights = folders.weights_folder(context, draft)
 
         def not_weights(parent: str, names: list[str]) -> list[str]:
@@ -125,9 +124,9 @@ def _rows_behind(
     db: Db, weights_sha256: str
 ) -> tuple[dict[str, list[int]], dict[int, int], dict[str, int]]:
     """Roles and folds, if the head was made here. Otherwise any row so far may have made it."""
-    made = (run for run in runs.list_all(db) if run.kind != "import")
+    made = (run for run in runs.list_all(db) if run.kind != RunKind.IMPORT)
     if (twin := next((run for run in made if run.weights_sha256 == weights_sha256), None)) is None:
-        return {}, {}, {holdout.IMPORT_SEQ_KEY: interactions.read_last_seq(db)}
+        return {}, {}, {"last_seq": interactions.read_last_seq(db)}
     roles = ("train", "select", "calibrate")
     used = {role: sorted(runs.read_rows_used(db, twin.run_id, role)) for role in roles}
     return used, runs.read_folds(db, twin.run_id), {}

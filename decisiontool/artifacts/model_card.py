@@ -13,7 +13,7 @@ from decisiontool.runs.training_stats import is_stack
 from decisiontool_store import content
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking.evaluations import LABELLED, OFF_POLICY, list_all
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 
 def build_card(db: Db, log_id: int, run: Run, folder: Path | None = None) -> str:
@@ -23,18 +23,18 @@ def build_card(db: Db, log_id: int, run: Run, folder: Path | None = None) -> str
     evaluations = [
         e for k in (LABELLED, OFF_POLICY) for e in list_all(db, log_id, k) if is_for_run(e, run)
     ]
-    backbone = str(trained.settings["head"].get("backbone", ""))
-    source = "labels" if trained.kind == "labels" else "a log of right and wrong outcomes"
+    backbone = str(trained.info.head.get("backbone", ""))
+    source = "labels" if trained.kind == RunKind.LABELS else "a log of right and wrong outcomes"
     fitting = {"Step": f"{trained.selected_step:,} of {trained.steps:,}, chosen on held-out rows"}
     if is_stack(trained):
         fitting = {"Method": "A stack of models, weighted and calibrated out of fold"}
     facts = {
-        "Head": f"{trained.settings['head']['type']}, on {backbone}",
+        "Head": f"{trained.info.head['type']}, on {backbone}",
         "Learner": trained.learner or "none",
-        "Labelled records" if trained.kind == "labels" else "Interactions": f"{trained.n:,}",
+        "Labelled records" if trained.kind == RunKind.LABELS else "Interactions": f"{trained.n:,}",
         **fitting,
-        "Folds": str(trained.settings["train"].get("folds", 1)),
-        "Correction": run.diagnostics.get("method", "none"),
+        "Folds": str(trained.info.train.get("folds", 1)),
+        "Correction": run.info.method or "none",
         "Options seen": join_names((option.name for option in options), 200),
         "SHA-256 of the weights": run.weights_sha256,
     }

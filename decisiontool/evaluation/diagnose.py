@@ -94,7 +94,7 @@ def diagnose(
         raise InputError(f"--flip-rate is {flip_rate}, but must be at least 0 and under 0.5.")
     with begin_read(context) as db:
         log = find_log(db, context)
-        run = run_lookup.find_run(db, log, head or run_lookup.default_head_name(db, log))
+        run = run_lookup.find_run_or_default(db, log, head)
         trained = run and run_lookup.get_uncorrected_run(db, run)
         parent = (
             run_lookup.get_run(db, trained.parent_id) if trained and trained.parent_id else None
@@ -107,9 +107,7 @@ def diagnose(
     context = context.make_child(log.name)
     rows = labelled_splits.load_default_split(context, log, run, split).sample(sample)
     before = _earlier(context, log, parent, [earlier] if isinstance(earlier, str) else earlier)
-    run = run or heads.ensure_start_run(
-        context, log, heads.load_log_profile(context, log, None, {})
-    )
+    run = heads.resolve_run(context, log, run)
     evaluation = get_or_evaluate(context, log, run, rows)
     with begin_read(context) as db:
         columns = evaluations.read_results(db, evaluation.evaluation_id)
@@ -183,9 +181,8 @@ def _earlier(
 
 
 def _change(context: Context, first: Evaluation, second: Evaluation) -> PairedChange:
-    ours, theirs = paired_metrics.load_paired_results(context, [first, second])
-    gaps = paired_metrics.compute_differences([ours], [theirs], _COMPARED)
-    return PairedChange(first.split, len(ours.record), first.name, second.name, gaps)
+    n, gaps = paired_metrics.compare_evaluations(context, [first], [second], _COMPARED)
+    return PairedChange(first.split, n, first.name, second.name, gaps)
 
 
 def _at_threshold(scored: MetricInputs, threshold: float) -> ThresholdAccuracy:

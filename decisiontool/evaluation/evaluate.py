@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from decisiontool import flip_spec, profiles, registry
+from decisiontool import flip_spec, registry
 from decisiontool.context import Context, begin_read, find_log, find_optional_log, note
 from decisiontool.data import files
 from decisiontool.data.datasets.conversion import OUT_OF_SCOPE
@@ -28,14 +28,14 @@ from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.logs import filters
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.profiles import Profile
 from decisiontool.runs import heads, run_lookup
-from decisiontool.stats.scores import normalize_probabilities, to_probabilities
+from decisiontool.runs.run_lookup import HeadRef
+from decisiontool.stats.scores import normalize_probabilities
 from decisiontool_store import counts, gold, logs
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import evaluations, runs
 from decisiontool_store.tracking.evaluations import Evaluation
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 _BY_DESIGN = (NOT_SAMPLED, OUT_OF_SCOPE)
 
@@ -111,19 +111,14 @@ def evaluate(context: Context, config: EvaluateConfig) -> EvaluationResult:
             if config.data.source is None
             else find_optional_log(db, context.log)
         )
-        name = config.head or (
-            run_lookup.START if config.profile else run_lookup.default_head_name(db, log)
-        )
-        run = run_lookup.find_run(db, log, name)
+        run = run_lookup.find_run_or_default(db, log, config.head, config.profile)
         taught = run if run or log is None else _taught_by_labels(db, log)
         unlabelled = (
             log is not None
             and not gold.count_by_split(db, log.log_id)
             and not LabelSource.from_run(taught)
         )
-    untrained = heads.resolve_start_profile(context, log, run, config.profile)
-    head = run or untrained
-    assert head is not None
+    head = heads.resolve_head(context, log, run, config.profile)
     wants_outcomes = config.off_policy or config.rows.scope is not None
     if log is not None and (wants_outcomes or (unlabelled and not config.labelled_flags)):
         return _evaluate_off_policy(context, log, head, config)
@@ -131,9 +126,9 @@ def evaluate(context: Context, config: EvaluateConfig) -> EvaluationResult:
 
 
 def _evaluate_off_policy(
-    context: Context, log: logs.Log, head: Run | Profile, config: EvaluateConfig
+    context: Context, log: logs.Log, head: HeadRef, config: EvaluateConfig
 ) -> estimation.OffPolicyEvaluation:
-    run = head if isinstance(head, Run) else None
+    run = head.run
     flip_rate, scope, by = flip_spec.parse_flip_flag(config.flip_rate), config.rows.scope, config.by
     with begin_read(context) as db:
         for key in by:
@@ -150,14 +145,14 @@ def _evaluate_off_policy(
 def _evaluate_labelled(
     context: Context,
     log: logs.Log | None,
-    head: Run | Profile,
+    head: HeadRef,
     taught: Run | None,
     config: EvaluateConfig,
 ) -> LabelledEvaluation:
     """`taught` is the run whose labels are used if neither `config` nor the log has any."""
     if config.flip_rate is not None:
         raise InputError("--flip-rate describes logged outcomes, so it needs --off-policy.")
-    run, by = head if isinstance(head, Run) else None, config.by
+    run, by = head.run, config.by
     step = heads.require_last_step(context, run) if config.last else None
     rows = labelled_splits.resolve_split(context, log, taught, config.data)
     for key in (key for key in by if key not in ("source", "language", "type", "options")):
@@ -187,17 +182,17 @@ def _taught_by_labels(db: Db, log: logs.Log) -> Run | None:
     )
 
 
-def _reference(run: Run | None) -> Profile | None:
-    if run is None or run.kind == run_lookup.START:
+def _reference(run: Run | None) -> HeadRef | None:
+    if run is None or run.kind == RunKind.START:
         return None
-    profile = profiles.build(run.profile, f"run {run.name}", run.settings, {})
-    return profile if registry.load("head", profile.head_type).has_reference else None
+    profile = run_lookup.build_run_profile(run)
+    return HeadRef(profile) if registry.load("head", profile.head_type).has_reference else None
 
 
 def evaluate_labelled(
     context: Context,
     log: logs.Log | None,
-    head: Run | Profile | None,
+    head: HeadRef,
     split: LabelledSplit,
     step: int | None = None,
     *,
@@ -205,30 +200,22 @@ def evaluate_labelled(
     by: Sequence[str] = (),
 ) -> tuple[LabelledPredictions, LabelledEvaluation]:
     """Have a run, or a profile's untrained head, answer these rows, and store the results."""
-    from decisiontool.learning.inference import mask_separate_fields, run_inference
-
-    run, untrained = (head, None) if isinstance(head, Run) else (None, head)
+    run = head.run
     with begin_read(context) as db:
         catalogue = OptionCatalog.load(db, log.log_id if log else None)
-    model = heads.load_or_create_head(context, head, step, log=log)
+    model = heads.load_predictor(context, head, log, step)
     grouped = heads.drop_overlong_records(model, every := catalogue.group_rows(split.rows))
     name = run.name if run else run_lookup.START
     note(context, f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
     if run is not None:
         heads.warn_if_seen(context, run, [row.state for row in grouped.rows], split.name)
-    logits, defer = run_inference(model, grouped.records)
-    if untrained is not None and log is not None:
-        run = heads.ensure_start_run(context, log, untrained)
+    answered = LabelledPredictions.attach(grouped.rows, model.predict(grouped.records))
+    if log is not None:
+        run = heads.ensure_run(context, log, head)
     if run is not None:
         name = heads.qualify_run_name(context, log, run)
     if run is not None and step not in (None, run.selected_step):
         name += run_lookup.LAST_SUFFIX
-    separate = mask_separate_fields(model, fields := grouped.fields)
-    probabilities = to_probabilities(logits, separate)
-    confidence = model.confidence(probabilities.max(axis=1))
-    answered = LabelledPredictions(
-        grouped.rows, fields, logits, probabilities, confidence, defer, separate
-    )
     subject = EvaluationSubject(name, log, run, step)
     stored = results.score_and_store(context, answered, subject, split.name, split.rows, by)
     filtered = Counter({k: count for k, count in split.excluded.items() if k not in _BY_DESIGN})
@@ -247,7 +234,7 @@ def evaluate_labelled(
     if not full:
         return answered, measured
     note(context, "Shuffling its options, and timing it with an empty cache.")
-    load = partial(heads.load_or_create_head, context, head, step, log=log)
+    load = partial(heads.load_predictor, context, head, log, step)
     return answered, replace(
         measured,
         order_sensitivity=robustness.measure_order_sensitivity(model, grouped, answered),
@@ -267,9 +254,8 @@ def get_or_evaluate(
             )
 
     if (found := stored()) is None:
-        evaluate_labelled(
-            context, log, run, split, heads.require_last_step(context, run) if last else None
-        )
+        step = heads.require_last_step(context, run) if last else None
+        evaluate_labelled(context, log, HeadRef(run), split, step)
         found = stored()
     assert found is not None
     return found
@@ -279,7 +265,7 @@ def evaluate_all(context: Context, config: EvaluateConfig) -> list[EvaluationRes
     """Measure the untrained head and every run of the log, as `evaluate` would."""
     with begin_read(context) as db:
         every = runs.list_all(db, find_log(db, context).log_id)
-    names = [run_lookup.START, *(run.run_id for run in every if run.kind != run_lookup.START)]
+    names = [run_lookup.START, *(run.run_id for run in every if run.kind != RunKind.START)]
     return [evaluate(context, replace(config, head=name)) for name in names]
 
 

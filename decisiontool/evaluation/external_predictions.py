@@ -1,6 +1,7 @@
 """`eval --predictions`: any model's probabilities, against labels or logged outcomes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from decisiontool.evaluation.labelled.results import EvaluationResult, Evaluatio
 from decisiontool.evaluation.off_policy import estimation, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
+from decisiontool.learning.predictions import Predictions, pad_rows
 from decisiontool.logs.option_catalog import OptionCatalog, make_stored_choice
 from decisiontool.runs import run_lookup
 from decisiontool.stats.flip_estimation import MAX_ESTIMATION_ROWS
@@ -67,29 +69,24 @@ def evaluate_predictions(
         for number, each in read.items()
     ]
     fields = list(map(OptionCatalog().build_field, rows))
-    probabilities = _probabilities(list(read.values()))
+    probabilities = pad_rows([list(each.probabilities.values()) for each in read.values()])
     confidence = probabilities.max(axis=1)
     subject = EvaluationSubject(name, log)
     if not off_policy:
-        answered = LabelledPredictions(
-            rows, fields, _logits(probabilities), probabilities, confidence
-        )
+        derived = Predictions.from_logits(fields, _logits(probabilities))
+        # The file's own numbers are scored, since float32 logits would round them.
+        exact = replace(derived, probabilities=probabilities, confidence=confidence)
+        answered = LabelledPredictions.attach(rows, exact)
         return results.score_and_store(context, answered, subject, "predictions")
     sizes = np.array([len(field.keys) for field in fields])
     logged = list(map(_interaction, read, rows, read.values()))
-    replayed = HoldoutPredictions(logged, fields, _logits(probabilities, sizes), confidence)
+    derived = Predictions.from_logits(fields, _logits(probabilities, sizes))
+    replayed = HoldoutPredictions.attach(logged, replace(derived, confidence=confidence))
     found, pending = (
         _flips(context, replayed, given),
         sum(e.outcome is None for e in every) / len(every),
     )
     return estimation.estimate_and_store(context, replayed, found, subject, RowsUsed(), pending)
-
-
-def _probabilities(read: Sequence[ExternalPrediction]) -> Floats:
-    probabilities = np.zeros((len(read), max(len(each.probabilities) for each in read)))
-    for row, each in zip(probabilities, read, strict=True):
-        row[: len(each.probabilities)] = list(each.probabilities.values())
-    return probabilities
 
 
 def _logits(probabilities: Floats, sizes: Ints | None = None) -> Logits:

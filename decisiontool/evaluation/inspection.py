@@ -11,6 +11,7 @@ import numpy as np
 from decisiontool.context import Context, begin_read
 from decisiontool.errors import DecisionToolError
 from decisiontool.evaluation import routing_cases
+from decisiontool.learning.predictions import unflatten_rows
 from decisiontool.routing import ground_truth
 from decisiontool.routing.cases import Cases
 from decisiontool.routing.ground_truth import NO_OPTION, GradedCases
@@ -209,8 +210,7 @@ def load_records(context: Context, evaluation: Evaluation) -> EvaluationRecords:
         for question, label, i in keys
     ]
     sizes = np.array([len(menu.options) for menu in menus])
-    logits = np.full((len(sizes), sizes.max()), -np.inf, dtype=np.float32)
-    logits[np.arange(sizes.max()) < sizes[:, None]] = columns["logits"]
+    logits = unflatten_rows(columns["logits"].astype(np.float32), sizes, -np.inf)
     tbd = tbd_probability(np.nan_to_num(columns["defer_logit"], nan=-np.inf, neginf=-np.inf))
     separate = columns["separate"] == 1 if (columns["separate"] == 1).any() else None
     cases = Cases.from_padded(menus, to_probabilities(logits, separate), columns["confidence"], tbd)

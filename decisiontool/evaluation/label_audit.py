@@ -76,18 +76,14 @@ def export_label_audit(
         raise InputError(f"{output} already exists, and may hold verdicts. Name a new file.")
     with begin_read(context) as db:
         log = find_log(db, context)
-        named = (
-            [names] if isinstance(names, str) else names or [run_lookup.default_head_name(db, log)]
-        )
-        found = [run_lookup.find_run(db, log, name) for name in named]
+        named: Sequence[str | None] = [names] if isinstance(names, str) else names or [None]
+        found = [run_lookup.find_run_or_default(db, log, name) for name in named]
         catalogue = OptionCatalog.load(db, log.log_id)
     labelled = labelled_splits.load_default_split(context, log, found[0], split)
     wrong = set(map(_key, labelled.rows))
     judged = []
     for run in found:
-        run = run or heads.ensure_start_run(
-            context, log, heads.load_log_profile(context, log, None, {})
-        )
+        run = heads.resolve_run(context, log, run)
         evaluation = get_or_evaluate(context, log, run, labelled)
         answers = stored_answers.read_answers(context, [evaluation])
         wrong &= {_key(row) for row in answers if row.predicted != row.gold}

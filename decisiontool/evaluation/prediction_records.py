@@ -11,6 +11,7 @@ import numpy as np
 from decisiontool.data.datasets import error_tags
 from decisiontool.evaluation import routing_cases
 from decisiontool.evaluation.labelled import results
+from decisiontool.learning.predictions import pad_rows
 from decisiontool.routing.cases import Cases, OptionSet
 from decisiontool.schema import claims
 from decisiontool.schema.stored_states import unpack_state
@@ -71,10 +72,7 @@ class PredictionTable:
 
     @cached_property
     def padded_probabilities(self) -> Floats:
-        table = np.zeros((len(self.rows), max(len(menu.options) for menu in self.option_sets)))
-        for line, each in zip(table, self.column("probabilities"), strict=True):
-            line[: len(each)] = list(each.values())
-        return table
+        return pad_rows([list(each.values()) for each in self.column("probabilities")])
 
     @cached_property
     def cases(self) -> Cases:

@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from decisiontool.learning.predictions import Predictions, number_keys
+from decisiontool.learning.predictor import Predictor
 from decisiontool.routing.cases import Cases, OptionSet
 from decisiontool.routing.ground_truth import NO_OPTION
 from decisiontool.schema.records import Content, Field, encode_json
-from decisiontool.stats.scores import FieldLogits, Ints, tbd_probability
+from decisiontool.stats.scores import Ints, tbd_probability
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.names import YES_NO
-
-if TYPE_CHECKING:
-    from decisiontool.learning.head import AnyHead
 
 
 def build_option_set(field: Field) -> OptionSet:
@@ -32,32 +30,21 @@ def find_option_indices(cases: Cases, names: Sequence[str | None]) -> Ints:
     return np.array([own.index(x) if x in own else NO_OPTION for own, x in pairs], dtype=np.int64)
 
 
-def build_cases(head: "AnyHead", fields: Sequence[Field], predicted: FieldLogits) -> Cases:
-    from decisiontool.learning.inference import compute_probabilities
-
-    probabilities = compute_probabilities(head, fields, predicted.logits)
-    confidence = head.confidence(probabilities.max(axis=1))
-    return Cases.from_padded(
-        list(map(build_option_set, fields)),
-        probabilities,
-        confidence,
+def build_cases(predicted: Predictions) -> Cases:
+    option_sets, tbd = (
+        list(map(build_option_set, predicted.fields)),
         tbd_probability(predicted.defer),
     )
+    return Cases.from_padded(option_sets, predicted.probabilities, predicted.confidence, tbd)
 
 
-def with_auxiliary(head: "AnyHead", cases: Cases, states: Sequence[Content]) -> Cases:
+def with_auxiliary(head: Predictor, cases: Cases, states: Sequence[Content]) -> Cases:
     """`states` has one for each case."""
-    from decisiontool.learning.trainer import auxiliary
-
     if not head.channels:
         return cases
     keys = list(map(encode_json, states))
-    distinct = dict(zip(keys, states, strict=True))
-    place = {key: i for i, key in enumerate(distinct)}
-    rows, found = (
-        [place[key] for key in keys],
-        auxiliary.predict_auxiliary(head, list(distinct.values())),
-    )
+    distinct = list(dict(zip(keys, states, strict=True)).values())
+    rows, found = number_keys(keys), head.predict_auxiliary(distinct)
     values = {
         (channel, label): found[channel][rows, column]
         for channel, labels in head.channels.items()

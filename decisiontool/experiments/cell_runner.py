@@ -27,11 +27,11 @@ from decisiontool.experiments.study_spec import (
 from decisiontool.experiments.thread_scheduler import ThreadScheduler
 from decisiontool.labels.labelled_data import DatasetSpec
 from decisiontool.labels.labelled_splits import LabelledSplit
-from decisiontool.runs import heads
-from decisiontool.runs.run_lookup import TEMPERATURE_SUFFIX
+from decisiontool.runs import heads, run_lookup
+from decisiontool.runs.run_lookup import TEMPERATURE_SUFFIX, HeadRef
 from decisiontool.training import recalibration, train
 from decisiontool_store import logs
-from decisiontool_store.tracking import evaluations, runs
+from decisiontool_store.tracking import evaluations
 from decisiontool_store.tracking.runs import Run
 
 T = TypeVar("T")
@@ -148,8 +148,8 @@ class CellRunner:
     ) -> Run | None:
         arm, profile = cell.arm, self.load_profile(cell, changes)
         if arm.learner == START:
-            find = heads.ensure_start_run if make else heads.find_start_run
-            return start or find(self._context, log, profile)
+            find = heads.ensure_run if make else heads.find_stored_run
+            return start or find(self._context, log, HeadRef(profile))
         n = arm.n or (log.settings["n"] if self._study.data else None)
         title = arm.learner + (f"-n{n}" if n else "") + f"-s{cell.seed}"
         name = _named(title, _tables(profile), start and start.run_id)
@@ -168,10 +168,8 @@ class CellRunner:
             return self._trained(log.name, config, make)
 
     def _trained(self, log_name: str, config: train.TrainConfig, make: bool) -> Run | None:
-        log = self._find_log(log_name)
-        if (run := self._find_run(log, config.name)) or not make:
-            return run
-        train.train_or_resume(self._context.make_child(log_name), log, config)
+        if make:
+            return train.ensure_trained(self._context.make_child(log_name), config)
         return self._find_run(self._find_log(log_name), config.name)
 
     def _evaluated(
@@ -183,7 +181,7 @@ class CellRunner:
             if make and self._find_run(log, name) is None:
                 labels = None if self._study.data else self._data.label_source.data
                 # The published method: the rate that the arm was trained with, or none.
-                rate = None if labels else run.settings["train"]["flip_rate"]
+                rate = None if labels else run.info.train["flip_rate"]
                 config = recalibration.CorrectConfig(
                     head=run.run_id, name=name, labels=labels, flip_rate=rate
                 )
@@ -215,8 +213,7 @@ class CellRunner:
 
     def _find_run(self, log: logs.Log | None, name: str | None) -> Run | None:
         with begin_read(self._context) as db:
-            own = runs.list_all(db, log.log_id) if log else []
-        return next((run for run in own if run.name == name), None)
+            return run_lookup.find_run_by_name(db, log, name)
 
 
 def describe_error(error: Exception) -> str:

@@ -26,10 +26,9 @@ from decisiontool.serving.decider import create_decider
 from decisiontool.serving.pipeline import DecideConfig
 from decisiontool.training.model_selection import SelectConfig, select
 from decisiontool.training.recalibration import CorrectConfig, correct
-from decisiontool.training.train import TrainConfig, train
+from decisiontool.training.train import TrainConfig, ensure_trained
 from decisiontool_store import gold
 from decisiontool_store.serving import audit_chain, promotions
-from decisiontool_store.tracking import runs
 
 DEMO_LEARNERS = ("positive-sft", AUTO_LEARNER)
 
@@ -39,17 +38,10 @@ _FLIP, _MAX_RISK = 0.2, 0.02
 _DECISIONS, _PENDING = 200, 20
 
 
-def _has(context: Context, name: str) -> bool:
-    with begin_read(context) as db:
-        return any(run.name == name for run in runs.list_all(db, find_log(db, context).log_id))
-
-
-def train_if_missing(
+def _train_once(
     context: Context, learner: str, name: str, n: int | None = None, seed: int | None = None
 ) -> str:
-    if not _has(context, name):
-        train(context, TrainConfig(learner=learner, name=name, n=n, seed=seed))
-    return name
+    return ensure_trained(context, TrainConfig(learner=learner, name=name, n=n, seed=seed)).name
 
 
 def _judged(context: Context, name: str) -> None:
@@ -80,7 +72,7 @@ def populate_dashboard(
         for learner in DEMO_LEARNERS:
             _judged(
                 quiet,
-                train_if_missing(quiet, learner, f"demo-{learner}-s{seed}", n=logged, seed=seed),
+                _train_once(quiet, learner, f"demo-{learner}-s{seed}", n=logged, seed=seed),
             )
     if (small := int(logged * _SMALL_SHARE)) >= _MIN_SMALL_ROWS:
         note(context, f"One seed on {small:,} rows, and again with {_FLIP:.0%} of them flipped.")
@@ -88,10 +80,10 @@ def populate_dashboard(
         flipped = simulate(quiet.make_child(None), DatasetSpec(source), config)
         for own in (quiet, quiet.make_child(flipped.log)):
             for learner in DEMO_LEARNERS:
-                _judged(own, train_if_missing(own, learner, f"demo-{learner}-n{small}", n=small))
+                _judged(own, _train_once(own, learner, f"demo-{learner}-n{small}", n=small))
     note(context, "A correction, a promotion, a policy and some decisions.")
-    if not _has(quiet, name := baseline + run_lookup.TEMPERATURE_SUFFIX):
-        correct(quiet, CorrectConfig(head=baseline, name=name))
+    name = baseline + run_lookup.TEMPERATURE_SUFFIX
+    correct(quiet, CorrectConfig(head=baseline, name=name, reuse=True))
     _judged(quiet, name)
     _deploy(quiet, best)
 
@@ -163,7 +155,7 @@ def demo(
         made = simulate(context, DatasetSpec(source), config)
     note(context, f"The log {made.log} has {made.right:,} successes and {made.wrong:,} failures.")
     within = context.make_child(made.log)
-    names = [train_if_missing(within, learner, f"demo-{learner}") for learner in DEMO_LEARNERS]
+    names = [_train_once(within, learner, f"demo-{learner}") for learner in DEMO_LEARNERS]
     evaluated = [evaluate(within, EvaluateConfig(head=name)) for name in (run_lookup.START, *names)]
     gaps = compare_heads(within, names[1], names[0], split=evaluated[0].split).metrics
     if not quick:

@@ -24,17 +24,17 @@ from decisiontool.data import media_files, sources
 from decisiontool.data.datasets import sampling
 from decisiontool.errors import InputError
 from decisiontool.labels.labelled_data import DatasetSpec, load_dataset
+from decisiontool.learning.predictor import mask_within_window
 from decisiontool.logs import log_fields
 from decisiontool.logs.option_catalog import OptionCatalog, make_gold_labels
-from decisiontool.profiles import Profile
 from decisiontool.runs import heads, run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.schema.stored_states import pack_state, unpack_state
 from decisiontool.stats.exploration import EPSILON, ExplorationRule
 from decisiontool.training import train
 from decisiontool_store import counts, gold, interactions, logs, outcomes
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.sql import Db
-from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run
 
 # Each kind of draw has its own stream, so that changing n or the flip rate changes no other draw.
@@ -64,27 +64,20 @@ class DeploymentSimulator:
         return slice(*(len(self.rows) * k // self.rounds for k in (number, number + 1)))
 
     def simulate_round(
-        self, context: Context, number: int, logger: Run | Profile
+        self, context: Context, number: int, logger: HeadRef
     ) -> tuple[list[interactions.NewInteraction], list[outcomes.OutcomeEvent]]:
         """What the round of this number, from 0, adds to the log."""
-        from decisiontool.learning.inference import (
-            compute_probabilities,
-            mask_within_window,
-            predict_logits,
-        )
-
-        run = logger if isinstance(logger, Run) else None
-        head, rows = heads.load_or_create_head(context, logger), self.rows[self._span(number)]
+        run = logger.run
+        head, rows = heads.load_predictor(context, logger), self.rows[self._span(number)]
         grouped = OptionCatalog().group_rows(rows)
         mask_within_window(head, grouped.records)
-        fields = grouped.fields
-        probabilities = compute_probabilities(head, fields, predict_logits(head, grouped.records))
+        predicted = head.predict(grouped.records)
+        fields, probabilities = predicted.fields, predicted.probabilities
         for_actions, for_flips = (
             np.random.default_rng([self.seed, stream]).random(len(self.rows))[self._span(number)]
             for stream in (_ACTIONS_STREAM, _FLIPS_STREAM)
         )
-        sizes = np.array([len(field.keys) for field in fields])
-        actions, propensities = self.rule.draw(probabilities, sizes, for_actions)
+        actions, propensities = self.rule.draw(probabilities, predicted.sizes, for_actions)
         taken = [
             interactions.NewInteraction(
                 *(row.id, row.question, row.label, row.asked, row.state),
@@ -130,11 +123,15 @@ class DeploymentSimulator:
         for number in range(self.rounds):
             with begin_read(context) as db:
                 done = counts.count_rows(db, log.log_id) > self._span(number).stop
+                run = run_lookup.find_run_by_name(db, log, _name(number))
             if done:
                 continue
-            run = self._trained(context, log, number, config)
+            if run is None:
+                note(context, f"Round {number + 1} of {self.rounds} is logged.")
+                own = replace(config, name=_name(number), n=self._span(number).stop)
+                run = train.ensure_trained(context, own)
             if number + 1 < self.rounds:
-                taken, seen = self.simulate_round(context, number + 1, run)
+                taken, seen = self.simulate_round(context, number + 1, HeadRef(run))
                 with begin_write(context) as db:
                     interactions.append(db, log.log_id, taken)
                     outcomes.append(db, log.log_id, seen, dated_on_receipt=False)
@@ -145,23 +142,6 @@ class DeploymentSimulator:
         return [
             SimulationRound(k + 1, len(span), sum(span), _name(k)) for k, span in enumerate(spans)
         ]
-
-    def _trained(
-        self, context: Context, log: logs.Log, number: int, config: train.TrainConfig
-    ) -> Run:
-        name = _name(number)
-
-        def stored() -> Run | None:
-            with begin_read(context) as db:
-                return next((r for r in runs.list_all(db, log.log_id) if r.name == name), None)
-
-        if stored() is None:
-            note(context, f"Round {number + 1} of {self.rounds} is logged.")
-            n = self._span(number).stop
-            train.train_or_resume(context, log, replace(config, name=name, n=n))
-        run = stored()
-        assert run is not None
-        return run
 
 
 def _name(number: int) -> str:
@@ -257,7 +237,7 @@ def simulate(context: Context, spec: DatasetSpec, config: SimulateConfig) -> Sim
     with begin_read(context) as db:
         known = _same_log(db, context.log, settings) is not None
     world = DeploymentSimulator(logged, rounds, exploring, rates, seed)
-    drawn = ([], []) if known else world.simulate_round(context, 0, logger or chosen)
+    drawn = ([], []) if known else world.simulate_round(context, 0, HeadRef(logger or chosen))
     with begin_write(context) as db:
         log = _same_log(db, context.log, settings)
         created = log is None

@@ -35,7 +35,7 @@ from decisiontool.stats.verdicts import MIN_SEEDS, Verdict, judge_across_seeds
 from decisiontool_store import logs
 from decisiontool_store.tracking import evaluations, runs, studies
 from decisiontool_store.tracking.evaluations import Evaluation
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 
 @dataclass(frozen=True)
@@ -242,7 +242,9 @@ class _StudyReportBuilder:
         """Whether an arm brings no luck of training: it is untrained, or the other's one parent."""
         own = [place.run for place in self._cells[arm].values()]
         parents = {place.run.parent_id for place in self._cells[other].values()}
-        return None in self._cells[arm] and (own[0].kind == START or parents == {own[0].run_id})
+        return None in self._cells[arm] and (
+            own[0].kind == RunKind.START or parents == {own[0].run_id}
+        )
 
     def _facts(self, arm: StudyArm, name: str) -> list[float]:
         trained = [] if arm.learner == START else [place.run for place in self._cells[arm].values()]

@@ -4,57 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from decisiontool.errors import InputError
-from decisiontool.events import OnEvent, ignore_event
+from decisiontool.learning.predictor import Fit as Fit
+from decisiontool.learning.predictor import Resources as Resources
+from decisiontool.learning.predictor import Support as Support
 from decisiontool.profiles import Settings
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.media import list_media_keys
-from decisiontool.schema.records import Content, Kind, Record
+from decisiontool.schema.records import Content, Record
 from decisiontool.schema.stored_states import inline_fields
 from decisiontool.stats.scores import Floats, Ints
-from decisiontool_store.feature_cache import FeatureCache, FeatureLru, InMemoryFeatureCache
-
-if TYPE_CHECKING:
-    from decisiontool.learning.trainer.executor import Executor
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a head may use that is no part of it."""
-
-    cache: Path
-    on_event: OnEvent = ignore_event
-    media: Path | None = None
-    """Where the workspace keeps its copies of media files."""
-    recent: FeatureLru | None = None
-    """If given, features are kept here and not on disk."""
-    elsewhere: "Executor | None" = None
-    """If given, the head is sent there to answer."""
-
-    def features(self, model: str) -> FeatureCache:
-        """`model` must name everything that the features depend on, other than the text."""
-        if self.recent is not None:
-            return InMemoryFeatureCache(self.recent, model)
-        return FeatureCache(self.cache, model)
-
-
-@dataclass(frozen=True)
-class Support:
-    questions: frozenset[Kind]
-    media: frozenset[str] = frozenset()
-    any_length: bool = True
-    """Whether it reads all of every state. If not, `fits` must say which it doesn't."""
-    most_options: int | None = None
-    """The most that a field may have, if there is a limit."""
-    training_tokens: int | None = None
-    """A longer state is answered, but isn't trained on."""
-    structured: bool = False
-    """Whether it reads `Record.structured`. Other heads get those inputs as part of the state."""
 
 
 @dataclass(frozen=True)
@@ -76,19 +40,6 @@ class ParameterGroup:
     """A multiple of the profile's `train.learning_rate`."""
     depth: int | None = None
     """For a layer of the backbone, how many lie above it. `train.layer_rates` goes by this."""
-
-
-@dataclass(frozen=True)
-class Fit:
-    """How a record's state fits the head's window."""
-
-    tokens: int = 0
-    overlong: Literal["chunked", "truncated", "deferred"] | None = None
-    """What the head does about a state that is too long."""
-
-    @property
-    def deferred(self) -> bool:
-        return self.overlong == "deferred"
 
 
 S = TypeVar("S", bound=Settings)
@@ -234,8 +185,3 @@ def _check_record(name: str, supports: Support, record: Record) -> None:
             f"{record.id!r} offers {widest}. Offer fewer, or use the encoder head "
             "(--profile default or tuned), which has no limit."
         )
-
-
-def reads_all(head: AnyHead, records: Sequence[Record]) -> bool:
-    """Whether it is sure to read these states whole, without counting their tokens."""
-    return all(part.supports.any_length for part, _ in head.parts(records))

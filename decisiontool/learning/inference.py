@@ -1,20 +1,19 @@
 """The one path from a head and records to logits."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import PartialState
 
-from decisiontool.errors import InputError
-from decisiontool.events import Caution, Note, OnEvent, Progress, ignore_event
-from decisiontool.learning.head import AnyHead, check_support, reads_all, records_for
+from decisiontool.events import OnEvent, Progress, ignore_event
+from decisiontool.learning.head import AnyHead, check_support, records_for
 from decisiontool.learning.merged_options import OptionMerger
 from decisiontool.learning.rows import Layout
-from decisiontool.schema.records import Field, Record
-from decisiontool.stats.scores import FieldLogits, Flags, Floats, Ints, Logits, to_probabilities
+from decisiontool.schema.records import Record
+from decisiontool.stats.scores import FieldLogits, Ints, Logits
 
 _RECORDS_PER_BATCH = 1024
 _TOKENS_PER_BATCH = 2048
@@ -61,48 +60,24 @@ class PreparedInputs:
         return FieldLogits(logits, defer)
 
 
+@contextmanager
+def fixed_seed(seed: int) -> Iterator[None]:
+    """Seed torch inside the block, and restore the CPU's random state afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        yield
+
+
 def run_inference(head: AnyHead, records: Sequence[Record]) -> FieldLogits:
-    if head.resources.elsewhere is not None:
-        return head.resources.elsewhere.answer(head, records)
-    predictor = PreparedInputs(head, records)
-    if (
-        get_device().type != "cpu"
-    ):  # Even with nothing to move, it takes a sixth of a request's time.
+    inputs = PreparedInputs(head, records)
+    # Even with nothing to move, `to` takes a sixth of a request's time.
+    if get_device().type != "cpu":
         head.to(get_device())
-    return predictor.answer(head, head.resources.on_event)
+    return inputs.answer(head, head.resources.on_event)
 
 
 def predict_logits(head: AnyHead, records: Sequence[Record]) -> Logits:
     return run_inference(head, records).logits
-
-
-def mask_separate_fields(head: AnyHead, fields: Sequence[Field]) -> Flags | None:
-    """Those whose options each have their own chance of success, if the head has any such."""
-    return np.array([field.kind == "choice" for field in fields]) if head.separate else None
-
-
-def compute_probabilities(head: AnyHead, fields: Sequence[Field], logits: Logits) -> Floats:
-    return to_probabilities(logits, mask_separate_fields(head, fields))
-
-
-def mask_within_window(head: AnyHead, records: Sequence[Record]) -> list[bool]:
-    """Which records the head doesn't defer as too long. It says how many it defers or cuts."""
-    if reads_all(head, records):
-        return [True] * len(records)
-    fits = head.fits(records_for(head, records))
-    if all(fit.deferred for fit in fits):
-        raise InputError(
-            f"The profile defers all {len(fits):,} of these states as too long. Raise "
-            'head.max_tokens, or use the encoder head with head.overlong set to "chunk".'
-        )
-    for way, count in Counter(fit.overlong for fit in fits if fit.overlong).items():
-        said = f"{count:,} of {len(fits):,} states are too long, and are "
-        head.resources.on_event(
-            Caution(f"{said}left out, since the head defers them.", "overlong_states")
-            if way == "deferred"
-            else Note(f"{said}{way}.")
-        )
-    return [not fit.deferred for fit in fits]
 
 
 def batch_by_length(lengths: Ints, budget: int) -> list[Ints]:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +13,8 @@ from decisiontool.evaluation import routing_cases
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.labels.labelled_splits import LabelledSplit
+from decisiontool.learning.predictions import Predictions, number_keys
+from decisiontool.learning.predictor import Predictor
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import FieldRow, OptionCatalog, hash_gold_labels
 from decisiontool.policies.fit_targets import FitTarget, RiskTarget
@@ -22,20 +23,18 @@ from decisiontool.routing.cases import Cases
 from decisiontool.routing.ground_truth import GradedCases
 from decisiontool.routing.rules import Rules
 from decisiontool.runs import heads, run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool.stats import risk_control
 from decisiontool.stats.off_policy_rows import OffPolicyRows
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
-from decisiontool.stats.scores import FieldLogits, Flags
+from decisiontool.stats.scores import Flags
 from decisiontool_store import interactions, logs, outcomes
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.row_filters import Scope
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
-from decisiontool_store.tracking.runs import Run
-
-if TYPE_CHECKING:
-    from decisiontool.learning.head import AnyHead
+from decisiontool_store.tracking.runs import Run, RunKind
 
 # Rows that allow an exact guarantee are used alone if they are this share of all, or this many.
 _ENOUGH_SHARE, _ENOUGH = 0.25, 1000
@@ -83,8 +82,6 @@ class CalibrationSet:
 def build_from_labels(
     context: Context, log: logs.Log, problem: FitProblem, labelled: LabelledSplit
 ) -> CalibrationSet:
-    from decisiontool.learning.inference import run_inference
-
     run = problem.run
     with begin_read(context) as db:
         catalogue, foreign = OptionCatalog.load(db, log.log_id), _made_elsewhere(db, run)
@@ -97,9 +94,9 @@ def build_from_labels(
     rows = clean if problem.is_met_by(len(clean), len(rows)) or problem.exact else rows
     if not rows:
         raise InputError(f"{labelled.name} has no row that can judge {run.name}. Name others.")
-    head = heads.load_head(context, run)
+    head = heads.load_predictor(context, HeadRef(run))
     grouped = heads.drop_overlong_records(head, catalogue.group_rows(rows))
-    cases = routing_cases.build_cases(head, grouped.fields, run_inference(head, grouped.records))
+    cases = routing_cases.build_cases(head.predict(grouped.records))
     gold = [f.keys.index(row.answer) for f, row in zip(grouped.fields, grouped.rows, strict=True)]
     unit = np.unique([row.id for row in grouped.rows], return_inverse=True)[1]
     cases = _with_auxiliary(problem, head, cases, [row.state for row in grouped.rows])
@@ -114,7 +111,7 @@ def build_from_labels(
 
 def _made_elsewhere(db: Db, run: Run) -> bool:
     root = run_lookup.get_lineage(db, run)[-1]
-    own = (each.weights_sha256 for each in runs.list_all(db) if each.kind != "import")
+    own = (each.weights_sha256 for each in runs.list_all(db) if each.kind != RunKind.IMPORT)
     return root.weights_sha256 not in own
 
 
@@ -135,7 +132,7 @@ def _is_asked(problem: FitProblem, catalogue: OptionCatalog, row: FieldRow) -> b
     return problem.question in (None, row.question) and len(catalogue.build_field(row).keys) > 1
 
 
-def _with_auxiliary(problem: FitProblem, head: "AnyHead", cases: Cases, states: list[str]) -> Cases:
+def _with_auxiliary(problem: FitProblem, head: Predictor, cases: Cases, states: list[str]) -> Cases:
     if not problem.rules.conditions:
         return cases
     return routing_cases.with_auxiliary(head, cases, [unpack_state(state)[0] for state in states])
@@ -173,17 +170,17 @@ def build_from_log(
 ) -> CalibrationSet:
     run, exposure = problem.run, RowsUsed.load(context, problem.run)
     scope = filters.resolve_for_learning(context, log, asked, run)
-    history, waiting, untouched, own = _read(context, log, problem, exposure, scope)
-    with begin_read(context) as db:
-        foreign = _made_elsewhere(db, run)
+    history, waiting, untouched, own, foreign = _read(context, log, problem, exposure, scope)
     # Whenever they arrived, only its own decisions here are sure to have come after its training.
     untouched &= own if foreign else untouched
-    head = heads.load_head(context, run)
+    head = heads.load_predictor(context, HeadRef(run))
     answered = holdout.predict_holdout(
         head, history.catalogue, exposure.drop_trained(history.rows), exposure
     )
     given = label_noise.get_configured_rates(context, run) if given is None else given
-    channel = label_noise.resolve_noise_model(context, given, history, run, answered).channel
+    channel = label_noise.resolve_noise_model(
+        context, given, history, HeadRef(run), answered
+    ).channel
     one_right = answered.one_right_violation is None
     every = _HoldoutRows(
         answered,
@@ -217,15 +214,18 @@ def build_from_log(
 
 def _read(
     context: Context, log: logs.Log, problem: FitProblem, exposure: RowsUsed, scope: Scope
-) -> tuple[OutcomeHistory, list[Interaction], set[int], set[int]]:
-    """Also the rows with no outcome; the seqs that had no role; and those that the head decided."""
+) -> tuple[OutcomeHistory, list[Interaction], set[int], set[int], bool]:
+    """Return the history, the rows with no outcome, the seqs that had no role, the seqs that the
+    head decided, and whether the head was made in another workspace."""
     run = problem.run
     with begin_read(context) as db:
         cutoff, catalogue = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
         rows = interactions.read(db, log.log_id, scope, cutoff=cutoff)
-        source = run_lookup.get_uncorrected_run(db, run).run_id
+        source, foreign = run_lookup.get_uncorrected_run(db, run).run_id, _made_elsewhere(db, run)
         twins = {
-            r.run_id for r in runs.list_all(db) if r.kind == "correct" and r.parent_id == source
+            r.run_id
+            for r in runs.list_all(db)
+            if r.kind == RunKind.CORRECT and r.parent_id == source
         }
     elsewhere = heads.find_seen_states(context, run, [row.state for row in rows], log.log_id)
     rows = [r for r in rows if _is_asked(problem, catalogue, r) and not elsewhere.get(r.state)]
@@ -247,6 +247,7 @@ def _read(
         {row.seq for row in rows if row.seq > used and row.state not in elsewhere}
         - exposure.related,
         {row.seq for row in rows if row.run_id in {source, *twins}},
+        foreign,
     )
 
 
@@ -260,7 +261,7 @@ def _fair_part(rows: _HoldoutRows) -> _HoldoutRows | None:
     if not np.isnan(replay.known).any():
         return rows
     acted: Flags = np.array([row.route != "defer" for row in rows.answered.rows])
-    sizes = np.array([len(each.keys) for each in rows.answered.fields])
+    sizes = rows.answered.sizes
     if not acted.all() or rows.unanswered or not ground_truth.is_agreement_random(replay, sizes):
         return None
     return rows.only({row.seq for row in compress(rows.answered.rows, replay.agrees)})
@@ -296,36 +297,25 @@ def _doubts(rows: _HoldoutRows, untouched: set[int]) -> list[str]:
 
 
 def _judged(
-    head: "AnyHead", catalogue: OptionCatalog, problem: FitProblem, rows: _HoldoutRows
+    head: Predictor, catalogue: OptionCatalog, problem: FitProblem, rows: _HoldoutRows
 ) -> GradedCases:
     parts = [rows.answered]
     if readable := _readable(head, catalogue, rows.unanswered):
         parts.append(holdout.predict_holdout(head, catalogue, readable, RowsUsed()))
-    width, every = max(p.logits.shape[1] for p in parts), [r for p in parts for r in p.rows]
-    logits = [
-        np.pad(p.logits, ((0, 0), (0, width - p.logits.shape[1])), constant_values=-np.inf)
-        for p in parts
-    ]
-    defer = [p.defer for p in parts if p.defer is not None]
-    predicted = FieldLogits(np.concatenate(logits), np.concatenate(defer))
-    cases = routing_cases.build_cases(head, [f for p in parts for f in p.fields], predicted)
+    every = [row for part in parts for row in part.rows]
+    cases = routing_cases.build_cases(Predictions.concatenate(parts))
     cases = _with_auxiliary(problem, head, cases, [row.state for row in every])
-    units: dict[tuple[str, str], int] = {}
-    unit = np.array(
-        [units.setdefault(training_rows.get_split_unit(row), len(units)) for row in every]
-    )
+    unit = number_keys(map(training_rows.get_split_unit, every))
     deferred = np.array([row.route == "defer" for row in every])
     return ground_truth.grade_logged_cases(cases, rows.answered.logged, rows.replay, deferred, unit)
 
 
 def _readable(
-    head: "AnyHead", catalogue: OptionCatalog, rows: Sequence[Interaction]
+    head: Predictor, catalogue: OptionCatalog, rows: Sequence[Interaction]
 ) -> list[Interaction]:
     """Without those that the head itself defers as too long, whatever the policy."""
-    from decisiontool.learning.head import reads_all, records_for
-
-    if not rows or reads_all(head, records := catalogue.group_rows(rows).records):
+    if not rows or head.reads_all(records := catalogue.group_rows(rows).records):
         return list(rows)
-    fits = head.fits(records_for(head, records))
+    fits = head.fits(records)
     too_long = {r.id for r, fit in zip(records, fits, strict=True) if fit.deferred}
     return [row for row in rows if row.id not in too_long]

@@ -173,20 +173,10 @@ def _head(
 ) -> tuple[logs.Log, Run]:
     with begin_read(context) as db:
         log = find_log(db, context)
-        usual = (
-            run_lookup.START
-            if profile
-            else run_lookup.LIVE
-            if activate
-            else run_lookup.default_head_name(db, log)
-        )
-        run, newest = (
-            run_lookup.find_run(db, log, head or usual),
-            run_lookup.latest_run(runs.list_all(db, log.log_id)),
-        )
-    start = heads.resolve_start_profile(context, log, run, profile)
-    run = heads.ensure_start_run(context, log, start) if start else run
-    assert run is not None
+        usual = run_lookup.LIVE if activate and not profile else None
+        named = run_lookup.find_run_or_default(db, log, head or usual, profile)
+        newest = run_lookup.latest_run(runs.list_all(db, log.log_id))
+    run = heads.resolve_run(context, log, named, profile)
     live = policy_lookup.find_live_run(context, log)
     if activate and (live is None or live.run_id != run.run_id):
         raise InputError(

@@ -177,7 +177,7 @@ def set_policy(
     rules = rule_io.rename_options(rule_io.parse_rules(_changed(table, changes), origin), to_ids)
     rules = rule_io.resolve_option_names(rules, add_rule_options(before, known), origin)
     if run is None and head and log is not None:
-        run = heads.ensure_start_run(context, log, heads.load_log_profile(context, log, None, {}))
+        run = heads.resolve_run(context, log, None)
     if weights and not (run and run.weights_sha256.startswith(weights)):
         raise InputError(
             f"{origin} was made for other weights than {head or 'any head'} has here, so its "

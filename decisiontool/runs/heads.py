@@ -19,17 +19,18 @@ from decisiontool.context import (
 from decisiontool.data.datasets.near_duplicates import fingerprint
 from decisiontool.errors import InputError, ModelError
 from decisiontool.learning.paths import checkpoint_folder
+from decisiontool.learning.predictor import Predictor, Resources, mask_within_window
 from decisiontool.logs.option_catalog import GroupedRows, R
 from decisiontool.profiles import Profile
 from decisiontool.runs.folders import lock_run_folder, run_folder, verify_weights, weights_folder
-from decisiontool.runs.run_lookup import START
+from decisiontool.runs.run_lookup import START, HeadRef
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool_store import logs
 from decisiontool_store.tracking import runs
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 if TYPE_CHECKING:
-    from decisiontool.learning.head import AnyHead, Resources
+    from decisiontool.learning.head import AnyHead
 
 
 def load_log_profile(
@@ -40,29 +41,25 @@ def load_log_profile(
     return profiles.load(name, context.path, overrides)
 
 
-def make_resources(context: Context) -> "Resources":
-    from decisiontool.learning.head import Resources
-
-    own = (get_cache_folder(context), context.on_event, get_media_folder(context))
-    return Resources(*own, elsewhere=context.executor)
+def make_resources(context: Context) -> Resources:
+    return Resources(get_cache_folder(context), context.on_event, get_media_folder(context))
 
 
 def create_untrained_head(
-    context: Context, profile: Profile, own: "Resources | None" = None
+    context: Context, profile: Profile, own: Resources | None = None
 ) -> "AnyHead":
-    import torch
+    from decisiontool.learning.inference import fixed_seed
+    from decisiontool.learning.wrappers.by_type import create_head
 
-    from decisiontool.learning.wrappers import storage
-
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        given = (profile.head_type, profile.head_settings, profile.origin)
-        return storage.create_head(*given, own or make_resources(context))
+    resources = own or make_resources(context)
+    with fixed_seed(0):
+        return create_head(profile.head_type, profile.head_settings, profile.origin, resources)
 
 
 def load_head(
-    context: Context, run: Run, step: int | None = None, own: "Resources | None" = None
+    context: Context, run: Run, step: int | None = None, own: Resources | None = None
 ) -> "AnyHead":
+    """Load the torch module, for code that changes it. To get answers, use `load_predictor`."""
     from decisiontool.learning.wrappers import storage
 
     if step is None or step == run.selected_step:
@@ -85,49 +82,59 @@ def require_last_step(context: Context, run: Run | None) -> int:
     return run.steps
 
 
-def resolve_start_profile(
-    context: Context, log: logs.Log | None, run: Run | None, name: str | None
-) -> Profile | None:
-    """The profile whose untrained head stands in where there is no run."""
-    if run is not None and name is not None:
+def resolve_head(
+    context: Context, log: logs.Log | None, run: Run | None, profile: str | None = None
+) -> HeadRef:
+    """Refer to `run`, or else to the untrained head of the named profile or of the log's."""
+    if run is not None and profile is not None:
         raise InputError(f"{run.name} has its own profile. --profile goes with the head `start`.")
-    return load_log_profile(context, log, name, {}) if run is None else None
+    return HeadRef(run or load_log_profile(context, log, profile, {}))
 
 
-def load_or_create_head(
+def resolve_run(
+    context: Context, log: logs.Log, run: Run | None, profile: str | None = None
+) -> Run:
+    """Like `resolve_head`, but store an untrained head as a run of the log."""
+    return ensure_run(context, log, resolve_head(context, log, run, profile))
+
+
+def load_predictor(
     context: Context,
-    head: Run | Profile | None,
-    step: int | None = None,
-    own: "Resources | None" = None,
+    head: HeadRef,
     log: logs.Log | None = None,
-) -> "AnyHead":
-    """A run's head, or a profile's untrained one.
+    step: int | None = None,
+    own: Resources | None = None,
+) -> Predictor:
+    """Load a head to answer records, from the checkpoint at `step` or the selected one.
 
-    If `log` has stored that untrained head, the stored one answers, since the log's policies and
+    If `log` has stored an untrained head, the stored one answers, since the log's policies and
     audit records refer to it.
     """
-    assert head is not None
-    if isinstance(head, Run):
-        return load_head(context, head, step, own)
-    if log is None or (stored := find_start_run(context, log, head)) is None:
-        return create_untrained_head(context, head, own)
+    if isinstance(head.source, Run):
+        return make_predictor(context, load_head(context, head.source, step, own))
+    if (stored := find_stored_run(context, log, head)) is None:
+        return make_predictor(context, create_untrained_head(context, head.source, own))
     try:
-        return load_head(context, stored, None, own)
+        model = load_head(context, stored, None, own)
     except ModelError as error:
-        fresh = create_untrained_head(context, head, own)
-        caution(
-            context,
-            f"The head {stored.name} is made anew, so its answers may differ. {error}",
-            "start_head_rebuilt",
-        )
-        return fresh
+        model = create_untrained_head(context, head.source, own)
+        warning = f"The head {stored.name} is made anew, so its answers may differ. {error}"
+        caution(context, warning, "start_head_rebuilt")
+    return make_predictor(context, model)
 
 
-def drop_overlong_records(head: "AnyHead", grouped: GroupedRows[R]) -> GroupedRows[R]:
-    """Without the records that the head defers as too long, as it does in training."""
-    from decisiontool.learning.inference import mask_within_window
+def make_predictor(context: Context, head: "AnyHead") -> Predictor:
+    """Wrap a torch head. Its forward pass goes to the context's executor, if there is one."""
+    from decisiontool.learning.torch_predictor import TorchPredictor
 
-    wanted = mask_within_window(head, grouped.records)
+    return (
+        TorchPredictor(head, context.executor.answer) if context.executor else TorchPredictor(head)
+    )
+
+
+def drop_overlong_records(predictor: Predictor, grouped: GroupedRows[R]) -> GroupedRows[R]:
+    """Drop the records that the head defers as too long, as training does."""
+    wanted = mask_within_window(predictor, grouped.records)
     fields = (keep for keep, r in zip(wanted, grouped.records, strict=True) for _ in r.fields)
     return GroupedRows(
         list(compress(grouped.records, wanted)), list(compress(grouped.rows, fields))
@@ -220,25 +227,30 @@ def save_run(
     return run
 
 
-def find_start_run(context: Context, log: logs.Log, profile: Profile) -> Run | None:
+def find_stored_run(context: Context, log: logs.Log | None, head: HeadRef) -> Run | None:
+    """Find the head's run. An untrained head has one only after `ensure_run`."""
+    if isinstance(head.source, Run) or log is None:
+        return head.run
     with begin_read(context) as db:
-        starts = (run for run in runs.list_all(db, log.log_id) if run.kind == START)
-    return next((run for run in starts if run.settings["head"] == profile.config.head), None)
+        starts = (run for run in runs.list_all(db, log.log_id) if run.kind == RunKind.START)
+    return next((run for run in starts if run.info.head == head.source.config.head), None)
 
 
-def ensure_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
-    """A profile's untrained head as a run of the log, so that results can refer to it."""
+def ensure_run(context: Context, log: logs.Log, head: HeadRef) -> Run:
+    """Return the head's run. An untrained head is stored first, so results can refer to it."""
+    return find_stored_run(context, log, head) or _save_start_run(context, log, head.profile)
+
+
+def _save_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
     from decisiontool.learning.wrappers import storage
 
-    if (run := find_start_run(context, log, profile)) is not None:
-        return run
     usual = Path(log.settings.get("profile") or profiles.DEFAULT).stem == profile.name
     with lock_run_folder(context) as folder:
         draft = Run(
             run_id=folder.name,
             log_id=log.log_id,
             name=START if usual else f"{START}-{profile.name}",
-            kind=START,
+            kind=RunKind.START,
             profile=profile.name,
             settings=profile.config.model_dump(),
             # Whichever command first needs it makes it, and `decide` may have a user's text in it.

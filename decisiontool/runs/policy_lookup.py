@@ -65,9 +65,9 @@ def get_head_name(db: Db, run_id: str | None) -> str:
 
 def resolve_start_run(context: Context, log: logs.Log | None, run: Run | None) -> Run | None:
     """The untrained head as the run that stands for it, once something has made one."""
-    if run is not None or log is None:
-        return run
-    return heads.find_start_run(context, log, heads.load_log_profile(context, log, None, {}))
+    return (
+        heads.find_stored_run(context, log, heads.resolve_head(context, log, run)) if log else run
+    )
 
 
 def find_live_run(context: Context, log: logs.Log | None) -> Run | None:

@@ -1,14 +1,18 @@
 """Which run a head's name refers to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from decisiontool import profiles
 from decisiontool.context import check_name
 from decisiontool.errors import InputError, build_unknown_error, join_names
+from decisiontool.profiles import Profile
 from decisiontool_store import logs
 from decisiontool_store.serving import promotions
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 START, LATEST, LIVE = "start", "latest", "live"
 
@@ -20,6 +24,26 @@ TEMPERATURE_SUFFIX = "+temperature"
 
 ALL_STUDIES = "all"
 """Names every study at once."""
+
+
+@dataclass(frozen=True)
+class HeadRef:
+    """A head that can be loaded: a stored run, or the untrained head of a profile."""
+
+    source: Run | Profile
+
+    @property
+    def run(self) -> Run | None:
+        return self.source if isinstance(self.source, Run) else None
+
+    @property
+    def profile(self) -> Profile:
+        return build_run_profile(self.source) if isinstance(self.source, Run) else self.source
+
+
+def build_run_profile(run: Run, overrides: Mapping[str, Any] | None = None) -> Profile:
+    """Rebuild the profile that the run was made with."""
+    return profiles.build(run.profile, f"run {run.name}", run.settings, overrides or {})
 
 
 def find_run(db: Db, log: logs.Log | None, name: str) -> Run | None:
@@ -52,12 +76,31 @@ def find_run(db: Db, log: logs.Log | None, name: str) -> Run | None:
 
 
 def latest_run(candidates: Sequence[Run]) -> Run | None:
-    return next((run for run in reversed(candidates) if run.kind != START), None)
+    return next((run for run in reversed(candidates) if run.kind != RunKind.START), None)
 
 
-def default_head_name(db: Db, log: logs.Log | None) -> str:
-    """The newest run, or the untrained head where there is none."""
-    return LATEST if log and latest_run(runs.list_all(db, log.log_id)) else START
+def find_run_or_default(
+    db: Db, log: logs.Log | None, name: str | None, profile: str | None = None
+) -> Run | None:
+    """Find the named run, or else the log's newest. None means the untrained head.
+
+    A `profile` without a name asks for the untrained head.
+    """
+    if name:
+        return find_run(db, log, name)
+    return latest_run(runs.list_all(db, log.log_id)) if log and not profile else None
+
+
+def find_parent(db: Db, log: logs.Log | None, name: str | None) -> Run | None:
+    """Find the run that a new run starts from, without its correction. None means untrained."""
+    run = find_run(db, log, name or START)
+    return run and get_uncorrected_run(db, run)
+
+
+def find_run_by_name(db: Db, log: logs.Log | None, name: str | None) -> Run | None:
+    """Find the log's own run of exactly this name. Aliases and ids don't count."""
+    own = runs.list_all(db, log.log_id) if log else ()
+    return next((run for run in own if run.name == name), None)
 
 
 def get_run(db: Db, run_id: str | None) -> Run:
@@ -65,7 +108,7 @@ def get_run(db: Db, run_id: str | None) -> Run:
 
 
 def get_uncorrected_run(db: Db, run: Run) -> Run:
-    return get_run(db, run.parent_id) if run.kind == "correct" else run
+    return get_run(db, run.parent_id) if run.kind == RunKind.CORRECT else run
 
 
 def get_lineage(db: Db, run: Run) -> list[Run]:
@@ -79,14 +122,14 @@ def check_name_available(db: Db, log: logs.Log | None, name: str | None) -> None
     check_name("run", name)
     if name in (START, LATEST, LIVE):
         raise InputError(f"{name!r} already has a meaning as a head's name. Choose another --name.")
-    if log and any(name == run.name for run in runs.list_all(db, log.log_id)):
+    if log and find_run_by_name(db, log, name):
         raise InputError(f"The log {log.name} already has a run {name!r}. Choose another --name.")
 
 
 def find_reusable_run(
-    db: Db, log: logs.Log | None, name: str | None, kinds: Sequence[str]
+    db: Db, log: logs.Log | None, name: str | None, kinds: Sequence[RunKind]
 ) -> Run | None:
     if name is None:
         raise InputError("--reuse goes by a run's name, so it needs --name.")
-    own = runs.list_all(db, log.log_id) if log else ()
-    return next((run for run in own if run.name == name and run.kind in kinds), None)
+    run = find_run_by_name(db, log, name)
+    return run if run and run.kind in kinds else None

@@ -1,16 +1,19 @@
 """Evaluations grouped by recipe: the runs that differ only in their seed."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from decisiontool import flip_spec
 from decisiontool.context import make_unique_name
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.runs.run_lookup import LAST_SUFFIX
+from decisiontool.stats.verdicts import MIN_SEEDS
 from decisiontool_store.tracking.evaluations import Evaluation
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -65,31 +68,36 @@ def group_seeds(evaluations: Sequence[Evaluation], runs: Mapping[str, Run]) -> l
     return groups
 
 
+def choose_baseline(recipes: Sequence[T], count_seeds: Callable[[T], int]) -> T:
+    """Return the first recipe that has enough seeds for a verdict, or else the first recipe."""
+    return min(recipes, key=lambda recipe: count_seeds(recipe) < MIN_SEEDS)
+
+
 def _correction(run: Run) -> str:
     """With a rate that was given. An estimated one differs from seed to seed."""
-    given = run.diagnostics["flip_rate"]
+    given = run.info.flip_rate
     rates = (
         []
         if given in (None, 0, flip_spec.AUTO)
         else dict.fromkeys(flip_spec.parse_flip_pair(given))
     )
-    return f"+{run.diagnostics['method']}" + f"({','.join(f'{r:g}' for r in rates)})" * bool(rates)
+    return f"+{run.info.method}" + f"({','.join(f'{r:g}' for r in rates)})" * bool(rates)
 
 
 def _recipe(run: Run, runs: Mapping[str, Run]) -> list[Any]:
     parent = _recipe(runs[run.parent_id], runs) if run.parent_id else None
-    own = _correction(run) if run.kind == "correct" else _settings(run)
+    own = _correction(run) if run.kind == RunKind.CORRECT else _settings(run)
     return [run.kind, run.log_id, run.data_sha256, own, parent]
 
 
 def _settings(run: Run) -> dict[str, Any]:
     """What shapes a run, other than its seed, by dotted key."""
     tables = {name: run.settings.get(name, {}) for name in ("head", "learner", "train")}
-    if run.kind == "labels":
+    if run.kind == RunKind.LABELS:
         tables["train"] = tables["train"] | run.settings["labels"] | {"learner": run.learner}
         tables["arm"] = run.settings["arm"]
     unused = {"train.seed"} | (
-        set() if run.kind == "labels" else {"train.validation_records", "train.source_cap"}
+        set() if run.kind == RunKind.LABELS else {"train.validation_records", "train.source_cap"}
     )
     unused |= set() if tables["train"].get("several_right") else {"train.several_right"}
     return {k: value for k, value in flatten_keys(tables) if k not in unused and value is not None}
@@ -97,7 +105,7 @@ def _settings(run: Run) -> dict[str, Any]:
 
 def _name(run: Run, peers: Sequence[Run], runs: Mapping[str, Run]) -> str:
     """The learner, with only as much more as tells this recipe from the others."""
-    if run.kind == "correct" and run.parent_id:
+    if run.kind == RunKind.CORRECT and run.parent_id:
         return _name(runs[run.parent_id], peers, runs) + _correction(run)
     if run.learner is None:
         return run.name

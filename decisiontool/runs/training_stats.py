@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from decisiontool.profiles import AUTO_LEARNER
-from decisiontool_store.tracking.runs import Run, StoredCheckpoint
+from decisiontool_store.tracking.runs import Run, RunKind, StoredCheckpoint
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ def is_stack(run: Run) -> bool:
 
     The settings decide, because an imported run has no diagnostics.
     """
-    train = run.settings["train"]
+    train = run.info.train
     cross_fitted = train.get("folds", 1) > 1 and not train.get("several_right")
-    return run.learner == AUTO_LEARNER and run.kind != "correct" and cross_fitted
+    return run.learner == AUTO_LEARNER and run.kind != RunKind.CORRECT and cross_fitted
 
 
 def compute_training_stats(
@@ -43,9 +43,7 @@ def compute_training_stats(
     if not checkpoints:
         return None
     best, last = max(point.criterion for point in checkpoints), checkpoints[-1].criterion
-    per_epoch, counts = run.diagnostics.get("steps_per_epoch"), run.diagnostics.get("counts", {})
-    if is_stack(run):
-        per_epoch = None
+    per_epoch, counts = None if is_stack(run) else run.info.steps_per_epoch, run.info.counts
     return TrainingStats(
         steps=run.steps,
         selected_step=run.selected_step,

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from decisiontool.evaluation import routing_cases
+from decisiontool.learning.predictions import unflatten_rows
+from decisiontool.learning.predictor import Fit
 from decisiontool.routing import router
 from decisiontool.routing.cases import Cases
 from decisiontool.routing.rules import Rules
@@ -17,27 +19,22 @@ from decisiontool.serving.live_model import LiveModel
 from decisiontool.stats.exploration import NONE, ExplorationRule
 from decisiontool.stats.scores import Flags, Floats, Ints
 
-if TYPE_CHECKING:
-    from decisiontool.learning.head import Fit
-
 AuxiliaryValues = dict[str, dict[str, float]]
 
 
 def select_actions(
     acting: LiveModel,
     records: Sequence[Record],
-    fits: Sequence["Fit"],
+    fits: Sequence[Fit],
     rule: ExplorationRule,
     random: Any,
     shadow: bool,
 ) -> list[tuple[list[FieldDecision], AuxiliaryValues]]:
     """For each record, its fields and its auxiliary values."""
-    from decisiontool.learning.inference import run_inference
-
-    head, rules = acting.head, policy_lookup.parse_rules(acting.policy)
+    head, rules = acting.predictor, policy_lookup.parse_rules(acting.policy)
     owners = [place for place, record in enumerate(records) for _ in record.fields]
-    fields = [field for record in records for field in record.fields]
-    cases = routing_cases.build_cases(head, fields, run_inference(head, records))
+    predicted = head.predict(records)
+    fields, cases = predicted.fields, routing_cases.build_cases(predicted)
     cases = routing_cases.with_auxiliary(head, cases, [records[i].state for i in owners])
     other = None if acting.is_policy_compatible else router.OTHER_HEAD
     gone = [
@@ -69,7 +66,7 @@ def select_actions(
                 tbd=_unless_nan(cases.tbd[case]),
                 fallback=own.fallback,
                 conformal=own.conformal,
-                separate=head.separate and field.kind == "choice",
+                separate=predicted.separate is not None and bool(predicted.separate[case]),
                 shadow=shadow,
             )
         )
@@ -89,8 +86,7 @@ def _drawn(
     if rule.name == NONE:
         return cases.top, np.ones(len(cases))
     offered = np.arange(cases.sizes.max()) < cases.sizes[:, None]
-    probabilities, allowed = np.zeros(offered.shape), offered.copy()
-    probabilities[offered] = cases.probabilities
+    probabilities, allowed = unflatten_rows(cases.probabilities, cases.sizes), offered.copy()
     by_menu = [
         np.array(router.list_explorable(rules, menu)) & ~np.array(own)
         for menu, own in zip(cases.option_sets, gone, strict=True)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from decisiontool import provenance
 from decisiontool.context import Context, begin_read, begin_write, get_or_create_log
 from decisiontool.data import cells
-from decisiontool.profiles import Profile
 from decisiontool.runs import heads
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.schema.api import SHADOW, DecisionRequest, FieldDecision
 from decisiontool.schema.records import Field, Record, encode_json
 from decisiontool.serving.action_selection import AuxiliaryValues
@@ -97,7 +97,7 @@ class DecisionLog:
             return False
         return not inbox.has_receipt(self._context.path, self._log.log_id, record_id)
 
-    def open(self, run: Run | None, start: Profile | None) -> Run:
+    def open(self, head: HeadRef) -> Run:
         """Make the log, and a run for an untrained head. It waits for the first good request, so
         that bad input makes nothing."""
         if self._log is None or not self._has_policy:
@@ -105,10 +105,7 @@ class DecisionLog:
                 self._log = get_or_create_log(db, self._name)
                 policies.ensure_initial(db, self._log.log_id, provenance.get_user())
             self._has_policy = True
-        if run is None:
-            assert start is not None
-            run = heads.ensure_start_run(self._context, self._log, start)
-        return run
+        return heads.ensure_run(self._context, self._log, head)
 
     def append(
         self,

@@ -2,22 +2,19 @@
 
 from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from decisiontool.context import Context, begin_read, caution, note
 from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.events import Progress
+from decisiontool.learning.predictor import Predictor
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.profiles import Profile
 from decisiontool.runs import heads, policy_lookup, run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool_store import logs
 from decisiontool_store.feature_cache import FeatureLru
 from decisiontool_store.serving import promotions
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.tracking.runs import Run
-
-if TYPE_CHECKING:
-    from decisiontool.learning.head import AnyHead
 
 _FEATURE_BYTES = 8 << 20
 
@@ -25,8 +22,8 @@ _FEATURE_BYTES = 8 << 20
 class LiveModel:
     run: Run | None
     """None for an untrained head that has no run yet."""
-    start_profile: Profile | None
-    head: "AnyHead"
+    head_ref: HeadRef
+    predictor: Predictor
     policy: Policy
     catalog: OptionCatalog
 
@@ -76,26 +73,26 @@ class LiveModel:
             policy = promotions.get_live_policy(db, log.log_id if log else None)
             owner = policy_lookup.get_head_name(db, policy.run_id)
             self.catalog = OptionCatalog.load(db, log.log_id if log else None)
-        start = heads.resolve_start_profile(context, log, run, self._profile)
+        head = heads.resolve_head(context, log, run, self._profile)
         key = run.run_id if run else run_lookup.START
-        stand_in = heads.find_start_run(context, log, start) if log and start else None
+        stored = heads.find_stored_run(context, log, head)
         if self._policy != run_lookup.LIVE:
             with begin_read(context, drain=False) as db:
-                policy = policy_lookup.find_policy(db, log, self._policy, run or stand_in)
+                policy = policy_lookup.find_policy(db, log, self._policy, stored)
                 if self._loaded is None:
-                    policy_lookup.require_compatible(db, policy, run or stand_in)
+                    policy_lookup.require_compatible(db, policy, stored)
                 owner, self._policy = policy_lookup.get_head_name(db, policy.run_id), policy.version
             if self._loaded is None:
                 channel_validation.check_conditions(
-                    context, log, policy_lookup.parse_rules(policy), run or stand_in
+                    context, log, policy_lookup.parse_rules(policy), stored
                 )
         if run is not None and self._head != run_lookup.LIVE:
             self._head = run.run_id
         if key != self._loaded:
             own = replace(heads.make_resources(_without_bars(context)), recent=self._recent)
-            self.head = heads.load_or_create_head(context, run or start, own=own, log=log)
+            self.predictor = heads.load_predictor(context, head, log, own=own)
             self._loaded = key
-        self.run, self.start_profile, self.policy = run or stand_in, start, policy
+        self.run, self.head_ref, self.policy = stored, head, policy
         if not self.is_policy_compatible:
             caution(
                 context,

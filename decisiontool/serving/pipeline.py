@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +21,9 @@ from decisiontool.context import (
 from decisiontool.data import media_files
 from decisiontool.data.suggestion_cells import parse_suggestions
 from decisiontool.errors import InputError, join_names
+from decisiontool.learning.predictor import Fit, Predictor
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.runs.run_lookup import START
+from decisiontool.runs.run_lookup import START, HeadRef
 from decisiontool.schema import api
 from decisiontool.schema.api import DecisionRequest, FieldDecision
 from decisiontool.schema.media import list_media_keys
@@ -35,9 +36,6 @@ from decisiontool.serving.decision_log import DecisionLog, PreparedRequest, Requ
 from decisiontool.serving.live_model import LiveModel
 from decisiontool.stats.exploration import EPSILON, NONE, ExplorationRule
 from decisiontool_store import logs
-
-if TYPE_CHECKING:
-    from decisiontool.learning.head import AnyHead, Fit
 
 Reply = dict[str, Any]
 
@@ -123,9 +121,8 @@ class DecisionPipeline:
 
     def open_log(self) -> None:
         if self.decision_log is not None:
-            self.live_model.run = self.decision_log.open(
-                self.live_model.run, self.live_model.start_profile
-            )
+            live = self.live_model
+            live.run = self.decision_log.open(HeadRef(live.run) if live.run else live.head_ref)
 
     def answer(
         self, requests: Sequence[DecisionRequest | Exception], usual: Choice | None = None
@@ -150,9 +147,7 @@ class DecisionPipeline:
     def _case(
         self, request: DecisionRequest, usual: Choice | None, copies: media_files.MediaCopier
     ) -> PreparedRequest:
-        from decisiontool.learning.head import check_support
-
-        head, catalogue = self.live_model.head, self.live_model.catalog
+        head, catalogue = self.live_model.predictor, self.live_model.catalog
         if (
             request.id is not None
             and self.decision_log
@@ -176,7 +171,7 @@ class DecisionPipeline:
         if request.suggestion is not None:
             slots = _with_suggestions(slots, request.suggestion, catalogue)
         record = catalogue.build_record(slots, own, request.structured)
-        check_support(head, [record])
+        head.check([record])
         if self._most_tokens is not None and _most_read(slots) > self._most_tokens:
             _check_tokens(head, record, self._most_tokens)
         lent = usual is not None and request.questions.get(DEFAULT_QUESTION) is usual
@@ -197,10 +192,8 @@ class DecisionPipeline:
     def _answer(
         self, cases: list[PreparedRequest], copies: list[media_files.MediaCopier]
     ) -> list[Reply | Exception]:
-        from decisiontool.learning.head import records_for
-
         acting, records = self.live_model, [case.record for case in cases]
-        fits = acting.head.fits(records_for(acting.head, records))
+        fits = acting.predictor.fits(records)
         taken = action_selection.select_actions(
             acting, records, fits, self.exploration_rule, self._random, self._shadow
         )
@@ -225,7 +218,7 @@ class DecisionPipeline:
         case: PreparedRequest,
         taken: list[FieldDecision],
         auxiliary: AuxiliaryValues,
-        fit: "Fit",
+        fit: Fit,
     ) -> Reply:
         by_question: dict[str, list[FieldDecision]] = {}
         for slot, each in zip(case.request_fields, taken, strict=True):
@@ -273,11 +266,8 @@ def _most_read(slots: Sequence[RequestField]) -> int:
     return total
 
 
-def _check_tokens(head: "AnyHead", record: Record, most: int) -> None:
+def _check_tokens(head: Predictor, record: Record, most: int) -> None:
     """Ever more of its fields are counted, so that counting never takes much more than `most`."""
-    from decisiontool.learning.head import records_for
-
-    (record,) = records_for(head, [record])
     totals = list(accumulate(len(field.options) for field in record.fields))
     options, fields = _OPTIONS_COUNTED_FIRST, 0
     while fields < len(totals):

@@ -114,9 +114,7 @@ class DecisionService:
 
     def _warm_up(self) -> None:
         """Load every backbone now, or some request would outwait its client."""
-        from decisiontool.learning.inference import run_inference
-
-        self._warm = head = self._answerer.live_model.head
+        self._warm = head = self._answerer.live_model.predictor
         questions: list[Question] = [
             build_choice(["yes", "no"]),
             Noul(instructions="Is it ready?"),
@@ -125,7 +123,7 @@ class DecisionService:
         for q in questions:
             fields = build_fields(q.type, q.type, q.instructions, q.options())
             try:
-                run_inference(head, [Record("warm-up", "Ready.", tuple(fields))])
+                head.predict([Record("warm-up", "Ready.", tuple(fields))])
             except InputError:
                 continue  # It doesn't take this type, which a request that asks it will be told.
             except DecisionToolError as error:
@@ -171,7 +169,7 @@ class DecisionService:
         """So that a promotion in a quiet hour costs no request its loading time."""
         with suppress(Exception), self._watched():
             self._refresh()
-            if self._warm is not self._answerer.live_model.head:
+            if self._warm is not self._answerer.live_model.predictor:
                 self._warm_up()
 
     def _decide(

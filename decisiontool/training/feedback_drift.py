@@ -7,6 +7,7 @@ from decisiontool.evaluation.off_policy import holdout
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.logs import training_rows
 from decisiontool.runs import heads
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats.off_policy_rows import OffPolicyRows
 from decisiontool.stats.proportions import Share, estimate_share
 from decisiontool_store import interactions
@@ -36,7 +37,7 @@ def detect_feedback_drift(
     if not (rows := training_rows.select_trainable(rows, history.catalogue)):
         return None
     before = holdout.predict_holdout(
-        heads.load_head(context, live), history.catalogue, rows, exposure
+        heads.load_predictor(context, HeadRef(live)), history.catalogue, rows, exposure
     )
     # It is no surprise that it misses an option which has come since.
     offered = {key for field in before.fields for key in field.keys}

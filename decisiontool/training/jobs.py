@@ -78,6 +78,10 @@ def list_interrupted_jobs(context: Context, log_id: int) -> list[tuple[str, Trai
     return [(run_id, job) for run_id, job in jobs if job.log_id == log_id]
 
 
+def is_interrupted(context: Context, log_id: int, name: str | None) -> bool:
+    return any(job.name == name for _, job in list_interrupted_jobs(context, log_id))
+
+
 def find_job_to_resume(
     context: Context, log_id: int, wanted: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[str, TrainingJob]:

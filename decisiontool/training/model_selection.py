@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from decisiontool import flip_spec, profiles
+from decisiontool import flip_spec
 from decisiontool.context import Context, begin_read, caution, find_log
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.comparison.holdout_comparison import HeadComparer, compare_scores
 from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.evaluation.off_policy import holdout
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
-from decisiontool.profiles import Profile
 from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool.runs.promotion import promote_run
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.media import MEDIA_KEYS
 from decisiontool.stats import off_policy
@@ -23,7 +23,7 @@ from decisiontool.training import feedback_drift
 from decisiontool_store import logs
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.tracking import runs
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunInfo, RunKind
 
 
 @dataclass(frozen=True)
@@ -173,20 +173,20 @@ def select(context: Context, names: Sequence[str], config: SelectConfig) -> Sele
 
 
 def _is_untrained(run: Run | None) -> bool:
-    return run is None or run.kind == run_lookup.START
+    return run is None or run.kind == RunKind.START
 
 
 def _same(first: Run | None, second: Run | None) -> bool:
     return (first and first.run_id) == (second and second.run_id)
 
 
-def _heads(context: Context, log: logs.Log, given: Sequence[Run | None]) -> list[Run | Profile]:
+def _heads(context: Context, log: logs.Log, given: Sequence[Run | None]) -> list[HeadRef]:
     """Beside a head that reads media, the untrained head is that of its profile."""
-    seeing = (run for run in given if run and any(map(run.settings["head"].get, MEDIA_KEYS)))
+    seeing = (run for run in given if run and any(map(run.info.head.get, MEDIA_KEYS)))
     if (other := next(seeing, None)) is not None:
-        start = profiles.build(other.profile, f"run {other.name}", other.settings, {})
-        return [run or start for run in given]
-    return [run or heads.load_log_profile(context, log, None, {}) for run in given]
+        start = run_lookup.build_run_profile(other)
+        return [HeadRef(run or start) for run in given]
+    return [heads.resolve_head(context, log, run) for run in given]
 
 
 def _as_stored(context: Context, run: Run | None, live: Run | None) -> SelectResult:
@@ -195,27 +195,27 @@ def _as_stored(context: Context, run: Run | None, live: Run | None) -> SelectRes
         source = run and run_lookup.get_uncorrected_run(db, run)
         points = runs.read_checkpoints(db, source.run_id) if source else []
         parent = run_lookup.get_run(db, source.parent_id) if source and source.parent_id else None
-    facts, step = (source.diagnostics, source.selected_step) if source else ({}, 0)
-    gain = Estimate(**facts["gain"]) if "gain" in facts else None
+    facts, step = (source.info, source.selected_step) if source else (RunInfo(), 0)
+    gain = Estimate(**facts.gain) if facts.gain else None
     verdict = "unresolved" if gain is None else judge_gain(gain)
     name = run.name if run else run_lookup.START
     return SelectResult(
         head=name,
         run_id=run.run_id if run else None,
         selected_step=step,
-        criterion=facts.get("criterion"),
-        held_out=facts.get("held_out", 0),
-        also_tuned=facts.get("held_out", 0),
-        on_labels=source is not None and source.kind == "labels",
+        criterion=facts.criterion,
+        held_out=facts.held_out,
+        also_tuned=facts.held_out,
+        on_labels=source is not None and source.kind == RunKind.LABELS,
         against=parent.name if parent else run_lookup.START,
         gain=gain,
         verdict=verdict,
         decided_by=None if verdict == "unresolved" else "likelihood",
-        false_right=facts.get("false_right", 0.0),
-        false_wrong=facts.get("false_wrong", 0.0),
+        false_right=facts.false_right,
+        false_wrong=facts.false_wrong,
         promoted=run is not None and _same(run, live),
         checkpoints=[CheckpointSummary(**vars(p), selected=p.step == step) for p in points],
-        candidates=[SelectionCandidate(name, step, facts.get("criterion"))],
+        candidates=[SelectionCandidate(name, step, facts.criterion)],
         stacked=source is not None and is_stack(source),
     )
 
@@ -244,7 +244,7 @@ def _ranked(
         return named[order[0]], [rows[place] for place in order], len(heard[0].replay)
     with begin_read(context) as db:
         sources = [run and run_lookup.get_uncorrected_run(db, run) for run in named]
-    hashes = {run.diagnostics.get("held_out_sha256") if run else None for run in sources}
+    hashes = {run.info.held_out_sha256 if run else None for run in sources}
     if len(hashes) > 1 or None in hashes:
         raise InputError(
             f"The log {log.name} has no outcome that none of these heads was trained on, so they "
@@ -302,7 +302,7 @@ def _promoted(
     if worse:
         reason = f"{reason} (forced, though {worse})".strip()
     version = promote_run(context, best, policy, live, reason)
-    if best.diagnostics.get("worse"):
+    if best.info.worse:
         caution(
             context,
             "This correction fits held-out outcomes less well than its original does.",

@@ -33,11 +33,13 @@ from decisiontool.labels.labelled_splits import (
     load_dataset_split,
     load_source_split,
 )
+from decisiontool.learning.predictor import Predictor
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels
 from decisiontool.logs.overview import warn_if_one_sided
 from decisiontool.runs import folders, heads, run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import outcome_likelihood
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, Observations
@@ -45,7 +47,7 @@ from decisiontool.stats.scores import Ints, Logits, to_probabilities
 from decisiontool_store import logs, outcomes
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.interactions import Interaction
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 if TYPE_CHECKING:
     from decisiontool.learning.head import AnyHead
@@ -127,7 +129,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
             logs.find_by_name(db, resolve_log_name(db, context)) if fresh else find_log(db, context)
         )
         if config.reuse and (
-            made := run_lookup.find_reusable_run(db, found, config.name, ["correct"])
+            made := run_lookup.find_reusable_run(db, found, config.name, [RunKind.CORRECT])
         ):
             return _summary(made, run_lookup.get_run(db, made.parent_id), None)
         run_lookup.check_name_available(db, found, config.name)
@@ -135,7 +137,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
             db, found, config.head or (run_lookup.START if profile else run_lookup.LATEST)
         )
         parent = named and run_lookup.get_uncorrected_run(db, named)
-    start = heads.resolve_start_profile(context, found, parent, profile)
+    head = heads.resolve_head(context, found, parent, profile)
     if (log := found) is None:
         load_dataset(context, resolve_dataset_name(labels or ""))
         with begin_write(context) as db:
@@ -165,8 +167,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
     known = [] if source is None else _held_out_labels(context, log, source, own, history.catalogue)
     if named is not None and named is not parent:
         note(context, f"{named.name} is a correction already, so this one takes its place.")
-    parent = heads.ensure_start_run(context, log, start) if start else parent
-    assert parent is not None
+    parent = heads.ensure_run(context, log, head)
 
     from decisiontool.learning.wrappers import storage
 
@@ -174,7 +175,9 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
     if known:
         evidence = _from_labels(context, parent, inner, history.catalogue, known, source != own)
     else:
-        evidence = _from_outcomes(context, parent, inner, history, rows, given)
+        evidence = _from_outcomes(
+            context, parent, heads.make_predictor(context, inner), history, rows, given
+        )
     if method == "temperature":
         corrected, check = _temperature(context, parent, inner, evidence)
     else:
@@ -199,7 +202,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
             run_id=folder.name,
             log_id=log.log_id,
             name=f"{parent.name}+{method}",
-            kind="correct",
+            kind=RunKind.CORRECT,
             parent_id=parent.run_id,
             learner=parent.learner,
             profile=parent.profile,
@@ -236,7 +239,7 @@ def _no_rows(context: Context, log: logs.Log) -> OutcomeHistory:
 def _from_outcomes(
     context: Context,
     run: Run,
-    head: "AnyHead",
+    head: Predictor,
     history: OutcomeHistory,
     rows: list[Interaction],
     given: flip_spec.FlipSpec | None,
@@ -248,7 +251,7 @@ def _from_outcomes(
     given = label_noise.get_configured_rates(context, run) if given is None else given
     return _CalibrationData(
         *(own.logits, own.logged.observed, own.logged.record),
-        flips=label_noise.resolve_noise_model(context, given, history, run, own),
+        flips=label_noise.resolve_noise_model(context, given, history, HeadRef(run), own),
         data_sha256=training_rows.hash_interactions(own.rows),
         seqs=[row.seq for row in own.rows],
         states=[],
@@ -263,19 +266,18 @@ def _from_labels(
     known: list[GoldLabel],
     new: bool,
 ) -> _CalibrationData:
-    from decisiontool.learning.inference import predict_logits
-
     if head.separate:
         raise InputError(f"For {run.name} several options can be right, which labels don't show.")
     note(context, f"Correcting {run.name}, with {len(known):,} labels.")
     states = [row.state for row in known]
     if new:
         heads.warn_if_seen(context, run, states, "the temperature")
+    predictor = heads.make_predictor(context, head)
     rows = training_rows.build_labelled_rows(
-        heads.drop_overlong_records(head, catalogue.group_rows(known))
+        heads.drop_overlong_records(predictor, catalogue.group_rows(known))
     )
     record = rows.layout.records
-    logits, observed = predict_logits(head, rows.records), rows.feedback.observed()
+    logits, observed = predictor.predict(rows.records).logits, rows.feedback.observed()
     return _CalibrationData(
         logits, observed, record, NoiseModel(NO_FLIPS), hash_gold_labels(known), [], states
     )
@@ -306,8 +308,8 @@ def _temperature(
 
     logits, observed, channel = evidence.logits, evidence.observed, evidence.flips.channel
     corrected = calibrate_temperature(inner, logits, observed, context.on_event, channel)
-    rates = (run.diagnostics.get(key, 0.0) for key in ("false_right", "false_wrong"))
-    before = outcome_likelihood.log_likelihood(logits, observed, FlipRates(*rates))
+    trained_with = FlipRates(run.info.false_right, run.info.false_wrong)
+    before = outcome_likelihood.log_likelihood(logits, observed, trained_with)
     held_out = outcome_likelihood.cross_fit_temperature(logits, observed, evidence.record, channel)
     after = outcome_likelihood.log_likelihood(held_out, observed, channel)
     if after < before:

@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from decisiontool import profiles
 from decisiontool.artifacts import evidence_folder, evidence_tables
 from decisiontool.context import Context, begin_read, find_log, make_unique_name, note
 from decisiontool.data.datasets import error_tags, sampling
@@ -34,6 +33,7 @@ from decisiontool.logs import training_rows
 from decisiontool.logs.option_catalog import OptionCatalog, R, make_gold_labels
 from decisiontool.profiles import Profile
 from decisiontool.runs import heads, run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.records import Field
 from decisiontool.training import train
@@ -41,7 +41,7 @@ from decisiontool_store import gold, logs
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.tracking import runs
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 # As published. A profile's `[refine]` table is laid over these.
 DEFAULT_REFINE_SETTINGS = {
@@ -109,28 +109,18 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
     with begin_read(context) as db:
         log = find_log(db, context)
         run_lookup.check_name_available(db, log, config.name)
-        named = run_lookup.find_run(
-            db,
-            log,
-            config.head
-            or (run_lookup.START if config.profile else run_lookup.default_head_name(db, log)),
-        )
-        parent = named and run_lookup.get_uncorrected_run(db, named)
-        catalogue, taken = (
-            OptionCatalog.load(db, log.log_id),
-            [r.name for r in runs.list_all(db, log.log_id)],
-        )
-    start = heads.resolve_start_profile(context, log, parent, config.profile)
-    parent = heads.ensure_start_run(context, log, start) if start else parent
-    assert parent is not None
+        named = run_lookup.find_run_or_default(db, log, config.head, config.profile)
+        named = named and run_lookup.get_uncorrected_run(db, named)
+        catalogue = OptionCatalog.load(db, log.log_id)
+        taken = [run.name for run in runs.list_all(db, log.log_id)]
+        tested = {row.state for row in gold.read(db, log.log_id, labelled_splits.TEST)}
+    parent = heads.resolve_run(context, log, named, config.profile)
     base, changes = _plan(parent, config.settings)
     source = LabelSource.from_run(parent)
     if config.labels is not None and (
         source is None or source.data != resolve_dataset_name(config.labels)
     ):
         source = LabelSource(resolve_dataset_name(config.labels))
-    with begin_read(context) as db:
-        tested = {row.state for row in gold.read(db, log.log_id, labelled_splits.TEST)}
     if source is None:
         history, share = holdout.load_history(context, log, parent), base.config.train.held_out
         exposure = holdout.RowsUsed.load(context, parent)
@@ -179,8 +169,8 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
 def _plan(parent: Run, settings: Mapping[str, Any]) -> tuple[Profile, dict[str, Any]]:
     own = DEFAULT_REFINE_SETTINGS | parent.settings.get("refine", {})
     changes = {f"train.{key}": value for key, value in own.items()} | dict(settings)
-    base = profiles.build(parent.profile, f"run {parent.name}", parent.settings, changes)
-    if base.config.train.folds > 1 and parent.kind == "train" and not is_stack(parent):
+    base = run_lookup.build_run_profile(parent, changes)
+    if base.config.train.folds > 1 and parent.kind == RunKind.TRAIN and not is_stack(parent):
         raise InputError(f"{parent.name} is an ensemble, and only a single head can be refined.")
     return base, changes | {"train.folds": 1}
 
@@ -188,14 +178,12 @@ def _plan(parent: Run, settings: Mapping[str, Any]) -> tuple[Profile, dict[str, 
 def _mined(
     context: Context, parent: Run, catalogue: OptionCatalog, rows: Sequence[R], tested: set[str]
 ) -> tuple[list[_MinedError], int]:
-    from decisiontool.learning.inference import run_inference
-
     if not (rows := [row for row in rows if row.state not in tested]):
         return [], 0
-    model = heads.load_head(context, parent)
+    model = heads.load_predictor(context, HeadRef(parent))
     grouped = heads.drop_overlong_records(model, catalogue.group_rows(rows))
     note(context, f"Mining {parent.name}'s errors on {len(grouped.rows):,} training rows.")
-    cases = routing_cases.build_cases(model, grouped.fields, run_inference(model, grouped.records))
+    cases = routing_cases.build_cases(model.predict(grouped.records))
     states, margin = [r.state for r in grouped.records for _ in r.fields], cases.margin
     found = []
     for i, (row, field) in enumerate(zip(grouped.rows, grouped.fields, strict=True)):
@@ -232,7 +220,7 @@ def _compared(
     else:
         heard = HeadComparer(
             context, holdout.load_history(context, log, run), None, [run, parent]
-        ).score_heads([run, parent])
+        ).score_heads([HeadRef(run), HeadRef(parent)])
         return replace(result, on_outcomes=compare_scores(*heard) if heard else None)
     rows = rows.sample(sample)
     before, after = (

@@ -24,7 +24,6 @@ from decisiontool.context import (
 from decisiontool.errors import DecisionToolError, InputError, ModelError, join_names
 from decisiontool.events import OnEvent
 from decisiontool.labels.labelled_data import (
-    LABELS_KIND,
     NO_DATASET,
     DatasetSpec,
     LabelSource,
@@ -32,9 +31,11 @@ from decisiontool.labels.labelled_data import (
     resolve_channel_name,
     resolve_dataset_name,
 )
+from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs import filters
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.runs import folders, heads, run_lookup
+from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.records import Content
 from decisiontool.training import jobs, training_data
 from decisiontool.training.jobs import TrainingJob
@@ -44,7 +45,7 @@ from decisiontool.training.training_data import TrainingData
 from decisiontool_store import content, interactions, logs, outcomes
 from decisiontool_store.row_filters import WHOLE_LOG
 from decisiontool_store.tracking import runs
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 if TYPE_CHECKING:
     from decisiontool.learning.trainer.loop import FitResult, FitSettings
@@ -111,18 +112,18 @@ def train(context: Context, config: TrainConfig) -> TrainResult:
             else logs.find_by_name(db, resolve_log_name(db, context))
         )
         made = (
-            run_lookup.find_reusable_run(db, log, name, ("train", LABELS_KIND))
+            run_lookup.find_reusable_run(db, log, name, (RunKind.TRAIN, RunKind.LABELS))
             if config.reuse
             else None
         )
         run_lookup.check_name_available(db, log, None if resume or made else name)
-        parent = run_lookup.find_run(db, log, config.from_head or run_lookup.START)
-        parent = parent and run_lookup.get_uncorrected_run(db, parent)
+        parent = run_lookup.find_parent(db, log, config.from_head)
+        lineage = run_lookup.get_lineage(db, parent) if parent else []
     if log is not None and made is not None:
         note(context, f"{made.name} is there already, so nothing is trained.")
         return summarize_run(log, made, None)
     if log is not None and config.reuse:
-        resume = any(job.name == name for _, job in jobs.list_interrupted_jobs(context, log.log_id))
+        resume = jobs.is_interrupted(context, log.log_id, name)
     parent_id = parent.run_id if parent else None
     if log is not None and resume:
         profile_name = config.profile and profiles.locate(config.profile, context.path).stem
@@ -142,13 +143,7 @@ def train(context: Context, config: TrainConfig) -> TrainResult:
         refining=only is not None,
     )
     stacks = data is None and only is None and training_data.is_stacking_profile(chosen)
-    if (
-        stacks
-        and parent is not None
-        and asked is None
-        and n is None
-        and _only_stacks(context, log, parent)
-    ):
+    if stacks and parent and asked is None and n is None and _only_stacks(log, lineage):
         note(
             context, f"The log still holds the rows that made {parent.name}, so this starts afresh."
         )
@@ -197,26 +192,28 @@ def train(context: Context, config: TrainConfig) -> TrainResult:
     return _carry_out(context, log, job, None)
 
 
-def train_or_resume(context: Context, log: logs.Log | None, config: TrainConfig) -> None:
-    """Make the run that `config` names, continuing an interrupted training if there is one."""
-    if log and any(
-        job.name == config.name for _, job in jobs.list_interrupted_jobs(context, log.log_id)
-    ):
+def ensure_trained(context: Context, config: TrainConfig) -> Run:
+    """Return the run that `config` names. If the log lacks it, resume or start its training."""
+    with begin_read(context) as db:
+        log = find_log(db, context)
+        if run := run_lookup.find_run_by_name(db, log, config.name):
+            return run
+    if jobs.is_interrupted(context, log.log_id, config.name):
         config = TrainConfig(name=config.name, resume=True)
-    train(context, config)
+    run_id = train(context, config).run_id
+    with begin_read(context) as db:
+        return run_lookup.get_run(db, run_id)
 
 
-def _only_stacks(context: Context, log: logs.Log | None, run: Run) -> bool:
+def _only_stacks(log: logs.Log | None, lineage: Sequence[Run]) -> bool:
     """Whether the run and its ancestors learned only what a new stack on this log would learn.
 
     Stacking on top of them would add nothing but time, and would keep their rows out of the folds.
     """
-    with begin_read(context) as db:
-        line = run_lookup.get_lineage(db, run)
     return log is not None and all(
-        each.log_id == log.log_id
-        and (each.kind == run_lookup.START or "stack_weights" in each.diagnostics)
-        for each in line
+        run.log_id == log.log_id
+        and (run.kind == RunKind.START or (run.kind == RunKind.TRAIN and is_stack(run)))
+        for run in lineage
     )
 
 
@@ -287,12 +284,12 @@ def _carry_out(
 def _fit(
     context: Context, on_event: OnEvent, rows: TrainingData, settings: "FitSettings", folder: Path
 ) -> "FitResult":
-    from decisiontool.learning.trainer import cross_fitting, schedule
+    from decisiontool.learning.trainer import schedule
     from decisiontool.learning.trainer.executor import FitTask
 
     records, fold = len(rows.split.train.records), None
     if rows.folds:
-        fold = np.array([rows.folds.get(seq, cross_fitting.NO_FOLD) for seq in rows.field_seqs])
+        fold = np.array([rows.folds.get(seq, NO_FOLD) for seq in rows.field_seqs])
         records = round(records * np.mean(fold != 0))
     steps = schedule.step_budget(records, settings.profile.config.train)
     training = FitTask(rows.split, fold, settings, steps, rows.stack)
@@ -309,7 +306,7 @@ def _draft(job: TrainingJob, fitted: "FitResult", rows: TrainingData) -> Run:
         run_id="",
         log_id=job.log_id,
         name=f"{plan.learner}{variant}-{rows.title}-s{plan.seed}",
-        kind="train" if job.labels is None else LABELS_KIND,
+        kind=RunKind.TRAIN if job.labels is None else RunKind.LABELS,
         parent_id=job.parent_id,
         learner=plan.learner,
         profile=job.profile_name,

@@ -7,7 +7,7 @@ from decisiontool import flip_spec, profiles
 from decisiontool.context import Context
 from decisiontool.errors import InputError
 from decisiontool.profiles import AUTO_FOLDS, AUTO_LEARNER, Profile
-from decisiontool.runs import heads
+from decisiontool.runs import heads, run_lookup
 from decisiontool.training import jobs
 from decisiontool_store import logs
 from decisiontool_store.tracking.runs import Run
@@ -47,7 +47,7 @@ def _going_on_from(
     context: Context, parent: Run, name: str | None, overrides: Mapping[str, Any], labelled: bool
 ) -> Profile:
     if name is None:
-        base = profiles.build(parent.profile, f"run {parent.name}", parent.settings, {})
+        base = run_lookup.build_run_profile(parent)
     else:
         base = profiles.load(name, context.path)
     # `[labels]` is for a new head. One that goes on from another adapts at the rates of `[train]`.
@@ -64,7 +64,7 @@ def _going_on_from(
             train["folds"] = 1
     changes = jobs.to_label_overrides(overrides) if labelled else overrides
     chosen = profiles.build(base.name, base.origin, tables, changes)
-    if chosen.config.head != parent.settings["head"]:
+    if chosen.config.head != parent.info.head:
         raise InputError(
             f"A run that starts from {parent.name} keeps its [head] settings, and these differ. "
             "Leave out --from, or change only [train] and [learner] keys."

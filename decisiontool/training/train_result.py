@@ -1,21 +1,16 @@
 """What `train` returns, read from the stored run."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
-from decisiontool import profiles
 from decisiontool.labels.labelled_data import LabelSource
+from decisiontool.runs import run_lookup
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.verdicts import BaselineComparison
 from decisiontool_store import logs
 from decisiontool_store.tracking.runs import Run
-
-if TYPE_CHECKING:
-    pass
-
 
 _NOISE = TypeAdapter[FlipRateEstimate | None](FlipRateEstimate | None)
 _BASELINE = TypeAdapter[BaselineComparison | None](BaselineComparison | None)
@@ -77,8 +72,8 @@ class TrainResult:
 
 
 def summarize_run(log: logs.Log, run: Run, noise: FlipRateEstimate | None) -> TrainResult:
-    facts, source = run.diagnostics, LabelSource.from_run(run)
-    profile = profiles.build(run.profile, f"run {run.name}", run.settings, {})
+    facts, info, source = run.diagnostics, run.info, LabelSource.from_run(run)
+    profile = run_lookup.build_run_profile(run)
     plan = (profile.with_label_settings() if source else profile).config.train
     return TrainResult(
         run=run.name,
@@ -88,27 +83,27 @@ def summarize_run(log: logs.Log, run: Run, noise: FlipRateEstimate | None) -> Tr
         learner=plan.learner,
         profile=run.profile,
         n=run.n,
-        pending=facts.get("pending", 0),
+        pending=info.pending,
         seed=plan.seed,
         steps=run.steps,
         selected_step=run.selected_step,
         **{key: facts[key] for key in ("held_out", "criterion", "start_criterion", "counts")},
-        temperature=facts.get("temperature"),
-        calibration_status="uncalibrated" if facts.get("temperature") is None else "temperature",
+        temperature=info.temperature,
+        calibration_status="uncalibrated" if info.temperature is None else "temperature",
         several_right=plan.several_right,
         folds=plan.folds,
         fold_steps=facts.get("fold_steps", []),
-        false_right=facts.get("false_right", 0.0),
-        false_wrong=facts.get("false_wrong", 0.0),
-        noise=noise or _NOISE.validate_python(facts.get("noise")),
+        false_right=info.false_right,
+        false_wrong=info.false_wrong,
+        noise=noise or _NOISE.validate_python(info.noise),
         baseline=_BASELINE.validate_python(facts.get("baseline")),
-        stack_weights=facts.get("stack_weights", {}),
+        stack_weights=info.stack_weights,
         stacked=is_stack(run),
         tuned=facts.get("tuned", False),
         auxiliary=facts.get("auxiliary", []),
         labelled=log.simulated or source is not None,
-        device=run.provenance["device"],
-        processes=run.provenance.get("processes", 1),
+        device=info.device,
+        processes=info.processes,
         seconds=run.seconds,
         data_sha256=run.data_sha256,
         weights_sha256=run.weights_sha256,

@@ -23,6 +23,7 @@ from decisiontool.logs.option_catalog import (
 from decisiontool.logs.overview import warn_if_one_sided
 from decisiontool.profiles import AUTO_LEARNER, Profile
 from decisiontool.runs import run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, encode_json
@@ -156,7 +157,9 @@ def _of_log(context: Context, log: logs.Log, job: TrainingJob) -> TrainingData:
         right = sum(bool(row.outcome) for row in rows)
         warn_if_one_sided(context, right, len(rows) - right)
     history = OutcomeHistory(log, catalogue, rows, job.cutoff)
-    found = label_noise.resolve_noise_model(context, plan.flip_rate, history, parent or profile)
+    found = label_noise.resolve_noise_model(
+        context, plan.flip_rate, history, HeadRef(parent or profile)
+    )
     if not (found.channel.is_clean or learner.denoises):
         caution(
             context,

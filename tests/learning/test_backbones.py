@@ -19,7 +19,7 @@ from decisiontool.events import Caution, ignore_event
 from decisiontool.learning import backbones
 from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.wrappers import storage
+from decisiontool.learning.wrappers import by_type, storage
 
 FIRST, SECOND = "1" * 40, "2" * 40
 
@@ -78,7 +78,7 @@ def resources(tmp_path, events):
 
 @pytest.fixture
 def make(resources):
-    return lambda backbone, **keys: storage.create_head(
+    return lambda backbone, **keys: by_type.create_head(
         "encoder", {"backbone": str(backbone)} | keys, "test", resources
     )
 

@@ -8,7 +8,7 @@ from scipy.special import softmax
 from decisiontool import InputError, Progress, Workspace
 from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.wrappers import storage
+from decisiontool.learning.wrappers import by_type, storage
 from decisiontool.schema.questions import build_choice
 
 
@@ -134,7 +134,7 @@ def test_companions_average_their_cosines(make_record, tiny_model, tmp_path):
     def logits(**settings):
         settings = {"backbone": str(tiny_model)} | settings
         return predict_logits(
-            storage.create_head("encoder", settings, "", Resources(tmp_path)), [make_record("pin")]
+            by_type.create_head("encoder", settings, "", Resources(tmp_path)), [make_record("pin")]
         )
 
     both = logits(companions=[{"backbone": str(tiny_model), "prefix": "scam "}])

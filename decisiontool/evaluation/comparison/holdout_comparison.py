@@ -11,15 +11,15 @@ from decisiontool.context import Context
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
-from decisiontool.profiles import Profile
-from decisiontool.runs import heads, run_lookup
+from decisiontool.runs import heads
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import bootstrap, off_policy
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.off_policy_rows import OffPolicyRows
 from decisiontool.stats.outcome_likelihood import log_likelihoods
 from decisiontool.stats.scores import Floats
 from decisiontool.stats.verdicts import Verdict, judge_gain
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 # With fewer, intervals are too narrow to give a verdict.
 _MIN_RECORDS = 20
@@ -61,7 +61,7 @@ class HeadComparer:
         stated = [
             label_noise.get_configured_rates(context, r)
             for r in parties
-            if r and r.kind != run_lookup.START
+            if r and r.kind != RunKind.START
         ]
         agreed = stated[0] if stated and stated.count(stated[0]) == len(stated) else flip_spec.AUTO
         self._context, self.history = context, history
@@ -73,9 +73,9 @@ class HeadComparer:
         """On the rows that it was last heard on."""
         return self._answers.get(run.run_id)
 
-    def score_heads(self, entrants: Sequence[Run | Profile]) -> list[HeadScores]:
+    def score_heads(self, entrants: Sequence[HeadRef]) -> list[HeadScores]:
         """Empty if they have no unseen row in common."""
-        runs = [each if isinstance(each, Run) else None for each in entrants]
+        runs = [each.run for each in entrants]
         exposures = [RowsUsed.load(self._context, run) for run in runs]
         rows = self.history.rows
         for exposure in exposures:
@@ -89,7 +89,7 @@ class HeadComparer:
                 if run is not None and key not in self._answers:
                     log = self.history.log
                     holdout.warn_if_leaked(self._context, log, run, rows, "this comparison")
-                model = heads.load_or_create_head(self._context, head, log=self.history.log)
+                model = heads.load_predictor(self._context, head, self.history.log)
                 self._answers[key] = holdout.predict_holdout(
                     model, self.history.catalogue, rows, exposure
                 )

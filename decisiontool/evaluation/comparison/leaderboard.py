@@ -19,7 +19,7 @@ from decisiontool_store.serving import promotions
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.tracking import evaluations, runs
 from decisiontool_store.tracking.evaluations import OFF_POLICY, Evaluation
-from decisiontool_store.tracking.runs import Run, StoredCheckpoint
+from decisiontool_store.tracking.runs import Run, RunKind, StoredCheckpoint
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Leaderboard:
         if entry.run is None:
             return entry, None
         judged = [each for each in self.entries.values() if each.run and each.evaluation]
-        if entry.run.kind == "correct":
+        if entry.run.kind == RunKind.CORRECT:
             parents = (e for e in judged if e.run and e.run.run_id == entry.run.parent_id)
             return next(parents, None), entry
         own = ("correct", entry.run.run_id)

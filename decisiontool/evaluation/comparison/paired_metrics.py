@@ -75,22 +75,32 @@ def compare_heads(
     ours, theirs = max(
         pairs, key=lambda p: ("test" in (p[0][0].split, p[1][0].split), p[0][0].created_at)
     )
-    each = load_paired_results(context, [*ours, *theirs])
+    n, differences = compare_evaluations(context, ours, theirs, METRICS)
     return ComparisonResult(
         first=first,
         second=second,
         first_heads=[evaluation.name for evaluation in ours],
         second_heads=[evaluation.name for evaluation in theirs],
         split=(ours if ours[0].run_id else theirs)[0].split,
-        n=len(each[0].record),
-        metrics=compute_differences(each[: len(ours)], each[len(ours) :], METRICS),
+        n=n,
+        metrics=differences,
     )
 
 
-def compute_differences(
-    first: Sequence[MetricInputs], second: Sequence[MetricInputs], names: Iterable[str]
-) -> dict[str, MetricDifference]:
-    found = {}
+def compare_evaluations(
+    context: Context, left: Sequence[Evaluation], right: Sequence[Evaluation], names: Iterable[str]
+) -> tuple[int, dict[str, MetricDifference]]:
+    """Return the number of rows that all share, and each metric's `left` minus `right` on them.
+
+    Each side has one evaluation for each seed.
+    """
+    chosen, stored, found = [*left, *right], [], {}
+    for evaluation in chosen:
+        # One transaction for each, so that a large comparison doesn't hold the store for long.
+        with begin_read(context) as db:
+            stored.append(evaluations.read_results(db, evaluation.evaluation_id))
+    aligned = align_results(chosen, stored)
+    first, second = aligned[: len(left)], aligned[len(left) :]
     once = np.ones((1, len(first[0].record)))
     for name, gap in bootstrap.estimate_differences(first, second, names).items():
         ours, theirs = (
@@ -104,22 +114,13 @@ def compute_differences(
             verdict=judged.verdict,
             reason=judged.reason or None,
         )
-    return found
-
-
-def load_paired_results(context: Context, chosen: Sequence[Evaluation]) -> list[MetricInputs]:
-    """Each evaluation's results for the records that all of them have, in one order."""
-    stored = []
-    for evaluation in chosen:
-        with begin_read(context) as db:
-            stored.append(evaluations.read_results(db, evaluation.evaluation_id))
-    return align_results(chosen, stored)
+    return once.size, found
 
 
 def align_results(
     chosen: Sequence[Evaluation], stored: Sequence[Mapping[str, Any]], kind: str | None = None
 ) -> list[MetricInputs]:
-    """The same, from their columns, and only for one `kind` of question if that is given."""
+    """Put the rows that all the evaluations share in one order. `kind` keeps one question type."""
     rows = [np.arange(len(columns["id"])) for columns in stored]
     if len({evaluation.data_sha256 for evaluation in chosen}) > 1:
         keys = _keys(stored)

@@ -9,13 +9,13 @@ from decisiontool.errors import build_unknown_error
 from decisiontool.evaluation.comparison import paired_metrics
 from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
 from decisiontool.evaluation.labelled import results
-from decisiontool.runs import run_lookup, seed_groups
+from decisiontool.runs import seed_groups
 from decisiontool.runs.seed_groups import SeedGroup
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import MIN_SEEDS, TOO_FEW_SEEDS, Verdict
 from decisiontool_store.tracking import evaluations, runs, studies
 from decisiontool_store.tracking.evaluations import Evaluation
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def build_report(
     names = dict.fromkeys(g.name for each in groups.values() for g in each if g.run is not None)
     if baseline is not None and baseline not in names:
         raise build_unknown_error("recipe", baseline, names)
-    order = {run.run_id: (run.kind != run_lookup.START, i) for i, run in enumerate(by_id.values())}
+    order = {run.run_id: (run.kind != RunKind.START, i) for i, run in enumerate(by_id.values())}
     head_rows, recipe_rows = [], []
     for key, title in seed_groups.name_evaluation_sets(sets).items():
         for evaluation in sorted(sets[key], key=lambda e: order.get(e.run_id or "", (True, 1e9))):
@@ -105,7 +105,7 @@ def build_report(
         for run in by_id.values()
         if log
         and run.log_id == log.log_id
-        and run.kind != run_lookup.START
+        and run.kind != RunKind.START
         and run.run_id not in judged
     ]
     return EvaluationReport(
@@ -132,7 +132,8 @@ def _recipe_rows(
 ) -> list[RecipeRow]:
     if not groups:
         return []
-    base = max(groups, key=lambda g: (g.name == baseline, len(g.by_seed) >= MIN_SEEDS))
+    named = [group for group in groups if group.name == baseline]
+    base = seed_groups.choose_baseline(named or groups, lambda group: len(group.by_seed))
     rows = []
     for group in groups:
         ours, theirs = list(group.by_seed.values()), list(base.by_seed.values())
@@ -141,10 +142,7 @@ def _recipe_rows(
         if group is not base and min(len(ours), len(theirs)) < MIN_SEEDS:
             verdict, reason = "unresolved", TOO_FEW_SEEDS
         elif group is not base:
-            aligned = paired_metrics.load_paired_results(context, [*ours, *theirs])
-            gap = paired_metrics.compute_differences(
-                aligned[: len(ours)], aligned[len(ours) :], ["accuracy"]
-            )
+            _, gap = paired_metrics.compare_evaluations(context, ours, theirs, ["accuracy"])
             verdict, reason = gap["accuracy"].verdict, gap["accuracy"].reason
         each = [results.read_metrics(evaluation) for evaluation in ours]
         shared = [name for name in each[0] if all(name in metrics for metrics in each)]

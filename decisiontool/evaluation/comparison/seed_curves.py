@@ -12,7 +12,6 @@ from decisiontool.evaluation.comparison.leaderboard import Leaderboard, Leaderbo
 from decisiontool.evaluation.comparison.paired_metrics import MetricDifference, SeedSpread
 from decisiontool.evaluation.labelled import results
 from decisiontool.runs import seed_groups
-from decisiontool.stats.verdicts import MIN_SEEDS
 from decisiontool_store import logs
 from decisiontool_store.tracking import evaluations, runs
 from decisiontool_store.tracking.evaluations import Evaluation
@@ -80,8 +79,8 @@ def _are_siblings(first: logs.Log, second: logs.Log) -> bool:
 
 def find_default_baseline(every: Sequence[SeedPoint]) -> str:
     """As in `report`: the first recipe to be trained, among those with enough seeds."""
-    first = min(every, key=lambda p: (len(p.evaluations) < MIN_SEEDS, p.evaluations[0].created_at))
-    return first.recipe
+    oldest_first = sorted(every, key=lambda point: point.evaluations[0].created_at)
+    return seed_groups.choose_baseline(oldest_first, lambda point: len(point.evaluations)).recipe
 
 
 def find_baseline_point(
@@ -95,8 +94,7 @@ def find_baseline_point(
 def compare_points(
     context: Context, point: SeedPoint, other: SeedPoint, metric: str
 ) -> MetricDifference:
-    paired, ours = (
-        paired_metrics.load_paired_results(context, [*point.evaluations, *other.evaluations]),
-        len(point.evaluations),
+    _, gaps = paired_metrics.compare_evaluations(
+        context, point.evaluations, other.evaluations, [metric]
     )
-    return paired_metrics.compute_differences(paired[:ours], paired[ours:], [metric])[metric]
+    return gaps[metric]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,8 +10,10 @@ from decisiontool.context import Context, begin_read, begin_write, caution, find
 from decisiontool.data.datasets import auxiliary_labels, sampling
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
 from decisiontool.errors import InputError, build_unknown_error, join_names
+from decisiontool.learning.predictor import Predictor
 from decisiontool.routing.rules import Rules
 from decisiontool.runs import heads, policy_lookup, run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.schema import claims
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import encode_json
@@ -26,9 +27,6 @@ from decisiontool_store.sql import Db
 from decisiontool_store.tracking import evaluations
 from decisiontool_store.tracking.evaluations import StoredValidation
 from decisiontool_store.tracking.runs import Run
-
-if TYPE_CHECKING:
-    from decisiontool.learning.head import AnyHead
 
 MIN_CHANNEL_AUROC, MIN_LABEL_AUROC = 0.7, 0.6
 """What the lower end of an interval must reach."""
@@ -73,7 +71,7 @@ def validate_channels(
     """Test auxiliary channels on labelled texts that the head wasn't trained on."""
     with begin_read(context) as db:
         log = find_log(db, context)
-        run = run_lookup.find_run(db, log, head or run_lookup.default_head_name(db, log))
+        run = run_lookup.find_run_or_default(db, log, head)
     if run is None:
         raise InputError("The untrained head has no channels. `train --auxiliary` teaches some.")
     given = [auxiliary] if isinstance(auxiliary, str) else auxiliary
@@ -81,7 +79,7 @@ def validate_channels(
         _unseen(context, run, auxiliary_labels.load(x, context.on_event), split, sample)
         for x in given
     ]
-    model, results = heads.load_head(context, run), []
+    model, results = heads.load_predictor(context, HeadRef(run)), []
     pooled = auxiliary_labels.merge_channel_rows(rows for _, rows in parts)
     for rows in pooled:
         if rows.name not in model.channels:
@@ -135,14 +133,9 @@ def _unseen(
     )
 
 
-def _judged(model: "AnyHead", run: Run, rows: ChannelRows, data: str) -> ChannelResult:
-    from decisiontool.learning.trainer import auxiliary
-
+def _judged(model: Predictor, run: Run, rows: ChannelRows, data: str) -> ChannelResult:
     labels = model.channels[rows.name]
-    scores, targets = (
-        auxiliary.predict_auxiliary(model, rows.texts)[rows.name].T,
-        rows.targets(labels).T,
-    )
+    scores, targets = model.predict_auxiliary(rows.texts)[rows.name].T, rows.targets(labels).T
     positives, known = (targets == 1).sum(axis=1), (~np.isnan(targets)).sum(axis=1)
     enough = np.flatnonzero(np.minimum(positives, known - positives) >= MIN_CASES).tolist()
 

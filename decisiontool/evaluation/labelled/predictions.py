@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 
-from decisiontool.schema.records import Field
+from decisiontool.learning.predictions import RowPredictions, pad_rows
 from decisiontool.stats import task_metrics
-from decisiontool.stats.scores import MIN_PROBABILITY, Flags, Floats, Ints, Logits
+from decisiontool.stats.scores import MIN_PROBABILITY, Flags, Floats, Ints
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.names import YES_NO
 
@@ -17,21 +16,8 @@ CountMetric = Callable[[Floats], Floats]
 """Of `counts`, as in `stats.metrics`. NaN for a sample that has none of its fields."""
 
 
-@dataclass(frozen=True)
-class LabelledPredictions:
-    """Each member has one entry for each field."""
-
-    rows: Sequence[GoldLabel]
-    fields: Sequence[Field]
-    logits: Logits
-    probabilities: Floats
-    confidence: Floats
-    defer: Logits | None = None
-    separate: Flags | None = None
-
-    @cached_property
-    def sizes(self) -> Ints:
-        return np.array([len(field.keys) for field in self.fields])
+class LabelledPredictions(RowPredictions[GoldLabel]):
+    """A model's answers to labelled rows."""
 
     @cached_property
     def gold(self) -> Ints:
@@ -56,9 +42,7 @@ class LabelledPredictions:
                 each, lambda own, n: task_metrics.average_precision(p[own, 1], yes[own], n)
             )
         if (soft := np.array([row.soft_target is not None for row in self.rows])).any():
-            target = np.zeros_like(p)
-            for line, row in zip(target, self.rows, strict=True):
-                line[: len(row.soft_target or ())] = row.soft_target or ()
+            target = pad_rows([row.soft_target or () for row in self.rows], width=p.shape[1])
             surprise = -np.log(np.maximum(p, MIN_PROBABILITY))
             found["soft_nll"] = partial(_mean, (target * surprise).sum(axis=1), soft)
             found["soft_brier"] = partial(_mean, ((p - target) ** 2).sum(axis=1), soft)

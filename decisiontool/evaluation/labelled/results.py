@@ -15,12 +15,14 @@ from decisiontool.evaluation.labelled.breakdowns import (
     count_classes,
 )
 from decisiontool.evaluation.labelled.predictions import LabelledPredictions
+from decisiontool.learning.predictions import RowPredictions, number_keys
 from decisiontool.logs.option_catalog import hash_gold_labels
 from decisiontool.stats import bootstrap, off_policy_curves
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.scores import Flags, Ints, Logits, MetricInputs, score_fields
+from decisiontool.stats.scores import FieldScores, Ints, MetricInputs, score_fields
 from decisiontool_store import logs
 from decisiontool_store.gold import GoldLabel
+from decisiontool_store.interactions import Interaction
 from decisiontool_store.tracking import evaluations
 from decisiontool_store.tracking.evaluations import Evaluation
 from decisiontool_store.tracking.runs import Run
@@ -86,20 +88,14 @@ def score_and_store(
 
     `asked` is all the rows, with any that the head deferred as too long.
     """
-    log, run = subject.log, subject.run
-    rows, fields, sizes = answered.rows, answered.fields, answered.sizes
-    scores = score_fields(answered.probabilities, sizes, answered.gold)
-    columns: dict[str, Any] = {
-        "id": [row.id for row in rows],
-        "question": [row.question for row in rows],
-        "label": [row.label for row in rows],
-        "logits": [each[:size] for each, size in zip(answered.logits, sizes, strict=True)],
-        "predicted": [own.keys[top] for own, top in zip(fields, scores.top, strict=True)],
+    log, run, rows = subject.log, subject.run, answered.rows
+    scores = score_fields(answered.probabilities, answered.sizes, answered.gold)
+    columns = build_answer_columns(answered, scores.top, scores) | {
         "gold": [row.answer for row in rows],
-        "confidence": answered.confidence,
-        **{key: getattr(scores, key) for key in ("margin", "entropy", "correct", "brier", "nll")},
+        "correct": scores.correct,
+        "brier": scores.brier,
+        "nll": scores.nll,
     }
-    columns |= build_optional_columns(answered.defer, answered.separate)
     metrics = bootstrap.estimate_metrics(scored := build_results(columns))
     metrics |= {
         key: bootstrap.estimate_statistic(own, scored.record)
@@ -108,6 +104,64 @@ def score_and_store(
     summary: dict[str, Any] = {"metrics": {key: asdict(each) for key, each in metrics.items()}}
     if asked is not None and len(asked) > len(rows):
         summary |= {_ASKED: hash_gold_labels(asked), LEFT_OUT_KEY: len(asked) - len(rows)}
+    evaluation_id = store_evaluation(
+        context,
+        subject,
+        rows,
+        columns,
+        summary,
+        kind=evaluations.LABELLED,
+        split=split,
+        data_sha256=hash_gold_labels(rows),
+    )
+    return DetailedEvaluation(
+        subject.name,
+        run.run_id if run else None,
+        log.name if log else None,
+        split,
+        len(rows),
+        metrics,
+        evaluation_id,
+        breakdowns=compute_breakdowns(answered, scored, by),
+        classes=count_classes(answered),
+        reliability=off_policy_curves.measure_calibration(scored.confidence, scored.correct),
+    )
+
+
+def build_answer_columns(
+    answered: RowPredictions[Any], top: Ints, scores: FieldScores
+) -> dict[str, Any]:
+    """Build the result columns that labelled and off-policy evaluations share."""
+    columns: dict[str, Any] = {
+        "id": [row.id for row in answered.rows],
+        "question": [row.question for row in answered.rows],
+        "label": [row.label for row in answered.rows],
+        "logits": [each[:size] for each, size in zip(answered.logits, answered.sizes, strict=True)],
+        "predicted": [own.keys[place] for own, place in zip(answered.fields, top, strict=True)],
+        "confidence": answered.confidence,
+        "margin": scores.margin,
+        "entropy": scores.entropy,
+    }
+    if answered.separate is not None:
+        columns["separate"] = answered.separate
+    if np.isfinite(answered.defer).any():
+        columns["defer_logit"] = [x if np.isfinite(x) else None for x in answered.defer.tolist()]
+    return columns
+
+
+def store_evaluation(
+    context: Context,
+    subject: EvaluationSubject,
+    rows: Sequence[GoldLabel | Interaction],
+    columns: Mapping[str, Any],
+    summary: dict[str, Any],
+    *,
+    kind: str,
+    split: str,
+    data_sha256: str,
+) -> str:
+    """Store an evaluation with one result for each row, and return its id."""
+    log, run = subject.log, subject.run
     evaluation = Evaluation(
         evaluation_id=secrets.token_hex(6),
         log_id=log.log_id if log else None,
@@ -115,33 +169,15 @@ def score_and_store(
         step=(subject.step or run.selected_step) if run else None,
         name=subject.name,
         split=split,
-        kind=evaluations.LABELLED,
-        data_sha256=hash_gold_labels(rows),
+        kind=kind,
+        data_sha256=data_sha256,
         n=len(rows),
         summary=summary,
     )
     states = [None if row.state == NO_STATE else row.state for row in rows]
     with begin_write(context) as db:
         evaluations.add(db, evaluation, [row.asked for row in rows], states, columns)
-    return DetailedEvaluation(
-        subject.name,
-        evaluation.run_id,
-        log.name if log else None,
-        split,
-        len(rows),
-        metrics,
-        evaluation.evaluation_id,
-        breakdowns=compute_breakdowns(answered, scored, by),
-        classes=count_classes(answered),
-        reliability=off_policy_curves.measure_calibration(scored.confidence, scored.correct),
-    )
-
-
-def build_optional_columns(defer: Logits | None, separate: Flags | None) -> dict[str, Any]:
-    columns: dict[str, Any] = {} if separate is None else {"separate": separate}
-    if defer is not None and np.isfinite(defer).any():
-        columns["defer_logit"] = [each if np.isfinite(each) else None for each in defer.tolist()]
-    return columns
+    return evaluation.evaluation_id
 
 
 def is_for_run(evaluation: Evaluation, run: Run, *, last: bool = False) -> bool:
@@ -166,16 +202,14 @@ def read_metrics(evaluation: Evaluation) -> dict[str, Estimate]:
 
 def build_results(columns: Mapping[str, Any]) -> MetricInputs:
     """From the columns that the store keeps."""
-    classes: dict[object, int] = {}
-
-    def classes_of(column: str) -> Ints:
-        scoped = zip(columns["question"], columns["label"], columns[column], strict=True)
-        return np.array([classes.setdefault(key, len(classes)) for key in scoped])
-
-    records: dict[str, int] = {}
+    predicted, gold = number_keys(
+        key
+        for name in ("predicted", "gold")
+        for key in zip(columns["question"], columns["label"], columns[name], strict=True)
+    ).reshape(2, -1)
     return MetricInputs(
-        record=np.array([records.setdefault(key, len(records)) for key in columns["id"]]),
-        predicted=classes_of("predicted"),
-        gold=classes_of("gold"),
+        record=number_keys(columns["id"]),
+        predicted=predicted,
+        gold=gold,
         **{key: np.asarray(columns[key]) for key in _FIGURES},
     )

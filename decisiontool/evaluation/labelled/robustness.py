@@ -7,22 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from decisiontool.data.datasets import sampling
 from decisiontool.data.media_files import identify_file
 from decisiontool.evaluation.labelled.predictions import LabelledPredictions
+from decisiontool.events import ignore_event
+from decisiontool.learning.predictor import Predictor, Resources
 from decisiontool.logs.option_catalog import GroupedRows
 from decisiontool.schema import media
 from decisiontool.schema.records import Content, Field, Record
 from decisiontool.stats.proportions import Share, estimate_share
 from decisiontool.stats.scores import Floats
 from decisiontool_store.gold import GoldLabel
-
-if TYPE_CHECKING:
-    from decisiontool.learning.head import AnyHead, Resources
 
 _REORDERED, _TIMED_ALONE, _TIMED_TOGETHER = 500, 50, 128
 
@@ -66,13 +64,6 @@ class SpeedResult:
     files: float
 
 
-def _probabilities(head: "AnyHead", records: Sequence[Record]) -> Floats:
-    from decisiontool.learning.inference import compute_probabilities, predict_logits
-
-    fields = [field for record in records for field in record.fields]
-    return compute_probabilities(head, fields, predict_logits(head, records))
-
-
 def _with_places(
     grouped: GroupedRows[GoldLabel], wanted: Sequence[int]
 ) -> tuple[list[Record], list[int]]:
@@ -84,7 +75,7 @@ def _with_places(
 
 
 def measure_order_sensitivity(
-    head: "AnyHead", grouped: GroupedRows[GoldLabel], answered: LabelledPredictions
+    head: Predictor, grouped: GroupedRows[GoldLabel], answered: LabelledPredictions
 ) -> OrderSensitivity | None:
     def is_choice(field: Field) -> bool:
         return field.kind == "choice" and len(field.options) > 1
@@ -104,7 +95,7 @@ def measure_order_sensitivity(
     before = answered.probabilities[[p for p in places if is_choice(answered.fields[p])]]
     pairs = [
         (old[: len(order)], new[np.argsort(order)])
-        for old, new, order in zip(before, _probabilities(head, again), orders, strict=True)
+        for old, new, order in zip(before, head.predict(again).probabilities, orders, strict=True)
     ]
     # Options that tie but for rounding haven't changed places.
     changed = sum(bool(new.max() - new[old.argmax()] > 1e-5) for old, new in pairs)
@@ -113,7 +104,7 @@ def measure_order_sensitivity(
 
 
 def check_media(
-    head: "AnyHead", grouped: GroupedRows[GoldLabel], answered: LabelledPredictions
+    head: Predictor, grouped: GroupedRows[GoldLabel], answered: LabelledPredictions
 ) -> MediaCheck | None:
     having = [i for i, record in enumerate(grouped.records) if media.list_media_keys(record.state)]
     if not having:
@@ -127,7 +118,7 @@ def check_media(
 
     def asked(states: Sequence[Content]) -> Share:
         again = [replace(record, state=s) for record, s in zip(records, states, strict=True)]
-        return accuracy(_probabilities(head, again))
+        return accuracy(head.predict(again).probabilities)
 
     swapped = _with_others_files([record.state for record in records])
     return MediaCheck(
@@ -154,14 +145,8 @@ def _with_others_files(states: Sequence[Content]) -> list[Content] | None:
 
 
 def measure_speed(
-    load: Callable[["Resources"], "AnyHead"], usual: "Resources", records: Sequence[Record]
+    load: Callable[[Resources], Predictor], usual: Resources, records: Sequence[Record]
 ) -> SpeedResult:
-    import torch
-
-    from decisiontool.events import ignore_event
-    from decisiontool.learning.head import records_for
-    from decisiontool.learning.inference import get_device
-
     def case(record: Record) -> str:
         return str((record.state, record.structured))
 
@@ -174,7 +159,7 @@ def measure_speed(
 
         def seconds(some: Sequence[Record]) -> float:
             began = time.perf_counter()
-            _probabilities(head, some)
+            head.predict(some)
             return time.perf_counter() - began
 
         # Models load at their first use, and options are read once: neither is a record's cost.
@@ -184,13 +169,18 @@ def measure_speed(
         seconds([distinct[0], *spare])
         p50, p95 = np.percentile([1000 * seconds([record]) for record in alone], [50, 95]).tolist()
         rate = len(together) / seconds(together) if together else None
-        tokens = fmean(fit.tokens for fit in head.fits(records_for(head, [*alone, *together])))
-    on_gpu = get_device().type == "cuda"
+        tokens = fmean(fit.tokens for fit in head.fits([*alone, *together]))
+    usage = head.measure_device()
     return SpeedResult(
-        *(p50, p95, len(alone), rate, len(together), _peak_memory()),
-        peak_gpu_memory_mb=torch.cuda.max_memory_allocated() / 1e6 if on_gpu else None,
-        device=get_device().type,
-        threads=torch.get_num_threads(),
+        p50,
+        p95,
+        len(alone),
+        rate,
+        len(together),
+        _peak_memory(),
+        peak_gpu_memory_mb=usage.peak_gpu_memory_mb,
+        device=usage.device,
+        threads=usage.threads,
         tokens=tokens,
         fields=fmean(len(record.fields) for record in (*alone, *together)),
         options=fmean(len(f.options) for record in (*alone, *together) for f in record.fields),

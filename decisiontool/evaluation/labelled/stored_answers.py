@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from decisiontool.context import Context, begin_read
+from decisiontool.learning.predictions import pad_rows
 from decisiontool.profiles import ArmSettings
 from decisiontool.stats import diagnostics, reward_gradients
 from decisiontool.stats.scores import Ints, log_softmax
@@ -41,9 +42,7 @@ def simulate_reward_movements(
     answers = read_answers(context, chosen)
     arm = ArmSettings(**(run.settings.get("arm", {}) if run else {}))
     sizes = np.array([len(row.logits) for row in answers])
-    logits = np.full((len(answers), sizes.max()), -np.inf)
-    for line, row in zip(logits, answers, strict=True):
-        line[: len(row.logits)] = row.logits
+    logits = pad_rows([row.logits for row in answers], -np.inf)
     p, kinds = np.exp(log_softmax(logits)), [row.asked.kind for row in answers]
     return reward_gradients.simulate_logit_shifts(
         p, sizes, _places(answers, "gold"), kinds, arm.group_size, arm.epsilon

@@ -1,14 +1,13 @@
 """`eval --off-policy`: a head, or any model's predictions, judged by logged outcomes alone."""
 
-import secrets
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read, begin_write, caution, note
+from decisiontool.context import Context, begin_read, caution, note
 from decisiontool.errors import InputError
 from decisiontool.evaluation.labelled import breakdowns, results
 from decisiontool.evaluation.labelled.results import EvaluationResult, EvaluationSubject
@@ -16,18 +15,16 @@ from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.logs import training_rows
-from decisiontool.profiles import Profile
 from decisiontool.runs import heads
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import off_policy, off_policy_curves
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.exploration import ExplorationForecast, forecast_exploration
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.off_policy_rows import OffPolicyRows
-from decisiontool.stats.scores import score_fields, to_probabilities
-from decisiontool_store import counts, logs
-from decisiontool_store.tracking import evaluations
-from decisiontool_store.tracking.evaluations import OFF_POLICY, Evaluation
-from decisiontool_store.tracking.runs import Run
+from decisiontool.stats.scores import score_fields
+from decisiontool_store import counts
+from decisiontool_store.tracking.evaluations import OFF_POLICY
 
 _FEW_EFFECTIVE = 100
 _MANY_PENDING = 0.1
@@ -83,28 +80,28 @@ class OffPolicyEvaluation(EvaluationResult):
 def estimate_head(
     context: Context,
     history: OutcomeHistory,
-    head: Run | Profile,
+    head: HeadRef,
     flip_rate: flip_spec.FlipSpec | None,
     by: Sequence[str] = (),
     *,
     keep: bool = True,
 ) -> OffPolicyEvaluation:
     """Unless told to `keep` it, the head's stored estimate stays as it is."""
-    run, log = head if isinstance(head, Run) else None, history.log
+    run, log = head.run, history.log
     exposure = RowsUsed.load(context, run)
     if not (rows := exposure.drop_trained(history.rows)):
         raise InputError(
             f"The log {log.name} has no outcome that this head wasn't trained on. "
             "Log some, or name labels with --data FILE."
         )
-    model = heads.load_or_create_head(context, head, log=log)
+    model = heads.load_predictor(context, head, log)
     given = label_noise.get_configured_rates(context, run) if flip_rate is None else flip_rate
-    run = head if isinstance(head, Run) else heads.ensure_start_run(context, log, head)
+    run = heads.ensure_run(context, log, head)
     name = heads.qualify_run_name(context, log, run)
     note(context, f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
     holdout.warn_if_leaked(context, log, run, rows, "this estimate")
     replayed = holdout.predict_holdout(model, history.catalogue, rows, exposure)
-    found = label_noise.resolve_noise_model(context, given, history, run, replayed)
+    found = label_noise.resolve_noise_model(context, given, history, HeadRef(run), replayed)
     with begin_read(context) as db:
         totals = counts.count_totals(db, log.log_id, history.scope)
     pending = totals.pending / totals.interactions
@@ -129,10 +126,7 @@ def estimate_and_store(
     noise = None if channel.is_clean else found.noise  # Rates that aren't allowed for add no doubt.
     withheld = _why_no_bounds(replayed, found)
     replay = OffPolicyRows.from_logits(replayed.logits, logged, channel, one_right=withheld is None)
-    overlap, sizes = (
-        off_policy.measure_overlap(replay),
-        np.array([len(f.keys) for f in replayed.fields]),
-    )
+    overlap = off_policy.measure_overlap(replay)
     figures: dict[str, Any] = {
         "metrics": {
             **off_policy.estimate_all(replay, noise),
@@ -149,7 +143,7 @@ def estimate_and_store(
         else AccuracyBounds(*off_policy.accuracy_bounds(replay)),
         **vars(channel),
         "noise": found.noise,
-        "exploring": forecast_exploration(replay, sizes)
+        "exploring": forecast_exploration(replay, replayed.sizes)
         if replay.mean(replay.explored) < 0.5 and replay.guessed.any()
         else None,
         "calibration": off_policy_curves.estimate_calibration(replay, replayed.confidence, noise),
@@ -164,13 +158,24 @@ def estimate_and_store(
         log=log.name if log else None,
         split=OFF_POLICY,
         n=len(replayed),
-        evaluation_id=secrets.token_hex(6) if keep else "",
+        evaluation_id="",
         breakdowns={key: _parts(replayed, replay, figures["metrics"], key, noise) for key in by},
         **figures,
     )
     summary = {key: value for key, value in asdict(result).items() if key in figures}
     if keep:
-        _store(context, result, summary, replayed, replay, log, run)
+        columns = _build_columns(replayed, replay, result.metrics["accuracy"].value)
+        evaluation_id = results.store_evaluation(
+            context,
+            subject,
+            replayed.rows,
+            columns,
+            summary,
+            kind=OFF_POLICY,
+            split=OFF_POLICY,
+            data_sha256=training_rows.hash_interactions(replayed.rows),
+        )
+        result = replace(result, evaluation_id=evaluation_id)
     for warning in result.warnings:
         caution(context, warning, "weak_estimate")
     return result
@@ -229,42 +234,12 @@ def _warnings(
     return found
 
 
-def _store(
-    context: Context,
-    result: OffPolicyEvaluation,
-    summary: dict[str, Any],
-    replayed: HoldoutPredictions,
-    replay: OffPolicyRows,
-    log: logs.Log | None,
-    run: Run | None,
-) -> None:
-    rows, fields = replayed.rows, replayed.fields
-    sizes = np.array([len(field.keys) for field in fields])
-    scores = score_fields(to_probabilities(replayed.logits, replayed.separate), sizes, replay.top)
-    columns: dict[str, Any] = {
-        **{key: [getattr(row, key) for row in rows] for key in ("id", "question", "label")},
+def _build_columns(
+    replayed: HoldoutPredictions, replay: OffPolicyRows, accuracy: float
+) -> dict[str, Any]:
+    rows, scores = replayed.rows, score_fields(replayed.probabilities, replayed.sizes, replay.top)
+    return results.build_answer_columns(replayed, replay.top, scores) | {
         **{k: [getattr(r, k) for r in rows] for k in ("action", "propensity", "outcome", "weight")},
-        "logits": [each[:size] for each, size in zip(replayed.logits, sizes, strict=True)],
-        "predicted": [field.keys[top] for field, top in zip(fields, replay.top, strict=True)],
         "gold": [row.correction for row in rows],
-        "confidence": replayed.confidence,
-        "margin": scores.margin,
-        "entropy": scores.entropy,
-        "correct": off_policy.accuracy_scores(replay, result.metrics["accuracy"].value),
-        **results.build_optional_columns(replayed.defer, replayed.separate),
+        "correct": off_policy.accuracy_scores(replay, accuracy),
     }
-    evaluation = Evaluation(
-        evaluation_id=result.evaluation_id,
-        log_id=log.log_id if log else None,
-        run_id=result.run_id,
-        step=run.selected_step if run else None,
-        name=result.head,
-        split=OFF_POLICY,
-        kind=OFF_POLICY,
-        data_sha256=training_rows.hash_interactions(rows),
-        n=len(rows),
-        summary=summary,
-    )
-    states = [None if row.state == results.NO_STATE else row.state for row in rows]
-    with begin_write(context) as db:
-        evaluations.add(db, evaluation, [row.asked for row in rows], states, columns)

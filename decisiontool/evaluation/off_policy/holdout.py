@@ -4,32 +4,25 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from decisiontool.context import Context, begin_read, caution
 from decisiontool.evaluation.labelled import results
+from decisiontool.learning.predictions import RowPredictions, number_keys
+from decisiontool.learning.predictor import NO_FOLD, Predictor
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
-from decisiontool.schema.records import Field
 from decisiontool.stats import off_policy
 from decisiontool.stats.flip_estimation import FlipEvidence
 from decisiontool.stats.off_policy_rows import LoggedArrays
 from decisiontool.stats.outcome_likelihood import Observations
-from decisiontool.stats.scores import Flags, Floats, Ints, Logits, to_probabilities
 from decisiontool_store import interactions, logs, outcomes
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.row_filters import WHOLE_LOG, Scope
 from decisiontool_store.tracking import runs
-from decisiontool_store.tracking.runs import Run
-
-if TYPE_CHECKING:
-    from decisiontool.learning.head import AnyHead
-
-IMPORT_SEQ_KEY = "last_seq"
-"""In an imported run's diagnostics: the newest interaction when it came."""
+from decisiontool_store.tracking.runs import Run, RunKind
 
 _MANY_CONTRADICTED = 0.01
 
@@ -91,27 +84,8 @@ class RowsUsed:
         return [row for row in rows if row.seq not in self.trained]
 
 
-@dataclass(frozen=True)
-class HoldoutPredictions:
-    """Each member has one entry for each field."""
-
-    rows: Sequence[Interaction]
-    fields: Sequence[Field]
-    logits: Logits
-    confidence: Floats
-    defer: Logits | None = None
-    separate: Flags | None = None
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def take(self, places: Ints) -> "HoldoutPredictions":
-        rows, fields = [self.rows[i] for i in places], [self.fields[i] for i in places]
-        defer = None if self.defer is None else self.defer[places]
-        separate = None if self.separate is None else self.separate[places]
-        return HoldoutPredictions(
-            rows, fields, self.logits[places], self.confidence[places], defer, separate
-        )
+class HoldoutPredictions(RowPredictions[Interaction]):
+    """A model's answers to logged rows that it didn't train on."""
 
     def select_seqs(self, seqs: Collection[int]) -> "HoldoutPredictions":
         """In the order of the log, so that any two heads' rows line up."""
@@ -121,7 +95,6 @@ class HoldoutPredictions:
     @cached_property
     def logged(self) -> LoggedArrays:
         pairs = list(zip(self.fields, self.rows, strict=True))
-        units: dict[tuple[str, str], int] = {}
         return LoggedArrays(
             Observations(
                 np.array([f.keys.index(row.action) for f, row in pairs]),
@@ -133,9 +106,7 @@ class HoldoutPredictions:
             correction=np.array(
                 [f.keys.index(r.correction) if r.correction else -1 for f, r in pairs]
             ),
-            record=np.array(
-                [units.setdefault(training_rows.get_split_unit(r), len(units)) for r in self.rows]
-            ),
+            record=number_keys(map(training_rows.get_split_unit, self.rows)),
         )
 
     @property
@@ -155,18 +126,12 @@ class HoldoutPredictions:
 
 
 def predict_holdout(
-    head: "AnyHead", catalogue: OptionCatalog, rows: Sequence[Interaction], exposure: RowsUsed
+    head: Predictor, catalogue: OptionCatalog, rows: Sequence[Interaction], exposure: RowsUsed
 ) -> HoldoutPredictions:
     """`rows` must all be unseen. In an ensemble, a row's own fold answers it."""
-    from decisiontool.learning.inference import mask_separate_fields
-    from decisiontool.learning.trainer.cross_fitting import NO_FOLD, predict_out_of_fold
-
     grouped = heads.drop_overlong_records(head, catalogue.group_rows(rows))
     fold = np.array([exposure.folds.get(row.seq, NO_FOLD) for row in grouped.rows])
-    logits, defer = predict_out_of_fold(head, grouped.records, fold)
-    separate = mask_separate_fields(head, grouped.fields)
-    confidence = head.confidence(to_probabilities(logits, separate).max(axis=1))
-    return HoldoutPredictions(grouped.rows, grouped.fields, logits, confidence, defer, separate)
+    return HoldoutPredictions.attach(grouped.rows, head.predict(grouped.records, fold))
 
 
 def warn_if_leaked(
@@ -175,7 +140,7 @@ def warn_if_leaked(
     """For a head that was partly made elsewhere, where roles don't say which rows it saw."""
     with begin_read(context) as db:
         line = run_lookup.get_lineage(db, run)
-    imported_at = max(each.diagnostics.get(IMPORT_SEQ_KEY, 0) for each in line)
+    imported_at = max(each.info.last_seq for each in line)
     if older := sum(row.seq <= imported_at for row in rows):
         caution(
             context,
@@ -183,7 +148,7 @@ def warn_if_leaked(
             f"trained on them, {judge} will flatter it.",
             "leaked_rows",
         )
-    if any(each.log_id != log.log_id or each.kind == "labels" for each in line):
+    if any(each.log_id != log.log_id or each.kind == RunKind.LABELS for each in line):
         tuned = RowsUsed.load(context, run).tuned
         heads.warn_if_seen(context, run, [r.state for r in rows if r.seq not in tuned], judge)
 

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 
-from decisiontool import flip_spec, profiles
+from decisiontool import flip_spec
 from decisiontool.context import Context, begin_read
 from decisiontool.evaluation.off_policy import holdout
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
-from decisiontool.profiles import Profile
 from decisiontool.runs import heads, run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import flip_estimation
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
 from decisiontool_store.interactions import Interaction
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking.runs import Run, RunKind
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ def get_configured_rates(context: Context, run: Run | None) -> flip_spec.FlipSpe
     """The rates that were given when the head was made, or else `auto`."""
     if run is None:
         return flip_spec.AUTO
-    given: flip_spec.FlipSpec | None = run.diagnostics.get("flip_rate")
-    if run.kind == "correct" and given is not None:
+    given: flip_spec.FlipSpec | None = run.info.flip_rate
+    if run.kind == RunKind.CORRECT and given is not None:
         return given
     with begin_read(context) as db:
         trained = run_lookup.get_uncorrected_run(db, run)
-    given = trained.settings["train"].get("flip_rate") if trained.kind == "train" else None
+    given = trained.info.train.get("flip_rate") if trained.kind == RunKind.TRAIN else None
     return given or flip_spec.AUTO
 
 
@@ -46,7 +46,7 @@ def resolve_noise_model(
     context: Context,
     given: flip_spec.FlipSpec,
     history: OutcomeHistory,
-    head: Run | Profile,
+    head: HeadRef,
     own: HoldoutPredictions | None = None,
 ) -> NoiseModel:
     """`own` is the head's answers to rows that it didn't train on, if they are at hand."""
@@ -56,8 +56,8 @@ def resolve_noise_model(
         -flip_estimation.MAX_ESTIMATION_ROWS :
     ]
     found = estimate_noise_model(predict_out_of_sample(context, history, rows, head, own))
-    if found.channel.is_clean and isinstance(head, Run):
-        return _found_in_training(context, head, rows) or found
+    if found.channel.is_clean and head.run:
+        return _found_in_training(context, head.run, rows) or found
     return found
 
 
@@ -69,7 +69,7 @@ def _found_in_training(
     A second estimate can miss them, and would then treat a denoised head as overconfident.
     """
     with begin_read(context) as db:
-        stored = run_lookup.get_uncorrected_run(db, run).diagnostics.get("noise")
+        stored = run_lookup.get_uncorrected_run(db, run).info.noise
     if not stored or not stored["detected"]:
         return None
     folds = RowsUsed.load(context, run).folds
@@ -92,16 +92,16 @@ def predict_out_of_sample(
     context: Context,
     history: OutcomeHistory,
     rows: Sequence[Interaction],
-    head: Run | Profile,
+    head: HeadRef,
     own: HoldoutPredictions | None = None,
 ) -> list[HoldoutPredictions]:
     """The head answers the rows that it didn't train on, and its forebear the rest."""
-    run = head if isinstance(head, Run) else None
+    run = head.run
     exposure, heard = RowsUsed.load(context, run), []
     if new := exposure.drop_trained(rows):
         seqs = {row.seq for row in new}
         if own is None or not seqs <= {row.seq for row in own.rows}:
-            model = heads.load_or_create_head(context, head, log=history.log)
+            model = heads.load_predictor(context, head, history.log)
             own = holdout.predict_holdout(model, history.catalogue, new, exposure)
         heard.append(own.select_seqs(seqs))
     if run is not None and (rest := [row for row in rows if row.seq in exposure.trained]):
@@ -109,11 +109,11 @@ def predict_out_of_sample(
     return heard
 
 
-def _forebear(context: Context, run: Run, rows: Sequence[Interaction]) -> Run | Profile:
+def _forebear(context: Context, run: Run, rows: Sequence[Interaction]) -> HeadRef:
     """The nearest head in the run's line that trained on none of the rows."""
-    while run.parent_id is not None:
-        with begin_read(context) as db:
-            run = run_lookup.get_run(db, run.parent_id)
-        if len(RowsUsed.load(context, run).drop_trained(rows)) == len(rows):
-            return run
-    return profiles.build(run.profile, f"run {run.name}", run.settings, {})
+    with begin_read(context) as db:
+        lineage = run_lookup.get_lineage(db, run)
+    for ancestor in lineage[1:]:
+        if len(RowsUsed.load(context, ancestor).drop_trained(rows)) == len(rows):
+            return HeadRef(ancestor)
+    return HeadRef(run_lookup.build_run_profile(lineage[-1]))

@@ -17,6 +17,7 @@ from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.schema.records import Content
 from decisiontool.schema.stored_states import unpack_inline
 from decisiontool.stats import flip_estimation
@@ -57,7 +58,7 @@ def find_suspect_picks(
     """Give each pick to the head as a suggestion, and rank the picks by how far it doubts them."""
     with begin_read(context) as db:
         trained = run and run_lookup.get_uncorrected_run(db, run)
-    if run is None or trained is None or not trained.diagnostics.get("stack_weights"):
+    if run is None or trained is None or not trained.info.stack_weights:
         raise InputError(
             "Only a head from the learner auto knows how far to trust the logger. Run "
             "`decisiontool train`, or name such a head."
@@ -73,11 +74,13 @@ def find_suspect_picks(
     )
     if not rows:
         raise InputError(f"The log {log.name} has no pick by a person or another system to check.")
-    answered = holdout.predict_holdout(heads.load_head(context, run), catalogue, rows, exposure)
+    answered = holdout.predict_holdout(
+        heads.load_predictor(context, HeadRef(run)), catalogue, rows, exposure
+    )
     pairs = list(zip(answered.rows, answered.fields, strict=True))
     others = to_probabilities(answered.logits)
     others[np.arange(len(pairs)), [field.keys.index(row.action) for row, field in pairs]] = 0
-    wrong, calibrated = others.sum(axis=1), trained.diagnostics["pending"] < trained.n
+    wrong, calibrated = others.sum(axis=1), trained.info.pending < trained.n
     listed = []
     for place in np.argsort(-wrong, kind="stable")[:top]:
         row, field = pairs[place]
@@ -159,17 +162,17 @@ def find_suspects(
         raise InputError(f"--top is {top}, but must be at least 1.")
     with begin_read(context) as db:
         log = find_log(db, context)
-        run = run_lookup.find_run(db, log, head or run_lookup.default_head_name(db, log))
+        run = run_lookup.find_run_or_default(db, log, head)
     if picks and given is not None:
         raise InputError("--flip-rate describes outcomes, so it doesn't go with --picks.")
     if picks:
         return find_suspect_picks(context, log, run, top)
     history = holdout.load_history(context, log, run)
-    if not history.rows and run is not None and run.diagnostics.get("pending"):
+    if not history.rows and run is not None and run.info.pending:
         return find_suspect_picks(context, log, run, top)
     if not history.rows:
         raise InputError(f"The log {log.name} has no outcomes yet.")
-    judge = run or heads.load_log_profile(context, log, None, {})
+    judge = heads.resolve_head(context, log, run)
     heard = label_noise.predict_out_of_sample(context, history, history.rows, judge)
     if len(heard) > 1:
         note(

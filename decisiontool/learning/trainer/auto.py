@@ -18,10 +18,12 @@ from decisiontool import flip_spec
 from decisiontool.errors import InputError, format_count
 from decisiontool.events import Caution, Note, OnEvent, Progress
 from decisiontool.learning.head import AnyHead, Resources, check_support
-from decisiontool.learning.inference import get_device, mask_within_window, predict_logits
+from decisiontool.learning.inference import get_device, predict_logits
 from decisiontool.learning.learner import Batch, Learner, Loss, feedback_log_likelihood
 from decisiontool.learning.paths import checkpoint_folder, fold_folder
+from decisiontool.learning.predictor import mask_within_window
 from decisiontool.learning.rows import Rows
+from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import cross_fitting, distributed, loop, schedule
 from decisiontool.learning.trainer.checkpoint_selection import CheckpointScore
 from decisiontool.learning.trainer.loop import FitResult, FitSettings
@@ -179,7 +181,7 @@ def fit_stacked_head(
     ensemble = FoldEnsembleTrainer(plain, plan.fold, wanted, settings, folder / "fold-base")
     if ensemble.can_train:
         inner = ensemble.fit(resources)
-        base = cross_fitting.predict_out_of_fold(inner, plain.records, plan.fold).logits
+        base = TorchPredictor(inner).predict(plain.records, plan.fold).logits
     else:
         _check_untrained(dataset, on_event)
     stacks = stack(base)
@@ -194,9 +196,7 @@ def fit_stacked_head(
         )
         if is_tuning_worthwhile(tuning, stacks, feedback, resources):
             inner, encoder = tuning.fit(resources), start
-            stacks = stack(
-                cross_fitting.predict_out_of_fold(inner, plain.records, plan.fold).logits
-            )
+            stacks = stack(TorchPredictor(inner).predict(plain.records, plan.fold).logits)
 
     bundle = StackBundle.from_stacks(dataset.featurizer, stacks.questions, stacks.stacks)
     described = StackedSettings(
@@ -254,7 +254,7 @@ def _starting_head(settings: FitSettings, resources: Resources) -> AnyHead:
 def _readable(head: AnyHead, rows: Rows, plan: StackPlan) -> tuple[Rows, StackPlan]:
     records = strip_side_inputs(rows.records)
     check_support(head, records)
-    kept = np.repeat(mask_within_window(head, records), rows.layout.counts)
+    kept = np.repeat(mask_within_window(TorchPredictor(head), records), rows.layout.counts)
     if kept.all():
         return rows, plan
     columns = (plan.fold, plan.unit, plan.suggestion, plan.propensity)

@@ -1,6 +1,6 @@
-"""Auxiliary heads: their share of a training step, and their answers."""
+"""Auxiliary heads: their share of a training step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
@@ -8,16 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from decisiontool.events import Progress
 from decisiontool.learning.head import AnyHead
-from decisiontool.learning.inference import get_device
 from decisiontool.learning.trainer import schedule
 from decisiontool.profiles import TrainSettings
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.schema.records import Content
-from decisiontool.stats.scores import Floats, Ints
-
-_STATES_PER_BATCH = 256
+from decisiontool.stats.scores import Ints
 
 
 class AuxiliaryTask:
@@ -39,16 +34,3 @@ class AuxiliaryTask:
         known = ~targets.isnan()
         losses = binary_cross_entropy_with_logits(logits, targets.nan_to_num(), reduction="none")
         return ((losses * known).sum(dim=1) / known.sum(dim=1)).mean()
-
-
-@torch.no_grad()
-def predict_auxiliary(head: AnyHead, states: Sequence[Content]) -> dict[str, Floats]:
-    """By channel, [states, labels] probabilities."""
-    found = {name: np.empty((len(states), len(labels))) for name, labels in head.channels.items()}
-    head.to(get_device()).eval()
-    for start in range(0, len(states) if found else 0, _STATES_PER_BATCH):
-        part = slice(start, start + _STATES_PER_BATCH)
-        for name, logits in head.auxiliary(states[part]).items():
-            found[name][part] = logits.cpu().double().sigmoid().numpy()
-        head.resources.on_event(Progress("Reading", min(part.stop, len(states)), len(states)))
-    return found

@@ -10,24 +10,21 @@ import numpy as np
 import torch
 
 from decisiontool.events import Event, Forecast, OnEvent, Progress
-from decisiontool.learning.head import AnyHead, Resources, reads_all, records_for
-from decisiontool.learning.inference import predict_logits, run_inference
+from decisiontool.learning.head import Resources
+from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.paths import checkpoint_folder, fold_folder
-from decisiontool.learning.rows import Layout, Rows, Split
+from decisiontool.learning.predictor import NO_FOLD
+from decisiontool.learning.rows import Rows, Split
+from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import eta, loop
 from decisiontool.learning.trainer.checkpoint_selection import CheckpointScore
 from decisiontool.learning.trainer.loop import FitResult, FitSettings
 from decisiontool.learning.wrappers import storage
-from decisiontool.learning.wrappers.calibration import CalibratedHead, calibrate_temperature
-from decisiontool.learning.wrappers.ensemble import EnsembleHead, EnsembleSettings, select_member
-from decisiontool.learning.wrappers.stacked import StackedHead
-from decisiontool.schema.records import Record
+from decisiontool.learning.wrappers.calibration import calibrate_temperature
+from decisiontool.learning.wrappers.ensemble import EnsembleHead, EnsembleSettings
 from decisiontool.stats import bootstrap
 from decisiontool.stats.outcome_likelihood import log_likelihoods
-from decisiontool.stats.scores import FieldLogits, Ints
-
-NO_FOLD = -1
-"""Marks a row that every member trains on."""
+from decisiontool.stats.scores import Ints
 
 
 def fit_ensemble(
@@ -49,13 +46,13 @@ def fit_ensemble(
         for number, each in enumerate(fitted)
     ]
     ensemble = EnsembleHead(EnsembleSettings(members=count), resources, members)
-    judged = fold != NO_FOLD
-    if not reads_all(ensemble, rows.records):
-        fits = ensemble.fits(records_for(ensemble, rows.records))
+    judged, predictor = fold != NO_FOLD, TorchPredictor(ensemble)
+    if not predictor.reads_all(rows.records):
+        fits = predictor.fits(rows.records)
         judged &= ~np.repeat([each.deferred for each in fits], rows.layout.counts)
     held = rows.keep(torch.from_numpy(judged))
     logits, observed = (
-        predict_out_of_fold(ensemble, held.records, fold[judged]).logits,
+        predictor.predict(held.records, fold[judged]).logits,
         held.feedback.observed(),
     )
     head = calibrate_temperature(ensemble, logits, observed, on_event, settings.channel)
@@ -98,31 +95,6 @@ def fit_member(
     own = torch.from_numpy(fold == number)
     split, member = Split(rows.keep(~own), rows.keep(own)), _for_member(settings, number)
     return loop.fit(split, member, fold_folder(folder, number), on_event, steps=steps)
-
-
-def select_fold_head(head: AnyHead, number: int) -> AnyHead:
-    """The head as it was trained without this fold."""
-    if isinstance(head, CalibratedHead):
-        return CalibratedHead(head.settings, head.resources, select_fold_head(head.inner, number))
-    return (
-        head.without_fold(number) if isinstance(head, StackedHead) else select_member(head, number)
-    )
-
-
-def predict_out_of_fold(head: AnyHead, records: Sequence[Record], fold: Ints) -> FieldLogits:
-    """Each field's logits from the member of its fold, or from the whole head if it has none."""
-    of_field = Layout(records).records
-    width = max(len(field.options) for record in records for field in record.fields)
-    logits = np.full((len(fold), width), -np.inf, dtype=np.float32)
-    defer = np.empty(len(fold), dtype=np.float32)
-    for number in np.unique(fold).tolist():
-        wanted = np.unique(of_field[fold == number])
-        member = head if number == NO_FOLD else select_fold_head(head, number)
-        answered = run_inference(member, [records[i] for i in wanted])
-        own = (fold == number)[np.isin(of_field, wanted)]
-        logits[fold == number, : answered.logits.shape[1]] = answered.logits[own]
-        defer[fold == number] = answered.defer[own]
-    return FieldLogits(logits, defer)
 
 
 def _for_member(settings: FitSettings, number: int) -> FitSettings:

@@ -40,10 +40,10 @@ class FitTask:
 
 class Executor(Protocol):
     def fit(self, training: FitTask, folder: Path, on_event: OnEvent) -> FitResult:
-        """As `training.carry_out`."""
+        """Do the work of `FitTask.run`."""
 
     def answer(self, head: AnyHead, records: Sequence[Record]) -> FieldLogits:
-        """As `inference.answer`."""
+        """Do the work of `inference.run_inference`."""
 
 
 def pack_folder(folder: Path, pattern: str = "**/*") -> dict[str, bytes]:

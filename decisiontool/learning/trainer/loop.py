@@ -17,10 +17,12 @@ from decisiontool import registry
 from decisiontool.errors import InputError
 from decisiontool.events import Caution, OnEvent, Progress
 from decisiontool.learning.head import Answers, AnyHead, Resources, check_support, records_for
-from decisiontool.learning.inference import get_device, mask_within_window, predict_logits
+from decisiontool.learning.inference import get_device, predict_logits
 from decisiontool.learning.learner import Learner, Need, Solver
 from decisiontool.learning.paths import checkpoint_folder
+from decisiontool.learning.predictor import mask_within_window
 from decisiontool.learning.rows import Rows, Split
+from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import distributed, eta, schedule
 from decisiontool.learning.trainer.checkpoint_selection import (
     CheckpointScore,
@@ -32,7 +34,7 @@ from decisiontool.learning.trainer.checkpoint_selection import (
 from decisiontool.learning.trainer.gradient_step import GradientTrainer, compute_loss
 from decisiontool.learning.trainer.resume import TrainingSnapshot
 from decisiontool.learning.trainer.simulated_bandit import SimulatedBandit
-from decisiontool.learning.wrappers import storage
+from decisiontool.learning.wrappers import by_type, storage
 from decisiontool.learning.wrappers.calibration import (
     CalibratedHead,
     calibrate_temperature,
@@ -198,7 +200,7 @@ def set_up_training(rows: Split, settings: FitSettings, on_event: OnEvent) -> Tr
 def load_starting_head(settings: FitSettings, resources: Resources) -> AnyHead:
     profile = settings.profile
     if settings.parent is None:
-        return storage.create_head(
+        return by_type.create_head(
             profile.head_type, profile.head_settings, profile.origin, resources
         )
     return strip_calibration(
@@ -246,7 +248,7 @@ def _as_needed(rows: Rows, learner: Learner, head: AnyHead) -> Rows:
 def _readable(head: AnyHead, rows: Rows) -> Rows:
     rows = replace(rows, records=records_for(head, rows.records))
     check_support(head, rows.records)
-    return _only(rows, mask_within_window(head, rows.records))
+    return _only(rows, mask_within_window(TorchPredictor(head), rows.records))
 
 
 def _within_budget(head: AnyHead, rows: Rows) -> Rows:

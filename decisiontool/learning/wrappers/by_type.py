@@ -1,6 +1,6 @@
 """A head that passes some types of question to other heads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from decisiontool.errors import ModelError
+from decisiontool.errors import InputError, ModelError
 from decisiontool.events import Caution
 from decisiontool.learning import backbones
 from decisiontool.learning.head import (
@@ -22,16 +22,25 @@ from decisiontool.learning.head import (
     Support,
     records_for,
 )
-from decisiontool.learning.inference import get_device
+from decisiontool.learning.inference import fixed_seed, get_device
 from decisiontool.learning.rows import Layout
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.base import INNER, WrapperHead
-from decisiontool.profiles import QuestionHeadSettings, Settings
+from decisiontool.profiles import QuestionHeadSettings, Settings, split_head_settings
 from decisiontool.schema.media import MEDIA_KEYS
 from decisiontool.schema.records import Record
 from decisiontool.stats.scores import Flags, Ints
 
 _WORST_FIRST = ("deferred", "truncated", "chunked", None)
+
+
+_WRAPPERS = {
+    "calibrated": "`correct` makes one",
+    "ensemble": "`train --folds` makes one",
+    "separate": "`train --several-right` makes one",
+    "stacked": "The learner `auto` makes one",
+    "by-type": "A table such as [head.noul] makes one",
+}
 
 
 class ByTypeSettings(Settings):
@@ -74,11 +83,8 @@ class ByTypeHead(WrapperHead[ByTypeSettings, ByTypeInputs]):
             return self.inner
         if key not in self._others:
             table = self.settings.others[key]
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                head = storage.create_head(
-                    table.type, table.head_settings, f"[head.{key}]", self.resources
-                )
+            with fixed_seed(0):
+                head = create_head(table.type, table.head_settings, f"[head.{key}]", self.resources)
             self._others[key] = head.to(get_device()).train(self.training)
             self.settings = self.settings.model_copy(update={"made": sorted(self._others)})
         return cast(AnyHead, self._others[key])
@@ -204,6 +210,15 @@ class ByTypeHead(WrapperHead[ByTypeSettings, ByTypeInputs]):
             {key: storage.load_head(folder / key, resources) for key in settings.made}
         )
         return head
+
+
+def create_head(name: str, values: Mapping[str, Any], origin: str, resources: Resources) -> AnyHead:
+    """Make an untrained head from a `[head]` table, with any heads for other question types."""
+    if name in _WRAPPERS:
+        raise InputError(f"{origin}: the {name} head wraps others. {_WRAPPERS[name]}.")
+    head_type, settings = storage.validate_head_settings(name, values, origin)
+    head, (_, others) = head_type(settings, resources), split_head_settings(values, origin)
+    return ByTypeHead(ByTypeSettings(others=others), resources, head) if others else head
 
 
 def _with_revisions(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Making heads, and keeping them in folders: `head.json` beside whatever the head writes."""
+"""Keeping heads in folders: `head.json` beside whatever the head writes."""
 
 import json
 import os
@@ -10,20 +10,12 @@ from typing import Any
 from safetensors import SafetensorError
 
 from decisiontool import registry
-from decisiontool.errors import InputError, ModelError, shorten_error
+from decisiontool.errors import ModelError, shorten_error
 from decisiontool.learning.head import AnyHead, Resources
 from decisiontool.profiles import Settings, split_head_settings, validate
 
 HEAD_FORMAT_VERSION = 1
 HEAD_MANIFEST = "head.json"
-
-_WRAPPERS = {
-    "calibrated": "`correct` makes one",
-    "ensemble": "`train --folds` makes one",
-    "separate": "`train --several-right` makes one",
-    "stacked": "The learner `auto` makes one",
-    "by-type": "A table such as [head.noul] makes one",
-}
 
 
 def validate_head_settings(
@@ -45,16 +37,6 @@ def validate_head_settings(
 def add_legacy_defaults(name: str, saved: Mapping[str, Any]) -> dict[str, Any]:
     """A saved head's settings, completed so that the head answers as it did when it was saved."""
     return {**registry.load("head", name).settings_type.legacy_defaults, **saved}
-
-
-def create_head(name: str, values: Mapping[str, Any], origin: str, resources: Resources) -> AnyHead:
-    from decisiontool.learning.wrappers.by_type import ByTypeHead, ByTypeSettings
-
-    if name in _WRAPPERS:
-        raise InputError(f"{origin}: the {name} head wraps others. {_WRAPPERS[name]}.")
-    head_type, settings = validate_head_settings(name, values, origin)
-    head, (_, others) = head_type(settings, resources), split_head_settings(values, origin)
-    return ByTypeHead(ByTypeSettings(others=others), resources, head) if others else head
 
 
 def save_head(head: AnyHead, folder: Path) -> None:

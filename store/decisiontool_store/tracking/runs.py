@@ -4,10 +4,59 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import datetime
+from enum import StrEnum
 from typing import Any
 
 from decisiontool_store.content import hash_content
 from decisiontool_store.sql import Db, fetch_scalar, insert_row, stage_columns, utc_now
+
+
+class RunKind(StrEnum):
+    """How a run was made. The values are stored."""
+
+    START = "start"
+    """A profile's untrained head."""
+    TRAIN = "train"
+    """Trained on a log's outcomes."""
+    LABELS = "labels"
+    """Trained on a labelled data set."""
+    CORRECT = "correct"
+    """The parent's weights with a new calibration."""
+    IMPORT = "import"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInfo:
+    """A typed view of a run's JSON columns. A key that the run lacks has its default."""
+
+    # Tables of the settings.
+    head: dict[str, Any] = field(default_factory=dict)
+    train: dict[str, Any] = field(default_factory=dict)
+    # From the provenance.
+    command: str = ""
+    device: str = ""
+    processes: int = 1
+    # From the diagnostics.
+    held_out: int = 0
+    held_out_sha256: str | None = None
+    pending: int = 0
+    criterion: float | None = None
+    gain: dict[str, Any] | None = None
+    steps_per_epoch: int | None = None
+    counts: dict[str, int] = field(default_factory=dict)
+    temperature: float | None = None
+    false_right: float = 0.0
+    false_wrong: float = 0.0
+    noise: dict[str, Any] | None = None
+    stack_weights: dict[str, Any] = field(default_factory=dict)
+    method: str | None = None
+    """For a correction: `temperature` or `backward`."""
+    flip_rate: Any = None
+    """For a correction: the `--flip-rate` that was given."""
+    worse: bool = False
+    """For a correction: whether it explains held-out outcomes less well than its parent."""
+    last_seq: int = 0
+    """For an imported run: the newest interaction at the time of the import."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +64,7 @@ class Run:
     run_id: str
     log_id: int
     name: str
-    kind: str
+    kind: RunKind
     profile: str
     settings: dict[str, Any]
     weights_sha256: str = ""
@@ -31,6 +80,13 @@ class Run:
     diagnostics: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0
     created_at: datetime = field(default_factory=utc_now)
+
+    @property
+    def info(self) -> RunInfo:
+        origin = ("command", "device", "processes")
+        stored = {key: value for key, value in self.provenance.items() if key in origin}
+        stored |= self.settings | self.diagnostics
+        return RunInfo(**{key: stored[key] for key in RunInfo.__annotations__ if key in stored})
 
 
 @dataclass(frozen=True)
@@ -58,7 +114,7 @@ def add(
     """
     number = fetch_scalar(db, "SELECT coalesce(max(number), 0) + 1 FROM runs")
     encoded = {name: json.dumps(getattr(run, name)) for name in _JSON}
-    insert_row(db, "runs", vars(run) | encoded | {"number": number})
+    insert_row(db, "runs", vars(run) | encoded | {"number": number, "kind": str(run.kind)})
     for point in checkpoints:
         extra = {"run_id": run.run_id, "diagnostics": json.dumps(point.diagnostics)}
         insert_row(db, "checkpoints", vars(point) | extra)
@@ -76,7 +132,7 @@ def add(
         "  SELECT seq, if(role = 'fold' AND $3, 'train', role), if($3, NULL, fold)"
         "  FROM run_rows WHERE run_id = $2"
         "  EXCEPT SELECT seq, role, fold FROM run_rows WHERE run_id = $1)",
-        [run.run_id, run.parent_id, run.kind != "correct"],
+        [run.run_id, run.parent_id, run.kind != RunKind.CORRECT],
     )
 
 
@@ -101,8 +157,10 @@ def list_all(db: Db, log_id: int | None = None) -> list[Run]:
         "ORDER BY number",
         [log_id],
     ).fetchall()
-    found = (dict(zip(_COLUMNS, row, strict=True)) for row in rows)
-    return [Run(**run | {name: json.loads(run[name]) for name in _JSON}) for run in found]
+    found = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
+    for run in found:
+        run.update({name: json.loads(run[name]) for name in _JSON}, kind=RunKind(run["kind"]))
+    return [Run(**run) for run in found]
 
 
 def read_checkpoints(db: Db, run_id: str) -> list[StoredCheckpoint]:

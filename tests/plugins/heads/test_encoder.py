@@ -10,7 +10,7 @@ from scipy.special import softmax
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score
 from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.wrappers import storage
+from decisiontool.learning.wrappers import by_type, storage
 from decisiontool.learning.wrappers.calibration import CalibratedHead, CalibrationSettings
 from decisiontool.schema.questions import build_choice
 from decisiontool.schema.records import Record, build_fields
@@ -38,7 +38,7 @@ def record(state, **questions):
 def make_head(tiny_model, tmp_path):
     def create(**settings):
         values = {"backbone": str(tiny_model)} | settings
-        return storage.create_head("encoder", values, "test", Resources(tmp_path / "cache"))
+        return by_type.create_head("encoder", values, "test", Resources(tmp_path / "cache"))
 
     return create
 

@@ -7,7 +7,7 @@ import torch
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score, profiles
 from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.wrappers import storage
+from decisiontool.learning.wrappers import by_type, storage
 from decisiontool.schema.questions import build_choice
 
 MIXED = {
@@ -23,7 +23,7 @@ LONG = "my wallet is stolen abroad please help " * 4
 def make_head(tiny_qwen, tmp_path):
     def create(backbone=tiny_qwen, perturbed=True, **settings):
         values = {"backbone": str(backbone)} | settings
-        head = storage.create_head("letter", values, "test", Resources(tmp_path / "cache"))
+        head = by_type.create_head("letter", values, "test", Resources(tmp_path / "cache"))
         torch.manual_seed(1)
         for parameter in head.parameter_groups()[0].parameters if perturbed else []:
             parameter.data = 0.1 * torch.randn_like(parameter)
@@ -301,7 +301,7 @@ class TestThroughCommands:
 def test_smollm2_answers_as_transformers_does(workspace, make_record):
     profile = profiles.load("smollm2", workspace.path)
     try:
-        head = storage.create_head(
+        head = by_type.create_head(
             "letter", profile.head_settings, "test", Resources(workspace.path)
         )
     except ModelError as error:

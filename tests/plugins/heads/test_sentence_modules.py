@@ -12,7 +12,7 @@ from decisiontool.events import ignore_event
 from decisiontool.learning import backbones
 from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.wrappers import storage
+from decisiontool.learning.wrappers import by_type, storage
 from decisiontool_plugins.heads.embeddings import embedder, sentence_modules
 
 library = pytest.importorskip("sentence_transformers")
@@ -43,7 +43,7 @@ def save_model(tiny_model, tmp_path):
 def make_head(tmp_path):
     def create(folder, kind="encoder", **settings):
         values = {"backbone": str(folder)} | settings
-        return storage.create_head(kind, values, "test", Resources(tmp_path / "cache"))
+        return by_type.create_head(kind, values, "test", Resources(tmp_path / "cache"))
 
     return create
 
