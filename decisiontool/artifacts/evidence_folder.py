@@ -65,8 +65,7 @@ def write_evidence(
         log = find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, head)
         source = run and run_lookup.get_uncorrected_run(db, run)
-        parent_id = run and source and (source.parent_id or run.parent_id)
-        parent = run_lookup.get_run(db, parent_id) if parent_id else None
+        parent = run_lookup.get_parent(db, source) or run_lookup.get_parent(db, run)
     rows = labelled_splits.resolve_split(context, log, run, data)
     with files.create_folder_atomically(Path(path)) as folder:
         run = heads.resolve_run(context, log, run)

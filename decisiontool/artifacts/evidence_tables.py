@@ -165,10 +165,8 @@ def compare_with_parent(parent: PredictionTable, own: PredictionTable) -> Eviden
     """On the same rows, paired."""
     table = []
     for (name, ours), theirs in zip(_metrics(own).items(), _metrics(parent).values(), strict=False):
-        after, before = (
-            bootstrap.resample_metric(own.results, ours),
-            bootstrap.resample_metric(parent.results, theirs),
-        )
+        after = bootstrap.resample_metric(own.results, ours)
+        before = bootstrap.resample_metric(parent.results, theirs)
         gap = bootstrap.summarise(after - before)
         figures = {"parent": float(before[0]), "head": float(after[0]), "difference": gap.value}
         table.append(_defined({"metric": name, **figures, "low": gap.low, "high": gap.high}))

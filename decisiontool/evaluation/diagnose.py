@@ -96,14 +96,8 @@ def diagnose(
         log = find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, head)
         trained = run and run_lookup.get_uncorrected_run(db, run)
-        parent = (
-            run_lookup.get_run(db, trained.parent_id) if trained and trained.parent_id else None
-        )
-        training = (
-            compute_training_stats(trained, runs.read_checkpoints(db, trained.run_id))
-            if trained
-            else None
-        )
+        parent = run_lookup.get_parent(db, trained)
+        checkpoints = runs.read_checkpoints(db, trained.run_id) if trained else []
     context = context.make_child(log.name)
     rows = labelled_splits.load_default_split(context, log, run, split).sample(sample)
     before = _earlier(context, log, parent, [earlier] if isinstance(earlier, str) else earlier)
@@ -111,6 +105,7 @@ def diagnose(
     evaluation = get_or_evaluate(context, log, run, rows)
     with begin_read(context) as db:
         columns = evaluations.read_results(db, evaluation.evaluation_id)
+        answers = evaluations.read_answers(db, evaluation.evaluation_id)
     scored, kinds = results.build_results(columns), np.asarray(columns["kind"])
     # These diagnostics are for one rate in both directions.
     simulated = log.settings.get("flip", 0.0)
@@ -131,7 +126,7 @@ def diagnose(
         run_id=run.run_id,
         split=evaluation.split,
         n=evaluation.n,
-        training=training,
+        training=compute_training_stats(trained, checkpoints) if trained else None,
         stacked=trained is not None and is_stack(trained),
         flip_rate=flip,
         best_criterion=diagnostics.best_log_likelihood(flip),
@@ -146,9 +141,7 @@ def diagnose(
             )
             for kind in sorted(set(kinds))
         },
-        positions=stored_answers.measure_position_bias(
-            stored_answers.read_answers(context, [evaluation])
-        ),
+        positions=stored_answers.measure_position_bias(answers),
         last_step=last,
         forgetting=forgetting,
         rewards=stored_answers.simulate_reward_movements(context, [evaluation], run)

@@ -203,6 +203,7 @@ def evaluate_labelled(
     run = head.run
     with begin_read(context) as db:
         catalogue = OptionCatalog.load(db, log.log_id if log else None)
+        qualified = run and run_lookup.qualify_run_name(db, log, run)
     model = heads.load_predictor(context, head, log, step)
     grouped = heads.drop_overlong_records(model, every := catalogue.group_rows(split.rows))
     name = run.name if run else run_lookup.START
@@ -212,8 +213,7 @@ def evaluate_labelled(
     answered = LabelledPredictions.attach(grouped.rows, model.predict(grouped.records))
     if log is not None:
         run = heads.ensure_run(context, log, head)
-    if run is not None:
-        name = heads.qualify_run_name(context, log, run)
+    name = qualified or (run.name if run else name)
     if run is not None and step not in (None, run.selected_step):
         name += run_lookup.LAST_SUFFIX
     subject = EvaluationSubject(name, log, run, step)

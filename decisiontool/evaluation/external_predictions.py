@@ -82,10 +82,8 @@ def evaluate_predictions(
     logged = list(map(_interaction, read, rows, read.values()))
     derived = Predictions.from_logits(fields, _logits(probabilities, sizes))
     replayed = HoldoutPredictions.attach(logged, replace(derived, confidence=confidence))
-    found, pending = (
-        _flips(context, replayed, given),
-        sum(e.outcome is None for e in every) / len(every),
-    )
+    found = _flips(context, replayed, given)
+    pending = sum(e.outcome is None for e in every) / len(every)
     return estimation.estimate_and_store(context, replayed, found, subject, RowsUsed(), pending)
 
 

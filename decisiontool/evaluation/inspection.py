@@ -151,10 +151,8 @@ class EvaluationRecords:
 
     @cached_property
     def _keys(self) -> list[tuple[str, str, str]]:
-        menus, pairs = (
-            self.graded.cases.option_sets,
-            zip(self.ids, self.graded.cases.option_set_index, strict=True),
-        )
+        menus = self.graded.cases.option_sets
+        pairs = zip(self.ids, self.graded.cases.option_set_index, strict=True)
         return [(record_id, menus[i].question, menus[i].label) for record_id, i in pairs]
 
     def find_matching_record(self, other: "EvaluationRecords", row: int) -> RecordDetail | None:
@@ -224,10 +222,8 @@ def load_records(context: Context, evaluation: Evaluation) -> EvaluationRecords:
         return EvaluationRecords(
             judged, False, columns["id"], states, gold, 1 - judged.worst_case_wrong, renamed
         )
-    summary, observed = (
-        evaluation.summary,
-        Observations(action, columns["outcome"], columns["weight"], separate),
-    )
+    summary = evaluation.summary
+    observed = Observations(action, columns["outcome"], columns["weight"], separate)
     known = LoggedArrays(observed, columns["propensity"], gold, unit)
     channel = FlipRates(summary["false_right"], summary["false_wrong"])
     replay = OffPolicyRows.from_logits(

@@ -133,10 +133,8 @@ def read_label_audit(
     context: Context, /, path: str | Path, *, encoding: str | None = None
 ) -> LabelAuditResult:
     """Summarize one judge's verdicts: correct, ambiguous, wrong or convention."""
-    rows, origin = (
-        verdict_files.read_verdicts(path, context.on_event, encoding),
-        files.describe_path(path),
-    )
+    rows = verdict_files.read_verdicts(path, context.on_event, encoding)
+    origin = files.describe_path(path)
     blank = sum(row.verdict is None for row in rows)
     if blank == len(rows):
         raise InputError(

@@ -31,10 +31,8 @@ def find_option_indices(cases: Cases, names: Sequence[str | None]) -> Ints:
 
 
 def build_cases(predicted: Predictions) -> Cases:
-    option_sets, tbd = (
-        list(map(build_option_set, predicted.fields)),
-        tbd_probability(predicted.defer),
-    )
+    option_sets = list(map(build_option_set, predicted.fields))
+    tbd = tbd_probability(predicted.defer)
     return Cases.from_padded(option_sets, predicted.probabilities, predicted.confidence, tbd)
 
 

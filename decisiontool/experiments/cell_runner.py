@@ -147,9 +147,11 @@ class CellRunner:
         self, cell: SweepCell, changes: StudyOverrides, log: logs.Log, start: Run | None, make: bool
     ) -> Run | None:
         arm, profile = cell.arm, self.load_profile(cell, changes)
+        if arm.learner == START and make:
+            return start or heads.ensure_run(self._context, log, HeadRef(profile))
         if arm.learner == START:
-            find = heads.ensure_run if make else heads.find_stored_run
-            return start or find(self._context, log, HeadRef(profile))
+            with begin_read(self._context) as db:
+                return start or run_lookup.find_stored_run(db, log, HeadRef(profile))
         n = arm.n or (log.settings["n"] if self._study.data else None)
         title = arm.learner + (f"-n{n}" if n else "") + f"-s{cell.seed}"
         name = _named(title, _tables(profile), start and start.run_id)
@@ -178,12 +180,12 @@ class CellRunner:
         context = self._context.make_child(log.name)
         if head == "temperature":
             name = run.name + TEMPERATURE_SUFFIX
-            if make and self._find_run(log, name) is None:
+            if make:
                 labels = None if self._study.data else self._data.label_source.data
                 # The published method: the rate that the arm was trained with, or none.
                 rate = None if labels else run.info.train["flip_rate"]
                 config = recalibration.CorrectConfig(
-                    head=run.run_id, name=name, labels=labels, flip_rate=rate
+                    head=run.run_id, name=name, labels=labels, flip_rate=rate, reuse=True
                 )
                 recalibration.correct(context, config)
             if (corrected := self._find_run(log, name)) is None:
@@ -191,6 +193,7 @@ class CellRunner:
             run = corrected
         if make:
             evaluate.get_or_evaluate(context, log, run, rows, last=head == "last")
+            return True
         with begin_read(context) as db:
             stored = evaluations.list_all(db, log.log_id)
         return results.find_newest(stored, run, rows.sha256, last=head == "last") is not None

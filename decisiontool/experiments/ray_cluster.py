@@ -101,10 +101,8 @@ def open_executor(
     with connect_to_ray(address) as ray:
         own_cache = get_cache_folder(context).absolute() if address == LOCAL else None
         cluster = RayExecutor(ray, cpus, own_cache, turns)
-        cores, gpus = (
-            format_count(cluster.size["CPU"], "core"),
-            format_count(cluster.size["GPU"], "GPU"),
-        )
+        cores = format_count(cluster.size["CPU"], "core")
+        gpus = format_count(cluster.size["GPU"], "GPU")
         note(context, f"The Ray cluster has {cores} and {gpus}.")
         yield cluster
 

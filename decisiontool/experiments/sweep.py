@@ -99,11 +99,9 @@ def sweep(context: Context, study: str | Path, config: SweepConfig) -> SweepResu
         raise InputError(f"{ALL_STUDIES!r} names every study at once. Choose another --name.")
 
     inner = context.make_child(None, _quietly(context.on_event))
-    data, changes, needs = (
-        StudyData(inner, plan),
-        plan.cells(),
-        TablePlan(plan).required_evaluations(),
-    )
+    data = StudyData(inner, plan)
+    changes = plan.cells()
+    needs = TablePlan(plan).required_evaluations()
     work, splits = CellRunner(inner, plan, data, turns := ThreadScheduler()), data.hash_splits()
     _check_profiles(work, changes)
     checked = data.check()

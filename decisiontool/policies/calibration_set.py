@@ -168,16 +168,18 @@ def build_from_log(
     given: flip_spec.FlipSpec | None,
     asked: Scope | None,
 ) -> CalibrationSet:
-    run, exposure = problem.run, RowsUsed.load(context, problem.run)
+    run = problem.run
+    with begin_read(context) as db:
+        exposure, foreign = RowsUsed.read(db, run), _made_elsewhere(db, run)
+        given = label_noise.resolve_rates(db, run, given)
     scope = filters.resolve_for_learning(context, log, asked, run)
-    history, waiting, untouched, own, foreign = _read(context, log, problem, exposure, scope)
+    history, waiting, untouched, own = _read(context, log, problem, exposure, scope)
     # Whenever they arrived, only its own decisions here are sure to have come after its training.
     untouched &= own if foreign else untouched
     head = heads.load_predictor(context, HeadRef(run))
     answered = holdout.predict_holdout(
         head, history.catalogue, exposure.drop_trained(history.rows), exposure
     )
-    given = label_noise.get_configured_rates(context, run) if given is None else given
     channel = label_noise.resolve_noise_model(
         context, given, history, HeadRef(run), answered
     ).channel
@@ -214,14 +216,13 @@ def build_from_log(
 
 def _read(
     context: Context, log: logs.Log, problem: FitProblem, exposure: RowsUsed, scope: Scope
-) -> tuple[OutcomeHistory, list[Interaction], set[int], set[int], bool]:
-    """Return the history, the rows with no outcome, the seqs that had no role, the seqs that the
-    head decided, and whether the head was made in another workspace."""
+) -> tuple[OutcomeHistory, list[Interaction], set[int], set[int]]:
+    """Also the rows with no outcome; the seqs that had no role; and those that the head decided."""
     run = problem.run
     with begin_read(context) as db:
         cutoff, catalogue = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
         rows = interactions.read(db, log.log_id, scope, cutoff=cutoff)
-        source, foreign = run_lookup.get_uncorrected_run(db, run).run_id, _made_elsewhere(db, run)
+        source = run_lookup.get_uncorrected_run(db, run).run_id
         twins = {
             r.run_id
             for r in runs.list_all(db)
@@ -247,7 +248,6 @@ def _read(
         {row.seq for row in rows if row.seq > used and row.state not in elsewhere}
         - exposure.related,
         {row.seq for row in rows if row.run_id in {source, *twins}},
-        foreign,
     )
 
 

@@ -100,14 +100,12 @@ def fit_policy(context: Context, target: FitTarget, config: PolicyFitConfig) -> 
         filters.reject_filter(asked, "--split" if data.source is None else "--data")
     if data.lacks_source:
         raise InputError("--options and --map describe --data, which is missing.")
-    log, run = _head(context, config.head, config.profile, config.activate)
+    log, run, head_is_live = _head(context, config.head, config.profile, config.activate)
     with begin_read(context) as db:
         base = policy_versions.find_base_policy(db, log, config.name, config.from_policy)
         known = policy_versions.read_option_ids(db, log)
-        ids, named = (
-            policy_versions.read_renamings(db, log, "option_id"),
-            OptionCatalog.load(db, log.log_id).get_name,
-        )
+        ids = policy_versions.read_renamings(db, log, "option_id")
+        named = OptionCatalog.load(db, log.log_id).get_name
     rules = threshold_search.strip_fitted_rules(policy_lookup.parse_rules(base))
     channel_validation.check_conditions(context, log, rules, run)
     labelled = None if asked else _labelled(context, log, run, data)
@@ -152,8 +150,6 @@ def fit_policy(context: Context, target: FitTarget, config: PolicyFitConfig) -> 
             context, name, run, rules, evidence, config.reason, config.activate
         )
         version, live = stored.policy, stored.live
-    acting = policy_lookup.find_live_run(context, log)
-    head_is_live = acting is not None and acting.run_id == run.run_id
     parts = [replace(p, option=p.option and named(p.question, p.option)) for p in fit.parts]
     return PolicyFitResult(version, name, run.name, head_is_live, live, **found, parts=parts)
 
@@ -170,15 +166,18 @@ def _fit(rules: Rules, judged: GradedCases, target: FitTarget) -> threshold_sear
 
 def _head(
     context: Context, head: str | None, profile: str | None, activate: bool
-) -> tuple[logs.Log, Run]:
+) -> tuple[logs.Log, Run, bool]:
+    """Return the log, the run to fit for, and whether that run is the live head."""
     with begin_read(context) as db:
         log = find_log(db, context)
         usual = run_lookup.LIVE if activate and not profile else None
         named = run_lookup.find_run_or_default(db, log, head or usual, profile)
         newest = run_lookup.latest_run(runs.list_all(db, log.log_id))
     run = heads.resolve_run(context, log, named, profile)
-    live = policy_lookup.find_live_run(context, log)
-    if activate and (live is None or live.run_id != run.run_id):
+    with begin_read(context) as db:
+        live = policy_lookup.find_acting_run(context, db, log)
+    is_live = live is not None and live.run_id == run.run_id
+    if activate and not is_live:
         raise InputError(
             f"{run.name} isn't the live head, so --activate can't put its policy to use. Fit a "
             f"draft, and then run `decisiontool select {run.name} --promote --policy latest`."
@@ -189,7 +188,7 @@ def _head(
             f"--activate fits for the live head, {run.name}, and not {newest.name}.",
             "live_head_not_newest",
         )
-    return log, run
+    return log, run, is_live
 
 
 def _labelled(context: Context, log: logs.Log, run: Run, data: DatasetSpec) -> LabelledSplit | None:

@@ -34,10 +34,8 @@ def select_known_options(
         if times and keys != YES_NO:
             offered[menu.question].update(dict.fromkeys(keys, times))
     with begin_read(context) as db:
-        catalogue, scope = (
-            OptionCatalog.load(db, log.log_id),
-            Scope(settled_before=settling.get_settled_before(log)),
-        )
+        catalogue = OptionCatalog.load(db, log.log_id)
+        scope = Scope(settled_before=settling.get_settled_before(log))
         confirmed = Counter(options.count_confirmations(db, log.log_id, scope))
     rows = labelled.rows if labelled else ()
     confirmed.update(

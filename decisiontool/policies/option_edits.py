@@ -254,10 +254,8 @@ def retire_option(
     context: Context, /, option: str, *, since: TimeBound = None, question: str | None = None
 ) -> OptionChange:
     """Stop offering an option and acting on it."""
-    start, log = (
-        None if since is None else datetimes.parse_moment(since, "--since", utc_now()),
-        _log(context),
-    )
+    start = None if since is None else datetimes.parse_moment(since, "--since", utc_now())
+    log = _log(context)
     if start is not None and start > utc_now():
         raise InputError("--since lies in the future. Retire the option on the day that it closes.")
     with begin_write(context) as db:

@@ -16,6 +16,7 @@ from decisiontool.data import files
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.evaluation import routing_cases
+from decisiontool.learning.predictions import number_keys
 from decisiontool.logs import settling
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies import policy_versions
@@ -129,14 +130,10 @@ def _compare(
         old, new = (
             None if x is None else policy_lookup.find_policy(db, log, x) for x in (first, second)
         )
-        versions, known = (
-            policies.read_by_version(db, log.log_id),
-            policy_versions.read_option_ids(db, log),
-        )
-        ids, catalogue = (
-            policy_versions.read_renamings(db, log, "option_id"),
-            OptionCatalog.load(db, log.log_id),
-        )
+        versions = policies.read_by_version(db, log.log_id)
+        known = policy_versions.read_option_ids(db, log)
+        ids = policy_versions.read_renamings(db, log, "option_id")
+        catalogue = OptionCatalog.load(db, log.log_id)
     settling.store_inferred_outcomes(context, log)
     with begin_read(context) as db:
         decided = decisions.read(
@@ -188,11 +185,12 @@ def _compare(
 
 
 def _judged(decided: DecisionColumns, rules: list[Rules]) -> GradedCases:
-    columns, numbers = decided.columns, dict[tuple[str, str, str], int]()
-    keys = zip(columns["question"], columns["label"], columns["question_id"], strict=True)
-    menu_of = np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
+    columns = decided.columns
+    keys = list(zip(columns["question"], columns["label"], columns["question_id"], strict=True))
+    menu_of = number_keys(keys)
     menus = [
-        routing_cases.build_stored_option_set(q, label, decided.asked[i]) for q, label, i in numbers
+        routing_cases.build_stored_option_set(q, label, decided.asked[i])
+        for q, label, i in dict.fromkeys(keys)
     ]
     wanted = {(each.channel, each.label) for own in rules for each in own.conditions}
     values = list(map(cache(json.loads), columns["auxiliary"])) if wanted else []

@@ -109,10 +109,8 @@ def summarise_policy(db: Db, log: logs.Log, policy: Policy) -> PolicySummary:
         policy_lookup.parse_rules(policy), read_renamings(db, log, "name")
     )
     evidence = json.loads(policy.evidence)
-    head, made = (
-        policy.run_id and policy_lookup.get_head_name(db, policy.run_id),
-        _utc(policy.created_at),
-    )
+    head = policy.run_id and policy_lookup.get_head_name(db, policy.run_id)
+    made = _utc(policy.created_at)
     by = f", by {policy.author} on {made:%Y-%m-%d at %H:%M} UTC" if made else ""
     remarks = [f"Version {policy.version} in the log {log.name}{by}.", policy.reason]
     if evidence:
@@ -184,7 +182,8 @@ def set_policy(
             "thresholds don't apply. Run `policy fit`, or insist with --head."
         )
     if run is None and rules.conditions:
-        run = policy_lookup.find_live_run(context, log)
+        with begin_read(context) as db:
+            run = policy_lookup.find_acting_run(context, db, log)
     channel_validation.check_conditions(context, log, rules, run)
     evidence = json.loads(base.evidence)
     if evidence and (_routing(rules), run and run.run_id) != (_routing(before), base.run_id):
@@ -288,9 +287,6 @@ def save_policy(
         provenance.get_user(),
         reason,
     )
-    with begin_read(context) as db:
-        log = logs.find_by_name(db, resolve_log_name(db, context))
-    live = policy_lookup.find_live_run(context, log)
     with begin_write(context) as db:
         log = get_or_create_log(db, resolve_log_name(db, context))
         newest = find_base_policy(db, log, name, None)
@@ -298,6 +294,7 @@ def save_policy(
         same = same and newest.evidence == draft.evidence
         policy = newest if same else policies.add(db, log.log_id, draft)
         if activate:
+            live = policy_lookup.find_acting_run(context, db, log)
             promotion.switch_policy(context, db, log, policy, live, reason)
         found = summarise_policy(db, log, policy)
     if same:
@@ -312,8 +309,7 @@ def activate_policy(context: Context, /, policy: str | int, *, reason: str = "")
     """Make a policy live. A name means its newest version that suits the live head."""
     with begin_read(context) as db:
         log = find_log(db, context)
-    live = policy_lookup.find_live_run(context, log)
-    with begin_read(context) as db:
+        live = policy_lookup.find_acting_run(context, db, log)
         found = policy_lookup.find_policy(db, log, policy, live)
     if policy_lookup.is_compatible(found, live):
         channel_validation.check_conditions(context, log, policy_lookup.parse_rules(found), live)

@@ -12,6 +12,7 @@ import numpy as np
 from decisiontool import flip_spec
 from decisiontool.context import Context, begin_read, caution, find_log
 from decisiontool.errors import InputError
+from decisiontool.learning.predictions import number_keys
 from decisiontool.logs import settling
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import policy_lookup
@@ -125,8 +126,7 @@ def _watched(
     span: timedelta,
     needed: float,
 ) -> RiskCheck:
-    records: dict[str, int] = {}
-    record = np.array([records.setdefault(row.unit, len(records)) for row in rows])
+    record = number_keys(row.unit for row in rows)
     wrong = np.array([bool(row.wrong) for row in rows], dtype=np.float64)
     errors, answers = (np.bincount(record, x).astype(float) for x in (wrong, None))
     wealth = monitoring.log_wealth(errors, answers, limit)

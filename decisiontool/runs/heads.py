@@ -23,7 +23,7 @@ from decisiontool.learning.predictor import Predictor, Resources, mask_within_wi
 from decisiontool.logs.option_catalog import GroupedRows, R
 from decisiontool.profiles import Profile
 from decisiontool.runs.folders import lock_run_folder, run_folder, verify_weights, weights_folder
-from decisiontool.runs.run_lookup import START, HeadRef
+from decisiontool.runs.run_lookup import START, HeadRef, find_stored_run
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool_store import logs
 from decisiontool_store.tracking import runs
@@ -112,7 +112,7 @@ def load_predictor(
     """
     if isinstance(head.source, Run):
         return make_predictor(context, load_head(context, head.source, step, own))
-    if (stored := find_stored_run(context, log, head)) is None:
+    if log is None or (stored := _read_stored(context, log, head)) is None:
         return make_predictor(context, create_untrained_head(context, head.source, own))
     try:
         model = load_head(context, stored, None, own)
@@ -139,15 +139,6 @@ def drop_overlong_records(predictor: Predictor, grouped: GroupedRows[R]) -> Grou
     return GroupedRows(
         list(compress(grouped.records, wanted)), list(compress(grouped.rows, fields))
     )
-
-
-def qualify_run_name(context: Context, log: logs.Log | None, run: Run) -> str:
-    """What `log` calls the run: another log's is LOG/NAME."""
-    if log is None or run.log_id == log.log_id:
-        return run.name
-    with begin_read(context) as db:
-        owner = next(each.name for each in logs.list_all(db) if each.log_id == run.log_id)
-    return f"{owner}/{run.name}"
 
 
 def _plain(state: str) -> str:
@@ -227,18 +218,16 @@ def save_run(
     return run
 
 
-def find_stored_run(context: Context, log: logs.Log | None, head: HeadRef) -> Run | None:
-    """Find the head's run. An untrained head has one only after `ensure_run`."""
-    if isinstance(head.source, Run) or log is None:
-        return head.run
-    with begin_read(context) as db:
-        starts = (run for run in runs.list_all(db, log.log_id) if run.kind == RunKind.START)
-    return next((run for run in starts if run.info.head == head.source.config.head), None)
-
-
 def ensure_run(context: Context, log: logs.Log, head: HeadRef) -> Run:
     """Return the head's run. An untrained head is stored first, so results can refer to it."""
-    return find_stored_run(context, log, head) or _save_start_run(context, log, head.profile)
+    return (
+        head.run or _read_stored(context, log, head) or _save_start_run(context, log, head.profile)
+    )
+
+
+def _read_stored(context: Context, log: logs.Log, head: HeadRef) -> Run | None:
+    with begin_read(context) as db:
+        return find_stored_run(db, log, head)
 
 
 def _save_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:

@@ -3,7 +3,7 @@
 import json
 from functools import lru_cache
 
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.routing.rules import Rules
 from decisiontool.runs import heads, run_lookup
@@ -63,17 +63,14 @@ def get_head_name(db: Db, run_id: str | None) -> str:
     )
 
 
-def resolve_start_run(context: Context, log: logs.Log | None, run: Run | None) -> Run | None:
-    """The untrained head as the run that stands for it, once something has made one."""
+def find_acting_run(
+    context: Context, db: Db, log: logs.Log | None, name: str = run_lookup.LIVE
+) -> Run | None:
+    """Find the run that decisions of this head refer to. The untrained head may have none yet."""
+    run = run_lookup.find_run(db, log, name)
     return (
-        heads.find_stored_run(context, log, heads.resolve_head(context, log, run)) if log else run
+        run_lookup.find_stored_run(db, log, heads.resolve_head(context, log, run)) if log else run
     )
-
-
-def find_live_run(context: Context, log: logs.Log | None) -> Run | None:
-    with begin_read(context, drain=False) as db:
-        run = run_lookup.find_run(db, log, run_lookup.LIVE)
-    return resolve_start_run(context, log, run)
 
 
 def require_compatible(db: Db, policy: Policy, run: Run | None, advice: str = "") -> None:

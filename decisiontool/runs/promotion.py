@@ -57,10 +57,8 @@ def switch_policy(
     context: Context, db: Db, log: logs.Log, policy: Policy, live: runs.Run | None, reason: str
 ) -> None:
     """`live` stands for the untrained head, where no other is promoted."""
-    live_id, own = (
-        promotions.get_live_run_id(db, log.log_id),
-        policy_lookup.get_head_name(db, policy.run_id),
-    )
+    live_id = promotions.get_live_run_id(db, log.log_id)
+    own = policy_lookup.get_head_name(db, policy.run_id)
     advice = f"`decisiontool select {own} --promote --policy {policy.version}` switches both."
     policy_lookup.require_compatible(
         db, policy, run_lookup.get_run(db, live_id) if live_id else live, advice

@@ -103,6 +103,22 @@ def find_run_by_name(db: Db, log: logs.Log | None, name: str | None) -> Run | No
     return next((run for run in own if run.name == name), None)
 
 
+def find_stored_run(db: Db, log: logs.Log | None, head: HeadRef) -> Run | None:
+    """Find the head's run. An untrained head has one only after `heads.ensure_run`."""
+    if head.run or log is None:
+        return head.run
+    starts = (run for run in runs.list_all(db, log.log_id) if run.kind == RunKind.START)
+    return next((run for run in starts if run.info.head == head.profile.config.head), None)
+
+
+def qualify_run_name(db: Db, log: logs.Log | None, run: Run) -> str:
+    """Return what `log` calls the run. Another log's run is LOG/NAME."""
+    if log is None or run.log_id == log.log_id:
+        return run.name
+    owner = next(each.name for each in logs.list_all(db) if each.log_id == run.log_id)
+    return f"{owner}/{run.name}"
+
+
 def get_run(db: Db, run_id: str | None) -> Run:
     return next(run for run in runs.list_all(db) if run.run_id == run_id)
 
@@ -111,9 +127,13 @@ def get_uncorrected_run(db: Db, run: Run) -> Run:
     return get_run(db, run.parent_id) if run.kind == RunKind.CORRECT else run
 
 
+def get_parent(db: Db, run: Run | None) -> Run | None:
+    return get_run(db, run.parent_id) if run and run.parent_id else None
+
+
 def get_lineage(db: Db, run: Run) -> list[Run]:
     """The run, and then each that it came from."""
-    return [run, *(get_lineage(db, get_run(db, run.parent_id)) if run.parent_id else ())]
+    return [run, *get_lineage(db, parent)] if (parent := get_parent(db, run)) else [run]
 
 
 def check_name_available(db: Db, log: logs.Log | None, name: str | None) -> None:

@@ -113,10 +113,8 @@ def show_decision(context: Context, /, id: str) -> DecisionExplanation:
         asked = content.read_questions(db, {link["question_id"] for link in links})
         first = links[0]
         policy = policies.read_by_version(db, log.log_id).get(first["policy_version"])
-        head, catalogue = (
-            policy_lookup.get_head_name(db, first["run_id"]),
-            OptionCatalog.load(db, log.log_id),
-        )
+        head = policy_lookup.get_head_name(db, first["run_id"])
+        catalogue = OptionCatalog.load(db, log.log_id)
     try:
         found = _decision(log, known, links, asked, policy, head)
         return replace(found, fields=[_by_name(each, catalogue) for each in found.fields])
@@ -200,10 +198,8 @@ def verify_audit(context: Context, /, *, expect: str | None = None) -> AuditVeri
         )
     with begin_read(context) as db:
         log = find_log(db, context)
-        last, versions = (
-            audit_chain.read_last_link(db, log.log_id)[0],
-            policies.read_by_version(db, log.log_id),
-        )
+        last = audit_chain.read_last_link(db, log.log_id)[0]
+        versions = policies.read_by_version(db, log.log_id)
         unrecorded = decisions.find_first_unaudited(db, log.log_id)
     digests = {version: policy.sha256 for version, policy in versions.items()}
     number, previous = 0, audit_chain.GENESIS_HASH

@@ -67,25 +67,23 @@ class LiveModel:
 
     def _read(self) -> None:
         context = self._context
+        named = self._policy != run_lookup.LIVE
         with begin_read(context, drain=False) as db:
             log = logs.find_by_name(db, self._log)
             run = run_lookup.find_run(db, log, self._head)
-            policy = promotions.get_live_policy(db, log.log_id if log else None)
+            head = heads.resolve_head(context, log, run, self._profile)
+            stored = run_lookup.find_stored_run(db, log, head)
+            policy = policy_lookup.find_policy(db, log, self._policy, stored)
+            if named and self._loaded is None:
+                policy_lookup.require_compatible(db, policy, stored)
             owner = policy_lookup.get_head_name(db, policy.run_id)
             self.catalog = OptionCatalog.load(db, log.log_id if log else None)
-        head = heads.resolve_head(context, log, run, self._profile)
+        if named:
+            self._policy = policy.version
+        if named and self._loaded is None:
+            rules = policy_lookup.parse_rules(policy)
+            channel_validation.check_conditions(context, log, rules, stored)
         key = run.run_id if run else run_lookup.START
-        stored = heads.find_stored_run(context, log, head)
-        if self._policy != run_lookup.LIVE:
-            with begin_read(context, drain=False) as db:
-                policy = policy_lookup.find_policy(db, log, self._policy, stored)
-                if self._loaded is None:
-                    policy_lookup.require_compatible(db, policy, stored)
-                owner, self._policy = policy_lookup.get_head_name(db, policy.run_id), policy.version
-            if self._loaded is None:
-                channel_validation.check_conditions(
-                    context, log, policy_lookup.parse_rules(policy), stored
-                )
         if run is not None and self._head != run_lookup.LIVE:
             self._head = run.run_id
         if key != self._loaded:

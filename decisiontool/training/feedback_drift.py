@@ -27,11 +27,12 @@ def detect_feedback_drift(
     A head that has learned corrupted feedback explains it better than a sound one does, so the
     comparison itself can't tell.
     """
-    exposure = RowsUsed.load(context, live)
-    if live.log_id != history.log.log_id or not (seqs := sorted(exposure.tuned - exposure.related)):
-        return None
-    scope = Scope(seqs=(seqs[-_BASELINE_ROWS:][0], seqs[-1]))
     with begin_read(context) as db:
+        exposure = RowsUsed.read(db, live)
+        seqs = sorted(exposure.tuned - exposure.related)
+        if live.log_id != history.log.log_id or not seqs:
+            return None
+        scope = Scope(seqs=(seqs[-_BASELINE_ROWS:][0], seqs[-1]))
         rows = interactions.read(db, live.log_id, scope, cutoff=live.outcome_cutoff, answered=True)
     rows = [row for row in exposure.drop_trained(rows) if row.seq in exposure.tuned]
     if not (rows := training_rows.select_trainable(rows, history.catalogue)):

@@ -109,11 +109,9 @@ class SelectConfig:
 def select(context: Context, names: Sequence[str], config: SelectConfig) -> SelectResult:
     """Choose the best of the named heads, on rows that none of them trained on."""
     config.check()
-    given, policy, require = (
-        flip_spec.parse_flip_flag(config.flip_rate),
-        config.policy,
-        config.require,
-    )
+    given = flip_spec.parse_flip_flag(config.flip_rate)
+    policy = config.policy
+    require = config.require
     with begin_read(context) as db:
         log = find_log(db, context)
         found = [run_lookup.find_run(db, log, name) for name in names or [run_lookup.LATEST]]
@@ -194,7 +192,7 @@ def _as_stored(context: Context, run: Run | None, live: Run | None) -> SelectRes
     with begin_read(context) as db:
         source = run and run_lookup.get_uncorrected_run(db, run)
         points = runs.read_checkpoints(db, source.run_id) if source else []
-        parent = run_lookup.get_run(db, source.parent_id) if source and source.parent_id else None
+        parent = run_lookup.get_parent(db, source)
     facts, step = (source.info, source.selected_step) if source else (RunInfo(), 0)
     gain = Estimate(**facts.gain) if facts.gain else None
     verdict = "unresolved" if gain is None else judge_gain(gain)

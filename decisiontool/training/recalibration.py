@@ -46,7 +46,6 @@ from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, Observati
 from decisiontool.stats.scores import Ints, Logits, to_probabilities
 from decisiontool_store import logs, outcomes
 from decisiontool_store.gold import GoldLabel
-from decisiontool_store.interactions import Interaction
 from decisiontool_store.tracking.runs import Run, RunKind
 
 if TYPE_CHECKING:
@@ -137,6 +136,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
             db, found, config.head or (run_lookup.START if profile else run_lookup.LATEST)
         )
         parent = named and run_lookup.get_uncorrected_run(db, named)
+        exposure, rates = RowsUsed.read(db, parent), label_noise.resolve_rates(db, parent, given)
     head = heads.resolve_head(context, found, parent, profile)
     if (log := found) is None:
         load_dataset(context, resolve_dataset_name(labels or ""))
@@ -147,10 +147,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
         if labels is None
         else _no_rows(context, log)
     )
-    rows, own = (
-        RowsUsed.load(context, parent).drop_trained(history.rows),
-        LabelSource.from_run(parent),
-    )
+    rows, own = exposure.drop_trained(history.rows), LabelSource.from_run(parent)
     source = own if not rows else None
     if labels is not None:
         source = (
@@ -175,9 +172,8 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
     if known:
         evidence = _from_labels(context, parent, inner, history.catalogue, known, source != own)
     else:
-        evidence = _from_outcomes(
-            context, parent, heads.make_predictor(context, inner), history, rows, given
-        )
+        predictor = heads.make_predictor(context, inner)
+        evidence = _from_outcomes(context, parent, predictor, history, exposure, rates)
     if method == "temperature":
         corrected, check = _temperature(context, parent, inner, evidence)
     else:
@@ -241,14 +237,14 @@ def _from_outcomes(
     run: Run,
     head: Predictor,
     history: OutcomeHistory,
-    rows: list[Interaction],
-    given: flip_spec.FlipSpec | None,
+    exposure: RowsUsed,
+    given: flip_spec.FlipSpec,
 ) -> _CalibrationData:
+    rows = exposure.drop_trained(history.rows)
     note(context, f"Correcting {run.name}, with {len(rows):,} outcomes that didn't train it.")
     right = sum(bool(row.outcome) for row in rows)
     warn_if_one_sided(context, right, len(rows) - right)
-    own = holdout.predict_holdout(head, history.catalogue, rows, RowsUsed.load(context, run))
-    given = label_noise.get_configured_rates(context, run) if given is None else given
+    own = holdout.predict_holdout(head, history.catalogue, rows, exposure)
     return _CalibrationData(
         *(own.logits, own.logged.observed, own.logged.record),
         flips=label_noise.resolve_noise_model(context, given, history, HeadRef(run), own),

@@ -111,7 +111,7 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
         run_lookup.check_name_available(db, log, config.name)
         named = run_lookup.find_run_or_default(db, log, config.head, config.profile)
         named = named and run_lookup.get_uncorrected_run(db, named)
-        catalogue = OptionCatalog.load(db, log.log_id)
+        catalogue, exposure = OptionCatalog.load(db, log.log_id), holdout.RowsUsed.read(db, named)
         taken = [run.name for run in runs.list_all(db, log.log_id)]
         tested = {row.state for row in gold.read(db, log.log_id, labelled_splits.TEST)}
     parent = heads.resolve_run(context, log, named, config.profile)
@@ -123,7 +123,6 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
         source = LabelSource(resolve_dataset_name(config.labels))
     if source is None:
         history, share = holdout.load_history(context, log, parent), base.config.train.held_out
-        exposure = holdout.RowsUsed.load(context, parent)
         logged = training_rows.split_holdout(history.rows, share, exposure.trained)[0]
         found, size = _mined(
             context, parent, catalogue, sampling.sample_records(logged, config.mine), tested
@@ -208,10 +207,8 @@ def _compared(
     context: Context, log: logs.Log, parent: Run, result: RefineResult, sample: int | None
 ) -> RefineResult:
     with begin_read(context) as db:
-        run, has_test = (
-            run_lookup.get_run(db, result.run_id),
-            labelled_splits.TEST in gold.count_by_split(db, log.log_id),
-        )
+        run = run_lookup.get_run(db, result.run_id)
+        has_test = labelled_splits.TEST in gold.count_by_split(db, log.log_id)
     rows: LabelledSplit
     if source := LabelSource.from_run(run):
         rows = labelled_splits.load_source_split(context, log, source, None)

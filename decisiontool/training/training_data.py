@@ -105,7 +105,7 @@ def _of_log(context: Context, log: logs.Log, job: TrainingJob) -> TrainingData:
         size = counts.count_rows(db, log.log_id, scope)
         catalogue = OptionCatalog.load(db, log.log_id)
         parent = run_lookup.get_run(db, job.parent_id) if job.parent_id else None
-    exposure = RowsUsed.load(context, parent)
+        exposure = RowsUsed.read(db, parent)
     seen = exposure.trained | exposure.folds.keys()
     usable, picks = training_rows.select_with_external_picks(
         [r for r in logged if r.seq <= job.last_seq], catalogue
@@ -218,10 +218,8 @@ def _for_stack(
     pending = sum(row.outcome is None for row in grouped.rows)
     grouped, stack = plan_stack(context, grouped, picks, folds)
     rows = grouped.rows
-    taught, digest = (
-        training_rows.build_feedback_rows(grouped),
-        training_rows.hash_interactions(rows),
-    )
+    taught = training_rows.build_feedback_rows(grouped)
+    digest = training_rows.hash_interactions(rows)
     return TrainingData(
         split=Split(taught, taught),
         n=len(rows),
@@ -264,10 +262,8 @@ def _of_labels(context: Context, log: logs.Log | None, job: TrainingJob) -> Trai
         raise InputError(
             "--folds, --flip-rate and --several-right are for a log's outcomes, not for --labels."
         )
-    profile, posed = (
-        job.profile,
-        labelled_data.load_splits(context, labelled_data.LabelSource(**job.labels)),
-    )
+    profile = job.profile
+    posed = labelled_data.load_splits(context, labelled_data.LabelSource(**job.labels))
     with begin_read(context) as db:
         catalogue = OptionCatalog.load(db, log.log_id if log else None)
     if posed.repeats or posed.overlaps:
@@ -276,10 +272,8 @@ def _of_labels(context: Context, log: logs.Log | None, job: TrainingJob) -> Trai
             f"{posed.name}: dropping {posed.repeats:,} repeats and {posed.overlaps:,} texts that a "
             "held-out split has.",
         )
-    eligible, sources = (
-        posed.splits["train"],
-        len(source_balancing.group_by_source(posed.splits["train"])),
-    )
+    eligible = posed.splits["train"]
+    sources = len(source_balancing.group_by_source(posed.splits["train"]))
     if sources > 1:
         eligible = source_balancing.cap_per_source(eligible, plan.source_cap)
         cap = f"at most {plan.source_cap:,} questions"

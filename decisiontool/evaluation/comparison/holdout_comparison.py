@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context
+from decisiontool.context import Context, begin_read
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
@@ -58,11 +58,9 @@ class HeadComparer:
         parties: Sequence[Run | None],
     ) -> None:
         """Rates that heads were made with count only if all agree: none may set its own terms."""
-        stated = [
-            label_noise.get_configured_rates(context, r)
-            for r in parties
-            if r and r.kind != RunKind.START
-        ]
+        made = [run for run in parties if run and run.kind != RunKind.START]
+        with begin_read(context) as db:
+            stated = [label_noise.resolve_rates(db, run) for run in made]
         agreed = stated[0] if stated and stated.count(stated[0]) == len(stated) else flip_spec.AUTO
         self._context, self.history = context, history
         self._given = agreed if flip_rate is None else flip_rate
@@ -75,20 +73,23 @@ class HeadComparer:
 
     def score_heads(self, entrants: Sequence[HeadRef]) -> list[HeadScores]:
         """Empty if they have no unseen row in common."""
-        runs = [each.run for each in entrants]
-        exposures = [RowsUsed.load(self._context, run) for run in runs]
+        with begin_read(self._context) as db:
+            exposures = [RowsUsed.read(db, head.run) for head in entrants]
         rows = self.history.rows
         for exposure in exposures:
             rows = exposure.drop_trained(rows)
         if not rows:
             return []
         shared, answers = {row.seq for row in rows}, []
-        for head, run, exposure in zip(entrants, runs, exposures, strict=True):
+        for head, exposure in zip(entrants, exposures, strict=True):
+            run = head.run
             key = run.run_id if run else ""
             if key not in self._answers or not shared <= {r.seq for r in self._answers[key].rows}:
                 if run is not None and key not in self._answers:
                     log = self.history.log
-                    holdout.warn_if_leaked(self._context, log, run, rows, "this comparison")
+                    holdout.warn_if_leaked(
+                        self._context, log, run, rows, exposure, "this comparison"
+                    )
                 model = heads.load_predictor(self._context, head, self.history.log)
                 self._answers[key] = holdout.predict_holdout(
                     model, self.history.catalogue, rows, exposure

@@ -15,7 +15,7 @@ from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.logs import training_rows
-from decisiontool.runs import heads
+from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import off_policy, off_policy_curves
 from decisiontool.stats.bootstrap import Estimate
@@ -87,23 +87,24 @@ def estimate_head(
     keep: bool = True,
 ) -> OffPolicyEvaluation:
     """Unless told to `keep` it, the head's stored estimate stays as it is."""
-    run, log = head.run, history.log
-    exposure = RowsUsed.load(context, run)
+    log = history.log
+    with begin_read(context) as db:
+        exposure = RowsUsed.read(db, head.run)
+        given = label_noise.resolve_rates(db, head.run, flip_rate)
+        totals = counts.count_totals(db, log.log_id, history.scope)
+        name = head.run and run_lookup.qualify_run_name(db, log, head.run)
     if not (rows := exposure.drop_trained(history.rows)):
         raise InputError(
             f"The log {log.name} has no outcome that this head wasn't trained on. "
             "Log some, or name labels with --data FILE."
         )
     model = heads.load_predictor(context, head, log)
-    given = label_noise.get_configured_rates(context, run) if flip_rate is None else flip_rate
     run = heads.ensure_run(context, log, head)
-    name = heads.qualify_run_name(context, log, run)
+    name = name or run.name
     note(context, f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
-    holdout.warn_if_leaked(context, log, run, rows, "this estimate")
+    holdout.warn_if_leaked(context, log, run, rows, exposure, "this estimate")
     replayed = holdout.predict_holdout(model, history.catalogue, rows, exposure)
     found = label_noise.resolve_noise_model(context, given, history, HeadRef(run), replayed)
-    with begin_read(context) as db:
-        totals = counts.count_totals(db, log.log_id, history.scope)
     pending = totals.pending / totals.interactions
     subject = EvaluationSubject(name, log, run)
     return estimate_and_store(context, replayed, found, subject, exposure, pending, by, keep=keep)

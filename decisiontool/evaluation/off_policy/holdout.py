@@ -21,6 +21,7 @@ from decisiontool.stats.outcome_likelihood import Observations
 from decisiontool_store import interactions, logs, outcomes
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.row_filters import WHOLE_LOG, Scope
+from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
 
@@ -64,16 +65,13 @@ class RowsUsed:
     """Those that are counted above only because their record or their group is."""
 
     @classmethod
-    def load(cls, context: Context, run: Run | None) -> "RowsUsed":
+    def read(cls, db: Db, run: Run | None) -> "RowsUsed":
         if run is None:
             return cls()
-        with begin_read(context) as db:
-            trained, folds = (
-                runs.read_rows_used(db, run.run_id, "train"),
-                runs.read_folds(db, run.run_id),
-            )
-            tuned = runs.read_rows_used(db, run.run_id, "select", "calibrate", "fold")
-            kin = runs.find_related_rows(db, run.run_id)
+        trained = runs.read_rows_used(db, run.run_id, "train")
+        folds = runs.read_folds(db, run.run_id)
+        tuned = runs.read_rows_used(db, run.run_id, "select", "calibrate", "fold")
+        kin = runs.find_related_rows(db, run.run_id)
         for seq, role, fold in kin:
             (trained if role == "train" else tuned).add(seq)
             if fold is not None:
@@ -135,7 +133,12 @@ def predict_holdout(
 
 
 def warn_if_leaked(
-    context: Context, log: logs.Log, run: Run, rows: Sequence[Interaction], judge: str
+    context: Context,
+    log: logs.Log,
+    run: Run,
+    rows: Sequence[Interaction],
+    exposure: RowsUsed,
+    judge: str,
 ) -> None:
     """For a head that was partly made elsewhere, where roles don't say which rows it saw."""
     with begin_read(context) as db:
@@ -149,8 +152,8 @@ def warn_if_leaked(
             "leaked_rows",
         )
     if any(each.log_id != log.log_id or each.kind == RunKind.LABELS for each in line):
-        tuned = RowsUsed.load(context, run).tuned
-        heads.warn_if_seen(context, run, [r.state for r in rows if r.seq not in tuned], judge)
+        states = [row.state for row in rows if row.seq not in exposure.tuned]
+        heads.warn_if_seen(context, run, states, judge)
 
 
 def _contradicted(rows: Sequence[Interaction]) -> int:

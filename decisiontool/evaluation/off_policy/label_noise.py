@@ -15,6 +15,7 @@ from decisiontool.stats import flip_estimation
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
 from decisiontool_store.interactions import Interaction
+from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run, RunKind
 
 
@@ -29,17 +30,15 @@ class NoiseModel:
         return cls(FlipRates(*flip_spec.parse_flip_pair(rates)))
 
 
-def get_configured_rates(context: Context, run: Run | None) -> flip_spec.FlipSpec:
-    """The rates that were given when the head was made, or else `auto`."""
-    if run is None:
-        return flip_spec.AUTO
-    given: flip_spec.FlipSpec | None = run.info.flip_rate
-    if run.kind == RunKind.CORRECT and given is not None:
-        return given
-    with begin_read(context) as db:
-        trained = run_lookup.get_uncorrected_run(db, run)
-    given = trained.info.train.get("flip_rate") if trained.kind == RunKind.TRAIN else None
-    return given or flip_spec.AUTO
+def resolve_rates(
+    db: Db, run: Run | None, given: flip_spec.FlipSpec | None = None
+) -> flip_spec.FlipSpec:
+    """Return the `given` rates, or else the rates that the head was made with, or else `auto`."""
+    if given is None and run is not None and run.kind == RunKind.CORRECT:
+        given, run = run.info.flip_rate, run_lookup.get_uncorrected_run(db, run)
+    if given is None and run is not None and run.kind == RunKind.TRAIN:
+        given = run.info.train.get("flip_rate") or None
+    return flip_spec.AUTO if given is None else given
 
 
 def resolve_noise_model(
@@ -70,9 +69,9 @@ def _found_in_training(
     """
     with begin_read(context) as db:
         stored = run_lookup.get_uncorrected_run(db, run).info.noise
-    if not stored or not stored["detected"]:
-        return None
-    folds = RowsUsed.load(context, run).folds
+        if not stored or not stored["detected"]:
+            return None
+        folds = RowsUsed.read(db, run).folds
     if 2 * sum(row.seq in folds for row in rows) <= len(rows):
         return None
     found = TypeAdapter(FlipRateEstimate).validate_python(stored)
@@ -96,8 +95,9 @@ def predict_out_of_sample(
     own: HoldoutPredictions | None = None,
 ) -> list[HoldoutPredictions]:
     """The head answers the rows that it didn't train on, and its forebear the rest."""
-    run = head.run
-    exposure, heard = RowsUsed.load(context, run), []
+    run, heard = head.run, []
+    with begin_read(context) as db:
+        exposure = RowsUsed.read(db, run)
     if new := exposure.drop_trained(rows):
         seqs = {row.seq for row in new}
         if own is None or not seqs <= {row.seq for row in own.rows}:
@@ -113,7 +113,7 @@ def _forebear(context: Context, run: Run, rows: Sequence[Interaction]) -> HeadRe
     """The nearest head in the run's line that trained on none of the rows."""
     with begin_read(context) as db:
         lineage = run_lookup.get_lineage(db, run)
-    for ancestor in lineage[1:]:
-        if len(RowsUsed.load(context, ancestor).drop_trained(rows)) == len(rows):
-            return HeadRef(ancestor)
+        for ancestor in lineage[1:]:
+            if len(RowsUsed.read(db, ancestor).drop_trained(rows)) == len(rows):
+                return HeadRef(ancestor)
     return HeadRef(run_lookup.build_run_profile(lineage[-1]))

@@ -12,7 +12,7 @@ from decisiontool.errors import InputError
 from decisiontool.logs import filters
 from decisiontool.logs.filters import RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.runs import policy_lookup, run_lookup
+from decisiontool.runs import policy_lookup
 from decisiontool.schema.stored_states import unpack_inline
 from decisiontool.stats.proportions import Share, estimate_share
 from decisiontool_store import interactions
@@ -92,14 +92,11 @@ def build_shadow_report(
     writer = None if output is None else files.find_writer(output, None)
     with begin_read(context) as db:
         log = find_log(db, context)
-        run = run_lookup.find_run(db, log, head) if head else None
-    run = policy_lookup.resolve_start_run(context, log, run) if head else None
+        run = policy_lookup.find_acting_run(context, db, log, head) if head else None
     scope = filters.resolve_for_learning(context, log, row_filter.scope)
     with begin_read(context) as db:
-        catalogue, passed = (
-            OptionCatalog.load(db, log.log_id),
-            decisions.find_shadow_passes(db, log.log_id),
-        )
+        catalogue = OptionCatalog.load(db, log.log_id)
+        passed = decisions.find_shadow_passes(db, log.log_id)
         scope = replace(scope, where={**scope.where, "route": ["shadow"]})
         rows = [
             catalogue.remap_interaction(row)

@@ -63,12 +63,10 @@ def find_suspect_picks(
             "Only a head from the learner auto knows how far to trust the logger. Run "
             "`decisiontool train`, or name such a head."
         )
-    scope, exposure = filters.resolve_for_reading(context, log, None), RowsUsed.load(context, run)
+    scope = filters.resolve_for_reading(context, log, None)
     with begin_read(context) as db:
-        catalogue, logged = (
-            OptionCatalog.load(db, log.log_id),
-            interactions.read(db, log.log_id, scope),
-        )
+        catalogue, exposure = OptionCatalog.load(db, log.log_id), RowsUsed.read(db, run)
+        logged = interactions.read(db, log.log_id, scope)
     rows = _to_check(
         context, exposure.drop_trained(list(map(catalogue.remap_interaction, logged))), catalogue
     )
@@ -163,6 +161,7 @@ def find_suspects(
     with begin_read(context) as db:
         log = find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, head)
+        rates = label_noise.resolve_rates(db, run, given)
     if picks and given is not None:
         raise InputError("--flip-rate describes outcomes, so it doesn't go with --picks.")
     if picks:
@@ -180,12 +179,8 @@ def find_suspects(
             f"{len(heard[-1]):,} rows trained this head, so the one that it started from judges "
             "them. Name a head from plain `train` to judge every row, and better.",
         )
-    given = label_noise.get_configured_rates(context, run) if given is None else given
-    found = (
-        label_noise.estimate_noise_model(heard)
-        if given == flip_spec.AUTO
-        else NoiseModel.from_rates(given)
-    )
+    auto = rates == flip_spec.AUTO
+    found = label_noise.estimate_noise_model(heard) if auto else NoiseModel.from_rates(rates)
     chances, surprises = flip_estimation.flip_posterior(
         [each.noise_input for each in heard], found.channel
     )

@@ -51,10 +51,8 @@ def fit_ensemble(
         fits = predictor.fits(rows.records)
         judged &= ~np.repeat([each.deferred for each in fits], rows.layout.counts)
     held = rows.keep(torch.from_numpy(judged))
-    logits, observed = (
-        predictor.predict(held.records, fold[judged]).logits,
-        held.feedback.observed(),
-    )
+    logits = predictor.predict(held.records, fold[judged]).logits
+    observed = held.feedback.observed()
     head = calibrate_temperature(ensemble, logits, observed, on_event, settings.channel)
     step = median_low(each.selected_step for each in fitted)
     storage.replace_head(
