@@ -44,7 +44,7 @@ def test_a_worker_needs_none_of_the_workspaces_files(workspace, study, monkeypat
     """Each parcel is opened while the workspace is out of reach."""
 
     class Away(ray_cluster.RayExecutor):
-        at_once = 1
+        max_concurrent_cells = 1
 
         def __init__(self):
             self.sent = 0
