@@ -103,7 +103,7 @@ for i in range(5):
     with transaction(Path(sys.argv[1]), write=True) as db:
         logs.create(db, f"{sys.argv[2]}{i}", simulated=False, settings={})
     with transaction(Path(sys.argv[1])) as db:
-        assert logs.named(db, f"{sys.argv[2]}{i}")
+        assert logs.find_by_name(db, f"{sys.argv[2]}{i}")
 """
 
 
