@@ -19,8 +19,7 @@ from quality import SEEDS, Bench, main
 
 from decisiontool.artifacts import evidence_tables
 from decisiontool.context import begin_read
-from decisiontool.data import sources
-from decisiontool.data.datasets import sampling
+from decisiontool.data.datasets import loader, sampling
 from decisiontool.evaluation import prediction_records
 from decisiontool.evaluation.labelled.results import EvaluationResult
 from decisiontool.evaluation.prediction_records import PredictionTable
@@ -99,7 +98,7 @@ def abstention(bench: Bench) -> Iterator[PageBlock]:
 
 def _binary(bench: Bench, test: PredictionTable) -> Iterator[dict[str, Any]]:
     """A head trained on yes and no alone, which says TBD below the best threshold for macro F1."""
-    splits, workspace = sources.load("snli", ignore_event).splits, bench.workspace
+    splits, workspace = loader.load("snli", ignore_event).splits, bench.workspace
     with tempfile.TemporaryDirectory() as folder:
 
         def decided(name: str, examples: Iterable[Any]) -> Path:

@@ -19,7 +19,7 @@ from mapie.risk_control import BinaryClassificationController
 from quality import Bench, N, main
 from scipy.stats import beta
 
-from decisiontool.data import sources
+from decisiontool.data.datasets import loader
 from decisiontool.events import ignore_event
 from decisiontool.report.blocks import Column, PageBlock, Table, label
 from decisiontool.routing import ground_truth, threshold_search
@@ -160,7 +160,7 @@ def replay(bench: Bench) -> Iterator[PageBlock]:
     workspace = bench.workspace
     workspace.simulate("banking77", n=N, options="all")
     workspace.select(workspace.train(learner="caps-brier").run, promote=True)
-    texts = [row.state for row in sources.load("banking77", ignore_event).splits["test"]]
+    texts = [row.state for row in loader.load("banking77", ignore_event).splits["test"]]
     decider = workspace.decider()
     for rules in ({"threshold": 0.9}, {"min_margin": 0.5, "max_entropy": 0.1}):
         workspace.set_policy(changes=rules, activate=True)

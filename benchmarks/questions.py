@@ -17,8 +17,7 @@ import numpy as np
 from quality import SEEDS, Bench, N, main
 from scipy.special import expit
 
-from decisiontool.data import sources
-from decisiontool.data.datasets import sampling
+from decisiontool.data.datasets import loader, sampling
 from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
 from decisiontool.evaluation.evaluate import LabelledEvaluation
 from decisiontool.evaluation.labelled.results import EvaluationResult
@@ -97,8 +96,8 @@ def candidate(bench: Bench) -> Iterator[PageBlock]:
 
 def cost(bench: Bench) -> Iterator[PageBlock]:
     """One request at a time, unlogged, each with a state that no cache holds."""
-    data = sources.load("ag_news", ignore_event)
-    intents = sources.load("clinc150", ignore_event).labels
+    data = loader.load("ag_news", ignore_event)
+    intents = loader.load("clinc150", ignore_event).labels
     states, stamp = iter(sampling.sample_records(data.splits["train"], 400)), time.time_ns()
     questions = {
         f"q{i}": {
@@ -149,7 +148,7 @@ def general(bench: Bench) -> Iterator[PageBlock]:
 
 def clicks(bench: Bench) -> Iterator[PageBlock]:
     """Made-up offers for real messages, where each offer's true chance of a click is known."""
-    data, random = sources.load("banking77", ignore_event), np.random.default_rng(0)
+    data, random = loader.load("banking77", ignore_event), np.random.default_rng(0)
     offers = [f"offer {letter}" for letter in "ABCDEF"]
     truth = {intent: expit(random.normal(-1, 1.5, len(offers))) for intent in data.labels}
     taken = random.integers(len(offers), size=len(data.splits["train"]))

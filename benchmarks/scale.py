@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 from speed import measure, table_of
 
-from decisiontool.data import sources
+from decisiontool.data.datasets import loader
 from decisiontool.events import ignore_event
 from decisiontool.report.render import markdown
 
-SAMPLE = sources.load("support_sample", ignore_event)
+SAMPLE = loader.load("support_sample", ignore_event)
 EXAMPLES, LABELS = SAMPLE.splits["train"], SAMPLE.labels
 
 

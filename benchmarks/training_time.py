@@ -15,7 +15,7 @@ import numpy as np
 from speed import measure, table_of
 
 from decisiontool import Workspace, profiles
-from decisiontool.data import sources
+from decisiontool.data.datasets import loader
 from decisiontool.events import ignore_event
 from decisiontool.report.render import markdown
 from decisiontool.runs import heads
@@ -31,7 +31,7 @@ def encoder(workspace: Workspace) -> EncoderHead:
 
 
 def main() -> None:
-    data, random, found = sources.load("banking77", ignore_event), np.random.default_rng(0), {}
+    data, random, found = loader.load("banking77", ignore_event), np.random.default_rng(0), {}
     labelled = {str(each.state): each.label for each in data.splits["train"]}
     texts, labels = list(labelled), data.labels
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +47,9 @@ def main() -> None:
             noisy /= np.linalg.norm(noisy, axis=1, keepdims=True)
             own = encoder(workspace)
             own.embedder.embed_frozen([name.replace("_", " ") for name in labels], own.resources)
-            own.embedder.cache(own.resources).put(dict(zip(states, map(bytes, noisy), strict=True)))
+            own.embedder.get_cache(own.resources).put(
+                dict(zip(states, map(bytes, noisy), strict=True))
+            )
             right = [labelled[texts[i]] for i in drawn]
             actions = np.where(random.random(count) < 0.6, right, random.choice(labels, count))
             workspace.import_log(

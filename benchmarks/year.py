@@ -23,13 +23,13 @@ import numpy as np
 from dashboard import Terminal
 from speed import measure, table_of
 
-from decisiontool.data import sources
+from decisiontool.data.datasets import loader
 from decisiontool.events import ignore_event
 from decisiontool.report.render import markdown
 
 PER_DAY, DAYS, QUEUES = 3000, 367, 40
 TOTAL = PER_DAY * DAYS
-DATA = sources.load("banking77", ignore_event)
+DATA = loader.load("banking77", ignore_event)
 NAMES = DATA.labels[:QUEUES]
 EXAMPLES = [each for each in DATA.splits["train"] if each.label in NAMES]
 PICKS = np.random.default_rng(0).integers(len(EXAMPLES), size=TOTAL)
@@ -69,7 +69,7 @@ def build(folder: Path) -> None:
     by_text = dict(zip(texts, vectors.numpy(), strict=True))
     recent = range(TOTAL - 31 * PER_DAY, TOTAL - 4 * PER_DAY)
     cached = {state(i): by_text[str(EXAMPLES[PICKS[i]].state)].tobytes() for i in recent}
-    head.embedder.cache(head.resources).put(cached)
+    head.embedder.get_cache(head.resources).put(cached)
     requests = (json.dumps({"id": f"t-{i}", "state": state(i)}) for i in range(today, TOTAL))
     (folder / "today.jsonl").write_text("\n".join(requests), encoding="utf-8")
 

@@ -9,7 +9,7 @@ import numpy as np
 from decisiontool import registry
 from decisiontool.context import Context, begin_read, get_unpacked_folder
 from decisiontool.data import files, sources
-from decisiontool.data.datasets import auxiliary_labels, sampling
+from decisiontool.data.datasets import auxiliary_labels, loader, sampling
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.data.datasets.near_duplicates import fingerprint
 from decisiontool.data.examples import Example
@@ -122,7 +122,7 @@ def load_dataset(
 
     def load() -> sources.Dataset:
         unpacked = get_unpacked_folder(context)
-        data = sources.load(str(name), context.on_event, columns, encoding, unpacked, fields)
+        data = loader.load(str(name), context.on_event, columns, encoding, unpacked, fields)
         if fields and str(name) not in registry.list_names("source"):
             log_fields.warn_if_absent(context, data.name, fields, data.field_names)
         return data

@@ -7,7 +7,7 @@ from functools import cached_property
 from decisiontool.context import Context, begin_read, note
 from decisiontool.data import option_lists, sources
 from decisiontool.data.columns import choose_spellings
-from decisiontool.data.datasets import sampling
+from decisiontool.data.datasets import loader, sampling
 from decisiontool.data.datasets.locations import (
     CALIBRATION,
     SINGLE_SPLIT,
@@ -128,7 +128,7 @@ def load_dataset_split(
         offered = _add_log_options(context, dataset, split, catalog)
     spellings = choose_spellings([*offered, *dataset.labels]) | catalog.get_ids_by_name()
     names = sorted({spellings[normalise_name(name)] for name in offered})
-    examples = sources.respell_labels(dataset.splits[split], spellings)
+    examples = loader.respell_labels(dataset.splits[split], spellings)
     if len(names) < 2 and not all(example.options for example in examples):
         raise InputError(f"{dataset.name} has only one label. List the options: --options a,b,c.")
     name = dataset.name if split == SINGLE_SPLIT else f"{dataset.name}:{split}"

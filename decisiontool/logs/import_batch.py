@@ -62,7 +62,7 @@ class ImportBatch:
         """Yield blocks with the id, the `_FORM` columns and each of `sources` for these rows."""
         for start in range(0, len(positions), ROWS_PER_STATEMENT):
             part = positions[start : start + ROWS_PER_STATEMENT]
-            forms = list(map(self._stored_form, _take(self.parsed.form, part)))
+            forms = list(map(self._stored_form, _take(self.parsed.row_question, part)))
             columns = {name: _take(column, part) for name, column in sources.items()}
             yield {"id": _take(self.parsed.id, part), **transpose_rows(forms, _FORM), **columns}
 
@@ -92,7 +92,7 @@ class ImportBatch:
 
     def iter_corrected_duplicates(self) -> Iterator[ColumnBlock]:
         """Yield the duplicates that have a correction, which may name an option that is new."""
-        forms = self.parsed.form
+        forms = self.parsed.row_question
         return self._iter_blocks(
             [i for i in sorted(self.duplicate_rows) if (f := forms[i]) and f.correction]
         )
@@ -106,7 +106,7 @@ class ImportBatch:
     def iter_option_descriptions(
         self, descriptions: Mapping[str, Content | None]
     ) -> Iterator[StoredOption]:
-        questions = {form.question for form in set(self.parsed.form) if form}
+        questions = {form.question for form in set(self.parsed.row_question) if form}
         for question in {q.name for q in questions if q.kind == "choice"}:
             for name, description in descriptions.items():
                 if description is not None:
@@ -152,13 +152,13 @@ class ImportBatch:
         id_counts = Counter(p.id[i] for i in self.valid_rows)
         firsts: dict[tuple[str, str, str], int] = {}
         for i in (i for i in self.valid_rows if id_counts[p.id[i]] > 1):
-            question, label, _, action, *_ = self._stored_form(p.form[i])
+            question, label, _, action, *_ = self._stored_form(p.row_question[i])
             if (first := firsts.setdefault((p.id[i], question, label), i)) != i:
                 repeated.add(i)
                 other = f"row {self.table.row_numbers[first]}"
                 if p.state[i] != p.state[first]:
                     self._reject_conflict(i, "state", other)
-                elif action != self._stored_form(p.form[first])[3]:
+                elif action != self._stored_form(p.row_question[first])[3]:
                     self._reject_conflict(i, "action", other)
         self._update_valid_rows()
         return repeated
@@ -178,7 +178,7 @@ class ImportBatch:
         numbers: defaultdict[str, Iterator[int]] = defaultdict(lambda: count(2))
         for i in self.valid_rows:
             old = ids[i]
-            key = (old, *self._stored_form(self.parsed.form[i])[:2])
+            key = (old, *self._stored_form(self.parsed.row_question[i])[:2])
             seen[key] += 1
             if seen[key] > 1 or old in log_ids:
                 while (old, seen[key]) not in renamed:

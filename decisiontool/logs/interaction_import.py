@@ -201,7 +201,7 @@ def _summarise(
     weights = {True: 0.0, False: 0.0, None: 0.0}
     corrections = 0
     for i in batch.valid_rows:
-        form, outcome = p.form[i], p.outcome[i]
+        form, outcome = p.row_question[i], p.outcome[i]
         if form is not None and form.correction is not None:
             corrections += 1
             if form.action is None:
@@ -209,7 +209,7 @@ def _summarise(
             outcome = form.action == form.correction
         tally[outcome] += 1
         weights[outcome] += p.weight[i]
-    questions = {form.question for form in {p.form[i] for i in batch.valid_rows} if form}
+    questions = {form.question for form in {p.row_question[i] for i in batch.valid_rows} if form}
     options = {
         (question.name, option.name) for question in questions for option in question.options
     }

@@ -35,7 +35,7 @@ def restrict_to_available_options(
     """
     by_question: defaultdict[ImportedQuestion, list[int]] = defaultdict(list)
     for i in rows:
-        if (form := parsed.form[i]) is not None and not form.question.explicit:
+        if (form := parsed.row_question[i]) is not None and not form.question.explicit:
             by_question[form.question].append(i)
     dates: dict[OptionKey, datetime] = {}
     for question, positions in by_question.items():
@@ -61,7 +61,7 @@ def _infer_start_times(
     """
     times, uses = [], defaultdict[tuple[str | None, bool], list[datetime]](list)
     for i in rows:
-        if (time := parsed.time[i]) is not None and (form := parsed.form[i]) is not None:
+        if (time := parsed.time[i]) is not None and (form := parsed.row_question[i]) is not None:
             times.append(time)
             uses[form.action, True].append(time)
             uses[form.correction, False].append(time)
@@ -114,5 +114,5 @@ def _narrow_options(
         return form._replace(question=drop_options(frozenset(absent.difference(form[2:]))))
 
     for i in rows:
-        if (form := parsed.form[i]) is not None:
-            parsed.form[i] = narrow(form, bisect_right(changes, parsed.time[i] or today))
+        if (form := parsed.row_question[i]) is not None:
+            parsed.row_question[i] = narrow(form, bisect_right(changes, parsed.time[i] or today))

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from decisiontool import provenance
-from decisiontool.data import sources
+from decisiontool.data.datasets import loader
 from decisiontool.data.examples import Example
 from decisiontool.errors import InputError
 from decisiontool.schema.records import (
@@ -198,7 +198,7 @@ class OptionCatalog:
     def remap_examples(self, examples: list[Example]) -> list[Example]:
         """Replace option names by the log's ids, so that what a head learns carries over."""
         ids = self.get_ids_by_name()
-        return sources.respell_labels(examples, ids) if ids else examples
+        return loader.respell_labels(examples, ids) if ids else examples
 
     def remap_interaction(self, row: Interaction) -> Interaction:
         """Return the row with merged options treated as one.

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from decisiontool import DecisionToolError, InputError, Workspace, limits
-from decisiontool.data import sources
+from decisiontool.data.datasets import loader
 from decisiontool.events import ignore_event
 from decisiontool_plugins.heads.cross_attention import media_encoders
 
@@ -150,7 +150,7 @@ def test_a_bad_file_is_named_with_its_record_and_stops_no_other(workspace, profi
 def test_a_bad_file_in_a_data_set_is_named(workspace, profile, write_jsonl):
     write_jsonl("rows.jsonl", [{"state": {"audio": ["gone.wav"]}, "label": "a"}])
     with pytest.raises(InputError, match=r"row 1.*gone\.wav is missing"):
-        sources.load("rows.jsonl", ignore_event)
+        loader.load("rows.jsonl", ignore_event)
     Path(class_folders("png", 5, 1), "train/cards/2.png").write_text("no picture")
     with pytest.raises(InputError, match=r"Record 'train/cards/2\.png'.*isn't a JPEG"):
         workspace.train(labels="data", profile=profile)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from decisiontool import InputError
-from decisiontool.data import sources
+from decisiontool.data.datasets import loader
 from decisiontool.events import ignore_event
 
 
@@ -31,7 +31,7 @@ def test_targets_may_be_hard_or_soft(write_jsonl, mixed_questions, name, target,
     write_jsonl(
         "rows.jsonl", [{"state": "hi", "question": mixed_questions[name], "target": target}]
     )
-    examples = sources.load("rows.jsonl", ignore_event).splits["all"]
+    examples = loader.load("rows.jsonl", ignore_event).splits["all"]
     assert [(example.item, example.label, example.soft) for example in examples] == fields
 
 
@@ -51,7 +51,7 @@ def test_targets_may_be_hard_or_soft(write_jsonl, mixed_questions, name, target,
 def test_a_bad_target_is_named_with_its_row(write_jsonl, mixed_questions, targets, words):
     write_jsonl("rows.jsonl", [{"state": "hi", "questions": mixed_questions, "targets": targets}])
     with pytest.raises(InputError, match=f"row 1: .*{words}"):
-        sources.load("rows.jsonl", ignore_event)
+        loader.load("rows.jsonl", ignore_event)
 
 
 @pytest.mark.parametrize("learner", ["full-sft", "full-brier"])

@@ -127,11 +127,11 @@ def _parse_file_rows(table: InputTable) -> _LabelledTexts:
     keys.
     """
     texts = table.parse_field("state", _parse_text)
-    row_labels = table.parse_field("labels", _parse_labels)
-    all_labels = {label for labels in row_labels for label in labels or ()}
+    known = table.parse_field("labels", _parse_labels)
+    all_labels = {label for labels in known for label in labels or ()}
     rows = (
         (text, labels if isinstance(labels, dict) else {n: n in labels for n in all_labels})
-        for text, labels in zip(texts, row_labels, strict=True)
+        for text, labels in zip(texts, known, strict=True)
         if labels is not None
     )
     return [(text, known) for text, known in rows if known]

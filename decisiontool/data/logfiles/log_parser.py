@@ -215,7 +215,7 @@ class InteractionColumns:
     id: list[str]
     state: list[str]
     """Each state with its structured fields, packed as the store keeps it."""
-    form: list[RowQuestion | None]
+    row_question: list[RowQuestion | None]
     propensity: list[float | None]
     outcome: list[bool | None]
     time: list[datetime | None]
@@ -244,7 +244,7 @@ def parse_interactions(
     parsed = InteractionColumns(
         id=table.parse_field("id", cells.parse_id),
         state=states,
-        form=parse_row_questions(table, options, known),
+        row_question=parse_row_questions(table, options, known),
         propensity=table.parse_field("propensity", cells.parse_propensity),
         outcome=parse_outcomes(table, dialect),
         time=parse_times(table, "time", dialect),
@@ -259,8 +259,8 @@ def parse_interactions(
         ),
     )
     for position in find_pending_rows(table, dialect):
-        if (form := parsed.form[position]) is not None:
-            parsed.form[position] = form._replace(correction=None)
+        if (form := parsed.row_question[position]) is not None:
+            parsed.row_question[position] = form._replace(correction=None)
     _reject_contradictions(table, parsed)
     _fill_ids(table, parsed)
     return parsed
@@ -276,7 +276,7 @@ def _parse_route(value: Any) -> str | None:
 
 
 def _reject_contradictions(table: InputTable, parsed: InteractionColumns) -> None:
-    rows = zip(parsed.form, parsed.outcome, parsed.route, parsed.propensity, strict=True)
+    rows = zip(parsed.row_question, parsed.outcome, parsed.route, parsed.propensity, strict=True)
     for position, (form, outcome, route, propensity) in enumerate(rows):
         if form is None or position in table.outcome_only:
             continue
@@ -299,7 +299,7 @@ def _fill_ids(table: InputTable, parsed: InteractionColumns) -> None:
     The outcome isn't hashed, because it changes from one export to the next.
     """
     occurrences: dict[str, int] = {}
-    for position, (row_id, form) in enumerate(zip(parsed.id, parsed.form, strict=True)):
+    for position, (row_id, form) in enumerate(zip(parsed.id, parsed.row_question, strict=True)):
         if row_id is None and form is not None:
             parts = (
                 parsed.state[position],

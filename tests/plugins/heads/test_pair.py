@@ -20,8 +20,7 @@ from decisiontool import (
     Workspace,
     profiles,
 )
-from decisiontool.data import sources
-from decisiontool.data.datasets import auxiliary_labels
+from decisiontool.data.datasets import auxiliary_labels, loader
 from decisiontool.events import ignore_event
 from decisiontool.learning import inference
 from decisiontool.learning.head import Answers
@@ -360,7 +359,7 @@ def test_a_blank_cell_is_unlabelled_and_an_empty_list_is_none_of_them():
 def test_a_claim_column_counts_only_beside_verdicts():
     Path("a.csv").write_text("premise,hypothesis,label\na,b,Neutral\nc,d,-\ne,f,entailment\n")
     Path("b.csv").write_text("text,claim,label\na,C-17,motor\nb,C-18,home\n")
-    pairs, claims = (sources.load(name, ignore_event).splits["all"] for name in ("a.csv", "b.csv"))
+    pairs, claims = (loader.load(name, ignore_event).splits["all"] for name in ("a.csv", "b.csv"))
     assert [(e.state["claim"], e.label) for e in pairs] == [("b", "tbd"), ("f", "yes")]
     assert [e.state for e in claims] == ["a", "b"]
 

@@ -13,8 +13,7 @@ import pytest
 from PIL import Image
 
 from decisiontool import DecisionToolError, InputError, registry
-from decisiontool.data import sources
-from decisiontool.data.datasets import sampling
+from decisiontool.data.datasets import loader, sampling
 from decisiontool.events import ignore_event
 
 
@@ -43,7 +42,7 @@ def hub(monkeypatch):
 
 
 def load(name):
-    return sources.load(name, ignore_event, unpacked=Path("unpacked"))
+    return loader.load(name, ignore_event, unpacked=Path("unpacked"))
 
 
 def make_image(grey=0):
@@ -83,8 +82,8 @@ def test_every_source_has_a_licence_and_is_in_the_manual(cli_json):
 def test_the_real_files_give_their_published_counts(
     public_data, name, split, records, kinds, commonest
 ):
-    data = sources.DatasetLoader(
-        *sources.find(name), wanted={"go_emotions": ["test"]}.get(name)
+    data = loader.DatasetLoader(
+        *loader.find(name), wanted={"go_emotions": ["test"]}.get(name)
     ).load({})
     rows = data.splits[split]
     assert (len(sampling.group_by_record(rows)), {row.kind for row in rows}) == (records, kinds)

@@ -4,8 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from decisiontool.data import sources
-from decisiontool.data.datasets import sampling
+from decisiontool.data.datasets import loader, sampling
 from decisiontool.events import ignore_event
 
 
@@ -46,7 +45,7 @@ def read_label(example):
 
 
 def test_the_general_data_set_is_made_as_described(copies):
-    splits = sources.load("general", ignore_event).splits
+    splits = loader.load("general", ignore_event).splits
     unseen = {"unseen_intents", "ag_news", "yelp", "emotion", "banking77"}
     assert set(splits) == {"train", "validation", "test", "sst5", *unseen}
     intents = [e for e in splits["train"] if e.question == "intent"]
@@ -95,7 +94,7 @@ def test_the_real_general_data_set_passes_its_gates(public_data, workspace):
 
 
 def test_a_records_questions_stay_together_when_it_is_deduplicated_or_sampled(small_copies):
-    data = sources.load("general", ignore_event)
+    data = loader.load("general", ignore_event)
     parts = sampling.split_dataset(data, ignore_event)
     assert (parts.train, parts.repeats) == (data.splits["train"], 0)
     small, large = (sampling.sample_records(data.splits["test"], size) for size in (10, 20))

@@ -186,7 +186,7 @@ class Embedder:
         key = (self.backbone.revision, self.pooling, self.max_tokens, self.prefix)
         return (*key, *(name for name, is_set in flags.items() if is_set))
 
-    def cache(self, resources: Resources) -> FeatureCache:
+    def get_cache(self, resources: Resources) -> FeatureCache:
         return resources.features(repr(self.cache_key))
 
     def embed_frozen(self, texts: Sequence[str], resources: Resources) -> Tensor:
@@ -223,7 +223,7 @@ class Embedder:
                     resources.on_event(Progress("Embedding", done, len(missing)))
 
         features = np.empty((len(texts), self.size), dtype="<f4")
-        for index, stored in load_or_compute(self.cache(resources), texts, compute):
+        for index, stored in load_or_compute(self.get_cache(resources), texts, compute):
             features[index] = np.frombuffer(stored, dtype="<f4")
         return torch.from_numpy(features)
 
