@@ -1,1 +1,4 @@
-"""The System One API over HTTP. It checks and translates; `workflows.serving` decides."""
+"""Serves the System One API over HTTP.
+
+This package checks requests and translates errors. `decisiontool.serving` makes the decisions.
+"""

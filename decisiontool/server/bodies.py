@@ -1,4 +1,4 @@
-"""From a request's bytes to its JSON and its files, with no step unbounded."""
+"""Reads a request's body append_to JSON and files, with a limit on every step's size and time."""
 
 import asyncio
 import sys
@@ -13,8 +13,8 @@ from starlette.requests import Request
 
 from decisiontool import limits
 from decisiontool.data import json_values
-from decisiontool.server import http_errors
-from decisiontool.server.http_errors import ApiError
+from decisiontool.server.assets import check_image_count
+from decisiontool.server.http_errors import ApiError, InvalidBodyError, make_too_long_error
 from decisiontool.server.middleware import COUNT_BYTES_KEY
 
 if sys.version_info >= (3, 14):
@@ -24,76 +24,66 @@ else:
 
 _JSON_PART = "request"
 _MAX_ZSTD_FRAMES = 16
+_TOO_LARGE = f"the body is larger than {limits.BODY_BYTES >> 20} MiB"
 
 
-async def read_body(request: Request, most_characters: int) -> tuple[Any, dict[str, bytes]]:
-    """The JSON, and any other parts by name."""
-    kind, given = parse_options_header(request.headers.get("content-type", "application/json"))
-    kind = kind.lower()
-    if kind not in (b"application/json", b"multipart/form-data"):
-        raise http_errors.make_error(
-            "send Content-Type: application/json, or multipart/form-data", 415
-        )
+async def read_body(request: Request, max_characters: int) -> tuple[Any, dict[str, bytes]]:
+    """Return the body's JSON value, and the other parts of a multipart body by name."""
+    content_type = request.headers.get("content-type", "application/json")
+    media_type, parameters = parse_options_header(content_type)
+    media_type = media_type.lower()
+    if media_type not in (b"application/json", b"multipart/form-data"):
+        raise ApiError("send Content-Type: application/json, or multipart/form-data", 415)
     encoding = request.headers.get("content-encoding", "identity").strip().lower()
     if encoding not in ("identity", "zstd"):
-        raise http_errors.make_error("the only Content-Encoding that is read is zstd", 415)
-    body = await _received(request)
+        raise ApiError("the only supported Content-Encoding is zstd", 415)
+    body = await _receive(request)
     if encoding == "zstd":
-        body = _decompressed(body)
+        body = _decompress(body)
         request.scope[COUNT_BYTES_KEY](len(body))
-    if kind == b"application/json":
-        return _json(body, most_characters), {}
-    parts = _parts(body, given.get(b"boundary", b""))
+    if media_type == b"application/json":
+        return _parse_json(body, max_characters), {}
+    parts = _split_parts(body, parameters.get(b"boundary", b""))
     if _JSON_PART not in parts:
-        raise http_errors.make_error(
-            f"a multipart body needs its JSON in a part named {_JSON_PART}"
-        )
-    return _json(parts.pop(_JSON_PART), most_characters), parts
+        raise ApiError(f"a multipart body needs its JSON in a part named {_JSON_PART}")
+    return _parse_json(parts.pop(_JSON_PART), max_characters), parts
 
 
-def _too_large(when: str = "") -> ApiError:
-    return http_errors.make_error(
-        f"the body is larger than {limits.BODY_BYTES >> 20} MiB{when}", 413
-    )
-
-
-async def _received(request: Request) -> bytes:
+async def _receive(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
-        raise _too_large()
+        raise ApiError(_TOO_LARGE, 413)
     body = bytearray()
     with suppress(TimeoutError):
         async with asyncio.timeout(limits.BODY_SECONDS):
             async for block in request.stream():
                 body += block
                 if len(body) > limits.BODY_BYTES:
-                    raise _too_large()
+                    raise ApiError(_TOO_LARGE, 413)
         return bytes(body)
-    raise http_errors.make_error(f"the body took more than {limits.BODY_SECONDS} s to arrive", 408)
+    raise ApiError(f"the body took more than {limits.BODY_SECONDS} s to arrive", 408)
 
 
-def _decompressed(body: bytes) -> bytes:
-    whole = b""
+def _decompress(body: bytes) -> bytes:
+    output = b""
     with suppress(zstd.ZstdError):
         for _ in range(_MAX_ZSTD_FRAMES):
             frame = zstd.ZstdDecompressor()
-            whole += frame.decompress(body, limits.BODY_BYTES + 1 - len(whole))
-            if len(whole) > limits.BODY_BYTES:
-                raise _too_large(" once decompressed")
+            output += frame.decompress(body, limits.BODY_BYTES + 1 - len(output))
+            if len(output) > limits.BODY_BYTES:
+                raise ApiError(f"{_TOO_LARGE} once decompressed", 413)
             if not frame.eof:
                 break
             if not (body := frame.unused_data):
-                return whole
-    raise http_errors.make_error(
-        f"the body isn't whole zstd data, in at most {_MAX_ZSTD_FRAMES} frames"
-    )
+                return output
+    raise ApiError(f"the body isn't complete zstd data of at most {_MAX_ZSTD_FRAMES} frames")
 
 
-def _parts(body: bytes, boundary: bytes) -> dict[str, bytes]:
+def _split_parts(body: bytes, boundary: bytes) -> dict[str, bytes]:
     parts: dict[str, bytes] = {}
     headers: dict[bytes, bytes] = {}
     name, value, content = bytearray(), bytearray(), bytearray()
 
-    def into(target: bytearray) -> Callable[[bytes, int, int], None]:
+    def append_to(target: bytearray) -> Callable[[bytes, int, int], None]:
         return lambda data, start, end: target.extend(data[start:end])
 
     def end_header() -> None:
@@ -101,13 +91,12 @@ def _parts(body: bytes, boundary: bytes) -> dict[str, bytes]:
         del name[:], value[:]
 
     def end_part() -> None:
-        _, about = parse_options_header(headers.pop(b"content-disposition", b""))
-        own = about.get(b"name", b"").decode(errors="replace")
-        if own in parts:
-            raise http_errors.make_error(f"two parts are named {own!r}")
-        if len(parts) > limits.FILES_PER_STATE:
-            raise http_errors.make_error(f"there are more than {limits.FILES_PER_STATE} images")
-        parts[own] = bytes(content)
+        _, parameters = parse_options_header(headers.pop(b"content-disposition", b""))
+        part_name = parameters.get(b"name", b"").decode(errors="replace")
+        if part_name in parts:
+            raise ApiError(f"two parts are named {part_name!r}")
+        check_image_count(len(parts))  # With this part added and the JSON part left out.
+        parts[part_name] = bytes(content)
         del content[:]
 
     ended = []
@@ -115,27 +104,28 @@ def _parts(body: bytes, boundary: bytes) -> dict[str, bytes]:
         MultipartParser(
             boundary,
             {
-                "on_header_field": into(name),
-                "on_header_value": into(value),
+                "on_header_field": append_to(name),
+                "on_header_value": append_to(value),
                 "on_header_end": end_header,
-                "on_part_data": into(content),
+                "on_part_data": append_to(content),
                 "on_part_end": end_part,
                 "on_end": lambda: ended.append(True),
             },
         ).write(body)
     if not ended:
-        raise http_errors.make_error("the multipart body is malformed, or cut short")
+        raise ApiError("the multipart body is malformed or truncated")
     return parts
 
 
-def _json(body: bytes, most_characters: int) -> Any:
-    # Only base64 makes a good body large, and it has none of these, each of which costs a value.
-    if len(body) > most_characters and sum(map(body.count, b",[{")) > most_characters:
-        raise http_errors.make_too_long_error(most_characters)
+def _parse_json(body: bytes, max_characters: int) -> Any:
+    # Each of these characters costs the parser a value. Only base64, which has none of them, can
+    # make a valid body this large.
+    if len(body) > max_characters and sum(map(body.count, b",[{")) > max_characters:
+        raise make_too_long_error(max_characters)
     try:
         return json_values.parse(body.decode("utf-8-sig"))
     except UnicodeDecodeError:
-        why = "this isn't UTF-8 text"
+        message = "this isn't UTF-8 text"
     except ValueError as error:
-        why = json_values.describe_error(error)
-    raise http_errors.make_validation_error([((), why, "json_invalid")])
+        message = json_values.describe_error(error)
+    raise InvalidBodyError([((), message, "json_invalid")])

@@ -1,71 +1,62 @@
-"""Errors, in the three forms that the System One API gives its `detail`."""
+"""Defines the API's errors. Their `detail` is a sentence, a typed message or a list of problems."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.serving.pipeline import TokenLimitError
 from decisiontool.serving.service import UnknownModelError
 
+USAGE_ERROR = "api_usage_error"
+
 _MAX_PROBLEMS = 20
 _MAX_MESSAGE_CHARACTERS = 1000
-RETRY_HEADERS = {"retry-after": "1"}
+_RETRY_SOON = {"retry-after": "1"}
+_HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY_SOON, 503: _RETRY_SOON}
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, detail: Any, headers: Mapping[str, str] | None = None) -> None:
-        self.status, self.detail, self.headers = status, detail, dict(headers or {})
+    """An error response. Its `detail` is the message, or with `error_type` an object with both."""
+
+    def __init__(self, message: str, status: int = 400, error_type: str | None = None) -> None:
+        self.status, self.headers = status, _HEADERS_BY_STATUS.get(status)
+        self.detail: Any = _shorten(message)
+        if error_type is not None:
+            self.detail = {"error_type": error_type, "message": self.detail}
 
 
-def make_error(why: str, status: int = 400) -> ApiError:
-    return ApiError(status, why[:_MAX_MESSAGE_CHARACTERS])
+class InvalidBodyError(ApiError):
+    """A body doesn't fit the schema. The response never echoes the values that were sent."""
+
+    def __init__(self, problems: Iterable[tuple[Sequence[str | int], str, str]]) -> None:
+        """Each problem is its location in the body, its message and its type."""
+        super().__init__("", 422)
+        self.detail = [
+            {"loc": ["body", *map(_shorten, location)], "msg": _shorten(message), "type": kind}
+            for location, message, kind in islice(problems, _MAX_PROBLEMS)
+        ]
 
 
-def make_typed_error(
-    status: int, kind: str, why: str, headers: Mapping[str, str] | None = None
-) -> ApiError:
-    return ApiError(status, {"error_type": kind, "message": why[:_MAX_MESSAGE_CHARACTERS]}, headers)
+def _shorten(value: str | int) -> str | int:
+    return value[:_MAX_MESSAGE_CHARACTERS] if isinstance(value, str) else value
 
 
-def make_usage_error(why: str, status: int = 400) -> ApiError:
-    return make_typed_error(status, "api_usage_error", why)
-
-
-def make_too_long_error(most: int) -> ApiError:
-    why = f"the state and the questions come to more than {most:,} characters"
-    return make_typed_error(400, "max_tokens_exceeded", why)
-
-
-def make_rate_limit_error(why: str) -> ApiError:
-    return make_typed_error(429, "rate_limit_error", why, RETRY_HEADERS)
-
-
-def make_validation_error(problems: Iterable[tuple[Sequence[str | int], str, str]]) -> ApiError:
-    """Each problem has its place in the body, its message and its type. Input is never echoed."""
-    listed = [
-        {
-            "loc": [
-                "body",
-                *(x[:_MAX_MESSAGE_CHARACTERS] if isinstance(x, str) else x for x in place),
-            ]
-        }
-        | {"msg": why[:_MAX_MESSAGE_CHARACTERS], "type": kind}
-        for (place, why, kind), _ in zip(problems, range(_MAX_PROBLEMS), strict=False)
-    ]
-    return ApiError(422, listed)
+def make_too_long_error(max_characters: int) -> ApiError:
+    message = f"the state and the questions come to more than {max_characters:,} characters"
+    return ApiError(message, 400, "max_tokens_exceeded")
 
 
 def translate_exception(error: Exception) -> ApiError:
+    """Return the response for any error. An unexpected error's message is not disclosed."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, UnknownModelError):
-        return make_usage_error(error.summary)
+        return ApiError(error.summary, 400, USAGE_ERROR)
     if isinstance(error, TokenLimitError):
-        return make_typed_error(400, "max_tokens_exceeded", error.summary)
+        return ApiError(error.summary, 400, "max_tokens_exceeded")
     if isinstance(error, InputError):
-        return make_error(error.summary)
+        return ApiError(error.summary)
     if isinstance(error, DecisionToolError):
-        return make_typed_error(503, "api_error", error.summary, RETRY_HEADERS)
-    return make_typed_error(
-        500, "api_error", f"unexpected {type(error).__name__}; see the server's stderr"
-    )
+        return ApiError(error.summary, 503, "api_error")
+    return ApiError(f"unexpected {type(error).__name__}; see the server's stderr", 500, "api_error")

@@ -1,4 +1,4 @@
-"""What every request passes first and last: who may ask, how many at once, and the request id."""
+"""Authenticates requests, limits the load, and gives every response a request id."""
 
 import hashlib
 import hmac
@@ -10,31 +10,29 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic_core import to_json
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from decisiontool import limits
 from decisiontool.errors import shorten_error
-from decisiontool.server import http_errors
-from decisiontool.server.http_errors import ApiError
+from decisiontool.server.http_errors import ApiError, translate_exception
 
 REQUEST_ID_HEADER = "x-typesafe-request-id"
-COUNT_BYTES_KEY = "decisiontool.weigh"
-"""In a request's scope: call it with the size of anything else that the request holds."""
+COUNT_BYTES_KEY = "decisiontool.count_bytes"
+"""The scope's key for a function that counts further bytes that the request holds in memory."""
 PUBLIC_PATHS = ("/health", "/docs", "/openapi.json")
-"""They show nothing of the workspace, so they need no key, and never wait for a turn."""
+"""These paths reveal nothing about the workspace, so they need no key and are never queued."""
+
+_AUTH_ERROR = "authentication_error"
+_RATE_LIMIT_ERROR = "rate_limit_error"
 
 
 def make_json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(to_json(content, inf_nan_mode="null"), status, headers, "application/json")
-
-
-def make_error_response(refusal: ApiError) -> Response:
-    return make_json_response({"detail": refusal.detail}, refusal.status, refusal.headers)
 
 
 def is_loopback(host: str | None) -> bool:
@@ -44,96 +42,93 @@ def is_loopback(host: str | None) -> bool:
 
 
 class AdmissionMiddleware:
+    """Refuses a request that has no valid key or would overload the server, and renders errors."""
+
     def __init__(
-        self, app: ASGIApp, key: str | None, most_waiting: int, warn: Callable[[str], None]
+        self, app: ASGIApp, key: str | None, max_waiting: int, warn: Callable[[str], None]
     ) -> None:
-        self._app, self._most_waiting, self._warn = app, most_waiting, warn
+        self._app, self._max_waiting, self._warn = app, max_waiting, warn
         self._key = None if key is None else _digest(key)
         self._waiting = self._bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
 
-        async def identified(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                own = Headers(raw=message["headers"])
-                if REQUEST_ID_HEADER not in own:
-                    made = (REQUEST_ID_HEADER.encode(), secrets.token_hex(8).encode())
-                    message["headers"] = [*own.raw, made]
+                MutableHeaders(scope=message).setdefault(REQUEST_ID_HEADER, secrets.token_hex(8))
             await send(message)
 
         try:
             if scope["path"] in PUBLIC_PATHS:
-                await self._app(scope, receive, identified)
+                await self._app(scope, receive, send_with_id)
             else:
-                self._admit(Headers(scope=scope))
-                await self._counted(scope, receive, identified)
+                self._authenticate(Headers(scope=scope))
+                await self._run_within_limits(scope, receive, send_with_id)
         except ClientDisconnect:
-            return None
+            pass
         except Exception as error:
-            if (refusal := http_errors.translate_exception(error)).status == 500:
+            if (refusal := translate_exception(error)).status == 500:
                 self._warn(f"Unexpected {type(error).__name__}: {shorten_error(error)}.")
-            await make_error_response(refusal)(scope, receive, identified)
-        return None
+            detail = {"detail": refusal.detail}
+            response = make_json_response(detail, refusal.status, refusal.headers)
+            await response(scope, receive, send_with_id)
 
-    def _admit(self, headers: Headers) -> None:
+    def _authenticate(self, headers: Headers) -> None:
         if self._key is None:
-            _check_local(headers)
-        else:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not given.strip():
-                why = "send the API key, as in Authorization: Bearer KEY"
-                raise http_errors.make_typed_error(403, "authentication_error", why)
-            # Digests are all of one length, so the time says nothing of the key's either.
-            if not hmac.compare_digest(_digest(given.strip()), self._key):
-                challenge = {"www-authenticate": "Bearer"}
-                raise http_errors.make_typed_error(
-                    401, "authentication_error", "the API key is wrong", challenge
-                )
-        if self._waiting >= self._most_waiting:
-            raise http_errors.make_rate_limit_error(
-                "too many requests are waiting; try again shortly"
-            )
+            _require_loopback(headers)
+            return
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not key.strip():
+            raise ApiError("send the API key, as in Authorization: Bearer KEY", 403, _AUTH_ERROR)
+        # Digests all have the same length, so timing doesn't reveal the key's length either.
+        if not hmac.compare_digest(_digest(key.strip()), self._key):
+            raise ApiError("the API key is wrong", 401, _AUTH_ERROR)
 
-    async def _counted(self, scope: Scope, receive: Receive, send: Send) -> None:
-        own = 0
+    async def _run_within_limits(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run the request, and count it and its bytes towards the limits until it ends."""
+        if self._waiting >= self._max_waiting:
+            raise ApiError("too many requests are waiting; retry shortly", 429, _RATE_LIMIT_ERROR)
+        request_bytes = 0
 
-        def weigh(size: int) -> None:
-            nonlocal own
-            own, self._bytes = own + size, self._bytes + size
+        def count_bytes(size: int) -> None:
+            nonlocal request_bytes
+            request_bytes, self._bytes = request_bytes + size, self._bytes + size
             if size and self._bytes > limits.BODY_BYTES_IN_FLIGHT:
-                raise http_errors.make_rate_limit_error(
-                    "too many large requests are waiting; try again shortly"
-                )
+                message = "too many large requests are waiting; retry shortly"
+                raise ApiError(message, 429, _RATE_LIMIT_ERROR)
 
-        async def weighed() -> Message:
+        async def receive_and_count() -> Message:
             message = await receive()
-            weigh(len(message.get("body", b"")))
+            count_bytes(len(message.get("body", b"")))
             return message
 
-        scope[COUNT_BYTES_KEY] = weigh
+        scope[COUNT_BYTES_KEY] = count_bytes
         self._waiting += 1
         try:
-            await self._app(scope, weighed, send)
+            await self._app(scope, receive_and_count, send)
         finally:
-            self._waiting, self._bytes = self._waiting - 1, self._bytes - own
+            self._waiting, self._bytes = self._waiting - 1, self._bytes - request_bytes
 
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-def _check_local(headers: Headers) -> None:
-    """With no key, any web page could reach loopback through the user's browser: by a form, which
-    names its origin, or by pointing its own host name here."""
-    named = ["//" + headers.get("host", "localhost"), headers.get("origin", "//localhost")]
+def _require_loopback(headers: Headers) -> None:
+    """Refuse a request whose Host or Origin header isn't a loopback name.
+
+    With no key, any web page could reach the server through the user's browser. A form does so
+    with its own Origin, and DNS rebinding with its own Host.
+    """
+    urls = ["//" + headers.get("host", "localhost"), headers.get("origin", "//localhost")]
     with suppress(ValueError):
-        if all(is_loopback(urlsplit(each).hostname) for each in named):
+        if all(is_loopback(urlsplit(url).hostname) for url in urls):
             return
-    raise http_errors.make_typed_error(
-        403,
-        "authentication_error",
+    message = (
         "with no API key, this server answers only under a loopback name, and not to web pages "
-        "from elsewhere. Start it with DECISIONTOOL_API_KEY set",
+        "from elsewhere. Start it with DECISIONTOOL_API_KEY set"
     )
+    raise ApiError(message, 403, _AUTH_ERROR)

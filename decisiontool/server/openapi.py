@@ -1,4 +1,4 @@
-"""The OpenAPI file, and a page that shows it and loads nothing from anywhere."""
+"""Builds the OpenAPI document, and a page that shows it without loading anything external."""
 
 from importlib.resources import files
 from typing import Any
@@ -31,22 +31,25 @@ OUTCOMES_BODY = {
 
 _COMMON_ERRORS = {
     401: "The API key is wrong",
-    403: "There is no API key",
+    403: "The request has no API key",
     429: "Too many requests are waiting. See retry-after",
     503: "The head or the store is failing",
 }
 _BODY_ERRORS = {
-    400: "It is well formed, but past a limit or can't be answered",
+    400: "The request is well formed, but exceeds a limit or can't be answered",
     413: "The body is too large",
-    415: "Its type or its encoding isn't read",
-    422: "It doesn't fit the schema",
+    415: "The content type or encoding isn't supported",
+    422: "The body doesn't fit the schema",
 }
 
 
 def describe_route(
     reply: type[BaseModel], body: dict[str, Any] | None = None, *, guarded: bool = True
 ) -> dict[str, Any]:
-    """A route's arguments. Bodies are described by hand, since routes read them within limits."""
+    """Return the FastAPI arguments that document a route. A `guarded` route needs the API key.
+
+    Bodies are described by hand, because the routes read them themselves to enforce the limits.
+    """
     errors = (_COMMON_ERRORS if guarded else {}) | (_BODY_ERRORS if body else {})
     return {
         "response_model": reply,
@@ -60,13 +63,13 @@ def describe_route(
 
 
 def publish_docs(app: FastAPI) -> None:
-    """Call it once every route is there."""
+    """Serve /openapi.json and /docs. Call this after every other route is added."""
     document = app.openapi()
-    _, sent = models_json_schema(
+    _, bodies = models_json_schema(
         [(schemas.SystemOneRequest, "validation"), (schemas.Outcome, "validation")],
         ref_template=_SCHEMAS + "{model}",
     )
-    document["components"]["schemas"] |= sent["$defs"]
+    document["components"]["schemas"] |= bodies["$defs"]
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     source = (files(__package__) / "docs.html").read_text(encoding="utf-8")
     page = Environment(autoescape=True).from_string(source).render(document, schemas=_SCHEMAS)

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Defines the HTTP routes, which pass requests and outcomes to a `DecisionService`."""
 
 from asyncio import FIRST_COMPLETED, ensure_future, wait, wrap_future
 from concurrent.futures import Future
@@ -11,33 +11,35 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from decisiontool import limits
-from decisiontool.server import assets, bodies, http_errors, openapi, parsing, schemas
-from decisiontool.server.middleware import (
-    REQUEST_ID_HEADER,
-    make_error_response,
-    make_json_response,
-)
+from decisiontool.server import assets, bodies, openapi, parsing, schemas
+from decisiontool.server.http_errors import ApiError, InvalidBodyError
+from decisiontool.server.middleware import REQUEST_ID_HEADER, make_json_response
+from decisiontool.server.openapi import describe_route
 from decisiontool.serving.outcome_intake import OutcomeMismatchError
 from decisiontool.serving.service import MODEL_ALIASES, DecisionService
+from decisiontool_store.sql import utc_now
 
 T = TypeVar("T")
 
-_LONG_CONTEXT = "typesafe-danger-zone-long-context"
+_LONG_CONTEXT_HEADER = "typesafe-danger-zone-long-context"
 _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
 
 
-async def _unless_abandoned(work: "Future[T]", request: Request) -> T:
-    """A client that times out tries again, so what it left in the queue would only add load."""
-    done, gone = wrap_future(work), ensure_future(request.receive())
-    either: list[Any] = [done, gone]
-    await wait(either, return_when=FIRST_COMPLETED)
-    gone.cancel()
+async def _await_unless_disconnected(work: "Future[T]", request: Request) -> T:
+    """Await the work, or cancel it if its client disconnects while it is still queued.
+
+    A client that times out tries again, so its first request would only add load.
+    """
+    done, disconnect = wrap_future(work), ensure_future(request.receive())
+    futures: list[Any] = [done, disconnect]
+    await wait(futures, return_when=FIRST_COMPLETED)
+    disconnect.cancel()
     if work.cancel():
         raise ClientDisconnect
     return await done
 
 
-def create_app(service: DecisionService, most_options: int) -> FastAPI:
+def create_app(service: DecisionService, max_options: int) -> FastAPI:
     app = FastAPI(
         title="decisiontool",
         version=version("decisiontool"),
@@ -51,65 +53,59 @@ def create_app(service: DecisionService, most_options: int) -> FastAPI:
 
     @app.post(
         "/v1/systemone",
-        **openapi.describe_route(schemas.SystemOneResponse, openapi.SYSTEM_ONE_BODY),
+        **describe_route(schemas.SystemOneResponse, openapi.SYSTEM_ONE_BODY),
     )
     async def system_one(request: Request) -> Response:
         """Answer named questions about one state. The reply comes once the decision is on disk."""
-        long = request.headers.get(_LONG_CONTEXT, "").lower() == "true"
-        most = limits.STATE_CHARACTERS if long else limits.SERVED_CHARACTERS
-        value, parts = await bodies.read_body(request, most)
-        with assets.attach_images(
-            parsing.validate_request(value, most_options, most), parts
-        ) as sent:
+        long = request.headers.get(_LONG_CONTEXT_HEADER, "").lower() == "true"
+        max_characters = limits.STATE_CHARACTERS if long else limits.SERVED_CHARACTERS
+        value, parts = await bodies.read_body(request, max_characters)
+        body = parsing.validate_request(value, max_options, max_characters)
+        with assets.attach_images(body, parts) as body:
             try:
-                asked = service.decide(parsing.convert_request(sent), sent.model)
-                reply = await _unless_abandoned(asked, request)
+                future = service.decide(parsing.convert_request(body), body.model)
+                reply = await _await_unless_disconnected(future, request)
             except ValueError as error:
-                raise http_errors.make_error(str(error)) from None
+                raise ApiError(str(error)) from None
         assert reply is not None
         return make_json_response(reply, headers={REQUEST_ID_HEADER: reply["id"]})
 
-    @app.post(
-        "/v1/outcomes", **openapi.describe_route(schemas.OutcomesResponse, openapi.OUTCOMES_BODY)
-    )
+    @app.post("/v1/outcomes", **describe_route(schemas.OutcomesResponse, openapi.OUTCOMES_BODY))
     async def outcomes(request: Request) -> Response:
-        """Say what became of one decision, or of a list of them. All are recorded, or none."""
+        """Report the outcome of one decision, or a list of outcomes. All are recorded, or none."""
         value, _ = await bodies.read_body(request, limits.SERVED_CHARACTERS)
         try:
-            return make_json_response(
-                asdict(await wrap_future(service.record_outcomes(parsing.parse_outcomes(value))))
-            )
+            result = await wrap_future(service.record_outcomes(parsing.parse_outcomes(value)))
         except OutcomeMismatchError as error:
-            raise http_errors.make_validation_error(
-                (parsing.locate_error(value, number, key), why, "value_error")
-                for number, key, why in error.problems
+            raise InvalidBodyError(
+                (parsing.locate_error(value, index, key), message, "value_error")
+                for index, key, message in error.problems
             ) from None
+        return make_json_response(asdict(result))
 
-    @app.get("/v1/models", **openapi.describe_route(schemas.Models))
+    @app.get("/v1/models", **describe_route(schemas.Models))
     async def models() -> Response:
-        """The names that `model` accepts: the head that answers now, and then its aliases."""
+        """List the names that `model` accepts: the head that answers now, then its aliases."""
         await wrap_future(service.request_refresh())
-        now = service.status
-        about = {now.model: f"Answers for the log {now.log}, under policy {now.policy}."}
-        about |= dict.fromkeys(MODEL_ALIASES, f"Whichever head answers. Now that is {now.model}.")
-        listed = [
-            schemas.Model(name=name, description=text, release_date=now.created_on.isoformat())
-            for name, text in about.items()
-        ]
+        live = service.deployment
+        head, policy = live.head_name, live.policy.version
+        date = ((live.run and live.run.created_at) or utc_now()).date().isoformat()
+        texts = {head: f"Answers for the log {service.log_name}, under policy {policy}."}
+        texts |= dict.fromkeys(MODEL_ALIASES, f"Whichever head answers. Now that is {head}.")
+        listed = [schemas.Model(name=k, description=v, release_date=date) for k, v in texts.items()]
         return make_json_response(schemas.Models(models=listed))
 
-    @app.get("/health", **openapi.describe_route(schemas.Health, guarded=False))
+    @app.get("/health", **describe_route(schemas.Health, guarded=False))
     async def health() -> Response:
-        """200, or 503 for ten seconds after the head or the store has failed. It needs no key."""
-        failing = service.recent_failure is not None
-        return make_json_response(
-            {"status": "failing" if failing else "ok"}, 503 if failing else 200
-        )
+        """Return 200, or 503 for ten seconds after the head or the store fails. It needs no key."""
+        if service.recent_failure is not None:
+            return make_json_response({"status": "failing"}, 503)
+        return make_json_response({"status": "ok"})
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        why = f"{error.detail}. /docs lists the routes, and a client's base URL has no /v1"
-        return make_error_response(http_errors.ApiError(error.status_code, why, error.headers))
+        message = f"{error.detail}. /docs lists the routes, and a client's base URL has no /v1"
+        return make_json_response({"detail": message}, error.status_code, error.headers)
 
     openapi.publish_docs(app)
     return app

@@ -1,4 +1,4 @@
-"""Binding an address, and serving on it until told to stop."""
+"""Binds an address, and serves the API on it until the process is told to stop."""
 
 import gc
 import os
@@ -19,12 +19,14 @@ from decisiontool.serving.pipeline import DecideConfig
 from decisiontool.serving.service import DecisionService
 
 _MIN_KEY_CHARACTERS = 16
-# Longer than clients and proxies keep an idle connection, so that none sends on a closing one.
+# This outlasts the idle timeouts of clients and proxies, so none sends on a closing connection.
 _KEEP_ALIVE_SECONDS = 75
 
 
 @dataclass(frozen=True)
 class ServerInfo:
+    """What `serve` prints once it is listening."""
+
     url: str
     log: str
     model: str
@@ -42,49 +44,58 @@ def serve(
     most_waiting: int,
     on_ready: Callable[[ServerInfo], None],
 ) -> None:
-    """On SIGINT or SIGTERM it answers the requests that it has taken, and then stops."""
-    decide_config.checked_rule()
+    """Serve until SIGINT or SIGTERM, then answer the requests already accepted, and stop."""
+    decide_config.validate()
     if "OMP_WAIT_POLICY" not in os.environ:
-        # torch reads it as it loads. Its idle threads otherwise spin for 30 times as long, which
+        # torch reads this on import. By default its idle threads spin 30 times as long, which
         # halves the server's speed while a training runs beside it.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     if key is not None and not (key.isascii() and key.isprintable() and " " not in key):
         raise InputError("An API key must be printable ASCII with no spaces, to fit in a header.")
-    # Bound before the head loads, so that a port in use is found at once.
+    # The socket is bound before the head loads, so that a port in use is reported at once.
     with (
-        _bound(context, host, port, key) as own,
+        _bind(context, host, port, key) as listener,
         closing(DecisionService(context, decide_config)) as service,
     ):
-        app = create_app(service, most_options)
-        app.add_middleware(AdmissionMiddleware, key, most_waiting, partial(caution, context))
-        config = uvicorn.Config(
-            app,
-            ws="none",
-            lifespan="off",
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=limits.BODY_SECONDS,
-        )
-        # A full collection would otherwise walk all of torch's objects in some request's time.
+        server = create_server(context, service, key, most_options, most_waiting)
+        # A full garbage collection would otherwise walk all of torch's objects during a request.
         gc.collect()
         gc.freeze()
-        own.listen(config.backlog)
-        address, port = own.getsockname()[:2]
+        listener.listen(server.config.backlog)
+        address, port = listener.getsockname()[:2]
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        now = service.status
-        on_ready(ServerInfo(url, now.log, now.model, now.policy))
-        uvicorn.Server(config).run([own])
+        live = service.deployment
+        on_ready(ServerInfo(url, service.log_name, live.head_name, live.policy.version))
+        server.run([listener])
 
 
-def _bound(context: Context, host: str, port: int, key: str | None) -> socket.socket:
+def create_server(
+    context: Context, service: DecisionService, key: str | None, max_options: int, max_waiting: int
+) -> uvicorn.Server:
+    """Build the server for a service. Run it on a socket that is already bound."""
+    app = create_app(service, max_options)
+    app.add_middleware(AdmissionMiddleware, key, max_waiting, partial(caution, context))
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        lifespan="off",
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=limits.BODY_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def _bind(context: Context, host: str, port: int, key: str | None) -> socket.socket:
+    """Bind a socket, preferring IPv4. Any address but loopback needs an API key."""
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        entries = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        raise InputError(f"--host {host!r} is no address. Try 127.0.0.1 or 0.0.0.0.") from None
-    family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        raise InputError(f"--host {host!r} isn't an address. Try 127.0.0.1 or 0.0.0.0.") from None
+    family, kind, protocol, _, address = min(entries, key=lambda entry: entry[0] != socket.AF_INET)
     if not is_loopback(str(address[0])):
         if key is None:
             raise InputError(
@@ -92,18 +103,15 @@ def _bound(context: Context, host: str, port: int, key: str | None) -> socket.so
                 "DECISIONTOOL_API_KEY to a long random word, such as `openssl rand -hex 24` prints."
             )
         if len(key) < _MIN_KEY_CHARACTERS:
-            caution(
-                context,
-                f"An API key of under {_MIN_KEY_CHARACTERS} characters can be guessed.",
-                "short_api_key",
-            )
-    own = socket.socket(family, kind, protocol)
+            warning = f"An API key of under {_MIN_KEY_CHARACTERS} characters can be guessed."
+            caution(context, warning, "short_api_key")
+    listener = socket.socket(family, kind, protocol)
     try:
-        own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        own.bind(address)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
     except OSError as error:
-        own.close()
+        listener.close()
         raise DecisionToolError(
             f"Can't listen on {host} port {port}: {error.strerror}. Try another --port or --host."
         ) from None
-    return own
+    return listener

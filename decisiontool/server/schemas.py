@@ -1,4 +1,4 @@
-"""The API's bodies. Requests are checked against these, and the OpenAPI file is made of them."""
+"""Defines the API's bodies, which validate requests and make up the OpenAPI document."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -11,6 +11,7 @@ from decisiontool.schema.records import Content
 
 _Placeholder = Annotated[str, Field(min_length=1, max_length=limits.PLACEHOLDER_CHARACTERS)]
 _SuggestedOption = str | StrictBool | int | None
+_Suggestion = _SuggestedOption | dict[str, _SuggestedOption | dict[str, _SuggestedOption]]
 
 
 class _StrictBody(BaseModel):
@@ -21,48 +22,50 @@ class Asset(_StrictBody):
     """A PNG or JPEG image."""
 
     type: Literal["image"]
-    format: Literal["png", "jpg", "jpeg"] | None = Field(None, description="With data_base64.")
-    data_base64: str | None = Field(None, description="Bare base64, with no data: prefix.")
-    part: str | None = Field(None, description="The multipart part that holds it. This one wins.")
+    format: Literal["png", "jpg", "jpeg"] | None = Field(
+        None, description="Required with data_base64."
+    )
+    data_base64: str | None = Field(None, description="Plain base64, with no data: prefix.")
+    part: str | None = Field(None, description="A multipart part. It overrides data_base64.")
 
 
 class SystemOneRequest(_StrictBody):
     model: str = Field(description="jev-latest, or any name that /v1/models lists.")
-    state: Content = Field(description="What is being judged. With fields, it may be empty.")
-    questions: dict[str, Question] = Field(min_length=1, description="By ids of your choosing.")
-    assets: dict[_Placeholder, Asset] | None = Field(
-        None, min_length=1, description="Images, by the placeholders that stand in the state."
+    state: Content = Field(description="The case to decide. It may be empty if fields is given.")
+    questions: dict[str, Question] = Field(
+        min_length=1, description="Questions, by ids you choose."
     )
-    # Printable ASCII, since it comes back in a header.
+    assets: dict[_Placeholder, Asset] | None = Field(
+        None, min_length=1, description="Images, by the placeholders that appear in the state."
+    )
+    # The id must be printable ASCII, because it is returned in a header.
     id: str | None = Field(
         None,
         pattern=r"^[!-~]{1,200}$",
         description="Your own request id. A retry with it gets the same reply, and is logged once.",
     )
-    group: str | int | None = Field(None, description="Rows that must stay on one side of a split.")
+    group: str | int | None = Field(None, description="A split keeps a group's rows together.")
     subject: str | int | None = Field(None, description="Whose data it is, for erasure.")
     meta: Any = Field(None, description="Logged, and never shown to the head.")
     fields: dict[str, StrictBool | int | float | str | None] | None = Field(
-        None, description="Structured inputs: numbers, categories and booleans. Null is a gap."
+        None, description="Structured inputs: numbers, categories and booleans. Null is missing."
     )
-    suggestion: _SuggestedOption | dict[str, _SuggestedOption | dict[str, _SuggestedOption]] = (
-        Field(
-            None,
-            description="The option that a person or another system picked, written as an answer's "
-            "action is. With several questions, an object by question id.",
-        )
+    suggestion: _Suggestion = Field(
+        None,
+        description="The option that a person or another system picked, in the form of an "
+        "answer's action. With several questions, give an object by question id.",
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _fields_need_no_state(cls, value: Any) -> Any:
+    def _default_state_if_fields(cls, value: Any) -> Any:
         if isinstance(value, dict) and value.get("fields") is not None:
             return value if value.get("state") is not None else value | {"state": ""}
         return value
 
 
 class Outcome(_StrictBody):
-    """What became of one question. Give at least one of outcome, correction and action."""
+    """The outcome of one question. Give at least one of outcome, correction and action."""
 
     id: str = Field(
         validation_alias=AliasChoices("id", "request_id"),
@@ -87,11 +90,11 @@ class Answer(BaseModel):
     score: float | None = Field(None, description="For a score: the mean level, from 0.")
     legend: dict[str, Content] | None = Field(None, description="For a score: its levels.")
     probabilities: dict[str, float] | None = Field(None, description="For all but a noul.")
-    confidence: float | None = Field(None, description="From 0 at chance to 1. No probability.")
+    confidence: float | None = Field(None, description="From 0 (chance) to 1. Not a probability.")
     route: Literal["act", "defer", "shadow"]
     action: Any = Field(description="What to do. Null unless the route is act.")
     propensity: Any = Field(description="The chance with which that action was taken.")
-    rule: Any = Field(None, description="Why it was deferred.")
+    rule: Any = Field(None, description="The rule that deferred the case.")
     fallback: str | None = Field(None, description="Where a deferred case should go.")
 
 
@@ -103,14 +106,14 @@ class Usage(BaseModel):
 class SystemOneResponse(BaseModel):
     id: str = Field(description="The same as the header x-typesafe-request-id.")
     model: str = Field(description="The head that answered.")
-    policy: int = Field(description="The version of the policy that routed.")
+    policy: int = Field(description="The version of the policy that chose the routes.")
     answers: dict[str, Answer]
     usage: Usage
 
 
 class OutcomesResponse(BaseModel):
     accepted: int = Field(description="How many outcomes are now on disk.")
-    orphans: list[str] = Field(description="Ids that the log lacks. They count if it gets them.")
+    orphans: list[str] = Field(description="Ids not in the log. They count if they arrive later.")
     unchecked: list[str] = Field(description="Ids not looked up, since the store was busy.")
 
 
@@ -130,5 +133,5 @@ class Health(BaseModel):
 
 class Error(BaseModel):
     detail: Any = Field(
-        description="A sentence; or error_type and message; or, for 422, a list of loc, msg, type."
+        description="A sentence, an error_type with a message, or for 422 a list of problems."
     )

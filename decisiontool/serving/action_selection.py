@@ -1,8 +1,8 @@
-"""From a head's answers to what is done about each: the policy first, and then any exploring."""
+"""Turns a head's predictions into actions: the policy routes each field, then exploration draws."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,83 +19,89 @@ from decisiontool.serving.live_model import LiveModel
 from decisiontool.stats.exploration import NONE, ExplorationRule
 from decisiontool.stats.scores import Flags, Floats, Ints
 
-AuxiliaryValues = dict[str, dict[str, float]]
+
+class RecordDecision(NamedTuple):
+    fields: list[FieldDecision]
+    auxiliary: dict[str, dict[str, float]]
+    """The probability of each label of each auxiliary channel."""
 
 
 def select_actions(
-    acting: LiveModel,
+    model: LiveModel,
     records: Sequence[Record],
     fits: Sequence[Fit],
     rule: ExplorationRule,
-    random: Any,
+    random: np.random.Generator,
     shadow: bool,
-) -> list[tuple[list[FieldDecision], AuxiliaryValues]]:
-    """For each record, its fields and its auxiliary values."""
-    head, rules = acting.predictor, policy_lookup.parse_rules(acting.policy)
-    owners = [place for place, record in enumerate(records) for _ in record.fields]
+) -> list[RecordDecision]:
+    """Predict, route and explore, and return one decision for each record."""
+    head, deployment = model.predictor, model.deployment
+    rules = policy_lookup.parse_rules(deployment.policy)
+    record_indices = [i for i, record in enumerate(records) for _ in record.fields]
     predicted = head.predict(records)
     fields, cases = predicted.fields, routing_cases.build_cases(predicted)
-    cases = routing_cases.with_auxiliary(head, cases, [records[i].state for i in owners])
-    other = None if acting.is_policy_compatible else router.OTHER_HEAD
-    gone = [
-        [acting.catalog.is_gone(m.question, m.label or key) for key in m.options]
-        for m in cases.option_sets
+    cases = routing_cases.with_auxiliary(head, cases, [records[i].state for i in record_indices])
+    mismatch = None if deployment.is_policy_compatible else router.OTHER_HEAD
+    retired = [
+        [deployment.catalog.is_gone(s.question, s.label or key) for key in s.options]
+        for s in cases.option_sets
     ]
+    tops = zip(record_indices, cases.option_set_index.tolist(), cases.top.tolist(), strict=True)
     forced = [
-        router.OVERLONG if fits[i].deferred else router.RETIRED if gone[menu][top] else other
-        for i, menu, top in zip(
-            owners, cases.option_set_index.tolist(), cases.top.tolist(), strict=True
-        )
+        router.OVERLONG if fits[i].deferred else router.RETIRED if retired[s][top] else mismatch
+        for i, s, top in tops
     ]
     cases = replace(cases, forced=forced)
     routes = router.route(rules, cases)
     acts = routes.acts
-    actions, propensities = _drawn(cases, acts, rules, rule, random.random(len(cases)), gone)
-    limits = {name: rules.for_question(name) for name in {field.question for field in fields}}
-    found: list[tuple[list[FieldDecision], AuxiliaryValues]] = [([], {}) for _ in records]
-    for case, (owner, field) in enumerate(zip(owners, fields, strict=True)):
-        own, top, (taken, auxiliary) = limits[field.question], int(cases.top[case]), found[owner]
-        explored = acts[case] and actions[case] != top
-        taken.append(
-            FieldDecision(
-                *(cases.case_probabilities(case).tolist(), top, float(cases.confidence[case])),
-                action=int(actions[case]) if acts[case] else None,
-                propensity=float(propensities[case]) if acts[case] else None,
-                rule=router.EXPLORED if explored else routes.rule[case],
-                threshold=_unless_nan(routes.threshold[case]),
-                tbd=_unless_nan(cases.tbd[case]),
-                fallback=own.fallback,
-                conformal=own.conformal,
-                separate=predicted.separate is not None and bool(predicted.separate[case]),
-                shadow=shadow,
-            )
+    actions, propensities = _explore(cases, acts, rules, rule, random.random(len(cases)), retired)
+    question_rules = {name: rules.for_question(name) for name in {f.question for f in fields}}
+    decisions = [RecordDecision([], {}) for _ in records]
+    for case, (i, field) in enumerate(zip(record_indices, fields, strict=True)):
+        top = int(cases.top[case])
+        decision = FieldDecision(
+            probabilities=cases.case_probabilities(case).tolist(),
+            top=top,
+            confidence=float(cases.confidence[case]),
+            action=int(actions[case]) if acts[case] else None,
+            propensity=float(propensities[case]) if acts[case] else None,
+            rule=router.EXPLORED if acts[case] and actions[case] != top else routes.rule[case],
+            threshold=_nan_to_none(routes.threshold[case]),
+            tbd=_nan_to_none(cases.tbd[case]),
+            fallback=question_rules[field.question].fallback,
+            conformal=question_rules[field.question].conformal,
+            separate=predicted.separate is not None and bool(predicted.separate[case]),
+            shadow=shadow,
         )
+        decisions[i].fields.append(decision)
         for (channel, label), values in cases.auxiliary.items():
-            auxiliary.setdefault(channel, {})[label] = float(values[case])
-    return found
+            decisions[i].auxiliary.setdefault(channel, {})[label] = float(values[case])
+    return decisions
 
 
-def _drawn(
+def _explore(
     cases: Cases,
     acts: Flags,
     rules: Rules,
     rule: ExplorationRule,
     uniforms: Floats,
-    gone: Sequence[list[bool]],
+    retired: Sequence[list[bool]],
 ) -> tuple[Ints, Floats]:
+    """Draw each case's action among the options that may be explored, with its propensity."""
     if rule.name == NONE:
         return cases.top, np.ones(len(cases))
     offered = np.arange(cases.sizes.max()) < cases.sizes[:, None]
     probabilities, allowed = unflatten_rows(cases.probabilities, cases.sizes), offered.copy()
-    by_menu = [
-        np.array(router.list_explorable(rules, menu)) & ~np.array(own)
-        for menu, own in zip(cases.option_sets, gone, strict=True)
+    explorable = [
+        np.array(router.list_explorable(rules, option_set)) & ~np.array(is_retired)
+        for option_set, is_retired in zip(cases.option_sets, retired, strict=True)
     ]
-    allowed[offered] = np.concatenate([by_menu[number] for number in cases.option_set_index])
-    allowed[~acts] = offered[~acts]  # Their draws are thrown away, but must be possible.
-    narrowed = None if (allowed == offered).all() else allowed
-    return rule.draw(probabilities, cases.sizes, uniforms, narrowed)
+    allowed[offered] = np.concatenate([explorable[index] for index in cases.option_set_index])
+    # A deferred case's draw is discarded, but it needs an option to draw from.
+    allowed[~acts] = offered[~acts]
+    mask = None if (allowed == offered).all() else allowed
+    return rule.draw(probabilities, cases.sizes, uniforms, mask)
 
 
-def _unless_nan(value: float) -> float | None:
+def _nan_to_none(value: float) -> float | None:
     return None if np.isnan(value) else float(value)

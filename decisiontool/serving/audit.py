@@ -1,9 +1,9 @@
-"""`audit show`, `verify` and `export`: the hash-chained record of a log's decisions."""
+"""Explains, verifies and exports the hash-chained audit trail of a log's decisions."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from decisiontool.context import Context, begin_read, find_log
 from decisiontool.data import files
 from decisiontool.errors import DecisionToolError, InputError
-from decisiontool.evaluation import routing_cases
+from decisiontool.evaluation.routing_cases import build_stored_option_set
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.routing.cases import Cases
 from decisiontool.runs import policy_lookup
@@ -24,13 +24,13 @@ from decisiontool_store.content import StoredQuestion
 from decisiontool_store.serving import audit_chain, decisions, policies
 from decisiontool_store.serving.policies import Policy
 
-# The store is let go between pages, so that a long chain holds up nobody.
+# The store's lock is released between pages, so that a long chain blocks no other command.
 _LINKS_PER_PAGE = 10_000
 
 
 @dataclass(frozen=True)
 class FieldExplanation:
-    """One decided field."""
+    """The audit record of one field of a decision. Options have their current names."""
 
     link: int
     hash: str
@@ -53,7 +53,7 @@ class FieldExplanation:
     limits: dict[str, Any]
     """The policy's rules for this question."""
     taken: str | None
-    """What was really done. The outcome is about this."""
+    """The action that was really taken, which is the one that the outcome judges."""
     outcome: bool | None
     correction: str | None
     suggestion: str | None = None
@@ -83,11 +83,11 @@ class AuditVerifyResult:
     log: str
     passed: bool
     records: int
-    """Those that were found intact."""
+    """The number of records that were found intact."""
     chain_head: str
-    """LINK:HASH of the last of them. Keep it elsewhere, and give it back as `expect`."""
+    """The last intact record, as LINK:HASH. Keep it elsewhere, and pass it back as `expect`."""
     link: int | None = None
-    """The first that is altered or missing."""
+    """The number of the first record that is altered or missing."""
     id: str | None = None
     problem: str | None = None
 
@@ -103,140 +103,132 @@ def show_decision(context: Context, /, id: str) -> DecisionExplanation:
     """Explain why a case was decided as it was."""
     with begin_read(context) as db:
         log = find_log(db, context)
-        if not (known := decisions.read_outcomes(db, log.log_id, id)):
+        if not (outcomes := decisions.read_outcomes(db, log.log_id, id)):
             raise InputError(
-                f"The log {log.name} has no decision {id!r}. Only `decide` makes audit records; "
-                "imported and simulated rows have none."
+                f"The log {log.name!r} has no decision {id!r}. Only `decide` and `serve` make "
+                "audit records, so imported and simulated rows have none."
             )
-    with begin_read(context, drain=False) as db:
-        links = decisions.read_links(db, log.log_id, known[0].link - 1, known[-1].link)
-        asked = content.read_questions(db, {link["question_id"] for link in links})
-        first = links[0]
+        links = decisions.read_links(db, log.log_id, outcomes[0].link - 1, outcomes[-1].link)
+        questions = content.read_questions(db, {link["question_id"] for link in links})
+        first, by_number = links[0], {link["link"]: link for link in links}
         policy = policies.read_by_version(db, log.log_id).get(first["policy_version"])
         head = policy_lookup.get_head_name(db, first["run_id"])
-        catalogue = OptionCatalog.load(db, log.log_id)
+        catalog = OptionCatalog.load(db, log.log_id)
     try:
-        found = _decision(log, known, links, asked, policy, head)
-        return replace(found, fields=[_by_name(each, catalogue) for each in found.fields])
+        state, structured = unpack_state(outcomes[0].state or "null")
+        return DecisionExplanation(
+            id=first["id"],
+            log=log.name,
+            decided_at=first["decided_at"] + "Z",
+            state=state,
+            state_digest=first["state_digest"],
+            head=head,
+            run_id=first["run_id"],
+            weights_sha256=first["weights_sha256"],
+            policy=first["policy_version"],
+            policy_name=policy.name if policy else None,
+            auxiliary=json.loads(first["auxiliary"]),
+            fields=[_explain(by_number[o.link], o, questions, policy, catalog) for o in outcomes],
+            structured=structured,
+        )
     except (ValueError, LookupError) as error:
         raise DecisionToolError(f"The record of {id!r} is damaged. Run `audit verify`.") from error
 
 
-def _by_name(field: FieldExplanation, catalogue: OptionCatalog) -> FieldExplanation:
-    """With options under today's names."""
-    name = partial(catalogue.get_name, field.question)
-    keys = ("label", "answer", "action", "taken", "correction", "suggestion")
-    named: dict[str, Any] = {key: (own := getattr(field, key)) and name(own) for key in keys}
-    return replace(
-        field, **named, probabilities={name(k): p for k, p in field.probabilities.items()}
-    )
-
-
-def _decision(
-    log: logs.Log,
-    known: list[decisions.DecisionOutcome],
-    links: list[dict[str, Any]],
-    asked: Mapping[str, StoredQuestion],
-    policy: Policy | None,
-    head: str,
-) -> DecisionExplanation:
-    first, by_link = links[0], {link["link"]: link for link in links}
-    state, structured = unpack_state(known[0].state or "null")
-    return DecisionExplanation(
-        *(first["id"], log.name, first["decided_at"] + "Z", state),
-        *(first["state_digest"], head, first["run_id"], first["weights_sha256"]),
-        *(first["policy_version"], policy.name if policy else None, json.loads(first["auxiliary"])),
-        fields=[_explained(by_link[each.link], each, asked, policy) for each in known],
-        structured=structured,
-    )
-
-
-def _explained(
+def _explain(
     link: Mapping[str, Any],
-    known: decisions.DecisionOutcome,
-    asked: Mapping[str, StoredQuestion],
+    outcome: decisions.DecisionOutcome,
+    questions: Mapping[str, StoredQuestion],
     policy: Policy | None,
+    catalog: OptionCatalog,
 ) -> FieldExplanation:
-    menu = routing_cases.build_stored_option_set(
-        link["question"], link["label"], asked[link["question_id"]]
-    )
-    case = Cases.from_padded([menu], np.array([link["probabilities"]]), np.zeros(1), np.zeros(1))
-    limits = policy and policy_lookup.parse_rules(policy).for_question(menu.question)
-    shared = ("link", "hash", "question", "label", "confidence", "tbd", "threshold", "rule")
+    question, probabilities = link["question"], link["probabilities"]
+    offered = build_stored_option_set(question, link["label"], questions[link["question_id"]])
+    case = Cases.from_padded([offered], np.array([probabilities]), np.zeros(1), np.zeros(1))
+    rules = policy and policy_lookup.parse_rules(policy).for_question(offered.question)
+    name = partial(catalog.get_name, question)
     return FieldExplanation(
-        **{key: link[key] for key in (*shared, "route", "action", "propensity", "suggestion")},
+        link=link["link"],
+        hash=link["hash"],
         intact=audit_chain.hash_link(link) == link["hash"],
-        answer=menu.options[case.top[0]],
-        probabilities=dict(zip(menu.options, link["probabilities"], strict=True)),
+        question=question,
+        label=name(link["label"]),
+        answer=name(offered.options[case.top[0]]),
+        probabilities=dict(zip(map(name, offered.options), probabilities, strict=True)),
+        confidence=link["confidence"],
         margin=float(case.margin[0]),
         entropy=float(case.entropy[0]),
-        limits=limits.model_dump(exclude={"questions", "costs"}) if limits else {},
-        taken=known.taken,
-        outcome=known.outcome,
-        correction=known.correction,
+        tbd=link["tbd"],
+        threshold=link["threshold"],
+        rule=link["rule"],
+        route=link["route"],
+        action=link["action"] and name(link["action"]),
+        propensity=link["propensity"],
+        limits=rules.model_dump(exclude={"questions", "costs"}) if rules else {},
+        taken=outcome.taken and name(outcome.taken),
+        outcome=outcome.outcome,
+        correction=outcome.correction and name(outcome.correction),
+        suggestion=link["suggestion"] and name(link["suggestion"]),
     )
 
 
-def _links(
+def _read_chain(
     context: Context, log: logs.Log, last: int
 ) -> Iterator[tuple[dict[str, Any], StoredQuestion | None]]:
-    after = 0
-    while after < last:
+    """Yield the records up to number `last`, each with its question if the store still has it."""
+    for after in range(0, last, _LINKS_PER_PAGE):
         with begin_read(context, drain=False) as db:
             page = decisions.read_links(db, log.log_id, after, min(after + _LINKS_PER_PAGE, last))
-            asked = content.read_questions(db, {link["question_id"] for link in page})
-        yield from ((link, asked.get(link["question_id"])) for link in page)
-        after = after + _LINKS_PER_PAGE if page else last
+            questions = content.read_questions(db, {link["question_id"] for link in page})
+        if not page:
+            return
+        yield from ((link, questions.get(link["question_id"])) for link in page)
 
 
 def verify_audit(context: Context, /, *, expect: str | None = None) -> AuditVerifyResult:
     """Check the audit chain, and each record's policy, question, state and logged action."""
     anchor = re.fullmatch(r"(?:(\d{1,18}):)?([0-9a-f]{64})", (expect or "").strip().lower())
     if expect is not None and anchor is None:
-        raise InputError(
-            f"--expect takes a chain head as `audit verify` prints it, not {expect!r}."
-        )
+        raise InputError(f"--expect takes a chain head from `audit verify`, not {expect!r}.")
     with begin_read(context) as db:
         log = find_log(db, context)
         last = audit_chain.read_last_link(db, log.log_id)[0]
         versions = policies.read_by_version(db, log.log_id)
-        unrecorded = decisions.find_first_unaudited(db, log.log_id)
+        unaudited_id = decisions.find_first_unaudited(db, log.log_id)
     digests = {version: policy.sha256 for version, policy in versions.items()}
     number, previous = 0, audit_chain.GENESIS_HASH
-    wanted, place = (anchor[2], int(anchor[1] or 0)) if anchor else (audit_chain.GENESIS_HASH, 0)
-    anchored = wanted == previous and not place
+    # The expected chain head must turn up in the chain, at its own number if it names one.
+    expected_hash, expected_link = (anchor[2], int(anchor[1] or 0)) if anchor else (previous, 0)
+    anchored = expected_hash == previous and not expected_link
 
-    def failure(problem: str, record_id: str | None, link: int | None = None) -> AuditVerifyResult:
-        head = f"{number}:{previous}"
-        return AuditVerifyResult(
-            log.name, False, number, head, link or number + 1, record_id, problem
-        )
+    def fail(problem: str, record_id: str | None, link: int | None = None) -> AuditVerifyResult:
+        head, link = f"{number}:{previous}", link or number + 1
+        return AuditVerifyResult(log.name, False, number, head, link, record_id, problem)
 
-    for link, asked in _links(context, log, last):
+    for link, question in _read_chain(context, log, last):
         if link["link"] > number + 1:
-            return failure("is missing", unrecorded)
-        if problem := _fault(link, number, previous, asked, digests):
-            return failure(problem, link["id"])
-        anchored = anchored or link["hash"] == wanted
-        if link["link"] == place and not anchored:
-            return failure("isn't the expected one: it or an earlier one was rewritten", link["id"])
+            return fail("is missing", unaudited_id)
+        if problem := _find_problem(link, number, previous, question, digests):
+            return fail(problem, link["id"])
+        anchored = anchored or link["hash"] == expected_hash
+        if link["link"] == expected_link and not anchored:
+            return fail("isn't the expected one: it or an earlier one was rewritten", link["id"])
         number, previous = link["link"], link["hash"]
-    if number < max(last, place) or unrecorded is not None:
-        return failure("is missing", unrecorded)
+    if number < max(last, expected_link) or unaudited_id is not None:
+        return fail("is missing", unaudited_id)
     if not anchored:
-        return failure(
-            "or one before it was rewritten or removed: none has that hash", None, number
-        )
+        return fail("or an earlier one was rewritten or removed: none has that hash", None, number)
     return AuditVerifyResult(log.name, True, number, f"{number}:{previous}")
 
 
-def _fault(
+def _find_problem(
     link: Mapping[str, Any],
     number: int,
     previous: str,
-    asked: StoredQuestion | None,
+    question: StoredQuestion | None,
     digests: Mapping[int, str],
 ) -> str | None:
+    """Return what is wrong with a record, given the number and the hash of the one before it."""
     if link["link"] <= number:
         return "is preceded by a repeated record"
     if audit_chain.hash_link(link) != link["hash"]:
@@ -245,7 +237,7 @@ def _fault(
         return "doesn't follow the one before it: one of the two was rewritten"
     if link["policy_sha256"] not in (None, digests.get(link["policy_version"], "")):
         return f"was decided under policy {link['policy_version']}, which was altered"
-    if asked is None or asked.question_id != link["question_id"]:
+    if question is None or question.question_id != link["question_id"]:
         return "has a question that was altered"
     if not link["state_agrees"]:
         return "has a state that was altered"
@@ -264,11 +256,12 @@ def export_audit(
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal written
-        for link, asked in _links(context, log, last):
-            menu = asked and routing_cases.build_stored_option_set(
-                link["question"], link["label"], asked
+        for link, question in _read_chain(context, log, last):
+            offered = question and build_stored_option_set(
+                link["question"], link["label"], question
             )
-            link["options"], written = menu and list(menu.options), written + 1
+            link["options"] = offered and list(offered.options)
+            written += 1
             # A record without a suggestion has exactly the values that its hash covers.
             yield {name: link[name] for name in columns if name != "suggestion" or link[name]}
 

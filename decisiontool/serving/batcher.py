@@ -1,4 +1,4 @@
-"""A thread that takes work from many others, and does whatever has gathered in one go."""
+"""Collects work from many threads, and does it in batches on one background thread."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -13,16 +13,16 @@ _IDLE_SECONDS = 0.5
 
 
 class DynamicBatcher(Generic[T, R]):
-    """It never waits for a batch to fill: a lone item starts at once, and load makes batches."""
+    """Never waits for a batch to fill. A lone item starts at once, and batches form under load."""
 
     def __init__(
         self,
         work: Callable[[list[T]], Sequence[R | Exception]],
-        most: int,
-        when_idle: Callable[[], None] = lambda: None,
+        max_size: int,
+        on_idle: Callable[[], None] = lambda: None,
     ) -> None:
-        """`work` gives each item its result or its error. `when_idle` must not raise."""
-        self._work, self._most, self._when_idle = work, most, when_idle
+        """`work` returns a result or an error for each item. `on_idle` must not raise."""
+        self._work, self._max_size, self._on_idle = work, max_size, on_idle
         self._queue: SimpleQueue[tuple[T, Future[R]] | None] = SimpleQueue()
         self._thread = Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -33,25 +33,26 @@ class DynamicBatcher(Generic[T, R]):
         return future
 
     def close(self) -> None:
-        """Finish what was submitted."""
+        """Finish the items that were submitted, and stop the thread."""
         self._queue.put(None)
         self._thread.join()
 
     def _run(self) -> None:
         while True:
             try:
-                taken = [self._queue.get(timeout=_IDLE_SECONDS)]
+                items = [self._queue.get(timeout=_IDLE_SECONDS)]
             except Empty:
-                self._when_idle()
+                self._on_idle()
                 continue
-            while len(taken) < self._most and not self._queue.empty():
-                taken.append(self._queue.get())
-            if wanted := [x for x in taken if x and x[1].set_running_or_notify_cancel()]:
-                self._settle(wanted)
-            if None in taken:
+            while len(items) < self._max_size and not self._queue.empty():
+                items.append(self._queue.get())
+            # Cancelled items are dropped. None is the signal to stop.
+            if batch := [x for x in items if x and x[1].set_running_or_notify_cancel()]:
+                self._process(batch)
+            if None in items:
                 return
 
-    def _settle(self, batch: Sequence[tuple[T, "Future[R]"]]) -> None:
+    def _process(self, batch: Sequence[tuple[T, "Future[R]"]]) -> None:
         try:
             results = self._work([item for item, _ in batch])
         except Exception as error:

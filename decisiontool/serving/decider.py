@@ -1,9 +1,9 @@
-"""`decide`: answer requests with a head, and log each decision before it is given out."""
+"""Implements `decide`, which answers requests and logs each decision before returning it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from io import BufferedIOBase
-from typing import Any
+from typing import Any, NotRequired, TypedDict, final
 
 from decisiontool import limits
 from decisiontool.context import Context, translate_store_errors
@@ -18,98 +18,108 @@ from decisiontool.serving.pipeline import DecideConfig, DecisionPipeline, Reply
 from decisiontool_store.errors import StoreError
 
 _REQUESTS_PER_BATCH = 512
-_DECISIONS_BETWEEN_FLUSHES = 5000
+_ENTRIES_BETWEEN_FLUSHES = 5000
+
+
+@final
+class ErrorReply(TypedDict):
+    """The reply to a request that was refused."""
+
+    line: NotRequired[int]
+    """The request's line number, if it came from a stream."""
+    id: str | None
+    error: str
 
 
 class Decider:
     """A loaded head that answers for one log. Make one with `Workspace.decider`."""
 
-    def __init__(self, answerer: DecisionPipeline, options: Choice | None) -> None:
-        self._answerer, self._given, self.log = answerer, options, answerer.log_name
-        self._usual: tuple[OptionCatalog, Choice | None] | None = None
-
-    def _logs_own(self) -> Choice | None:
-        """The question for a request that names no options."""
-        catalogue = self._answerer.live_model.catalog
-        if self._usual is None or self._usual[0] is not catalogue:
-            known = catalogue.list_active_names(DEFAULT_QUESTION)
-            offerable = 0 < len(known) <= limits.OPTIONS_PER_QUESTION
-            self._usual = catalogue, build_choice(known) if offerable else None
-        return self._usual[1]
+    def __init__(self, pipeline: DecisionPipeline, options: Choice | None) -> None:
+        self._pipeline, self._options, self.log = pipeline, options, pipeline.store.log_name
+        self._cached_question: tuple[OptionCatalog, Choice | None] | None = None
 
     @property
     def head(self) -> str:
-        return self._answerer.live_model.name
+        return self._pipeline.model.deployment.head_name
 
     @property
     def policy(self) -> int:
-        return self._answerer.live_model.policy.version
+        return self._pipeline.model.deployment.policy.version
 
-    def decide(self, batch: Iterable[Mapping[str, Any]]) -> list[Reply]:
-        """One reply for each request, in order. A bad request's reply has `error` and no answers.
+    def decide(self, batch: Iterable[Mapping[str, Any]]) -> list[Reply | ErrorReply]:
+        """Return one reply for each request, in order. Every decision is on disk by then.
 
-        When this returns, every decision in it is on disk.
+        An invalid request's reply has `error` and no answers.
         """
-        values = list(batch)
+        values, replies = list(batch), []
         with translate_store_errors():
-            return [
-                reply
-                for start in range(0, len(values), _REQUESTS_PER_BATCH)
-                for reply in self._batch(values[start : start + _REQUESTS_PER_BATCH])
-            ]
+            for start in range(0, len(values), _REQUESTS_PER_BATCH):
+                replies += self._decide_batch(values[start : start + _REQUESTS_PER_BATCH])
+        return replies
 
-    def stream(self, lines: BufferedIOBase) -> Iterator[list[Reply]]:
-        """Replies to JSON Lines, in batches of whatever has arrived. Errors carry their `line`."""
-        for waiting in request_parser.read_line_batches(lines):
-            for start in range(0, len(waiting), _REQUESTS_PER_BATCH):
-                numbers, values = [], []
-                for number, line in waiting[start : start + _REQUESTS_PER_BATCH]:
-                    numbers.append(number)
-                    try:
-                        values.append(request_parser.parse_line(line))
-                    except ValueError as error:
-                        values.append(error)
+    def stream(self, lines: BufferedIOBase) -> Iterator[list[Reply | ErrorReply]]:
+        """Answer JSON Lines, in batches of whatever has arrived. An error also has its `line`."""
+        for arrived in request_parser.read_line_batches(lines):
+            for start in range(0, len(arrived), _REQUESTS_PER_BATCH):
+                batch = arrived[start : start + _REQUESTS_PER_BATCH]
+                replies = self.decide(_parse_line(line) for _, line in batch)
                 yield [
                     {"line": number, **reply} if "error" in reply else reply
-                    for number, reply in zip(numbers, self.decide(values), strict=True)
+                    for (number, _), reply in zip(batch, replies, strict=True)
                 ]
 
-    def _batch(self, values: Sequence[Any]) -> list[Reply]:
-        answerer = self._answerer
-        if answerer.decision_log is not None:
-            with suppress(StoreError):  # They are safe where they are.
-                answerer.decision_log.flush(_DECISIONS_BETWEEN_FLUSHES)
-        answerer.refresh()
-        own = self._logs_own()
-        answered = answerer.answer([_request(value, self._given or own) for value in values], own)
+    def _decide_batch(self, values: Sequence[Any]) -> list[Reply | ErrorReply]:
+        if self._pipeline.config.logged:
+            with suppress(StoreError):  # The decisions are safe in the inbox.
+                self._pipeline.store.flush(_ENTRIES_BETWEEN_FLUSHES)
+        self._pipeline.refresh()
+        question = self._get_log_question()
+        requests = [_parse_request(value, self._options or question) for value in values]
         return [
-            _refusal(value, str(reply)) if isinstance(reply, Exception) else reply
-            for value, reply in zip(values, answered, strict=True)
+            _build_error_reply(value, result) if isinstance(result, Exception) else result
+            for value, result in zip(values, self._pipeline.answer(requests, question), strict=True)
         ]
 
+    def _get_log_question(self) -> Choice | None:
+        """Return a choice among the log's options, or None if it has none or too many."""
+        catalog = self._pipeline.model.deployment.catalog
+        if self._cached_question is None or self._cached_question[0] is not catalog:
+            names = catalog.list_active_names(DEFAULT_QUESTION)
+            is_offerable = 0 < len(names) <= limits.OPTIONS_PER_QUESTION
+            self._cached_question = catalog, build_choice(names) if is_offerable else None
+        return self._cached_question[1]
 
-def _request(value: Any, usual: Choice | None) -> DecisionRequest | ValueError:
+
+def _parse_line(line: bytes | None) -> Any:
+    """Return a line's JSON value, or the error that takes its place in the batch."""
     try:
-        return (
-            value if isinstance(value, ValueError) else request_parser.parse_request(value, usual)
-        )
+        return request_parser.parse_line(line)
     except ValueError as error:
         return error
 
 
-def _refusal(value: Any, why: str) -> Reply:
+def _parse_request(value: Any, default: Choice | None) -> DecisionRequest | ValueError:
+    if isinstance(value, ValueError):
+        return value
+    try:
+        return request_parser.parse_request(value, default)
+    except ValueError as error:
+        return error
+
+
+def _build_error_reply(value: Any, error: Exception) -> ErrorReply:
     record_id = None
     with suppress(ValueError):
         record_id = cells.parse_text(value.get("id")) if isinstance(value, Mapping) else None
-    return {"id": record_id, "error": why[:1000]}
+    return {"id": record_id, "error": str(error)[:1000]}
 
 
 def create_decider(
     context: Context, config: DecideConfig, options: option_lists.OptionsInput | None = None
 ) -> Decider:
     """Load a head once. `options` are for requests that name none, and default to the log's."""
-    usual = None if options is None else Choice(criteria=option_lists.read_options(options))
-    return Decider(DecisionPipeline(context, config), usual)
+    choice = None if options is None else Choice(criteria=option_lists.read_options(options))
+    return Decider(DecisionPipeline(context, config), choice)
 
 
 def decide(decider: Decider, request: Mapping[str, Any]) -> Reply:

@@ -1,113 +1,94 @@
-"""The head, the policy and the options of a running `decide`, which follow every change."""
+"""Keeps the head, the policy and the options of `decide` and `serve` in step with the store."""
 
 from copy import copy
 from dataclasses import replace
 
-from decisiontool.context import Context, begin_read, caution, note
-from decisiontool.evaluation.labelled import channel_validation
+from decisiontool.context import Context, caution, note
 from decisiontool.events import Progress
 from decisiontool.learning.predictor import Predictor
-from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.runs import heads, policy_lookup, run_lookup
-from decisiontool.runs.run_lookup import HeadRef
-from decisiontool_store import logs
+from decisiontool.runs import heads
+from decisiontool.runs.policy_lookup import describe_policy, parse_rules
+from decisiontool.runs.run_lookup import LIVE, START, HeadRef
+from decisiontool.serving.store import Deployment, ServingStore
 from decisiontool_store.feature_cache import FeatureLru
-from decisiontool_store.serving import promotions
-from decisiontool_store.serving.policies import Policy
 from decisiontool_store.tracking.runs import Run
 
-_FEATURE_BYTES = 8 << 20
+_FEATURE_CACHE_BYTES = 8 << 20
 
 
 class LiveModel:
-    run: Run | None
-    """None for an untrained head that has no run yet."""
-    head_ref: HeadRef
+    """A deployment with its head loaded. A head or policy named other than `live` stays fixed."""
+
+    deployment: Deployment
     predictor: Predictor
-    policy: Policy
-    catalog: OptionCatalog
 
     def __init__(
         self,
         context: Context,
-        log: str,
+        store: ServingStore,
         head: str | None,
         policy: str | int | None,
         profile: str | None,
         explores: bool,
     ) -> None:
-        """Only the head and the policy that aren't named, or are named `live`, ever change."""
-        self._context, self._log, self._profile, self._explores = context, log, profile, explores
-        self._head = head or (run_lookup.START if profile else run_lookup.LIVE)
-        self._policy = run_lookup.LIVE if policy is None else policy
-        self._loaded: str | None = None
-        self._recent = FeatureLru(_FEATURE_BYTES)
-        self._stamp = promotions.read_change_stamp(context.path)
-        self._read()
-
-    @property
-    def name(self) -> str:
-        return self.run.name if self.run else run_lookup.START
-
-    @property
-    def is_policy_compatible(self) -> bool:
-        return policy_lookup.is_compatible(self.policy, self.run)
+        self._context, self._store = context, store
+        self._profile, self._explores = profile, explores
+        self._head = head or (START if profile else LIVE)
+        self._policy = LIVE if policy is None else policy
+        self._loaded_id: str | None = None
+        self._features = FeatureLru(_FEATURE_CACHE_BYTES)
+        self._stamp = store.read_change_stamp()
+        self._load(validate=self._policy != LIVE)
 
     def refresh(self) -> None:
-        """It waits for the store only after a switch, so that no later request escapes one."""
-        if (stamp := promotions.read_change_stamp(self._context.path)) != self._stamp:
-            before = (self._loaded, self.policy.version)
-            self._read()
+        """Reload after a change, waiting for the store so that no later request misses it."""
+        if (stamp := self._store.read_change_stamp()) != self._stamp:
+            before = (self._loaded_id, self.deployment.policy.version)
+            self._load(validate=False)
             self._stamp = stamp
-            if before != (self._loaded, self.policy.version):
-                note(
-                    self._context,
-                    f"Now {self.name} decides, under {policy_lookup.describe_policy(self.policy)}.",
-                )
+            name, policy = self.deployment.head_name, self.deployment.policy
+            if before != (self._loaded_id, policy.version):
+                note(self._context, f"Now {name} decides, under {describe_policy(policy)}.")
 
-    def _read(self) -> None:
+    def open_log(self) -> Run:
+        """Make the log ready for this head's decisions, and return the run that they refer to."""
+        current = self.deployment
+        run = self._store.open_log(HeadRef(current.run) if current.run else current.head)
+        self.deployment = replace(current, run=run)
+        return run
+
+    def _load(self, validate: bool) -> None:
         context = self._context
-        named = self._policy != run_lookup.LIVE
-        with begin_read(context, drain=False) as db:
-            log = logs.find_by_name(db, self._log)
-            run = run_lookup.find_run(db, log, self._head)
-            head = heads.resolve_head(context, log, run, self._profile)
-            stored = run_lookup.find_stored_run(db, log, head)
-            policy = policy_lookup.find_policy(db, log, self._policy, stored)
-            if named and self._loaded is None:
-                policy_lookup.require_compatible(db, policy, stored)
-            owner = policy_lookup.get_head_name(db, policy.run_id)
-            self.catalog = OptionCatalog.load(db, log.log_id if log else None)
-        if named:
-            self._policy = policy.version
-        if named and self._loaded is None:
-            rules = policy_lookup.parse_rules(policy)
-            channel_validation.check_conditions(context, log, rules, stored)
-        key = run.run_id if run else run_lookup.START
-        if run is not None and self._head != run_lookup.LIVE:
-            self._head = run.run_id
-        if key != self._loaded:
-            own = replace(heads.make_resources(_without_bars(context)), recent=self._recent)
-            self.predictor = heads.load_predictor(context, head, log, own=own)
-            self._loaded = key
-        self.run, self.head_ref, self.policy = stored, head, policy
-        if not self.is_policy_compatible:
-            caution(
-                context,
-                f"The {policy_lookup.describe_policy(policy)} belongs to {owner}, so {self.name} defers "
-                "every case. Name a policy for it with --policy; policy 1 has no rules.",
-                "incompatible_policy",
+        new = self._store.read_deployment(
+            self._head, self._policy, self._profile, validate=validate
+        )
+        head_id = new.head.run.run_id if new.head.run else START
+        # A name such as `latest` must not come to mean something else later.
+        if self._policy != LIVE:
+            self._policy = new.policy.version
+        if self._head != LIVE and new.head.run:
+            self._head = head_id
+        if head_id != self._loaded_id:
+            resources = replace(
+                heads.make_resources(_hide_progress(context)), recent=self._features
             )
-        elif self._explores and policy_lookup.parse_rules(policy).max_risk is not None:
-            caution(
-                context,
-                "The policy's promise covers top options, and not explored ones.",
-                "exploration_outside_guarantee",
+            self.predictor = heads.load_predictor(context, new.head, new.log, None, resources)
+            self._loaded_id = head_id
+        self.deployment = new
+        if not new.is_policy_compatible:
+            warning = (
+                f"The {describe_policy(new.policy)} belongs to {new.policy_owner}, so "
+                f"{new.head_name} defers every case. Choose another with --policy. Policy 1 has "
+                "no rules, and suits any head."
             )
+            caution(context, warning, "incompatible_policy")
+        elif self._explores and parse_rules(new.policy).max_risk is not None:
+            warning = "The policy's guarantee covers top options, but not explored actions."
+            caution(context, warning, "exploration_outside_guarantee")
 
 
-def _without_bars(context: Context) -> Context:
-    """A bar for each batch would only get between the replies."""
+def _hide_progress(context: Context) -> Context:
+    """Return a context that drops progress events, which would draw a bar for every batch."""
     quiet = copy(context)
     quiet.on_event = lambda event: None if isinstance(event, Progress) else context.on_event(event)
     return quiet

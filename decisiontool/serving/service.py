@@ -1,37 +1,29 @@
-"""`serve` without its HTTP: many callers share one head and one log, a batch at a time."""
+"""Lets many threads share one head and one log, by answering their requests in batches."""
 
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from copy import copy
-from dataclasses import dataclass
-from datetime import date
 from threading import Event, Thread
 
 from decisiontool.context import Context, caution, translate_store_errors
 from decisiontool.errors import DecisionToolError, InputError, shorten_error
 from decisiontool.runs import run_lookup
 from decisiontool.schema.api import DecisionRequest
-from decisiontool.schema.questions import Noul, Question, Score, build_choice
+from decisiontool.schema.questions import Noul, Score, build_choice
 from decisiontool.schema.records import Record, build_fields
 from decisiontool.serving.batcher import DynamicBatcher
-from decisiontool.serving.outcome_intake import (
-    OutcomeIntake,
-    OutcomeIntakeResult,
-    OutcomeMismatchError,
-)
+from decisiontool.serving.outcome_intake import OutcomeIntakeResult, record_outcomes
 from decisiontool.serving.pipeline import DecideConfig, DecisionPipeline, Reply
-from decisiontool.stats.exploration import NONE
+from decisiontool.serving.store import Deployment
 from decisiontool_store.errors import StoreBusyError, StoreError
 from decisiontool_store.outcomes import OutcomeEvent
-from decisiontool_store.sql import utc_now
 
 MODEL_ALIASES = ("jev-latest", run_lookup.LIVE)
-"""What clients call whichever head answers. Any name that starts with `jev-` does too."""
+"""Model names that mean whichever head answers. So does any name that starts with `jev-`."""
 
 _REQUESTS_PER_BATCH = 64
-_OUTCOME_REQUESTS_PER_BATCH = 64
 _ENTRIES_BETWEEN_FLUSHES = 2000
 _FLUSH_POLL_SECONDS = 1.0
 _FAILURE_EXPIRY_SECONDS = 10.0
@@ -42,185 +34,169 @@ class UnknownModelError(InputError):
     """A request named a head other than the one that answers."""
 
 
-@dataclass(frozen=True)
-class ServiceStatus:
-    log: str
-    model: str
-    policy: int
-    created_on: date
-
-
 class DecisionService:
-    """Any thread may call it."""
+    """Answers requests and records outcomes on background threads. Any thread may call it."""
 
     def __init__(self, context: Context, config: DecideConfig) -> None:
         self._context = context = copy(context)
-        self._fault, self._fault_at = "", -_FAILURE_EXPIRY_SECONDS
+        self._failure, self._failed_at = "", -_FAILURE_EXPIRY_SECONDS
         with translate_store_errors():
-            self._answerer = answerer = DecisionPipeline(context, config)
-            answerer.open_log()
-        if answerer.exploration_rule.name != NONE:
-            caution(
-                context,
-                "Exploring changes an answer's `action`, and never its `choice`. A client that "
-                "goes by `choice` must name that action in each outcome.",
-                "exploration_changes_action",
+            self._pipeline = pipeline = DecisionPipeline(context, config)
+            if config.logged:
+                pipeline.model.open_log()
+        self.log_name = pipeline.store.log_name
+        if pipeline.explores:
+            warning = (
+                "Exploration changes an answer's `action`, but never its `choice`. A client that "
+                "acts on `choice` must name the action that it took in each outcome."
             )
+            caution(context, warning, "exploration_changes_action")
         self._warm_up()
         context.lock_timeout = _REFRESH_TIMEOUT_SECONDS
-        self.status = self._as_now()
-        self._decisions = DynamicBatcher(self._decide, _REQUESTS_PER_BATCH, self._follow)
-        self._outcomes: DynamicBatcher[Sequence[OutcomeEvent], OutcomeIntakeResult] | None = None
-        self._closing, self._keeper = Event(), Thread(target=self._keep, daemon=True)
-        if answerer.decision_log is not None:
-            self._reporting = OutcomeIntake(
-                context.path, answerer.decision_log.log_id, answerer.live_model
-            )
-            self._outcomes = DynamicBatcher(self._record, _OUTCOME_REQUESTS_PER_BATCH)
-        self._keeper.start()
+        self._decisions = DynamicBatcher(self._decide, _REQUESTS_PER_BATCH, self._preload)
+        self._outcomes = DynamicBatcher(self._record, _REQUESTS_PER_BATCH)
+        self._closing, self._flusher = Event(), Thread(target=self._flush_until_closed, daemon=True)
+        self._flusher.start()
 
-    def decide(self, request: DecisionRequest, model: str) -> "Future[Reply | None]":
-        """Done once the decision is on disk. A refusal is an InputError or a ValueError."""
-        return self._decisions.submit((request, model))
-
-    def request_refresh(self) -> "Future[Reply | None]":
-        """Done once `serving` shows every switch made before this call."""
-        return self._decisions.submit(None)
-
-    def record_outcomes(self, events: Sequence[OutcomeEvent]) -> "Future[OutcomeIntakeResult]":
-        if self._outcomes is None:
-            raise InputError("This server was started with --no-log, so it takes no outcomes.")
-        return self._outcomes.submit(events)
+    @property
+    def deployment(self) -> Deployment:
+        return self._pipeline.model.deployment
 
     @property
     def recent_failure(self) -> str | None:
-        """What has just gone wrong with the head or the store. It lapses, since a server that is
-        thought to be down gets no request with which to show that it is up again."""
-        return self._fault if time.monotonic() - self._fault_at < _FAILURE_EXPIRY_SECONDS else None
+        """What has just gone wrong with the head or the store, if anything has.
+
+        It expires, because a server that is reported as down gets no request to show its recovery.
+        """
+        is_recent = time.monotonic() - self._failed_at < _FAILURE_EXPIRY_SECONDS
+        return self._failure if is_recent else None
+
+    def decide(self, request: DecisionRequest, model: str) -> "Future[Reply | None]":
+        """Queue a request. The future is done once the decision is durable.
+
+        If the request is refused, the future raises `InputError` or `ValueError`.
+        """
+        return self._decisions.submit((request, model))
+
+    def request_refresh(self) -> "Future[Reply | None]":
+        """Return a future that is done once `deployment` shows every change made before now."""
+        return self._decisions.submit(None)
+
+    def record_outcomes(self, events: Sequence[OutcomeEvent]) -> "Future[OutcomeIntakeResult]":
+        """Queue outcomes. The future is done once they are durable."""
+        if not self._pipeline.config.logged:
+            raise InputError("This server was started with --no-log, so it takes no outcomes.")
+        return self._outcomes.submit(events)
 
     def close(self) -> None:
+        """Finish the queued work, and stop the threads."""
         self._decisions.close()
-        if self._outcomes is not None:
-            self._outcomes.close()
+        self._outcomes.close()
         self._closing.set()
-        self._keeper.join()
-
-    def _as_now(self) -> ServiceStatus:
-        acting = self._answerer.live_model
-        made = (acting.run and acting.run.created_at) or utc_now()
-        return ServiceStatus(
-            self._answerer.log_name, acting.name, acting.policy.version, made.date()
-        )
+        self._flusher.join()
 
     def _warm_up(self) -> None:
-        """Load every backbone now, or some request would outwait its client."""
-        self._warm = head = self._answerer.live_model.predictor
-        questions: list[Question] = [
-            build_choice(["yes", "no"]),
-            Noul(instructions="Is it ready?"),
-            Score(criteria=["low", "high"]),
-        ]
-        for q in questions:
+        """Load every backbone now, so that no client times out while one loads."""
+        self._warm_head = head = self._pipeline.model.predictor
+        choice = build_choice(["yes", "no"])
+        for q in (choice, Noul(instructions="Is it ready?"), Score(criteria=["low", "high"])):
             fields = build_fields(q.type, q.type, q.instructions, q.options())
             try:
                 head.predict([Record("warm-up", "Ready.", tuple(fields))])
             except InputError:
-                continue  # It doesn't take this type, which a request that asks it will be told.
+                continue  # The head doesn't support this type, and says so to any request for it.
             except DecisionToolError as error:
-                if q is questions[0]:
+                if q is choice:
                     raise
-                caution(
-                    self._context,
-                    f"{q.type} questions can't be answered yet. {error.summary}",
-                    "unanswerable_question_type",
-                )
+                warning = f"{q.type} questions can't be answered yet. {error.summary}"
+                caution(self._context, warning, "unanswerable_question_type")
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
+    def _track_failures(self) -> Iterator[None]:
         try:
             with translate_store_errors():
                 yield
-        except InputError as error:  # Only the server's own settings can be at fault here.
-            self._note_fault(error)
-            raise DecisionToolError(error.summary) from error
         except Exception as error:
-            self._note_fault(error)
+            self._record_failure(error)
+            if isinstance(error, InputError):  # The server's settings are at fault, not a request.
+                raise DecisionToolError(error.summary) from error
             raise
 
-    def _note_fault(self, error: Exception) -> None:
-        if (fault := shorten_error(error)) != self.recent_failure:
-            caution(self._context, f"Requests are failing: {fault}.", "requests_failing")
-        self._fault, self._fault_at = fault, time.monotonic()
+    def _record_failure(self, error: Exception) -> None:
+        if (failure := shorten_error(error)) != self.recent_failure:
+            caution(self._context, f"Requests are failing: {failure}.", "requests_failing")
+        self._failure, self._failed_at = failure, time.monotonic()
 
     def _refresh(self) -> None:
         try:
-            self._answerer.refresh()
+            self._pipeline.refresh()
         except StoreBusyError:
-            # An import may hold the store for longer than any client waits.
+            # An import may hold the store for longer than any client waits, so later attempts
+            # don't wait at all.
             if self._context.lock_timeout:
-                why = "Another command holds the store, so the last switch waits until it is done."
-                caution(self._context, why, "refresh_failed")
+                warning = (
+                    "Another command holds the store, so the latest change waits until it ends."
+                )
+                caution(self._context, warning, "refresh_failed")
             self._context.lock_timeout = 0
         else:
             self._context.lock_timeout = _REFRESH_TIMEOUT_SECONDS
-            self.status = self._as_now()
 
-    def _follow(self) -> None:
-        """So that a promotion in a quiet hour costs no request its loading time."""
-        with suppress(Exception), self._watched():
+    def _preload(self) -> None:
+        """Load a newly promoted head while idle, so that no request has to wait for it."""
+        with suppress(Exception), self._track_failures():
             self._refresh()
-            if self._warm is not self._answerer.live_model.predictor:
+            if self._warm_head is not self._pipeline.model.predictor:
                 self._warm_up()
 
     def _decide(
         self, batch: list[tuple[DecisionRequest, str] | None]
     ) -> list[Reply | Exception | None]:
-        with self._watched():
+        """Answer a batch. An item that is None asks only for the refresh."""
+        with self._track_failures():
             self._refresh()
-            answered = iter(self._isolated([self._named(*each) for each in batch if each]))
-        return [next(answered) if each else None for each in batch]
+            results = iter(self._answer([self._check_model(*item) for item in batch if item]))
+        return [next(results) if item else None for item in batch]
 
-    def _named(self, request: DecisionRequest, model: str) -> DecisionRequest | Exception:
-        serving = self.status
-        if model.startswith("jev-") or model in (*MODEL_ALIASES, serving.model):
+    def _check_model(self, request: DecisionRequest, model: str) -> DecisionRequest | Exception:
+        head = self.deployment.head_name
+        if model.startswith("jev-") or model in (*MODEL_ALIASES, head):
             return request
-        return UnknownModelError(
-            f"no model is called {model[:100]} here. Use {MODEL_ALIASES[0]}, or {serving.model}"
-        )
+        message = f"no model is called {model[:100]} here. Use {MODEL_ALIASES[0]}, or {head}"
+        return UnknownModelError(message)
 
-    def _isolated(self, requests: Sequence[DecisionRequest | Exception]) -> list[Reply | Exception]:
-        """What breaks the head, such as a corrupt image, fails its own request and no other."""
+    def _answer(self, requests: Sequence[DecisionRequest | Exception]) -> list[Reply | Exception]:
+        """Answer the requests together, or one by one if that fails.
+
+        A request that breaks the head, as a corrupt image does, then fails alone.
+        """
         try:
-            return self._answerer.answer(requests)
+            return self._pipeline.answer(requests)
         except StoreError:
             raise
-        except InputError as error:
-            failure: Exception = error
-        except ValueError as error:  # Not a refusal, which would have been returned.
-            failure = RuntimeError(shorten_error(error))
         except Exception as error:
             failure = error
         if len(requests) > 1:
-            return [self._isolated([each])[0] for each in requests]
+            return [self._answer([request])[0] for request in requests]
         if not isinstance(failure, InputError):
-            self._note_fault(failure)
+            if isinstance(failure, ValueError):  # Refusals are returned, so this one is a bug.
+                failure = RuntimeError(shorten_error(failure))
+            self._record_failure(failure)
         return [failure]
 
     def _record(
-        self, sendings: list[Sequence[OutcomeEvent]]
-    ) -> list[OutcomeIntakeResult | OutcomeMismatchError]:
-        with self._watched():
-            return self._reporting.record(sendings)
+        self, batch: list[Sequence[OutcomeEvent]]
+    ) -> Sequence[OutcomeIntakeResult | Exception]:
+        with self._track_failures():
+            return record_outcomes(self._pipeline.store, self.deployment.catalog, batch)
 
-    def _keep(self) -> None:
-        said = ""
-        while (log := self._answerer.decision_log) and not self._closing.wait(_FLUSH_POLL_SECONDS):
+    def _flush_until_closed(self) -> None:
+        last_failure = ""
+        while self._pipeline.config.logged and not self._closing.wait(_FLUSH_POLL_SECONDS):
             try:
-                log.flush(_ENTRIES_BETWEEN_FLUSHES)
-            except Exception as error:  # Requests are still answered, and safe in the inbox.
-                if said != (said := shorten_error(error)):
-                    caution(
-                        self._context,
-                        f"Decisions can't be moved into the store: {said}.",
-                        "flush_failed",
-                    )
+                self._pipeline.store.flush(_ENTRIES_BETWEEN_FLUSHES)
+            except Exception as error:  # Requests are still answered, and are safe in the inbox.
+                if (failure := shorten_error(error)) != last_failure:
+                    warning = f"Decisions can't be moved into the store: {failure}."
+                    caution(self._context, warning, "flush_failed")
+                last_failure = failure

@@ -1,4 +1,4 @@
-"""What the official client gets from a real server."""
+"""Tests what the official client gets from the server."""
 
 import json
 import re
@@ -17,7 +17,7 @@ QUESTIONS = {
 }
 
 
-def test_the_three_types_come_as_the_api_defines_them(server):
+def test_choice_noul_and_score_answers_follow_the_api(server):
     reply = server.sdk().system_one(STATE, QUESTIONS)
     wake, team, when = (reply.answers[name] for name in QUESTIONS)
     assert 0 < wake.noul < 1
@@ -33,7 +33,8 @@ def test_the_three_types_come_as_the_api_defines_them(server):
     spread = sum(q * abs(i - top) for i, q in enumerate(levels))
     assert when.confidence == pytest.approx(max(0, 1 - spread))
     assert list(when.legend.values()) == ["today", "again", "now", "urgent"]
-    assert (reply.model, reply.usage.output_tokens) == ("start", 0)
+    assert reply.model == "start"
+    assert reply.usage.output_tokens == 0
     assert reply.usage.input_tokens > 0
 
 
@@ -53,11 +54,11 @@ def rounded(value):
     return json.loads(json.dumps(value), parse_float=lambda text: round(float(text), 4))
 
 
-def test_77_options_arrive_compressed(server):
+def test_a_request_that_the_sdk_compresses_is_read(server):
     seen, options = [], {f"queue_number_{i}": None for i in range(76)} | {"fraud": "stolen scam"}
     with httpx2.Client(event_hooks={"request": [seen.append]}) as http:
         reply = server.sdk(http_client=http).system_one(
-            "stolen scam", {"team": Choice(criteria=options)}
+            "fraud scam", {"team": Choice(criteria=options)}
         )
     assert seen[0].headers["content-encoding"] == "zstd"
     team = reply.answers["team"]
@@ -66,7 +67,7 @@ def test_77_options_arrive_compressed(server):
 
 def test_every_listed_model_answers(server):
     client = server.sdk()
-    names = [each.name for each in client.models.list().models]
+    names = [model.name for model in client.models.list().models]
     assert names == ["start", "jev-latest", "live"]
     for name in (*names, "jev-1.14.0"):
         assert client.system_one("pin", QUESTIONS, model=name).model == "start"
@@ -79,9 +80,9 @@ def test_requests_that_share_a_batch_each_get_their_own_answer(server, make_requ
         for i, state in enumerate(states)
     ]
     with ThreadPoolExecutor(16) as threads:
-        got = list(threads.map(lambda each: server.send("/v1/systemone", each), bodies))
+        replies = list(threads.map(lambda body: server.send("/v1/systemone", body), bodies))
     alone = server.workspace.decider(logged=False)
-    for i, (reply, sent) in enumerate(zip(got, bodies, strict=True)):
+    for i, (reply, sent) in enumerate(zip(replies, bodies, strict=True)):
         assert reply.status == (400 if i % 7 == 0 else 200)
         if reply.status == 200:
             p, q = (x["answers"]["answer"] for x in (reply.body, *alone.decide([sent])))
@@ -91,11 +92,12 @@ def test_requests_that_share_a_batch_each_get_their_own_answer(server, make_requ
 def test_a_retry_under_the_callers_id_is_logged_once(server):
     first, second, other = (server.ask(s, id="order-7") for s in ("pin", "pin", "hotel"))
     assert second.body == first.body | {"repeated": True}
-    assert (second.headers["x-typesafe-request-id"], other.status) == ("order-7", 400)
+    assert second.headers["x-typesafe-request-id"] == "order-7"
+    assert other.status == 400
     assert len(server.workspace.show_decision("order-7").fields) == 1
 
 
-def test_the_routes_are_described_without_a_key_or_another_host(server):
+def test_the_docs_need_no_key_and_load_nothing_external(server):
     health, schema, page = (
         server.send(path, authorization="") for path in ("/health", "/openapi.json", "/docs")
     )
@@ -107,7 +109,7 @@ def test_the_routes_are_described_without_a_key_or_another_host(server):
     assert not re.search(r"""(src|href)=["'](https?:)?//""", page.body)
 
 
-def test_the_guides_client_runs_as_it_is_printed(server, monkeypatch, capsys):
+def test_the_example_in_the_serving_guide_runs(server, monkeypatch, capsys):
     guide = (Path(__file__).parents[2] / "docs/guides/serving.md").read_text(encoding="utf-8")
     monkeypatch.setenv("TYPESAFE_BASE_URL", server.url)
     monkeypatch.setenv("TYPESAFE_API_KEY", server.key)

@@ -33,17 +33,18 @@ def test_the_client_raises_its_own_class_with_our_reason(server, client, call, e
     assert raised.value.request_id
 
 
-def test_a_base_url_with_v1_is_told_so(server):
+def test_a_base_url_that_ends_in_v1_gets_a_hint(server):
     with pytest.raises(sdk.TypeSafeNotFoundError, match="base URL has no /v1"):
         server.sdk(base_url=f"{server.url}/v1").system_one("pin", ASK)
 
 
 @pytest.mark.parametrize("path", ["/v1/systemone", "/v1/outcomes", "/v1/models", "/health/../v1"])
 def test_no_key_is_403_and_a_wrong_one_401(server, path):
-    given = ("", "Bearer", f"Basic {server.key}", f"Bearer {server.key}x", "Bearer é")
-    got = [server.send(path, {}, authorization=each) for each in given]
-    assert [reply.status for reply in got] == [403, 403, 403, 401, 401]
-    assert {reply.body["detail"]["error_type"] for reply in got} == {"authentication_error"}
+    headers = ("", "Bearer", f"Basic {server.key}", f"Bearer {server.key}x", "Bearer é")
+    replies = [server.send(path, {}, authorization=header) for header in headers]
+    assert [reply.status for reply in replies] == [403, 403, 403, 401, 401]
+    assert {reply.body["detail"]["error_type"] for reply in replies} == {"authentication_error"}
+    assert replies[-1].headers["www-authenticate"] == "Bearer"
 
 
 @pytest.mark.parametrize(
@@ -64,11 +65,11 @@ def test_no_key_is_403_and_a_wrong_one_401(server, path):
         ({"state": [0] * 300_000}, {"error_type": "max_tokens_exceeded"}),
     ],
 )
-def test_a_fault_of_meaning_is_400_in_the_apis_form(server, change, detail):
+def test_a_request_past_a_limit_or_with_a_bad_question_is_400(server, change, detail):
     reply = server.ask(**change)
     assert reply.status == 400
-    found = reply.body["detail"]
-    assert detail in found if isinstance(detail, str) else detail.items() <= found.items()
+    actual = reply.body["detail"]
+    assert detail in actual if isinstance(detail, str) else detail.items() <= actual.items()
 
 
 def test_the_long_context_header_lifts_the_limit_on_text(server, make_request):
@@ -77,7 +78,7 @@ def test_the_long_context_header_lifts_the_limit_on_text(server, make_request):
     assert server.send("/v1/systemone", make_request("a" * 1_000_001), **long).status == 400
 
 
-def test_a_fault_of_form_is_422_with_its_place(server):
+def test_a_schema_violation_is_422_with_its_location(server):
     reply = server.ask(questions={"harm": {"type": "score"}})
     (problem,) = reply.body["detail"]
     assert (reply.status, problem["type"]) == (422, "missing")
@@ -89,7 +90,7 @@ def test_a_fault_of_form_is_422_with_its_place(server):
     [b"[" * 65 + b"]" * 65, b"[" * 100_000, b'"\xff"', b"null", b'"a'],
     ids=lambda state: repr(state[:8]),
 )
-def test_what_is_no_json_or_nests_too_deep_is_422(server, make_request, state):
+def test_invalid_or_deeply_nested_json_is_422(server, make_request, state):
     sent = json.dumps(make_request("HERE")).encode().replace(b'"HERE"', state)
     assert server.send("/v1/systemone", sent).status == 422
 
@@ -110,8 +111,8 @@ def test_bodies_are_bounded_as_sent_and_as_decompressed(server, make_request):
     assert status(good, content_encoding="gzip") == status(good, content_type="text/plain") == 415
 
 
-def test_what_is_decompressed_counts_towards_the_bytes_in_hand(server, make_request):
-    """The requests wait, since the inbox is locked."""
+def test_decompressed_bytes_count_towards_the_limit_on_bytes_in_flight(server, make_request):
+    """The inbox is locked, so that the requests pile up."""
     packed = zstd.compress(json.dumps(make_request()).encode() + b" " * (30 << 20))
     with ThreadPoolExecutor(9) as threads:
         with closing(sqlite3.connect(server.workspace.path / "inbox.sqlite")) as db:
@@ -130,7 +131,7 @@ def test_a_head_that_fails_shows_in_the_health_route(serve, workspace, tiny_prof
     Path("broken.toml").write_text(
         f'extends = "{tiny_profile}"\n[head.noul]\ntype = "pair"\nbackbone = "./absent"'
     )
-    server = serve("--profile", "broken.toml")
+    server = serve(profile="broken.toml")
     assert (server.ask().status, server.send("/health").status) == (200, 200)
     assert server.ask(questions={"q": {"type": "noul", "instructions": "urgent"}}).status == 503
     assert (server.send("/health").status, server.ask().status) == (503, 200)
@@ -150,13 +151,14 @@ def test_a_path_or_a_link_is_never_opened(server, tmp_path):
             listener.accept()
 
 
-def test_a_head_that_reads_no_images_says_so(server):
+def test_a_head_that_reads_no_images_says_so(serve, tiny_profile):
+    server = serve(profile=tiny_profile)
     with pytest.raises(sdk.TypeSafeBadRequestError, match="images"):
         server.sdk().system_one({"photo": sdk.Image(b"\x89PNG\r\n\x1a\n")}, ASK)
 
 
-def test_a_server_with_no_key_under_overload_and_failure(serve, tiny_default_profile, make_request):
-    server = serve("--max-waiting", 1)
+def test_a_server_with_no_key_under_overload_and_failure(serve, fake_predictor, make_request):
+    server = serve(max_waiting=1)
     client = server.sdk()
     for headers in ({"Host": "elsewhere.example"}, {"Origin": "https://elsewhere.example"}):
         with pytest.raises(sdk.TypeSafePermissionDeniedError, match="loopback"):
@@ -168,7 +170,7 @@ def test_a_server_with_no_key_under_overload_and_failure(serve, tiny_default_pro
         slow.putheader("content-length", len(sent))
         slow.putheader("expect", "100-continue")
         slow.endheaders()
-        assert b"100 Continue" in slow.sock.recv(100)  # So it has the only place now.
+        assert b"100 Continue" in slow.sock.recv(100)  # This request now fills the queue.
         with pytest.raises(sdk.TypeSafeRateLimitError) as raised:
             client.system_one("pin", ASK)
         assert (raised.value.headers["retry-after"], server.send("/health").status) == ("1", 200)

@@ -16,7 +16,7 @@ def picture(colour):
 
 
 def test_an_image_is_read_from_a_part_or_base64_and_kept_for_training(serve, media_profile):
-    server = serve("--profile", media_profile)
+    server = serve(profile=media_profile)
     client, workspace = server.sdk(), server.workspace
 
     sent = client.system_one({"note": "help", "photo": Image(picture("red"))}, ASK)
@@ -25,8 +25,8 @@ def test_an_image_is_read_from_a_part_or_base64_and_kept_for_training(serve, med
     inline = server.ask({"note": "help", "photo": "<p>"}, assets={"<p>": asset})
     (kept,) = (workspace.path / "media").iterdir()
     assert kept.read_bytes() == picture("red")
-    for own in (sent.request_id, inline.body["id"]):
-        state = workspace.show_decision(own).state
+    for record_id in (sent.request_id, inline.body["id"]):
+        state = workspace.show_decision(record_id).state
         assert state == {"note": "help", "images": [f"media:{kept.name}"]}
 
     for content, words in ((picture("red")[:60], "<image:"), (b"GIF89a", "neither PNG nor JPEG")):

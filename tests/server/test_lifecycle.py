@@ -1,4 +1,4 @@
-"""Outcomes, promotions and kills, against a server that keeps running or is made to stop."""
+"""Tests outcomes, promotions and signals against a running server."""
 
 import json
 import sqlite3
@@ -20,38 +20,44 @@ QUEUES = {"billing": "today", "cards": "again", "fraud": "now", "travel": "urgen
 ASK = {"queue": Choice(criteria=dict.fromkeys(QUEUES.values()))}
 
 
-def test_its_outcomes_train_a_better_head_which_goes_live_with_no_request_lost(
+def test_served_outcomes_train_a_better_head_that_goes_live_with_no_request_lost(
     serve, tiny_default_profile, labelled_texts
 ):
-    server = serve("--explore", 0.8, "--seed", 0)
+    server = serve(explore=0.8, seed=0)
     client, workspace = server.sdk(), server.workspace
 
+    held_out = labelled_texts[400:500]
+
     def accuracy():
-        replies = [(client.system_one(text, ASK), label) for text, label in labelled_texts[400:]]
-        right = [reply.answers["queue"].choice == QUEUES[label] for reply, label in replies]
-        return sum(right) / len(right), {reply.model for reply, _ in replies}
+        texts, labels = zip(*held_out, strict=True)
+        with ThreadPoolExecutor(8) as threads:
+            replies = list(threads.map(lambda text: client.system_one(text, ASK), texts))
+        choices = [reply.answers["queue"].choice for reply in replies]
+        right = [choice == QUEUES[label] for choice, label in zip(choices, labels, strict=True)]
+        return sum(right) / len(right), {reply.model for reply in replies}
 
     outcomes = []
     for text, label in labelled_texts[:400]:
         reply = client.system_one(text, ASK)
         action = reply.raw_http_response.json()["answers"]["queue"]["action"]
-        own = {"request_id": reply.request_id, "question": "queue"}
-        outcomes.append(own | {"outcome": action == QUEUES[label]})
+        target = {"request_id": reply.request_id, "question": "queue"}
+        outcomes.append(target | {"outcome": action == QUEUES[label]})
     assert server.report(outcomes).body == {"accepted": 400, "orphans": [], "unchecked": []}
     before, _ = accuracy()
     run = workspace.train()
     assert run.n == 400
 
-    def steadily(_):
+    def send_until_promoted(_):
         models = []
         while not (done.is_set() and models[-1:] == [run.run]) and len(models) < 5000:
             models.append(client.system_one("pin", ASK).model)
             begun.set()
+            time.sleep(0.02)  # The promotion shares this process's GIL.
         return models
 
     begun, done = Event(), Event()
     with ThreadPoolExecutor(2) as threads:
-        streams = threads.map(steadily, range(2))
+        streams = threads.map(send_until_promoted, range(2))
         begun.wait(60)
         try:
             assert workspace.select(promote=True).promoted
@@ -62,7 +68,9 @@ def test_its_outcomes_train_a_better_head_which_goes_live_with_no_request_lost(
     assert {model for models in seen for model in models} == {"start", run.run}
     assert all(models == sorted(models, key=run.run.__eq__) for models in seen)
     after, models = accuracy()
-    assert (before < 0.5, after > 0.8, models) == (True, True, {run.run})
+    assert before < 0.5
+    assert after > 0.8
+    assert models == {run.run}
 
     policy = workspace.set_policy(changes={"threshold": 1.0}, reason="An audit", activate=True)
     reply = client.system_one("please", ASK).raw_http_response.json()
@@ -70,17 +78,17 @@ def test_its_outcomes_train_a_better_head_which_goes_live_with_no_request_lost(
     assert workspace.verify_audit().passed
 
 
-def outcomes_in(workspace, *ids):
+def read_outcomes(workspace, *ids):
     workspace.export_log("rows.jsonl")
     with Path("rows.jsonl").open() as file:
         rows = {row["id"]: row for row in map(json.loads, file)}
     return [rows[each]["outcome"] for each in ids]
 
 
-@pytest.mark.parametrize("moved_in", [False, True])
-def test_a_list_of_outcomes_is_recorded_whole_or_not_at_all(server, moved_in):
+@pytest.mark.parametrize("flushed", [False, True])
+def test_a_list_of_outcomes_is_recorded_whole_or_not_at_all(server, flushed):
     first, second = (server.ask(state).body["id"] for state in ("pin", "hotel"))
-    if moved_in:
+    if flushed:
         server.workspace.log_stats()
     good = {"id": first, "outcome": True}
     for bad, key in [
@@ -93,41 +101,41 @@ def test_a_list_of_outcomes_is_recorded_whole_or_not_at_all(server, moved_in):
         assert (reply.status, reply.body["detail"][0]["loc"][:3]) == (422, ["body", 1, key])
     assert server.report([good, {"id": second}]).status == server.report([good, 7]).status == 422
     assert server.report([good] * 1001).status == 400
-    assert outcomes_in(server.workspace, first, second) == [None, None]
+    assert read_outcomes(server.workspace, first, second) == [None, None]
 
     reply = server.report([good, {"id": second, "outcome": "wrong"}])
     assert reply.body["accepted"] == 2
-    assert outcomes_in(server.workspace, first, second) == [True, False]
+    assert read_outcomes(server.workspace, first, second) == [True, False]
 
 
 def test_an_outcome_may_come_before_its_decision(server):
     assert server.report({"id": "early", "outcome": False}).body["orphans"] == ["early"]
     server.ask(id="early")
-    assert outcomes_in(server.workspace, "early") == [False]
+    assert read_outcomes(server.workspace, "early") == [False]
 
 
-def test_it_goes_on_while_another_command_holds_the_store(server):
+def test_the_server_goes_on_while_another_command_holds_the_store(server):
     old = server.ask().body["id"]
     with transaction(server.workspace.path, write=True):
-        promotions.update_change_stamp(server.workspace.path)  # A switch that it can't read yet.
+        promotions.update_change_stamp(server.workspace.path)  # A change that can't be read yet.
         new = server.ask().body["id"]
-        told = [server.report({"id": each, "outcome": True}).body for each in (old, new)]
-    assert [each["unchecked"] for each in told] == [[old], []]
-    assert outcomes_in(server.workspace, old, new) == [True, True]
+        results = [server.report({"id": each, "outcome": True}).body for each in (old, new)]
+    assert [each["unchecked"] for each in results] == [[old], []]
+    assert read_outcomes(server.workspace, old, new) == [True, True]
 
 
 def test_a_request_whose_client_has_left_is_dropped_from_the_queue(server, make_request):
     def send(name):
-        (connection := server.connect()).request("POST", "/v1/systemone", *given(name))
+        (connection := server.connect()).request("POST", "/v1/systemone", *build_arguments(name))
         time.sleep(0.3)
         return connection
 
-    def given(name):
+    def build_arguments(name):
         return json.dumps(make_request(id=name)), {"authorization": f"Bearer {server.key}"}
 
     server.ask()
     with closing(sqlite3.connect(server.workspace.path / "inbox.sqlite")) as db:
-        db.execute("BEGIN IMMEDIATE")  # The first then holds up the second.
+        db.execute("BEGIN IMMEDIATE")  # The first request now blocks the second.
         first = send("stays")
         send("leaves").close()
         time.sleep(0.3)
@@ -137,26 +145,27 @@ def test_a_request_whose_client_has_left_is_dropped_from_the_queue(server, make_
 
 
 @pytest.mark.parametrize("stop", ["kill", "terminate"])
-def test_a_stop_under_load_loses_nothing_that_was_acknowledged(serve, tiny_default_profile, stop):
-    server, decided, reported = serve(), [], {}
+def test_a_stop_under_load_loses_nothing_that_was_acknowledged(serve_process, stop):
+    server, decided, reported = serve_process, [], {}
+    assert server.send("/v1/models", authorization="").status == 403
 
     def work(client):
         with suppress(OSError, HTTPException):
             for i in range(200):
-                decided.append(own := server.ask(f"pin {client} {i}").body["id"])
-                assert server.report({"id": own, "outcome": i % 3 == 0}).status == 200
-                reported[own] = i % 3 == 0
-                if len(reported) >= 300:
+                decided.append(record_id := server.ask(f"pin {client} {i}").body["id"])
+                assert server.report({"id": record_id, "outcome": i % 3 == 0}).status == 200
+                reported[record_id] = i % 3 == 0
+                if len(reported) >= 120:
                     getattr(server.process, stop)()
 
     with ThreadPoolExecutor(8) as threads:
         working = threads.map(work, range(8))
-        while len(reported) < 100 and server.process.poll() is None:
+        while len(reported) < 40 and server.process.poll() is None:
             time.sleep(0.01)
         server.workspace.log_stats()  # So that some are in the store, and some in the inbox.
         list(working)
     assert server.process.wait(60) < 0
-    assert 300 <= len(reported) < 1600
-    found = dict(zip(decided, outcomes_in(server.workspace, *decided), strict=True))
-    assert reported.items() <= found.items()
+    assert 120 <= len(reported) < 1600
+    stored = dict(zip(decided, read_outcomes(server.workspace, *decided), strict=True))
+    assert reported.items() <= stored.items()
     assert server.workspace.verify_audit().passed

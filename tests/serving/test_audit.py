@@ -1,27 +1,26 @@
 import hashlib
 import json
+import shutil
 
 import pytest
 
 from decisiontool_store.serving import audit_chain
 
+pytestmark = pytest.mark.usefixtures("fake_predictor")
 
-def test_show_explains_a_decision_and_keeps_text_as_text(trained_workspace, cli, cli_json):
+
+def test_show_explains_a_decision_and_escapes_markup(trained_workspace, cli, cli_json):
     trained_workspace.set_policy(
         changes={"thresholds": {"cards": 1.0}, "fallback": "[red]desk"}, activate=True
     )
-    reply = trained_workspace.decide("pin wallet chip \x1b[2J[bold]", id="t-1")
+    reply = trained_workspace.decide("cards chip \x1b[2J[bold]", id="t-1")
     trained_workspace.log_outcome("t-1", correction="cards")
-    found = cli_json("audit", "show", "t-1")
-    (field,) = found["fields"]
+    result = cli_json("audit", "show", "t-1")
+    (field,) = result["fields"]
     assert field["probabilities"] == reply["answers"]["answer"]["probabilities"]
-    assert [field[k] for k in ("threshold", "rule", "route", "correction")] == [
-        1,
-        "threshold",
-        "defer",
-        "cards",
-    ]
-    assert found["weights_sha256"] == trained_workspace.list_runs()[0].weights_sha256
+    expected = {"threshold": 1, "rule": "threshold", "route": "defer", "correction": "cards"}
+    assert expected.items() <= field.items()
+    assert result["weights_sha256"] == trained_workspace.list_runs()[0].weights_sha256
     text = cli("audit", "show", "t-1").stdout
     assert "Deferred to [red]desk: its probability of" in text
     assert "\\x1b[2J[bold]" in text
@@ -40,22 +39,34 @@ def test_an_export_can_be_checked_with_the_standard_library_alone(
     for row in map(json.loads, cli("audit", "export").stdout.splitlines()):
         assert len(row.pop("options")) == 4
         stated, text = row.pop("hash"), json.dumps(list(row.values()), separators=(",", ":"))
-        assert (row["previous_hash"], stated) == (
-            previous,
-            hashlib.sha256(text.encode()).hexdigest(),
-        )
+        assert row["previous_hash"] == previous
+        assert stated == hashlib.sha256(text.encode()).hexdigest()
         previous = stated
     assert f"Chain head: 20:{previous}" in cli("audit", "verify").stdout
+
+
+@pytest.fixture(scope="module")
+def decided_template(tmp_path_factory):
+    return tmp_path_factory.mktemp("decided") / "workspace"
+
+
+@pytest.fixture
+def decided_workspace(request, workspace, decided_template):
+    """The trained workspace with ten intact decisions, whose ids are their link numbers."""
+    if decided_template.exists():
+        shutil.copytree(decided_template, workspace.path)
+    else:
+        decider = request.getfixturevalue("trained_workspace").decider()
+        decider.decide({"id": str(link), "state": f"pin {link}"} for link in range(1, 11))
+        assert workspace.verify_audit().records == 10
+        shutil.copytree(workspace.path, decided_template)
+    return workspace
 
 
 @pytest.mark.parametrize(
     ("change", "link", "words"),
     [
-        (
-            "UPDATE audit SET probabilities = [1, 0, 0, 0] WHERE link IN (4, 8)",
-            4,
-            "altered",
-        ),
+        ("UPDATE audit SET probabilities = [1, 0, 0, 0] WHERE link IN (4, 8)", 4, "altered"),
         ("UPDATE audit SET tbd = 0.9 WHERE link = 4", 4, "altered"),
         ("UPDATE audit SET policy_sha256 = NULL WHERE link = 4", 4, "altered"),
         ("DELETE FROM audit WHERE link = 3", 3, "missing"),
@@ -66,52 +77,43 @@ def test_an_export_can_be_checked_with_the_standard_library_alone(
         ("UPDATE interactions SET state_id = 'gone' WHERE seq = 202", 2, "state"),
         ("UPDATE questions SET option_ids = list_reverse(option_ids)", 1, "question"),
         ("UPDATE states SET content = '\"x\"'", 1, "state"),
-        (
-            "UPDATE interactions SET propensity = 0.5 WHERE seq = 206",
-            6,
-            "log",
-        ),
+        ("UPDATE interactions SET propensity = 0.5 WHERE seq = 206", 6, "log"),
     ],
 )
 def test_verify_names_the_first_record_that_is_altered_or_missing(
-    trained_workspace, send_traffic, sql, cli, monkeypatch, change, link, words
+    decided_workspace, sql, cli, monkeypatch, change, link, words
 ):
     monkeypatch.setattr("decisiontool.serving.audit._LINKS_PER_PAGE", 4)
-    replies = send_traffic(10)
-    assert trained_workspace.verify_audit().records == 10
     sql(change)
-    found = json.loads(cli("audit", "verify", "--json", code=3).stdout)
-    assert (found["link"], found["id"]) == (link, replies[link - 1]["id"])
-    assert words in found["problem"]
+    result = json.loads(cli("audit", "verify", "--json", code=3).stdout)
+    assert (result["link"], result["id"]) == (link, str(link))
+    assert words in result["problem"]
 
 
-def test_a_kept_chain_head_shows_a_rewrite_that_is_consistent_in_itself(
+def test_an_expected_chain_head_reveals_a_self_consistent_rewrite(
     trained_workspace, send_traffic, sql
 ):
     send_traffic(5)
-    kept = trained_workspace.verify_audit().chain_head
+    anchor = trained_workspace.verify_audit().chain_head
     send_traffic(2)
-    assert trained_workspace.verify_audit(expect=kept).passed
-    assert trained_workspace.verify_audit(expect=kept.partition(":")[2]).passed
+    assert trained_workspace.verify_audit(expect=anchor).passed
+    assert trained_workspace.verify_audit(expect=anchor.partition(":")[2]).passed
     sql("DELETE FROM interactions WHERE id IN (SELECT id FROM audit WHERE link > 4)")
     sql("DELETE FROM audit WHERE link > 4")
-    assert (
-        trained_workspace.verify_audit().passed,
-        trained_workspace.verify_audit(expect=kept).link,
-    ) == (True, 5)
+    assert trained_workspace.verify_audit().passed
+    assert trained_workspace.verify_audit(expect=anchor).link == 5
     send_traffic(3)
     assert trained_workspace.verify_audit().passed
-    assert "rewritten" in trained_workspace.verify_audit(expect=kept).problem
-    assert not trained_workspace.verify_audit(expect=kept.partition(":")[2]).passed
+    assert "rewritten" in trained_workspace.verify_audit(expect=anchor).problem
+    assert not trained_workspace.verify_audit(expect=anchor.partition(":")[2]).passed
 
 
-def test_the_hash_of_an_empty_chain_vouches_for_no_later_link(trained_workspace, send_traffic, cli):
-    send_traffic(11)
+def test_the_hash_of_an_empty_chain_vouches_for_no_later_link(decided_workspace, cli):
     cli("audit", "verify", "--expect", f"0:{'0' * 64}")
-    cli("audit", "verify", "--expect", f"11:{'0' * 64}", code=3)
+    cli("audit", "verify", "--expect", f"10:{'0' * 64}", code=3)
 
 
-def test_links_of_the_format_before_still_verify_and_replay(trained_workspace, send_traffic, sql):
+def test_links_in_the_previous_format_still_verify_and_replay(trained_workspace, send_traffic, sql):
     send_traffic(1)
     sql("UPDATE audit SET policy_sha256 = NULL, rule = 'always'")
     ((*values, decided_at, previous),) = sql(
@@ -122,20 +124,18 @@ def test_links_of_the_format_before_still_verify_and_replay(trained_workspace, s
     )
     sql("UPDATE audit SET hash = ?", hashlib.sha256(text.encode()).hexdigest())
     send_traffic(1)
-    assert (
-        trained_workspace.verify_audit().records,
-        trained_workspace.replay_policy().changed,
-    ) == (2, 0)
+    assert trained_workspace.verify_audit().records == 2
+    assert trained_workspace.replay_policy().changed == 0
 
 
-def test_the_trail_outlives_its_head(trained_workspace, send_traffic):
+def test_decisions_can_be_audited_after_their_head_is_removed(trained_workspace, send_traffic):
     (reply,) = send_traffic(1, head="second")
     trained_workspace.remove_runs("second")
     assert trained_workspace.verify_audit().passed
     assert trained_workspace.show_decision(reply["id"]).fields[0].route == "act"
 
 
-def test_a_record_that_makes_no_sense_points_to_verify(trained_workspace, send_traffic, sql, cli):
+def test_a_damaged_record_points_to_verify(trained_workspace, send_traffic, sql, cli):
     (reply,) = send_traffic(1)
     sql("UPDATE audit SET probabilities = [1]")
     for command in (("audit", "show", reply["id"]), ("policy", "replay")):

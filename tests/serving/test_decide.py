@@ -1,7 +1,5 @@
 import hashlib
 import json
-import subprocess
-import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -13,8 +11,7 @@ from decisiontool.schema import api
 from decisiontool.schema.questions import build_choice
 from decisiontool_store import inbox
 from decisiontool_store.serving import audit_chain
-
-pytestmark = pytest.mark.usefixtures("simulated_workspace")
+from tests.serving.fake_program import start_program
 
 ASK = {"state": "my pin wallet", "options": ["billing", "cards", "fraud"]}
 MIXED = {
@@ -30,7 +27,15 @@ MIXED = {
 
 
 @pytest.fixture
+def tickets_log(simulated_workspace, fake_predictor):
+    """The simulated workspace, in which a `FakePredictor` answers for every head."""
+    return simulated_workspace
+
+
+@pytest.fixture
 def decide(cli):
+    """Pipes requests through the `decide` command, and returns its replies."""
+
     def run(requests, *flags, code=0):
         lines = [r if isinstance(r, bytes) else json.dumps(r).encode() for r in requests]
         result = cli("decide", *flags, stdin=b"\n".join(lines), code=code)
@@ -39,7 +44,7 @@ def decide(cli):
     return run
 
 
-def test_the_top_option_is_taken_and_logged_as_pending(decide, exported):
+def test_the_top_option_is_taken_and_logged_as_pending(simulated_workspace, decide, exported):
     (reply,) = decide([ASK | {"id": "007", "subject": "ann", "meta": {"k": 1}}])
     answer = reply["answers"]["answer"]
     assert (reply["id"], reply["model"], reply["policy"]) == ("007", "start", 1)
@@ -47,29 +52,18 @@ def test_the_top_option_is_taken_and_logged_as_pending(decide, exported):
     assert list(answer["probabilities"]) == ASK["options"]
     assert sum(answer["probabilities"].values()) == pytest.approx(1, abs=1e-12)
     top = max(answer["probabilities"], key=answer["probabilities"].get)
-    assert [answer[key] for key in ("choice", "action", "route", "propensity")] == [
-        top,
-        top,
-        "act",
-        1,
-    ]
-    row = exported()[-1]
-    assert [row[key] for key in ("id", "action", "outcome", "subject", "meta")] == [
-        "007",
-        top,
-        None,
-        "ann",
-        {"k": 1},
-    ]
+    assert answer["choice"] == answer["action"] == top
+    assert (answer["route"], answer["propensity"]) == ("act", 1)
+    expected = {"id": "007", "action": top, "outcome": None, "subject": "ann", "meta": {"k": 1}}
+    assert expected.items() <= exported()[-1].items()
 
 
 def test_deciding_gives_the_probabilities_that_eval_measured(
-    simulated_workspace, decide, exported, tmp_path
+    trained_workspace, decide, exported, tmp_path
 ):
-    simulated_workspace.train()
-    simulated_workspace.correct()
-    simulated_workspace.evaluate(output="answers.jsonl")
-    simulated_workspace.select(promote=True)
+    trained_workspace.correct()
+    trained_workspace.evaluate(output="answers.jsonl")
+    trained_workspace.select(promote=True)
     asked = [{"state": r["state"], "options": r["options"]} for r in exported("--split", "test")]
     for reply, line in zip(decide(asked), (tmp_path / "answers.jsonl").open(), strict=True):
         assert reply["model"].endswith("+temperature")
@@ -78,25 +72,24 @@ def test_deciding_gives_the_probabilities_that_eval_measured(
         )
 
 
-def test_all_four_question_types_are_answered_and_take_outcomes(
-    decide, simulated_workspace, exported
-):
+def test_all_four_question_types_are_answered_and_take_outcomes(decide, tickets_log, exported):
     (reply,) = decide([MIXED])
     wake, crew, harm, tags = reply["answers"].values()
-    assert (wake["action"], "confidence" in wake) == (wake["noul"] > 0.5, False)
+    assert wake["action"] == (wake["noul"] > 0.5)
+    assert "confidence" not in wake
     assert harm["score"] == pytest.approx(sum(int(k) * p for k, p in harm["probabilities"].items()))
     assert harm["legend"] == {"0": "no", "1": "charge", "2": "stolen"}
     assert tags["action"] == {label: p > 0.5 for label, p in tags["probabilities"].items()}
-    simulated_workspace.log_outcome(reply["id"], True, question="crew")
-    rows = [(r["question_name"], r.get("label"), r["outcome"]) for r in exported()[400:]]
-    assert rows == [
+    tickets_log.log_outcome(reply["id"], True, question="crew")
+    rows = exported()[400:]
+    assert [(r["question_name"], r.get("label"), r["outcome"]) for r in rows] == [
         ("wake", None, None),
         ("crew", None, True),
         ("harm", None, None),
         ("tags", "travel", None),
         ("tags", "fraud", None),
     ]
-    assert exported()[401]["action"] == crew["action"]
+    assert rows[1]["action"] == crew["action"]
 
 
 def test_confidences_follow_the_system_one_formulas():
@@ -111,7 +104,9 @@ def test_confidences_follow_the_system_one_formulas():
     assert confidence(build_choice("a"), [1.0]) == confidence(Score(criteria=["a"]), [1.0]) == 1
 
 
-def test_exploring_takes_each_action_as_often_as_its_logged_propensity(decide, exported):
+def test_exploring_takes_each_action_as_often_as_its_logged_propensity(
+    tickets_log, decide, exported
+):
     answers = [r["answers"]["answer"] for r in decide([ASK] * 3000, "--explore", 0.3, "--seed", 0)]
     expected = {name: 0.7 * p + 0.1 for name, p in answers[0]["probabilities"].items()}
     assert {a["action"]: a["propensity"] for a in answers} == pytest.approx(expected, abs=1e-6)
@@ -139,173 +134,159 @@ def test_a_bad_line_gets_an_error_line_and_the_rest_go_on(decide, simulated_work
     }
     first, *errors, last = decide([ASK, *bad.values(), b"  ", ASK], code=2)
     for line, (words, reply) in enumerate(zip(bad, errors, strict=True), 2):
-        assert (words in reply["error"], reply["line"], "answers" in reply) == (True, line, False)
+        assert words in reply["error"]
+        assert reply["line"] == line
+        assert "answers" not in reply
     assert errors[4]["id"] == "x"
     assert first["answers"] == last["answers"]
     assert simulated_workspace.log_stats().interactions == 402
 
 
-def test_a_retry_gets_the_action_that_was_logged_and_is_not_logged_again(
-    decide, simulated_workspace
+def test_a_retry_gets_the_logged_reply_and_is_not_logged_again(
+    decide, trained_workspace, fake_predictor
 ):
-    asked = [ASK | {"id": str(i)} for i in range(20)]
-    first = decide(asked, "--explore", 1)
-    assert simulated_workspace.log_stats().interactions == 420
-    simulated_workspace.train()
-    simulated_workspace.select(promote=True)
-    again = decide([*asked, ASK | {"id": "0", "state": "other"}], "--explore", 1, code=2)
+    requests = [ASK | {"id": str(i)} for i in range(20)]
+    first = decide(requests, "--explore", 1)
+    assert trained_workspace.log_stats().interactions == 220
+    trained_workspace.select("second", promote=True)
+    again = decide([*requests, ASK | {"id": "0", "state": "other"}], "--explore", 1, code=2)
     assert "another request" in again.pop()["error"]
     assert again == [reply | {"repeated": True} for reply in first]
-    assert simulated_workspace.log_stats().interactions == 420
+    assert trained_workspace.log_stats().interactions == 220
 
 
-def test_a_running_decider_keeps_up_with_the_store(simulated_workspace):
-    simulated_workspace.log = "tickets"
-    decider = simulated_workspace.decider()
+def test_a_running_decider_keeps_up_with_the_store(tickets_log):
+    tickets_log.log = "tickets"
+    decider = tickets_log.decider()
     asked = [ASK | {"id": "1", "options": ["New", "b"]}, ASK | {"options": ["new", "b"]}]
     assert all("answers" in reply for reply in decider.decide(asked))
-    assert [
-        o.offered for o in simulated_workspace.log_stats().options if o.option.lower() == "new"
-    ] == [2]
-    simulated_workspace.import_log([{"id": "2", "state": "help", "action": "cards"}])
+    assert [o.offered for o in tickets_log.log_stats().options if o.option.lower() == "new"] == [2]
+    tickets_log.import_log([{"id": "2", "state": "help", "action": "cards"}])
     assert "already has" in decider.decide([ASK | {"id": "2"}])[0]["error"]
-    simulated_workspace.remove_log("tickets")
+    tickets_log.remove_log("tickets")
     with pytest.raises(DecisionToolError, match="has been removed"):
         decider.decide([ASK])
 
 
-def test_an_id_whose_receipt_has_expired_is_refused(simulated_workspace, monkeypatch):
+def test_an_id_whose_receipt_has_expired_is_refused(tickets_log, monkeypatch):
     monkeypatch.setattr(inbox, "MAX_RECEIPTS", 1)
-    simulated_workspace.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
-    old, new = simulated_workspace.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
-    assert ("already has" in old["error"], new["repeated"]) == (True, True)
+    tickets_log.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
+    old, new = tickets_log.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
+    assert "already has" in old["error"]
+    assert new["repeated"]
 
 
-def test_an_id_that_was_made_up_is_taken_while_it_is_still_in_the_inbox(simulated_workspace):
-    decider = simulated_workspace.decider()
+def test_a_generated_id_is_taken_while_it_is_still_in_the_inbox(tickets_log):
+    decider = tickets_log.decider()
     (first,) = decider.decide([ASK])
     (second,) = decider.decide([ASK | {"id": first["id"], "state": "another text"}])
     assert "already used" in second["error"]
-    assert simulated_workspace.log_stats().interactions == 401
+    assert tickets_log.log_stats().interactions == 401
 
 
-def test_two_decisions_under_one_id_in_the_inbox_are_both_kept(simulated_workspace):
-    simulated_workspace.decider().decide([ASK])
-    ((_, log_id, first),) = inbox.read_oldest(simulated_workspace.path, 1)
+def test_two_decisions_under_one_id_in_the_inbox_are_both_kept(tickets_log):
+    tickets_log.decider().decide([ASK])
+    ((_, log_id, first),) = inbox.read_oldest(tickets_log.path, 1)
     inbox.append_decisions(
-        simulated_workspace.path, log_id, [(replace(first, token="t", state='"another"'), None)]
+        tickets_log.path, log_id, [(replace(first, token="t", state='"another"'), None)]
     )
-    assert simulated_workspace.show_decision(f"{first.id}~t").state == "another"
-    assert simulated_workspace.verify_audit().passed
+    assert tickets_log.show_decision(f"{first.id}~t").state == "another"
+    assert tickets_log.verify_audit().passed
 
 
-def test_large_entries_are_kept_small_and_moved_in_a_few_at_a_time(
-    simulated_workspace, monkeypatch
-):
+def test_large_entries_are_compacted_and_flushed_a_few_at_a_time(tickets_log, monkeypatch):
     labels = {f"label {i}": "visa " * 40 for i in range(100)}
     asked = {"tags": {"type": "independent", "criteria": labels}}
-    replies = simulated_workspace.decider().decide([{"state": "pin", "questions": asked}] * 3)
-    assert (
-        simulated_workspace.path / inbox.INBOX_FILE
-    ).stat().st_size < 500_000  # Once for each label: 6 MB.
+    replies = tickets_log.decider().decide([{"state": "pin", "questions": asked}] * 3)
+    # Storing the question once for each label would take 6 MB.
+    assert (tickets_log.path / inbox.INBOX_FILE).stat().st_size < 500_000
     monkeypatch.setattr(inbox, "_CHARACTERS_AT_ONCE", 1000)
-    assert len(inbox.read_oldest(simulated_workspace.path, 10)) == 1
-    assert [len(simulated_workspace.show_decision(reply["id"]).fields) for reply in replies] == [
-        100
-    ] * 3
+    assert len(inbox.read_oldest(tickets_log.path, 10)) == 1
+    for reply in replies:
+        assert len(tickets_log.show_decision(reply["id"]).fields) == 100
 
 
-def test_the_logs_options_under_another_question_get_its_answer_and_a_warning(
-    simulated_workspace, warnings_text
+def test_the_logs_options_under_another_question_get_the_same_answer_and_a_warning(
+    trained_workspace, warning_codes, warnings_text
 ):
-    simulated_workspace.train()
-    names = ["billing", "cards", "fraud", "travel"]
+    names, decider = ["billing", "cards", "fraud", "travel"], trained_workspace.decider()
 
-    def chances(question, names):
-        asked = {question: {"type": "choice", "criteria": dict.fromkeys(names)}}
-        reply = simulated_workspace.decide("stolen", questions=asked, head="latest")
+    def probabilities(question, names):
+        questions = {question: {"type": "choice", "criteria": dict.fromkeys(names)}}
+        (reply,) = decider.decide([{"state": "stolen", "questions": questions}])
         return list(reply["answers"][question]["probabilities"].values())
 
-    usual = chances("answer", names)
-    assert "another question" not in warnings_text()
-    assert chances("team", map(str.upper, names)) == usual
-    assert "Ask it as 'answer'" in warnings_text()
+    expected = probabilities("answer", names)
+    assert "similar_question" not in warning_codes()
+    assert probabilities("team", map(str.upper, names)) == expected
+    assert "similar_question" in warning_codes()
+    assert "'answer'" in warnings_text()
 
 
-def test_a_misspelt_log_is_warned_of(simulated_workspace, warnings_text, tiny_profile):
-    simulated_workspace.log = "tikets"
-    simulated_workspace.decider(profile=tiny_profile)
-    assert "This workspace has tickets" in warnings_text()
+def test_a_misspelt_log_gets_a_warning(tickets_log, warning_codes, warnings_text):
+    tickets_log.log = "tikets"
+    tickets_log.decider()
+    assert warning_codes() == ["unknown_log"]
+    assert "tickets" in warnings_text()
 
 
-def test_an_export_brings_the_outcome_of_a_decided_ticket(simulated_workspace):
-    simulated_workspace.log = "tickets"
-    action = simulated_workspace.decide("my pin", id="T-1")["answers"]["answer"]["action"]
+def test_an_import_adds_the_outcome_of_a_decided_ticket(tickets_log):
+    tickets_log.log = "tickets"
+    action = tickets_log.decide("my pin", id="T-1")["answers"]["answer"]["action"]
     row = {"id": "T-1", "state": "Subject\n\nmy pin", "action": action, "outcome": True}
-    result = simulated_workspace.import_log([row])
-    assert (result.duplicates, result.outcomes_added, simulated_workspace.log_stats().pending) == (
-        1,
-        1,
-        0,
-    )
+    result = tickets_log.import_log([row])
+    assert (result.duplicates, result.outcomes_added) == (1, 1)
+    assert tickets_log.log_stats().pending == 0
 
 
-def test_no_log_logs_nothing(decide, simulated_workspace, sql):
+def test_no_log_logs_nothing(decide, tickets_log, sql):
     assert "answers" in decide([ASK], "--no-log")[0]
-    assert (simulated_workspace.log_stats().interactions, sql("SELECT count(*) FROM audit")) == (
-        400,
-        [(0,)],
-    )
+    assert tickets_log.log_stats().interactions == 400
+    assert sql("SELECT count(*) FROM audit") == [(0,)]
 
 
-def test_a_person_can_decide_one_text_among_the_logs_options(cli, cli_json, simulated_workspace):
+def test_a_person_can_decide_one_text_among_the_logs_options(cli, cli_json, tickets_log):
     assert cli("decide", "travel abroad", "--options", "cards,travel").stdout.startswith("travel\n")
     cli("decide", "help", "--options", "yes,no")
     reply = cli_json("decide", "fraud scam")
-    assert list(reply["answers"]["answer"]["probabilities"]) == [
-        "billing",
-        "cards",
-        "fraud",
-        "travel",
-    ]
-    assert simulated_workspace.log_outcome(reply["id"], "right").orphans == 0
+    options = list(reply["answers"]["answer"]["probabilities"])
+    assert options == ["billing", "cards", "fraud", "travel"]
+    assert tickets_log.log_outcome(reply["id"], "right").orphans == 0
 
 
-def test_a_new_log_is_made_and_borrows_a_head_only_when_told(
-    decide, simulated_workspace, tiny_profile
+def test_a_new_log_is_created_and_uses_another_logs_head_only_if_named(
+    decide, trained_workspace, tiny_profile
 ):
-    simulated_workspace.train(name="mine")
-    simulated_workspace.select(promote=True)
     assert decide([ASK], "--log", "new", "--profile", tiny_profile)[0]["model"] == "start-tiny"
-    assert decide([ASK], "--log", "new", "--head", "mine")[0]["model"] == "mine"
-    assert [(x.name, x.interactions, x.current) for x in simulated_workspace.list_logs()] == [
-        ("tickets", 400, True),
-        ("new", 2, False),
-    ]
+    assert decide([ASK], "--log", "new", "--head", "first")[0]["model"] == "first"
+    logs = [(log.name, log.interactions, log.current) for log in trained_workspace.list_logs()]
+    assert logs == [("tickets", 200, True), ("new", 2, False)]
 
 
-def test_promotions_and_rollbacks_stack(decide, simulated_workspace, cli, cli_json):
+def test_promotions_and_rollbacks_stack(decide, trained_workspace, cli, cli_json):
     def live():
         return decide([ASK], "--no-log")[0]["model"]
 
-    for name in "abc":
-        simulated_workspace.train(name=name)
-        assert live() != name
-        assert cli_json("select", "--promote")["promoted"]
-        assert live() == name
+    assert live() == "first"
+    assert cli_json("select", "--promote")["promoted"]
+    assert live() == "second"
+    trained_workspace.train(name="third")
+    assert live() == "second"
+    assert cli_json("select", "--promote")["promoted"]
+    assert live() == "third"
     undone = cli_json("select", "--rollback")
-    assert (undone["head"], undone["selected_step"], undone["promoted"]) == (live(), 1, True)
-    assert live() == "b"
-    cli("select", "c", "--promote")
-    simulated_workspace.remove_runs("b")
-    assert [cli_json("select", "--rollback")["head"] for _ in range(2)] == ["a", "start"]
+    assert (undone["head"], undone["selected_step"], undone["promoted"]) == ("second", 1, True)
+    assert live() == "second"
+    cli("select", "third", "--promote")
+    trained_workspace.remove_runs("second")
+    assert [cli_json("select", "--rollback")["head"] for _ in range(2)] == ["first", "start"]
     assert live() == "start"
     cli("select", "--rollback", code=2)
 
 
-def test_every_decision_has_a_link_in_the_hash_chain(decide, sql, simulated_workspace):
+def test_every_decision_has_a_link_in_the_hash_chain(decide, sql, tickets_log):
     (reply,) = decide([ASK], "--explore", 0.5)
-    simulated_workspace.log_stats()
+    tickets_log.log_stats()
     decide([MIXED, ASK])
     rows = sql(f"SELECT {', '.join(audit_chain.HASHED_COLUMNS)}, hash FROM audit ORDER BY link")
     records = [dict(zip((*audit_chain.HASHED_COLUMNS, "hash"), row, strict=True)) for row in rows]
@@ -326,43 +307,38 @@ def test_every_decision_has_a_link_in_the_hash_chain(decide, sql, simulated_work
     assert [(first["state_digest"],)] == sql(salted)
 
 
-def test_a_drain_that_was_cut_off_adds_nothing_twice(decide, simulated_workspace, monkeypatch, sql):
+def test_an_interrupted_flush_adds_nothing_twice(decide, tickets_log, monkeypatch, sql):
     decide([ASK] * 3)
     with monkeypatch.context() as patch:
         patch.setattr(inbox, "discard", lambda *_: None)
-        assert simulated_workspace.log_stats().interactions == 403
-    assert inbox.read_last_number(simulated_workspace.path) == 3
-    assert (simulated_workspace.log_stats().interactions, sql("SELECT count(*) FROM audit")) == (
-        403,
-        [(3,)],
-    )
-    assert inbox.read_last_number(simulated_workspace.path) == 0
+        assert tickets_log.log_stats().interactions == 403
+    assert inbox.read_last_number(tickets_log.path) == 3
+    assert tickets_log.log_stats().interactions == 403
+    assert sql("SELECT count(*) FROM audit") == [(3,)]
+    assert inbox.read_last_number(tickets_log.path) == 0
 
 
-def test_it_works_as_a_co_process_even_while_the_store_is_held(simulated_workspace):
-    command = [sys.executable, "-m", "decisiontool", "decide"]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as child:
+def test_decide_works_as_a_co_process_even_while_the_store_is_held(tickets_log):
+    with start_program(tickets_log, "decide") as child:
 
         def ask(name):
             print(json.dumps(ASK | {"id": name}), file=child.stdin, flush=True)
             return json.loads(child.stdout.readline())["id"]
 
         assert ask("a") == "a"
-        assert simulated_workspace.log_outcome("a", True).orphans == 0
-        with FileLock(simulated_workspace.path / "store.lock"):
+        assert tickets_log.log_outcome("a", True).orphans == 0
+        with FileLock(tickets_log.path / "store.lock"):
             assert [ask(name) for name in "bc"] == ["b", "c"]
         child.stdin.close()
         assert child.wait(60) == 0
-    assert simulated_workspace.log_stats().interactions == 403
+    assert tickets_log.log_stats().interactions == 403
 
 
 LONG = "cards pin " * 15 + "fraud scam stolen " * 40
 
 
 @pytest.mark.parametrize(
-    ("learner", "setting", "said", "action"),
+    ("learner", "setting", "overlong", "action"),
     [
         ("auto", "chunk", "chunked", "fraud"),
         # Only the encoder has a window. A stack's word features still read the rest of the text.
@@ -372,8 +348,8 @@ LONG = "cards pin " * 15 + "fraud scam stolen " * 40
         ("caps-brier", "truncate", "truncated", "cards"),
     ],
 )
-def test_a_long_text_is_handled_as_the_profile_says_and_the_reply_tells(
-    simulated_workspace, decide, exported, events, learner, setting, said, action
+def test_a_long_text_is_handled_as_the_profile_says_and_reported_in_the_reply(
+    simulated_workspace, decide, exported, events, learner, setting, overlong, action
 ):
     simulated_workspace.log = "tickets"
     simulated_workspace.import_log(
@@ -386,6 +362,7 @@ def test_a_long_text_is_handled_as_the_profile_says_and_the_reply_tells(
         [ASK, ASK | {"state": LONG}], "--head", "latest", "--explore", 0.5 * (action is None)
     )
     answer = long["answers"]["answer"]
-    assert ("overlong" in short, long["overlong"], answer["action"]) == (False, said, action)
+    assert "overlong" not in short
+    assert (long["overlong"], answer["action"]) == (overlong, action)
     assert (answer["route"], answer["propensity"]) == (("act", 1) if action else ("defer", None))
     assert exported()[-1]["route"] == answer["route"]
