@@ -1,4 +1,4 @@
-"""Reads a request's body append_to JSON and files, with a limit on every step's size and time."""
+"""Reads a request's body into JSON and files, with a limit on every step's size and time."""
 
 import asyncio
 import sys
@@ -95,7 +95,7 @@ def _split_parts(body: bytes, boundary: bytes) -> dict[str, bytes]:
         part_name = parameters.get(b"name", b"").decode(errors="replace")
         if part_name in parts:
             raise ApiError(f"two parts are named {part_name!r}")
-        check_image_count(len(parts))  # With this part added and the JSON part left out.
+        check_image_count(len(parts))  # One of the parts, counting this one, is the JSON.
         parts[part_name] = bytes(content)
         del content[:]
 

@@ -51,10 +51,7 @@ def create_app(service: DecisionService, max_options: int) -> FastAPI:
         telemetry=_NO_TELEMETRY,
     )
 
-    @app.post(
-        "/v1/systemone",
-        **describe_route(schemas.SystemOneResponse, openapi.SYSTEM_ONE_BODY),
-    )
+    @app.post("/v1/systemone", **describe_route(schemas.SystemOneResponse, openapi.SYSTEM_ONE_BODY))
     async def system_one(request: Request) -> Response:
         """Answer named questions about one state. The reply comes once the decision is on disk."""
         long = request.headers.get(_LONG_CONTEXT_HEADER, "").lower() == "true"
