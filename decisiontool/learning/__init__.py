@@ -1,1 +1,4 @@
-"""The two contracts, the training loop, selection and calibration. Needs torch."""
+"""Defines the contracts for heads and learners, and trains and runs heads.
+
+`predictor`, `predictions`, `paths` and `backbones` can be imported without torch.
+"""

@@ -1,10 +1,4 @@
-"""The Hub commits of the models that the bundled profiles name.
-
-They are kept here and not in the profiles, because a profile that extends a bundled one and changes
-`backbone` would inherit the commit of another model.
-
-Finding and loading pretrained models, by Hub name or from a folder.
-"""
+"""Finds, pins and loads pretrained models, by Hub name or from a local folder."""
 
 import gc
 import json
@@ -21,6 +15,9 @@ from decisiontool.events import Note, OnEvent
 from decisiontool.hub import silence_hub
 from decisiontool.provenance import hash_files, hash_rows
 
+# These are the Hub commits of the models that the bundled profiles name. They aren't in the
+# profiles, because a profile that extends one and changes `backbone` would inherit the commit of
+# another model.
 MINILM_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 MPNET_REVISION = "e8c3b32edf5434bc2275fc9bab85f82640a19130"
 MULTILINGUAL_MINILM_REVISION = "e8f8c211226b894fcb81acc59f3b34ba3efd5f42"
@@ -37,7 +34,7 @@ TESTED_REVISIONS = {
 }
 
 
-# No pickles, and none of the ONNX or other copies that a repository keeps in subfolders.
+# Pickles are never downloaded. Nor are subfolders, which hold ONNX and other copies of the model.
 _DOWNLOAD_PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.model"]
 _VOCABULARIES = ["tokenizer.json", "vocab.*", "*.model"]
 _LARGE_BYTES = 200 << 20
@@ -54,11 +51,13 @@ _ALWAYS_FETCH_KERNELS = ("mra", "rwkv", "yoso")
 
 
 class DownloadError(ModelError):
-    """Files that this machine lacks can't be fetched from the Hub."""
+    """Model files that aren't on this machine can't be downloaded from the Hub."""
 
 
 @dataclass(frozen=True)
 class Backbone:
+    """A pretrained model whose files are in `folder`. Loading never runs the model's own code."""
+
     name: str
     revision: str
     """The Hub commit, or a hash of a local folder's files."""
@@ -98,27 +97,26 @@ class Backbone:
     def load_processor(self, auto_class: str) -> Any:
         import transformers
 
-        with self.report_load_errors(), _quiet():
+        with self.report_load_errors(), _hide_progress_bars():
             loader = getattr(transformers, auto_class)
             return loader.from_pretrained(self.folder, trust_remote_code=False)
 
     def load_classifier(self, classes: int) -> tuple[Any, list[str]]:
-        """The model with a classifier on top, and the weights that had to be made up for it."""
-        from transformers.utils import logging as library
+        """Return the model with a classifier on top, and the names of newly initialised weights."""
+        from transformers.utils import logging
 
-        level = library.get_verbosity()
-        library.set_verbosity_error()  # It would warn of those weights.
+        level = logging.get_verbosity()
+        logging.set_verbosity_error()  # transformers would warn about the new weights.
         try:
             model, loaded = self.load_model(
                 "AutoModelForSequenceClassification", num_labels=classes, output_loading_info=True
             )
         finally:
-            library.set_verbosity(level)
-        return model, [
-            name for name, _ in model.named_parameters() if name in loaded["missing_keys"]
-        ]
+            logging.set_verbosity(level)
+        missing = loaded["missing_keys"]
+        return model, [name for name, _ in model.named_parameters() if name in missing]
 
-    def load_model(self, auto_class: str = "AutoModel", **given: Any) -> Any:
+    def load_model(self, auto_class: str = "AutoModel", **options: Any) -> Any:
         import torch
         import transformers
 
@@ -130,27 +128,27 @@ class Backbone:
                 "model, or hide the GPU with CUDA_VISIBLE_DEVICES."
             )
         if sum(path.stat().st_size for path in self.folder.glob("*.safetensors")) > _LARGE_BYTES:
-            gc.collect()  # A model that is done with may still hold the memory that this one needs.
-        with self.report_load_errors(), _quiet():
+            gc.collect()  # A discarded model may still hold memory that this one needs.
+        with self.report_load_errors(), _hide_progress_bars():
             loader = getattr(transformers, auto_class)
             return loader.from_pretrained(
-                self.folder, use_safetensors=True, dtype=torch.float32, **_NO_HUB_CODE | given
+                self.folder, use_safetensors=True, dtype=torch.float32, **_NO_HUB_CODE | options
             )
 
 
 def find_backbone(name: str, revision: str | None, on_event: OnEvent) -> Backbone:
-    """A copy on this machine is used as it is, so that nothing needs the network twice."""
-    if (found := _at_hand(name, revision)) is not None:
-        return found
+    """Return the model, downloading it only if this machine has no copy."""
+    if (backbone := _find_on_disk(name, revision)) is not None:
+        return backbone
     on_event(Note(f"Fetching the model {name}."))
     folder = _download(name, revision or TESTED_REVISIONS.get(name), _DOWNLOAD_PATTERNS, ["*/*"])
     return Backbone(name, folder.name, folder)
 
 
 def pin_revision(name: str, revision: str | None) -> tuple[str, str]:
-    """The name and exact revision that `find` would give, without downloading any weights."""
-    if (found := _at_hand(name, revision)) is not None:
-        return found.name, found.revision
+    """Return the name and revision that `find_backbone` would give, without downloading weights."""
+    if (backbone := _find_on_disk(name, revision)) is not None:
+        return backbone.name, backbone.revision
     revision = revision or TESTED_REVISIONS.get(name)
     if revision is not None and re.fullmatch("[0-9a-f]{40}", revision):
         return name, revision
@@ -158,9 +156,12 @@ def pin_revision(name: str, revision: str | None) -> tuple[str, str]:
 
 
 def has_file(backbone: Backbone, name: str) -> bool:
-    """Whether the model has this top-level config, which another program may not have cached."""
+    """Return whether the model has this top-level JSON file, downloading the file if needed.
+
+    Another program may have cached the model without it.
+    """
     if not backbone.is_local and not (backbone.folder / name).is_file():
-        # The Hub's client keeps each commit's list of files, so it asks the Hub only once.
+        # The Hub client caches each commit's file list, so this makes at most one request.
         _download(backbone.name, backbone.revision, ["*.json"], ["*/*"])
     return (backbone.folder / name).is_file()
 
@@ -174,34 +175,41 @@ def fetch_files(backbone: Backbone, names: list[str], on_event: OnEvent) -> None
         _download(backbone.name, backbone.revision, names)
 
 
-def _at_hand(name: str, revision: str | None) -> Backbone | None:
+def _find_on_disk(name: str, revision: str | None) -> Backbone | None:
+    """Return the model from a local folder or the Hub cache, or None if it must be downloaded."""
     folder = Path(name).expanduser()
     if folder.is_dir():
-        return Backbone(str(folder.resolve()), _folder_revision(folder, revision), folder)
+        return Backbone(str(folder.resolve()), _hash_folder(folder, revision), folder)
     if folder.is_absolute() or name.startswith("."):
         raise ModelError(f"There is no model folder {folder}. Check head.backbone in the profile.")
-    cached = _cached(name, revision or TESTED_REVISIONS.get(name)) or _cached(name, revision)
+    cached = _find_in_cache(name, revision or TESTED_REVISIONS.get(name)) or _find_in_cache(
+        name, revision
+    )
     return None if cached is None else Backbone(name, cached.name, cached)
 
 
-def _folder_revision(folder: Path, pinned: str | None) -> str:
-    """Hash a model's visible files, and the subfolders of its sentence-transformers modules."""
-    found = top = hash_files(folder, "[!.]*")
+def _hash_folder(folder: Path, pinned: str | None) -> str:
+    """Return a local model's revision, and raise ModelError if it doesn't match `pinned`.
+
+    The hash covers the visible files, and the subfolders of sentence-transformers modules.
+    """
+    revision = top_hash = hash_files(folder, "[!.]*")
     with suppress(OSError, ValueError, LookupError, TypeError):
-        paths = [module["path"] for module in json.loads((folder / "modules.json").read_bytes())]
-        subfolders = sorted(each for each in folder.iterdir() if each.name in paths)
-        hashes = [(each.name, hash_files(each, "[!.]*")) for each in subfolders]
-        found = hash_rows([("", top), *hashes])
+        modules = [module["path"] for module in json.loads((folder / "modules.json").read_bytes())]
+        subfolders = sorted(path for path in folder.iterdir() if path.name in modules)
+        hashes = [(path.name, hash_files(path, "[!.]*")) for path in subfolders]
+        revision = hash_rows([("", top_hash), *hashes])
     # Release 0.1 pinned the top folder's files alone, and counted hidden ones.
-    if pinned not in (None, found, top) and pinned != hash_files(folder, "*"):
+    if pinned not in (None, revision, top_hash) and pinned != hash_files(folder, "*"):
         raise ModelError(
             f"The model in {folder} has changed since this head was made. "
             "Restore its files, or train again."
         )
-    return pinned or found
+    return pinned or revision
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
+def _find_in_cache(name: str, revision: str | None) -> Path | None:
+    """Return the model's folder in the Hub cache, or None if it may be incomplete."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -216,23 +224,24 @@ def _cached(name: str, revision: str | None) -> Path | None:
         return any(path.is_file() for pattern in patterns for path in folder.glob(pattern))
 
     # An interrupted download leaves some of the files.
-    reads = (has("tokenizer*.json") and has(*_VOCABULARIES)) or has("preprocessor_config.json")
-    whole = reads and has("*.safetensors") and not has("model.safetensors.index.json")
-    return folder if whole else None
+    has_processor = (has("tokenizer*.json") and has(*_VOCABULARIES)) or has(
+        "preprocessor_config.json"
+    )
+    is_complete = has_processor and has("*.safetensors") and not has("model.safetensors.index.json")
+    return folder if is_complete else None
 
 
 def _download(
-    name: str, revision: str | None, wanted: list[str], unwanted: list[str] | None = None
+    name: str, revision: str | None, include: list[str], exclude: list[str] | None = None
 ) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
         with silence_hub():
-            return Path(
-                snapshot_download(
-                    name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
-                )
+            folder = snapshot_download(
+                name, revision=revision, allow_patterns=include, ignore_patterns=exclude
             )
+        return Path(folder)
     except Exception as error:
         raise DownloadError(
             f"Can't download the model {name}: {shorten_error(error)}. Check the name and the "
@@ -241,14 +250,14 @@ def _download(
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers draws bars even when there is no terminal."""
-    from transformers.utils import logging as library
+def _hide_progress_bars() -> Iterator[None]:
+    """Hide the progress bars of transformers, which draws them even without a terminal."""
+    from transformers.utils import logging
 
-    shown = library.is_progress_bar_enabled()
-    library.disable_progress_bar()
+    was_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
     try:
         yield
     finally:
-        if shown:
-            library.enable_progress_bar()
+        if was_enabled:
+            logging.enable_progress_bar()

@@ -1,4 +1,9 @@
-"""The head contract: records in, one row of logits for each field out."""
+"""Defines `Head`, the contract for a model that gives a logit to each option of a question.
+
+A record holds one state and one or more fields. A field is one question with its options. In tensor
+shapes, `fields` counts the fields of all the records in order, and `K` is at least the number of
+options of the widest field.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -23,23 +28,28 @@ from decisiontool.stats.scores import Floats, Ints
 
 @dataclass(frozen=True)
 class Answers:
-    """One row for each field of the records asked for, in their order."""
+    """A head's output for a batch, with one row for each field, in the order of the records."""
 
     logits: Tensor
-    """[fields, K]. Column k is the field's k-th option."""
+    """The logits, of shape [fields, K]. Column k belongs to the field's k-th option."""
     mask: Tensor
-    """[fields, K], true where the field has that option. Other logits are ignored."""
+    """True where the field has an option in that column, of shape [fields, K]. The other logits are
+    ignored, so they may have any value."""
     defer: Tensor | None = None
-    """[fields]: the log-odds of a learned "can't tell" against the top option, or -inf."""
+    """The log-odds of a learned "can't tell" against the top option, of shape [fields]. It is -inf
+    for a field that has no such answer, and None if no field has one."""
 
 
 @dataclass(frozen=True)
 class ParameterGroup:
+    """Parameters that are trained at the same learning rate."""
+
     parameters: Sequence[nn.Parameter]
     rate: float = 1.0
-    """A multiple of the profile's `train.learning_rate`."""
+    """The group's learning rate, as a multiple of the profile's `train.learning_rate`."""
     depth: int | None = None
-    """For a layer of the backbone, how many lie above it. `train.layer_rates` goes by this."""
+    """The number of backbone layers above this one, or None if the group isn't a backbone layer. It
+    is the group's index into `train.layer_rates`."""
 
 
 S = TypeVar("S", bound=Settings)
@@ -47,114 +57,176 @@ Prepared = TypeVar("Prepared")
 
 
 class Head(nn.Module, ABC, Generic[S, Prepared]):
-    """A model that gives a probability for each option in one pass.
+    """A model that gives a logit to each option of each field, in one forward pass.
 
-    Options are inputs: a head must answer ones that it never saw, and a field's answer must not
-    depend on what else is in the batch.
+    A subclass sets `name` and `settings_type`, and implements `supports`, `prepare`, `forward`,
+    `parameter_groups`, `save` and `load`. The other members are optional. The type parameters are
+    the class of its settings and the type that `prepare` returns.
+
+    Training calls `check`, `adopt` and `parameter_groups` first. It then calls `prepare` once for
+    each set of records, `forward` for each batch, and `save` at checkpoints.
+
+    Every head must follow two rules:
+
+    - Options are inputs, so the head must answer for options that it never saw in training.
+    - A field's answer must not depend on the other records in the batch.
     """
 
     name: ClassVar[str]
-    """Its entry point in the group `decisiontool.heads`."""
+    """The name of the head's entry point in the group `decisiontool.heads`."""
     settings_type: ClassVar[type[Settings]]
-    """The keys of a profile's `[head]` table."""
+    """The model that defines and validates the keys of a profile's `[head]` table."""
     has_reference: ClassVar[bool] = False
-    """Whether every evaluation must show its untrained self beside it."""
+    """Whether every evaluation shows the untrained head beside the trained one."""
 
     def __init__(self, settings: S, resources: Resources) -> None:
-        """An untrained head. `self.settings` is saved with it, so pin in it whatever can drift."""
+        """Create an untrained head.
+
+        `self.settings` is saved with the head. Replace it with a copy that pins anything that could
+        change later, such as the revision of a pretrained model.
+        """
         super().__init__()
         self.settings = settings
         self.resources = resources
 
     @property
     @abstractmethod
-    def supports(self) -> Support: ...
+    def supports(self) -> Support:
+        """The question types and media that the head reads, and its limits."""
 
     @property
     def precision(self) -> torch.dtype:
-        """What `forward` computes in. For float16, the loop scales the loss against underflow."""
+        """The type that `forward` computes in. Training scales a float16 loss against underflow."""
         return torch.float32
 
     @property
     def separate(self) -> bool:
-        """Whether each option of a choice has its own log-odds, in place of a softmax's logit."""
+        """Whether a choice's logits are independent log-odds of success, not softmax inputs."""
         return False
 
     @property
     def calibration_status(self) -> str:
-        """Kept apart from the temperature, since a fitted one may well be 1."""
+        """One of `uncalibrated`, `temperature` and `backward`.
+
+        The temperature alone can't show this, because a fitted temperature may be 1.
+        """
         return "uncalibrated"
 
     def parts(self, records: Sequence[Record]) -> list[tuple["AnyHead", Sequence[Record]]]:
-        """The plain heads that answer these records, each with its own fields of them."""
+        """Return each underlying head with the records that it answers, cut down to its fields.
+
+        Only a head that wraps other heads overrides this method.
+        """
         return [(self, records)]
 
     def check(self, records: Sequence[Record]) -> None:
-        """Raise InputError, naming the record, for one that it supports but still can't read."""
+        """Raise InputError, naming the record, if a record can't be read, as with a bad file.
+
+        The records have already been checked against `supports`.
+        """
 
     def fits(self, records: Sequence[Record]) -> list[Fit]:
+        """Return each record's token count, and what the head does if the state is too long.
+
+        A head must override this method if `supports` sets `any_length=False` or `training_tokens`.
+        """
         return [Fit()] * len(records)
 
     def adopt(self, records: Sequence[Record]) -> None:
-        """Make any parameters that these training records call for, changing no answer."""
+        """Create any parameters that these training records need, such as one for each option.
+
+        The head's answers must be the same before and after the call.
+        """
 
     @abstractmethod
     def prepare(self, records: Sequence[Record]) -> Prepared:
-        """Do once what training doesn't change, such as tokens or frozen features."""
+        """Compute the inputs of `forward` that training doesn't change, such as tokens.
+
+        The result is reused at every step, so it must not depend on a trainable parameter.
+        """
 
     def lengths(self, prepared: Prepared) -> Ints | None:
-        """Each record's length, if batches of similar lengths are quicker."""
+        """Return each record's length, so that a batch can hold records of similar length.
+
+        Return None if padding costs the head nothing.
+        """
         return None
 
     @abstractmethod
     def forward(self, prepared: Prepared, records: Ints) -> Answers:
-        """Answer the prepared records at these positions, on the head's own device."""
+        """Answer one batch of records.
+
+        Args:
+            prepared: What `prepare` returned.
+            records: The batch, as indices into the records that `prepare` was given.
+
+        Returns:
+            One row for each field of those records, in order, on the head's device.
+        """
 
     def features(self, records: Sequence[Record]) -> Tensor | None:
-        """[records, D] unit vectors that are close for similar states, if the head has such."""
+        """Return a unit vector for each state, of shape [records, D], or None if there is none.
+
+        Similar states must have similar vectors. The learner `auto` and `Need.FEATURES` use them.
+        """
         return None
 
     def confidence(self, top_probability: Floats) -> Floats:
-        """The chance that the top option is right."""
+        """Return the chance that each field's top option is right, given its probability."""
         return top_probability
 
     @property
     def channels(self) -> Mapping[str, tuple[str, ...]]:
-        """The labels of each auxiliary channel that it has learned."""
+        """The labels of each auxiliary channel that the head has learned, by channel name."""
         return {}
 
     def adopt_channel(self, rows: ChannelRows) -> None:
-        """Make the parameters for learning these labels too."""
+        """Create the parameters that predict this auxiliary channel's labels.
+
+        Raises:
+            InputError: The head doesn't support auxiliary channels, which is the default.
+        """
         raise InputError(
             f"The {self.name} head has no auxiliary heads. Try --profile deferral, or leave out "
             "--auxiliary."
         )
 
     def auxiliary(self, states: Sequence[Content]) -> Mapping[str, Tensor]:
-        """By channel, [states, labels]: the logit that each label applies."""
+        """Return each channel's log-odds that each label applies, of shape [states, labels]."""
         return {}
 
     @abstractmethod
     def parameter_groups(self) -> list[ParameterGroup]:
-        """The loop freezes those whose rate comes to 0, and unfreezes the rest."""
+        """Return the parameters to train, grouped by learning rate.
+
+        Training freezes each group whose rate is 0 after `train.layer_rates` is applied, and
+        unfreezes the other groups.
+        """
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """Write what was learned into an empty folder, as safetensors and never as pickles."""
+        """Write the learned weights into the empty `folder`, as safetensors and never as pickles.
+
+        The caller saves `settings`.
+        """
 
     @classmethod
     @abstractmethod
     def load(cls, settings: S, folder: Path, resources: Resources) -> Self:
-        """The head that `save` wrote. Missing weights are an error, never a fresh start."""
+        """Return the head that `save` wrote into `folder`, given the settings saved with it.
+
+        Missing weights must raise an error. Never return an untrained head in their place.
+        """
 
 
 AnyHead = Head[Any, Any]
 
 
 def records_for(head: AnyHead, records: Sequence[Record]) -> Sequence[Record]:
-    """The records as this head must get them. Applying it twice changes nothing more.
+    """Return the records in the form that this head reads.
 
-    A head that doesn't read `Record.structured` gets those inputs as text in the state.
+    If the head doesn't read `Record.structured`, those inputs are moved into the state as text.
+    Records that need no change are returned as the same object, so a second call does nothing.
     """
     if not any(record.structured for record in records) or head.supports.structured:
         return records
@@ -162,21 +234,21 @@ def records_for(head: AnyHead, records: Sequence[Record]) -> Sequence[Record]:
 
 
 def check_support(head: AnyHead, records: Sequence[Record]) -> None:
-    """Refuse what the head would otherwise ignore."""
-    for part, own in head.parts(records_for(head, records)):
+    """Raise InputError if a record holds anything that the head would ignore or can't read."""
+    for part, part_records in head.parts(records_for(head, records)):
         supports = part.supports
-        for record in own:
+        for record in part_records:
             _check_record(part.name, supports, record)
-        part.check(own)
+        part.check(part_records)
 
 
 def _check_record(name: str, supports: Support, record: Record) -> None:
     kinds = [f"{f.kind} questions" for f in record.fields if f.kind not in supports.questions]
-    unread = [medium for medium in list_media_keys(record.state) if medium not in supports.media]
-    if lacking := kinds + unread:
+    media = [medium for medium in list_media_keys(record.state) if medium not in supports.media]
+    if unsupported := kinds + media:
         advice = "Choose a profile with another head." if kinds else "Try --profile media."
         raise InputError(
-            f"The {name} head can't read {lacking[0]}, which record {record.id!r} has. {advice}"
+            f"The {name} head can't read {unsupported[0]}, which record {record.id!r} has. {advice}"
         )
     widest = max(len(f.options) for f in record.fields)
     if widest > (supports.most_options or widest):

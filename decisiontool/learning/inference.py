@@ -1,4 +1,4 @@
-"""The one path from a head and records to logits."""
+"""Runs a head on records in batches. All inference with torch goes through this module."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import PartialState
+from torch.nn.functional import pad
 
 from decisiontool.events import OnEvent, Progress, ignore_event
-from decisiontool.learning.head import AnyHead, check_support, records_for
+from decisiontool.learning.head import Answers, AnyHead, check_support, records_for
 from decisiontool.learning.merged_options import OptionMerger
 from decisiontool.learning.rows import Layout
 from decisiontool.schema.records import Record
@@ -20,17 +21,17 @@ _TOKENS_PER_BATCH = 2048
 
 
 def get_device() -> torch.device:
-    """CUDA or MPS where there is one, and otherwise the CPU."""
+    """Return the CUDA or MPS device if there is one, and otherwise the CPU."""
     return torch.device(PartialState().device)
 
 
 class PreparedInputs:
-    """Records prepared once, for a head that may answer them many times while it trains."""
+    """Records that are prepared once, so that a head can answer them many times as it trains."""
 
     def __init__(self, head: AnyHead, records: Sequence[Record], *, widen: bool = True) -> None:
-        self.merges = OptionMerger(records_for(head, records), widen=widen)
-        check_support(head, self.merges.records)
-        self.prepared: Any = head.prepare(self.merges.records)
+        self.merger = OptionMerger(records_for(head, records), widen=widen)
+        check_support(head, self.merger.records)
+        self.prepared: Any = head.prepare(self.merger.records)
         self.layout = Layout(records)
         self.width = max(len(f.options) for record in records for f in record.fields)
         lengths = head.lengths(self.prepared)
@@ -40,17 +41,15 @@ class PreparedInputs:
             else batch_by_length(lengths, _TOKENS_PER_BATCH)
         )
 
-    def logits(self, head: AnyHead) -> Logits:
-        return self.answer(head).logits
-
     @torch.no_grad()
     def answer(self, head: AnyHead, on_event: OnEvent = ignore_event) -> FieldLogits:
+        """Return the head's logits for every field. This leaves the head in evaluation mode."""
         head.eval()
         logits = np.full((self.layout.counts.sum(), self.width), -np.inf, dtype=np.float32)
         defer, done = np.full(len(logits), -np.inf, dtype=np.float32), 0
         for batch in self.batches:
             fields = self.layout.fields(batch)
-            answers = self.merges.merge_logits(head(self.prepared, batch), fields)
+            answers = self.merger.merge_logits(head(self.prepared, batch), fields)
             values = answers.logits.float().masked_fill(~answers.mask, -torch.inf)[:, : self.width]
             logits[fields, : values.shape[1]] = values.cpu().numpy()
             if answers.defer is not None:
@@ -68,8 +67,9 @@ def fixed_seed(seed: int) -> Iterator[None]:
         yield
 
 
-def run_inference(head: AnyHead, records: Sequence[Record]) -> FieldLogits:
-    inputs = PreparedInputs(head, records)
+def run_inference(head: AnyHead, records: Sequence[Record], *, widen: bool = True) -> FieldLogits:
+    """Return the logits and defer logits for every field. `OptionMerger` explains `widen`."""
+    inputs = PreparedInputs(head, records, widen=widen)
     # Even with nothing to move, `to` takes a sixth of a request's time.
     if get_device().type != "cpu":
         head.to(get_device())
@@ -77,11 +77,37 @@ def run_inference(head: AnyHead, records: Sequence[Record]) -> FieldLogits:
 
 
 def predict_logits(head: AnyHead, records: Sequence[Record]) -> Logits:
+    """Return logits of shape [fields, K], with -inf beyond each field's options."""
     return run_inference(head, records).logits
 
 
+def wrap_logits(logits: Logits) -> Answers:
+    """Return `Answers` for NumPy logits that are -inf beyond each field's options."""
+    tensor = torch.from_numpy(logits)
+    return Answers(tensor, mask=tensor > -torch.inf)
+
+
+def concatenate_answers(parts: Sequence[Answers]) -> Answers:
+    """Join the answers to several batches in float32, padding them to the widest batch."""
+    width = max(part.mask.shape[1] for part in parts)
+    logits, mask = (
+        torch.cat([pad(table, (0, width - table.shape[1])) for table in tables])
+        for tables in ([part.logits.float() for part in parts], [part.mask for part in parts])
+    )
+    if all(part.defer is None for part in parts):
+        return Answers(logits, mask)
+    defers = [
+        logits.new_full((len(part.mask),), -torch.inf) if part.defer is None else part.defer.float()
+        for part in parts
+    ]
+    return Answers(logits, mask, torch.cat(defers))
+
+
 def batch_by_length(lengths: Ints, budget: int) -> list[Ints]:
-    """Positions grouped so that little is padding, and a padded batch stays within `budget`."""
+    """Group indices by similar length, so that a padded batch has at most `budget` tokens.
+
+    A record that is longer than the budget gets a batch to itself.
+    """
     order = np.argsort(-lengths, kind="stable")
     batches, start = [], 0
     while start < len(order):

@@ -1,4 +1,4 @@
-"""Where a run keeps a checkpoint. Free of torch, since reading commands need it too."""
+"""Names the folders inside a run's folder. It avoids torch, because read-only commands use it."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ def checkpoint_folders(run_folder: Path) -> set[Path]:
 
 
 def fold_folder(run_folder: Path, fold: int) -> Path:
-    """Where one member of an ensemble trains, until the run is stored."""
+    """Return the folder where one member of an ensemble trains, until the run is stored."""
     return run_folder / f"fold-{fold}"
 
 

@@ -1,4 +1,4 @@
-"""A model's answers as NumPy arrays, and the helpers that build such arrays."""
+"""Holds a model's answers as NumPy arrays, and builds padded arrays from ragged rows."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ Row = TypeVar("Row")
 
 @dataclass(frozen=True)
 class Predictions:
-    """A model's answers. Every member has one entry for each field, in the order asked."""
+    """A model's answers. Every array has one entry for each field, in the order of the records."""
 
     fields: Sequence[Field]
     logits: Logits
@@ -52,15 +52,15 @@ class Predictions:
         """The number of options of each field."""
         return np.array([len(field.keys) for field in self.fields])
 
-    def take(self, places: Ints) -> Self:
+    def take(self, indices: Ints) -> Self:
         return replace(
             self,
-            fields=[self.fields[place] for place in places],
-            logits=self.logits[places],
-            probabilities=self.probabilities[places],
-            confidence=self.confidence[places],
-            defer=self.defer[places],
-            separate=None if self.separate is None else self.separate[places],
+            fields=[self.fields[i] for i in indices],
+            logits=self.logits[indices],
+            probabilities=self.probabilities[indices],
+            confidence=self.confidence[indices],
+            defer=self.defer[indices],
+            separate=None if self.separate is None else self.separate[indices],
         )
 
     @staticmethod
@@ -89,8 +89,8 @@ class RowPredictions(Predictions, Generic[Row]):
             to.fields, to.logits, to.probabilities, to.confidence, to.defer, to.separate, rows=rows
         )
 
-    def take(self, places: Ints) -> Self:
-        return replace(super().take(places), rows=[self.rows[place] for place in places])
+    def take(self, indices: Ints) -> Self:
+        return replace(super().take(indices), rows=[self.rows[i] for i in indices])
 
 
 def pad_rows(rows: Sequence[Any], fill: float = 0.0, width: int = 0) -> NDArray[Any]:

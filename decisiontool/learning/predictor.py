@@ -1,4 +1,4 @@
-"""What code outside training needs from a head. Nothing here imports torch."""
+"""Defines `Predictor`, through which code outside training uses a head without importing torch."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,17 +19,21 @@ NO_FOLD = -1
 
 @dataclass(frozen=True)
 class Resources:
-    """What a head may use that is no part of it."""
+    """The folders and callbacks that a head may use. They aren't saved with the head."""
 
     cache: Path
+    """The folder of the feature cache."""
     on_event: OnEvent = ignore_event
     media: Path | None = None
-    """Where the workspace keeps its copies of media files."""
+    """The folder where the workspace keeps its copies of media files."""
     recent: FeatureLru | None = None
-    """If given, features are kept here and not on disk."""
+    """An in-memory cache. If it is set, features are kept there and not on disk."""
 
     def features(self, model: str) -> FeatureCache:
-        """`model` must name everything that the features depend on, other than the text."""
+        """Return a model's feature cache.
+
+        `model` must identify everything that the features depend on, other than the text.
+        """
         if self.recent is not None:
             return InMemoryFeatureCache(self.recent, model)
         return FeatureCache(self.cache, model)
@@ -37,16 +41,18 @@ class Resources:
 
 @dataclass(frozen=True)
 class Support:
+    """The inputs that a head can read. Any other input is refused before the head sees it."""
+
     questions: frozenset[Kind]
     media: frozenset[str] = frozenset()
     any_length: bool = True
-    """Whether it reads all of every state. If not, `fits` must say which it doesn't."""
+    """Whether the head reads every state in full. If not, `Head.fits` must report the long ones."""
     most_options: int | None = None
-    """The most that a field may have, if there is a limit."""
+    """The maximum number of options in a field, or None if there is no limit."""
     training_tokens: int | None = None
-    """A longer state is answered, but isn't trained on."""
+    """The maximum tokens in a training state. A longer state is answered, but isn't trained on."""
     structured: bool = False
-    """Whether it reads `Record.structured`. Other heads get those inputs as part of the state."""
+    """Whether the head reads `Record.structured`. If not, it gets those inputs in the state."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Fit:
 
     tokens: int = 0
     overlong: Literal["chunked", "truncated", "deferred"] | None = None
-    """What the head does about a state that is too long."""
+    """What the head does with the state if it is too long, or None if the state fits."""
 
     @property
     def deferred(self) -> bool:
@@ -118,11 +124,11 @@ def mask_within_window(predictor: Predictor, records: Sequence[Record]) -> list[
             f"The profile defers all {len(fits):,} of these states as too long. Raise "
             'head.max_tokens, or use the encoder head with head.overlong set to "chunk".'
         )
-    for way, count in Counter(fit.overlong for fit in fits if fit.overlong).items():
-        said = f"{count:,} of {len(fits):,} states are too long, and are "
+    for handling, count in Counter(fit.overlong for fit in fits if fit.overlong).items():
+        prefix = f"{count:,} of {len(fits):,} states are too long, and are "
         predictor.on_event(
-            Caution(f"{said}left out, since the head defers them.", "overlong_states")
-            if way == "deferred"
-            else Note(f"{said}{way}.")
+            Caution(f"{prefix}left out, since the head defers them.", "overlong_states")
+            if handling == "deferred"
+            else Note(f"{prefix}{handling}.")
         )
     return [not fit.deferred for fit in fits]

@@ -1,4 +1,7 @@
-"""Training rows: records, with what is known about each of their fields."""
+"""Defines the training rows that a learner gets: records, and feedback on each of their fields.
+
+A row is one field of one record. Shapes are written as in `head`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,56 +16,73 @@ from decisiontool.stats.outcome_likelihood import Observations
 from decisiontool.stats.scores import Ints
 
 NO_CORRECTION = -1
+"""The value of `Feedback.correction` for a field that nobody corrected."""
 
-_OPTIONAL = frozenset({"gold", "target", "propensity", "reference", "rewards"})
+_OPTIONAL = frozenset({"gold", "propensity", "reference", "rewards"})
 
 
 @dataclass(frozen=True)
 class Feedback:
-    """One entry for each field. Options are given by their index in the field.
+    """What is known about each field, as columns of shape [fields] unless another shape is given.
 
-    The optional ones are None unless the learner `needs` them.
+    An option is identified by its index within its field. `gold`, `propensity`, `reference` and
+    `rewards` are None unless the learner lists them in `Learner.needs`.
     """
 
     action: Tensor
+    """The option that was taken."""
     outcome: Tensor
-    """1.0 for right and 0.0 for wrong. A learner's `loss` never gets a pending row."""
+    """1.0 if the action was right, and 0.0 if it was wrong. `Learner.loss` gets no pending rows."""
     correction: Tensor
-    """The right option where a person supplied it, and NO_CORRECTION elsewhere."""
+    """The right option if a person supplied it, and otherwise `NO_CORRECTION`."""
     weight: Tensor
+    """The row's weight in the loss. `Batch.mean` applies it."""
     gold: Tensor | None = None
+    """The option that the data set gives as the label."""
     propensity: Tensor | None = None
+    """The probability with which the logging policy took the action."""
     reference: Tensor | None = None
-    """[fields, K]: the starting head's logits, -inf beyond a field's options."""
+    """The starting head's logits, of shape [fields, K], with -inf beyond a field's options."""
     rewards: Tensor | None = None
-    """[fields, K]: a reward model's chance that each option would be right."""
+    """A reward model's chance that each option would be right, of shape [fields, K]."""
     target: Tensor | None = None
-    """[fields, K]: gold as a distribution, where some labels are soft. It comes with `gold`."""
+    """The label as a distribution, of shape [fields, K]. It comes with `gold`, and only if some
+    labels are soft."""
     separate: Tensor | None = None
-    """True where each option has its own chance of success. None if that is nowhere so."""
+    """True for a field whose options each have their own chance of success, so that their
+    probabilities needn't sum to 1. It is None if there is no such field."""
     extras: Mapping[str, Tensor] = field(default_factory=dict)
-    """Columns that a learner's `prepare` adds for its own `loss`."""
+    """Columns that a learner's `prepare` or `revise` adds for its own `loss`, each of shape
+    [fields] or [fields, K]."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Feedback":
+        """Return a copy with `change` applied to every column, including the extras."""
         columns = {name: change(v) for name, v in vars(self).items() if isinstance(v, Tensor)}
         return Feedback(**columns, extras={name: change(v) for name, v in self.extras.items()})
 
     def only(self, optional: Iterable[str]) -> "Feedback":
-        """Without the optional columns that aren't named."""
-        kept = set(optional)
-        hidden: dict[str, Any] = dict.fromkeys(_OPTIONAL - kept - {"target" * ("gold" in kept)})
+        """Return a copy that keeps only the named optional columns. `target` follows `gold`."""
+        hidden: dict[str, Any] = dict.fromkeys(_OPTIONAL.difference(optional))
+        if "gold" in hidden:
+            hidden["target"] = None
         return replace(self, **hidden)
 
     def observed(self) -> Observations:
+        """Return the actions, outcomes and weights as NumPy arrays. They must be on the CPU."""
         return Observations(
-            *(self.action.numpy(), self.outcome.double().numpy(), self.weight.double().numpy()),
+            self.action.numpy(),
+            self.outcome.double().numpy(),
+            self.weight.double().numpy(),
             separate=None if self.separate is None else self.separate.numpy(),
             target=None if self.target is None else self.target.double().numpy(),
         )
 
 
 class Layout:
-    """Where each record's fields lie in a flat list of all fields."""
+    """Maps between records and the flat list of all their fields.
+
+    Record i has `counts[i]` fields, and its first field has the index `starts[i]`.
+    """
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.counts: Ints = np.array([len(record.fields) for record in records], dtype=np.int64)
@@ -70,10 +90,11 @@ class Layout:
 
     @property
     def records(self) -> Ints:
-        """Each field's record."""
+        """The index of the record that each field belongs to."""
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
     def fields(self, records: Ints) -> Ints:
+        """Return the indices of all the fields of these records, in the order given."""
         counts = self.counts[records]
         shifts = self.starts[records] - (counts.cumsum() - counts)
         positions: Ints = np.repeat(shifts, counts) + np.arange(counts.sum())
@@ -82,12 +103,14 @@ class Layout:
 
 @dataclass(frozen=True)
 class Rows:
+    """Records with feedback on each of their fields. `len(rows)` counts the fields."""
+
     records: Sequence[Record]
     feedback: Feedback
     features: Tensor | None = None
-    """[records, D], from `Head.features`, for a learner that needs them."""
+    """`Head.features` of the records, of shape [records, D], if the learner needs them."""
     strata: Ints | None = None
-    """[records]: if given, an epoch draws equally many records from each of these groups."""
+    """A group number for each record. If set, an epoch draws equally from each group."""
 
     def __len__(self) -> int:
         return len(self.feedback.action)
@@ -97,12 +120,14 @@ class Rows:
         return Layout(self.records)
 
     def keep(self, wanted: Tensor) -> "Rows":
-        """Only the fields where `wanted` is true, and the records that still have one."""
+        """Return the rows where the mask `wanted` is true, dropping records left with no field."""
+        if wanted.all():
+            return self
         flags = iter(wanted.tolist())
         records = {}
-        for place, record in enumerate(self.records):
+        for index, record in enumerate(self.records):
             if fields := tuple(f for f in record.fields if next(flags)):
-                records[place] = replace(record, fields=fields)
+                records[index] = replace(record, fields=fields)
         features = None if self.features is None else self.features[list(records)]
         strata = None if self.strata is None else self.strata[list(records)]
         feedback = self.feedback.map(lambda column: column[wanted])
@@ -114,11 +139,13 @@ class Rows:
 
 @dataclass(frozen=True)
 class Split:
+    """The rows of one training run, divided by what they are used for."""
+
     train: Rows
     held_out: Rows
-    """Chooses the checkpoint. It never carries gold."""
+    """The rows that choose the checkpoint. They never have `gold`."""
     labelled: bool = False
-    """Whether the rows are labels, each given as an action that was right. The likelihood of
-    those outcomes is then that of the labels."""
+    """Whether the rows are labels, each given as an action that was right. The likelihood of the
+    outcomes is then the likelihood of the labels."""
     calibration: Rows | None = None
-    """Sets the chosen checkpoint's temperature, and nothing else."""
+    """Rows that are used only to fit the chosen checkpoint's temperature."""

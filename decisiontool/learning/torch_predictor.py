@@ -1,4 +1,4 @@
-"""The `Predictor` for a torch head."""
+"""Implements `Predictor` for a torch head."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,9 +11,7 @@ from decisiontool.learning.inference import get_device, run_inference
 from decisiontool.learning.predictions import Predictions
 from decisiontool.learning.predictor import NO_FOLD, DeviceUsage, Fit, Support
 from decisiontool.learning.rows import Layout
-from decisiontool.learning.wrappers.calibration import CalibratedHead
-from decisiontool.learning.wrappers.ensemble import select_member
-from decisiontool.learning.wrappers.stacked import StackedHead
+from decisiontool.learning.wrappers.base import select_fold_head
 from decisiontool.schema.records import Content, Record
 from decisiontool.stats.scores import FieldLogits, Floats, Ints
 
@@ -65,36 +63,29 @@ class TorchPredictor:
         width = max(len(field.options) for record in records for field in record.fields)
         logits = np.full((len(folds), width), -np.inf, dtype=np.float32)
         defer = np.empty(len(folds), dtype=np.float32)
-        for number in np.unique(folds).tolist():
-            wanted = np.unique(owners[in_fold := folds == number])
-            member = self._head if number == NO_FOLD else select_fold_head(self._head, number)
-            answered = self._infer(member, [records[i] for i in wanted])
-            own = in_fold[np.isin(owners, wanted)]
-            logits[in_fold, : answered.logits.shape[1]] = answered.logits[own]
-            defer[in_fold] = answered.defer[own]
+        for fold in np.unique(folds).tolist():
+            indices = np.unique(owners[in_fold := folds == fold])
+            member = self._head if fold == NO_FOLD else select_fold_head(self._head, fold)
+            result = self._infer(member, [records[i] for i in indices])
+            selected = in_fold[np.isin(owners, indices)]
+            logits[in_fold, : result.logits.shape[1]] = result.logits[selected]
+            defer[in_fold] = result.defer[selected]
         return FieldLogits(logits, defer)
 
     @torch.no_grad()
     def predict_auxiliary(self, states: Sequence[Content]) -> dict[str, Floats]:
-        found = {name: np.empty((len(states), len(own))) for name, own in self.channels.items()}
+        tables = {
+            name: np.empty((len(states), len(labels))) for name, labels in self.channels.items()
+        }
         self._head.to(get_device()).eval()
-        for start in range(0, len(states) if found else 0, _STATES_PER_BATCH):
-            part = slice(start, start + _STATES_PER_BATCH)
-            for name, logits in self._head.auxiliary(states[part]).items():
-                found[name][part] = logits.cpu().double().sigmoid().numpy()
-            self.on_event(Progress("Reading", min(part.stop, len(states)), len(states)))
-        return found
+        for start in range(0, len(states) if tables else 0, _STATES_PER_BATCH):
+            batch = slice(start, start + _STATES_PER_BATCH)
+            for name, logits in self._head.auxiliary(states[batch]).items():
+                tables[name][batch] = logits.cpu().double().sigmoid().numpy()
+            self.on_event(Progress("Reading", min(batch.stop, len(states)), len(states)))
+        return tables
 
     def measure_device(self) -> DeviceUsage:
         device = get_device().type
         peak = torch.cuda.max_memory_allocated() / 1e6 if device == "cuda" else None
         return DeviceUsage(device, torch.get_num_threads(), peak)
-
-
-def select_fold_head(head: AnyHead, number: int) -> AnyHead:
-    """Return the head as it was trained without this fold."""
-    if isinstance(head, CalibratedHead):
-        return CalibratedHead(head.settings, head.resources, select_fold_head(head.inner, number))
-    if isinstance(head, StackedHead):
-        return head.without_fold(number)
-    return select_member(head, number)

@@ -15,7 +15,7 @@ from huggingface_hub import constants
 
 from decisiontool import ModelError, Noul, profiles
 from decisiontool.dotted_keys import flatten_keys
-from decisiontool.events import Caution, ignore_event
+from decisiontool.events import ignore_event
 from decisiontool.learning import backbones
 from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import predict_logits
@@ -34,8 +34,8 @@ def cls_model(tiny_model, tmp_path):
     """The tiny model, with sentence-transformers files that ask for CLS pooling and a prompt."""
     folder = shutil.copytree(tiny_model, tmp_path / "cls")
     paths = {"Transformer": "", "Pooling": "1_Pooling"}
-    listed = [{"path": v, "type": f"sentence_transformers.models.{k}"} for k, v in paths.items()]
-    write(folder / "modules.json", listed)
+    modules = [{"path": v, "type": f"sentence_transformers.models.{k}"} for k, v in paths.items()]
+    write(folder / "modules.json", modules)
     write(folder / "1_Pooling/config.json", {"pooling_mode_cls_token": True})
     write(folder / "config_sentence_transformers.json", {"prompts": {"query": "why "}})
     return folder
@@ -58,10 +58,8 @@ def hub(tmp_path, monkeypatch, tiny_model, cls_model):
             (repository / "refs/main").write_text(commit)
         for path in commits[commit].rglob("*.*"):
             file = path.relative_to(commits[commit]).as_posix()
-            wanted, unwanted = allow_patterns, ignore_patterns or ()
-            if any(fnmatch(file, p) for p in wanted) and not any(
-                fnmatch(file, p) for p in unwanted
-            ):
+            ignored = any(fnmatch(file, pattern) for pattern in ignore_patterns or ())
+            if not ignored and any(fnmatch(file, pattern) for pattern in allow_patterns):
                 (folder / file).parent.mkdir(exist_ok=True)
                 shutil.copy(path, folder / file)
         return folder
@@ -77,7 +75,7 @@ def resources(tmp_path, events):
 
 
 @pytest.fixture
-def make(resources):
+def make_head(resources):
     return lambda backbone, **keys: by_type.create_head(
         "encoder", {"backbone": str(backbone)} | keys, "test", resources
     )
@@ -93,54 +91,56 @@ def logits(make_record):
 @pytest.mark.parametrize(
     "cached", [None, ["*.json", "*.safetensors"], ["config*", "token*", "*.safetensors"]]
 )
-def test_files_that_a_cached_copy_lacks_are_fetched_once(hub, make, logits, tiny_model, cached):
+def test_files_that_a_cached_copy_lacks_are_fetched_once(
+    hub, make_head, logits, tiny_model, cached
+):
     hub.main = SECOND
     if cached:
         huggingface_hub.snapshot_download("some/model", None, cached, ["*/*", "config_*"])
-    expected = logits(make(tiny_model, pooling="cls", prefix="why "))
+    expected = logits(make_head(tiny_model, pooling="cls", prefix="why "))
     for hub.online in (True, False):
-        np.testing.assert_allclose(logits(make("some/model")), expected, atol=1e-4)
+        np.testing.assert_allclose(logits(make_head("some/model")), expected, atol=1e-4)
 
 
 def test_offline_a_new_head_warns_and_keeps_ignoring_the_files_that_it_lacked(
-    hub, make, logits, warnings_text, resources, tiny_model, tmp_path
+    hub, make_head, logits, warnings_text, resources, tiny_model, tmp_path
 ):
     hub.main = SECOND
     backbones.find_backbone("some/model", None, ignore_event)
     hub.online = False
-    storage.save_head(make("some/model"), tmp_path / "head")
+    storage.save_head(make_head("some/model"), tmp_path / "head")
     assert "ignores any pooling" in warnings_text()
     with pytest.raises(ModelError, match="Can't download"):
-        make("some/model", sentence_transformers=True)
+        make_head("some/model", sentence_transformers=True)
     hub.online = True
-    make("some/model")
+    make_head("some/model")
     loaded = storage.load_head(tmp_path / "head", resources)
-    np.testing.assert_allclose(logits(loaded), logits(make(tiny_model)), atol=1e-4)
+    np.testing.assert_allclose(logits(loaded), logits(make_head(tiny_model)), atol=1e-4)
 
 
 def test_a_head_that_is_made_later_uses_the_revision_of_the_day_it_was_saved(
-    hub, make, logits, resources, tiny_model, tmp_path
+    hub, make_head, logits, resources, tiny_model, tmp_path
 ):
     other = {"type": "encoder", "backbone": "some/model", "companions": [{"backbone": "some/more"}]}
-    storage.save_head(make(tiny_model, noul=other), tmp_path / "head")
+    storage.save_head(make_head(tiny_model, noul=other), tmp_path / "head")
     assert not list(hub.cache.rglob("*.safetensors"))
     hub.main = SECOND
     shutil.rmtree(hub.cache)
-    asked = {"urgent": Noul(instructions="is urgent")}
+    questions = {"urgent": Noul(instructions="is urgent")}
     loaded = storage.load_head(tmp_path / "head", resources)
     np.testing.assert_allclose(
-        logits(loaded, **asked), logits(make(tiny_model), **asked), atol=1e-4
+        logits(loaded, **questions), logits(make_head(tiny_model), **questions), atol=1e-4
     )
 
 
 def test_a_head_that_cant_be_pinned_offline_is_saved_with_one_warning(
-    hub, make, events, tiny_model, tmp_path
+    hub, make_head, warning_codes, tiny_model, tmp_path
 ):
     hub.online = False
-    head = make(tiny_model, noul={"type": "pair", "backbone": "some/model"})
+    head = make_head(tiny_model, noul={"type": "pair", "backbone": "some/model"})
     for name in ("first", "second"):
         storage.save_head(head, tmp_path / name)
-    assert ["isn't pinned" in each.text for each in events if isinstance(each, Caution)] == [True]
+    assert warning_codes() == ["unpinned_model"]
 
 
 def test_the_bundled_models_are_pinned_without_the_network(hub, tmp_path):
@@ -157,23 +157,23 @@ def test_the_bundled_models_are_pinned_without_the_network(hub, tmp_path):
 def test_a_tested_commit_is_fetched_unless_the_profile_names_a_revision(hub, monkeypatch):
     monkeypatch.setitem(backbones.TESTED_REVISIONS, "some/model", FIRST)
     hub.main = SECOND
-    found = [
-        backbones.find_backbone("some/model", each, ignore_event).revision
-        for each in (None, "main", None)
+    revisions = [
+        backbones.find_backbone("some/model", revision, ignore_event).revision
+        for revision in (None, "main", None)
     ]
-    assert found == [FIRST, SECOND, FIRST]
+    assert revisions == [FIRST, SECOND, FIRST]
 
 
 @pytest.mark.parametrize("hidden", [False, True])
 def test_a_folder_that_release_0_1_pinned_still_loads_as_it_did(
-    make, logits, resources, cls_model, tiny_model, tmp_path, hidden
+    make_head, logits, resources, cls_model, tiny_model, tmp_path, hidden
 ):
     if hidden:
         (cls_model / ".gitattributes").write_text("text")
     files = sorted(path for path in cls_model.iterdir() if path.is_file())
     lines = "".join(f"{hashlib.sha256(f.read_bytes()).hexdigest()}  {f.name}\n" for f in files)
-    own = {"backbone": str(cls_model), "revision": hashlib.sha256(lines.encode()).hexdigest()}
-    own |= {"pooling": "mean", "prefix": "", "max_tokens": 256}
+    settings = {"backbone": str(cls_model), "revision": hashlib.sha256(lines.encode()).hexdigest()}
+    settings |= {"pooling": "mean", "prefix": "", "max_tokens": 256}
     write(
         tmp_path / "head/head.json",
         {
@@ -182,11 +182,13 @@ def test_a_folder_that_release_0_1_pinned_still_loads_as_it_did(
             "settings": {"others": {"noul": {"type": "encoder", "backbone": str(cls_model)}}},
         },
     )
-    storage.save_head(plain := make(tiny_model), tmp_path / "head/inner")
-    write(tmp_path / "head/inner/head.json", {"format": 1, "type": "encoder", "settings": own})
+    storage.save_head(plain := make_head(tiny_model), tmp_path / "head/inner")
+    write(tmp_path / "head/inner/head.json", {"format": 1, "type": "encoder", "settings": settings})
     loaded = storage.load_head(tmp_path / "head", resources)
-    for asked in ({}, {"urgent": Noul(instructions="is urgent")}):
-        np.testing.assert_allclose(logits(loaded, **asked), logits(plain, **asked), atol=1e-4)
+    for questions in ({}, {"urgent": Noul(instructions="is urgent")}):
+        np.testing.assert_allclose(
+            logits(loaded, **questions), logits(plain, **questions), atol=1e-4
+        )
 
 
 def test_a_new_hidden_file_doesnt_change_a_folder(cls_model):
@@ -198,12 +200,12 @@ def test_a_new_hidden_file_doesnt_change_a_folder(cls_model):
 
 @pytest.mark.parametrize("removed", ["tokenizer.json", "tokenizer*"])
 def test_missing_tokenizer_files_are_an_error_and_nothing_is_cached(
-    make, logits, resources, cls_model, removed
+    make_head, logits, resources, cls_model, removed
 ):
     for path in cls_model.glob(removed):
         path.unlink()
     with pytest.raises(ModelError, match="has no vocabulary"):
-        logits(head := make(cls_model))
+        logits(head := make_head(cls_model))
     assert not list(head.embedder.cache(resources).get(["why my stolen pin", "my stolen pin"]))
 
 
@@ -242,7 +244,8 @@ def test_no_kernel_is_taken_from_the_hub(cls_model, monkeypatch, key):
     config = json.loads((cls_model / "config.json").read_text())
     write(cls_model / "config.json", config | {key: "kernels-community/flash-attn2"})
     model = backbones.find_backbone(str(cls_model), None, ignore_event).load_model()
-    assert (model.use_kernels, model.config._attn_implementation) == (False, "sdpa")
+    assert not model.use_kernels
+    assert model.config._attn_implementation == "sdpa"
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     write(cls_model / "config.json", {"model_type": "rwkv"})
@@ -264,9 +267,9 @@ def test_a_models_own_code_is_never_run_or_offered(cls_model, monkeypatch, tmp_p
 def test_a_stored_start_whose_model_changed_is_made_anew_with_a_warning(
     workspace, tickets, cls_model, write_profile, warnings_text
 ):
-    profile = write_profile("own", '[head]\ntype = "encoder"\nbackbone = {own}\n', own=cls_model)
-    workspace.simulate(tickets, n=40, profile=profile)
-    workspace.evaluate("start")
+    profile = write_profile("cls", '[head]\ntype = "encoder"\nbackbone = {path}\n', path=cls_model)
+    workspace.simulate(tickets, n=10, profile=profile)
+    workspace.evaluate("start", sample=10)
     write(cls_model / "1_Pooling/config.json", {"pooling_mode": "mean"})
-    workspace.evaluate("start")
+    workspace.evaluate("start", sample=10)
     assert "start is made anew" in warnings_text()

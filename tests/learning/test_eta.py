@@ -7,25 +7,26 @@ from decisiontool.learning.trainer import eta
 def test_a_long_run_gives_its_time_before_its_first_step_and_trains_the_same(
     simulated_workspace, events, monkeypatch
 ):
-    quick = simulated_workspace.train(learner="caps-brier")
+    options = {"learner": "caps-brier", "n": 60, "settings": {"train.steps": 5}}
+    quick = simulated_workspace.train(**options)
     assert not any(isinstance(event, Forecast) for event in events)
     events.clear()
     monkeypatch.setattr(eta, "MIN_ETA_SECONDS", 0)
-    assert simulated_workspace.train(learner="caps-brier").weights_sha256 == quick.weights_sha256
+    assert simulated_workspace.train(**options).weights_sha256 == quick.weights_sha256
     first = next(
         e for e in events if isinstance(e, Forecast) or getattr(e, "task", "") == "Training"
     )
-    assert "for 45 steps" in first.text
+    assert "for 5 steps" in first.text
 
 
 def test_the_forecast_counts_steps_left_and_checks():
-    class Timed:
+    class TimedTrainer:
         records_per_step = 32
 
-        def rehearse(self):
+        def time_trial_batch(self):
             return 0.5
 
-    said = []
-    eta.report_eta(Timed(), 100, {100, 200, 300}, 1000, said.append)
-    assert said[0].seconds == pytest.approx(0.5 * (200 * 32 + 0.45 * 3 * 1000))
-    assert "about 65 minutes for 200 steps" in said[0].text
+    forecasts = []
+    eta.report_eta(TimedTrainer(), 100, {100, 200, 300}, 1000, forecasts.append)
+    assert forecasts[0].seconds == pytest.approx(0.5 * (200 * 32 + 0.45 * 3 * 1000))
+    assert "about 65 minutes for 200 steps" in forecasts[0].text

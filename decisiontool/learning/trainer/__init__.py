@@ -1,1 +1,1 @@
-"""Trains a head on one process or several, and knows nothing of the store."""
+"""Trains a head in one process or several, without using the store."""

@@ -1,4 +1,4 @@
-"""Auxiliary heads: their share of a training step."""
+"""Supplies the batches and the loss of an auxiliary channel during training."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -16,19 +16,20 @@ from decisiontool.stats.scores import Ints
 
 
 class AuxiliaryTask:
-    """One channel's labelled texts, which are drawn beside the decision's rows at every step."""
+    """One channel's labelled texts. Each training step takes a batch of them beside its rows."""
 
     def __init__(self, head: AnyHead, rows: ChannelRows, train: TrainSettings) -> None:
         self.name, self._head, self._texts, self._train = rows.name, head, rows.texts, train
         self._targets = torch.from_numpy(rows.targets(head.channels[rows.name])).float()
 
     def batches(self, done: int) -> Iterator[Ints]:
+        """Return an endless stream of batches of text indices, skipping the first `done`."""
         lengths, train = np.array(list(map(len, self._texts))), self._train
         stream = schedule.iter_batches(len(lengths), train.batch_size, train.seed, lengths)
         return islice(stream, done, None)
 
     def loss(self, batch: Ints) -> Tensor:
-        """Binary cross-entropy, averaged over each text's known labels and then over the texts."""
+        """Return the binary cross-entropy, averaged over known labels and then over texts."""
         logits = self._head.auxiliary([self._texts[i] for i in batch])[self.name].float()
         targets = self._targets[batch].to(logits.device)
         known = ~targets.isnan()

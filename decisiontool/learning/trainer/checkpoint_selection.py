@@ -1,11 +1,13 @@
-"""The one selection rule: keep the checkpoint that scores best on held-out rows."""
+"""Selects the checkpoint under which the held-out outcomes are most likely.
+
+Selection reads logged outcomes only, and never gold labels.
+"""
 
 import math
 import shutil
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,103 +18,84 @@ from decisiontool.errors import TrainingError
 from decisiontool.learning.head import AnyHead
 from decisiontool.learning.inference import PreparedInputs
 from decisiontool.learning.paths import checkpoint_folder, checkpoint_folders
-from decisiontool.learning.rows import Feedback, Rows
+from decisiontool.learning.rows import Rows
 from decisiontool.learning.trainer.resume import TrainingSnapshot
 from decisiontool.learning.wrappers import storage
 from decisiontool.stats import bootstrap
-from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, log_likelihoods
-from decisiontool.stats.scores import Floats, Logits
-
-SelectionCriterion: TypeAlias = Callable[[Logits, Feedback], Floats]
-"""Scores each held-out field from a head's logits. The highest weighted mean wins."""
+from decisiontool.stats.outcome_likelihood import FlipRates, log_likelihoods
+from decisiontool.stats.scores import Floats
 
 
-def outcome_likelihood(logits: Logits, feedback: Feedback, channel: FlipRates = NO_FLIPS) -> Floats:
-    """The log-likelihood of each logged outcome. It reads no gold."""
-    return log_likelihoods(logits, feedback.observed(), channel)
-
-
-@dataclass(frozen=True)
-class TrainingInterval:
-    """Training since the checkpoint before, up to `step`."""
+@dataclass(frozen=True, kw_only=True)
+class CheckpointScore:
+    """A checkpoint's held-out score, with the training figures since the previous checkpoint."""
 
     step: int
     loss: float
     diagnostics: Mapping[str, float] = field(default_factory=dict)
     counts: Mapping[str, int] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckpointScore(TrainingInterval):
-    criterion: float
+    criterion: float = math.nan
+    """The weighted mean log-likelihood of the held-out outcomes. It is NaN until scored."""
 
 
 class CheckpointSelector:
-    """Scores checkpoints, and keeps the weights of the best one and of the last."""
+    """Scores checkpoints, and keeps the weights of the best one and of the last one."""
 
-    def __init__(
-        self, start: AnyHead, held_out: Rows, criterion: SelectionCriterion, folder: Path
-    ) -> None:
-        self._predictor = PreparedInputs(start, held_out.records)
-        self._feedback = held_out.feedback
-        self._weights = held_out.feedback.observed().weight
-        self._criterion = criterion
-        self._folder = folder
-        self._start_scores = self._best_scores = self._scores(start)
-        self.start_criterion = float(np.average(self._start_scores, weights=self._weights))
+    def __init__(self, start: AnyHead, held_out: Rows, channel: FlipRates, folder: Path) -> None:
+        self._inputs = PreparedInputs(start, held_out.records)
+        self._observed, self._channel, self._folder = held_out.feedback.observed(), channel, folder
+        self._start_scores = self._best_scores = self._score_rows(start)
+        self.start_criterion = float(np.average(self._start_scores, weights=self._observed.weight))
         self.checkpoints: list[CheckpointScore] = []
 
-    def _scores(self, head: AnyHead) -> Floats:
-        return self._criterion(self._predictor.logits(head), self._feedback)
+    def _score_rows(self, head: AnyHead) -> Floats:
+        return log_likelihoods(self._inputs.answer(head).logits, self._observed, self._channel)
 
     @property
     def best(self) -> CheckpointScore:
-        """The earliest, on a tie."""
+        """The checkpoint with the highest criterion. The earliest one wins a tie."""
         return max(self.checkpoints, key=lambda point: point.criterion)
 
-    def gain(self) -> bootstrap.Estimate:
-        """The best checkpoint's criterion less the starting head's, paired."""
-        record = self._predictor.layout.records
-        return bootstrap.estimate_mean(
-            self._best_scores - self._start_scores, self._weights, record
-        )
+    def estimate_gain(self) -> bootstrap.Estimate:
+        """Estimate the best checkpoint's criterion minus the starting head's, paired by row."""
+        gains = self._best_scores - self._start_scores
+        return bootstrap.estimate_mean(gains, self._observed.weight, self._inputs.layout.records)
 
-    def score_checkpoint(self, head: AnyHead, interval: TrainingInterval, last: bool) -> None:
-        step = interval.step
-        # Weights can overflow a normalisation into zeros, which gives finite, meaningless answers.
-        size = float(get_total_norm(p.detach() for p in head.parameters() if p.requires_grad))
-        if not math.isfinite(size):
-            raise make_divergence_error("weights", size, step)
-        scores = self._scores(head)
-        criterion = float(np.average(scores, weights=self._weights))
-        if not math.isfinite(criterion):
-            raise make_divergence_error("held-out score", criterion, step)
-        self.checkpoints.append(CheckpointScore(**vars(interval), criterion=criterion))
-        if self.best.step == step or last:
-            storage.save_head(head, checkpoint_folder(self._folder, step))
-        if self.best.step == step:
+    def score_checkpoint(self, head: AnyHead, point: CheckpointScore, last: bool) -> None:
+        """Record `point` with the head's criterion, and save the head if it is best or last."""
+        # Huge weights can overflow a normalisation to zeros, giving finite but meaningless answers.
+        norm = float(get_total_norm(p.detach() for p in head.parameters() if p.requires_grad))
+        check_finite("weights", norm, point.step)
+        scores = self._score_rows(head)
+        criterion = float(np.average(scores, weights=self._observed.weight))
+        check_finite("held-out score", criterion, point.step)
+        self.checkpoints.append(replace(point, criterion=criterion))
+        if self.best.step == point.step or last:
+            storage.save_head(head, checkpoint_folder(self._folder, point.step))
+        if self.best.step == point.step:
             self._best_scores = scores
 
     def prune_checkpoints(self) -> None:
         """Delete the weights of every step but the best and the newest."""
         steps = (self.best.step, self.checkpoints[-1].step) if self.checkpoints else ()
-        kept = {checkpoint_folder(self._folder, step) for step in steps}
-        for path in checkpoint_folders(self._folder) - kept:
+        needed = {checkpoint_folder(self._folder, step) for step in steps}
+        for path in checkpoint_folders(self._folder) - needed:
             shutil.rmtree(path)
 
-    def snapshot(self, tensors: dict[str, Tensor]) -> TrainingSnapshot:
-        """These tensors, with what the selector knows so far."""
-        own = {"best_scores": torch.from_numpy(self._best_scores)}
-        return TrainingSnapshot(tensors | own, [asdict(point) for point in self.checkpoints])
+    def save_snapshot(self, trainer_state: dict[str, Tensor]) -> None:
+        """Save the trainer's state with the selector's, so that training can resume from here."""
+        tensors = trainer_state | {"best_scores": torch.from_numpy(self._best_scores)}
+        TrainingSnapshot(tensors, list(map(asdict, self.checkpoints))).save(self._folder)
 
     def restore(self, snapshot: TrainingSnapshot) -> None:
-        self.checkpoints = [CheckpointScore(**point) for point in snapshot.notes]
+        self.checkpoints = [CheckpointScore(**point) for point in snapshot.checkpoints]
         self._best_scores = snapshot.tensors["best_scores"].numpy()
 
 
-def make_divergence_error(what: str, value: float, step: int) -> TrainingError:
-    shown = "NaN" if math.isnan(value) else "infinite"
-    return TrainingError(
-        f"The {what} became {shown} at step {step}, so training stopped and no run was stored. "
-        "Try a lower --learning-rate."
-    )
+def check_finite(name: str, value: float, step: int) -> None:
+    """Raise TrainingError if `value` shows that training has diverged."""
+    if not math.isfinite(value):
+        raise TrainingError(
+            f"The {name} became {'NaN' if math.isnan(value) else 'infinite'} at step {step}, so "
+            "training stopped and no run was stored. Try a lower --learning-rate."
+        )

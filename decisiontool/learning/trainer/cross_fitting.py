@@ -1,4 +1,4 @@
-"""Cross-fitting: one head for each fold, trained on the others and chosen on its own."""
+"""Trains an ensemble by cross-fitting. Each member holds out one fold to select its checkpoint."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,80 +30,66 @@ from decisiontool.stats.scores import Ints
 def fit_ensemble(
     rows: Rows, fold: Ints, settings: FitSettings, folder: Path, on_event: OnEvent, *, steps: int
 ) -> FitResult:
-    """As `loop.fit`, given each field's `fold`. It leaves an ensemble at one temperature, which is
-    fitted on every row as answered by the member that didn't train on it."""
-    count = settings.profile.config.train.folds
-    fitted = []
-    for number in range(count):
-        listener = _as_part(on_event, number, count)
-        fitted.append(fit_member(rows, fold, number, settings, folder, listener, steps=steps))
+    """Train one member for each fold, and leave the calibrated ensemble as a checkpoint.
 
-    resources = Resources(settings.cache, _as_part(on_event, count - 1, count), settings.media)
-    members = [
-        storage.load_head(
-            checkpoint_folder(fold_folder(folder, number), each.selected_step), resources
-        )
-        for number, each in enumerate(fitted)
-    ]
+    `fold` holds each field's fold. The ensemble's single temperature is fitted on out-of-fold
+    logits: each row is answered by the member that wasn't trained on it.
+    """
+    count, results, checkpoints = settings.train.folds, [], []
+    for number in range(count):
+        listener = _relay_events(on_event, number, count)
+        member, member_folder = replace(settings, member=number), fold_folder(folder, number)
+        results.append(fit_member(rows, fold, member, member_folder, listener, steps=steps))
+        checkpoints.append(checkpoint_folder(member_folder, results[-1].selected_step))
+
+    resources = Resources(settings.cache, listener, settings.media)
+    members = [storage.load_head(checkpoint, resources) for checkpoint in checkpoints]
     ensemble = EnsembleHead(EnsembleSettings(members=count), resources, members)
-    judged, predictor = fold != NO_FOLD, TorchPredictor(ensemble)
+    scored, predictor = fold != NO_FOLD, TorchPredictor(ensemble)
     if not predictor.reads_all(rows.records):
         fits = predictor.fits(rows.records)
-        judged &= ~np.repeat([each.deferred for each in fits], rows.layout.counts)
-    held = rows.keep(torch.from_numpy(judged))
-    logits = predictor.predict(held.records, fold[judged]).logits
-    observed = held.feedback.observed()
+        scored &= ~np.repeat([fit.deferred for fit in fits], rows.layout.counts)
+    held_out = rows.keep(torch.from_numpy(scored))
+    logits = predictor.predict(held_out.records, fold[scored]).logits
+    observed = held_out.feedback.observed()
     head = calibrate_temperature(ensemble, logits, observed, on_event, settings.channel)
-    step = median_low(each.selected_step for each in fitted)
-    storage.replace_head(
-        head, checkpoint_folder(folder, step)
-    )  # An interrupted try may have left one.
+    fold_steps = [result.selected_step for result in results]
+    step, temperature = median_low(fold_steps), head.settings.temperature
+    # An interrupted attempt may already have saved this checkpoint.
+    storage.replace_head(head, checkpoint_folder(folder, step))
 
-    start = predict_logits(
-        loop.match_output_mode(loop.load_starting_head(settings, resources), held), held.records
-    )
-    before, after = (
-        log_likelihoods(each, observed, settings.channel)
-        for each in (start, logits / head.settings.temperature)
-    )
+    start = loop.match_output_mode(loop.load_starting_head(settings, resources), held_out)
+    before = log_likelihoods(predict_logits(start, held_out.records), observed, settings.channel)
+    after = log_likelihoods(logits / temperature, observed, settings.channel)
     return replace(
-        fitted[0],
+        results[0],
         selected_step=step,
-        checkpoints=list(map(_pooled, zip(*(each.checkpoints for each in fitted), strict=True))),
+        checkpoints=list(map(_average, zip(*(r.checkpoints for r in results), strict=True))),
         criterion=float(np.average(after, weights=observed.weight)),
         start_criterion=float(np.average(before, weights=observed.weight)),
-        gain=bootstrap.estimate_mean(after - before, observed.weight, held.layout.records),
-        counts=dict(sum((Counter(each.counts) for each in fitted), Counter[str]())),
-        temperature=head.settings.temperature,
-        fold_steps=[each.selected_step for each in fitted],
+        gain=bootstrap.estimate_mean(after - before, observed.weight, held_out.layout.records),
+        counts=dict(sum((Counter(result.counts) for result in results), Counter[str]())),
+        temperature=temperature,
+        fold_steps=fold_steps,
     )
 
 
 def fit_member(
-    rows: Rows,
-    fold: Ints,
-    number: int,
-    settings: FitSettings,
-    folder: Path,
-    on_event: OnEvent,
-    *,
-    steps: int,
+    rows: Rows, fold: Ints, settings: FitSettings, folder: Path, on_event: OnEvent, *, steps: int
 ) -> FitResult:
-    """Train the member that leaves out fold `number`. One that has finished isn't trained again."""
-    own = torch.from_numpy(fold == number)
-    split, member = Split(rows.keep(~own), rows.keep(own)), _for_member(settings, number)
-    return loop.fit(split, member, fold_folder(folder, number), on_event, steps=steps)
+    """Train the member that holds out fold `settings.member`, unless it has already finished."""
+    assert settings.member is not None
+    held_out = torch.from_numpy(fold == settings.member)
+    seed = np.random.SeedSequence([settings.train.seed, settings.member]).generate_state(1)[0]
+    split = Split(rows.keep(~held_out), rows.keep(held_out))
+    return loop.fit(split, settings.with_train(seed=int(seed)), folder, on_event, steps=steps)
 
 
-def _for_member(settings: FitSettings, number: int) -> FitSettings:
-    recipe = settings.profile.config
-    seed = int(np.random.SeedSequence([recipe.train.seed, number]).generate_state(1)[0])
-    recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"seed": seed})})
-    return replace(settings, profile=replace(settings.profile, config=recipe), member=number)
+def _relay_events(on_event: OnEvent, number: int, count: int) -> OnEvent:
+    """Return a listener that reports member `number` as part of the ensemble's progress.
 
-
-def _as_part(on_event: OnEvent, number: int, count: int) -> OnEvent:
-    """Progress goes on from fold to fold, and what each would say alike is said once."""
+    Notes and warnings are the same for every member, so only the first member's are passed on.
+    """
 
     def listener(event: Event) -> None:
         if isinstance(event, Progress) and event.task == "Training":
@@ -119,7 +105,7 @@ def _as_part(on_event: OnEvent, number: int, count: int) -> OnEvent:
     return listener
 
 
-def _pooled(points: Sequence[CheckpointScore]) -> CheckpointScore:
+def _average(points: Sequence[CheckpointScore]) -> CheckpointScore:
     return CheckpointScore(
         step=points[0].step,
         loss=fmean(point.loss for point in points),

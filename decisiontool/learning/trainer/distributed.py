@@ -1,9 +1,7 @@
-"""The processes that `accelerate launch` starts, as one trainer.
+"""Shares training among the processes that `accelerate launch` starts.
 
-The first leads: it alone runs the command, and so it alone writes. The others take its orders,
-each of which is a part of training. In a process that is alone, nothing here does anything.
-
-One batch's answers, from processes that each answered a part of it.
+Rank 0 alone runs the command and writes to the workspace. It broadcasts tasks, which the other
+ranks carry out in `follower`. In a single process, the functions here just do the work locally.
 """
 
 import os
@@ -19,16 +17,15 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object, reduce
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from decisiontool.errors import TrainingError, shorten_error
 from decisiontool.learning.head import Answers
-from decisiontool.learning.inference import get_device
+from decisiontool.learning.inference import concatenate_answers, get_device
 from decisiontool.stats.scores import Ints
 
 T = TypeVar("T")
 
-# The others wait while the leader reads data and scores checkpoints. If it dies, the launcher
+# The other ranks wait while rank 0 reads data and scores checkpoints. If rank 0 dies, the launcher
 # stops them.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
 
@@ -37,17 +34,17 @@ _COLLECTIVE_TIMEOUT = timedelta(days=7)
 class _ProcessState:
     rank: int = 0
     size: int = 1
-    rows: tuple[slice, int] | None = None
-    """While a share of a batch is answered: which of the batch's records, and how many it has."""
+    shard: tuple[slice, int] | None = None
+    """Inside `shard_batch`, this rank's slice of the batch and the size of the whole batch."""
 
 
 _process = _ProcessState()
 
 
 def init_process_group() -> bool:
-    """Wait for the others, and say whether this process leads."""
+    """Wait for all ranks to start, and return whether this process is rank 0."""
     if os.environ.get("MASTER_ADDR", "127.0.0.1") in ("127.0.0.1", "localhost", "::1"):
-        # Or they would listen on whatever address the host's name resolves to.
+        # Otherwise the backends listen on whatever address the host's name resolves to.
         loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
         for backend in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{backend}_SOCKET_IFNAME", loopback)
@@ -65,28 +62,32 @@ def world_size() -> int:
     return _process.size
 
 
-def broadcast_task(what: object) -> None:
-    """From the leader. None sends the others home."""
+def broadcast_task(task: object) -> None:
+    """Send a task from rank 0 to the other ranks. None tells them to exit."""
     if _process.size > 1:
-        broadcast_object_list([what])
+        broadcast_object_list([task])
 
 
 def receive_tasks() -> Iterator[Any]:
-    while (what := broadcast_object_list([None])[0]) is not None:
-        yield what
+    """Yield the tasks that rank 0 broadcasts, until it sends None."""
+    while (task := broadcast_object_list([None])[0]) is not None:
+        yield task
 
 
 def run_on_all_ranks(work: Callable[[], T]) -> T:
-    """Every process does `work`. If it fails in one it fails in all, so none is left waiting."""
+    """Run `work`, and return this rank's result. Every rank must make this call.
+
+    If `work` fails on one rank, all ranks raise an error, so that none is left waiting.
+    """
     if _process.size == 1:
         return work()
-    done = []
-    gather_from_ranks(lambda: done.append(work()))
-    return done[0]
+    results = []
+    gather_from_ranks(lambda: results.append(work()))
+    return results[0]
 
 
 def gather_from_ranks(work: Callable[[], T]) -> list[T]:
-    """The same, giving every process's result."""
+    """Run `work` as `run_on_all_ranks` does, and return the results of all ranks in order."""
     if _process.size == 1:
         return [work()]
     try:
@@ -94,44 +95,43 @@ def gather_from_ranks(work: Callable[[], T]) -> list[T]:
     except Exception as error:
         gather_object([(None, shorten_error(error))])
         raise error if _process.rank == 0 else TrainingError(shorten_error(error)) from None
-    found = gather_object([(result, None)])
-    for rank, (_, failure) in enumerate(found):
+    reports = gather_object([(result, None)])
+    for rank, (_, failure) in enumerate(reports):
         if failure is not None:
             raise TrainingError(f"Process {rank} failed, so no run was stored: {failure}.")
-    return [each for each, _ in found]
+    return [value for value, _ in reports]
 
 
 @contextmanager
 def shard_batch(records: Ints) -> Iterator[Ints]:
-    """This process's part of these records, which may be empty."""
+    """Yield this rank's share of the batch, which may be empty."""
     cuts = np.linspace(len(records), 0, _process.size + 1).astype(int)
     part = slice(len(records) - cuts[_process.rank], len(records) - cuts[_process.rank + 1])
-    _process.rows = part, len(records)
+    _process.shard = part, len(records)
     try:
         yield records[part]
     finally:
-        _process.rows = None
-
-
-def process_rank() -> int:
-    return _process.rank
+        _process.shard = None
 
 
 def draw_noise_like(rows: Tensor) -> Tensor:
-    """Standard normal noise for a row of each record: the same, however many share the batch."""
-    part, total = _process.rows or (slice(0, len(rows)), len(rows))
+    """Draw standard normal noise for each record, identical for any number of ranks."""
+    part, total = _process.shard or (slice(0, len(rows)), len(rows))
     if part.stop - part.start != len(rows):
         return torch.randn_like(rows)
     return torch.randn(total, *rows.shape[1:], dtype=rows.dtype, device=rows.device)[part]
 
 
 def sum_gradients(parameters: Sequence[nn.Parameter]) -> None:
-    """One that no process has a gradient for keeps none, so the optimiser leaves it alone."""
+    """Sum each parameter's gradient over the ranks.
+
+    A parameter that has no gradient on any rank keeps None, so that the optimiser skips it.
+    """
     if _process.size == 1:
         return
     flat = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
     used = flat[0].new_tensor([p.grad is not None for p in parameters])
-    summed = reduce(torch.cat([*(each.flatten() for each in flat), used]), "sum")
+    summed = reduce(torch.cat([*(grad.flatten() for grad in flat), used]), "sum")
     *gradients, used = summed.split([*(p.numel() for p in parameters), len(parameters)])
     for parameter, gradient, count in zip(parameters, gradients, used.tolist(), strict=True):
         parameter.grad = (
@@ -140,33 +140,30 @@ def sum_gradients(parameters: Sequence[nn.Parameter]) -> None:
 
 
 def forward_sharded(answer: Callable[[Ints], Answers], records: Ints) -> Answers:
-    """Only this process's own rows have gradients. Yet the loss sees the whole batch, so one with
-    a baseline or a variance over the batch is the same as in a single process."""
-    if world_size() == 1:
-        return answer(records)
-    own: list[Answers] = []
+    """Answer this rank's share of the batch, and gather the other shares from their ranks.
 
-    def work() -> Answers | None:
-        with shard_batch(records) as part:
-            if not len(part):
-                with torch.no_grad():  # It draws what the others do, and so stays in step.
+    Only this rank's rows have gradients. The loss still sees the whole batch, so a loss with a
+    baseline or a variance over the batch has the same value as in a single process.
+    """
+    if _process.size == 1:
+        return answer(records)
+    local: Answers | None = None
+
+    def answer_shard() -> Answers | None:
+        nonlocal local
+        with shard_batch(records) as shard:
+            if not len(shard):
+                with torch.no_grad():  # Draw the same random numbers as the other ranks.
                     answer(records)
                 return None
-            own.append(answer(part))
-        return _changed(own[0], lambda each: each.detach().cpu())
+            local = answer(shard)
+        return _detach_to(local, torch.device("cpu"))
 
-    found = [a and _changed(a, lambda each: each.to(get_device())) for a in gather_from_ranks(work)]
-    found[process_rank()] = own[0] if own else None
-    parts = [each for each in found if each is not None]
-    width = max(each.mask.shape[1] for each in parts)
-    logits, mask = (
-        torch.cat([pad(table, (0, width - table.shape[1])) for table in tables])
-        for tables in ([each.logits.float() for each in parts], [each.mask for each in parts])
-    )
-    defers = [each.defer for each in parts if each.defer is not None]
-    return Answers(logits, mask, torch.cat(defers) if len(defers) == len(parts) else None)
+    shards = [a and _detach_to(a, get_device()) for a in gather_from_ranks(answer_shard)]
+    shards[_process.rank] = local
+    return concatenate_answers([shard for shard in shards if shard is not None])
 
 
-def _changed(answers: Answers, change: Callable[[Tensor], Tensor]) -> Answers:
-    defer = None if answers.defer is None else change(answers.defer)
-    return Answers(change(answers.logits), change(answers.mask), defer)
+def _detach_to(answers: Answers, device: torch.device) -> Answers:
+    defer = None if answers.defer is None else answers.defer.detach().to(device)
+    return Answers(answers.logits.detach().to(device), answers.mask.to(device), defer)

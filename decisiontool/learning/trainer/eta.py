@@ -1,4 +1,4 @@
-"""How long a training will take, said before it starts."""
+"""Estimates how long a training will take, before its first step."""
 
 from collections.abc import Collection
 
@@ -13,14 +13,18 @@ _INFERENCE_COST_RATIO = 0.45
 
 
 def report_eta(
-    descent: GradientTrainer, done: int, checks: Collection[int], held_out: int, on_event: OnEvent
+    trainer: GradientTrainer, done: int, checks: Collection[int], held_out: int, on_event: OnEvent
 ) -> None:
-    """Time a trial batch, and say what the steps after `done` will take if that is long."""
+    """Time a trial batch, and emit a `Forecast` if the remaining steps will take long.
+
+    `done` counts the steps already taken, `checks` lists the checkpoint steps, and `held_out`
+    counts the records that each checkpoint is scored on.
+    """
     scored = held_out * (1 + sum(step > done for step in checks))
-    records = (max(checks) - done) * descent.records_per_step + _INFERENCE_COST_RATIO * scored
-    # A first pass pays for warming up, so only a second can show that a run is long.
+    records = (max(checks) - done) * trainer.records_per_step + _INFERENCE_COST_RATIO * scored
+    # The first trial includes warm-up time, so a long estimate is checked with a second trial.
     for _ in range(2):
-        if (seconds := records * descent.time_trial_batch()) < MIN_ETA_SECONDS:
+        if (seconds := records * trainer.time_trial_batch()) < MIN_ETA_SECONDS:
             return
     text = f"Estimated time: about {format_duration(seconds)} for {max(checks) - done:,} steps."
     on_event(Forecast(text, seconds))

@@ -1,6 +1,5 @@
-"""A head's heavy work, in a form that can go to a machine that shares no disk with this one."""
+"""Packages training and inference so that they can run on a machine that shares no disk."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,34 +10,41 @@ from decisiontool.learning.head import AnyHead
 from decisiontool.learning.rows import Split
 from decisiontool.learning.trainer import auto, cross_fitting, loop
 from decisiontool.learning.trainer.loop import FitResult, FitSettings
+from decisiontool.learning.wrappers.storage import sync_file
 from decisiontool.schema.records import Record
 from decisiontool.stats.scores import FieldLogits, Ints
 
 
 @dataclass(frozen=True)
 class FitTask:
+    """A picklable description of one training."""
+
     rows: Split
     fold: Ints | None
-    """Each training field's, for an ensemble."""
+    """The fold of each training field, or None to train a single head."""
     settings: FitSettings
     steps: int
     stack: auto.StackPlan | None = None
-    """Set where the learner `auto` trains a stack."""
+    """The extra inputs of the learner `auto`, or None for any other learner."""
 
     def run(self, folder: Path, on_event: OnEvent) -> FitResult:
-        given = (self.settings, folder, on_event)
+        """Train a stack, a single head or an ensemble, and leave its checkpoints in `folder`."""
+        train, settings, steps = self.rows.train, self.settings, self.steps
         if self.stack is not None:
-            return auto.fit_stacked_head(self.rows.train, self.stack, *given)
+            return auto.fit_stacked_head(train, self.stack, settings, folder, on_event)
         if self.fold is None:
-            return loop.fit(self.rows, *given, steps=self.steps)
-        return cross_fitting.fit_ensemble(self.rows.train, self.fold, *given, steps=self.steps)
+            return loop.fit(self.rows, settings, folder, on_event, steps=steps)
+        return cross_fitting.fit_ensemble(train, self.fold, settings, folder, on_event, steps=steps)
 
     def with_paths(self, cache: Path, parent: Path | None, media: Path | None) -> "FitTask":
+        """Return the task with its folders replaced by those of the machine that will run it."""
         settings = replace(self.settings, cache=cache, parent=parent, media=media)
         return replace(self, settings=settings)
 
 
 class Executor(Protocol):
+    """Runs training and inference somewhere else, such as on a Ray cluster."""
+
     def fit(self, training: FitTask, folder: Path, on_event: OnEvent) -> FitResult:
         """Do the work of `FitTask.run`."""
 
@@ -47,17 +53,17 @@ class Executor(Protocol):
 
 
 def pack_folder(folder: Path, pattern: str = "**/*") -> dict[str, bytes]:
+    """Return the content of each matching file, by its path relative to `folder`."""
     files = filter(Path.is_file, folder.glob(pattern))
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def unpack_folder(files: Mapping[str, bytes], folder: Path) -> Path:
+    """Write the files from `pack_folder` into `folder`, refusing any path that leaves it."""
     for name, content in files.items():
         if not (path := folder / name).resolve().is_relative_to(folder.resolve()):
             raise ValueError(f"{name} would lie outside its folder")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        path.write_bytes(content)
+        sync_file(path)
     return folder

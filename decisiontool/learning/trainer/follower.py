@@ -1,4 +1,4 @@
-"""What a process does that doesn't lead its team. It opens no store, and writes no run."""
+"""Runs the ranks other than 0 in distributed training. They open no store and write no run."""
 
 from contextlib import suppress
 from functools import partial
@@ -10,24 +10,22 @@ from decisiontool.learning.trainer.gradient_step import GradientTrainer, Trainin
 
 
 def run_follower() -> None:
-    descent: GradientTrainer | None = None
-    for order in distributed.receive_tasks():
-        # Such an error is raised in every process at once. The leader reports it, and may go on.
+    """Carry out rank 0's tasks: set up a training, restore its state, or take a step."""
+    trainer: GradientTrainer | None = None
+    for task in distributed.receive_tasks():
+        # Every rank raises a TrainingError together. Rank 0 reports it, and may send more tasks.
         with suppress(TrainingError):
-            if isinstance(order, TrainingStep):
-                assert descent is not None
-                descent.take_step(order)
-            elif isinstance(order, loop.FollowerSetup):
-                descent = None  # Its memory is needed.
-                descent = distributed.run_on_all_ranks(partial(_descent, order))
+            if isinstance(task, TrainingStep):
+                assert trainer is not None
+                trainer.take_step(task)
+            elif isinstance(task, loop.FollowerSetup):
+                trainer = None  # Free the previous trainer's memory first.
+                trainer = distributed.run_on_all_ranks(partial(_create_trainer, task))
             else:
-                assert descent is not None
-                descent.restore_state(order)
+                assert trainer is not None
+                trainer.restore_state(task)
 
 
-def _descent(task: loop.FollowerSetup) -> GradientTrainer:
-    ready = loop.set_up_training(task.rows, task.settings, ignore_event)
-    train = task.settings.profile.config.train
-    return GradientTrainer(
-        ready.head, ready.learner, ready.prepared_rows, train, task.settings.auxiliary
-    )
+def _create_trainer(task: loop.FollowerSetup) -> GradientTrainer:
+    head, learner, _, rows = loop.set_up_training(task.rows, task.settings, ignore_event)
+    return GradientTrainer(head, learner, rows, task.settings.train, task.settings.auxiliary)

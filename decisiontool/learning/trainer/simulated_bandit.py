@@ -1,4 +1,4 @@
-"""Full-label bandit arms: a learner that knows only outcomes, run on labelled rows."""
+"""Simulates bandit feedback on labelled rows, for a learner that learns only from outcomes."""
 
 from dataclasses import replace
 
@@ -13,9 +13,9 @@ from decisiontool.profiles import ArmSettings
 
 
 class SimulatedBandit(Learner):
-    """Draws a group of actions for each field, and tells the learner only which were gold.
+    """Samples a group of actions for each field, and tells the learner only which were right.
 
-    A KL term holds the head near the one that it started from.
+    An optional KL penalty keeps the head close to the starting head.
     """
 
     settings: ArmSettings
@@ -23,8 +23,8 @@ class SimulatedBandit(Learner):
     def __init__(self, settings: ArmSettings, learner: Learner) -> None:
         super().__init__(settings)
         self._learner = learner
-        own = {Need.GOLD, Need.REFERENCE} if settings.kl else {Need.GOLD}
-        self.needs = (learner.needs - {Need.PROPENSITY}) | own
+        extra_needs = {Need.GOLD, Need.REFERENCE} if settings.kl else {Need.GOLD}
+        self.needs = (learner.needs - {Need.PROPENSITY}) | extra_needs
 
     def prepare(self, rows: Rows, on_event: OnEvent) -> Rows:
         return self._learner.prepare(rows, on_event)
@@ -34,29 +34,32 @@ class SimulatedBandit(Learner):
         uniform = mask / mask.sum(dim=1, keepdim=True)
         sampler = (1 - epsilon) * log_probabilities.detach().exp() + epsilon * uniform
         if not sampler.isfinite().all():
-            return Loss(log_probabilities.sum() * torch.nan)  # The loop says what went wrong.
+            return Loss(log_probabilities.sum() * torch.nan)  # The trainer reports the divergence.
         drawn = torch.multinomial(sampler, self.settings.group_size, replacement=True)
         return self.compute_sampled_loss(log_probabilities, batch, sampler, drawn)
 
     def compute_sampled_loss(
         self, log_probabilities: Tensor, batch: Batch, sampler: Tensor, drawn: Tensor
     ) -> Loss:
-        """`drawn` is [fields, group size]: actions from the distributions in `sampler`."""
+        """Return the loss for the actions `drawn`, of shape [fields, group size].
+
+        `sampler` holds the distributions that the actions were drawn from.
+        """
         size, action = drawn.shape[1], drawn.flatten()
 
-        def repeated(column: Tensor) -> Tensor:
+        def repeat(column: Tensor) -> Tensor:
             return column.repeat_interleave(size, dim=0)
 
-        known = batch.feedback.map(repeated)
-        assert known.gold is not None
-        shown = replace(
-            known,
+        feedback = batch.feedback.map(repeat)
+        assert feedback.gold is not None
+        sampled = replace(
+            feedback,
             action=action,
-            outcome=(action == known.gold).float(),
-            propensity=pick(repeated(sampler), action),
+            outcome=(action == feedback.gold).float(),
+            propensity=pick(repeat(sampler), action),
         ).only(need.value for need in self._learner.needs)
-        answers = Answers(repeated(batch.answers.logits), repeated(batch.answers.mask))
-        loss = self._learner.loss(repeated(log_probabilities), Batch(shown, answers, size))
+        answers = Answers(repeat(batch.answers.logits), repeat(batch.answers.mask))
+        loss = self._learner.loss(repeat(log_probabilities), Batch(sampled, answers, size))
         if not self.settings.kl:
             return loss
         assert batch.feedback.reference is not None

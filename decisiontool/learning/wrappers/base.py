@@ -1,10 +1,10 @@
-"""The base of heads that wrap another. Whatever one doesn't change, its inner head answers."""
+"""Defines the base class of heads that wrap another head."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 from decisiontool.learning.head import (
     AnyHead,
@@ -25,16 +25,22 @@ INNER = "inner"
 
 
 class WrapperHead(Head[S, Prepared]):
+    """A head that delegates to `inner` whatever its subclass doesn't override."""
+
     def __init__(self, settings: S, resources: Resources, inner: AnyHead) -> None:
         super().__init__(settings, resources)
         self.inner = inner
+
+    def without_fold(self, fold: int) -> AnyHead:
+        """Return the head as it was trained without this fold, or itself if it has no folds."""
+        return self
 
     @property
     def supports(self) -> Support:
         return self.inner.supports
 
     @property
-    def precision(self) -> Any:
+    def precision(self) -> dtype:
         return self.inner.precision
 
     @property
@@ -75,3 +81,8 @@ class WrapperHead(Head[S, Prepared]):
     @classmethod
     def load(cls, settings: S, folder: Path, resources: Resources) -> Self:
         return cls(settings, resources, storage.load_head(folder / INNER, resources))
+
+
+def select_fold_head(head: AnyHead, fold: int) -> AnyHead:
+    """Return `head.without_fold(fold)` for a wrapper, and any other head unchanged."""
+    return head.without_fold(fold) if isinstance(head, WrapperHead) else head

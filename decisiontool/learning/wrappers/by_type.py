@@ -1,18 +1,18 @@
-"""A head that passes some types of question to other heads."""
+"""Routes each type of question to its own head, and creates heads from a profile's tables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import pad
 
 from decisiontool.errors import InputError, ModelError
 from decisiontool.events import Caution
-from decisiontool.learning import backbones
+from decisiontool.learning.backbones import pin_revision
 from decisiontool.learning.head import (
     Answers,
     AnyHead,
@@ -22,7 +22,7 @@ from decisiontool.learning.head import (
     Support,
     records_for,
 )
-from decisiontool.learning.inference import fixed_seed, get_device
+from decisiontool.learning.inference import concatenate_answers, fixed_seed, get_device
 from decisiontool.learning.rows import Layout
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.base import INNER, WrapperHead
@@ -34,41 +34,46 @@ from decisiontool.stats.scores import Flags, Ints
 _WORST_FIRST = ("deferred", "truncated", "chunked", None)
 
 
-_WRAPPERS = {
-    "calibrated": "`correct` makes one",
-    "ensemble": "`train --folds` makes one",
-    "separate": "`train --several-right` makes one",
-    "stacked": "The learner `auto` makes one",
-    "by-type": "A table such as [head.noul] makes one",
+_WRAPPER_SOURCES = {
+    "calibrated": "`correct`",
+    "ensemble": "`train --folds`",
+    "separate": "`train --several-right`",
+    "stacked": "the learner `auto`",
+    "by-type": "a table such as [head.noul]",
 }
 
 
 class ByTypeSettings(Settings):
     others: dict[str, QuestionHeadSettings]
-    """By question type."""
+    """The table of each question type that the inner head doesn't answer."""
     made: list[str] = []  # noqa: RUF012
-    """Those whose weights are saved. The rest are untrained."""
+    """The question types whose heads have been created, and so have saved weights."""
 
 
-class _SubheadRecords(NamedTuple):
+class _Part(NamedTuple):
+    """The share of some records that one head answers."""
+
     head: AnyHead
     records: list[Record]
-    """With only the fields that are this head's."""
-    place_of: Ints
-    """[all records]: a place in `records`, or -1."""
-    owns: Flags
-    """[all fields]"""
+    """The records that have a field for this head, cut down to those fields."""
+    indices: Ints
+    """For each original record, its index in `records`, or -1 if it isn't there."""
+    field_mask: Flags
+    """For each original field, whether this head answers it."""
 
 
 @dataclass(frozen=True)
 class ByTypeInputs:
     layout: Layout
-    parts: list[_SubheadRecords]
+    parts: list[_Part]
     prepared: list[Any]
 
 
 class ByTypeHead(WrapperHead[ByTypeSettings, ByTypeInputs]):
-    """Another head is made only when its type is first asked, so that nobody else downloads it."""
+    """Answers some question types with other heads, and the remaining types with `inner`.
+
+    Each other head is created on first use, so its model is downloaded only if it is needed.
+    """
 
     name = "by-type"
     settings_type = ByTypeSettings
@@ -78,7 +83,7 @@ class ByTypeHead(WrapperHead[ByTypeSettings, ByTypeInputs]):
         self._others = nn.ModuleDict()
         self._is_pinned = False
 
-    def _head(self, key: str) -> AnyHead:
+    def _get_head(self, key: str) -> AnyHead:
         if key == INNER:
             return self.inner
         if key not in self._others:
@@ -89,46 +94,45 @@ class ByTypeHead(WrapperHead[ByTypeSettings, ByTypeInputs]):
             self.settings = self.settings.model_copy(update={"made": sorted(self._others)})
         return cast(AnyHead, self._others[key])
 
-    def _split(self, records: Sequence[Record]) -> list[_SubheadRecords]:
+    def _split(self, records: Sequence[Record]) -> list[_Part]:
+        """Divide the records' fields among the heads that answer them."""
         routed = self.settings.others
         keys = [f.kind if f.kind in routed else INNER for r in records for f in r.fields]
-        if len(distinct := sorted(set(keys))) == 1:
-            every = np.arange(len(records)), np.ones(len(keys), dtype=bool)
-            head = self._head(distinct[0])
-            return [_SubheadRecords(head, list(records_for(head, records)), *every)]
-        parts = []
+        parts, distinct = [], sorted(set(keys))
         for key in distinct:
-            owns = np.array(keys) == key
-            flags = iter(owns.tolist())
-            own = [replace(r, fields=tuple(f for f in r.fields if next(flags))) for r in records]
-            has = np.array([bool(record.fields) for record in own])
-            places = np.where(has, has.cumsum() - 1, -1)
-            head, own = self._head(key), [r for r in own if r.fields]
-            parts.append(_SubheadRecords(head, list(records_for(head, own)), places, owns))
+            head, mask = self._get_head(key), np.array(keys) == key
+            subset, indices = records, np.arange(len(records))
+            if len(distinct) > 1:
+                flags = iter(mask.tolist())
+                subset = [replace(r, fields=tuple(compress(r.fields, flags))) for r in records]
+                used = np.array([bool(record.fields) for record in subset])
+                subset = list(compress(subset, used))
+                indices = np.where(used, used.cumsum() - 1, -1)
+            parts.append(_Part(head, list(records_for(head, subset)), indices, mask))
         return parts
 
     @property
     def supports(self) -> Support:
-        """The media of any of its heads. `parts` gives each one's own limits."""
+        """The inner head's support plus the others' media. `parts` gives each head's own limits."""
         tables = [table.head_settings for table in self.settings.others.values()]
         others = {medium for medium in MEDIA_KEYS if any(table.get(medium) for table in tables)}
         return replace(self.inner.supports, media=self.inner.supports.media | others)
 
     @property
     def precision(self) -> torch.dtype:
-        used = {self._head(key).precision for key in self._others}
+        used = {self._get_head(key).precision for key in self._others}
         return torch.float16 if torch.float16 in used else self.inner.precision
 
     def parts(self, records: Sequence[Record]) -> list[tuple[AnyHead, Sequence[Record]]]:
-        return [each for part in self._split(records) for each in part.head.parts(part.records)]
+        return [leaf for part in self._split(records) for leaf in part.head.parts(part.records)]
 
     def fits(self, records: Sequence[Record]) -> list[Fit]:
         fits = [Fit()] * len(records)
         for part in self._split(records):
-            places = np.flatnonzero(part.place_of >= 0).tolist()
-            for place, fit in zip(places, part.head.fits(part.records), strict=True):
-                worst = min(fit.overlong, fits[place].overlong, key=_WORST_FIRST.index)
-                fits[place] = Fit(fit.tokens + fits[place].tokens, worst)
+            indices = np.flatnonzero(part.indices >= 0).tolist()
+            for index, fit in zip(indices, part.head.fits(part.records), strict=True):
+                worst = min(fit.overlong, fits[index].overlong, key=_WORST_FIRST.index)
+                fits[index] = Fit(fit.tokens + fits[index].tokens, worst)
         return fits
 
     def adopt(self, records: Sequence[Record]) -> None:
@@ -137,99 +141,85 @@ class ByTypeHead(WrapperHead[ByTypeSettings, ByTypeInputs]):
 
     def prepare(self, records: Sequence[Record]) -> ByTypeInputs:
         parts = self._split(records)
-        return ByTypeInputs(
-            Layout(records), parts, [part.head.prepare(part.records) for part in parts]
-        )
+        return ByTypeInputs(Layout(records), parts, [p.head.prepare(p.records) for p in parts])
 
     def lengths(self, prepared: ByTypeInputs) -> Ints | None:
-        found = [
-            np.where(part.place_of >= 0, lengths[part.place_of], 0)
-            for part, own in zip(prepared.parts, prepared.prepared, strict=True)
-            if (lengths := part.head.lengths(own)) is not None
+        by_part = [
+            np.where(part.indices >= 0, lengths[part.indices], 0)
+            for part, inputs in zip(prepared.parts, prepared.prepared, strict=True)
+            if (lengths := part.head.lengths(inputs)) is not None
         ]
-        return np.sum(found, axis=0) if found else None
+        return np.sum(by_part, axis=0) if by_part else None
 
     def forward(self, prepared: ByTypeInputs, records: Ints) -> Answers:
         if len(prepared.parts) == 1:
             return cast(Answers, prepared.parts[0].head(prepared.prepared[0], records))
-        fields, each, rows = prepared.layout.fields(records), list[Answers](), []
-        for part, own in zip(prepared.parts, prepared.prepared, strict=True):
-            if len(places := part.place_of[records][part.place_of[records] >= 0]):
-                each.append(part.head(own, places))
-                rows.append(np.flatnonzero(part.owns[fields]))
-        order, width = np.argsort(np.concatenate(rows)), max(a.mask.shape[1] for a in each)
-        logits, masks = (
-            torch.cat([pad(x, (0, width - x.shape[1])) for x in tables])[order]
-            for tables in ([a.logits.float() for a in each], [a.mask for a in each])
-        )
-        defers = [
-            logits.new_full((len(a.mask),), -torch.inf) if a.defer is None else a.defer.float()
-            for a in each
-        ]
-        return Answers(logits, masks, torch.cat(defers)[order])
+        fields, outputs, rows = prepared.layout.fields(records), [], []
+        for part, inputs in zip(prepared.parts, prepared.prepared, strict=True):
+            if len(batch := part.indices[records][part.indices[records] >= 0]):
+                outputs.append(part.head(inputs, batch))
+                rows.append(np.flatnonzero(part.field_mask[fields]))
+        joined, order = concatenate_answers(outputs), np.argsort(np.concatenate(rows))
+        defer = None if joined.defer is None else joined.defer[order]
+        return Answers(joined.logits[order], joined.mask[order], defer)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return self.inner.parameter_groups() + [
             replace(group, rate=group.rate * self.settings.others[key].rate)
             for key in self.settings.made
-            for group in self._head(key).parameter_groups()
+            for group in self._get_head(key).parameter_groups()
         ]
 
-    def _pinned_table(self, key: str, table: QuestionHeadSettings) -> QuestionHeadSettings:
-        """Spell out the settings and revisions of a head that may be made only after loading."""
+    def _pin_table(self, key: str, table: QuestionHeadSettings) -> QuestionHeadSettings:
+        """Fix the defaults and revisions of a head that isn't created yet, so they can't drift."""
         if key in self.settings.made:
             return table
-        _, settings = storage.validate_head_settings(
-            table.type, table.head_settings, f"[head.{key}]"
-        )
+        origin = f"[head.{key}]"
+        _, settings = storage.validate_head_settings(table.type, table.head_settings, origin)
         try:
-            settings = _with_revisions(settings)
+            settings = _pin_revisions(settings)
         except ModelError as error:
-            warning = f"The model of [head.{key}] isn't pinned, so its answers may change. {error}"
+            warning = f"The model of {origin} isn't pinned, so its answers may change. {error}"
             self.resources.on_event(Caution(warning, "unpinned_model"))
         return table.model_copy(update=settings.model_dump())
 
     def save(self, folder: Path) -> None:
         if not self._is_pinned:
-            tables = {k: self._pinned_table(k, table) for k, table in self.settings.others.items()}
+            tables = {k: self._pin_table(k, table) for k, table in self.settings.others.items()}
             self.settings = self.settings.model_copy(update={"others": tables})
             self._is_pinned = True
         for key in (INNER, *self.settings.made):
-            storage.save_head(self._head(key), folder / key)
+            storage.save_head(self._get_head(key), folder / key)
 
     @classmethod
     def load(cls, settings: ByTypeSettings, folder: Path, resources: Resources) -> Self:
         tables = {
-            key: table.model_copy(
-                update=storage.add_legacy_defaults(table.type, table.head_settings)
-            )
-            for key, table in settings.others.items()
+            key: t.model_copy(update=storage.add_legacy_defaults(t.type, t.head_settings))
+            for key, t in settings.others.items()
         }
         head = super().load(settings.model_copy(update={"others": tables}), folder, resources)
-        head._others.update(
-            {key: storage.load_head(folder / key, resources) for key in settings.made}
-        )
+        for key in settings.made:
+            head._others[key] = storage.load_head(folder / key, resources)
         return head
 
 
 def create_head(name: str, values: Mapping[str, Any], origin: str, resources: Resources) -> AnyHead:
     """Make an untrained head from a `[head]` table, with any heads for other question types."""
-    if name in _WRAPPERS:
-        raise InputError(f"{origin}: the {name} head wraps others. {_WRAPPERS[name]}.")
+    if name in _WRAPPER_SOURCES:
+        source = _WRAPPER_SOURCES[name]
+        raise InputError(f"{origin}: the {name} head wraps others. Use {source} to make one.")
     head_type, settings = storage.validate_head_settings(name, values, origin)
     head, (_, others) = head_type(settings, resources), split_head_settings(values, origin)
     return ByTypeHead(ByTypeSettings(others=others), resources, head) if others else head
 
 
-def _with_revisions(value: Any) -> Any:
+def _pin_revisions(value: Any) -> Any:
     """Pin every table, at any depth, that has the keys `backbone` and `revision`."""
     if isinstance(value, list):
-        return list(map(_with_revisions, value))
+        return list(map(_pin_revisions, value))
     if not isinstance(value, Settings):
         return value
-    keys = {key: _with_revisions(each) for key, each in value}
+    keys = {key: _pin_revisions(item) for key, item in value}
     if {"backbone", "revision"} <= keys.keys():
-        keys["backbone"], keys["revision"] = backbones.pin_revision(
-            keys["backbone"], keys["revision"]
-        )
+        keys["backbone"], keys["revision"] = pin_revision(keys["backbone"], keys["revision"])
     return value.model_copy(update=keys)

@@ -1,4 +1,4 @@
-"""A head that wraps another, and changes its confidence but never its answer."""
+"""Calibrates a head with a temperature, which changes its confidence but never its top option."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from pydantic import Field
 
 from decisiontool.events import Caution, OnEvent
 from decisiontool.learning.head import Answers, AnyHead
-from decisiontool.learning.wrappers.base import WrapperHead
+from decisiontool.learning.wrappers.base import WrapperHead, select_fold_head
 from decisiontool.profiles import Settings
 from decisiontool.schema.records import Record
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, Observations, fit_temperature
@@ -20,7 +20,7 @@ class CalibrationSettings(Settings):
     false_right: float = Field(default=0.0, ge=0, lt=1)
     false_wrong: float = Field(default=0.0, ge=0, lt=1)
     backward: bool = False
-    """Whether to undo those flip rates on the top probability."""
+    """Whether to apply the backward correction for the flip rates to the top probability."""
 
     @property
     def channel(self) -> FlipRates:
@@ -30,6 +30,9 @@ class CalibrationSettings(Settings):
 class CalibratedHead(WrapperHead[CalibrationSettings, Any]):
     name = "calibrated"
     settings_type = CalibrationSettings
+
+    def without_fold(self, fold: int) -> AnyHead:
+        return CalibratedHead(self.settings, self.resources, select_fold_head(self.inner, fold))
 
     def prepare(self, records: Sequence[Record]) -> Any:
         return self.inner.prepare(records)
@@ -44,12 +47,8 @@ class CalibratedHead(WrapperHead[CalibrationSettings, Any]):
         return replace(answers, logits=answers.logits / temperature, defer=defer)
 
     def confidence(self, top_probability: Floats) -> Floats:
-        confidence = self.inner.confidence(top_probability)
-        return (
-            self.settings.channel.correct_backward(confidence)
-            if self.settings.backward
-            else confidence
-        )
+        confidence, settings = self.inner.confidence(top_probability), self.settings
+        return settings.channel.correct_backward(confidence) if settings.backward else confidence
 
     @property
     def calibration_status(self) -> str:
@@ -57,7 +56,7 @@ class CalibratedHead(WrapperHead[CalibrationSettings, Any]):
 
 
 def strip_calibration(head: AnyHead) -> AnyHead:
-    """A calibration describes the weights that it was fitted to, so it goes when they change."""
+    """Return the head without its calibration, which is invalid once the weights change."""
     return strip_calibration(head.inner) if isinstance(head, CalibratedHead) else head
 
 
@@ -68,15 +67,15 @@ def calibrate_temperature(
     on_event: OnEvent,
     channel: FlipRates = NO_FLIPS,
 ) -> CalibratedHead:
-    """`head` at the temperature that best explains outcomes, given its `logits` for them."""
+    """Wrap `head` with the temperature at which its `logits` best explain the outcomes."""
     fitted = fit_temperature(logits, observed, channel)
     if fitted.at_bound:
-        on_event(
-            Caution(
-                f"The temperature stopped at its bound of {fitted.value:g}: these outcomes set no "
-                "limit on it. Don't trust the confidences until there are more, of both kinds.",
-                "temperature_at_bound",
-            )
+        warning = (
+            f"The temperature stopped at its bound of {fitted.value:g}, so the confidences are "
+            "unreliable. Log more outcomes, both right and wrong, and calibrate again."
         )
-    settings = CalibrationSettings(temperature=fitted.value, **vars(channel))
+        on_event(Caution(warning, "temperature_at_bound"))
+    settings = CalibrationSettings(
+        temperature=fitted.value, false_right=channel.false_right, false_wrong=channel.false_wrong
+    )
     return CalibratedHead(settings, head.resources, head)

@@ -1,4 +1,4 @@
-"""A head whose logits are the mean of its members'."""
+"""Combines several heads into an ensemble that averages their logits."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,18 +8,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from decisiontool.learning.head import (
-    Answers,
-    AnyHead,
-    Fit,
-    Head,
-    ParameterGroup,
-    Resources,
-    Support,
-)
+from decisiontool.learning.head import Answers, AnyHead, Head, ParameterGroup, Resources
 from decisiontool.learning.wrappers import storage
-from decisiontool.learning.wrappers.calibration import CalibratedHead
+from decisiontool.learning.wrappers.base import WrapperHead
 from decisiontool.profiles import Settings
+from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import Content, Record
 from decisiontool.stats.scores import Ints
 
@@ -28,8 +21,8 @@ class EnsembleSettings(Settings):
     members: int = Field(ge=2)
 
 
-class EnsembleHead(Head[EnsembleSettings, list[Any]]):
-    """The members are of one kind and have the same settings, so the first speaks for all."""
+class EnsembleHead(WrapperHead[EnsembleSettings, list[Any]]):
+    """An ensemble of heads of one type and the same settings. `inner` is the first member."""
 
     name = "ensemble"
     settings_type = EnsembleSettings
@@ -37,33 +30,23 @@ class EnsembleHead(Head[EnsembleSettings, list[Any]]):
     def __init__(
         self, settings: EnsembleSettings, resources: Resources, members: Sequence[AnyHead]
     ) -> None:
-        super().__init__(settings, resources)
+        super().__init__(settings, resources, members[0])
         self._members = nn.ModuleList(members)
 
     @property
     def members(self) -> list[AnyHead]:
         return cast(list[AnyHead], list(self._members))
 
-    @property
-    def inner(self) -> AnyHead:
-        return self.members[0]
+    def without_fold(self, fold: int) -> AnyHead:
+        """Return the member that held out this fold. Fold numbers wrap around."""
+        return self.members[fold % len(self.members)]
 
-    @property
-    def supports(self) -> Support:
-        return self.inner.supports
+    def adopt(self, records: Sequence[Record]) -> None:
+        """Add no parameters. Delegating would add them to the first member alone."""
 
-    @property
-    def separate(self) -> bool:
-        return self.inner.separate
-
-    def parts(self, records: Sequence[Record]) -> list[tuple[AnyHead, Sequence[Record]]]:
-        return self.inner.parts(records)
-
-    def fits(self, records: Sequence[Record]) -> list[Fit]:
-        return self.inner.fits(records)
-
-    def features(self, records: Sequence[Record]) -> Tensor | None:
-        return self.inner.features(records)
+    def adopt_channel(self, rows: ChannelRows) -> None:
+        """Refuse a new channel. Delegating would add it to the first member alone."""
+        Head.adopt_channel(self, rows)
 
     def prepare(self, records: Sequence[Record]) -> list[Any]:
         return [member.prepare(records) for member in self.members]
@@ -72,18 +55,14 @@ class EnsembleHead(Head[EnsembleSettings, list[Any]]):
         return self.inner.lengths(prepared[0])
 
     def forward(self, prepared: list[Any], records: Ints) -> Answers:
-        each: list[Answers] = [m(p, records) for m, p in zip(self.members, prepared, strict=True)]
-        defers = [answers.defer for answers in each if answers.defer is not None]
-        logits = _mean([answers.logits for answers in each])
-        return Answers(logits, each[0].mask, _mean(defers) if defers else None)
-
-    @property
-    def channels(self) -> Mapping[str, tuple[str, ...]]:
-        return self.inner.channels
+        outputs = [m(p, records) for m, p in zip(self.members, prepared, strict=True)]
+        defers = [answers.defer for answers in outputs if answers.defer is not None]
+        logits = _mean([answers.logits for answers in outputs])
+        return Answers(logits, outputs[0].mask, _mean(defers) if defers else None)
 
     def auxiliary(self, states: Sequence[Content]) -> Mapping[str, Tensor]:
-        each = [member.auxiliary(states) for member in self.members]
-        return {name: _mean([found[name] for found in each]) for name in each[0]}
+        outputs = [member.auxiliary(states) for member in self.members]
+        return {name: _mean([output[name] for output in outputs]) for name in outputs[0]}
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [group for member in self.members for group in member.parameter_groups()]
@@ -95,15 +74,8 @@ class EnsembleHead(Head[EnsembleSettings, list[Any]]):
     @classmethod
     def load(cls, settings: EnsembleSettings, folder: Path, resources: Resources) -> Self:
         folders = (folder / f"member-{number}" for number in range(settings.members))
-        return cls(settings, resources, [storage.load_head(each, resources) for each in folders])
-
-
-def select_member(head: AnyHead, number: int) -> AnyHead:
-    """The head with one member in place of its ensemble, if it has one. Numbers wrap round."""
-    if isinstance(head, CalibratedHead):
-        return CalibratedHead(head.settings, head.resources, select_member(head.inner, number))
-    return head.members[number % len(head.members)] if isinstance(head, EnsembleHead) else head
+        return cls(settings, resources, [storage.load_head(path, resources) for path in folders])
 
 
 def _mean(values: Sequence[Tensor]) -> Tensor:
-    return torch.stack([each.float() for each in values]).mean(dim=0)
+    return torch.stack([value.float() for value in values]).mean(dim=0)

@@ -1,4 +1,4 @@
-"""A head whose logit for each option of a choice is that option's own log-odds of success."""
+"""Turns a head's logits for a choice into independent log-odds of success for each option."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,9 +19,9 @@ from decisiontool.schema.records import Record
 from decisiontool.stats.outcome_likelihood import fit_platt_scaling
 from decisiontool.stats.scores import Flags, Ints
 
-_WEIGHTS = "line.safetensors"
+_WEIGHTS_FILE = "line.safetensors"
 
-# Where the starting logits say nothing, the best slope is 0, and the head could then learn nothing.
+# If the starting logits are uninformative, the best slope is 0, which would block every gradient.
 _MIN_SLOPE = 0.25
 
 
@@ -38,7 +38,10 @@ class OneVsRestInputs:
 
 
 class OneVsRestHead(WrapperHead[OneVsRestSettings, OneVsRestInputs]):
-    """A softmax ignores the level of its logits, so a learned line puts them on that scale."""
+    """Maps the inner head's logits to log-odds with a learned slope and intercept.
+
+    The map is needed because a softmax ignores the level of its logits, so that level is arbitrary.
+    """
 
     name = "separate"
     settings_type = OneVsRestSettings
@@ -50,6 +53,7 @@ class OneVsRestHead(WrapperHead[OneVsRestSettings, OneVsRestInputs]):
 
     @classmethod
     def from_rows(cls, inner: AnyHead, rows: Rows) -> Self:
+        """Wrap `inner`, and initialise the map by Platt scaling on the rows' outcomes."""
         assert rows.feedback.separate is not None
         choices = rows.keep(rows.feedback.separate)
         observed = choices.feedback.observed()
@@ -73,19 +77,19 @@ class OneVsRestHead(WrapperHead[OneVsRestSettings, OneVsRestInputs]):
     def forward(self, prepared: OneVsRestInputs, records: Ints) -> Answers:
         answers: Answers = self.inner(prepared.inner, records)
         logits = answers.logits.float().masked_fill(~answers.mask, 0)
-        own = self.line[0].exp() * (logits - self.settings.centre) + self.line[1]
+        odds = self.line[0].exp() * (logits - self.settings.centre) + self.line[1]
         is_choice = torch.from_numpy(prepared.is_choice[prepared.layout.fields(records)])
-        return replace(answers, logits=own.where(is_choice.to(own.device)[:, None], logits))
+        return replace(answers, logits=odds.where(is_choice.to(odds.device)[:, None], logits))
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [*self.inner.parameter_groups(), ParameterGroup([self.line])]
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        save_file({"line": self.line.detach().cpu()}, folder / _WEIGHTS)
+        save_file({"line": self.line.detach().cpu()}, folder / _WEIGHTS_FILE)
 
     @classmethod
     def load(cls, settings: OneVsRestSettings, folder: Path, resources: Resources) -> Self:
         head = super().load(settings, folder, resources)
-        head.line.data.copy_(load_file(folder / _WEIGHTS)["line"])
+        head.line.data.copy_(load_file(folder / _WEIGHTS_FILE)["line"])
         return head

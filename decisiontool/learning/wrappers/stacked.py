@@ -1,4 +1,4 @@
-"""The head that the learner `auto` makes: a starting head, with a stack's models on top of it."""
+"""Defines the head that the learner `auto` trains: a base head with stacked models on top."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -20,17 +20,16 @@ from decisiontool.learning.head import (
     Support,
     records_for,
 )
-from decisiontool.learning.inference import PreparedInputs, get_device
+from decisiontool.learning.inference import run_inference, wrap_logits
 from decisiontool.learning.rows import Layout
 from decisiontool.learning.wrappers import storage
-from decisiontool.learning.wrappers.base import INNER, WrapperHead
-from decisiontool.learning.wrappers.ensemble import select_member
+from decisiontool.learning.wrappers.base import INNER, WrapperHead, select_fold_head
 from decisiontool.profiles import Settings
 from decisiontool.schema.distinct import deduplicate_fields
 from decisiontool.schema.records import Field, Record
 from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.bundle import StackBundle
-from decisiontool.stats.scores import FieldLogits, Ints
+from decisiontool.stats.scores import Ints, Logits
 
 _ENCODER, _ADAPTED = "encoder", "adapted"
 
@@ -41,25 +40,28 @@ class StackedSettings(Settings):
     inner_reads_fields: bool = False
     """Whether the inner head is an earlier run's, which may have learned from structured fields."""
     has_encoder: bool = False
-    """Whether another head than the inner one gives the embeddings."""
+    """Whether the embeddings come from a separate head, and not from the inner head."""
     adapted: bool = False
-    """Whether gradient training has gone on from this head."""
+    """Whether the head has been trained further by gradient."""
 
 
 @dataclass(frozen=True)
 class StackedInputs:
     layout: Layout
-    logits: Tensor
-    defer: Tensor
-    base: Tensor
+    logits: Logits
+    defer: Logits
+    base: Logits
     """The inner head's logits."""
     adapted: Any
-    """What the adapted head prepared, if there is one."""
+    """The adapted head's prepared inputs, or None if there is no adapted head."""
 
 
 class StackedHead(WrapperHead[StackedSettings, StackedInputs]):
-    """The stack is NumPy, and has no gradient. So training that goes on from this head trains a
-    copy of the inner head, and whatever that copy's logits gain is added to the stack's."""
+    """Feeds the inner head's logits and the states' embeddings to a stack of NumPy models.
+
+    The stack has no gradients. Further training therefore updates `adapted`, a copy of the inner
+    head, and the difference between the two heads' logits is added to the stack's logits.
+    """
 
     name = "stacked"
     settings_type = StackedSettings
@@ -77,10 +79,10 @@ class StackedHead(WrapperHead[StackedSettings, StackedInputs]):
         self.adapted: AnyHead | None = None
         self._fold: int | None = None
 
-    def without_fold(self, number: int) -> "StackedHead":
-        inner = select_member(self.inner, number) if self.settings.inner_has_folds else self.inner
+    def without_fold(self, fold: int) -> AnyHead:
+        inner = select_fold_head(self.inner, fold) if self.settings.inner_has_folds else self.inner
         head = StackedHead(self.settings, self.resources, inner, self.bundle, self.encoder)
-        head.adapted, head._fold = self.adapted, number
+        head.adapted, head._fold = self.adapted, fold
         return head
 
     @property
@@ -98,39 +100,28 @@ class StackedHead(WrapperHead[StackedSettings, StackedInputs]):
         return self.inner.fits(records_for(self.inner, records))
 
     def features(self, records: Sequence[Record]) -> Tensor | None:
-        return (self.inner if self.encoder is None else self.encoder).features(
-            strip_side_inputs(records)
-        )
+        encoder = self.inner if self.encoder is None else self.encoder
+        return encoder.features(strip_side_inputs(records))
 
     def adopt(self, records: Sequence[Record]) -> None:
         if self.adapted is None:
-            self.parts(records)  # This makes any inner head that is made on demand.
+            self.parts(records)  # Create any lazily created heads before they are copied.
             self.adapted = copy.deepcopy(self.inner, {id(self.resources): self.resources})
             self.settings = self.settings.model_copy(update={"adapted": True})
         self.adapted.adopt(records_for(self.adapted, records))
 
     def prepare(self, records: Sequence[Record]) -> StackedInputs:
-        hide = None if self.settings.inner_reads_fields else self.bundle.has_question
-        base, defer = self._ask_inner(adapt_for_base_head(self.inner, records, hide))
+        is_stacked = None if self.settings.inner_reads_fields else self.bundle.has_question
+        base_records = adapt_for_base_head(self.inner, records, is_stacked)
+        base, defer = run_inference(self.inner, base_records, widen=False)
         logits = self.bundle.logits(records, embed_records(self, records), base, self._fold)
         adapted = None
         if self.adapted is not None:
-            whole = records_for(self.adapted, records)
-            base = base if whole is records else self._ask_inner(whole).logits
-            adapted = self.adapted.prepare(whole)
-        return StackedInputs(
-            Layout(records),
-            torch.from_numpy(logits),
-            torch.from_numpy(defer),
-            torch.from_numpy(base),
-            adapted,
-        )
-
-    def _ask_inner(self, records: Sequence[Record]) -> FieldLogits:
-        predictor = PreparedInputs(self.inner, records, widen=False)
-        if get_device().type != "cpu":
-            self.inner.to(get_device())
-        return predictor.answer(self.inner, self.resources.on_event)
+            inlined = records_for(self.adapted, records)
+            if inlined is not records:
+                base = run_inference(self.inner, inlined, widen=False).logits
+            adapted = self.adapted.prepare(inlined)
+        return StackedInputs(Layout(records), logits, defer, base, adapted)
 
     def lengths(self, prepared: StackedInputs) -> Ints | None:
         if self.adapted is None or prepared.adapted is None:
@@ -138,14 +129,14 @@ class StackedHead(WrapperHead[StackedSettings, StackedInputs]):
         return self.adapted.lengths(prepared.adapted)
 
     def forward(self, prepared: StackedInputs, records: Ints) -> Answers:
-        fields = torch.from_numpy(prepared.layout.fields(records))
-        logits, defer = prepared.logits[fields], prepared.defer[fields]
-        mask = logits > -torch.inf
+        fields = prepared.layout.fields(records)
+        stack = wrap_logits(prepared.logits[fields])
         if self.adapted is None or prepared.adapted is None:
-            return Answers(logits, mask, defer)
-        own: Answers = self.adapted(prepared.adapted, records)
-        shift = (logits - prepared.base[fields]).where(mask, 0)[:, : own.logits.shape[1]]
-        return replace(own, logits=own.logits.float() + shift.to(own.logits.device))
+            return replace(stack, defer=torch.from_numpy(prepared.defer[fields]))
+        answers: Answers = self.adapted(prepared.adapted, records)
+        shift = (stack.logits - torch.from_numpy(prepared.base[fields])).where(stack.mask, 0)
+        shift = shift[:, : answers.logits.shape[1]].to(answers.logits.device)
+        return replace(answers, logits=answers.logits.float() + shift)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         frozen = ParameterGroup(list(self.inner.parameters()), rate=0.0)
@@ -168,6 +159,7 @@ class StackedHead(WrapperHead[StackedSettings, StackedInputs]):
 
 
 def strip_side_inputs(records: Sequence[Record]) -> Sequence[Record]:
+    """Return the records without their structured inputs and suggestions."""
     if not any(record.structured or record.suggestions for record in records):
         return records
     return [Record(record.id, record.state, record.fields) for record in records]
@@ -176,25 +168,25 @@ def strip_side_inputs(records: Sequence[Record]) -> Sequence[Record]:
 def adapt_for_base_head(
     head: AnyHead, records: Sequence[Record], is_stacked: Callable[[Field], bool] | None
 ) -> Sequence[Record]:
-    """The same fields in the same order, as the head under a stack must get them.
+    """Return the records as the base head of a stack must see them, with the fields in order.
 
-    A stack reads the structured inputs and the suggestion itself. A question that has no stack gets
-    the structured inputs as any head would, so a record with both kinds of question is split.
-    Without `is_stacked`, every question gets them.
+    The stack reads structured inputs and suggestions itself, so they are hidden from the base head.
+    A question without a stack still needs the structured inputs, so a record with both kinds of
+    question is split. If `is_stacked` is None, every question gets the structured inputs.
     """
     if not any(record.structured for record in records):
         return strip_side_inputs(records)
     distinct, _ = deduplicate_fields(records)
     stacked = {id(field): bool(is_stacked and is_stacked(field)) for field in distinct}
     split = [
-        Record(record.id, record.state, tuple(fields), {} if own else record.structured)
+        Record(record.id, record.state, tuple(fields), {} if hide else record.structured)
         for record in records
-        for own, fields in groupby(record.fields, lambda field: stacked[id(field)])
+        for hide, fields in groupby(record.fields, lambda field: stacked[id(field)])
     ]
     return records_for(head, split)
 
 
 def embed_records(head: AnyHead, records: Sequence[Record]) -> Matrix:
-    """[records, D], where D is 0 for a head that has no embeddings."""
-    found = head.features(records)
-    return np.zeros((len(records), 0), np.float32) if found is None else found.cpu().numpy()
+    """Return embeddings of shape [records, D], where D is 0 if the head has none."""
+    features = head.features(records)
+    return np.zeros((len(records), 0), np.float32) if features is None else features.cpu().numpy()

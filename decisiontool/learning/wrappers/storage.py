@@ -1,4 +1,4 @@
-"""Keeping heads in folders: `head.json` beside whatever the head writes."""
+"""Saves and loads heads. A head's folder holds `head.json` and the files that the head writes."""
 
 import json
 import os
@@ -21,26 +21,28 @@ HEAD_MANIFEST = "head.json"
 def validate_head_settings(
     name: str, values: Mapping[str, Any], origin: str
 ) -> tuple[type[AnyHead], Settings]:
-    """The head's class, and its `[head]` table validated, as are those of any other heads."""
+    """Return the head's class and settings. Subtables such as `[head.noul]` are validated too."""
     head_type: type[AnyHead] = registry.load("head", name)
-    own, others = split_head_settings(values, origin)
-    for kind, other in others.items():
-        validate(
-            registry.load("head", other.type).settings_type,
-            other.head_settings,
-            origin,
-            f"head.{kind}",
-        )
-    return head_type, validate(head_type.settings_type, own, origin, "head")
+    table, subtables = split_head_settings(values, origin)
+    for kind, subtable in subtables.items():
+        settings_type = registry.load("head", subtable.type).settings_type
+        validate(settings_type, subtable.head_settings, origin, f"head.{kind}")
+    return head_type, validate(head_type.settings_type, table, origin, "head")
 
 
 def add_legacy_defaults(name: str, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A saved head's settings, completed so that the head answers as it did when it was saved."""
+    """Fill in the settings that an older saved head lacks, so that it answers as it did then."""
     return {**registry.load("head", name).settings_type.legacy_defaults, **saved}
 
 
+def sync_file(path: Path) -> None:
+    """Wait until the file is on disk, so that it survives a power cut."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 def save_head(head: AnyHead, folder: Path) -> None:
-    """Write beside `folder` and then rename, so that the folder is whole or absent."""
+    """Save the head through a draft folder, so that `folder` is either complete or absent."""
     draft = folder.with_name(folder.name + ".draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -49,18 +51,16 @@ def save_head(head: AnyHead, folder: Path) -> None:
         "format": HEAD_FORMAT_VERSION,
         "type": head.name,
         "settings": head.settings.model_dump(),
+        "calibration_status": head.calibration_status,
     }
-    manifest["calibration_status"] = head.calibration_status
     (draft / HEAD_MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-    for path in draft.rglob("*"):
-        if path.is_file():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
+    for path in filter(Path.is_file, draft.rglob("*")):
+        sync_file(path)
     draft.rename(folder)
 
 
 def replace_head(head: AnyHead, folder: Path) -> None:
-    """Save in place of the head that is there, which goes only once this one is whole."""
+    """Save the head over an existing one, which is deleted only once the new one is complete."""
     new = folder.with_name(folder.name + ".new")
     shutil.rmtree(new, ignore_errors=True)
     save_head(head, new)
@@ -69,17 +69,17 @@ def replace_head(head: AnyHead, folder: Path) -> None:
 
 
 def load_head(folder: Path, resources: Resources) -> AnyHead:
+    """Return the saved head. Raise ModelError if it is missing, damaged or too new."""
+    path = folder / HEAD_MANIFEST
     try:
-        manifest = json.loads((folder / HEAD_MANIFEST).read_text(encoding="utf-8"))
+        manifest = json.loads(path.read_text(encoding="utf-8"))
         if manifest["format"] > HEAD_FORMAT_VERSION:
             raise ModelError(
                 f"The head in {folder} has format {manifest['format']}, and this decisiontool "
                 f"reads up to {HEAD_FORMAT_VERSION}. Upgrade decisiontool."
             )
         saved = add_legacy_defaults(manifest["type"], manifest["settings"])
-        head_type, settings = validate_head_settings(
-            manifest["type"], saved, str(folder / HEAD_MANIFEST)
-        )
+        head_type, settings = validate_head_settings(manifest["type"], saved, str(path))
         return head_type.load(settings, folder, resources)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise ModelError(
