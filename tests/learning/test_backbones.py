@@ -103,13 +103,13 @@ def test_files_that_a_cached_copy_lacks_are_fetched_once(
 
 
 def test_offline_a_new_head_warns_and_keeps_ignoring_the_files_that_it_lacked(
-    hub, make_head, logits, warnings_text, resources, tiny_model, tmp_path
+    hub, make_head, logits, warning_codes, resources, tiny_model, tmp_path
 ):
     hub.main = SECOND
     backbones.find_backbone("some/model", None, ignore_event)
     hub.online = False
     storage.save_head(make_head("some/model"), tmp_path / "head")
-    assert "ignores any pooling" in warnings_text()
+    assert warning_codes() == ["encoder_files_unavailable"]
     with pytest.raises(ModelError, match="Can't download"):
         make_head("some/model", sentence_transformers=True)
     hub.online = True
@@ -206,7 +206,7 @@ def test_missing_tokenizer_files_are_an_error_and_nothing_is_cached(
         path.unlink()
     with pytest.raises(ModelError, match="has no vocabulary"):
         logits(head := make_head(cls_model))
-    assert not list(head.embedder.cache(resources).get(["why my stolen pin", "my stolen pin"]))
+    assert not list(head.embedder.get_cache(resources).get(["why my stolen pin", "my stolen pin"]))
 
 
 @pytest.mark.parametrize(
@@ -265,11 +265,11 @@ def test_a_models_own_code_is_never_run_or_offered(cls_model, monkeypatch, tmp_p
 
 
 def test_a_stored_start_whose_model_changed_is_made_anew_with_a_warning(
-    workspace, tickets, cls_model, write_profile, warnings_text
+    workspace, tickets, cls_model, write_profile, warning_codes
 ):
     profile = write_profile("cls", '[head]\ntype = "encoder"\nbackbone = {path}\n', path=cls_model)
     workspace.simulate(tickets, n=10, profile=profile)
     workspace.evaluate("start", sample=10)
     write(cls_model / "1_Pooling/config.json", {"pooling_mode": "mean"})
     workspace.evaluate("start", sample=10)
-    assert "start is made anew" in warnings_text()
+    assert warning_codes().count("start_head_rebuilt") == 1

@@ -19,7 +19,7 @@ CLICKS = {
     "fraud": [0.1, 0.1, 0.8],
     "travel": [0.8, 0.1, 0.6],
 }
-LARGE_BATCHES = {"train.batch_size": 256, "train.steps": 80, "train.check_every": 20}
+LARGE_BATCHES = {"train.batch_size": 128, "train.steps": 150, "train.check_every": 30}
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def test_each_options_own_chance_is_recovered(clicked, click_template, labelled_
 
 
 def test_a_threshold_is_on_the_chance_of_success_and_replays(clicked):
-    clicked.select(clicked.train(several_right=True).run, promote=True)
+    clicked.select(clicked.train(several_right=True, n=1000, folds=2).run, promote=True)
     clicked.set_policy(changes={"threshold": 0.55, "max_entropy": 0.9999}, activate=True)
     requests = [{"state": "billing invoice"}, {"state": "pin chip"}]
     billing, cards = (r["answers"]["answer"] for r in clicked.decider(explore=0.3).decide(requests))
@@ -104,7 +104,7 @@ def test_a_threshold_is_on_the_chance_of_success_and_replays(clicked):
 
 def test_a_child_inherits_several_right_unless_it_is_turned_off(clicked, load_head):
     settings = {"train.steps": 2}
-    clicked.train(several_right=True, name="first", n=200, settings=settings)
+    clicked.train(several_right=True, name="first", n=200, folds=2, settings=settings)
     assert clicked.train(from_head="first", n=400, settings=settings).several_right
     assert load_head().separate
     clicked.train(from_head="first", several_right=False, n=400, settings=settings)
