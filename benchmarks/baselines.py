@@ -1,6 +1,7 @@
-"""Six ten-line scikit-learn baselines: logistic regression on a log's successes and corrections.
+"""Six scikit-learn baselines, each a logistic regression on a log's successes and corrections.
 
-Each reads TF-IDF words and word pairs, MiniLM embeddings or both, and is plain or class-balanced.
+A baseline reads TF-IDF words and word pairs, MiniLM embeddings or both. It weights either all rows
+or all classes equally.
 """
 
 import os
@@ -29,16 +30,16 @@ class Texts:
     rows: Sequence[Row]
     embeddings: Any
 
-    def take(self, places: Sequence[int]) -> "Texts":
-        return Texts([self.rows[i] for i in places], self.embeddings[list(places)])
+    def take(self, indices: Sequence[int]) -> "Texts":
+        return Texts([self.rows[i] for i in indices], self.embeddings[list(indices)])
 
 
-def _confirmed(row: Row) -> str | None:
+def _get_known_answer(row: Row) -> str | None:
     return row.get("correction") or (row["action"] if row["outcome"] else None)
 
 
-def _picks(form: tuple[str, str | None], log: Texts, asked: Texts) -> list[str]:
-    log = log.take([i for i, row in enumerate(log.rows) if _confirmed(row)])
+def _fit_and_predict(form: tuple[str, str | None], log: Texts, test: Texts) -> list[str]:
+    log = log.take([i for i, row in enumerate(log.rows) if _get_known_answer(row)])
     vectorizer = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, dtype=np.float32)
     vectorizer.fit([row["state"] for row in log.rows])
 
@@ -48,17 +49,18 @@ def _picks(form: tuple[str, str | None], log: Texts, asked: Texts) -> list[str]:
         return {"words": words, "embeddings": texts.embeddings, "both": both}[form[0]]
 
     model = LogisticRegression(C=10, class_weight=form[1], max_iter=300)
-    model.fit(features(log), list(map(_confirmed, log.rows)))
-    chances = model.predict_proba(features(asked))
-    for own, row in zip(chances, asked.rows, strict=True):
+    model.fit(features(log), list(map(_get_known_answer, log.rows)))
+    probabilities = model.predict_proba(features(test))
+    for scores, row in zip(probabilities, test.rows, strict=True):
         if "options" in row:
-            own -= ~np.isin(model.classes_, row["options"])
-    return list(model.classes_[chances.argmax(axis=1)].tolist())
+            # An option that the row doesn't offer can't win.
+            scores -= ~np.isin(model.classes_, row["options"])
+    return list(model.classes_[probabilities.argmax(axis=1)].tolist())
 
 
-def _credit(pick: str, row: Row) -> float:
-    """1 or 0 where the log settles the pick, and a half where it only rules out another option."""
-    if (confirmed := _confirmed(row)) is not None:
+def _score_pick(pick: str, row: Row) -> float:
+    """Return 1 or 0 if the right answer is known, or 0.5 for avoiding an action that failed."""
+    if (confirmed := _get_known_answer(row)) is not None:
         return float(pick == confirmed)
     return 0.5 * (row["outcome"] is not None and pick != row["action"])
 
@@ -67,19 +69,25 @@ def _run(log: Texts, test: Texts) -> tuple[int, list[list[str]]]:
     timed = log.rows[0].get("time") is not None
     folds = KFold(_FOLDS) if timed else KFold(_FOLDS, shuffle=True, random_state=0)
     credits = np.zeros(len(FORMS))
-    for kept, held in folds.split(log.embeddings):
-        asked = log.take(held)
-        for place, form in enumerate(FORMS):
-            credits[place] += sum(map(_credit, _picks(form, log.take(kept), asked), asked.rows))
-    return int(credits.argmax()), [_picks(form, log, test) for form in FORMS]
+    for train, held_out in folds.split(log.embeddings):
+        validation = log.take(held_out)
+        for index, form in enumerate(FORMS):
+            credits[index] += sum(
+                map(
+                    _score_pick,
+                    _fit_and_predict(form, log.take(train), validation),
+                    validation.rows,
+                )
+            )
+    return int(credits.argmax()), [_fit_and_predict(form, log, test) for form in FORMS]
 
 
 def run_baselines(log: Texts, test: Texts) -> tuple[int, list[list[str]]]:
-    """The place of the form that out-of-fold outcomes favour, and every form's test picks."""
+    """Return the index of the best form by cross-validation, and every form's test picks."""
     used = ("state", "action", "outcome", "correction", "time", "options")
     log, test = (
-        Texts([{k: row[k] for k in used if k in row} for row in each.rows], each.embeddings)
-        for each in (log, test)
+        Texts([{k: row[k] for k in used if k in row} for row in texts.rows], texts.embeddings)
+        for texts in (log, test)
     )
     cached = Memory(_CACHE and Path(_CACHE, "baselines"), verbose=0).cache(_run)
     chosen, picks = cached(log, test)

@@ -1,10 +1,10 @@
-"""The dashboard's speed with 200 runs and 1,000,000 per-record rows, in a real pseudo-terminal.
+"""Times the dashboard in a pseudo-terminal, with 200 runs and 1,000,000 per-record rows.
 
     python benchmarks/dashboard.py [WORKSPACE]
 
-A workspace that is named is kept, and built only once. One run is trained on Banking77; the others
-copy its record, with its answers to 5,000 rows of 77 options and some noise added to them. Times
-run from a key, or from starting the process, until the terminal has received the new figure.
+If a workspace is named, it is built once and kept. One run is trained on Banking77. The others are
+copies of it, with noise added to its answers to 5,000 rows of 77 options. Each time is measured
+from a key press, or from the start of the process, until the terminal receives the new figure.
 """
 
 import csv
@@ -26,7 +26,7 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-RUNS, IMPORTED = 200, 1_000_000
+RUNS, IMPORTED_ROWS = 200, 1_000_000
 LEARNERS = ("caps-brier", "caps-log", "positive-sft", "kto", "poem")
 COMMAND = [sys.executable, "-m", "decisiontool"]
 
@@ -52,19 +52,21 @@ def build(folder: Path) -> None:
     with begin_read(workspace) as db:
         log = find_log(db, workspace)
         real = run_lookup.get_run(db, runs.list_all(db)[-1].run_id)
-        points = runs.read_checkpoints(db, real.run_id)
+        checkpoints = runs.read_checkpoints(db, real.run_id)
     grouped = OptionCatalog().group_rows(
         labelled_splits.load_default_split(workspace, log, real, "unlogged").rows
     )
     base = predict_logits(heads.load_head(workspace, real), grouped.records)
-    bootstrap.RESAMPLES = 20  # The intervals' own precision doesn't matter here.
+    bootstrap.RESAMPLES = 20  # The intervals' precision doesn't affect the timings.
     for i in range(RUNS):
         run, learner, n = real, LEARNERS[i % 5], 500 * (1 + i // 20)
         if i:
-            own: dict[str, Any] = {"learner": learner, "seed": i // 5 % 4, "n": n}
-            run = replace(real, run_id=f"r{i}", name=f"run-{i}", data_sha256=f"{learner}{n}", **own)
+            changes: dict[str, Any] = {"learner": learner, "seed": i // 5 % 4, "n": n}
+            run = replace(
+                real, run_id=f"r{i}", name=f"run-{i}", data_sha256=f"{learner}{n}", **changes
+            )
             with begin_write(workspace) as db:
-                runs.add(db, run, points, {}, {})
+                runs.add(db, run, checkpoints, {}, {})
         logits = base + np.random.default_rng(i).normal(0, 2 - i / RUNS, base.shape).astype("f4")
         predicted = Predictions.from_logits(grouped.fields, logits)
         answered = LabelledPredictions.attach(grouped.rows, predicted)
@@ -75,25 +77,25 @@ def build(folder: Path) -> None:
         for record in grouped.records * 16:
             file.write(json.dumps({"state": record.state}) + "\n")
     with (folder / "tickets.csv").open("w", newline="") as file:
-        rows = ((f"ticket {i}", f"queue {i % 40}", i % 7 > 0) for i in range(IMPORTED))
+        rows = ((f"ticket {i}", f"queue {i % 40}", i % 7 > 0) for i in range(IMPORTED_ROWS))
         csv.writer(file).writerows([("text", "action", "outcome"), *rows])
 
 
-def instrumented(notes: str) -> None:
-    """The dashboard itself, noting how long it holds the store each time."""
+def run_instrumented(notes: str) -> None:
+    """Run the dashboard, and write its longest hold on the store's lock to the file `notes`."""
     from decisiontool.cli.main import main
     from decisiontool_store import connection
 
     held, locked = [], connection._locked
 
     @contextmanager
-    def timed(workspace: Path, wait: float) -> Iterator[None]:
+    def timed_lock(workspace: Path, wait: float) -> Iterator[None]:
         with locked(workspace, wait):
             began = time.perf_counter()
             yield
             held.append(time.perf_counter() - began)
 
-    connection._locked, sys.argv[1:3] = timed, ["dashboard"]
+    connection._locked, sys.argv[1:3] = timed_lock, ["dashboard"]
     try:
         main()
     finally:
@@ -102,8 +104,8 @@ def instrumented(notes: str) -> None:
 
 class Terminal:
     def __init__(self, folder: Path, columns: int, lines: int, *flags: str) -> None:
-        self._notes, (self._fd, other) = folder / "notes.json", pty.openpty()
-        fcntl.ioctl(other, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
+        self._notes, (self._fd, child_fd) = folder / "notes.json", pty.openpty()
+        fcntl.ioctl(child_fd, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
         command = [
             sys.executable,
             __file__,
@@ -115,16 +117,16 @@ class Terminal:
         self._began = time.perf_counter()
         self._process = subprocess.Popen(
             [*command, *flags],
-            stdin=other,
-            stdout=other,
-            stderr=other,
+            stdin=child_fd,
+            stdout=child_fd,
+            stderr=child_fd,
             env=os.environ
             | {"TERM": "xterm-256color", "COLUMNS": str(columns), "LINES": str(lines)},
         )
-        os.close(other)
+        os.close(child_fd)
 
-    def until(self, words: str, keys: str = "") -> float:
-        """The seconds since the keys, or else since the start."""
+    def wait_for(self, words: str, keys: str = "") -> float:
+        """Send `keys`, wait for `words`, and return the seconds since the keys or the start."""
         began, seen = time.perf_counter() if keys else self._began, b""
         os.write(self._fd, keys.encode())
         while words.encode() not in seen:
@@ -133,20 +135,20 @@ class Terminal:
             seen = seen[-200:] + os.read(self._fd, 1 << 16)
         return time.perf_counter() - began
 
-    def rest(self, seconds: float) -> None:
+    def idle(self, seconds: float) -> None:
         end = time.perf_counter() + seconds
         while (left := end - time.perf_counter()) > 0:
             if select.select([self._fd], [], [], left)[0]:
                 os.read(self._fd, 1 << 16)
 
-    def moves(self) -> str:
-        """Up thirty stops and down again, in bursts with pauses between them."""
+    def time_threshold_moves(self) -> str:
+        """Move the threshold up thirty steps and down again, in bursts, and summarise the times."""
         times = []
         for i, stop in enumerate([*range(1, 31), *range(29, -1, -1)]):
             times.append(
-                1000 * self.until(f"Threshold 0.{stop:02}0", "\x1b[C" if i < 30 else "\x1b[D")
+                1000 * self.wait_for(f"Threshold 0.{stop:02}0", "\x1b[C" if i < 30 else "\x1b[D")
             )
-            self.rest(0.6 if i % 6 == 5 else 0.08)
+            self.idle(0.6 if i % 6 == 5 else 0.08)
         return f"median {median(times):.0f} ms, 95th percentile {quantiles(times, n=20)[-1]:.0f} ms"
 
     def close(self) -> str:
@@ -161,47 +163,53 @@ class Terminal:
 
 
 def measure(folder: Path) -> None:
+    # Each tab's key, and some text that appears once the tab has loaded.
     views = {"2": "At the cursor", "4": "Means over", "5": "Bins", "6": "errors in"}
     views |= {"7": "By option", "8": "Newest"}
     for size in ((80, 24), (200, 50)):
         paints = []
         for _ in range(5):
-            paints.append((terminal := Terminal(folder, *size)).until("run-5"))
+            paints.append((terminal := Terminal(folder, *size)).wait_for("run-5"))
             terminal.close()
         print(f"{size}: first paint, with the table filled: median {median(paints):.2f} s")
-        (terminal := Terminal(folder, *size)).until("run-5")
-        opened = [f"{terminal.until(words, key):.2f}" for key, words in views.items()]
-        opened.append(f"{terminal.until('All options', '3'):.2f}")
-        terminal.rest(2)
+        (terminal := Terminal(folder, *size)).wait_for("run-5")
+        opened = [f"{terminal.wait_for(words, key):.2f}" for key, words in views.items()]
+        opened.append(f"{terminal.wait_for('All options', '3'):.2f}")
+        terminal.idle(2)
         print(f"  opening tabs 2, 4 to 8 and 3: {', '.join(opened)} s")
-        print(f"  threshold move: {terminal.moves()}; {terminal.close()}", flush=True)
-    beside = {
+        print(
+            f"  threshold move: {terminal.time_threshold_moves()}; {terminal.close()}", flush=True
+        )
+    background = {
         "train": ["train", "--learner", "caps-brier", "--epochs", "100"],
         "decide": ["decide"],
         "log import": ["log", "import", str(folder / "tickets.csv"), "--log", "imported"],
     }
-    for name, words in beside.items():
-        (terminal := Terminal(folder, 200, 50)).until("run-5")
-        terminal.until("All options", "3")
+    for name, words in background.items():
+        (terminal := Terminal(folder, 200, 50)).wait_for("run-5")
+        terminal.wait_for("All options", "3")
         with (folder / "requests.jsonl").open() as requests:
             quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             command = [*COMMAND, *words, "--workspace", str(folder)]
-            other = subprocess.Popen(command, stdin=requests, **quiet)
-        terminal.rest(1 if name == "log import" else 8)
-        moves, overlapped = terminal.moves(), other.poll() is None
-        terminal.until("Newest", "8")
-        terminal.rest(3)
+            process = subprocess.Popen(command, stdin=requests, **quiet)
+        terminal.idle(1 if name == "log import" else 8)
+        moves, overlapped = terminal.time_threshold_moves(), process.poll() is None
+        terminal.wait_for("Newest", "8")
+        terminal.idle(3)
         print(f"beside {name} (throughout: {overlapped}): {moves}; {terminal.close()}", flush=True)
-        other.wait()
+        process.wait()
         subprocess.run([*COMMAND, "log", "list", "--workspace", str(folder)], check=True, **quiet)
-    seconds = (terminal := Terminal(folder, 200, 50, "--log", "imported")).until("imported")
-    print(f"Log tab of {IMPORTED:,} interactions: {terminal.until('By option', '7'):.1f} s", end="")
+    seconds = (terminal := Terminal(folder, 200, 50, "--log", "imported")).wait_for("imported")
+    print(
+        f"Log tab of {IMPORTED_ROWS:,} interactions: {terminal.wait_for('By option', '7'):.1f} s",
+        end="",
+    )
     print(f", after {seconds:.2f} s to start; {terminal.close()}")
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
-        instrumented(sys.argv[2])
+        run_instrumented(sys.argv[2])
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(sys.argv[1] if sys.argv[1:] else scratch)
         if not (path / "tickets.csv").exists():

@@ -1,4 +1,4 @@
-"""Ways to run the default backbone, and what each does to a trained head's answers."""
+"""Compares ways to run the default backbone, by speed and by effect on a head's answers."""
 
 import logging
 import os
@@ -33,7 +33,7 @@ from decisiontool_plugins.heads.encoder import EncoderHead
 Engine = Callable[[Chunks], Any]
 
 
-class _Pooled(torch.nn.Module):
+class _SumPooling(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -43,20 +43,26 @@ class _Pooled(torch.nn.Module):
         return (hidden * mask[:, :, None]).sum(dim=1)
 
 
-def _onnx(embedder: Embedder, folder: Path) -> Iterator[tuple[str, Engine]]:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It reports to its makers unless told not to.
+def _build_onnx_engines(embedder: Embedder, folder: Path) -> Iterator[tuple[str, Engine]]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Its telemetry is on by default.
     import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
 
-    model = _Pooled(embedder.backbone.load_model(attn_implementation="eager")).eval()
-    mask, whole, small = torch.ones(2, 8).tril(5).long(), folder / "a.onnx", folder / "b.onnx"
+    model = _SumPooling(embedder.backbone.load_model(attn_implementation="eager")).eval()
+    mask, float_path, int8_path = (
+        torch.ones(2, 8).tril(5).long(),
+        folder / "a.onnx",
+        folder / "b.onnx",
+    )
     axes = {name: {0: "texts", 1: "tokens"} for name in ("ids", "mask")}
     logging.disable(logging.WARNING)
     with warnings.catch_warnings(action="ignore"):
-        given = (mask * 100, mask)
-        torch.onnx.export(model, given, whole, input_names=[*axes], dynamic_axes=axes, dynamo=False)
-    quantize_dynamic(whole, small, per_channel=True, op_types_to_quantize=["MatMul"])
-    for name, path in (("ONNX Runtime", whole), ("ONNX Runtime, int8", small)):
+        example = (mask * 100, mask)
+        torch.onnx.export(
+            model, example, float_path, input_names=[*axes], dynamic_axes=axes, dynamo=False
+        )
+    quantize_dynamic(float_path, int8_path, per_channel=True, op_types_to_quantize=["MatMul"])
+    for name, path in (("ONNX Runtime", float_path), ("ONNX Runtime, int8", int8_path)):
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
         def run(chunks: Chunks, session: Any = session) -> Any:
@@ -68,21 +74,24 @@ def _onnx(embedder: Embedder, folder: Path) -> Iterator[tuple[str, Engine]]:
 
 
 @torch.inference_mode()
-def _embedded(engine: Engine, chunks: Chunks, budget: int) -> tuple[torch.Tensor, float]:
-    began, batches = (
-        time.perf_counter(),
-        inference.batch_by_length(np.array([*map(len, chunks)]), budget),
-    )
+def _embed_and_time(engine: Engine, chunks: Chunks, budget: int) -> tuple[torch.Tensor, float]:
+    began = time.perf_counter()
+    batches = inference.batch_by_length(np.array([*map(len, chunks)]), budget)
     sums = np.concatenate([np.asarray(engine([chunks[i] for i in batch])) for batch in batches])
-    took = (time.perf_counter() - began) / len(chunks) * 1000
-    return torch.nn.functional.normalize(torch.tensor(sums[np.argsort(np.hstack(batches))])), took
+    milliseconds = (time.perf_counter() - began) / len(chunks) * 1000
+    return torch.nn.functional.normalize(
+        torch.tensor(sums[np.argsort(np.hstack(batches))])
+    ), milliseconds
 
 
 def engines(bench: Bench) -> Iterator[PageBlock]:
-    """Always on unlogged rows, since it chooses the engine."""
+    """Compare the engines on unlogged rows, never test rows, since the result chooses one."""
     workspace = bench.workspace
     workspace.simulate("banking77", n=N, options="all", profile="encoder")
-    trained, rows = workspace.train(learner="caps-brier").run, learners.rows_of(bench, "unlogged")
+    trained, rows = (
+        workspace.train(learner="caps-brier").run,
+        learners.export_rows(bench, "unlogged"),
+    )
     with begin_read(workspace) as db:
         run = run_lookup.find_run(db, find_log(db, workspace), trained)
     assert run is not None
@@ -93,31 +102,38 @@ def engines(bench: Bench) -> Iterator[PageBlock]:
     )
     prepared = head.prepare([Record(row["id"], row["state"], fields) for row in rows])
     gold = torch.tensor([rows[0]["options"].index(row["label"]) for row in rows])
-    embedder, found = head.embedder, []
-    chunks = [own[0] for own in embedder.tokenize([row["state"] for row in rows])]
+    embedder, table = head.embedder, []
+    chunks = [parts[0] for parts in embedder.tokenize([row["state"] for row in rows])]
     packed, model = packed_bert.load(embedder.backbone), load_frozen_model(embedder.backbone)
     assert packed is not None
 
     @torch.no_grad()
-    def chances(states: torch.Tensor) -> Any:
-        own = replace(prepared, states=states, state_of=np.arange(len(rows)))
-        return head.eval()(own, own.state_of).logits.softmax(dim=1)
+    def predict(states: torch.Tensor) -> Any:
+        batch = replace(prepared, states=states, state_of=np.arange(len(rows)))
+        return head.eval()(batch, batch.state_of).logits.softmax(dim=1)
 
     with tempfile.TemporaryDirectory() as folder:
-        every: dict[str, Engine] = {
-            "transformers": lambda own: embedder.encode_chunks(model, own)[0],
-            "Ours": lambda own: packed.pool(own, False),
-            **dict(_onnx(embedder, Path(folder))),
+        by_name: dict[str, Engine] = {
+            "transformers": lambda batch: embedder.encode_chunks(model, batch)[0],
+            "Ours": lambda batch: packed.pool(batch, False),
+            **dict(_build_onnx_engines(embedder, Path(folder))),
         }
-    for name, engine in every.items():
-        (batched, bulk), (alone, one) = (
-            _embedded(engine, chunks, n) for n in (TOKENS_PER_BATCH, 1)
+    for name, engine in by_name.items():
+        (batched, batched_ms), (alone, alone_ms) = (
+            _embed_and_time(engine, chunks, n) for n in (TOKENS_PER_BATCH, 1)
         )
-        p, q = chances(batched), chances(alone)
+        p, q = predict(batched), predict(alone)
         accuracy, moved = (p.argmax(dim=1) == gold).double().mean(), (p - q).abs().max()
         changed = int((p.argmax(dim=1) != q.argmax(dim=1)).sum())
-        found.append(
-            [name, f"{bulk:.2f}", f"{one:.2f}", f"{accuracy:.4f}", f"{moved:.0e}", f"{changed}"]
+        table.append(
+            [
+                name,
+                f"{batched_ms:.2f}",
+                f"{alone_ms:.2f}",
+                f"{accuracy:.4f}",
+                f"{moved:.0e}",
+                f"{changed}",
+            ]
         )
     titles = ("ms a text, batched", "alone", "accuracy", "batch moves a probability by", "answers")
-    yield Table(f"{len(rows):,} unlogged rows", [label("engine"), *map(Column, titles)], found)
+    yield Table(f"{len(rows):,} unlogged rows", [label("engine"), *map(Column, titles)], table)

@@ -1,8 +1,8 @@
-"""How close off-policy estimates come to the truth, and how often their intervals hold it.
+"""Measures the error of off-policy estimates, and how often their intervals contain the truth.
 
     python benchmarks/estimates.py [STUDY ...] [--split unlogged]
 
-The split stands for all traffic, so a head's accuracy on it is the truth. Each simulated log draws
+The split is the whole population, so a head's accuracy on it is the truth. Each simulated log draws
 its rows from it with replacement, and the untrained head takes their actions.
 """
 
@@ -28,8 +28,8 @@ LOGS, ROWS = 500, 2000
 NAMES = ("accuracy", "dm", "ips", "snips", "dr", "versus_logger")
 
 
-def answers(bench: Bench, head: str) -> tuple[Floats, Ints]:
-    """Probabilities, and the place of gold among them."""
+def predict_split(bench: Bench, head: str) -> tuple[Floats, Ints]:
+    """Return the head's probabilities on the split, and the index of each row's right option."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "answers.jsonl")
         bench.workspace.evaluate(head, split=bench.split, output=path)
@@ -38,12 +38,14 @@ def answers(bench: Bench, head: str) -> tuple[Floats, Ints]:
     return np.array([list(row["probabilities"].values()) for row in rows]), np.array(gold)
 
 
-def trial(logits: Floats, logger: Floats, gold: Ints, flip: float) -> list[str]:
-    """RMSE and coverage for each estimate, and the recommended interval's mean width."""
+def run_trials(logits: Floats, logger: Floats, gold: Ints, flip: float) -> list[str]:
+    """Return the true accuracy, each estimate's RMSE and coverage, and the interval's width."""
     rule, sizes = ExplorationRule(EPSILON, 0.1), np.full(len(gold), logger.shape[1])
     accuracy = float((logits.argmax(axis=1) == gold).mean())
-    logging = float(rule.action_probabilities(logger, sizes)[np.arange(len(gold)), gold].mean())
-    found: defaultdict[str, list[Estimate]] = defaultdict(list)
+    logger_accuracy = float(
+        rule.action_probabilities(logger, sizes)[np.arange(len(gold)), gold].mean()
+    )
+    estimates: defaultdict[str, list[Estimate]] = defaultdict(list)
     for seed in range(LOGS):
         random = np.random.default_rng(seed)
         rows = random.integers(len(gold), size=ROWS)
@@ -62,34 +64,34 @@ def trial(logits: Floats, logger: Floats, gold: Ints, flip: float) -> list[str]:
             logits[rows], logged, flips.flip_rates if flips else NO_FLIPS
         )
         for name, estimate in off_policy.estimate_all(replay, flips).items():
-            found[name].append(estimate)
+            estimates[name].append(estimate)
     cells = []
     for name in NAMES:
-        truth = accuracy - logging if name == "versus_logger" else accuracy
-        error = math.sqrt(np.mean([(e.value - truth) ** 2 for e in found[name]]))
-        covered = np.mean([(e.low or 0) <= truth <= (e.high or 0) for e in found[name]])
+        truth = accuracy - logger_accuracy if name == "versus_logger" else accuracy
+        error = math.sqrt(np.mean([(e.value - truth) ** 2 for e in estimates[name]]))
+        covered = np.mean([(e.low or 0) <= truth <= (e.high or 0) for e in estimates[name]])
         cells.append(f"{error:.3f}, {covered:.0%}")
-    width = np.mean([(e.high or 0) - (e.low or 0) for e in found["accuracy"]])
+    width = np.mean([(e.high or 0) - (e.low or 0) for e in estimates["accuracy"]])
     return [f"{accuracy:.3f}", *cells, f"{width:.3f}"]
 
 
-def _study(bench: Bench, options: str | None) -> Iterator[PageBlock]:
+def _run_study(bench: Bench, options: str | None) -> Iterator[PageBlock]:
     bench.workspace.simulate("banking77", n=N, options=options)
-    logger, gold = answers(bench, "start")
-    logits = np.log(answers(bench, bench.workspace.train(learner="caps-brier").run)[0])
+    logger, gold = predict_split(bench, "start")
+    logits = np.log(predict_split(bench, bench.workspace.train(learner="caps-brier").run)[0])
     random = np.random.default_rng(0)
     heads = {
         "trained": (logits, 0.0),
         "overconfident": (3 * logits, 0.0),
         "underconfident": (logits / 3, 0.0),
-        # No temperature mends this one: it is sure of options at random.
+        # No temperature can fix this head, because it is confident in random options.
         "biased": (logits + 8 * (random.random(logits.shape) < 1 / logits.shape[1]), 0.0),
         "trained, unknown flips of .2": (logits, 0.2),
     }
     columns = [label("head"), *map(Column, ("truth", *NAMES, "width"))]
-    rows = [[name, *trial(own, logger, gold, flip)] for name, (own, flip) in heads.items()]
+    rows = [[name, *run_trials(head, logger, gold, flip)] for name, (head, flip) in heads.items()]
     yield Table(f"{options or 10} options: RMSE, and coverage of {LOGS} logs", columns, rows)
 
 
 if __name__ == "__main__":
-    main({"ten": lambda b: _study(b, None), "all": lambda b: _study(b, "all")}, __doc__)
+    main({"ten": lambda b: _run_study(b, None), "all": lambda b: _run_study(b, "all")}, __doc__)

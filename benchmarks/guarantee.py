@@ -1,8 +1,8 @@
-"""How often fitted policies break their limit, and how quickly `policy check` notices.
+"""Measures how often fitted policies exceed their limit, and how soon `policy check` notices.
 
     python benchmarks/guarantee.py [STUDY ...] [--split unlogged]
 
-A population of answers stands for all traffic, so every threshold's risk is known. Each draw
+The whole population of answers is known, so every threshold's true risk is too. Each draw
 samples rows from it with replacement.
 """
 
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from estimates import answers
+from estimates import predict_split
 from mapie.risk_control import BinaryClassificationController
 from quality import Bench, N, main
 from scipy.stats import beta
@@ -39,19 +39,19 @@ class Population(NamedTuple):
     wrong: Floats
     """Each answer's chance of being wrong."""
 
-    def summary(self, thresholds: Sequence[float | None], limit: float = LIMIT) -> str:
-        """The mean coverage, and the share of draws that break the limit."""
-        kept = [self.confidence >= (np.inf if t is None else t) for t in thresholds]
-        broken = np.mean([rows.any() and self.wrong[rows].mean() > limit for rows in kept])
-        return f"{np.mean(kept):.3f}, {broken:.1%}"
+    def summarise(self, thresholds: Sequence[float | None]) -> str:
+        """Return the mean coverage, and the share of thresholds whose risk exceeds the limit."""
+        answered = [self.confidence >= (np.inf if t is None else t) for t in thresholds]
+        broken = np.mean([rows.any() and self.wrong[rows].mean() > LIMIT for rows in answered])
+        return f"{np.mean(answered):.3f}, {broken:.1%}"
 
 
-def _made_up(a: float, b: float, wrong: Callable[[Floats], Floats]) -> Population:
+def _make_population(a: float, b: float, wrong: Callable[[Floats], Floats]) -> Population:
     confidence = 0.3 + 0.7 * beta.ppf((np.arange(50_000) + 0.5) / 50_000, a, b)
     return Population(confidence, wrong(confidence))
 
 
-def _mapie(confidence: Floats, wrong: Floats, method: str) -> float | None:
+def _fit_with_mapie(confidence: Floats, wrong: Floats, method: str) -> float | None:
     controller = BinaryClassificationController(
         lambda x: np.c_[1 - x[:, 0], x[:, 0]],
         "precision",
@@ -67,17 +67,17 @@ def _mapie(confidence: Floats, wrong: Floats, method: str) -> float | None:
 
 def exact(bench: Bench) -> Iterator[PageBlock]:
     bench.workspace.simulate("banking77", n=N, options="all")
-    p, gold = answers(bench, bench.workspace.train(learner="caps-brier").run)
+    p, gold = predict_split(bench, bench.workspace.train(learner="caps-brier").run)
     populations = {
-        "calibrated": _made_up(2.5, 0.5, lambda c: 1 - c),
-        "overconfident": _made_up(4, 0.25, lambda c: np.minimum(1, 0.015 + 3 * (1 - c))),
-        "near the limit throughout": _made_up(2.5, 0.5, lambda c: 0.035 + 0.1 * (1 - c)),
+        "calibrated": _make_population(2.5, 0.5, lambda c: 1 - c),
+        "overconfident": _make_population(4, 0.25, lambda c: np.minimum(1, 0.015 + 3 * (1 - c))),
+        "near the limit throughout": _make_population(2.5, 0.5, lambda c: 0.035 + 0.1 * (1 - c)),
         "Banking77, all 77": Population(p.max(axis=1), (p.argmax(axis=1) != gold).astype(float)),
     }
     rows = []
     for name, population in populations.items():
         for n in (300, 1000, 5000):
-            found: list[list[float | None]] = [[], [], []]
+            thresholds: list[list[float | None]] = [[], [], []]
             for seed in range(DRAWS):
                 random = np.random.default_rng(seed)
                 drawn = random.integers(len(population.wrong), size=n)
@@ -86,32 +86,32 @@ def exact(bench: Bench) -> Iterator[PageBlock]:
                     (random.random(n) < population.wrong[drawn]).astype(float),
                 )
                 curve = risk_control.RiskCurve.from_errors(c, w, np.ones(n), np.arange(n))
-                found[0].append(risk_control.find_threshold([curve], LIMIT, 1 - CONFIDENCE))
-                found[1].append(_mapie(c, w, "bonferroni_holm"))
-                found[2].append(_mapie(c, w, "fixed_sequence"))
-            rows.append([name, f"{n:,}", *map(population.summary, found)])
+                thresholds[0].append(risk_control.find_threshold([curve], LIMIT, 1 - CONFIDENCE))
+                thresholds[1].append(_fit_with_mapie(c, w, "bonferroni_holm"))
+                thresholds[2].append(_fit_with_mapie(c, w, "fixed_sequence"))
+            rows.append([name, f"{n:,}", *map(population.summarise, thresholds)])
     titles = ("rows", "policy fit", "MAPIE, default", "MAPIE, fixed sequence")
     yield Table("Coverage, and draws that break the limit", [label(""), *map(Column, titles)], rows)
 
 
-def _from_log(
+def _fit_on_log(
     p: Floats, logger: Floats, gold: Ints, rule: ExplorationRule, n: int, pending: float, seed: int
 ) -> float | None:
-    """`pending` is the share of failures that haven't been reported."""
+    """Fit a threshold on a simulated log, in which a `pending` share of failures is unreported."""
     random = np.random.default_rng(seed)
     rows = random.integers(len(gold), size=n)
     action, propensity = rule.draw(logger[rows], np.full(n, p.shape[1]), random.random(n))
     right = action == gold[rows]
-    kept = right | (random.random(n) >= pending)
-    size, p = int(kept.sum()), p[rows[kept]]
-    observed = Observations(action[kept], right[kept].astype(float), np.ones(size))
-    known = LoggedArrays(observed, propensity[kept], np.full(size, -1), np.arange(size))
-    menu = OptionSet("answer", "", tuple(map(str, range(p.shape[1]))))
-    cases = Cases.from_padded([menu] * size, p, p.max(axis=1), np.full(size, np.nan))
-    replay, deferred = OffPolicyRows.from_logits(np.log(p), known), np.zeros(size, dtype=bool)
-    judged = ground_truth.grade_logged_cases(cases, known, replay, deferred, known.record)
+    reported = right | (random.random(n) >= pending)
+    size, p = int(reported.sum()), p[rows[reported]]
+    observed = Observations(action[reported], right[reported].astype(float), np.ones(size))
+    logged = LoggedArrays(observed, propensity[reported], np.full(size, -1), np.arange(size))
+    options = OptionSet("answer", "", tuple(map(str, range(p.shape[1]))))
+    cases = Cases.from_padded([options] * size, p, p.max(axis=1), np.full(size, np.nan))
+    replay, deferred = OffPolicyRows.from_logits(np.log(p), logged), np.zeros(size, dtype=bool)
+    graded = ground_truth.grade_logged_cases(cases, logged, replay, deferred, logged.record)
     return (
-        threshold_search.fit_for_risk(Rules(), judged, LIMIT, CONFIDENCE, False).parts[0].threshold
+        threshold_search.fit_for_risk(Rules(), graded, LIMIT, CONFIDENCE, False).parts[0].threshold
     )
 
 
@@ -119,8 +119,8 @@ def estimated(bench: Bench) -> Iterator[PageBlock]:
     rows = []
     for options in (None, "all"):
         bench.workspace.simulate("banking77", n=N if options else 300, options=options)
-        start, gold = answers(bench, "start")
-        p, _ = answers(bench, bench.workspace.train(learner="caps-brier").run)
+        start, gold = predict_split(bench, "start")
+        p, _ = predict_split(bench, bench.workspace.train(learner="caps-brier").run)
         population = Population(p.max(axis=1), (p.argmax(axis=1) != gold).astype(float))
         logs = {
             "its own, exploring": (p, ExplorationRule(EPSILON, 0.1), 0.0),
@@ -130,8 +130,8 @@ def estimated(bench: Bench) -> Iterator[PageBlock]:
         }
         for name, (logger, rule, pending) in logs.items():
             cells = (
-                population.summary(
-                    [_from_log(p, logger, gold, rule, n, pending, s) for s in range(DRAWS)]
+                population.summarise(
+                    [_fit_on_log(p, logger, gold, rule, n, pending, s) for s in range(DRAWS)]
                 )
                 for n in (500, 2000)
             )
@@ -141,7 +141,7 @@ def estimated(bench: Bench) -> Iterator[PageBlock]:
 
 
 def check(_: Bench) -> Iterator[PageBlock]:
-    """100 nights of 200 answers at exactly the limit, and then a change."""
+    """Time the alarm when the error rate changes, after 20,000 answers at exactly the limit."""
     rows, before, needed = [], 20_000, np.log(20)
     for rate in (LIMIT, 0.075, 0.1, 0.2):
         delays = []
@@ -156,7 +156,7 @@ def check(_: Bench) -> Iterator[PageBlock]:
 
 
 def replay(bench: Bench) -> Iterator[PageBlock]:
-    """100,000 real decisions among 77 options, under two policies."""
+    """Time policy commands on 100,000 decisions among 77 options, made under two policies."""
     workspace = bench.workspace
     workspace.simulate("banking77", n=N, options="all")
     workspace.select(workspace.train(learner="caps-brier").run, promote=True)
@@ -182,4 +182,4 @@ def replay(bench: Bench) -> Iterator[PageBlock]:
 
 
 if __name__ == "__main__":
-    main({each.__name__: each for each in (exact, estimated, check, replay)}, __doc__)
+    main({x.__name__: x for x in (exact, estimated, check, replay)}, __doc__)

@@ -1,11 +1,12 @@
-"""The letter head's training against a plain transformers and peft loop. Run it on an idle machine.
+"""Times the letter head's training against a plain transformers and peft loop.
 
     python benchmarks/letter.py [--profile smollm2] [--data general] [--records 128]
 
 Both sides start from the same adapter, read the same tokens, and take the same optimiser steps on
 the same batches, so their losses must agree. The plain loop is what a tutorial would give: one
-padded sequence for each question, and logits for every token at every position. Because its batches
-are ours, it is lent our length bucketing. Dropout and option shuffling are off on both sides.
+padded sequence for each question, and logits for every token at every position. It uses our
+batches, so it benefits from our length bucketing. Dropout and option shuffling are off on both
+sides. Run this on an idle machine.
 """
 
 import argparse
@@ -41,13 +42,13 @@ PUBLISHED = {"labels.batch_size": 32, "labels.micro_batch_size": 8, "labels.lear
 EXACT = {"head.shuffle": False, "head.lora.dropout": 0.0, "head.precision": "float32"}
 
 
-def ours(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float]:
-    descent = GradientTrainer(head, loop.make_learner(profile), rows, profile.config.train)
-    return (figures["loss"] for _, figures, _ in descent.run(0, steps))
+def train_ours(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float]:
+    trainer = GradientTrainer(head, loop.make_learner(profile), rows, profile.config.train)
+    return (figures["loss"] for _, figures, _ in trainer.run(0, steps))
 
 
-def plain(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float]:
-    """`head` lends its prompts and its adapter's starting weights, and computes nothing."""
+def train_plain(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float]:
+    """Yield each step's loss. `head` only supplies the prompts and the initial adapter weights."""
     train, device = profile.config.train, inference.get_device()
     adapter = head.settings.lora
     config = LoraConfig(r=adapter.rank, lora_alpha=adapter.alpha, target_modules=adapter.targets)
@@ -76,13 +77,13 @@ def plain(head: Any, rows: Rows, profile: Profile, steps: int) -> Iterator[float
         chosen = [example for i in records for example in examples[i]]
         sequences = [torch.tensor(ids) for ids, _, _ in chosen]
         ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True).to(device)
-        ends = torch.tensor([len(each) for each in sequences], device=device)
+        ends = torch.tensor([len(sequence) for sequence in sequences], device=device)
         mask = torch.arange(ids.shape[1], device=device) < ends[:, None]
         logits = model(input_ids=ids, attention_mask=mask.long(), use_cache=False).logits
-        at_slots = logits[torch.arange(len(ids)), ends - 1][:, head.prompter.letters]
-        pairs = zip(at_slots, chosen, strict=True)
-        each = [-row[:size].log_softmax(dim=0)[answer] for row, (_, size, answer) in pairs]
-        loss = torch.stack(each).sum() / questions
+        letter_logits = logits[torch.arange(len(ids)), ends - 1][:, head.prompter.letters]
+        pairs = zip(letter_logits, chosen, strict=True)
+        losses = [-row[:size].log_softmax(dim=0)[answer] for row, (_, size, answer) in pairs]
+        loss = torch.stack(losses).sum() / questions
         loss.backward()
         return loss.item()
 
@@ -115,19 +116,22 @@ def main() -> None:
         examples = labelled_data.load_splits(
             Workspace(folder), labelled_data.LabelSource(arguments.data)
         ).splits["train"]
-        wanted = list(dict.fromkeys(example.id for example in examples))[: arguments.records]
+        chosen_ids = list(dict.fromkeys(example.id for example in examples))[: arguments.records]
         grouped = OptionCatalog().group_rows(
-            make_gold_labels(e for e in examples if e.id in wanted)
+            make_gold_labels(e for e in examples if e.id in chosen_ids)
         )
         rows = training_rows.build_labelled_rows(grouped, gold=True)
         head = by_type.create_head(
             "letter", profile.head_settings, profile.origin, Resources(folder)
         )
-    steps = arguments.rounds * math.ceil(len(wanted) / profile.config.train.batch_size)
-    sides = {"plain": plain(head, rows, profile, steps), "letter": ours(head, rows, profile, steps)}
+    steps = arguments.rounds * math.ceil(len(chosen_ids) / profile.config.train.batch_size)
+    sides = {
+        "plain": train_plain(head, rows, profile, steps),
+        "letter": train_ours(head, rows, profile, steps),
+    }
     seconds = dict.fromkeys(sides, 0.0)
     losses: dict[str, list[float]] = {side: [] for side in sides}
-    # Step by step in turn, so that a machine whose speed drifts is fair to both.
+    # The two loops alternate steps, so that drift in the machine's speed affects both equally.
     for _ in range(steps):
         for side, run in sides.items():
             began = time.perf_counter()
@@ -136,16 +140,17 @@ def main() -> None:
     questions = arguments.rounds * len(rows)
     gap = float(np.abs(np.subtract(losses["plain"], losses["letter"])).max())
     table = Table(
-        f"{arguments.profile} on {arguments.data}: {len(wanted)} records, {len(rows)} questions",
+        f"{arguments.profile} on {arguments.data}: "
+        f"{len(chosen_ids)} records, {len(rows)} questions",
         [label("loop"), *map(Column, ("seconds", "questions a second", "loss at each step"))],
         [
             [
                 side,
-                f"{taken:.1f}",
-                f"{questions / taken:.2f}",
+                f"{elapsed:.1f}",
+                f"{questions / elapsed:.2f}",
                 ", ".join(f"{x:.4f}" for x in losses[side]),
             ]
-            for side, taken in seconds.items()
+            for side, elapsed in seconds.items()
         ],
     )
     ratio = seconds["plain"] / seconds["letter"]

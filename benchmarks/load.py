@@ -1,4 +1,4 @@
-"""A real server on loopback, and clients that each wait for a reply before they ask again."""
+"""Starts a server on loopback, and loads it with clients that each send one request at a time."""
 
 import json
 import os
@@ -28,12 +28,13 @@ class Server:
 
 
 @contextmanager
-def serving(workspace: Path, *flags: str) -> Iterator[Server]:
+def start_server(workspace: Path, *flags: str) -> Iterator[Server]:
     command = [sys.executable, "-m", "decisiontool", "serve", "--port", "0", *flags]
-    own = {"DECISIONTOOL_WORKSPACE": str(workspace), "DECISIONTOOL_API_KEY": ""}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | own) as process:
+    variables = {"DECISIONTOOL_WORKSPACE": str(workspace), "DECISIONTOOL_API_KEY": ""}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | variables) as process:
         try:
             assert process.stdout is not None
+            # The first line is "Serving on URL".
             yield Server(process, process.stdout.readline().split()[-1].decode())
         finally:
             process.terminate()
@@ -62,30 +63,31 @@ class Client:
 
 
 @dataclass(frozen=True)
-class Timed:
+class LoadResult:
     per_second: float
     median_ms: float
     p99_ms: float
 
 
-def timed(
+def measure_load(
     server: Server,
     options: Sequence[str],
     states: Iterable[str],
     clients: int,
-    each: Callable[[Client, str], object] = Client.ask,
-) -> Timed:
-    waiting, took = iter(list(states)), list[float]()
+    send: Callable[[Client, str], object] = Client.ask,
+) -> LoadResult:
+    """Call `send` once for each state, from `clients` threads, and time the calls."""
+    queue, latencies = iter(list(states)), list[float]()
 
     def work(_: int) -> None:
         with closing(Client(server, options)) as client:
-            for state in waiting:
+            for state in queue:
                 began = time.perf_counter()
-                each(client, state)
-                took.append(time.perf_counter() - began)
+                send(client, state)
+                latencies.append(time.perf_counter() - began)
 
     began = time.perf_counter()
     with ThreadPoolExecutor(clients) as threads:
         list(threads.map(work, range(clients)))
-    median, p99 = np.percentile(took, [50, 99]) * 1000
-    return Timed(len(took) / (time.perf_counter() - began), median, p99)
+    median, p99 = np.percentile(latencies, [50, 99]) * 1000
+    return LoadResult(len(latencies) / (time.perf_counter() - began), median, p99)

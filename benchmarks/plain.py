@@ -1,4 +1,4 @@
-"""The yardstick for speed: embed a JSON list of texts with sentence-transformers, and no more."""
+"""The speed baseline of peers.py: embeds a JSON list of texts with sentence-transformers."""
 
 import json
 import statistics

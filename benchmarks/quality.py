@@ -1,4 +1,4 @@
-"""The accuracy and calibration figures of docs/results.md, printed as Markdown.
+"""Prints the accuracy and calibration figures of docs/results.md, as Markdown.
 
     python benchmarks/quality.py [STUDY ...] [--split unlogged]
 
@@ -26,24 +26,28 @@ N = 5000
 SEEDS = (0, 1, 2)
 METRICS = ("accuracy", "ece", "aurc", "coverage_at_0.05")
 LEARNERS = ("temperature", "positive-sft", "caps-brier", "caps-log", "full-sft")
-RIVALS = ("positive-sft", "caps-brier")
+MAIN_LEARNERS = ("positive-sft", "caps-brier")
 
 
 @dataclass(frozen=True)
 class Bench:
+    """An empty workspace for one study, and the split that the study evaluates on."""
+
     workspace: Workspace
     split: str
     settings: Mapping[str, Any] = field(default_factory=dict)
 
-    def judge(self, head: str | None = None) -> EvaluationResult:
+    def evaluate(self, head: str | None = None) -> EvaluationResult:
         return self.workspace.evaluate(head, split=self.split)
 
-    def trained(self, learner: str, seed: int, profile: str | None = None) -> EvaluationResult:
+    def train_and_evaluate(
+        self, learner: str, seed: int, profile: str | None = None
+    ) -> EvaluationResult:
         self.workspace.train(learner=learner, seed=seed, profile=profile, settings=self.settings)
-        return self.judge()
+        return self.evaluate()
 
 
-def table(title: str, rows: Mapping[str, Sequence[EvaluationResult]]) -> Table:
+def tabulate(title: str, rows: Mapping[str, Sequence[EvaluationResult]]) -> Table:
     def cells(results: Sequence[EvaluationResult]) -> Iterator[Cell]:
         for name in METRICS:
             spread = SeedSpread.from_values([result.metrics[name].value for result in results])
@@ -53,86 +57,91 @@ def table(title: str, rows: Mapping[str, Sequence[EvaluationResult]]) -> Table:
     return Table(title, columns, [[name, *cells(results)] for name, results in rows.items()])
 
 
-def learners(bench: Bench, dataset: str, options: str | None) -> Iterator[PageBlock]:
-    """One log, and three training seeds of every learner."""
-    made = bench.workspace.simulate(dataset, n=N, options=options)
-    rows = {"start": [bench.judge("start")]}
-    rows |= {name: [bench.trained(name, seed) for seed in SEEDS] for name in LEARNERS}
-    yield table(f"{dataset}, {made.settings['options']} options, {made.wrong} failures", rows)
-    gap = bench.workspace.compare(*reversed(RIVALS), split=bench.split).metrics["accuracy"]
+def compare_learners(bench: Bench, dataset: str, options: str | None) -> Iterator[PageBlock]:
+    """Train every learner with three seeds on one log."""
+    log = bench.workspace.simulate(dataset, n=N, options=options)
+    rows = {"start": [bench.evaluate("start")]}
+    rows |= {name: [bench.train_and_evaluate(name, seed) for seed in SEEDS] for name in LEARNERS}
+    yield tabulate(f"{dataset}, {log.settings['options']} options, {log.wrong} failures", rows)
+    gap = bench.workspace.compare(*reversed(MAIN_LEARNERS), split=bench.split).metrics["accuracy"]
     interval = formatting.format_interval(gap, sign="+")
-    yield f"caps-brier less positive-sft: {gap.value:+.3f} {interval}, {gap.verdict}."
+    yield f"caps-brier minus positive-sft: {gap.value:+.3f} {interval}, {gap.verdict}."
 
 
-def draws(bench: Bench, dataset: str, options: str | None = None) -> Iterator[PageBlock]:
-    """Three logs, each with its own training seed."""
-    rows: dict[str, list[EvaluationResult]] = {name: [] for name in ("start", *RIVALS)}
+def compare_across_logs(
+    bench: Bench, dataset: str, options: str | None = None
+) -> Iterator[PageBlock]:
+    """Simulate three logs, and train on each with its own seed."""
+    rows: dict[str, list[EvaluationResult]] = {name: [] for name in ("start", *MAIN_LEARNERS)}
     for seed in SEEDS:
         bench.workspace.simulate(dataset, n=N, options=options, seed=seed)
-        rows["start"].append(bench.judge("start"))
-        for name in RIVALS:
-            rows[name].append(bench.trained(name, seed))
-    yield table(f"{dataset}, {options or 'default'} options, three logs", rows)
+        rows["start"].append(bench.evaluate("start"))
+        for name in MAIN_LEARNERS:
+            rows[name].append(bench.train_and_evaluate(name, seed))
+    yield tabulate(f"{dataset}, {options or 'default'} options, three logs", rows)
 
 
 def banking(bench: Bench) -> Iterator[PageBlock]:
-    yield from learners(bench, "banking77", None)
-    yield from learners(bench, "banking77", "all")
+    yield from compare_learners(bench, "banking77", None)
+    yield from compare_learners(bench, "banking77", "all")
 
 
-def other_draws(bench: Bench) -> Iterator[PageBlock]:
+def draws(bench: Bench) -> Iterator[PageBlock]:
     for dataset in ("banking77", "clinc150", "ag_news", "emotion"):
-        yield from draws(bench, dataset)
-    yield from draws(bench, "banking77", "all")
+        yield from compare_across_logs(bench, dataset)
+    yield from compare_across_logs(bench, "banking77", "all")
 
 
 def soft(bench: Bench) -> Iterator[PageBlock]:
-    """How much of the gap between the learners is owed to their shared settings."""
+    """Measure how much of the gap between the learners comes from their shared settings."""
     softer = {"head.scale": 20.0, "head.scale_rate": 0.1, "train.learning_rate": 3e-3}
-    yield from draws(Bench(bench.workspace, bench.split, softer), "banking77")
+    yield from compare_across_logs(Bench(bench.workspace, bench.split, softer), "banking77")
 
 
 def tuned(bench: Bench) -> Iterator[PageBlock]:
     bench.workspace.simulate("emotion", n=N)
-    rows = {"start": [bench.judge("start")]}
-    rows["caps-log"] = [bench.trained("caps-log", seed, "tuned") for seed in SEEDS]
-    rows |= {name: [bench.trained(name, SEEDS[0], "tuned")] for name in RIVALS}
-    yield table("emotion, profile tuned", rows)
+    rows = {"start": [bench.evaluate("start")]}
+    rows["caps-log"] = [bench.train_and_evaluate("caps-log", seed, "tuned") for seed in SEEDS]
+    rows |= {name: [bench.train_and_evaluate(name, SEEDS[0], "tuned")] for name in MAIN_LEARNERS}
+    yield tabulate("emotion, profile tuned", rows)
 
 
 def spreadsheet(bench: Bench) -> Iterator[PageBlock]:
-    """The all-options log, cut down to three columns and imported into an empty workspace."""
+    """Cut the all-options log down to three columns, and import it into an empty workspace."""
     bench.workspace.simulate("banking77", n=N, options="all")
     with tempfile.TemporaryDirectory() as name:
-        whole, three, labels = (Path(name, file) for file in ("a.jsonl", "b.csv", "c.jsonl"))
-        bench.workspace.export_log(whole)
+        full_log, small_log, labels = (Path(name, file) for file in ("a.jsonl", "b.csv", "c.jsonl"))
+        bench.workspace.export_log(full_log)
         bench.workspace.export_log(labels, split=bench.split)
-        with three.open("w", newline="", encoding="utf-8") as file:
-            logged = map(json.loads, whole.read_bytes().splitlines())
+        with small_log.open("w", newline="", encoding="utf-8") as file:
+            logged = map(json.loads, full_log.read_bytes().splitlines())
             columns = ((row["state"], row["action"], row["outcome"]) for row in logged)
             csv.writer(file).writerows([("text", "action", "outcome"), *columns])
         empty = Workspace(Path(name, "workspace"))
-        empty.import_log(three)
+        empty.import_log(small_log)
         rows: dict[str, list[EvaluationResult]] = {"simulated": [], "imported": []}
         for seed in SEEDS:
-            rows["simulated"].append(bench.trained("caps-brier", seed))
+            rows["simulated"].append(bench.train_and_evaluate("caps-brier", seed))
             rows["imported"].append(
                 empty.evaluate(empty.train(learner="caps-brier", seed=seed).run, data=labels)
             )
-    yield table("banking77, all options, from text, action and outcome alone", rows)
+    yield tabulate("banking77, all options, from text, action and outcome alone", rows)
 
 
 STUDIES: dict[str, Callable[[Bench], Iterator[PageBlock]]] = {
     "banking": banking,
-    "draws": other_draws,
+    "draws": draws,
     "soft": soft,
     "spreadsheet": spreadsheet,
     "tuned": tuned,
 }
 
 
-def main(studies: Mapping[str, Callable[[Bench], Iterator[PageBlock]]], about: str | None) -> None:
-    parser = argparse.ArgumentParser(description=about)
+def main(
+    studies: Mapping[str, Callable[[Bench], Iterator[PageBlock]]], description: str | None
+) -> None:
+    """Run the studies named on the command line, or all of them, and print their tables."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(studies))
     parser.add_argument("--split", default="test")
     arguments = parser.parse_args()

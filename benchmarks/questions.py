@@ -1,4 +1,4 @@
-"""Every question type, the `candidate` head, media and a mixture, for docs/results.md.
+"""Measures every question type, the `candidate` head, media and a mixture for docs/results.md.
 
     python benchmarks/questions.py [STUDY ...] [--split unlogged]
 
@@ -28,11 +28,11 @@ from decisiontool.report.pages import evaluation, labels
 
 METRICS = ("accuracy", "macro_f1", "brier", "ece", "rps", "mae", "recall", "pr_auc")
 
-# The frozen encoders are most of the time, and this halves it on a processor that has the type.
-QUICK = "bfloat16"
+# The frozen encoders take most of the time, and bfloat16 halves it on processors that support it.
+PRECISION = "bfloat16"
 
 
-def _table(title: str, rows: Mapping[str, Sequence[EvaluationResult]]) -> Table:
+def _tabulate(title: str, rows: Mapping[str, Sequence[EvaluationResult]]) -> Table:
     first = next(iter(rows.values()))[0]
     shown = [name for name in METRICS if name in first.metrics]
 
@@ -47,13 +47,15 @@ def _table(title: str, rows: Mapping[str, Sequence[EvaluationResult]]) -> Table:
     )
 
 
-def _profile(bench: Bench, extends: str, table: str) -> str:
-    path = bench.workspace.path / f"{extends}-{QUICK}.toml"
-    path.write_text(f'extends = "{extends}"\n[{table}]\nprecision = "{QUICK}"\n', encoding="utf-8")
+def _write_profile(bench: Bench, extends: str, table: str) -> str:
+    path = bench.workspace.path / f"{extends}-{PRECISION}.toml"
+    path.write_text(
+        f'extends = "{extends}"\n[{table}]\nprecision = "{PRECISION}"\n', encoding="utf-8"
+    )
     return str(path)
 
 
-def _from_outcomes(
+def _learn_from_log(
     bench: Bench,
     data: str,
     n: int | None,
@@ -61,41 +63,41 @@ def _from_outcomes(
     learners: Sequence[str] = ("caps-brier", "full-sft"),
     seeds: Sequence[int] = SEEDS,
 ) -> Table:
-    made = bench.workspace.simulate(data, n=n, profile=profile, options="all")
-    rows = {"start": [bench.judge("start")]}
-    rows |= {name: [bench.trained(name, seed) for seed in seeds] for name in learners}
-    title = f"{data}, {Path(profile).stem}, {made.interactions:,} logged, {made.wrong:,} wrong"
-    return _table(title, rows)
+    result = bench.workspace.simulate(data, n=n, profile=profile, options="all")
+    rows = {"start": [bench.evaluate("start")]}
+    rows |= {name: [bench.train_and_evaluate(name, seed) for seed in seeds] for name in learners}
+    title = f"{data}, {Path(profile).stem}, {result.interactions:,} logged, {result.wrong:,} wrong"
+    return _tabulate(title, rows)
 
 
 def score(bench: Bench) -> Iterator[PageBlock]:
-    for profile in (_profile(bench, "default", "head.score"), "encoder"):
-        yield _from_outcomes(bench, "sst5", 2000, profile)
+    for profile in (_write_profile(bench, "default", "head.score"), "encoder"):
+        yield _learn_from_log(bench, "sst5", 2000, profile)
 
 
 def noul(bench: Bench) -> Iterator[PageBlock]:
     learners = ("caps-brier", "caps-log", "full-sft")
     for profile in ("default", "encoder"):
-        yield _from_outcomes(bench, "sms_spam", 2000, profile, learners)
+        yield _learn_from_log(bench, "sms_spam", 2000, profile, learners)
 
 
 def independent(bench: Bench) -> Iterator[PageBlock]:
     learners = ("caps-brier", "caps-log", "full-sft")
-    yield _from_outcomes(bench, "go_emotions", 28 * N, "default", learners, SEEDS[:1])
+    yield _learn_from_log(bench, "go_emotions", 28 * N, "default", learners, SEEDS[:1])
 
 
 def languages(bench: Bench) -> Iterator[PageBlock]:
     for data in ("massive_en", "massive_zh"):
-        yield _from_outcomes(bench, data, N, "multilingual")
+        yield _learn_from_log(bench, data, N, "multilingual")
 
 
 def candidate(bench: Bench) -> Iterator[PageBlock]:
     for data in ("banking77", "emotion"):
-        yield _from_outcomes(bench, data, N, "candidate", ("caps-log", "full-sft"), SEEDS[:1])
+        yield _learn_from_log(bench, data, N, "candidate", ("caps-log", "full-sft"), SEEDS[:1])
 
 
 def cost(bench: Bench) -> Iterator[PageBlock]:
-    """One request at a time, unlogged, each with a state that no cache holds."""
+    """Time single unlogged requests of 1 and 16 questions, each with a state that isn't cached."""
     data = loader.load("ag_news", ignore_event)
     intents = loader.load("clinc150", ignore_event).labels
     states, stamp = iter(sampling.sample_records(data.splits["train"], 400)), time.time_ns()
@@ -110,8 +112,8 @@ def cost(bench: Bench) -> Iterator[PageBlock]:
     decider = bench.workspace.decider(profile="candidate", logged=False)
     times: dict[int, list[float]] = {1: [], 16: []}
     for count in [16, 1] * 100:
-        asked = dict(list(questions.items())[:count])
-        request = {"state": f"{next(states).state} {stamp % 1000}", "questions": asked}
+        subset = dict(list(questions.items())[:count])
+        request = {"state": f"{next(states).state} {stamp % 1000}", "questions": subset}
         began = time.perf_counter()
         (reply,) = decider.decide([request])
         times[count].append(1000 * (time.perf_counter() - began))
@@ -121,33 +123,35 @@ def cost(bench: Bench) -> Iterator[PageBlock]:
 
 
 def media(bench: Bench) -> Iterator[PageBlock]:
-    workspace, profile = bench.workspace, _profile(bench, "media", "head")
+    workspace, profile = bench.workspace, _write_profile(bench, "media", "head")
     for data in ("cifar10_sample", "fsdd_sample"):
-        made = workspace.simulate(data, profile=profile)
-        rows = {"reference": [bench.judge("start")]}
-        rows["caps-log, from outcomes"] = [bench.trained("caps-log", seed) for seed in SEEDS]
+        result = workspace.simulate(data, profile=profile)
+        rows = {"reference": [bench.evaluate("start")]}
+        rows["caps-log, from outcomes"] = [
+            bench.train_and_evaluate("caps-log", seed) for seed in SEEDS
+        ]
         runs = [workspace.train(labels=data, seed=seed).run for seed in SEEDS]
-        rows["from labels"] = list(map(bench.judge, runs))
-        yield _table(f"{data}, {made.interactions:,} logged, {made.wrong:,} wrong", rows)
+        rows["from labels"] = list(map(bench.evaluate, runs))
+        yield _tabulate(f"{data}, {result.interactions:,} logged, {result.wrong:,} wrong", rows)
         for name, results in list(rows.items())[1:]:
-            checks = [cast(LabelledEvaluation, result).media for result in results]
-            for way in ("missing", "mismatched"):
-                values = ", ".join(f"{getattr(check, way).value:.3f}" for check in checks)
-                yield f"{name}, with media {way}: {values}"
+            checks = [cast(LabelledEvaluation, r).media for r in results]
+            for condition in ("missing", "mismatched"):
+                values = ", ".join(f"{getattr(check, condition).value:.3f}" for check in checks)
+                yield f"{name}, with media {condition}: {values}"
 
 
 def general(bench: Bench) -> Iterator[PageBlock]:
     workspace = bench.workspace
     with tempfile.TemporaryDirectory() as folder:
-        made = workspace.prepare_data(Path(__file__).with_name("mixture.toml"), folder)
-        yield from labels.describe_preparation(made)
-        run = workspace.train(labels=made.path, profile="candidate")
+        result = workspace.prepare_data(Path(__file__).with_name("mixture.toml"), folder)
+        yield from labels.describe_preparation(result)
+        run = workspace.train(labels=result.path, profile="candidate")
         yield f"{run.steps:,} steps in {run.seconds:.0f} s, at temperature {run.temperature:.3f}."
-        yield from evaluation.describe_details(cast(LabelledEvaluation, bench.judge(run.run)))
+        yield from evaluation.describe_details(cast(LabelledEvaluation, bench.evaluate(run.run)))
 
 
 def clicks(bench: Bench) -> Iterator[PageBlock]:
-    """Made-up offers for real messages, where each offer's true chance of a click is known."""
+    """Simulate offers for real messages, so that each offer's true click rate is known."""
     data, random = loader.load("banking77", ignore_event), np.random.default_rng(0)
     offers = [f"offer {letter}" for letter in "ABCDEF"]
     truth = {intent: expit(random.normal(-1, 1.5, len(offers))) for intent in data.labels}
@@ -163,9 +167,9 @@ def clicks(bench: Bench) -> Iterator[PageBlock]:
         requests = ({"state": e.state, "options": offers} for e in data.splits["test"])
         replies = bench.workspace.decider(run, logged=False).decide(requests)
         key = "success" if several else "probabilities"
-        said = np.array([list(reply["answers"]["answer"][key].values()) for reply in replies])
-        top = np.arange(len(true)), said.argmax(axis=1)
-        values = (abs(said - true).mean(), said[top].mean(), true[top].mean())
+        predicted = np.array([list(reply["answers"]["answer"][key].values()) for reply in replies])
+        top = np.arange(len(true)), predicted.argmax(axis=1)
+        values = (abs(predicted - true).mean(), predicted[top].mean(), true[top].mean())
         rows.append(["--several-right" if several else "softmax", *(f"{x:.3f}" for x in values)])
     titles = ("mean error", "top offer's chance, as it says", "in truth")
     title = (
@@ -176,4 +180,4 @@ def clicks(bench: Bench) -> Iterator[PageBlock]:
 
 if __name__ == "__main__":
     studies = (score, noul, independent, languages, candidate, cost, media, general, clicks)
-    main({each.__name__: each for each in studies}, __doc__)
+    main({study.__name__: study for study in studies}, __doc__)

@@ -1,9 +1,9 @@
-"""Plain `train` beside scikit-learn baselines, on real and simulated logs, printed as Markdown.
+"""Compares plain `train` with scikit-learn baselines on real and simulated logs, as Markdown.
 
     python benchmarks/real_logs.py [CASE ...] [--tuning] [--seeds N] [--profile best]
 
 DECISIONTOOL_DATA must name a folder with `real_logs` and the public data sets; docs/results.md
-describes them. Use `--tuning` while changing the method: it judges on rows that are split from the
+describes them. Use `--tuning` while changing the method: it scores on rows that are split from the
 logs, and never reads a test split. With `--profile`, that profile is compared with the default in
 place of the baselines. Set DECISIONTOOL_CACHE to keep embeddings and baselines between calls.
 """
@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 from baselines import Texts, run_baselines
-from log_cases import CASES, Draw, Row
+from log_cases import CASES, CaseSetup, Row
 
 from decisiontool import Workspace, profiles
 from decisiontool.report.blocks import Column, Table, label
@@ -29,11 +29,11 @@ from decisiontool.schema.records import Record
 from decisiontool.stats.proportions import Z_95
 
 Figures = dict[str, Any]
-"""By column: a number, or whether each test row was answered rightly."""
+"""Each table column's value: a number, or whether each test row was answered correctly."""
 
 
 def evaluate(workspace: Workspace, head: str, test: Sequence[Row]) -> tuple[Any, float]:
-    """Whether each answer is right, and the ECE, as `eval --data` gives them."""
+    """Return whether each answer is right, and the ECE, as `eval --data` computes them."""
     data, answers = (workspace.path.with_name(name) for name in ("data.jsonl", "answers.jsonl"))
     data.write_text("".join(json.dumps(row) + "\n" for row in test), encoding="utf-8")
     answers.unlink(missing_ok=True)
@@ -44,7 +44,7 @@ def evaluate(workspace: Workspace, head: str, test: Sequence[Row]) -> tuple[Any,
     return np.array(right), result.metrics["ece"].value
 
 
-def embedded(workspace: Workspace, rows: Sequence[Row]) -> Texts:
+def embed(workspace: Workspace, rows: Sequence[Row]) -> Texts:
     encoder = heads.create_untrained_head(workspace, profiles.load("encoder", workspace.path))
     vectors = encoder.features([Record("", row["state"], ()) for row in rows])
     assert vectors is not None
@@ -54,53 +54,59 @@ def embedded(workspace: Workspace, rows: Sequence[Row]) -> Texts:
 def measure(name: str, seed: int, tuning: bool, profile: str | None) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         workspace = Workspace(Path(folder, "workspace"))
-        case = CASES[name](Draw(workspace, seed, tuning))
+        case = CASES[name](CaseSetup(workspace, seed, tuning))
         labels = np.array([row["label"] for row in case.test])
         plain = [{k: v for k, v in row.items() if k != "logger_pick"} for row in case.test]
-        found: Figures = {}
+        figures: Figures = {}
         if profile is None:
-            chosen, picks = run_baselines(*(embedded(workspace, x) for x in (case.log, plain)))
-            found["rival"] = labels == picks[chosen]
-            found["best baseline"] = max(np.mean(labels == each) for each in picks)
+            chosen, picks = run_baselines(*(embed(workspace, x) for x in (case.log, plain)))
+            figures["rival"] = labels == picks[chosen]
+            figures["best baseline"] = max(np.mean(labels == x) for x in picks)
         else:
-            found["rival"] = evaluate(workspace, workspace.train(seed=seed).run, plain)[0]
+            figures["rival"] = evaluate(workspace, workspace.train(seed=seed).run, plain)[0]
         trained = workspace.train(seed=seed, profile=profile)
-        found["train"], found["ECE"] = evaluate(workspace, trained.run, plain)
-        found["seconds"], found["tuned"] = trained.seconds, trained.tuned
+        figures["train"], figures["ECE"] = evaluate(workspace, trained.run, plain)
+        figures["seconds"], figures["tuned"] = trained.seconds, trained.tuned
         if "oos" in labels:
-            found["in scope"] = found["train"][labels != "oos"]
+            figures["in scope"] = figures["train"][labels != "oos"]
         if "logger_pick" in case.test[0]:
             picked = [row["logger_pick"] for row in case.test]
-            found["logger"] = labels == picked
+            figures["logger"] = labels == picked
             suggested = [row | {"suggestion": p} for row, p in zip(plain, picked, strict=True)]
-            found["with suggestion"] = evaluate(workspace, trained.run, suggested)[0]
+            figures["with suggestion"] = evaluate(workspace, trained.run, suggested)[0]
         else:
-            found["untrained"] = evaluate(workspace, "start", plain)[0]
-        return found
+            figures["untrained"] = evaluate(workspace, "start", plain)[0]
+        return figures
 
 
-def lead(runs: Sequence[Figures], tuning: bool) -> str:
-    """The paired difference with its 95% interval. Seeds share the test rows, so they are averaged
-    row by row. Tuning rows differ by seed, so they are pooled."""
-    each = [run["train"].astype(float) - run["rival"] for run in runs]
-    gaps = np.concatenate(each) if tuning else np.mean(each, axis=0)
+def format_difference(runs: Sequence[Figures], tuning: bool) -> str:
+    """Format the paired difference in accuracy from the rival, with its 95% interval.
+
+    Seeds share the test rows, so they are averaged row by row. Tuning rows differ by seed, so they
+    are pooled.
+    """
+    by_seed = [run["train"].astype(float) - run["rival"] for run in runs]
+    gaps = np.concatenate(by_seed) if tuning else np.mean(by_seed, axis=0)
     margin = Z_95 * gaps.std(ddof=1) / np.sqrt(len(gaps))
     return f"{gaps.mean():+.3f} [{gaps.mean() - margin:+.3f}, {gaps.mean() + margin:+.3f}]"
 
 
-def table(results: Mapping[str, Sequence[Figures]], rival: str, tuning: bool) -> Table:
+def tabulate(results: Mapping[str, Sequence[Figures]], rival: str, tuning: bool) -> Table:
     keys = ("logger", "untrained", "rival", "best baseline", "train", "ECE", "with suggestion")
-    shown = [*keys, "in scope", "tuned", "seconds"]
+    column_keys = [*keys, "in scope", "tuned", "seconds"]
 
     def cell(runs: Sequence[Figures], key: str) -> str:
         return f"{np.mean([np.mean(run[key]) for run in runs]):.3f}" if key in runs[0] else ""
 
-    rows = [[name, *(cell(x, k) for k in shown), lead(x, tuning)] for name, x in results.items()]
+    rows = [
+        [name, *(cell(x, k) for k in column_keys), format_difference(x, tuning)]
+        for name, x in results.items()
+    ]
     means = {
         key: np.mean([float(cell(x, key)) for x in results.values()]) for key in ("rival", "train")
     }
-    rows.append(["mean", *(f"{means[key]:.3f}" if key in means else "" for key in shown), ""])
-    columns = (Column(rival if key == "rival" else key) for key in (*shown, f"less {rival}"))
+    rows.append(["mean", *(f"{means[key]:.3f}" if key in means else "" for key in column_keys), ""])
+    columns = (Column(rival if key == "rival" else key) for key in (*column_keys, f"minus {rival}"))
     return Table("", [label("log"), *columns], rows)
 
 
@@ -110,17 +116,19 @@ def main() -> None:
     parser.add_argument("--tuning", action="store_true")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--profile")
-    given = parser.parse_args()
-    if unknown := set(given.cases) - set(CASES):
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    results, rival = defaultdict(list), "default" if given.profile else "baseline"
-    for name in given.cases or CASES:
-        for seed in range(given.seeds):
-            results[name].append(measure(name, seed, given.tuning, given.profile))
+    results, rival = defaultdict(list), "default" if arguments.profile else "baseline"
+    for name in arguments.cases or CASES:
+        for seed in range(arguments.seeds):
+            results[name].append(measure(name, seed, arguments.tuning, arguments.profile))
         print(
-            *table({name: results[name]}, rival, given.tuning).rows[0], flush=True, file=sys.stderr
+            *tabulate({name: results[name]}, rival, arguments.tuning).rows[0],
+            flush=True,
+            file=sys.stderr,
         )
-    print(markdown.render([table(results, rival, given.tuning)]))
+    print(markdown.render([tabulate(results, rival, arguments.tuning)]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The figures of docs/results.md on retraining in rounds, flipped outcomes and structured fields.
+"""Measures retraining in rounds, flipped outcomes and structured fields for docs/results.md.
 
     python benchmarks/retraining.py [STUDY ...] [--split unlogged]
 
@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from learners import rows_of
+from learners import export_rows
 from quality import SEEDS, Bench, N, main
 
 from decisiontool import Workspace
@@ -21,65 +21,68 @@ from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
 from decisiontool.stats.exploration import RULES
 
 ROUNDS = 10
-REPORTED = 0.2
+REPORTED_SHARE = 0.2
 FLIPS = ((0.1, 0.1), (0.2, 0.2), (0.3, 0.3), (0.3, 0.02))
 
 
-def _cell(values: Sequence[float], metric: str = "") -> Cell:
+def _format_cell(values: Sequence[float], metric: str = "") -> Cell:
     return formatting.format_spread(SeedSpread.from_values(values), metric, len(values))
 
 
 def rules(bench: Bench) -> Iterator[PageBlock]:
-    """Each round is logged by the head that was trained after the round before."""
+    """Compare exploration rules, when each round is logged by the previous round's head."""
     rows = []
     for rule in RULES:
-        made = bench.workspace.simulate("banking77", n=N, options="all", rounds=ROUNDS, rule=rule)
-        accuracy = bench.judge().metrics["accuracy"].value
-        rows.append([rule, f"{accuracy:.3f}", f"{sum(each.errors for each in made.rounds):,}"])
+        result = bench.workspace.simulate("banking77", n=N, options="all", rounds=ROUNDS, rule=rule)
+        accuracy = bench.evaluate().metrics["accuracy"].value
+        rows.append([rule, f"{accuracy:.3f}", f"{sum(r.errors for r in result.rounds):,}"])
     columns = [label("rule"), Column("accuracy"), Column("errors")]
     yield Table("banking77, all options, ten rounds", columns, rows)
 
 
 def pending(bench: Bench) -> Iterator[PageBlock]:
-    """The head writes its own log, with no exploration, and one outcome in five is reported."""
-    found: list[list[Any]] = []
+    """Retrain a head on its own log, with no exploration and one outcome in five reported."""
+    by_seed: list[list[Any]] = []
     for seed in SEEDS:
         bench.workspace.simulate("banking77", n=N, options="all", seed=seed)
-        cases, random = rows_of(bench, "logged"), np.random.default_rng(seed)
+        cases, random = export_rows(bench, "logged"), np.random.default_rng(seed)
         with tempfile.TemporaryDirectory() as folder:
-            own, test, head = Workspace(folder), f"{folder}/test.jsonl", "start"
+            workspace, test, head = Workspace(folder), f"{folder}/test.jsonl", "start"
             bench.workspace.export_log(test, split=bench.split)
-            found.append([])
+            by_seed.append([])
             for batch in np.array_split(np.arange(N), ROUNDS):
-                asked = [
+                requests = [
                     {"state": cases[i]["state"], "options": cases[i]["options"]} for i in batch
                 ]
-                replies = zip(own.decider(head).decide(asked), batch, strict=True)
-                own.log_outcomes(
+                replies = zip(workspace.decider(head).decide(requests), batch, strict=True)
+                workspace.log_outcomes(
                     {
                         "id": r["id"],
                         "outcome": r["answers"]["answer"]["action"] == cases[i]["label"],
                     }
                     for r, i in list(replies)
-                    if random.random() < REPORTED
+                    if random.random() < REPORTED_SHARE
                 )
-                head = own.train(seed=seed).run
-                found[-1].append(own.evaluate(head, data=test).metrics)
+                head = workspace.train(seed=seed).run
+                by_seed[-1].append(workspace.evaluate(head, data=test).metrics)
     rows = [
-        [Cell(str(number)), *(_cell([m[name].value for m in each]) for name in ("accuracy", "ece"))]
-        for number, each in enumerate(zip(*found, strict=True), 1)
+        [
+            Cell(str(number)),
+            *(_format_cell([m[name].value for m in metrics]) for name in ("accuracy", "ece")),
+        ]
+        for number, metrics in enumerate(zip(*by_seed, strict=True), 1)
     ]
     columns = [label("round"), Column("accuracy"), Column("ECE")]
     yield Table("banking77, all options, four outcomes in five pending", columns, rows)
 
 
 def flips(bench: Bench) -> Iterator[PageBlock]:
-    """No rate is told to the tool. With all 77 options, no row's menu hints at its answer."""
+    """Train without giving the flip rate. All 77 options are offered, so they give no hint."""
     rows = []
     for flip in FLIPS:
         bench.workspace.simulate("banking77", n=N, options="all", flip=flip)
-        trained, metrics = bench.workspace.train(), bench.judge().metrics
-        as_if_clean = bench.trained("caps-brier", 0).metrics["accuracy"].value
+        trained, metrics = bench.workspace.train(), bench.evaluate().metrics
+        as_if_clean = bench.train_and_evaluate("caps-brier", 0).metrics["accuracy"].value
         values = (trained.false_right, trained.false_wrong, metrics["accuracy"].value)
         rows.append(
             [str(flip), *(f"{v:.3f}" for v in (*values, metrics["ece"].value, as_if_clean))]
@@ -89,12 +92,16 @@ def flips(bench: Bench) -> Iterator[PageBlock]:
 
 
 def fields(bench: Bench) -> Iterator[PageBlock]:
-    """A refund needs review if the tier is gold and the amount is over 500. The text says nothing.
+    """Learn a rule that depends on two fields and not on the text.
 
-    The logger is right on 70% of 2,000 rows, and otherwise takes one of the two other options.
+    A refund needs review if the tier is gold and the amount is over 500. The logger is right on
+    70% of 2,000 rows, and otherwise takes one of the two other options.
     """
     bench.workspace.simulate("banking77", n=N, options="all")
-    texts, options = [row["state"] for row in rows_of(bench, "logged")], ["pay", "review", "reject"]
+    texts, options = (
+        [row["state"] for row in export_rows(bench, "logged")],
+        ["pay", "review", "reject"],
+    )
     scores: dict[str, list[float]] = {"auto": [], "caps-brier": []}
     for seed in SEEDS:
         random, cases = np.random.default_rng(seed), list[dict[str, Any]]()
@@ -105,20 +112,22 @@ def fields(bench: Bench) -> Iterator[PageBlock]:
             case = {"state": text, "fields": {"tier": tier, "amount": round(amount, 2)}}
             cases.append(case | {"action": options[action], "right": options[right]})
         with tempfile.TemporaryDirectory() as folder:
-            own = Workspace(folder)
-            own.import_log(
+            workspace = Workspace(folder)
+            workspace.import_log(
                 case | {"outcome": case["action"] == case["right"]} for case in cases[:2000]
             )
-            asked = [{key: case[key] for key in ("state", "fields")} for case in cases[2000:]]
-            for learner, found in scores.items():
-                head = own.train(learner=learner, seed=seed).run
+            requests = [{key: case[key] for key in ("state", "fields")} for case in cases[2000:]]
+            for learner, accuracies in scores.items():
+                head = workspace.train(learner=learner, seed=seed).run
                 replies = zip(
-                    own.decider(head, logged=False).decide(asked), cases[2000:], strict=True
+                    workspace.decider(head, logged=False).decide(requests),
+                    cases[2000:],
+                    strict=True,
                 )
-                found.append(
+                accuracies.append(
                     fmean(r["answers"]["answer"]["choice"] == c["right"] for r, c in replies)
                 )
-    rows = [[Cell(learner), _cell(found)] for learner, found in scores.items()]
+    rows = [[Cell(learner), _format_cell(accuracies)] for learner, accuracies in scores.items()]
     yield Table("A rule over two fields", [label("learner"), Column("accuracy")], rows)
 
 

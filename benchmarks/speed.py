@@ -1,4 +1,4 @@
-"""The main job's times and memory, printed as Markdown. Run it on an idle machine.
+"""Measures the time and memory of the main commands. Run it on an idle machine.
 
     python benchmarks/speed.py [--tuned | --best]
 
@@ -8,6 +8,7 @@ Each command is a new process in a new workspace, so nothing is cached but the d
 import argparse
 import os
 import platform
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -31,25 +32,33 @@ BEST_JOB = (
     "eval --off-policy",
     "eval",
 )
-QUICK = ("--help", "report")
+QUICK_COMMANDS = ("--help", "report")
 
 # A child's peak memory starts from its parent's, so a small process in between does the measuring.
 _WATCHER = """
 import resource, subprocess, sys, time
 began = time.perf_counter()
-command = [sys.executable, "-m", "decisiontool", *sys.argv[1:]]
-subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+allow_gate, *arguments = sys.argv[1:]
+command = [sys.executable, "-m", "decisiontool", *arguments]
+result = subprocess.run(command, stdout=subprocess.DEVNULL)
+if (allow_gate, result.returncode) != ("True", 3):
+    result.check_returncode()
 print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
-def measure(command: str, workspace: str, stdin: Path = Path(os.devnull)) -> tuple[float, float]:
-    """Seconds, and peak resident megabytes."""
+def measure(
+    command: str, workspace: str, stdin: Path = Path(os.devnull), *, allow_gate: bool = False
+) -> tuple[float, float]:
+    """Run a command, and return its seconds and its peak resident megabytes.
+
+    With `allow_gate`, exit code 3 (a gate that wasn't met) isn't an error.
+    """
     shared = ("DECISIONTOOL_CACHE", "DECISIONTOOL_LOG")
     environment = {name: value for name, value in os.environ.items() if name not in shared}
     with stdin.open("rb") as lines:
         output = subprocess.check_output(
-            [sys.executable, "-c", _WATCHER, *command.split()],
+            [sys.executable, "-c", _WATCHER, str(allow_gate), *shlex.split(command)],
             env=environment | {"DECISIONTOOL_WORKSPACE": workspace},
             stdin=lines,
         )
@@ -57,29 +66,29 @@ def measure(command: str, workspace: str, stdin: Path = Path(os.devnull)) -> tup
     return seconds, peak / (1 << (20 if sys.platform == "darwin" else 10))
 
 
-def table_of(found: Mapping[str, tuple[float, float]]) -> Table:
+def tabulate_timings(timings: Mapping[str, tuple[float, float]]) -> Table:
     return Table(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}",
         [label("command"), Column("seconds"), Column("peak MB")],
-        [[command, f"{s:.2f}", f"{mb:,.0f}"] for command, (s, mb) in found.items()],
+        [[command, f"{s:.2f}", f"{mb:,.0f}"] for command, (s, mb) in timings.items()],
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     job: tuple[str, ...]
-    other = parser.add_mutually_exclusive_group()
+    group = parser.add_mutually_exclusive_group()
     for flag, job in (("--tuned", TUNED_JOB), ("--best", BEST_JOB)):
-        other.add_argument(flag, dest="job", action="store_const", const=job, help="; ".join(job))
+        group.add_argument(flag, dest="job", action="store_const", const=job, help="; ".join(job))
     job = parser.parse_args().job or MAIN_JOB
     with tempfile.TemporaryDirectory() as folder:
-        found = {command: measure(command, folder) for command in job}
-        seconds, megabytes = zip(*found.values(), strict=True)
-        found["all of the above"] = sum(seconds), max(megabytes)
-        for command in QUICK if job == MAIN_JOB else ():
+        timings = {command: measure(command, folder) for command in job}
+        seconds, megabytes = zip(*timings.values(), strict=True)
+        timings["all of the above"] = sum(seconds), max(megabytes)
+        for command in QUICK_COMMANDS if job == MAIN_JOB else ():
             seconds, megabytes = zip(*(measure(command, folder) for _ in range(5)), strict=True)
-            found[f"{command} (median of 5)"] = median(seconds), max(megabytes)
-    print(markdown.render([table_of(found)]))
+            timings[f"{command} (median of 5)"] = median(seconds), max(megabytes)
+    print(markdown.render([tabulate_timings(timings)]))
 
 
 if __name__ == "__main__":

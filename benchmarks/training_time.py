@@ -1,10 +1,10 @@
-"""How `train` grows with the log once texts are embedded, as Markdown. Run it on an idle machine.
+"""Times `train` as the log grows, with texts already embedded. Run it on an idle machine.
 
     python benchmarks/training_time.py
 
-Each log has Banking77's 77 options, and is taken by a logger that is right 60% of the time. Past
-the data set's own messages, a row is a message with a number added, and its cached vector is that
-message's with a little noise, since embedding is not what is being timed.
+Each log has Banking77's 77 options, and a logger that is right 60% of the time. Each row is one of
+the data set's messages with a number added. Embedding isn't being timed, so the cache is given that
+message's vector with a little noise.
 """
 
 import os
@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from speed import measure, table_of
+from speed import measure, tabulate_timings
 
 from decisiontool import Workspace, profiles
 from decisiontool.data.datasets import loader
@@ -24,30 +24,32 @@ from decisiontool_plugins.heads.encoder import EncoderHead
 ROUNDS = 3
 
 
-def encoder(workspace: Workspace) -> EncoderHead:
+def create_encoder(workspace: Workspace) -> EncoderHead:
     head = heads.create_untrained_head(workspace, profiles.load("encoder", workspace.path))
     assert isinstance(head, EncoderHead)
     return head
 
 
 def main() -> None:
-    data, random, found = loader.load("banking77", ignore_event), np.random.default_rng(0), {}
-    labelled = {str(each.state): each.label for each in data.splits["train"]}
+    data, random, timings = loader.load("banking77", ignore_event), np.random.default_rng(0), {}
+    labelled = {str(e.state): e.label for e in data.splits["train"]}
     texts, labels = list(labelled), data.labels
     with tempfile.TemporaryDirectory() as folder:
-        head = encoder(Workspace(folder))
+        head = create_encoder(Workspace(folder))
         vectors = head.embedder.embed_frozen(texts, head.resources).numpy()
-        os.environ.pop("DECISIONTOOL_CACHE", None)  # The commands use the workspace's own.
+        os.environ.pop("DECISIONTOOL_CACHE", None)  # The commands use the workspace's cache.
 
-        def fill(count: int) -> str:
+        def build_workspace(count: int) -> str:
             workspace = Workspace(Path(folder, str(count)))
             drawn = np.resize(random.permutation(len(texts)), count)
             states = [f"{texts[i]} Order {number}." for number, i in enumerate(drawn)]
             noisy = vectors[drawn] + 0.01 * random.standard_normal((count, len(vectors.T)), "f4")
             noisy /= np.linalg.norm(noisy, axis=1, keepdims=True)
-            own = encoder(workspace)
-            own.embedder.embed_frozen([name.replace("_", " ") for name in labels], own.resources)
-            own.embedder.get_cache(own.resources).put(
+            encoder = create_encoder(workspace)
+            encoder.embedder.embed_frozen(
+                [name.replace("_", " ") for name in labels], encoder.resources
+            )
+            encoder.embedder.get_cache(encoder.resources).put(
                 dict(zip(states, map(bytes, noisy), strict=True))
             )
             right = [labelled[texts[i]] for i in drawn]
@@ -58,13 +60,13 @@ def main() -> None:
             )
             return str(workspace.path)
 
-        small, commands = fill(5000), ("train --learner caps-brier", "train")
+        small, commands = build_workspace(5000), ("train --learner caps-brier", "train")
         rounds = [[measure(command, small) for command in commands] for _ in range(ROUNDS)]
         for command, (seconds, peak) in zip(commands, np.median(rounds, axis=0), strict=True):
-            found[f"{command}, 5,000 rows (median of {ROUNDS})"] = seconds, peak
+            timings[f"{command}, 5,000 rows (median of {ROUNDS})"] = seconds, peak
         for count in (50_000, 200_000):
-            found[f"train, {count:,} rows"] = measure("train", fill(count))
-    print(markdown.render([table_of(found)]))
+            timings[f"train, {count:,} rows"] = measure("train", build_workspace(count))
+    print(markdown.render([tabulate_timings(timings)]))
 
 
 if __name__ == "__main__":

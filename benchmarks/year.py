@@ -1,11 +1,11 @@
-"""A year of a support team's traffic, and a night of docs/guides/nightly.md on it. Needs an idle machine.
+"""Times the script of docs/guides/nightly.md on a year of traffic. Run it on an idle machine.
 
     python benchmarks/year.py [FOLDER]
 
 3,000 tickets a day go to 40 queues. Each is a Banking77 message with a number added. An old router
-gets 70% right and has no propensities, and only re-routes are reported. The last day goes through
-`decide`. In use, earlier nights have embedded all but the newest settled day, so those features are
-put in the cache: each ticket gets its message's. A folder that is named is kept.
+gets 70% right and logs no propensities, and only re-routes are reported. The last day goes through
+`decide`. In real use, earlier nights would have embedded all but the newest settled day, so each of
+those tickets gets its message's vector in the cache. If a folder is named, it is kept.
 """
 
 import csv
@@ -21,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 from dashboard import Terminal
-from speed import measure, table_of
+from speed import measure, tabulate_timings
 
 from decisiontool.data.datasets import loader
 from decisiontool.events import ignore_event
@@ -31,23 +31,31 @@ PER_DAY, DAYS, QUEUES = 3000, 367, 40
 TOTAL = PER_DAY * DAYS
 DATA = loader.load("banking77", ignore_event)
 NAMES = DATA.labels[:QUEUES]
-EXAMPLES = [each for each in DATA.splits["train"] if each.label in NAMES]
+EXAMPLES = [e for e in DATA.splits["train"] if e.label in NAMES]
 PICKS = np.random.default_rng(0).integers(len(EXAMPLES), size=TOTAL)
 
 
-def state(i: int) -> str:
+def make_state(i: int) -> str:
     return f"{EXAMPLES[PICKS[i]].state} Order {i}."
 
 
-def rows(first: int, last: int, now: datetime) -> Iterator[tuple[object, ...]]:
+def generate_rows(first: int, last: int, now: datetime) -> Iterator[tuple[object, ...]]:
     draws = np.random.default_rng(1).random(TOTAL)
     yield "id", "state", "action", "correction", "time", "subject", "meta"
     for i in range(first, last):
         right, when = EXAMPLES[PICKS[i]].label, now - timedelta(days=(TOTAL - i) / PER_DAY)
         action = right if draws[i] < 0.7 else NAMES[int(draws[i] * 1e6) % QUEUES]
         meta = json.dumps({"channel": ("email", "chat", "app")[i % 3]})
-        fix = "" if action == right else right
-        yield f"t-{i}", state(i), action, fix, f"{when:%Y-%m-%dT%H:%M:%SZ}", f"c{i % 200_000}", meta
+        correction = "" if action == right else right
+        yield (
+            f"t-{i}",
+            make_state(i),
+            action,
+            correction,
+            f"{when:%Y-%m-%dT%H:%M:%SZ}",
+            f"c{i % 200_000}",
+            meta,
+        )
 
 
 def build(folder: Path) -> None:
@@ -59,7 +67,7 @@ def build(folder: Path) -> None:
     spans = {"year.csv": (0, today), "week.csv": (TOTAL - 7 * PER_DAY, TOTAL)}
     for name, span in spans.items():
         with (folder / name).open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows(rows(*span, now))
+            csv.writer(file).writerows(generate_rows(*span, now))
     workspace = Workspace(folder / "workspace")
     head = heads.create_untrained_head(workspace, profiles.load("encoder", workspace.path))
     assert isinstance(head, EncoderHead)
@@ -68,40 +76,40 @@ def build(folder: Path) -> None:
     )
     by_text = dict(zip(texts, vectors.numpy(), strict=True))
     recent = range(TOTAL - 31 * PER_DAY, TOTAL - 4 * PER_DAY)
-    cached = {state(i): by_text[str(EXAMPLES[PICKS[i]].state)].tobytes() for i in recent}
+    cached = {make_state(i): by_text[str(EXAMPLES[PICKS[i]].state)].tobytes() for i in recent}
     head.embedder.get_cache(head.resources).put(cached)
-    requests = (json.dumps({"id": f"t-{i}", "state": state(i)}) for i in range(today, TOTAL))
+    requests = (json.dumps({"id": f"t-{i}", "state": make_state(i)}) for i in range(today, TOTAL))
     (folder / "today.jsonl").write_text("\n".join(requests), encoding="utf-8")
 
 
-def night(folder: Path) -> dict[str, tuple[float, float]]:
-    """The guide's own commands, one by one, so that each has its time and its memory."""
+def measure_night(folder: Path) -> dict[str, tuple[float, float]]:
+    """Run the guide's commands one by one, and return the time and memory of each."""
     guide = (Path(__file__).parents[1] / "docs/guides/nightly.md").read_text(encoding="utf-8")
     script = guide.partition("```bash")[2].partition("```")[0]
     values = {"$export_file": str(folder / "week.csv"), "$night": "night", "$max_risk": "0.05"}
-    found = {}
+    timings = {}
     for line in re.findall(r"decisiontool (.*?)(?:; then| \|\| true)?$", script, re.MULTILINE):
         command = shlex.join(shlex.split(re.sub(r"\$\w+", lambda name: values[name[0]], line)))
         title = " ".join(re.findall(r"^[a-z]+(?: (?:import|fit|prune|check))?", command))
-        found[f"night: {title}"] = measure(command, str(folder / "workspace"))
-    seconds, peaks = zip(*found.values(), strict=True)
-    return found | {"the whole night": (sum(seconds), max(peaks))}
+        timings[f"night: {title}"] = measure(command, str(folder / "workspace"), allow_gate=True)
+    seconds, peaks = zip(*timings.values(), strict=True)
+    return timings | {"the whole night": (sum(seconds), max(peaks))}
 
 
 def main(folder: Path) -> None:
     workspace = str(folder / "workspace")
-    found = {"log import, the year": measure(f"log import {folder / 'year.csv'}", workspace)}
-    found["log settle 3d --infer-right"] = measure("log settle 3d --infer-right", workspace)
+    timings = {"log import, the year": measure(f"log import {folder / 'year.csv'}", workspace)}
+    timings["log settle 3d --infer-right"] = measure("log settle 3d --infer-right", workspace)
     for command in ("train --since 30d --until 29d", "policy fit --max-risk 0.1"):
         measure(command, workspace)
     measure("select --promote --policy latest", workspace)
-    found["decide, a day"] = measure("decide --shadow", workspace, folder / "today.jsonl")
-    found |= night(folder)
+    timings["decide, a day"] = measure("decide --shadow", workspace, folder / "today.jsonl")
+    timings |= measure_night(folder)
     for command in ("log stats", "log stats --since 30d", "eval live --since 7d --by channel"):
-        found[command] = measure(command, workspace)
-    print(markdown.render([table_of(found)]), flush=True)
+        timings[command] = measure(command, workspace)
+    print(markdown.render([tabulate_timings(timings)]), flush=True)
     terminal = Terminal(Path(workspace), 200, 50)
-    first, log_tab = terminal.until("night"), terminal.until("By option", "7")
+    first, log_tab = terminal.wait_for("night"), terminal.wait_for("By option", "7")
     print(f"Dashboard: {first:.1f} s to start, {log_tab:.1f} s for the Log tab; {terminal.close()}")
     seconds, peak = measure("log erase --subject c4711 --yes", workspace)
     size = (Path(workspace) / "store.duckdb").stat().st_size / 1e6

@@ -1,14 +1,13 @@
-"""Carrying out a study's cells.
+"""Creates the log, run and evaluations that each cell of a study needs.
 
-Each log and run is named by a hash of all that makes it. So what exists is found by its name, and
-studies that have a cell in common share it.
+Every log and run is named by a hash of its inputs. Finished work is therefore found by name, and
+studies that have a cell in common share its results.
 """
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from decisiontool import profiles, provenance, registry
 from decisiontool.context import Context, begin_read, begin_write, make_unique_name
@@ -17,13 +16,7 @@ from decisiontool.evaluation import evaluate
 from decisiontool.evaluation.labelled import results
 from decisiontool.experiments import simulation
 from decisiontool.experiments.study_data import StudyData
-from decisiontool.experiments.study_spec import (
-    START,
-    HeadVariant,
-    StudyOverrides,
-    StudySpec,
-    SweepCell,
-)
+from decisiontool.experiments.study_spec import START, HeadVariant, StudyOverrides, SweepCell
 from decisiontool.experiments.thread_scheduler import ThreadScheduler
 from decisiontool.labels.labelled_data import DatasetSpec
 from decisiontool.labels.labelled_splits import LabelledSplit
@@ -37,96 +30,104 @@ from decisiontool_store.tracking.runs import Run
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class CellOutputs:
-    """Where a cell's results are, as far as it has got."""
+class CellOutputs(NamedTuple):
+    """The log and run that a cell has so far."""
 
     log: logs.Log | None = None
     run: Run | None = None
     finished: bool = False
+    """Whether the run also has every evaluation that the study's tables need."""
 
 
 class CellRunner:
-    def __init__(
-        self, context: Context, study: StudySpec, data: StudyData, turns: ThreadScheduler
-    ) -> None:
-        self._context, self._study, self._data, self._turns = context, study, data, turns
-        self._failures: dict[str, str] = {}
+    """Finds or creates each cell's outputs.
 
-    def load_profile(self, cell: SweepCell, changes: StudyOverrides) -> profiles.Profile:
-        own = {key: value for key, value in changes.items() if not key.startswith("labels.")}
+    Both jobs follow the same steps, so that they agree on every name. A step that is called with
+    `create` makes whatever is missing. Otherwise it only looks, and may return None.
+    """
+
+    def __init__(self, context: Context, data: StudyData) -> None:
+        self._context, self._study, self._data = context, data.study, data
+        self._overrides = data.study.cells()
+        self._errors: dict[str, str] = {}
+        self.scheduler = ThreadScheduler()
+
+    def load_profile(self, cell: SweepCell) -> profiles.Profile:
+        """Return the cell's profile, with the study's settings, learner and seed applied."""
+        settings = self._get_train_settings(cell)
         if cell.arm.learner != START:
             registry.require("learner", cell.arm.learner)
-            own |= {"train.learner": cell.arm.learner, "train.seed": cell.seed}
-        return profiles.load(cell.arm.profile, self._context.path, own)
+            settings |= {"train.learner": cell.arm.learner, "train.seed": cell.seed}
+        return profiles.load(cell.arm.profile, self._context.path, settings)
 
-    def run(
-        self,
-        cell: SweepCell,
-        changes: StudyOverrides,
-        needs: list[tuple[HeadVariant, str]],
-        *,
-        make: bool,
-    ) -> CellOutputs:
-        """Make whatever the cell still lacks; without `make`, only find what it has."""
-        start = self._start(cell, changes, make) if self._study.labels else None
-        if self._study.labels and start is None:
+    def resolve(self, cell: SweepCell, *, create: bool) -> CellOutputs:
+        """Return the cell's outputs. With `create`, first make those that are missing."""
+        start = None
+        if self._study.labels and not (start := self._resolve_general_head(cell, create)):
             return CellOutputs()
-        log = self._log(cell, changes, start, make)
-        if log is None:
-            return CellOutputs()
-        run = self._run(cell, changes, log, start, make)
-        if run is None:
+        log = self._resolve_log(cell, start, create)
+        run = self._resolve_run(cell, log, start, create) if log else None
+        if log is None or run is None:
             return CellOutputs(log)
-        with self._turns.lock_key(run.run_id):
-            done = all(
-                self._evaluated(log, run, head, self._data.load_split(split, cell.arm.draw), make)
-                for head, split in needs
+        with self.scheduler.lock_key(run.run_id):
+            finished = all(
+                self._resolve_evaluation(
+                    log, run, head, self._data.load_split(split, cell.arm.draw), create
+                )
+                for head, split in self._data.evaluations[cell.arm]
             )
-        return CellOutputs(log, run, done)
+        return CellOutputs(log, run, finished)
 
-    def _start(self, cell: SweepCell, changes: StudyOverrides, make: bool) -> Run | None:
-        """The general head: the logger's one, or else one for each seed."""
-        seed = 0 if self._study.data else cell.seed
-        own = {k: v for k, v in changes.items() if k.startswith(("head.", "labels."))}
-        if "train.micro_batch_size" in changes:  # What memory allows is the same for both.
-            own.setdefault("labels.micro_batch_size", changes["train.micro_batch_size"])
-        profile = profiles.load(cell.arm.profile, self._context.path, own | {"labels.seed": seed})
-        title = f"{self._data.label_dataset.name}-{profile.name}-s{seed}"
-        name = _named(title, _tables(profile.with_label_settings()), self._study.labels_n)
-        config = self._on_labels(
-            train.TrainConfig(
-                name=name, profile=cell.arm.profile, seed=seed, n=self._study.labels_n, settings=own
-            )
+    def _get_train_settings(self, cell: SweepCell) -> StudyOverrides:
+        return {k: v for k, v in self._overrides[cell].items() if not k.startswith("labels.")}
+
+    def _resolve_general_head(self, cell: SweepCell, create: bool) -> Run | None:
+        """Return the head that is trained on the study's `labels`, from which the cell starts.
+
+        A study with a log has one such head, its logger. Any other study has one for each seed.
+        """
+        seed, overrides = 0 if self._study.data else cell.seed, self._overrides[cell]
+        settings = {k: v for k, v in overrides.items() if k.startswith(("head.", "labels."))}
+        if "train.micro_batch_size" in overrides:  # The same memory limit applies to both.
+            settings.setdefault("labels.micro_batch_size", overrides["train.micro_batch_size"])
+        reference, dataset, n = (
+            cell.arm.profile,
+            self._data.label_dataset.name,
+            self._study.labels_n,
         )
-        if make and self._find_log(self._home()) is None:
-            # Marked as simulated, so that a user's later import makes a log of its own.
+        profile = profiles.load(reference, self._context.path, settings | {"labels.seed": seed})
+        title = f"{dataset}-{profile.name}-s{seed}"
+        name = _make_name(title, _dump_profile(profile.with_label_settings()), n)
+        log_name = self._make_labels_log_name()
+        if not create:
+            return self._find_run(log_name, name)
+        if self._find_log(log_name) is None:
+            # The log is marked as simulated, so that a user's later import gets a log of its own.
             with begin_write(self._context) as db:
-                settings = {"labels": self._data.label_dataset.name}
-                logs.create(db, self._home(), simulated=True, settings=settings)
-        find = partial(self._trained, self._home(), config, make)
-        return self._shared(name, find) if make else find()
+                logs.create(db, log_name, simulated=True, settings={"labels": dataset})
+        config = train.TrainConfig(name=name, profile=reference, seed=seed, n=n, settings=settings)
+        return self._attempt_once(name, lambda: self._train(log_name, self._with_labels(config)))
 
-    def _home(self) -> str:
-        return _named(
-            self._data.label_dataset.name, [split.sha256 for split in self._data.training_splits]
-        )
+    def _make_labels_log_name(self) -> str:
+        """Return the name of the empty log that holds the runs trained on the study's `labels`."""
+        hashes = [split.sha256 for split in self._data.training_splits]
+        return _make_name(self._data.label_dataset.name, hashes)
 
-    def _on_labels(self, config: train.TrainConfig) -> train.TrainConfig:
+    def _with_labels(self, config: train.TrainConfig) -> train.TrainConfig:
         source = self._data.label_source
         labels = DatasetSpec(source.data, options=source.options)
         return replace(config, labels=labels, exclude=self._data.excluded)
 
-    def _log(
-        self, cell: SweepCell, changes: StudyOverrides, start: Run | None, make: bool
-    ) -> logs.Log | None:
+    def _resolve_log(self, cell: SweepCell, start: Run | None, create: bool) -> logs.Log | None:
         study, arm = self._study, cell.arm
         if not study.data:
-            return self._find_log(self._home())
-        logger = start.run_id if start else self.load_profile(cell, changes).config.head
-        title = self._data.name + f"-flip{arm.flip:g}" * bool(arm.flip)
-        rows = [split.sha256 for split in self._data.load_log_splits(arm.draw).values()]
-        name = _named(title, rows, study.epsilon, arm.flip, arm.draw, logger)
+            return self._find_log(self._make_labels_log_name())
+        logger = start.run_id if start else self.load_profile(cell).config.head
+        title = f"{self._data.name}-flip{arm.flip:g}" if arm.flip else self._data.name
+        hashes = [split.sha256 for split in self._data.load_log_splits(arm.draw).values()]
+        name = _make_name(title, hashes, study.epsilon, arm.flip, arm.draw, logger)
+        if (log := self._find_log(name)) or not create:
+            return log
         config = simulation.SimulateConfig(
             n=self._data.log_size,
             epsilon=study.epsilon,
@@ -134,89 +135,93 @@ class CellRunner:
             seed=arm.draw,
             head=start.run_id if start else None,
             profile=arm.profile,
-            settings={k: v for k, v in changes.items() if k.startswith("head.")},
+            settings={k: v for k, v in self._overrides[cell].items() if k.startswith("head.")},
             switch=False,
         )
-        data = DatasetSpec(study.data, options=study.options)
-        make_log = partial(simulation.simulate, self._context.make_child(name), data, config)
-        if make:
-            self._shared(name, lambda: self._find_log(name) or make_log())
+        context, data = (
+            self._context.make_child(name),
+            DatasetSpec(study.data, options=study.options),
+        )
+        # Another cell may create the log while this one waits for the lock.
+        self._attempt_once(
+            name, lambda: self._find_log(name) or simulation.simulate(context, data, config)
+        )
         return self._find_log(name)
 
-    def _run(
-        self, cell: SweepCell, changes: StudyOverrides, log: logs.Log, start: Run | None, make: bool
+    def _resolve_run(
+        self, cell: SweepCell, log: logs.Log, start: Run | None, create: bool
     ) -> Run | None:
-        arm, profile = cell.arm, self.load_profile(cell, changes)
-        if arm.learner == START and make:
-            return start or heads.ensure_run(self._context, log, HeadRef(profile))
+        arm, profile = cell.arm, self.load_profile(cell)
         if arm.learner == START:
+            if start or create:
+                return start or heads.ensure_run(self._context, log, HeadRef(profile))
             with begin_read(self._context) as db:
-                return start or run_lookup.find_stored_run(db, log, HeadRef(profile))
+                return run_lookup.find_stored_run(db, log, HeadRef(profile))
         n = arm.n or (log.settings["n"] if self._study.data else None)
-        title = arm.learner + (f"-n{n}" if n else "") + f"-s{cell.seed}"
-        name = _named(title, _tables(profile), start and start.run_id)
+        title = f"{arm.learner}-n{n}" if n else arm.learner
+        parent = start.run_id if start else None
+        name = _make_name(f"{title}-s{cell.seed}", _dump_profile(profile), parent)
+        if not create:
+            return self._find_run(log.name, name)
         config = train.TrainConfig(
             name=name,
             profile=arm.profile,
-            from_head=start.run_id if start else None,
+            from_head=parent,
             learner=arm.learner,
             seed=cell.seed,
             n=n,
-            settings={k: v for k, v in changes.items() if not k.startswith("labels.")},
+            settings=self._get_train_settings(cell),
         )
-        if not self._study.data:
-            config = self._on_labels(config)
-        with self._turns.lock_key((log.name, name)):
-            return self._trained(log.name, config, make)
+        with self.scheduler.lock_key((log.name, name)):
+            return self._train(log.name, config if self._study.data else self._with_labels(config))
 
-    def _trained(self, log_name: str, config: train.TrainConfig, make: bool) -> Run | None:
-        if make:
-            return train.ensure_trained(self._context.make_child(log_name), config)
-        return self._find_run(self._find_log(log_name), config.name)
+    def _train(self, log_name: str, config: train.TrainConfig) -> Run:
+        return train.ensure_trained(self._context.make_child(log_name), config)
 
-    def _evaluated(
-        self, log: logs.Log, run: Run, head: HeadVariant, rows: LabelledSplit, make: bool
+    def _resolve_evaluation(
+        self, log: logs.Log, run: Run, head: HeadVariant, rows: LabelledSplit, create: bool
     ) -> bool:
+        """Return whether this variant of the run's head has an evaluation on `rows`."""
         context = self._context.make_child(log.name)
         if head == "temperature":
             name = run.name + TEMPERATURE_SUFFIX
-            if make:
+            if create:
                 labels = None if self._study.data else self._data.label_source.data
-                # The published method: the rate that the arm was trained with, or none.
+                # As in the published method, the flip rate is the one that training used.
                 rate = None if labels else run.info.train["flip_rate"]
                 config = recalibration.CorrectConfig(
                     head=run.run_id, name=name, labels=labels, flip_rate=rate, reuse=True
                 )
                 recalibration.correct(context, config)
-            if (corrected := self._find_run(log, name)) is None:
+            if (corrected := self._find_run(log.name, name)) is None:
                 return False
             run = corrected
-        if make:
+        if create:
             evaluate.get_or_evaluate(context, log, run, rows, last=head == "last")
             return True
         with begin_read(context) as db:
             stored = evaluations.list_all(db, log.log_id)
         return results.find_newest(stored, run, rows.sha256, last=head == "last") is not None
 
-    def _shared(self, name: str, make: Callable[[], T]) -> T:
-        """What many cells depend on is tried once, and its failure is theirs."""
-        with self._turns.lock_key(name):
-            if name in self._failures:
-                raise DecisionToolError(self._failures[name])
+    def _attempt_once(self, name: str, create: Callable[[], T]) -> T:
+        """Create an input that many cells share. If that fails, the others fail without a retry."""
+        with self.scheduler.lock_key(name):
+            if name in self._errors:
+                raise DecisionToolError(self._errors[name])
             try:
-                return make()
+                return create()
             except Exception as error:
-                # Only its words: its traceback would keep a model on the GPU.
-                self._failures[name] = describe_error(error)
+                # Only the message is kept, because the traceback would hold a model in GPU memory.
+                self._errors[name] = describe_error(error)
                 raise
 
     def _find_log(self, name: str) -> logs.Log | None:
         with begin_read(self._context) as db:
             return logs.find_by_name(db, name)
 
-    def _find_run(self, log: logs.Log | None, name: str | None) -> Run | None:
+    def _find_run(self, log_name: str, name: str) -> Run | None:
         with begin_read(self._context) as db:
-            return run_lookup.find_run_by_name(db, log, name)
+            return run_lookup.find_run_by_name(db, logs.find_by_name(db, log_name), name)
 
 
 def describe_error(error: Exception) -> str:
@@ -225,12 +230,13 @@ def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {shorten_error(error)}."
 
 
-def _tables(profile: profiles.Profile) -> dict[str, Any]:
-    """Without defaults, so that a key which a later version adds renames nothing."""
+def _dump_profile(profile: profiles.Profile) -> dict[str, Any]:
+    """Return the settings to hash, without defaults, so that a new key changes no run's name."""
     unused = {"description", "extends", "labels"}
     return profile.config.model_dump(exclude=unused, exclude_defaults=True)
 
 
-def _named(title: str, *makings: object) -> str:
-    digest = provenance.hash_rows([(title, json.dumps(makings, sort_keys=True))])
+def _make_name(title: str, *inputs: object) -> str:
+    """Return a valid log or run name that ends in a hash of the title and the inputs."""
+    digest = provenance.hash_rows([(title, json.dumps(inputs, sort_keys=True))])
     return f"{make_unique_name(title, ())[:70]}-{digest[:8]}"

@@ -1,4 +1,4 @@
-"""Training and answering on a Ray cluster. Only this process ever opens the store."""
+"""Runs training and inference on a Ray cluster. Workers never open the store."""
 
 import logging
 import os
@@ -34,73 +34,77 @@ _SECONDS_TO_CONNECT = 10
 _NO_TELEMETRY_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_PROMPT_ENABLED": "0",
-    # Or it would copy the working folder, workspace and all, to every worker.
+    # Under uv, Ray would otherwise copy the working folder and its workspace to every worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-# Despite its name, this is what keeps Ray on loopback on any system. Without it, Ray opens a socket
-# towards a public name server to learn the machine's address, and listens on every interface.
+# Despite its name, this variable keeps Ray on loopback on every system. Without it, Ray opens a
+# socket towards a public name server to learn the machine's address, and listens on all interfaces.
 _LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 class RayExecutor:
+    """An `Executor` that sends each task to Ray, and lets other cells run while it waits."""
+
     def __init__(
-        self, ray: Any, cpus: int, shared_cache: Path | None, turns: ThreadScheduler
+        self, ray: Any, cpus: int, shared_cache: Path | None, scheduler: ThreadScheduler
     ) -> None:
-        self._ray, self._cache, self._turns = ray, shared_cache, turns
+        self._ray, self._cache, self._scheduler = ray, shared_cache, scheduler
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self.size = {kind: int(sum(n.get(kind, 0) for n in nodes)) for kind in ("CPU", "GPU")}
-        if 0 < (most := max(int(node.get("CPU", 0)) for node in nodes)) < cpus:
-            raise InputError(f"--cpus-per-cell is {cpus}, and no node has more than {most}.")
-        # More than fit, so that workers needn't wait for us, and a cluster that grows sees demand.
+        if 0 < (max_cpus := max(int(node.get("CPU", 0)) for node in nodes)) < cpus:
+            raise InputError(f"--cpus-per-cell is {cpus}, but no node has more than {max_cpus}.")
+        # More cells start than fit at once, so that workers don't sit idle while this process
+        # prepares a task, and so that an autoscaling cluster sees demand.
         self.max_concurrent_cells = min(
             2 * (self.size["GPU"] or self.size["CPU"] // cpus) + 2, _MAX_CONCURRENT_CELLS
         )
-        self._task = ray.remote(num_cpus=cpus, num_gpus=min(self.size["GPU"], 1))(_carry_out)
+        self._remote = ray.remote(num_cpus=cpus, num_gpus=min(self.size["GPU"], 1))(_run_task)
 
     def fit(self, training: FitTask, folder: Path, on_event: OnEvent) -> FitResult:
-        returned = self._send(ray_tasks.pack_training_task(training), on_event)
-        for path in checkpoint_folders(folder):  # An interrupted try's.
+        output = self._send(ray_tasks.pack_training_task(training), on_event)
+        for path in checkpoint_folders(folder):  # An interrupted attempt may have left some.
             shutil.rmtree(path)
         (folder / resume.SNAPSHOT_FILE).unlink(missing_ok=True)
-        executor.unpack_folder(returned.files, folder)
-        return cast(FitResult, returned.result)
+        executor.unpack_folder(output.files, folder)
+        return cast(FitResult, output.result)
 
     def answer(self, head: AnyHead, records: Sequence[Record]) -> FieldLogits:
-        parcel = ray_tasks.pack_inference_task(head, records)
-        return cast(FieldLogits, self._send(parcel, head.resources.on_event).result)
+        task = ray_tasks.pack_inference_task(head, records)
+        return cast(FieldLogits, self._send(task, head.resources.on_event).result)
 
-    def _send(self, parcel: RayTask, on_event: OnEvent) -> RayTaskResult:
-        task = self._task.remote(parcel, self._cache)
-        with self._turns.yield_turn():
-            while not self._ray.wait([task], timeout=0.5)[0]:
-                if self._turns.stopping.is_set():
+    def _send(self, task: RayTask, on_event: OnEvent) -> RayTaskResult:
+        future = self._remote.remote(task, self._cache)
+        with self._scheduler.yield_turn():
+            while not self._ray.wait([future], timeout=0.5)[0]:
+                if self._scheduler.stopping.is_set():
                     raise KeyboardInterrupt
         try:
-            returned: RayTaskResult = self._ray.get(task)
+            output: RayTaskResult = self._ray.get(future)
         except self._ray.exceptions.RayError as error:
-            last = str(getattr(error, "cause", None) or error).strip().splitlines() or [""]
+            lines = str(getattr(error, "cause", None) or error).strip().splitlines() or [""]
             raise DecisionToolError(
-                f"A Ray worker failed: {last[-1][:300].rstrip('.')}. Each needs this version of "
-                "decisiontool, and enough memory: --cpus-per-cell makes fewer cells share a node."
+                f"A Ray worker failed: {lines[-1][:300].rstrip('.')}. Every worker needs this "
+                "version of decisiontool, and enough memory. Raise --cpus-per-cell to run fewer "
+                "cells on each node."
             ) from error
-        for caution in returned.cautions:
+        for caution in output.cautions:
             on_event(caution)
-        if isinstance(returned.result, DecisionToolError):
-            raise returned.result
-        return returned
+        if isinstance(output.result, DecisionToolError):
+            raise output.result
+        return output
 
 
-def _carry_out(parcel: RayTask, shared_cache: Path | None) -> RayTaskResult:
-    return parcel.run(shared_cache)
+def _run_task(task: RayTask, shared_cache: Path | None) -> RayTaskResult:
+    return task.run(shared_cache)
 
 
 @contextmanager
 def open_executor(
-    context: Context, address: str, cpus: int, turns: ThreadScheduler
+    context: Context, address: str, cpus: int, scheduler: ThreadScheduler
 ) -> Iterator[RayExecutor]:
     with connect_to_ray(address) as ray:
-        own_cache = get_cache_folder(context).absolute() if address == LOCAL else None
-        cluster = RayExecutor(ray, cpus, own_cache, turns)
+        shared_cache = get_cache_folder(context).absolute() if address == LOCAL else None
+        cluster = RayExecutor(ray, cpus, shared_cache, scheduler)
         cores = format_count(cluster.size["CPU"], "core")
         gpus = format_count(cluster.size["GPU"], "GPU")
         note(context, f"The Ray cluster has {cores} and {gpus}.")
@@ -109,53 +113,61 @@ def open_executor(
 
 @contextmanager
 def connect_to_ray(address: str) -> Iterator[Any]:
-    """Ray reads these settings as it is imported, so that happens here."""
-    host = None if address in (LOCAL, "auto") else _reachable(address)
+    """Connect to Ray, or start a local cluster, and yield the `ray` module.
+
+    Ray is imported here, because it reads some of these environment variables on import.
+    """
+    host = None if address in (LOCAL, "auto") else _check_reachable(address)
     on_loopback = address == LOCAL or host in (_LOOPBACK, "localhost", "::1")
     with ExitStack() as stack:
-        stack.enter_context(
-            patch.dict(os.environ, _NO_TELEMETRY_ENV | (_LOOPBACK_ENV if on_loopback else {}))
-        )
-        if address == LOCAL:  # Or Ray would leave one in the user's home.
+        environment = _NO_TELEMETRY_ENV | (_LOOPBACK_ENV if on_loopback else {})
+        stack.enter_context(patch.dict(os.environ, environment))
+        if address == LOCAL:  # Ray would otherwise write a token file in the user's home folder.
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         import ray
-        from ray._private import node, ray_constants
 
         if ray.is_initialized():
             if address != "auto":
-                raise InputError("This process is on a Ray cluster already. Use the address auto.")
+                raise InputError("This process is already connected to Ray. Use the address auto.")
             yield ray
             return
-        given: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-        if on_loopback:
-            stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        if address == LOCAL:
-            # With its dashboard and usage statistics off, Ray still starts their process, which
-            # asks cloud metadata servers where it runs. So does its search for TPUs.
-            stack.enter_context(patch.object(node.Node, "start_api_server"))
-            given |= {"include_dashboard": False, "resources": {"TPU": 0}}
+        options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        try:
+            if on_loopback:
+                # The environment variable has no effect if Ray was imported earlier.
+                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            if address == LOCAL:
+                # Even with the dashboard and usage statistics off, Ray starts their process, which
+                # queries cloud metadata servers. Its search for TPUs queries them too.
+                stack.enter_context(patch("ray._private.node.Node.start_api_server"))
+                options |= {"include_dashboard": False, "resources": {"TPU": 0}}
+        except (AttributeError, ImportError) as error:
+            raise DecisionToolError(
+                f"Ray wasn't started, because Ray {ray.__version__} lacks a private attribute that "
+                f"decisiontool sets to keep it on loopback ({shorten_error(error)}). Install a "
+                "supported version with: pip install 'decisiontool[ray]'"
+            ) from error
         stack.callback(ray.shutdown)
         try:
-            ray.init(address, **given)
+            ray.init(address, **options)
         except Exception as error:
-            raise DecisionToolError(
-                f"Can't use Ray at {address}: {shorten_error(error)}."
-            ) from error
+            message = f"Can't use Ray at {address}: {shorten_error(error)}."
+            raise DecisionToolError(message) from error
         yield ray
 
 
-def _reachable(address: str) -> str:
-    """Its host. Ray itself would go on trying for many minutes."""
+def _check_reachable(address: str) -> str:
+    """Return the address's host, or raise if nothing answers. Ray would retry for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         host, port = parts.hostname, parts.port
     except ValueError:
         host = port = None
     if not host or not port:
-        raise InputError(f"--ray takes HOST:PORT, ray://HOST:PORT or auto, and not {address!r}.")
+        raise InputError(f"--ray takes HOST:PORT, ray://HOST:PORT or auto, not {address!r}.")
     try:
         socket.create_connection((host, port), _SECONDS_TO_CONNECT).close()
     except OSError as error:
-        why = error.strerror or shorten_error(error)
-        raise DecisionToolError(f"No Ray cluster answers at {address}: {why}.") from None
+        reason = error.strerror or shorten_error(error)
+        raise DecisionToolError(f"No Ray cluster answers at {address}: {reason}.") from None
     return host

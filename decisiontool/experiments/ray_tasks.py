@@ -1,4 +1,4 @@
-"""A training or some records, with every file that they need: packed here, opened on a worker."""
+"""Packs a training or inference task with all of its files, and runs it on a Ray worker."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from decisiontool.errors import DecisionToolError
 from decisiontool.events import Caution, Event
 from decisiontool.learning import inference
 from decisiontool.learning.head import AnyHead, Resources
-from decisiontool.learning.rows import Rows
+from decisiontool.learning.rows import Rows, Split
 from decisiontool.learning.trainer import executor
 from decisiontool.learning.trainer.executor import FitTask
 from decisiontool.learning.wrappers import storage
@@ -24,7 +24,7 @@ from decisiontool.schema.records import Record
 @dataclass(frozen=True)
 class RayTaskResult:
     result: Any
-    """A DecisionToolError comes as a value, so that the cluster doesn't wrap it in its own."""
+    """The result, or a DecisionToolError. Ray would wrap that error if it were raised."""
     files: Mapping[str, bytes]
     cautions: list[Caution]
 
@@ -32,8 +32,9 @@ class RayTaskResult:
 @dataclass(frozen=True)
 class RayTask:
     work: FitTask | Sequence[Record]
+    """A head to train, or records to answer."""
     head: Mapping[str, bytes]
-    """The one that answers, or that training starts from."""
+    """The files of the head that answers, or that training starts from."""
     media: Mapping[str, bytes]
 
     def run(self, shared_cache: Path | None) -> RayTaskResult:
@@ -44,17 +45,19 @@ class RayTask:
                 cautions.append(event)
 
         with TemporaryDirectory(prefix="decisiontool-") as name:
-            features, run = shared_cache or _own_cache(), Path(name, "run")
+            cache_folder, run = shared_cache or _get_worker_cache(), Path(name, "run")
             head = executor.unpack_folder(self.head, Path(name, "head"))
-            files = executor.unpack_folder(self.media, Path(name, "media"))
+            media = executor.unpack_folder(self.media, Path(name, "media"))
             run.mkdir()
             result: Any
             try:
                 if isinstance(self.work, FitTask):
-                    training = self.work.with_paths(features, head if self.head else None, files)
+                    training = self.work.with_paths(
+                        cache_folder, head if self.head else None, media
+                    )
                     result = training.run(run, listen)
                 else:
-                    loaded = storage.load_head(head, Resources(features, listen, files))
+                    loaded = storage.load_head(head, Resources(cache_folder, listen, media))
                     result = inference.run_inference(loaded, self.work)
             except DecisionToolError as error:
                 return RayTaskResult(error, {}, cautions)
@@ -62,42 +65,47 @@ class RayTask:
 
 
 def pack_training_task(training: FitTask) -> RayTask:
-    files, parent = _MediaPacker(training.settings.media), training.settings.parent
-    parts = {name: own for name, own in vars(training.rows).items() if isinstance(own, Rows)}
-    moved: dict[str, Any] = {k: replace(v, records=files.of(v.records)) for k, v in parts.items()}
-    training = replace(
-        training.with_paths(Path(), None, None), rows=replace(training.rows, **moved)
-    )
-    return RayTask(training, executor.pack_folder(parent) if parent else {}, files.contents)
+    media, parent = _MediaPacker(training.settings.media), training.settings.parent
+    split = training.rows
+
+    def pack(rows: Rows) -> Rows:
+        return replace(rows, records=media.pack(rows.records))
+
+    calibration = None if split.calibration is None else pack(split.calibration)
+    split = Split(pack(split.train), pack(split.held_out), split.labelled, calibration)
+    work = replace(training.with_paths(Path(), None, None), rows=split)
+    return RayTask(work, executor.pack_folder(parent) if parent else {}, media.contents)
 
 
 def pack_inference_task(head: AnyHead, records: Sequence[Record]) -> RayTask:
-    files = _MediaPacker(head.resources.media)
+    media = _MediaPacker(head.resources.media)
     with TemporaryDirectory(prefix="decisiontool-") as name:
         storage.save_head(head, Path(name, "head"))
-        return RayTask(files.of(records), executor.pack_folder(Path(name, "head")), files.contents)
+        return RayTask(
+            media.pack(records), executor.pack_folder(Path(name, "head")), media.contents
+        )
 
 
 class _MediaPacker:
-    def __init__(self, kept: Path | None) -> None:
-        self._kept, self.contents = kept, dict[str, bytes]()
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self.contents = folder, dict[str, bytes]()
 
-    def of(self, records: Sequence[Record]) -> list[Record]:
-        """Their files named as a workspace names its copies."""
-        return [replace(each, state=map_media_files(each.state, self._name)) for each in records]
+    def pack(self, records: Sequence[Record]) -> list[Record]:
+        """Collect the records' media files, and return records that refer to the packed copies."""
+        return [replace(r, state=map_media_files(r.state, self._add_file)) for r in records]
 
-    def _name(self, file: Any) -> str:
-        path = media_files.resolve_media_path(file, Path(), self._kept)
+    def _add_file(self, file: Any) -> str:
+        path = media_files.resolve_media_path(file, Path(), self._folder)
         if (name := media_files.make_copy_name(path)) not in self.contents:
             self.contents[name] = path.read_bytes()
         return f"media:{name}"
 
 
-def _own_cache() -> Path:
-    return Path(os.environ.get("DECISIONTOOL_CACHE") or _scratch().name).expanduser()
+def _get_worker_cache() -> Path:
+    return Path(os.environ.get("DECISIONTOOL_CACHE") or _make_scratch_folder().name).expanduser()
 
 
 @cache
-def _scratch() -> TemporaryDirectory[str]:
-    """It lasts as long as the worker, whose next cell then embeds nothing twice."""
+def _make_scratch_folder() -> TemporaryDirectory[str]:
+    """Return a folder that lasts as long as the worker, so that later tasks reuse embeddings."""
     return TemporaryDirectory(prefix="decisiontool-")

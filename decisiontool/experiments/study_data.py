@@ -1,4 +1,4 @@
-"""A study's data sets: posed once, and checked before anything is trained on them."""
+"""Loads a study's data sets once, and checks them for leaks before anything is trained."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -6,7 +6,7 @@ from functools import cached_property
 from decisiontool.context import Context
 from decisiontool.data.datasets import sampling
 from decisiontool.errors import InputError, build_unknown_error
-from decisiontool.experiments import simulation
+from decisiontool.experiments.simulation import build_simulation_splits
 from decisiontool.experiments.study_spec import LABELS_PREFIX, START, StudySpec
 from decisiontool.experiments.table_plan import TablePlan
 from decisiontool.labels import labelled_data, leakage_checks
@@ -18,78 +18,76 @@ from decisiontool_store.gold import LOGGED_SPLIT, GoldLabel
 
 
 class StudyData:
+    """A study's data sets: `data`, which is logged, and `labels`, which is trained on directly."""
+
     def __init__(self, context: Context, study: StudySpec) -> None:
-        self._context, self._study = context, study
-        needs = TablePlan(study).required_evaluations()
-        self._used = list(dict.fromkeys((s, arm.draw) for arm in needs for _, s in needs[arm]))
-        sizes = [arm.n for arm in needs if arm.learner != START]
-        most = max(filter(None, sizes), default=None)
-        self.log_size = study.interactions or (None if None in sizes else most)
-        taught = (
+        self._context, self.study = context, study
+        self.evaluations = TablePlan(study).list_required_evaluations()
+        used = ((split, arm.draw) for arm, pairs in self.evaluations.items() for _, split in pairs)
+        self._used_splits = list(dict.fromkeys(used))
+        sizes = [arm.n for arm in self.evaluations if arm.learner != START]
+        max_n = max(filter(None, sizes), default=None)
+        self.log_size = study.interactions or (None if None in sizes else max_n)
+        """The number of interactions to simulate, or None for the whole data set."""
+        train = (
             self.load_log_splits(0)[LOGGED_SPLIT]
             if study.data
             else self.label_splits[LABELS_PREFIX + "train"]
         )
-        if most and most > (size := len(sampling.group_by_record(taught.rows))):
-            raise InputError(f"The study has n = {most:,}, but its data has {size:,} records.")
+        if max_n and max_n > (size := len(sampling.group_by_record(train.rows))):
+            raise InputError(f"The study has n = {max_n:,}, but its data has {size:,} records.")
 
     @property
     def name(self) -> str:
-        return labelled_data.load_dataset(self._context, self._study.data or "").name
+        return labelled_data.load_dataset(self._context, self.study.data or "").name
 
     def load_log_splits(self, draw: int) -> dict[str, LabelledSplit]:
-        """The splits of a log. Those made of training rows vary with its draw."""
+        """Return a log's splits. Those taken from the training rows depend on `draw`."""
 
-        def pose() -> dict[str, LabelledSplit]:
-            data = labelled_data.load_dataset(self._context, self._study.data or "")
-            count = sampling.resolve_option_count(self._study.options, data)
-            posed = simulation.build_simulation_splits(
-                self._context, data, count, self.log_size, draw
-            )
-            return {name: LabelledSplit(name, rows) for name, rows in posed.items() if rows}
+        def build() -> dict[str, LabelledSplit]:
+            data = labelled_data.load_dataset(self._context, self.study.data or "")
+            count = sampling.resolve_option_count(self.study.options, data)
+            splits = build_simulation_splits(self._context, data, count, self.log_size, draw)
+            return {name: LabelledSplit(name, rows) for name, rows in splits.items() if rows}
 
-        return self._context.memoise(("log rows", draw), pose) if self._study.data else {}
+        return self._context.memoise(("log rows", draw), build) if self.study.data else {}
 
     @cached_property
     def label_source(self) -> labelled_data.LabelSource:
-        study = self._study
-        options = None if study.data else study.options
+        name = labelled_data.resolve_dataset_name(self.study.labels or "")
         return labelled_data.LabelSource(
-            labelled_data.resolve_dataset_name(study.labels or ""), options=options
+            name, options=None if self.study.data else self.study.options
         )
 
     @cached_property
     def excluded(self) -> list[Content]:
-        """What the general head must not learn, since the logs' heads are judged on it."""
-        if not (self._study.drop_duplicates and (held_out := self._held_out())):
+        """The states of `labels` that a log also holds out, which the general head must not see."""
+        if not (self.study.drop_duplicates and (held_out := self._load_held_out())):
             return []
         states = {row.state for rows in held_out.values() for row in rows}
-        judged = {labelled_data.hash_state(unpack_inline(state)) for state in states}
+        hashes = {labelled_data.hash_state(unpack_inline(state)) for state in states}
         splits = labelled_data.load_splits(self._context, self.label_source).splits
-        taught = (
+        candidates = (
             inline_fields(e.state, e.structured)
             for split in labelled_data.TRAINING_SPLITS
             for e in splits[split]
         )
-        return [state for state in taught if labelled_data.hash_state(state) in judged]
+        return [state for state in candidates if labelled_data.hash_state(state) in hashes]
 
     @cached_property
     def label_dataset(self) -> labelled_data.SplitDataset:
         excluded = sorted(set(map(labelled_data.hash_state, self.excluded)))
-        return labelled_data.load_splits(
-            self._context, replace(self.label_source, excluded=excluded)
-        )
+        source = replace(self.label_source, excluded=excluded)
+        return labelled_data.load_splits(self._context, source)
 
     @cached_property
     def label_splits(self) -> dict[str, LabelledSplit]:
-        if not self._study.labels:
+        if not self.study.labels:
             return {}
-        posed = self.label_dataset
+        data = self.label_dataset
         return {
-            LABELS_PREFIX + split: LabelledSplit(
-                f"{posed.name}:{split}", make_gold_labels(examples)
-            )
-            for split, examples in posed.splits.items()
+            LABELS_PREFIX + split: LabelledSplit(f"{data.name}:{split}", make_gold_labels(rows))
+            for split, rows in data.splits.items()
         }
 
     @property
@@ -97,38 +95,37 @@ class StudyData:
         return [self.label_splits[LABELS_PREFIX + split] for split in labelled_data.TRAINING_SPLITS]
 
     def load_split(self, split: str, draw: int) -> LabelledSplit:
-        """What a head is evaluated on, by the study's name for it."""
+        """Return the rows to evaluate on, for a split as the study's tables name it."""
 
         def find() -> LabelledSplit:
-            known = (
-                self.label_splits if split.startswith(LABELS_PREFIX) else self.load_log_splits(draw)
-            )
+            is_labels = split.startswith(LABELS_PREFIX)
+            known = self.label_splits if is_labels else self.load_log_splits(draw)
             if split not in known:
                 advice = f"A split of `labels` is named {LABELS_PREFIX}NAME."
                 raise build_unknown_error("split", split, known, advice)
-            return known[split].sample(self._study.sample)
+            return known[split].sample(self.study.sample)
 
         return self._context.memoise(("rows", split, draw), find)
 
     def hash_splits(self) -> dict[str, dict[str, str]]:
-        """By draw, that of each split which the tables use."""
-        found: dict[str, dict[str, str]] = {}
-        for split, draw in self._used:
-            found.setdefault(str(draw), {})[split] = self.load_split(split, draw).sha256
-        return found
+        """Return the hash of each split that the tables use, by draw and then by split."""
+        hashes: dict[str, dict[str, str]] = {}
+        for split, draw in self._used_splits:
+            hashes.setdefault(str(draw), {})[split] = self.load_split(split, draw).sha256
+        return hashes
 
-    def _held_out(self) -> dict[str, list[GoldLabel]]:
+    def _load_held_out(self) -> dict[str, list[GoldLabel]]:
         return {
-            split + f" (draw {draw})" * bool(draw): self.load_split(split, draw).rows
-            for split, draw in self._used
+            f"{split} (draw {draw})" if draw else split: self.load_split(split, draw).rows
+            for split, draw in self._used_splits
             if split != LOGGED_SPLIT and not split.startswith(LABELS_PREFIX)
         }
 
     def check(self) -> list[leakage_checks.DataCheckResult]:
-        """Each data set by itself, and then the general head's against the logs' held-out rows."""
-        study = self._study
-        named = [(study.data, study.options), (study.labels, self.label_source.options)]
-        checked = [
+        """Check each data set for leaks, then check `labels` against the logs' held-out rows."""
+        study = self.study
+        datasets = [(study.data, study.options), (study.labels, self.label_source.options)]
+        gates = [
             leakage_checks.check_data(
                 self._context,
                 data,
@@ -136,11 +133,11 @@ class StudyData:
                 drop_duplicates=study.drop_duplicates,
                 margin=study.leak_margin,
             )
-            for data, options in named
+            for data, options in datasets
             if data
         ]
-        if study.labels and (held_out := self._held_out()):
+        if study.labels and (held_out := self._load_held_out()):
             name = f"{self.name} beside {self.label_dataset.name}"
-            taught = [row for split in self.training_splits for row in split.rows]
-            checked.append(leakage_checks.check_start_overlap(name, taught, held_out))
-        return checked
+            trained_on = [row for split in self.training_splits for row in split.rows]
+            gates.append(leakage_checks.check_start_overlap(name, trained_on, held_out))
+        return gates

@@ -1,10 +1,13 @@
-"""Studies: TOML files that give a grid of trainings, and the tables to make of them."""
+"""Loads and validates a study: a TOML file with a grid of training runs and tables to report.
 
-from collections.abc import Iterator, Mapping
+docs/research/studies.md explains every key.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args
 
 from pydantic import BeforeValidator, Field
 
@@ -15,13 +18,13 @@ from decisiontool.profiles import Settings
 from decisiontool.schema.records import Kind
 
 START = "start"
-"""As a learner: the head that the others start from, untouched."""
+"""The learner name for the untouched head that the other learners start from."""
 
 FIRST = "first"
-"""In `against` and `of`: the first value that an axis takes."""
+"""In `against` and `of`, this stands for the first value of an axis."""
 
 LABELS_PREFIX = "labels:"
-"""Begins the name of a split of the study's `labels`."""
+"""The prefix of a split name that refers to the study's `labels` instead of its `data`."""
 
 T = TypeVar("T")
 OneOrMany: TypeAlias = Annotated[
@@ -32,7 +35,7 @@ HeadVariant: TypeAlias = Literal["selected", "last", "temperature"]
 
 
 class GridSpec(Settings):
-    """docs/research/studies.md explains the keys of these tables."""
+    """A `[grid]` table. Every combination of its values is one cell."""
 
     learner: OneOrMany[str]
     n: OneOrMany[Annotated[int, Field(ge=1)]] | None = None
@@ -45,6 +48,8 @@ class GridSpec(Settings):
 
 
 class StudyColumnSpec(Settings):
+    """One entry of a table's `columns`."""
+
     metric: str
     title: str | None = None
     on: OneOrMany[str] | None = None
@@ -86,37 +91,39 @@ class StudySpec(Settings):
 
     @property
     def tables(self) -> list[StudyTableSpec]:
-        lead = StudyColumnSpec(metric="accuracy", against=[{"learner": FIRST}])
-        usual = [*(StudyColumnSpec(metric=name) for name in ("accuracy", "ece", "aurc")), lead]
+        """The tables to report. A table that asks for nothing gets the default columns."""
+        default = [StudyColumnSpec(metric=name) for name in ("accuracy", "ece", "aurc")]
+        default.append(StudyColumnSpec(metric="accuracy", against=[{"learner": FIRST}]))
         return [
-            each if each.columns or each.rewards_on else each.model_copy(update={"columns": usual})
-            for each in self.table or [StudyTableSpec()]
+            spec
+            if spec.columns or spec.rewards_on
+            else spec.model_copy(update={"columns": default})
+            for spec in self.table or [StudyTableSpec()]
         ]
 
     def cells(self) -> dict["SweepCell", StudyOverrides]:
-        """Each cell, with the settings that it lays over its profile."""
-        found: dict[SweepCell, StudyOverrides] = {}
+        """Return each cell, with the settings that override its profile."""
+        cells: dict[SweepCell, StudyOverrides] = {}
         for grid in self.grid:
-            changes = dict(flatten_keys(self.settings)) | dict(flatten_keys(grid.settings))
+            overrides = dict(flatten_keys(self.settings)) | dict(flatten_keys(grid.settings))
             sizes: list[int | None] = [*grid.n] if grid.n else [None]
             axes = (grid.profile, grid.draw, grid.flip, sizes, grid.learner, grid.seed)
             for profile, draw, flip, n, learner, seed in product(*axes):
-                cell = SweepCell(
-                    StudyArm(profile, draw, float(flip), n, learner, grid.variant), seed
-                )
+                arm = StudyArm(profile, draw, float(flip), n, learner, grid.variant)
+                cell = SweepCell(arm, seed)
                 if learner == START:
-                    # A log has one logger, whatever the seed of those who learn from it.
-                    cell = SweepCell(replace(cell.arm, n=None), None if self.data else seed)
-                if found.setdefault(cell, changes) != changes:
+                    # A log has one logger, whichever seeds are trained on that log.
+                    cell = SweepCell(replace(arm, n=None), None if self.data else seed)
+                if cells.setdefault(cell, overrides) != overrides:
                     raise InputError(
                         f"Two grids give the cell {cell} different settings. Give one a `variant`."
                     )
-        return found
+        return cells
 
 
 @dataclass(frozen=True)
 class StudyArm:
-    """The cells that differ only in their seed."""
+    """A group of cells that differ only in their seed. It is one row of a table."""
 
     profile: str
     draw: int
@@ -126,12 +133,12 @@ class StudyArm:
     variant: str
 
     def has_value(self, axis: str, value: object) -> bool:
-        """A profile in a file also goes by the file's name."""
-        own = getattr(self, axis)
-        return bool(value == own or (axis == "profile" and Path(str(value)).stem == Path(own).stem))
+        """Return whether `axis` has this value. A profile's path also matches its file name."""
+        actual = getattr(self, axis)
+        return Path(str(value)).stem == Path(actual).stem if axis == "profile" else value == actual
 
     def matches(self, where: Mapping[str, list[Any]]) -> bool:
-        """A start has no n, so it belongs with every n."""
+        """Return whether `where` selects this arm. A `start` arm has no n, so any n matches it."""
         return all(
             any(self.has_value(axis, value) for value in values)
             or (axis, self.learner) == ("n", START)
@@ -154,58 +161,67 @@ class SweepCell:
 
 
 def list_bundled_studies() -> dict[str, Path]:
-    return {
-        path.stem: path for path in sorted(profiles.find_bundled_folder("studies").glob("*.toml"))
-    }
+    folder = profiles.find_bundled_folder("studies")
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def locate_study(name: str) -> Path:
-    if name in (known := list_bundled_studies()):
-        return known[name]
-    if (path := Path(name).expanduser()).is_file():
-        return path
-    raise build_unknown_error("study", name, known, "A path to your own TOML file works too.")
+    """Return the file of a bundled study, or else treat `name` as a path."""
+    known = list_bundled_studies()
+    if not (path := known.get(name) or Path(name).expanduser()).is_file():
+        raise build_unknown_error("study", name, known, "A path to your own TOML file works too.")
+    return path
 
 
-def load_study(path: Path, axes: Mapping[str, list[Any]], settings: StudyOverrides) -> StudySpec:
-    """`axes` replace those of every grid, and `settings` beat every other."""
+def load_study(
+    path: Path,
+    profile_names: Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> StudySpec:
+    """Read and validate a study.
+
+    If given, `profile_names` and `seeds` replace those of every grid, and `settings` override all
+    of the study's own.
+    """
     study = profiles.validate(StudySpec, profiles.read_toml(path), str(path))
 
-    def beside(name: str | None) -> str | None:
-        there = name and (path.parent / name).exists()
-        return str((path.parent / name).resolve()) if name and there else name
+    def resolve(name: str | None) -> str | None:
+        """Return an absolute path if `name` exists next to the study's file, or else `name`."""
+        return str(file.resolve()) if name and (file := path.parent / name).exists() else name
 
     grids = [
         grid.model_dump()
-        | {"profile": list(map(beside, grid.profile))}
-        | dict(axes)
-        | {"settings": dict(flatten_keys(grid.settings)) | settings}
+        | {"profile": list(profile_names or map(resolve, grid.profile))}
+        | {"seed": list(seeds or grid.seed)}
+        | {"settings": dict(flatten_keys(grid.settings)) | dict(settings or {})}
         for grid in study.grid
     ]
-    changed = {"data": beside(study.data), "labels": beside(study.labels), "grid": grids}
+    changed = {"data": resolve(study.data), "labels": resolve(study.labels), "grid": grids}
     study = profiles.validate(StudySpec, study.model_dump() | changed, str(path))
-    if problem := next(_problems(study), None):
+    if problem := next(_find_problems(study), None):
         raise InputError(f"{path}: {problem}")
     return study
 
 
-def _problems(study: StudySpec) -> Iterator[str]:
+def _find_problems(study: StudySpec) -> Iterator[str]:
+    """Yield a message for each way in which the study's keys contradict each other."""
     if not (study.data or study.labels):
         yield "name a data set to log with `data`, or one to train on with `labels`."
-    for cell in study.cells():
-        if not study.data and (cell.arm.flip or cell.arm.draw):
+    arms = [cell.arm for cell in study.cells()]
+    for arm in arms:
+        if not study.data and (arm.flip or arm.draw):
             yield "`flip` and `draw` describe a log, so they need `data`."
-        if study.data and study.interactions and (cell.arm.n or 0) > study.interactions:
-            yield f"n is {cell.arm.n:,}, but the log has {study.interactions:,} `interactions`."
-    arms = {cell.arm for cell in study.cells()}
+        if study.data and study.interactions and (arm.n or 0) > study.interactions:
+            yield f"n is {arm.n:,}, but the log has {study.interactions:,} `interactions`."
     for table in study.tables:
-        named = [(axis, value) for axis, values in table.where.items() for value in values]
+        references = [(axis, value) for axis, values in table.where.items() for value in values]
         for column in table.columns:
             for change in (column.of, *(column.against or ())):
-                named += [pair for pair in change.items() if pair[0] != "head"]
-                if change.get("head", "last") not in ("selected", "last", "temperature"):
+                references += [pair for pair in change.items() if pair[0] != "head"]
+                if change.get("head", "last") not in get_args(HeadVariant):
                     yield f"`head` is {change['head']!r}, not selected, last or temperature."
-        for axis, value in named:
+        for axis, value in references:
             if axis not in AXES:
                 yield str(build_unknown_error("axis", axis, AXES))
             elif value != FIRST and not any(arm.has_value(axis, value) for arm in arms):

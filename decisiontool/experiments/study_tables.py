@@ -1,4 +1,4 @@
-"""`report --study`: a study's tables, from stored per-record results. No model is loaded."""
+"""Builds a study's tables from stored per-record results, without loading any model."""
 
 import math
 from collections import Counter
@@ -13,11 +13,10 @@ import numpy as np
 
 from decisiontool.context import Context, begin_read
 from decisiontool.errors import InputError, build_unknown_error
-from decisiontool.evaluation.comparison import paired_metrics
+from decisiontool.evaluation.comparison.paired_metrics import align_results
 from decisiontool.evaluation.labelled import results, stored_answers
 from decisiontool.experiments.study_spec import (
     AXES,
-    FIRST,
     START,
     HeadVariant,
     StudyArm,
@@ -44,10 +43,10 @@ class StudyMetric:
     """The mean over seeds, or a difference of such means."""
     seeds: int
     min: float | None = None
-    """With `max`, the range over seeds. A difference has none."""
+    """`min` and `max` are the range over seeds. They are None for a difference."""
     max: float | None = None
     low: float | None = None
-    """With `high`, the 95% interval of a difference, or of a single seed."""
+    """`low` and `high` are the 95% interval of a difference, or of a single seed's value."""
     high: float | None = None
     verdict: Verdict | None = None
     reason: str | None = None
@@ -57,9 +56,9 @@ class StudyMetric:
 class StudyRow:
     arm: StudyArm
     seeds: list[int]
-    """Those that have finished. Empty for a log's own logger, which has none."""
+    """The seeds that have a run. The list is empty for a log's logger, which has no seed."""
     figures: list[StudyMetric | None]
-    """One for each column. None where the figure doesn't apply, or its cells haven't run."""
+    """One figure for each column, or None if it doesn't apply or its cells haven't run."""
     rewards: list[GoldLogitShift]
 
 
@@ -67,7 +66,7 @@ class StudyRow:
 class StudyTable:
     title: str
     axes: list[str]
-    """Those that tell its rows apart."""
+    """The axes whose values differ between the table's rows. `learner` is always included."""
     columns: list[dict[str, Any]]
     rows: list[StudyRow]
 
@@ -80,7 +79,7 @@ class StudyReport:
     unfinished: int
     failures: list[str]
     left_out: dict[str, int]
-    """By split, the most questions that a head deferred as too long."""
+    """For each split, the largest number of questions that any head deferred as too long."""
     tables: list[StudyTable]
 
 
@@ -96,214 +95,208 @@ def report_studies(
     for name in names:
         if name not in (*known, ALL_STUDIES):
             raise build_unknown_error(
-                "study", name, known, "Those are the ones that have run here."
+                "study", name, known, "Only studies that ran here are listed."
             )
-    wanted = known if ALL_STUDIES in names else dict.fromkeys(names)
-    return [_StudyReportBuilder(context, known[name]).report() for name in wanted]
+    chosen = known if ALL_STUDIES in names else dict.fromkeys(names)
+    return [_StudyReportBuilder(context, known[name]).build() for name in chosen]
 
 
 _TermEvaluations: TypeAlias = list[list[list[Evaluation]]]
-"""By term, seed and split."""
+"""Evaluations, indexed by term, then by seed, then by split."""
 
 
 class _CellRun(NamedTuple):
     log_id: int
     run: Run
-    draw: int
 
 
 class _StudyReportBuilder:
     def __init__(self, context: Context, stored: studies.StoredStudy) -> None:
         self._context, self._stored = context, stored
-        self._layout = TablePlan(StudySpec.model_validate(stored.definition))
+        self._plan = TablePlan(StudySpec.model_validate(stored.definition))
         with begin_read(context) as db:
             log_ids = {log.name: log.log_id for log in logs.list_all(db)}
-            every = {run.run_id: run for run in runs.list_all(db)}
-            cells = [c for c in stored.cells if c["run_id"] in every and c["log"] in log_ids]
+            by_id = {run.run_id: run for run in runs.list_all(db)}
+            # A cell's run or log may have been removed since the sweep.
+            cells = [c for c in stored.cells if c["run_id"] in by_id and c["log"] in log_ids]
             used = {log_ids[cell["log"]] for cell in cells}
             self._evaluations = {log_id: evaluations.list_all(db, log_id) for log_id in used}
-            self._points = {c["run_id"]: runs.read_checkpoints(db, c["run_id"]) for c in cells}
-        self._named = {(run.log_id, run.name): run for run in every.values()}
-        self._cells: dict[StudyArm, dict[int | None, _CellRun]] = {a: {} for a in self._layout.arms}
+            self._checkpoints = {c["run_id"]: runs.read_checkpoints(db, c["run_id"]) for c in cells}
+        self._runs_by_name = {(run.log_id, run.name): run for run in by_id.values()}
+        self._cells: dict[StudyArm, dict[int | None, _CellRun]] = {a: {} for a in self._plan.arms}
         for cell in cells:
             arm = StudyArm(**{axis: cell[axis] for axis in AXES})
-            self._cells[arm][cell["seed"]] = _CellRun(
-                log_ids[cell["log"]], every[cell["run_id"]], arm.draw
-            )
-        self._columns: dict[str, dict[str, Any]] = {}
-        self._results: dict[object, MetricInputs] = {}
+            self._cells[arm][cell["seed"]] = _CellRun(log_ids[cell["log"]], by_id[cell["run_id"]])
+        # Many figures use the same evaluation, so each stage of the work on one is cached.
+        self._results: dict[str, dict[str, Any]] = {}
+        self._inputs: dict[object, MetricInputs] = {}
         self._resampled: dict[object, Floats] = {}
 
-    def report(self) -> StudyReport:
-        study, cells = self._layout.study, self._stored.cells
-        used = [
-            [self._evaluation(place, head, split) for head, split in needs]
-            for arm, needs in self._layout.required_evaluations().items()
-            for place in self._cells[arm].values()
+    def build(self) -> StudyReport:
+        study, cells = self._plan.study, self._stored.cells
+        by_cell = [
+            [self._find_evaluation(arm, cell, head, split) for head, split in pairs]
+            for arm, pairs in self._plan.list_required_evaluations().items()
+            for cell in self._cells[arm].values()
         ]
         left_out: Counter[str] = Counter()
-        for each in filter(None, chain.from_iterable(used)):
-            left_out |= Counter({each.split: each.summary.get(results.LEFT_OUT_KEY, 0)})
+        for e in filter(None, chain.from_iterable(by_cell)):
+            left_out |= Counter({e.split: e.summary.get(results.LEFT_OUT_KEY, 0)})
         return StudyReport(
             study=self._stored.name,
             description=study.description,
             cells=len(cells),
-            unfinished=len(cells) - sum(map(all, used)),
+            unfinished=len(cells) - sum(map(all, by_cell)),
             failures=list(dict.fromkeys(cell["error"] for cell in cells if cell["error"])),
             left_out=dict(left_out),
-            tables=list(map(self._table, study.tables)),
+            tables=list(map(self._build_table, study.tables)),
         )
 
-    def _table(self, table: StudyTableSpec) -> StudyTable:
-        arms = self._layout.rows(table)
+    def _build_table(self, table: StudyTableSpec) -> StudyTable:
+        arms = self._plan.list_rows(table)
         rows = [
             StudyRow(
                 arm,
                 [seed for seed in self._cells[arm] if seed is not None],
-                [self._figure(arm, column) for column in table.columns],
-                self._rewards(arm, table.rewards_on) if table.rewards_on else [],
+                [self._compute_figure(arm, column) for column in table.columns],
+                self._simulate_rewards(arm, table.rewards_on) if table.rewards_on else [],
             )
             for arm in arms
         ]
-        varied = [
-            a for a in AXES if a == "learner" or len({getattr(x, a) for x in arms} - {None}) > 1
-        ]
-        return StudyTable(table.title, varied, list(map(self._described, table.columns)), rows)
+        values = {axis: {getattr(arm, axis) for arm in arms} - {None} for axis in AXES}
+        varied = [axis for axis in AXES if axis == "learner" or len(values[axis]) > 1]
+        return StudyTable(table.title, varied, list(map(self._dump_column, table.columns)), rows)
 
-    def _described(self, column: StudyColumnSpec) -> dict[str, Any]:
-        def spelt(axis: str, value: object) -> object:
-            value = self._layout.first_value(axis) if value == FIRST else value
+    def _dump_column(self, column: StudyColumnSpec) -> dict[str, Any]:
+        """Return the column's keys, with "first" resolved and profile paths cut to file names."""
+
+        def resolve(axis: str, value: object) -> object:
+            value = self._plan.resolve_value(axis, value)
             return Path(str(value)).name if axis == "profile" else value
 
-        against = [{k: spelt(k, v) for k, v in change.items()} for change in column.against or ()]
+        against = [{k: resolve(k, v) for k, v in change.items()} for change in column.against or ()]
         return column.model_dump() | {"against": against}
 
-    def _evaluation(self, place: _CellRun, head: HeadVariant, split: str) -> Evaluation | None:
-        log_id, run, draw = place
-        found = (
-            self._named.get((log_id, run.name + TEMPERATURE_SUFFIX))
-            if head == "temperature"
-            else run
-        )
-        if found is None:
+    def _find_evaluation(
+        self, arm: StudyArm, cell: _CellRun, head: HeadVariant, split: str
+    ) -> Evaluation | None:
+        corrected = self._runs_by_name.get((cell.log_id, cell.run.name + TEMPERATURE_SUFFIX))
+        if (run := corrected if head == "temperature" else cell.run) is None:
             return None
-        rows = self._stored.splits[str(draw)][split]
-        return results.find_newest(self._evaluations[log_id], found, rows, last=head == "last")
+        sha256 = self._stored.splits[str(arm.draw)][split]
+        return results.find_newest(self._evaluations[cell.log_id], run, sha256, last=head == "last")
 
-    def _rewards(self, arm: StudyArm, split: str) -> list[GoldLogitShift]:
-        places = self._cells[arm].values()
-        found = [e for place in places if (e := self._evaluation(place, "selected", split))]
-        if not found:
+    def _collect_evaluations(
+        self, arm: StudyArm, head: HeadVariant, splits: Sequence[str]
+    ) -> list[list[Evaluation]]:
+        """Return the arm's evaluations by seed and split, leaving out seeds that lack any."""
+        cells = self._cells[arm].values()
+        seeds = ([self._find_evaluation(arm, cell, head, s) for s in splits] for cell in cells)
+        return [list(filter(None, seed)) for seed in seeds if all(seed)]
+
+    def _list_runs(self, arm: StudyArm) -> list[Run]:
+        return [cell.run for cell in self._cells[arm].values()]
+
+    def _simulate_rewards(self, arm: StudyArm, split: str) -> list[GoldLogitShift]:
+        if not (stored := [e for (e,) in self._collect_evaluations(arm, "selected", [split])]):
             return []
-        return stored_answers.simulate_reward_movements(
-            self._context, found, next(iter(places)).run
-        )
+        run = self._list_runs(arm)[0]
+        return stored_answers.simulate_reward_movements(self._context, stored, run)
 
-    def _figure(self, arm: StudyArm, column: StudyColumnSpec) -> StudyMetric | None:
-        terms = self._layout.terms(arm, column)
-        if not terms:
+    def _compute_figure(self, arm: StudyArm, column: StudyColumnSpec) -> StudyMetric | None:
+        if not (terms := self._plan.list_terms(arm, column)):
             return None
         if column.metric in TRAINING_STAT_NAMES:
-            values = [self._facts(term.arm, column.metric) for term in terms]
-            return _plain(terms, values) if all(values) else None
+            values = [self._compute_training_stat(term.arm, column.metric) for term in terms]
+            return _combine_terms(terms, values) if all(values) else None
 
-        splits = self._layout.splits(column)
-        sides: _TermEvaluations = []
-        for term in terms:
-            places = self._cells[term.arm].values()
-            found = ([self._evaluation(place, term.head, s) for s in splits] for place in places)
-            sides.append([[e for e in seed if e] for seed in found if all(seed)])
-        if not all(sides):
-            return None
-        samples = self._samples(arm, terms, sides, column)
-        if samples is None:
+        splits = self._plan.list_splits(column)
+        sides = [self._collect_evaluations(term.arm, term.head, splits) for term in terms]
+        if not all(sides) or not (samples := self._sample_metric(arm, terms, sides, column)):
             return None
         values = [[float(seed[0]) for seed in side] for side in samples]
         total = sum(t.sign * np.mean(side, axis=0) for t, side in zip(terms, samples, strict=True))
         estimate = bootstrap.summarise(np.asarray(total))
         if math.isnan(estimate.value):
             return None
-        figure = replace(_plain(terms, values), low=estimate.low, high=estimate.high)
-        if len(terms) == 2 and column.metric in diagnostics.LOWER_IS_BETTER_BY_METRIC:
-            ours, theirs = (
-                side * MIN_SEEDS if self._is_given(term.arm, other.arm) else side
-                for term, other, side in zip(terms, terms[::-1], values, strict=True)
-            )
-            judged = judge_across_seeds(
-                ours,
-                theirs,
-                estimate,
-                lower_is_better=diagnostics.LOWER_IS_BETTER_BY_METRIC[column.metric],
-            )
-            return replace(figure, verdict=judged.verdict, reason=judged.reason or None)
-        return figure
-
-    def _is_given(self, arm: StudyArm, other: StudyArm) -> bool:
-        """Whether an arm brings no luck of training: it is untrained, or the other's one parent."""
-        own = [place.run for place in self._cells[arm].values()]
-        parents = {place.run.parent_id for place in self._cells[other].values()}
-        return None in self._cells[arm] and (
-            own[0].kind == RunKind.START or parents == {own[0].run_id}
+        figure = replace(_combine_terms(terms, values), low=estimate.low, high=estimate.high)
+        lower_is_better = diagnostics.LOWER_IS_BETTER_BY_METRIC.get(column.metric)
+        if len(terms) != 2 or lower_is_better is None:
+            return figure
+        # A fixed baseline would be the same for every seed, so its one value stands for them all.
+        first, second = (
+            side * MIN_SEEDS if self._is_fixed_baseline(term.arm, other.arm) else side
+            for term, other, side in zip(terms, terms[::-1], values, strict=True)
         )
+        result = judge_across_seeds(first, second, estimate, lower_is_better=lower_is_better)
+        return replace(figure, verdict=result.verdict, reason=result.reason or None)
 
-    def _facts(self, arm: StudyArm, name: str) -> list[float]:
-        trained = [] if arm.learner == START else [place.run for place in self._cells[arm].values()]
-        facts = (
-            getattr(compute_training_stats(run, self._points[run.run_id]), name, None)
-            for run in trained
-        )
-        return [value for value in facts if value is not None]
+    def _is_fixed_baseline(self, arm: StudyArm, other: StudyArm) -> bool:
+        """Return whether `arm` has no seed, and is either untrained or `other`'s only parent."""
+        if (cell := self._cells[arm].get(None)) is None:
+            return False
+        parents = {run.parent_id for run in self._list_runs(other)}
+        return cell.run.kind == RunKind.START or parents == {cell.run.run_id}
 
-    def _samples(
+    def _compute_training_stat(self, arm: StudyArm, name: str) -> list[float]:
+        """Return the statistic for each of the arm's seeds that has it."""
+        trained = [] if arm.learner == START else self._list_runs(arm)
+        stats = (compute_training_stats(run, self._checkpoints[run.run_id]) for run in trained)
+        return [value for s in stats if (value := getattr(s, name, None)) is not None]
+
+    def _sample_metric(
         self,
         arm: StudyArm,
         terms: Sequence[ContrastTerm],
         sides: _TermEvaluations,
         column: StudyColumnSpec,
     ) -> list[list[Floats]] | None:
-        """By term and seed: the mean over splits, on the data and then on any resamples."""
+        """Return the metric's mean over splits, by term and seed, or None if there are no rows.
+
+        Each array has the value on the data first. Bootstrap resamples follow if the figure needs
+        an interval. All terms share the resamples of a split, so that differences are paired.
+        """
         resample, splits = len(terms) > 1 or len(sides[0]) == 1, len(sides[0][0])
         totals: list[list[Floats]] = [[np.zeros(1) for _ in side] for side in sides]
         for stream in range(splits):
             chosen = [seed[stream] for side in sides for seed in side]
-            aligned = self._aligned(chosen, column.kind)
+            aligned = self._align_results(chosen, column.kind)
             if not len(aligned[0].record):
                 return None
-            rows = (column.kind, stream, frozenset(each.data_sha256 for each in chosen))
-            each = iter(zip(chosen, aligned, strict=True))
+            rows_key = (column.kind, stream, frozenset(pairs.data_sha256 for pairs in chosen))
+            pairs = iter(zip(chosen, aligned, strict=True))
             for term, side in zip(terms, totals, strict=True):
-                # With `of`, another arm's answers are judged at this row's flip rate.
+                # With `of`, another arm's answers are scored at this row's flip rate.
                 flip = arm.flip if column.of else term.arm.flip
                 metric = diagnostics.find_metric(column.metric, flip)
                 assert metric is not None
                 for i in range(len(side)):
-                    evaluation, scored = next(each)
-                    key = (evaluation.evaluation_id, column.metric, flip, rows)
+                    evaluation, inputs = next(pairs)
+                    key = (evaluation.evaluation_id, column.metric, flip, rows_key)
                     if resample and key not in self._resampled:
-                        self._resampled[key] = bootstrap.resample_metric(scored, metric, stream)
-                    once = np.ones((1, len(scored.record)))
-                    values = self._resampled[key] if resample else metric(scored, once)
+                        self._resampled[key] = bootstrap.resample_metric(inputs, metric, stream)
+                    weights = np.ones((1, len(inputs.record)))
+                    values = self._resampled[key] if resample else metric(inputs, weights)
                     side[i] = side[i] + values / splits
         return totals
 
-    def _aligned(self, chosen: Sequence[Evaluation], kind: str | None) -> list[MetricInputs]:
-        if missing := [e.evaluation_id for e in chosen if e.evaluation_id not in self._columns]:
+    def _align_results(self, chosen: Sequence[Evaluation], kind: str | None) -> list[MetricInputs]:
+        """Return each evaluation's results on the rows that all of them share."""
+        ids = [evaluation.evaluation_id for evaluation in chosen]
+        if missing := set(ids) - self._results.keys():
             with begin_read(self._context) as db:
-                self._columns |= {each: evaluations.read_results(db, each) for each in missing}
+                self._results |= {key: evaluations.read_results(db, key) for key in missing}
         if len({evaluation.data_sha256 for evaluation in chosen}) > 1:
-            return paired_metrics.align_results(
-                chosen, [self._columns[e.evaluation_id] for e in chosen], kind
-            )
-        for each in chosen:
-            if (key := (each.evaluation_id, kind)) not in self._results:
-                (self._results[key],) = paired_metrics.align_results(
-                    [each], [self._columns[key[0]]], kind
-                )
-        return [self._results[each.evaluation_id, kind] for each in chosen]
+            return align_results(chosen, [self._results[key] for key in ids], kind)
+        # Evaluations of the same data have the same rows, so each is converted once and reused.
+        for key, evaluation in zip(ids, chosen, strict=True):
+            if (key, kind) not in self._inputs:
+                (self._inputs[key, kind],) = align_results([evaluation], [self._results[key]], kind)
+        return [self._inputs[key, kind] for key in ids]
 
 
-def _plain(terms: Sequence[ContrastTerm], values: Sequence[Sequence[float]]) -> StudyMetric:
-    """From each term's value for each seed."""
+def _combine_terms(terms: Sequence[ContrastTerm], values: Sequence[Sequence[float]]) -> StudyMetric:
+    """Return the signed sum of the terms' means. `values` is indexed by term and then by seed."""
     value = sum(term.sign * fmean(side) for term, side in zip(terms, values, strict=True))
     if len(terms) > 1:
         return StudyMetric(value, len(values[0]))

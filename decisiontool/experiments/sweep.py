@@ -1,8 +1,8 @@
-"""`sweep`: run a study's grid, doing only what the workspace lacks."""
+"""Runs the cells of a study that the workspace doesn't have yet, in this process or on Ray."""
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,11 +11,9 @@ from decisiontool.context import Context, begin_write, caution, check_name, make
 from decisiontool.errors import InputError, format_count
 from decisiontool.events import Caution, Event, Forecast, Note, OnEvent
 from decisiontool.experiments import study_spec
-from decisiontool.experiments.cell_runner import CellOutputs, CellRunner, describe_error
+from decisiontool.experiments.cell_runner import CellRunner, describe_error
 from decisiontool.experiments.study_data import StudyData
-from decisiontool.experiments.study_spec import SweepCell
-from decisiontool.experiments.table_plan import TablePlan
-from decisiontool.experiments.thread_scheduler import ThreadScheduler
+from decisiontool.experiments.study_spec import StudySpec, SweepCell
 from decisiontool.labels.leakage_checks import DataCheckResult
 from decisiontool.runs.run_lookup import ALL_STUDIES
 from decisiontool_store.tracking import studies
@@ -39,7 +37,7 @@ class SweepCellState:
     variant: str
     seed: int | None
     status: Literal["done", "skipped", "pending", "failed"]
-    """`skipped` was finished already. `pending` was left by a dry run or a failed gate."""
+    """A `skipped` cell was already finished. A dry run or a failed gate leaves cells `pending`."""
     log: str | None
     run: str | None
     run_id: str | None
@@ -63,11 +61,10 @@ class SweepResult:
 
 def list_studies(context: Context, /) -> list[StudySummary]:
     """List the bundled studies."""
-    found = {
-        path: study_spec.load_study(path, {}, {})
-        for path in study_spec.list_bundled_studies().values()
+    specs = {
+        path: study_spec.load_study(path) for path in study_spec.list_bundled_studies().values()
     }
-    return [StudySummary(p.stem, s.description, len(s.cells()), str(p)) for p, s in found.items()]
+    return [StudySummary(p.stem, s.description, len(s.cells()), str(p)) for p, s in specs.items()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,132 +82,114 @@ class SweepConfig:
 
 def sweep(context: Context, study: str | Path, config: SweepConfig) -> SweepResult:
     """Run the cells of a study that the workspace doesn't have yet."""
-    _check_cluster(config.ray, config.cpus_per_cell)
-    began, path = time.monotonic(), study_spec.locate_study(str(study))
-    axes: dict[str, list[Any]] = {
-        "profile": [profiles.make_reference(each, context.path) for each in config.profiles],
-        "seed": list(config.seeds),
-    }
-    plan = study_spec.load_study(path, {k: v for k, v in axes.items() if v}, dict(config.settings))
-    titles = [profiles.locate(each, context.path).stem for each in config.profiles]
-    name = config.name or make_unique_name("-".join([path.stem, *titles]), [ALL_STUDIES])
-    check_name("study", name)
-    if name == ALL_STUDIES:
-        raise InputError(f"{ALL_STUDIES!r} names every study at once. Choose another --name.")
+    if config.ray is not None:
+        extras.require_extra("ray", "sweep --ray", "ray")
+    if config.cpus_per_cell is not None and (config.ray is None or config.cpus_per_cell < 1):
+        raise InputError("--cpus-per-cell needs --ray, and must be at least 1.")
+    began = time.monotonic()
+    name, spec = _load_study(context, study_spec.locate_study(str(study)), config)
+    quiet = context.make_child(None, _filter_events(context.on_event))
+    data = StudyData(quiet, spec)
+    runner, split_hashes = CellRunner(quiet, data), data.hash_splits()
+    _validate_profiles(runner, list(spec.cells()))
+    gates = data.check()
+    passed = all(gate.passed for gate in gates)
+    states = {cell: _resolve_state(runner, cell, create=False) for cell in spec.cells()}
+    pending = [cell for cell, state in states.items() if state.status == "pending"]
 
-    inner = context.make_child(None, _quietly(context.on_event))
-    data = StudyData(inner, plan)
-    changes = plan.cells()
-    needs = TablePlan(plan).required_evaluations()
-    work, splits = CellRunner(inner, plan, data, turns := ThreadScheduler()), data.hash_splits()
-    _check_profiles(work, changes)
-    checked = data.check()
-    passed = all(each.passed for each in checked)
-    states = {}
-    for cell in changes:
-        place = work.run(cell, changes[cell], needs[cell.arm], make=False)
-        states[cell] = _state(cell, place, "skipped" if place.finished else "pending")
-    waiting = [cell for cell, state in states.items() if state.status == "pending"]
-
-    def remember() -> None:
+    def save() -> None:
         cells = list(map(asdict, states.values()))
         with begin_write(context) as db:
-            studies.save(db, studies.StoredStudy(name, plan.model_dump(), cells, splits))
+            studies.save(db, studies.StoredStudy(name, spec.model_dump(), cells, split_hashes))
 
-    def run(number: int) -> None:
-        cell = waiting[number]
-        note(context, f"[{number + 1}/{len(waiting)}] {cell}")
+    def run_cell(cell: SweepCell) -> None:
+        note(context, f"[{pending.index(cell) + 1}/{len(pending)}] {cell}")
         try:
-            place = work.run(cell, changes[cell], needs[cell.arm], make=True)
-            states[cell] = _state(cell, place, "done")
-        except Exception as error:  # Such as a GPU out of memory, which the next may not be.
-            why = describe_error(error)
-            caution(
-                context,
-                f"{'That cell' if config.ray is None else cell} failed: {why}",
-                "sweep_cell_failed",
-            )
-            place = work.run(cell, changes[cell], needs[cell.arm], make=False)
-            states[cell] = _state(cell, place, "failed", why)
-        remember()
+            states[cell] = _resolve_state(runner, cell, create=True)
+        except Exception as error:  # The next cell may succeed, as after running out of GPU memory.
+            reason, subject = describe_error(error), "That cell" if config.ray is None else cell
+            caution(context, f"{subject} failed: {reason}", "sweep_cell_failed")
+            state = _resolve_state(runner, cell, create=False)
+            states[cell] = replace(state, status="failed", error=reason)
+        save()
 
     if not passed:
-        caution(
-            context,
-            f"The data of {name} failed a gate, so nothing is trained.",
-            "data_check_failed",
-        )
+        message = f"The data of the study {name!r} failed a gate, so nothing is trained."
+        caution(context, message, "data_check_failed")
     elif not config.dry_run:
-        note(context, f"{name}: {len(waiting):,} of {format_count(len(states), 'cell')} to run.")
-        remember()
-        if config.ray is None or not waiting:
-            for number in range(len(waiting)):
-                run(number)
+        note(context, f"{name}: {len(pending):,} of {format_count(len(states), 'cell')} to run.")
+        save()
+        if config.ray is None or not pending:
+            for cell in pending:
+                run_cell(cell)
         else:
-            from decisiontool.experiments import ray_cluster
+            from decisiontool.experiments.ray_cluster import open_executor
 
-            with ray_cluster.open_executor(
-                context, config.ray, config.cpus_per_cell or 1, turns
-            ) as joined:
-                inner.executor = joined
-                turns.run_all(run, range(len(waiting)), joined.max_concurrent_cells)
-    tally = [state.status for state in states.values()]
+            cpus = config.cpus_per_cell or 1
+            with open_executor(context, config.ray, cpus, runner.scheduler) as executor:
+                quiet.executor = executor
+                runner.scheduler.run_all(run_cell, pending, executor.max_concurrent_cells)
+    statuses = [state.status for state in states.values()]
     return SweepResult(
         name,
         config.dry_run,
         passed,
-        checked,
-        **{status: tally.count(status) for status in ("done", "skipped", "pending", "failed")},
+        gates,
+        **{status: statuses.count(status) for status in ("done", "skipped", "pending", "failed")},
         cells=list(states.values()),
         seconds=time.monotonic() - began,
     )
 
 
-def _check_cluster(address: str | None, cpus_per_cell: int | None) -> None:
-    if address is not None:
-        extras.require_extra("ray", "sweep --ray", "ray")
-    if cpus_per_cell is not None and (address is None or cpus_per_cell < 1):
-        raise InputError("--cpus-per-cell goes with --ray, and must be at least 1.")
+def _load_study(context: Context, path: Path, config: SweepConfig) -> tuple[str, StudySpec]:
+    """Return the name to store the study under, and the study with `config` applied."""
+    references = [profiles.make_reference(name, context.path) for name in config.profiles]
+    spec = study_spec.load_study(path, references, config.seeds, config.settings)
+    titles = [profiles.locate(name, context.path).stem for name in config.profiles]
+    name = config.name or make_unique_name("-".join([path.stem, *titles]), [ALL_STUDIES])
+    check_name("study", name)
+    if name == ALL_STUDIES:
+        raise InputError(f"The name {ALL_STUDIES!r} means every study. Choose another --name.")
+    return name, spec
 
 
-def _check_profiles(
-    work: CellRunner, changes: Mapping[SweepCell, study_spec.StudyOverrides]
-) -> None:
-    """A misspelt key should stop a study at once, and not its last cell."""
-    recipes = [work.load_profile(cell, each) for cell, each in changes.items()]
+def _validate_profiles(runner: CellRunner, cells: Sequence[SweepCell]) -> None:
+    """Check every cell's settings, so that a misspelt key stops the study before its first cell."""
+    loaded = {cell: runner.load_profile(cell) for cell in cells}
 
+    # These import torch, so they come after the checks that don't need it.
     from decisiontool.learning.trainer import loop
     from decisiontool.learning.wrappers import storage
 
-    for cell, profile in zip(changes, recipes, strict=True):
+    for cell, profile in loaded.items():
         storage.validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
         if cell.arm.learner != study_spec.START:
             loop.make_learner(profile)
 
 
-def _state(
-    cell: SweepCell, place: CellOutputs, status: Any, error: str | None = None
-) -> SweepCellState:
+def _resolve_state(runner: CellRunner, cell: SweepCell, *, create: bool) -> SweepCellState:
+    """Return the cell's state. With `create`, run the cell first."""
+    log, run, finished = runner.resolve(cell, create=create)
     return SweepCellState(
-        **vars(cell.arm),
+        **asdict(cell.arm),
         seed=cell.seed,
-        status=status,
-        log=place.log.name if place.log else None,
-        run=place.run.name if place.run else None,
-        run_id=place.run.run_id if place.run else None,
-        error=error,
+        status="done" if create else "skipped" if finished else "pending",
+        log=log.name if log else None,
+        run=run.name if run else None,
+        run_id=run.run_id if run else None,
+        error=None,
     )
 
 
-def _quietly(on_event: OnEvent) -> OnEvent:
-    """Without each cell's running commentary, and with each warning once."""
-    given: set[Caution] = set()
+def _filter_events(on_event: OnEvent) -> OnEvent:
+    """Return a listener that drops notes other than forecasts, and passes each warning on once."""
+    seen: set[Caution] = set()
 
     def listener(event: Event) -> None:
         if isinstance(event, Caution):
-            if event in given:
+            if event in seen:
                 return
-            given.add(event)
+            seen.add(event)
         if isinstance(event, Forecast) or not isinstance(event, Note):
             on_event(event)
 

@@ -1,7 +1,8 @@
-"""Which evaluations each figure of a study's tables is made from."""
+"""Works out which evaluations each figure in a study's tables is computed from."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import product
 
 from decisiontool.errors import build_unknown_error
 from decisiontool.experiments.study_spec import (
@@ -20,7 +21,7 @@ from decisiontool.stats import diagnostics
 
 @dataclass(frozen=True)
 class ContrastTerm:
-    """An arm's head, counted for or against."""
+    """One arm's head, whose metric is added to a figure or subtracted from it."""
 
     arm: StudyArm
     head: HeadVariant
@@ -32,69 +33,70 @@ class TablePlan:
         self.study = study
         self.arms = list(dict.fromkeys(cell.arm for cell in study.cells()))
 
-    def rows(self, table: StudyTableSpec) -> list[StudyArm]:
+    def list_rows(self, table: StudyTableSpec) -> list[StudyArm]:
         return [arm for arm in self.arms if arm.matches(table.where)]
 
-    def splits(self, column: StudyColumnSpec) -> Sequence[str]:
+    def list_splits(self, column: StudyColumnSpec) -> Sequence[str]:
+        """Return the splits that a column averages over. A training statistic needs none."""
         if column.metric in TRAINING_STAT_NAMES:
             return []
         if diagnostics.find_metric(column.metric) is None:
-            raise build_unknown_error(
-                "metric", column.metric, [*diagnostics.METRIC_NAMES, *TRAINING_STAT_NAMES]
-            )
+            known = [*diagnostics.METRIC_NAMES, *TRAINING_STAT_NAMES]
+            raise build_unknown_error("metric", column.metric, known)
         return column.on or [self.study.default_split]
 
-    def terms(self, arm: StudyArm, column: StudyColumnSpec) -> list[ContrastTerm]:
-        """Each `against` subtracts all that came before, changed. Empty if there is no figure."""
-        terms = [self._changed(ContrastTerm(arm, column.head), column.of)]
-        for change in column.against or ():
-            others = [
-                term and self._changed(replace(term, sign=-term.sign), change) for term in terms
-            ]
-            terms += others
-        found = [term for term in terms if term is not None]
-        distinct = len({(term.arm, term.head) for term in found}) == len(terms)
-        return found if distinct else []
+    def list_terms(self, arm: StudyArm, column: StudyColumnSpec) -> list[ContrastTerm]:
+        """Return the terms whose signed sum is the arm's figure, or [] if it has no figure.
 
-    def _changed(self, term: ContrastTerm, change: StudyOverrides) -> ContrastTerm | None:
-        wanted = vars(term.arm) | {
-            axis: self.first_value(axis) if value == FIRST else value
+        Each entry of `against` subtracts a copy of all earlier terms with that change applied, so
+        two entries give a difference of differences. There is no figure if a term has no arm, or
+        if a head would be compared with itself.
+        """
+        terms = [self._apply_change(ContrastTerm(arm, column.head), column.of)]
+        for change in column.against or ():
+            terms += [t and self._apply_change(replace(t, sign=-t.sign), change) for t in terms]
+        present = [term for term in terms if term is not None]
+        return present if len({(term.arm, term.head) for term in present}) == len(terms) else []
+
+    def _apply_change(self, term: ContrastTerm, change: StudyOverrides) -> ContrastTerm | None:
+        """Return the term with the axes in `change` replaced, or None if no arm has them."""
+        target = asdict(term.arm) | {
+            axis: self.resolve_value(axis, value)
             for axis, value in change.items()
             if axis != "head"
         }
         head = change.get("head", term.head)
 
-        def matching(*ignored: str) -> list[StudyArm]:
-            axes = wanted.keys() - ignored
-            return [
-                arm for arm in self.arms if all(arm.has_value(axis, wanted[axis]) for axis in axes)
-            ]
+        def find_arms(*ignored: str) -> list[StudyArm]:
+            axes = target.keys() - ignored
+            return [a for a in self.arms if all(a.has_value(axis, target[axis]) for axis in axes)]
 
-        candidates = matching()
-        if wanted["learner"] == START:
+        candidates = find_arms()
+        if target["learner"] == START:
             if head == "last":
                 return None
-            # Neither n nor the log changes how a start answers, though a log sets its temperature.
-            candidates = matching("n") + matching("n", "variant")
-            candidates += [] if head == "temperature" else matching("n", "variant", "flip", "draw")
+            # A starting head's answers don't depend on n or on the log, so a looser match will do.
+            # Its temperature is fitted on one log, however.
+            candidates = find_arms("n") + find_arms("n", "variant")
+            candidates += [] if head == "temperature" else find_arms("n", "variant", "flip", "draw")
         return ContrastTerm(candidates[0], head, term.sign) if candidates else None
 
-    def first_value(self, axis: str) -> object:
-        values = (getattr(arm, axis) for arm in self.arms)
-        return next((value for value in values if value is not None), None)
+    def resolve_value(self, axis: str, value: object) -> object:
+        """Return `value`, or the axis's first value if `value` is "first"."""
+        if value != FIRST:
+            return value
+        return next((v for arm in self.arms if (v := getattr(arm, axis)) is not None), None)
 
-    def required_evaluations(self) -> dict[StudyArm, list[tuple[HeadVariant, str]]]:
-        """For each arm, the heads to evaluate and on which splits."""
-        found: dict[StudyArm, dict[tuple[HeadVariant, str], None]] = {arm: {} for arm in self.arms}
-        for term, split in self._uses():
-            found[term.arm][term.head, split] = None
-        return {arm: list(uses) for arm, uses in found.items()}
-
-    def _uses(self) -> Iterator[tuple[ContrastTerm, str]]:
+    def list_required_evaluations(self) -> dict[StudyArm, list[tuple[HeadVariant, str]]]:
+        """Return, for each arm, the (head, split) pairs that the tables need."""
+        pairs: dict[StudyArm, list[tuple[HeadVariant, str]]] = {arm: [] for arm in self.arms}
         for table in self.study.tables:
-            for arm in self.rows(table):
+            for arm in self.list_rows(table):
                 if table.rewards_on:
-                    yield ContrastTerm(arm, "selected"), table.rewards_on
+                    pairs[arm].append(("selected", table.rewards_on))
                 for column in table.columns:
-                    for split in self.splits(column):
-                        yield from ((term, split) for term in self.terms(arm, column))
+                    for split, term in product(
+                        self.list_splits(column), self.list_terms(arm, column)
+                    ):
+                        pairs[term.arm].append((term.head, split))
+        return {arm: list(dict.fromkeys(pairs[arm])) for arm in self.arms}

@@ -1,6 +1,12 @@
-"""Threads that take turns: one runs at a time, and gives way only while it waits for a cluster.
+"""Runs a sweep's cells in threads, of which only one executes at a time.
 
-So the code that they run needn't be safe for threads, as torch's global generator isn't.
+A cell calls `train`, `correct`, `simulate` and `evaluate`, which send tasks to Ray from deep in
+their call stacks, and a later task depends on an earlier one's result. The tasks therefore can't be
+listed in advance. Instead each cell gets a thread, which blocks until its task returns, so that
+several cells can have a task on the cluster at once.
+
+That code isn't thread-safe: it seeds torch's global generator, for example. So a thread must hold
+one shared lock (its turn) to execute, and releases the lock only while it waits.
 """
 
 from collections import defaultdict
@@ -15,38 +21,38 @@ T = TypeVar("T")
 
 class ThreadScheduler:
     def __init__(self) -> None:
-        self._turn, self._shared = Lock(), False
-        self._subjects: defaultdict[Hashable, Lock] = defaultdict(Lock)
+        self._turn = Lock()
+        self._key_locks: defaultdict[Hashable, Lock] = defaultdict(Lock)
         self.stopping = Event()
-        """Set after Ctrl-C, which only the main thread hears."""
+        """Tells the threads to stop, since only the main thread receives Ctrl-C."""
 
-    def run_all(self, work: Callable[[T], None], items: Iterable[T], at_once: int) -> None:
-        def in_turn(item: T) -> None:
+    def run_all(self, work: Callable[[T], None], items: Iterable[T], max_threads: int) -> None:
+        """Call `work` on every item, and return when all of the calls have finished."""
+
+        def run_in_turn(item: T) -> None:
             with self._turn:
                 if not self.stopping.is_set():
                     work(item)
 
-        self._shared = True
-        with ThreadPoolExecutor(at_once) as threads:
+        with ThreadPoolExecutor(max_threads) as threads:
             try:
-                list(threads.map(in_turn, items))
+                list(threads.map(run_in_turn, items))
             finally:
                 self.stopping.set()
 
     @contextmanager
     def yield_turn(self) -> Iterator[None]:
-        if self._shared:
-            self._turn.release()
+        """Let other threads execute while this one waits. Only `run_all`'s threads may call it."""
+        self._turn.release()
         try:
             yield
         finally:
-            if self._shared:
-                self._turn.acquire()
+            self._turn.acquire()
 
     @contextmanager
-    def lock_key(self, subject: Hashable) -> Iterator[None]:
-        """No other thread works on `subject` meanwhile, even while this one gives way."""
-        if not (lock := self._subjects[subject]).acquire(blocking=False):
+    def lock_key(self, key: Hashable) -> Iterator[None]:
+        """Keep other threads from working on `key`, even while this thread yields its turn."""
+        if not (lock := self._key_locks[key]).acquire(blocking=False):
             with self.yield_turn():
                 lock.acquire()
         try:

@@ -52,7 +52,7 @@ def test_every_log_of_a_data_set_has_the_same_test_questions(simulate, exported)
 
 def test_a_trained_head_logs_more_successes(simulated_workspace, simulate):
     before = simulated_workspace.log_stats().right
-    simulated_workspace.train(name="good")
+    simulated_workspace.train(name="good", learner="caps-brier")
     assert simulate("--n", 400, "--head", "good")["right"] > before + 60
 
 
@@ -68,8 +68,8 @@ def test_the_same_simulation_is_not_made_twice(simulated_workspace, simulate, cl
 
 def test_a_simulation_never_displaces_a_real_log(add_log, cli, cli_json, tickets, tiny_profile):
     add_log("real", [("help", "cards", True)])
-    made = cli("log", "simulate", tickets, "--n", 20, "--profile", tiny_profile)
-    assert "Next: decisiontool train --log tickets" in made.stderr
+    result = cli("log", "simulate", tickets, "--n", 20, "--profile", tiny_profile)
+    assert "Next: decisiontool train --log tickets" in result.stderr
     assert cli_json("log", "stats")["log"] == "real"
 
 

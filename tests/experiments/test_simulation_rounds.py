@@ -7,13 +7,14 @@ def test_rounds_log_with_the_head_of_the_round_before(
     simulated_workspace, tickets, tiny_profile, sql, cli_json
 ):
     flags = ("--n", 400, "--rounds", 4, "--profile", tiny_profile)
-    made = cli_json("log", "simulate", tickets, *flags)
+    flags += ("--set", "train.learner=caps-brier")
+    result = cli_json("log", "simulate", tickets, *flags)
     assert sql(
         "SELECT name, runs.n, count(*) FROM interactions LEFT JOIN runs USING (run_id) "
         "WHERE interactions.log_id = 2 GROUP BY ALL ORDER BY min(seq)"
     ) == [(None, None, 100), *((f"round-{k}", 100 * k, 100) for k in (1, 2, 3))]
-    errors = [each["errors"] for each in made["rounds"]]
-    assert sum(errors) == made["wrong"]
+    errors = [x["errors"] for x in result["rounds"]]
+    assert sum(errors) == result["wrong"]
     assert errors[-1] < errors[0]
     first = "SELECT id, action FROM interactions WHERE log_id = ? ORDER BY seq LIMIT 100"
     assert sql(first, 1) == sql(first, 2)
@@ -21,18 +22,22 @@ def test_rounds_log_with_the_head_of_the_round_before(
 
 
 def test_interrupted_rounds_go_on_to_the_same_result(workspace, tickets, tiny_profile, tmp_path):
-    given = {"n": 150, "rounds": 3, "profile": tiny_profile, "rule": "sharpened"}
+    options = {"n": 150, "rounds": 3, "profile": tiny_profile, "rule": "sharpened"}
+    options["settings"] = {"train.learner": "caps-brier", "train.steps": 5}
 
     def interrupt(event):
         if isinstance(event, Note) and event.text.startswith("Round 2"):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Workspace(workspace.path, on_event=interrupt).simulate(tickets, **given)
+        Workspace(workspace.path, on_event=interrupt).simulate(tickets, **options)
     assert workspace.log_stats().interactions == 100
-    whole = Workspace(tmp_path / "whole")
-    assert workspace.simulate(tickets, **given).rounds == whole.simulate(tickets, **given).rounds
-    hashes = [[run.weights_sha256 for run in each.list_runs()] for each in (workspace, whole)]
+    uninterrupted = Workspace(tmp_path / "whole")
+    assert (
+        workspace.simulate(tickets, **options).rounds
+        == uninterrupted.simulate(tickets, **options).rounds
+    )
+    hashes = [[run.weights_sha256 for run in x.list_runs()] for x in (workspace, uninterrupted)]
     assert hashes[0] == hashes[1]
 
 
@@ -62,4 +67,5 @@ def test_interrupted_rounds_go_on_to_the_same_result(workspace, tickets, tiny_pr
 )
 def test_bad_flags_change_nothing(simulated_workspace, cli, command, words):
     assert words in cli(*command.split(), code=2).stderr
-    assert (len(simulated_workspace.list_logs()), simulated_workspace.list_runs()) == (1, [])
+    assert len(simulated_workspace.list_logs()) == 1
+    assert simulated_workspace.list_runs() == []

@@ -13,13 +13,15 @@ from decisiontool.experiments.table_plan import TablePlan
 from decisiontool.learning.trainer import loop
 
 GRID = '[grid]\nlearner = ["start", "positive-sft", "caps-brier"]\nn = 100\nseed = 0\n'
-WHOLE = """
+SHORT = "settings.train.steps = 2\n" + GRID
+FULL_STUDY = """
 labels = "DATA"
 labels_n = 12
 data = "DATA"
 interactions = 200
 settings.labels.steps = 1
-settings.train.steps = 20
+settings.train.steps = 10
+settings.train.check_every = 5
 
 [grid]
 learner = ["start", "positive-sft", "caps-brier"]
@@ -52,7 +54,7 @@ rewards_on = "test"
 
 @pytest.fixture
 def study(tickets, tiny_default_profile):
-    def write(text=GRID, data=tickets):
+    def write(text=SHORT, data=tickets):
         Path("mine.toml").write_text(f'data = "{data}"\n{text}')
         return "mine.toml"
 
@@ -60,20 +62,20 @@ def study(tickets, tiny_default_profile):
 
 
 @pytest.fixture(scope="session")
-def _swept(tmp_path_factory, tickets, tiny_profile):
+def swept_template(tmp_path_factory, tickets, tiny_profile):
     folder = tmp_path_factory.mktemp("swept")
-    text = WHOLE.replace("DATA", str(tickets)).replace("PROFILE", tiny_profile)
+    text = FULL_STUDY.replace("DATA", str(tickets)).replace("PROFILE", tiny_profile)
     (folder / "whole.toml").write_text(text)
     return folder, Workspace(folder / "workspace").sweep(folder / "whole.toml")
 
 
-class TestAWholeStudy:
+class TestFullStudy:
     @pytest.fixture
-    def swept(self, _swept, workspace):
-        shutil.copytree(_swept[0] / "workspace", workspace.path)
-        return _swept[1]
+    def swept(self, swept_template, workspace):
+        shutil.copytree(swept_template[0] / "workspace", workspace.path)
+        return swept_template[1]
 
-    def test_it_shares_one_general_head_and_one_log_for_each_flip_rate(self, swept, sql):
+    def test_cells_share_one_general_head_and_one_log_per_flip_rate(self, swept, sql):
         assert (swept.done, swept.failed, len(swept.cells)) == (14, 0, 14)
         assert len({cell.log for cell in swept.cells}) == 2
         ((general,),) = sql("SELECT run_id FROM runs WHERE kind = 'labels'")
@@ -82,14 +84,14 @@ class TestAWholeStudy:
             (general, 12)
         ]
 
-    def test_its_figures_are_those_of_the_commands(self, swept, workspace):
+    def test_figures_match_compare_eval_and_diagnose(self, swept, workspace):
         first, second, third = workspace.report_studies("whole")[0].tables
         rows = {(row.arm.flip, row.arm.learner): row.figures for row in first.rows}
         cells = [c for c in swept.cells if (c.flip, c.learner) == (0.2, "caps-brier")]
         noisy = Workspace(workspace.path, log=cells[0].log)
         names = (f"{k},n=200,from={swept.cells[0].run}" for k in ("caps-brier", "positive-sft"))
         gaps = noisy.compare(*names).metrics
-        accuracy, lead, twice, growth, line = rows[0.2, "caps-brier"]
+        accuracy, lead, double_difference, growth, line = rows[0.2, "caps-brier"]
         assert (accuracy.value, accuracy.min, accuracy.max) == pytest.approx(
             tuple(vars(gaps["accuracy"].first).values())
         )
@@ -99,15 +101,15 @@ class TestAWholeStudy:
         losses = [
             rows[0.2, k][0].value - rows[0, k][0].value for k in ("caps-brier", "positive-sft")
         ]
-        assert twice.value == pytest.approx(losses[0] - losses[1])
+        assert double_difference.value == pytest.approx(losses[0] - losses[1])
         assert line.value == pytest.approx(0.2 + 0.6 * accuracy.value)
         assert rows[0, "caps-brier"][2] is rows[0, "positive-sft"][1] is rows[0, "start"][3] is None
 
         def mean(figure):
             return pytest.approx(sum(figure(cell.run) for cell in cells) / 3)
 
-        def nll_of(head, **given):
-            return noisy.evaluate(head, **given).metrics["nll"].value
+        def nll_of(head, **options):
+            return noisy.evaluate(head, **options).metrics["nll"].value
 
         last, corrected, forgetting = second.rows[0].figures
         assert growth.value == mean(lambda run: noisy.diagnose(run).training.criterion_growth)
@@ -122,11 +124,12 @@ class TestAWholeStudy:
         )
         assert [moved.n for moved in third.rows[0].rewards] == [120] * 4
 
-    def test_its_report_needs_no_weights_and_no_torch(self, swept, workspace, cli, run_program):
+    def test_the_report_needs_no_weights_and_no_torch(self, swept, workspace, cli, run_program):
         before = cli("report", "--study", "whole").stdout
         shutil.rmtree(workspace.path / "runs")
         after = run_program("report", "--study", "all", python=("-X", "importtime"))
-        assert (after.stdout, "[b]Mine" in before) == (before, True)
+        assert "[b]Mine" in before
+        assert after.stdout == before
         assert " torch\n" not in after.stderr
 
     def test_every_format_has_every_figure(self, swept, cli, cli_json, monkeypatch):
@@ -143,12 +146,12 @@ class TestAWholeStudy:
         assert set(narrow.split()) >= {word for word in wide if "─" not in word}
         assert "report --study whole" in cli("report").stderr
 
-    def test_only_what_was_removed_is_made_again(self, swept, _swept, workspace):
+    def test_only_what_was_removed_is_made_again(self, swept, swept_template, workspace):
         gone = swept.cells[1]
         Workspace(workspace.path, log=gone.log).remove_runs(gone.run)
         (report,) = workspace.report_studies()
         assert (report.unfinished, report.tables[0].rows[1].seeds) == (1, [1, 2])
-        again = workspace.sweep(_swept[0] / "whole.toml")
+        again = workspace.sweep(swept_template[0] / "whole.toml")
         assert (again.done, again.skipped, again.cells[1].run) == (1, 13, gone.run)
 
 
@@ -161,31 +164,29 @@ def test_a_dry_run_lists_the_cells_and_changes_nothing(study, cli, workspace):
 def test_studies_share_cells_and_a_changed_setting_makes_new_ones(simulated_workspace, study):
     first = simulated_workspace.sweep(study())
     wider = simulated_workspace.sweep(
-        study(GRID.replace("seed = 0", "seed = [0, 1]")), name="wider"
+        study(SHORT.replace("seed = 0", "seed = [0, 1]")), name="wider"
     )
     assert (first.done, wider.done, wider.skipped) == (3, 2, 3)
-    changed = simulated_workspace.sweep(study(), settings={"train.steps": 2}, dry_run=True)
+    changed = simulated_workspace.sweep(study(), settings={"train.steps": 3}, dry_run=True)
     assert [cell.status for cell in changed.cells] == ["skipped", "pending", "pending"]
     assert [log.name for log in simulated_workspace.list_logs() if log.current] == ["tickets"]
     assert simulated_workspace.report().studies == ["mine", "wider"]
 
 
 def test_a_failed_cell_stops_no_other_and_is_tried_again(study, cli, workspace, monkeypatch):
-    def fit(rows, settings, *more, fit=loop.fit, **named):
-        if settings.profile.recipe.train.learner == "positive-sft":
+    def fit(rows, settings, *args, fit=loop.fit, **kwargs):
+        if settings.profile.config.train.learner == "positive-sft":
             raise RuntimeError("CUDA out of memory")
-        return fit(rows, settings, *more, **named)
+        return fit(rows, settings, *args, **kwargs)
 
     with monkeypatch.context() as patch:
         patch.setattr(loop, "fit", fit)
         cells = json.loads(cli("sweep", study(), "--json", code=1).stdout)["cells"]
     assert [cell["status"] for cell in cells] == ["done", "failed", "done"]
-    assert "A cell failed: RuntimeError: CUDA out" in cli("report", "--study", "mine").stdout
-    assert [cell.status for cell in workspace.sweep(study()).cells] == [
-        "skipped",
-        "done",
-        "skipped",
-    ]
+    assert cells[1]["error"] == "RuntimeError: CUDA out of memory."
+    assert cells[1]["error"] in cli("report", "--study", "mine").stdout
+    retried = workspace.sweep(study())
+    assert [cell.status for cell in retried.cells] == ["skipped", "done", "skipped"]
     assert workspace.report_studies()[0].failures == []
 
 
@@ -194,24 +195,26 @@ def test_a_failed_general_head_is_tried_once_and_fails_only_its_own_cells(
 ):
     tried = []
 
-    def fit(rows, settings, *more, fit=loop.fit, **named):
-        tried.append(settings.profile.recipe.train.seed)
+    def fit(rows, settings, *args, fit=loop.fit, **kwargs):
+        tried.append(settings.profile.config.train.seed)
         if tried[-1] == 0:
             raise RuntimeError("CUDA out of memory")
-        return fit(rows, settings, *more, **named)
+        return fit(rows, settings, *args, **kwargs)
 
     monkeypatch.setattr(loop, "fit", fit)
     grid = '[grid]\nlearner = ["start", "full-sft"]\nseed = [0, 1]'
     Path("arms.toml").write_text(f'labels = "{tickets}"\nlabels_n = 16\n{grid}')
     cells = workspace.sweep("arms.toml", settings={"train.steps": 1, "labels.steps": 1}).cells
-    assert ([cell.status for cell in cells], tried) == (["failed", "done"] * 2, [0, 1, 1])
+    assert [cell.status for cell in cells] == ["failed", "done"] * 2
+    assert tried == [0, 1, 1]
     assert cells[0].error == cells[2].error == "RuntimeError: CUDA out of memory."
 
 
 def test_a_general_head_that_has_seen_the_test_texts_fails_the_gate(study, workspace, tickets):
     swept = workspace.sweep(study(f'labels = "{tickets / "test.csv"}"\n{GRID}'))
     assert [gate.passed for gate in swept.gates] == [True, True, False]
-    assert (swept.gates[2].duplicates[0].shared, swept.done) == (120, 0)
+    assert swept.gates[2].duplicates[0].shared == 120
+    assert swept.done == 0
 
 
 def test_texts_that_the_general_head_shares_can_be_dropped(study, workspace, tickets, sql):
@@ -219,8 +222,9 @@ def test_texts_that_the_general_head_shares_can_be_dropped(study, workspace, tic
     Path("labels.csv").write_text((tickets / "train.csv").read_text() + "\n".join(few).upper())
     head = 'labels = "labels.csv"\ndrop_duplicates = true\ninteractions = 20\n'
     swept = workspace.sweep(study(head + '[grid]\nlearner = "start"'), settings={"labels.steps": 1})
-    ((taught,),) = sql("SELECT count(*) FROM labelled_states")
-    assert (swept.passed, swept.done, taught) == (True, 1, 2 * 500)  # As is, and plain.
+    ((stored_states,),) = sql("SELECT count(*) FROM labelled_states")
+    assert (swept.passed, swept.done) == (True, 1)
+    assert stored_states == 2 * 500  # Each text is stored as it is, and in normalised form.
 
 
 def test_head_settings_reach_the_logger_and_long_states_are_counted(study, workspace, sql, tickets):
@@ -234,7 +238,7 @@ def test_head_settings_reach_the_logger_and_long_states_are_counted(study, works
 
 
 def test_an_interrupted_cell_goes_on_from_its_checkpoint(study, workspace):
-    steps = []
+    steps, path = [], study('[grid]\nlearner = "positive-sft"\nn = 100\nseed = 0')
 
     def interrupt(event):
         if getattr(event, "task", "") == "Training":
@@ -244,8 +248,9 @@ def test_an_interrupted_cell_goes_on_from_its_checkpoint(study, workspace):
 
     workspace.on_event = interrupt
     with pytest.raises(KeyboardInterrupt):
-        workspace.sweep(study())
-    assert (workspace.sweep(study()).done, steps[25]) == (2, 21)
+        workspace.sweep(path)
+    assert workspace.sweep(path).done == 1
+    assert steps[25] == 21
 
 
 def test_a_failed_gate_stops_the_study(study, cli, workspace, tickets):
@@ -253,7 +258,8 @@ def test_a_failed_gate_stops_the_study(study, cli, workspace, tickets):
     with Path("leaky/train.csv").open("a") as file:
         file.write((tickets / "test.csv").read_text().splitlines()[1].upper() + "\n")
     stopped = json.loads(cli("sweep", study(data="leaky"), "--json", code=3).stdout)
-    assert (stopped["passed"], stopped["pending"], workspace.list_logs()) == (False, 3, [])
+    assert (stopped["passed"], stopped["pending"]) == (False, 3)
+    assert workspace.list_logs() == []
     assert workspace.sweep(study("drop_duplicates = true\n" + GRID, "leaky"), dry_run=True).passed
 
 
@@ -299,9 +305,7 @@ def test_a_mistake_in_a_study_is_named_before_anything_runs(study, workspace, te
 def test_the_manuals_study_loads_and_every_key_is_explained():
     manual = (Path(__file__).parents[2] / "docs/research/studies.md").read_text()
     Path("mine.toml").write_text(re.search(r"```toml\n(.*?)```", manual, re.S)[1])
-    assert (
-        len(TablePlan(study_spec.load_study(Path("mine.toml"), {}, {})).required_evaluations()) == 8
-    )
+    assert len(TablePlan(study_spec.load_study(Path("mine.toml"))).list_required_evaluations()) == 8
     tables = (
         study_spec.StudySpec,
         study_spec.GridSpec,
@@ -311,15 +315,15 @@ def test_the_manuals_study_loads_and_every_key_is_explained():
     assert [key for t in tables for key in t.model_fields if f"`{key}`" not in manual] == []
 
 
-def test_the_bundled_studies_are_whole(workspace):
-    names = [each.name for each in workspace.list_studies()]
+def test_every_arm_and_column_of_the_bundled_studies_is_used(workspace):
+    names = [study.name for study in workspace.list_studies()]
     assert names == [
         *("collapse", "emotion", "full-labels", "n-curve", "noise", "off-policy", "scale"),
         *("seeds", "smollm2"),
     ]
     for path in study_spec.list_bundled_studies().values():
-        layout = TablePlan(study_spec.load_study(path, {}, {}))
-        assert all(layout.required_evaluations().values())
-        for table in layout.study.tables:
+        plan = TablePlan(study_spec.load_study(path))
+        assert all(plan.list_required_evaluations().values())
+        for table in plan.study.tables:
             for column in table.columns:
-                assert any(layout.terms(arm, column) for arm in layout.rows(table)), column
+                assert any(plan.list_terms(arm, column) for arm in plan.list_rows(table)), column
