@@ -75,10 +75,8 @@ def demo(
         note(context, "Banking77 didn't load, so this uses the bundled, model-written sample.")
         source = _FALLBACK
         result = simulate(context, DatasetSpec(source), config)
-    note(
-        context,
-        f"The log {result.log!r} has {result.right:,} successes and {result.wrong:,} failures.",
-    )
+    counts = f"{result.right:,} successes and {result.wrong:,} failures"
+    note(context, f"The log {result.log!r} has {counts}.")
     child = context.make_child(result.log)
     names = _train_pair(child)
     evaluated = [evaluate(child, EvaluateConfig(head=name)) for name in (run_lookup.START, *names)]
@@ -167,7 +165,6 @@ def _deploy(context: Context, head: str) -> None:
     )
     # The last few decisions get no outcome, so that some are pending.
     answered = list(zip(replies, rows, strict=True))[: len(rows) - _PENDING]
-    if fixes := [
-        {"id": r["id"], "correction": row.answer} for r, row in answered if "answers" in r
-    ]:
+    fixes = [{"id": r["id"], "correction": row.answer} for r, row in answered if "answers" in r]
+    if fixes:
         log_outcomes(context, fixes)
