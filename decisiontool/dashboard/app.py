@@ -1,4 +1,4 @@
-"""The frame around the views: tabs, the keys that work everywhere, and following the store."""
+"""Defines the dashboard's app, which holds the tabs and the global keys, and polls the store."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -8,13 +8,14 @@ from rich.text import Text
 from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.containers import Container
+from textual.dom import DOMNode
 from textual.screen import ModalScreen, Screen
 from textual.widgets import Footer, Static, Tab, Tabs
 
 from decisiontool.context import Context
 from decisiontool.dashboard.dialogs import HelpDialog, PickDialog
 from decisiontool.dashboard.session import DashboardSession
-from decisiontool.dashboard.view import View, run_in_background
+from decisiontool.dashboard.view import View, run_in_background, show_notice
 from decisiontool.dashboard.views.audit import AuditView
 from decisiontool.dashboard.views.calibration import CalibrationView
 from decisiontool.dashboard.views.log import LogView
@@ -31,7 +32,7 @@ from decisiontool.logs import activity
 from decisiontool.report.pages import comparison
 from decisiontool.training import jobs
 
-_KINDS: tuple[type[View[Any]], ...] = (
+_VIEW_TYPES: tuple[type[View[Any]], ...] = (
     RunsView,
     RiskView,
     ThresholdView,
@@ -41,11 +42,11 @@ _KINDS: tuple[type[View[Any]], ...] = (
     LogView,
     AuditView,
 )
-VIEWS = {kind.TITLE: kind for kind in _KINDS}
+VIEWS = {kind.TITLE: kind for kind in _VIEW_TYPES}
 THEMES = {"dark": "textual-dark", "light": "textual-light"}
 
-_SECONDS_BETWEEN_LOOKS = 1.0
-_EVERYWHERE = "Choose a head in Runs, a threshold in Threshold, and save it there as a policy."
+_POLL_SECONDS = 1.0
+_OVERVIEW = "Choose a head in Runs, a threshold in Threshold, and save it there as a policy."
 
 
 class Dashboard(App[None]):
@@ -57,10 +58,10 @@ class Dashboard(App[None]):
         *(Binding(str(n), f"show('{name}')", name, show=False) for n, name in enumerate(VIEWS, 1)),
         Binding("question_mark", "help", "Help"),
         Binding("q", "quit", "Quit"),
-        Binding("h", "next_head", "Look into the next head", show=False),
+        Binding("h", "next_head", "Focus on the next head", show=False),
         Binding("r", "pick_rows", "Choose the rows that heads are judged on", show=False),
         Binding("l", "pick_log", "Choose the log", show=False),
-        Binding("t", "toggle_dark", "Light or dark", show=False),
+        Binding("t", "toggle_dark", "Switch between light and dark", show=False),
     ]
 
     def __init__(self, context: Context, split: str | None = None, theme: str = "dark") -> None:
@@ -68,8 +69,8 @@ class Dashboard(App[None]):
         self.session = DashboardSession(context, split)
         self.theme, self.animation_level = THEMES[theme], "none"
         self.views: dict[str, View[Any]] = {}
-        self._tab, self._seen = RunsView.TITLE, object()
-        context.on_event = self._hear
+        self._tab, self._change_token = RunsView.TITLE, object()
+        context.on_event = self._show_warning
 
     def compose(self) -> ComposeResult:
         yield Static(id="title")
@@ -82,54 +83,56 @@ class Dashboard(App[None]):
 
     def on_mount(self) -> None:
         self._frame = self.screen
-        self._look()
-        self.set_interval(_SECONDS_BETWEEN_LOOKS, self._look_again)
+        self._poll()
+        self.set_interval(_POLL_SECONDS, self._poll_if_running)
 
-    def _look_again(self) -> None:
+    def _poll_if_running(self) -> None:
         # The timer can still fire while the app shuts down, after its widgets have been removed.
         if self.is_running:
-            self._look()
+            self._poll()
 
     @property
     def view(self) -> View[Any] | None:
         return self.views.get(self._tab)
 
-    def _hear(self, event: Event) -> None:
+    def _show_warning(self, event: Event) -> None:
         if isinstance(event, Caution):
-            self.notify(escape_controls(event.text), severity="warning", markup=False, timeout=15)
+            show_notice(self, event.text, "warning")
 
-    def _look(self) -> None:
-        """Neither of these opens the store, which is read again only once it has changed."""
+    def _poll(self) -> None:
+        """Show the progress of running trainings, and reload the board if the store has changed.
+
+        Neither check opens the store, so polling never blocks another process.
+        """
         context, log = self.session.context, self.session.board.log if self.session.board else None
-        lines = [comparison.format_progress(each, log) for each in jobs.list_running_jobs(context)]
+        lines = [comparison.format_progress(job, log) for job in jobs.list_running_jobs(context)]
         banner = self._frame.query_one("#training", Static)
         if lines or banner.display:
             banner.display = bool(lines)
             banner.update(Text("\n".join(map(escape_controls, lines[:3]))))
         busy = any(not worker.is_finished for worker in self.workers)
-        if not busy and (version := activity.get_change_token(context)) != self._seen:
-            self._seen = version
-            self._read()
+        if not busy and (version := activity.get_change_token(context)) != self._change_token:
+            self._change_token = version
+            self._load_board()
 
-    def _read(self) -> None:
+    def _load_board(self) -> None:
         work = partial(leaderboard.load_leaderboard, self.session.context, self.session.split)
-        run_in_background(self, "board", work, self._adopt, self._failed)
+        run_in_background(
+            self, "board", work, self._show_board, partial(show_notice, self, severity="error")
+        )
 
-    def _adopt(self, found: Leaderboard) -> None:
-        changed = found != self.session.board
-        self.session.set_board(found)
-        self._frame.query_one("#title", Static).update(_title(found))
+    def _show_board(self, board: Leaderboard) -> None:
+        changed = board != self.session.board
+        self.session.set_board(board)
+        self._frame.query_one("#title", Static).update(_format_title(board))
         if self.view and (changed or self.view.RELOADS_ON_WRITE):
             self.view.reload()
-
-    def _failed(self, why: str) -> None:
-        self.notify(escape_controls(why), severity="error", markup=False, timeout=15)
 
     async def on_tabs_tab_activated(self, event: Tabs.TabActivated) -> None:
         await self.action_show(event.tabs.active)
 
     async def action_show(self, name: str) -> None:
-        """A view is made when it is first opened, which keeps the start quick."""
+        """Switch to a tab. Its view is created on first use, which keeps start-up quick."""
         if name == self._tab and self.view:
             return
         self._tab = self._frame.query_one(Tabs).active = name
@@ -153,10 +156,10 @@ class Dashboard(App[None]):
         def picked(split: str | None) -> None:
             if split is not None:
                 self.session.split = split
-                self._read()
+                self._load_board()
 
-        if (found := self.session.board) and found.splits:
-            self.push_screen(PickDialog("Judge the heads on", found.splits, found.split), picked)
+        if (board := self.session.board) and board.splits:
+            self.push_screen(PickDialog("Judge the heads on", board.splits, board.split), picked)
 
     def action_pick_log(self) -> None:
         async def picked(name: str | None) -> None:
@@ -165,40 +168,44 @@ class Dashboard(App[None]):
                 await self._frame.query_one("#views").remove_children()
                 self.views.clear()
                 await self.action_show(self._tab)
-                self._read()
+                self._load_board()
 
-        if (found := self.session.board) and found.log:
-            self.push_screen(PickDialog("Log", found.logs, found.log.name), picked)
+        if (board := self.session.board) and board.log:
+            self.push_screen(PickDialog("Log", board.logs, board.log.name), picked)
 
     def action_help(self) -> None:
         order = sorted(VIEWS.values(), key=lambda kind: self._tab != kind.TITLE)
-        own = [(kind.TITLE, kind.ABOUT, self._keys(kind.BINDINGS)) for kind in order]
-        shared = [(f"1 to {len(VIEWS)}", "Go to a tab"), ("tab", "The next pane")]
-        shared += [*self._keys(self.BINDINGS[len(VIEWS) :]), ("^p", "The command palette")]
-        self.push_screen(HelpDialog([own[0], ("Everywhere", _EVERYWHERE, shared), *own[1:]]))
+        sections = [(kind.TITLE, kind.ABOUT, self._describe_keys(kind.BINDINGS)) for kind in order]
+        shared = [(f"1 to {len(VIEWS)}", "Go to a tab"), ("tab", "Go to the next pane")]
+        shared += [
+            *self._describe_keys(self.BINDINGS[len(VIEWS) :]),
+            ("^p", "Open the command palette"),
+        ]
+        self.push_screen(
+            HelpDialog([sections[0], ("Everywhere", _OVERVIEW, shared), *sections[1:]])
+        )
 
-    def _keys(self, bindings: Sequence[BindingType]) -> list[tuple[str, str]]:
-        own = Binding.make_bindings(bindings)
-        return [(self.get_key_display(each), each.tooltip or each.description) for each in own]
+    def _describe_keys(self, bindings: Sequence[BindingType]) -> list[tuple[str, str]]:
+        keys = Binding.make_bindings(bindings)
+        return [(self.get_key_display(key), key.tooltip or key.description) for key in keys]
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
+        def from_bindings(node: DOMNode, keys: Sequence[BindingType]) -> Iterable[SystemCommand]:
+            for key in Binding.make_bindings(keys):
+                run = partial(self.run_action, key.action, node)
+                hint = f"Key: {self.get_key_display(key)}"
+                yield SystemCommand(key.tooltip or key.description, hint, run)
+
         if (view := self.view) and view.data is not None:
-            for each in Binding.make_bindings(view.BINDINGS):
-                run = partial(self.run_action, each.action, view)
-                yield SystemCommand(
-                    each.tooltip or each.description, f"Key: {self.get_key_display(each)}", run
-                )
+            yield from from_bindings(view, view.BINDINGS)
         for name, kind in VIEWS.items():
-            yield SystemCommand(
-                f"Go to {name}", kind.ABOUT.partition(". ")[0], partial(self.action_show, name)
-            )
-        for each in Binding.make_bindings(self.BINDINGS[len(VIEWS) :]):
-            run = partial(self.run_action, each.action)
-            yield SystemCommand(each.description, f"Key: {self.get_key_display(each)}", run)
+            summary = kind.ABOUT.partition(". ")[0]
+            yield SystemCommand(f"Go to {name}", summary, partial(self.action_show, name))
+        yield from from_bindings(self, self.BINDINGS[len(VIEWS) :])
 
 
-def _title(found: Leaderboard) -> Text:
+def _format_title(board: Leaderboard) -> Text:
     title = Text("decisiontool", "bold")
-    for name, value in comparison.list_title_fields(found):
+    for name, value in comparison.list_title_fields(board):
         title.append_text(Text.assemble("  ", (f"{name} ", "dim"), escape_controls(value)))
     return title

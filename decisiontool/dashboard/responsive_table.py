@@ -1,4 +1,4 @@
-"""A table that fits its width, and shows every cell as text."""
+"""Defines a table that fits the available width, and never reads a cell as markup."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,27 +14,26 @@ from decisiontool.escaping import escape_controls, truncate_line
 from decisiontool.report.blocks import Table
 from decisiontool.report.render import terminal
 
-_LEAST_FLEXIBLE = 24
-
 
 class ResponsiveTable(DataTable[Text], inherit_bindings=False):
-    # Left and right are left to the view, since nothing ever needs scrolling sideways.
+    # The table never scrolls sideways, so the view gets the left and right keys.
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(keys, action, show=False)
-        for keys, action in {
-            **{"enter": "select_cursor", "up,k": "cursor_up", "down,j": "cursor_down"},
-            **{"pageup": "page_up", "pagedown": "page_down"},
-            **{"home": "scroll_top", "end": "scroll_bottom"},
-        }.items()
+        Binding("enter", "select_cursor", show=False),
+        Binding("up,k", "cursor_up", show=False),
+        Binding("down,j", "cursor_down", show=False),
+        Binding("pageup", "page_up", show=False),
+        Binding("pagedown", "page_down", show=False),
+        Binding("home", "scroll_top", show=False),
+        Binding("end", "scroll_bottom", show=False),
     ]
 
     def __init__(
-        self, id: str, *, flexible: int = 0, passive: bool = False, least: int = _LEAST_FLEXIBLE
+        self, id: str, *, flexible: int = 0, passive: bool = False, min_width: int = 24
     ) -> None:
-        """The `flexible` column is cut to about `least` before another is dropped."""
+        """Column `flexible` shrinks to about `min_width` before any other column is dropped."""
         super().__init__(id=id, cursor_type="none" if passive else "row")
         self._flexible = flexible
-        self._least = least
+        self._min_width = min_width
         self._table: Table | None = None
         self._keys: list[str] = []
         self._colours: Sequence[str] = ()
@@ -42,42 +41,45 @@ class ResponsiveTable(DataTable[Text], inherit_bindings=False):
 
     @property
     def selected_key(self) -> str | None:
-        """Of the row under the cursor."""
+        """The key of the row under the cursor."""
         return self._keys[self.cursor_row] if self.cursor_row < len(self._keys) else None
 
     def fill(
         self,
         table: Table,
         keys: Sequence[str] | None = None,
-        at: str | None = None,
+        select: str | None = None,
         colours: Sequence[str] = (),
     ) -> None:
-        """The cursor goes to the key `at`, or stays on its own. `colours` are for the marks."""
-        at = self.selected_key if at is None else at
+        """Replace the rows, and put the cursor on the key `select`, or by default on the same key.
+
+        `colours` styles the first column of each row.
+        """
+        select = self.selected_key if select is None else select
         self._table, self._keys = table, list(keys or map(str, range(len(table.rows))))
         self._colours = colours
         if table.title:
             self.border_title = Text(escape_controls(table.title))
-        self._draw(self._keys.index(at) if at in self._keys else 0)
+        self._draw(self._keys.index(select) if select in self._keys else 0)
 
     def on_resize(self, event: Resize) -> None:
-        if self._room != self._width:
+        if self._usable_width != self._width:
             self._draw(self.cursor_row)
 
     @property
-    def _room(self) -> int:
+    def _usable_width(self) -> int:
         return self.content_size.width - self.styles.scrollbar_size_vertical - 2
 
     def _draw(self, cursor: int) -> None:
         if self._table is None:
             return
-        self._width, table, flexible = self._room, self._table, self._flexible
+        self._width, table, flexible = self._usable_width, self._table, self._flexible
         room = self._width if self._width > 0 else self.app.size.width
-        whole = [row[flexible].text for row in table.cells]
-        least = min(room * 2 // 5, self._least + room // 12)
+        full_texts = [row[flexible].text for row in table.cells]
+        min_width = min(room * 2 // 5, self._min_width + room // 12)
         rows = [
-            [*row[:flexible], truncate_line(text, least), *row[flexible + 1 :]]
-            for row, text in zip(table.rows, whole, strict=True)
+            [*row[:flexible], truncate_line(text, min_width), *row[flexible + 1 :]]
+            for row, text in zip(table.rows, full_texts, strict=True)
         ]
         columns = terminal.fit_columns(replace(table, rows=rows), room)
         widths = {
@@ -85,12 +87,12 @@ class ResponsiveTable(DataTable[Text], inherit_bindings=False):
             for i, texts in columns.items()
         }
         spare = room + 2 - sum(width + 2 for width in widths.values())
-        most = max(widths[flexible] + spare, 6)
-        columns[flexible] = [Text(truncate_line(text, most)) for text in whole]
+        max_width = max(widths[flexible] + spare, 6)
+        columns[flexible] = [Text(truncate_line(text, max_width)) for text in full_texts]
         for text in columns[flexible]:
-            text.truncate(most, overflow="ellipsis")  # Wide characters take two cells.
+            text.truncate(max_width, overflow="ellipsis")  # Wide characters take two cells.
         longest = max((text.cell_len for text in columns[flexible]), default=0)
-        widths[flexible] = min(most, max(longest, cell_len(table.columns[flexible].title)))
+        widths[flexible] = min(max_width, max(longest, cell_len(table.columns[flexible].title)))
         for text, colour in zip(columns[0], self._colours, strict=False):
             text.stylize(colour)
         top = self.scroll_y

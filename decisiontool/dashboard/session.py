@@ -1,4 +1,4 @@
-"""What the views share: the workspace, the heads that are picked, and what was read so far."""
+"""Holds the state that the views share: the workspace, the chosen heads and cached data."""
 
 import sys
 from collections.abc import Callable
@@ -17,45 +17,42 @@ T = TypeVar("T")
 
 MAX_MARKED = 6
 
-_SECONDS_PER_TRY = 0.2
-_SECONDS_PER_TURN = 0.0002
+_LOCK_TIMEOUT_SECONDS = 0.2
+_THREAD_SWITCH_SECONDS = 0.0002
 
 
 class WorkCancelledError(Exception):
-    """Nobody wants the result any more."""
+    """The worker was cancelled before it got a result."""
 
 
 class DashboardSession:
     def __init__(self, context: Context, split: str | None) -> None:
-        context.flushes_inbox, context.lock_timeout = False, _SECONDS_PER_TRY
-        # After each query, a thread that holds the store waits this long for the one that draws.
-        sys.setswitchinterval(_SECONDS_PER_TURN)
+        context.flushes_inbox, context.lock_timeout = False, _LOCK_TIMEOUT_SECONDS
+        # After each query, a worker that holds the store waits up to this long to get the GIL back
+        # from the UI thread, so a short interval releases the store sooner.
+        sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
         self.context, self.split = context, split
         self.board: Leaderboard | None = None
         self.marked: list[str] = []
         self.current: str | None = None
         self.proposed_threshold: float | None = None
-        """A threshold that one view hands to another."""
-        self._evaluations: dict[str, Evaluation] = {}
-        self._shape = lru_cache(64)(
-            lambda key: inspection.load_curves(context, self._evaluations[key])
-        )
-        self._rows = lru_cache(8)(
-            lambda key: inspection.load_records(context, self._evaluations[key])
-        )
+        """The threshold that the Risk tab passes to the Threshold tab."""
+        by_id: dict[str, Evaluation] = {}
+        self._evaluations = by_id
+        self._curves = lru_cache(64)(lambda key: inspection.load_curves(context, by_id[key]))
+        self._records = lru_cache(8)(lambda key: inspection.load_records(context, by_id[key]))
 
     def switch_log(self, log: str) -> None:
         self.context.log, self.board, self.current, self.marked = log, None, None, []
 
     def set_board(self, board: Leaderboard) -> None:
         self.board = board
-        # Another process may change the current log, but not the one that is on the screen.
+        # Keep showing this log, even if another process makes a different log the current one.
         self.context.log = board.log.name if board.log else None
         self.marked = [name for name in self.marked if name in board.entries]
         if self.current not in board.entries:
-            self.current = next(
-                (e.name for e in board.best_entries(1)), next(iter(board.entries), None)
-            )
+            best = (entry.name for entry in board.best_entries(1))
+            self.current = next(best, next(iter(board.entries), None))
 
     @property
     def shown_heads(self) -> list[LeaderboardEntry]:
@@ -65,7 +62,7 @@ class DashboardSession:
 
     @property
     def titles(self) -> list[str]:
-        """In the order that gives each head the same marker in every plot."""
+        """The shown heads' titles, in an order that gives a head the same marker in every plot."""
         return [entry.title for entry in self.shown_heads]
 
     def load_all_curves(self) -> dict[str, EvaluationCurves]:
@@ -77,32 +74,34 @@ class DashboardSession:
 
     @property
     def focused_head(self) -> LeaderboardEntry | None:
-        """The one that a view looks into, where it can't show them all."""
-        judged = self.evaluated_heads
-        return next((e for e in judged if e.name == self.current), judged[0] if judged else None)
+        """The head to show in a view that has room for only one."""
+        evaluated = self.evaluated_heads
+        return next(
+            (e for e in evaluated if e.name == self.current), evaluated[0] if evaluated else None
+        )
 
     def focus_next(self) -> None:
-        """Among the marked heads, or else among all that were judged."""
-        every = self.board.entries.values() if self.board else ()
-        names = [e.name for e in (self.evaluated_heads if self.marked else every) if e.evaluation]
-        now = self.focused_head.name if self.focused_head else None
+        """Focus on the next marked head, or with none marked, on the next evaluated head."""
+        entries = self.board.entries.values() if self.board else ()
+        names = [e.name for e in (self.evaluated_heads if self.marked else entries) if e.evaluation]
+        focused = self.focused_head.name if self.focused_head else None
         if names:
-            self.current = names[(names.index(now) + 1) % len(names) if now in names else 0]
+            self.current = names[(names.index(focused) + 1) % len(names) if focused in names else 0]
 
     def load_curves(self, entry: LeaderboardEntry) -> EvaluationCurves:
-        return self._shape(self._key(entry))
+        return self._curves(self._register(entry))
 
     def load_records(self, entry: LeaderboardEntry) -> EvaluationRecords:
-        return self._rows(self._key(entry))
+        return self._records(self._register(entry))
 
-    def _key(self, entry: LeaderboardEntry) -> str:
+    def _register(self, entry: LeaderboardEntry) -> str:
         assert entry.evaluation is not None
         self._evaluations[entry.evaluation.evaluation_id] = entry.evaluation
         return entry.evaluation.evaluation_id
 
 
 def retry_while_busy(work: Callable[[], T]) -> T:
-    """In a worker: try until the store is free. Short tries let the dashboard quit at once."""
+    """Retry `work` in a worker until the store is free. Short tries let the app quit at once."""
     worker = get_current_worker()
     while not worker.is_cancelled:
         try:

@@ -1,4 +1,4 @@
-"""A threshold's slider."""
+"""Defines the slider that sets a threshold with the mouse."""
 
 import bisect
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from textual.message import Message
 from textual.reactive import reactive
 from textual.widget import Widget
 
-from decisiontool.policies.manual_thresholds import THRESHOLD_STEPS, step_threshold
+from decisiontool.policies.manual_thresholds import THRESHOLD_STEPS, get_step, step_threshold
 
 _LEFT, _RIGHT = "defer \u25c2 ", " \u25b8 act"
 
@@ -28,9 +28,9 @@ class Slider(Widget):
         return max(self.size.width - len(_LEFT + _RIGHT), 2)
 
     def render(self) -> Text:
-        rung = min(bisect.bisect_left(THRESHOLD_STEPS, self.value), len(THRESHOLD_STEPS) - 1)
-        place = round(rung / (len(THRESHOLD_STEPS) - 1) * (self._length - 1))
-        track = ("\u254c" * place, "dim"), ("\u2588", "bold"), "\u2501" * (self._length - place - 1)
+        step = min(bisect.bisect_left(THRESHOLD_STEPS, self.value), len(THRESHOLD_STEPS) - 1)
+        knob = round(step / (len(THRESHOLD_STEPS) - 1) * (self._length - 1))
+        track = ("\u254c" * knob, "dim"), ("\u2588", "bold"), "\u2501" * (self._length - knob - 1)
         return Text.assemble((_LEFT, "dim"), *track, _RIGHT)
 
     def on_mouse_down(self, event: MouseDown) -> None:
@@ -52,6 +52,4 @@ class Slider(Widget):
 
     def _move_to(self, column: int) -> None:
         share = (column - self.content_region.x - len(_LEFT)) / (self._length - 1)
-        self.post_message(
-            self.Moved(THRESHOLD_STEPS[round(min(max(share, 0), 1) * (len(THRESHOLD_STEPS) - 1))])
-        )
+        self.post_message(self.Moved(get_step(share * (len(THRESHOLD_STEPS) - 1))))

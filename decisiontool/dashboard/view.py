@@ -1,4 +1,4 @@
-"""What every tab does alike: read in a thread, then show, or else say what would fill it."""
+"""Defines the base classes of the tabs, which load their data in a thread and then show it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -9,50 +9,62 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Container, Vertical
 from textual.dom import DOMNode
+from textual.notifications import SeverityLevel
 from textual.widget import Widget
-from textual.widgets import Static
+from textual.widgets import Input, Static
 from textual.worker import get_current_worker
 
+from decisiontool.dashboard.responsive_table import ResponsiveTable
 from decisiontool.dashboard.session import DashboardSession, WorkCancelledError, retry_while_busy
 from decisiontool.errors import DecisionToolError, shorten_error
 from decisiontool.escaping import escape_controls
+from decisiontool.evaluation.comparison.leaderboard import Leaderboard, LeaderboardEntry
 from decisiontool.report import hints
+from decisiontool_store.logs import Log
 
 Data = TypeVar("Data")
 
 
 class NothingToShowError(Exception):
-    """Its text names the command that would change that."""
+    """A view has no data. The message names the command that would produce some."""
 
 
 def run_in_background(
     node: DOMNode,
     group: str,
     work: Callable[[], Data],
-    done: Callable[[Data], object],
-    failed: Callable[[str], object],
+    on_done: Callable[[Data], object],
+    on_error: Callable[[str], object],
 ) -> None:
-    """A later call for the same node and group takes this one's place."""
+    """Run `work` in a thread, and pass its result or error message to a callback in the UI thread.
+
+    A later call with the same node and group cancels this one.
+    """
     app = node.app
 
     def run() -> None:
         worker = get_current_worker()
         try:
-            then = partial(done, retry_while_busy(work))
+            callback = partial(on_done, retry_while_busy(work))
         except WorkCancelledError:
             return
         except (DecisionToolError, NothingToShowError) as error:
-            then = partial(failed, str(error))
-        except Exception as error:  # One view that can't be read shouldn't end the others.
-            then = partial(failed, f"Can't read this: {shorten_error(error)}.")
+            callback = partial(on_error, str(error))
+        except Exception as error:  # A failure in one view shouldn't close the dashboard.
+            callback = partial(on_error, f"This view can't be loaded: {shorten_error(error)}.")
         if not worker.is_cancelled:
-            app.call_later(lambda: None if worker.is_cancelled else then())
+            app.call_later(lambda: None if worker.is_cancelled else callback())
 
     node.run_worker(run, group=group, exclusive=True, thread=True)
 
 
+def show_notice(node: DOMNode, text: str, severity: SeverityLevel, title: str = "") -> None:
+    """Show a notification whose text is never read as markup."""
+    node.app.notify(escape_controls(text), title=title, severity=severity, markup=False, timeout=15)
+
+
 def build_fact_grid(rows: Iterable[Sequence[str]]) -> Table:
-    """Names beside their values, which wrap."""
+    """Lay out names beside their values, wrapping long values."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim")
     table.add_column(overflow="fold")
@@ -62,7 +74,7 @@ def build_fact_grid(rows: Iterable[Sequence[str]]) -> Table:
 
 
 def highlight_commands(text: str, *, apart: bool = False) -> Text:
-    """What stands in backticks is a command. `apart` gives each a line of its own."""
+    """Show the commands in backticks in bold. `apart` puts each on a line of its own."""
     parts = escape_controls(text).split("`")
     if apart:
         parts = [
@@ -76,11 +88,11 @@ def highlight_commands(text: str, *, apart: bool = False) -> Text:
 class View(Container, Generic[Data], can_focus=True):
     TITLE: ClassVar[str]
     ABOUT: ClassVar[str]
-    """For the help screen and the command palette."""
+    """The description on the help screen and in the command palette."""
     FOCUS: ClassVar[str | None] = None
-    """The selector of the widget that takes the keys."""
+    """The selector of the widget that gets the focus."""
     RELOADS_ON_WRITE: ClassVar[bool] = False
-    """Whether any write to the store may change it, and not only one to heads or policies."""
+    """Whether to reload after any write to the store, and not only when the board changes."""
 
     def __init__(self, session: DashboardSession) -> None:
         super().__init__()
@@ -96,7 +108,7 @@ class View(Container, Generic[Data], can_focus=True):
         raise NotImplementedError
 
     def load_data(self) -> Data:
-        """Runs in a thread, and may read the store."""
+        """Return the view's data. This runs in a thread, and may read the store."""
         raise NotImplementedError
 
     def show_data(self, data: Data) -> None:
@@ -133,18 +145,65 @@ class View(Container, Generic[Data], can_focus=True):
         return self.data is not None
 
     def set_text(self, selector: str, text: Text | Table | str) -> None:
-        """A plain string is shown as it is, and never read as markup."""
+        """Update a text widget. A plain string is never read as markup."""
         shown = Text(escape_controls(text)) if isinstance(text, str) else text
-        self.query_one(selector, Static).update(shown, layout=self._grows(selector))
+        widget = self.query_one(selector, Static)
+        height = widget.styles.height
+        widget.update(shown, layout=height is None or height.is_auto)
 
-    def _grows(self, selector: str) -> bool:
-        height = self.query_one(selector).styles.height
-        return height is None or height.is_auto
+    def get_table(self, id: str) -> ResponsiveTable:
+        return self.query_one(f"#{id}", ResponsiveTable)
+
+    @property
+    def board(self) -> Leaderboard:
+        assert self.session.board is not None  # No view loads data before the board is read.
+        return self.session.board
+
+    def require_log(self) -> Log:
+        if self.board.log is None:
+            raise NothingToShowError(hints.LOG)
+        return self.board.log
 
     def require_heads(self) -> None:
-        board = self.session.board
-        if board is None or not board.entries:
-            raise NothingToShowError(hints.TRAIN if board and board.log else hints.LOG)
-        if not self.session.evaluated_heads:
+        if not self.board.entries:
+            self.require_log()
+            raise NothingToShowError(hints.TRAIN)
+
+    def require_evaluated_head(self) -> LeaderboardEntry:
+        """Return the focused head, or raise `NothingToShowError` if no shown head has results."""
+        self.require_heads()
+        if (entry := self.session.focused_head) is None:
             name = self.session.shown_heads[0].name if self.session.shown_heads else "This head"
             raise NothingToShowError(f"{name} has no results on these rows. {hints.EVALUATE}")
+        return entry
+
+
+class SearchView(View[Data]):
+    """A view with a search box, and a second pane that a narrow screen shows only on request."""
+
+    @property
+    def search_text(self) -> str:
+        return self.query_one(Input).value
+
+    def on_input_submitted(self) -> None:
+        self.focus_main()
+
+    def action_search(self) -> None:
+        self.remove_class("other").add_class("filtered")
+        self.query_one(Input).focus()
+
+    def action_clear(self) -> None:
+        self.query_one(Input).value = ""
+        self.remove_class("filtered")
+        self.focus_main()
+
+    def toggle_pane(self, selector: str) -> None:
+        """Switch between the main pane and the second pane, which `selector` names."""
+        if self.has_class("other"):
+            self.focus_main()
+        else:
+            self.add_class("other").query_one(selector).focus()
+
+    def focus_main(self) -> None:
+        self.remove_class("other")
+        super().focus_main()

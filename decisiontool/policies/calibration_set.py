@@ -1,7 +1,7 @@
-"""The rows that a policy is fitted on, and whatever keeps its guarantee from being exact."""
+"""Gathers the rows that a policy is fitted on, and the reasons why its guarantee is not exact."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
@@ -36,11 +36,12 @@ from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
 
-# Rows that allow an exact guarantee are used alone if they are this share of all, or this many.
-_ENOUGH_SHARE, _ENOUGH = 0.25, 1000
-_MANY_COPIES = 0.2
+# Rows that allow an exact guarantee are used alone if they reach this share or this count.
+_ENOUGH_SHARE, _ENOUGH_ROWS = 0.25, 1000
+# A larger share of repeated rows gets a warning.
+_MAX_REPEAT_SHARE = 0.2
 
-_ELSEWHERE = "The head was made elsewhere, so it may have been trained on these rows."
+_IMPORTED_REASON = "The head was made elsewhere, so it may have been trained on these rows."
 
 
 @dataclass(frozen=True)
@@ -58,69 +59,85 @@ class FitProblem:
 
     @property
     def min_rows(self) -> int:
-        """With fewer rows than this, no threshold could qualify."""
+        """The smallest number of rows with which a threshold could qualify."""
         if isinstance(self.target, RiskTarget):
             return risk_control.min_rows_needed(self.target.max_risk, 1 - self.target.confidence)
         return 1
 
-    def is_met_by(self, clean: int, every: int) -> bool:
-        enough = max(self.min_rows, min(_ENOUGH, _ENOUGH_SHARE * every))
-        return clean > 0 and (self.exact or clean >= min(enough, every))
+    def is_enough(self, exact_rows: int, total: int) -> bool:
+        """Return whether to fit only on the `exact_rows` rows that allow an exact guarantee."""
+        needed = max(self.min_rows, min(_ENOUGH_ROWS, _ENOUGH_SHARE * total))
+        return exact_rows > 0 and (self.exact or exact_rows >= min(needed, total))
+
+    def covers(self, catalog: OptionCatalog, row: FieldRow) -> bool:
+        """Return whether the row asks the question to fit, and offers more than one option."""
+        return self.question in (None, row.question) and len(catalog.build_field(row).keys) > 1
 
 
 @dataclass(frozen=True)
 class CalibrationSet:
+    """The graded rows that thresholds are fitted on, with the name and hash of their source."""
+
     graded: GradedCases
     name: str
     sha256: str
     reasons: list[str]
     """Why a guarantee from these rows is only an estimate. Empty if it is exact."""
-    channel: FlipRates = NO_FLIPS
-    remarks: list[str] = field(default_factory=list)
+    warnings: list[str]
+    flip_rates: FlipRates = NO_FLIPS
 
 
 def build_from_labels(
     context: Context, log: logs.Log, problem: FitProblem, labelled: LabelledSplit
 ) -> CalibrationSet:
+    """Grade the head's answers on the labelled rows that didn't train it."""
     run = problem.run
     with begin_read(context) as db:
-        catalogue, foreign = OptionCatalog.load(db, log.log_id), _made_elsewhere(db, run)
+        catalog, imported = OptionCatalog.load(db, log.log_id), _is_imported(db, run)
     seen = heads.find_seen_states(context, run, [row.state for row in labelled.rows])
-    asked = [row for row in labelled.rows if _is_asked(problem, catalogue, row)]
-    rows = [row for row in asked if not seen.get(row.state)]
-    if len(rows) < len(asked):
-        note(context, f"Leaving out {format_count(len(asked) - len(rows), 'row')} that trained it.")
-    clean = [row for row in rows if row.state not in seen]
-    rows = clean if problem.is_met_by(len(clean), len(rows)) or problem.exact else rows
+    relevant = [row for row in labelled.rows if problem.covers(catalog, row)]
+    rows = [row for row in relevant if not seen.get(row.state)]
+    if dropped := len(relevant) - len(rows):
+        note(context, f"Leaving out {format_count(dropped, 'row')} that trained {run.name}.")
+    unseen = [row for row in rows if row.state not in seen]
+    if problem.exact or problem.is_enough(len(unseen), len(rows)):
+        rows = unseen
     if not rows:
-        raise InputError(f"{labelled.name} has no row that can judge {run.name}. Name others.")
+        raise InputError(
+            f"{labelled.name} has no row that can judge {run.name}. Name other labelled rows."
+        )
     head = heads.load_predictor(context, HeadRef(run))
-    grouped = heads.drop_overlong_records(head, catalogue.group_rows(rows))
-    cases = routing_cases.build_cases(head.predict(grouped.records))
+    grouped = heads.drop_overlong_records(head, catalog.group_rows(rows))
+    cases = _build_cases(problem, head, head.predict(grouped.records), grouped.rows)
     gold = [f.keys.index(row.answer) for f, row in zip(grouped.fields, grouped.rows, strict=True)]
     unit = np.unique([row.id for row in grouped.rows], return_inverse=True)[1]
-    cases = _with_auxiliary(problem, head, cases, [row.state for row in grouped.rows])
-    reasons = [_tuned(len(rows) - len(clean))] if len(rows) > len(clean) else []
-    judged = GradedCases.from_labels(cases, np.array(gold), unit)
-    remarks = _about_copies(grouped.rows)
-    reasons += [_ELSEWHERE] * foreign
-    return CalibrationSet(
-        judged, labelled.name, hash_gold_labels(grouped.rows), reasons, NO_FLIPS, remarks
-    )
+    reasons = []
+    if tuned := len(rows) - len(unseen):
+        reasons.append(f"{tuned:,} of the rows also served to tune or calibrate the head.")
+    if imported:
+        reasons.append(_IMPORTED_REASON)
+    graded = GradedCases.from_labels(cases, np.array(gold), unit)
+    sha256, warnings = hash_gold_labels(grouped.rows), _describe_repeats(grouped.rows)
+    return CalibrationSet(graded, labelled.name, sha256, reasons, warnings)
 
 
-def _made_elsewhere(db: Db, run: Run) -> bool:
+def _is_imported(db: Db, run: Run) -> bool:
+    """Return whether the run descends from weights that were trained in another workspace."""
     root = run_lookup.get_lineage(db, run)[-1]
-    own = (each.weights_sha256 for each in runs.list_all(db) if each.kind != RunKind.IMPORT)
-    return root.weights_sha256 not in own
+    local = (r.weights_sha256 for r in runs.list_all(db) if r.kind != RunKind.IMPORT)
+    return root.weights_sha256 not in local
 
 
-def _about_copies(rows: Sequence[FieldRow], trained: Collection[str] = ()) -> list[str]:
-    """Real traffic repeats itself, so copies count. Only the user knows whether these are that."""
+def _describe_repeats(rows: Sequence[FieldRow], trained: Collection[str] = ()) -> list[str]:
+    """Return a warning if many rows repeat another row or a training state.
+
+    Repeats are kept, because real traffic repeats itself too. Only the user can tell whether it
+    does so as often as these rows.
+    """
     new = {
         (row.state, row.asked.question_id, row.label) for row in rows if row.state not in trained
     }
-    if (copies := len(rows) - len(new)) <= _MANY_COPIES * len(rows):
+    if (copies := len(rows) - len(new)) <= _MAX_REPEAT_SHARE * len(rows):
         return []
     return [
         f"{copies:,} of the {len(rows):,} rows repeat another, or one that trained the head. The "
@@ -128,18 +145,14 @@ def _about_copies(rows: Sequence[FieldRow], trained: Collection[str] = ()) -> li
     ]
 
 
-def _is_asked(problem: FitProblem, catalogue: OptionCatalog, row: FieldRow) -> bool:
-    return problem.question in (None, row.question) and len(catalogue.build_field(row).keys) > 1
-
-
-def _with_auxiliary(problem: FitProblem, head: Predictor, cases: Cases, states: list[str]) -> Cases:
+def _build_cases(
+    problem: FitProblem, head: Predictor, predictions: Predictions, rows: Sequence[FieldRow]
+) -> Cases:
+    """Build the cases to route, with auxiliary values if the rules have conditions on them."""
+    cases = routing_cases.build_cases(predictions)
     if not problem.rules.conditions:
         return cases
-    return routing_cases.with_auxiliary(head, cases, [unpack_state(state)[0] for state in states])
-
-
-def _tuned(count: int) -> str:
-    return f"{count:,} of the rows also served to tune or calibrate the head."
+    return routing_cases.with_auxiliary(head, cases, [unpack_state(row.state)[0] for row in rows])
 
 
 @dataclass(frozen=True)
@@ -148,113 +161,119 @@ class _HoldoutRows:
 
     answered: HoldoutPredictions
     replay: OffPolicyRows
-    pending: list[Interaction]
-    unanswered: list[Interaction]
-    """Deferred, and nobody said what was right."""
+    waiting: list[Interaction]
+    """The rows with neither an outcome nor a correction."""
 
-    def only(self, seqs: set[int]) -> "_HoldoutRows":
+    @property
+    def unanswered(self) -> list[Interaction]:
+        """The deferred rows for which nobody gave the right answer."""
+        return [row for row in self.waiting if row.route == "defer"]
+
+    @property
+    def n_pending(self) -> int:
+        return len(self.waiting) - len(self.unanswered)
+
+    def select(self, seqs: set[int]) -> "_HoldoutRows":
         rows: Flags = np.array([row.seq in seqs for row in self.answered.rows])
-        pending, unanswered = (
-            [row for row in each if row.seq in seqs] for each in (self.pending, self.unanswered)
-        )
         answered = self.answered.take(np.flatnonzero(rows))
-        return _HoldoutRows(answered, self.replay.take(rows), pending, unanswered)
+        waiting = [row for row in self.waiting if row.seq in seqs]
+        return _HoldoutRows(answered, self.replay.take(rows), waiting)
 
 
 def build_from_log(
     context: Context,
     log: logs.Log,
     problem: FitProblem,
-    given: flip_spec.FlipSpec | None,
-    asked: Scope | None,
+    flips: flip_spec.FlipSpec | None,
+    row_scope: Scope | None,
 ) -> CalibrationSet:
+    """Grade the head's answers on the logged outcomes that didn't train it.
+
+    If enough of those rows form a fair sample, only they are used, and the guarantee is exact.
+    """
     run = problem.run
     with begin_read(context) as db:
-        exposure, foreign = RowsUsed.read(db, run), _made_elsewhere(db, run)
-        given = label_noise.resolve_rates(db, run, given)
-    scope = filters.resolve_for_learning(context, log, asked, run)
-    history, waiting, untouched, own = _read(context, log, problem, exposure, scope)
-    # Whenever they arrived, only its own decisions here are sure to have come after its training.
-    untouched &= own if foreign else untouched
+        usage, imported = RowsUsed.read(db, run), _is_imported(db, run)
+        flips = label_noise.resolve_rates(db, run, flips)
+    scope = filters.resolve_for_learning(context, log, row_scope, run)
+    history, waiting, untouched, own_decisions = _read_history(context, log, problem, usage, scope)
+    if imported:
+        # Only an imported head's own decisions are sure to be newer than its training.
+        untouched &= own_decisions
     head = heads.load_predictor(context, HeadRef(run))
     answered = holdout.predict_holdout(
-        head, history.catalogue, exposure.drop_trained(history.rows), exposure
+        head, history.catalogue, usage.drop_trained(history.rows), usage
     )
-    channel = label_noise.resolve_noise_model(
-        context, given, history, HeadRef(run), answered
-    ).channel
+    rates = label_noise.resolve_noise_model(context, flips, history, HeadRef(run), answered).channel
     one_right = answered.one_right_violation is None
-    every = _HoldoutRows(
-        answered,
-        OffPolicyRows.from_logits(answered.logits, answered.logged, channel, one_right=one_right),
-        [row for row in waiting if row.route != "defer"],
-        [row for row in waiting if row.route == "defer"],
+    replay = OffPolicyRows.from_logits(answered.logits, answered.logged, rates, one_right=one_right)
+    all_rows = _HoldoutRows(answered, replay, waiting)
+    fair = (
+        _find_fair_sample(all_rows.select(seqs)) for seqs in (untouched, untouched & own_decisions)
     )
-    fair = (_fair_part(every.only(seqs)) for seqs in (untouched, untouched & own))
-    chosen = next((x for x in fair if x and problem.is_met_by(len(x.replay), len(answered))), None)
-    reasons = [] if chosen else _doubts(every, untouched)
+    chosen = next((x for x in fair if x and problem.is_enough(len(x.replay), len(answered))), None)
+    reasons = [] if chosen else _list_inexact_reasons(all_rows, untouched)
     if problem.exact and not chosen:
         raise InputError("No rows of the log allow an exact guarantee.", reasons)
-    rows = chosen or every
+    rows = chosen or all_rows
     if not chosen and not reasons:
         reasons = ["Too few of the rows are a fair sample of the head's own answers."]
-    if reasons and foreign:
-        reasons = [_ELSEWHERE, *reasons]
-    trained = {row.state for row in history.rows if row.seq in exposure.trained}
-    remarks = _about_copies(rows.answered.rows, trained)
+    if reasons and imported:
+        reasons = [_IMPORTED_REASON, *reasons]
+    trained = {row.state for row in history.rows if row.seq in usage.trained}
+    warnings = _describe_repeats(rows.answered.rows, trained)
     if rows.unanswered:
-        remarks.append(
-            f"{format_count(len(rows.unanswered), 'deferred case')} got no answer, and count as wrong. "
-            "`log outcome ID --correction OPTION` gives one."
+        warnings.append(
+            f"{format_count(len(rows.unanswered), 'deferred case')} got no answer, and count as "
+            "wrong. Record the right answers with `log outcome ID --correction OPTION`."
         )
-    judged = _judged(head, history.catalogue, problem, rows)
+    graded = _grade_holdout(head, history.catalogue, problem, rows)
     name = f"the outcomes of the log {log.name}"
-    return CalibrationSet(
-        judged, name, training_rows.hash_interactions(rows.answered.rows), reasons, channel, remarks
-    )
+    sha256 = training_rows.hash_interactions(rows.answered.rows)
+    return CalibrationSet(graded, name, sha256, reasons, warnings, rates)
 
 
-def _read(
-    context: Context, log: logs.Log, problem: FitProblem, exposure: RowsUsed, scope: Scope
+def _read_history(
+    context: Context, log: logs.Log, problem: FitProblem, usage: RowsUsed, scope: Scope
 ) -> tuple[OutcomeHistory, list[Interaction], set[int], set[int]]:
-    """Also the rows with no outcome; the seqs that had no role; and those that the head decided."""
+    """Read the log's rows that the fit may use.
+
+    Returns the rows with outcomes, the rows that still wait for one, the seqs of the rows that had
+    no part in making the head, and the seqs of the rows that the head or a correction of it
+    decided.
+    """
     run = problem.run
     with begin_read(context) as db:
-        cutoff, catalogue = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
+        cutoff, catalog = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
         rows = interactions.read(db, log.log_id, scope, cutoff=cutoff)
         source = run_lookup.get_uncorrected_run(db, run).run_id
-        twins = {
-            r.run_id
-            for r in runs.list_all(db)
-            if r.kind == RunKind.CORRECT and r.parent_id == source
-        }
-    elsewhere = heads.find_seen_states(context, run, [row.state for row in rows], log.log_id)
-    rows = [r for r in rows if _is_asked(problem, catalogue, r) and not elsewhere.get(r.state)]
-    history = OutcomeHistory(
-        log, catalogue, training_rows.select_trainable(rows, catalogue), cutoff
-    )
-    if not exposure.drop_trained(history.rows):
+        corrections = [r for r in runs.list_all(db) if r.kind == RunKind.CORRECT]
+    run_ids = {source, *(r.run_id for r in corrections if r.parent_id == source)}
+    seen = heads.find_seen_states(context, run, [row.state for row in rows], log.log_id)
+    rows = [r for r in rows if problem.covers(catalog, r) and not seen.get(r.state)]
+    history = OutcomeHistory(log, catalog, training_rows.select_trainable(rows, catalog), cutoff)
+    if not usage.drop_trained(history.rows):
         raise InputError(
             f"The log {log.name} has no outcome that {run.name} wasn't trained on. Log some, or "
             "name labels with --data FILE."
         )
-    # An older row that had no role was pending then, so slow outcomes are too common among them.
-    used = max((exposure.trained | exposure.tuned) - exposure.related, default=0)
-    trained = max(exposure.trained - exposure.related, default=0)
-    waiting = (r for r in exposure.drop_trained(rows) if r.outcome is None and r.correction is None)
+    # An older row that the run didn't use was pending at the time, so such rows have too many
+    # slow outcomes to be a fair sample.
+    last_used = max((usage.trained | usage.tuned) - usage.related, default=0)
+    last_trained = max(usage.trained - usage.related, default=0)
+    waiting = (r for r in usage.drop_trained(rows) if r.outcome is None and r.correction is None)
     return (
         history,
-        [catalogue.remap_interaction(row) for row in waiting if row.seq > trained],
-        {row.seq for row in rows if row.seq > used and row.state not in elsewhere}
-        - exposure.related,
-        {row.seq for row in rows if row.run_id in {source, *twins}},
+        [catalog.remap_interaction(row) for row in waiting if row.seq > last_trained],
+        {row.seq for row in rows if row.seq > last_used and row.state not in seen} - usage.related,
+        {row.seq for row in rows if row.run_id in run_ids},
     )
 
 
-def _fair_part(rows: _HoldoutRows) -> _HoldoutRows | None:
-    """Rows that are as good as a random, labelled sample, if these hold one."""
+def _find_fair_sample(rows: _HoldoutRows) -> _HoldoutRows | None:
+    """Return the rows that are as good as a random labelled sample, or None if there are none."""
     replay = rows.replay
-    if not len(replay) or rows.pending or not replay.flip_rates.is_clean or np.ptp(replay.weight):
+    if not len(replay) or rows.n_pending or not replay.flip_rates.is_clean or np.ptp(replay.weight):
         return None
     if any(row.inferred for row in rows.answered.rows):
         return None
@@ -264,57 +283,57 @@ def _fair_part(rows: _HoldoutRows) -> _HoldoutRows | None:
     sizes = rows.answered.sizes
     if not acted.all() or rows.unanswered or not ground_truth.is_agreement_random(replay, sizes):
         return None
-    return rows.only({row.seq for row in compress(rows.answered.rows, replay.agrees)})
+    return rows.select({row.seq for row in compress(rows.answered.rows, replay.agrees)})
 
 
-def _doubts(rows: _HoldoutRows, untouched: set[int]) -> list[str]:
-    replay, found = rows.replay, []
+def _list_inexact_reasons(rows: _HoldoutRows, untouched: set[int]) -> list[str]:
+    """List the reasons why these rows give only an estimated guarantee."""
+    replay, reasons = rows.replay, []
     if tuned := sum(row.seq not in untouched for row in rows.answered.rows):
-        found.append(
+        reasons.append(
             f"{tuned:,} of the rows may have had a part in making the head: they served to "
             "tune or calibrate it, or are older than it."
         )
-    if rows.pending:
-        found.append(
-            f"{format_count(len(rows.pending), 'outcome')} pending. If failures are reported later "
+    if rows.n_pending:
+        reasons.append(
+            f"{format_count(rows.n_pending, 'outcome')} pending. If failures are reported later "
             "than successes, the risk is higher than it looks."
         )
     if inferred := sum(row.inferred for row in rows.answered.rows):
-        found.append(
+        reasons.append(
             f"{inferred:,} of the outcomes are inferred. An error that nobody reports counts as "
             "right, so the risk is that of reported errors."
         )
     if not replay.flip_rates.is_clean:
-        found.append("Some outcomes are logged wrongly, and that is allowed for only on average.")
+        reasons.append("Some outcomes are logged wrongly, which the fit corrects only on average.")
     elif unknown := int(np.isnan(replay.known).sum()):
-        found.append(
+        reasons.append(
             f"On {unknown:,} of the rows another option was taken, so whether the head was right "
             "there comes from propensities or from its own probabilities."
         )
     if np.ptp(replay.weight):
-        found.append("The rows have unequal weights.")
-    return found
+        reasons.append("The rows have unequal weights.")
+    return reasons
 
 
-def _judged(
-    head: Predictor, catalogue: OptionCatalog, problem: FitProblem, rows: _HoldoutRows
+def _grade_holdout(
+    head: Predictor, catalog: OptionCatalog, problem: FitProblem, rows: _HoldoutRows
 ) -> GradedCases:
     parts = [rows.answered]
-    if readable := _readable(head, catalogue, rows.unanswered):
-        parts.append(holdout.predict_holdout(head, catalogue, readable, RowsUsed()))
-    every = [row for part in parts for row in part.rows]
-    cases = routing_cases.build_cases(Predictions.concatenate(parts))
-    cases = _with_auxiliary(problem, head, cases, [row.state for row in every])
-    unit = number_keys(map(training_rows.get_split_unit, every))
-    deferred = np.array([row.route == "defer" for row in every])
+    if readable := _drop_overlong(head, catalog, rows.unanswered):
+        parts.append(holdout.predict_holdout(head, catalog, readable, RowsUsed()))
+    all_rows = [row for part in parts for row in part.rows]
+    cases = _build_cases(problem, head, Predictions.concatenate(parts), all_rows)
+    unit = number_keys(map(training_rows.get_split_unit, all_rows))
+    deferred = np.array([row.route == "defer" for row in all_rows])
     return ground_truth.grade_logged_cases(cases, rows.answered.logged, rows.replay, deferred, unit)
 
 
-def _readable(
-    head: Predictor, catalogue: OptionCatalog, rows: Sequence[Interaction]
+def _drop_overlong(
+    head: Predictor, catalog: OptionCatalog, rows: Sequence[Interaction]
 ) -> list[Interaction]:
-    """Without those that the head itself defers as too long, whatever the policy."""
-    if not rows or head.reads_all(records := catalogue.group_rows(rows).records):
+    """Drop the rows that the head defers as too long under any policy."""
+    if not rows or head.reads_all(records := catalog.group_rows(rows).records):
         return list(rows)
     fits = head.fits(records)
     too_long = {r.id for r, fit in zip(records, fits, strict=True) if fit.deferred}

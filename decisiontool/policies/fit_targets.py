@@ -1,4 +1,4 @@
-"""What `policy fit` aims at: an error rate, the lowest cost, or conformal sets."""
+"""Defines the targets of `policy fit`: an error rate, the lowest cost, or conformal sets."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -50,6 +50,13 @@ class ConformalTarget:
 FitTarget: TypeAlias = RiskTarget | CostTarget | ConformalTarget
 
 
+def check_shares(values: Mapping[str, float | None], margin: float = 1e-9) -> None:
+    """Raise `InputError` unless each flag's value is None, or `margin` inside 0 and 1."""
+    for flag, value in values.items():
+        if value is not None and not margin < value < 1 - margin:
+            raise InputError(f"{flag} is {value:g}, but must lie between 0 and 1, as 0.05 does.")
+
+
 def parse_target(
     max_risk: float | None,
     confidence: float,
@@ -59,10 +66,7 @@ def parse_target(
     exact: bool,
 ) -> FitTarget:
     """Return the one target that the flags describe, or raise `InputError`."""
-    shares = {"--max-risk": max_risk, "--confidence": confidence, "--conformal": conformal}
-    for flag, value in shares.items():
-        if value is not None and not 1e-9 < value < 1 - 1e-9:
-            raise InputError(f"{flag} is {value:g}, but must lie between 0 and 1, as 0.05 does.")
+    check_shares({"--max-risk": max_risk, "--confidence": confidence, "--conformal": conformal})
     if conformal is not None and (max_risk is not None or per_option):
         raise InputError("--conformal can't be combined with --max-risk or --per-option.")
     if max_risk is not None:
@@ -73,7 +77,9 @@ def parse_target(
     elif costs is not None:
         target = CostTarget(costs, per_option)
     else:
-        raise InputError("Say what to aim at: --max-risk 0.05, --costs or --conformal 0.05.")
+        raise InputError(
+            "The fit needs a target. Give --max-risk 0.05, --costs or --conformal 0.05."
+        )
     if exact:
         raise InputError("Only --max-risk can have an exact guarantee.")
     return target

@@ -1,4 +1,4 @@
-"""Moving a head's thresholds by hand, on one of its evaluations, and saving them as a policy."""
+"""Measures thresholds that a user sets by hand on a stored evaluation, and saves a policy."""
 
 import bisect
 import math
@@ -32,7 +32,7 @@ THRESHOLD_STEPS = (
     *(step / 1000 for step in (*range(900, 990, 5), *range(990, 1000))),
     *(0.9995, 0.9999, 0.99999, 1.0),
 )
-"""The stops of a threshold. They crowd towards 1, as confidences do."""
+"""The values that a threshold moves between. They are denser near 1, as confidences are."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class OperatingPoint:
     coverage: float
     risk: float | None
     bound: float | None
-    """On the risk, one-sided, at CONFIDENCE. It holds for a threshold that was chosen blind."""
+    """The upper bound on the risk at `CONFIDENCE`, if these rows didn't choose the threshold."""
     cost: float
-    """For each case."""
+    """The mean cost per case."""
 
 
 class ThresholdKey(NamedTuple):
-    """What one threshold is for. A question is named only where the rows ask several."""
+    """The answers that a threshold applies to. `question` is None if the rows ask only one."""
 
     question: str | None = None
     option: str | None = None
@@ -61,212 +61,223 @@ class ThresholdRow:
     part: ThresholdKey
     threshold: float | None
     own: bool
+    """Whether the threshold is set for this key, and not inherited."""
     n: int
     coverage: float
     risk: float | None
     title: str
-    """With the option under today's name."""
+    """The question and the option's current name."""
 
 
 def step_threshold(threshold: float | None, steps: int) -> float:
+    """Move a threshold up or down by this many of the `THRESHOLD_STEPS`."""
     value = threshold or 0.0
-    place = (
-        bisect.bisect_right(THRESHOLD_STEPS, value) - 1
-        if steps > 0
-        else bisect.bisect_left(THRESHOLD_STEPS, value)
-    )
-    return THRESHOLD_STEPS[max(0, min(place + steps, len(THRESHOLD_STEPS) - 1))]
+    if steps > 0:
+        return get_step(bisect.bisect_right(THRESHOLD_STEPS, value) - 1 + steps)
+    return get_step(bisect.bisect_left(THRESHOLD_STEPS, value) + steps)
+
+
+def get_step(position: float) -> float:
+    """Return the threshold in `THRESHOLD_STEPS` whose index is nearest to `position`."""
+    return THRESHOLD_STEPS[max(0, min(round(position), len(THRESHOLD_STEPS) - 1))]
 
 
 def get_step_position(threshold: float | None) -> float:
-    """Along the ladder."""
+    """Return the threshold's fractional index in `THRESHOLD_STEPS`."""
     return float(np.interp(threshold or 0.0, THRESHOLD_STEPS, range(len(THRESHOLD_STEPS))))
 
 
 def parse_number(text: str) -> float:
-    """As people type one: with a decimal comma too, or as a percentage."""
+    """Parse a finite number, which may have a decimal comma or a percent sign."""
     try:
-        found = cells.parse_number(text)
+        number = cells.parse_number(text)
     except ValueError:
-        found = None
-    if found is None or not math.isfinite(found):
+        number = None
+    if number is None or not math.isfinite(number):
         raise InputError("That isn't a number.")
-    return found
+    return number
 
 
 def parse_rate(text: str) -> float:
-    """5%, 0.05 and 5 are the same."""
+    """Parse a rate. "5%", "0.05" and "5" all mean 0.05."""
     value = parse_number(text)
     return value / 100 if value >= 1 and "%" not in text else value
 
 
-def _limits(rules: Rules, part: ThresholdKey) -> QuestionRules:
+def _get_question_rules(rules: Rules, part: ThresholdKey) -> QuestionRules:
     return rules if part.question is None else rules.for_question(part.question)
 
 
 def get_effective_threshold(rules: Rules, part: ThresholdKey) -> float | None:
     names = (part.option, part.option.rpartition("/")[0]) if part.option else ()
-    return get_threshold(_limits(rules, part), names)
+    return get_threshold(_get_question_rules(rules, part), names)
 
 
-def _has_own(rules: Rules, part: ThresholdKey) -> bool:
+def _has_own_threshold(rules: Rules, part: ThresholdKey) -> bool:
     if part.option is not None:
-        return part.option in _limits(rules, part).thresholds
+        return part.option in _get_question_rules(rules, part).thresholds
     return rules.questions.get(part.question or "", QuestionRules()).threshold is not None
 
 
 def get_starting_rules(board: Leaderboard, entry: LeaderboardEntry) -> Rules:
-    """The live policy, or only its hand-made rules where it belongs to another head."""
+    """Return the live policy's rules, without the fitted ones if it belongs to another head."""
     rules = policy_lookup.parse_rules(board.policy)
-    return (
-        rules
-        if policy_lookup.is_compatible(board.policy, entry.run)
-        else threshold_search.strip_fitted_rules(rules)
-    )
+    compatible = policy_lookup.is_compatible(board.policy, entry.run)
+    return rules if compatible else threshold_search.strip_fitted_rules(rules)
 
 
 def with_threshold(rules: Rules, part: ThresholdKey, value: float | None) -> Rules:
-    """None for `value` gives it the threshold above it again. A promise doesn't survive."""
+    """Return the rules with one threshold set, or with None, inherited again.
+
+    `max_risk` and `conformal` are removed, because their guarantees no longer hold.
+    """
     if value is not None and not 0 <= value <= 1:
-        raise InputError(f"A threshold lies from 0 to 1, and {value:g} doesn't.")
+        raise InputError(f"The threshold is {value:g}, but must be from 0 to 1.")
     table = rules.as_table()
     questions = table.setdefault("questions", {})
-    own = table if part.question is None else questions.setdefault(part.question, {})
+    target = table if part.question is None else questions.setdefault(part.question, {})
     if part.option is None:
-        own["threshold"] = value
-        own.pop("require_threshold", None)
+        target["threshold"] = value
+        target.pop("require_threshold", None)
     else:
-        thresholds = _limits(rules, part).thresholds | {part.option: value}
-        own["thresholds"] = {name: each for name, each in thresholds.items() if each is not None}
+        thresholds = _get_question_rules(rules, part).thresholds | {part.option: value}
+        target["thresholds"] = {name: x for name, x in thresholds.items() if x is not None}
 
-    def kept(limits: dict[str, Any]) -> dict[str, Any]:
-        promised = ("max_risk", "conformal")
-        return {k: v for k, v in limits.items() if k not in promised and v not in (None, {})}
+    def prune(limits: dict[str, Any]) -> dict[str, Any]:
+        guarantees = ("max_risk", "conformal")
+        return {k: v for k, v in limits.items() if k not in guarantees and v not in (None, {})}
 
-    table["questions"] = kept({name: kept(each) for name, each in questions.items()})
-    return Rules.model_validate(kept(table))
+    table["questions"] = prune({name: prune(x) for name, x in questions.items()})
+    return Rules.model_validate(prune(table))
 
 
-def with_costs(rules: Rules, **given: float) -> Rules:
-    if not given:
+def with_costs(rules: Rules, **changes: float) -> Rules:
+    if not changes:
         return rules
-    costs = (rules.costs or Costs()).model_dump() | given
+    costs = (rules.costs or Costs()).model_dump() | changes
     return rules.model_copy(update={"costs": rule_io.parse_rules({"costs": costs}, "Costs").costs})
 
 
 class ThresholdTuner:
-    def __init__(self, rows: EvaluationRecords) -> None:
-        self.rows, self._judged = rows, rows.graded
-        self._priced: tuple[Costs, tuple[Floats, Floats]] | None = None
+    """Measures what any rules would do on the rows of one evaluation."""
 
-    def _routes(self, rules: Rules) -> RoutingResult:
-        """An evaluation holds no auxiliary values, so conditions on those are passed over."""
+    def __init__(self, rows: EvaluationRecords) -> None:
+        self.rows, self._graded = rows, rows.graded
+        self._case_costs: tuple[Costs, tuple[Floats, Floats]] | None = None
+
+    def _route(self, rules: Rules) -> RoutingResult:
+        """Route the cases, ignoring conditions on auxiliary values, which evaluations lack."""
         plain = {k: v.model_copy(update={"auxiliary": []}) for k, v in rules.questions.items()}
         rules = rules.model_copy(update={"auxiliary": [], "questions": plain})
-        return route(rules, self._judged.cases)
+        return route(rules, self._graded.cases)
 
     def acts(self, rules: Rules) -> Flags:
-        return self._routes(rules).acts
+        return self._route(rules).acts
 
     @cached_property
-    def _parts(self) -> dict[ThresholdKey, list[int]]:
-        """Each with its places among the cases' distinct answers. A question leads its own."""
-        choices, found = self._judged.cases.top_answers[0], defaultdict(list)
-        several = len({each.question for each in choices}) > 1
-        for place, each in enumerate(choices):
-            found[ThresholdKey(each.question if several else None, each.names[0])].append(place)
+    def _answer_indices(self) -> dict[ThresholdKey, list[int]]:
+        """Each key's indices into `Cases.top_answers`. A question sorts before its options."""
+        answers, indices = self._graded.cases.top_answers[0], defaultdict(list)
+        several = len({answer.question for answer in answers}) > 1
+        for index, answer in enumerate(answers):
+            indices[ThresholdKey(answer.question if several else None, answer.names[0])].append(
+                index
+            )
             if several:
-                found[ThresholdKey(each.question)].append(place)
-        return dict(sorted(found.items(), key=lambda x: (x[0].question or "", x[0].option or "")))
+                indices[ThresholdKey(answer.question)].append(index)
+        return dict(sorted(indices.items(), key=lambda x: (x[0].question or "", x[0].option or "")))
 
     def title(self, part: ThresholdKey) -> str:
         return ": ".join(filter(None, (part.question, part.option and self.rows.name(part.option))))
 
     def measure(self, rules: Rules) -> OperatingPoint:
-        judged, acts, costs = self._judged, self.acts(rules), rules.costs or Costs()
-        if self._priced is None or self._priced[0] != costs:
-            self._priced = costs, judged.expected_costs(costs)
+        graded, acts, costs = self._graded, self.acts(rules), rules.costs or Costs()
+        if self._case_costs is None or self._case_costs[0] != costs:
+            self._case_costs = costs, graded.expected_costs(costs)
         risk = bound = None
         if acts.any():
-            curves = self._curves(acts, np.zeros(len(acts)))
+            curves = self._build_curves(acts, np.zeros(len(acts)))
             risk = max(float(curve.risk[0]) for curve in curves)
             bound = max(float(curve.upper_bound(CONFIDENCE)[0]) for curve in curves)
-        weight = judged.weight
-        cost = float(np.average(np.where(acts, *self._priced[1]), weights=weight))
+        weight = graded.weight
+        cost = float(np.average(np.where(acts, *self._case_costs[1]), weights=weight))
         return OperatingPoint(len(acts), float(np.average(acts, weights=weight)), risk, bound, cost)
 
-    def _curves(self, rows: Flags, confidence: Floats) -> list[RiskCurve]:
-        weight, unit = self._judged.weight[rows], self._judged.unit[rows]
+    def _build_curves(self, rows: Flags, confidence: Floats) -> list[RiskCurve]:
+        weight, unit = self._graded.weight[rows], self._graded.unit[rows]
         return [
-            RiskCurve.from_errors(confidence[rows], each[rows], weight, unit)
-            for each in self._judged.wrong
+            RiskCurve.from_errors(confidence[rows], wrong[rows], weight, unit)
+            for wrong in self._graded.wrong
         ]
 
     def list_thresholds(self, rules: Rules) -> list[ThresholdRow]:
-        judged = self._judged
-        taken = self.acts(rules) * judged.weight
-        sums = np.stack(
-            [
-                np.bincount(judged.cases.top_answers[1], each)
-                for each in (judged.weight, taken, taken * judged.worst_case_wrong, None)
-            ]
-        )
+        graded = self._graded
+        taken = self.acts(rules) * graded.weight
+        weights = (graded.weight, taken, taken * graded.worst_case_wrong, None)
+        sums = np.stack([np.bincount(graded.cases.top_answers[1], x) for x in weights])
         rows = []
-        for part, places in self._parts.items():
-            every, kept, errors, count = sums[:, places].sum(axis=1).tolist()
-            risk = min(max(errors / kept, 0.0), 1.0) if kept else None
-            own = (get_effective_threshold(rules, part), _has_own(rules, part))
-            rows.append(ThresholdRow(part, *own, int(count), kept / every, risk, self.title(part)))
+        for part, indices in self._answer_indices.items():
+            total, acted, errors, count = sums[:, indices].sum(axis=1).tolist()
+            risk = min(max(errors / acted, 0.0), 1.0) if acted else None
+            threshold, has_own = (
+                get_effective_threshold(rules, part),
+                _has_own_threshold(rules, part),
+            )
+            title = self.title(part)
+            rows.append(
+                ThresholdRow(part, threshold, has_own, int(count), acted / total, risk, title)
+            )
         return rows
 
-    def _governed(self, rules: Rules, part: ThresholdKey) -> Flags:
-        """The rows on which this threshold has the last word."""
-        lowest, highest = (self._routes(with_threshold(rules, part, end)) for end in (0.0, 1.0))
+    def _find_governed_rows(self, rules: Rules, part: ThresholdKey) -> Flags:
+        """Return a mask of the rows whose route depends only on this threshold."""
+        lowest, highest = (self._route(with_threshold(rules, part, end)) for end in (0.0, 1.0))
         return np.asarray(lowest.acts & (lowest.threshold == 0) & (highest.threshold == 1))
 
     def risk_curve(self, rules: Rules, part: ThresholdKey) -> RiskCurve | None:
-        rows = self._governed(rules, part)
-        curves = self._curves(rows, self._judged.cases.confidence) if rows.any() else []
-        return max(curves, key=lambda each: float(each.risk[-1]), default=None)
+        rows = self._find_governed_rows(rules, part)
+        curves = self._build_curves(rows, self._graded.cases.confidence) if rows.any() else []
+        return max(curves, key=lambda curve: float(curve.risk[-1]), default=None)
 
     def find_threshold_for_risk(self, rules: Rules, part: ThresholdKey, target: float) -> float:
-        """By the same test as `policy fit`."""
+        """Return the lowest threshold that passes the test of `policy fit --max-risk`."""
         if not 1e-6 < target < 1:
-            raise InputError("A target risk lies between 0% and 100%, as 5% does.")
-        rows, needed = self._governed(rules, part), None
+            raise InputError("The target risk must lie between 0% and 100%, as 5% does.")
+        rows, needed = self._find_governed_rows(rules, part), None
         if rows.any():
-            arguments = (self._curves(rows, self._judged.cases.confidence), target, 1 - CONFIDENCE)
-            if (found := risk_control.find_threshold(*arguments)) is not None:
-                return found
+            arguments = (
+                self._build_curves(rows, self._graded.cases.confidence),
+                target,
+                1 - CONFIDENCE,
+            )
+            if (threshold := risk_control.find_threshold(*arguments)) is not None:
+                return threshold
             needed = risk_control.count_extra_rows_needed(*arguments)
         advice = f"That takes about {needed:,} more rows." if needed else "Try a higher target."
         raise InputError(f"No threshold is shown to keep errors within {100 * target:g}%. {advice}")
 
     def find_cheapest_threshold(self, rules: Rules, part: ThresholdKey) -> float:
-        rows = self._governed(rules, part)
-        found = (
-            threshold_search.find_cheapest_threshold(
-                self._judged.take(rows), rules.costs or Costs()
-            )
-            if rows.any()
-            else None
-        )
-        return 1.0 if found is None else found
+        rows = self._find_governed_rows(rules, part)
+        if not rows.any():
+            return 1.0
+        graded = self._graded.take(rows)
+        threshold = threshold_search.find_cheapest_threshold(graded, rules.costs or Costs())
+        return 1.0 if threshold is None else threshold
 
     def find_changed_rows(self, before: Rules, after: Rules) -> tuple[Ints, Flags]:
-        """The rows whose route differs, errors first, and whether each is now taken."""
+        """Return the rows whose route differs, errors first, and whether `after` acts on each."""
         now = self.acts(after)
         rows = np.flatnonzero(self.acts(before) != now)
-        confidence, known = self._judged.cases.confidence[rows], self.rows.known[rows]
+        confidence, known = self._graded.cases.confidence[rows], self.rows.known[rows]
         rows = rows[np.lexsort((-confidence, np.nan_to_num(known, nan=0.5)))]
         return rows, now[rows]
 
 
 def check_can_save(entry: LeaderboardEntry, name: str, reason: str) -> None:
     if entry.run is None or entry.name.endswith(run_lookup.LAST_SUFFIX):
-        raise InputError(f"{entry.name} can't decide here, so it can have no policy.")
+        raise InputError(f"{entry.name} can't make decisions here, so it can't have a policy.")
     if not reason.strip():
-        raise InputError("Give a reason, for the record.")
+        raise InputError("Give a reason, which is stored with the policy.")
     policy_versions.check_policy_name(name)
 
 
@@ -279,7 +290,7 @@ def save_thresholds(
     reason: str,
     activate: bool,
 ) -> PolicySummary:
-    """As a new version that belongs to the head. It has no guarantee: it was chosen by eye."""
+    """Store the rules as a new policy for the head. Hand-picked rules have no guarantee."""
     check_can_save(entry, name, reason)
     channel_validation.check_conditions(context, board.log, rules, entry.run)
     return policy_versions.save_policy(

@@ -1,4 +1,4 @@
-"""The options that a fitted policy may act on: those that it has evidence for."""
+"""Chooses the options that a fitted policy has enough evidence to act on."""
 
 from collections import Counter, defaultdict
 
@@ -18,23 +18,23 @@ MIN_CONFIRMATIONS = 20
 
 
 def select_known_options(
-    context: Context, log: logs.Log, judged: GradedCases, labelled: LabelledSplit | None
+    context: Context, log: logs.Log, graded: GradedCases, labelled: LabelledSplit | None
 ) -> dict[str, list[str]]:
-    """By question, those that its rows offer and those as old as the log, less any that came late
-    and is seldom confirmed.
+    """Return the ids of the options that the policy may act on, by question.
 
-    A question whose rows mostly bring their own options has no such list: all would be new.
+    These are the options that the rows offer or that the log has always had, except those that were
+    added later and have few confirmations. A question whose options mostly occur only once gets no
+    list, because every later option would be deferred as new.
     """
     offered: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    cases = judged.cases
-    for menu, times in zip(
-        cases.option_sets, np.bincount(cases.option_set_index).tolist(), strict=False
-    ):
-        keys = (menu.label,) if menu.label else menu.options
+    cases = graded.cases
+    uses = np.bincount(cases.option_set_index).tolist()
+    for option_set, times in zip(cases.option_sets, uses, strict=False):
+        keys = (option_set.label,) if option_set.label else option_set.options
         if times and keys != YES_NO:
-            offered[menu.question].update(dict.fromkeys(keys, times))
+            offered[option_set.question].update(dict.fromkeys(keys, times))
     with begin_read(context) as db:
-        catalogue = OptionCatalog.load(db, log.log_id)
+        catalog = OptionCatalog.load(db, log.log_id)
         scope = Scope(settled_before=settling.get_settled_before(log))
         confirmed = Counter(options.count_confirmations(db, log.log_id, scope))
     rows = labelled.rows if labelled else ()
@@ -43,22 +43,19 @@ def select_known_options(
     )
 
     def is_new(question: str, key: str) -> bool:
-        own = catalogue.find_option(question, key)
-        return bool(own and own.available_from) and confirmed[question, key] < MIN_CONFIRMATIONS
+        option = catalog.find_option(question, key)
+        return (
+            bool(option and option.available_from) and confirmed[question, key] < MIN_CONFIRMATIONS
+        )
 
     known = {}
     for question, counts in offered.items():
-        if 2 * sum(times == 1 for times in counts.values()) <= len(counts):
-            old = (
-                catalogue.find_option(question, key) for key in catalogue.list_option_ids(question)
-            )
-            keys = (*counts, *(o.option_id for o in old if o and o.usual and not o.available_from))
-            known[question] = [key for key in dict.fromkeys(keys) if not is_new(question, key)]
-            if new := [
-                catalogue.get_name(question, key) for key in counts if is_new(question, key)
-            ]:
-                note(
-                    context,
-                    f"Deferring until confirmed {MIN_CONFIRMATIONS} times: {join_names(new)}.",
-                )
+        if 2 * sum(times == 1 for times in counts.values()) > len(counts):
+            continue
+        stored = (catalog.find_option(question, k) for k in catalog.list_option_ids(question))
+        keys = (*counts, *(o.option_id for o in stored if o and o.usual and not o.available_from))
+        known[question] = [key for key in dict.fromkeys(keys) if not is_new(question, key)]
+        if new := [catalog.get_name(question, key) for key in counts if is_new(question, key)]:
+            until = f"until they are confirmed {MIN_CONFIRMATIONS} times"
+            note(context, f"New options are deferred {until}: {join_names(new)}.")
     return known

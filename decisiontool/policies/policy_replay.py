@@ -1,17 +1,17 @@
-"""`policy replay` and `policy diff`: stored decisions under another policy, with no model."""
+"""Routes stored decisions again under another policy, without loading a model."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from decisiontool.context import Context, begin_read, find_log
+from decisiontool.context import Context
 from decisiontool.data import files
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import DecisionToolError, InputError
@@ -33,24 +33,27 @@ from decisiontool_store.serving import decisions, policies
 from decisiontool_store.serving.decisions import DecisionColumns
 from decisiontool_store.serving.policies import Policy
 
-_EXAMPLES = 20
+_MAX_EXAMPLES = 20
+
+_RuleNames: TypeAlias = NDArray[Any]
+"""The rule that defers each case, or `PASSED` if the case is acted on."""
 
 
 @dataclass(frozen=True)
 class PolicyEffect:
     policy: int | None
-    """None for each decision's own."""
+    """The version number, or None for the policy that each decision was made under."""
     acted: int
     deferred: int
     coverage: float | None
     risk: Share
     """Errors among the answers taken, where the log shows whether they are right."""
     unjudged: int
-    """Answers taken where it doesn't. `cost` takes the head's own word for these."""
+    """The answers taken with no known outcome. For these, `cost` uses the head's probabilities."""
     cost: float | None
-    """For each case."""
+    """The mean cost per case."""
     rules: dict[str, int]
-    """How many each rule deferred."""
+    """The number of cases that each rule deferred."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class RouteChange:
     before: str
     after: str
     rule: str
-    """The one that defers it, on whichever side does."""
+    """The rule that defers the case, before or after the change."""
     right: bool | None
 
 
@@ -71,17 +74,17 @@ class RouteChange:
 class PolicyReplayResult:
     n: int
     other_heads: int
-    """Decisions that were left out, since a policy here belongs to another head than theirs."""
+    """The number of decisions left out because a compared policy belongs to another head."""
     before: PolicyEffect
     after: PolicyEffect
     changed: int
     newly_acted: int
     newly_deferred: int
     changes: list[RouteChange]
-    """The first few."""
+    """The first few decisions whose route changes."""
     costs: dict[str, Any]
     differences: dict[str, tuple[Any, Any]]
-    """For `diff`: by dotted key, the rules that differ."""
+    """For `policy diff`, the two values of each rule that differs, by dotted key."""
 
 
 def replay_policy(
@@ -117,7 +120,7 @@ def _compare(
     first: str | int | None,
     second: str | int | None,
     last: int | None,
-    given: CostsInput | None,
+    cost_spec: CostsInput | None,
     output: str | Path | None,
 ) -> PolicyReplayResult:
     if last is not None and last < 1:
@@ -125,26 +128,22 @@ def _compare(
     if str(output) == files.STDIO_PATH:
         raise InputError("The summary goes to stdout, so --output needs a file's name.")
     writer = None if output is None else files.find_writer(output, None)
-    with begin_read(context) as db:
-        log = find_log(db, context)
-        old, new = (
-            None if x is None else policy_lookup.find_policy(db, log, x) for x in (first, second)
-        )
+    with settling.begin_log_read(context) as (db, log):
+        old = None if first is None else policy_lookup.find_policy(db, log, first)
+        new = None if second is None else policy_lookup.find_policy(db, log, second)
         versions = policies.read_by_version(db, log.log_id)
-        known = policy_versions.read_option_ids(db, log)
-        ids = policy_versions.read_renamings(db, log, "option_id")
-        catalogue = OptionCatalog.load(db, log.log_id)
-    settling.store_inferred_outcomes(context, log)
-    with begin_read(context) as db:
-        decided = decisions.read(
-            db, log.log_id, last, settling.get_settled_before(log) or datetime.max
-        )
+        names = policy_versions.read_option_names(db, log)
+        catalog = OptionCatalog.load(db, log.log_id)
+        settled_before = settling.get_settled_before(log) or datetime.max
+        decided = decisions.read(db, log.log_id, last, settled_before)
     named = [policy for policy in (new, old) if policy is not None]
-    usual = (policy_lookup.parse_rules(policy).costs for policy in named)
-    costs = parse_costs(given, known, ids) if given else next(filter(None, usual), Costs())
+    policy_costs = (policy_lookup.parse_rules(policy).costs for policy in named)
+    costs = (
+        parse_costs(cost_spec, names) if cost_spec else next(filter(None, policy_costs), Costs())
+    )
     rules = [policy_lookup.parse_rules(policy) for policy in named or versions.values()]
     try:
-        columns, judged = decided.columns, _judged(decided, rules)
+        columns, graded = decided.columns, _grade_decisions(decided, rules)
     except (ValueError, LookupError) as error:
         raise DecisionToolError("An audit record is damaged. Run `audit verify`.") from error
     run_ids = np.array(columns["run_id"], dtype=object)
@@ -152,113 +151,126 @@ def _compare(
     for policy in named:
         rows &= policy.run_id is None or run_ids == policy.run_id
 
-    was = np.where(
-        np.array(columns["route"], dtype=object) == ACT,
-        PASSED,
-        np.array(columns["rule"], dtype=object),
-    )
-    before = was if old is None else route(policy_lookup.parse_rules(old), judged.cases).rule
-    if new is None:
-        after = _under_their_own(judged.cases, columns["policy_version"], run_ids, versions)
+    if old is None:
+        acted = np.array(columns["route"], dtype=object) == ACT
+        before = np.where(acted, PASSED, np.array(columns["rule"], dtype=object))
     else:
-        after = route(policy_lookup.parse_rules(new), judged.cases).rule
+        before = route(policy_lookup.parse_rules(old), graded.cases).rule
+    if new is None:
+        after = _route_by_own_policy(graded.cases, columns["policy_version"], run_ids, versions)
+    else:
+        after = route(policy_lookup.parse_rules(new), graded.cases).rule
     changed = np.flatnonzero(rows & ((before == PASSED) != (after == PASSED)))
-    changes = _changes(decided, judged, before, after, changed if output else changed[:_EXAMPLES])
-    changes = [
-        replace(each, answer=catalogue.get_name(each.question, each.answer)) for each in changes
-    ]
+    listed = changed if output else changed[:_MAX_EXAMPLES]
+    changes = _list_changes(decided, graded, catalog, before, after, listed)
     if writer is not None and output is not None:
         files.write_rows(output, writer, list(RouteChange.__annotations__), map(vars, changes))
     newly_acted = int((after[changed] == PASSED).sum())
     return PolicyReplayResult(
         n=int(rows.sum()),
         other_heads=int((~rows).sum()),
-        before=_effect(old, judged, rows, before, costs),
-        after=_effect(new, judged, rows, after, costs),
+        before=_measure_effect(old, graded, rows, before, costs),
+        after=_measure_effect(new, graded, rows, after, costs),
         changed=len(changed),
         newly_acted=newly_acted,
         newly_deferred=len(changed) - newly_acted,
-        changes=changes[:_EXAMPLES],
+        changes=changes[:_MAX_EXAMPLES],
         costs=costs.model_dump(),
-        differences=_differences(old, new) if old and new else {},
+        differences=_diff_rules(old, new) if old and new else {},
     )
 
 
-def _judged(decided: DecisionColumns, rules: list[Rules]) -> GradedCases:
+def _grade_decisions(decided: DecisionColumns, rules: list[Rules]) -> GradedCases:
+    """Rebuild the stored decisions as cases, graded by their outcomes and corrections."""
     columns = decided.columns
     keys = list(zip(columns["question"], columns["label"], columns["question_id"], strict=True))
-    menu_of = number_keys(keys)
-    menus = [
+    set_index = number_keys(keys)
+    option_sets = [
         routing_cases.build_stored_option_set(q, label, decided.asked[i])
         for q, label, i in dict.fromkeys(keys)
     ]
-    wanted = {(each.channel, each.label) for own in rules for each in own.conditions}
-    values = list(map(cache(json.loads), columns["auxiliary"])) if wanted else []
+    channels = {(c.channel, c.label) for r in rules for c in r.conditions}
+    values = list(map(cache(json.loads), columns["auxiliary"])) if channels else []
     cases = Cases(
-        *(menus, menu_of, columns["probabilities"], columns["confidence"], columns["tbd"]),
+        option_sets,
+        set_index,
+        columns["probabilities"],
+        columns["confidence"],
+        columns["tbd"],
         forced=[rule if rule in (OVERLONG, RETIRED) else None for rule in columns["rule"]],
         auxiliary={
             (channel, label): np.array([x.get(channel, {}).get(label, np.nan) for x in values])
-            for channel, label in wanted
+            for channel, label in channels
         },
     )
     if cases.sizes.sum() != len(cases.probabilities):
         raise ValueError("the probabilities don't fit the options")
-    taken, correction = (
-        routing_cases.find_option_indices(cases, columns[k]) for k in ("taken", "correction")
-    )
+    taken = routing_cases.find_option_indices(cases, columns["taken"])
+    correction = routing_cases.find_option_indices(cases, columns["correction"])
     outcome = np.array(columns["outcome"], dtype=np.float64)
-    truth = compute_posterior(
-        cases, np.where(np.isnan(outcome), NO_OPTION, taken), outcome, correction
-    )
+    taken = np.where(np.isnan(outcome), NO_OPTION, taken)
+    truth = compute_posterior(cases, taken, outcome, correction)
     wrong = 1 - truth[cases.starts + cases.top]
     return GradedCases(cases, truth, [wrong], np.ones(len(cases)), np.arange(len(cases)))
 
 
-def _under_their_own(cases: Cases, own: Ints, run_ids: Any, versions: dict[int, Policy]) -> Any:
+def _route_by_own_policy(
+    cases: Cases, version_used: Ints, run_ids: NDArray[Any], versions: dict[int, Policy]
+) -> _RuleNames:
+    """Route each case under the policy version that it was decided under."""
     rule = np.full(len(cases), "unknown_policy", dtype=object)
-    for version in set(own.tolist()) & versions.keys():
-        policy, rows = versions[version], own == version
+    for version in set(version_used.tolist()) & versions.keys():
+        policy, rows = versions[version], version_used == version
         part = cases.take(rows)
         if policy.run_id is not None:
             pairs = zip(part.forced, run_ids[rows], strict=True)
-            part = replace(
-                part, forced=[x or (None if i == policy.run_id else OTHER_HEAD) for x, i in pairs]
-            )
+            forced = [x or (None if i == policy.run_id else OTHER_HEAD) for x, i in pairs]
+            part = replace(part, forced=forced)
         rule[rows] = route(policy_lookup.parse_rules(policy), part).rule
     return rule
 
 
-def _is_settled(judged: GradedCases) -> Flags:
-    """A probability is kept just short of 0 and 1, so only an outcome gives exactly those."""
-    return np.isin(judged.worst_case_wrong, (0, 1)) & (judged.cases.sizes > 1)
+def _has_known_outcome(graded: GradedCases) -> Flags:
+    """Return a mask of the cases whose top answer is known to be right or wrong.
+
+    Probabilities are kept just inside 0 and 1, so only an outcome gives exactly those values.
+    """
+    return np.isin(graded.worst_case_wrong, (0, 1)) & (graded.cases.sizes > 1)
 
 
-def _effect(
-    policy: Policy | None, judged: GradedCases, rows: Flags, rule: Any, costs: Costs
+def _measure_effect(
+    policy: Policy | None, graded: GradedCases, rows: Flags, rule: _RuleNames, costs: Costs
 ) -> PolicyEffect:
     acts = rows & (rule == PASSED)
-    settled, size = acts & _is_settled(judged), int(rows.sum())
+    settled, size = acts & _has_known_outcome(graded), int(rows.sum())
     return PolicyEffect(
         policy=policy.version if policy else None,
         acted=int(acts.sum()),
         deferred=size - int(acts.sum()),
         coverage=float(acts.sum() / size) if size else None,
-        risk=estimate_share(int(judged.worst_case_wrong[settled].sum()), int(settled.sum())),
+        risk=estimate_share(int(graded.worst_case_wrong[settled].sum()), int(settled.sum())),
         unjudged=int((acts & ~settled).sum()),
-        cost=float(np.where(acts, *judged.expected_costs(costs))[rows].mean()) if size else None,
+        cost=float(np.where(acts, *graded.expected_costs(costs))[rows].mean()) if size else None,
         rules=dict(Counter(rule[rows & ~acts].tolist()).most_common()),
     )
 
 
-def _changes(
-    decided: DecisionColumns, judged: GradedCases, before: Any, after: Any, rows: Ints
+def _list_changes(
+    decided: DecisionColumns,
+    graded: GradedCases,
+    catalog: OptionCatalog,
+    before: _RuleNames,
+    after: _RuleNames,
+    rows: Ints,
 ) -> list[RouteChange]:
-    cases, settled, wrong = judged.cases, _is_settled(judged), judged.worst_case_wrong
+    cases, settled, wrong = graded.cases, _has_known_outcome(graded), graded.worst_case_wrong
     return [
         RouteChange(
             **{key: decided.columns[key][row] for key in ("id", "question", "label")},
-            answer=cases.option_sets[cases.option_set_index[row]].options[cases.top[row]],
+            answer=catalog.get_name(
+                decided.columns["question"][row],
+                cases.option_sets[cases.option_set_index[row]].options[cases.top[row]],
+            ),
             confidence=float(cases.confidence[row]),
             before=ACT if before[row] == PASSED else DEFER,
             after=ACT if after[row] == PASSED else DEFER,
@@ -269,11 +281,10 @@ def _changes(
     ]
 
 
-def _differences(old: Policy, new: Policy) -> dict[str, tuple[Any, Any]]:
-    def keys(policy: Policy) -> Iterator[tuple[str, Any]]:
-        yield from (("name", policy.name), ("head", policy.run_id))
-        yield from flatten_keys(json.loads(policy.rules))
-
-    first, second = dict(keys(old)), dict(keys(new))
+def _diff_rules(old: Policy, new: Policy) -> dict[str, tuple[Any, Any]]:
+    first, second = (
+        {"name": p.name, "head": p.run_id} | dict(flatten_keys(json.loads(p.rules)))
+        for p in (old, new)
+    )
     pairs = {key: (first.get(key), second.get(key)) for key in first | second}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}

@@ -1,7 +1,6 @@
-"""`policy set`, `activate`, `list` and `show`: a log's numbered, immutable policies."""
+"""Stores, lists and activates a log's policies, which are numbered and never change."""
 
 import json
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -37,13 +36,13 @@ from decisiontool_store.tracking.runs import Run
 @dataclass(frozen=True)
 class PolicySummary:
     policy: int
-    """Its version."""
+    """The version number."""
     name: str
     head: str | None
-    """The head that it belongs to, or None if any may act under it."""
+    """The head that the policy belongs to, or None if any head may act under it."""
     live: bool
     threshold: float | None
-    """The overall one."""
+    """The overall threshold."""
     guarantee: str | None
     rules: dict[str, Any]
     evidence: dict[str, Any]
@@ -74,27 +73,37 @@ class PolicyHistory:
     """Every change of the live head or policy, oldest first."""
 
 
+@dataclass(frozen=True)
+class OptionNames:
+    """A log's option ids and names. Policies store options by id, and show them by name."""
+
+    known: dict[str, list[str]]
+    """The option ids of each question."""
+    to_id: dict[tuple[str, str], str]
+    """The id of each renamed option, by its question and any of its normalised names."""
+    to_name: dict[tuple[str, str], str]
+    """The current name of each renamed option, by the same keys."""
+
+
 def list_policies(context: Context, /) -> PolicyHistory:
     """List every policy version, and the history of which one was live."""
     with begin_read(context, drain=False) as db:
         log = find_log(db, context)
         switches = [
             PolicySwitch(
-                each.number,
-                policy_lookup.get_head_name(db, each.run_id),
-                each.policy_version,
-                each.restores is not None,
-                each.author,
-                each.reason,
-                _utc(each.created_at),
+                switch.number,
+                policy_lookup.get_head_name(db, switch.run_id),
+                switch.policy_version,
+                switch.restores is not None,
+                switch.author,
+                switch.reason,
+                _as_utc(switch.created_at),
             )
-            for each in promotions.read_history(db, log.log_id)
+            for switch in promotions.read_history(db, log.log_id)
         ]
-        found = [
-            summarise_policy(db, log, each)
-            for each in policies.read_by_version(db, log.log_id).values()
-        ]
-    return PolicyHistory(log.name, found, switches)
+        versions = policies.read_by_version(db, log.log_id).values()
+        summaries = [summarise_policy(db, log, policy) for policy in versions]
+    return PolicyHistory(log.name, summaries, switches)
 
 
 def show_policy(context: Context, /, policy: str | int | None = None) -> PolicySummary:
@@ -105,19 +114,18 @@ def show_policy(context: Context, /, policy: str | int | None = None) -> PolicyS
 
 
 def summarise_policy(db: Db, log: logs.Log, policy: Policy) -> PolicySummary:
-    rules = rule_io.rename_options(
-        policy_lookup.parse_rules(policy), read_renamings(db, log, "name")
-    )
+    names = read_option_names(db, log)
+    rules = rule_io.rename_options(policy_lookup.parse_rules(policy), names.to_name)
     evidence = json.loads(policy.evidence)
     head = policy.run_id and policy_lookup.get_head_name(db, policy.run_id)
-    made = _utc(policy.created_at)
-    by = f", by {policy.author} on {made:%Y-%m-%d at %H:%M} UTC" if made else ""
+    created = _as_utc(policy.created_at)
+    by = f", by {policy.author} on {created:%Y-%m-%d at %H:%M} UTC" if created else ""
     remarks = [f"Version {policy.version} in the log {log.name}{by}.", policy.reason]
     if evidence:
         remarks += [f"Fitted on {evidence['data']}. Guarantee: {evidence['guarantee']}."]
         remarks += evidence["reasons"]
     weights = (r.weights_sha256[:16] for r in runs.list_all(db) if r.run_id == policy.run_id)
-    about = {"name": policy.name, "head": head, "weights": next(weights, None)}
+    header = {"name": policy.name, "head": head, "weights": next(weights, None)}
     return PolicySummary(
         policy=policy.version,
         name=policy.name,
@@ -129,13 +137,13 @@ def summarise_policy(db: Db, log: logs.Log, policy: Policy) -> PolicySummary:
         evidence=evidence,
         author=policy.author,
         reason=policy.reason,
-        created_at=made,
+        created_at=created,
         sha256=policy.sha256,
-        toml=rule_io.format_toml(about, rules, list(filter(None, remarks))),
+        toml=rule_io.format_toml(header, rules, list(filter(None, remarks))),
     )
 
 
-def _utc(time: datetime | None) -> datetime | None:
+def _as_utc(time: datetime | None) -> datetime | None:
     return time and time.replace(tzinfo=UTC)
 
 
@@ -160,72 +168,81 @@ def set_policy(
     weights = None
     if path is not None:
         table = profiles.read_toml(Path(path))
-        weights = _either(None, table, "weights", origin)
+        weights = _pop_text(None, table, "weights", origin)
         weights = None if head else weights
-        name, head = _either(name, table, "name", origin), _either(head, table, "head", origin)
+        name, head = _pop_text(name, table, "name", origin), _pop_text(head, table, "head", origin)
     with begin_read(context) as db:
         log = logs.find_by_name(db, resolve_log_name(db, context))
-        base, known = find_base_policy(db, log, name, from_policy), read_option_ids(db, log)
-        to_names, to_ids = (read_renamings(db, log, key) for key in ("name", "option_id"))
+        base, names = find_base_policy(db, log, name, from_policy), read_option_names(db, log)
         run = run_lookup.find_run(db, log, head) if head else None
         if head is None and path is None:
-            run = _owner(db, base)
+            run = _find_policy_run(db, base)
     before = policy_lookup.parse_rules(base)
-    table = rule_io.rename_options(before, to_names).as_table() if path is None else table
-    rules = rule_io.rename_options(rule_io.parse_rules(_changed(table, changes), origin), to_ids)
-    rules = rule_io.resolve_option_names(rules, add_rule_options(before, known), origin)
+    if path is None:
+        table = rule_io.rename_options(before, names.to_name).as_table()
+    rules = rule_io.parse_rules(_apply_changes(table, changes), origin)
+    rules = rule_io.rename_options(rules, names.to_id)
+    rules = rule_io.resolve_option_names(rules, _add_rule_options(before, names.known), origin)
     if run is None and head and log is not None:
         run = heads.resolve_run(context, log, None)
     if weights and not (run and run.weights_sha256.startswith(weights)):
         raise InputError(
             f"{origin} was made for other weights than {head or 'any head'} has here, so its "
-            "thresholds don't apply. Run `policy fit`, or insist with --head."
+            "thresholds don't apply. Run `policy fit`, or "
+            "name the head with --head to use them anyway."
         )
     if run is None and rules.conditions:
         with begin_read(context) as db:
             run = policy_lookup.find_acting_run(context, db, log)
     channel_validation.check_conditions(context, log, rules, run)
     evidence = json.loads(base.evidence)
-    if evidence and (_routing(rules), run and run.run_id) != (_routing(before), base.run_id):
+    if evidence and (_get_routing_rules(rules), run and run.run_id) != (
+        _get_routing_rules(before),
+        base.run_id,
+    ):
         evidence = {}
-        caution(
-            context,
-            f"This changes the fitted {policy_lookup.describe_policy(base)}, and loses its guarantee.",
-            "guarantee_lost",
-        )
+        fitted = policy_lookup.describe_policy(base)
+        message = f"This changes the fitted {fitted}, so the new version loses its guarantee."
+        caution(context, message, "guarantee_lost")
     return save_policy(context, name or base.name, run, rules, evidence, reason, activate)
 
 
-def _owner(db: Db, policy: Policy) -> Run | None:
-    run = next((each for each in runs.list_all(db) if each.run_id == policy.run_id), None)
+def _find_policy_run(db: Db, policy: Policy) -> Run | None:
+    """Return the run that the policy belongs to, if any, or raise if that run was removed."""
+    run = next((r for r in runs.list_all(db) if r.run_id == policy.run_id), None)
     if run is None and policy.run_id is not None:
         raise InputError(
-            f"The {policy_lookup.describe_policy(policy)} belongs to a head that was removed. Start from another, "
-            "with --from."
+            f"The {policy_lookup.describe_policy(policy)} belongs to a head that was removed. "
+            "Start from another policy with --from."
         )
     return run
 
 
-def _either(flag: str | None, table: dict[str, Any], key: str, origin: str) -> str | None:
-    if not isinstance(own := table.pop(key, None), str | None):
-        raise InputError(f"{origin}: {key} is {own!r}, but should be text.")
-    return flag or own
+def _pop_text(flag: str | None, table: dict[str, Any], key: str, origin: str) -> str | None:
+    """Remove a text value from the table, and return it unless `flag` overrides it."""
+    if not isinstance(value := table.pop(key, None), str | None):
+        raise InputError(f"{origin}: {key} is {value!r}, but should be text.")
+    return flag or value
 
 
-def _changed(table: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
+def _apply_changes(table: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the table with the changes merged in recursively. None removes a key."""
     result = dict(table)
     for key, value in (changes or {}).items():
         if value is None:
             result.pop(key, None)
         elif isinstance(value, Mapping):
-            result[key] = _changed(result[key] if isinstance(result.get(key), dict) else {}, value)
+            result[key] = _apply_changes(
+                result[key] if isinstance(result.get(key), dict) else {}, value
+            )
         else:
             result[key] = value
     return result
 
 
-def _routing(rules: Rules) -> dict[str, Any]:
-    return _changed(rules.as_table(), {"fallback": None, "costs": None})
+def _get_routing_rules(rules: Rules) -> dict[str, Any]:
+    """Return the rules that decide whether a case is deferred, on which a guarantee depends."""
+    return _apply_changes(rules.as_table(), {"fallback": None, "costs": None})
 
 
 def check_policy_name(name: str) -> None:
@@ -235,36 +252,43 @@ def check_policy_name(name: str) -> None:
 
 
 def find_base_policy(
-    db: Db, log: logs.Log | None, name: str | None, given: str | int | None
+    db: Db, log: logs.Log | None, name: str | None, from_policy: str | int | None
 ) -> Policy:
-    """The version that a new one of this name starts from."""
+    """Return the version that a new policy starts from.
+
+    That is `from_policy`, or else the newest version with this name, or else the live policy.
+    """
     if name is not None:
         check_policy_name(name)
-    named = [
-        p
-        for p in policies.read_by_version(db, log.log_id if log else None).values()
-        if p.name == name
-    ]
-    return named[-1] if named and given is None else policy_lookup.find_policy(db, log, given)
+    versions = policies.read_by_version(db, log.log_id if log else None).values()
+    named = [policy for policy in versions if policy.name == name]
+    return (
+        named[-1]
+        if named and from_policy is None
+        else policy_lookup.find_policy(db, log, from_policy)
+    )
 
 
-def read_option_ids(db: Db, log: logs.Log | None) -> dict[str, list[str]]:
-    known = defaultdict(list)
+def read_option_names(db: Db, log: logs.Log | None) -> OptionNames:
+    names = OptionNames({}, {}, {})
     for option in content.read_options(db, log.log_id) if log else ():
-        known[option.question].append(option.option_id)
-    return dict(known)
+        names.known.setdefault(option.question, []).append(option.option_id)
+        for name in option.names if option.former_names else ():
+            key = option.question, normalise_name(name)
+            names.to_id[key], names.to_name[key] = option.option_id, option.name
+    return names
 
 
-def read_renamings(db: Db, log: logs.Log | None, wanted: str) -> dict[tuple[str, str], str]:
-    """For `files.renamed`. A policy is stored with options by id, and shown with them by name."""
-    own = (each for each in content.read_options(db, log.log_id if log else 0) if each.former_names)
-    return {(o.question, normalise_name(name)): getattr(o, wanted) for o in own for name in o.names}
+def _add_rule_options(rules: Rules, known: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """Return the known options of each question, plus every option that the rules name.
 
-
-def add_rule_options(rules: Rules, known: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    """A policy that was fitted on labels may name options that the log hasn't met yet."""
-    questions, own = [*known, *rules.questions] or [""], sorted(rule_io.collect_option_names(rules))
-    return {name: list(dict.fromkeys([*known.get(name, []), *own])) for name in questions}
+    A policy that was fitted on labels may name options that the log doesn't have yet.
+    """
+    questions, named = (
+        [*known, *rules.questions] or [""],
+        sorted(rule_io.collect_option_names(rules)),
+    )
+    return {name: list(dict.fromkeys([*known.get(name, []), *named])) for name in questions}
 
 
 def save_policy(
@@ -276,33 +300,27 @@ def save_policy(
     reason: str,
     activate: bool,
 ) -> PolicySummary:
-    """A version that can't be activated, though that was asked for, isn't stored either."""
+    """Store a new version, unless it equals the newest version of that name.
+
+    If `activate` is set and the activation fails, nothing is stored.
+    """
     text = json.dumps(rules.as_table(), sort_keys=True)
-    draft = Policy(
-        0,
-        name,
-        run.run_id if run else None,
-        text,
-        json.dumps(evidence),
-        provenance.get_user(),
-        reason,
-    )
+    run_id = run.run_id if run else None
+    draft = Policy(0, name, run_id, text, json.dumps(evidence), provenance.get_user(), reason)
     with begin_write(context) as db:
         log = get_or_create_log(db, resolve_log_name(db, context))
         newest = find_base_policy(db, log, name, None)
-        same = all(getattr(newest, k) == getattr(draft, k) for k in ("name", "run_id", "rules"))
-        same = same and newest.evidence == draft.evidence
+        stored = newest.name, newest.run_id, newest.rules, newest.evidence
+        same = stored == (name, run_id, text, draft.evidence)
         policy = newest if same else policies.add(db, log.log_id, draft)
         if activate:
             live = policy_lookup.find_acting_run(context, db, log)
             promotion.switch_policy(context, db, log, policy, live, reason)
-        found = summarise_policy(db, log, policy)
+        summary = summarise_policy(db, log, policy)
     if same:
-        note(
-            context,
-            f"That is {policy_lookup.describe_policy(policy)} already, so no new version was made.",
-        )
-    return found
+        existing = policy_lookup.describe_policy(policy)
+        note(context, f"No new version was made, because {existing} is the same.")
+    return summary
 
 
 def activate_policy(context: Context, /, policy: str | int, *, reason: str = "") -> PolicySummary:
@@ -310,9 +328,9 @@ def activate_policy(context: Context, /, policy: str | int, *, reason: str = "")
     with begin_read(context) as db:
         log = find_log(db, context)
         live = policy_lookup.find_acting_run(context, db, log)
-        found = policy_lookup.find_policy(db, log, policy, live)
-    if policy_lookup.is_compatible(found, live):
-        channel_validation.check_conditions(context, log, policy_lookup.parse_rules(found), live)
+        target = policy_lookup.find_policy(db, log, policy, live)
+    if policy_lookup.is_compatible(target, live):
+        channel_validation.check_conditions(context, log, policy_lookup.parse_rules(target), live)
     with begin_write(context) as db:
-        promotion.switch_policy(context, db, log, found, live, reason)
-        return summarise_policy(db, log, found)
+        promotion.switch_policy(context, db, log, target, live, reason)
+        return summarise_policy(db, log, target)

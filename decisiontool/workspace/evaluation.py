@@ -59,7 +59,7 @@ class EvaluationMethods(Context):
             by: Fields of `meta` to break the result down by.
 
         Returns:
-            A `Measured` on labelled rows, or an `Estimated` on logged outcomes.
+            A `LabelledEvaluation` on labelled rows, or an `OffPolicyEvaluation` on logged outcomes.
         """
         from decisiontool.evaluation.evaluate import EvaluateConfig, evaluate
         from decisiontool.labels.labelled_data import DatasetSpec
@@ -119,7 +119,7 @@ class EvaluationMethods(Context):
         Args:
             path: Rows such as `{"probabilities": {"a": 0.7, "b": 0.3}, "label": "a"}`.
             off_policy: The rows have `action`, `propensity` and `outcome` instead of `label`. The
-                result is then an `Estimated`.
+                result is then an `OffPolicyEvaluation`.
             flip_rate: The rate at which those outcomes are flipped. By default none is.
         """
         from decisiontool.evaluation.external_predictions import evaluate_predictions

@@ -8,19 +8,28 @@ from decisiontool.dashboard.app import Dashboard
 
 
 class Driver:
+    """Presses keys in a running dashboard, and reads its screen."""
+
     def __init__(self, pilot):
         self.pilot, self.app = pilot, pilot.app
 
     async def settle(self):
-        """Until nothing is being read, and the screen has stopped changing."""
+        """Wait until no worker or debounce timer is running, and the screen stops changing."""
         before = None
         while True:
-            await self.pilot.pause(0.1)
-            await self.pilot.pause(0.1)
-            now = self.text
-            if now == before and all(worker.is_finished for worker in self.app.workers):
+            await asyncio.sleep(0.02)
+            if self._is_busy():
+                before = None
+                continue
+            await self.pilot.pause(0)
+            if (now := self.text) == before and not self._is_busy():
                 return
             before = now
+
+    def _is_busy(self):
+        timers = [timer for view in self.app.views.values() for timer in view._timers]
+        running = any(timer._task and not timer._task.done() for timer in timers)
+        return running or not all(worker.is_finished for worker in self.app.workers)
 
     async def press(self, *keys):
         await self.pilot.press(*keys)
@@ -30,11 +39,11 @@ class Driver:
     async def until(self, words):
         async with asyncio.timeout(30):
             while words not in self.text:
-                await self.pilot.pause(0.1)
+                await asyncio.sleep(0.05)
 
     @property
     def text(self):
-        """What the screen shows."""
+        """The text on the screen."""
         return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
 
     def line(self, words):
@@ -44,13 +53,12 @@ class Driver:
 @pytest.fixture
 def open_dashboard(workspace):
     @asynccontextmanager
-    async def open_it(size=(80, 24), settled=True, **given):
-        app = Dashboard(Workspace(workspace.path), **given)
+    async def open_it(size=(80, 24), **options):
+        app = Dashboard(Workspace(workspace.path), **options)
         async with asyncio.timeout(120), app.run_test(size=size, notifications=True) as pilot:
             driver = Driver(pilot)
-            if settled:
-                await driver.until("policy" if workspace.path.exists() else "decisiontool demo")
-                await driver.settle()
+            await driver.until("policy" if workspace.path.exists() else "decisiontool demo")
+            await driver.settle()
             yield driver
 
     return open_it

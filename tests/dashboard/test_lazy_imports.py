@@ -1,10 +1,9 @@
 import re
+import subprocess
+import sys
 
 
-def test_the_dashboard_imports_no_torch_in_any_view(demo_workspace, tmp_path):
-    import subprocess
-    import sys
-
+def test_the_dashboard_imports_no_torch_in_any_view(demo_workspace):
     script = """
 import asyncio, sys
 from decisiontool import Workspace
@@ -25,4 +24,5 @@ print(*sys.modules)
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
     )
     loaded = set(re.findall(r"(?<!\S)\w+(?!\S)", done.stdout))
-    assert "textual" in loaded and not loaded & {"torch", "transformers", "matplotlib", "pandas"}
+    assert "textual" in loaded
+    assert not loaded & {"torch", "transformers", "matplotlib", "pandas"}

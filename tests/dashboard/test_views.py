@@ -9,6 +9,7 @@ from filelock import FileLock
 from scipy.stats import beta
 
 from decisiontool import Progress, Workspace
+from decisiontool.dashboard.app import Dashboard
 from decisiontool.dashboard.slider import Slider
 
 pytestmark = pytest.mark.anyio
@@ -17,7 +18,7 @@ WIDE, LIVE = (200, 50), "demo-auto"
 
 
 def answers(workspace, head):
-    """Confidence and correctness, by another path than the dashboard's."""
+    """Return each test row's confidence and correctness, computed without the dashboard."""
     workspace.evaluate(head, output="p.jsonl")
     rows = list(map(json.loads, Path("p.jsonl").read_text().splitlines()))
     top = np.array([max(row["probabilities"].values()) for row in rows])
@@ -50,7 +51,7 @@ async def test_runs_shows_the_numbers_of_report_and_sorts_and_filters(
         assert "10 heads" in await d.press("escape", "escape")
 
 
-async def test_the_cursor_reads_off_every_marked_head_and_hands_its_threshold_on(
+async def test_the_risk_cursor_reads_each_marked_head_and_passes_its_threshold_on(
     demo_workspace, open_dashboard
 ):
     expected = {head: answers(demo_workspace, head) for head in (LIVE, "start")}
@@ -86,7 +87,9 @@ async def test_thresholds_by_key_and_mouse_with_their_figures_by_hand(
         assert 0 < deferred < 120 and errors
         assert "Threshold 0.510 for all options (changed)" in text
         assert d.line(f"{kept.mean():.1%}  ").split() == [
-            *(f"{kept.mean():.1%}", f"{errors / kept.sum():.2%}", f"{1000 * deferred / 120:.0f}"),
+            f"{kept.mean():.1%}",
+            f"{errors / kept.sum():.2%}",
+            f"{1000 * deferred / 120:.0f}",
             f"{1000 * (8 * errors + 2 * deferred) / 120:,.1f}",
         ]
         assert f"\u2264 {beta.ppf(0.9, errors + 1, kept.sum() - errors):.1%}" in text
@@ -146,6 +149,7 @@ async def test_seeds_agree_with_report_and_one_seed_is_shown_as_one(
 
 async def test_calibration_records_log_and_audit_on_a_wide_screen(demo_workspace, open_dashboard):
     top, _ = answers(demo_workspace, LIVE)
+    start_top, start_right = answers(demo_workspace, "start")
     stats = demo_workspace.log_stats()
     async with open_dashboard(WIDE) as d:
         text = await d.press("5")
@@ -154,13 +158,11 @@ async def test_calibration_records_log_and_audit_on_a_wide_screen(demo_workspace
         while d.app.session.current != "start":  # The untrained head makes errors.
             await d.press("h")
         text = await d.press("6")
-        wrong = ~answers(Workspace(demo_workspace.path), "start")[1]
+        wrong = ~start_right
         await d.until(f"{wrong.sum()} errors in 120 answers of start")
         await d.settle()
-        first = d.app.view.data.own.record(d.app.view.data.own.search()[0])
-        assert first.confidence == pytest.approx(
-            answers(Workspace(demo_workspace.path), "start")[0][wrong].max()
-        )
+        first = d.app.view.data.records.record(d.app.view.data.records.search()[0])
+        assert first.confidence == pytest.approx(start_top[wrong].max())
         assert f"{first.confidence:.1%} {first.answer}" in d.text
         assert re.search(r"\d+ times? \w+ got \w+", await d.press("p", "enter"))
         await d.press("escape", "slash", *"test-17", "enter")
@@ -210,15 +212,12 @@ async def test_every_empty_view_names_a_command_and_nothing_is_created(workspace
     assert not workspace.path.exists()
 
 
-async def test_users_text_stays_text(hostile_texts, open_dashboard):
+async def test_markup_and_control_characters_are_shown_as_plain_text(hostile_texts, open_dashboard):
     async with open_dashboard() as d:
         assert "rows [odd]" in d.text
         assert "[b]cards[/x]" in await d.press("3")
         await d.press("6")
-        seen = [await d.press("down") for _ in range(4)] + [
-            await d.press("home"),
-            await d.press("p"),
-        ]
+        seen = [await d.press(key) for key in ("down", "down", "down", "down", "home", "p")]
         await d.press("8")
         seen += [await d.press("down"), await d.press("p"), await d.press("down")]
         text = "\n".join(seen)
@@ -247,7 +246,7 @@ async def test_help_palette_theme_and_other_logs(demo_workspace, open_dashboard)
         assert "log tickets-2" in text and "60 interactions" in text
 
 
-async def test_it_answers_keys_while_the_store_is_held_and_follows_a_training(
+async def test_keys_work_while_the_store_is_locked_and_a_training_is_followed(
     demo_workspace, open_dashboard
 ):
     reached, go_on = threading.Event(), threading.Event()
@@ -275,3 +274,13 @@ async def test_it_answers_keys_while_the_store_is_held_and_follows_a_training(
         training.join()
         await d.until("not evaluated")
         assert "new: " not in await d.press("s")
+
+
+async def test_a_poll_that_fires_during_shutdown_reads_no_widget(open_dashboard, monkeypatch):
+    intervals = []
+    monkeypatch.setattr(Dashboard, "set_interval", lambda _, __, poll: intervals.append(poll))
+    async with open_dashboard() as d:
+        (poll,) = intervals
+    assert not d.app._frame.children  # So any query for a widget would raise.
+    poll()
+    assert not d.app.workers

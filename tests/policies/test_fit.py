@@ -19,42 +19,42 @@ def tops(replies):
 def test_labels_give_an_exact_guarantee_with_figures_that_eval_confirms(
     trained_workspace, cli_json
 ):
-    found = cli_json("policy", "fit", "first", "--max-risk", 0.05, "--split", "unlogged")
-    assert (found["policy"], found["guarantee"], found["live"]) == (2, "exact", False)
+    result = cli_json("policy", "fit", "first", "--max-risk", 0.05, "--split", "unlogged")
+    assert (result["policy"], result["guarantee"], result["live"]) == (2, "exact", False)
     trained_workspace.evaluate("first", split="unlogged", output="p.jsonl")
     rows = list(map(json.loads, Path("p.jsonl").read_text().splitlines()))
-    kept = [row for row in rows if top(row) >= found["threshold"]]
+    kept = [row for row in rows if top(row) >= result["threshold"]]
     wrong = [row["probabilities"][row["label"]] < top(row) for row in kept]
-    assert (found["n"], found["coverage"]) == (300, len(kept) / 300)
-    assert found["risk"] == pytest.approx(np.mean(wrong))
+    assert (result["n"], result["coverage"]) == (300, len(kept) / 300)
+    assert result["risk"] == pytest.approx(np.mean(wrong))
 
 
 def test_rows_that_trained_the_head_are_never_used(trained_workspace, tickets):
     # Of 500 rows, 180 trained it and 20 chose its checkpoint.
     trained_workspace.train(learner="caps-brier", name="single")
-    found = trained_workspace.fit_policy("single", max_risk=0.2, data=tickets / "train.csv")
-    assert (found.n, found.guarantee) == (300, "exact")
-    found = trained_workspace.fit_policy("single", max_risk=0.5, split="logged")
-    assert (found.n, found.guarantee) == (20, "estimated")
-    assert "tune or calibrate" in found.reasons[0]
+    result = trained_workspace.fit_policy("single", max_risk=0.2, data=tickets / "train.csv")
+    assert (result.n, result.guarantee) == (300, "exact")
+    result = trained_workspace.fit_policy("single", max_risk=0.5, split="logged")
+    assert (result.n, result.guarantee) == (20, "estimated")
+    assert "tune or calibrate" in result.reasons[0]
     assert trained_workspace.fit_policy("single", max_risk=0.5).n == 20
 
 
 def test_a_stacks_own_rows_are_used_only_out_of_fold(trained_workspace, tickets):
     # Of 500 rows, 200 are in its folds.
-    found = trained_workspace.fit_policy("first", max_risk=0.2, data=tickets / "train.csv")
-    assert (found.n, found.guarantee) == (300, "exact")
-    found = trained_workspace.fit_policy("first", max_risk=0.5)
-    assert (found.n, found.guarantee) == (200, "estimated")
-    assert "tune or calibrate" in found.reasons[0]
+    result = trained_workspace.fit_policy("first", max_risk=0.2, data=tickets / "train.csv")
+    assert (result.n, result.guarantee) == (300, "exact")
+    result = trained_workspace.fit_policy("first", max_risk=0.5)
+    assert (result.n, result.guarantee) == (200, "estimated")
+    assert "tune or calibrate" in result.reasons[0]
 
 
 def test_a_head_trained_on_labels_fits_on_its_validation_split_and_says_so(
     workspace, tickets, tiny_profile
 ):
     workspace.train(labels=tickets, profile=tiny_profile)
-    found = workspace.fit_policy(max_risk=0.3)
-    assert (found.data, found.n, found.guarantee) == ("tickets:validation", 50, "estimated")
+    result = workspace.fit_policy(max_risk=0.3)
+    assert (result.data, result.n, result.guarantee) == ("tickets:validation", 50, "estimated")
     assert workspace.fit_policy(max_risk=0.3, data=tickets, split="test").guarantee == "exact"
 
 
@@ -69,21 +69,20 @@ def test_too_few_rows_store_nothing_and_say_how_many_more(
     with Path("ten.csv").open("w") as file:
         csv.writer(file).writerows([("text", "label"), *right])
     command = ("policy", "fit", "first", "--max-risk", 0.05, "--data", "ten.csv", "--activate")
-    found = json.loads(cli(*command, "--json", code=3).stdout)
-    assert [found[k] for k in ("policy", "threshold", "coverage", "risk")] == [None, None, 0, None]
-    assert found["rows_needed"] == 35
+    result = json.loads(cli(*command, "--json", code=3).stdout)
+    assert [result[k] for k in ("policy", "threshold", "coverage", "risk")] == [None, None, 0, None]
+    assert result["rows_needed"] == 35
     assert "35 more rows" in cli(*command, code=3).stdout
     assert len(trained_workspace.list_policies().policies) == 1
 
 
 def test_the_heads_own_complete_log_is_exact(trained_workspace, send_traffic):
     replies = send_traffic(100)
-    trained_workspace.log_outcome(
-        trained_workspace.decide("pin", options="cards")["id"], True
-    )  # Only one option.
-    found = trained_workspace.fit_policy("first", max_risk=0.05)
-    assert (found.guarantee, found.n, found.coverage) == ("exact", 100, 1)
-    assert found.threshold == pytest.approx(min(tops(replies)), abs=1e-5)
+    # A decision with only one option is left out.
+    trained_workspace.log_outcome(trained_workspace.decide("pin", options="cards")["id"], True)
+    result = trained_workspace.fit_policy("first", max_risk=0.05)
+    assert (result.guarantee, result.n, result.coverage) == ("exact", 100, 1)
+    assert result.threshold == pytest.approx(min(tops(replies)), abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -98,48 +97,54 @@ def test_the_heads_own_complete_log_is_exact(trained_workspace, send_traffic):
         ({}, {"flip_rate": 0.01}, "logged wrongly"),
     ],
 )
-def test_anything_less_is_estimated_and_says_why(
-    trained_workspace, send_traffic, given, fit, words
+def test_an_incomplete_or_noisy_log_gives_an_estimate_with_the_reason(
+    trained_workspace, send_traffic, traffic, fit, message
 ):
-    send_traffic(200, **given)
-    found = trained_workspace.fit_policy("first", max_risk=0.3, **fit)
-    assert found.guarantee == "estimated"
-    assert words in " ".join(found.reasons)
-    with pytest.raises(InputError, match=words):
+    send_traffic(200, **traffic)
+    result = trained_workspace.fit_policy("first", max_risk=0.3, **fit)
+    assert result.guarantee == "estimated"
+    assert message in " ".join(result.reasons)
+    with pytest.raises(InputError, match=message):
         trained_workspace.fit_policy("first", max_risk=0.3, exact=True, **fit)
 
 
-def test_rows_of_one_group_are_not_independent(trained_workspace, labelled_texts):
-    asked = [
-        {"state": text, "group": str(i // 2)} for i, (text, _) in enumerate(labelled_texts[:200])
-    ]
-    trained_workspace.log_outcomes(
-        {"id": r["id"], "outcome": True} for r in trained_workspace.decider().decide(asked)
-    )
-    assert (
-        "share a record or a group"
-        in trained_workspace.fit_policy("first", max_risk=0.05).reasons[0]
-    )
-
-
-def test_it_never_vouches_for_confidences_that_were_always_deferred(
-    trained_workspace, send_traffic, labelled_texts, warnings_text
+@pytest.mark.parametrize(
+    ("group_size", "qualifies", "guarantee"),
+    [(1, True, "exact"), (2, True, "estimated"), (10, False, "estimated")],
+)
+def test_rows_of_one_group_are_not_independent(
+    trained_workspace, labelled_texts, group_size, qualifies, guarantee
 ):
-    asked = [{"state": text} for text, _ in labelled_texts[:300]]
-    limit = float(np.quantile(tops(trained_workspace.decider(logged=False).decide(asked)), 0.1))
+    # With no errors, a risk of 5% takes 45 independent rows. Ten groups are too few.
+    texts = [text for text, _ in labelled_texts[:100]]
+    requests = [{"state": text, "group": str(i // group_size)} for i, text in enumerate(texts)]
+    replies = trained_workspace.decider().decide(requests)
+    trained_workspace.log_outcomes({"id": reply["id"], "outcome": True} for reply in replies)
+    result = trained_workspace.fit_policy("first", max_risk=0.05)
+    assert result.n == 100
+    assert (result.policy is not None) == qualifies
+    assert result.guarantee == guarantee
+
+
+def test_the_threshold_stays_above_confidences_that_were_always_deferred(
+    trained_workspace, send_traffic, labelled_texts, warning_codes, warnings_text
+):
+    requests = [{"state": text} for text, _ in labelled_texts[:300]]
+    limit = float(np.quantile(tops(trained_workspace.decider(logged=False).decide(requests)), 0.1))
     trained_workspace.set_policy(changes={"threshold": limit}, activate=True)
     replies = send_traffic(300)
     deferred = [r for r in replies if r["answers"]["answer"]["route"] == "defer"]
     # Even were all 30 wrong, the risk would be within 0.3.
-    found = trained_workspace.fit_policy("first", max_risk=0.3)
-    assert found.threshold > limit - 1e-5
-    assert found.coverage == pytest.approx(0.9)
-    assert "30 deferred cases got no answer" in warnings_text()
+    result = trained_workspace.fit_policy("first", max_risk=0.3)
+    assert result.threshold > limit - 1e-5
+    assert result.coverage == pytest.approx(0.9)
+    assert "weak_policy_fit" in warning_codes()
+    assert "30 deferred cases" in warnings_text()
     trained_workspace.log_outcomes(
         {"id": r["id"], "correction": r["answers"]["answer"]["choice"]} for r in deferred
     )
-    found = trained_workspace.fit_policy("first", max_risk=0.3)
-    assert (found.coverage, found.guarantee) == (1, "exact")
+    result = trained_workspace.fit_policy("first", max_risk=0.3)
+    assert (result.coverage, result.guarantee) == (1, "exact")
 
 
 def test_cost_and_conformal_fits_are_estimated_and_a_refit_keeps_only_hand_made_rules(
@@ -168,7 +173,7 @@ def test_cost_and_conformal_fits_are_estimated_and_a_refit_keeps_only_hand_made_
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("", "Say what to aim at"),
+        ("", "needs a target"),
         ("--max-risk 5", "between 0 and 1"),
         ("--max-risk 0.1 --confidence nan", "between 0 and 1"),
         ("--max-risk 0.1 --conformal 0.1", "can't be combined"),
@@ -178,35 +183,34 @@ def test_cost_and_conformal_fits_are_estimated_and_a_refit_keeps_only_hand_made_
         ("second --max-risk 0.1 --activate", "isn't the live head"),
     ],
 )
-def test_bad_requests_are_refused(trained_workspace, cli, flags, words):
-    assert words in cli("policy", "fit", *flags.split(), code=2).stderr
+def test_bad_requests_are_refused(trained_workspace, cli, flags, message):
+    assert message in cli("policy", "fit", *flags.split(), code=2).stderr
 
 
-def test_one_questions_threshold_never_vouches_for_another(trained_workspace, labelled_texts):
+def test_a_fit_for_one_question_defers_the_others(trained_workspace, labelled_texts):
     questions = {"topic": {"type": "choice", "criteria": {"cards": None, "fraud": None}}}
     questions["urgent"] = {"type": "noul", "instructions": "is urgent"}
-    asked = [{"state": text, "questions": questions} for text, _ in labelled_texts[:60]]
-    replies = trained_workspace.decider().decide(asked)
+    requests = [{"state": text, "questions": questions} for text, _ in labelled_texts[:60]]
+    replies = trained_workspace.decider().decide(requests)
     trained_workspace.log_outcomes(
         {"id": r["id"], "question": "topic", "outcome": True} for r in replies
     )
-    assert (
-        trained_workspace.fit_policy(max_risk=0.1, question="topic", activate=True).guarantee
-        == "exact"
-    )
-    answers = [reply["answers"] for reply in trained_workspace.decider().decide(asked)]
+    result = trained_workspace.fit_policy(max_risk=0.1, question="topic", activate=True)
+    assert result.guarantee == "exact"
+    answers = [reply["answers"] for reply in trained_workspace.decider().decide(requests)]
     assert {each["urgent"]["route"] for each in answers} == {"defer"}
     assert "act" in {each["topic"]["route"] for each in answers}
 
 
 def test_a_training_text_is_known_in_other_case_and_punctuation(
-    trained_workspace, labelled_texts, warnings_text
+    trained_workspace, labelled_texts, warning_codes, warnings_text
 ):
     with Path("loud.csv").open("w") as file:
         rows = [(text.upper() + "!", label) for text, label in labelled_texts]
         csv.writer(file).writerows([("text", "label"), *rows, *rows])
     assert trained_workspace.fit_policy("first", max_risk=0.2, data="loud.csv").n == 600
-    assert "300 of the 600 rows repeat another" in warnings_text()
+    assert "weak_policy_fit" in warning_codes()
+    assert "300 of the 600 rows" in warnings_text()
 
 
 def test_an_imported_head_is_exact_only_on_its_own_decisions(
@@ -223,11 +227,13 @@ def test_an_imported_head_is_exact_only_on_its_own_decisions(
     assert other.verify_audit().passed  # Though the imported rows have routes.
     replies = other.decider("first").decide({"state": text} for text, _ in labelled_texts[:120])
     other.log_outcomes({"id": reply["id"], "outcome": True} for reply in replies)
-    found = other.fit_policy(max_risk=0.1)
-    assert (found.guarantee, found.n) == ("exact", 120)
+    result = other.fit_policy(max_risk=0.1)
+    assert (result.guarantee, result.n) == ("exact", 120)
 
 
-def test_a_copy_of_a_head_knows_its_forebears_labels(workspace, tickets, tiny_profile):
+def test_an_imported_copy_leaves_out_the_labels_that_trained_its_ancestors(
+    workspace, tickets, tiny_profile
+):
     workspace.train(labels=tickets, profile=tiny_profile, name="parent")
     workspace.train(labels=tickets / "test.csv", from_head="parent", name="child")
     workspace.export_head("child", "head")

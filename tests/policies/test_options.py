@@ -8,14 +8,10 @@ from decisiontool.learning.merged_options import OptionMerger
 from decisiontool.schema.records import Field, Option, Record
 
 
-def test_a_rename_changes_names_and_nothing_else(
-    deployed_workspace, decide_answer, exported, router_rows, cli
-):
+def test_a_rename_changes_names_and_nothing_else(deployed_workspace, decide_answer, exported, cli):
     deployed_workspace.set_policy(changes={"thresholds": {"billing": 1.0}}, activate=True)
-    decider, before = (
-        deployed_workspace.decider(),
-        deployed_workspace.decide("my invoice charge", id="old"),
-    )
+    decider = deployed_workspace.decider()
+    before = deployed_workspace.decide("my invoice charge", id="old")
     size = deployed_workspace.log_stats().interactions
     cli("options", "rename", "billing", "Money matters")
     (after,) = (r["answers"]["answer"] for r in decider.decide([{"state": "my invoice charge"}]))
@@ -29,10 +25,8 @@ def test_a_rename_changes_names_and_nothing_else(
     deployed_workspace.log_outcome("old", correction="billing")
     deployed_workspace.set_policy(changes={"thresholds": {"Money matters": None}}, activate=True)
     assert decide_answer("my invoice charge")["action"] == "Money matters"
-    assert (
-        deployed_workspace.log_stats().interactions == size + 3
-        and deployed_workspace.verify_audit().passed
-    )
+    assert deployed_workspace.log_stats().interactions == size + 3
+    assert deployed_workspace.verify_audit().passed
 
 
 def test_rows_with_no_id_are_still_repeats_under_either_name(workspace):
@@ -44,7 +38,7 @@ def test_rows_with_no_id_are_still_repeats_under_either_name(workspace):
     assert [(o.name, o.confirmed) for o in workspace.list_options()] == [("b", 3), ("z", 3)]
 
 
-def test_labels_under_the_new_name_meet_the_learned_weights(deployed_workspace, draw_ticket):
+def test_labels_under_the_new_name_score_as_under_the_old(deployed_workspace, draw_ticket):
     cases = [draw_ticket() for _ in range(60)]
     for file, name in (("old.csv", "billing"), ("new.csv", "zebra")):
         lines = (f"{text},{topic.replace('billing', name)}\n" for text, topic in cases)
@@ -68,22 +62,17 @@ def test_a_merge_adds_probabilities_and_joins_history(deployed_workspace, decide
     assert decide_answer("thief scam", options="fraud,cards")["rule"] == "retired"
     deployed_workspace.train()
     assert decide_answer("thief scam", head="latest", policy=1)["choice"] == "cards"
-    assert (
-        deployed_workspace.replay_policy().changed == 0
-        and not deployed_workspace.merge_option("fraud", "cards").changed
-    )
+    assert deployed_workspace.replay_policy().changed == 0
+    assert not deployed_workspace.merge_option("fraud", "cards").changed
 
 
-def test_after_a_merge_either_name_is_right_everywhere(deployed_workspace, router_rows, cli):
+def test_after_a_merge_either_name_is_right_everywhere(deployed_workspace):
     deployed_workspace.merge_option("fraud", "cards")
     deployed_workspace.decider().decide({"id": f"m{i}", "state": "thief scam"} for i in range(60))
     deployed_workspace.log_outcomes({"id": f"m{i}", "correction": "fraud"} for i in range(60))
     deployed_workspace.log_outcome("m0", True, correction="fraud")
-    assert (
-        deployed_workspace.check_policy().parts[0].risk.count
-        == deployed_workspace.replay_policy().after.risk.count
-        == 0
-    )
+    assert deployed_workspace.check_policy().parts[0].risk.count == 0
+    assert deployed_workspace.replay_policy().after.risk.count == 0
     deployed_workspace.export_log("all.jsonl")
     again = deployed_workspace.import_log("all.jsonl")
     assert (again.added, again.right) == (0, deployed_workspace.log_stats().right)
@@ -102,8 +91,8 @@ def test_merged_logits_by_hand():
     merges = OptionMerger([Record("1", "", fields)])
     assert merges.records[0].fields[0].keys == ("b", "a", "x", "y")
     logits = torch.tensor([[1.0, 2, 3, 4], [5, 1, 1, 1]]).log()
-    found = merges.merge_logits(Answers(logits, logits >= 0), np.arange(2))
-    assert found.logits.exp()[found.mask].tolist() == pytest.approx([1, 9, 5])
+    merged = merges.merge_logits(Answers(logits, logits >= 0), np.arange(2))
+    assert merged.logits.exp()[merged.mask].tolist() == pytest.approx([1, 9, 5])
 
 
 def test_a_new_option_answers_at_once_and_defers_until_it_has_evidence(
@@ -111,8 +100,8 @@ def test_a_new_option_answers_at_once_and_defers_until_it_has_evidence(
 ):
     running = deployed_workspace.decider()
     assert deployed_workspace.add_option("trips", "travel flight abroad hotel visa").option.defers
-    said = running.decide([{"state": "flight hotel visa abroad travel"}])[0]["answers"]["answer"]
-    assert (said["choice"], said["route"], said["rule"]) == ("trips", "defer", "new_option")
+    answer = running.decide([{"state": "flight hotel visa abroad travel"}])[0]["answers"]["answer"]
+    assert (answer["choice"], answer["route"], answer["rule"]) == ("trips", "defer", "new_option")
     assert decide_answer("my invoice charge")["route"] == "act"
     rows = router_rows(100, ("travel", "cards"), (0.001, 0), "n")
     rows = [{key: value.replace("travel", "trips") for key, value in r.items()} for r in rows]
@@ -135,7 +124,9 @@ def test_a_retired_option_is_never_offered_or_taken_and_can_return(
     assert decide_answer("thief scam")["action"] == "fraud"
 
 
-def test_old_rows_are_offered_the_options_of_their_day(workspace, router_rows, exported, clock):
+def test_an_old_row_is_offered_the_options_available_at_its_time(
+    workspace, router_rows, exported, clock
+):
     four = ("billing", "cards", "fraud", "travel")
     workspace.import_log(
         router_rows(300, days=(90, 60), prefix="a") + router_rows(300, four, (60, 30), "b")
@@ -147,12 +138,12 @@ def test_old_rows_are_offered_the_options_of_their_day(workspace, router_rows, e
         {"id": i, "state": i, "action": "cards", "time": clock.ago(days=d)} for i, d in ages.items()
     ]
     workspace.import_log([*rows, rows[0] | {"id": "v", "correction": "legal"}])
-    menus = {row["id"]: " ".join(row["options"]) for row in exported()}
-    assert menus["a299"] == menus["w"] == "billing cards fraud"
-    assert menus["b299"] == menus["x"] == "billing cards fraud travel"
-    assert menus["y"] == "billing cards fraud legal travel"
-    assert menus["z"] == "billing cards legal travel"
-    assert menus["v"] == "billing cards fraud legal"
+    offered = {row["id"]: " ".join(row["options"]) for row in exported()}
+    assert offered["a299"] == offered["w"] == "billing cards fraud"
+    assert offered["b299"] == offered["x"] == "billing cards fraud travel"
+    assert offered["y"] == "billing cards fraud legal travel"
+    assert offered["z"] == "billing cards legal travel"
+    assert offered["v"] == "billing cards fraud legal"
 
 
 def test_a_trial_import_doesnt_make_the_real_ones_options_new(workspace, router_rows, exported):
@@ -166,7 +157,8 @@ def test_an_older_ticket_can_be_rerouted_to_a_new_option(deployed_workspace, exp
     deployed_workspace.add_option("legal")
     deployed_workspace.log_outcome("t0", correction="legal")
     row = exported()[0]
-    assert row["correction"] == row["options"][-1] == "legal" and row["outcome"] is False
+    assert row["correction"] == row["options"][-1] == "legal"
+    assert row["outcome"] is False
 
 
 def test_an_exported_head_keeps_its_renames_and_merges(deployed_workspace, decide_answer, tmp_path):
@@ -192,16 +184,16 @@ def test_an_exported_head_keeps_its_renames_and_merges(deployed_workspace, decid
         (("add", "c", "--since", "30"), "takes a date"),
     ],
 )
-def test_a_mistake_changes_nothing(workspace, cli, words, message):
+def test_an_invalid_edit_is_refused_and_changes_nothing(workspace, cli, arguments, message):
     workspace.import_log([{"state": "t", "action": name} for name in "ab"])
     workspace.rename_option("a", "z")
     workspace.set_policy(changes={"always_defer": ["b"]}, activate=True)
     before = workspace.list_options()
-    assert message in " ".join(cli("options", *words, code=2).stderr.split())
+    assert message in " ".join(cli("options", *arguments, code=2).stderr.split())
     assert workspace.list_options() == before
 
 
-def test_the_last_option_stays(workspace, cli):
+def test_the_last_option_cant_be_retired(workspace, cli):
     workspace.add_option("[red]only")
     with pytest.raises(InputError, match="last option"):
         workspace.retire_option("[red]only")

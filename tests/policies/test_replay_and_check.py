@@ -28,8 +28,8 @@ def test_replaying_under_their_own_policies_reproduces_every_route(
         trained_workspace.set_policy(changes=rules, from_policy=1, activate=True)
         routes.append({each["route"] for each in answers(send_traffic(60, explore=0.2))})
     assert routes == [{"act", "defer"}] * 4
-    found = trained_workspace.replay_policy()
-    assert (found.n, found.changed, found.after) == (240, 0, found.before)
+    result = trained_workspace.replay_policy()
+    assert (result.n, result.changed, result.after) == (240, 0, result.before)
     sql("UPDATE audit SET confidence = 0 WHERE link <= 60")
     cli("policy", "replay", code=3)
 
@@ -39,14 +39,17 @@ def test_replay_and_diff_by_hand(trained_workspace, send_traffic, cli_json):
     trained_workspace.set_policy(changes={"always_defer": ["cards"]})
     kept = [i for i, each in enumerate(seen) if each["choice"] != "cards"]
     errors = sum(i % 4 == 0 for i in kept)
-    found = cli_json("policy", "replay", 2, "--costs", "wrong=10,defer=1", "-o", "changed.jsonl")
-    assert (found["before"]["coverage"], found["before"]["cost"]) == (1, 2.5)
-    assert (found["after"]["coverage"], found["newly_deferred"]) == (len(kept) / 80, 80 - len(kept))
-    assert found["after"]["risk"]["value"] == errors / len(kept)
-    assert found["after"]["cost"] == pytest.approx((10 * errors + 80 - len(kept)) / 80)
-    assert len(Path("changed.jsonl").read_text().splitlines()) == found["changed"]
+    result = cli_json("policy", "replay", 2, "--costs", "wrong=10,defer=1", "-o", "changed.jsonl")
+    assert (result["before"]["coverage"], result["before"]["cost"]) == (1, 2.5)
+    assert (result["after"]["coverage"], result["newly_deferred"]) == (
+        len(kept) / 80,
+        80 - len(kept),
+    )
+    assert result["after"]["risk"]["value"] == errors / len(kept)
+    assert result["after"]["cost"] == pytest.approx((10 * errors + 80 - len(kept)) / 80)
+    assert len(Path("changed.jsonl").read_text().splitlines()) == result["changed"]
     back = cli_json("policy", "diff", 2, 1, "--last", 80)
-    assert back["newly_acted"] == found["changed"]
+    assert back["newly_acted"] == result["changed"]
     assert back["differences"] == {"always_defer": [["cards"], None]}
 
 
@@ -54,10 +57,10 @@ def test_another_heads_decisions_are_left_out_of_a_replay(trained_workspace, sen
     assert "no decision to replay" in cli("policy", "replay").stdout
     send_traffic(5)
     send_traffic(7, head="second")
-    found = trained_workspace.replay_policy(
+    result = trained_workspace.replay_policy(
         trained_workspace.fit_policy("second", max_risk=0.3, split="unlogged").policy
     )
-    assert (found.n, found.other_heads) == (7, 5)
+    assert (result.n, result.other_heads) == (7, 5)
 
 
 def test_check_passes_a_kept_promise_and_fails_a_broken_one(
@@ -69,9 +72,9 @@ def test_check_passes_a_kept_promise_and_fails_a_broken_one(
     send_traffic(600, lambda i, _: i % 25 == 24)
     assert trained_workspace.check_policy().passed
     send_traffic(100, lambda i, _: i % 3 == 0)
-    found = json.loads(cli("policy", "check", "--json", code=3).stdout)
-    assert found["parts"][0]["risk"]["count"] == 24 + 34
-    assert found["parts"][0]["stretch"]["value"] > 0.3
+    result = json.loads(cli("policy", "check", "--json", code=3).stdout)
+    assert result["parts"][0]["risk"]["count"] == 24 + 34
+    assert result["parts"][0]["stretch"]["value"] > 0.3
     assert trained_workspace.check_policy(flip_rate=0.3).passed
     send_traffic(900)
     assert not trained_workspace.check_policy().passed

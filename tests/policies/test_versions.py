@@ -6,11 +6,11 @@ import pytest
 
 from decisiontool import InputError
 
-ASK = {"state": "my pin invoice"}
+REQUEST = {"state": "my pin invoice"}
 
 
 def answer(decider):
-    (reply,) = decider.decide([ASK])
+    (reply,) = decider.decide([REQUEST])
     return reply["model"], reply["policy"], reply["answers"]["answer"]["route"]
 
 
@@ -23,16 +23,18 @@ def test_a_version_is_a_draft_until_activated_and_goes_through_toml_unchanged(
     assert made["author"] and made["created_at"].endswith("Z")
     text = cli("policy", "show", 2).stdout
     assert tomllib.loads(text) == {
-        **{"name": "normal", "threshold": 0.7, "thresholds": {"fraud": 0.95}},
-        **{"always_defer": ["travel"], "fallback": "desk"},
+        "name": "normal",
+        "threshold": 0.7,
+        "thresholds": {"fraud": 0.95},
+        "always_defer": ["travel"],
+        "fallback": "desk",
     }
     Path("p.toml").write_text(text)
     assert cli_json("policy", "set", "p.toml", "--activate")["policy"] == 2
     Path("p.toml").write_text(text.replace("0.7", "0.8"))
     assert cli_json("policy", "set", "p.toml")["policy"] == 3
-    assert cli_json("policy", "set", "--unset", "thresholds")["rules"].keys() == {
-        *("threshold", "always_defer", "fallback")
-    }
+    unset = cli_json("policy", "set", "--unset", "thresholds")
+    assert unset["rules"].keys() == {"threshold", "always_defer", "fallback"}
     assert cli_json("policy", "show") == made | {"live": True}
 
 
@@ -57,11 +59,11 @@ def test_a_version_is_a_draft_until_activated_and_goes_through_toml_unchanged(
         ("threshold = ", "TOML"),
     ],
 )
-def test_an_invalid_policy_is_refused_and_the_live_one_stays(trained_workspace, cli, text, words):
+def test_an_invalid_policy_is_refused_and_the_live_one_stays(trained_workspace, cli, text, message):
     trained_workspace.set_policy(changes={"threshold": 0.6}, activate=True)
     before = trained_workspace.list_policies()
     Path("p.toml").write_text(text)
-    assert words in cli("policy", "set", "p.toml", "--activate", code=2).stderr
+    assert message in cli("policy", "set", "p.toml", "--activate", code=2).stderr
     assert trained_workspace.list_policies() == before
 
 
@@ -102,14 +104,15 @@ def test_head_and_policy_switch_together_and_roll_back_together(trained_workspac
     )
     assert len(trained_workspace.list_policies().switches) == switches + 1
     assert answer(decider)[:2] == ("second", new)
-    (reply,) = pinned.decide([ASK])
+    (reply,) = pinned.decide([REQUEST])
     assert reply["answers"]["answer"]["rule"] == "other_head"
     assert answer(trained_workspace.decider("first", policy=old))[:2] == ("first", old)
 
     trained_workspace.set_policy(changes={"fallback": "desk"}, activate=True)
     undone = cli_json("select", "--rollback")
     assert (undone["head"], undone["policy"]) == ("first", old) == answer(decider)[:2]
-    assert (trained_workspace.rollback().policy, answer(decider)) == (1, ("start", 1, "act"))
+    assert trained_workspace.rollback().policy == 1
+    assert answer(decider) == ("start", 1, "act")
     assert trained_workspace.replay_policy().changed == 0
 
 
@@ -119,13 +122,14 @@ def test_a_policy_that_belongs_to_no_head_outlasts_a_promotion(trained_workspace
 
 
 def test_editing_a_fitted_policy_keeps_its_head_and_drops_its_guarantee(
-    trained_workspace, warnings_text
+    trained_workspace, warning_codes
 ):
     trained_workspace.fit_policy("first", max_risk=0.3, split="unlogged", activate=True)
     assert trained_workspace.set_policy(changes={"fallback": "desk"}).guarantee == "exact"
     edited = trained_workspace.set_policy(changes={"threshold": 0.1})
-    assert (edited.head, edited.guarantee) == ("first", None)
-    assert "loses its guarantee" in warnings_text()
+    assert edited.head == "first"
+    assert edited.guarantee is None
+    assert "guarantee_lost" in warning_codes()
 
 
 def test_the_untrained_head_can_have_a_policy_too(simulated_workspace):
@@ -144,9 +148,9 @@ def test_every_question_type_is_routed_by_its_own_table(trained_workspace, expor
         "tags": {"type": "independent", "criteria": {"travel": None, "fraud": None}},
     }
     trained_workspace.decide("stolen wallet", questions=questions)
-    own = {"wake": {"always_defer": ["yes", "no"], "fallback": "pager"}}
-    own["tags"] = {"always_defer": ["fraud"]}
-    trained_workspace.set_policy(changes={"questions": own}, activate=True)
+    rules = {"wake": {"always_defer": ["yes", "no"], "fallback": "pager"}}
+    rules["tags"] = {"always_defer": ["fraud"]}
+    trained_workspace.set_policy(changes={"questions": rules}, activate=True)
     answers = trained_workspace.decide("stolen wallet", questions=questions)["answers"]
     assert [answers["wake"][k] for k in ("route", "action", "fallback")] == ["defer", None, "pager"]
     assert answers["harm"]["route"] == "act"
@@ -165,22 +169,18 @@ def test_exploring_never_takes_what_the_policy_always_defers(trained_workspace):
     assert [each["propensity"] for each in answers] == pytest.approx([1 / 3] * 90)
 
 
-def test_unknown_policies_are_named(trained_workspace):
+def test_a_misspelt_policy_name_gets_a_suggestion(trained_workspace):
     with pytest.raises(InputError, match="Did you mean 'normal'"):
         trained_workspace.activate_policy("norml")
 
 
 def test_a_name_never_falls_back_past_a_fitted_version_to_one_with_no_rules(trained_workspace, cli):
     fitted = trained_workspace.fit_policy("first", max_risk=0.3, split="unlogged", activate=True)
-    assert [trained_workspace.show_policy(name).policy for name in ("latest", "normal")] == [
-        fitted.policy
-    ] * 2
     for name in ("latest", "normal"):
+        assert trained_workspace.show_policy(name).policy == fitted.policy
         cli("select", "second", "--promote", "--force", "--policy", name, code=2)
-    assert (
-        trained_workspace.set_policy(name="audit", from_policy="normal").threshold
-        == fitted.threshold
-    )
+    copy = trained_workspace.set_policy(name="audit", from_policy="normal")
+    assert copy.threshold == fitted.threshold
 
 
 def test_a_file_fits_only_the_weights_that_it_was_made_for(trained_workspace, cli):

@@ -1,1 +1,1 @@
-"""One module for each tab."""
+"""Defines the dashboard's tabs, one in each module."""

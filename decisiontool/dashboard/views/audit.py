@@ -1,4 +1,4 @@
-"""The Audit tab."""
+"""Defines the Audit tab, which explains recent decisions and lists the policy history."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,8 +13,7 @@ from textual.widgets import DataTable, Input, Static
 
 from decisiontool.dashboard.responsive_table import ResponsiveTable
 from decisiontool.dashboard.view import (
-    NothingToShowError,
-    View,
+    SearchView,
     build_fact_grid,
     highlight_commands,
     run_in_background,
@@ -29,7 +28,7 @@ from decisiontool.serving import audit
 from decisiontool.serving.audit import DecisionExplanation
 from decisiontool_store.serving.decisions import DecisionListRow
 
-_MOST_LISTED = 200
+_MAX_LISTED = 200
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class _AuditViewData:
     policies: PolicyHistory
 
 
-class AuditView(View[_AuditViewData]):
+class AuditView(SearchView[_AuditViewData]):
     TITLE, FOCUS = "Audit", "#decisions"
     ABOUT = (
         "The newest decisions, of the marked heads if there are any, and why each went as it did. "
@@ -47,13 +46,12 @@ class AuditView(View[_AuditViewData]):
     RELOADS_ON_WRITE = True
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("slash", "search", "Find id", tooltip="Find a decision by its id"),
-        Binding(
-            "p", "policies", "Policies", tooltip="Between the decisions and the policy history"
-        ),
+        Binding("p", "policies", "Policies", tooltip="Switch between decisions and policies"),
         Binding("escape", "clear", "Clear the search", show=False),
     ]
 
     _words = ""
+    """A copy of the search text, which the loading thread can read safely."""
 
     def compose_body(self) -> Iterable[Widget]:
         yield Input(placeholder="A decision's id, or part of it", compact=True)
@@ -66,46 +64,36 @@ class AuditView(View[_AuditViewData]):
         yield VerticalScroll(Static(id="explanation"), id="why")
 
     def load_data(self) -> _AuditViewData:
-        context, board = self.session.context, self.session.board
-        if board is None or board.log is None:
-            raise NothingToShowError(hints.LOG)
+        context, log = self.session.context, self.require_log()
         activity.flush_backlog(context)
         heads = [e.run.run_id for e in self.session.shown_heads if e.run and self.session.marked]
-        found = activity.list_recent_decisions(context, board.log, self._words, heads, _MOST_LISTED)
-        return _AuditViewData(found, policy_versions.list_policies(context))
+        decisions = activity.list_recent_decisions(context, log, self._words, heads, _MAX_LISTED)
+        return _AuditViewData(decisions, policy_versions.list_policies(context))
 
     def show_data(self, data: _AuditViewData) -> None:
         table = logs.tabulate_decisions(data.decisions, bool(self.session.marked))
-        self.query_one("#decisions", ResponsiveTable).fill(
-            table, [each.id for each in data.decisions]
-        )
-        self.query_one("#versions", ResponsiveTable).fill(policies.tabulate_versions(data.policies))
-        self.query_one("#switches", ResponsiveTable).fill(policies.tabulate_switches(data.policies))
-        self._describe()
+        self.get_table("decisions").fill(table, [row.id for row in data.decisions])
+        self.get_table("versions").fill(policies.tabulate_versions(data.policies))
+        self.get_table("switches").fill(policies.tabulate_switches(data.policies))
+        self._show_details()
 
-    def _describe(self) -> None:
+    def _show_details(self) -> None:
         if self.data is None:
             return
-        key, pane = (
-            self.query_one("#decisions", ResponsiveTable).selected_key,
-            self.query_one("#why"),
-        )
+        key, pane = self.get_table("decisions").selected_key, self.query_one("#why")
         self.workers.cancel_group(self, "why")
         if self.has_class("other"):
-            policy = self.data.policies.policies[
-                self.query_one("#versions", ResponsiveTable).cursor_row
-            ]
+            policy = self.data.policies.policies[self.get_table("versions").cursor_row]
             pane.border_title = f"Policy {policy.policy}"
             self.set_text("#explanation", Text(escape_multiline(policy.toml.strip())))
         elif key is None:
             pane.border_title = "Why"
-            none = "No decision matches." if self._words or self.session.marked else hints.DECIDE
-            self.set_text("#explanation", highlight_commands(none))
+            message = "No decision matches." if self._words or self.session.marked else hints.DECIDE
+            self.set_text("#explanation", highlight_commands(message))
         else:
             work = partial(audit.show_decision, self.session.context, key)
-            run_in_background(
-                self, "why", work, self._explain, partial(self.set_text, "#explanation")
-            )
+            on_error = partial(self.set_text, "#explanation")
+            run_in_background(self, "why", work, self._explain, on_error)
 
     def _explain(self, decision: DecisionExplanation) -> None:
         self.query_one("#why").border_title = Text(escape_controls(f"Why: {decision.id}"))
@@ -114,30 +102,16 @@ class AuditView(View[_AuditViewData]):
     def on_data_table_row_highlighted(self, event: DataTable.RowHighlighted) -> None:
         if event.data_table.has_focus:
             self.set_class(event.data_table.id != "decisions", "other")
-        self._describe()
+        self._show_details()
 
     def on_input_changed(self, event: Input.Changed) -> None:
         self._words = event.value
         self.reload()
 
-    def on_input_submitted(self) -> None:
-        self.focus_main()
-
-    def action_search(self) -> None:
-        self.remove_class("other").add_class("filtered")
-        self.query_one(Input).focus()
-
     def action_policies(self) -> None:
-        self.toggle_class("other")
-        self.query_one("#versions" if self.has_class("other") else "#decisions").focus()
-        self._describe()
-
-    def action_clear(self) -> None:
-        self.query_one(Input).value = ""
-        self.remove_class("filtered")
-        self.focus_main()
+        self.toggle_pane("#versions")
+        self._show_details()
 
     def focus_main(self) -> None:
-        self.remove_class("other")
         super().focus_main()
-        self._describe()
+        self._show_details()

@@ -1,4 +1,4 @@
-"""The Calibration tab."""
+"""Defines the Calibration tab, which compares a head's confidence with its accuracy."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ from decisiontool.report.pages import comparison
 class _CalibrationViewData:
     before: LeaderboardEntry | None
     after: LeaderboardEntry | None
-    shapes: dict[str, EvaluationCurves]
+    curves: dict[str, EvaluationCurves]
 
 
 class CalibrationView(View[_CalibrationViewData]):
     TITLE, FOCUS = "Calibration", "#bins"
     ABOUT = (
         "How often a head is right at each confidence, before and after `correct`. Below the "
-        "diagonal it is too sure of itself. A bin with few answers says little."
+        "diagonal it is overconfident. A bin with few answers says little."
     )
 
     def compose_body(self) -> Iterable[Widget]:
@@ -35,21 +35,14 @@ class CalibrationView(View[_CalibrationViewData]):
         yield Horizontal(Plot("reliability"), ResponsiveTable("bins"))
 
     def load_data(self) -> _CalibrationViewData:
-        self.require_heads()
-        board, entry = self.session.board, self.session.focused_head
-        assert board is not None and entry is not None
-        pair = board.find_correction_pair(entry)
+        pair = self.board.find_correction_pair(self.require_evaluated_head())
         shown = filter(None, (*pair, *self.session.evaluated_heads))
-        return _CalibrationViewData(
-            *pair, {each.title: self.session.load_curves(each) for each in shown}
-        )
+        return _CalibrationViewData(*pair, {e.title: self.session.load_curves(e) for e in shown})
 
     def show_data(self, data: _CalibrationViewData) -> None:
-        self.set_text(
-            "#summary",
-            highlight_commands(comparison.format_calibration_summary(data.before, data.after)),
-        )
-        self.query_one(Plot).draw(charts.build_reliability(data.shapes), names=self.session.titles)
+        summary = comparison.format_calibration_summary(data.before, data.after)
+        self.set_text("#summary", highlight_commands(summary))
+        self.query_one(Plot).draw(charts.build_reliability(data.curves), names=self.session.titles)
         sides = {"before": data.before, "after": data.after}
-        shapes = {side: data.shapes[entry.title] for side, entry in sides.items() if entry}
-        self.query_one(ResponsiveTable).fill(comparison.tabulate_bins(shapes))
+        curves = {side: data.curves[entry.title] for side, entry in sides.items() if entry}
+        self.query_one(ResponsiveTable).fill(comparison.tabulate_bins(curves))

@@ -1,4 +1,4 @@
-"""The Log tab."""
+"""Defines the Log tab, which counts outcomes over time and by option."""
 
 from collections.abc import Iterable
 
@@ -30,21 +30,17 @@ class LogView(View[LogActivity]):
         )
 
     def load_data(self) -> LogActivity:
-        context, board = self.session.context, self.session.board
-        if board is None or board.log is None:
-            raise NothingToShowError(hints.LOG)
+        context, log = self.session.context, self.require_log()
         activity.flush_backlog(context)
-        if not (found := activity.read_activity(context, board.log)).total.interactions:
+        if not (counts := activity.read_activity(context, log)).total.interactions:
             raise NothingToShowError(hints.LOG)
-        return found
+        return counts
 
     def show_data(self, data: LogActivity) -> None:
         self.set_text("#totals", logs.format_totals(data.total))
         self.query_one(Plot).draw(charts.build_outcome_timeline(data))
-        self.query_one("#taken", ResponsiveTable).fill(
-            logs.tabulate_outcome_counts("By option taken", "option", data.by_option)
-        )
+        by_option = logs.tabulate_outcome_counts("By option taken", "option", data.by_option)
+        self.get_table("taken").fill(by_option)
         unit = "from row" if data.unit == "rows" else data.unit
-        self.query_one("#periods", ResponsiveTable).fill(
-            logs.tabulate_outcome_counts("Over time", unit, data.over_time[::-1])
-        )
+        over_time = logs.tabulate_outcome_counts("Over time", unit, data.over_time[::-1])
+        self.get_table("periods").fill(over_time)

@@ -1,4 +1,4 @@
-"""The Risk tab."""
+"""Defines the Risk tab, which plots each head's error rate against its coverage."""
 
 from collections.abc import Iterable
 from typing import ClassVar
@@ -37,18 +37,16 @@ class RiskView(View[dict[str, EvaluationCurves]]):
         yield legend
 
     def load_data(self) -> dict[str, EvaluationCurves]:
-        self.require_heads()
+        self.require_evaluated_head()
         return self.session.load_all_curves()
 
     def show_data(self, data: dict[str, EvaluationCurves]) -> None:
         coverage, names = self._percent / 100, list(dict.fromkeys([*self.session.titles, *data]))
         self.query_one(Plot).draw(charts.build_risk_coverage(data), coverage, names)
-        markers, colours = zip(
-            *(pick_series_style(self.app, names.index(x)) for x in data), strict=True
-        )
-        self.query_one(ResponsiveTable).fill(
-            comparison.tabulate_at_coverage(data, coverage, markers), colours=colours
-        )
+        styles = [pick_series_style(self.app, names.index(title)) for title in data]
+        markers, colours = zip(*styles, strict=True)
+        table = comparison.tabulate_at_coverage(data, coverage, markers)
+        self.get_table("readings").fill(table, colours=colours)
 
     def action_move(self, points: int) -> None:
         self._percent = max(1, min(self._percent + points, 100))
@@ -60,8 +58,7 @@ class RiskView(View[dict[str, EvaluationCurves]]):
 
     async def action_use(self) -> None:
         if (entry := self.session.focused_head) and self.data and entry.title in self.data:
-            shape = self.data[entry.title]
-            self.session.proposed_threshold = float(
-                shape.threshold[shape.index_at_coverage(self._percent / 100)]
-            )
+            curves = self.data[entry.title]
+            index = curves.index_at_coverage(self._percent / 100)
+            self.session.proposed_threshold = float(curves.threshold[index])
             await self.app.run_action("show('Threshold')")

@@ -1,4 +1,4 @@
-"""The Runs tab."""
+"""Defines the Runs tab, which lists the heads and chooses those that the other tabs show."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -13,19 +13,19 @@ from textual.widgets import DataTable, Input, Static
 from decisiontool.dashboard.plot import Plot
 from decisiontool.dashboard.responsive_table import ResponsiveTable
 from decisiontool.dashboard.session import MAX_MARKED
-from decisiontool.dashboard.view import NothingToShowError, View, build_fact_grid, run_in_background
+from decisiontool.dashboard.view import SearchView, build_fact_grid, run_in_background
 from decisiontool.escaping import escape_controls
 from decisiontool.evaluation.comparison import leaderboard
 from decisiontool.evaluation.comparison.leaderboard import Leaderboard
 from decisiontool.evaluation.inspection import EvaluationCurves
-from decisiontool.report import charts, hints
+from decisiontool.report import charts
 from decisiontool.report.pages import comparison
 from decisiontool_store.tracking.runs import Run, StoredCheckpoint
 
-_SETTLE_SECONDS = 0.08
+_DEBOUNCE_SECONDS = 0.08
 
 
-class RunsView(View[Leaderboard]):
+class RunsView(SearchView[Leaderboard]):
     TITLE, FOCUS = "Runs", "#runs"
     ABOUT = (
         "Every head, with 95% intervals. The other tabs show the head under the cursor, or all "
@@ -34,7 +34,7 @@ class RunsView(View[Leaderboard]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("space", "mark", "Mark", tooltip="Mark this head, to compare it in the other tabs"),
         Binding("u", "unmark", "Unmark all", show=False),
-        Binding("slash", "filter", "Filter", tooltip="Keep the heads that match some words"),
+        Binding("slash", "search", "Filter", tooltip="Keep the heads that match some words"),
         Binding("s", "sort", "Sort", tooltip="Sort by the next column, or click a heading"),
         Binding("S", "reverse", "Reverse the order", show=False),
         Binding("d", "details", "Details", tooltip="Settings, provenance and the selection curve"),
@@ -51,26 +51,24 @@ class RunsView(View[Leaderboard]):
         yield Horizontal(heads, Vertical(Plot("selection"), details, id="details"))
 
     def load_data(self) -> Leaderboard:
-        found = self.session.board
-        if found is None or not found.entries:
-            raise NothingToShowError(hints.TRAIN if found and found.log else hints.LOG)
-        return found
+        self.require_heads()
+        return self.board
 
     def show_data(self, data: Leaderboard) -> None:
-        entries = data.list_entries(self.query_one(Input).value, self._sort, self._reverse)
+        entries = data.list_entries(self.search_text, self._sort, self._reverse)
         table = comparison.tabulate_runs(data, entries, self.session.marked, self._sort)
-        sheet = self.query_one(ResponsiveTable)
-        sheet.fill(table, [entry.name for entry in entries], self.session.current)
-        self.session.current = sheet.selected_key or self.session.current
-        self._describe()
+        widget = self.query_one(ResponsiveTable)
+        widget.fill(table, [entry.name for entry in entries], self.session.current)
+        self.session.current = widget.selected_key or self.session.current
+        self._show_details()
 
-    def _again(self) -> None:
+    def _redraw(self) -> None:
         if self.data is not None:
             self.show_data(self.data)
 
     def on_data_table_row_highlighted(self) -> None:
         self.session.current = self.query_one(ResponsiveTable).selected_key or self.session.current
-        self.set_timer(_SETTLE_SECONDS, self._describe)
+        self.set_timer(_DEBOUNCE_SECONDS, self._show_details)
 
     def on_data_table_row_selected(self) -> None:
         self.action_details()
@@ -78,15 +76,12 @@ class RunsView(View[Leaderboard]):
     def on_data_table_header_selected(self, event: DataTable.HeaderSelected) -> None:
         column = comparison.SORT_KEYS[int(event.column_key.value or 0)]
         self._sort, self._reverse = column, column == self._sort and not self._reverse
-        self._again()
+        self._redraw()
 
     def on_input_changed(self) -> None:
-        self._again()
+        self._redraw()
 
-    def on_input_submitted(self) -> None:
-        self.focus_main()
-
-    def _describe(self) -> None:
+    def _show_details(self) -> None:
         entry = self.data.entries.get(self.session.current or "") if self.data else None
         if entry is None:
             return
@@ -94,62 +89,52 @@ class RunsView(View[Leaderboard]):
         self.set_text("#facts", build_fact_grid(comparison.list_head_facts(entry)))
         heads = [e.run for e in (entry, *self.session.shown_heads) if e.run and e.run.learner]
         curves = partial(leaderboard.load_selection_curves, self.session.context, heads)
-        run_in_background(self, "details", curves, self._draw, self.show_placeholder)
+        run_in_background(self, "details", curves, self._draw_selection, self.show_placeholder)
         if self.screen.has_class("-tall"):
-            run_in_background(
-                self, "preview", self.session.load_all_curves, self._preview, self.show_placeholder
-            )
+            load = self.session.load_all_curves
+            run_in_background(self, "preview", load, self._draw_preview, self.show_placeholder)
 
-    def _draw(self, curves: list[tuple[Run, list[StoredCheckpoint]]]) -> None:
+    def _draw_selection(self, curves: list[tuple[Run, list[StoredCheckpoint]]]) -> None:
         plot = self.query_one("#selection", Plot)
         plot.display = bool(curves)
         plot.draw(charts.build_selection_curves(curves), names=self.session.titles)
 
-    def _preview(self, shapes: dict[str, EvaluationCurves]) -> None:
+    def _draw_preview(self, curves: dict[str, EvaluationCurves]) -> None:
         plot = self.query_one("#preview", Plot)
-        plot.draw(charts.build_risk_coverage(shapes), names=self.session.titles)
+        plot.draw(charts.build_risk_coverage(curves), names=self.session.titles)
 
     def on_resize(self) -> None:
-        self.call_after_refresh(self._describe)
+        self.call_after_refresh(self._show_details)
 
     def action_mark(self) -> None:
         marked, name = self.session.marked, self.query_one(ResponsiveTable).selected_key
         if name in marked:
             marked.remove(name)
         elif len(marked) >= MAX_MARKED:
-            self.notify(f"At most {MAX_MARKED} fit in one plot. u unmarks all.", severity="warning")
+            message = f"At most {MAX_MARKED} heads fit in one plot. Press u to unmark all."
+            self.notify(message, severity="warning")
         elif name is not None:
             marked.append(name)
-        self._again()
+        self._redraw()
 
     def action_unmark(self) -> None:
         self.session.marked.clear()
-        self._again()
-
-    def action_filter(self) -> None:
-        self.remove_class("detailed").add_class("filtered")
-        self.query_one(Input).focus()
+        self._redraw()
 
     def action_sort(self) -> None:
         order = list(dict.fromkeys([None, "accuracy", *comparison.SORT_KEYS]))
         self._sort, self._reverse = order[(order.index(self._sort) + 1) % len(order)], False
-        self._again()
+        self._redraw()
 
     def action_reverse(self) -> None:
         self._reverse = not self._reverse
-        self._again()
+        self._redraw()
 
     def action_details(self) -> None:
-        self.toggle_class("detailed")
-        self.query_one("#about" if self.has_class("detailed") else "#runs").focus()
+        self.toggle_pane("#about")
 
     def action_back(self) -> None:
-        if not self.has_class("detailed"):
-            self.query_one(Input).value = ""
-            self.remove_class("filtered")
-        self.remove_class("detailed")
-        self.focus_main()
-
-    def focus_main(self) -> None:
-        self.remove_class("detailed")
-        super().focus_main()
+        if self.has_class("other"):
+            self.focus_main()
+        else:
+            self.action_clear()

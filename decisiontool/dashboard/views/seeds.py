@@ -1,4 +1,4 @@
-"""The Seeds tab."""
+"""Defines the Seeds tab, which compares recipes over runs that differ only in their seed."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -31,12 +31,12 @@ class SeedsView(View[list[SeedPoint]]):
     TITLE, FOCUS = "Seeds", "#recipes"
     ABOUT = (
         "Runs that differ only in their seed, with their mean and range. Each is paired with the "
-        "baseline at the same N and flip rate. Better or worse takes three seeds a side, ranges "
-        "apart, and an interval without 0."
+        "baseline at the same N and flip rate. A verdict of better or worse needs three seeds on "
+        "each side, ranges that don't overlap, and an interval that excludes 0."
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("b", "baseline", "Baseline", tooltip="Compare with the recipe under the cursor"),
-        Binding("m", "metric", "Metric", tooltip="The next metric"),
+        Binding("m", "metric", "Metric", tooltip="Show the next metric"),
         Binding("x", "axis", "N / flips", tooltip="On a narrow screen, show the other plot"),
     ]
 
@@ -46,82 +46,66 @@ class SeedsView(View[list[SeedPoint]]):
         self._gaps: dict[tuple[str, ...], MetricDifference] = {}
 
     def compose_body(self) -> Iterable[Widget]:
-        yield ResponsiveTable("recipes", least=10)
+        yield ResponsiveTable("recipes", min_width=10)
         yield Static(id="why")
         yield Horizontal(Plot("sizes"), Plot("flips"), id="plots")
 
     def load_data(self) -> list[SeedPoint]:
-        board = self.session.board
-        assert board is not None
-        if not (found := seed_curves.load_points(self.session.context, board)):
-            raise NothingToShowError(
-                hints.SEEDS if board.entries else hints.TRAIN if board.log else hints.LOG
-            )
-        return seed_curves.filter_by_heads(
-            found, self.session.shown_heads if self.session.marked else []
-        )
+        if not (points := seed_curves.load_points(self.session.context, self.board)):
+            self.require_heads()
+            raise NothingToShowError(hints.SEEDS)
+        marked = self.session.shown_heads if self.session.marked else []
+        return seed_curves.filter_by_heads(points, marked)
 
-    def _key(self, point: SeedPoint, rival: SeedPoint) -> tuple[str, ...]:
+    def _get_gap_key(self, point: SeedPoint, rival: SeedPoint) -> tuple[str, ...]:
         return self._metric, *(e.evaluation_id for e in (*point.evaluations, *rival.evaluations))
 
-    def _gap(self, point: SeedPoint, rival: SeedPoint | None) -> MetricDifference | None:
-        return self._gaps.get(self._key(point, rival)) if rival else None
+    def _get_gap(self, point: SeedPoint, rival: SeedPoint | None) -> MetricDifference | None:
+        return self._gaps.get(self._get_gap_key(point, rival)) if rival else None
 
     def show_data(self, data: list[SeedPoint]) -> None:
         if self._baseline not in {point.recipe for point in data}:
             self._baseline = seed_curves.find_default_baseline(data)
         rivals = [seed_curves.find_baseline_point(data, point, self._baseline) for point in data]
-        gaps = list(map(self._gap, data, rivals))
+        gaps = list(map(self._get_gap, data, rivals))
         table = comparison.tabulate_verdicts(data, self._metric, self._baseline, rivals, gaps)
-        sheet = self.query_one(ResponsiveTable)
-        sheet.fill(table)
-        self._describe()
+        widget = self.query_one(ResponsiveTable)
+        widget.fill(table)
+        self._show_details()
         waiting = [i for i, rival in enumerate(rivals) if rival and gaps[i] is None]
         if waiting and self.display:
-            # One at a time, from the cursor outwards: each is a bootstrap.
-            place = min(waiting, key=lambda i: abs(i - sheet.cursor_row))
-            point, rival = data[place], rivals[place]
+            # Each comparison is a slow bootstrap, so run one at a time, nearest the cursor first.
+            index = min(waiting, key=lambda i: abs(i - widget.cursor_row))
+            point, rival = data[index], rivals[index]
             assert rival is not None
-            work = partial(
-                seed_curves.compare_points, self.session.context, point, rival, self._metric
-            )
-            run_in_background(
-                self,
-                "gaps",
-                work,
-                partial(self._found, self._key(point, rival)),
-                self.show_placeholder,
-            )
+            context = self.session.context
+            work = partial(seed_curves.compare_points, context, point, rival, self._metric)
+            store = partial(self._store_gap, self._get_gap_key(point, rival))
+            run_in_background(self, "gaps", work, store, self.show_placeholder)
 
-    def _found(self, key: tuple[str, ...], gap: MetricDifference) -> None:
+    def _store_gap(self, key: tuple[str, ...], gap: MetricDifference) -> None:
         self._gaps[key] = gap
         if self.data is not None:
             self.show_data(self.data)
 
-    def _describe(self) -> None:
+    def _show_details(self) -> None:
         if self.data is None:
             return
         point = self.data[self.query_one(ResponsiveTable).cursor_row]
         rival = seed_curves.find_baseline_point(self.data, point, self._baseline)
-        gap = self._gap(point, rival)
-        self.set_text(
-            "#why",
-            highlight_commands(
-                comparison.explain_verdict(point, self._metric, self._baseline, rival, gap)
-            ),
-        )
-        names = list(dict.fromkeys(each.recipe for each in self.data))
+        gap = self._get_gap(point, rival)
+        verdict = comparison.explain_verdict(point, self._metric, self._baseline, rival, gap)
+        self.set_text("#why", highlight_commands(verdict))
+        names = list(dict.fromkeys(p.recipe for p in self.data))
         names = names if len(names) <= 8 else [point.recipe, self._baseline, *names]
         flip, n = charts.find_fullest_slices(self.data)
-        self.query_one("#sizes", Plot).draw(
-            charts.build_learning_curve(self.data, self._metric, flip), names=names
-        )
-        self.query_one("#flips", Plot).draw(
-            charts.build_noise_curve(self.data, self._metric, n), names=names
-        )
+        by_size = charts.build_learning_curve(self.data, self._metric, flip)
+        by_flip = charts.build_noise_curve(self.data, self._metric, n)
+        self.query_one("#sizes", Plot).draw(by_size, names=names)
+        self.query_one("#flips", Plot).draw(by_flip, names=names)
 
     def on_data_table_row_highlighted(self) -> None:
-        self._describe()
+        self._show_details()
 
     def action_baseline(self) -> None:
         assert self.data is not None

@@ -1,4 +1,4 @@
-"""The Threshold tab."""
+"""Defines the Threshold tab, where the user tries thresholds and saves them as a policy."""
 
 import json
 from collections.abc import Iterable
@@ -20,14 +20,26 @@ from decisiontool.dashboard.session import DashboardSession
 from decisiontool.dashboard.slider import Slider
 from decisiontool.dashboard.view import View
 from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
-from decisiontool.policies import manual_thresholds
-from decisiontool.policies.manual_thresholds import ThresholdTuner
+from decisiontool.policies.manual_thresholds import (
+    OVERALL_KEY,
+    ThresholdKey,
+    ThresholdTuner,
+    get_effective_threshold,
+    get_starting_rules,
+    get_step,
+    get_step_position,
+    parse_number,
+    parse_rate,
+    step_threshold,
+    with_costs,
+    with_threshold,
+)
 from decisiontool.report import charts
 from decisiontool.report.pages import thresholds
 from decisiontool.routing.rules import Costs, Rules
 
-# The figures follow every key. The tables and the plot wait for a pause.
-_SETTLE_SECONDS = 0.15
+# The figures update on every key press, but the slower tables and plots wait for a pause.
+_DEBOUNCE_SECONDS = 0.15
 _PLOTS = ("taken", "wrong")
 _TILES = ("automated", "risk", "deferred", "cost")
 
@@ -37,7 +49,7 @@ class _ThresholdViewData:
     entry: LeaderboardEntry
     start: Rules
     tuners: dict[str, ThresholdTuner]
-    """By the name of each head that is shown."""
+    """The tuner of each shown head, by name."""
 
     @property
     def tuner(self) -> ThresholdTuner:
@@ -54,8 +66,8 @@ class ThresholdView(View[_ThresholdViewData]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left", "move(-1)", "Lower", tooltip="Lower the threshold, or drag the slider"),
         Binding("right", "move(1)", "Raise", tooltip="Raise the threshold"),
-        Binding("shift+left", "move(-10)", "Lower by ten stops", show=False),
-        Binding("shift+right", "move(10)", "Raise by ten stops", show=False),
+        Binding("shift+left", "move(-10)", "Lower by ten steps", show=False),
+        Binding("shift+right", "move(10)", "Raise by ten steps", show=False),
         Binding("g", "target", "Target risk", tooltip="Jump to a target risk"),
         Binding("c", "costs", "Costs", tooltip="Edit the costs"),
         Binding("s", "save", "Save", tooltip="Save as a new policy version"),
@@ -69,7 +81,7 @@ class ThresholdView(View[_ThresholdViewData]):
         super().__init__(session)
         self._edited: dict[str, Rules] = {}
         self._costs: dict[str, float] = {}
-        self._settling: Timer | None = None
+        self._redraw_timer: Timer | None = None
 
     def compose_body(self) -> Iterable[Widget]:
         yield Static(id="subject")
@@ -82,177 +94,140 @@ class ThresholdView(View[_ThresholdViewData]):
         )
 
     def load_data(self) -> _ThresholdViewData:
-        self.require_heads()
-        board, entry = self.session.board, self.session.focused_head
-        assert board is not None and entry is not None
-        tuners = {
-            each.name: ThresholdTuner(self.session.load_records(each))
-            for each in self.session.evaluated_heads
-        }
-        start = manual_thresholds.get_starting_rules(board, entry)
+        entry = self.require_evaluated_head()
+        heads = self.session.evaluated_heads
+        tuners = {e.name: ThresholdTuner(self.session.load_records(e)) for e in heads}
+        start = get_starting_rules(self.board, entry)
         for tuner in tuners.values():
-            tuner.measure(start)  # Its first use imports SciPy, which the first key shouldn't.
+            tuner.measure(start)  # Import SciPy now, so that the first key press doesn't wait.
         return _ThresholdViewData(entry, start, tuners)
 
     @property
-    def _bench(self) -> _ThresholdViewData:
+    def _loaded(self) -> _ThresholdViewData:
         assert self.data is not None
         return self.data
 
-    def _rules_of(self, name: str) -> Rules:
-        board = self.session.board
-        assert board is not None
-        start = self._bench.start
-        if name != self._bench.entry.name and name in board.entries:
-            start = manual_thresholds.get_starting_rules(board, board.entries[name])
-        return manual_thresholds.with_costs(self._edited.get(name, start), **self._costs)
+    def _get_rules(self, name: str) -> Rules:
+        board, start = self.board, self._loaded.start
+        if name != self._loaded.entry.name and name in board.entries:
+            start = get_starting_rules(board, board.entries[name])
+        return with_costs(self._edited.get(name, start), **self._costs)
 
     @property
     def _rules(self) -> Rules:
-        return self._rules_of(self._bench.entry.name)
+        return self._get_rules(self._loaded.entry.name)
 
     @property
-    def _option(self) -> manual_thresholds.ThresholdKey:
-        return manual_thresholds.ThresholdKey(
-            *json.loads(self.query_one("#options", ResponsiveTable).selected_key or "[]")
-        )
+    def _option(self) -> ThresholdKey:
+        return ThresholdKey(*json.loads(self.get_table("options").selected_key or "[]"))
 
     def show_data(self, data: _ThresholdViewData) -> None:
         self.set_class(len(data.tuners) > 1, "several")
         if (proposed := self.session.proposed_threshold) is not None:
             self.session.proposed_threshold = None
-            self._edited[data.entry.name] = manual_thresholds.with_threshold(
-                self._rules, manual_thresholds.OVERALL_KEY, proposed
-            )
-        self._tables(at="" if proposed is not None else None)
-        self._figures()
+            self._edited[data.entry.name] = with_threshold(self._rules, OVERALL_KEY, proposed)
+        self._show_tables(select="" if proposed is not None else None)
+        self._show_figures()
 
-    def _figures(self) -> None:
-        bench, rules, option = self._bench, self._rules, self._option
-        threshold = manual_thresholds.get_effective_threshold(rules, option)
-        edited = bench.entry.name in self._edited and self._edited[bench.entry.name] != bench.start
-        title = bench.tuner.title(option)
+    def _show_figures(self) -> None:
+        data, rules, option = self._loaded, self._rules, self._option
+        threshold = get_effective_threshold(rules, option)
+        edited = self._edited.get(data.entry.name, data.start) != data.start
+        title = data.tuner.title(option)
         self.set_text(
-            "#subject", thresholds.format_heading(bench.entry, option, title, rules, edited)
+            "#subject", thresholds.format_heading(data.entry, option, title, rules, edited)
         )
         self.query_one(Slider).value = threshold or 0.0
         tiles = thresholds.build_tiles(
-            bench.tuner.measure(rules), rules.costs or Costs(), bench.entry.is_estimate
+            data.tuner.measure(rules), rules.costs or Costs(), data.entry.is_estimate
         )
         for name, (title, value, detail) in zip(_TILES, tiles, strict=True):
-            self.set_text(
-                f"#{name}",
-                Text.assemble((title, "dim"), "\n", (value, "bold"), "\n", (detail, "dim")),
-            )
+            text = Text.assemble((title, "dim"), "\n", (value, "bold"), "\n", (detail, "dim"))
+            self.set_text(f"#{name}", text)
 
-    def _tables(self, at: str | None = None) -> None:
+    def _show_tables(self, select: str | None = None) -> None:
         if self.data is None:
             return
-        bench, rules = self._bench, self._rules
-        rows = bench.tuner.list_thresholds(rules)
-        table = thresholds.tabulate_options(rules, bench.tuner.measure(rules), rows)
-        self.query_one("#options", ResponsiveTable).fill(
-            table, ["", *(json.dumps(row.part) for row in rows)], at
-        )
-        changed = bench.tuner.find_changed_rows(bench.start, rules)
-        self.query_one("#changes", ResponsiveTable).fill(
-            thresholds.tabulate_route_changes(bench.tuner.rows, *changed)
-        )
-        every = {
-            n: (self._rules_of(n), t.measure(self._rules_of(n))) for n, t in bench.tuners.items()
+        data, rules = self._loaded, self._rules
+        rows = data.tuner.list_thresholds(rules)
+        table = thresholds.tabulate_options(rules, data.tuner.measure(rules), rows)
+        self.get_table("options").fill(table, ["", *(json.dumps(row.part) for row in rows)], select)
+        changed = data.tuner.find_changed_rows(data.start, rules)
+        self.get_table("changes").fill(thresholds.tabulate_route_changes(data.tuner.rows, *changed))
+        by_head = {
+            n: (self._get_rules(n), t.measure(self._get_rules(n))) for n, t in data.tuners.items()
         }
-        self.query_one("#heads", ResponsiveTable).fill(thresholds.tabulate_heads(every))
-        place = manual_thresholds.get_step_position(
-            manual_thresholds.get_effective_threshold(rules, self._option)
+        self.get_table("heads").fill(thresholds.tabulate_heads(by_head))
+        position = get_step_position(get_effective_threshold(rules, self._option))
+        plots = charts.build_threshold_charts(
+            data.tuner.risk_curve(rules, self._option), data.entry.is_estimate
         )
-        drawn = charts.build_threshold_charts(
-            bench.tuner.risk_curve(rules, self._option), bench.entry.is_estimate
-        )
-        for name, chart in zip(_PLOTS, drawn, strict=True):
-            self.query_one(f"#{name}", Plot).draw(chart, place)
+        for name, chart in zip(_PLOTS, plots, strict=True):
+            self.query_one(f"#{name}", Plot).draw(chart, position)
 
-    def _changed(self) -> None:
-        self._figures()
-        if self._settling is not None:
-            self._settling.stop()
-        self._settling = self.set_timer(_SETTLE_SECONDS, self._tables)
+    def _redraw(self) -> None:
+        self._show_figures()
+        if self._redraw_timer is not None:
+            self._redraw_timer.stop()
+        self._redraw_timer = self.set_timer(_DEBOUNCE_SECONDS, self._show_tables)
 
-    def _set(self, value: float | None) -> None:
-        base = self._edited.get(self._bench.entry.name, self._bench.start)
-        self._edited[self._bench.entry.name] = manual_thresholds.with_threshold(
-            base, self._option, value
-        )
-        self._changed()
+    def _set_threshold(self, value: float | None) -> None:
+        base = self._edited.get(self._loaded.entry.name, self._loaded.start)
+        self._edited[self._loaded.entry.name] = with_threshold(base, self._option, value)
+        self._redraw()
 
     def on_data_table_row_highlighted(self, event: DataTable.RowHighlighted) -> None:
         if event.data_table.id == "options" and self.data is not None:
-            self._changed()
+            self._redraw()
 
     def on_slider_moved(self, event: Slider.Moved) -> None:
-        self._set(event.value)
+        self._set_threshold(event.value)
 
     def on_plot_picked(self, event: Plot.Picked) -> None:
-        self._set(
-            manual_thresholds.THRESHOLD_STEPS[
-                max(0, min(round(event.x), len(manual_thresholds.THRESHOLD_STEPS) - 1))
-            ]
-        )
+        self._set_threshold(get_step(event.x))
 
     def action_move(self, steps: int) -> None:
-        self._set(
-            manual_thresholds.step_threshold(
-                manual_thresholds.get_effective_threshold(self._rules, self._option), steps
-            )
+        self._set_threshold(
+            step_threshold(get_effective_threshold(self._rules, self._option), steps)
         )
 
     def action_clear(self) -> None:
-        self._set(None)
+        self._set_threshold(None)
 
     def action_reset(self) -> None:
-        self._edited.pop(self._bench.entry.name, None)
-        self._changed()
+        self._edited.pop(self._loaded.entry.name, None)
+        self._redraw()
 
     def action_cheapest(self) -> None:
-        self._set(self._bench.tuner.find_cheapest_threshold(self._rules, self._option))
+        self._set_threshold(self._loaded.tuner.find_cheapest_threshold(self._rules, self._option))
 
     def action_type(self) -> None:
         about = "The least confidence at which the head acts alone, from 0 to 1."
         form = FormDialog(
-            "Threshold",
-            about,
-            {"Threshold": ""},
-            lambda x: self._set(manual_thresholds.parse_number(x)),
+            "Threshold", about, {"Threshold": ""}, lambda x: self._set_threshold(parse_number(x))
         )
         self.app.push_screen(form)
 
     def action_target(self) -> None:
         def accept(text: str) -> None:
-            self._set(
-                self._bench.tuner.find_threshold_for_risk(
-                    self._rules, self._option, manual_thresholds.parse_rate(text)
-                )
-            )
+            tuner, rate = self._loaded.tuner, parse_rate(text)
+            self._set_threshold(tuner.find_threshold_for_risk(self._rules, self._option, rate))
 
         about = "Finds the lowest threshold whose error rate is within this, with 90% confidence."
         self.app.push_screen(FormDialog("Target risk", about, {"Error rate": "5%"}, accept))
 
     def action_costs(self) -> None:
         def accept(wrong: str, defer: str) -> None:
-            costs = {
-                "wrong": manual_thresholds.parse_number(wrong),
-                "defer": manual_thresholds.parse_number(defer),
-            }
-            manual_thresholds.with_costs(self._rules, **costs)
+            costs = {"wrong": parse_number(wrong), "defer": parse_number(defer)}
+            with_costs(self._rules, **costs)  # This raises InputError if the costs are invalid.
             self._costs = costs
-            self._changed()
+            self._redraw()
 
-        now = self._rules.costs or Costs()
-        fields = {"An error": f"{now.wrong:g}", "A deferral": f"{now.defer:g}"}
+        current = self._rules.costs or Costs()
+        fields = {"An error": f"{current.wrong:g}", "A deferral": f"{current.defer:g}"}
         about = "In any unit, such as minutes. C then jumps to the threshold with the least cost."
         self.app.push_screen(FormDialog("Costs", about, fields, accept))
 
     def action_save(self) -> None:
-        bench = self._bench
-        policy_dialogs.prompt_to_save(
-            self, bench.entry, self._rules, bench.tuner.measure(self._rules)
-        )
+        point = self._loaded.tuner.measure(self._rules)
+        policy_dialogs.prompt_to_save(self, self._loaded.entry, self._rules, point)
