@@ -117,9 +117,8 @@ class Dashboard(App[None]):
 
     def _load_board(self) -> None:
         work = partial(leaderboard.load_leaderboard, self.session.context, self.session.split)
-        run_in_background(
-            self, "board", work, self._show_board, partial(show_notice, self, severity="error")
-        )
+        on_error = partial(show_notice, self, severity="error")
+        run_in_background(self, "board", work, self._show_board, on_error)
 
     def _show_board(self, board: Leaderboard) -> None:
         changed = board != self.session.board

@@ -196,10 +196,10 @@ def build_from_log(
         usage, imported = RowsUsed.read(db, run), _is_imported(db, run)
         flips = label_noise.resolve_rates(db, run, flips)
     scope = filters.resolve_for_learning(context, log, row_scope, run)
-    history, waiting, untouched, own_decisions = _read_history(context, log, problem, usage, scope)
+    history, waiting, untouched, decided = _read_history(context, log, problem, usage, scope)
     if imported:
-        # Only an imported head's own decisions are sure to be newer than its training.
-        untouched &= own_decisions
+        # For an imported head, only the rows that it decided are sure to postdate its training.
+        untouched &= decided
     head = heads.load_predictor(context, HeadRef(run))
     answered = holdout.predict_holdout(
         head, history.catalogue, usage.drop_trained(history.rows), usage
@@ -208,9 +208,7 @@ def build_from_log(
     one_right = answered.one_right_violation is None
     replay = OffPolicyRows.from_logits(answered.logits, answered.logged, rates, one_right=one_right)
     all_rows = _HoldoutRows(answered, replay, waiting)
-    fair = (
-        _find_fair_sample(all_rows.select(seqs)) for seqs in (untouched, untouched & own_decisions)
-    )
+    fair = (_find_fair_sample(all_rows.select(seqs)) for seqs in (untouched, untouched & decided))
     chosen = next((x for x in fair if x and problem.is_enough(len(x.replay), len(answered))), None)
     reasons = [] if chosen else _list_inexact_reasons(all_rows, untouched)
     if problem.exact and not chosen:

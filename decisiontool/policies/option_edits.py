@@ -211,9 +211,7 @@ def rename_option(
             raise InputError(
                 f"{new} already means another option. To combine the two, use `options merge`."
             )
-        former = [
-            name for name in dict.fromkeys([*option.former_names, option.name]) if name != new
-        ]
+        former = [x for x in dict.fromkeys([*option.former_names, option.name]) if x != new]
         edit.change(option, name=new, former_names=former)
         return edit.finish(option.option_id)
 

@@ -1,7 +1,9 @@
 import asyncio
+import sys
 from contextlib import asynccontextmanager
 
 import pytest
+from textual._compositor import Compositor
 
 from decisiontool import Workspace
 from decisiontool.dashboard.app import Dashboard
@@ -51,7 +53,12 @@ class Driver:
 
 
 @pytest.fixture
-def open_dashboard(workspace):
+def open_dashboard(workspace, monkeypatch):
+    # Painting frames for a terminal that isn't there is most of the work. `Driver.text` still
+    # renders every frame that a test reads.
+    monkeypatch.setattr(Compositor, "render_update", lambda *_, **__: None)
+    switch_interval = sys.getswitchinterval()
+
     @asynccontextmanager
     async def open_it(size=(80, 24), **options):
         app = Dashboard(Workspace(workspace.path), **options)
@@ -61,7 +68,8 @@ def open_dashboard(workspace):
             await driver.settle()
             yield driver
 
-    return open_it
+    yield open_it
+    sys.setswitchinterval(switch_interval)  # The dashboard shortens it for the whole process.
 
 
 @pytest.fixture

@@ -86,7 +86,7 @@ def test_the_heads_own_complete_log_is_exact(trained_workspace, send_traffic):
 
 
 @pytest.mark.parametrize(
-    ("given", "fit", "words"),
+    ("traffic", "fit", "message"),
     [
         ({"wrong": lambda i, _: None if i == 5 else False}, {}, "1 outcome pending"),
         (
@@ -171,7 +171,7 @@ def test_cost_and_conformal_fits_are_estimated_and_a_refit_keeps_only_hand_made_
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "message"),
     [
         ("", "needs a target"),
         ("--max-risk 5", "between 0 and 1"),

@@ -170,27 +170,27 @@ def test_an_exported_head_keeps_its_renames_and_merges(deployed_workspace, decid
     assert theirs == pytest.approx(decide_answer("stolen invoice")["probabilities"])
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (("rename", "nope", "x"), "Unknown option"),
-        (("rename", "b", "A"), "options merge"),
-        (("rename", "b", " "), "can't name"),
-        (("merge", "a", "z"), "nothing to merge"),
-        (("merge", "b", "z"), "always defers"),
-        (("add", "c", "--since", "2999-01-01"), "future"),
-        (("add", "a"), "former name"),
-        (("add", "c", "--question", "answr"), "Unknown question"),
-        (("add", "c", "--since", "30"), "takes a date"),
-    ],
-)
-def test_an_invalid_edit_is_refused_and_changes_nothing(workspace, cli, arguments, message):
+INVALID_EDITS = [
+    (("rename", "nope", "x"), "Unknown option"),
+    (("rename", "b", "A"), "options merge"),
+    (("rename", "b", " "), "can't name"),
+    (("merge", "a", "z"), "nothing to merge"),
+    (("merge", "b", "z"), "always defers"),
+    (("add", "c", "--since", "2999-01-01"), "future"),
+    (("add", "a"), "former name"),
+    (("add", "c", "--question", "answr"), "Unknown question"),
+    (("add", "c", "--since", "30"), "takes a date"),
+]
+
+
+def test_an_invalid_edit_is_refused_and_changes_nothing(workspace, cli):
     workspace.import_log([{"state": "t", "action": name} for name in "ab"])
     workspace.rename_option("a", "z")
     workspace.set_policy(changes={"always_defer": ["b"]}, activate=True)
     before = workspace.list_options()
-    assert message in " ".join(cli("options", *arguments, code=2).stderr.split())
-    assert workspace.list_options() == before
+    for arguments, message in INVALID_EDITS:
+        assert message in " ".join(cli("options", *arguments, code=2).stderr.split())
+        assert workspace.list_options() == before, arguments
 
 
 def test_the_last_option_cant_be_retired(workspace, cli):

@@ -38,32 +38,32 @@ def test_a_version_is_a_draft_until_activated_and_goes_through_toml_unchanged(
     assert cli_json("policy", "show") == made | {"live": True}
 
 
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("threshold = 1.5", "threshold is 1.5"),
-        ("threshold = nan", "threshold is nan"),
-        ("threshold = '0.5'", "threshold is '0.5'"),
-        ("[thresholds]\ncards = -0.1", "thresholds.cards is -0.1"),
-        ("[thresholds]\ncrads = 0.5", "Unknown option 'crads'. Did you mean 'cards'?"),
-        ("always_defer = ['legal']", "Unknown option 'legal'"),
-        ("[costs.matrix.cards]\nlegal = 2", "Unknown option 'legal'"),
-        ("[questions.urgent]\nthreshold = 0.5", "Unknown question 'urgent'"),
-        ("treshold = 0.5", "Did you mean 'threshold'?"),
-        ("[[auxiliary]]\nchannel = 'emotion'\nlabel = 'anger'\nabove = 0.5", "isn't validated"),
-        ("[[auxiliary]]\nchannel = 'emotion'\nlabel = 'anger'", "either `above` or `below`"),
-        ("head = 'second'\nthreshold = 0.5", "belongs to second"),
-        ("head = 'third'", "Unknown run 'third'"),
-        ("name = 'live'", "already has a meaning"),
-        ("name = 3", "should be text"),
-        ("threshold = ", "TOML"),
-    ],
-)
-def test_an_invalid_policy_is_refused_and_the_live_one_stays(trained_workspace, cli, text, message):
+INVALID_POLICIES = [
+    ("threshold = 1.5", "threshold is 1.5"),
+    ("threshold = nan", "threshold is nan"),
+    ("threshold = '0.5'", "threshold is '0.5'"),
+    ("[thresholds]\ncards = -0.1", "thresholds.cards is -0.1"),
+    ("[thresholds]\ncrads = 0.5", "Unknown option 'crads'. Did you mean 'cards'?"),
+    ("always_defer = ['legal']", "Unknown option 'legal'"),
+    ("[costs.matrix.cards]\nlegal = 2", "Unknown option 'legal'"),
+    ("[questions.urgent]\nthreshold = 0.5", "Unknown question 'urgent'"),
+    ("treshold = 0.5", "Did you mean 'threshold'?"),
+    ("[[auxiliary]]\nchannel = 'emotion'\nlabel = 'anger'\nabove = 0.5", "isn't validated"),
+    ("[[auxiliary]]\nchannel = 'emotion'\nlabel = 'anger'", "either `above` or `below`"),
+    ("head = 'second'\nthreshold = 0.5", "belongs to second"),
+    ("head = 'third'", "Unknown run 'third'"),
+    ("name = 'live'", "already has a meaning"),
+    ("name = 3", "should be text"),
+    ("threshold = ", "TOML"),
+]
+
+
+def test_an_invalid_policy_is_refused_and_the_live_one_stays(trained_workspace, cli):
     trained_workspace.set_policy(changes={"threshold": 0.6}, activate=True)
     before = trained_workspace.list_policies()
-    Path("p.toml").write_text(text)
-    assert message in cli("policy", "set", "p.toml", "--activate", code=2).stderr
+    for text, message in INVALID_POLICIES:
+        Path("p.toml").write_text(text)
+        assert message in cli("policy", "set", "p.toml", "--activate", code=2).stderr
     assert trained_workspace.list_policies() == before
 
 
