@@ -115,13 +115,13 @@ def test_an_incomplete_or_noisy_log_gives_an_estimate_with_the_reason(
 def test_rows_of_one_group_are_not_independent(
     trained_workspace, labelled_texts, group_size, qualifies, guarantee
 ):
-    # With no errors, a risk of 5% takes 45 independent rows. Ten groups are too few.
-    texts = [text for text, _ in labelled_texts[:100]]
+    # With no errors, a risk of 5% takes 45 independent rows. Twenty groups are too few.
+    texts = [text for text, _ in labelled_texts[:200]]
     requests = [{"state": text, "group": str(i // group_size)} for i, text in enumerate(texts)]
     replies = trained_workspace.decider().decide(requests)
     trained_workspace.log_outcomes({"id": reply["id"], "outcome": True} for reply in replies)
     result = trained_workspace.fit_policy("first", max_risk=0.05)
-    assert result.n == 100
+    assert result.n == 200
     assert (result.policy is not None) == qualifies
     assert result.guarantee == guarantee
 
