@@ -1,4 +1,4 @@
-"""`report --evidence` and `--verify`: a folder from which a reviewer can check a head's figures."""
+"""Writes and verifies evidence folders, from which a reviewer can recompute a head's figures."""
 
 import hashlib
 import json
@@ -16,10 +16,11 @@ import numpy as np
 from decisiontool import provenance
 from decisiontool.artifacts import evidence_tables, model_card
 from decisiontool.artifacts.evidence_tables import EvidenceTable
+from decisiontool.artifacts.folder_format import open_metadata, write_json
 from decisiontool.context import Context, begin_read, find_log, get_media_folder, note
 from decisiontool.data import files
 from decisiontool.data.datasets import sampling
-from decisiontool.errors import InputError, shorten_error
+from decisiontool.errors import shorten_error
 from decisiontool.evaluation import evaluate, prediction_records
 from decisiontool.evaluation.labelled import stored_answers
 from decisiontool.evaluation.prediction_records import PredictionRecord, PredictionTable
@@ -50,7 +51,7 @@ class EvidenceResult:
     split: str
     n: int
     manifest_sha256: str
-    """Keep it elsewhere: the manifest vouches for every other file."""
+    """The manifest holds every other file's hash, so keep this hash outside the folder."""
     files: list[str]
     passed: bool
     problems: list[str]
@@ -66,34 +67,34 @@ def write_evidence(
         run = run_lookup.find_run_or_default(db, log, head)
         source = run and run_lookup.get_uncorrected_run(db, run)
         parent = run_lookup.get_parent(db, source) or run_lookup.get_parent(db, run)
+        catalog = OptionCatalog.load(db, log.log_id)
     rows = labelled_splits.resolve_split(context, log, run, data)
     with files.create_folder_atomically(Path(path)) as folder:
         run = heads.resolve_run(context, log, run)
-        own = load_prediction_records(context, log, run, rows)
-        written = {_RECORDS: own}
-        if parent and _keys(
-            earlier := load_prediction_records(context, log, parent, rows)
-        ) == _keys(own):
+        records = load_prediction_records(context, log, run, rows)
+        written = {_RECORDS: records}
+        earlier = load_prediction_records(context, log, parent, rows) if parent else None
+        if earlier is not None and _list_keys(earlier) == _list_keys(records):
             written[_PARENT] = earlier
-        note(context, "Answering a sample again, to see that the answers repeat.")
+        note(context, "Answering a sample again, to check that the answers are reproducible.")
         for seed in _SEEDS:
-            written[f"{_REPEAT}{seed}.jsonl"] = _again(context, log, run, rows, own, seed)
-        for name, records in written.items():
-            text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in records)
+            repeat = _predict_again(context, catalog, run, rows, records, seed)
+            written[f"{_REPEAT}{seed}.jsonl"] = repeat
+        for name, lines in written.items():
+            text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in lines)
             (folder / name).write_text(text, encoding="utf-8")
-        tables = _tables(folder)
-        _write_json(folder / _FIGURES, tables)
+        tables = _compute_tables(folder)
+        write_json(folder / _FIGURES, tables)
         (folder / _TEXT).write_text(evidence_tables.render_markdown(tables), encoding="utf-8")
-        given = {"--data": data.source, "--split": data.split, "--sample": data.sample}
-        flags = [word for flag, x in given.items() if x is not None for word in (flag, str(x))]
-        flags += [
-            word for pair in (data.columns or {}).items() for word in ("--map", "=".join(pair))
-        ]
-        about = _describe(context, log, run, flags, folder)
-        about |= {"split": rows.name, "n": len(own), "data_sha256": rows.sha256}
-        about |= {"parent": parent.name if parent and _PARENT in written else None}
-        _write_json(folder / _MANIFEST, about | {"files": _checksums(folder)})
-        return _result(path, folder, about, [], tables)
+        values = {"--data": data.source, "--split": data.split, "--sample": data.sample}
+        flags = [word for flag, x in values.items() if x is not None for word in (flag, str(x))]
+        for pair in (data.columns or {}).items():
+            flags += ["--map", "=".join(pair)]
+        manifest = _write_card_and_policy(context, log, run, flags, folder)
+        manifest |= {"split": rows.name, "n": len(records), "data_sha256": rows.sha256}
+        manifest |= {"parent": parent.name if parent and _PARENT in written else None}
+        write_json(folder / _MANIFEST, manifest | {"files": _hash_files(folder)})
+        return _build_result(path, folder, manifest, [], tables)
 
 
 def load_prediction_records(
@@ -103,65 +104,54 @@ def load_prediction_records(
     return prediction_records.build_records(stored_answers.read_answers(context, [evaluation]))
 
 
-def _keys(rows: list[PredictionRecord]) -> list[tuple[str, str]]:
+def _list_keys(rows: list[PredictionRecord]) -> list[tuple[str, str]]:
     return [(row["id"], row["question"]) for row in rows]
 
 
-def _again(
+def _predict_again(
     context: Context,
-    log: logs.Log,
+    catalog: OptionCatalog,
     run: Run,
-    rows: LabelledSplit,
-    own: list[PredictionRecord],
+    split: LabelledSplit,
+    records: list[PredictionRecord],
     seed: int,
 ) -> list[PredictionRecord]:
+    """Answer a sample of the records in a new order, with reloaded weights and an empty cache."""
     from decisiontool.learning.inference import fixed_seed
 
-    with begin_read(context) as db:
-        catalogue = OptionCatalog.load(db, log.log_id)
-    first = dict(zip(_keys(own), own, strict=True))
-    answered = {record_id for record_id, _ in first}
-    some = sampling.sample_records(
-        [row for row in rows.rows if row.id in answered], _REPEATED_RECORDS
-    )
-    grouped = catalogue.group_rows(sampling.shuffle_records(some, np.random.default_rng(seed)))
+    labels = {(record["id"], record["question"]): record["label"] for record in records}
+    ids = {record_id for record_id, _ in labels}
+    sample = sampling.sample_records([r for r in split.rows if r.id in ids], _REPEATED_RECORDS)
+    grouped = catalog.group_rows(sampling.shuffle_records(sample, np.random.default_rng(seed)))
     with tempfile.TemporaryDirectory() as cache, fixed_seed(seed):
         uncached = Resources(Path(cache), media=get_media_folder(context))
-        predictor = heads.load_predictor(context, HeadRef(run), own=uncached)
+        predictor = heads.load_predictor(context, HeadRef(run), None, None, uncached)
         probabilities = predictor.predict(grouped.records).probabilities
-    found = []
+    repeats = []
     for row, field, p in zip(grouped.rows, grouped.fields, probabilities.tolist(), strict=True):
-        before = first[row.id, prediction_records.format_question_name(row.question, row.label)]
-        new = {"probabilities": dict(zip(field.keys, p, strict=False)), "confidence": max(p)}
-        found.append(
-            {key: before[key] for key in ("id", "question", "label")} | new | {"tbd": None}
-        )
-    return found
+        question = prediction_records.format_question_name(row.question, row.label)
+        record = {"id": row.id, "question": question, "label": labels[row.id, question]}
+        answer = {"probabilities": dict(zip(field.keys, p, strict=False)), "confidence": max(p)}
+        repeats.append({**record, **answer, "tbd": None})
+    return repeats
 
 
-def _describe(
+def _write_card_and_policy(
     context: Context, log: logs.Log, run: Run, flags: list[str], folder: Path
 ) -> dict[str, Any]:
-    """Write the model card, and the live policy if the head may act under it."""
+    """Write the model card and any live policy that fits the head, and start the manifest."""
     with begin_read(context) as db:
-        line, live = run_lookup.get_lineage(db, run), promotions.get_live_policy(db, log.log_id)
+        lineage, live = run_lookup.get_lineage(db, run), promotions.get_live_policy(db, log.log_id)
         card = model_card.build_card(db, log.log_id, run)
-        policy = (
-            policy_versions.summarise_policy(db, log, live)
-            if policy_lookup.is_compatible(live, run)
-            else None
-        )
+        compatible = policy_lookup.is_compatible(live, run)
+        policy = policy_versions.summarise_policy(db, log, live) if compatible else None
         link, chain_head = audit_chain.read_last_link(db, log.log_id)
-    commands = [each.info.command for each in line[::-1] if each.kind != RunKind.START]
-    again = ["decisiontool", "report", "--log", log.name, "--head", run.name, *flags]
-    commands += [
-        shlex.join([*again, "--evidence", "FOLDER"]),
-        "decisiontool report --verify FOLDER",
-    ]
-    commands = list(filter(None, commands))
-    (folder / "README.md").write_text(
-        model_card.add_evidence_section(card, commands), encoding="utf-8"
-    )
+    commands = [r.info.command for r in lineage[::-1] if r.kind != RunKind.START]
+    report = ["decisiontool", "report", "--log", log.name, "--head", run.name, *flags]
+    commands = [*filter(None, commands), shlex.join([*report, "--evidence", "FOLDER"])]
+    commands.append("decisiontool report --verify FOLDER")
+    readme = model_card.add_evidence_section(card, commands)
+    (folder / "README.md").write_text(readme, encoding="utf-8")
     if policy is not None:
         (folder / "policy.toml").write_text(policy.toml, encoding="utf-8")
     return {
@@ -177,21 +167,18 @@ def _describe(
     }
 
 
-def _write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def _sha256(path: Path) -> str:
+def _hash_file(path: Path) -> str:
+    """Hash the bytes afresh. A cache keyed on size and time could miss an altered file."""
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    """Hidden files are a file manager's or git's."""
+def _hash_files(folder: Path) -> dict[str, str]:
+    """Hash each file but the manifest and hidden files, which git or a file manager may add."""
     listed = (p for p in sorted(folder.iterdir()) if p.is_file() and not p.name.startswith("."))
-    return {path.name: _sha256(path) for path in listed if path.name != _MANIFEST}
+    return {path.name: _hash_file(path) for path in listed if path.name != _MANIFEST}
 
 
-def _tables(folder: Path) -> dict[str, EvidenceTable]:
+def _compute_tables(folder: Path) -> dict[str, EvidenceTable]:
     def read(path: Path) -> PredictionTable:
         return PredictionTable(list(map(json.loads, path.read_bytes().splitlines())))
 
@@ -202,25 +189,16 @@ def _tables(folder: Path) -> dict[str, EvidenceTable]:
 
 def verify_evidence(context: Context, /, path: str | Path) -> EvidenceResult:
     """Check the hash of each file in an evidence folder, and recompute every figure."""
-    folder = Path(path)
+    folder, description = Path(path), "a folder from `report --evidence`"
+    with open_metadata(folder / _MANIFEST, FORMAT_VERSION, description) as raw:
+        manifest = {"head": str(raw["head"]), "split": str(raw["split"]), "n": int(raw["n"])}
+        listed, hashes = dict(raw["files"]), _hash_files(folder)
+    problems = [f"{name} is missing." for name in listed if name not in hashes]
+    problems += [f"{name} isn't in the manifest." for name in hashes if name not in listed]
+    problems += [f"{name} was altered." for name, x in listed.items() if hashes.get(name, x) != x]
     try:
-        about = json.loads((folder / _MANIFEST).read_bytes())
-        if about["format"] > FORMAT_VERSION:
-            raise InputError(f"{path} has format {about['format']}. Upgrade decisiontool.")
-        about |= {"head": str(about["head"]), "split": str(about["split"]), "n": int(about["n"])}
-        listed, found = dict(about["files"]), _checksums(folder)
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(
-            f"{path} isn't a folder from `report --evidence`: {shorten_error(error)}."
-        ) from error
-    problems = [f"{name} is missing." for name in listed if name not in found]
-    problems += [f"{name} isn't in the manifest." for name in found if name not in listed]
-    problems += [
-        f"{name} was altered." for name in listed if found.get(name, listed[name]) != listed[name]
-    ]
-    try:
-        tables, stated = _tables(folder), json.loads((folder / _FIGURES).read_bytes())
-        wrong = [name for name, table in tables.items() if not _agree(table, stated.get(name))]
+        tables, stated = _compute_tables(folder), json.loads((folder / _FIGURES).read_bytes())
+        wrong = [name for name, table in tables.items() if not _is_close(table, stated.get(name))]
         problems += [f"The {name} figures don't follow from the records." for name in wrong]
         text = (folder / _TEXT).read_text(encoding="utf-8")
         if not wrong and text != evidence_tables.render_markdown(stated):
@@ -228,28 +206,27 @@ def verify_evidence(context: Context, /, path: str | Path) -> EvidenceResult:
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         tables = {}
         problems.append(f"The figures can't be recomputed: {shorten_error(error)}.")
-    return _result(path, folder, about, problems, tables)
+    return _build_result(path, folder, manifest, problems, tables)
 
 
-def _agree(found: Any, stated: Any) -> bool:
-    """Another machine may round a sum differently."""
-    if isinstance(found, list) and isinstance(stated, list):
-        return len(found) == len(stated) and all(map(_agree, found, stated))
-    if isinstance(found, dict) and isinstance(stated, dict):
-        return found.keys() == stated.keys() and all(_agree(found[k], stated[k]) for k in found)
-    if isinstance(found, float) and isinstance(stated, float):
-        return math.isclose(found, stated, abs_tol=1e-9)
-    return bool(found == stated)
+def _is_close(a: Any, b: Any) -> bool:
+    """Compare JSON values with a tolerance, since another machine may round a sum differently."""
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_is_close, a, b))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_is_close(a[k], b[k]) for k in a)
+    if isinstance(a, float) and isinstance(b, float):
+        return math.isclose(a, b, abs_tol=1e-9)
+    return bool(a == b)
 
 
-def _result(
+def _build_result(
     path: str | Path,
     folder: Path,
-    about: Mapping[str, Any],
+    manifest: Mapping[str, Any],
     problems: list[str],
     tables: dict[str, EvidenceTable],
 ) -> EvidenceResult:
-    return EvidenceResult(
-        *(str(path), about["head"], about["split"], about["n"], _sha256(folder / _MANIFEST)),
-        *([_MANIFEST, *_checksums(folder)], not problems, problems, tables),
-    )
+    head, split, n = manifest["head"], manifest["split"], manifest["n"]
+    sha256, names = _hash_file(folder / _MANIFEST), [_MANIFEST, *_hash_files(folder)]
+    return EvidenceResult(str(path), head, split, n, sha256, names, not problems, problems, tables)

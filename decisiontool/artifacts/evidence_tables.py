@@ -1,6 +1,7 @@
-"""The tables of an evidence folder. Each follows from its per-record files alone.
+"""Computes an evidence folder's tables from its per-record files, and renders them as Markdown.
 
-An evidence folder's tables as Markdown.
+`report --verify` recomputes both for folders that earlier releases wrote, so the keys, the captions
+and the layout can change only with a new format version.
 """
 
 from collections import Counter, defaultdict
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from decisiontool.artifacts.folder_format import format_table
 from decisiontool.escaping import escape_markdown
 from decisiontool.evaluation.prediction_records import PredictionTable
 from decisiontool.routing.router import route
@@ -30,98 +32,100 @@ Key = TypeVar("Key", bound=Hashable)
 
 HIGH_CONFIDENCE = 0.85
 REJECTION_COVERAGE = 0.9
-"""The share that each rejection rule keeps."""
+"""The share of rows that each rejection rule keeps."""
 
 _THRESHOLDS = (0.0, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)
 
 
 def build_tables(
-    own: PredictionTable, parent: PredictionTable | None, repeats: Mapping[str, PredictionTable]
+    head: PredictionTable, parent: PredictionTable | None, repeats: Mapping[str, PredictionTable]
 ) -> dict[str, EvidenceTable]:
-    gold, predicted = own.classes(own.gold), own.classes(own.cases.top)
-    pairs = [
-        (question, true, said) for (question, true), (_, said) in zip(gold, predicted, strict=True)
-    ]
-    tables = {
-        "metrics": [
-            {
-                "metric": name,
-                **asdict(bootstrap.summarise(bootstrap.resample_metric(own.results, each))),
-            }
-            for name, each in _metrics(own).items()
-        ],
-        "classes": [
-            {"question": question, "class": name, **asdict(each)}
-            for (question, name), each in sorted(
-                task_metrics.score_classes(gold, predicted).items()
-            )
-        ],
-        "confusion": [
-            {"question": question, "true": true, "predicted": said, "count": count}
-            for (question, true, said), count in sorted(Counter(pairs).items())
-        ],
-        "reliability": _reliability(own),
-        "thresholds": [_at_threshold(own, threshold) for threshold in _THRESHOLDS],
-        "errors": [
-            {"question": question, "true": true, "predicted": said, **figures}
-            for (question, true, said), figures in _errors_by(own, pairs).items()
-        ],
-        "traits": [{"trait": k, **x} for k, x in _errors_by(own, own.column("trait")).items()],
-        "baselines": build_baseline_table(own),
-        "parent": [] if parent is None else compare_with_parent(parent, own),
-        "stability": [_repeat(name, own, again) for name, again in repeats.items()],
+    gold, predicted = head.classes(head.gold), head.classes(head.cases.top)
+    pairs = [(*true, answer) for true, (_, answer) in zip(gold, predicted, strict=True)]
+    samples = {
+        k: bootstrap.resample_metric(head.results, m) for k, m in _select_metrics(head).items()
     }
-    return {name: [_defined(row) for row in table] for name, table in tables.items()}
+    classes = sorted(task_metrics.score_classes(gold, predicted).items())
+    tables = {
+        "metrics": [{"metric": k, **asdict(bootstrap.summarise(x))} for k, x in samples.items()],
+        "classes": [{"question": q, "class": name, **asdict(x)} for (q, name), x in classes],
+        "confusion": [
+            {"question": question, "true": true, "predicted": answer, "count": count}
+            for (question, true, answer), count in sorted(Counter(pairs).items())
+        ],
+        "reliability": _build_reliability_table(head),
+        "thresholds": [_score_threshold(head, threshold) for threshold in _THRESHOLDS],
+        "errors": [
+            {"question": question, "true": true, "predicted": answer, **figures}
+            for (question, true, answer), figures in _group_errors(head, pairs).items()
+        ],
+        "traits": [{"trait": k, **x} for k, x in _group_errors(head, head.column("trait")).items()],
+        "baselines": build_baseline_table(head),
+        "parent": [] if parent is None else compare_with_parent(parent, head),
+        "stability": [_score_repeat(name, head, repeat) for name, repeat in repeats.items()],
+    }
+    return {name: [_replace_nan(row) for row in table] for name, table in tables.items()}
 
 
-def _defined(row: Mapping[str, Any]) -> dict[str, Any]:
+def _replace_nan(row: Mapping[str, Any]) -> dict[str, Any]:
     return {k: None if isinstance(v, float) and np.isnan(v) else v for k, v in row.items()}
 
 
-def _metrics(scored: PredictionTable) -> dict[str, Metric]:
+def _select_metrics(scored: PredictionTable) -> dict[str, Metric]:
     def confident_errors(results: MetricInputs, counts: Floats) -> Floats:
         with np.errstate(invalid="ignore"):  # NaN where no answer is that confident.
-            return count_weighted_mean(
-                1 - results.correct, counts * (results.confidence >= HIGH_CONFIDENCE)
-            )
+            confident = results.confidence >= HIGH_CONFIDENCE
+            return count_weighted_mean(1 - results.correct, counts * confident)
 
-    found = {name: each for name, each in METRICS.items() if not name.endswith(ENTROPY_SUFFIX)}
-    found[f"risk_at_{HIGH_CONFIDENCE}"] = confident_errors
+    metrics = {
+        name: metric for name, metric in METRICS.items() if not name.endswith(ENTROPY_SUFFIX)
+    }
+    metrics[f"risk_at_{HIGH_CONFIDENCE}"] = confident_errors
     if (scored.tbd_index >= 0).any() or not np.isnan(scored.cases.tbd).all():
         says_tbd = (~route(Rules(), scored.cases).acts).astype(np.float64)
-        found["tbd_rate"] = lambda _, counts: count_weighted_mean(says_tbd, counts)
-    return found
+        metrics["tbd_rate"] = lambda _, counts: count_weighted_mean(says_tbd, counts)
+    return metrics
 
 
 def _mean(values: Floats | Flags) -> float | None:
     return float(values.mean()) if len(values) else None
 
 
-def _reliability(own: PredictionTable) -> EvidenceTable:
-    bins = off_policy_curves.measure_calibration(own.cases.confidence, own.right.astype(np.float64))
-    numbers = np.unique(confidence_bin(own.cases.confidence)).tolist()
+def _compute_macro_f1(
+    head: PredictionTable, answers: Ints, rows: Flags | None = None
+) -> float | None:
+    return task_metrics.macro_f1_from_labels(
+        head.classes(head.gold, rows), head.classes(answers, rows)
+    )
+
+
+def _build_reliability_table(head: PredictionTable) -> EvidenceTable:
+    bins = off_policy_curves.measure_calibration(
+        head.cases.confidence, head.right.astype(np.float64)
+    )
+    numbers = np.unique(confidence_bin(head.cases.confidence)).tolist()
     return [
-        {"from": number / ECE_BINS, "to": (number + 1) / ECE_BINS, "n": each.n}
-        | {"confidence": each.confidence, "accuracy": each.accuracy.value}
-        for number, each in zip(numbers, bins, strict=True)
+        {"from": number / ECE_BINS, "to": (number + 1) / ECE_BINS, "n": b.n}
+        | {"confidence": b.confidence, "accuracy": b.accuracy.value}
+        for number, b in zip(numbers, bins, strict=True)
     ]
 
 
-def _at_threshold(own: PredictionTable, threshold: float) -> dict[str, Any]:
-    """Where TBD is a class, a deferred case counts as that class."""
-    acts = route(Rules(threshold=threshold), own.cases).acts
-    row = {"threshold": threshold, "coverage": _mean(acts), "risk": _mean(~own.right[acts])}
-    if (own.tbd_index >= 0).all():
-        routed = own.classes(np.where(acts, own.cases.top, own.tbd_index))
-        row["routed_macro_f1"] = task_metrics.macro_f1_from_labels(own.classes(own.gold), routed)
+def _score_threshold(head: PredictionTable, threshold: float) -> dict[str, Any]:
+    """Score a policy with only this threshold. If TBD is a class, a deferred case counts as TBD."""
+    acts = route(Rules(threshold=threshold), head.cases).acts
+    row = {"threshold": threshold, "coverage": _mean(acts), "risk": _mean(~head.right[acts])}
+    if (head.tbd_index >= 0).all():
+        routed = np.where(acts, head.cases.top, head.tbd_index)
+        row["routed_macro_f1"] = _compute_macro_f1(head, routed)
     return row
 
 
-def _errors_by(own: PredictionTable, keys: Sequence[Key]) -> dict[Key, dict[str, Any]]:
+def _group_errors(head: PredictionTable, keys: Sequence[Key]) -> dict[Key, dict[str, Any]]:
     groups: defaultdict[Key, list[int]] = defaultdict(list)
-    for row in np.flatnonzero(~own.right).tolist():
+    for row in np.flatnonzero(~head.right).tolist():
         groups[keys[row]].append(row)
-    confidence, margin = own.cases.confidence, own.cases.margin
+    confidence, margin = head.cases.confidence, head.cases.margin
     return {
         key: {"errors": len(x), "confidence": _mean(confidence[x]), "margin": _mean(margin[x])}
         for key, x in sorted(groups.items(), key=lambda pair: -len(pair[1]))
@@ -129,71 +133,64 @@ def _errors_by(own: PredictionTable, keys: Sequence[Key]) -> dict[Key, dict[str,
 
 
 def score_baseline(
-    own: PredictionTable, method: str, answers: Ints, kept: Flags | None = None
+    head: PredictionTable, method: str, answers: Ints, kept: Flags | None = None
 ) -> dict[str, Any]:
-    """The figures of these answers, on the rows that are `kept`."""
+    """Score these answers, given as option indices, on the `kept` rows or on all."""
     kept = np.ones(len(answers), dtype=bool) if kept is None else kept
     return {
         "method": method,
         "coverage": _mean(kept),
-        "accuracy": _mean((answers == own.gold)[kept]),
-        "macro_f1": task_metrics.macro_f1_from_labels(
-            own.classes(own.gold, kept), own.classes(answers, kept)
-        ),
+        "accuracy": _mean((answers == head.gold)[kept]),
+        "macro_f1": _compute_macro_f1(head, answers, kept),
     }
 
 
-def build_baseline_table(own: PredictionTable) -> EvidenceTable:
-    cases, table = own.cases, [score_baseline(own, "top option", own.cases.top)]
-    if (own.tbd_index >= 0).any():
-        is_tbd = np.arange(own.padded_probabilities.shape[1]) == own.tbd_index[:, None]
-        table.append(
-            score_baseline(
-                own, "forced binary", np.where(is_tbd, -1, own.padded_probabilities).argmax(axis=1)
-            )
-        )
+def build_baseline_table(head: PredictionTable) -> EvidenceTable:
+    cases, table = head.cases, [score_baseline(head, "top option", head.cases.top)]
+    if (head.tbd_index >= 0).any():
+        is_tbd = np.arange(head.padded_probabilities.shape[1]) == head.tbd_index[:, None]
+        forced = np.where(is_tbd, -1, head.padded_probabilities).argmax(axis=1)
+        table.append(score_baseline(head, "forced binary", forced))
     ranks = {"confidence": cases.confidence, "entropy": -cases.entropy, "margin": cases.margin}
     for name, rank in ranks.items():
-        # By place and not by threshold, so that ties can't make the coverages differ.
-        place = np.argsort(np.argsort(-rank, kind="stable"))
-        kept = place < round(REJECTION_COVERAGE * len(rank))
-        table.append(score_baseline(own, f"reject by {name}", cases.top, kept))
+        # Cutting by position rather than by threshold keeps the coverages equal despite ties.
+        position = np.argsort(np.argsort(-rank, kind="stable"))
+        kept = position < round(REJECTION_COVERAGE * len(rank))
+        table.append(score_baseline(head, f"reject by {name}", cases.top, kept))
     return table
 
 
-def compare_with_parent(parent: PredictionTable, own: PredictionTable) -> EvidenceTable:
-    """On the same rows, paired."""
+def compare_with_parent(parent: PredictionTable, head: PredictionTable) -> EvidenceTable:
+    """Compare each metric with paired intervals. Both tables must hold the same rows in order."""
     table = []
-    for (name, ours), theirs in zip(_metrics(own).items(), _metrics(parent).values(), strict=False):
-        after = bootstrap.resample_metric(own.results, ours)
-        before = bootstrap.resample_metric(parent.results, theirs)
+    parent_metrics = _select_metrics(parent).values()
+    for (name, metric), other in zip(_select_metrics(head).items(), parent_metrics, strict=False):
+        after = bootstrap.resample_metric(head.results, metric)
+        before = bootstrap.resample_metric(parent.results, other)
         gap = bootstrap.summarise(after - before)
         figures = {"parent": float(before[0]), "head": float(after[0]), "difference": gap.value}
-        table.append(_defined({"metric": name, **figures, "low": gap.low, "high": gap.high}))
+        table.append(_replace_nan({"metric": name, **figures, "low": gap.low, "high": gap.high}))
     return table
 
 
-def _repeat(name: str, own: PredictionTable, again: PredictionTable) -> dict[str, Any]:
-    by_key = {(row["id"], row["question"]): row for row in own.rows}
-    first = PredictionTable([by_key[row["id"], row["question"]] for row in again.rows])
+def _score_repeat(name: str, head: PredictionTable, repeat: PredictionTable) -> dict[str, Any]:
+    by_key = {(row["id"], row["question"]): row for row in head.rows}
+    first = PredictionTable([by_key[row["id"], row["question"]] for row in repeat.rows])
+    changes = np.abs(first.padded_probabilities - repeat.padded_probabilities)
     return {
         "repeat": name,
-        "n": len(again.rows),
-        "macro_f1": task_metrics.macro_f1_from_labels(
-            again.classes(again.gold), again.classes(again.cases.top)
-        ),
-        "changed_answers": int((first.cases.top != again.cases.top).sum()),
-        "largest_change": float(
-            np.abs(first.padded_probabilities - again.padded_probabilities).max()
-        ),
+        "n": len(repeat.rows),
+        "macro_f1": _compute_macro_f1(repeat, repeat.cases.top),
+        "changed_answers": int((first.cases.top != repeat.cases.top).sum()),
+        "largest_change": float(changes.max()),
     }
 
 
 _MAX_ROWS = 100
 
-_ABOUT = {
-    "metrics": f"With 95% bootstrap intervals. risk_at_{HIGH_CONFIDENCE} is the error rate among the "
-    "answers that are at least that confident.",
+_CAPTIONS = {
+    "metrics": f"With 95% bootstrap intervals. risk_at_{HIGH_CONFIDENCE} is the error rate among "
+    "the answers that are at least that confident.",
     "classes": "Precision, recall and F1 for each option.",
     "confusion": "How often each right option got each answer.",
     "reliability": "Confidence against accuracy, in 15 equal bins.",
@@ -201,8 +198,8 @@ _ABOUT = {
     "always deferred.",
     "errors": "The kinds of error, with their mean confidence and margin.",
     "traits": "The same errors, by what their wording shows.",
-    "baselines": f"Forced binary never answers TBD. Each rejection rule keeps {REJECTION_COVERAGE:.0%} of the "
-    "rows, and is scored on those alone.",
+    "baselines": "Forced binary never answers TBD. Each rejection rule keeps "
+    f"{REJECTION_COVERAGE:.0%} of the rows, and is scored on those alone.",
     "parent": "Against the head that it came from, paired.",
     "stability": "A sample answered again, from freshly loaded weights with nothing cached, under "
     "other seeds and in other batches. It says nothing about training again.",
@@ -212,35 +209,24 @@ _ABOUT = {
 def render_markdown(tables: Mapping[str, EvidenceTable]) -> str:
     lines = ["# Figures", "", "`figures.json` has all of these, unrounded."]
     for name, rows in tables.items():
-        lines += ["", f"## {name.capitalize()}", "", escape_markdown(_ABOUT[name]), ""]
-        lines += _matrix(rows) if name == "confusion" else _table(rows)
+        lines += ["", f"## {name.capitalize()}", "", escape_markdown(_CAPTIONS[name]), ""]
+        lines += _render_confusion(rows) if name == "confusion" else _render_table(rows)
     return "\n".join(lines) + "\n"
 
 
-def _table(rows: EvidenceTable) -> list[str]:
+def _render_table(rows: EvidenceTable) -> list[str]:
     if not rows:
         return ["None."]
-    lines = [_line(list(rows[0])), "|" + "---|" * len(rows[0])]
-    lines += [_line(list(row.values())) for row in rows[:_MAX_ROWS]]
-    return lines + ["", f"And {len(rows) - _MAX_ROWS:,} more."] * (len(rows) > _MAX_ROWS)
+    lines = format_table(list(rows[0]), (row.values() for row in rows[:_MAX_ROWS]))
+    return [*lines, "", f"And {len(rows) - _MAX_ROWS:,} more."] if len(rows) > _MAX_ROWS else lines
 
 
-def _matrix(rows: EvidenceTable) -> list[str]:
-    """As a square, where that is small enough to read."""
+def _render_confusion(rows: EvidenceTable) -> list[str]:
+    """Render the confusions as a matrix if it is small enough to read, or else as a list."""
     names = sorted({row[side] for row in rows for side in ("true", "predicted")})
     if len(names) > 12 or len({row["question"] for row in rows}) > 1:
-        return _table(rows)
+        return _render_table(rows)
     counts = {(row["true"], row["predicted"]): row["count"] for row in rows}
-    return _table(
+    return _render_table(
         [{"true": a} | {f"said {b}": counts.get((a, b), 0) for b in names} for a in names]
     )
-
-
-def _line(values: Sequence[Any]) -> str:
-    return f"| {' | '.join(map(_cell, values))} |"
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:z.4f}"
-    return "n/a" if value is None else escape_markdown(str(value))

@@ -1,9 +1,10 @@
-"""The README of an exported head, in the Hub's model card form."""
+"""Writes a head's README in the form of a Hugging Face model card."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from decisiontool.artifacts.folder_format import format_table
 from decisiontool.errors import join_names
 from decisiontool.escaping import escape_controls, escape_markdown
 from decisiontool.evaluation.labelled import channel_validation
@@ -17,7 +18,7 @@ from decisiontool_store.tracking.runs import Run, RunKind
 
 
 def build_card(db: Db, log_id: int, run: Run, folder: Path | None = None) -> str:
-    """With its results in that log. `folder` holds its weights, if they go with the card."""
+    """Build a card with the run's results in a log. `folder` holds any exported weights."""
     trained = run_lookup.get_uncorrected_run(db, run)
     options = [option for option in content.read_options(db, run.log_id) if option.usual]
     evaluations = [
@@ -38,14 +39,12 @@ def build_card(db: Db, log_id: int, run: Run, folder: Path | None = None) -> str
         "Options seen": join_names((option.name for option in options), 200),
         "SHA-256 of the weights": run.weights_sha256,
     }
+    base_model = "" if Path(backbone).is_absolute() else f"base_model: {json.dumps(backbone)}\n"
     lines = [
-        *("---", "library_name: decisiontool"),
-        *([] if Path(backbone).is_absolute() else [f"base_model: {json.dumps(backbone)}"]),
-        *("---", "", f"# {escape_markdown(run.name)}", ""),
+        f"---\nlibrary_name: decisiontool\n{base_model}---\n\n# {escape_markdown(run.name)}\n",
         f"A decision head, learned from {source}. It gives a probability for each option that it "
-        "is offered.",
-        *("", "| | |", "|---|---|"),
-        *(f"| {name} | {escape_markdown(text)} |" for name, text in facts.items()),
+        "is offered.\n",
+        *format_table(("", ""), facts.items()),
     ]
     if folder is not None:
         lines += ["", "## Use", "", "```console", "decisiontool runs import FOLDER"]
@@ -56,23 +55,19 @@ def build_card(db: Db, log_id: int, run: Run, folder: Path | None = None) -> str
     lines += ["", "## Results", ""]
     for evaluation in evaluations:
         figures = read_metrics(evaluation)
-        shown = ", ".join(
-            f"{name} {figures[name].value:.3f}"
-            for name in ("accuracy", "ece", "aurc")
-            if name in figures
-        )
+        names = (name for name in ("accuracy", "ece", "aurc") if name in figures)
+        shown = ", ".join(f"{name} {figures[name].value:.3f}" for name in names)
         where = escape_markdown(evaluation.split)
         if evaluation.kind == OFF_POLICY:
             where = "Estimated from logged outcomes"
         lines.append(f"- {where}, {evaluation.n:,} answers: {shown}.")
     if not evaluations:
         lines.append("It has not been evaluated.")
-    for name, (found, _) in channel_validation.read_validations(db, run).items():
-        verdict = "validated" if found["validated"] else "not validated"
-        figure = f", with a mean AUROC of {found['auroc']['value']:.3f}" if found["auroc"] else ""
-        lines.append(
-            escape_markdown(f"- The {name} channel is {verdict} on {found['data']}{figure}.")
-        )
+    for name, (check, _) in channel_validation.read_validations(db, run).items():
+        verdict = "validated" if check["validated"] else "not validated"
+        figure = f", with a mean AUROC of {check['auroc']['value']:.3f}" if check["auroc"] else ""
+        line = f"- The {name} channel is {verdict} on {check['data']}{figure}."
+        lines.append(escape_markdown(line))
     limits = (
         "Its confidences hold only for traffic like the log that it learned from. Options that the "
         "log seldom tried are learned least."
@@ -81,10 +76,10 @@ def build_card(db: Db, log_id: int, run: Run, folder: Path | None = None) -> str
 
 
 def add_evidence_section(card: str, commands: Sequence[str]) -> str:
-    about = (
+    text = (
         "`figures.md` has the figures in full. They follow from `records.jsonl` and the other "
         "per-record files alone, and `manifest.json` has every file's SHA-256. These commands made "
         "the head and this folder, and the last one checks it:"
     )
     code = (f"    {escape_controls(command)}" for command in commands)
-    return "\n".join([card, "## Evidence", "", about, "", *code, ""])
+    return "\n".join([card, "## Evidence", "", text, "", *code, ""])

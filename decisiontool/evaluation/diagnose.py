@@ -1,4 +1,4 @@
-"""`diagnose`: why a head's figures are what they are."""
+"""Explains a head's figures by its training, its confidence, label noise and option order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,13 +20,13 @@ from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.metrics import ENTROPY_SUFFIX, METRICS
 from decisiontool.stats.proportions import Share, estimate_share
 from decisiontool.stats.reward_gradients import GoldLogitShift
-from decisiontool.stats.scores import MetricInputs
+from decisiontool.stats.scores import Flags, MetricInputs
 from decisiontool_store import gold, logs
 from decisiontool_store.tracking import evaluations, runs
 from decisiontool_store.tracking.evaluations import Evaluation
 from decisiontool_store.tracking.runs import Run
 
-_COMPARED = ("accuracy", "ece", "nll")
+_COMPARED_METRICS = ("accuracy", "ece", "nll")
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class ThresholdAccuracy:
     threshold: float
     kept: Share
     accuracy: Share
-    """Of the answers that are kept."""
+    """The accuracy of the answers that reach the threshold."""
 
 
 @dataclass(frozen=True)
 class PairedChange:
-    """One head less another, paired."""
+    """The first head's metrics minus the second's, on the same rows."""
 
     split: str
     n: int
@@ -59,19 +59,19 @@ class Diagnosis:
     training: TrainingStats | None
     flip_rate: float
     best_criterion: float
-    """What no head can beat on outcomes that are flipped at that rate."""
+    """The best mean log-likelihood that is possible on outcomes flipped at `flip_rate`."""
     threshold: ThresholdAccuracy
     selective: dict[str, Estimate]
-    """Ranked by confidence and by entropy."""
+    """Selective prediction metrics, with answers ranked by confidence and by entropy."""
     noise: dict[str, Estimate]
-    """Empty at a flip rate of 0."""
+    """Calibration metrics that allow for flips. Empty at a flip rate of 0."""
     by_kind: dict[str, Share]
     """Accuracy for each question type."""
     positions: list[diagnostics.PositionAccuracy]
     last_step: PairedChange | None
-    """The last checkpoint less the selected one, where they differ and it is still there."""
+    """The last checkpoint minus the selected one, if they differ and both are stored."""
     forgetting: list[PairedChange]
-    """The run less the head that it started from, on that head's own data."""
+    """The run minus the head that it started from, on that head's data."""
     rewards: list[GoldLogitShift]
 
 
@@ -100,27 +100,32 @@ def diagnose(
         checkpoints = runs.read_checkpoints(db, trained.run_id) if trained else []
     context = context.make_child(log.name)
     rows = labelled_splits.load_default_split(context, log, run, split).sample(sample)
-    before = _earlier(context, log, parent, [earlier] if isinstance(earlier, str) else earlier)
+    old_splits = _load_earlier_splits(
+        context, log, parent, [earlier] if isinstance(earlier, str) else earlier
+    )
     run = heads.resolve_run(context, log, run)
     evaluation = get_or_evaluate(context, log, run, rows)
     with begin_read(context) as db:
         columns = evaluations.read_results(db, evaluation.evaluation_id)
         answers = evaluations.read_answers(db, evaluation.evaluation_id)
     scored, kinds = results.build_results(columns), np.asarray(columns["kind"])
-    # These diagnostics are for one rate in both directions.
+    # These diagnostics assume one rate for both directions, so a pair of rates is ignored.
     simulated = log.settings.get("flip", 0.0)
-    flip = flip_rate if flip_rate is not None else 0.0 if isinstance(simulated, list) else simulated
+    if flip_rate is None:
+        flip_rate = 0.0 if isinstance(simulated, list) else simulated
 
+    confident = scored.confidence >= threshold
+    coverage = estimate_share(int(confident.sum()), len(confident))
     last, forgetting = None, []
     if run.steps != run.selected_step and heads.has_last_checkpoint(context, run):
-        last = _change(context, get_or_evaluate(context, log, run, rows, last=True), evaluation)
-    for each in before:
+        last = _compare(context, get_or_evaluate(context, log, run, rows, last=True), evaluation)
+    for old in old_splits:
         assert parent is not None
-        pair = (get_or_evaluate(context, log, head, each.sample(sample)) for head in (run, parent))
-        forgetting.append(_change(context, *pair))
-    ranked = [
-        name.removesuffix(ENTROPY_SUFFIX) for name in METRICS if name.endswith(ENTROPY_SUFFIX)
-    ]
+        pair = (get_or_evaluate(context, log, r, old.sample(sample)) for r in (run, parent))
+        forgetting.append(_compare(context, *pair))
+    by_entropy = [name for name in METRICS if name.endswith(ENTROPY_SUFFIX)]
+    selective = [x for name in by_entropy for x in (name.removesuffix(ENTROPY_SUFFIX), name)]
+    shifts = stored_answers.simulate_reward_movements(context, [evaluation], run) if rewards else []
     return Diagnosis(
         head=evaluation.name,
         run_id=run.run_id,
@@ -128,67 +133,54 @@ def diagnose(
         n=evaluation.n,
         training=compute_training_stats(trained, checkpoints) if trained else None,
         stacked=trained is not None and is_stack(trained),
-        flip_rate=flip,
-        best_criterion=diagnostics.best_log_likelihood(flip),
-        threshold=_at_threshold(scored, threshold),
-        selective=bootstrap.estimate_metrics(
-            scored, [n + by for n in ranked for by in ("", ENTROPY_SUFFIX)]
-        ),
-        noise=_noise(scored, flip) if 0 < flip < 0.5 else {},
-        by_kind={
-            kind: estimate_share(
-                int(scored.correct[kinds == kind].sum()), int((kinds == kind).sum())
-            )
-            for kind in sorted(set(kinds))
-        },
+        flip_rate=flip_rate,
+        best_criterion=diagnostics.best_log_likelihood(flip_rate),
+        threshold=ThresholdAccuracy(threshold, coverage, _estimate_accuracy(scored, confident)),
+        selective=bootstrap.estimate_metrics(scored, selective),
+        noise=_estimate_noise_metrics(scored, flip_rate) if 0 < flip_rate < 0.5 else {},
+        by_kind={kind: _estimate_accuracy(scored, kinds == kind) for kind in sorted(set(kinds))},
         positions=stored_answers.measure_position_bias(answers),
         last_step=last,
         forgetting=forgetting,
-        rewards=stored_answers.simulate_reward_movements(context, [evaluation], run)
-        if rewards
-        else [],
+        rewards=shifts,
     )
 
 
-def _earlier(
+def _load_earlier_splits(
     context: Context, log: logs.Log, parent: Run | None, names: Sequence[str]
 ) -> list[LabelledSplit]:
-    """Splits of the data that the starting head learned from, if that isn't this log."""
+    """Load splits of the data that the starting head learned from, unless that is this log."""
     source = LabelSource.from_run(parent)
     if source is not None and (names or source.is_available):
-        own = [labelled_splits.load_source_split(context, log, source, name) for name in names]
-        return own or [labelled_splits.load_source_split(context, log, source, None)]
+        splits = [labelled_splits.load_source_split(context, log, source, name) for name in names]
+        return splits or [labelled_splits.load_source_split(context, log, source, None)]
     with begin_read(context) as db:
-        other = parent.log_id if parent and parent.log_id != log.log_id else None
-        known = gold.count_by_split(db, other) if other else {}
-        if not known and names:
+        log_id = parent.log_id if parent and parent.log_id != log.log_id else None
+        available = gold.count_by_split(db, log_id) if log_id else {}
+        if not available and names:
             raise InputError("--earlier needs a run that started from a head of other data.")
-        if not known or other is None:
+        if not available or log_id is None:
             return []
-        owner = next(each.name for each in logs.list_all(db) if each.log_id == other)
+        owner = next(other.name for other in logs.list_all(db) if other.log_id == log_id)
         for name in names:
-            if name not in known:
-                raise build_unknown_error("split", name, known)
-        wanted = names or [name for name in known if name == labelled_splits.TEST]
-        return [LabelledSplit(f"{owner}:{name}", gold.read(db, other, name)) for name in wanted]
+            if name not in available:
+                raise build_unknown_error("split", name, available)
+        chosen = names or [name for name in available if name == labelled_splits.TEST]
+        return [LabelledSplit(f"{owner}:{name}", gold.read(db, log_id, name)) for name in chosen]
 
 
-def _change(context: Context, first: Evaluation, second: Evaluation) -> PairedChange:
-    n, gaps = paired_metrics.compare_evaluations(context, [first], [second], _COMPARED)
-    return PairedChange(first.split, n, first.name, second.name, gaps)
-
-
-def _at_threshold(scored: MetricInputs, threshold: float) -> ThresholdAccuracy:
-    kept = scored.confidence >= threshold
-    count = int(kept.sum())
-    return ThresholdAccuracy(
-        threshold,
-        estimate_share(count, len(kept)),
-        estimate_share(int(scored.correct[kept].sum()), count),
+def _compare(context: Context, first: Evaluation, second: Evaluation) -> PairedChange:
+    n, differences = paired_metrics.compare_evaluations(
+        context, [first], [second], _COMPARED_METRICS
     )
+    return PairedChange(first.split, n, first.name, second.name, differences)
 
 
-def _noise(scored: MetricInputs, flip: float) -> dict[str, Estimate]:
+def _estimate_accuracy(scored: MetricInputs, rows: Flags) -> Share:
+    return estimate_share(int(scored.correct[rows].sum()), int(rows.sum()))
+
+
+def _estimate_noise_metrics(scored: MetricInputs, flip: float) -> dict[str, Estimate]:
     names = ("ece", "backward_ece", "channel_ece", "mean_confidence", "channel_line")
     metrics = {name: diagnostics.find_metric(name, flip) for name in names}
     return {

@@ -1,4 +1,4 @@
-"""`eval`: a head on labelled rows, or on the log's outcomes where there are none."""
+"""Evaluates a head on labelled rows, or on its log's outcomes if there are no labels."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -37,16 +37,16 @@ from decisiontool_store.tracking import evaluations, runs
 from decisiontool_store.tracking.evaluations import Evaluation
 from decisiontool_store.tracking.runs import Run, RunKind
 
-_BY_DESIGN = (NOT_SAMPLED, OUT_OF_SCOPE)
+_INTENDED_EXCLUSIONS = (NOT_SAMPLED, OUT_OF_SCOPE)
 
 
 @dataclass(frozen=True)
 class LabelledEvaluation(DetailedEvaluation):
-    """One of our own heads, on labels."""
+    """The evaluation of one of the workspace's heads on labelled rows."""
 
     calibration_status: str
     filtered: dict[str, int]
-    """By reason, the split's records that no figure covers."""
+    """The number of the split's records that no figure covers, by reason."""
     filtered_share: float
     notes: list[str]
     media: robustness.MediaCheck | None = None
@@ -102,181 +102,191 @@ class EvaluateConfig:
             files.find_writer(self.output, None)
 
 
+def reject_flip_rate(flip_rate: flip_spec.FlipSpec | None) -> None:
+    """Raise `InputError` if a flip rate was given for an evaluation on labels."""
+    if flip_rate is not None:
+        raise InputError("--flip-rate describes logged outcomes, so it needs --off-policy.")
+
+
 def evaluate(context: Context, config: EvaluateConfig) -> EvaluationResult:
     """Measure a head on labelled rows, or estimate its accuracy from logged outcomes."""
     config.check()
     with begin_read(context) as db:
-        log = (
-            find_log(db, context)
-            if config.data.source is None
-            else find_optional_log(db, context.log)
-        )
+        has_data = config.data.source is not None
+        log = find_optional_log(db, context.log) if has_data else find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, config.head, config.profile)
-        taught = run if run or log is None else _taught_by_labels(db, log)
-        unlabelled = (
-            log is not None
-            and not gold.count_by_split(db, log.log_id)
-            and not LabelSource.from_run(taught)
-        )
-    head = heads.resolve_head(context, log, run, config.profile)
-    wants_outcomes = config.off_policy or config.rows.scope is not None
-    if log is not None and (wants_outcomes or (unlabelled and not config.labelled_flags)):
-        return _evaluate_off_policy(context, log, head, config)
-    return _evaluate_labelled(context, log, head, taught, config)
+        head = heads.resolve_head(context, log, run, config.profile)
+        label_run = run if run or log is None else _find_label_run(db, log)
+        if log is not None and _uses_outcomes(db, log, label_run, config):
+            for key in config.by:
+                filters.check_key(db, log, key)
+            compute = partial(_evaluate_off_policy, context, log, head, config)
+        else:
+            scorer = _Scorer.read(context, db, log, run)
+            compute = partial(_evaluate_labelled, scorer, head, label_run, config)
+    return compute()
+
+
+def _uses_outcomes(db: Db, log: logs.Log, label_run: Run | None, config: EvaluateConfig) -> bool:
+    if config.off_policy or config.rows.scope is not None:
+        return True
+    has_labels = gold.count_by_split(db, log.log_id) or LabelSource.from_run(label_run)
+    return not (has_labels or config.labelled_flags)
 
 
 def _evaluate_off_policy(
     context: Context, log: logs.Log, head: HeadRef, config: EvaluateConfig
-) -> estimation.OffPolicyEvaluation:
-    run = head.run
-    flip_rate, scope, by = flip_spec.parse_flip_flag(config.flip_rate), config.rows.scope, config.by
-    with begin_read(context) as db:
-        for key in by:
-            filters.check_key(db, log, key)
-    history = holdout.load_history(context, log, run, scope)
-    whole = scope is None or not (scope.until or scope.where)
-    found = estimation.estimate_head(context, history, head, flip_rate, by, keep=whole)
-    if (start := _reference(run)) is None:
-        return found
-    reference = estimation.estimate_head(context, history, start, flip_rate, by, keep=whole)
-    return replace(found, reference=reference)
+) -> EvaluationResult:
+    flip_rate, scope = flip_spec.parse_flip_flag(config.flip_rate), config.rows.scope
+    history = holdout.load_history(context, log, head.run, scope)
+    # An estimate on part of the log must not replace the stored estimate on all of it.
+    store = scope is None or not (scope.until or scope.where)
+    result = estimation.estimate_head(context, history, head, flip_rate, config.by, store=store)
+    if (start := _find_reference_head(head.run)) is None:
+        return result
+    reference = estimation.estimate_head(context, history, start, flip_rate, config.by, store=store)
+    return replace(result, reference=reference)
 
 
 def _evaluate_labelled(
-    context: Context,
-    log: logs.Log | None,
-    head: HeadRef,
-    taught: Run | None,
-    config: EvaluateConfig,
-) -> LabelledEvaluation:
-    """`taught` is the run whose labels are used if neither `config` nor the log has any."""
-    if config.flip_rate is not None:
-        raise InputError("--flip-rate describes logged outcomes, so it needs --off-policy.")
-    run, by = head.run, config.by
-    step = heads.require_last_step(context, run) if config.last else None
-    rows = labelled_splits.resolve_split(context, log, taught, config.data)
-    for key in (key for key in by if key not in ("source", "language", "type", "options")):
-        if set(breakdowns.get_group_values(rows.rows, key)) == {breakdowns.UNKNOWN}:
+    scorer: "_Scorer", head: HeadRef, label_run: Run | None, config: EvaluateConfig
+) -> EvaluationResult:
+    """Evaluate on the labels that `config` names, or else the log's, or else `label_run`'s."""
+    reject_flip_rate(config.flip_rate)
+    step = heads.require_last_step(scorer.context, head.run) if config.last else None
+    split = labelled_splits.resolve_split(scorer.context, scorer.log, label_run, config.data)
+    for key in (key for key in config.by if key not in ("source", "language", "type", "options")):
+        if set(breakdowns.get_group_values(split.rows, key)) == {breakdowns.UNKNOWN}:
             raise InputError(
-                f"No row of {rows.name} has {key!r}. Name its column: --map meta={key}."
+                f"No row of {split.name} has {key!r}. Name its column: --map meta={key}."
             )
-    answered, evaluated = evaluate_labelled(context, log, head, rows, step, full=config.full, by=by)
-    if (start := _reference(run)) is not None:
-        evaluated = replace(
-            evaluated, reference=evaluate_labelled(context, log, start, rows, by=by)[1]
-        )
+    predictions, result = scorer.score(head, split, step, config.by, full=config.full)
+    if (start := _find_reference_head(head.run)) is not None:
+        result = replace(result, reference=scorer.score(start, split, by=config.by)[1])
     if config.output is not None:
         writer = files.find_writer(config.output, None)
         header = ("id", "question", "probabilities", "label")
-        files.write_rows(config.output, writer, header, _as_predictions(answered))
-    return evaluated
+        files.write_rows(config.output, writer, header, _build_prediction_rows(predictions))
+    return result
 
 
-def _taught_by_labels(db: Db, log: logs.Log) -> Run | None:
-    """Where a log has no outcomes, the untrained head is judged on what its runs are."""
+def _find_label_run(db: Db, log: logs.Log) -> Run | None:
+    """Find the run whose labels measure the untrained head: the newest, if there is no outcome."""
     totals = counts.count_totals(db, log.log_id)
-    return (
-        None
-        if totals.right or totals.wrong
-        else run_lookup.latest_run(runs.list_all(db, log.log_id))
-    )
+    if totals.right or totals.wrong:
+        return None
+    return run_lookup.latest_run(runs.list_all(db, log.log_id))
 
 
-def _reference(run: Run | None) -> HeadRef | None:
+def _find_reference_head(run: Run | None) -> HeadRef | None:
+    """Return the untrained head, if this type of head starts from its backbone's own answers."""
     if run is None or run.kind == RunKind.START:
         return None
     profile = run_lookup.build_run_profile(run)
     return HeadRef(profile) if registry.load("head", profile.head_type).has_reference else None
 
 
-def evaluate_labelled(
-    context: Context,
-    log: logs.Log | None,
-    head: HeadRef,
-    split: LabelledSplit,
-    step: int | None = None,
-    *,
-    full: bool = False,
-    by: Sequence[str] = (),
-) -> tuple[LabelledPredictions, LabelledEvaluation]:
-    """Have a run, or a profile's untrained head, answer these rows, and store the results."""
-    run = head.run
-    with begin_read(context) as db:
-        catalogue = OptionCatalog.load(db, log.log_id if log else None)
-        qualified = run and run_lookup.qualify_run_name(db, log, run)
-    model = heads.load_predictor(context, head, log, step)
-    grouped = heads.drop_overlong_records(model, every := catalogue.group_rows(split.rows))
-    name = run.name if run else run_lookup.START
-    note(context, f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
-    if run is not None:
-        heads.warn_if_seen(context, run, [row.state for row in grouped.rows], split.name)
-    answered = LabelledPredictions.attach(grouped.rows, model.predict(grouped.records))
-    if log is not None:
-        run = heads.ensure_run(context, log, head)
-    name = qualified or (run.name if run else name)
-    if run is not None and step not in (None, run.selected_step):
-        name += run_lookup.LAST_SUFFIX
-    subject = EvaluationSubject(name, log, run, step)
-    stored = results.score_and_store(context, answered, subject, split.name, split.rows, by)
-    filtered = Counter({k: count for k, count in split.excluded.items() if k not in _BY_DESIGN})
-    # A source's filters came before any sampling, and the head's own after it.
-    offered = len(every.records) / split.share + split.excluded.get(NOT_SAMPLED, 0)
-    kept = offered / (offered + filtered.total()) * len(grouped.records) / len(every.records)
-    filtered += Counter({"too long for the head": len(every.records) - len(grouped.records)})
-    measured = LabelledEvaluation(
-        **vars(stored),
-        calibration_status=model.calibration_status,
-        filtered=dict(filtered),
-        filtered_share=1 - kept,
-        notes=list(split.notes),
-        media=robustness.check_media(model, grouped, answered),
-    )
-    if not full:
-        return answered, measured
-    note(context, "Shuffling its options, and timing it with an empty cache.")
-    load = partial(heads.load_predictor, context, head, log, step)
-    return answered, replace(
-        measured,
-        order_sensitivity=robustness.measure_order_sensitivity(model, grouped, answered),
-        speed=robustness.measure_speed(load, heads.make_resources(context), grouped.records),
-    )
+@dataclass(frozen=True)
+class _Scorer:
+    """Scores a run or an untrained head on labelled rows, and stores the results."""
+
+    context: Context
+    log: logs.Log | None
+    catalog: OptionCatalog
+    run_name: str | None
+    """What the log calls the run under evaluation, which may belong to another log."""
+
+    @classmethod
+    def read(cls, context: Context, db: Db, log: logs.Log | None, run: Run | None) -> "_Scorer":
+        catalog = OptionCatalog.load(db, log.log_id if log else None)
+        return cls(
+            context, log, catalog, run_lookup.qualify_run_name(db, log, run) if run else None
+        )
+
+    def score(
+        self,
+        head: HeadRef,
+        split: LabelledSplit,
+        step: int | None = None,
+        by: Sequence[str] = (),
+        *,
+        full: bool = False,
+    ) -> tuple[LabelledPredictions, LabelledEvaluation]:
+        context, log, run = self.context, self.log, head.run
+        model = heads.load_predictor(context, head, log, step)
+        all_rows = self.catalog.group_rows(split.rows)
+        grouped = heads.drop_overlong_records(model, all_rows)
+        name = run.name if run else run_lookup.START
+        note(context, f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
+        if run is not None:
+            heads.warn_if_seen(context, run, [row.state for row in grouped.rows], split.name)
+            suffix = "" if step in (None, run.selected_step) else run_lookup.LAST_SUFFIX
+            name = f"{self.run_name}{suffix}"
+        predictions = LabelledPredictions.attach(grouped.rows, model.predict(grouped.records))
+        if run is None and log is not None:
+            run = heads.ensure_run(context, log, head)
+            name = run.name
+        subject = EvaluationSubject(name, log, run, step)
+        base = results.score_and_store(context, predictions, subject, split.name, split.rows, by)
+        filtered, share = _count_filtered(split, len(all_rows.records), len(grouped.records))
+        result = LabelledEvaluation(
+            **vars(base),
+            calibration_status=model.calibration_status,
+            filtered=filtered,
+            filtered_share=share,
+            notes=list(split.notes),
+            media=robustness.check_media(model, grouped, predictions),
+        )
+        if not full:
+            return predictions, result
+        note(context, f"Asking {name} again with shuffled options, and timing it with no cache.")
+        load = partial(heads.load_predictor, context, head, log, step)
+        order = robustness.measure_order_sensitivity(model, grouped, predictions)
+        speed = robustness.measure_speed(load, heads.make_resources(context), grouped.records)
+        return predictions, replace(result, order_sensitivity=order, speed=speed)
+
+
+def _count_filtered(split: LabelledSplit, asked: int, scored: int) -> tuple[dict[str, int], float]:
+    """Return the number of records that were left out for each reason, and their total share."""
+    filtered = Counter({k: n for k, n in split.excluded.items() if k not in _INTENDED_EXCLUSIONS})
+    # A source's filters apply before any sampling, and the head's length limit after it.
+    unsampled = asked / split.share + split.excluded.get(NOT_SAMPLED, 0)
+    covered = unsampled / (unsampled + filtered.total()) * scored / asked
+    return dict(filtered + Counter({"too long for the head": asked - scored})), 1 - covered
 
 
 def get_or_evaluate(
     context: Context, log: logs.Log, run: Run, split: LabelledSplit, *, last: bool = False
 ) -> Evaluation:
-    """The run's stored evaluation on these rows, made now if there is none."""
-
-    def stored() -> Evaluation | None:
-        with begin_read(context) as db:
-            return results.find_newest(
-                evaluations.list_all(db, log.log_id), run, split.sha256, last=last
-            )
-
-    if (found := stored()) is None:
-        step = heads.require_last_step(context, run) if last else None
-        evaluate_labelled(context, log, HeadRef(run), split, step)
-        found = stored()
-    assert found is not None
-    return found
+    """Return the run's stored evaluation on these rows, evaluating it first if there is none."""
+    with begin_read(context) as db:
+        stored = evaluations.list_all(db, log.log_id)
+        if evaluation := results.find_newest(stored, run, split.sha256, last=last):
+            return evaluation
+        scorer = _Scorer.read(context, db, log, run)
+    scorer.score(HeadRef(run), split, heads.require_last_step(context, run) if last else None)
+    with begin_read(context) as db:
+        stored = evaluations.list_all(db, log.log_id)
+    evaluation = results.find_newest(stored, run, split.sha256, last=last)
+    assert evaluation is not None
+    return evaluation
 
 
 def evaluate_all(context: Context, config: EvaluateConfig) -> list[EvaluationResult]:
     """Measure the untrained head and every run of the log, as `evaluate` would."""
     with begin_read(context) as db:
-        every = runs.list_all(db, find_log(db, context).log_id)
-    names = [run_lookup.START, *(run.run_id for run in every if run.kind != RunKind.START)]
+        log_runs = runs.list_all(db, find_log(db, context).log_id)
+    names = [run_lookup.START, *(run.run_id for run in log_runs if run.kind != RunKind.START)]
     return [evaluate(context, replace(config, head=name)) for name in names]
 
 
-def _as_predictions(answered: LabelledPredictions) -> Iterator[dict[str, Any]]:
-    for row, field, each in zip(
-        answered.rows, answered.fields, normalize_probabilities(answered.probabilities), strict=True
-    ):
+def _build_prediction_rows(predictions: LabelledPredictions) -> Iterator[dict[str, Any]]:
+    probabilities = normalize_probabilities(predictions.probabilities)
+    for row, field, p in zip(predictions.rows, predictions.fields, probabilities, strict=True):
         names = [option.name for option in field.options]
         yield {
             "id": row.id,
             "question": format_question_name(row.question, row.label),
-            "probabilities": dict(zip(names, each.tolist(), strict=False)),
+            "probabilities": dict(zip(names, p.tolist(), strict=False)),
             "label": names[field.keys.index(row.answer)],
         }

@@ -1,4 +1,4 @@
-"""`eval --predictions`: any model's probabilities, against labels or logged outcomes."""
+"""Evaluates any model from a file of its probabilities, against labels or logged outcomes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +13,7 @@ from decisiontool.data import files
 from decisiontool.data.logfiles import prediction_files
 from decisiontool.data.logfiles.prediction_files import ExternalPrediction
 from decisiontool.errors import InputError
+from decisiontool.evaluation.evaluate import reject_flip_rate
 from decisiontool.evaluation.labelled import results
 from decisiontool.evaluation.labelled.predictions import LabelledPredictions
 from decisiontool.evaluation.labelled.results import EvaluationResult, EvaluationSubject
@@ -41,54 +42,51 @@ def evaluate_predictions(
     flip_rate: flip_spec.FlipSpec | None = None,
 ) -> EvaluationResult:
     """Measure any model from a file of its predictions."""
-    given = flip_spec.parse_flip_flag(flip_rate)
-    if given is not None and not off_policy:
-        raise InputError("--flip-rate describes logged outcomes, so it needs --off-policy.")
+    rates = flip_spec.parse_flip_flag(flip_rate)
+    if not off_policy:
+        reject_flip_rate(rates)
     with begin_read(context) as db:
         log = find_optional_log(db, context.log)
         run_lookup.check_name_available(db, log, name)
-    every = prediction_files.read_predictions(
+    file_rows = prediction_files.read_predictions(
         path, context.on_event, columns, encoding, logged=off_policy
     )
     name = name or ("stdin" if str(path) == files.STDIO_PATH else Path(path).name)
-    read = {
-        number: each
-        for number, each in enumerate(every, 1)
-        if each.label is not None or (each.outcome is not None and len(each.probabilities) > 1)
+    usable = {
+        number: row
+        for number, row in enumerate(file_rows, 1)
+        if row.label is not None or (row.outcome is not None and len(row.probabilities) > 1)
     }
-    if not read:
+    if not usable:
         raise InputError(
             f"No row of {files.describe_path(path)} has an outcome and two or more options."
         )
-    asked = cache(make_stored_choice)
-    rows = [
-        GoldLabel(
-            *(each.id or f"{results.ROW_ID_PREFIX}{number}", each.question, ""),
-            *(asked(tuple(each.probabilities)), results.NO_STATE, each.label or ""),
-        )
-        for number, each in read.items()
-    ]
+    make_choice, rows = cache(make_stored_choice), []
+    for number, row in usable.items():
+        row_id = row.id or f"{results.ROW_ID_PREFIX}{number}"
+        asked, answer = make_choice(tuple(row.probabilities)), row.label or ""
+        rows.append(GoldLabel(row_id, row.question, "", asked, results.NO_STATE, answer))
     fields = list(map(OptionCatalog().build_field, rows))
-    probabilities = pad_rows([list(each.probabilities.values()) for each in read.values()])
+    probabilities = pad_rows([list(row.probabilities.values()) for row in usable.values()])
     confidence = probabilities.max(axis=1)
     subject = EvaluationSubject(name, log)
     if not off_policy:
-        derived = Predictions.from_logits(fields, _logits(probabilities))
+        derived = Predictions.from_logits(fields, _to_logits(probabilities))
         # The file's own numbers are scored, since float32 logits would round them.
         exact = replace(derived, probabilities=probabilities, confidence=confidence)
-        answered = LabelledPredictions.attach(rows, exact)
-        return results.score_and_store(context, answered, subject, "predictions")
+        labelled = LabelledPredictions.attach(rows, exact)
+        return results.score_and_store(context, labelled, subject, "predictions")
     sizes = np.array([len(field.keys) for field in fields])
-    logged = list(map(_interaction, read, rows, read.values()))
-    derived = Predictions.from_logits(fields, _logits(probabilities, sizes))
-    replayed = HoldoutPredictions.attach(logged, replace(derived, confidence=confidence))
-    found = _flips(context, replayed, given)
-    pending = sum(e.outcome is None for e in every) / len(every)
-    return estimation.estimate_and_store(context, replayed, found, subject, RowsUsed(), pending)
+    logged = list(map(_build_interaction, usable, rows, usable.values()))
+    derived = Predictions.from_logits(fields, _to_logits(probabilities, sizes))
+    holdout = HoldoutPredictions.attach(logged, replace(derived, confidence=confidence))
+    noise = _resolve_noise_model(context, holdout, rates)
+    pending = sum(row.outcome is None for row in file_rows) / len(file_rows)
+    return estimation.estimate_and_store(context, holdout, noise, subject, RowsUsed(), pending)
 
 
-def _logits(probabilities: Floats, sizes: Ints | None = None) -> Logits:
-    """Given `sizes`, an offered option's logit stays finite, so that a temperature can lift it."""
+def _to_logits(probabilities: Floats, sizes: Ints | None = None) -> Logits:
+    """Take logs. With `sizes`, offered options stay finite, so that a temperature can lift them."""
     if sizes is not None:
         offered = np.arange(probabilities.shape[1]) < sizes[:, None]
         probabilities = np.maximum(probabilities, MIN_PROBABILITY * offered)
@@ -96,31 +94,38 @@ def _logits(probabilities: Floats, sizes: Ints | None = None) -> Logits:
         return np.log(probabilities).astype(np.float32)
 
 
-def _interaction(number: int, row: GoldLabel, each: ExternalPrediction) -> Interaction:
-    known = {
-        **{key: getattr(row, key) for key in ("id", "question", "label", "asked", "state")},
-        **{
-            k: getattr(each, k) for k in ("action", "propensity", "outcome", "correction", "weight")
-        },
-        "seq": number,
-    }
-    return Interaction._make(map(known.get, Interaction._fields))
+def _build_interaction(seq: int, row: GoldLabel, logged: ExternalPrediction) -> Interaction:
+    """Build an interaction from the file's columns. Every field that a file lacks is None."""
+    blank = Interaction._make(None for _ in Interaction._fields)
+    keyed = blank._replace(seq=seq, id=row.id, question=row.question, label=row.label)
+    return keyed._replace(
+        asked=row.asked,
+        state=row.state,
+        action=logged.action,
+        propensity=logged.propensity,
+        outcome=logged.outcome,
+        correction=logged.correction,
+        weight=logged.weight,
+    )
 
 
-def _flips(
-    context: Context, replayed: HoldoutPredictions, given: flip_spec.FlipSpec | None
+def _resolve_noise_model(
+    context: Context, holdout: HoldoutPredictions, rates: flip_spec.FlipSpec | None
 ) -> NoiseModel:
-    """Outcomes from elsewhere may be clicks, which only look flipped. So unasked, it only warns."""
-    if given is not None and given != flip_spec.AUTO:
-        return NoiseModel.from_rates(given)
-    newest = np.arange(len(replayed))[-MAX_ESTIMATION_ROWS:]
-    found = label_noise.estimate_noise_model([replayed.take(newest)])
-    if given is None and not found.channel.is_clean:
+    """Allow for flips only if `rates` asks for it, and otherwise warn of any that are detected.
+
+    Outcomes from another system may be clicks, which look flipped even when they are not.
+    """
+    if rates is not None and rates != flip_spec.AUTO:
+        return NoiseModel.from_rates(rates)
+    newest = np.arange(len(holdout))[-MAX_ESTIMATION_ROWS:]
+    estimate = label_noise.estimate_noise_model([holdout.take(newest)])
+    if rates is None and not estimate.channel.is_clean:
         caution(
             context,
-            "Some outcomes look flipped, or more than one option can succeed. These figures are "
-            "of the outcomes as logged. To allow for flips, add --flip-rate auto.",
+            "Some outcomes look flipped, or more than one option can succeed. These figures take "
+            "the outcomes as logged. To allow for flips, add --flip-rate auto.",
             "possible_label_noise",
         )
-        return NoiseModel(NO_FLIPS, found.noise)
-    return found
+        return NoiseModel(NO_FLIPS, estimate.noise)
+    return estimate

@@ -1,4 +1,4 @@
-"""`data audit`: how many of a split's labels are wrong, and so how accurate a head can look."""
+"""Samples labels for a person to check, and derives a ceiling on accuracy from the verdicts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read, caution, find_log, get_media_folder
-from decisiontool.data import files, media_files
+from decisiontool.context import Context, begin_read, caution, find_log
+from decisiontool.data import files
 from decisiontool.data.logfiles import verdict_files
 from decisiontool.data.logfiles.verdict_files import BOTH, SHARED_ERROR, UNIFORM, VERDICTS
 from decisiontool.errors import InputError
 from decisiontool.evaluation.evaluate import get_or_evaluate
 from decisiontool.evaluation.labelled import stored_answers
+from decisiontool.evaluation.prediction_records import expand_state, format_question_name
 from decisiontool.labels import labelled_splits
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
 from decisiontool.schema.records import Option, as_text
-from decisiontool.schema.stored_states import unpack_inline
 from decisiontool.stats.proportions import Share, estimate_share
 from decisiontool_store.gold import GoldLabel
 
@@ -34,7 +34,7 @@ class LabelAuditExport:
     uniform: int
     shared_error: int
     shared_errors: int
-    """The questions that every one of the heads gets wrong, from which that sample is drawn."""
+    """The number of questions that all the heads get wrong, from which that sample is drawn."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class LabelAuditSample:
     blank: int
     verdicts: dict[str, Share]
     problem: Share
-    """Any verdict but `correct`."""
+    """The share with any verdict other than `correct`."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class LabelAuditResult:
     file: str
     samples: list[LabelAuditSample]
     ceiling: Share
-    """The uniform sample's labels that aren't wrong."""
+    """The share of the uniform sample's labels that aren't wrong."""
     ceiling_without_conventions: Share
-    """The same for a reader of the options alone, who also misses the `convention` rows."""
+    """The ceiling for a model that reads only the options, and so misses the `convention` rows."""
 
 
 def export_label_audit(
@@ -70,61 +70,62 @@ def export_label_audit(
 ) -> LabelAuditExport:
     """Write two samples of a split for a person to check the labels."""
     if min(uniform, shared_errors, seed) < 0 or not uniform + shared_errors:
-        raise InputError("The samples' sizes and the seed can't be negative, nor both sizes 0.")
+        raise InputError(
+            "Sample sizes and the seed can't be negative, and one size must be above 0."
+        )
     writer = files.find_writer(output, None)
     if Path(output).is_file():
         raise InputError(f"{output} already exists, and may hold verdicts. Name a new file.")
     with begin_read(context) as db:
         log = find_log(db, context)
         named: Sequence[str | None] = [names] if isinstance(names, str) else names or [None]
-        found = [run_lookup.find_run_or_default(db, log, name) for name in named]
-        catalogue = OptionCatalog.load(db, log.log_id)
-    labelled = labelled_splits.load_default_split(context, log, found[0], split)
-    wrong = set(map(_key, labelled.rows))
-    judged = []
-    for run in found:
+        runs = [run_lookup.find_run_or_default(db, log, name) for name in named]
+        catalog = OptionCatalog.load(db, log.log_id)
+    labelled = labelled_splits.load_default_split(context, log, runs[0], split)
+    wrong = set(map(_get_key, labelled.rows))
+    head_names = []
+    for run in runs:
         run = heads.resolve_run(context, log, run)
         evaluation = get_or_evaluate(context, log, run, labelled)
         answers = stored_answers.read_answers(context, [evaluation])
-        wrong &= {_key(row) for row in answers if row.predicted != row.gold}
-        judged.append(evaluation.name)
+        wrong &= {_get_key(row) for row in answers if row.predicted != row.gold}
+        head_names.append(evaluation.name)
     rows, random = labelled.rows, np.random.default_rng(seed)
-    first = random.permutation(len(rows))[:uniform].tolist()
-    missed = [i for i, row in enumerate(rows) if _key(row) in wrong]
-    second = [missed[i] for i in random.permutation(len(missed))[:shared_errors]]
-    samples = dict.fromkeys(first, UNIFORM) | {
-        i: BOTH if i in first else SHARED_ERROR for i in second
+    drawn = random.permutation(len(rows))[:uniform].tolist()
+    missed = [i for i, row in enumerate(rows) if _get_key(row) in wrong]
+    errors = [missed[i] for i in random.permutation(len(missed))[:shared_errors]]
+    samples = dict.fromkeys(drawn, UNIFORM) | {
+        i: BOTH if i in drawn else SHARED_ERROR for i in errors
     }
     order = random.permutation(list(samples)).tolist()
-    shown = [_for_judging(rows[i], samples[i], catalogue, get_media_folder(context)) for i in order]
-    files.write_rows(output, writer, _COLUMNS, shown)
+    output_rows = [_build_audit_row(context, rows[i], samples[i], catalog) for i in order]
+    files.write_rows(output, writer, _COLUMNS, output_rows)
     return LabelAuditExport(
-        str(output), labelled.name, judged, len(samples), len(first), len(second), len(missed)
+        str(output), labelled.name, head_names, len(samples), len(drawn), len(errors), len(missed)
     )
 
 
-def _key(row: Any) -> tuple[str, str, str]:
+def _get_key(row: Any) -> tuple[str, str, str]:
     return row.id, row.question, row.label
 
 
-def _for_judging(
-    row: GoldLabel, sample: str, catalogue: OptionCatalog, kept: Path
+def _build_audit_row(
+    context: Context, row: GoldLabel, sample: str, catalog: OptionCatalog
 ) -> dict[str, Any]:
-    field = catalogue.build_field(row)
+    field = catalog.build_field(row)
 
-    def shown(option: Option) -> str:
-        return (
-            f"{option.name}: {as_text(option.description)}" if option.description else option.name
-        )
+    def describe(option: Option) -> str:
+        description = f": {as_text(option.description)}" if option.description else ""
+        return option.name + description
 
     return {
         "id": row.id,
-        "question": f"{row.question}/{row.label}" if row.label else row.question,
+        "question": format_question_name(row.question, row.label),
         "sample": sample,
-        "state": media_files.expand_stored_paths(unpack_inline(row.state), kept),
+        "state": expand_state(context, row.state),
         "instructions": field.instructions,
-        "options": list(map(shown, field.options)),
-        "label": shown(field.options[field.keys.index(row.answer)]),
+        "options": list(map(describe, field.options)),
+        "label": describe(field.options[field.keys.index(row.answer)]),
         "verdict": None,
     }
 
@@ -144,16 +145,16 @@ def read_label_audit(
         caution(
             context,
             f"{blank:,} of {len(rows):,} rows of {origin} have no verdict, and are left out. "
-            "If they are the hard ones, these shares flatter the labels.",
+            "If they are the hard ones, the labels are worse than these shares show.",
             "missing_verdicts",
         )
     samples = []
     for name in (UNIFORM, SHARED_ERROR):
-        own = [row.verdict for row in rows if row.sample in (name, BOTH)]
-        judged = len(own) - own.count(None)
-        shares = {verdict: estimate_share(own.count(verdict), judged) for verdict in VERDICTS}
-        problem = estimate_share(judged - own.count("correct"), judged)
-        samples.append(LabelAuditSample(name, judged, own.count(None), shares, problem))
+        verdicts = [row.verdict for row in rows if row.sample in (name, BOTH)]
+        judged = len(verdicts) - verdicts.count(None)
+        shares = {verdict: estimate_share(verdicts.count(verdict), judged) for verdict in VERDICTS}
+        problem = estimate_share(judged - verdicts.count("correct"), judged)
+        samples.append(LabelAuditSample(name, judged, verdicts.count(None), shares, problem))
     judged, shares = samples[0].judged, samples[0].verdicts
     sound = judged - shares["wrong"].count
     return LabelAuditResult(

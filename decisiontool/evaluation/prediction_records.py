@@ -1,4 +1,4 @@
-"""Per-record probabilities with their labels, in a form that needs no store and no model."""
+"""Converts stored rows to per-record predictions and labels that need no store and no model."""
 
 import json
 from collections.abc import Sequence
@@ -8,13 +8,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from decisiontool.context import Context, get_media_folder
+from decisiontool.data import media_files
 from decisiontool.data.datasets import error_tags
 from decisiontool.evaluation import routing_cases
 from decisiontool.evaluation.labelled import results
 from decisiontool.learning.predictions import pad_rows
 from decisiontool.routing.cases import Cases, OptionSet
 from decisiontool.schema import claims
-from decisiontool.schema.stored_states import unpack_state
+from decisiontool.schema.records import Content
+from decisiontool.schema.stored_states import unpack_inline, unpack_state
 from decisiontool.stats.scores import (
     Flags,
     Floats,
@@ -27,40 +30,42 @@ from decisiontool.stats.scores import (
 from decisiontool_store.tracking.evaluations import StoredAnswer
 
 PredictionRecord: TypeAlias = dict[str, Any]
-"""As `eval --predictions` reads it, with `confidence`, `tbd` and `trait`."""
+"""A row as `eval --predictions` reads it, with the added keys `confidence`, `tbd` and `trait`."""
 
 
 def format_question_name(question: str, label: str) -> str:
     return f"{question}/{label}" if label else question
 
 
+def expand_state(context: Context, state: str) -> Content:
+    """Return a stored state as a user should see it, with a path for each of its media files."""
+    return media_files.expand_stored_paths(unpack_inline(state), get_media_folder(context))
+
+
+def _build_record(row: StoredAnswer) -> PredictionRecord:
+    options = routing_cases.build_stored_option_set(row.question, row.label, row.asked).options
+    (probabilities,) = to_probabilities(np.array([row.logits]), np.array([bool(row.separate)]))
+    state, instructions = unpack_state(row.state)[0] or "", json.loads(row.asked.instructions)
+    defer = row.defer_logit
+    return {
+        "id": row.id,
+        "question": format_question_name(row.question, row.label),
+        "probabilities": dict(zip(options, probabilities.tolist(), strict=True)),
+        "label": row.gold,
+        "confidence": row.confidence,
+        "tbd": None if defer is None else float(tbd_probability(np.array(defer))),
+        "trait": error_tags.tag_difficulty(state, instructions, row.gold),
+    }
+
+
 def build_records(answers: Sequence[StoredAnswer]) -> list[PredictionRecord]:
-    found = []
-    for each in answers:
-        options = routing_cases.build_stored_option_set(
-            each.question, each.label, each.asked
-        ).options
-        probabilities = to_probabilities(np.array([each.logits]), np.array([bool(each.separate)]))[
-            0
-        ]
-        state, instructions = unpack_state(each.state)[0] or "", json.loads(each.asked.instructions)
-        defer = each.defer_logit
-        found.append(
-            {
-                "id": each.id,
-                "question": format_question_name(each.question, each.label),
-                "probabilities": dict(zip(options, probabilities.tolist(), strict=True)),
-                "label": each.gold,
-                "confidence": each.confidence,
-                "tbd": None if defer is None else float(tbd_probability(np.array(defer))),
-                "trait": error_tags.tag_difficulty(state, instructions, each.gold),
-            }
-        )
-    return found
+    return list(map(_build_record, answers))
 
 
 @dataclass(frozen=True)
 class PredictionTable:
+    """Presents prediction records as arrays, for metrics and for routing."""
+
     rows: Sequence[PredictionRecord]
 
     def column(self, key: str) -> list[Any]:
@@ -82,7 +87,7 @@ class PredictionTable:
     @cached_property
     def gold(self) -> Ints:
         pairs = zip(self.option_sets, self.column("label"), strict=True)
-        return np.array([menu.options.index(label) for menu, label in pairs])
+        return np.array([offered.options.index(label) for offered, label in pairs])
 
     @property
     def right(self) -> Flags:
@@ -90,25 +95,20 @@ class PredictionTable:
 
     @cached_property
     def tbd_index(self) -> Ints:
-        """Of the option that says TBD, or -1."""
-        places = (claims.find_tbd_index(menu.options) for menu in self.option_sets)
-        return np.array([-1 if place is None else place for place in places])
+        """The index of each row's TBD option, or -1 if the row has none."""
+        indices = (claims.find_tbd_index(offered.options) for offered in self.option_sets)
+        return np.array([-1 if index is None else index for index in indices])
 
-    def classes(self, places: Ints, rows: Flags | None = None) -> list[tuple[str, str]]:
-        """The question and the option at each row's place."""
-        wanted = range(len(places)) if rows is None else np.flatnonzero(rows).tolist()
-        return [
-            (self.option_sets[i].question, self.option_sets[i].options[places[i]]) for i in wanted
-        ]
+    def classes(self, indices: Ints, rows: Flags | None = None) -> list[tuple[str, str]]:
+        """Return each row's question and its option at `indices`, for the chosen `rows` or all."""
+        chosen = range(len(indices)) if rows is None else np.flatnonzero(rows).tolist()
+        sets = self.option_sets
+        return [(sets[i].question, sets[i].options[indices[i]]) for i in chosen]
 
     @cached_property
     def results(self) -> MetricInputs:
         scores = score_fields(self.padded_probabilities, self.cases.sizes, self.gold)
         columns = vars(scores) | {key: self.column(key) for key in ("id", "question", "confidence")}
-        predicted = [option for _, option in self.classes(scores.top)]
-        named = {
-            "label": [""] * len(self.rows),
-            "gold": self.column("label"),
-            "predicted": predicted,
-        }
-        return results.build_results(columns | named)
+        columns["predicted"] = [option for _, option in self.classes(scores.top)]
+        columns |= {"label": [""] * len(self.rows), "gold": self.column("label")}
+        return results.build_results(columns)

@@ -1,4 +1,4 @@
-"""From a head's answers to the cases that a policy routes."""
+"""Converts a head's predictions into the cases that a policy routes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,10 +24,10 @@ def build_stored_option_set(question: str, label: str, asked: StoredQuestion) ->
 
 
 def find_option_indices(cases: Cases, names: Sequence[str | None]) -> Ints:
-    """Where each case offers the option of that name, or NONE."""
+    """Return the index of each named option in its case, or `NO_OPTION` if it isn't offered."""
     offered = (cases.option_sets[number].options for number in cases.option_set_index.tolist())
     pairs = zip(offered, names, strict=True)
-    return np.array([own.index(x) if x in own else NO_OPTION for own, x in pairs], dtype=np.int64)
+    return np.array([ids.index(x) if x in ids else NO_OPTION for ids, x in pairs], dtype=np.int64)
 
 
 def build_cases(predicted: Predictions) -> Cases:
@@ -37,14 +37,14 @@ def build_cases(predicted: Predictions) -> Cases:
 
 
 def with_auxiliary(head: Predictor, cases: Cases, states: Sequence[Content]) -> Cases:
-    """`states` has one for each case."""
+    """Add the head's auxiliary predictions to the cases. `states` has one state for each case."""
     if not head.channels:
         return cases
     keys = list(map(encode_json, states))
     distinct = list(dict(zip(keys, states, strict=True)).values())
-    rows, found = number_keys(keys), head.predict_auxiliary(distinct)
+    rows, scores = number_keys(keys), head.predict_auxiliary(distinct)
     values = {
-        (channel, label): found[channel][rows, column]
+        (channel, label): scores[channel][rows, column]
         for channel, labels in head.channels.items()
         for column, label in enumerate(labels)
     }

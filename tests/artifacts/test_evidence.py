@@ -7,39 +7,47 @@ import numpy as np
 import pytest
 from sklearn.metrics import confusion_matrix, f1_score
 
+from decisiontool import Workspace
 from decisiontool.artifacts import evidence_tables
 from decisiontool.evaluation.prediction_records import PredictionTable
 
 
+@pytest.fixture(scope="module")
+def evidence_template(tmp_path_factory, trained_template):
+    """An evidence folder for a corrected head, and the metrics that `eval` gives that head."""
+    root = tmp_path_factory.mktemp("evidence")
+    workspace = Workspace(shutil.copytree(trained_template, root / "workspace"))
+    workspace.correct("first")
+    workspace.write_evidence(root / "proof")
+    metrics = workspace.evaluate().metrics
+    shutil.rmtree(workspace.path)
+    return root / "proof", metrics
+
+
 @pytest.fixture
-def folder(trained_workspace):
-    trained_workspace.correct("first")
-    trained_workspace.write_evidence("proof")
-    return Path("proof")
+def folder(evidence_template):
+    return shutil.copytree(evidence_template[0], Path("proof"))
 
 
 def test_the_folder_alone_gives_the_same_figures_as_eval_and_scikit_learn(
-    folder, trained_workspace, cli_json, tickets
+    folder, evidence_template, workspace, cli_json, tickets
 ):
-    expected = trained_workspace.evaluate().metrics
-    shutil.rmtree(trained_workspace.path)
-    found = cli_json("report", "--verify", folder)
-    assert not trained_workspace.path.exists()
-    figures = found["figures"]
+    _, expected = evidence_template
+    result = cli_json("report", "--verify", folder)
+    assert not workspace.path.exists()
+    figures = result["figures"]
     assert figures == json.loads((folder / "figures.json").read_text())
     metrics = {row.pop("metric"): row for row in figures["metrics"]}
     for name in ("accuracy", "macro_f1", "ece", "aurc"):
         assert metrics[name] == pytest.approx(vars(expected[name]))
     rows = list(map(json.loads, (folder / "records.jsonl").read_text().splitlines()))
-    gold, said = (
-        [r["label"] for r in rows],
-        [max(r["probabilities"], key=r["probabilities"].get) for r in rows],
-    )
+    gold = [r["label"] for r in rows]
+    predicted = [max(r["probabilities"], key=r["probabilities"].get) for r in rows]
     assert [row["f1"] for row in figures["classes"]] == pytest.approx(
-        f1_score(gold, said, average=None)
+        f1_score(gold, predicted, average=None)
     )
     assert [row["count"] for row in figures["confusion"]] == [
-        x for x in confusion_matrix(gold, said).flat if x
+        x for x in confusion_matrix(gold, predicted).flat if x
     ]
     assert sum(row["n"] for row in figures["reliability"]) == 120
     assert figures["parent"][0]["difference"] == 0  # A temperature changes no answer.
@@ -49,7 +57,7 @@ def test_the_folder_alone_gives_the_same_figures_as_eval_and_scikit_learn(
     assert "decisiontool report --verify" in (folder / "README.md").read_text()
 
 
-def test_verify_fails_on_any_change(folder, cli):
+def test_verify_fails_on_any_change(folder, trained_workspace, cli):
     def problems():
         return " ".join(
             json.loads(cli("report", "--verify", folder, "--json", code=3).stdout)["problems"]
@@ -70,6 +78,8 @@ def test_verify_fails_on_any_change(folder, cli):
     assert "README.md is missing" in problems()
     assert "already exists" in cli("report", "--evidence", folder, code=2).stderr
     assert "isn't a folder from" in cli("report", "--verify", ".", code=2).stderr
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"format": 2}))
+    assert "has format 2" in cli("report", "--verify", folder, code=2).stderr
 
 
 def test_baselines_and_error_kinds_by_hand():
@@ -85,10 +95,10 @@ def test_baselines_and_error_kinds_by_hand():
         for i, (p, label) in enumerate(answers)
     ]
     tables = evidence_tables.build_tables(PredictionTable(rows), None, {})
-    found = {row["method"]: (row["coverage"], row["macro_f1"]) for row in tables["baselines"]}
-    assert found["top option"] == pytest.approx((1, np.mean([8 / 9, 1, 4 / 5])))
-    assert found["forced binary"] == pytest.approx((1, np.mean([8 / 11, 1, 0])))
-    assert {found[f"reject by {x}"] for x in ("confidence", "entropy", "margin")} == {(0.9, 1)}
+    result = {row["method"]: (row["coverage"], row["macro_f1"]) for row in tables["baselines"]}
+    assert result["top option"] == pytest.approx((1, np.mean([8 / 9, 1, 4 / 5])))
+    assert result["forced binary"] == pytest.approx((1, np.mean([8 / 11, 1, 0])))
+    assert {result[f"reject by {x}"] for x in ("confidence", "entropy", "margin")} == {(0.9, 1)}
     (error,) = tables["errors"]
     assert list(error.values()) == ["q", "tbd", "yes", 1, 0.5, pytest.approx(0.1)]
     sweep = {row.pop("threshold"): list(row.values()) for row in tables["thresholds"]}

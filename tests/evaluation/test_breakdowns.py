@@ -10,13 +10,13 @@ def test_breakdowns_agree_with_scikit_learn(workspace, mixed_dataset, by_type_pr
     result = workspace.evaluate(profile=by_type_profile, data=mixed_dataset, output="answers.jsonl")
     rows = list(map(json.loads, Path("answers.jsonl").read_text().splitlines()))
 
-    def of(question):
-        own = [row for row in rows if row["question"] == question]
-        p = np.array([list(row["probabilities"].values()) for row in own])
-        return np.array([list(row["probabilities"]).index(row["label"]) for row in own]), p
+    def read_question(question):
+        asked = [row for row in rows if row["question"] == question]
+        p = np.array([list(row["probabilities"].values()) for row in asked])
+        return np.array([list(row["probabilities"]).index(row["label"]) for row in asked]), p
 
     parts = {part.name: part for part in result.breakdowns["type"]}
-    gold, p = of("when")
+    gold, p = read_question("when")
     assert parts["score"].metrics == pytest.approx(
         parts["score"].metrics
         | {
@@ -28,7 +28,7 @@ def test_breakdowns_agree_with_scikit_learn(workspace, mixed_dataset, by_type_pr
     )
     assert parts["score"].majority == np.bincount(gold).max() / 80
     assert "pr_auc" not in parts["score"].metrics and "rps" not in parts["noul"].metrics
-    tags = [of(f"tags/{name}") for name in ("flight", "hotel")]
+    tags = [read_question(f"tags/{name}") for name in ("flight", "hotel")]
     assert [parts["independent"].metrics[name] for name in ("pr_auc", "recall")] == pytest.approx(
         [
             np.mean([metrics.average_precision_score(y, p[:, 1]) for y, p in tags]),
@@ -41,7 +41,7 @@ def test_breakdowns_agree_with_scikit_learn(workspace, mixed_dataset, by_type_pr
     assert sum(each.n for each in result.reliability) == 400
 
 
-def test_order_sensitivity_tells_a_letter_head_from_an_encoder(
+def test_option_order_affects_a_letter_head_but_not_an_encoder(
     simulated_workspace, letter_profile, cli_json
 ):
     steady = cli_json("eval", "start", "--full")

@@ -8,9 +8,9 @@ from decisiontool import InputError
 from decisiontool.stats import diagnostics
 
 
-def test_a_head_that_always_picks_the_first_option_shows_it():
-    found = diagnostics.accuracy_by_position(np.array([0, 1, 1, 2]), np.zeros(4, dtype=int))
-    assert [(p.accuracy.value, p.picked) for p in found] == [(1, 4), (0, 0), (0, 0)]
+def test_accuracy_by_position_reveals_a_head_that_always_picks_the_first_option():
+    result = diagnostics.accuracy_by_position(np.array([0, 1, 1, 2]), np.zeros(4, dtype=int))
+    assert [(p.accuracy.value, p.picked) for p in result] == [(1, 4), (0, 0), (0, 0)]
 
 
 def test_a_noisy_run_is_diagnosed_from_its_stored_results(
@@ -20,30 +20,32 @@ def test_a_noisy_run_is_diagnosed_from_its_stored_results(
     run = workspace.train(
         learner="caps-brier", settings={"train.steps": 100, "train.learning_rate": 0.2}
     )
-    found = cli_json("diagnose", "--threshold", 0.7, "--rewards")
+    result = cli_json("diagnose", "--threshold", 0.7, "--rewards")
     criteria = dict(sql("SELECT step, criterion FROM checkpoints"))
-    assert found["training"]["criterion_growth"] == max(criteria.values()) - criteria[100] > 0
-    assert found["training"]["selected_epochs"] == run.selected_step / 9
+    assert result["training"]["criterion_growth"] == max(criteria.values()) - criteria[100] > 0
+    assert result["training"]["selected_epochs"] == run.selected_step / 9
 
-    mine = f"results JOIN evaluations USING (evaluation_id) WHERE step = {run.selected_step}"
-    ((kept, right),) = sql(f"SELECT count(*), sum(correct) FROM {mine} AND confidence >= 0.7")
-    assert (found["threshold"]["kept"]["count"], found["threshold"]["accuracy"]["count"]) == (
-        kept,
-        right,
+    selected_rows = (
+        f"results JOIN evaluations USING (evaluation_id) WHERE step = {run.selected_step}"
     )
-    places = sql(
-        f"SELECT avg(correct) FROM (FROM {mine}) JOIN questions USING (question_id) "
+    ((kept, right),) = sql(
+        f"SELECT count(*), sum(correct) FROM {selected_rows} AND confidence >= 0.7"
+    )
+    assert result["threshold"]["kept"]["count"] == kept
+    assert result["threshold"]["accuracy"]["count"] == right
+    by_position = sql(
+        f"SELECT avg(correct) FROM (FROM {selected_rows}) JOIN questions USING (question_id) "
         "GROUP BY list_position(option_ids, gold) ORDER BY list_position(option_ids, gold)"
     )
-    assert [(p["accuracy"]["value"],) for p in found["positions"]] == places
+    assert [(p["accuracy"]["value"],) for p in result["positions"]] == by_position
 
     selected, last = (cli_json("eval", *flags)["metrics"] for flags in ((), ("--last",)))
     gap = last["nll"]["value"] - selected["nll"]["value"]
-    assert found["last_step"]["metrics"]["nll"]["value"] == pytest.approx(gap)
-    assert found["selective"]["aurc_entropy"] == selected["aurc_entropy"]
+    assert result["last_step"]["metrics"]["nll"]["value"] == pytest.approx(gap)
+    assert result["selective"]["aurc_entropy"] == selected["aurc_entropy"]
     assert {row.recipe for row in workspace.report().recipes} == {"caps-brier", "caps-brier@last"}
     backward = workspace.evaluate(workspace.correct(method="backward", flip_rate=0.3).head)
-    assert found["noise"]["backward_ece"]["value"] == pytest.approx(backward.metrics["ece"].value)
+    assert result["noise"]["backward_ece"]["value"] == pytest.approx(backward.metrics["ece"].value)
 
     page = cli("diagnose", run.run, "--rewards", "--threshold", 1)
     assert "Evaluating" not in page.stderr
@@ -52,42 +54,41 @@ def test_a_noisy_run_is_diagnosed_from_its_stored_results(
 
 
 def test_a_stack_is_described_without_steps_or_checkpoints(simulated_workspace, cli, cli_json):
-    run = simulated_workspace.train()
+    run = simulated_workspace.train(n=200)
     facts = cli_json("diagnose")["training"]
     assert (facts["criterion"], facts["epochs"]) == (run.criterion, None)
     page = cli("diagnose").stdout
     assert f"out-of-fold log-likelihood is {run.criterion:.3f}" in page
     assert "was selected" not in page
-    page = cli("select").stdout
-    assert "Against start it is better" in page
+    page = cli("select", "--verbose").stdout
+    assert "is better than start" in page
     assert "checkpoint" not in page.lower()
 
 
 def test_forgetting_is_measured_on_the_log_that_the_starting_head_learned_from(
-    simulated_workspace, tickets, tiny_profile
+    trained_workspace, tickets, tiny_profile
 ):
-    first = simulated_workspace.train().run
-    before = simulated_workspace.evaluate().metrics["nll"].value
-    assert (
-        simulated_workspace.diagnose(simulated_workspace.train(from_head=first).run).forgetting
-        == []
-    )
-    simulated_workspace.simulate(tickets, n=200, flip=1.0, options=3, profile=tiny_profile)
-    simulated_workspace.train(
-        from_head=first, learner="caps-log", settings={"train.learning_rate": 0.2}
-    )
-    (change,) = simulated_workspace.diagnose().forgetting
-    assert (change.split, change.metrics["nll"].second.mean) == (
-        "tickets:test",
-        pytest.approx(before),
-    )
+    workspace = trained_workspace
+    before = workspace.evaluate("first").metrics["nll"].value
+    workspace.train(from_head="first", learner="caps-log", settings={"train.steps": 1})
+    assert workspace.diagnose().forgetting == []
+    workspace.simulate(tickets, n=200, flip=1.0, options=3, profile=tiny_profile)
+    workspace.train(from_head="first", learner="caps-log", settings={"train.learning_rate": 0.2})
+    (change,) = workspace.diagnose().forgetting
+    assert change.split == "tickets:test"
+    assert change.metrics["nll"].second.mean == pytest.approx(before)
     assert change.metrics["nll"].low > 0
 
 
-def test_what_cant_be_measured_is_left_out_and_never_zero(simulated_workspace, cli):
-    found = simulated_workspace.diagnose(threshold=1.0)
-    assert (found.training, found.last_step, found.positions, found.noise) == (None, None, [], {})
-    assert (found.threshold.kept.count, found.threshold.accuracy.value) == (0, None)
+def test_diagnostics_that_cant_be_measured_are_empty_rather_than_zero(simulated_workspace, cli):
+    result = simulated_workspace.diagnose(threshold=1.0)
+    assert (result.training, result.last_step, result.positions, result.noise) == (
+        None,
+        None,
+        [],
+        {},
+    )
+    assert (result.threshold.kept.count, result.threshold.accuracy.value) == (0, None)
     assert "keeps none" in cli("diagnose", "--threshold", 1).stdout
     simulated_workspace.train(learner="caps-brier", settings={"train.learning_rate": 5.0})
     simulated_workspace.prune()
@@ -97,7 +98,7 @@ def test_what_cant_be_measured_is_left_out_and_never_zero(simulated_workspace, c
 
 
 def test_another_model_is_compared_on_the_sample_that_it_answered(
-    simulated_workspace, cli, cli_json, exported
+    simulated_workspace, fake_predictor, cli, cli_json, exported
 ):
     rows = exported("--split", "test", "--sample", 30)
     with Path("theirs.jsonl").open("w") as file:
@@ -109,7 +110,5 @@ def test_another_model_is_compared_on_the_sample_that_it_answered(
     paired = cli_json("report", "--compare", "start", "theirs")
     ours = cli_json("eval", "start", "--sample", 30)["metrics"]["accuracy"]["value"]
     theirs = np.mean([row["label"] == "cards" for row in rows])
-    assert (paired["n"], paired["metrics"]["accuracy"]["value"]) == (
-        30,
-        pytest.approx(ours - theirs),
-    )
+    assert paired["n"] == 30
+    assert paired["metrics"]["accuracy"]["value"] == pytest.approx(ours - theirs)

@@ -9,12 +9,12 @@ from sklearn import metrics as reference
 METRICS = ["accuracy", "macro_f1", "ece", "brier", "nll", "aurc", "coverage_at_0.05"]
 
 
-def write(name, rows):
+def write_jsonl(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return name
 
 
-def read(name):
+def read_jsonl(name):
     return [json.loads(line) for line in Path(name).read_text().splitlines()]
 
 
@@ -23,10 +23,10 @@ def values(result):
 
 
 def test_a_heads_metrics_agree_with_scikit_learn_and_with_its_saved_answers(
-    simulated_workspace, cli_json
+    simulated_workspace, fake_predictor, cli_json
 ):
     result = cli_json("eval", "start", "--output", "answers.jsonl")
-    rows = read("answers.jsonl")
+    rows = read_jsonl("answers.jsonl")
     names, gold = list(rows[0]["probabilities"]), [row["label"] for row in rows]
     p = np.array([list(row["probabilities"].values()) for row in rows])
     top = [names[i] for i in p.argmax(axis=1)]
@@ -40,7 +40,7 @@ def test_a_heads_metrics_agree_with_scikit_learn_and_with_its_saved_answers(
     assert cli_json("eval", "--predictions", "answers.jsonl")["metrics"] == result["metrics"]
 
 
-def binary(confidences, rights):
+def make_binary_rows(confidences, rights):
     return [
         {"probabilities": {"a": c, "b": 1 - c}, "label": "a" if right else "b"}
         for c, right in zip(confidences, rights, strict=True)
@@ -48,10 +48,16 @@ def binary(confidences, rights):
 
 
 def test_predictions_by_hand_in_a_workspace_with_no_log(cli, cli_json):
-    edge = values(cli_json("eval", "--predictions", write("a.jsonl", binary([0.96, 1.0], [1, 0]))))
+    edge = values(
+        cli_json(
+            "eval", "--predictions", write_jsonl("a.jsonl", make_binary_rows([0.96, 1.0], [1, 0]))
+        )
+    )
     assert edge["ece"] == pytest.approx(0.48)
     assert edge["nll"] == pytest.approx(-(math.log(0.96) + math.log(1e-12)) / 2)
-    tied = Path(write("b.jsonl", binary([0.9, 0.9, 0.6, 0.6], [1, 0, 1, 1]))).read_text()
+    tied = Path(
+        write_jsonl("b.jsonl", make_binary_rows([0.9, 0.9, 0.6, 0.6], [1, 0, 1, 1]))
+    ).read_text()
     piped = values(json.loads(cli("eval", "--predictions", "-", "--json", stdin=tied).stdout))
     assert (piped["aurc"], piped["coverage_at_0.05"]) == (pytest.approx(19 / 48), 0)
     assert [row["head"] for row in cli_json("report")["evaluations"]] == ["a.jsonl", "stdin"]
@@ -63,12 +69,12 @@ def test_rows_may_offer_different_options_and_a_tie_goes_to_the_first(cli_json):
         {"probabilities": {"a": 0.33, "b": 0.33, "c": 0.33}, "label": " A"},
         {"probabilities": {"only": 1}, "label": "only"},
     ]
-    result = values(cli_json("eval", "--predictions", write("a.jsonl", rows)))
+    result = values(cli_json("eval", "--predictions", write_jsonl("a.jsonl", rows)))
     assert (result["accuracy"], result["nll"]) == (1, pytest.approx(math.log(6) / 3))
 
 
 def test_one_record_has_a_null_interval(cli_json):
-    result = cli_json("eval", "--predictions", write("a.jsonl", binary([0.7], [1])))
+    result = cli_json("eval", "--predictions", write_jsonl("a.jsonl", make_binary_rows([0.7], [1])))
     assert result["metrics"]["accuracy"] == {"value": 1, "low": None, "high": None}
 
 
@@ -87,7 +93,7 @@ def test_one_record_has_a_null_interval(cli_json):
     ],
 )
 def test_a_bad_prediction_is_named_by_row(cli, workspace, row, words):
-    name = write("a.jsonl", [binary([0.6], [1])[0] | {"id": "x"}, row])
+    name = write_jsonl("a.jsonl", [make_binary_rows([0.6], [1])[0] | {"id": "x"}, row])
     message = cli("eval", "--predictions", name, code=2).stderr
     assert "a.jsonl, row 2" in message
     assert words in message
@@ -95,21 +101,27 @@ def test_a_bad_prediction_is_named_by_row(cli, workspace, row, words):
 
 
 def test_data_gives_the_same_figures_as_the_logs_own_split(
-    simulated_workspace, cli, cli_json, tickets
+    trained_workspace, cli, cli_json, tickets
 ):
-    cli("train")
     cli("log", "export", "--split", "test", "-o", "split.csv")
     own = cli_json("eval")["metrics"]
     for data in (tickets, tickets / "test.csv", "split.csv"):
         assert cli_json("eval", "--data", data)["metrics"] == own
 
 
-def test_a_file_with_few_labels_is_still_offered_all_of_the_logs_options(simulated_workspace, cli):
+def test_a_file_with_few_labels_is_still_offered_all_of_the_logs_options(
+    simulated_workspace, fake_predictor, cli
+):
     Path("few.csv").write_text("text,label\nmy pin,CARDS\nscam,Fraud\n")
     cli("eval", "--data", "few.csv", "-o", "all.jsonl")
-    assert list(read("all.jsonl")[0]["probabilities"]) == ["billing", "cards", "fraud", "travel"]
+    assert list(read_jsonl("all.jsonl")[0]["probabilities"]) == [
+        "billing",
+        "cards",
+        "fraud",
+        "travel",
+    ]
     cli("eval", "--data", "few.csv", "--options", "cards,fraud,visa", "-o", "some.jsonl")
-    assert list(read("some.jsonl")[0]["probabilities"]) == ["cards", "fraud", "visa"]
+    assert list(read_jsonl("some.jsonl")[0]["probabilities"]) == ["cards", "fraud", "visa"]
 
 
 def test_an_untrained_head_can_be_measured_with_no_log(cli_json, tickets, tiny_profile):
@@ -117,10 +129,14 @@ def test_an_untrained_head_can_be_measured_with_no_log(cli_json, tickets, tiny_p
     assert (result["head"], result["log"], result["n"]) == ("start", None, 120)
 
 
-def test_evaluating_on_rows_that_made_the_head_is_flagged(simulated_workspace, cli, tickets):
-    cli("train")
-    assert "made with 400 of these" in cli("eval", "--data", tickets, "--split", "train").stderr
-    assert "Warning" not in cli("eval", "--split", "unlogged").stderr
+def test_evaluating_on_training_rows_warns(
+    trained_workspace, tickets, warning_codes, warnings_text
+):
+    trained_workspace.evaluate(split="unlogged")
+    assert warning_codes() == []
+    trained_workspace.evaluate(data=tickets, split="train")
+    assert warning_codes() == ["leaked_rows"]
+    assert "200 of these" in warnings_text()
 
 
 def test_select_ranks_runs_by_held_out_outcomes(simulated_workspace, cli, cli_json):
@@ -130,5 +146,7 @@ def test_select_ranks_runs_by_held_out_outcomes(simulated_workspace, cli, cli_js
     assert (chosen["head"], chosen["selected_step"]) == (strong["run"], strong["selected_step"])
     assert (chosen["verdict"], chosen["against"], chosen["promoted"]) == ("better", "start", False)
     assert chosen["gain"]["value"] == pytest.approx(strong["criterion"] - strong["start_criterion"])
-    (marked,) = [line for line in cli("select").stdout.splitlines() if line.endswith("selected")]
+    (marked,) = [
+        line for line in cli("select", "--verbose").stdout.splitlines() if line.endswith("selected")
+    ]
     assert int(marked.split()[0]) == strong["selected_step"]

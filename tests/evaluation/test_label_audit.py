@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 
-def write(path, rows, header=("text", "label")):
+def write_csv(path, rows, header=("text", "label")):
     Path(path).parent.mkdir(exist_ok=True)
     with Path(path).open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([header, *rows])
@@ -13,7 +13,7 @@ def write(path, rows, header=("text", "label")):
 def test_an_audit_samples_uniformly_and_from_the_errors_that_heads_share(
     simulated_workspace, cli, cli_json, sql
 ):
-    other = simulated_workspace.train(learner="caps-brier", settings={"train.steps": 3}).run
+    other = simulated_workspace.train(learner="caps-brier", n=100, settings={"train.steps": 3}).run
     flags = ("start", other, "--uniform", 40, "--shared-errors", 500)
     made = cli_json("data", "audit", "export", *flags, "-o", "audit.csv")
     with Path("audit.csv").open(encoding="utf-8-sig") as file:
@@ -30,11 +30,11 @@ def test_an_audit_samples_uniformly_and_from_the_errors_that_heads_share(
 def test_verdicts_give_the_published_ceilings(cli, cli_json):
     uniform = ["Convention"] * 10 + ["ambiguous"] * 6 + ["label correct"] * 33 + [" "]
     rows = [("uniform", v) for v in uniform] + [("both", "correct"), ("shared-error", "wrong")]
-    write("judge.csv", [(i, *row) for i, row in enumerate(rows)], ("id", "sample", "verdict"))
-    (found,) = cli_json("data", "audit", "read", "judge.csv")["audits"]
-    assert (found["ceiling"]["value"], round(found["ceiling"]["low"], 2)) == (1, 0.93)
-    assert found["ceiling_without_conventions"]["value"] == 0.8
-    summary = [(s["judged"], s["blank"], s["problem"]["value"]) for s in found["samples"]]
+    write_csv("judge.csv", [(i, *row) for i, row in enumerate(rows)], ("id", "sample", "verdict"))
+    (audit,) = cli_json("data", "audit", "read", "judge.csv")["audits"]
+    assert (audit["ceiling"]["value"], round(audit["ceiling"]["low"], 2)) == (1, 0.93)
+    assert audit["ceiling_without_conventions"]["value"] == 0.8
+    summary = [(s["judged"], s["blank"], s["problem"]["value"]) for s in audit["samples"]]
     assert summary == [(50, 1, 0.32), (2, 0, 0.5)]
     page = cli("data", "audit", "read", "judge.csv")
     assert "ceiling at 1.000 [0.929, 1.000]" in page.stdout
@@ -49,5 +49,5 @@ def test_verdicts_give_the_published_ceilings(cli, cli_json):
     ],
 )
 def test_a_bad_verdict_is_named(cli, row, words):
-    write("judge.csv", [(1, "uniform", "wrong"), row], ("id", "sample", "verdict"))
+    write_csv("judge.csv", [(1, "uniform", "wrong"), row], ("id", "sample", "verdict"))
     assert words in cli("data", "audit", "read", "judge.csv", code=2).stderr

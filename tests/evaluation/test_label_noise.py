@@ -1,14 +1,25 @@
+import shutil
+
 import pytest
+
+from decisiontool import Workspace
+
+
+@pytest.fixture(scope="module")
+def noisy_template(tmp_path_factory, simulated_template, tickets, tiny_profile):
+    workspace = Workspace(
+        shutil.copytree(simulated_template, tmp_path_factory.mktemp("noisy") / "w")
+    )
+    workspace.train(name="good")
+    workspace.simulate(tickets, head="good", profile=tiny_profile, epsilon=0.6, flip=(0.3, 0.1))
+    return workspace.path
 
 
 @pytest.fixture
-def noisy(simulated_workspace, tickets, tiny_profile):
-    """A good head, in a log of its own actions with flips that nobody is told of."""
-    simulated_workspace.train(name="good")
-    simulated_workspace.simulate(
-        tickets, head="good", profile=tiny_profile, epsilon=0.6, flip=(0.3, 0.1)
-    )
-    return simulated_workspace
+def noisy(workspace, noisy_template):
+    """A good head, and a log of its actions in which some outcomes are flipped."""
+    shutil.copytree(noisy_template, workspace.path)
+    return workspace
 
 
 def flipped_ids(sql):
@@ -21,7 +32,7 @@ def flipped_ids(sql):
 
 
 def test_the_two_directions_flip_at_their_own_rates(
-    simulated_workspace, tickets, tiny_profile, cli, sql
+    simulated_workspace, fake_predictor, tickets, tiny_profile, cli, sql
 ):
     cli("log", "simulate", tickets, "--profile", tiny_profile, "--flip", "1,0")
     assert set(flipped_ids(sql).values()) == {False}
@@ -30,15 +41,15 @@ def test_the_two_directions_flip_at_their_own_rates(
     assert simulated_workspace.diagnose().flip_rate == 0
 
 
-def test_correct_train_and_eval_find_the_rates_by_themselves(noisy, sql, cli, cli_json):
+def test_correct_train_and_eval_estimate_the_flip_rates(noisy, sql, cli, cli_json):
     sql("UPDATE logs SET settings = replace(settings, '[0.3, 0.1]', '0.0')")
-    found = cli_json("correct", "good")
+    result = cli_json("correct", "good")
     for name, rate in (("false_right", 0.3), ("false_wrong", 0.1)):
-        assert found["noise"][name]["low"] < rate < found["noise"][name]["high"]
-        assert found[name] == found["noise"][name]["value"]
-    assert found["likelihood_after"] > found["likelihood_before"]
+        assert result["noise"][name]["low"] < rate < result["noise"][name]["high"]
+        assert result[name] == result["noise"][name]["value"]
+    assert result["likelihood_after"] > result["likelihood_before"]
     trained = cli_json("train", "--from", "good", "--learner", "caps-brier", "--flip-rate", "auto")
-    assert trained["false_right"] == pytest.approx(found["false_right"])
+    assert trained["false_right"] == pytest.approx(result["false_right"])
     stacked = cli_json("train", "--from", "good")["noise"]
     for name, rate in (("false_right", 0.3), ("false_wrong", 0.1)):
         assert stacked[name]["low"] < rate < stacked[name]["high"]
@@ -47,41 +58,44 @@ def test_correct_train_and_eval_find_the_rates_by_themselves(noisy, sql, cli, cl
     assert allowing["metrics"]["accuracy"]["value"] == pytest.approx(truth, abs=0.03)
     assert raw["metrics"]["accuracy"]["value"] < truth - 0.05
     assert "flipped" in allowing["bounds"]["withheld"]
-    assert "wrong, logged as right" in cli("correct").stdout
+    assert "of wrong actions are logged as right" in cli("correct").stdout
     assert cli_json("correct")["false_right"] == pytest.approx(0.3, abs=0.1)
 
 
 def test_a_rate_that_was_given_to_train_is_kept(simulated_workspace, cli_json):
-    assert cli_json("train", "--flip-rate", "0.2,0.05")["false_wrong"] == 0.05
+    assert cli_json("train", "--n", 100, "--flip-rate", "0.2,0.05")["false_wrong"] == 0.05
     for command in (["correct"], ["eval", "--off-policy"], ["select", "--promote", "--force"]):
-        found = cli_json(*command)
-        assert (found["false_right"], found["false_wrong"], found.get("noise")) == (0.2, 0.05, None)
+        result = cli_json(*command)
+        assert (result["false_right"], result["false_wrong"], result.get("noise")) == (
+            0.2,
+            0.05,
+            None,
+        )
 
 
 @pytest.mark.parametrize("learner", ["auto", "caps-brier"])
 def test_estimating_flips_changes_nothing_on_a_clean_log(simulated_workspace, learner):
     estimated, clean = (
-        simulated_workspace.train(learner=learner, flip_rate=rate) for rate in ("auto", 0.0)
+        simulated_workspace.train(learner=learner, flip_rate=rate, n=200) for rate in ("auto", 0.0)
     )
     assert estimated.weights_sha256 == clean.weights_sha256
 
 
-def test_a_wrong_rate_makes_the_correction_worse_and_says_so(simulated_workspace, warnings_text):
-    simulated_workspace.train(n=200)
-    found = simulated_workspace.correct(flip_rate=0.3)
-    assert found.likelihood_after < found.likelihood_before
-    assert "the flip rate is off" in warnings_text()
+def test_a_wrong_rate_makes_the_correction_worse_and_warns(trained_workspace, warning_codes):
+    result = trained_workspace.correct(flip_rate=0.3)
+    assert result.likelihood_after < result.likelihood_before
+    assert "worse_calibration" in warning_codes()
 
 
-def test_a_learner_that_cant_use_the_rates_says_so(simulated_workspace, warnings_text):
+def test_a_learner_that_ignores_flips_warns(simulated_workspace, warning_codes):
     simulated_workspace.train(learner="positive-sft", flip_rate=0.1, settings={"train.steps": 1})
-    assert "takes outcomes as they are" in warnings_text()
+    assert "learner_ignores_flips" in warning_codes()
 
 
 def test_the_suspects_are_the_flipped_rows(noisy, sql, cli, cli_json):
-    found = cli_json("log", "suspects", "good", "--top", 40)["suspects"]
-    assert len({each["id"] for each in found} & flipped_ids(sql).keys()) >= 38
-    chances = [each["chance_flipped"] for each in found]
+    result = cli_json("log", "suspects", "good", "--top", 40)["suspects"]
+    assert len({each["id"] for each in result} & flipped_ids(sql).keys()) >= 38
+    chances = [each["chance_flipped"] for each in result]
     assert chances == sorted(chances, reverse=True)
-    cli("log", "outcome", found[0]["id"], "--correction", found[0]["answer"])
-    assert found[0]["id"] not in cli("log", "suspects", "good").stdout.split()
+    cli("log", "outcome", result[0]["id"], "--correction", result[0]["answer"])
+    assert result[0]["id"] not in cli("log", "suspects", "good").stdout.split()

@@ -28,33 +28,50 @@ def estimate(cli):
 
 
 def test_two_agreeing_rows_by_hand(estimate):
-    found, said = estimate([row("a", 0.1, 1), row("a", 0.9, 0)])
-    assert found["metrics"]["ips"]["value"] == pytest.approx(5)
-    assert found["metrics"]["snips"]["value"] == pytest.approx(0.9)
-    assert (found["n"], found["effective_n"]) == pytest.approx((2, 1.22), abs=0.001)
-    assert "Overlap is poor" in said
+    result, stderr = estimate([row("a", 0.1, 1), row("a", 0.9, 0)])
+    assert result["metrics"]["ips"]["value"] == pytest.approx(5)
+    assert result["metrics"]["snips"]["value"] == pytest.approx(0.9)
+    assert result["n"] == 2
+    assert result["effective_n"] == pytest.approx(1.22, abs=0.001)
+    assert result["warnings"][0] in " ".join(stderr.split())
 
 
 def test_with_no_agreement_snips_is_undefined(estimate, cli):
-    found, said = estimate([row("b", 0.5, True), row("c", 0.5, False)])
-    assert found["metrics"]["snips"] == {"value": None, "low": None, "high": None}
-    assert (found["effective_n"], found["bounds"]["low"], found["bounds"]["high"]) == (0, 0, 0.5)
-    assert "no overlap" in said
-    assert "n/a" in cli("eval", "--predictions", "p.jsonl", "--off-policy").stdout
+    result, _ = estimate([row("b", 0.5, True), row("c", 0.5, False)])
+    assert result["metrics"]["snips"] == {"value": None, "low": None, "high": None}
+    assert (result["effective_n"], result["bounds"]["low"], result["bounds"]["high"]) == (0, 0, 0.5)
+    assert len(result["warnings"]) == 1
+    assert "n/a" in cli("eval", "--predictions", "p.jsonl", "--off-policy", "--verbose").stdout
 
 
 def test_doubly_robust_by_hand(estimate):
-    found, _ = estimate([row("b", 0.5, "right", {"a": 0.6, "b": 0.2, "c": 0.2})])
-    assert found["metrics"]["dr"]["value"] == pytest.approx(0.6)
+    result, _ = estimate([row("b", 0.5, "right", {"a": 0.6, "b": 0.2, "c": 0.2})])
+    assert result["metrics"]["dr"]["value"] == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize(
+    ("rows", "codes"),
+    [
+        ([row("b", 0.5, 1), row("c", 0.5, 0)], ["no_overlap"]),
+        ([row("a", 0.9, 1), *[row("b", 0.9, 0)] * 50], ["poor_overlap"]),
+        ([row("a", 0.1, 1), row("a", 0.9, 0)], ["small_effective_sample"]),
+        ([row("b", None, None), row("b", None, None, correction="a")], ["pending_outcomes"]),
+    ],
+)
+def test_each_weakness_of_an_estimate_has_its_own_code(workspace, warning_codes, rows, codes):
+    Path("p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result = workspace.evaluate_predictions("p.jsonl", off_policy=True, flip_rate=0.0)
+    assert warning_codes() == codes
+    assert [type(warning) for warning in result.warnings] == [str]
 
 
 def test_pending_rows_are_left_out_and_a_correction_is_a_label(estimate):
     rows = [row("b", None, None), row("b", None, None, correction="a"), row("a", None, False)]
-    found, said = estimate(rows)
-    assert (found["n"], found["corrections"], found["with_propensity"]) == (2, 1, 0)
-    assert found["bounds"]["low"] == found["bounds"]["high"] == 0.5
-    assert found["metrics"]["ips"]["value"] is None
-    assert "33% of the interactions have no outcome" in said
+    result, stderr = estimate(rows)
+    assert (result["n"], result["corrections"], result["with_propensity"]) == (2, 1, 0)
+    assert result["bounds"]["low"] == result["bounds"]["high"] == 0.5
+    assert result["metrics"]["ips"]["value"] is None
+    assert "33% of the interactions have no outcome" in stderr
 
 
 @pytest.mark.parametrize(
@@ -69,9 +86,9 @@ def test_pending_rows_are_left_out_and_a_correction_is_a_label(estimate):
     ],
 )
 def test_a_bad_row_is_named(estimate, bad, words):
-    _, said = estimate([row("a", 0.5, 1), bad], code=2)
-    assert "row 2" in said
-    assert words in said
+    _, stderr = estimate([row("a", 0.5, 1), bad], code=2)
+    assert "row 2" in stderr
+    assert words in stderr
 
 
 def test_logged_rows_without_the_flag_say_so(estimate, cli):
@@ -93,15 +110,15 @@ def test_open_bandit_agrees_with_vw_estimators(public_data, estimate):
         rows.append(row(each["item_id"], propensity, click, {i: float(i == pick) for i in items}))
         for reference in references.values():
             reference.add_example(propensity, click, float(each["item_id"] == pick))
-    found, _ = estimate(rows)
+    result, _ = estimate(rows)
     for name, reference in references.items():
-        assert found["metrics"][name]["value"] == pytest.approx(reference.get(), rel=1e-9)
+        assert result["metrics"][name]["value"] == pytest.approx(reference.get(), rel=1e-9)
         assert reference.get() > 0
-    assert found["bounds"]["low"] is None  # Clicks have no one right answer.
-    assert found["metrics"]["accuracy"]["value"] == pytest.approx(references["snips"].get())
+    assert result["bounds"]["low"] is None  # Clicks have no one right answer.
+    assert result["metrics"]["accuracy"]["value"] == pytest.approx(references["snips"].get())
 
 
-# Of the first 200 rows, a stack answers all out of fold, and gradient training holds out a tenth.
+# A stack answers all of its 200 rows out of fold. Gradient training holds out a tenth of them.
 @pytest.mark.parametrize(("learner", "tuned"), [("auto", 200), ("caps-brier", 20)])
 def test_a_heads_estimate_uses_only_unseen_rows_reads_no_gold_and_is_stored(
     simulated_workspace, sql, cli_json, learner, tuned
@@ -109,55 +126,58 @@ def test_a_heads_estimate_uses_only_unseen_rows_reads_no_gold_and_is_stored(
     run = simulated_workspace.train(learner=learner, n=200)
     truth = simulated_workspace.evaluate().metrics["accuracy"].value
     sql("DELETE FROM gold")
-    found = cli_json("eval")
-    assert (found["split"], found["n"], found["also_tuned"]) == ("off-policy", 200 + tuned, tuned)
-    assert found["metrics"]["accuracy"]["low"] <= truth <= found["metrics"]["accuracy"]["high"]
-    assert cli_json("eval", "--off-policy")["metrics"] == found["metrics"]
+    result = cli_json("eval")
+    assert (result["split"], result["n"], result["also_tuned"]) == (
+        "off-policy",
+        200 + tuned,
+        tuned,
+    )
+    assert result["metrics"]["accuracy"]["low"] <= truth <= result["metrics"]["accuracy"]["high"]
+    assert cli_json("eval", "--off-policy")["metrics"] == result["metrics"]
     stored = "FROM results JOIN evaluations USING (evaluation_id) WHERE kind = 'off-policy'"
     ((count, mean),) = sql(f"SELECT count(propensity), avg(correct) {stored}")
-    assert (count, mean) == pytest.approx((200 + tuned, found["metrics"]["accuracy"]["value"]))
+    assert (count, mean) == pytest.approx((200 + tuned, result["metrics"]["accuracy"]["value"]))
     report = cli_json("report")
     (listed,) = report["estimates"]
-    assert (listed["head"], listed["metrics"]) == (run.run, found["metrics"])
-    assert listed["risk_coverage"] == found["risk_coverage"]
+    assert (listed["head"], listed["metrics"]) == (run.run, result["metrics"])
+    assert listed["risk_coverage"] == result["risk_coverage"]
     assert [each["split"] for each in report["evaluations"]] == ["test"]
 
 
 def test_a_log_without_propensities_gets_bounds_and_advice(simulated_workspace, sql, cli, cli_json):
-    simulated_workspace.train(n=100)
+    simulated_workspace.train(learner="caps-brier", n=100)
     sql("UPDATE interactions SET propensity = NULL")
-    found = cli_json("eval", "--off-policy")
+    result = cli_json("eval", "--off-policy")
     ((truth,),) = sql("SELECT avg((predicted = answer)::INT) FROM results JOIN gold USING (id)")
-    assert found["bounds"]["low"] < truth <= found["bounds"]["high"]
-    assert found["exploring"]["margin_following"] > 0
-    page = cli("eval", "--off-policy").stdout
+    assert result["bounds"]["low"] < truth <= result["bounds"]["high"]
+    assert result["exploring"]["margin_following"] > 0
+    page = cli("eval", "--off-policy", "--verbose").stdout
     assert "no propensities" in page
     assert "Exploring would narrow this" in page
     assert cli_json("eval", "--off-policy", "--flip-rate", "0.1")["bounds"]["low"] is None
 
 
 def test_bounds_are_withheld_where_one_state_has_two_right_options(
-    add_log, tiny_default_profile, workspace
+    add_log, tiny_default_profile, fake_predictor, workspace
 ):
     add_log("real", [("cards pin", action, True) for action in ("cards", "fraud")] * 10)
     assert "repeats of a state disagree" in workspace.evaluate().bounds.withheld
 
 
-def test_every_format_of_report_and_the_model_card_take_an_estimate(simulated_workspace, sql, cli):
-    simulated_workspace.train(name="head")
+def test_every_format_of_report_and_the_model_card_take_an_estimate(trained_workspace, sql, cli):
     sql("DELETE FROM gold")
     assert "Estimated from logged outcomes" in cli("eval", "--all").stdout
     for style in ("table", "markdown", "csv"):
-        assert cli("report", "--format", style).stdout.count("head") >= 2  # A column, and the run.
-    assert "select A B" in cli("report", "--compare", "head", "start", code=2).stderr
-    simulated_workspace.export_head("head", "out")
-    assert "Estimated from logged outcomes, 400 answers" in Path("out/README.md").read_text()
+        assert "first" in cli("report", "--format", style).stdout
+    assert "select A B" in cli("report", "--compare", "first", "start", code=2).stderr
+    trained_workspace.export_head("first", "out")
+    assert "Estimated from logged outcomes, 200 answers" in Path("out/README.md").read_text()
 
 
 @pytest.mark.filterwarnings("error")
 def test_degenerate_rows_leave_finite_figures_and_valid_json(estimate, sql):
-    found, said = estimate([row("a", 1e-200, 1), row("a", 1, 1, {"a": 1.0}), row("b", 0.5, 0)])
-    assert (found["n"], found["effective_n"]) == (2, 1)
-    assert "Overlap is poor" in said
+    result, stderr = estimate([row("a", 1e-200, 1), row("a", 1, 1, {"a": 1.0}), row("b", 0.5, 0)])
+    assert (result["n"], result["effective_n"]) == (2, 1)
+    assert "Overlap is poor" in stderr
     estimate([row("a", None, 1)])
     assert "NaN" not in sql("SELECT summary FROM evaluations")[0][0]

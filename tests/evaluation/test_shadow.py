@@ -7,29 +7,27 @@ import pytest
 from decisiontool import InputError
 
 
-def test_the_outcome_is_the_actions_and_never_the_recommendations(
+def test_an_outcome_belongs_to_the_action_and_not_to_the_recommendation(
     deployed_workspace, cli, exported
 ):
     request = json.dumps({"id": "s", "state": "my invoice charge"})
-    said = json.loads(cli("decide", "--shadow", stdin=request).stdout)["answers"]["answer"]
-    told = {key: said[key] for key in ("choice", "route", "would", "action", "propensity")}
-    assert list(told.values()) == ["billing", "shadow", "act", None, None]
+    answer = json.loads(cli("decide", "--shadow", stdin=request).stdout)["answers"]["answer"]
+    fields = {key: answer[key] for key in ("choice", "route", "would", "action", "propensity")}
+    assert list(fields.values()) == ["billing", "shadow", "act", None, None]
     assert "give the action" in cli("log", "outcome", "s", "right", code=2).stderr
     cli("log", "outcome", "s", "right", "--action", "cards")
     row = exported()[-1]
     assert (row["action"], row["outcome"], row["recommendation"]) == ("cards", True, "billing")
     shown = " ".join(cli("audit", "show", "s").stdout.split())
     assert "would have acted" in shown and "cards was taken" in shown
-    assert (
-        deployed_workspace.check_policy().parts == []
-        and deployed_workspace.replay_policy().changed == 0
-    )
+    assert deployed_workspace.check_policy().parts == []
+    assert deployed_workspace.replay_policy().changed == 0
     assert deployed_workspace.verify_audit().passed
     for flags in (["--no-log"], ["--explore", "0.1"]):
         cli("decide", "text", "--shadow", *flags, code=2)
 
 
-def test_the_report_by_hand_from_the_other_systems_export(deployed_workspace, cli):
+def test_the_report_counts_verdicts_from_the_other_systems_export(deployed_workspace, cli):
     done = [
         *[("billing", True, None)] * 4,
         ("billing", False, "cards"),
@@ -58,10 +56,12 @@ def test_the_report_by_hand_from_the_other_systems_export(deployed_workspace, cl
     assert [(each.count, each.of) for each in accuracies] == [(6, 12), (7, 12), (8, 12)]
     assert (report.risk.count, report.risk.of) == (4, 11)
     assert [(p.recommendation, p.action, p.n) for p in report.pairs] == [
-        *(("billing", "cards", 5), ("billing", "fraud", 3))
+        ("billing", "cards", 5),
+        ("billing", "fraud", 3),
     ]
     assert len(list(csv.DictReader(Path("differ.csv").read_text().splitlines()))) == 8
     assert "between 58.3% and 66.7%" in " ".join(cli("log", "shadow").stdout.split())
-    assert deployed_workspace.train(learner="caps-brier").n == 612
-    stack = deployed_workspace.train()  # It also learns from the one pick that has no outcome.
+    assert deployed_workspace.train(learner="caps-brier", settings={"train.steps": 1}).n == 612
+    # A stack also learns from the one pick that has no outcome.
+    stack = deployed_workspace.train(settings={"train.folds": 2})
     assert (stack.n, stack.pending) == (613, 1)

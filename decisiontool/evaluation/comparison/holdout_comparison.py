@@ -1,4 +1,4 @@
-"""Heads side by side, on logged outcomes that none of them trained on."""
+"""Compares heads on logged outcomes that none of them was trained on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,13 +21,13 @@ from decisiontool.stats.scores import Floats
 from decisiontool.stats.verdicts import Verdict, judge_gain
 from decisiontool_store.tracking.runs import Run, RunKind
 
-# With fewer, intervals are too narrow to give a verdict.
+# With fewer records, bootstrap intervals are too narrow to support a verdict.
 _MIN_RECORDS = 20
 
 
 @dataclass(frozen=True)
 class HeadScores:
-    """One head on the shared rows."""
+    """One head's scores on the rows that all the compared heads share."""
 
     likelihoods: Floats
     replay: OffPolicyRows
@@ -41,90 +41,91 @@ class HeadScores:
 @dataclass(frozen=True)
 class PairedDifference:
     gain: Estimate
-    """In the log-likelihood of an outcome."""
+    """The gain in the mean log-likelihood of an outcome."""
     accuracy_gain: Estimate
     verdict: Verdict
     decided_by: Literal["accuracy", "likelihood"] | None
 
 
 class HeadComparer:
-    """Has each head answer once. All are heard through one channel, or scores wouldn't compare."""
+    """Scores several heads on shared rows, and caches their predictions.
+
+    All heads use the same flip rates, so that their log-likelihoods are comparable.
+    """
 
     def __init__(
         self,
         context: Context,
         history: OutcomeHistory,
         flip_rate: flip_spec.FlipSpec | None,
-        parties: Sequence[Run | None],
+        runs: Sequence[Run | None],
     ) -> None:
-        """Rates that heads were made with count only if all agree: none may set its own terms."""
-        made = [run for run in parties if run and run.kind != RunKind.START]
+        """Use `flip_rate`, or else the rates that all the `runs` were made with, or else estimate.
+
+        If the runs disagree, using one run's rates would favour that run.
+        """
+        trained = [run for run in runs if run and run.kind != RunKind.START]
         with begin_read(context) as db:
-            stated = [label_noise.resolve_rates(db, run) for run in made]
+            stated = [label_noise.resolve_rates(db, run) for run in trained]
         agreed = stated[0] if stated and stated.count(stated[0]) == len(stated) else flip_spec.AUTO
         self._context, self.history = context, history
-        self._given = agreed if flip_rate is None else flip_rate
-        self._answers: dict[str, HoldoutPredictions] = {}
+        self._flip_rate = agreed if flip_rate is None else flip_rate
+        self._predictions: dict[str, HoldoutPredictions] = {}
         self.noise_model: NoiseModel | None = None
 
     def get_predictions(self, run: Run) -> HoldoutPredictions | None:
-        """On the rows that it was last heard on."""
-        return self._answers.get(run.run_id)
+        """Return the run's latest predictions, or None if it hasn't been scored."""
+        return self._predictions.get(run.run_id)
 
-    def score_heads(self, entrants: Sequence[HeadRef]) -> list[HeadScores]:
-        """Empty if they have no unseen row in common."""
-        with begin_read(self._context) as db:
-            exposures = [RowsUsed.read(db, head.run) for head in entrants]
+    def score_heads(self, head_refs: Sequence[HeadRef]) -> list[HeadScores]:
+        """Score the heads on the rows that none was trained on. Empty if there is no such row."""
+        context, log, cache = self._context, self.history.log, self._predictions
+        with begin_read(context) as db:
+            usage = [RowsUsed.read(db, head.run) for head in head_refs]
         rows = self.history.rows
-        for exposure in exposures:
-            rows = exposure.drop_trained(rows)
+        for used in usage:
+            rows = used.drop_trained(rows)
         if not rows:
             return []
-        shared, answers = {row.seq for row in rows}, []
-        for head, exposure in zip(entrants, exposures, strict=True):
+        shared, predictions = {row.seq for row in rows}, []
+        for head, used in zip(head_refs, usage, strict=True):
             run = head.run
             key = run.run_id if run else ""
-            if key not in self._answers or not shared <= {r.seq for r in self._answers[key].rows}:
-                if run is not None and key not in self._answers:
-                    log = self.history.log
-                    holdout.warn_if_leaked(
-                        self._context, log, run, rows, exposure, "this comparison"
-                    )
-                model = heads.load_predictor(self._context, head, self.history.log)
-                self._answers[key] = holdout.predict_holdout(
-                    model, self.history.catalogue, rows, exposure
-                )
-            answers.append(self._answers[key])
-        for each in answers:  # A head may defer what another reads.
-            shared &= {row.seq for row in each.rows}
+            if key not in cache or not shared <= {row.seq for row in cache[key].rows}:
+                if run is not None and key not in cache:
+                    holdout.warn_if_leaked(context, log, run, rows, used, "this comparison")
+                model = heads.load_predictor(context, head, log)
+                cache[key] = holdout.predict_holdout(model, self.history.catalogue, rows, used)
+            predictions.append(cache[key])
+        for p in predictions:  # One head may defer a record as too long that another can read.
+            shared &= {row.seq for row in p.rows}
         if not shared:
             return []
+        several_right = any(p.separate is not None for p in predictions)
         if self.noise_model is None:
-            by_luck = any(each.separate is not None for each in answers)
-            given = 0.0 if by_luck and self._given == flip_spec.AUTO else self._given
+            flip_rate = (
+                0.0 if several_right and self._flip_rate == flip_spec.AUTO else self._flip_rate
+            )
             self.noise_model = label_noise.resolve_noise_model(
-                self._context, given, self.history, entrants[0], answers[0]
+                context, flip_rate, self.history, head_refs[0], predictions[0]
             )
-        channel, heard = self.noise_model.channel, []
-        only_one = all(each.separate is None for each in answers)
-        for each, exposure in zip(answers, exposures, strict=True):
-            own = each.select_seqs(shared)
-            one_right = only_one and own.one_right_violation is None
-            heard.append(
-                HeadScores(
-                    log_likelihoods(own.logits, own.logged.observed, channel),
-                    OffPolicyRows.from_logits(own.logits, own.logged, channel, one_right=one_right),
-                    len(shared & exposure.tuned),
-                )
-            )
-        return heard
+        rates, scores = self.noise_model.channel, []
+
+        for p, used in zip(predictions, usage, strict=True):
+            aligned = p.select_seqs(shared)
+            one_right = not several_right and aligned.one_right_violation is None
+            logits, logged = aligned.logits, aligned.logged
+            replay = OffPolicyRows.from_logits(logits, logged, rates, one_right=one_right)
+            likelihoods = log_likelihoods(logits, logged.observed, rates)
+            scores.append(HeadScores(likelihoods, replay, len(shared & used.tuned)))
+        return scores
 
 
 def compare_scores(first: HeadScores, second: HeadScores) -> PairedDifference:
-    """The verdict on `first`. Accuracy decides where it can.
+    """Judge `first` against `second` by accuracy, or by likelihood if accuracy is unresolved.
 
-    It seldom can between close heads, since only rows on which they differ count. The likelihood
-    uses every row and needs no propensity, but it also rewards mere calibration.
+    Accuracy seldom separates close heads, since only the rows on which they differ count. The
+    likelihood uses every row and needs no propensity, but it also rewards calibration alone.
     """
     rows = first.replay
     record = np.unique(rows.record, return_inverse=True)[1]
@@ -134,7 +135,6 @@ def compare_scores(first: HeadScores, second: HeadScores) -> PairedDifference:
         return PairedDifference(gain, accuracy, "unresolved", None)
     if (verdict := judge_gain(accuracy)) != "unresolved":
         return PairedDifference(gain, accuracy, verdict, "accuracy")
-    verdict = judge_gain(gain)
-    return PairedDifference(
-        gain, accuracy, verdict, None if verdict == "unresolved" else "likelihood"
-    )
+    if (verdict := judge_gain(gain)) != "unresolved":
+        return PairedDifference(gain, accuracy, verdict, "likelihood")
+    return PairedDifference(gain, accuracy, "unresolved", None)

@@ -1,6 +1,5 @@
-"""A log's heads with their stored results, as the dashboard and the HTML report list them."""
+"""Lists a log's heads with their stored results, for the dashboard and the HTML report."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +7,17 @@ from typing import Any
 from decisiontool.context import Context, begin_read, find_optional_log, translate_store_errors
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import build_unknown_error
+from decisiontool.evaluation.comparison.log_evaluations import LogEvaluations
 from decisiontool.evaluation.labelled import results
 from decisiontool.labels import labelled_splits
-from decisiontool.runs import run_lookup, seed_groups
+from decisiontool.runs import run_lookup
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.metrics import LOWER_IS_BETTER, METRICS
 from decisiontool_store.logs import Log, list_all
 from decisiontool_store.serving import promotions
 from decisiontool_store.serving.policies import Policy
-from decisiontool_store.tracking import evaluations, runs
+from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.evaluations import OFF_POLICY, Evaluation
 from decisiontool_store.tracking.runs import Run, RunKind, StoredCheckpoint
 
@@ -30,7 +30,7 @@ class LeaderboardEntry:
     run: Run | None
     live: bool
     evaluation: Evaluation | None
-    """On the board's rows, or else its estimate from logged outcomes."""
+    """The evaluation on the board's rows, or else the estimate from logged outcomes."""
     metrics: dict[str, Estimate]
 
     @property
@@ -39,20 +39,20 @@ class LeaderboardEntry:
 
     @property
     def title(self) -> str:
-        return self.name + " (estimate)" * self.is_estimate
+        return f"{self.name} (estimate)" if self.is_estimate else self.name
 
     def value(self, key: str) -> Any:
-        """A metric's, or `name`, `learner`, `n` or `seed`. None where it has none."""
+        """Return a metric's value, or the `name`, `learner`, `n` or `seed`, or else None."""
         if key in ("learner", "n", "seed"):
             return getattr(self.run, key) if self.run and self.run.learner else None
-        found = self.metrics.get(key)
-        return self.name if key == "name" else found.value if found else None
+        estimate = self.metrics.get(key)
+        return self.name if key == "name" else estimate.value if estimate else None
 
     def matches(self, words: str) -> bool:
-        own = flatten_keys(self.run.settings) if self.run else ()
+        pairs = flatten_keys(self.run.settings) if self.run else ()
         facts = [f"{key}={self.value(key)}" for key in ("learner", "n", "seed")]
-        facts += [self.name, "live" * self.live, self.run.profile if self.run else ""]
-        settings = [f"{key}={value}" for key, value in own] if "=" in words else []
+        facts += [self.name, "live" if self.live else "", self.run.profile if self.run else ""]
+        settings = [f"{key}={value}" for key, value in pairs] if "=" in words else []
         text = " ".join(facts + settings).casefold()
         return all(word in text for word in words.casefold().split())
 
@@ -63,7 +63,7 @@ class Leaderboard:
     logs: list[str]
     split: str | None
     splits: list[str]
-    """The sets of rows that any head was judged on."""
+    """The names of the sets of rows on which any head was evaluated."""
     entries: dict[str, LeaderboardEntry]
     live: str
     policy: Policy
@@ -71,82 +71,80 @@ class Leaderboard:
     def list_entries(
         self, words: str = "", by: str | None = None, reverse: bool = False
     ) -> list[LeaderboardEntry]:
-        """Those that match, the best or the least first. Those that lack the value come last."""
-        kept = [entry for entry in self.entries.values() if entry.matches(words)]
-        if by is None:
-            return kept[::-1] if reverse else kept
-        having = [entry for entry in kept if entry.value(by) is not None]
-        falling = by in METRICS and by not in LOWER_IS_BETTER
-        ranked = sorted(having, key=lambda entry: entry.value(by), reverse=falling != reverse)
-        return ranked + [entry for entry in kept if entry.value(by) is None]
+        """List the entries that match `words`, sorted by the value `by`.
 
-    def best_entries(self, most: int) -> list[LeaderboardEntry]:
-        """A promoted head first, and then the most accurate of each learner."""
+        Metrics sort best first, and other values ascend. Entries without the value come last.
+        """
+        matching = [entry for entry in self.entries.values() if entry.matches(words)]
+        if by is None:
+            return matching[::-1] if reverse else matching
+        valued = [entry for entry in matching if entry.value(by) is not None]
+        falling = by in METRICS and by not in LOWER_IS_BETTER
+        ranked = sorted(valued, key=lambda entry: entry.value(by), reverse=falling != reverse)
+        return ranked + [entry for entry in matching if entry.value(by) is None]
+
+    def best_entries(self, limit: int) -> list[LeaderboardEntry]:
+        """Return the promoted head, and then the most accurate head of each learner and profile."""
 
         def rank(entry: LeaderboardEntry) -> tuple[bool, bool]:
             return not (entry.live and entry.name != run_lookup.START), entry.is_estimate
 
-        found: dict[object, LeaderboardEntry] = {}
+        best: dict[object, LeaderboardEntry] = {}
         for entry in sorted(self.list_entries(by="accuracy"), key=rank):
             if entry.evaluation is not None:
                 run = entry.run
-                found.setdefault((run.learner, run.profile) if run else entry.name, entry)
-        return list(found.values())[:most]
+                best.setdefault((run.learner, run.profile) if run else entry.name, entry)
+        return list(best.values())[:limit]
 
     def find_correction_pair(
         self, entry: LeaderboardEntry
     ) -> tuple[LeaderboardEntry | None, LeaderboardEntry | None]:
-        """The head before its correction, and after it, of which `entry` is one."""
+        """Return a head before and after its correction, given either of the two."""
         if entry.run is None:
             return entry, None
-        judged = [each for each in self.entries.values() if each.run and each.evaluation]
+        evaluated = [e for e in self.entries.values() if e.run and e.evaluation]
         if entry.run.kind == RunKind.CORRECT:
-            parents = (e for e in judged if e.run and e.run.run_id == entry.run.parent_id)
+            parents = (e for e in evaluated if e.run and e.run.run_id == entry.run.parent_id)
             return next(parents, None), entry
-        own = ("correct", entry.run.run_id)
-        later = [e for e in judged if e.run and (e.run.kind, e.run.parent_id) == own]
-        return entry, later[-1] if later else None
+        child_key = ("correct", entry.run.run_id)
+        children = [e for e in evaluated if e.run and (e.run.kind, e.run.parent_id) == child_key]
+        return entry, children[-1] if children else None
 
 
 def load_leaderboard(
     context: Context, split: str | None = None, *, strict: bool = False
 ) -> Leaderboard:
-    """On `split`: by default the test split, or else the rows that judged the most heads.
+    """Load the board for `split`: by default the test split, or else the most evaluated rows.
 
-    Unless `strict`, a split that is gone gives way to the default.
+    An unknown split raises `InputError` if `strict`, and otherwise falls back to the default.
     """
     with begin_read(context) as db:
         log = find_optional_log(db, context.log)
-        log_id, names = log.log_id if log else None, [each.name for each in list_all(db)]
-        labelled, estimated = (evaluations.list_all(db, log_id, k) for k in evaluations.KINDS)
-        every, now = runs.list_all(db), promotions.list_in_effect(db, log_id)[-1]
+        log_id, log_names = log.log_id if log else None, [other.name for other in list_all(db)]
+        stored = LogEvaluations.read(db, log)
+        live_id = promotions.list_in_effect(db, log_id)[-1].run_id
         policy = promotions.get_live_policy(db, log_id)
-    by_hash, by_id = seed_groups.group_by_data_hash(labelled), {run.run_id: run for run in every}
-    sets = {title: by_hash[key] for key, title in seed_groups.name_evaluation_sets(by_hash).items()}
-    sizes = Counter({title: len(own) for title, own in sets.items()})
-    sets |= {OFF_POLICY: estimated} if estimated else {}
+    sets = stored.group_by_rows()
+    defaults = [labelled_splits.TEST, *sorted(sets, key=lambda x: -len(sets[x])), OFF_POLICY]
+    sets |= {OFF_POLICY: stored.estimates} if stored.estimates else {}
     if split not in sets:
         if strict and split is not None:
             raise build_unknown_error("evaluated split", split, sets)
-        usual = [labelled_splits.TEST, *(title for title, _ in sizes.most_common()), OFF_POLICY]
-        split = next((title for title in usual if title in sets), None)
-    judged = {each.name: each for each in (*estimated, *sets.get(split or "", ()))}
-    listed = {r.name: r for r in every if r.log_id == log_id or r.run_id == now.run_id}
-    live = by_id[now.run_id].name if now.run_id in by_id else run_lookup.START
+        split = next((title for title in defaults if title in sets), None)
+    evaluated = {e.name: e for e in (*stored.estimates, *sets.get(split or "", ()))}
+    listed = {r.name: r for r in stored.runs.values() if r.log_id == log_id or r.run_id == live_id}
+    live = stored.runs[live_id].name if live_id in stored.runs else run_lookup.START
     entries = {}
-    for name in sorted(
-        [*listed, *(name for name in judged if name not in listed)],
-        key=lambda x: (x != run_lookup.START, x not in listed),
-    ):
-        found = judged.get(name)
-        run = listed.get(name) or by_id.get(found.run_id or "" if found else "")
-        metrics = results.read_metrics(found) if found else {}
-        entries[name] = LeaderboardEntry(name, run, name == live, found, metrics)
-    return Leaderboard(log, names, split, list(sets), entries, live, policy)
+    for name in sorted({**listed, **evaluated}, key=lambda name: name != run_lookup.START):
+        evaluation = evaluated.get(name)
+        run = listed.get(name) or stored.get_run(evaluated[name])
+        metrics = results.read_metrics(evaluation) if evaluation else {}
+        entries[name] = LeaderboardEntry(name, run, name == live, evaluation, metrics)
+    return Leaderboard(log, log_names, split, list(sets), entries, live, policy)
 
 
 def check_log_and_split(context: Context, split: str | None) -> None:
-    """Refuse an unknown log or split. With neither named, the store isn't waited for."""
+    """Refuse an unknown log or split. If neither is named, don't wait for the store."""
     if context.log is not None or split is not None:
         with translate_store_errors():
             load_leaderboard(context, split, strict=True)
@@ -155,10 +153,8 @@ def check_log_and_split(context: Context, split: str | None) -> None:
 def load_selection_curves(
     context: Context, heads: Sequence[Run]
 ) -> list[tuple[Run, list[StoredCheckpoint]]]:
-    """The runs that chose a checkpoint, each once. A correction stands for the run it corrects."""
+    """Load each run's checkpoints once, skipping stacks. A correction counts as its parent run."""
     with begin_read(context) as db:
-        trained = {
-            run.run_id: run for run in (run_lookup.get_uncorrected_run(db, each) for each in heads)
-        }
-        found = [(run, runs.read_checkpoints(db, run.run_id)) for run in trained.values()]
-    return [(run, points) for run, points in found if points and not is_stack(run)]
+        trained = {r.run_id: r for r in (run_lookup.get_uncorrected_run(db, x) for x in heads)}
+        curves = [(run, runs.read_checkpoints(db, run.run_id)) for run in trained.values()]
+    return [(run, points) for run, points in curves if points and not is_stack(run)]

@@ -1,4 +1,4 @@
-"""`report --compare`: two heads or two recipes on the same records, paired."""
+"""Compares two heads or two recipes with paired intervals, on the same labelled records."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,21 +9,22 @@ import numpy as np
 
 from decisiontool.context import Context, begin_read, find_optional_log
 from decisiontool.errors import InputError, build_unknown_error, join_names
+from decisiontool.evaluation.comparison.log_evaluations import LogEvaluations
 from decisiontool.evaluation.labelled import results
-from decisiontool.runs import run_lookup, seed_groups
+from decisiontool.runs import run_lookup
 from decisiontool.stats import bootstrap
 from decisiontool.stats.metrics import LOWER_IS_BETTER, METRICS
 from decisiontool.stats.scores import MetricInputs
 from decisiontool.stats.verdicts import Verdict, judge_across_seeds
 from decisiontool_store import logs
 from decisiontool_store.sql import Db
-from decisiontool_store.tracking import evaluations, runs
+from decisiontool_store.tracking import evaluations
 from decisiontool_store.tracking.evaluations import Evaluation
 
 
 @dataclass(frozen=True)
 class SeedSpread:
-    """A metric over seeds."""
+    """A metric's mean and range over seeds."""
 
     mean: float
     min: float
@@ -34,18 +35,25 @@ class SeedSpread:
         return cls(fmean(values), min(values), max(values))
 
 
+def summarise_seeds(seeds: Sequence[Evaluation]) -> dict[str, SeedSpread]:
+    """Summarise each stored metric that all the evaluations have, given one for each seed."""
+    metrics = list(map(results.read_metrics, seeds))
+    shared = [name for name in metrics[0] if all(name in other for other in metrics)]
+    return {name: SeedSpread.from_values([m[name].value for m in metrics]) for name in shared}
+
+
 @dataclass(frozen=True)
 class MetricDifference:
     first: SeedSpread
     second: SeedSpread
     value: float
-    """The first's mean less the second's, with its paired interval."""
+    """The first mean minus the second. `low` and `high` are its paired interval."""
     low: float | None
     high: float | None
     verdict: Verdict
-    """On the first."""
+    """How the first side compares with the second."""
     reason: str | None
-    """Why it is unresolved."""
+    """Why the verdict is unresolved, if it is."""
 
 
 @dataclass(frozen=True)
@@ -65,26 +73,21 @@ def compare_heads(
     """Compare two heads, files of predictions, or recipes as `report` lists them."""
     with begin_read(context) as db:
         log = find_optional_log(db, context.log)
-        sides = [_candidates(db, log, name, split) for name in (first, second)]
-    pairs = [(a, b) for a in sides[0] for b in sides[1] if _same_rows(a[0], b[0])]
+        stored = LogEvaluations.read(db, log)
+        sides = [_find_candidates(db, log, stored, name, split) for name in (first, second)]
+    pairs = [(a, b) for a in sides[0] for b in sides[1] if _may_share_rows(a[0], b[0])]
     if not pairs:
         raise InputError(
             f"{first} and {second} weren't evaluated on the same rows. "
             "Run `decisiontool eval` on each with the same --data or --split."
         )
-    ours, theirs = max(
+    left, right = max(
         pairs, key=lambda p: ("test" in (p[0][0].split, p[1][0].split), p[0][0].created_at)
     )
-    n, differences = compare_evaluations(context, ours, theirs, METRICS)
-    return ComparisonResult(
-        first=first,
-        second=second,
-        first_heads=[evaluation.name for evaluation in ours],
-        second_heads=[evaluation.name for evaluation in theirs],
-        split=(ours if ours[0].run_id else theirs)[0].split,
-        n=n,
-        metrics=differences,
-    )
+    n, differences = compare_evaluations(context, left, right, METRICS)
+    first_heads, second_heads = ([e.name for e in side] for side in (left, right))
+    split = (left if left[0].run_id else right)[0].split
+    return ComparisonResult(first, second, first_heads, second_heads, split, n, differences)
 
 
 def compare_evaluations(
@@ -94,27 +97,22 @@ def compare_evaluations(
 
     Each side has one evaluation for each seed.
     """
-    chosen, stored, found = [*left, *right], [], {}
+    chosen, stored, differences = [*left, *right], [], {}
     for evaluation in chosen:
         # One transaction for each, so that a large comparison doesn't hold the store for long.
         with begin_read(context) as db:
             stored.append(evaluations.read_results(db, evaluation.evaluation_id))
     aligned = align_results(chosen, stored)
     first, second = aligned[: len(left)], aligned[len(left) :]
-    once = np.ones((1, len(first[0].record)))
+    counts = np.ones((1, len(first[0].record)))
     for name, gap in bootstrap.estimate_differences(first, second, names).items():
-        ours, theirs = (
-            [float(METRICS[name](r, once)[0]) for r in side] for side in (first, second)
+        a, b = ([float(METRICS[name](r, counts)[0]) for r in side] for side in (first, second))
+        judged = judge_across_seeds(a, b, gap, lower_is_better=name in LOWER_IS_BETTER)
+        spreads = SeedSpread.from_values(a), SeedSpread.from_values(b)
+        differences[name] = MetricDifference(
+            *spreads, gap.value, gap.low, gap.high, judged.verdict, judged.reason or None
         )
-        judged = judge_across_seeds(ours, theirs, gap, lower_is_better=name in LOWER_IS_BETTER)
-        found[name] = MetricDifference(
-            SeedSpread.from_values(ours),
-            SeedSpread.from_values(theirs),
-            **vars(gap),
-            verdict=judged.verdict,
-            reason=judged.reason or None,
-        )
-    return once.size, found
+    return counts.size, differences
 
 
 def align_results(
@@ -123,22 +121,26 @@ def align_results(
     """Put the rows that all the evaluations share in one order. `kind` keeps one question type."""
     rows = [np.arange(len(columns["id"])) for columns in stored]
     if len({evaluation.data_sha256 for evaluation in chosen}) > 1:
-        keys = _keys(stored)
+        keys = _index_rows(stored)
         shared = [key for key in keys[0] if all(key in others for others in keys)]
-        rows = [np.array([places[key] for key in shared], dtype=np.int64) for places in keys]
-        answers = {tuple(columns["gold"][each]) for columns, each in zip(stored, rows, strict=True)}
+        rows = [np.array([index[key] for key in shared], dtype=np.int64) for index in keys]
+        answers = {tuple(columns["gold"][i]) for columns, i in zip(stored, rows, strict=True)}
         if not shared or len(answers) > 1:
             raise InputError(
                 f"{chosen[0].name} and {chosen[-1].name} can't be paired: they need rows with the "
                 "same ids and labels, or with no ids and the same labels in the same order."
             )
     if kind is not None:
-        rows = [each[c["kind"][each] == kind] for c, each in zip(stored, rows, strict=True)]
-    return [results.build_results(c).take(each) for c, each in zip(stored, rows, strict=True)]
+        rows = [i[c["kind"][i] == kind] for c, i in zip(stored, rows, strict=True)]
+    return [results.build_results(c).take(i) for c, i in zip(stored, rows, strict=True)]
 
 
-def _keys(stored: Sequence[Mapping[str, Any]]) -> list[dict[object, int]]:
-    """Rows are matched by id. If a file has none, they are matched by position, all or nothing."""
+def _index_rows(stored: Sequence[Mapping[str, Any]]) -> list[dict[object, int]]:
+    """Map each evaluation's row keys to positions.
+
+    Rows are matched by id. If a file has no ids, they are matched by position, and only between
+    evaluations of the same length.
+    """
     unnamed = any(columns["id"][0].startswith(results.ROW_ID_PREFIX) for columns in stored)
     keys: list[dict[object, int]] = []
     for columns in stored:
@@ -148,41 +150,36 @@ def _keys(stored: Sequence[Mapping[str, Any]]) -> list[dict[object, int]]:
     return keys
 
 
-def _same_rows(first: Evaluation, second: Evaluation) -> bool:
-    """Predictions carry no states, so whether they match is found only by pairing them."""
+def _may_share_rows(first: Evaluation, second: Evaluation) -> bool:
+    """Whether two evaluations may pair. A file of predictions has no states, so it always may."""
     return first.data_sha256 == second.data_sha256 or None in (first.run_id, second.run_id)
 
 
-def _candidates(
-    db: Db, log: logs.Log | None, name: str, split: str | None
+def _find_candidates(
+    db: Db, log: logs.Log | None, stored: LogEvaluations, name: str, split: str | None
 ) -> list[list[Evaluation]]:
-    """What the name refers to, once for each set of rows that it was evaluated on."""
-    every = evaluations.list_all(db, log.log_id if log else None)
-    by_id = {run.run_id: run for run in runs.list_all(db)}
-    groups = [
-        group
-        for rows in seed_groups.group_by_data_hash(every).values()
-        for group in seed_groups.group_seeds(rows, by_id)
-    ]
-    found = [[evaluation] for evaluation in every if evaluation.name == name]
-    found = found or [list(group.by_seed.values()) for group in groups if group.name == name]
-    if not found:
-        if variants := {g.name for g in groups if g.run and g.run.learner == name}:
+    """Find the evaluations of a head or of a recipe's seeds, as one list for each set of rows."""
+    recipes = [recipe for group in stored.group_by_recipe().values() for recipe in group]
+    matches = [[e] for e in stored.labelled if e.name == name]
+    matches = matches or [list(r.by_seed.values()) for r in recipes if r.name == name]
+    if not matches:
+        if variants := {r.name for r in recipes if r.run and r.run.learner == name}:
             raise InputError(f"Say which {name} recipe: {join_names(map(repr, sorted(variants)))}.")
         try:
             run = run_lookup.find_run(db, log, name)
         except InputError:
-            names = [*(each.name for each in every), *(group.name for group in groups)]
+            names = [*(e.name for e in stored.labelled), *(r.name for r in recipes)]
             raise build_unknown_error("run or recipe", name, dict.fromkeys(names)) from None
-        wanted = [
-            e for e in every if (results.is_for_run(e, run) if run else e.name == run_lookup.START)
+        matches = [
+            [e]
+            for e in stored.labelled
+            if (results.is_for_run(e, run) if run else e.name == run_lookup.START)
         ]
-        found = [[evaluation] for evaluation in wanted]
-    found = [each for each in found if split in (None, each[0].split) or each[0].run_id is None]
-    if not found:
+    matches = [m for m in matches if split in (None, m[0].split) or m[0].run_id is None]
+    if not matches:
         flag = f" --split {split}" if split else ""
         raise InputError(
             f"{name} hasn't been evaluated on labels. If the log has none, compare heads with "
             f"`decisiontool select A B`. Otherwise run `decisiontool eval {name}{flag}`."
         )
-    return found
+    return matches

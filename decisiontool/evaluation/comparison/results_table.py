@@ -1,4 +1,4 @@
-"""`report`: every stored evaluation of a log, and the means over seeds. No model is loaded."""
+"""Tabulates a log's stored evaluations and each recipe's mean over seeds, loading no model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,15 +7,18 @@ from typing import Any
 from decisiontool.context import Context, begin_read, find_optional_log
 from decisiontool.errors import build_unknown_error
 from decisiontool.evaluation.comparison import paired_metrics
+from decisiontool.evaluation.comparison.log_evaluations import LogEvaluations
 from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
 from decisiontool.evaluation.labelled import results
 from decisiontool.runs import seed_groups
 from decisiontool.runs.seed_groups import SeedGroup
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import MIN_SEEDS, TOO_FEW_SEEDS, Verdict
-from decisiontool_store.tracking import evaluations, runs, studies
+from decisiontool_store.tracking import studies
 from decisiontool_store.tracking.evaluations import Evaluation
-from decisiontool_store.tracking.runs import Run, RunKind
+from decisiontool_store.tracking.runs import RunKind
+
+_ESTIMATE_KEYS = ("effective_n", "calibration", "risk_coverage")
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,15 @@ class RecipeRow:
     split: str
     metrics: dict[str, SeedSpread]
     baseline: str | None
-    """None on the baseline's own row."""
+    """The recipe that this one is compared with, or None on the baseline's own row."""
     verdict: Verdict | None
-    """On its accuracy, against the baseline's."""
+    """How this recipe's accuracy compares with the baseline's."""
     reason: str | None
 
 
 @dataclass(frozen=True)
 class OffPolicyRow(EvaluationRow):
-    """From logged outcomes. Each head has its own rows, so only `select` compares them."""
+    """An estimate from logged outcomes. Heads have different rows, so only `select` pairs them."""
 
     effective_n: float
     calibration: list[dict[str, Any]]
@@ -63,102 +66,80 @@ class EvaluationReport:
     recipes: list[RecipeRow]
     not_evaluated: list[str]
     studies: list[str]
-    """Those that have run in the workspace, the latest last. `report_studies` has their tables."""
+    """The workspace's studies, oldest first. `report_studies` has their tables."""
 
 
 def build_report(
     context: Context, /, *, split: str | None = None, baseline: str | None = None
 ) -> EvaluationReport:
-    """Summarize the log's stored evaluations by recipe."""
+    """Summarise the log's stored evaluations by head and by recipe."""
     with begin_read(context) as db:
         log = find_optional_log(db, context.log)
-        every = evaluations.list_all(db, log.log_id if log else None)
-        estimated = evaluations.list_all(db, log.log_id if log else None, evaluations.OFF_POLICY)
-        by_id = {run.run_id: run for run in runs.list_all(db)}
-        swept = [study.name for study in studies.list_all(db)]
-    known = dict.fromkeys(e.split for e in (*every, *estimated))
-    if split is not None and split not in known:
-        raise build_unknown_error("evaluated split", split, known)
-    sets = seed_groups.group_by_data_hash([e for e in every if split in (None, e.split)])
-    groups = {key: seed_groups.group_seeds(rows, by_id) for key, rows in sets.items()}
-    names = dict.fromkeys(g.name for each in groups.values() for g in each if g.run is not None)
+        stored = LogEvaluations.read(db, log)
+        study_names = [study.name for study in studies.list_all(db)]
+    splits = dict.fromkeys(e.split for e in (*stored.labelled, *stored.estimates))
+    if split is not None and split not in splits:
+        raise build_unknown_error("evaluated split", split, splits)
+    recipes = stored.group_by_recipe(split)
+    names = dict.fromkeys(r.name for group in recipes.values() for r in group if r.run is not None)
     if baseline is not None and baseline not in names:
         raise build_unknown_error("recipe", baseline, names)
-    order = {run.run_id: (run.kind != RunKind.START, i) for i, run in enumerate(by_id.values())}
+    ranks = {r.run_id: (r.kind != RunKind.START, i) for i, r in enumerate(stored.runs.values())}
+
+    def sort(group: Sequence[Evaluation]) -> list[Evaluation]:
+        """Put untrained heads first, then runs by age, then files of predictions."""
+        return sorted(group, key=lambda e: ranks.get(e.run_id or "", (True, len(ranks))))
+
     head_rows, recipe_rows = [], []
-    for key, title in seed_groups.name_evaluation_sets(sets).items():
-        for evaluation in sorted(sets[key], key=lambda e: order.get(e.run_id or "", (True, 1e9))):
-            head_rows.append(_head_row(evaluation, by_id.get(evaluation.run_id or ""), title))
-        trained = [group for group in groups[key] if group.run and group.run.learner]
-        recipe_rows += _recipe_rows(context, trained, baseline, title)
+    for title, group in stored.group_by_rows(split).items():
+        head_rows += [EvaluationRow(*_describe(stored, e, title)) for e in sort(group)]
+        recipe_rows += _build_recipe_rows(context, recipes[title], baseline, title)
     estimates = [
-        OffPolicyRow(
-            **vars(_head_row(each, by_id.get(each.run_id or ""), each.split)),
-            **{key: each.summary[key] for key in ("effective_n", "calibration", "risk_coverage")},
-        )
-        for each in sorted(estimated, key=lambda e: order.get(e.run_id or "", (True, 1e9)))
-        if split in (None, each.split)
+        OffPolicyRow(*_describe(stored, e, e.split), **{k: e.summary[k] for k in _ESTIMATE_KEYS})
+        for e in sort(stored.estimates)
+        if split in (None, e.split)
     ]
-    judged = {row.run_id for row in (*head_rows, *estimates)}
-    waiting = [
-        run.name
-        for run in by_id.values()
-        if log
-        and run.log_id == log.log_id
-        and run.kind != RunKind.START
-        and run.run_id not in judged
-    ]
-    return EvaluationReport(
-        log.name if log else None, head_rows, estimates, recipe_rows, waiting, swept
-    )
+    evaluated = {row.run_id for row in (*head_rows, *estimates)}
+    log_runs = (run for run in stored.runs.values() if log and run.log_id == log.log_id)
+    waiting = [r.name for r in log_runs if r.kind != RunKind.START and r.run_id not in evaluated]
+    log_name = log.name if log else None
+    return EvaluationReport(log_name, head_rows, estimates, recipe_rows, waiting, study_names)
 
 
-def _head_row(evaluation: Evaluation, run: Run | None, split: str) -> EvaluationRow:
-    return EvaluationRow(
-        head=evaluation.name,
-        run_id=evaluation.run_id,
-        learner=run.learner if run else None,
-        profile=run.profile if run else None,
-        trained_on=run.n if run else None,
-        seed=run.seed if run else None,
-        split=split,
-        n=evaluation.n,
-        metrics=results.read_metrics(evaluation),
-    )
+def _describe(stored: LogEvaluations, evaluation: Evaluation, split: str) -> tuple[Any, ...]:
+    """Return the values of an `EvaluationRow`, in the order of its fields."""
+    run, metrics = stored.get_run(evaluation), results.read_metrics(evaluation)
+    training = (run.learner, run.profile, run.n, run.seed) if run else (None,) * 4
+    return evaluation.name, evaluation.run_id, *training, split, evaluation.n, metrics
 
 
-def _recipe_rows(
-    context: Context, groups: Sequence[SeedGroup], baseline: str | None, split: str
+def _build_recipe_rows(
+    context: Context, recipes: Sequence[SeedGroup], baseline: str | None, split: str
 ) -> list[RecipeRow]:
-    if not groups:
+    if not (trained := [recipe for recipe in recipes if recipe.run and recipe.run.learner]):
         return []
-    named = [group for group in groups if group.name == baseline]
-    base = seed_groups.choose_baseline(named or groups, lambda group: len(group.by_seed))
-    rows = []
-    for group in groups:
-        ours, theirs = list(group.by_seed.values()), list(base.by_seed.values())
+    named = [recipe for recipe in trained if recipe.name == baseline]
+    base = seed_groups.choose_baseline(named or trained, lambda recipe: len(recipe.by_seed))
+    rows, base_seeds = [], list(base.by_seed.values())
+    for recipe in trained:
+        seeds = list(recipe.by_seed.values())
         verdict: Verdict | None = None
         reason = None
-        if group is not base and min(len(ours), len(theirs)) < MIN_SEEDS:
+        if recipe is not base and min(len(seeds), len(base_seeds)) < MIN_SEEDS:
             verdict, reason = "unresolved", TOO_FEW_SEEDS
-        elif group is not base:
-            _, gap = paired_metrics.compare_evaluations(context, ours, theirs, ["accuracy"])
+        elif recipe is not base:
+            _, gap = paired_metrics.compare_evaluations(context, seeds, base_seeds, ["accuracy"])
             verdict, reason = gap["accuracy"].verdict, gap["accuracy"].reason
-        each = [results.read_metrics(evaluation) for evaluation in ours]
-        shared = [name for name in each[0] if all(name in metrics for metrics in each)]
-        rows.append(
-            RecipeRow(
-                recipe=group.name,
-                learner=group.run.learner if group.run else None,
-                trained_on=group.run.n if group.run else None,
-                seeds=sorted(seed for seed in group.by_seed if seed is not None),
-                split=split,
-                metrics={
-                    name: SeedSpread.from_values([m[name].value for m in each]) for name in shared
-                },
-                baseline=None if group is base else base.name,
-                verdict=verdict,
-                reason=reason,
-            )
+        row = RecipeRow(
+            recipe=recipe.name,
+            learner=recipe.run.learner if recipe.run else None,
+            trained_on=recipe.run.n if recipe.run else None,
+            seeds=sorted(seed for seed in recipe.by_seed if seed is not None),
+            split=split,
+            metrics=paired_metrics.summarise_seeds(seeds),
+            baseline=None if recipe is base else base.name,
+            verdict=verdict,
+            reason=reason,
         )
+        rows.append(row)
     return rows

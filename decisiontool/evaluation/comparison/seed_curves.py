@@ -1,4 +1,4 @@
-"""Each recipe's spread over seeds, against N and against the flip rate of its log."""
+"""Gives each recipe's spread over seeds, by training size and by the flip rate of its log."""
 
 import re
 from collections.abc import Sequence
@@ -9,92 +9,83 @@ from decisiontool import flip_spec
 from decisiontool.context import Context, begin_read
 from decisiontool.evaluation.comparison import paired_metrics
 from decisiontool.evaluation.comparison.leaderboard import Leaderboard, LeaderboardEntry
+from decisiontool.evaluation.comparison.log_evaluations import LogEvaluations
 from decisiontool.evaluation.comparison.paired_metrics import MetricDifference, SeedSpread
 from decisiontool.evaluation.labelled import results
 from decisiontool.runs import seed_groups
 from decisiontool_store import logs
-from decisiontool_store.tracking import evaluations, runs
 from decisiontool_store.tracking.evaluations import Evaluation
 
-_MAY_DIFFER = ("flip", "n", "data_sha256")
+_VARIED_SETTINGS = ("flip", "n", "data_sha256")
 
 
 @dataclass(frozen=True)
 class SeedPoint:
     recipe: str
-    """Without its N."""
+    """The recipe's name without its training size."""
     n: int
     flip: float
     """The mean of the two rates at which its log was simulated."""
     evaluations: list[Evaluation]
-    """One for each seed."""
+    """One evaluation for each seed."""
 
     def values(self, metric: str) -> list[float]:
         return [results.read_metrics(each)[metric].value for each in self.evaluations]
 
     def spread(self, metric: str) -> SeedSpread:
-        return SeedSpread.from_values(self.values(metric))
+        return paired_metrics.summarise_seeds(self.evaluations)[metric]
 
 
 def load_points(context: Context, board: Leaderboard) -> list[SeedPoint]:
-    """On the board's labelled rows, from its log and those that differ only in flips or size."""
-    hashes = {
-        e.evaluation.data_sha256
-        for e in board.entries.values()
-        if e.evaluation and not e.is_estimate
-    }
+    """Load the points on the board's labelled rows, from its log and from that log's siblings."""
+    labelled = (entry for entry in board.entries.values() if not entry.is_estimate)
+    hashes = {entry.evaluation.data_sha256 for entry in labelled if entry.evaluation}
     if board.log is None or not hashes:
         return []
     with begin_read(context) as db:
-        family = [
-            log for log in logs.list_all(db) if log == board.log or _are_siblings(log, board.log)
-        ]
-        by_id = {run.run_id: run for run in runs.list_all(db)}
-    found: dict[tuple[str, float, int], SeedPoint] = {}
-    for log in sorted(family, key=lambda each: each == board.log):
+        siblings = [x for x in logs.list_all(db) if x != board.log and _are_siblings(x, board.log)]
+    points: dict[tuple[float, int, str], SeedPoint] = {}
+    for log in (*siblings, board.log):  # The board's own log comes last, so that its points win.
         with begin_read(context) as db:
-            own = [e for e in evaluations.list_all(db, log.log_id) if e.data_sha256 in hashes]
+            stored = LogEvaluations.read(db, log)
         flip = fmean(flip_spec.parse_flip_pair(log.settings.get("flip", 0.0)))
-        for group in seed_groups.group_seeds(own, by_id):
+        same_rows = [e for e in stored.labelled if e.data_sha256 in hashes]
+        for group in seed_groups.group_seeds(same_rows, stored.runs):
             if group.run is not None and group.run.learner:
-                name = re.sub(r",n=\d+", "", group.name)
-                point = SeedPoint(name, group.run.n, flip, list(group.by_seed.values()))
-                found[name, flip, point.n] = point
-    return [found[key] for key in sorted(found, key=lambda key: (key[1], -key[2], key[0]))]
+                name, n = re.sub(r",n=\d+", "", group.name), group.run.n
+                points[flip, -n, name] = SeedPoint(name, n, flip, list(group.by_seed.values()))
+    return [points[key] for key in sorted(points)]
 
 
-def filter_by_heads(every: list[SeedPoint], heads: Sequence[LeaderboardEntry]) -> list[SeedPoint]:
-    """Only the recipes of these heads, unless none of them has one."""
+def filter_by_heads(points: list[SeedPoint], heads: Sequence[LeaderboardEntry]) -> list[SeedPoint]:
+    """Keep the points of these heads' recipes, or all points if no head has a recipe."""
     ids = {entry.evaluation.evaluation_id for entry in heads if entry.evaluation}
-    names = {p.recipe for p in every if any(e.evaluation_id in ids for e in p.evaluations)}
-    return [point for point in every if point.recipe in names] or every
+    names = {p.recipe for p in points if any(e.evaluation_id in ids for e in p.evaluations)}
+    return [point for point in points if point.recipe in names] or points
 
 
 def _are_siblings(first: logs.Log, second: logs.Log) -> bool:
-    ours, theirs = (
-        {k: v for k, v in x.settings.items() if k not in _MAY_DIFFER} for x in (first, second)
-    )
-    return first.simulated and second.simulated and ours == theirs
+    """Whether both logs were simulated with the same settings, apart from flips and size."""
+    a, b = (log.settings | dict.fromkeys(_VARIED_SETTINGS) for log in (first, second))
+    return first.simulated and second.simulated and a == b
 
 
-def find_default_baseline(every: Sequence[SeedPoint]) -> str:
-    """As in `report`: the first recipe to be trained, among those with enough seeds."""
-    oldest_first = sorted(every, key=lambda point: point.evaluations[0].created_at)
+def find_default_baseline(points: Sequence[SeedPoint]) -> str:
+    """Return the oldest recipe among those with enough seeds, as `report` does."""
+    oldest_first = sorted(points, key=lambda point: point.evaluations[0].created_at)
     return seed_groups.choose_baseline(oldest_first, lambda point: len(point.evaluations)).recipe
 
 
 def find_baseline_point(
-    every: Sequence[SeedPoint], point: SeedPoint, baseline: str
+    points: Sequence[SeedPoint], point: SeedPoint, baseline: str
 ) -> SeedPoint | None:
-    """The baseline at the same N and flip rate."""
-    wanted = (baseline, point.n, point.flip)
-    return next((p for p in every if (p.recipe, p.n, p.flip) == wanted and p is not point), None)
+    """Find the baseline's point at the same training size and flip rate."""
+    key = (baseline, point.n, point.flip)
+    return next((p for p in points if (p.recipe, p.n, p.flip) == key and p is not point), None)
 
 
 def compare_points(
     context: Context, point: SeedPoint, other: SeedPoint, metric: str
 ) -> MetricDifference:
-    _, gaps = paired_metrics.compare_evaluations(
-        context, point.evaluations, other.evaluations, [metric]
-    )
-    return gaps[metric]
+    left, right = point.evaluations, other.evaluations
+    return paired_metrics.compare_evaluations(context, left, right, [metric])[1][metric]

@@ -1,4 +1,4 @@
-"""`eval --auxiliary`: whether a head's auxiliary channels are good enough for a policy to use."""
+"""Validates a head's auxiliary channels, which a policy may use only once they have passed."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -29,10 +29,10 @@ from decisiontool_store.tracking.evaluations import StoredValidation
 from decisiontool_store.tracking.runs import Run
 
 MIN_CHANNEL_AUROC, MIN_LABEL_AUROC = 0.7, 0.6
-"""What the lower end of an interval must reach."""
+"""The levels that the lower end of an AUROC's interval must reach."""
 
 MIN_CASES = 10
-"""Of each kind, for a label to be judged."""
+"""The number of positive texts, and of negative texts, that a label needs to be scored."""
 
 _RECENT_STATES = 2000
 
@@ -54,7 +54,7 @@ class ChannelResult:
     data_sha256: str
     n: int
     auroc: Estimate | None
-    """The mean over the labels that have enough cases."""
+    """The mean AUROC of the labels that have enough cases."""
     validated: bool
     labels: list[ChannelLabelResult]
 
@@ -73,93 +73,84 @@ def validate_channels(
         log = find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, head)
     if run is None:
-        raise InputError("The untrained head has no channels. `train --auxiliary` teaches some.")
-    given = [auxiliary] if isinstance(auxiliary, str) else auxiliary
-    parts = [
-        _unseen(context, run, auxiliary_labels.load(x, context.on_event), split, sample)
-        for x in given
-    ]
+        raise InputError("The untrained head has no channels. Add some with `train --auxiliary`.")
+    sources = [auxiliary] if isinstance(auxiliary, str) else auxiliary
+    datasets = (auxiliary_labels.load(source, context.on_event) for source in sources)
+    parts = [_select_unseen_rows(context, run, data, split, sample) for data in datasets]
     model, results = heads.load_predictor(context, HeadRef(run)), []
     pooled = auxiliary_labels.merge_channel_rows(rows for _, rows in parts)
     for rows in pooled:
         if rows.name not in model.channels:
-            advice = "`train --auxiliary` teaches one."
-            raise InputError(
-                f"{run.name}: {build_unknown_error('channel', rows.name, model.channels, advice)}"
-            )
+            advice = "Add one with `train --auxiliary`."
+            unknown = build_unknown_error("channel", rows.name, model.channels, advice)
+            raise InputError(f"{run.name}: {unknown}")
     for rows in pooled:
-        data = ", ".join(name for name, each in parts if each.name == rows.name)
+        data = ", ".join(name for name, part in parts if part.name == rows.name)
         note(context, f"Validating the {rows.name} channel on {len(rows.texts):,} texts.")
-        results.append(_judged(model, run, rows, data))
+        results.append(_score_channel(model, run, rows, data))
     with begin_write(context) as db:
+        run_id = run_lookup.get_uncorrected_run(db, run).run_id
         for rows, result in zip(pooled, results, strict=True):
             stored = StoredValidation(asdict(result), domain_similarity.count_words(rows.texts))
-            evaluations.add_validation(
-                db, run_lookup.get_uncorrected_run(db, run).run_id, rows.name, stored
-            )
+            evaluations.add_validation(db, run_id, rows.name, stored)
         live = promotions.get_live_policy(db, log.log_id)
     if live.run_id == run.run_id:
         try:
             check_conditions(context, log, policy_lookup.parse_rules(live), run)
         except InputError as error:
-            caution(
-                context,
-                f"The live policy would now be refused. {error.summary}",
-                "policy_now_invalid",
-            )
+            warning = f"The live policy would now be refused. {error.summary}"
+            caution(context, warning, "policy_now_invalid")
     return results
 
 
-def _unseen(
+def _select_unseen_rows(
     context: Context,
     run: Run,
     data: auxiliary_labels.ChannelDataset,
     split: str | None,
     sample: int | None,
 ) -> tuple[str, ChannelRows]:
-    usual = (name for name in ("validation", "test", SINGLE_SPLIT, "train") if name in data.splits)
-    if (split := split or next(usual, "")) not in data.splits:
+    """Return the split's name, and a sample of its rows that the run wasn't trained on."""
+    defaults = (
+        name for name in ("validation", "test", SINGLE_SPLIT, "train") if name in data.splits
+    )
+    if (split := split or next(defaults, "")) not in data.splits:
         raise build_unknown_error("split", split, data.splits, "Name one with --split.")
     rows = data.splits[split]
     states = list(map(encode_json, rows.texts))
     seen = heads.find_seen_states(context, run, states)
-    new = [place for place, state in enumerate(states) if not seen.get(state)]
-    if not new:
-        raise InputError(f"{run.name} was trained on every text of {data.name}. Name others.")
-    wanted = {new[i] for i in sampling.sample_indices(len(new), sample)}
+    unseen = [i for i, state in enumerate(states) if not seen.get(state)]
+    if not unseen:
+        raise InputError(f"{run.name} was trained on every text of {data.name}. Use other texts.")
+    chosen = {unseen[i] for i in sampling.sample_indices(len(unseen), sample)}
     name = data.name if split in (SINGLE_SPLIT, "train") else f"{data.name}:{split}"
     return name, auxiliary_labels.filter_channel_rows(
-        rows, [place in wanted for place in range(len(states))]
+        rows, [i in chosen for i in range(len(states))]
     )
 
 
-def _judged(model: Predictor, run: Run, rows: ChannelRows, data: str) -> ChannelResult:
+def _score_channel(model: Predictor, run: Run, rows: ChannelRows, data: str) -> ChannelResult:
     labels = model.channels[rows.name]
     scores, targets = model.predict_auxiliary(rows.texts)[rows.name].T, rows.targets(labels).T
     positives, known = (targets == 1).sum(axis=1), (~np.isnan(targets)).sum(axis=1)
     enough = np.flatnonzero(np.minimum(positives, known - positives) >= MIN_CASES).tolist()
 
-    def figures(counts: Floats) -> Floats:
+    def score_labels(counts: Floats) -> Floats:
         return np.stack([task_metrics.auroc(scores[i], targets[i], counts) for i in enough], axis=1)
 
-    overall, each = None, {}
+    overall, aurocs = None, {}
     if enough:
-        samples = bootstrap.resample_statistic(figures, np.arange(len(rows.texts)))
+        samples = bootstrap.resample_statistic(score_labels, np.arange(len(rows.texts)))
         overall = bootstrap.summarise(samples.mean(axis=1))
-        each = dict(zip(enough, map(bootstrap.summarise, samples.T), strict=True))
+        aurocs = dict(zip(enough, map(bootstrap.summarise, samples.T), strict=True))
     validated = _reaches(overall, MIN_CHANNEL_AUROC)
-    return ChannelResult(
-        *(run.name, rows.name, data),
-        provenance.hash_rows(zip(rows.texts, rows.known, strict=True)),
-        *(len(rows.texts), overall, validated),
-        labels=[
-            ChannelLabelResult(
-                *(label, int(known[i]), int(positives[i]), each.get(i)),
-                validated=validated and _reaches(each.get(i), MIN_LABEL_AUROC),
-            )
-            for i, label in enumerate(labels)
-        ],
-    )
+    passed = [validated and _reaches(aurocs.get(i), MIN_LABEL_AUROC) for i in range(len(labels))]
+    by_label = [
+        ChannelLabelResult(label, int(known[i]), int(positives[i]), aurocs.get(i), passed[i])
+        for i, label in enumerate(labels)
+    ]
+    n, sha256 = len(rows.texts), provenance.hash_rows(zip(rows.texts, rows.known, strict=True))
+    return ChannelResult(run.name, rows.name, data, sha256, n, overall, validated, by_label)
 
 
 def _reaches(auroc: Estimate | None, level: float) -> bool:
@@ -167,48 +158,49 @@ def _reaches(auroc: Estimate | None, level: float) -> bool:
 
 
 def read_validations(db: Db, run: Run | None) -> dict[str, StoredValidation]:
-    return evaluations.read_latest_validations(
-        db, run_lookup.get_uncorrected_run(db, run).run_id if run else None
-    )
+    run_id = run_lookup.get_uncorrected_run(db, run).run_id if run else None
+    return evaluations.read_latest_validations(db, run_id)
 
 
 def check_conditions(context: Context, log: logs.Log | None, rules: Rules, run: Run | None) -> None:
-    """Refuse a condition on what isn't validated for this head, and warn of another domain."""
+    """Refuse rules that depend on a channel or a label that isn't validated for this head.
+
+    Also warn if a channel was validated on texts that are unlike the log's states.
+    """
     if not rules.conditions:
         return
     with begin_read(context) as db:
-        found, head = read_validations(db, run), run.name if run else run_lookup.START
+        stored, head = read_validations(db, run), run.name if run else run_lookup.START
         recent = interactions.read_recent_states(db, log.log_id, _RECENT_STATES) if log else []
     for condition in rules.conditions:
-        if (own := found.get(condition.channel)) is None or not own.summary["validated"]:
-            why = (
-                f"It failed on {own.summary['data']}." if own else "`eval --auxiliary` judges one."
-            )
+        if (last := stored.get(condition.channel)) is None or not last.summary["validated"]:
+            why = f"It failed on {last.summary['data']}." if last else "Run `eval --auxiliary`."
             raise InputError(f"The channel {condition.channel!r} isn't validated for {head}. {why}")
-        labels = {each["label"]: each["validated"] for each in own.summary["labels"]}
+        labels = {row["label"]: row["validated"] for row in last.summary["labels"]}
         if condition.label not in labels:
             raise build_unknown_error(f"{condition.channel} label", condition.label, labels)
         if not labels[condition.label]:
+            valid = join_names(label for label in labels if labels[label])
             raise InputError(
                 f"The label {condition.label!r} isn't validated for {head}, on "
-                f"{own.summary['data']}. These are: {join_names(k for k in labels if labels[k])}."
+                f"{last.summary['data']}. The validated labels are: {valid}."
             )
     counts = domain_similarity.count_words(
         [claims.split_claim_state(unpack_state(state)[0])[0] for state in recent]
     )
     for name in dict.fromkeys(condition.channel for condition in rules.conditions):
+        vocabulary = stored[name].vocabulary
         if len(recent) < domain_similarity.MIN_TEXTS:
             doubt = "and the log has too few states to show that it is of the same domain"
         elif (
-            domain_similarity.word_similarity(found[name].vocabulary, counts)
-            < domain_similarity.MIN_SIMILARITY
+            domain_similarity.word_similarity(vocabulary, counts) < domain_similarity.MIN_SIMILARITY
         ):
             doubt = "which is from another domain than this log's states"
         else:
             continue
         caution(
             context,
-            f"The {name} channel was validated on {found[name].summary['data']}, {doubt}. Check it "
+            f"The {name} channel was validated on {stored[name].summary['data']}, {doubt}. Check it "
             f"on texts of your own, with `eval --auxiliary {name}=FILE`.",
             "channel_domain_shift",
         )

@@ -1,4 +1,4 @@
-"""Labelled fields with a model's answers, and the figures that only some question types have."""
+"""Pairs predictions with labels, and defines the metrics that only some question types have."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from decisiontool_store.gold import GoldLabel
 from decisiontool_store.names import YES_NO
 
 CountMetric = Callable[[Floats], Floats]
-"""Of `counts`, as in `stats.metrics`. NaN for a sample that has none of its fields."""
+"""Maps resampling counts to a metric, as in `stats.metrics`. NaN where no field has the metric."""
 
 
 class LabelledPredictions(RowPredictions[GoldLabel]):
@@ -26,40 +26,41 @@ class LabelledPredictions(RowPredictions[GoldLabel]):
 
     @cached_property
     def type_specific_metrics(self) -> dict[str, CountMetric]:
-        p, found = self.probabilities, dict[str, CountMetric]()
-        if (scores := np.array([field.kind == "score" for field in self.fields])).any():
+        p, metrics = self.probabilities, dict[str, CountMetric]()
+        if (is_score := np.array([field.kind == "score" for field in self.fields])).any():
             rps = task_metrics.ranked_probability_score(p, self.sizes, self.gold)
-            found["rps"] = partial(_mean, rps, scores)
-            found["mae"] = partial(_mean, task_metrics.absolute_level_error(p, self.gold), scores)
-        asked: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-        for place, (row, field) in enumerate(zip(self.rows, self.fields, strict=True)):
+            metrics["rps"] = partial(_mean, rps, is_score)
+            errors = task_metrics.absolute_level_error(p, self.gold)
+            metrics["mae"] = partial(_mean, errors, is_score)
+        yes_no_rows: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+        for index, (row, field) in enumerate(zip(self.rows, self.fields, strict=True)):
             if field.keys == YES_NO:
-                asked[row.question, row.label].append(place)
-        if each := list(map(np.array, asked.values())):
-            yes, said = self.gold == 1, (p.argmax(axis=1) == 1).astype(np.float64)
-            found["recall"] = _over(each, lambda own, n: _mean(said[own], yes[own], n))
-            found["pr_auc"] = _over(
-                each, lambda own, n: task_metrics.average_precision(p[own, 1], yes[own], n)
+                yes_no_rows[row.question, row.label].append(index)
+        if groups := list(map(np.array, yes_no_rows.values())):
+            yes, says_yes = self.gold == 1, (p.argmax(axis=1) == 1).astype(np.float64)
+            metrics["recall"] = _macro_mean(groups, lambda i, n: _mean(says_yes[i], yes[i], n))
+            metrics["pr_auc"] = _macro_mean(
+                groups, lambda rows, n: task_metrics.average_precision(p[rows, 1], yes[rows], n)
             )
         if (soft := np.array([row.soft_target is not None for row in self.rows])).any():
             target = pad_rows([row.soft_target or () for row in self.rows], width=p.shape[1])
             surprise = -np.log(np.maximum(p, MIN_PROBABILITY))
-            found["soft_nll"] = partial(_mean, (target * surprise).sum(axis=1), soft)
-            found["soft_brier"] = partial(_mean, ((p - target) ** 2).sum(axis=1), soft)
-        return found
+            metrics["soft_nll"] = partial(_mean, (target * surprise).sum(axis=1), soft)
+            metrics["soft_brier"] = partial(_mean, ((p - target) ** 2).sum(axis=1), soft)
+        return metrics
 
 
-def _mean(values: Floats, among: Flags, counts: Floats) -> Floats:
-    sizes = counts @ among.astype(np.float64)
-    return np.where(sizes > 0, counts @ (values * among) / np.maximum(sizes, 1), np.nan)
+def _mean(values: Floats, mask: Flags, counts: Floats) -> Floats:
+    sizes = counts @ mask.astype(np.float64)
+    return np.where(sizes > 0, counts @ (values * mask) / np.maximum(sizes, 1), np.nan)
 
 
-def _over(questions: Sequence[Ints], figure: Callable[[Ints, Floats], Floats]) -> CountMetric:
-    """The mean over the questions and labels that have the figure."""
+def _macro_mean(questions: Sequence[Ints], metric: Callable[[Ints, Floats], Floats]) -> CountMetric:
+    """Average a metric over the questions and labels on which it is defined."""
 
     def mean(counts: Floats) -> Floats:
-        each = np.stack([figure(own, counts[:, own]) for own in questions])
-        known = (~np.isnan(each)).sum(axis=0)
-        return np.where(known > 0, np.nansum(each, axis=0) / np.maximum(known, 1), np.nan)
+        values = np.stack([metric(rows, counts[:, rows]) for rows in questions])
+        defined = (~np.isnan(values)).sum(axis=0)
+        return np.where(defined > 0, np.nansum(values, axis=0) / np.maximum(defined, 1), np.nan)
 
     return mean

@@ -1,4 +1,4 @@
-"""The one evaluation path: probabilities to per-record results, and those to metrics."""
+"""Turns probabilities into per-record results and metrics, and stores them as an evaluation."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -28,16 +28,16 @@ from decisiontool_store.tracking.evaluations import Evaluation
 from decisiontool_store.tracking.runs import Run
 
 NO_STATE = "null"
-"""The state of a row in a file of predictions."""
+"""The state of a row from a file of predictions, which has none."""
 
 ROW_ID_PREFIX = "row "
-"""Begins the id of a prediction that has none of its own."""
+"""The start of the id that is given to a prediction without one."""
 
 LEFT_OUT_KEY = "left_out"
-"""In a summary: the fields that the head deferred as too long."""
+"""The summary's key for the number of fields that the head deferred as too long."""
 
-_ASKED = "asked_sha256"
-_FIGURES = ("confidence", "correct", "brier", "nll", "entropy")
+_HASH_KEY = "asked_sha256"
+_NUMERIC_COLUMNS = ("confidence", "correct", "brier", "nll", "entropy")
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class EvaluationResult:
     evaluation_id: str
     """Empty for an estimate on part of a log, which isn't stored."""
     reference: "EvaluationResult | None" = field(default=None, kw_only=True)
-    """For a head that starts as its backbone's own answer: that, on the same rows."""
+    """The untrained head's result on the same rows, if it gives its backbone's own answers."""
 
 
 @dataclass(frozen=True)
 class DetailedEvaluation(EvaluationResult):
-    """On labels. `metrics` also has those that its types of question call for."""
+    """An evaluation on labels. `metrics` includes those that are specific to its question types."""
 
     breakdowns: dict[str, list[BreakdownRow]]
     classes: list[ClassCount]
@@ -78,42 +78,32 @@ class EvaluationSubject:
 
 def score_and_store(
     context: Context,
-    answered: LabelledPredictions,
+    predictions: LabelledPredictions,
     subject: EvaluationSubject,
     split: str,
     asked: Sequence[GoldLabel] | None = None,
     by: Sequence[str] = (),
 ) -> DetailedEvaluation:
-    """Score the answers, and store the results with their summary.
+    """Score the predictions, and store the results with their summary.
 
-    `asked` is all the rows, with any that the head deferred as too long.
+    `asked` holds all the rows, including any that the head deferred as too long.
     """
-    log, run, rows = subject.log, subject.run, answered.rows
-    scores = score_fields(answered.probabilities, answered.sizes, answered.gold)
-    columns = build_answer_columns(answered, scores.top, scores) | {
+    log, run, rows = subject.log, subject.run, predictions.rows
+    scores = score_fields(predictions.probabilities, predictions.sizes, predictions.gold)
+    columns = build_answer_columns(predictions, scores.top, scores) | {
         "gold": [row.answer for row in rows],
         "correct": scores.correct,
         "brier": scores.brier,
         "nll": scores.nll,
     }
     metrics = bootstrap.estimate_metrics(scored := build_results(columns))
-    metrics |= {
-        key: bootstrap.estimate_statistic(own, scored.record)
-        for key, own in answered.type_specific_metrics.items()
-    }
-    summary: dict[str, Any] = {"metrics": {key: asdict(each) for key, each in metrics.items()}}
+    for name, metric in predictions.type_specific_metrics.items():
+        metrics[name] = bootstrap.estimate_statistic(metric, scored.record)
+    summary: dict[str, Any] = {"metrics": {name: asdict(x) for name, x in metrics.items()}}
     if asked is not None and len(asked) > len(rows):
-        summary |= {_ASKED: hash_gold_labels(asked), LEFT_OUT_KEY: len(asked) - len(rows)}
-    evaluation_id = store_evaluation(
-        context,
-        subject,
-        rows,
-        columns,
-        summary,
-        kind=evaluations.LABELLED,
-        split=split,
-        data_sha256=hash_gold_labels(rows),
-    )
+        summary |= {_HASH_KEY: hash_gold_labels(asked), LEFT_OUT_KEY: len(asked) - len(rows)}
+    sha256 = hash_gold_labels(rows)
+    evaluation_id = store_evaluation(context, subject, rows, columns, summary, split, sha256)
     return DetailedEvaluation(
         subject.name,
         run.run_id if run else None,
@@ -122,30 +112,30 @@ def score_and_store(
         len(rows),
         metrics,
         evaluation_id,
-        breakdowns=compute_breakdowns(answered, scored, by),
-        classes=count_classes(answered),
+        breakdowns=compute_breakdowns(predictions, scored, by),
+        classes=count_classes(predictions),
         reliability=off_policy_curves.measure_calibration(scored.confidence, scored.correct),
     )
 
 
 def build_answer_columns(
-    answered: RowPredictions[Any], top: Ints, scores: FieldScores
+    predictions: RowPredictions[Any], top: Ints, scores: FieldScores
 ) -> dict[str, Any]:
     """Build the result columns that labelled and off-policy evaluations share."""
     columns: dict[str, Any] = {
-        "id": [row.id for row in answered.rows],
-        "question": [row.question for row in answered.rows],
-        "label": [row.label for row in answered.rows],
-        "logits": [each[:size] for each, size in zip(answered.logits, answered.sizes, strict=True)],
-        "predicted": [own.keys[place] for own, place in zip(answered.fields, top, strict=True)],
-        "confidence": answered.confidence,
+        "id": [row.id for row in predictions.rows],
+        "question": [row.question for row in predictions.rows],
+        "label": [row.label for row in predictions.rows],
+        "logits": [x[:size] for x, size in zip(predictions.logits, predictions.sizes, strict=True)],
+        "predicted": [f.keys[index] for f, index in zip(predictions.fields, top, strict=True)],
+        "confidence": predictions.confidence,
         "margin": scores.margin,
         "entropy": scores.entropy,
     }
-    if answered.separate is not None:
-        columns["separate"] = answered.separate
-    if np.isfinite(answered.defer).any():
-        columns["defer_logit"] = [x if np.isfinite(x) else None for x in answered.defer.tolist()]
+    if predictions.separate is not None:
+        columns["separate"] = predictions.separate
+    if np.isfinite(predictions.defer).any():
+        columns["defer_logit"] = [x if np.isfinite(x) else None for x in predictions.defer.tolist()]
     return columns
 
 
@@ -155,8 +145,6 @@ def store_evaluation(
     rows: Sequence[GoldLabel | Interaction],
     columns: Mapping[str, Any],
     summary: dict[str, Any],
-    *,
-    kind: str,
     split: str,
     data_sha256: str,
 ) -> str:
@@ -169,7 +157,7 @@ def store_evaluation(
         step=(subject.step or run.selected_step) if run else None,
         name=subject.name,
         split=split,
-        kind=kind,
+        kind=evaluations.LABELLED if isinstance(rows[0], GoldLabel) else evaluations.OFF_POLICY,
         data_sha256=data_sha256,
         n=len(rows),
         summary=summary,
@@ -181,6 +169,7 @@ def store_evaluation(
 
 
 def is_for_run(evaluation: Evaluation, run: Run, *, last: bool = False) -> bool:
+    """Whether the evaluation is of the run's selected checkpoint, or with `last` of its last."""
     step = run.steps if last else run.selected_step
     return (evaluation.run_id, evaluation.step) == (run.run_id, step)
 
@@ -188,9 +177,9 @@ def is_for_run(evaluation: Evaluation, run: Run, *, last: bool = False) -> bool:
 def find_newest(
     stored: Sequence[Evaluation], run: Run, asked_sha256: str, *, last: bool = False
 ) -> Evaluation | None:
-    """The run's evaluation on the rows with this hash, whatever they were called."""
-    own = (e for e in reversed(stored) if is_for_run(e, run, last=last))
-    return next((e for e in own if e.summary.get(_ASKED, e.data_sha256) == asked_sha256), None)
+    """Find the run's newest evaluation on the rows with this hash, whatever the split's name."""
+    same_rows = (e for e in stored[::-1] if e.summary.get(_HASH_KEY, e.data_sha256) == asked_sha256)
+    return next((e for e in same_rows if is_for_run(e, run, last=last)), None)
 
 
 def read_metrics(evaluation: Evaluation) -> dict[str, Estimate]:
@@ -201,7 +190,7 @@ def read_metrics(evaluation: Evaluation) -> dict[str, Estimate]:
 
 
 def build_results(columns: Mapping[str, Any]) -> MetricInputs:
-    """From the columns that the store keeps."""
+    """Build the inputs of the metrics from the stored result columns."""
     predicted, gold = number_keys(
         key
         for name in ("predicted", "gold")
@@ -211,5 +200,5 @@ def build_results(columns: Mapping[str, Any]) -> MetricInputs:
         record=number_keys(columns["id"]),
         predicted=predicted,
         gold=gold,
-        **{key: np.asarray(columns[key]) for key in _FIGURES},
+        **{key: np.asarray(columns[key]) for key in _NUMERIC_COLUMNS},
     )

@@ -1,4 +1,4 @@
-"""Asking a head again in other ways: with its options reordered, without its media, and timed."""
+"""Asks a head again with shuffled options or with altered media, and measures its speed."""
 
 import sys
 import tempfile
@@ -22,15 +22,15 @@ from decisiontool.stats.proportions import Share, estimate_share
 from decisiontool.stats.scores import Floats
 from decisiontool_store.gold import GoldLabel
 
-_REORDERED, _TIMED_ALONE, _TIMED_TOGETHER = 500, 50, 128
+_MAX_SHUFFLED, _MAX_TIMED_ALONE, _MAX_BATCH = 500, 50, 128
 
 
 @dataclass(frozen=True)
 class OrderSensitivity:
     changed: Share
-    """Of choice questions, those whose top option changes when the options are shuffled."""
+    """The share of choice questions whose top option changes when the options are shuffled."""
     total_variation: float
-    """The mean probability that moves."""
+    """The mean total variation distance between the probabilities before and after."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class MediaCheck:
     right: Share
     missing: Share
     mismatched: Share | None
-    """With another record's files. None if no two records have different ones."""
+    """The accuracy with another record's files, or None if no two records have different files."""
 
 
 @dataclass(frozen=True)
 class SpeedResult:
-    """From the record to its probabilities, for states that no cache holds."""
+    """The time from a record to its probabilities, for states that no cache holds."""
 
     p50_ms: float
     p95_ms: float
@@ -53,123 +53,135 @@ class SpeedResult:
     records_per_second: float | None
     batch: int
     peak_memory_mb: float | None
-    """Of the whole process, the evaluation included."""
+    """The peak of the whole process, including the evaluation."""
     peak_gpu_memory_mb: float | None
     device: str
     threads: int
     tokens: float
-    """This and what follows are means over the timed records."""
+    """This and the following fields are means over the timed records."""
     fields: float
     options: float
     files: float
 
 
-def _with_places(
-    grouped: GroupedRows[GoldLabel], wanted: Sequence[int]
+def _select_records(
+    grouped: GroupedRows[GoldLabel], chosen: Sequence[int]
 ) -> tuple[list[Record], list[int]]:
-    """These records, and where their fields lie among all."""
+    """Return the chosen records, and the indices of their fields among all fields."""
     ends = np.cumsum([len(record.fields) for record in grouped.records]).tolist()
-    records = [grouped.records[i] for i in wanted]
-    spans = (range(ends[i] - len(r.fields), ends[i]) for i, r in zip(wanted, records, strict=True))
-    return records, [place for span in spans for place in span]
+    records = [grouped.records[i] for i in chosen]
+    spans = (range(ends[i] - len(r.fields), ends[i]) for i, r in zip(chosen, records, strict=True))
+    return records, [index for span in spans for index in span]
 
 
 def measure_order_sensitivity(
-    head: Predictor, grouped: GroupedRows[GoldLabel], answered: LabelledPredictions
+    head: Predictor, grouped: GroupedRows[GoldLabel], predictions: LabelledPredictions
 ) -> OrderSensitivity | None:
     def is_choice(field: Field) -> bool:
         return field.kind == "choice" and len(field.options) > 1
 
-    having = [i for i, record in enumerate(grouped.records) if any(map(is_choice, record.fields))]
-    if not having:
+    eligible = [i for i, record in enumerate(grouped.records) if any(map(is_choice, record.fields))]
+    if not eligible:
         return None
-    some = [having[i] for i in sampling.sample_indices(len(having), _REORDERED)]
-    (records, places), random, orders = _with_places(grouped, some), np.random.default_rng(0), []
+    sampled = [eligible[i] for i in sampling.sample_indices(len(eligible), _MAX_SHUFFLED)]
+    (records, indices), random, orders = (
+        _select_records(grouped, sampled),
+        np.random.default_rng(0),
+        [],
+    )
 
-    def shuffled(field: Field) -> Field:
+    def shuffle(field: Field) -> Field:
         order = random.permutation(len(field.options))
         orders.append(order[::-1] if (np.diff(order) > 0).all() else order)
         return replace(field, options=tuple(field.options[k] for k in orders[-1]))
 
-    again = [replace(r, fields=tuple(map(shuffled, filter(is_choice, r.fields)))) for r in records]
-    before = answered.probabilities[[p for p in places if is_choice(answered.fields[p])]]
+    shuffled = [
+        replace(r, fields=tuple(map(shuffle, filter(is_choice, r.fields)))) for r in records
+    ]
+    before = predictions.probabilities[[p for p in indices if is_choice(predictions.fields[p])]]
     pairs = [
         (old[: len(order)], new[np.argsort(order)])
-        for old, new, order in zip(before, head.predict(again).probabilities, orders, strict=True)
+        for old, new, order in zip(
+            before, head.predict(shuffled).probabilities, orders, strict=True
+        )
     ]
-    # Options that tie but for rounding haven't changed places.
+    # The tolerance keeps a tie that rounding breaks the other way from counting as a change.
     changed = sum(bool(new.max() - new[old.argmax()] > 1e-5) for old, new in pairs)
     moved = fmean(abs(old - new).sum() / 2 for old, new in pairs)
     return OrderSensitivity(estimate_share(changed, len(pairs)), moved)
 
 
 def check_media(
-    head: Predictor, grouped: GroupedRows[GoldLabel], answered: LabelledPredictions
+    head: Predictor, grouped: GroupedRows[GoldLabel], predictions: LabelledPredictions
 ) -> MediaCheck | None:
-    having = [i for i, record in enumerate(grouped.records) if media.list_media_keys(record.state)]
-    if not having:
+    eligible = [
+        i for i, record in enumerate(grouped.records) if media.list_media_keys(record.state)
+    ]
+    if not eligible:
         return None
-    records, places = _with_places(grouped, having)
+    records, indices = _select_records(grouped, eligible)
 
-    def accuracy(probabilities: Floats) -> Share:
-        return estimate_share(
-            int((probabilities.argmax(axis=1) == answered.gold[places]).sum()), len(places)
-        )
+    def score(probabilities: Floats) -> Share:
+        right = probabilities.argmax(axis=1) == predictions.gold[indices]
+        return estimate_share(int(right.sum()), len(indices))
 
-    def asked(states: Sequence[Content]) -> Share:
-        again = [replace(record, state=s) for record, s in zip(records, states, strict=True)]
-        return accuracy(head.predict(again).probabilities)
+    def score_with(states: Sequence[Content]) -> Share:
+        altered = [replace(record, state=s) for record, s in zip(records, states, strict=True)]
+        return score(head.predict(altered).probabilities)
 
-    swapped = _with_others_files([record.state for record in records])
+    swapped = _swap_media_files([record.state for record in records])
     return MediaCheck(
-        right=accuracy(answered.probabilities[places]),
-        missing=asked([media.map_media_files(record.state, None) for record in records]),
-        mismatched=None if swapped is None else asked(swapped),
+        right=score(predictions.probabilities[indices]),
+        missing=score_with([media.map_media_files(record.state, None) for record in records]),
+        mismatched=None if swapped is None else score_with(swapped),
     )
 
 
-def _with_others_files(states: Sequence[Content]) -> list[Content] | None:
-    """Each file gives way to another of its medium, drawn at random, whatever its label."""
+def _swap_media_files(states: Sequence[Content]) -> list[Content] | None:
+    """Replace each file with a random other file of its medium, whatever the labels are."""
     pools: dict[str, dict[str, str]] = {}
-    for medium, file in (each for state in states for each in media.list_media_files(state)):
+    for medium, file in (pair for state in states for pair in media.list_media_files(state)):
         pools.setdefault(medium, {})[identify_file(file)] = file
     if any(len(pool) < 2 for pool in pools.values()):
         return None
-    others: dict[str, str] = {}
+    swaps: dict[str, str] = {}
     for pool in pools.values():
         ring = np.random.default_rng(0).permutation(list(pool)).tolist()
-        others |= {own: pool[other] for own, other in zip(ring, np.roll(ring, 1), strict=True)}
+        swaps |= {key: pool[other] for key, other in zip(ring, np.roll(ring, 1), strict=True)}
     return [
-        media.map_media_files(state, lambda file: others[identify_file(file)]) for state in states
+        media.map_media_files(state, lambda file: swaps[identify_file(file)]) for state in states
     ]
 
 
 def measure_speed(
-    load: Callable[[Resources], Predictor], usual: Resources, records: Sequence[Record]
+    load: Callable[[Resources], Predictor], resources: Resources, records: Sequence[Record]
 ) -> SpeedResult:
-    def case(record: Record) -> str:
+    def cache_key(record: Record) -> str:
         return str((record.state, record.structured))
 
-    distinct = list({case(record): record for record in records}.values())
+    distinct = list({cache_key(record): record for record in records}.values())
     distinct = [distinct[i] for i in np.random.default_rng(0).permutation(len(distinct))]
-    count = min(_TIMED_ALONE, len(distinct) // 2)
-    alone, together = distinct[1 : count + 1] or distinct, distinct[count + 1 :][:_TIMED_TOGETHER]
+    count = min(_MAX_TIMED_ALONE, len(distinct) // 2)
+    alone, together = distinct[1 : count + 1] or distinct, distinct[count + 1 :][:_MAX_BATCH]
+    timed = [*alone, *together]
     with tempfile.TemporaryDirectory() as cache:
-        head = load(replace(usual, cache=Path(cache), on_event=ignore_event))
+        head = load(replace(resources, cache=Path(cache), on_event=ignore_event))
 
-        def seconds(some: Sequence[Record]) -> float:
+        def time_predict(batch: Sequence[Record]) -> float:
             began = time.perf_counter()
-            head.predict(some)
+            head.predict(batch)
             return time.perf_counter() - began
 
-        # Models load at their first use, and options are read once: neither is a record's cost.
+        # Warm up first. Loading models and encoding options happen once, not for each record.
         kinds = {(*media.list_media_keys(r.state), *(f.kind for f in r.fields)): r for r in records}
-        timed = {case(record) for record in (*alone, *together)}
-        spare = [r for r in kinds.values() if case(r) not in timed]
-        seconds([distinct[0], *spare])
-        p50, p95 = np.percentile([1000 * seconds([record]) for record in alone], [50, 95]).tolist()
-        rate = len(together) / seconds(together) if together else None
-        tokens = fmean(fit.tokens for fit in head.fits([*alone, *together]))
+        timed_keys = set(map(cache_key, timed))
+        spare = [r for r in kinds.values() if cache_key(r) not in timed_keys]
+        time_predict([distinct[0], *spare])
+        p50, p95 = np.percentile(
+            [1000 * time_predict([record]) for record in alone], [50, 95]
+        ).tolist()
+        rate = len(together) / time_predict(together) if together else None
+        tokens = fmean(fit.tokens for fit in head.fits(timed))
     usage = head.measure_device()
     return SpeedResult(
         p50,
@@ -177,18 +189,18 @@ def measure_speed(
         len(alone),
         rate,
         len(together),
-        _peak_memory(),
+        _measure_peak_memory(),
         peak_gpu_memory_mb=usage.peak_gpu_memory_mb,
         device=usage.device,
         threads=usage.threads,
         tokens=tokens,
-        fields=fmean(len(record.fields) for record in (*alone, *together)),
-        options=fmean(len(f.options) for record in (*alone, *together) for f in record.fields),
-        files=fmean(len(media.list_media_files(record.state)) for record in (*alone, *together)),
+        fields=fmean(len(record.fields) for record in timed),
+        options=fmean(len(f.options) for record in timed for f in record.fields),
+        files=fmean(len(media.list_media_files(record.state)) for record in timed),
     )
 
 
-def _peak_memory() -> float | None:
+def _measure_peak_memory() -> float | None:
     if sys.platform == "win32":
         return None
     import resource

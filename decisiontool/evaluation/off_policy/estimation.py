@@ -1,43 +1,46 @@
-"""`eval --off-policy`: a head, or any model's predictions, judged by logged outcomes alone."""
+"""Estimates the accuracy of a head, or of any model's predictions, from logged outcomes alone."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read, caution, note
+from decisiontool.context import Context, begin_read, note
 from decisiontool.errors import InputError
 from decisiontool.evaluation.labelled import breakdowns, results
 from decisiontool.evaluation.labelled.results import EvaluationResult, EvaluationSubject
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
+from decisiontool.events import Caution
 from decisiontool.logs import training_rows
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import off_policy, off_policy_curves
-from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.exploration import ExplorationForecast, forecast_exploration
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.off_policy_rows import OffPolicyRows
-from decisiontool.stats.scores import score_fields
+from decisiontool.stats.scores import Floats, score_fields
 from decisiontool_store import counts
+from decisiontool_store.interactions import Interaction
 from decisiontool_store.tracking.evaluations import OFF_POLICY
 
-_FEW_EFFECTIVE = 100
-_MANY_PENDING = 0.1
+_MIN_EFFECTIVE_N = 100
+_MAX_PENDING_SHARE = 0.1
+# These fields of a result are left out of its stored summary.
+_NOT_IN_SUMMARY = {field.name for field in fields(EvaluationResult)} - {"metrics"} | {"breakdowns"}
 
 
 @dataclass(frozen=True)
 class AccuracyBounds:
-    """The accuracy on these very rows lies between these, with no propensity needed."""
+    """Bounds on the accuracy on exactly these rows. They need no propensities."""
 
     low: float | None
     high: float | None
     withheld: str | None = None
-    """Why there are none."""
+    """The reason that there are no bounds, if there are none."""
 
 
 @dataclass(frozen=True)
@@ -53,24 +56,27 @@ class OffPolicyBreakdownRow:
 
 @dataclass(frozen=True)
 class OffPolicyEvaluation(EvaluationResult):
-    """`metrics` has the recommended `accuracy`; `dm`, `ips`, `snips` and `dr`; `versus_logger`
-    and `ece`. A value that the rows leave undefined is NaN, and null in JSON."""
+    """An estimate from logged outcomes.
+
+    `metrics` has the recommended `accuracy`, the estimators `dm`, `ips`, `snips` and `dr`, and
+    `versus_logger` and `ece`. A value that the rows leave undefined is NaN, and null in JSON.
+    """
 
     effective_n: float
     agreeing: int
-    """The rows on which the logger took the head's answer."""
+    """The number of rows on which the logger took the head's answer."""
     with_propensity: int
     corrections: int
     out_of_fold: int
     also_tuned: int
-    """The rows that were also used to tune or calibrate the head."""
+    """The number of rows that were also used to tune or calibrate the head."""
     bounds: AccuracyBounds
     false_right: float
-    """The flip rates that were allowed for."""
+    """This and `false_wrong` are the flip rates that the estimates allow for."""
     false_wrong: float
     noise: FlipRateEstimate | None
     exploring: ExplorationForecast | None
-    """Where most rows weren't explored: what exploring would buy."""
+    """How far exploring would narrow the interval, if most rows weren't explored."""
     calibration: list[off_policy_curves.CalibrationBin]
     risk_coverage: list[off_policy_curves.RiskCoveragePoint]
     warnings: list[str]
@@ -84,163 +90,140 @@ def estimate_head(
     flip_rate: flip_spec.FlipSpec | None,
     by: Sequence[str] = (),
     *,
-    keep: bool = True,
+    store: bool = True,
 ) -> OffPolicyEvaluation:
-    """Unless told to `keep` it, the head's stored estimate stays as it is."""
+    """Estimate a head on the rows that it wasn't trained on. `store` replaces its last estimate."""
     log = history.log
     with begin_read(context) as db:
-        exposure = RowsUsed.read(db, head.run)
-        given = label_noise.resolve_rates(db, head.run, flip_rate)
+        used = RowsUsed.read(db, head.run)
+        rates = label_noise.resolve_rates(db, head.run, flip_rate)
         totals = counts.count_totals(db, log.log_id, history.scope)
         name = head.run and run_lookup.qualify_run_name(db, log, head.run)
-    if not (rows := exposure.drop_trained(history.rows)):
+    if not (rows := used.drop_trained(history.rows)):
         raise InputError(
-            f"The log {log.name} has no outcome that this head wasn't trained on. "
+            f"The log {log.name!r} has no outcome that this head wasn't trained on. "
             "Log some, or name labels with --data FILE."
         )
     model = heads.load_predictor(context, head, log)
     run = heads.ensure_run(context, log, head)
     name = name or run.name
     note(context, f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
-    holdout.warn_if_leaked(context, log, run, rows, exposure, "this estimate")
-    replayed = holdout.predict_holdout(model, history.catalogue, rows, exposure)
-    found = label_noise.resolve_noise_model(context, given, history, HeadRef(run), replayed)
+    holdout.warn_if_leaked(context, log, run, rows, used, "this estimate")
+    predictions = holdout.predict_holdout(model, history.catalogue, rows, used)
+    noise = label_noise.resolve_noise_model(context, rates, history, HeadRef(run), predictions)
     pending = totals.pending / totals.interactions
     subject = EvaluationSubject(name, log, run)
-    return estimate_and_store(context, replayed, found, subject, exposure, pending, by, keep=keep)
+    return estimate_and_store(context, predictions, noise, subject, used, pending, by, store=store)
 
 
 def estimate_and_store(
     context: Context,
-    replayed: HoldoutPredictions,
-    found: NoiseModel,
+    predictions: HoldoutPredictions,
+    noise_model: NoiseModel,
     subject: EvaluationSubject,
-    exposure: RowsUsed,
+    used: RowsUsed,
     pending: float,
     by: Sequence[str] = (),
     *,
-    keep: bool = True,
+    store: bool = True,
 ) -> OffPolicyEvaluation:
-    """Estimate, warn and store. `pending` is the share of rows that have no outcome."""
-    log, run = subject.log, subject.run
-    logged, channel = replayed.logged, found.channel
-    noise = None if channel.is_clean else found.noise  # Rates that aren't allowed for add no doubt.
-    withheld = _why_no_bounds(replayed, found)
-    replay = OffPolicyRows.from_logits(replayed.logits, logged, channel, one_right=withheld is None)
+    """Compute and store the estimates. `pending` is the share of rows that have no outcome."""
+    rows, logged, confidence = predictions.rows, predictions.logged, predictions.confidence
+    rates = noise_model.channel
+    # Estimated rates widen the intervals only if the estimates allow for them.
+    noise = None if rates.is_clean else noise_model.noise
+    flipped = not rates.is_clean or (noise_model.noise is not None and noise_model.noise.detected)
+    reason = "some outcomes appear to be flipped" if flipped else predictions.one_right_violation
+    replay = OffPolicyRows.from_logits(predictions.logits, logged, rates, one_right=reason is None)
     overlap = off_policy.measure_overlap(replay)
-    figures: dict[str, Any] = {
-        "metrics": {
-            **off_policy.estimate_all(replay, noise),
-            "ece": off_policy_curves.estimate_ece(replay, replayed.confidence),
-        },
-        "effective_n": overlap.effective_n,
-        "agreeing": overlap.agreeing,
-        "with_propensity": int((~np.isnan(logged.propensity)).sum()),
-        "corrections": int((logged.correction >= 0).sum()),
-        "out_of_fold": sum(row.seq in exposure.folds for row in replayed.rows),
-        "also_tuned": sum(row.seq in exposure.tuned for row in replayed.rows),
-        "bounds": AccuracyBounds(None, None, withheld)
-        if withheld
-        else AccuracyBounds(*off_policy.accuracy_bounds(replay)),
-        **vars(channel),
-        "noise": found.noise,
-        "exploring": forecast_exploration(replay, replayed.sizes)
-        if replay.mean(replay.explored) < 0.5 and replay.guessed.any()
-        else None,
-        "calibration": off_policy_curves.estimate_calibration(replay, replayed.confidence, noise),
-        "risk_coverage": off_policy_curves.estimate_risk_coverage(
-            replay, replayed.confidence, noise
-        ),
-        "warnings": _warnings(replay, overlap, pending),
-    }
+    metrics = off_policy.estimate_all(replay, noise)
+    metrics["ece"] = off_policy_curves.estimate_ece(replay, confidence)
+    scores = off_policy.accuracy_scores(replay, metrics["accuracy"].value)
+    low, high = (None, None) if reason else off_policy.accuracy_bounds(replay)
+    unexplored = replay.mean(replay.explored) < 0.5 and replay.guessed.any()
+    warnings = list(_find_warnings(replay, overlap, pending))
     result = OffPolicyEvaluation(
         head=subject.name,
-        run_id=run.run_id if run else None,
-        log=log.name if log else None,
+        run_id=subject.run.run_id if subject.run else None,
+        log=subject.log.name if subject.log else None,
         split=OFF_POLICY,
-        n=len(replayed),
+        n=len(rows),
+        metrics=metrics,
         evaluation_id="",
-        breakdowns={key: _parts(replayed, replay, figures["metrics"], key, noise) for key in by},
-        **figures,
+        effective_n=overlap.effective_n,
+        agreeing=overlap.agreeing,
+        with_propensity=int((~np.isnan(logged.propensity)).sum()),
+        corrections=int((logged.correction >= 0).sum()),
+        out_of_fold=sum(row.seq in used.folds for row in rows),
+        also_tuned=sum(row.seq in used.tuned for row in rows),
+        bounds=AccuracyBounds(low, high, reason),
+        false_right=rates.false_right,
+        false_wrong=rates.false_wrong,
+        noise=noise_model.noise,
+        exploring=forecast_exploration(replay, predictions.sizes) if unexplored else None,
+        calibration=off_policy_curves.estimate_calibration(replay, confidence, noise),
+        risk_coverage=off_policy_curves.estimate_risk_coverage(replay, confidence, noise),
+        warnings=[warning.text for warning in warnings],
+        breakdowns={key: _break_down(rows, replay, scores, key, noise) for key in by},
     )
-    summary = {key: value for key, value in asdict(result).items() if key in figures}
-    if keep:
-        columns = _build_columns(replayed, replay, result.metrics["accuracy"].value)
-        evaluation_id = results.store_evaluation(
-            context,
-            subject,
-            replayed.rows,
-            columns,
-            summary,
-            kind=OFF_POLICY,
-            split=OFF_POLICY,
-            data_sha256=training_rows.hash_interactions(replayed.rows),
-        )
-        result = replace(result, evaluation_id=evaluation_id)
-    for warning in result.warnings:
-        caution(context, warning, "weak_estimate")
+    if store:
+        summary = {k: value for k, value in asdict(result).items() if k not in _NOT_IN_SUMMARY}
+        columns = _build_columns(predictions, replay) | {"correct": scores}
+        sha256 = training_rows.hash_interactions(rows)
+        new = results.store_evaluation(context, subject, rows, columns, summary, OFF_POLICY, sha256)
+        result = replace(result, evaluation_id=new)
+    for warning in warnings:
+        context.on_event(warning)
     return result
 
 
-def _parts(
-    replayed: HoldoutPredictions,
+def _break_down(
+    rows: Sequence[Interaction],
     replay: OffPolicyRows,
-    whole: dict[str, Estimate],
+    scores: Floats,
     key: str,
     noise: FlipRateEstimate | None,
 ) -> list[OffPolicyBreakdownRow]:
-    """Each from its own rows' scores, so that the parts average to the whole."""
-    values = np.array(breakdowns.get_group_values(replayed.rows, key))
-    scores, found = off_policy.accuracy_scores(replay, whole["accuracy"].value), []
+    """Estimate each group from its share of `scores`, so that the groups average to the whole."""
+    values, parts = np.array(breakdowns.get_group_values(rows, key)), []
     for name in sorted(set(values.tolist())):
-        own = replay.take(rows := values == name)
-        estimate = off_policy.estimate_accuracy(own, scores[rows], noise)
-        figures = {"accuracy": estimate.value, "success_rate": own.mean(own.outcome)}
-        found.append(OffPolicyBreakdownRow(name, len(own), figures, estimate.low, estimate.high))
-    return found
+        group = replay.take(mask := values == name)
+        accuracy = off_policy.estimate_accuracy(group, scores[mask], noise)
+        metrics = {"accuracy": accuracy.value, "success_rate": group.mean(group.outcome)}
+        parts.append(OffPolicyBreakdownRow(name, len(group), metrics, accuracy.low, accuracy.high))
+    return parts
 
 
-def _why_no_bounds(replayed: HoldoutPredictions, found: NoiseModel) -> str | None:
-    if not found.channel.is_clean or (found.noise is not None and found.noise.detected):
-        return "some outcomes are flipped, or look it"
-    return replayed.one_right_violation
-
-
-def _warnings(
+def _find_warnings(
     replay: OffPolicyRows, overlap: off_policy.PolicyOverlap, pending: float
-) -> list[str]:
-    found = []
-    if not np.isnan(replay.known).any():
-        pass  # Every row is as good as labelled, so overlap doesn't matter.
-    elif not overlap.agreeing:
-        found.append(
+) -> Iterator[Caution]:
+    # If every row's outcome shows whether the head was right, overlap doesn't matter.
+    needs_overlap = np.isnan(replay.known).any()
+    advice = "Rely on the interval rather than the point estimates."
+    if needs_overlap and not overlap.agreeing:
+        text = (
             "There is no overlap: the logger never took this head's answer, so no outcome "
-            "confirms one. The estimates rest on the head's own word."
+            "confirms one. The estimates depend on the head's own probabilities."
         )
-    elif overlap.falls_short:
-        found.append(
-            "Overlap is poor: the weights show that the logger had almost no chance of some of "
-            "this head's answers. Trust the interval, not the estimates."
-        )
-    if overlap.agreeing and overlap.effective_n < _FEW_EFFECTIVE and not found:
-        found.append(
-            f"Overlap is poor: the effective sample size is {overlap.effective_n:.3g}, of "
-            f"{len(replay):,} rows. Trust the interval, not the estimates."
-        )
-    if pending > _MANY_PENDING:
-        found.append(
+        yield Caution(text, "no_overlap")
+    elif needs_overlap and overlap.falls_short:
+        text = "Overlap is poor: the logger had almost no chance of taking some of this head's"
+        yield Caution(f"{text} answers. {advice}", "poor_overlap")
+    elif overlap.agreeing and overlap.effective_n < _MIN_EFFECTIVE_N:
+        text = f"Overlap is poor: the effective sample size is {overlap.effective_n:.3g}"
+        yield Caution(f"{text}, of {len(replay):,} rows. {advice}", "small_effective_sample")
+    if pending > _MAX_PENDING_SHARE:
+        text = (
             f"{pending:.0%} of the interactions have no outcome. If failures and successes are "
             "reported at different rates, every figure here is biased; see `log settle`."
         )
-    return found
+        yield Caution(text, "pending_outcomes")
 
 
-def _build_columns(
-    replayed: HoldoutPredictions, replay: OffPolicyRows, accuracy: float
-) -> dict[str, Any]:
-    rows, scores = replayed.rows, score_fields(replayed.probabilities, replayed.sizes, replay.top)
-    return results.build_answer_columns(replayed, replay.top, scores) | {
+def _build_columns(predictions: HoldoutPredictions, replay: OffPolicyRows) -> dict[str, Any]:
+    rows = predictions.rows
+    scores = score_fields(predictions.probabilities, predictions.sizes, replay.top)
+    return results.build_answer_columns(predictions, replay.top, scores) | {
         **{k: [getattr(r, k) for r in rows] for k in ("action", "propensity", "outcome", "weight")},
         "gold": [row.correction for row in rows],
-        "correct": off_policy.accuracy_scores(replay, accuracy),
     }

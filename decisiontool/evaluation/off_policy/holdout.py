@@ -1,4 +1,4 @@
-"""A head's answers to logged rows that it didn't learn from."""
+"""Finds the logged rows that a head wasn't trained on, and has the head answer them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -25,12 +25,12 @@ from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
 
-_MANY_CONTRADICTED = 0.01
+_MAX_CONTRADICTED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
 class OutcomeHistory:
-    """A log's answered interactions, oldest first."""
+    """A log's interactions that have an outcome, oldest first."""
 
     log: logs.Log
     catalogue: OptionCatalog
@@ -42,27 +42,26 @@ class OutcomeHistory:
 def load_history(
     context: Context, log: logs.Log, run: Run | None = None, asked: Scope | None = None
 ) -> OutcomeHistory:
-    """The settled rows that were `asked` for, or else those that go with the head."""
+    """Load the settled rows in the scope `asked`, or else in the scope of the run's training."""
     scope = filters.resolve_for_learning(context, log, asked, run)
     with begin_read(context) as db:
         cutoff, catalogue = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
         answered = interactions.read(db, log.log_id, scope, cutoff=cutoff, answered=True)
-    return OutcomeHistory(
-        log, catalogue, training_rows.select_trainable(answered, catalogue), cutoff, scope
-    )
+    rows = training_rows.select_trainable(answered, catalogue)
+    return OutcomeHistory(log, catalogue, rows, cutoff, scope)
 
 
 @dataclass(frozen=True)
 class RowsUsed:
-    """The rows that had a part in making a head, by seq."""
+    """The `seq` numbers of the rows that were used to make a head."""
 
     trained: set[int] = field(default_factory=set)
     folds: Mapping[int, int] = field(default_factory=dict)
-    """For a row that one member of an ensemble didn't train on: that member."""
+    """For each row that one member of an ensemble wasn't trained on, that member's index."""
     tuned: set[int] = field(default_factory=set)
-    """Those that chose a checkpoint or a temperature."""
+    """The rows that chose a checkpoint or a temperature."""
     related: set[int] = field(default_factory=set)
-    """Those that are counted above only because their record or their group is."""
+    """The rows that count above only because they share a record or a group with a used row."""
 
     @classmethod
     def read(cls, db: Db, run: Run | None) -> "RowsUsed":
@@ -71,12 +70,12 @@ class RowsUsed:
         trained = runs.read_rows_used(db, run.run_id, "train")
         folds = runs.read_folds(db, run.run_id)
         tuned = runs.read_rows_used(db, run.run_id, "select", "calibrate", "fold")
-        kin = runs.find_related_rows(db, run.run_id)
-        for seq, role, fold in kin:
+        related = runs.find_related_rows(db, run.run_id)
+        for seq, role, fold in related:
             (trained if role == "train" else tuned).add(seq)
             if fold is not None:
                 folds[seq] = fold
-        return cls(trained, folds, tuned, {seq for seq, _, _ in kin})
+        return cls(trained, folds, tuned, {seq for seq, _, _ in related})
 
     def drop_trained(self, rows: Sequence[Interaction]) -> list[Interaction]:
         return [row for row in rows if row.seq not in self.trained]
@@ -86,9 +85,9 @@ class HoldoutPredictions(RowPredictions[Interaction]):
     """A model's answers to logged rows that it didn't train on."""
 
     def select_seqs(self, seqs: Collection[int]) -> "HoldoutPredictions":
-        """In the order of the log, so that any two heads' rows line up."""
-        places = sorted((row.seq, i) for i, row in enumerate(self.rows) if row.seq in seqs)
-        return self.take(np.array([place for _, place in places], dtype=np.int64))
+        """Keep the rows with these `seq` numbers in log order, so that any two heads line up."""
+        pairs = sorted((row.seq, i) for i, row in enumerate(self.rows) if row.seq in seqs)
+        return self.take(np.array([index for _, index in pairs], dtype=np.int64))
 
     @cached_property
     def logged(self) -> LoggedArrays:
@@ -109,12 +108,12 @@ class HoldoutPredictions(RowPredictions[Interaction]):
 
     @property
     def one_right_violation(self) -> str | None:
-        """What shows that not exactly one option is right, or that outcomes aren't clean."""
+        """The evidence against clean outcomes with exactly one right option, or None."""
         if self.separate is not None:
             return "several options can be right"
         if not off_policy.is_one_right_plausible(self.logged):
             return "the outcomes don't fit exactly one option being right"
-        if _contradicted(self.rows) > _MANY_CONTRADICTED * len(self):
+        if _count_contradictions(self.rows) > _MAX_CONTRADICTED_SHARE * len(self):
             return "repeats of a state disagree on which option is right"
         return None
 
@@ -124,11 +123,11 @@ class HoldoutPredictions(RowPredictions[Interaction]):
 
 
 def predict_holdout(
-    head: Predictor, catalogue: OptionCatalog, rows: Sequence[Interaction], exposure: RowsUsed
+    head: Predictor, catalogue: OptionCatalog, rows: Sequence[Interaction], used: RowsUsed
 ) -> HoldoutPredictions:
-    """`rows` must all be unseen. In an ensemble, a row's own fold answers it."""
+    """Answer rows that the head wasn't trained on. An ensemble uses each row's held-out member."""
     grouped = heads.drop_overlong_records(head, catalogue.group_rows(rows))
-    fold = np.array([exposure.folds.get(row.seq, NO_FOLD) for row in grouped.rows])
+    fold = np.array([used.folds.get(row.seq, NO_FOLD) for row in grouped.rows])
     return HoldoutPredictions.attach(grouped.rows, head.predict(grouped.records, fold))
 
 
@@ -137,27 +136,32 @@ def warn_if_leaked(
     log: logs.Log,
     run: Run,
     rows: Sequence[Interaction],
-    exposure: RowsUsed,
-    judge: str,
+    used: RowsUsed,
+    purpose: str,
 ) -> None:
-    """For a head that was partly made elsewhere, where roles don't say which rows it saw."""
+    """Warn if the head may have seen these rows before an import, in another log or as labels.
+
+    `RowsUsed` can't show any of those. `purpose` names what is affected, such as "this estimate".
+    """
     with begin_read(context) as db:
-        line = run_lookup.get_lineage(db, run)
-    imported_at = max(each.info.last_seq for each in line)
+        lineage = run_lookup.get_lineage(db, run)
+    imported_at = max(ancestor.info.last_seq for ancestor in lineage)
     if older := sum(row.seq <= imported_at for row in rows):
         caution(
             context,
-            f"{line[-1].name} was imported after {older:,} of these rows were logged. If it was "
-            f"trained on them, {judge} will flatter it.",
+            f"{lineage[-1].name} was imported after {older:,} of these rows were logged. If it was "
+            f"trained on them, {purpose} is too favourable to it.",
             "leaked_rows",
         )
-    if any(each.log_id != log.log_id or each.kind == RunKind.LABELS for each in line):
-        states = [row.state for row in rows if row.seq not in exposure.tuned]
-        heads.warn_if_seen(context, run, states, judge)
+    if any(
+        ancestor.log_id != log.log_id or ancestor.kind == RunKind.LABELS for ancestor in lineage
+    ):
+        states = [row.state for row in rows if row.seq not in used.tuned]
+        heads.warn_if_seen(context, run, states, purpose)
 
 
-def _contradicted(rows: Sequence[Interaction]) -> int:
-    """The rows whose outcome rules out an option that was confirmed for the same case."""
+def _count_contradictions(rows: Sequence[Interaction]) -> int:
+    """Count the rows whose outcome rules out an option that was confirmed for the same case."""
     keys = [(r.state, r.question, r.label, r.asked.question_id, r.suggestion) for r in rows]
     confirmed = defaultdict(set)
     for key, row in zip(keys, rows, strict=True):

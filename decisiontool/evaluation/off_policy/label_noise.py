@@ -1,4 +1,4 @@
-"""The rates at which a log's outcomes are flipped: as given, or as its own rows suggest."""
+"""Determines the rates at which a log's outcomes are flipped, from a flag or from its rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from decisiontool_store.tracking.runs import Run, RunKind
 class NoiseModel:
     channel: FlipRates
     noise: FlipRateEstimate | None = None
-    """The estimate, where the rates weren't given."""
+    """The estimate of the rates, or None if they were given or couldn't be estimated."""
 
     @classmethod
     def from_rates(cls, rates: flip_spec.FlipSpec) -> "NoiseModel":
@@ -46,26 +46,28 @@ def resolve_noise_model(
     given: flip_spec.FlipSpec,
     history: OutcomeHistory,
     head: HeadRef,
-    own: HoldoutPredictions | None = None,
+    cached: HoldoutPredictions | None = None,
 ) -> NoiseModel:
-    """`own` is the head's answers to rows that it didn't train on, if they are at hand."""
+    """Use the `given` rates, or for `auto` estimate them from the newest explored rows.
+
+    `cached` holds the head's predictions on rows that it wasn't trained on, if the caller has them.
+    """
     if given != flip_spec.AUTO:
         return NoiseModel.from_rates(given)
-    rows = [row for row in history.rows if (row.propensity or 1) < 1][
-        -flip_estimation.MAX_ESTIMATION_ROWS :
-    ]
-    found = estimate_noise_model(predict_out_of_sample(context, history, rows, head, own))
-    if found.channel.is_clean and head.run:
-        return _found_in_training(context, head.run, rows) or found
-    return found
+    explored = [row for row in history.rows if (row.propensity or 1) < 1]
+    rows = explored[-flip_estimation.MAX_ESTIMATION_ROWS :]
+    estimate = estimate_noise_model(predict_out_of_sample(context, history, rows, head, cached))
+    if estimate.channel.is_clean and head.run:
+        return _read_training_noise(context, head.run, rows) or estimate
+    return estimate
 
 
-def _found_in_training(
+def _read_training_noise(
     context: Context, run: Run, rows: Sequence[Interaction]
 ) -> NoiseModel | None:
-    """The flips that a stack's training detected, if these are mostly the rows that showed them.
+    """Return the flips that a stack's training detected, if it saw most of these rows.
 
-    A second estimate can miss them, and would then treat a denoised head as overconfident.
+    A second estimate can miss those flips, and would then treat a denoised head as overconfident.
     """
     with begin_read(context) as db:
         stored = run_lookup.get_uncorrected_run(db, run).info.noise
@@ -74,17 +76,16 @@ def _found_in_training(
         folds = RowsUsed.read(db, run).folds
     if 2 * sum(row.seq in folds for row in rows) <= len(rows):
         return None
-    found = TypeAdapter(FlipRateEstimate).validate_python(stored)
-    return NoiseModel(found.flip_rates, found)
+    estimate = TypeAdapter(FlipRateEstimate).validate_python(stored)
+    return NoiseModel(estimate.flip_rates, estimate)
 
 
-def estimate_noise_model(heard: Sequence[HoldoutPredictions]) -> NoiseModel:
-    if any(each.separate is not None for each in heard):
-        return NoiseModel(
-            NO_FLIPS
-        )  # Where any option may fail by luck, a flip can't be told from that.
-    found = flip_estimation.estimate_flip_rates([each.noise_input for each in heard if len(each)])
-    return NoiseModel(found.flip_rates if found else NO_FLIPS, found)
+def estimate_noise_model(parts: Sequence[HoldoutPredictions]) -> NoiseModel:
+    if any(part.separate is not None for part in parts):
+        # If any option can fail by chance, a flip is indistinguishable from such a failure.
+        return NoiseModel(NO_FLIPS)
+    estimate = flip_estimation.estimate_flip_rates([p.noise_input for p in parts if len(p)])
+    return NoiseModel(estimate.flip_rates if estimate else NO_FLIPS, estimate)
 
 
 def predict_out_of_sample(
@@ -92,25 +93,25 @@ def predict_out_of_sample(
     history: OutcomeHistory,
     rows: Sequence[Interaction],
     head: HeadRef,
-    own: HoldoutPredictions | None = None,
+    cached: HoldoutPredictions | None = None,
 ) -> list[HoldoutPredictions]:
-    """The head answers the rows that it didn't train on, and its forebear the rest."""
-    run, heard = head.run, []
+    """Have the head answer the rows that it wasn't trained on, and an ancestor answer the rest."""
+    run, parts = head.run, []
     with begin_read(context) as db:
-        exposure = RowsUsed.read(db, run)
-    if new := exposure.drop_trained(rows):
+        used = RowsUsed.read(db, run)
+    if new := used.drop_trained(rows):
         seqs = {row.seq for row in new}
-        if own is None or not seqs <= {row.seq for row in own.rows}:
+        if cached is None or not seqs <= {row.seq for row in cached.rows}:
             model = heads.load_predictor(context, head, history.log)
-            own = holdout.predict_holdout(model, history.catalogue, new, exposure)
-        heard.append(own.select_seqs(seqs))
-    if run is not None and (rest := [row for row in rows if row.seq in exposure.trained]):
-        heard += predict_out_of_sample(context, history, rest, _forebear(context, run, rest))
-    return heard
+            cached = holdout.predict_holdout(model, history.catalogue, new, used)
+        parts.append(cached.select_seqs(seqs))
+    if run is not None and (rest := [row for row in rows if row.seq in used.trained]):
+        parts += predict_out_of_sample(context, history, rest, _find_ancestor(context, run, rest))
+    return parts
 
 
-def _forebear(context: Context, run: Run, rows: Sequence[Interaction]) -> HeadRef:
-    """The nearest head in the run's line that trained on none of the rows."""
+def _find_ancestor(context: Context, run: Run, rows: Sequence[Interaction]) -> HeadRef:
+    """Find the run's nearest ancestor that was trained on none of the rows."""
     with begin_read(context) as db:
         lineage = run_lookup.get_lineage(db, run)
         for ancestor in lineage[1:]:

@@ -1,4 +1,4 @@
-"""`log shadow`: where a shadowing head and the system that acted disagree, and who was right."""
+"""Reports where a head in shadow mode disagrees with the system that acted, and who was right."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from decisiontool.context import Context, begin_read, find_log, get_media_folder
-from decisiontool.data import files, media_files
+from decisiontool.context import Context, begin_read, find_log
+from decisiontool.data import files
 from decisiontool.errors import InputError
+from decisiontool.evaluation.prediction_records import expand_state
 from decisiontool.logs import filters
 from decisiontool.logs.filters import RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import policy_lookup
-from decisiontool.schema.stored_states import unpack_inline
 from decisiontool.stats.proportions import Share, estimate_share
 from decisiontool_store import interactions
 from decisiontool_store.interactions import Interaction
@@ -39,7 +39,7 @@ class DisagreementCounts:
     other_right: int
     neither_right: int
     other_wrong: int
-    """With no correction, so nobody knows whether the head was right."""
+    """The action was wrong and has no correction, so it isn't known whether the head was right."""
     pending: int
 
 
@@ -65,22 +65,22 @@ class ShadowReport:
     heads: list[str]
     n: int
     awaiting_action: int
-    """Nobody has said yet what was done."""
+    """The number of recommendations for which no action has been reported yet."""
     agreed: AgreementCounts
     disagreed: DisagreementCounts
     other_accuracy: Share
-    """This and what follows are of the rows that have an outcome."""
+    """This and the head's accuracies are shares of the rows that have an outcome."""
     head_accuracy_low: Share
     head_accuracy_high: Share
-    """If it was wrong on every row of `other_wrong`, and if it was right on every one."""
+    """The high value counts the head as right on every `other_wrong` row, and the low on none."""
     would_act: Share
-    """Of all the recommendations, those that the policy would have acted on."""
+    """The share of all recommendations on which the policy would have acted."""
     risk: Share
-    """Errors among those, where the outcome settles it."""
+    """The error rate where the policy would have acted and the outcome shows who was right."""
     inferred: int
-    """Of `other_right`, those that count so only because nobody complained."""
+    """The number of `other_right` rows whose outcome was inferred from the lack of a complaint."""
     pairs: list[DisagreementPair]
-    """The commonest first."""
+    """The disagreements by recommendation and action, the commonest first."""
 
 
 def build_shadow_report(
@@ -95,51 +95,50 @@ def build_shadow_report(
         run = policy_lookup.find_acting_run(context, db, log, head) if head else None
     scope = filters.resolve_for_learning(context, log, row_filter.scope)
     with begin_read(context) as db:
-        catalogue = OptionCatalog.load(db, log.log_id)
+        catalog = OptionCatalog.load(db, log.log_id)
         passed = decisions.find_shadow_passes(db, log.log_id)
         scope = replace(scope, where={**scope.where, "route": ["shadow"]})
         rows = [
-            catalogue.remap_interaction(row)
+            catalog.remap_interaction(row)
             for row in interactions.read(db, log.log_id, scope)
             if row.recommendation is not None and (not head or row.run_id == (run and run.run_id))
         ]
-        names = [
-            policy_lookup.get_head_name(db, each)
-            for each in {r.run_id: 0 for r in rows if r.run_id}
-        ]
+        run_ids = dict.fromkeys(row.run_id for row in rows if row.run_id)
+        names = [policy_lookup.get_head_name(db, run_id) for run_id in run_ids]
     if not rows:
         raise InputError(
-            f"The log {log.name} has no settled shadow decision{f' of {head}' * bool(head)}. "
-            "`decisiontool decide --shadow` makes them."
+            f"The log {log.name!r} has no settled shadow decision{f' of {head}' if head else ''}. "
+            "Make some with `decisiontool decide --shadow`."
         )
-    done = [(row, _verdict(row, catalogue)) for row in rows if row.action is not None]
-    differ = [(row, verdict) for row, verdict in done if row.action != row.recommendation]
-    same = Counter(verdict for row, verdict in done if row.action == row.recommendation)
+    judged = [(row, _judge_row(row, catalog)) for row in rows if row.action is not None]
+    disagreed = [(row, verdict) for row, verdict in judged if row.action != row.recommendation]
+    agreed = Counter(verdict for row, verdict in judged if row.action == row.recommendation)
     if writer is not None and output is not None:
-        files.write_rows(output, writer, _COLUMNS, _listed(context, catalogue, differ))
-    every = Counter(verdict for _, verdict in done)
-    answered, right = every.total() - every["pending"], every["both_right"]
-    acting = Counter(v for row, v in done if (row.id, row.question, row.label) in passed)
+        files.write_rows(output, writer, _COLUMNS, _build_output_rows(context, catalog, disagreed))
+    totals = Counter(verdict for _, verdict in judged)
+    answered, right = totals.total() - totals["pending"], totals["both_right"]
+    acting = Counter(v for row, v in judged if (row.id, row.question, row.label) in passed)
     errors = acting["both_wrong"] + acting["other_right"] + acting["neither_right"]
+    head_right = right + totals["head_right"]
+    would_act = sum((row.id, row.question, row.label) in passed for row in rows)
     return ShadowReport(
-        *(log.name, names, len(rows), len(rows) - len(done)),
-        agreed=AgreementCounts(same.total(), right, same["both_wrong"], same["pending"]),
-        disagreed=_tally([verdict for _, verdict in differ]),
-        other_accuracy=estimate_share(right + every["other_right"], answered),
-        head_accuracy_low=estimate_share(right + every["head_right"], answered),
-        head_accuracy_high=estimate_share(
-            right + every["head_right"] + every["other_wrong"], answered
-        ),
-        would_act=estimate_share(
-            sum((r.id, r.question, r.label) in passed for r in rows), len(rows)
-        ),
+        log=log.name,
+        heads=names,
+        n=len(rows),
+        awaiting_action=len(rows) - len(judged),
+        agreed=AgreementCounts(agreed.total(), right, agreed["both_wrong"], agreed["pending"]),
+        disagreed=DisagreementCounts(*_count_verdicts([verdict for _, verdict in disagreed])),
+        other_accuracy=estimate_share(right + totals["other_right"], answered),
+        head_accuracy_low=estimate_share(head_right, answered),
+        head_accuracy_high=estimate_share(head_right + totals["other_wrong"], answered),
+        would_act=estimate_share(would_act, len(rows)),
         risk=estimate_share(errors, errors + acting["both_right"] + acting["head_right"]),
-        inferred=sum(row.inferred for row, _ in differ),
-        pairs=_pairs(catalogue, differ),
+        inferred=sum(row.inferred for row, _ in disagreed),
+        pairs=_count_pairs(catalog, disagreed),
     )
 
 
-def _verdict(row: Interaction, catalogue: OptionCatalog) -> ShadowVerdict:
+def _judge_row(row: Interaction, catalog: OptionCatalog) -> ShadowVerdict:
     if row.outcome is None:
         return "pending"
     if row.action == row.recommendation:
@@ -148,40 +147,37 @@ def _verdict(row: Interaction, catalogue: OptionCatalog) -> ShadowVerdict:
         return "other_right"
     if row.correction is not None:
         return "head_right" if row.correction == row.recommendation else "neither_right"
-    return "head_right" if len(catalogue.build_field(row).keys) == 2 else "other_wrong"
+    return "head_right" if len(catalog.build_field(row).keys) == 2 else "other_wrong"
 
 
-def _tally(verdicts: Sequence[ShadowVerdict]) -> DisagreementCounts:
-    counts = Counter(map(str, verdicts))
-    return DisagreementCounts(
-        len(verdicts), *(counts[k] for k in list(DisagreementCounts.__annotations__)[1:])
-    )
+def _count_verdicts(verdicts: Sequence[ShadowVerdict]) -> tuple[int, int, int, int, int, int]:
+    """Return the values of a `DisagreementCounts`, in the order of its fields."""
+    n = verdicts.count
+    unsettled = n("other_wrong"), n("pending")
+    return len(verdicts), n("head_right"), n("other_right"), n("neither_right"), *unsettled
 
 
-def _pairs(
-    catalogue: OptionCatalog, differ: Sequence[tuple[Interaction, ShadowVerdict]]
+def _count_pairs(
+    catalog: OptionCatalog, disagreed: Sequence[tuple[Interaction, ShadowVerdict]]
 ) -> list[DisagreementPair]:
-    found: defaultdict[tuple[str, ...], list[ShadowVerdict]] = defaultdict(list)
-    for row, verdict in differ:
+    groups: defaultdict[tuple[str, ...], list[ShadowVerdict]] = defaultdict(list)
+    for row, verdict in disagreed:
         keys = (row.label, row.recommendation or "", row.action or "")
-        found[row.question, *(catalogue.get_name(row.question, key) for key in keys)].append(
-            verdict
-        )
-    commonest = sorted(found, key=lambda key: (-len(found[key]), key))
-    return [DisagreementPair(*vars(_tally(found[key])).values(), *key) for key in commonest]
+        names = (catalog.get_name(row.question, key) for key in keys)
+        groups[row.question, *names].append(verdict)
+    commonest = sorted(groups, key=lambda key: (-len(groups[key]), key))
+    return [DisagreementPair(*_count_verdicts(groups[key]), *key) for key in commonest]
 
 
-def _listed(
-    context: Context, catalogue: OptionCatalog, differ: Sequence[tuple[Interaction, ShadowVerdict]]
+def _build_output_rows(
+    context: Context, catalog: OptionCatalog, disagreed: Sequence[tuple[Interaction, ShadowVerdict]]
 ) -> Iterator[dict[str, Any]]:
-    for row, verdict in differ:
+    for row, verdict in disagreed:
         keys = {k: getattr(row, k) for k in ("label", "recommendation", "action", "correction")}
         yield {
             "id": row.id,
             "question": row.question,
-            "state": media_files.expand_stored_paths(
-                unpack_inline(row.state), get_media_folder(context)
-            ),
-            **{k: key and catalogue.get_name(row.question, key) for k, key in keys.items()},
+            "state": expand_state(context, row.state),
+            **{k: key and catalog.get_name(row.question, key) for k, key in keys.items()},
             "verdict": verdict,
         }

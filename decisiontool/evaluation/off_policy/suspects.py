@@ -1,25 +1,21 @@
-"""`log suspects --picks`: the logged picks that are likeliest to be wrong.
-
-`log suspects`: the logged outcomes that are likeliest to be wrong.
-"""
+"""Ranks a log's outcomes, or the picks of whoever acted, by how likely they are to be wrong."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read, find_log, get_media_folder, note
-from decisiontool.data import media_files
+from decisiontool.context import Context, begin_read, find_log, note
 from decisiontool.errors import InputError
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
+from decisiontool.evaluation.prediction_records import expand_state
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
-from decisiontool.schema.records import Content
-from decisiontool.schema.stored_states import unpack_inline
+from decisiontool.schema.records import Content, Field
 from decisiontool.stats import flip_estimation
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.scores import to_probabilities
@@ -38,9 +34,9 @@ class SuspectPick:
     """The pick of the person or the system that decided."""
     outcome: bool | None
     answer: str
-    """The likeliest other option, by a head that didn't train on this row."""
+    """The likeliest other option, according to a head that wasn't trained on this row."""
     chance_wrong: float | None
-    """None where the log has no outcomes from which to learn how often its picks are wrong."""
+    """None if the log has no outcomes from which to learn how often its picks are wrong."""
 
 
 @dataclass(frozen=True)
@@ -49,67 +45,61 @@ class SuspectPicksResult:
     head: str
     n: int
     suspects: list[SuspectPick]
-    """Likeliest first."""
+    """The picks, starting with the likeliest to be wrong."""
 
 
 def find_suspect_picks(
     context: Context, log: logs.Log, run: Run | None, top: int
 ) -> SuspectPicksResult:
-    """Give each pick to the head as a suggestion, and rank the picks by how far it doubts them."""
+    """Give each pick to the head as a suggestion, and rank by the chance of any other option."""
     with begin_read(context) as db:
         trained = run and run_lookup.get_uncorrected_run(db, run)
     if run is None or trained is None or not trained.info.stack_weights:
         raise InputError(
-            "Only a head from the learner auto knows how far to trust the logger. Run "
+            "Only a head from the learner auto estimates how reliable the picks are. Run "
             "`decisiontool train`, or name such a head."
         )
     scope = filters.resolve_for_reading(context, log, None)
     with begin_read(context) as db:
-        catalogue, exposure = OptionCatalog.load(db, log.log_id), RowsUsed.read(db, run)
+        catalog, used = OptionCatalog.load(db, log.log_id), RowsUsed.read(db, run)
         logged = interactions.read(db, log.log_id, scope)
-    rows = _to_check(
-        context, exposure.drop_trained(list(map(catalogue.remap_interaction, logged))), catalogue
-    )
-    if not rows:
-        raise InputError(f"The log {log.name} has no pick by a person or another system to check.")
-    answered = holdout.predict_holdout(
-        heads.load_predictor(context, HeadRef(run)), catalogue, rows, exposure
-    )
-    pairs = list(zip(answered.rows, answered.fields, strict=True))
-    others = to_probabilities(answered.logits)
+    unseen = used.drop_trained(list(map(catalog.remap_interaction, logged)))
+    if not (rows := _select_picks(context, unseen, catalog)):
+        raise InputError(f"The log {log.name!r} has no pick by a person or another system.")
+    model = heads.load_predictor(context, HeadRef(run))
+    predictions = holdout.predict_holdout(model, catalog, rows, used)
+    pairs = list(zip(predictions.rows, predictions.fields, strict=True))
+    others = to_probabilities(predictions.logits)
     others[np.arange(len(pairs)), [field.keys.index(row.action) for row, field in pairs]] = 0
     wrong, calibrated = others.sum(axis=1), trained.info.pending < trained.n
-    listed = []
-    for place in np.argsort(-wrong, kind="stable")[:top]:
-        row, field = pairs[place]
-        listed.append(
-            SuspectPick(
-                id=row.id,
-                question=row.question,
-                label=row.label or None,
-                state=media_files.expand_stored_paths(
-                    unpack_inline(row.state), get_media_folder(context)
-                ),
-                action=field.options[field.keys.index(row.action)].name,
-                outcome=row.outcome,
-                answer=field.options[int(others[place].argmax())].name,
-                chance_wrong=float(wrong[place]) if calibrated else None,
-            )
-        )
-    return SuspectPicksResult(log.name, run.name, len(pairs), listed)
+    suspects = []
+    for index in np.argsort(-wrong, kind="stable")[:top]:
+        row, field = pairs[index]
+        answer = field.options[int(others[index].argmax())].name
+        chance = float(wrong[index]) if calibrated else None
+        suspects.append(SuspectPick(*_describe(context, row, field), row.outcome, answer, chance))
+    return SuspectPicksResult(log.name, run.name, len(pairs), suspects)
 
 
-def _to_check(
-    context: Context, rows: list[Interaction], catalogue: OptionCatalog
+def _describe(
+    context: Context, row: Interaction, field: Field
+) -> tuple[str, str, str | None, Content, str]:
+    """Return the id, question, label, state and action, with which both kinds of suspect begin."""
+    action = field.options[field.keys.index(row.action)].name
+    return row.id, row.question, row.label or None, expand_state(context, row.state), action
+
+
+def _select_picks(
+    context: Context, rows: list[Interaction], catalog: OptionCatalog
 ) -> list[Interaction]:
-    """The picks that nobody has checked, or all the picks if every one has an outcome."""
+    """Select the picks that nobody has checked, or all the picks if every one has an outcome."""
     picked = [
         row._replace(
             action=pick, suggestion=pick, outcome=row.outcome if pick == row.action else None
         )
         for row in rows
-        if (pick := training_rows.get_external_pick(row)) in catalogue.build_field(row).keys
-        and len(catalogue.build_field(row).keys) > 1
+        if (pick := training_rows.get_external_pick(row)) in catalog.build_field(row).keys
+        and len(catalog.build_field(row).keys) > 1
     ]
     unchecked = [r for r in picked if r.correction is None and (r.outcome is None or r.inferred)]
     if picked and not unchecked:
@@ -128,9 +118,9 @@ class SuspectOutcome:
     answer: str
     """The top option of a head that didn't train on this row."""
     chance_flipped: float
-    """0 for every row where no flips are known of."""
+    """The posterior probability of a flip, which is 0 on every row if both flip rates are 0."""
     surprise: float
-    """How sure that head was of the opposite outcome."""
+    """The probability that the head gave to the opposite outcome."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +132,7 @@ class SuspectOutcomesResult:
     false_wrong: float
     noise: FlipRateEstimate | None
     suspects: list[SuspectOutcome]
-    """Likeliest first."""
+    """The outcomes, starting with the likeliest to be flipped."""
 
 
 def find_suspects(
@@ -170,41 +160,28 @@ def find_suspects(
     if not history.rows and run is not None and run.info.pending:
         return find_suspect_picks(context, log, run, top)
     if not history.rows:
-        raise InputError(f"The log {log.name} has no outcomes yet.")
-    judge = heads.resolve_head(context, log, run)
-    heard = label_noise.predict_out_of_sample(context, history, history.rows, judge)
-    if len(heard) > 1:
+        raise InputError(f"The log {log.name!r} has no outcomes yet.")
+    head_ref = heads.resolve_head(context, log, run)
+    parts = label_noise.predict_out_of_sample(context, history, history.rows, head_ref)
+    if len(parts) > 1:
         note(
             context,
-            f"{len(heard[-1]):,} rows trained this head, so the one that it started from judges "
-            "them. Name a head from plain `train` to judge every row, and better.",
+            f"This head was trained on {len(parts[-1]):,} rows, so an earlier head judges those. "
+            "A head from plain `train` can judge every row, and is more accurate.",
         )
     auto = rates == flip_spec.AUTO
-    found = label_noise.estimate_noise_model(heard) if auto else NoiseModel.from_rates(rates)
-    chances, surprises = flip_estimation.flip_posterior(
-        [each.noise_input for each in heard], found.channel
-    )
-    rows = [
-        each for part in heard for each in zip(part.rows, part.fields, part.logits, strict=True)
-    ]
+    noise_model = label_noise.estimate_noise_model(parts) if auto else NoiseModel.from_rates(rates)
+    flips, noise = noise_model.channel, noise_model.noise
+    chances, surprises = flip_estimation.flip_posterior([p.noise_input for p in parts], flips)
+    rows = [row for p in parts for row in zip(p.rows, p.fields, p.logits, strict=True)]
     order = (i for i in np.lexsort((-surprises, -chances)) if rows[i][0].correction is None)
-    listed = []
-    for place in list(order)[:top]:
-        row, field, logits = rows[place]
-        listed.append(
-            SuspectOutcome(
-                *(row.id, row.question, row.label or None),
-                state=media_files.expand_stored_paths(
-                    unpack_inline(row.state), get_media_folder(context)
-                ),
-                action=field.options[field.keys.index(row.action)].name,
-                outcome=bool(row.outcome),
-                answer=field.options[int(logits.argmax())].name,
-                chance_flipped=float(chances[place]),
-                surprise=float(surprises[place]),
-            )
-        )
+    suspects = []
+    for index in list(order)[:top]:
+        row, field, logits = rows[index]
+        described, answer = _describe(context, row, field), field.options[int(logits.argmax())].name
+        chance, surprise = float(chances[index]), float(surprises[index])
+        suspects.append(SuspectOutcome(*described, bool(row.outcome), answer, chance, surprise))
     name = run.name if run else run_lookup.START
     return SuspectOutcomesResult(
-        log.name, name, len(rows), **vars(found.channel), noise=found.noise, suspects=listed
+        log.name, name, len(rows), flips.false_right, flips.false_wrong, noise, suspects
     )
