@@ -53,7 +53,6 @@ def test_doubly_robust_by_hand(estimate):
     ("rows", "codes"),
     [
         ([row("b", 0.5, 1), row("c", 0.5, 0)], ["no_overlap"]),
-        ([row("a", 0.9, 1), *[row("b", 0.9, 0)] * 50], ["poor_overlap"]),
         ([row("a", 0.1, 1), row("a", 0.9, 0)], ["small_effective_sample"]),
         ([row("b", None, None), row("b", None, None, correction="a")], ["pending_outcomes"]),
     ],

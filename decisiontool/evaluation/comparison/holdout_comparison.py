@@ -103,14 +103,11 @@ class HeadComparer:
             return []
         several_right = any(p.separate is not None for p in predictions)
         if self.noise_model is None:
-            flip_rate = (
-                0.0 if several_right and self._flip_rate == flip_spec.AUTO else self._flip_rate
-            )
+            rate = 0.0 if several_right and self._flip_rate == flip_spec.AUTO else self._flip_rate
             self.noise_model = label_noise.resolve_noise_model(
-                context, flip_rate, self.history, head_refs[0], predictions[0]
+                context, rate, self.history, head_refs[0], predictions[0]
             )
         rates, scores = self.noise_model.channel, []
-
         for p, used in zip(predictions, usage, strict=True):
             aligned = p.select_seqs(shared)
             one_right = not several_right and aligned.one_right_violation is None

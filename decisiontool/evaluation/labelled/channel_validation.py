@@ -200,7 +200,7 @@ def check_conditions(context: Context, log: logs.Log | None, rules: Rules, run: 
             continue
         caution(
             context,
-            f"The {name} channel was validated on {stored[name].summary['data']}, {doubt}. Check it "
-            f"on texts of your own, with `eval --auxiliary {name}=FILE`.",
+            f"The {name} channel was validated on {stored[name].summary['data']}, {doubt}. "
+            f"Check it on texts of your own, with `eval --auxiliary {name}=FILE`.",
             "channel_domain_shift",
         )
