@@ -1,4 +1,7 @@
-"""Where a workflow runs: the workspace, the log in use, and who is listening."""
+"""Defines the context that every workflow takes: the workspace, the log in use and a listener.
+
+The functions here open the store, find the log, and report events for a context.
+"""
 
 import os
 import re
@@ -32,10 +35,10 @@ class Context:
         on_event: OnEvent = ignore_event,
         command: str | None = None,
     ) -> None:
-        """Nothing is opened or created until it is needed.
+        """Create a context. Nothing is opened or created until it is needed.
 
-        `path` defaults to DECISIONTOOL_WORKSPACE and then `.decisiontool`; `log` to
-        DECISIONTOOL_LOG and then the current log. `command` is what runs record as their origin.
+        `path` defaults to DECISIONTOOL_WORKSPACE and then `.decisiontool`. `log` defaults to
+        DECISIONTOOL_LOG and then the current log. New runs record `command` as their origin.
         """
         folder = path or os.environ.get("DECISIONTOOL_WORKSPACE") or ".decisiontool"
         self.path = Path(folder).expanduser().absolute()
@@ -45,26 +48,29 @@ class Context:
         self.on_event = on_event
         self.command = command
         self.flushes_inbox = True
-        """Whether opening the store first moves in the decisions that wait, which may take long."""
+        """Whether opening the store first flushes the inbox of decisions, which can be slow."""
         self.lock_timeout: float = LOCK_TIMEOUT_SECONDS
         self.executor: Executor | None = None
-        """Where heads train and answer, if not in this process."""
-        self._kept: dict[Hashable, Any] | None = None
+        """The executor that trains heads and runs them, or None to do so in this process."""
+        self._memo: dict[Hashable, Any] | None = None
 
     def memoise(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`make()`, which a context from `derived` calls only once for each key."""
-        if self._kept is None:
+        """Return `make()`. Only a context from `make_child` caches the result, under `key`."""
+        if self._memo is None:
             return make()
-        if key not in self._kept:
-            self._kept[key] = make()
-        return cast(T, self._kept[key])
+        if key not in self._memo:
+            self._memo[key] = make()
+        return cast(T, self._memo[key])
 
     def make_child(self, log: str | None, on_event: OnEvent | None = None) -> "Context":
-        """For the parts of one command, during which its data sets can't change."""
-        part = Context(self.path, on_event=on_event or self.on_event, command=self.command)
-        part.log, part._kept = log, {} if self._kept is None else self._kept
-        part.executor = self.executor
-        return part
+        """Return a context for one step of a command.
+
+        A child and its descendants share a cache, since data sets can't change during a command.
+        """
+        child = Context(self.path, on_event=on_event or self.on_event, command=self.command)
+        child.log, child._memo = log, {} if self._memo is None else self._memo
+        child.executor = self.executor
+        return child
 
 
 def get_cache_folder(context: Context) -> Path:
@@ -72,12 +78,12 @@ def get_cache_folder(context: Context) -> Path:
 
 
 def get_media_folder(context: Context) -> Path:
-    """The workspace's own copies of the files that its logs name."""
+    """Return the folder with the workspace's copies of the files that its logs refer to."""
     return context.path / "media"
 
 
 def get_unpacked_folder(context: Context) -> Path:
-    """For data sets' files that come in an archive or a table."""
+    """Return the folder for files that are extracted from a data set's archive or table."""
     return get_cache_folder(context).absolute() / "unpacked"
 
 
@@ -95,7 +101,7 @@ def begin_write(context: Context) -> AbstractContextManager[Db]:
 
 @contextmanager
 def translate_store_errors() -> Iterator[None]:
-    """The store sits below our own error classes, so its errors are translated."""
+    """Re-raise a StoreError as a DecisionToolError, which the store package can't import."""
     try:
         yield
     except StoreError as error:
@@ -103,7 +109,7 @@ def translate_store_errors() -> Iterator[None]:
 
 
 def is_store_busy(error: BaseException) -> bool:
-    """Whether it says only that another process held the store for longer than our patience."""
+    """Return whether the error is only a timeout while another process held the store's lock."""
     return isinstance(error, StoreBusyError)
 
 
@@ -116,11 +122,11 @@ def caution(context: Context, text: str, code: WarningCode) -> None:
 
 
 def find_optional_log(db: Db, name: str | None) -> logs.Log | None:
-    """The named log, or the current one. None only in a workspace that has no log."""
+    """Find the named log, or else the current one. Return None if the workspace has no log."""
     if name is None:
         return logs.get_current(db)
     if (log := logs.find_by_name(db, name)) is None:
-        raise build_unknown_error("log", name, [each.name for each in logs.list_all(db)])
+        raise build_unknown_error("log", name, [known.name for known in logs.list_all(db)])
     return log
 
 
@@ -134,7 +140,7 @@ def find_log(db: Db, context: Context) -> logs.Log:
 
 
 def resolve_log_name(db: Db, context: Context) -> str:
-    """The named log, which may be new, or the current one."""
+    """Return the name of the context's log, which may not exist yet, or of the current log."""
     if context.log is not None:
         check_name("log", context.log)
     current = logs.get_current(db)
@@ -142,7 +148,6 @@ def resolve_log_name(db: Db, context: Context) -> str:
 
 
 def get_or_create_log(db: Db, name: str) -> logs.Log:
-    """Writing to a new name makes that log."""
     return logs.find_by_name(db, name) or logs.create(db, name, simulated=False, settings={})
 
 
@@ -154,8 +159,8 @@ def check_name(what: str, name: str) -> None:
         )
 
 
-def make_unique_name(wanted: str, taken: Collection[str]) -> str:
-    """`wanted` as a valid name, numbered if it is taken."""
-    base = re.sub(r"[^\w.+-]+", "-", wanted).lstrip(".+-")[:100] or "unnamed"
+def make_unique_name(text: str, taken: Collection[str]) -> str:
+    """Turn `text` into a valid name, and add a number if that name is taken."""
+    base = re.sub(r"[^\w.+-]+", "-", text).lstrip(".+-")[:100] or "unnamed"
     names = (base if number == 1 else f"{base[:90]}-{number}" for number in count(1))
     return next(name for name in names if name not in taken)

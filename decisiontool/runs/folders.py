@@ -1,4 +1,4 @@
-"""The folders under `runs/`: finished, in the making, or left by an interruption."""
+"""Locates, locks and cleans up the folders under `runs/`, which hold each run's weights."""
 
 import secrets
 import shutil
@@ -16,7 +16,7 @@ from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run
 
 JOB_FILE = "job.json"
-"""What an unfinished training was asked to do. A folder that has it can be resumed."""
+"""The file that describes an unfinished training. A folder that has one can be resumed."""
 
 _LOCK = "busy.lock"
 
@@ -30,6 +30,7 @@ def weights_folder(context: Context, run: Run) -> Path:
 
 
 def verify_weights(context: Context, run: Run) -> Path:
+    """Return the run's weights folder. Raise ModelError if its hash isn't the stored one."""
     folder = weights_folder(context, run)
     if provenance.hash_files(folder) != run.weights_sha256:
         raise ModelError(
@@ -41,9 +42,10 @@ def verify_weights(context: Context, run: Run) -> Path:
 
 @contextmanager
 def lock_run_folder(context: Context, run_id: str | None = None) -> Iterator[Path]:
-    """A new run's folder, or an interrupted one's, locked while the block makes the run.
+    """Lock and yield a new run's folder, or the folder of the interrupted run `run_id`.
 
-    If the block fails the folder goes, unless it can be resumed.
+    The block must store the run. If the block fails, the folder is deleted, unless its training can
+    be resumed.
     """
     folder = run_folder(context, run_id or secrets.token_hex(6))
     folder.mkdir(parents=True, exist_ok=True)
@@ -54,41 +56,45 @@ def lock_run_folder(context: Context, run_id: str | None = None) -> Iterator[Pat
     with lock:
         if run_id is not None and not (folder / JOB_FILE).exists():
             raise InputError("Another process has just finished that training.")
+        finished = False
         try:
             yield folder
+            finished = True
         finally:
-            _clean_up(context, folder)
+            with suppress(Exception):
+                # Ctrl-C can arrive just after the commit, so after a failure the store decides.
+                _clean_up(folder, stored=finished or folder.name in _read_run_ids(context))
 
 
-def _clean_up(context: Context, folder: Path) -> None:
-    # The store has the last word: Ctrl-C can land just after the commit.
-    with suppress(Exception):
-        with begin_read(context, drain=False) as db:
-            stored = any(run.run_id == folder.name for run in runs.list_all(db))
-        if stored:
-            for path in filter(Path.is_file, folder.iterdir()):
-                path.unlink()
-            for path in fold_folders(folder):
-                shutil.rmtree(path)
-        elif not (folder / JOB_FILE).exists():
-            shutil.rmtree(folder)
-            folder.parent.rmdir()
+def _read_run_ids(context: Context) -> set[str]:
+    with begin_read(context, drain=False) as db:
+        return {run.run_id for run in runs.list_all(db)}
+
+
+def _clean_up(folder: Path, stored: bool) -> None:
+    if stored:
+        for path in filter(Path.is_file, folder.iterdir()):
+            path.unlink()
+        for path in fold_folders(folder):
+            shutil.rmtree(path)
+    elif not (folder / JOB_FILE).exists():
+        shutil.rmtree(folder)
+        folder.parent.rmdir()
 
 
 def find_abandoned_folders(context: Context) -> list[Path]:
-    """The folders that belong to no run and to no living process, oldest first."""
+    """Return the folders that belong to no stored run and no running process, oldest first."""
     root = context.path / "runs"
     idle = [path for path in root.glob("*") if path.is_dir() and not is_busy(path)]
-    # After the locks, so that a run which has just finished is seen.
-    with begin_read(context, drain=False) as db:
-        stored = {run.run_id for run in runs.list_all(db)}
-    found = (path for path in idle if path.name not in stored and path.exists())
-    return sorted(found, key=lambda path: path.stat().st_mtime)
+    # The store is read after the locks are checked, so that a run which has just finished is seen.
+    stored = _read_run_ids(context)
+    abandoned = (path for path in idle if path.name not in stored and path.exists())
+    return sorted(abandoned, key=lambda path: path.stat().st_mtime)
 
 
 def is_busy(folder: Path) -> bool:
     if not (folder / _LOCK).exists():
-        return not any(folder.glob("*"))  # Empty: its maker is about to take the lock.
+        return not any(folder.glob("*"))  # The creator of an empty folder is about to lock it.
     try:
         with FileLock(folder / _LOCK, timeout=0):
             return False

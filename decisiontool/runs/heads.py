@@ -1,4 +1,4 @@
-"""Loading a run's head, and storing a new one as a run."""
+"""Loads the head of a run, and stores a new head as a run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,9 +23,9 @@ from decisiontool.learning.predictor import Predictor, Resources, mask_within_wi
 from decisiontool.logs.option_catalog import GroupedRows, R
 from decisiontool.profiles import Profile
 from decisiontool.runs.folders import lock_run_folder, run_folder, verify_weights, weights_folder
-from decisiontool.runs.run_lookup import START, HeadRef, find_stored_run
+from decisiontool.runs.run_lookup import START, HeadRef, find_stored_run, get_run
 from decisiontool.schema.stored_states import unpack_state
-from decisiontool_store import logs
+from decisiontool_store import content, logs
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
 
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 def load_log_profile(
     context: Context, log: logs.Log | None, name: str | None, overrides: Mapping[str, Any]
 ) -> Profile:
-    """The named profile, or else the one that the log was simulated with, or else the default."""
+    """Load the named profile, or else the one that the log was simulated with, or the default."""
     name = name or (log and log.settings.get("profile")) or profiles.DEFAULT
     return profiles.load(name, context.path, overrides)
 
@@ -46,18 +46,18 @@ def make_resources(context: Context) -> Resources:
 
 
 def create_untrained_head(
-    context: Context, profile: Profile, own: Resources | None = None
+    context: Context, profile: Profile, resources: Resources | None = None
 ) -> "AnyHead":
     from decisiontool.learning.inference import fixed_seed
     from decisiontool.learning.wrappers.by_type import create_head
 
-    resources = own or make_resources(context)
+    resources = resources or make_resources(context)
     with fixed_seed(0):
         return create_head(profile.head_type, profile.head_settings, profile.origin, resources)
 
 
 def load_head(
-    context: Context, run: Run, step: int | None = None, own: Resources | None = None
+    context: Context, run: Run, step: int | None = None, resources: Resources | None = None
 ) -> "AnyHead":
     """Load the torch module, for code that changes it. To get answers, use `load_predictor`."""
     from decisiontool.learning.wrappers import storage
@@ -66,7 +66,7 @@ def load_head(
         folder = verify_weights(context, run)
     else:
         folder = checkpoint_folder(run_folder(context, run.run_id), step)
-    return storage.load_head(folder, own or make_resources(context))
+    return storage.load_head(folder, resources or make_resources(context))
 
 
 def has_last_checkpoint(context: Context, run: Run) -> bool:
@@ -127,52 +127,50 @@ def make_predictor(context: Context, head: "AnyHead") -> Predictor:
     """Wrap a torch head. Its forward pass goes to the context's executor, if there is one."""
     from decisiontool.learning.torch_predictor import TorchPredictor
 
-    return (
-        TorchPredictor(head, context.executor.answer) if context.executor else TorchPredictor(head)
-    )
+    executor = context.executor
+    return TorchPredictor(head, executor.answer) if executor else TorchPredictor(head)
 
 
 def drop_overlong_records(predictor: Predictor, grouped: GroupedRows[R]) -> GroupedRows[R]:
     """Drop the records that the head defers as too long, as training does."""
-    wanted = mask_within_window(predictor, grouped.records)
-    fields = (keep for keep, r in zip(wanted, grouped.records, strict=True) for _ in r.fields)
-    return GroupedRows(
-        list(compress(grouped.records, wanted)), list(compress(grouped.rows, fields))
-    )
+    fits = mask_within_window(predictor, grouped.records)
+    fields = (fit for fit, record in zip(fits, grouped.records, strict=True) for _ in record.fields)
+    return GroupedRows(list(compress(grouped.records, fits)), list(compress(grouped.rows, fields)))
 
 
-def _plain(state: str) -> str:
+def _fingerprint_state(state: str) -> str:
     return fingerprint(*unpack_state(state))
 
 
 def find_seen_states(
     context: Context, run: Run, states: Sequence[str], except_log: int | None = None
 ) -> dict[str, bool]:
-    """Those that had a role in making the head, whatever their case and punctuation, each with
-    whether it was trained on. Rows of `except_log` don't count."""
-    plain = {state: _plain(state) for state in states}
+    """Find the states that were used to make the head, ignoring case and punctuation.
+
+    The result maps each one to whether the head was trained on it, as opposed to only tuned. Rows
+    of the log `except_log` don't count.
+    """
+    keys = {state: _fingerprint_state(state) for state in states}
     with begin_read(context) as db:
-        found = runs.find_seen_states(db, run.run_id, [*plain, *plain.values()], except_log)
+        seen = runs.find_seen_states(db, run.run_id, [*keys, *keys.values()], except_log)
         logged = runs.read_logged_states(db, run.run_id, except_log)
     for state, trained in logged:
-        key = _plain(state)
-        found[key] = found.get(key, False) or trained
+        key = _fingerprint_state(state)
+        seen[key] = seen.get(key, False) or trained
     return {
-        state: found.get(state, False) or found.get(key, False)
-        for state, key in plain.items()
-        if state in found or key in found
+        state: seen.get(state, False) or seen.get(key, False)
+        for state, key in keys.items()
+        if state in seen or key in seen
     }
 
 
-def warn_if_seen(context: Context, run: Run, states: Sequence[str], judge: str) -> None:
+def warn_if_seen(context: Context, run: Run, states: Sequence[str], source: str) -> None:
+    """Warn if any states were used to make the run. `source` names them, such as "test"."""
     with begin_read(context) as db:
         seen = len(runs.find_seen_states(db, run.run_id, states))
     if seen:
-        caution(
-            context,
-            f"{run.name} was made with {seen:,} of these states, so {judge} will flatter it.",
-            "leaked_rows",
-        )
+        text = f"The run {run.name} was trained or tuned on {seen:,} of these states"
+        caution(context, f"{text}, so its figures on {source} are too optimistic.", "leaked_rows")
 
 
 def save_run(
@@ -183,38 +181,37 @@ def save_run(
     name: str | None = None,
     states: Mapping[str, Sequence[str]] | None = None,
     folds: Mapping[int, int] | None = None,
+    options: Sequence[content.StoredOption] = (),
 ) -> Run:
-    """Record a run whose weights are in place, with their hash and its provenance.
+    """Store a run whose weights are in its folder, adding their hash and the provenance.
 
-    It gets `name`, or else the draft's, numbered if need be: finished work is never refused.
-    `roles` lists the log's rows that it used, and `states` a data set's, both by role.
+    The run is called `name`, or else `draft.name`. A name that is taken gets a number, so that
+    finished work is never lost. `roles` has the seqs of the log's rows that the run used, and
+    `states` has a data set's states, both by role. `options` are a data set's options.
     """
     run = replace(
         draft,
         weights_sha256=provenance.hash_files(weights_folder(context, draft)),
         provenance=provenance.describe_environment(context.command) | draft.provenance,
     )
-    alike = {role: [*own, *map(_plain, own)] for role, own in (states or {}).items()}
+    states = {
+        role: [*texts, *map(_fingerprint_state, texts)] for role, texts in (states or {}).items()
+    }
     with begin_write(context) as db:
-        known = {
-            *(log.log_id for log in logs.list_all(db)),
-            *(r.run_id for r in runs.list_all(db)),
-            None,
-        }
-        if not {run.log_id, run.parent_id} <= known:
-            raise InputError(
-                "Its log or its starting head was removed meanwhile, so no run is kept."
-            )
-        taken = {each.name for each in runs.list_all(db, run.log_id)}
+        stored = runs.list_all(db)
+        has_parent = run.parent_id in (None, *(other.run_id for other in stored))
+        if not (has_parent and any(log.log_id == run.log_id for log in logs.list_all(db))):
+            raise InputError("The run can't be saved: its log or parent was removed meanwhile.")
+        taken = {other.name for other in stored if other.log_id == run.log_id}
         run = replace(run, name=make_unique_name(name or run.name, taken))
         runs.add(db, run, checkpoints, roles or {}, folds or {})
-        runs.add_labelled_states(db, run.data_sha256, alike)
+        runs.add_labelled_states(db, run.data_sha256, states)
+        if options:
+            content.save_option_descriptions(db, run.log_id, options)
+        run = get_run(db, run.run_id)
     if name not in (None, run.name):
-        caution(
-            context,
-            f"Another run took the name {name} meanwhile, so this one is {run.name}.",
-            "run_renamed",
-        )
+        text = f"Another run took the name {name} meanwhile, so this one is called {run.name}."
+        caution(context, text, "run_renamed")
     return run
 
 
@@ -233,16 +230,16 @@ def _read_stored(context: Context, log: logs.Log, head: HeadRef) -> Run | None:
 def _save_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
     from decisiontool.learning.wrappers import storage
 
-    usual = Path(log.settings.get("profile") or profiles.DEFAULT).stem == profile.name
+    is_default = Path(log.settings.get("profile") or profiles.DEFAULT).stem == profile.name
     with lock_run_folder(context) as folder:
         draft = Run(
             run_id=folder.name,
             log_id=log.log_id,
-            name=START if usual else f"{START}-{profile.name}",
+            name=START if is_default else f"{START}-{profile.name}",
             kind=RunKind.START,
             profile=profile.name,
             settings=profile.config.model_dump(),
-            # Whichever command first needs it makes it, and `decide` may have a user's text in it.
+            # Any command may be the first to need this run, and `decide` may contain private text.
             provenance={"command": ""},
         )
         storage.save_head(create_untrained_head(context, profile), weights_folder(context, draft))

@@ -1,4 +1,4 @@
-"""Listing and removing runs and logs, freeing disk space, and backing up."""
+"""Lists and removes runs, removes logs, frees disk space, and backs up the workspace."""
 
 import shutil
 from collections.abc import Sequence
@@ -68,19 +68,29 @@ def list_runs(context: Context, /) -> list[RunSummary]:
     with begin_read(context) as db:
         log = find_log(db, context)
         live = promotions.get_live_run_id(db, log.log_id)
-        found = [run for run in runs.list_all(db) if run.log_id == log.log_id or run.run_id == live]
-    if any(
-        (folder / folders.JOB_FILE).exists() for folder in folders.find_abandoned_folders(context)
-    ):
-        note(context, "A training was interrupted. `decisiontool train --resume` goes on with it.")
-    shared = RunSummary.__annotations__.keys() - {"live", "created_at"}
+        listed = [r for r in runs.list_all(db) if r.log_id == log.log_id or r.run_id == live]
+    if any((path / folders.JOB_FILE).exists() for path in folders.find_abandoned_folders(context)):
+        note(context, "A training was interrupted. Continue it with `decisiontool train --resume`.")
     return [
         RunSummary(
-            **{name: getattr(run, name) for name in shared},
+            name=run.name,
+            run_id=run.run_id,
+            kind=run.kind,
             live=run.run_id == live,
+            learner=run.learner,
+            profile=run.profile,
+            n=run.n,
+            seed=run.seed,
+            steps=run.steps,
+            selected_step=run.selected_step,
+            parent_id=run.parent_id,
             created_at=run.created_at.replace(tzinfo=UTC),
+            data_sha256=run.data_sha256,
+            weights_sha256=run.weights_sha256,
+            settings=run.settings,
+            provenance=run.provenance,
         )
-        for run in found
+        for run in listed
     ]
 
 
@@ -96,7 +106,7 @@ def remove_runs(
                 raise InputError(f"{name} is the untrained head, which takes no space.")
             if run.log_id != log.log_id and name == run.name:
                 raise InputError(
-                    f"The log {log.name} has no run {name!r}. Name another log's run as LOG/{name}."
+                    f"The log '{log.name}' has no run {name!r}. For another log's, say LOG/{name}."
                 )
             chosen[run.run_id] = run
         _check_unused(db, list(chosen.values()), None)
@@ -111,44 +121,46 @@ def remove_runs(
 def remove_log(context: Context, /, name: str, *, dry_run: bool = False) -> RemoveResult:
     """Remove a log with its outcomes, audit records and runs."""
     with begin_read(context) as db:
-        known = {log.name: log for log in logs.list_all(db)}
-    if name not in known:
-        raise build_unknown_error("log", name, known)
-    log = known.pop(name)
+        by_name = {log.name: log for log in logs.list_all(db)}
+    if name not in by_name:
+        raise build_unknown_error("log", name, by_name)
+    log = by_name.pop(name)
     with begin_read(context) if dry_run else begin_write(context) as db:
-        own, size = runs.list_all(db, log.log_id), counts.count_rows(db, log.log_id)
-        _check_unused(db, own, log)
+        log_runs, size = runs.list_all(db, log.log_id), counts.count_rows(db, log.log_id)
+        _check_unused(db, log_runs, log)
+        run_ids = [run.run_id for run in log_runs]
         if not dry_run:
             was_current = logs.get_current(db) == log
-            files_before = _kept_files(db)
-            deletion.remove_log(db, log.log_id, [run.run_id for run in own])
-            unused = files_before - _kept_files(db)
-            if was_current and known:
-                logs.set_current(db, max(known.values(), key=lambda x: (not x.simulated, x.log_id)))
+            files_before = _list_media_files(db)
+            deletion.remove_log(db, log.log_id, run_ids)
+            unused = files_before - _list_media_files(db)
+            if was_current and by_name:
+                # The newest real log becomes current, or failing that the newest simulated one.
+                newest = max(by_name.values(), key=lambda log: (not log.simulated, log.log_id))
+                logs.set_current(db, newest)
     if not dry_run:
         inbox.close_log(context.path, log.log_id)
         for file in unused:
             (get_media_folder(context) / file).unlink(missing_ok=True)
-        _remove_folders(context, [run.run_id for run in own])
-    return RemoveResult([run.name for run in own], [run.run_id for run in own], name, size)
+        _remove_folders(context, run_ids)
+    return RemoveResult([run.name for run in log_runs], run_ids, name, size)
 
 
-def _kept_files(db: Db) -> set[str]:
-    found = (
-        match
-        for state in content.find_states_containing(db, '"media:')
-        for match in STORED_MEDIA_PATTERN.finditer(state)
-    )
-    return {match[0].partition(":")[2] for match in found}
+def _list_media_files(db: Db) -> set[str]:
+    """Return the names of the media files that any stored state refers to."""
+    states = content.find_states_containing(db, '"media:')
+    matches = (match for state in states for match in STORED_MEDIA_PATTERN.finditer(state))
+    return {match[0].partition(":")[2] for match in matches}
 
 
-def _check_unused(db: Db, going: Sequence[Run], going_log: logs.Log | None) -> None:
-    names = {run.run_id: run.name for run in going}
+def _check_unused(db: Db, removed: Sequence[Run], removed_log: logs.Log | None) -> None:
+    """Raise InputError if a run to remove is still needed as a live head or as a parent."""
+    names = {run.run_id: run.name for run in removed}
     for log in logs.list_all(db):
-        if log != going_log and (live := promotions.get_live_run_id(db, log.log_id)) in names:
+        if log != removed_log and (live := promotions.get_live_run_id(db, log.log_id)) in names:
             raise InputError(
-                f"{names[live]} is the live head of the log {log.name}. "
-                "Promote another, or roll back, first."
+                f"{names[live]} is the live head of the log '{log.name}'. "
+                "First promote another head, or roll back."
             )
     children = [r for r in runs.list_all(db) if r.parent_id in names and r.run_id not in names]
     if children:
@@ -166,25 +178,23 @@ def _remove_folders(context: Context, run_ids: Sequence[str]) -> None:
 def prune(context: Context, /, *, interrupted: bool = False) -> PruneResult:
     """Delete every run's unselected checkpoints."""
     with begin_read(context, drain=False) as db:
-        every = runs.list_all(db)
+        all_runs = runs.list_all(db)
     unselected = [
         path
-        for run in every
+        for run in all_runs
         for path in checkpoint_folders(folders.run_folder(context, run.run_id))
         if path != folders.weights_folder(context, run)
     ]
-    left = [
-        p
-        for p in folders.find_abandoned_folders(context)
-        if interrupted or not (p / folders.JOB_FILE).exists()
-    ]
-    size = sum(map(_size, (*unselected, *left)))
-    for path in (*unselected, *left):
+    abandoned = folders.find_abandoned_folders(context)
+    if not interrupted:
+        abandoned = [path for path in abandoned if not (path / folders.JOB_FILE).exists()]
+    size = sum(map(_measure_size, (*unselected, *abandoned)))
+    for path in (*unselected, *abandoned):
         shutil.rmtree(path)
-    return PruneResult(len(unselected), len(left), size)
+    return PruneResult(len(unselected), len(abandoned), size)
 
 
-def _size(folder: Path) -> int:
+def _measure_size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
@@ -197,14 +207,11 @@ def backup(context: Context, /, destination: str | Path) -> BackupResult:
         raise InputError(f"{destination} is inside the workspace. Back it up somewhere else.")
     with files.create_folder_atomically(target) as draft, lock_for_backup(context.path) as run_ids:
         shutil.copyfile(context.path / DATABASE_FILE, draft / DATABASE_FILE)
-        for name in (
-            "profiles",
-            get_media_folder(context).name,
-            *(f"runs/{run_id}" for run_id in run_ids),
-        ):
+        run_folders = [f"runs/{run_id}" for run_id in run_ids]
+        for name in ("profiles", get_media_folder(context).name, *run_folders):
             if (context.path / name).is_dir():
                 unfinished = shutil.ignore_patterns("*.lock", folders.JOB_FILE, "resume.*")
                 shutil.copytree(context.path / name, draft / name, ignore=unfinished)
     with begin_write(context) as db:
         copies.add(db, str(target))
-    return BackupResult(str(target), len(run_ids), _size(target))
+    return BackupResult(str(target), len(run_ids), _measure_size(target))

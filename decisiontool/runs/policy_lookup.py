@@ -1,4 +1,4 @@
-"""Which policy a name refers to, and whether a head may act under it."""
+"""Resolves the names of policies, and checks whether a head may act under a policy."""
 
 import json
 from functools import lru_cache
@@ -18,21 +18,20 @@ from decisiontool_store.tracking.runs import Run
 def find_policy(
     db: Db, log: logs.Log | None, name: str | int | None, run: Run | None = None
 ) -> Policy:
-    """A version's number, `live`, `latest`, or a name for its newest version.
+    """Find a policy by version number, `live`, `latest` or name. A name means its newest version.
 
-    Where that doesn't suit `run`, a name means the newest one that belongs to `run`, if any does.
-    It never falls back on an older one that belongs to no head, which may have no rules at all.
+    If that version belongs to another head than `run`, the name means its newest version that
+    belongs to `run`, if there is one. The search never falls back on an older version that belongs
+    to no head, because such a version may have no rules at all.
     """
     log_id = log.log_id if log else None
-    known, name = (
-        policies.read_by_version(db, log_id),
-        run_lookup.LIVE if name is None else str(name),
-    )
+    name = run_lookup.LIVE if name is None else str(name)
     if name == run_lookup.LIVE:
         return promotions.get_live_policy(db, log_id)
-    named = [p for p in known.values() if name in (p.name, str(p.version), run_lookup.LATEST)]
+    versions = policies.read_by_version(db, log_id)
+    named = [p for p in versions.values() if name in (p.name, str(p.version), run_lookup.LATEST)]
     if not named:
-        names = dict.fromkeys([*(p.name for p in known.values()), *map(str, reversed(known))])
+        names = dict.fromkeys([*(p.name for p in versions.values()), *map(str, reversed(versions))])
         raise build_unknown_error("policy", name, names)
     if run is None or name == run_lookup.LATEST or is_compatible(named[-1], run):
         return named[-1]
@@ -40,11 +39,11 @@ def find_policy(
 
 
 def parse_rules(policy: Policy) -> Rules:
-    return _parsed(policy.rules)
+    return _parse_rules_json(policy.rules)
 
 
 @lru_cache(maxsize=64)
-def _parsed(rules: str) -> Rules:
+def _parse_rules_json(rules: str) -> Rules:
     return Rules.model_validate(json.loads(rules))
 
 
@@ -57,10 +56,10 @@ def is_compatible(policy: Policy, run: Run | None) -> bool:
 
 
 def get_head_name(db: Db, run_id: str | None) -> str:
-    """A removed head is known by its id."""
-    return next(
-        (r.name for r in runs.list_all(db) if r.run_id == run_id), run_id or run_lookup.START
-    )
+    """Return the run's name, or its id if the run was removed. None means the untrained head."""
+    if run_id is None:
+        return run_lookup.START
+    return next((run.name for run in runs.list_all(db) if run.run_id == run_id), run_id)
 
 
 def find_acting_run(
@@ -68,16 +67,19 @@ def find_acting_run(
 ) -> Run | None:
     """Find the run that decisions of this head refer to. The untrained head may have none yet."""
     run = run_lookup.find_run(db, log, name)
-    return (
-        run_lookup.find_stored_run(db, log, heads.resolve_head(context, log, run)) if log else run
-    )
+    if log is None:
+        return run
+    return run_lookup.find_stored_run(db, log, heads.resolve_head(context, log, run))
 
 
 def require_compatible(db: Db, policy: Policy, run: Run | None, advice: str = "") -> None:
-    if not is_compatible(policy, run):
-        if all(each.run_id != policy.run_id for each in runs.list_all(db)):
-            raise InputError(f"The {describe_policy(policy)} belongs to a head that was removed.")
-        raise InputError(
-            f"The {describe_policy(policy)} belongs to {get_head_name(db, policy.run_id)}, and its thresholds "
-            f"mean nothing for {run.name if run else run_lookup.START}. {advice}".strip()
-        )
+    """Raise InputError, ending with `advice`, if the policy belongs to another head than `run`."""
+    if is_compatible(policy, run):
+        return
+    owner = next((other for other in runs.list_all(db) if other.run_id == policy.run_id), None)
+    if owner is None:
+        raise InputError(f"The {describe_policy(policy)} belongs to a head that was removed.")
+    raise InputError(
+        f"The {describe_policy(policy)} belongs to {owner.name}, and its thresholds "
+        f"mean nothing for {run.name if run else run_lookup.START}. {advice}".strip()
+    )

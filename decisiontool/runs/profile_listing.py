@@ -1,4 +1,4 @@
-"""`profiles`: what can be named with `--profile`, and what one of them sets."""
+"""Implements `profiles`, which lists the available profiles and checks one profile's keys."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,7 @@ def list_profiles(context: Context, /) -> list[ProfileSummary]:
     summaries = []
     for name in profiles.list_available(context.path):
         try:
-            summaries.append(_summary(profiles.load(name, context.path)))
+            summaries.append(_summarize(profiles.load(name, context.path)))
         except InputError as error:
             caution(context, str(error), "invalid_profile")
     return summaries
@@ -39,10 +39,10 @@ def check_profile(context: Context, /, name: str) -> ProfileSummary:
 
     storage.validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
     loop.make_learner(profile)
-    return _summary(profile)
+    return _summarize(profile)
 
 
-def _summary(profile: profiles.Profile) -> ProfileSummary:
+def _summarize(profile: profiles.Profile) -> ProfileSummary:
     return ProfileSummary(
         name=profile.name,
         description=profile.config.description,

@@ -1,4 +1,4 @@
-"""Switching which head is live, and under which policy."""
+"""Switches a log's live head and live policy, and rolls a promotion back."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,10 +18,10 @@ from decisiontool_store.tracking import runs
 
 @dataclass(frozen=True)
 class RollbackResult:
-    """It has the keys that scripts read from any `select`."""
+    """The result of a rollback. It has the keys that scripts read from any `select` result."""
 
     head: str
-    """The one that is live now."""
+    """The head that is live now."""
     policy: int
     selected_step: int
     promoted: bool
@@ -29,24 +29,24 @@ class RollbackResult:
     previous: str
     log: str
     verdict: Literal["unresolved"] = "unresolved"
-    """A rollback compares nothing."""
+    """The verdict is always the same, because a rollback compares no heads."""
 
 
 def promote_run(
     context: Context, run: runs.Run, policy: Policy | None, replacing: runs.Run | None, reason: str
 ) -> int:
-    """Give the version that is then live. `replacing` is the head that it was judged against."""
+    """Make the run live, under `policy` or else the live policy, and return the policy's version.
+
+    `replacing` is the head that the run was compared with. Raise InputError if a third head has
+    been promoted since.
+    """
     verify_weights(context, run)
     with begin_write(context) as db:
         log = find_log(db, context)
         run_lookup.find_run(db, log, run.run_id)  # It may have been removed since it was chosen.
-        if promotions.get_live_run_id(db, log.log_id) not in (
-            run.run_id,
-            replacing and replacing.run_id,
-        ):
-            raise InputError(
-                "Another head was promoted meanwhile. Run this again, to compare them."
-            )
+        live_id = promotions.get_live_run_id(db, log.log_id)
+        if live_id not in (run.run_id, replacing and replacing.run_id):
+            raise InputError("Another head was promoted meanwhile. Run this again to compare them.")
         policy = policy or promotions.get_live_policy(db, log.log_id)
         policy_lookup.require_compatible(db, policy, run)
         _switch(context, db, log, run.run_id, policy.version, reason)
@@ -56,13 +56,12 @@ def promote_run(
 def switch_policy(
     context: Context, db: Db, log: logs.Log, policy: Policy, live: runs.Run | None, reason: str
 ) -> None:
-    """`live` stands for the untrained head, where no other is promoted."""
+    """Activate a policy. `live` is the untrained head's run, which acts if none is promoted."""
     live_id = promotions.get_live_run_id(db, log.log_id)
-    own = policy_lookup.get_head_name(db, policy.run_id)
-    advice = f"`decisiontool select {own} --promote --policy {policy.version}` switches both."
-    policy_lookup.require_compatible(
-        db, policy, run_lookup.get_run(db, live_id) if live_id else live, advice
-    )
+    owner = policy_lookup.get_head_name(db, policy.run_id)
+    advice = f"`decisiontool select {owner} --promote --policy {policy.version}` switches both."
+    acting = run_lookup.get_run(db, live_id) if live_id else live
+    policy_lookup.require_compatible(db, policy, acting, advice)
     _switch(context, db, log, live_id, policy.version, reason)
 
 
@@ -78,27 +77,27 @@ def _switch(
 def rollback(context: Context, /, *, reason: str = "") -> RollbackResult:
     """Make the previous live head live again, under the policy that it last had."""
     with begin_read(context) as db:
-        find_log(db, context)
+        find_log(db, context)  # Fail before the write, which would create a missing workspace.
     with begin_write(context) as db:
         log = find_log(db, context)
         *before, undone = promotions.list_in_effect(db, log.log_id)
         if undone.run_id is None:
             raise InputError(
-                f"No head is promoted in the log {log.name}, so there is nothing to undo. "
+                f"No head is promoted in the log '{log.name}', so there is nothing to undo. "
                 "`policy activate` returns to an earlier policy."
             )
-        known: dict[str | None, runs.Run] = {run.run_id: run for run in runs.list_all(db)}
-        others = {None, *known} - {undone.run_id}
-        back = next(each for each in reversed(before) if each.run_id in others)
+        by_id: dict[str | None, runs.Run] = {run.run_id: run for run in runs.list_all(db)}
+        others = {None, *by_id} - {undone.run_id}
+        back = next(promotion for promotion in reversed(before) if promotion.run_id in others)
         switch = back._replace(restores=back.number, author=provenance.get_user(), reason=reason)
         promotions.add(db, context.path, log.log_id, switch)
-        live = known.get(back.run_id)
+        live = by_id.get(back.run_id)
         step = run_lookup.get_uncorrected_run(db, live).selected_step if live else 0
     return RollbackResult(
         head=live.name if live else run_lookup.START,
         policy=back.policy_version,
         selected_step=step,
         promoted=live is not None,
-        previous=known[undone.run_id].name,
+        previous=by_id[undone.run_id].name,
         log=log.name,
     )

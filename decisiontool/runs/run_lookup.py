@@ -1,4 +1,4 @@
-"""Which run a head's name refers to."""
+"""Resolves the names that users give to heads, and looks up runs and their ancestors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ from decisiontool_store.tracking.runs import Run, RunKind
 START, LATEST, LIVE = "start", "latest", "live"
 
 LAST_SUFFIX = "@last"
-"""Ends the name of an evaluation of a run's last checkpoint."""
+"""The suffix that names an evaluation of a run's last checkpoint."""
 
 TEMPERATURE_SUFFIX = "+temperature"
-"""Ends the name of a run with a fitted temperature."""
+"""The suffix that names a run with a fitted temperature."""
 
 ALL_STUDIES = "all"
-"""Names every study at once."""
+"""The name that stands for every study."""
 
 
 @dataclass(frozen=True)
@@ -47,32 +47,31 @@ def build_run_profile(run: Run, overrides: Mapping[str, Any] | None = None) -> P
 
 
 def find_run(db: Db, log: logs.Log | None, name: str) -> Run | None:
-    """The run that a name or an id refers to, or None for the untrained head.
+    """Find the run that a name or an id refers to. None means the untrained head.
 
-    Another log's run is `LOG/NAME`, or just its name where that can mean only one.
+    Another log's run is `LOG/NAME`, or just `NAME` if only one run has that name.
     """
-    everywhere = runs.list_all(db)
-    own = [run for run in everywhere if log is not None and run.log_id == log.log_id]
+    all_runs = runs.list_all(db)
+    log_runs = [run for run in all_runs if log is not None and run.log_id == log.log_id]
     if name == LIVE and log is not None:
         name = promotions.get_live_run_id(db, log.log_id) or START
     if name in (START, LIVE):
         return None
     if name == LATEST:
-        if (newest := latest_run(own)) is None:
-            where = "This workspace" if log is None else f"The log {log.name}"
+        if (newest := latest_run(log_runs)) is None:
+            where = "This workspace" if log is None else f"The log '{log.name}'"
             raise InputError(f"{where} has no run yet. Make one with `decisiontool train`.")
         return newest
-    log_names = {each.log_id: each.name for each in logs.list_all(db)}
-    full = {f"{log_names[run.log_id]}/{run.name}": run for run in everywhere}
-    found = [key for key, run in full.items() if name in (key, run.name, run.run_id)]
-    found = [key for key in found if full[key] in own] or found
-    if len(found) > 1:
-        raise InputError(f"Several logs have a run named {name!r}. Say which: {join_names(found)}.")
-    if not found:
-        raise build_unknown_error(
-            "run", name, dict.fromkeys([*(r.name for r in own), START, LATEST, LIVE])
-        )
-    return full[found[0]]
+    log_names = {other.log_id: other.name for other in logs.list_all(db)}
+    by_path = {f"{log_names[run.log_id]}/{run.name}": run for run in all_runs}
+    matches = [key for key, run in by_path.items() if name in (key, run.name, run.run_id)]
+    matches = [key for key in matches if by_path[key] in log_runs] or matches
+    if len(matches) > 1:
+        raise InputError(f"Several logs have a run {name!r}. Use one of {join_names(matches)}.")
+    if not matches:
+        names = dict.fromkeys([*(run.name for run in log_runs), START, LATEST, LIVE])
+        raise build_unknown_error("run", name, names)
+    return by_path[matches[0]]
 
 
 def latest_run(candidates: Sequence[Run]) -> Run | None:
@@ -99,8 +98,8 @@ def find_parent(db: Db, log: logs.Log | None, name: str | None) -> Run | None:
 
 def find_run_by_name(db: Db, log: logs.Log | None, name: str | None) -> Run | None:
     """Find the log's own run of exactly this name. Aliases and ids don't count."""
-    own = runs.list_all(db, log.log_id) if log else ()
-    return next((run for run in own if run.name == name), None)
+    log_runs = runs.list_all(db, log.log_id) if log else ()
+    return next((run for run in log_runs if run.name == name), None)
 
 
 def find_stored_run(db: Db, log: logs.Log | None, head: HeadRef) -> Run | None:
@@ -115,7 +114,7 @@ def qualify_run_name(db: Db, log: logs.Log | None, run: Run) -> str:
     """Return what `log` calls the run. Another log's run is LOG/NAME."""
     if log is None or run.log_id == log.log_id:
         return run.name
-    owner = next(each.name for each in logs.list_all(db) if each.log_id == run.log_id)
+    owner = next(other.name for other in logs.list_all(db) if other.log_id == run.log_id)
     return f"{owner}/{run.name}"
 
 
@@ -132,7 +131,7 @@ def get_parent(db: Db, run: Run | None) -> Run | None:
 
 
 def get_lineage(db: Db, run: Run) -> list[Run]:
-    """The run, and then each that it came from."""
+    """Return the run followed by its ancestors, nearest first."""
     return [run, *get_lineage(db, parent)] if (parent := get_parent(db, run)) else [run]
 
 
@@ -143,13 +142,13 @@ def check_name_available(db: Db, log: logs.Log | None, name: str | None) -> None
     if name in (START, LATEST, LIVE):
         raise InputError(f"{name!r} already has a meaning as a head's name. Choose another --name.")
     if log and find_run_by_name(db, log, name):
-        raise InputError(f"The log {log.name} already has a run {name!r}. Choose another --name.")
+        raise InputError(f"The log '{log.name}' already has a run {name!r}. Use another --name.")
 
 
 def find_reusable_run(
     db: Db, log: logs.Log | None, name: str | None, kinds: Sequence[RunKind]
 ) -> Run | None:
     if name is None:
-        raise InputError("--reuse goes by a run's name, so it needs --name.")
+        raise InputError("--reuse finds a run by its name, so it needs --name.")
     run = find_run_by_name(db, log, name)
     return run if run and run.kind in kinds else None

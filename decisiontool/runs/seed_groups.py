@@ -1,4 +1,4 @@
-"""Evaluations grouped by recipe: the runs that differ only in their seed."""
+"""Groups evaluations by recipe. Runs share a recipe if they differ only in their seed."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -20,12 +20,12 @@ T = TypeVar("T")
 class SeedGroup:
     name: str
     run: Run | None
-    """One of its runs, or None for another model's predictions."""
+    """One of the group's runs, or None for another model's predictions."""
     by_seed: dict[int | None, Evaluation]
 
 
 def group_by_data_hash(evaluations: Sequence[Evaluation]) -> dict[str, list[Evaluation]]:
-    """Evaluations by the hash of the rows that they judged. Only those of one hash compare."""
+    """Group evaluations by the hash of their rows. Only those in one group can be compared."""
     sets: dict[str, list[Evaluation]] = {}
     for evaluation in evaluations:
         sets.setdefault(evaluation.data_sha256, []).append(evaluation)
@@ -33,7 +33,7 @@ def group_by_data_hash(evaluations: Sequence[Evaluation]) -> dict[str, list[Eval
 
 
 def name_evaluation_sets(sets: Mapping[str, Sequence[Evaluation]]) -> dict[str, str]:
-    """Each set's split, with the start of its hash where another set has that name too."""
+    """Name each set after its split, adding the start of its hash if the name is ambiguous."""
     names = [rows[0].split for rows in sets.values()]
     return {
         key: name if names.count(name) == 1 else f"{name} [{key[:6]}]"
@@ -43,28 +43,28 @@ def name_evaluation_sets(sets: Mapping[str, Sequence[Evaluation]]) -> dict[str, 
 
 def group_seeds(evaluations: Sequence[Evaluation], runs: Mapping[str, Run]) -> list[SeedGroup]:
     """Group evaluations of the same rows. A repeated seed counts once, by its newest run."""
-    order = {run_id: place for place, run_id in enumerate(runs)}
+    order = {run_id: index for index, run_id in enumerate(runs)}
     members: dict[str, dict[int | None, Evaluation]] = {}
     firsts: dict[str, Run | None] = {}
     for evaluation in sorted(evaluations, key=lambda e: order.get(e.run_id or "", len(order))):
         run = runs.get(evaluation.run_id or "")
-        key = evaluation.name if run is None else json.dumps(_recipe(run, runs), sort_keys=True)
+        key = (
+            evaluation.name
+            if run is None
+            else json.dumps(_build_recipe_key(run, runs), sort_keys=True)
+        )
         if run is not None and evaluation.step != run.selected_step:
             key += LAST_SUFFIX
         members.setdefault(key, {})[run.seed if run else None] = evaluation
         firsts.setdefault(key, run)
+    peers = [run for run in firsts.values() if run is not None]
     groups: list[SeedGroup] = []
     for key, run in firsts.items():
-        peers = [other for other in firsts.values() if other is not None]
-        name = (
-            key
-            if run is None
-            else _name(run, peers, runs) + LAST_SUFFIX * key.endswith(LAST_SUFFIX)
-        )
-        taken = [group.name for group in groups]
-        groups.append(
-            SeedGroup(make_unique_name(name, taken) if name in taken else name, run, members[key])
-        )
+        suffix = LAST_SUFFIX if key.endswith(LAST_SUFFIX) else ""
+        name = key if run is None else _name_recipe(run, peers, runs) + suffix
+        if name in (taken := [group.name for group in groups]):
+            name = make_unique_name(name, taken)
+        groups.append(SeedGroup(name, run, members[key]))
     return groups
 
 
@@ -73,40 +73,39 @@ def choose_baseline(recipes: Sequence[T], count_seeds: Callable[[T], int]) -> T:
     return min(recipes, key=lambda recipe: count_seeds(recipe) < MIN_SEEDS)
 
 
-def _correction(run: Run) -> str:
-    """With a rate that was given. An estimated one differs from seed to seed."""
-    given = run.info.flip_rate
-    rates = (
-        []
-        if given in (None, 0, flip_spec.AUTO)
-        else dict.fromkeys(flip_spec.parse_flip_pair(given))
-    )
-    return f"+{run.info.method}" + f"({','.join(f'{r:g}' for r in rates)})" * bool(rates)
+def _name_correction(run: Run) -> str:
+    """Name a correction, with its flip rates if they were given. Estimated rates vary by seed."""
+    info = run.info
+    if info.flip_rate in (None, 0, flip_spec.AUTO):
+        return f"+{info.method}"
+    rates = dict.fromkeys(flip_spec.parse_flip_pair(info.flip_rate))
+    return f"+{info.method}({','.join(f'{rate:g}' for rate in rates)})"
 
 
-def _recipe(run: Run, runs: Mapping[str, Run]) -> list[Any]:
-    parent = _recipe(runs[run.parent_id], runs) if run.parent_id else None
-    own = _correction(run) if run.kind == RunKind.CORRECT else _settings(run)
-    return [run.kind, run.log_id, run.data_sha256, own, parent]
+def _build_recipe_key(run: Run, runs: Mapping[str, Run]) -> list[Any]:
+    parent = _build_recipe_key(runs[run.parent_id], runs) if run.parent_id else None
+    settings = _name_correction(run) if run.kind == RunKind.CORRECT else _flatten_settings(run)
+    return [run.kind, run.log_id, run.data_sha256, settings, parent]
 
 
-def _settings(run: Run) -> dict[str, Any]:
-    """What shapes a run, other than its seed, by dotted key."""
+def _flatten_settings(run: Run) -> dict[str, Any]:
+    """Return the settings that affect a run, other than its seed, by dotted key."""
     tables = {name: run.settings.get(name, {}) for name in ("head", "learner", "train")}
+    unused = {"train.seed"}
     if run.kind == RunKind.LABELS:
         tables["train"] = tables["train"] | run.settings["labels"] | {"learner": run.learner}
         tables["arm"] = run.settings["arm"]
-    unused = {"train.seed"} | (
-        set() if run.kind == RunKind.LABELS else {"train.validation_records", "train.source_cap"}
-    )
-    unused |= set() if tables["train"].get("several_right") else {"train.several_right"}
+    else:
+        unused |= {"train.validation_records", "train.source_cap"}
+    if not tables["train"].get("several_right"):
+        unused.add("train.several_right")
     return {k: value for k, value in flatten_keys(tables) if k not in unused and value is not None}
 
 
-def _name(run: Run, peers: Sequence[Run], runs: Mapping[str, Run]) -> str:
-    """The learner, with only as much more as tells this recipe from the others."""
+def _name_recipe(run: Run, peers: Sequence[Run], runs: Mapping[str, Run]) -> str:
+    """Name a recipe after its learner, adding only what distinguishes it from its peers."""
     if run.kind == RunKind.CORRECT and run.parent_id:
-        return _name(runs[run.parent_id], peers, runs) + _correction(run)
+        return _name_recipe(runs[run.parent_id], peers, runs) + _name_correction(run)
     if run.learner is None:
         return run.name
     trained = [peer for peer in peers if peer.learner is not None]
@@ -118,11 +117,11 @@ def _name(run: Run, peers: Sequence[Run], runs: Mapping[str, Run]) -> str:
     if run.parent_id:
         parts.append(f"from={runs[run.parent_id].name}")
     alike = [
-        _settings(peer)
+        _flatten_settings(peer)
         for peer in trained
         if (peer.learner, peer.profile, peer.n) == (run.learner, run.profile, run.n)
     ]
-    for key, value in _settings(run).items():
-        if value is not None and any(other.get(key) != value for other in alike):
+    for key, value in _flatten_settings(run).items():
+        if any(other.get(key) != value for other in alike):
             parts.append(f"{key.rpartition('.')[2]}={value}")
     return ",".join(parts)

@@ -1,4 +1,4 @@
-"""What a run's checkpoints and counts say about how its training went."""
+"""Summarizes how a training went, from the run's checkpoints and counters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,22 +12,22 @@ class TrainingStats:
     steps: int
     selected_step: int
     epochs: float | None
-    """Passes over the rows that the learner kept."""
+    """The number of passes over the rows that the learner kept."""
     selected_epochs: float | None
     criterion: float
     last_criterion: float
     criterion_growth: float
-    """The criterion at the selected step less that at the last: what memorising cost."""
+    """The criterion at the selected step minus that at the last step. It shows overfitting."""
     clipped: int | None
     weights: int | None
-    """How many weights `clipped` is out of."""
+    """The number of importance weights, of which `clipped` were clipped."""
 
 
 TRAINING_STAT_NAMES = tuple(TrainingStats.__annotations__)
 
 
 def is_stack(run: Run) -> bool:
-    """Whether the learner `auto` fitted the run as a stack, which has no steps to choose among.
+    """Return whether the learner `auto` fitted the run as a stack, which has only one step.
 
     The settings decide, because an imported run has no diagnostics.
     """
@@ -39,7 +39,7 @@ def is_stack(run: Run) -> bool:
 def compute_training_stats(
     run: Run, checkpoints: Sequence[StoredCheckpoint]
 ) -> TrainingStats | None:
-    """None for a head that wasn't trained in this workspace."""
+    """Return the statistics, or None for a head that wasn't trained in this workspace."""
     if not checkpoints:
         return None
     best, last = max(point.criterion for point in checkpoints), checkpoints[-1].criterion

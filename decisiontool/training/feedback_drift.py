@@ -1,4 +1,4 @@
-"""Whether a log's newest outcomes can be believed, by how a trusted head has fared on them."""
+"""Detects corrupted feedback, by how often the newest outcomes contradict the live head."""
 
 import numpy as np
 
@@ -22,41 +22,45 @@ _MIN_SUDDEN_RISE = 0.2
 def detect_feedback_drift(
     context: Context, history: OutcomeHistory, live: Run, recent: HoldoutPredictions
 ) -> str | None:
-    """`recent` is the live head's answers to the rows that would judge its successor.
+    """Return a reason to refuse a promotion if the newest outcomes look corrupted, or else None.
 
-    A head that has learned corrupted feedback explains it better than a sound one does, so the
-    comparison itself can't tell.
+    `recent` holds the live head's answers to the rows that the candidate was compared on. That
+    comparison can't reveal corruption, because a head that learned from corrupted feedback explains
+    it better than a sound head does.
     """
     with begin_read(context) as db:
-        exposure = RowsUsed.read(db, live)
-        seqs = sorted(exposure.tuned - exposure.related)
+        used = RowsUsed.read(db, live)
+        seqs = sorted(used.tuned - used.related)
         if live.log_id != history.log.log_id or not seqs:
             return None
         scope = Scope(seqs=(seqs[-_BASELINE_ROWS:][0], seqs[-1]))
         rows = interactions.read(db, live.log_id, scope, cutoff=live.outcome_cutoff, answered=True)
-    rows = [row for row in exposure.drop_trained(rows) if row.seq in exposure.tuned]
+    rows = [row for row in used.drop_trained(rows) if row.seq in used.tuned]
     if not (rows := training_rows.select_trainable(rows, history.catalogue)):
         return None
     before = holdout.predict_holdout(
-        heads.load_predictor(context, HeadRef(live)), history.catalogue, rows, exposure
+        heads.load_predictor(context, HeadRef(live)), history.catalogue, rows, used
     )
-    # It is no surprise that it misses an option which has come since.
+    # The live head is expected to miss options that were added after it was trained.
     offered = {key for field in before.fields for key in field.keys}
     newer = [r.seq > seqs[-1] and (r.correction or r.action) in offered for r in recent.rows]
     if not any(newer):
         return None
-    then, now = _contradicted(before), _contradicted(recent.take(np.flatnonzero(newer)))
+    then, now = (
+        _estimate_contradicted_share(before),
+        _estimate_contradicted_share(recent.take(np.flatnonzero(newer))),
+    )
     if not (now.of and then.of) or (now.low or 0) <= (then.high or 1):
         return None
     if (now.value or 0) - (then.value or 0) < _MIN_SUDDEN_RISE:
         return None
     return (
         f"the newest outcomes contradict {live.name} in {now.value:.0%} of cases, against "
-        f"{then.value:.0%} when it was made, so the feedback may be corrupted. See `log suspects "
-        "live`; if the world has changed, promote without --require"
+        f"{then.value:.0%} when it was trained, so the feedback may be corrupted. See `log "
+        "suspects live`. If the right answers have really changed, promote without --require"
     )
 
 
-def _contradicted(answers: HoldoutPredictions) -> Share:
+def _estimate_contradicted_share(answers: HoldoutPredictions) -> Share:
     known = OffPolicyRows.from_logits(answers.logits, answers.logged).known
     return estimate_share(int((known == 0).sum()), int((~np.isnan(known)).sum()))

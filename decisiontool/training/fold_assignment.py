@@ -1,4 +1,4 @@
-"""Dividing a log's rows into folds, so that a held-out row tells how a head does on new cases."""
+"""Divides a log's rows into folds, so that held-out rows show how a head does on new cases."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -19,106 +19,118 @@ _STOCK_PHRASE_COPIES = 10
 @dataclass(frozen=True)
 class FoldAssignment:
     fold: dict[int, int]
-    """By seq. A row that the starting head was trained on has none."""
+    """Each row's fold, by seq. A row that the starting head was trained on has no fold."""
     unit: dict[int, int]
-    """By seq, a number that is shared by the rows which must stay in one fold."""
+    """Each row's unit, by seq. A unit is a set of rows that must stay in one fold."""
     timed: bool
     """Whether the folds are consecutive periods, oldest first."""
     copies_split: bool
-    """Whether some copies of a text are in different folds, since the log left no other way."""
+    """Whether some copies of a text are in different folds, because the log has few units."""
 
 
 def assign_folds(
     rows: Sequence[Interaction], count: int, trained: Collection[int], seed: int
 ) -> FoldAssignment:
-    """Records, groups and copies of a text stay whole. `rows` must be oldest first.
+    """Assign `rows`, which must be oldest first, to `count` folds.
+
+    A record, a group, or the copies of a text stay in one fold. Rows whose seq is in `trained` get
+    no fold.
 
     Where rows have times, each fold is one period. Random folds would let a head see the days
     around every held-out row, and so hide any drift.
     """
-    units, copies_split = _units(rows, count)
-    free = _free_units(rows, units, trained)
-    if len(free) < count and trained:
+    units, copies_split = _number_units(rows, count)
+    unseen = _list_unseen_units(rows, units, trained)
+    if len(unseen) < count and trained:
         # The new rows only repeat texts that the starting head was trained on.
         units, copies_split = find_components([get_split_unit(row)] for row in rows), True
-        free = _free_units(rows, units, trained)
-    if len(free) < count:
+        unseen = _list_unseen_units(rows, units, trained)
+    if len(unseen) < count:
         new = " that the starting head wasn't trained on" if trained else ""
         raise InputError(
             f"{count} folds take at least {count} records or groups{new}, and the log has "
-            f"{len(free):,}. Log more outcomes, or lower --folds."
+            f"{len(unseen):,}. Log more outcomes, or lower --folds."
         )
     timed, sizes = _can_fold_by_time(rows, units, count), Counter(units)
-    order = free if timed else np.random.default_rng(seed).permutation(free).tolist()
-    fold_of: dict[int, int] = {}
-    for group in _by_questions(rows, units, order, count):
-        fold_of.update(zip(group, _cut([sizes[unit] for unit in group], count), strict=True))
-    unit = {row.seq: own for row, own in zip(rows, units, strict=True)}
-    fold = {seq: fold_of[own] for seq, own in unit.items() if own in fold_of}
+    order = unseen if timed else np.random.default_rng(seed).permutation(unseen).tolist()
+    unit_folds: dict[int, int] = {}
+    for group in _group_by_questions(rows, units, order, count):
+        unit_folds.update(
+            zip(group, _cut_into_folds([sizes[unit] for unit in group], count), strict=True)
+        )
+    unit = {row.seq: number for row, number in zip(rows, units, strict=True)}
+    fold = {seq: unit_folds[number] for seq, number in unit.items() if number in unit_folds}
     return FoldAssignment(fold, unit, timed, copies_split)
 
 
-def _units(rows: Sequence[Interaction], count: int) -> tuple[list[int], bool]:
-    """Number the sets of rows that stay together, and say whether any copies had to be parted.
+def _number_units(rows: Sequence[Interaction], count: int) -> tuple[list[int], bool]:
+    """Number the sets of rows that stay together, and return whether any copies were separated.
 
-    A text such as "thanks" can chain most groups into one. The commonest texts then stop linking
-    groups, and failing that all texts do, since only the user knows why a group must stay whole.
+    A text such as "thanks" can link most groups into one unit. The commonest texts are then
+    ignored as links, and if that isn't enough, all texts are. Groups are never split, because only
+    the user knows why they must stay whole.
     """
-    keys = {state: _copy_key(state) for state in {row.state for row in rows}}
+    keys = {state: _make_copy_keys(state) for state in {row.state for row in rows}}
     copies = Counter(key for row in rows for key in keys[row.state])
-    for most in (len(rows), _STOCK_PHRASE_COPIES, 1):
-        linking = {state: [k for k in own if copies[k] <= most] for state, own in keys.items()}
-        units = find_components([get_split_unit(row), *linking[row.state]] for row in rows)
+    for max_copies in (len(rows), _STOCK_PHRASE_COPIES, 1):
+        links = {state: [k for k in keys[state] if copies[k] <= max_copies] for state in keys}
+        units = find_components([get_split_unit(row), *links[row.state]] for row in rows)
         sizes = Counter(units)
         if len(sizes) >= 2 * count and 2 * max(sizes.values()) <= len(rows):
             break
-    return units, max(copies.values(), default=0) > most
+    return units, max(copies.values(), default=0) > max_copies
 
 
 def _can_fold_by_time(rows: Sequence[Interaction], units: list[int], count: int) -> bool:
-    """Most rows need a time, and a group that doesn't reach across periods as a customer may."""
+    """Return whether most rows have a time, and most are in a unit that fits in one period.
+
+    A group such as a long-standing customer may span many periods.
+    """
     times = [row.time for row in rows if row.time is not None]
-    last = {unit: place for place, unit in enumerate(units)}
-    # A unit's number is the place of its first row.
-    brief = sum(last[unit] - unit <= len(rows) / count for unit in units)
-    return 2 * min(len(times), brief) >= len(rows) and len(set(times)) >= count
+    last = {unit: index for index, unit in enumerate(units)}
+    # A unit's number is the index of its first row.
+    short_lived = sum(last[unit] - unit <= len(rows) / count for unit in units)
+    return 2 * min(len(times), short_lived) >= len(rows) and len(set(times)) >= count
 
 
-def _cut(sizes: list[int], count: int) -> list[int]:
-    """Consecutive folds for units of these sizes, about equal in rows, and none of them empty."""
+def _cut_into_folds(sizes: list[int], count: int) -> list[int]:
+    """Return a fold for each unit. The folds are consecutive, non-empty and of similar size."""
     folds, fold, done, total = [], -1, 0, sum(sizes)
-    for place, size in enumerate(sizes):
+    for index, size in enumerate(sizes):
         # Move on by one fold at most, and early enough to leave a unit for each later fold.
-        fold = min(fold + 1, max(done * count // total, count - len(sizes) + place))
+        fold = min(fold + 1, max(done * count // total, count - len(sizes) + index))
         folds.append(fold)
         done += size
     return folds
 
 
-def _by_questions(
+def _group_by_questions(
     rows: Sequence[Interaction], units: list[int], order: list[int], count: int
 ) -> list[list[int]]:
-    """The units in `order`, grouped by the questions that they ask, with the rare kinds together.
+    """Group the units in `order` by the questions that they ask. Rare kinds share one group.
 
-    Each group is divided by itself, so that a question which was added lately is in every fold.
+    Each group is divided separately, so that a recently added question is in every fold.
     """
-    asked: defaultdict[int, set[tuple[str, str, str]]] = defaultdict(set)
+    questions: defaultdict[int, set[tuple[str, str, str]]] = defaultdict(set)
     for row, unit in zip(rows, units, strict=True):
-        asked[unit].add((row.question, row.asked.kind, row.asked.instructions))
-    kinds = [frozenset(asked[unit]) for unit in order]
+        questions[unit].add((row.question, row.asked.kind, row.asked.instructions))
+    kinds = [frozenset(questions[unit]) for unit in order]
     sizes, groups = Counter(kinds), defaultdict(list)
     for unit, kind in zip(order, kinds, strict=True):
         groups[kind if sizes[kind] >= count else None].append(unit)
     return list(groups.values())
 
 
-def _copy_key(stored: str) -> list[tuple[str, str]]:
-    """A row with no text has no key, since unrelated cases often have the same fields."""
+def _make_copy_keys(stored: str) -> list[tuple[str, str]]:
+    """Return the key that copies of this state share, in a list.
+
+    A state with no text has no key, because unrelated cases often have the same fields.
+    """
     state, fields = unpack_state(stored)
     return [("text", fingerprint(state) + encode_json(fields))] if state else []
 
 
-def _free_units(
+def _list_unseen_units(
     rows: Sequence[Interaction], units: list[int], trained: Collection[int]
 ) -> list[int]:
     seen = {unit for row, unit in zip(rows, units, strict=True) if row.seq in trained}

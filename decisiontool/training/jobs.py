@@ -1,6 +1,7 @@
-"""A training as it was asked for, kept in its folder until it is done, so that it can resume.
+"""Keeps the state of an unfinished training in its run folder.
 
-How far a training has come, left in its folder for other processes to read.
+The job file lets an interrupted training resume. The progress file lets other processes, such as
+the dashboard, show how far the training has come.
 """
 
 import json
@@ -17,12 +18,17 @@ from decisiontool.context import Context
 from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.events import Event, OnEvent, Progress
-from decisiontool.profiles import Profile
+from decisiontool.profiles import AUTO_LEARNER, Profile
 from decisiontool.runs import folders
 
+_PROGRESS_FILE = "progress.json"
+_PROGRESS_INTERVAL_SECONDS = 0.5
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class TrainingJob:
+    """Everything that determines a training. The fields are the keys of the job file."""
+
     log_id: int
     profile_name: str
     origin: str
@@ -30,32 +36,38 @@ class TrainingJob:
     n: int | None
     name: str | None
     parent_id: str | None
-    last_seq: int
-    cutoff: int
-    """With `last_seq`, this fixes the rows, whatever reaches the log afterwards."""
+    last_seq: int = 0
+    cutoff: int = 0
+    """The last outcome to read. With `last_seq`, it fixes the rows even if the log grows."""
     command: str | None
     data_sha256: str | None = None
     labels: dict[str, Any] | None = None
-    """The data set to train on, in place of the log."""
+    """The `LabelSource` to train on, in place of the log."""
     auxiliary: list[str] = field(default_factory=list)
     """The data sets of the auxiliary channels."""
     only: list[str] | None = None
-    """For a refinement: the ids of the only records to train on."""
+    """The ids of the only records to train on. Refinement sets this."""
     scope: dict[str, Any] = field(default_factory=dict)
-    """Which of the log's rows, as `scoping.stored` gives it."""
+    """The filter on the log's rows, as `filters.filter_to_json` returns it."""
 
     @property
     def profile(self) -> Profile:
-        """As training reads it."""
+        """The profile to train with. For a data set, `[labels]` is applied over `[train]`."""
         return self.with_settings({})
 
+    @property
+    def trains_stack(self) -> bool:
+        """Whether the learner `auto` fits a stack, rather than training by gradient.
+
+        A stack assumes that exactly one option is right.
+        """
+        train, on_log = self.profile.config.train, self.labels is None and self.only is None
+        return on_log and train.learner == AUTO_LEARNER and not train.several_right
+
     def with_settings(self, overrides: Mapping[str, Any]) -> Profile:
-        if self.labels is None:
-            return profiles.build(self.profile_name, self.origin, self.settings, overrides)
-        changes = to_label_overrides(overrides)
-        return profiles.build(
-            self.profile_name, self.origin, self.settings, changes
-        ).with_label_settings()
+        changes = overrides if self.labels is None else to_label_overrides(overrides)
+        profile = profiles.build(self.profile_name, self.origin, self.settings, changes)
+        return profile if self.labels is None else profile.with_label_settings()
 
     def save(self, folder: Path) -> None:
         with files.write_atomically(folder / folders.JOB_FILE) as stream:
@@ -63,43 +75,22 @@ class TrainingJob:
 
 
 def to_label_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags beat `[labels]`, and leave `[train]` as it is for the runs that go on from this one."""
+    """Redirect `train.*` overrides to `labels.*`.
+
+    Flags then take precedence over `[labels]`, and runs that continue from this one inherit an
+    unchanged `[train]`.
+    """
     return {re.sub(r"^train\.", "labels.", key): value for key, value in overrides.items()}
 
 
 def list_interrupted_jobs(context: Context, log_id: int) -> list[tuple[str, TrainingJob]]:
-    """The log's interrupted trainings, newest first, each with its run's id."""
+    """Return the run id and the job of the log's interrupted trainings, newest first."""
     jobs = []
     for folder in reversed(folders.find_abandoned_folders(context)):
         with suppress(OSError, ValueError, TypeError):
-            jobs.append(
-                (folder.name, TrainingJob(**json.loads((folder / folders.JOB_FILE).read_bytes())))
-            )
+            job = TrainingJob(**json.loads((folder / folders.JOB_FILE).read_bytes()))
+            jobs.append((folder.name, job))
     return [(run_id, job) for run_id, job in jobs if job.log_id == log_id]
-
-
-def is_interrupted(context: Context, log_id: int, name: str | None) -> bool:
-    return any(job.name == name for _, job in list_interrupted_jobs(context, log_id))
-
-
-def find_job_to_resume(
-    context: Context, log_id: int, wanted: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> tuple[str, TrainingJob]:
-    """The newest interrupted training that agrees with whatever was asked for, and its run's id."""
-    jobs = list_interrupted_jobs(context, log_id)
-    for run_id, job in jobs:
-        own = vars(job) | {"labels": job.labels and job.labels["data"]}
-        if job.with_settings(overrides).config == job.profile.config and all(
-            value in (None, own[key]) for key, value in wanted.items()
-        ):
-            return run_id, job
-    if jobs:
-        raise InputError("No interrupted training has those settings. Give --resume on its own.")
-    raise InputError("This log has no interrupted training to resume. Leave out --resume.")
-
-
-_PROGRESS_FILE = "progress.json"
-_PROGRESS_INTERVAL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -113,19 +104,20 @@ class TrainingProgress:
 
 
 def publish_progress(folder: Path, log_id: int, name: str, on_event: OnEvent) -> OnEvent:
-    """A listener that also writes progress to the folder. Failing to do so stops nothing."""
-    written = -_PROGRESS_INTERVAL_SECONDS
+    """Wrap `on_event` so that it also writes progress to the folder. Write errors are ignored."""
+    written_at = -_PROGRESS_INTERVAL_SECONDS
 
     def write(event: Progress) -> None:
-        with suppress(OSError):
-            draft = folder / f"{_PROGRESS_FILE}.draft"
-            draft.write_text(json.dumps({"log_id": log_id, "name": name, **vars(event)}))
-            draft.replace(folder / _PROGRESS_FILE)
+        with suppress(OSError, InputError), files.write_atomically(folder / _PROGRESS_FILE) as file:
+            file.write(json.dumps({"log_id": log_id, "name": name, **asdict(event)}).encode())
 
     def listener(event: Event) -> None:
-        nonlocal written
-        if isinstance(event, Progress) and time.monotonic() - written >= _PROGRESS_INTERVAL_SECONDS:
-            written = time.monotonic()
+        nonlocal written_at
+        if (
+            isinstance(event, Progress)
+            and time.monotonic() - written_at >= _PROGRESS_INTERVAL_SECONDS
+        ):
+            written_at = time.monotonic()
             write(event)
         on_event(event)
 
@@ -134,10 +126,10 @@ def publish_progress(folder: Path, log_id: int, name: str, on_event: OnEvent) ->
 
 
 def list_running_jobs(context: Context) -> list[TrainingProgress]:
-    """It doesn't open the store."""
-    found = []
+    """Return the progress of every training that is running now, without opening the store."""
+    running = []
     for path in sorted(context.path.glob(f"runs/*/{_PROGRESS_FILE}")):
         with suppress(OSError, ValueError, TypeError):
             if folders.is_busy(path.parent):
-                found.append(TrainingProgress(**json.loads(path.read_bytes())))
-    return found
+                running.append(TrainingProgress(**json.loads(path.read_bytes())))
+    return running

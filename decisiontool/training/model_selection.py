@@ -1,8 +1,8 @@
-"""`select`: the choice among checkpoints, and among runs, from logged outcomes alone."""
+"""Implements `select`, which compares runs on logged outcomes and can promote the best one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Literal, NamedTuple
 
 from decisiontool import flip_spec
 from decisiontool.context import Context, begin_read, caution, find_log
@@ -19,20 +19,17 @@ from decisiontool.schema.media import MEDIA_KEYS
 from decisiontool.stats import off_policy
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import Verdict, judge_gain
-from decisiontool.training import feedback_drift
+from decisiontool.training.feedback_drift import detect_feedback_drift
 from decisiontool_store import logs
 from decisiontool_store.serving.policies import Policy
+from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
-from decisiontool_store.tracking.runs import Run, RunInfo, RunKind
+from decisiontool_store.tracking.runs import Run, RunInfo, RunKind, StoredCheckpoint
 
 
-@dataclass(frozen=True)
-class CheckpointSummary:
-    step: int
-    criterion: float
-    loss: float
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSummary(StoredCheckpoint):
     selected: bool
-    diagnostics: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -41,11 +38,11 @@ class SelectionCandidate:
     selected_step: int
     criterion: float | None
     accuracy: Estimate | None = None
-    """Estimated off-policy, where several were compared on a log's outcomes."""
+    """The off-policy estimate, if several heads were compared on a log's outcomes."""
     behind: Estimate | None = None
-    """Its criterion less the best one's, paired."""
+    """This head's criterion minus the best head's, as a paired difference."""
     verdict: Verdict | None = None
-    """On it, against the best one."""
+    """The verdict on this head, compared with the best head."""
 
 
 @dataclass(frozen=True)
@@ -54,35 +51,35 @@ class SelectResult:
     run_id: str | None
     selected_step: int
     criterion: float | None
-    """None, like `gain`, where no outcome has judged the head."""
+    """The mean held-out log-likelihood. Like `gain`, it is None if nothing was held out."""
     held_out: int
-    """The rows behind `gain`."""
+    """The number of rows that `gain` was measured on."""
     on_labels: bool
-    """Whether those were labels, as under `train --labels`, and not logged outcomes."""
+    """Whether the held-out rows were labels, as under `train --labels`, and not outcomes."""
     against: str
-    """The live head if there is a choice or a promotion, and else the one that it started from."""
+    """The baseline: the live head in a comparison or a promotion, and otherwise the parent."""
     gain: Estimate | None
-    """In log-likelihood, a row."""
+    """The gain over `against`, in log-likelihood per row."""
     verdict: Verdict
     promoted: bool
-    """Whether it is the log's live head."""
+    """Whether the head is the log's live head."""
     checkpoints: list[CheckpointSummary]
     candidates: list[SelectionCandidate]
-    """Best first."""
+    """The heads that were named, best first."""
     ranked_on: int = 0
     also_tuned: int = 0
-    """How many of `held_out` were also used to tune or calibrate it."""
+    """How many of `held_out` were also used to tune or calibrate the head."""
     accuracy_gain: Estimate | None = None
     decided_by: Literal["accuracy", "likelihood"] | None = None
     false_right: float = 0.0
-    """The flip rates that the comparison allowed for."""
+    """With `false_wrong`, the flip rates that the comparison allowed for."""
     false_wrong: float = 0.0
     refused: str | None = None
-    """Why it wasn't promoted."""
+    """The reason why the head wasn't promoted."""
     policy: int | None = None
-    """The version that it is live under, after a promotion."""
+    """The policy version that the head is live under, after a promotion."""
     stacked: bool = False
-    """Whether it is a stack from the learner `auto`, whose one checkpoint wasn't chosen."""
+    """Whether the head is a stack from the learner `auto`, which has only one checkpoint."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,210 +103,198 @@ class SelectConfig:
             raise InputError("--force can't be combined with --require.")
 
 
+class _Contender(NamedTuple):
+    """What the store holds about one of the named heads."""
+
+    run: Run | None
+    original: Run | None
+    """The run itself, or the run that it corrects."""
+    stored: SelectResult
+    """The figures from its training."""
+    policy: Policy
+    """The policy that it would be promoted under."""
+    policy_owner: str
+
+
 def select(context: Context, names: Sequence[str], config: SelectConfig) -> SelectResult:
     """Choose the best of the named heads, on rows that none of them trained on."""
     config.check()
-    given = flip_spec.parse_flip_flag(config.flip_rate)
-    policy = config.policy
-    require = config.require
+    flip_rate, scope = flip_spec.parse_flip_flag(config.flip_rate), config.rows.scope
     with begin_read(context) as db:
         log = find_log(db, context)
-        found = [run_lookup.find_run(db, log, name) for name in names or [run_lookup.LATEST]]
+        listed = [run_lookup.find_run(db, log, name) for name in names or [run_lookup.LATEST]]
+        named = list({run and run.run_id: run for run in listed}.values())
         live = run_lookup.find_run(db, log, run_lookup.LIVE)
-        policy_lookup.find_policy(db, log, policy)
-    named = list({run and run.run_id: run for run in found}.values())
-    if len(named) == 1 and _is_untrained(named[0]):
-        raise InputError(
-            f"{names[0]} was never trained, so there is nothing to select. "
-            "Name a run, or undo promotions with --rollback."
-        )
-    asked = config.rows.scope
-    if len(named) == 1 and not config.promote and given is None and asked is None:
-        return _as_stored(context, named[0], live)
-
+        contenders = [_read_contender(db, log, run, live, config.policy) for run in named]
+        best = contenders[0]
+        if len(named) == 1:
+            if best.run is None or best.run.kind == RunKind.START:
+                raise InputError(
+                    f"{names[0]} was never trained, so there is nothing to select. "
+                    "Name a run, or undo promotions with --rollback."
+                )
+            if config.policy is not None:
+                advice = f"`policy fit {best.run.name}` makes one for it."
+                policy_lookup.require_compatible(db, best.policy, best.run, advice)
+            if not config.promote and flip_rate is None and scope is None:
+                return best.stored
     newest = max(filter(None, named), key=lambda run: run.created_at, default=None)
-    court = HeadComparer(
-        context, holdout.load_history(context, log, newest, asked), given, [*named, live]
-    )
-    best, candidates, ranked_on = _ranked(context, log, court, named)
-    selection = _as_stored(context, best, live)
+    history = holdout.load_history(context, log, newest, scope)
+    comparer = HeadComparer(context, history, flip_rate, [*named, live])
     if len(named) > 1:
-        selection = replace(selection, candidates=candidates, ranked_on=ranked_on)
-    selection = _against_live(context, log, court, selection, best, live)
-    if court.noise_model is not None:
-        selection = replace(selection, **vars(court.noise_model.channel))
-    if not config.promote:
-        return selection
-    if best is None or _is_untrained(best):
-        return replace(selection, refused="no run beats the untrained head")
-    with begin_read(context) as db:
-        under = policy_lookup.find_policy(db, log, policy, best)
-        owner = policy_lookup.get_head_name(db, under.run_id)
-        if policy is not None and len(named) == 1:
-            policy_lookup.require_compatible(
-                db, under, best, f"`policy fit {best.name}` makes one for it."
-            )
-    if not policy_lookup.is_compatible(under, best):
-        why = (
-            f"the {policy_lookup.describe_policy(under)} belongs to {owner}. Run `decisiontool policy fit "
-            f"{best.name}`, and add --policy latest here; or add --policy 1, which has no rules"
-        )
-        return replace(selection, refused=why)
-    if refused := None if selection.promoted else _refusal(selection, require, config.force):
-        return replace(selection, refused=refused)
-    heard = court.get_predictions(live) if require and live and not selection.promoted else None
-    if (
-        live
-        and heard
-        and (doubt := feedback_drift.detect_feedback_drift(context, court.history, live, heard))
-    ):
-        return replace(selection, refused=doubt)
-    channel_validation.check_conditions(context, log, policy_lookup.parse_rules(under), best)
-    return _promoted(
-        context, selection, best, None if policy is None else under, live, config.reason
-    )
+        best = _rank(context, comparer, contenders)
+    result = _compare_with_live(context, comparer, best, live)
+    if comparer.noise_model is not None:
+        result = replace(result, **asdict(comparer.noise_model.channel))
+    return _promote(context, comparer, result, best, live, config) if config.promote else result
 
 
-def _is_untrained(run: Run | None) -> bool:
-    return run is None or run.kind == RunKind.START
-
-
-def _same(first: Run | None, second: Run | None) -> bool:
+def _is_same_run(first: Run | None, second: Run | None) -> bool:
     return (first and first.run_id) == (second and second.run_id)
 
 
-def _heads(context: Context, log: logs.Log, given: Sequence[Run | None]) -> list[HeadRef]:
-    """Beside a head that reads media, the untrained head is that of its profile."""
-    seeing = (run for run in given if run and any(map(run.info.head.get, MEDIA_KEYS)))
-    if (other := next(seeing, None)) is not None:
-        start = run_lookup.build_run_profile(other)
-        return [HeadRef(run or start) for run in given]
-    return [heads.resolve_head(context, log, run) for run in given]
-
-
-def _as_stored(context: Context, run: Run | None, live: Run | None) -> SelectResult:
-    """What training found, which needs no model. A correction shows the run that it corrects."""
-    with begin_read(context) as db:
-        source = run and run_lookup.get_uncorrected_run(db, run)
-        points = runs.read_checkpoints(db, source.run_id) if source else []
-        parent = run_lookup.get_parent(db, source)
-    facts, step = (source.info, source.selected_step) if source else (RunInfo(), 0)
-    gain = Estimate(**facts.gain) if facts.gain else None
+def _read_contender(
+    db: Db, log: logs.Log, run: Run | None, live: Run | None, policy_name: str | int | None
+) -> _Contender:
+    """Read a head's figures without loading it. A correction has those of its original."""
+    original = run and run_lookup.get_uncorrected_run(db, run)
+    points = runs.read_checkpoints(db, original.run_id) if original else []
+    parent = run_lookup.get_parent(db, original)
+    info, step = (original.info, original.selected_step) if original else (RunInfo(), 0)
+    gain = Estimate(**info.gain) if info.gain else None
     verdict = "unresolved" if gain is None else judge_gain(gain)
     name = run.name if run else run_lookup.START
-    return SelectResult(
+    stored = SelectResult(
         head=name,
         run_id=run.run_id if run else None,
         selected_step=step,
-        criterion=facts.criterion,
-        held_out=facts.held_out,
-        also_tuned=facts.held_out,
-        on_labels=source is not None and source.kind == RunKind.LABELS,
+        criterion=info.criterion,
+        held_out=info.held_out,
+        also_tuned=info.held_out,
+        on_labels=original is not None and original.kind == RunKind.LABELS,
         against=parent.name if parent else run_lookup.START,
         gain=gain,
         verdict=verdict,
         decided_by=None if verdict == "unresolved" else "likelihood",
-        false_right=facts.false_right,
-        false_wrong=facts.false_wrong,
-        promoted=run is not None and _same(run, live),
-        checkpoints=[CheckpointSummary(**vars(p), selected=p.step == step) for p in points],
-        candidates=[SelectionCandidate(name, step, facts.criterion)],
-        stacked=source is not None and is_stack(source),
+        false_right=info.false_right,
+        false_wrong=info.false_wrong,
+        promoted=run is not None and _is_same_run(run, live),
+        checkpoints=[
+            CheckpointSummary(p.step, p.criterion, p.loss, p.diagnostics, selected=p.step == step)
+            for p in points
+        ],
+        candidates=[SelectionCandidate(name, step, info.criterion)],
+        stacked=original is not None and is_stack(original),
+    )
+    policy = policy_lookup.find_policy(db, log, policy_name, run)
+    return _Contender(run, original, stored, policy, policy_lookup.get_head_name(db, policy.run_id))
+
+
+def _resolve_heads(context: Context, log: logs.Log, named: Sequence[Run | None]) -> list[HeadRef]:
+    """Return each run's head, and the untrained head for None.
+
+    If one of the runs reads media, the untrained head takes that run's profile, to read them too.
+    """
+    reader = next((run for run in named if run and any(map(run.info.head.get, MEDIA_KEYS))), None)
+    if reader is not None:
+        return [HeadRef(run or run_lookup.build_run_profile(reader)) for run in named]
+    return [heads.resolve_head(context, log, run) for run in named]
+
+
+def _rank(context: Context, comparer: HeadComparer, contenders: list[_Contender]) -> _Contender:
+    """Return the best contender, with the ranking added to its figures."""
+    log, rows = comparer.history.log, [c.stored.candidates[0] for c in contenders]
+    if scores := comparer.score_heads(_resolve_heads(context, log, [c.run for c in contenders])):
+        order = sorted(range(len(rows)), key=lambda i: -scores[i].criterion)
+        # A head that is shown to be more accurate goes first, however it is calibrated.
+        for i in order[1:]:
+            if compare_scores(scores[i], scores[order[0]]).verdict == "better":
+                order.insert(0, order.pop(order.index(i)))
+        noise = comparer.noise_model.noise if comparer.noise_model else None
+        for i, score in enumerate(scores):
+            accuracy = off_policy.estimate_accuracy(score.replay, noise=noise)
+            rows[i] = replace(rows[i], criterion=score.criterion, accuracy=accuracy)
+            if i != order[0]:
+                difference = compare_scores(score, scores[order[0]])
+                rows[i] = replace(rows[i], behind=difference.gain, verdict=difference.verdict)
+        ranked_on = len(scores[0].replay)
+    else:
+        # The stored criteria can be compared only if every training held out the same rows.
+        hashes = {c.original.info.held_out_sha256 if c.original else None for c in contenders}
+        if len(hashes) > 1 or None in hashes:
+            raise InputError(
+                f"The log '{log.name}' has no outcome that none of these heads was trained on, so "
+                "they can't be compared. Log more outcomes, or name fewer heads."
+            )
+        order = sorted(range(len(rows)), key=lambda i: -(rows[i].criterion or 0))
+        ranked_on = contenders[0].stored.held_out
+    best, ranking = contenders[order[0]], [rows[i] for i in order]
+    return best._replace(stored=replace(best.stored, candidates=ranking, ranked_on=ranked_on))
+
+
+def _compare_with_live(
+    context: Context, comparer: HeadComparer, best: _Contender, live: Run | None
+) -> SelectResult:
+    result = replace(best.stored, against=live.name if live else run_lookup.START)
+    if not _is_same_run(best.run, live):
+        pair = _resolve_heads(context, comparer.history.log, (best.run, live))
+        if scores := comparer.score_heads(pair):
+            difference = compare_scores(*scores)
+            return replace(
+                result,
+                gain=difference.gain,
+                accuracy_gain=difference.accuracy_gain,
+                verdict=difference.verdict,
+                decided_by=difference.decided_by,
+                criterion=scores[0].criterion,
+                held_out=len(scores[0].replay),
+                also_tuned=scores[0].also_tuned,
+                on_labels=False,
+            )
+        if best.original and best.original.parent_id == (live and live.run_id):
+            # Training compared the two heads, for instance on labels in a log with no outcomes.
+            return best.stored
+    return replace(
+        result, verdict="unresolved", gain=None, decided_by=None, held_out=0, also_tuned=0
     )
 
 
-def _ranked(
-    context: Context, log: logs.Log, court: HeadComparer, named: Sequence[Run | None]
-) -> tuple[Run | None, list[SelectionCandidate], int]:
-    """The best head, all of them in order, and how many rows ranked them."""
-    if len(named) == 1:
-        return named[0], [], 0
-    stored = [_as_stored(context, run, None) for run in named]
-    rows = [each.candidates[0] for each in stored]
-    if heard := court.score_heads(_heads(context, log, named)):
-        order = sorted(range(len(named)), key=lambda i: -heard[i].criterion)
-        # A head that is shown to be more accurate goes first, however it is calibrated.
-        for place in order[1:]:
-            if compare_scores(heard[place], heard[order[0]]).verdict == "better":
-                order.insert(0, order.pop(order.index(place)))
-        noise = court.noise_model.noise if court.noise_model else None
-        for place, each in enumerate(heard):
-            accuracy = off_policy.estimate_accuracy(each.replay, noise=noise)
-            rows[place] = replace(rows[place], criterion=each.criterion, accuracy=accuracy)
-            if place != order[0]:
-                result = compare_scores(each, heard[order[0]])
-                rows[place] = replace(rows[place], behind=result.gain, verdict=result.verdict)
-        return named[order[0]], [rows[place] for place in order], len(heard[0].replay)
-    with begin_read(context) as db:
-        sources = [run and run_lookup.get_uncorrected_run(db, run) for run in named]
-    hashes = {run.info.held_out_sha256 if run else None for run in sources}
-    if len(hashes) > 1 or None in hashes:
-        raise InputError(
-            f"The log {log.name} has no outcome that none of these heads was trained on, so they "
-            "can't be compared. Log more outcomes, or name fewer heads."
-        )
-    order = sorted(range(len(named)), key=lambda i: -(rows[i].criterion or 0))
-    return named[order[0]], [rows[place] for place in order], stored[0].held_out
-
-
-def _against_live(
+def _promote(
     context: Context,
-    log: logs.Log,
-    court: HeadComparer,
-    selection: SelectResult,
-    best: Run | None,
+    comparer: HeadComparer,
+    result: SelectResult,
+    best: _Contender,
     live: Run | None,
+    config: SelectConfig,
 ) -> SelectResult:
-    against = live.name if live else run_lookup.START
-    heard = [] if _same(best, live) else court.score_heads(_heads(context, log, (best, live)))
-    if heard:
-        return replace(
-            selection,
-            **vars(compare_scores(*heard)),
-            against=against,
-            criterion=heard[0].criterion,
-            held_out=len(heard[0].replay),
-            also_tuned=heard[0].also_tuned,
-            on_labels=False,
+    """Make the best head live, or return `result` with the reason for refusing to."""
+    run, policy, history = best.run, best.policy, comparer.history
+    if run is None or run.kind == RunKind.START:
+        return replace(result, refused="no run beats the untrained head")
+    if not policy_lookup.is_compatible(policy, run):
+        refusal = (
+            f"the {policy_lookup.describe_policy(policy)} belongs to {best.policy_owner}. "
+            f"Run `decisiontool policy fit {run.name}`, and add --policy latest here; or add "
+            "--policy 1, which has no rules"
         )
-    with begin_read(context) as db:
-        began_from = best and run_lookup.get_uncorrected_run(db, best).parent_id
-    if best and not _same(best, live) and began_from == (live and live.run_id):
-        return selection  # Its training compared the two, as on labels in a log with no outcomes.
-    nothing: dict[str, Any] = {"gain": None, "decided_by": None, "held_out": 0, "also_tuned": 0}
-    return replace(selection, against=against, verdict="unresolved", **nothing)
-
-
-def _refusal(selection: SelectResult, require: str | None, force: bool) -> str | None:
-    if selection.verdict == "worse" and not force:
-        return f"it is shown to be worse than {selection.against}"
-    if require and selection.verdict != require:
-        return f"it isn't shown to be better than {selection.against}"
-    return None
-
-
-def _promoted(
-    context: Context,
-    selection: SelectResult,
-    best: Run,
-    policy: Policy | None,
-    live: Run | None,
-    reason: str,
-) -> SelectResult:
-    worse = _refusal(selection, None, False)
+        return replace(result, refused=refusal)
+    worse = f"it is shown to be worse than {result.against}" if result.verdict == "worse" else None
+    if worse and not (config.force or result.promoted):
+        return replace(result, refused=worse)
+    if config.require and not result.promoted:
+        if result.verdict != config.require:
+            return replace(result, refused=f"it isn't shown to be better than {result.against}")
+        recent = comparer.get_predictions(live) if live else None
+        if live and recent and (drift := detect_feedback_drift(context, history, live, recent)):
+            return replace(result, refused=drift)
+    rules = policy_lookup.parse_rules(policy)
+    channel_validation.check_conditions(context, history.log, rules, run)
+    reason = f"{config.reason} (forced, though {worse})".strip() if worse else config.reason
+    version = promote_run(context, run, None if config.policy is None else policy, live, reason)
+    if run.info.worse:
+        text = "This correction fits held-out outcomes less well than its original does."
+        caution(context, text, "worse_calibration")
     if worse:
-        reason = f"{reason} (forced, though {worse})".strip()
-    version = promote_run(context, best, policy, live, reason)
-    if best.info.worse:
-        caution(
-            context,
-            "This correction fits held-out outcomes less well than its original does.",
-            "worse_calibration",
-        )
-    if worse:
-        caution(
-            context,
-            f"Promoted, though {worse}. `decisiontool select --rollback` undoes it.",
-            "promoted_worse_head",
-        )
-    return replace(selection, promoted=True, policy=version)
+        text = f"The head is live, though {worse}. `decisiontool select --rollback` undoes this."
+        caution(context, text, "promoted_worse_head")
+    return replace(result, promoted=True, policy=version)

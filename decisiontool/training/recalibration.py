@@ -1,9 +1,9 @@
-"""`correct`: mend a head's confidence from outcomes that it wasn't trained on."""
+"""Implements `correct`, which recalibrates a head on outcomes that it wasn't trained on."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from decisiontool import flip_spec
 from decisiontool.context import (
@@ -33,7 +33,6 @@ from decisiontool.labels.labelled_splits import (
     load_dataset_split,
     load_source_split,
 )
-from decisiontool.learning.predictor import Predictor
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels
@@ -58,7 +57,7 @@ CALIBRATION_METHODS = ("temperature", "backward")
 @dataclass(frozen=True)
 class CalibrationResult:
     head: str
-    """The new head. The one that it corrects stays as it was."""
+    """The name of the new head. The parent is left unchanged."""
     run_id: str
     parent: str
     method: str
@@ -69,12 +68,12 @@ class CalibrationResult:
     noise: FlipRateEstimate | None
     """The estimate of both rates, where they weren't given."""
     n: int
-    """The outcomes that the likelihoods are measured on."""
+    """The number of outcomes that the likelihoods are measured on."""
     likelihood_before: float | None
     likelihood_after: float | None
-    """Each row's is at a temperature that other rows chose."""
+    """The mean log-likelihood, with each row at a temperature that was fitted on other rows."""
     worse: bool
-    """Whether the likelihood fell, so that the parent is the one to use."""
+    """Whether the likelihood fell, in which case the parent is the better head."""
 
 
 @dataclass(frozen=True)
@@ -88,11 +87,16 @@ class _CalibrationData:
     states: list[str]
 
 
-@dataclass(frozen=True)
-class _LikelihoodCheck:
+class _LikelihoodCheck(NamedTuple):
+    """The mean log-likelihood of `n` held-out outcomes, before and after the correction."""
+
     n: int
     before: float | None = None
     after: float | None = None
+
+    @property
+    def is_worse(self) -> bool:
+        return self.before is not None and self.after is not None and self.after < self.before
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,89 +114,84 @@ class CorrectConfig:
 
 
 def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
-    """Store a recalibrated head that gives the same answers as `head`."""
+    """Store a recalibrated head that gives the same answers as `config.head`."""
     context = context.make_child(context.log)
-    method, labels, profile = config.method, config.labels, config.profile
-    began, given = time.monotonic(), flip_spec.parse_flip_flag(config.flip_rate)
-    asked = config.rows.scope
+    method, profile, scope = config.method, config.profile, config.rows.scope
+    started, flip_rate = time.monotonic(), flip_spec.parse_flip_flag(config.flip_rate)
+    labels = None if config.labels is None else resolve_dataset_name(config.labels)
     if labels is not None:
-        filters.reject_filter(asked, "--labels")
+        filters.reject_filter(scope, "--labels")
     if method not in CALIBRATION_METHODS:
         raise build_unknown_error("method", method, CALIBRATION_METHODS)
-    if method == "backward" and given is None:
+    if method == "backward" and flip_rate is None:
         raise InputError("Backward correction needs the rate of flips: add --flip-rate F or auto.")
     with begin_read(context) as db:
-        # An untrained head and labels are all that it takes, so that much may begin a log.
-        fresh = profile and labels
-        found = (
-            logs.find_by_name(db, resolve_log_name(db, context)) if fresh else find_log(db, context)
-        )
+        # Correcting an untrained head on labels needs nothing from a log, so the log may be new.
+        log_name = resolve_log_name(db, context) if profile and labels else None
+        log = logs.find_by_name(db, log_name) if log_name else find_log(db, context)
         if config.reuse and (
-            made := run_lookup.find_reusable_run(db, found, config.name, [RunKind.CORRECT])
+            existing := run_lookup.find_reusable_run(db, log, config.name, [RunKind.CORRECT])
         ):
-            return _summary(made, run_lookup.get_run(db, made.parent_id), None)
-        run_lookup.check_name_available(db, found, config.name)
-        named = run_lookup.find_run(
-            db, found, config.head or (run_lookup.START if profile else run_lookup.LATEST)
-        )
+            return _summarize(existing, run_lookup.get_run(db, existing.parent_id), None)
+        run_lookup.check_name_available(db, log, config.name)
+        default = run_lookup.START if profile else run_lookup.LATEST
+        named = run_lookup.find_run(db, log, config.head or default)
         parent = named and run_lookup.get_uncorrected_run(db, named)
-        exposure, rates = RowsUsed.read(db, parent), label_noise.resolve_rates(db, parent, given)
-    head = heads.resolve_head(context, found, parent, profile)
-    if (log := found) is None:
-        load_dataset(context, resolve_dataset_name(labels or ""))
+        used, rates = RowsUsed.read(db, parent), label_noise.resolve_rates(db, parent, flip_rate)
+        catalog = OptionCatalog.load(db, log.log_id if log else None)
+        cutoff = outcomes.read_latest_arrival(db)
+    head = heads.resolve_head(context, log, parent, profile)
+    if log is None:
+        load_dataset(context, labels or "")  # A bad data set must not leave an empty log behind.
         with begin_write(context) as db:
             log = get_or_create_log(db, resolve_log_name(db, context))
-    history = (
-        holdout.load_history(context, log, parent, asked)
-        if labels is None
-        else _no_rows(context, log)
-    )
-    rows, own = exposure.drop_trained(history.rows), LabelSource.from_run(parent)
-    source = own if not rows else None
-    if labels is not None:
-        source = (
-            own
-            if own and own.data == resolve_dataset_name(labels)
-            else LabelSource(resolve_dataset_name(labels))
-        )
-    if source is not None and (given is not None or method == "backward"):
-        raise InputError("Flip rates describe logged outcomes, and labels have none.")
-    if source is None and not rows:
-        raise InputError(
-            f"The log {log.name} has no outcome that this head wasn't trained on. Log some more."
-        )
-    known = [] if source is None else _held_out_labels(context, log, source, own, history.catalogue)
+    source = trained_on = LabelSource.from_run(parent)
+    if labels is None:
+        history = holdout.load_history(context, log, parent, scope)
+        if used.drop_trained(history.rows):
+            source = None
+        elif source is None:
+            raise InputError(
+                f"The log '{log.name}' has no outcome that this head wasn't trained on. "
+                "Log more outcomes first."
+            )
+    else:
+        history = OutcomeHistory(log, catalog, [], cutoff)
+        source = source if source and source.data == labels else LabelSource(labels)
+    if source is not None and flip_rate is not None:
+        raise InputError("Flip rates describe logged outcomes, so they can't be used with labels.")
+    gold = _load_held_out_labels(context, history, source, trained_on) if source else []
     if named is not None and named is not parent:
-        note(context, f"{named.name} is a correction already, so this one takes its place.")
+        note(context, f"{named.name} is already a correction, so its original is corrected.")
     parent = heads.ensure_run(context, log, head)
 
     from decisiontool.learning.wrappers import storage
 
     inner = heads.load_head(context, parent)
-    if known:
-        evidence = _from_labels(context, parent, inner, history.catalogue, known, source != own)
+    if gold:
+        data = _predict_labels(context, parent, inner, history.catalogue, gold)
+        if source != trained_on:
+            heads.warn_if_seen(context, parent, data.states, "these labels")
     else:
-        predictor = heads.make_predictor(context, inner)
-        evidence = _from_outcomes(context, parent, predictor, history, exposure, rates)
+        data = _predict_outcomes(context, parent, inner, history, used, rates)
     if method == "temperature":
-        corrected, check = _temperature(context, parent, inner, evidence)
+        corrected, check = _fit_temperature(context, parent, inner, data)
     else:
-        corrected, check = _backward(context, inner, evidence)
-    figures: dict[str, Any] = {
+        corrected, check = _correct_backward(context, inner, data)
+    diagnostics: dict[str, Any] = {
         "method": method,
         "n": check.n,
         "temperature": corrected.settings.temperature,
-        **vars(evidence.flips.channel),
+        **asdict(data.flips.channel),
         "likelihood_before": check.before,
         "likelihood_after": check.after,
-        "worse": check.after is not None
-        and check.before is not None
-        and check.after < check.before,
+        "worse": check.is_worse,
+        "flip_rate": flip_rate,
     }
-    facts = {
-        LABELS_KIND: own and vars(own),
-        filters.DIAGNOSTICS_KEY: filters.filter_to_json(history.scope),
-    }
+    if trained_on:
+        diagnostics[LABELS_KIND] = asdict(trained_on)
+    if row_filter := filters.filter_to_json(history.scope):
+        diagnostics[filters.DIAGNOSTICS_KEY] = row_filter
     with folders.lock_run_folder(context) as folder:
         draft = Run(
             run_id=folder.name,
@@ -206,144 +205,136 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
             seed=parent.seed,
             n=parent.n,
             outcome_cutoff=history.cutoff,
-            data_sha256=evidence.data_sha256,
-            diagnostics=figures | {"flip_rate": given} | {k: v for k, v in facts.items() if v},
-            seconds=time.monotonic() - began,
+            data_sha256=data.data_sha256,
+            diagnostics=diagnostics,
+            seconds=time.monotonic() - started,
         )
         storage.save_head(corrected, folders.weights_folder(context, draft))
         # Backward correction at a given rate fits nothing, so its rows stay unseen.
-        fitted = method == "temperature" or evidence.flips.noise is not None
-        roles = {"calibrate": evidence.seqs} if fitted else {}
-        run = heads.save_run(context, draft, (), roles, config.name, {"calibrate": evidence.states})
-    return _summary(run, parent, evidence.flips.noise)
+        fitted = method == "temperature" or data.flips.noise is not None
+        roles = {"calibrate": data.seqs} if fitted else {}
+        run = heads.save_run(context, draft, (), roles, config.name, {"calibrate": data.states})
+    return _summarize(run, parent, data.flips.noise)
 
 
-def _summary(run: Run, parent: Run, noise: FlipRateEstimate | None) -> CalibrationResult:
-    figures = {
-        key: own for key, own in run.diagnostics.items() if key in CalibrationResult.__annotations__
-    }
-    return CalibrationResult(run.name, run.run_id, parent.name, noise=noise, **figures)
-
-
-def _no_rows(context: Context, log: logs.Log) -> OutcomeHistory:
-    with begin_read(context) as db:
-        return OutcomeHistory(
-            log, OptionCatalog.load(db, log.log_id), [], outcomes.read_latest_arrival(db)
-        )
-
-
-def _from_outcomes(
-    context: Context,
-    run: Run,
-    head: Predictor,
-    history: OutcomeHistory,
-    exposure: RowsUsed,
-    given: flip_spec.FlipSpec,
-) -> _CalibrationData:
-    rows = exposure.drop_trained(history.rows)
-    note(context, f"Correcting {run.name}, with {len(rows):,} outcomes that didn't train it.")
-    right = sum(bool(row.outcome) for row in rows)
-    warn_if_one_sided(context, right, len(rows) - right)
-    own = holdout.predict_holdout(head, history.catalogue, rows, exposure)
-    return _CalibrationData(
-        *(own.logits, own.logged.observed, own.logged.record),
-        flips=label_noise.resolve_noise_model(context, given, history, HeadRef(run), own),
-        data_sha256=training_rows.hash_interactions(own.rows),
-        seqs=[row.seq for row in own.rows],
-        states=[],
+def _summarize(run: Run, parent: Run, noise: FlipRateEstimate | None) -> CalibrationResult:
+    info = run.info
+    assert info.method is not None
+    assert info.temperature is not None
+    return CalibrationResult(
+        head=run.name,
+        run_id=run.run_id,
+        parent=parent.name,
+        method=info.method,
+        temperature=info.temperature,
+        false_right=info.false_right,
+        false_wrong=info.false_wrong,
+        noise=noise,
+        n=run.diagnostics["n"],
+        likelihood_before=run.diagnostics["likelihood_before"],
+        likelihood_after=run.diagnostics["likelihood_after"],
+        worse=info.worse,
     )
 
 
-def _from_labels(
+def _predict_outcomes(
     context: Context,
     run: Run,
     head: "AnyHead",
-    catalogue: OptionCatalog,
-    known: list[GoldLabel],
-    new: bool,
+    history: OutcomeHistory,
+    used: RowsUsed,
+    rates: flip_spec.FlipSpec,
+) -> _CalibrationData:
+    rows = used.drop_trained(history.rows)
+    note(context, f"Correcting {run.name} on {len(rows):,} outcomes that it wasn't trained on.")
+    right = sum(bool(row.outcome) for row in rows)
+    warn_if_one_sided(context, right, len(rows) - right)
+    predictor = heads.make_predictor(context, head)
+    answers = holdout.predict_holdout(predictor, history.catalogue, rows, used)
+    flips = label_noise.resolve_noise_model(context, rates, history, HeadRef(run), answers)
+    digest, seqs = training_rows.hash_interactions(answers.rows), [r.seq for r in answers.rows]
+    logged = answers.logged
+    return _CalibrationData(answers.logits, logged.observed, logged.record, flips, digest, seqs, [])
+
+
+def _predict_labels(
+    context: Context, run: Run, head: "AnyHead", catalog: OptionCatalog, gold: list[GoldLabel]
 ) -> _CalibrationData:
     if head.separate:
-        raise InputError(f"For {run.name} several options can be right, which labels don't show.")
-    note(context, f"Correcting {run.name}, with {len(known):,} labels.")
-    states = [row.state for row in known]
-    if new:
-        heads.warn_if_seen(context, run, states, "the temperature")
+        raise InputError(
+            f"{run.name} allows several right options, but a label names only one. "
+            "Correct it on logged outcomes instead."
+        )
+    note(context, f"Correcting {run.name} on {len(gold):,} labels.")
     predictor = heads.make_predictor(context, head)
-    rows = training_rows.build_labelled_rows(
-        heads.drop_overlong_records(predictor, catalogue.group_rows(known))
-    )
-    record = rows.layout.records
+    grouped = heads.drop_overlong_records(predictor, catalog.group_rows(gold))
+    rows = training_rows.build_labelled_rows(grouped)
     logits, observed = predictor.predict(rows.records).logits, rows.feedback.observed()
-    return _CalibrationData(
-        logits, observed, record, NoiseModel(NO_FLIPS), hash_gold_labels(known), [], states
-    )
+    flips, digest, states = NoiseModel(NO_FLIPS), hash_gold_labels(gold), [r.state for r in gold]
+    return _CalibrationData(logits, observed, rows.layout.records, flips, digest, [], states)
 
 
-def _held_out_labels(
-    context: Context,
-    log: logs.Log,
-    source: LabelSource,
-    own: LabelSource | None,
-    catalogue: OptionCatalog,
+def _load_held_out_labels(
+    context: Context, history: OutcomeHistory, source: LabelSource, trained_on: LabelSource | None
 ) -> list[GoldLabel]:
-    """A validation split, or all of a single file that the head wasn't trained on."""
-    if source == own:
+    """Load a held-out split, or the whole of a single file that the head wasn't trained on."""
+    if source == trained_on:
         split = CALIBRATION if CALIBRATION in reload_splits(context, source).splits else VALIDATION
-        return load_source_split(context, log, source, split).rows
+        return load_source_split(context, history.log, source, split).rows
     data = load_dataset(context, source.data)
-    return load_dataset_split(
-        context, data, choose_calibration_split(data, "a temperature"), None, catalogue
-    ).rows
+    name = choose_calibration_split(data, "a temperature")
+    return load_dataset_split(context, data, name, None, history.catalogue).rows
 
 
-def _temperature(
-    context: Context, run: Run, inner: "AnyHead", evidence: _CalibrationData
+def _fit_temperature(
+    context: Context, run: Run, inner: "AnyHead", data: _CalibrationData
 ) -> tuple["CalibratedHead", _LikelihoodCheck]:
-    """Before, the head is heard through the rates that it was trained with."""
+    """Fit a temperature. The likelihood before it uses the flip rates of the run's training."""
     from decisiontool.learning.wrappers.calibration import calibrate_temperature
 
-    logits, observed, channel = evidence.logits, evidence.observed, evidence.flips.channel
+    logits, observed, channel = data.logits, data.observed, data.flips.channel
     corrected = calibrate_temperature(inner, logits, observed, context.on_event, channel)
     trained_with = FlipRates(run.info.false_right, run.info.false_wrong)
     before = outcome_likelihood.log_likelihood(logits, observed, trained_with)
-    held_out = outcome_likelihood.cross_fit_temperature(logits, observed, evidence.record, channel)
+    held_out = outcome_likelihood.cross_fit_temperature(logits, observed, data.record, channel)
     after = outcome_likelihood.log_likelihood(held_out, observed, channel)
     if after < before:
-        doubt = "the flip rate is off" if not (channel.is_clean or evidence.flips.noise) else ""
-        why = " or ".join(filter(None, [doubt, "the head was well calibrated already"]))
+        doubt = "" if channel.is_clean or data.flips.noise else "the flip rate is off or "
         caution(
             context,
             f"The correction explains held-out outcomes less well than {run.name} does. "
-            f"Probably {why}. Prefer {run.name}.",
+            f"Probably {doubt}the head was well calibrated already. Prefer {run.name}.",
             "worse_calibration",
         )
     return corrected, _LikelihoodCheck(len(logits), before, after)
 
 
-def _backward(
-    context: Context, inner: "AnyHead", evidence: _CalibrationData
+def _correct_backward(
+    context: Context, inner: "AnyHead", data: _CalibrationData
 ) -> tuple["CalibratedHead", _LikelihoodCheck]:
-    """It changes only the top probability, so only rows that took the top option can check it."""
+    """Apply backward correction, and check it on the rows whose action was the top option.
+
+    The correction changes only the top probability, so other rows say nothing about it.
+    """
     from decisiontool.learning.wrappers.calibration import CalibratedHead, CalibrationSettings
 
-    channel = evidence.flips.channel
-    corrected = CalibratedHead(
-        CalibrationSettings(backward=True, **vars(channel)), inner.resources, inner
-    )
-    top = evidence.observed.action == evidence.logits.argmax(axis=1)
+    channel = data.flips.channel
+    settings = CalibrationSettings(backward=True, **asdict(channel))
+    corrected = CalibratedHead(settings, inner.resources, inner)
+    top = data.observed.action == data.logits.argmax(axis=1)
     if not top.any():
         return corrected, _LikelihoodCheck(0)
-    confidence = to_probabilities(evidence.logits, evidence.observed.separate)[top].max(axis=1)
-    those = evidence.observed.take(top)
+    confidence = to_probabilities(data.logits, data.observed.separate)[top].max(axis=1)
+    observed = data.observed.take(top)
     before, after = (
-        outcome_likelihood.confidence_log_likelihood(head.confidence(confidence), those, channel)
+        outcome_likelihood.confidence_log_likelihood(head.confidence(confidence), observed, channel)
         for head in (inner, corrected)
     )
     if after < before:
         caution(
             context,
-            "The corrected confidences explain held-out outcomes less well than the original ones: "
-            "either the rate is off, or this head's confidence never sank to it. "
+            "The corrected confidences explain held-out outcomes less well than the original ones. "
+            "Either the flip rate is wrong, or the flips never lowered this head's confidence. "
             "Try --method temperature.",
             "worse_calibration",
         )

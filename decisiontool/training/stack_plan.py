@@ -1,4 +1,4 @@
-"""Preparing a log's rows for the learner `auto`, with a warning where they may mislead it."""
+"""Prepares a log's rows for the learner `auto`, and warns if they may mislead it."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -7,6 +7,7 @@ import numpy as np
 
 from decisiontool.context import Context, caution
 from decisiontool.errors import format_count
+from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs.option_catalog import GroupedRows
 from decisiontool.logs.overview import warn_if_one_sided
 from decisiontool.training.fold_assignment import FoldAssignment
@@ -25,7 +26,11 @@ def plan_stack(
     picks: Mapping[int, str],
     folds: FoldAssignment,
 ) -> tuple[GroupedRows[Interaction], "StackPlan"]:
-    """The rows as training is to read them, and the plan that goes with them."""
+    """Return the rows to train on, and the stack's plan for those rows.
+
+    `picks` maps a seq to the option that an outside system picked. If the log reports only
+    failures, the returned rows count pending picks as right.
+    """
     from decisiontool.learning.trainer.auto import StackPlan
 
     rows = grouped.rows
@@ -40,34 +45,33 @@ def plan_stack(
         )
     if 0 < len(outcomes) < _FEW_OUTCOMES:
         few = format_count(len(outcomes), "outcome")
-        caution(
-            context, f"With only {few}, the head's calibration is mostly luck.", "small_holdout"
-        )
+        text = f"The log has only {few}, which is too few to calibrate the head reliably."
+        caution(context, text, "small_holdout")
     if not pending and all(row.correction is None for row in rows):
         warn_if_one_sided(context, sum(outcomes), len(outcomes) - sum(outcomes))
     if _only_failures_are_reported(outcomes, pending):
         caution(
             context,
-            f"Nearly every outcome in this log is a failure, so training and its figures take the "
-            f"{pending:,} pending picks to be right. If silence does mean right, say so with "
-            "`decisiontool log settle`, and every command will count them.",
+            f"Nearly every outcome in this log is a failure, so training and its figures count the "
+            f"{pending:,} pending picks as right. If no report does mean right, record that with "
+            "`decisiontool log settle`, so that every command counts them.",
             "pending_read_as_right",
         )
         rows = [row._replace(outcome=True) if row.outcome is None else row for row in rows]
     pairs = zip(grouped.fields, rows, strict=True)
-    places = [field.keys.index(picks[row.seq]) if row.seq in picks else -1 for field, row in pairs]
+    picked = [field.keys.index(picks[row.seq]) if row.seq in picks else -1 for field, row in pairs]
     return GroupedRows(grouped.records, rows), StackPlan(
-        fold=np.array([folds.fold.get(row.seq, -1) for row in rows]),
+        fold=np.array([folds.fold.get(row.seq, NO_FOLD) for row in rows]),
         unit=np.array([folds.unit[row.seq] for row in rows]),
-        suggestion=np.array(places),
+        suggestion=np.array(picked),
         propensity=np.array([row.propensity for row in rows], dtype=np.float64),
         timed=folds.timed,
     )
 
 
 def _only_failures_are_reported(outcomes: Sequence[bool], pending: int) -> bool:
-    """Whether most rows are pending, and the rest make the logger look too poor to be deployed.
+    """Return whether most rows are pending and the rest fail too often for a deployed system.
 
-    Taken as a random sample, such outcomes would teach a head to avoid the logger's picks.
+    If such outcomes were taken as a random sample, a head would learn to avoid the logged picks.
     """
     return pending >= len(outcomes) and sum(outcomes) < _MIN_SUCCESS_RATE * len(outcomes)

@@ -1,10 +1,10 @@
-"""`train`: learn a head, as a cross-fitted stack or by gradient, and store it as a run."""
+"""Trains a head, as a cross-fitted stack or by gradient descent, and stores it as a run."""
 
+import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from decisiontool.context import (
     resolve_log_name,
 )
 from decisiontool.errors import DecisionToolError, InputError, ModelError, join_names
-from decisiontool.events import OnEvent
 from decisiontool.labels.labelled_data import (
     NO_DATASET,
     DatasetSpec,
@@ -31,24 +30,25 @@ from decisiontool.labels.labelled_data import (
     resolve_channel_name,
     resolve_dataset_name,
 )
-from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs import filters
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.runs import folders, heads, run_lookup
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.records import Content
-from decisiontool.training import jobs, training_data
+from decisiontool.stats.flip_estimation import FlipRateEstimate
+from decisiontool.training import jobs
 from decisiontool.training.jobs import TrainingJob
 from decisiontool.training.train_profile import choose_profile
 from decisiontool.training.train_result import TrainResult, summarize_run
-from decisiontool.training.training_data import TrainingData
-from decisiontool_store import content, interactions, logs, outcomes
+from decisiontool.training.training_data import TrainingData, TrainingInputs, load_training_data
+from decisiontool_store import interactions, logs, outcomes
 from decisiontool_store.row_filters import WHOLE_LOG
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
 
 if TYPE_CHECKING:
-    from decisiontool.learning.trainer.loop import FitResult, FitSettings
+    from decisiontool.learning.trainer.executor import FitTask
+    from decisiontool.learning.trainer.loop import FitResult
 
 
 _GRADIENT_KEYS = ("train.epochs", "train.steps", "train.batch_size", "train.learning_rate")
@@ -76,10 +76,11 @@ class TrainConfig:
     exclude: Collection[Content] = ()
     """States to leave out of `labels`, such as the states of another test set."""
     only: Collection[str] | None = None
-    """For a refinement: the ids of the only records to train on."""
+    """The ids of the only records to train on. Refinement sets this."""
 
+    @property
     def overrides(self) -> dict[str, Any]:
-        """Return every setting that overrides the profile, by dotted key."""
+        """Every setting that overrides the profile, by dotted key."""
         flags = {
             "train.learner": self.learner,
             "train.seed": self.seed,
@@ -90,245 +91,265 @@ class TrainConfig:
         return {**self.settings, **{k: v for k, v in flags.items() if v is not None}}
 
 
+class TrainedRun(NamedTuple):
+    log: logs.Log
+    run: Run
+    noise: FlipRateEstimate | None = None
+    """The estimate of the flip rates. A run that is trained by gradient doesn't store it."""
+    reused: bool = False
+
+
 def train(context: Context, config: TrainConfig) -> TrainResult:
     """Train a head on the log's interactions, or on a labelled data set, and store it as a run."""
-    overrides, spec, resume = config.overrides(), config.labels, config.resume
-    name, n, only = config.name, config.n, config.only
-    if config.learner is not None:
-        registry.require("learner", config.learner)
-    if n is not None and n < 1:
-        raise InputError(f"--n is {n}, but must be at least 1.")
-    if spec.lacks_source:
-        raise InputError("--options, --map and --encoding describe --labels, which is missing.")
-    data = None if spec.source is None else resolve_dataset_name(spec.source)
-    asked = config.rows.scope
-    if data is not None or resume:
-        filters.reject_filter(asked, "--resume" if resume else "--labels")
+    log, run, noise, reused = train_run(context, config)
+    if reused:
+        note(context, f"The run {run.name} already exists, so nothing is trained.")
+    return summarize_run(log, run, noise)
+
+
+def ensure_trained(context: Context, config: TrainConfig) -> Run:
+    """Return the run that `config` names. If the log lacks it, resume or start its training."""
+    return train_run(context, replace(config, reuse=True)).run
+
+
+def train_run(context: Context, config: TrainConfig) -> TrainedRun:
+    """Reuse, resume or start the training that `config` describes, and return its run."""
+    _check_config(config)
     with begin_read(context) as db:
-        needs_log = resume or data is None
-        log = (
-            find_log(db, context)
-            if needs_log
-            else logs.find_by_name(db, resolve_log_name(db, context))
-        )
-        made = (
-            run_lookup.find_reusable_run(db, log, name, (RunKind.TRAIN, RunKind.LABELS))
-            if config.reuse
-            else None
-        )
-        run_lookup.check_name_available(db, log, None if resume or made else name)
+        log: logs.Log | None
+        if config.resume or config.labels.source is None:
+            log = find_log(db, context)
+        else:
+            log = logs.find_by_name(db, resolve_log_name(db, context))
+        kinds = (RunKind.TRAIN, RunKind.LABELS)
+        existing = config.reuse and run_lookup.find_reusable_run(db, log, config.name, kinds)
+        if log and existing:
+            return TrainedRun(log, existing, reused=True)
+        run_lookup.check_name_available(db, log, None if config.resume else config.name)
         parent = run_lookup.find_parent(db, log, config.from_head)
         lineage = run_lookup.get_lineage(db, parent) if parent else []
-    if log is not None and made is not None:
-        note(context, f"{made.name} is there already, so nothing is trained.")
-        return summarize_run(log, made, None)
-    if log is not None and config.reuse:
-        resume = jobs.is_interrupted(context, log.log_id, name)
-    parent_id = parent.run_id if parent else None
-    if log is not None and resume:
-        profile_name = config.profile and profiles.locate(config.profile, context.path).stem
-        wanted = {"n": n, "name": name, "parent_id": parent_id, "profile_name": profile_name}
-        run_id, job = jobs.find_job_to_resume(
-            context, log.log_id, wanted | {"labels": data}, overrides
-        )
+    resumed = log and _find_interrupted_job(context, log, config, parent)
+    if resumed:
         note(context, "Resuming an interrupted training.")
-        return _carry_out(context, log, job, run_id)
-    chosen = choose_profile(
-        context,
-        log,
-        config.profile,
-        parent,
-        overrides,
-        labelled=data is not None,
-        refining=only is not None,
+    run_id, job = resumed or (None, _plan_job(context, log, config, lineage))
+    with begin_read(context) as db:
+        if not resumed:
+            # This follows the planning, which may store the outcomes that a settling rule implies.
+            last_seq, cutoff = interactions.read_last_seq(db), outcomes.read_latest_arrival(db)
+            job = replace(job, last_seq=last_seq, cutoff=cutoff)
+        inputs = TrainingInputs.read(db, log, job)
+    return _run_job(context, job, inputs, run_id)
+
+
+def _check_config(config: TrainConfig) -> None:
+    if config.learner is not None:
+        registry.require("learner", config.learner)
+    if config.n is not None and config.n < 1:
+        raise InputError(f"--n is {config.n}, but must be at least 1.")
+    if config.labels.lacks_source:
+        raise InputError("--options, --map and --encoding describe --labels, which is missing.")
+    if config.resume or config.labels.source is not None:
+        filters.reject_filter(config.rows.scope, "--resume" if config.resume else "--labels")
+
+
+def _find_interrupted_job(
+    context: Context, log: logs.Log, config: TrainConfig, parent: Run | None
+) -> tuple[str, TrainingJob] | None:
+    """Return the run id and the job to resume, or None if the training starts anew.
+
+    `reuse` matches a job by its name alone, as it matches a finished run. `resume` takes the newest
+    job that agrees with every setting in `config`.
+    """
+    if not (config.reuse or config.resume):
+        return None
+    interrupted = jobs.list_interrupted_jobs(context, log.log_id)
+    if config.reuse:
+        return next(((run_id, job) for run_id, job in interrupted if job.name == config.name), None)
+    source = config.labels.source
+    profile_name = config.profile and profiles.locate(config.profile, context.path).stem
+    for run_id, job in interrupted:
+        pairs = [
+            (config.n, job.n),
+            (config.name, job.name),
+            (parent and parent.run_id, job.parent_id),
+            (profile_name, job.profile_name),
+            (source and resolve_dataset_name(source), job.labels and job.labels["data"]),
+        ]
+        same_settings = job.with_settings(config.overrides).config == job.profile.config
+        if same_settings and all(requested in (None, stored) for requested, stored in pairs):
+            return run_id, job
+    if interrupted:
+        raise InputError("No interrupted training has those settings. Give --resume on its own.")
+    raise InputError("This log has no interrupted training to resume. Leave out --resume.")
+
+
+def _plan_job(
+    context: Context, log: logs.Log | None, config: TrainConfig, lineage: Sequence[Run]
+) -> TrainingJob:
+    """Resolve the profile and the rows. `lineage` is the parent followed by its ancestors."""
+    parent, spec, refining = lineage[0] if lineage else None, config.labels, config.only is not None
+    labelled, scope, labels = spec.source is not None, WHOLE_LOG, None
+    profile = choose_profile(
+        context, log, config.profile, parent, config.overrides, labelled, refining
     )
-    stacks = data is None and only is None and training_data.is_stacking_profile(chosen)
-    if stacks and parent and asked is None and n is None and _only_stacks(log, lineage):
-        note(
-            context, f"The log still holds the rows that made {parent.name}, so this starts afresh."
-        )
-        parent_id = None
-    if stacks and (unused := [key for key in overrides if key in _GRADIENT_KEYS]):
+    if spec.source is not None:
+        share = profile.with_label_settings().config.train.held_out
+        data, columns = resolve_dataset_name(spec.source), dict(spec.columns or {})
+        excluded = sorted(set(map(hash_state, config.exclude)))
+        labels = asdict(LabelSource(data, columns, spec.encoding, spec.options, share, excluded))
+    elif log is not None:
+        requested = config.rows.scope
+        scope = filters.resolve_for_learning(context, log, requested, parent if refining else None)
+    job = TrainingJob(
+        log_id=log.log_id if log else 0,
+        profile_name=profile.name,
+        origin=profile.origin,
+        settings=profile.config.model_dump(),
+        n=config.n,
+        name=config.name,
+        parent_id=parent.run_id if parent else None,
+        command=context.command,
+        labels=labels,
+        auxiliary=list(map(resolve_channel_name, config.auxiliary)),
+        only=None if config.only is None else sorted(config.only),
+        scope=filters.filter_to_json(scope),
+    )
+    registry.require("learner", job.profile.config.train.learner)
+    if not job.trains_stack:
+        return job
+    if unused := [key for key in config.overrides if key in _GRADIENT_KEYS]:
         note(
             context,
             f"The learner auto uses {join_names(unused)} only for questions that it trains by "
             "gradient, such as nouls and scores. Add --learner caps-brier to train all that way.",
         )
-    if stacks and overrides.get("train.folds") == 1:
+    if config.overrides.get("train.folds") == 1:
         note(
             context,
-            f"The learner auto needs at least 2 folds, so it uses {chosen.config.train.folds}. "
+            f"The learner auto needs at least 2 folds, so it uses {profile.config.train.folds}. "
             "Add --learner caps-brier to train a single head.",
         )
-    share, scope = chosen.with_label_settings().config.train.held_out, WHOLE_LOG
-    if log is not None and data is None:
-        scope = filters.resolve_for_learning(
-            context, log, asked, parent if only is not None else None
-        )
-    with begin_read(context) as db:
-        last_seq, cutoff = interactions.read_last_seq(db), outcomes.read_latest_arrival(db)
-    job = TrainingJob(
-        log_id=log.log_id if log else 0,
-        profile_name=chosen.name,
-        origin=chosen.origin,
-        settings=chosen.config.model_dump(),
-        n=n,
-        name=name,
-        parent_id=parent_id,
-        last_seq=last_seq,
-        cutoff=cutoff,
-        command=context.command,
-        auxiliary=list(map(resolve_channel_name, config.auxiliary)),
-        only=None if only is None else sorted(only),
-        scope=filters.filter_to_json(scope),
-    )
-    if data is not None:
-        excluded = sorted(set(map(hash_state, config.exclude)))
-        source = LabelSource(
-            data, dict(spec.columns or {}), spec.encoding, spec.options, share, excluded
-        )
-        job = replace(job, labels=vars(source))
-    registry.require("learner", job.profile.config.train.learner)
-    return _carry_out(context, log, job, None)
+    whole_log = config.rows.scope is None and config.n is None
+    if parent and whole_log and all(_is_redundant_parent(run, job) for run in lineage):
+        text = f"The log still holds the rows that {parent.name} learned from"
+        note(context, f"{text}, so training starts afresh.")
+        return replace(job, parent_id=None)
+    return job
 
 
-def ensure_trained(context: Context, config: TrainConfig) -> Run:
-    """Return the run that `config` names. If the log lacks it, resume or start its training."""
-    with begin_read(context) as db:
-        log = find_log(db, context)
-        if run := run_lookup.find_run_by_name(db, log, config.name):
-            return run
-    if jobs.is_interrupted(context, log.log_id, config.name):
-        config = TrainConfig(name=config.name, resume=True)
-    run_id = train(context, config).run_id
-    with begin_read(context) as db:
-        return run_lookup.get_run(db, run_id)
+def _is_redundant_parent(run: Run, job: TrainingJob) -> bool:
+    """Return whether the run learned only what a new stack on the job's log would learn.
 
-
-def _only_stacks(log: logs.Log | None, lineage: Sequence[Run]) -> bool:
-    """Whether the run and its ancestors learned only what a new stack on this log would learn.
-
-    Stacking on top of them would add nothing but time, and would keep their rows out of the folds.
+    Stacking on such a run would only cost time, and would keep its rows out of the folds.
     """
-    return log is not None and all(
-        run.log_id == log.log_id
-        and (run.kind == RunKind.START or (run.kind == RunKind.TRAIN and is_stack(run)))
-        for run in lineage
+    return run.log_id == job.log_id and (
+        run.kind == RunKind.START or (run.kind == RunKind.TRAIN and is_stack(run))
     )
 
 
-def _carry_out(
-    context: Context, log: logs.Log | None, job: TrainingJob, resumed: str | None
-) -> TrainResult:
-    began, profile = time.monotonic(), job.profile
-    rows = training_data.load_training_data(context, log, job)
-    if job.data_sha256 not in (None, rows.data_sha256):
+def _run_job(
+    context: Context, job: TrainingJob, inputs: TrainingInputs, resumed_id: str | None
+) -> TrainedRun:
+    started = time.monotonic()
+    data = load_training_data(context, job, inputs)
+    if job.data_sha256 not in (None, data.data_sha256):
         raise InputError("The rows that this training began with have changed. Train again.")
-    if log is None:
+    if (log := inputs.log) is None:
         with begin_write(context) as db:
             log = get_or_create_log(db, resolve_log_name(db, context))
-    job = replace(job, log_id=log.log_id, data_sha256=rows.data_sha256)
-    with begin_read(context) as db:
-        parent = run_lookup.find_run(db, log, job.parent_id or run_lookup.START)
-
-    from decisiontool.learning.trainer import loop
-
-    tuning = profile.config.train.tuning_profile
-    start = folders.verify_weights(context, parent) if parent else None
-    settings = loop.FitSettings(
-        profile,
-        get_cache_folder(context),
-        start,
-        rows.flips.channel,
-        auxiliary=rows.channels,
-        media=get_media_folder(context),
-        tuning=profiles.load(tuning, context.path) if rows.stack and tuning else None,
-    )
-    with folders.lock_run_folder(context, resumed) as folder:
+    job = replace(job, log_id=log.log_id, data_sha256=data.data_sha256)
+    task = _build_task(context, job.profile, inputs.parent, data)
+    with folders.lock_run_folder(context, resumed_id) as folder:
         job.save(folder)
         try:
-            name = job.name or f"{profile.config.train.learner}-{rows.title}"
+            name = job.name or f"{job.profile.config.train.learner}-{data.title}"
             listener = jobs.publish_progress(folder, log.log_id, name, context.on_event)
-            fitted = _fit(context, listener, rows, settings, folder)
+            executor = context.executor
+            fit = executor.fit(task, folder, listener) if executor else task.run(folder, listener)
         except DecisionToolError as error:
-            # It would only fail the same way again. Earlier work outlives a missing model, though.
-            if resumed is None or not isinstance(error, ModelError):
+            # A resumed job would fail in the same way, so it is dropped. The exception is a job
+            # with earlier progress whose model is missing, since the model can be restored.
+            if resumed_id is None or not isinstance(error, ModelError):
                 (folder / folders.JOB_FILE).unlink()
             raise
         except KeyboardInterrupt:
-            note(context, "Interrupted. `decisiontool train --resume` goes on from here.")
+            note(context, "Training was interrupted. Continue with `decisiontool train --resume`.")
             raise
-        draft = replace(
-            _draft(job, fitted, rows), run_id=folder.name, seconds=time.monotonic() - began
-        )
+        draft = _build_run(folder.name, job, data, fit, time.monotonic() - started)
         checkpoints = [
             runs.StoredCheckpoint(point.step, point.criterion, point.loss, dict(point.diagnostics))
-            for point in fitted.checkpoints
+            for point in fit.checkpoints
         ]
         run = heads.save_run(
-            context, draft, checkpoints, rows.roles, job.name, rows.states, rows.folds
+            context, draft, checkpoints, data.roles, job.name, data.states, data.folds, data.options
         )
-    if rows.options:
-        with begin_write(context) as db:
-            content.save_option_descriptions(db, log.log_id, rows.options)
-    if fitted.gain.value < 0 and rows.stack is None:
+    if fit.gain.value < 0 and data.stack is None:
         caution(
             context,
             "Even the best checkpoint explains the held-out outcomes less well than the head "
             "that training started from. Its confidences may be worse, whatever its accuracy.",
             "worse_than_start",
         )
-    return summarize_run(log, run, rows.flips.noise)
+    return TrainedRun(log, run, data.flips.noise)
 
 
-def _fit(
-    context: Context, on_event: OnEvent, rows: TrainingData, settings: "FitSettings", folder: Path
-) -> "FitResult":
-    from decisiontool.learning.trainer import schedule
+def _build_task(
+    context: Context, profile: profiles.Profile, parent: Run | None, data: TrainingData
+) -> "FitTask":
+    from decisiontool.learning.trainer import loop, schedule
     from decisiontool.learning.trainer.executor import FitTask
 
-    records, fold = len(rows.split.train.records), None
-    if rows.folds:
-        fold = np.array([rows.folds.get(seq, NO_FOLD) for seq in rows.field_seqs])
-        records = round(records * np.mean(fold != 0))
-    steps = schedule.step_budget(records, settings.profile.config.train)
-    training = FitTask(rows.split, fold, settings, steps, rows.stack)
-    if context.executor is None:
-        return training.run(folder, on_event)
-    return context.executor.fit(training, folder, on_event)
+    tuning = profile.config.train.tuning_profile
+    settings = loop.FitSettings(
+        profile,
+        get_cache_folder(context),
+        folders.verify_weights(context, parent) if parent else None,
+        data.flips.channel,
+        auxiliary=data.channels,
+        media=get_media_folder(context),
+        tuning=profiles.load(tuning, context.path) if data.stack and tuning else None,
+    )
+    records = len(data.split.train.records)
+    if data.field_folds is not None:  # Each member of an ensemble leaves one fold out.
+        records = round(records * np.mean(data.field_folds != 0))
+    steps = schedule.step_budget(records, profile.config.train)
+    return FitTask(data.split, data.field_folds, settings, steps, data.stack)
 
 
-def _draft(job: TrainingJob, fitted: "FitResult", rows: TrainingData) -> Run:
-    plan = job.profile.config.train
+def _build_run(
+    run_id: str, job: TrainingJob, data: TrainingData, fit: "FitResult", seconds: float
+) -> Run:
+    settings = job.profile.config.train
     variant = "" if job.profile_name == profiles.DEFAULT else f"-{job.profile_name}"
-    variant += "-several" * plan.several_right
+    variant += "-several" if settings.several_right else ""
     return Run(
-        run_id="",
+        run_id=run_id,
         log_id=job.log_id,
-        name=f"{plan.learner}{variant}-{rows.title}-s{plan.seed}",
+        name=f"{settings.learner}{variant}-{data.title}-s{settings.seed}",
         kind=RunKind.TRAIN if job.labels is None else RunKind.LABELS,
         parent_id=job.parent_id,
-        learner=plan.learner,
+        learner=settings.learner,
         profile=job.profile_name,
         settings=job.settings,
-        seed=plan.seed,
-        n=rows.n,
-        steps=fitted.steps,
-        selected_step=fitted.selected_step,
+        seed=settings.seed,
+        n=data.n,
+        steps=fit.steps,
+        selected_step=fit.selected_step,
         outcome_cutoff=job.cutoff,
-        data_sha256=rows.data_sha256,
-        provenance={"device": fitted.device, "processes": fitted.processes}
+        data_sha256=data.data_sha256,
+        seconds=seconds,
+        provenance={"device": fit.device, "processes": fit.processes}
         | ({"command": job.command} if job.command else {}),
         diagnostics={
-            **rows.diagnostics,
-            "rows_trained": fitted.rows_trained,
-            "steps_per_epoch": -(-fitted.records_trained // plan.batch_size),
-            "counts": fitted.counts,
-            "criterion": fitted.criterion,
-            "start_criterion": fitted.start_criterion,
-            "gain": asdict(fitted.gain),
-            "temperature": fitted.temperature,
-            "fold_steps": fitted.fold_steps,
-            **fitted.facts,
+            **data.diagnostics,
+            "rows_trained": fit.rows_trained,
+            "steps_per_epoch": math.ceil(fit.records_trained / settings.batch_size),
+            "counts": fit.counts,
+            "criterion": fit.criterion,
+            "start_criterion": fit.start_criterion,
+            "gain": asdict(fit.gain),
+            "temperature": fit.temperature,
+            "fold_steps": fit.fold_steps,
+            **fit.facts,
         },
     )

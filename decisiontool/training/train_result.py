@@ -1,4 +1,4 @@
-"""What `train` returns, read from the stored run."""
+"""Builds the result of `train` from the stored run."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ _BASELINE = TypeAdapter[BaselineComparison | None](BaselineComparison | None)
 @dataclass(frozen=True)
 class TrainResult:
     run: str
-    """Its name."""
+    """The run's name."""
     run_id: str
     log: str
     labels: str | None
@@ -27,9 +27,9 @@ class TrainResult:
     learner: str
     profile: str
     n: int
-    """The interactions used, held-out ones included; or the labelled records trained on."""
+    """The number of interactions used, including held-out ones, or of labelled training records."""
     pending: int
-    """How many of them have no outcome, and were learned from by their logged pick alone."""
+    """The number of interactions with no outcome, of which only the logged pick was used."""
     held_out: int
     seed: int
     steps: int
@@ -45,12 +45,12 @@ class TrainResult:
     fold_steps: list[int]
     """The step that each member of an ensemble kept. `selected_step` is then their median."""
     false_right: float
-    """The flip rates that it trained through."""
+    """With `false_wrong`, the flip rates that training allowed for."""
     false_wrong: float
     noise: FlipRateEstimate | None
-    """Their estimate, under `flip_rate="auto"`."""
+    """The estimate of the flip rates, under `flip_rate="auto"`."""
     baseline: BaselineComparison | None
-    """From the learner `auto`, where the log has a success."""
+    """The comparison with a baseline. The learner `auto` makes it if the log has a success."""
     stack_weights: dict[str, float]
     """The weight that the learner `auto` gave each of its models."""
     tuned: bool
@@ -58,49 +58,53 @@ class TrainResult:
     stacked: bool
     """Whether the run is a stack. It then has one step, and its temperature is 1."""
     counts: dict[str, int]
-    """The learner's own. A weighted one has `clipped` out of `weights`."""
+    """The learner's counters. A learner that weights rows counts `clipped` out of `weights`."""
     auxiliary: list[str]
-    """The data that trained its auxiliary channels."""
+    """The data sets that trained the auxiliary channels."""
     labelled: bool
-    """Whether `eval` has labels to judge it by."""
+    """Whether `eval` has labels to evaluate the run on."""
     device: str
     processes: int
-    """More than 1 under `accelerate launch`."""
+    """The number of training processes, which can exceed 1 under `accelerate launch`."""
     seconds: float
     data_sha256: str | None
     weights_sha256: str
 
 
 def summarize_run(log: logs.Log, run: Run, noise: FlipRateEstimate | None) -> TrainResult:
-    facts, info, source = run.diagnostics, run.info, LabelSource.from_run(run)
+    diagnostics, info, source = run.diagnostics, run.info, LabelSource.from_run(run)
+    assert info.criterion is not None
     profile = run_lookup.build_run_profile(run)
-    plan = (profile.with_label_settings() if source else profile).config.train
+    settings = (profile.with_label_settings() if source else profile).config.train
     return TrainResult(
         run=run.name,
         run_id=run.run_id,
         log=log.name,
         labels=source.data if source else None,
-        learner=plan.learner,
+        learner=settings.learner,
         profile=run.profile,
         n=run.n,
         pending=info.pending,
-        seed=plan.seed,
+        seed=settings.seed,
         steps=run.steps,
         selected_step=run.selected_step,
-        **{key: facts[key] for key in ("held_out", "criterion", "start_criterion", "counts")},
+        held_out=info.held_out,
+        criterion=info.criterion,
+        start_criterion=diagnostics["start_criterion"],
+        counts=info.counts,
         temperature=info.temperature,
         calibration_status="uncalibrated" if info.temperature is None else "temperature",
-        several_right=plan.several_right,
-        folds=plan.folds,
-        fold_steps=facts.get("fold_steps", []),
+        several_right=settings.several_right,
+        folds=settings.folds,
+        fold_steps=diagnostics.get("fold_steps", []),
         false_right=info.false_right,
         false_wrong=info.false_wrong,
         noise=noise or _NOISE.validate_python(info.noise),
-        baseline=_BASELINE.validate_python(facts.get("baseline")),
+        baseline=_BASELINE.validate_python(diagnostics.get("baseline")),
         stack_weights=info.stack_weights,
         stacked=is_stack(run),
-        tuned=facts.get("tuned", False),
-        auxiliary=facts.get("auxiliary", []),
+        tuned=diagnostics.get("tuned", False),
+        auxiliary=diagnostics.get("auxiliary", []),
         labelled=log.simulated or source is not None,
         device=info.device,
         processes=info.processes,

@@ -1,8 +1,10 @@
-"""What a training learns from: a log's answered interactions, or a data set's labels."""
+"""Builds the rows that a training learns from, out of a log or a labelled data set."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from decisiontool import flip_spec, provenance
 from decisiontool.context import Context, begin_read, caution, note
@@ -13,28 +15,28 @@ from decisiontool.evaluation.off_policy import label_noise
 from decisiontool.evaluation.off_policy.holdout import OutcomeHistory, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.labels import labelled_data
+from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs import filters, training_rows
-from decisiontool.logs.option_catalog import (
-    GroupedRows,
-    OptionCatalog,
-    hash_gold_labels,
-    make_gold_labels,
-)
+from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels, make_gold_labels
 from decisiontool.logs.overview import warn_if_one_sided
-from decisiontool.profiles import AUTO_LEARNER, Profile
+from decisiontool.profiles import Profile
 from decisiontool.runs import run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, encode_json
 from decisiontool.stats.outcome_likelihood import NO_FLIPS
+from decisiontool.stats.scores import Ints
 from decisiontool.training import source_balancing
-from decisiontool.training.fold_assignment import FoldAssignment, assign_folds
+from decisiontool.training.fold_assignment import assign_folds
 from decisiontool.training.jobs import TrainingJob
+from decisiontool.training.source_balancing import build_balanced_rows, sample_per_source
 from decisiontool.training.stack_plan import plan_stack
 from decisiontool_store import counts, gold, interactions, logs
 from decisiontool_store.content import StoredOption
 from decisiontool_store.interactions import Interaction
+from decisiontool_store.sql import Db
+from decisiontool_store.tracking.runs import Run
 
 if TYPE_CHECKING:
     from decisiontool.learning.learner import Learner
@@ -47,311 +49,331 @@ _NO_FLIPS = NoiseModel(NO_FLIPS)
 
 
 @dataclass(frozen=True)
+class TrainingInputs:
+    """What a job needs from the store, read in one transaction."""
+
+    log: logs.Log | None
+    parent: Run | None
+    catalog: OptionCatalog
+    interactions: Sequence[Interaction] = ()
+    log_size: int = 0
+    """The number of interactions that pass the job's filter, whether or not they are usable."""
+    parent_rows: RowsUsed = field(default_factory=RowsUsed)
+
+    @classmethod
+    def read(cls, db: Db, log: logs.Log | None, job: TrainingJob) -> "TrainingInputs":
+        parent = run_lookup.find_run(db, log, job.parent_id) if job.parent_id else None
+        catalog = OptionCatalog.load(db, log.log_id if log else None)
+        if log is None or job.labels is not None:
+            return cls(log, parent, catalog)
+        scope, answered = filters.filter_from_json(job.scope), not job.trains_stack
+        logged = interactions.read(db, log.log_id, scope, cutoff=job.cutoff, answered=answered)
+        rows = [row for row in logged if row.seq <= job.last_seq]
+        size = counts.count_rows(db, log.log_id, scope)
+        return cls(log, parent, catalog, rows, size, RowsUsed.read(db, parent))
+
+
+@dataclass(frozen=True)
 class TrainingData:
+    """The rows to fit, and what the run will store about them."""
+
     split: "Split"
-    """With folds, all the rows are in `train`."""
+    """The training and held-out rows. With folds, all rows are in `train`."""
     n: int
     title: str
-    """What tells the run's name from that of the same learner on other rows."""
+    """The part of the run's default name that describes the rows, such as `n400`."""
     data_sha256: str
     diagnostics: dict[str, Any]
     roles: dict[str, list[int]] = field(default_factory=dict)
-    """A log's rows, by seq."""
+    """The seqs of a log's rows, by role."""
     states: dict[str, list[str]] = field(default_factory=dict)
-    """A data set's rows, by role."""
+    """The states of a data set's rows, by role."""
     channels: list[ChannelRows] = field(default_factory=list)
     folds: dict[int, int] = field(default_factory=dict)
-    """By seq."""
-    field_seqs: list[int] = field(default_factory=list)
-    """The seq of each field in `split.train`."""
+    """Each row's fold, by seq."""
+    field_folds: Ints | None = None
+    """The fold of each field in `split.train`, or None if there are no folds."""
     flips: NoiseModel = _NO_FLIPS
     options: list[StoredOption] = field(default_factory=list)
-    """A data set's, where all its rows ask one choice. They count only in a log that has none."""
+    """A data set's options, if all its rows ask one choice. Only a log with none uses them."""
     stack: "StackPlan | None" = None
-    """Set where the learner `auto` trains a stack. `split` then holds pending rows too."""
+    """The plan, if the learner `auto` trains a stack. `split` then holds pending rows too."""
 
 
-def is_stacking_profile(profile: Profile) -> bool:
-    """A stack takes one option to be right, so otherwise `auto` trains an ensemble by gradient."""
-    return profile.config.train.learner == AUTO_LEARNER and not profile.config.train.several_right
-
-
-def load_training_data(context: Context, log: logs.Log | None, job: TrainingJob) -> TrainingData:
-    sides = auxiliary_labels.merge_channel_rows(
-        auxiliary_labels.load(each, context.on_event).training_rows for each in job.auxiliary
+def load_training_data(context: Context, job: TrainingJob, inputs: TrainingInputs) -> TrainingData:
+    """Build the job's rows, including those of its auxiliary channels."""
+    channels = auxiliary_labels.merge_channel_rows(
+        auxiliary_labels.load(name, context.on_event).training_rows for name in job.auxiliary
     )
-    on_log = log is not None and job.labels is None
-    rows = _of_log(context, log, job) if log and on_log else _of_labels(context, log, job)
-    if not sides:
-        return rows
-    for side in sides:
-        note(context, f"The {side.name} channel learns from {len(side.texts):,} texts.")
-    texts = [encode_json(text) for side in sides for text in side.texts]
-    known = ((s.name, *row) for s in sides for row in zip(s.texts, s.known, strict=True))
+    if inputs.log and job.labels is None:
+        data = _build_log_data(context, inputs.log, job, inputs)
+    else:
+        data = _build_labelled_data(context, job, inputs.catalog)
+    if not channels:
+        return data
+    for channel in channels:
+        note(context, f"The {channel.name} channel learns from {len(channel.texts):,} texts.")
+    texts = [encode_json(text) for channel in channels for text in channel.texts]
+    labels = ((c.name, *row) for c in channels for row in zip(c.texts, c.known, strict=True))
     return replace(
-        rows,
-        channels=sides,
-        data_sha256=provenance.hash_rows([(rows.data_sha256,), *known]),
-        states=rows.states | {"train": [*rows.states.get("train", []), *texts]},
-        diagnostics=rows.diagnostics | {"auxiliary": job.auxiliary},
+        data,
+        channels=channels,
+        data_sha256=provenance.hash_rows([(data.data_sha256,), *labels]),
+        states=data.states | {"train": [*data.states.get("train", []), *texts]},
+        diagnostics=data.diagnostics | {"auxiliary": job.auxiliary},
     )
 
 
-def _of_log(context: Context, log: logs.Log, job: TrainingJob) -> TrainingData:
-    profile, scope = job.profile, filters.filter_from_json(job.scope)
-    stacks = is_stacking_profile(profile) and job.only is None
-    with begin_read(context) as db:
-        logged = interactions.read(db, log.log_id, scope, cutoff=job.cutoff, answered=not stacks)
-        size = counts.count_rows(db, log.log_id, scope)
-        catalogue = OptionCatalog.load(db, log.log_id)
-        parent = run_lookup.get_run(db, job.parent_id) if job.parent_id else None
-        exposure = RowsUsed.read(db, parent)
-    seen = exposure.trained | exposure.folds.keys()
-    usable, picks = training_rows.select_with_external_picks(
-        [r for r in logged if r.seq <= job.last_seq], catalogue
-    )
-    rows, plan = _capped(context, log, usable, size, job.n), profile.config.train
-    if stacks:
-        return _for_stack(
-            context,
-            log,
-            job,
-            catalogue.group_rows(rows),
-            picks,
-            assign_folds(rows, plan.folds, seen, plan.seed),
-        )
-    folded = plan.folds > 1 and job.only is None
-    folds = assign_folds(rows, plan.folds, seen, plan.seed).fold if folded else {}
-    # A stack has learned from every row, so going on from one has to hold out rows of its folds.
-    barred = exposure.trained if parent is not None and is_stack(parent) else seen
-    taught, held = (rows, []) if folds else training_rows.split_holdout(rows, plan.held_out, barred)
-    if familiar := sum(row.seq in seen for row in held):
-        caution(
-            context,
-            f"The starting head learned from {familiar:,} of the {len(held):,} held-out rows, so "
-            "they don't show how it does on new cases.",
-            "leaked_rows",
-        )
+def _build_log_data(
+    context: Context, log: logs.Log, job: TrainingJob, inputs: TrainingInputs
+) -> TrainingData:
+    profile, catalog = job.profile, inputs.catalog
+    settings, stacks = profile.config.train, job.trains_stack
+    usable, picks = training_rows.select_with_external_picks(inputs.interactions, catalog)
+    rows = _limit_rows(context, log, usable, inputs.log_size, job.n)
+    seen = inputs.parent_rows.trained | inputs.parent_rows.folds.keys()
+    folded = stacks or (settings.folds > 1 and job.only is None)
+    assignment = assign_folds(rows, settings.folds, seen, settings.seed) if folded else None
+    folds = assignment.fold if assignment else {}
+    train, held = (rows, []) if folded else _split_holdout(context, rows, job, inputs, seen)
     if job.only is not None:
-        wanted = set(job.only)
-        taught = [row for row in taught if row.id in wanted]
-        rows = [*taught, *held]
+        rows = [*train, *held]
 
-    from decisiontool.learning.learner import Need
     from decisiontool.learning.rows import Split
 
-    name, learner = plan.learner, _learner(context, profile)
-    needs, several = learner.needs, plan.several_right
-    if several:
-        _check_several_right(name, learner, plan.flip_rate, taught)
-    if Need.PROPENSITY in needs and (lacking := sum(row.propensity is None for row in taught)):
-        raise InputError(
-            f"{name} weights by propensities, and {lacking:,} of these interactions have "
-            "none. Try --learner caps-brier, which needs none."
-        )
-    answers = _gold(context, log, taught, name) if Need.GOLD in needs else None
-    _announce(
-        context, profile, f"{len(taught):,} interactions of the log {log.name}", len(folds or held)
-    )
-    if all(row.correction is None for row in taught):
-        right = sum(bool(row.outcome) for row in rows)
-        warn_if_one_sided(context, right, len(rows) - right)
-    history = OutcomeHistory(log, catalogue, rows, job.cutoff)
-    found = label_noise.resolve_noise_model(
-        context, plan.flip_rate, history, HeadRef(parent or profile)
-    )
-    if not (found.channel.is_clean or learner.denoises):
-        caution(
-            context,
-            f"{name} takes outcomes as they are, so only the choice of its checkpoint allows for "
-            "flips. caps-log and caps-brier train through them.",
-            "learner_ignores_flips",
-        )
-    grouped = catalogue.group_rows(taught)
-    train = training_rows.build_feedback_rows(grouped, answers, several)
+    learner, grouped = _make_learner(context, profile), catalog.group_rows(train)
+    description = f"{len(train):,} interactions from the log '{log.name}'"
+    answers, stack, flips = None, None, _NO_FLIPS
+    if assignment and stacks:
+        if job.auxiliary:
+            raise InputError("--auxiliary needs gradient training. Add --learner caps-log.")
+        kind = "periods of time" if assignment.timed else "random folds"
+        _note_start(context, profile, f"{description}, in {settings.folds} {kind}")
+        pending = sum(row.outcome is None for row in rows)
+        grouped, stack = plan_stack(context, grouped, picks, assignment)
+        rows = train = grouped.rows
+        if settings.flip_rate != flip_spec.AUTO:
+            flips = NoiseModel.from_rates(settings.flip_rate)
+        answered = sum(row.seq in folds for row in rows if row.outcome is not None)
+        diagnostics: dict[str, Any] = {"held_out": answered, "pending": pending}
+    else:
+        _check_learner_needs(profile, learner, train)
+        answers = _read_gold_if_needed(context, log, train, settings.learner, learner)
+        _note_gradient_start(context, profile, description, len(folds or held))
+        if all(row.correction is None for row in train):
+            right = sum(bool(row.outcome) for row in rows)
+            warn_if_one_sided(context, right, len(rows) - right)
+        history = OutcomeHistory(log, catalog, rows, job.cutoff)
+        start = HeadRef(inputs.parent or profile)
+        flips = label_noise.resolve_noise_model(context, settings.flip_rate, history, start)
+        if not (flips.channel.is_clean or learner.denoises):
+            caution(
+                context,
+                f"{settings.learner} takes outcomes as they are, so only the choice of checkpoint "
+                "allows for flipped outcomes. caps-log and caps-brier also do so in training.",
+                "learner_ignores_flips",
+            )
+        diagnostics = {"held_out": len(folds or held), **asdict(flips.channel)}
+    diagnostics["held_out_sha256"] = training_rows.hash_interactions(held or rows)
+    if job.scope:
+        diagnostics[filters.DIAGNOSTICS_KEY] = job.scope
+    several = settings.several_right
+    train_rows = held_rows = training_rows.build_feedback_rows(grouped, answers, several)
+    if held:
+        held_rows = training_rows.build_feedback_rows(catalog.group_rows(held), None, several)
     return TrainingData(
-        split=Split(
-            train,
-            training_rows.build_feedback_rows(catalogue.group_rows(held), None, several)
-            if held
-            else train,
-        ),
+        split=Split(train_rows, held_rows),
         n=len(rows),
-        title=f"n{len(rows)}" + f"-k{plan.folds}" * bool(folds),
-        data_sha256=training_rows.hash_interactions([*taught, *held], answers),
-        diagnostics={
-            "held_out": len(folds or held),
-            "held_out_sha256": training_rows.hash_interactions(held or rows),
-            **vars(found.channel),
-            **({filters.DIAGNOSTICS_KEY: job.scope} if job.scope else {}),
-        },
+        title=f"n{len(rows)}-k{settings.folds}" if folds and not stacks else f"n{len(rows)}",
+        data_sha256=training_rows.hash_interactions([*train, *held], answers),
+        diagnostics=diagnostics,
         roles={
-            "train": [row.seq for row in taught if row.seq not in folds],
+            "train": [row.seq for row in train if row.seq not in folds],
             "select": [row.seq for row in held],
         },
         folds=folds,
-        field_seqs=[row.seq for row in grouped.rows],
-        flips=found,
-    )
-
-
-def _for_stack(
-    context: Context,
-    log: logs.Log,
-    job: TrainingJob,
-    grouped: GroupedRows[Interaction],
-    picks: dict[int, str],
-    folds: FoldAssignment,
-) -> TrainingData:
-    from decisiontool.learning.rows import Split
-
-    profile, plan = job.profile, job.profile.config.train
-    _learner(context, profile)
-    if job.auxiliary:
-        raise InputError("--auxiliary needs gradient training. Add --learner caps-log.")
-    split = "periods of time" if folds.timed else "random folds"
-    note(
-        context,
-        f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on "
-        f"{len(grouped.rows):,} interactions of the log {log.name}, in {plan.folds} {split}.",
-    )
-    pending = sum(row.outcome is None for row in grouped.rows)
-    grouped, stack = plan_stack(context, grouped, picks, folds)
-    rows = grouped.rows
-    taught = training_rows.build_feedback_rows(grouped)
-    digest = training_rows.hash_interactions(rows)
-    return TrainingData(
-        split=Split(taught, taught),
-        n=len(rows),
-        title=f"n{len(rows)}",
-        data_sha256=digest,
-        diagnostics={
-            "held_out": sum(row.seq in folds.fold for row in rows if row.outcome is not None),
-            "held_out_sha256": digest,
-            "pending": pending,
-            **({filters.DIAGNOSTICS_KEY: job.scope} if job.scope else {}),
-        },
-        roles={"train": [row.seq for row in rows if row.seq not in folds.fold]},
-        folds=folds.fold,
-        field_seqs=[row.seq for row in rows],
-        flips=_NO_FLIPS
-        if plan.flip_rate == flip_spec.AUTO
-        else NoiseModel.from_rates(plan.flip_rate),
+        field_folds=np.array([folds.get(r.seq, NO_FOLD) for r in grouped.rows]) if folds else None,
+        flips=flips,
         stack=stack,
     )
 
 
-def _check_several_right(
-    name: str, learner: "Learner", flip_rate: flip_spec.FlipSpec, rows: Sequence[Interaction]
-) -> None:
-    if not learner.separately:
-        raise InputError(f"{name} takes one option to be right. Try --learner caps-log.")
-    if flip_rate == flip_spec.AUTO:
+def _limit_rows(
+    context: Context, log: logs.Log, rows: list[Interaction], log_size: int, n: int | None
+) -> list[Interaction]:
+    """Return the first `n` rows of a simulated log, as published, or a real log's newest `n`."""
+    if not log_size:
+        raise InputError(f"The log '{log.name}' is empty, so there is nothing to train on.")
+    if not rows:
         raise InputError(
-            "Where several options can be right, flips can't be told from luck. Give their rate, "
-            "or --flip-rate 0."
+            f"None of the {log_size:,} interactions in the log '{log.name}' can be learned from: "
+            "each had only one option, or is pending and has no pick that this learner can use. "
+            "Log some outcomes first."
         )
-    if not any(row.asked.kind == "choice" for row in rows):
-        raise InputError("--several-right is about choice questions, and the log has none.")
+    if n is None:
+        return rows
+    if n > len(rows):
+        note(context, f"The log has only {len(rows):,} interactions to learn from. All are used.")
+    return rows[:n] if log.simulated else rows[-n:]
 
 
-def _of_labels(context: Context, log: logs.Log | None, job: TrainingJob) -> TrainingData:
+def _split_holdout(
+    context: Context,
+    rows: list[Interaction],
+    job: TrainingJob,
+    inputs: TrainingInputs,
+    seen: set[int],
+) -> tuple[list[Interaction], list[Interaction]]:
+    """Return the training and held-out rows. `seen` has the seqs that the parent learned from."""
+    # A stack has learned from every row, so a run that continues from one holds out fold rows.
+    barred = inputs.parent_rows.trained if inputs.parent and is_stack(inputs.parent) else seen
+    train, held = training_rows.split_holdout(rows, job.profile.config.train.held_out, barred)
+    if leaked := sum(row.seq in seen for row in held):
+        caution(
+            context,
+            f"The starting head learned from {leaked:,} of the {len(held):,} held-out rows, so "
+            "they don't show how it does on new cases.",
+            "leaked_rows",
+        )
+    if job.only is not None:
+        ids = set(job.only)
+        train = [row for row in train if row.id in ids]
+    return train, held
+
+
+def _check_learner_needs(profile: Profile, learner: "Learner", rows: list[Interaction]) -> None:
+    """Raise InputError if the learner can't train on these rows with these settings."""
+    from decisiontool.learning.learner import Need
+
+    settings, name = profile.config.train, profile.config.train.learner
+    if settings.several_right:
+        if not learner.separately:
+            raise InputError(f"{name} takes one option to be right. Try --learner caps-log.")
+        if settings.flip_rate == flip_spec.AUTO:
+            raise InputError(
+                "With --several-right, the flip rate can't be estimated, since a flipped outcome "
+                "can't be told from luck. Give the rate with --flip-rate, or --flip-rate 0."
+            )
+        if not any(row.asked.kind == "choice" for row in rows):
+            raise InputError("--several-right is about choice questions, and the log has none.")
+    if Need.PROPENSITY in learner.needs and (missing := sum(r.propensity is None for r in rows)):
+        raise InputError(
+            f"{name} weights by propensities, and {missing:,} of these interactions have "
+            "none. Try --learner caps-brier, which needs none."
+        )
+
+
+def _read_gold_if_needed(
+    context: Context, log: logs.Log, rows: list[Interaction], name: str, learner: "Learner"
+) -> dict[tuple[str, str, str], str] | None:
+    """Return the rows' labels by (id, question, label), but only to a learner that needs them."""
+    from decisiontool.learning.learner import Need
+
+    if Need.GOLD not in learner.needs:
+        return None
+    with begin_read(context) as db:
+        labels = gold.read(db, log.log_id, gold.LOGGED_SPLIT)
+    answers = {(row.id, row.question, row.label): row.answer for row in labels}
+    keys = [(row.id, row.question, row.label) for row in rows]
+    if missing := sum(key not in answers for key in keys):
+        raise InputError(
+            f"{name} needs a data set's labels, and {missing:,} interactions in the log "
+            f"'{log.name}' have none. Try --learner caps-brier, which needs only outcomes."
+        )
+    return {key: answers[key] for key in keys}
+
+
+def _build_labelled_data(
+    context: Context, job: TrainingJob, catalog: OptionCatalog
+) -> TrainingData:
     assert job.labels is not None
-    plan = job.profile.config.train
-    if plan.folds > 1 or plan.flip_rate or plan.several_right:
+    profile = job.profile
+    settings, arm = profile.config.train, profile.config.arm
+    if settings.folds > 1 or settings.flip_rate or settings.several_right:
         raise InputError(
             "--folds, --flip-rate and --several-right are for a log's outcomes, not for --labels."
         )
-    profile = job.profile
-    posed = labelled_data.load_splits(context, labelled_data.LabelSource(**job.labels))
-    with begin_read(context) as db:
-        catalogue = OptionCatalog.load(db, log.log_id if log else None)
-    if posed.repeats or posed.overlaps:
+    dataset = labelled_data.load_splits(context, labelled_data.LabelSource(**job.labels))
+    if dataset.repeats or dataset.overlaps:
         note(
             context,
-            f"{posed.name}: dropping {posed.repeats:,} repeats and {posed.overlaps:,} texts that a "
-            "held-out split has.",
+            f"{dataset.name}: dropping {dataset.repeats:,} repeats and {dataset.overlaps:,} texts "
+            "that are also in a held-out split.",
         )
-    eligible = posed.splits["train"]
-    sources = len(source_balancing.group_by_source(posed.splits["train"]))
-    if sources > 1:
-        eligible = source_balancing.cap_per_source(eligible, plan.source_cap)
-        cap = f"at most {plan.source_cap:,} questions"
+    eligible = examples = dataset.splits["train"]
+    if (sources := len(source_balancing.group_by_source(examples))) > 1:
+        eligible = source_balancing.cap_per_source(examples, settings.source_cap)
+        cap = f"at most {settings.source_cap:,} questions"
         note(context, f"Drawing equally from {sources} sources, each with {cap}.")
     records = list(dict.fromkeys(example.id for example in eligible))
     if job.n is not None and job.n > len(records):
-        note(context, f"{posed.name} has only {len(records):,} records to train on.")
-    wanted = set(records[: job.n] if job.only is None else job.only)
-    calibration = posed.splits.get(CALIBRATION, [])
-    taught, held, tuning = (
-        catalogue.group_rows(make_gold_labels(catalogue.remap_examples(examples)))
-        for examples in (
-            [example for example in posed.splits["train"] if example.id in wanted],
-            source_balancing.sample_per_source(posed.splits[VALIDATION], plan.validation_records),
-            source_balancing.sample_per_source(calibration, _MAX_CALIBRATION_RECORDS),
+        note(context, f"{dataset.name} has only {len(records):,} records to train on.")
+    ids = set(records[: job.n] if job.only is None else job.only)
+    train, held, calibration = (
+        catalog.group_rows(make_gold_labels(catalog.remap_examples(part)))
+        for part in (
+            [example for example in examples if example.id in ids],
+            sample_per_source(dataset.splits[VALIDATION], settings.validation_records),
+            sample_per_source(dataset.splits.get(CALIBRATION, []), _MAX_CALIBRATION_RECORDS),
         )
     )
 
     from decisiontool.learning.learner import Need
     from decisiontool.learning.rows import Split
 
-    learner, arm = _learner(context, profile), profile.config.arm
+    learner = _make_learner(context, profile)
     if Need.PROPENSITY in learner.needs and not learner.samples:
         raise InputError(
-            f"{profile.config.train.learner} weights by propensities, which labels don't have. "
+            f"{settings.learner} weights by propensities, which labels don't have. "
             "Leave out --learner, to train on the labels themselves."
         )
-    rows = f"{len(taught.records):,} labelled records of {posed.name}"
-    _announce(context, profile, rows, len(held.records))
+    description = f"{len(train.records):,} labelled records of {dataset.name}"
+    _note_gradient_start(context, profile, description, len(held.records))
     if learner.samples:
         note(
             context,
-            f"As a bandit arm, it learns only whether each of {arm.group_size} actions drawn for a "
-            f"question was right, with a KL term of {arm.kl:g}.",
+            f"{settings.learner} trains as a bandit arm. It draws {arm.group_size} actions per "
+            f"question and learns only whether each was right, with a KL term of {arm.kl:g}.",
         )
     return TrainingData(
         split=Split(
-            *(
-                source_balancing.build_balanced_rows(taught, taught=True),
-                source_balancing.build_balanced_rows(held),
-            ),
+            build_balanced_rows(train, for_training=True),
+            build_balanced_rows(held),
             labelled=True,
-            calibration=source_balancing.build_balanced_rows(tuning) if tuning.rows else None,
+            calibration=build_balanced_rows(calibration) if calibration.rows else None,
         ),
-        n=len(taught.records),
-        title=posed.name,
-        data_sha256=hash_gold_labels([*taught.rows, *held.rows, *tuning.rows]),
+        n=len(train.records),
+        title=dataset.name,
+        data_sha256=hash_gold_labels([*train.rows, *held.rows, *calibration.rows]),
         diagnostics={
             "held_out": len(held.rows),
             "held_out_sha256": hash_gold_labels(held.rows),
             labelled_data.LABELS_KIND: job.labels,
         },
         states={
-            role: list(dict.fromkeys(row.state for row in own.rows))
-            for role, own in (("train", taught), ("select", held), ("calibrate", tuning))
+            role: list(dict.fromkeys(row.state for row in part.rows))
+            for role, part in (("train", train), ("select", held), ("calibrate", calibration))
         },
-        options=_sole_options(taught.fields),
+        options=_find_shared_options(train.fields),
     )
 
 
-def _sole_options(fields: Sequence[Field]) -> list[StoredOption]:
-    distinct = {id(each): each for each in fields}.values()
-    if len({(each.question, each.kind, frozenset(each.keys)) for each in distinct}) > 1:
+def _find_shared_options(fields: Sequence[Field]) -> list[StoredOption]:
+    """Return the options if every field is the default question with the same choice."""
+    distinct = {id(item): item for item in fields}.values()
+    if len({(item.question, item.kind, frozenset(item.keys)) for item in distinct}) > 1:
         return []
     if (fields[0].question, fields[0].kind) != (DEFAULT_QUESTION, "choice"):
         return []
-    return [
-        StoredOption(
-            *(DEFAULT_QUESTION, option.key, option.name),
-            description=None if option.description is None else encode_json(option.description),
-            usual=False,
-        )
-        for option in fields[0].options
-    ]
+    options = []
+    for option in fields[0].options:
+        text = None if option.description is None else encode_json(option.description)
+        options.append(StoredOption(DEFAULT_QUESTION, option.key, option.name, text, usual=False))
+    return options
 
 
-def _learner(context: Context, profile: Profile) -> "Learner":
-    """Refuses a profile that the head or the learner can't work with."""
+def _make_learner(context: Context, profile: Profile) -> "Learner":
+    """Build the profile's learner. Raise InputError if it or the head rejects the settings."""
     from decisiontool.learning.trainer import loop
     from decisiontool.learning.wrappers import storage
 
@@ -362,53 +384,18 @@ def _learner(context: Context, profile: Profile) -> "Learner":
     return learner
 
 
-def _announce(context: Context, profile: Profile, rows: str, held: int) -> None:
-    plan = profile.config.train
-    choice = f"{held:,} more will choose the checkpoint"
-    if plan.folds > 1:
-        held //= plan.folds
-        choice = (
-            f"each of {plan.folds} heads will leave out about {held:,} to choose its checkpoint"
-        )
-    note(
-        context,
-        f"Training {plan.learner} (profile {profile.name}, seed {plan.seed}) on {rows}; {choice}.",
-    )
+def _note_start(context: Context, profile: Profile, rows: str) -> None:
+    learner, seed = profile.config.train.learner, profile.config.train.seed
+    note(context, f"Training {learner} (profile {profile.name}, seed {seed}) on {rows}.")
+
+
+def _note_gradient_start(context: Context, profile: Profile, rows: str, held: int) -> None:
+    """Report the start of training, and warn if few rows will choose the checkpoint."""
+    selection = f"Another {held:,} are held out to choose the checkpoint"
+    if (folds := profile.config.train.folds) > 1:
+        held //= folds
+        selection = f"Each of {folds} heads holds out about {held:,} to choose its checkpoint"
+    _note_start(context, profile, f"{rows}. {selection}")
     if held < _FEW_HELD_OUT:
-        caution(context, f"With {held} held out, that choice is mostly luck.", "small_holdout")
-
-
-def _capped(
-    context: Context, log: logs.Log, rows: list[Interaction], size: int, n: int | None
-) -> list[Interaction]:
-    """The first `n` of a simulated log, as published, and the newest `n` of a real one."""
-    if not size:
-        raise InputError(f"The log {log.name} is empty, so there is nothing to train on.")
-    if not rows:
-        raise InputError(
-            f"None of the {size:,} interactions in the log {log.name} can be learned from: each "
-            "had only one option, or is pending and has no pick that this learner can use. Log "
-            "some outcomes first."
-        )
-    if n is not None and n > len(rows):
-        note(
-            context, f"The log has only {len(rows):,} interactions to learn from, so all are used."
-        )
-    if n is None:
-        return rows
-    return rows[:n] if log.simulated else rows[-n:]
-
-
-def _gold(
-    context: Context, log: logs.Log, rows: list[Interaction], learner: str
-) -> dict[tuple[str, str, str], str]:
-    with begin_read(context) as db:
-        labelled = gold.read(db, log.log_id, gold.LOGGED_SPLIT)
-    known = {(row.id, row.question, row.label): row.answer for row in labelled}
-    keys = [(row.id, row.question, row.label) for row in rows]
-    if lacking := sum(key not in known for key in keys):
-        raise InputError(
-            f"{learner} needs a data set's labels, and {lacking:,} interactions of the log "
-            f"{log.name} have none. Try --learner caps-brier, which needs only outcomes."
-        )
-    return {key: known[key] for key in keys}
+        text = f"With only {held} held out, the choice of checkpoint is unreliable."
+        caution(context, f"{text} Train on more rows if you can.", "small_holdout")

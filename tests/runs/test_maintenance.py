@@ -11,15 +11,13 @@ def test_pruning_leaves_a_running_training_alone(simulated_workspace, learner, m
         if isinstance(event, Progress) and event.task == "Training" and event.done == midway:
             pruned.append(simulated_workspace.prune(interrupted=True).interrupted)
 
-    assert (
-        Workspace(simulated_workspace.path, on_event=prune_midway).train(learner=learner).steps
-        == steps
-    )
+    workspace = Workspace(simulated_workspace.path, on_event=prune_midway)
+    assert workspace.train(learner=learner).steps == steps
     assert pruned == [0]
 
 
 def test_a_run_is_removed_only_when_nothing_depends_on_it(simulated_workspace, cli, sql):
-    simulated_workspace.train(name="base")
+    simulated_workspace.train(name="base", n=100, folds=2)
     simulated_workspace.evaluate()
     simulated_workspace.correct(name="fixed")
     simulated_workspace.select(promote=True)
@@ -34,10 +32,10 @@ def test_a_run_is_removed_only_when_nothing_depends_on_it(simulated_workspace, c
     assert simulated_workspace.log_stats().interactions == 400
 
 
-def test_removing_a_log_takes_all_that_is_its_own_and_nothing_else(
+def test_removing_a_log_removes_its_own_data_and_nothing_else(
     simulated_workspace, cli, sql, exported
 ):
-    simulated_workspace.train()
+    simulated_workspace.train(n=100, folds=2)
     simulated_workspace.evaluate()
     simulated_workspace.decide("my pin", id="x")
     Workspace(simulated_workspace.path, log="other").import_log(
@@ -53,7 +51,7 @@ def test_removing_a_log_takes_all_that_is_its_own_and_nothing_else(
 
 
 def test_a_bare_name_never_removes_another_logs_run(simulated_workspace):
-    simulated_workspace.train(name="mine", settings={"train.steps": 1})
+    simulated_workspace.train(name="mine", n=100, folds=2)
     other = Workspace(simulated_workspace.path, log="other")
     other.import_log([{"state": "hi", "action": "a"}])
     with pytest.raises(InputError, match="LOG/mine"):
@@ -70,7 +68,7 @@ def test_numbers_that_a_removed_log_used_are_not_given_out_again(simulated_works
 def test_a_backup_is_a_whole_workspace_with_the_newest_decisions(
     simulated_workspace, cli, cli_json
 ):
-    simulated_workspace.train()
+    simulated_workspace.train(n=100, folds=2)
     before = simulated_workspace.evaluate().metrics
     simulated_workspace.decide("my pin")
     cli("backup", "copy")

@@ -18,11 +18,11 @@ def file(tickets, tiny_default_profile):
 def test_a_labelled_file_gives_a_head_that_the_next_commands_find(cli, cli_json, file, tickets):
     run = cli_json("train", "--labels", file)
     assert (run["run"], run["n"], run["held_out"]) == ("full-sft-labels-s0", 450, 50)
-    own = cli("eval")
-    assert "labels:validation: 50 answers" in own.stdout
-    assert "was made with 50 of these states" in own.stderr
+    seen = cli("eval")
+    assert "labels:validation: 50 answers" in seen.stdout
+    assert "on 50 of these states" in seen.stderr
     fresh = cli("eval", "--data", tickets / "test.csv")
-    assert "was made with" not in fresh.stderr
+    assert "of these states" not in fresh.stderr
     assert cli_json("eval", "--data", tickets)["metrics"]["accuracy"]["value"] > 0.95
     cli("select", "--promote")
     assert cli_json("decide", "stolen scam", "--options", "cards,fraud")["model"] == run["run"]
@@ -38,30 +38,33 @@ def test_the_checkpoint_has_the_lowest_validation_nll(workspace, tickets, tiny_d
 
 
 def test_a_general_head_logs_and_is_adapted_at_the_rates_of_train(
-    workspace, tickets, tiny_default_profile, sql, warnings_text
+    workspace, tickets, tiny_default_profile, sql, warning_codes
 ):
     general = workspace.train(labels=tickets, n=40, name="general", settings={"train.steps": 7})
-    made = workspace.simulate(tickets, n=200, head="general")
-    assert (made.current, general.steps) == (True, 7)
+    simulation = workspace.simulate(tickets, n=200, head="general")
+    assert simulation.current
+    assert general.steps == 7
     assert sql("SELECT DISTINCT run_id FROM interactions") == [(general.run_id,)]
-    stacked = workspace.train(from_head="general")
-    assert (stacked.learner, stacked.stacked, stacked.log) == ("auto", True, "tickets")
+    stacked = workspace.train(from_head="general", folds=2)
+    assert (stacked.learner, stacked.stacked) == ("auto", True)
+    assert stacked.log == "tickets"
     adapted = workspace.train(from_head="general", learner="caps-brier")
     assert (adapted.learner, adapted.steps, adapted.log) == ("caps-brier", 40, "tickets")
     workspace.evaluate(data=tickets / "train.csv")
-    assert "was made with" in warnings_text()
+    assert "leaked_rows" in warning_codes()
 
 
 def test_the_labels_table_is_for_a_new_head_and_flags_beat_it(workspace, tickets, tiny_profile):
     Path("mine.toml").write_text(f'extends = "{tiny_profile}"\n[labels]\nsteps = 3')
-    given = {"labels": tickets, "profile": "mine.toml"}
-    assert workspace.train(**given).steps == 3
-    assert workspace.train(**given, settings={"train.steps": 5}).steps == 5
-    assert workspace.train(**given, from_head="latest").steps == 57
+    options = {"labels": tickets, "profile": "mine.toml"}
+    assert workspace.train(**options).steps == 3
+    assert workspace.train(**options, settings={"train.steps": 5}).steps == 5
+    assert workspace.train(**options, from_head="latest").steps == 57
 
 
-def test_a_learners_settings_stay_behind_when_another_goes_on_from_its_run(simulated_workspace):
-    simulated_workspace.train(learner="ips-caps-log", settings={"learner.clip": 2.0})
+def test_a_learners_settings_are_not_inherited_by_another_learner(simulated_workspace):
+    settings = {"learner.clip": 2.0, "train.steps": 1}
+    simulated_workspace.train(learner="ips-caps-log", settings=settings)
     assert simulated_workspace.train(from_head="latest", learner="caps-log").learner == "caps-log"
 
 
@@ -76,16 +79,16 @@ def test_a_bandit_learner_becomes_an_arm_and_the_control_has_no_kl(
 ):
     start = workspace.train(labels=tickets, settings={"train.steps": 1}).run
 
-    def go_on(learner, **arm):
+    def train_arm(learner, **arm):
         settings = {f"arm.{key}": value for key, value in arm.items()}
         run = workspace.train(labels=tickets, from_head=start, learner=learner, settings=settings)
         return run, workspace.select().checkpoints[-1].diagnostics
 
-    (arm, loose), (_, held) = go_on("reinforce-outcome"), go_on("reinforce-outcome", kl=5.0)
+    (arm, loose), (_, held) = train_arm("reinforce-outcome"), train_arm("reinforce-outcome", kl=5.0)
     assert arm.criterion > arm.start_criterion
     assert loose["kl"] > 2 * held["kl"] > 0
     assert arm.counts == {"clipped": 0, "weights": 4 * 30 * 57}
-    assert go_on("full-sft")[1] == {}
+    assert train_arm("full-sft")[1] == {}
 
 
 def test_a_head_trained_on_labels_gets_its_temperature_from_them(
@@ -157,13 +160,15 @@ def test_removing_a_run_forgets_its_labelled_states(workspace, file, sql):
         assert sql("SELECT count(*) FROM labelled_states") == [(left,)]
 
 
-@pytest.mark.parametrize("own", [[], ["cards", "loans"]])
+@pytest.mark.parametrize("logged", [[], ["cards", "loans"]])
 def test_decide_offers_a_data_sets_labels_if_the_log_has_no_options(
-    workspace, tickets, tiny_profile, own
+    workspace, tickets, tiny_profile, logged
 ):
-    if own:
-        workspace.import_log([{"state": "pin", "action": action, "outcome": 1} for action in own])
+    if logged:
+        workspace.import_log(
+            [{"state": "pin", "action": action, "outcome": 1} for action in logged]
+        )
     workspace.train(labels=tickets, profile=tiny_profile, settings={"train.steps": 1})
     reply = workspace.decide("pin", head="latest", logged=False)
-    expected = own or ["billing", "cards", "fraud", "travel"]
+    expected = logged or ["billing", "cards", "fraud", "travel"]
     assert sorted(reply["answers"]["answer"]["probabilities"]) == expected

@@ -23,33 +23,42 @@ from decisiontool.data.datasets.error_tags import tag_difficulty
         ("A man sits.", "A man waits.", "tbd", "other"),
     ],
 )
-def test_what_makes_a_pair_hard(evidence, claim, answer, trait):
+def test_a_pair_is_tagged_with_what_makes_it_hard(evidence, claim, answer, trait):
     assert tag_difficulty({"premise": evidence, "hypothesis": claim}, None, answer) == trait
     assert tag_difficulty(evidence, claim, answer) == trait
 
 
 def test_refining_on_a_log_mines_no_held_out_row(simulated_workspace, sql, cli):
     simulated_workspace.train(learner="caps-brier", name="weak", settings={"train.steps": 1})
-    made = simulated_workspace.refine(errors=12)
-    assert (made.mined_from, sum(c.used for c in made.categories), made.split) == (360, 12, "test")
-    (run,) = sql("SELECT n, parent_id IS NOT NULL FROM runs WHERE run_id = ?", made.run_id)
+    result = simulated_workspace.refine(errors=12)
+    assert (result.mined_from, sum(c.used for c in result.categories), result.split) == (
+        360,
+        12,
+        "test",
+    )
+    (run,) = sql("SELECT n, parent_id IS NOT NULL FROM runs WHERE run_id = ?", result.run_id)
     assert run == (12 + 40, True)
     assert sql("SELECT max(seq) FROM run_rows WHERE role = 'train'") == [(360,)]
     sql("DELETE FROM gold")
     assert "On held-out outcomes it is" in cli("refine", "weak").stdout
 
 
-def test_refining_a_stack_trains_one_head_and_admits_that_no_row_is_new(
-    simulated_workspace, sql, cli, warnings_text
+def test_refining_a_stack_trains_one_head_and_warns_that_no_row_is_new(
+    simulated_workspace, sql, cli, warning_codes, warnings_text
 ):
     sql("UPDATE outcomes SET outcome = NOT outcome WHERE arrival % 20 = 0")  # These become errors.
     simulated_workspace.train(name="stack")
-    made = simulated_workspace.refine(errors=5)
-    assert (made.mined_from, sum(c.used for c in made.categories), made.split) == (360, 5, "test")
-    assert "learned from 40 of the 40 held-out rows" in warnings_text()
-    ((settings,),) = sql("SELECT settings FROM runs WHERE run_id = ?", made.run_id)
+    result = simulated_workspace.refine(errors=5)
+    assert (result.mined_from, sum(c.used for c in result.categories), result.split) == (
+        360,
+        5,
+        "test",
+    )
+    assert "leaked_rows" in warning_codes()
+    assert "40 of the 40" in warnings_text()
+    ((settings,),) = sql("SELECT settings FROM runs WHERE run_id = ?", result.run_id)
     assert json.loads(settings)["train"]["folds"] == 1
     sql("DELETE FROM gold")
-    said = cli("refine", "stack")
-    assert "no outcome that is new to both heads" in said.stdout
-    assert "each of 5 heads" not in said.stderr
+    output = cli("refine", "stack")
+    assert "no outcome that is new to both heads" in output.stdout
+    assert "of 5 heads" not in output.stderr

@@ -5,16 +5,16 @@ import pytest
 
 from decisiontool import InputError, Progress, Workspace
 
-LORA = {"head.lora.rank": 2, "head.lora.dropout": 0.1}
+LORA = {"head.lora.rank": 2, "head.lora.dropout": 0.1, "train.steps": 15}
 
 
-def interrupt_at(workspace, step, **given):
+def interrupt_at(workspace, step, **options):
     def listener(event):
         if isinstance(event, Progress) and event.task == "Training" and event.done == step:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Workspace(workspace.path, on_event=listener).train(**given)
+        Workspace(workspace.path, on_event=listener).train(**options)
 
 
 @pytest.mark.parametrize(
@@ -23,11 +23,11 @@ def interrupt_at(workspace, step, **given):
         ("caps-brier", 3, {}, range(1, 46)),
         ("caps-brier", 27, {}, range(21, 46)),
         ("caps-brier", 45, {}, ()),
-        ("caps-brier", 27, LORA, range(21, 46)),
+        ("caps-brier", 13, LORA, range(11, 16)),
         ("auto", 3, {}, range(1, 7)),  # A stack starts again, with five folds and then all rows.
     ],
 )
-def test_a_resumed_run_ends_as_if_nothing_had_happened(
+def test_a_resumed_run_equals_an_uninterrupted_one(
     simulated_workspace, events, learner, step, settings, steps_left
 ):
     whole = simulated_workspace.train(learner=learner, seed=4, settings=settings)
@@ -44,10 +44,9 @@ def test_a_resumed_run_ends_as_if_nothing_had_happened(
 
     resumed = simulated_workspace.train(resume=True)
     assert (resumed.run, resumed.weights_sha256) == ("mine", whole.weights_sha256)
-    assert (simulated_workspace.select().checkpoints, simulated_workspace.select().gain) == (
-        curve.checkpoints,
-        curve.gain,
-    )
+    selection = simulated_workspace.select()
+    assert selection.checkpoints == curve.checkpoints
+    assert selection.gain == curve.gain
     taken = [e.done for e in events if isinstance(e, Progress) and e.task == "Training"]
     assert taken == list(steps_left)
     assert all(
@@ -59,12 +58,18 @@ def test_a_resumed_run_ends_as_if_nothing_had_happened(
 
 def test_resume_picks_the_training_that_the_flags_describe(simulated_workspace, cli, cli_json):
     for seed in (1, 2):
-        interrupt_at(simulated_workspace, 3, seed=seed)
+        interrupt_at(simulated_workspace, 1, seed=seed, n=100, folds=2)
     assert "those settings" in cli("train", "--resume", "--seed", 3, code=2).stderr
-    assert [cli_json("train", "--resume", *flags)["seed"] for flags in (["--seed", 1], [])] == [
-        1,
-        2,
-    ]
+    assert cli_json("train", "--resume", "--seed", 1)["seed"] == 1
+    assert cli_json("train", "--resume")["seed"] == 2
+
+
+def test_reuse_finishes_the_named_training_and_then_returns_its_run(simulated_workspace):
+    options = {"name": "mine", "learner": "caps-brier", "settings": {"train.steps": 3}}
+    interrupt_at(simulated_workspace, 2, **options)
+    (folder,) = (simulated_workspace.path / "runs").iterdir()
+    assert simulated_workspace.train(reuse=True, **options).run_id == folder.name
+    assert simulated_workspace.train(reuse=True, **options).run_id == folder.name
 
 
 def test_ctrl_c_exits_with_130(simulated_workspace, cli, monkeypatch):
@@ -83,9 +88,10 @@ def test_pruning_keeps_selected_weights_and_what_can_be_resumed(
     simulated_workspace.simulate(tickets, n=300, flip=0.25, profile=tiny_profile)
     run = simulated_workspace.train(learner="caps-brier", settings={"train.steps": 205})
     before = simulated_workspace.evaluate().metrics
-    interrupt_at(simulated_workspace, 3)
+    interrupt_at(simulated_workspace, 1, n=100, folds=2)
     pruned = simulated_workspace.prune()
-    assert (pruned.checkpoints, pruned.interrupted, pruned.bytes > 0) == (1, 0, True)
+    assert (pruned.checkpoints, pruned.interrupted) == (1, 0)
+    assert pruned.bytes > 0
     assert simulated_workspace.evaluate().metrics == before
     assert simulated_workspace.prune(interrupted=True).interrupted == 1
     assert [path.name for path in (simulated_workspace.path / "runs").iterdir()] == [run.run_id]

@@ -1,42 +1,55 @@
 import json
+import shutil
 
 import pytest
 
+from decisiontool import Workspace
+from decisiontool_store.connection import transaction
+
+ONE_STEP = {"train.steps": 1}
+
+
+@pytest.fixture(scope="module")
+def good_and_bad_template(tmp_path_factory, simulated_template):
+    path = shutil.copytree(simulated_template, tmp_path_factory.mktemp("select") / "workspace")
+    for name, n in (("good", 200), ("bad", 250)):
+        Workspace(path).train(n=n, name=name)
+        with transaction(path, write=True) as db:
+            db.execute("UPDATE outcomes SET outcome = NOT outcome")
+            db.execute("DELETE FROM gold")
+    return path
+
 
 @pytest.fixture
-def two(simulated_workspace, sql):
-    """A good head, and one that learned from reversed outcomes. No label is left."""
-    simulated_workspace.train(n=200, name="good")
-    sql("UPDATE outcomes SET outcome = NOT outcome")
-    simulated_workspace.train(n=250, name="bad")
-    sql("UPDATE outcomes SET outcome = NOT outcome")
-    sql("DELETE FROM gold")
-    return simulated_workspace
+def good_and_bad(workspace, good_and_bad_template):
+    """A workspace with no labels and two runs. The run `bad` learned from reversed outcomes."""
+    shutil.copytree(good_and_bad_template, workspace.path)
+    return workspace
 
 
-def test_heads_are_ranked_on_rows_that_none_trained_on(two, cli, cli_json):
-    found = cli_json("select", "bad", "start", "good")
-    assert [each["head"] for each in found["candidates"]] == ["good", "start", "bad"]
-    assert (found["head"], found["ranked_on"], found["promoted"]) == ("good", 400, False)
-    assert [each["verdict"] for each in found["candidates"]] == [None, "worse", "worse"]
+def test_heads_are_ranked_on_rows_that_none_trained_on(good_and_bad, cli, cli_json):
+    result = cli_json("select", "bad", "start", "good")
+    assert [candidate["head"] for candidate in result["candidates"]] == ["good", "start", "bad"]
+    assert (result["head"], result["ranked_on"], result["promoted"]) == ("good", 400, False)
+    assert [candidate["verdict"] for candidate in result["candidates"]] == [None, "worse", "worse"]
     assert "400 rows that none of them trained on" in cli("select", "bad", "good").stdout
 
 
 def test_rows_that_trained_either_head_by_gradient_rank_neither(simulated_workspace, cli, cli_json):
     for name, n in (("first", 200), ("second", 250)):
-        simulated_workspace.train(learner="caps-brier", n=n, name=name)
+        simulated_workspace.train(learner="caps-brier", n=n, name=name, settings=ONE_STEP)
     assert cli_json("select", "first", "start", "second")["ranked_on"] == 400 - 225
     assert "175 rows that none of them trained on" in cli("select", "first", "second").stdout
 
 
-def test_a_worse_head_is_refused_unless_forced(two, cli, cli_json, sql):
+def test_a_worse_head_is_refused_unless_forced(good_and_bad, cli, cli_json, sql):
     assert cli_json("select", "good", "--promote", "--require", "better")["promoted"]
     refusal = cli("select", "bad", "--promote", "--json", code=3)
-    found = json.loads(refusal.stdout)
-    assert (found["verdict"], found["against"], found["promoted"]) == ("worse", "good", False)
-    assert found["accuracy_gain"]["high"] < 0
+    result = json.loads(refusal.stdout)
+    assert (result["verdict"], result["against"], result["promoted"]) == ("worse", "good", False)
+    assert result["accuracy_gain"]["high"] < 0
     assert "--force" in refusal.stderr
-    assert [run.name for run in two.list_runs() if run.live] == ["good"]
+    assert [run.name for run in good_and_bad.list_runs() if run.live] == ["good"]
     assert cli_json("select", "bad", "--promote", "--force", "--reason", "a drill")["promoted"]
     assert sql("SELECT reason FROM promotions WHERE number = 2") == [
         ("a drill (forced, though it is shown to be worse than good)",)
@@ -46,64 +59,65 @@ def test_a_worse_head_is_refused_unless_forced(two, cli, cli_json, sql):
 def test_an_unresolved_head_is_refused_only_where_better_is_required(
     simulated_workspace, cli, cli_json
 ):
-    simulated_workspace.train(name="first")
-    simulated_workspace.train(name="twin")
+    simulated_workspace.train(name="first", n=100, folds=2)
+    simulated_workspace.train(name="twin", n=100, folds=2)
     for _ in range(2):  # Promoting the live head again is no failure.
         assert cli_json("select", "first", "--promote", "--require", "better")["promoted"]
     refusal = cli("select", "twin", "--promote", "--require", "better", code=3)
     assert "isn't shown to be better" in refusal.stderr
-    found = cli_json("select", "twin", "--promote")
-    assert (found["verdict"], found["promoted"], found["gain"]["value"]) == ("unresolved", True, 0)
+    result = cli_json("select", "twin", "--promote")
+    assert (result["verdict"], result["promoted"], result["gain"]["value"]) == (
+        "unresolved",
+        True,
+        0,
+    )
 
 
 def test_with_no_shared_unseen_row_nothing_is_shown_either_way(
     simulated_workspace, sql, cli, cli_json
 ):
-    simulated_workspace.train(learner="caps-brier", name="first")
+    simulated_workspace.train(learner="caps-brier", name="first", settings=ONE_STEP)
     simulated_workspace.select(promote=True)
-    simulated_workspace.train(learner="caps-brier", name="second", n=200)
+    simulated_workspace.train(learner="caps-brier", name="second", n=200, settings=ONE_STEP)
     sql("DELETE FROM outcomes WHERE id IN (SELECT id FROM interactions WHERE seq > 360)")
     assert "none of these heads" in cli("select", "first", "second", code=2).stderr
     cli("select", "second", "--promote", "--require", "better", code=3)
-    found = cli_json("select", "second", "--promote")
-    assert (found["verdict"], found["gain"], found["against"]) == ("unresolved", None, "first")
+    result = cli_json("select", "second", "--promote")
+    assert (result["verdict"], result["gain"], result["against"]) == ("unresolved", None, "first")
 
 
-def test_the_untrained_head_may_win_but_is_not_promoted(two, cli):
+def test_the_untrained_head_may_win_but_is_not_promoted(good_and_bad, cli):
     assert "no run beats" in cli("select", "bad", "start", "--promote", code=3).stderr
 
 
 def test_a_candidate_cant_set_the_rates_that_it_is_judged_by(simulated_workspace):
-    simulated_workspace.train(name="live-head")
+    simulated_workspace.train(name="live-head", n=120, folds=2)
     simulated_workspace.select(promote=True)
-    simulated_workspace.train(n=120, flip_rate=0.3)
+    simulated_workspace.train(n=120, folds=2, flip_rate=0.3)
     assert simulated_workspace.select(promote=True, force=True).false_right == 0
 
 
 @pytest.mark.parametrize(("learner", "unseen"), [("auto", 400), ("caps-brier", 40)])
 def test_an_imported_head_keeps_its_rows_or_is_flagged(
-    simulated_workspace, warnings_text, learner, unseen
+    simulated_workspace, warning_codes, warnings_text, learner, unseen
 ):
     simulated_workspace.export_head(simulated_workspace.train(learner=learner).run, "out")
-    assert (
-        simulated_workspace.evaluate(
-            simulated_workspace.import_head("out", name="copy").head, off_policy=True
-        ).n
-        == unseen
-    )
-    assert "flatter" not in warnings_text()
+    copy = simulated_workspace.import_head("out", name="copy").head
+    assert simulated_workspace.evaluate(copy, off_policy=True).n == unseen
+    assert "leaked_rows" not in warning_codes()
     simulated_workspace.remove_runs([run.name for run in simulated_workspace.list_runs()])
     simulated_workspace.import_head("out")
     simulated_workspace.select(promote=True)
-    assert "was imported after 400 of these rows" in warnings_text()
+    assert "leaked_rows" in warning_codes()
+    assert "400 of these rows" in warnings_text()
 
 
-def test_a_head_that_met_the_states_as_labels_is_flagged(
-    simulated_workspace, tickets, warnings_text
+def test_a_head_trained_on_the_logs_states_as_labels_is_flagged(
+    simulated_workspace, tickets, warning_codes
 ):
-    simulated_workspace.train(labels=tickets)
+    simulated_workspace.train(labels=tickets, settings=ONE_STEP)
     simulated_workspace.select(promote=True)
-    assert "this comparison will flatter it" in warnings_text()
+    assert "leaked_rows" in warning_codes()
 
 
 def test_rows_are_paired_when_records_are_answered_in_parts(
@@ -115,7 +129,7 @@ def test_rows_are_paired_when_records_are_answered_in_parts(
             yield text, "cards", label == "cards", {"id": f"r{i}", "question": question}
 
     add_log("real", [*rows("first", range(120)), *rows("second", reversed(range(120)))])
-    workspace.train(name="old", settings={"train.steps": 1})
+    workspace.train(name="old", settings=ONE_STEP)
     workspace.select(promote=True, force=True)
     sql("DELETE FROM run_rows WHERE seq > 120")
     for seed in (0, 1):

@@ -1,6 +1,10 @@
 import hashlib
 import json
 import math
+import os
+import subprocess
+import sys
+from functools import partial
 from itertools import cycle
 from typing import ClassVar
 
@@ -13,18 +17,19 @@ from decisiontool.logs.option_catalog import make_stored_choice, make_stored_que
 from decisiontool_plugins.learners.caps import CapsLog
 
 BANDIT = ["caps-brier", "auto", "caps-log", "positive-sft", "temperature"]
-LORA = {"head.lora.rank": 2, "head.lora.dropout": 0.1, "train.steps": 12}
+LORA = {"head.lora.rank": 2, "head.lora.dropout": 0.1, "train.steps": 4}
+ONE_STEP = {"train.steps": 1}
 
 
 def accuracy(workspace, head=None, **where):
     return workspace.evaluate(head, **where).metrics["accuracy"].value
 
 
-@pytest.mark.parametrize("learner", ["auto", "caps-brier", "caps-log", "full-sft"])
-def test_learning_beats_the_starting_head(simulated_workspace, learner):
-    simulated_workspace.train(learner=learner)
-    assert accuracy(simulated_workspace) > 0.9
+def test_learning_beats_the_starting_head(simulated_workspace):
     assert accuracy(simulated_workspace, "start") < 0.75
+    for learner in ("auto", "caps-brier", "caps-log", "full-sft"):
+        simulated_workspace.train(learner=learner)
+        assert accuracy(simulated_workspace) > 0.9, learner
 
 
 def test_lora_alone_can_learn(simulated_workspace):
@@ -44,15 +49,20 @@ def test_the_temperature_learner_changes_confidence_but_no_answer(simulated_work
 
 
 def test_scrambling_gold_changes_no_bandit_run(simulated_workspace, sql):
-    def everything():
-        trained = [simulated_workspace.train(learner=learner) for learner in [*BANDIT, "full-sft"]]
+    def train_all():
+        settings = {"train.steps": 10}
+        trained = [
+            simulated_workspace.train(learner=learner, n=100, settings=settings)
+            for learner in [*BANDIT, "full-sft"]
+        ]
         corrected = simulated_workspace.correct(trained[0].run).temperature
         return [(t.weights_sha256, t.selected_step, t.criterion) for t in trained], corrected
 
-    (*bandit, supervised), temperature = everything()
+    (*bandit, supervised), temperature = train_all()
     sql("UPDATE gold SET answer = ['billing', 'cards', 'fraud', 'travel'][position % 4 + 1]")
-    (*bandit_after, supervised_after), temperature_after = everything()
-    assert (bandit, temperature) == (bandit_after, temperature_after)
+    (*bandit_after, supervised_after), temperature_after = train_all()
+    assert bandit == bandit_after
+    assert temperature == temperature_after
     assert supervised != supervised_after
 
 
@@ -63,10 +73,8 @@ def test_propensities_change_no_caps_run(simulated_workspace, sql):
 
 
 def test_positive_sft_ignores_failures_but_takes_as_many_steps(simulated_workspace, sql):
-    first, caps = (
-        simulated_workspace.train(learner="positive-sft"),
-        simulated_workspace.train(learner="caps-brier"),
-    )
+    first = simulated_workspace.train(learner="positive-sft")
+    caps = simulated_workspace.train(learner="caps-brier")
     failures = "SELECT id FROM outcomes WHERE NOT outcome"
     sql(f"UPDATE interactions SET action = 'travel' WHERE seq <= 360 AND id IN ({failures})")
     assert simulated_workspace.train(learner="positive-sft").weights_sha256 == first.weights_sha256
@@ -76,34 +84,39 @@ def test_positive_sft_ignores_failures_but_takes_as_many_steps(simulated_workspa
 
 @pytest.mark.parametrize(
     ("learner", "settings"),
-    [("auto", {}), ("caps-brier", {}), ("caps-brier", LORA)],
+    [("auto", {"train.folds": 2}), ("caps-brier", {"train.steps": 4}), ("caps-brier", LORA)],
     ids=["stack", "frozen", "lora"],
 )
 def test_the_same_seed_gives_the_same_run(simulated_workspace, learner, settings):
     hashes = [
-        simulated_workspace.train(learner=learner, seed=seed, settings=settings).weights_sha256
+        simulated_workspace.train(
+            learner=learner, n=100, seed=seed, settings=settings
+        ).weights_sha256
         for seed in (1, 2, 1)
     ]
     assert hashes[0] == hashes[2] != hashes[1]
 
 
-@pytest.mark.parametrize(("learner", "settings"), [("auto", {}), ("caps-brier", LORA)])
-def test_a_new_process_repeats_a_run_and_its_answers(
-    simulated_workspace, run_program, learner, settings
-):
-    here = simulated_workspace.train(learner=learner, settings=settings)
-    flags = [f"--set={key}={value}" for key, value in settings.items()]
-    there = json.loads(
-        run_program("train", "--learner", learner, "--json", *flags, PYTHONHASHSEED="7").stdout
-    )
-    assert there["weights_sha256"] == here.weights_sha256
+TRAIN_TWICE = """
+import sys
+from decisiontool.cli.main import app
+
+app(["train", "--name", "stack"], standalone_mode=False)
+assert "torch" in sys.modules
+assert "transformers" not in sys.modules, "Cached features need no backbone."
+app(["train", "--name", "lora", "--learner", "caps-brier", *sys.argv[1:]], standalone_mode=False)
+"""
 
 
-def test_cached_features_need_no_backbone(simulated_workspace, run_program):
-    imports = run_program("train", python=["-X", "importtime"])
-    assert imports.returncode == 0
-    assert " torch\n" in imports.stderr
-    assert " transformers\n" not in imports.stderr
+def test_a_new_process_repeats_runs_and_loads_no_backbone_for_cached_features(simulated_workspace):
+    flags = [f"--set={key}={value}" for key, value in LORA.items()]
+    command, env = [sys.executable, "-c", TRAIN_TWICE, *flags], os.environ | {"PYTHONHASHSEED": "7"}
+    process = subprocess.run(command, capture_output=True, text=True, env=env, timeout=280)
+    assert process.returncode == 0, process.stderr
+    there = {run.name: run.weights_sha256 for run in simulated_workspace.list_runs()}
+    assert simulated_workspace.train().weights_sha256 == there["stack"]
+    lora = simulated_workspace.train(learner="caps-brier", settings=LORA)
+    assert lora.weights_sha256 == there["lora"]
 
 
 def test_micro_batches_add_up_to_the_batch(simulated_workspace):
@@ -145,14 +158,16 @@ def roles(sql, run):
 
 
 def test_n_takes_the_first_rows_of_a_simulated_log(simulated_workspace, sql):
-    assert roles(sql, simulated_workspace.train(learner="caps-brier", n=200)) == {
+    assert roles(
+        sql, simulated_workspace.train(learner="caps-brier", n=200, settings=ONE_STEP)
+    ) == {
         "train": (1, 180, 180),
         "select": (181, 200, 20),
     }
 
 
 def test_n_above_the_logs_size_uses_everything_and_says_so(simulated_workspace, cli):
-    result = cli("train", "--n", 5000, "--json")
+    result = cli("train", "--n", 5000, "--folds", 2, "--json")
     assert json.loads(result.stdout)["n"] == 400
     assert "only 400 interactions to learn from" in result.stderr
 
@@ -170,13 +185,22 @@ def test_a_run_inherits_the_rows_of_the_head_that_it_starts_from(simulated_works
         simulated_workspace.train(from_head=parent.run, settings={"head.scale": 3.0})
 
 
+def test_a_stacks_folds_pass_only_to_another_stack(simulated_workspace, tickets):
+    stack = simulated_workspace.train(folds=2).run
+    single = simulated_workspace.train(from_head=stack, learner="caps-brier", settings=ONE_STEP)
+    assert (single.folds, single.held_out) == (1, 40)
+    assert simulated_workspace.train(from_head=stack, labels=tickets, settings=ONE_STEP).folds == 1
+    assert simulated_workspace.train(from_head=stack).folds == 2
+
+
 def test_a_run_records_how_it_was_made(simulated_workspace, cli_json, sql):
     result = cli_json("train", "--seed", 3, "--epochs", 2, "--name", "mine")
     ((settings, made, cutoff, data),) = sql(
         "SELECT settings, provenance, outcome_cutoff, data_sha256 FROM runs"
     )
     settings, made = json.loads(settings), json.loads(made)
-    assert (settings["train"]["seed"], settings["train"]["epochs"], cutoff) == (3, 2, 400)
+    assert (settings["train"]["seed"], settings["train"]["epochs"]) == (3, 2)
+    assert cutoff == 400
     assert made["command"] == "decisiontool train --seed 3 --epochs 2 --name mine --json"
     assert made["packages"]["numpy"] == np.__version__
     assert made["commit"] is None or len(made["commit"]) == 40
@@ -189,9 +213,9 @@ def test_a_run_records_how_it_was_made(simulated_workspace, cli_json, sql):
         if path.is_file()
     )
     assert result["weights_sha256"] == hashlib.sha256(listing.encode()).hexdigest()
-    assert simulated_workspace.train().data_sha256 == data
+    assert simulated_workspace.train(folds=2).data_sha256 == data
     sql("UPDATE outcomes SET outcome = NOT outcome WHERE arrival = 7")
-    assert simulated_workspace.train().data_sha256 != data
+    assert simulated_workspace.train(folds=2).data_sha256 != data
 
 
 @pytest.fixture
@@ -231,19 +255,19 @@ def test_a_learner_gets_what_it_needs_and_nothing_else(simulated_workspace, spy,
 def test_a_learner_that_needs_features_gets_each_records_embedding(
     simulated_workspace, reviser_learner
 ):
-    simulated_workspace.train(learner="caps-log", settings={"train.steps": 1})
+    simulated_workspace.train(learner="caps-log", settings=ONE_STEP)
     ((_, rows),) = reviser_learner.revised
     assert rows.features.shape == (360, 48)
     np.testing.assert_allclose(rows.features.norm(dim=1), 1, atol=1e-5)
     reviser_learner.needs = frozenset()
-    simulated_workspace.train(learner="caps-log", settings={"train.steps": 1})
+    simulated_workspace.train(learner="caps-log", settings=ONE_STEP)
     assert reviser_learner.revised[-1][1].features is None
 
 
 def test_a_reviser_gets_the_heads_answers_before_each_epoch(simulated_workspace, reviser_learner):
     run = simulated_workspace.train(learner="caps-log", settings={"train.epochs": 4})
     answers = [log_probabilities for log_probabilities, _ in reviser_learner.revised]
-    assert [each.shape for each in answers] == [(360, 4)] * 4
+    assert [answer.shape for answer in answers] == [(360, 4)] * 4
     np.testing.assert_allclose(answers[0].exp().sum(dim=1), 1, atol=1e-5)
     assert not np.allclose(answers[0], answers[1])
     assert reviser_learner.epochs_seen == {1, 2, 3, 4}
@@ -260,11 +284,11 @@ class TestRealLogs:
 
     @pytest.fixture
     def train(self, workspace, tiny_profile):
-        return lambda **given: workspace.train(profile=tiny_profile, **given)
+        return partial(workspace.train, profile=tiny_profile)
 
     def test_n_takes_the_newest_rows(self, add_log, rows, train, sql):
         add_log("real", rows)
-        assert roles(sql, train(learner="caps-brier", n=100)) == {
+        assert roles(sql, train(learner="caps-brier", n=100, settings=ONE_STEP)) == {
             "train": (401, 490, 90),
             "select": (491, 500, 10),
         }
@@ -276,7 +300,7 @@ class TestRealLogs:
             ("help", "cards", True, {"asked": make_stored_choice(["cards"])}),
         ]
         add_log("real", rows[:50] + idle * 10)
-        assert train(learner="caps-brier").n == 50
+        assert train(learner="caps-brier", settings=ONE_STEP).n == 50
 
     def test_corrections_alone_are_learned_as_labels(
         self, add_log, labelled_texts, train, workspace, tickets
@@ -289,11 +313,11 @@ class TestRealLogs:
         add_log(
             "real", [(*r, {"group_id": "big" if i >= 60 else None}) for i, r in enumerate(rows)]
         )
-        assert train(learner="caps-brier").held_out == 50
+        assert train(learner="caps-brier", settings=ONE_STEP).held_out == 50
 
     def test_a_group_stays_on_one_side(self, add_log, rows, train, sql):
         add_log("real", [(*row, {"group_id": f"g{i % 30}"}) for i, row in enumerate(rows)])
-        train(learner="caps-brier")
+        train(learner="caps-brier", settings=ONE_STEP)
         sides = "SELECT count(DISTINCT role) FROM run_rows JOIN interactions USING (seq)"
         assert set(sql(f"{sides} GROUP BY group_id")) == {(1,)}
 
@@ -301,12 +325,12 @@ class TestRealLogs:
         ("outcome", "words"), [(True, "only successes"), (False, "only failures")]
     )
     def test_a_one_sided_log_trains_with_a_warning(
-        self, add_log, rows, train, warnings_text, outcome, words
+        self, add_log, rows, train, warning_codes, warnings_text, outcome, words
     ):
-        add_log("real", [row for row in rows if row[2] == outcome])
-        train()
+        add_log("real", [row for row in rows if row[2] == outcome][:60])
+        train(folds=2)
         assert words in warnings_text()
-        assert "can't learn" in warnings_text()
+        assert "one_sided_outcomes" in warning_codes()
 
     def test_a_learner_that_lacks_what_it_needs_says_so(self, add_log, rows, train, spy):
         add_log("real", [row for row in rows if not row[2]])
@@ -354,14 +378,11 @@ class TestRealLogs:
 
 
 def test_a_head_can_be_judged_on_another_log(simulated_workspace, tickets, tiny_profile):
-    simulated_workspace.train(name="mine")
-    own = accuracy(simulated_workspace)
+    simulated_workspace.train(name="mine", n=100, folds=2)
+    expected = accuracy(simulated_workspace)
     Workspace(simulated_workspace.path, log="second").simulate(
-        tickets, seed=1, profile=tiny_profile
+        tickets, n=20, seed=1, profile=tiny_profile
     )
     result = simulated_workspace.evaluate("mine")
-    assert (result.log, result.head, result.metrics["accuracy"].value) == (
-        "second",
-        "tickets/mine",
-        own,
-    )
+    assert (result.log, result.head) == ("second", "tickets/mine")
+    assert result.metrics["accuracy"].value == expected
