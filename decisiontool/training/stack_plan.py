@@ -45,7 +45,7 @@ def plan_stack(
         )
     if 0 < len(outcomes) < _FEW_OUTCOMES:
         few = format_count(len(outcomes), "outcome")
-        text = f"The log has only {few}, which is too few to calibrate the head reliably."
+        text = f"With only {few}, the head's calibration is unreliable. Use more if you can."
         caution(context, text, "small_holdout")
     if not pending and all(row.correction is None for row in rows):
         warn_if_one_sided(context, sum(outcomes), len(outcomes) - sum(outcomes))
