@@ -44,7 +44,7 @@ def measure_overlap(rows: OffPolicyRows) -> PolicyOverlap:
     importance = np.where(np.isnan(rows.propensity), rows.agrees, rows.importance)
     size = effective_sample_size(importance * rows.weight)
     explored = rows.take(rows.explored)
-    short = len(explored) > 0 and _build_sample(explored).lacks_support
+    short = len(explored) > 0 and _build_bounded_sample(explored).lacks_support
     return PolicyOverlap(size, int(rows.agrees.sum()), short)
 
 
@@ -165,9 +165,14 @@ def is_one_right_plausible(logged: LoggedArrays) -> bool:
     return bool(mean - margin - allowance <= 1 <= mean + margin + allowance)
 
 
-def _build_sample(rows: OffPolicyRows, *, unexplored: bool = False) -> ImportanceSample:
+def _build_bounded_sample(rows: OffPolicyRows) -> ImportanceSample:
+    """Return the sample on the assumption that the logger could take every answer of the head."""
     largest = max(rows.max_importance, 2.0)
-    sample = ImportanceSample(rows.importance, largest, rows.weight, rows.record)
+    return ImportanceSample(rows.importance, largest, rows.weight, rows.record)
+
+
+def _build_sample(rows: OffPolicyRows, *, unexplored: bool = False) -> ImportanceSample:
+    sample = _build_bounded_sample(rows)
     # A logger that was certain of another action could never have taken the head's answer.
     if sample.lacks_support or (unexplored and (~rows.explored & ~rows.agrees).any()):
         return replace(sample, max_importance=MAX_IMPORTANCE)

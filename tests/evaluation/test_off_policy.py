@@ -53,6 +53,9 @@ def test_doubly_robust_by_hand(estimate):
     ("rows", "codes"),
     [
         ([row("b", 0.5, 1), row("c", 0.5, 0)], ["no_overlap"]),
+        # A propensity of 0.5 predicts that half the rows agree with the head, but a tenth do.
+        ([row("a", 0.5, 1), *[row("b", 0.5, 0)] * 9] * 50, ["poor_overlap"]),
+        ([row("a", 0.5, 1), row("b", 0.5, 0)] * 250, []),
         ([row("a", 0.1, 1), row("a", 0.9, 0)], ["small_effective_sample"]),
         ([row("b", None, None), row("b", None, None, correction="a")], ["pending_outcomes"]),
     ],
@@ -61,7 +64,7 @@ def test_each_weakness_of_an_estimate_has_its_own_code(workspace, warning_codes,
     Path("p.jsonl").write_text("\n".join(map(json.dumps, rows)))
     result = workspace.evaluate_predictions("p.jsonl", off_policy=True, flip_rate=0.0)
     assert warning_codes() == codes
-    assert [type(warning) for warning in result.warnings] == [str]
+    assert [type(warning) for warning in result.warnings] == [str] * len(codes)
 
 
 def test_pending_rows_are_left_out_and_a_correction_is_a_label(estimate):
