@@ -18,7 +18,7 @@ from decisiontool.experiments import simulation
 from decisiontool.experiments.study_data import StudyData
 from decisiontool.experiments.study_spec import START, HeadVariant, StudyOverrides, SweepCell
 from decisiontool.experiments.thread_scheduler import ThreadScheduler
-from decisiontool.labels.labelled_data import DatasetSpec
+from decisiontool.labels.labelled_data import DatasetSpec, hash_state
 from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import TEMPERATURE_SUFFIX, HeadRef
@@ -116,7 +116,7 @@ class CellRunner:
     def _with_labels(self, config: train.TrainConfig) -> train.TrainConfig:
         source = self._data.label_source
         labels = DatasetSpec(source.data, options=source.options)
-        return replace(config, labels=labels, exclude=self._data.excluded)
+        return replace(config, labels=labels, excluded=list(map(hash_state, self._data.excluded)))
 
     def _resolve_log(self, cell: SweepCell, start: Run | None, create: bool) -> logs.Log | None:
         study, arm = self._study, cell.arm

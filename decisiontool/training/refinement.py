@@ -145,6 +145,7 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
         from_head=parent.run_id,
         name=config.name or make_unique_name(f"{parent.name}+refined", taken),
         labels=labels,
+        excluded=source.excluded if source else (),
         only=ids,
         settings=overrides | {"train.folds": 1},
     )

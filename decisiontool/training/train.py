@@ -26,7 +26,6 @@ from decisiontool.labels.labelled_data import (
     NO_DATASET,
     DatasetSpec,
     LabelSource,
-    hash_state,
     resolve_channel_name,
     resolve_dataset_name,
 )
@@ -34,7 +33,6 @@ from decisiontool.logs import filters
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.runs import folders, heads, run_lookup
 from decisiontool.runs.training_stats import is_stack
-from decisiontool.schema.records import Content
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.training import jobs
 from decisiontool.training.jobs import TrainingJob
@@ -73,8 +71,8 @@ class TrainConfig:
     auxiliary: Sequence[str] = ()
     resume: bool = False
     reuse: bool = False
-    exclude: Collection[Content] = ()
-    """States to leave out of `labels`, such as the states of another test set."""
+    excluded: Collection[str] = ()
+    """The `hash_state` of each state to leave out of `labels`, such as another test set's."""
     only: Collection[str] | None = None
     """The ids of the only records to train on. Refinement sets this."""
 
@@ -195,7 +193,7 @@ def _plan_job(
     if spec.source is not None:
         share = profile.with_label_settings().config.train.held_out
         data, columns = resolve_dataset_name(spec.source), dict(spec.columns or {})
-        excluded = sorted(set(map(hash_state, config.exclude)))
+        excluded = sorted(set(config.excluded))
         labels = asdict(LabelSource(data, columns, spec.encoding, spec.options, share, excluded))
     elif log is not None:
         requested = config.rows.scope

@@ -67,6 +67,8 @@ def _inherit_profile(
                 train["flip_rate"] = 0.0
             if train["folds"] == AUTO_FOLDS or not same_learner:
                 train["folds"] = 1
+        if labelled:  # The parent's folds and flip rate described its log, and not the labels.
+            train |= {"folds": 1, "flip_rate": 0.0}
     changes = jobs.to_label_overrides(overrides) if labelled else overrides
     profile = profiles.build(base.name, base.origin, tables, changes)
     if profile.config.head != parent.info.head:

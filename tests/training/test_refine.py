@@ -3,6 +3,8 @@ import json
 import pytest
 
 from decisiontool.data.datasets.error_tags import tag_difficulty
+from decisiontool.labels.labelled_data import DatasetSpec, hash_state
+from decisiontool.training import train
 
 
 @pytest.mark.parametrize(
@@ -62,3 +64,16 @@ def test_refining_a_stack_trains_one_head_and_warns_that_no_row_is_new(
     output = cli("refine", "stack")
     assert "no outcome that is new to both heads" in output.stdout
     assert "of 5 heads" not in output.stderr
+
+
+def test_refining_keeps_out_the_states_that_its_parent_left_out(
+    simulated_workspace, tickets, labelled_texts, sql
+):
+    excluded = sorted(hash_state(text) for text, _ in labelled_texts[:50])
+    config = train.TrainConfig(
+        labels=DatasetSpec(tickets), excluded=excluded, settings={"train.steps": 1}
+    )
+    train.train(simulated_workspace, config)
+    refined = simulated_workspace.refine(errors=5).run_id
+    ((diagnostics,),) = sql("SELECT diagnostics FROM runs WHERE run_id = ?", refined)
+    assert json.loads(diagnostics)["labels"]["excluded"] == excluded

@@ -193,6 +193,15 @@ def test_a_stacks_folds_pass_only_to_another_stack(simulated_workspace, tickets)
     assert simulated_workspace.train(from_head=stack).folds == 2
 
 
+def test_labels_inherit_neither_folds_nor_a_flip_rate(simulated_workspace, tickets):
+    parent = simulated_workspace.train(
+        learner="caps-log", folds=2, flip_rate=0.1, settings=ONE_STEP
+    ).run
+    child = simulated_workspace.train(from_head=parent, labels=tickets, settings=ONE_STEP)
+    assert child.labelled
+    assert child.folds == 1
+
+
 def test_a_run_records_how_it_was_made(simulated_workspace, cli_json, sql):
     result = cli_json("train", "--seed", 3, "--epochs", 2, "--name", "mine")
     ((settings, made, cutoff, data),) = sql(
