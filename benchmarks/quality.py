@@ -10,10 +10,10 @@ import argparse
 import csv
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from decisiontool import Workspace
 from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
@@ -21,12 +21,21 @@ from decisiontool.evaluation.labelled.results import EvaluationResult
 from decisiontool.report import formatting
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
 from decisiontool.report.render import markdown
+from decisiontool.serving.decider import Decider
+from decisiontool.serving.pipeline import Reply
 
 N = 5000
 SEEDS = (0, 1, 2)
 METRICS = ("accuracy", "ece", "aurc", "coverage_at_0.05")
 LEARNERS = ("temperature", "positive-sft", "caps-brier", "caps-log", "full-sft")
 MAIN_LEARNERS = ("positive-sft", "caps-brier")
+
+
+def decide_all(decider: Decider, requests: Iterable[dict[str, Any]]) -> list[Reply]:
+    """Return the replies to requests that must all be valid."""
+    replies = decider.decide(requests)
+    assert not any("error" in reply for reply in replies)
+    return cast(list[Reply], replies)
 
 
 @dataclass(frozen=True)

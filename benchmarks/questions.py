@@ -14,7 +14,7 @@ from statistics import median
 from typing import Any, cast
 
 import numpy as np
-from quality import SEEDS, Bench, N, main
+from quality import SEEDS, Bench, N, decide_all, main
 from scipy.special import expit
 
 from decisiontool.data.datasets import loader, sampling
@@ -115,7 +115,7 @@ def cost(bench: Bench) -> Iterator[PageBlock]:
         subset = dict(list(questions.items())[:count])
         request = {"state": f"{next(states).state} {stamp % 1000}", "questions": subset}
         began = time.perf_counter()
-        (reply,) = decider.decide([request])
+        (reply,) = decide_all(decider, [request])
         times[count].append(1000 * (time.perf_counter() - began))
         assert len(reply["answers"]) == count
     one, many = median(times[1]), median(times[16])
@@ -165,7 +165,7 @@ def clicks(bench: Bench) -> Iterator[PageBlock]:
     for several in (False, True):
         run = bench.workspace.train(learner="caps-log", several_right=several).run
         requests = ({"state": e.state, "options": offers} for e in data.splits["test"])
-        replies = bench.workspace.decider(run, logged=False).decide(requests)
+        replies = decide_all(bench.workspace.decider(run, logged=False), requests)
         key = "success" if several else "probabilities"
         predicted = np.array([list(reply["answers"]["answer"][key].values()) for reply in replies])
         top = np.arange(len(true)), predicted.argmax(axis=1)

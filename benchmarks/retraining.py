@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from learners import export_rows
-from quality import SEEDS, Bench, N, main
+from quality import SEEDS, Bench, N, decide_all, main
 
 from decisiontool import Workspace
 from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
@@ -54,7 +54,7 @@ def pending(bench: Bench) -> Iterator[PageBlock]:
                 requests = [
                     {"state": cases[i]["state"], "options": cases[i]["options"]} for i in batch
                 ]
-                replies = zip(workspace.decider(head).decide(requests), batch, strict=True)
+                replies = zip(decide_all(workspace.decider(head), requests), batch, strict=True)
                 workspace.log_outcomes(
                     {
                         "id": r["id"],
@@ -120,7 +120,7 @@ def fields(bench: Bench) -> Iterator[PageBlock]:
             for learner, accuracies in scores.items():
                 head = workspace.train(learner=learner, seed=seed).run
                 replies = zip(
-                    workspace.decider(head, logged=False).decide(requests),
+                    decide_all(workspace.decider(head, logged=False), requests),
                     cases[2000:],
                     strict=True,
                 )

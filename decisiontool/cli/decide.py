@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable
 from io import BufferedIOBase
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -17,6 +17,8 @@ from decisiontool.report import pages
 
 if TYPE_CHECKING:
     from decisiontool.server.runner import ServerInfo
+    from decisiontool.serving.decider import ErrorReply
+    from decisiontool.serving.pipeline import Reply
 
 app = typer.Typer()
 
@@ -89,7 +91,7 @@ def decide(
         )
 
 
-def _print_replies(batches: Iterable[list[dict[str, Any]]]) -> None:
+def _print_replies(batches: "Iterable[list[Reply | ErrorReply]]") -> None:
     """Print each batch as JSON Lines, and exit with 2 at the end if any request was refused."""
     from decisiontool.data import json_values
 
@@ -169,7 +171,7 @@ def serve(
         host=host,
         port=port,
         key=api_key or None,
-        most_options=max_options,
-        most_waiting=max_waiting,
+        max_options=max_options,
+        max_waiting=max_waiting,
         on_ready=announce,
     )

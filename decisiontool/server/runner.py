@@ -40,8 +40,8 @@ def serve(
     host: str,
     port: int,
     key: str | None,
-    most_options: int,
-    most_waiting: int,
+    max_options: int,
+    max_waiting: int,
     on_ready: Callable[[ServerInfo], None],
 ) -> None:
     """Serve until SIGINT or SIGTERM, then answer the requests already accepted, and stop."""
@@ -57,7 +57,7 @@ def serve(
         _bind(context, host, port, key) as listener,
         closing(DecisionService(context, decide_config)) as service,
     ):
-        server = create_server(context, service, key, most_options, most_waiting)
+        server = create_server(context, service, key, max_options, max_waiting)
         # A full garbage collection would otherwise walk all of torch's objects during a request.
         gc.collect()
         gc.freeze()

@@ -153,7 +153,7 @@ def test_a_stack_warns_of_too_few_outcomes_and_explains_a_single_fold(simulated_
 def test_a_name_in_use_is_refused_before_training(simulated_workspace, cli):
     simulated_workspace.train(learner="temperature", name="mine")
     assert cli("train", "--name", "mine", code=2).stderr.startswith(
-        "Error: The log tickets already"
+        "Error: The log 'tickets' already"
     )
 
 

@@ -12,6 +12,8 @@ from threading import Event
 import pytest
 from typesafe_sdk import Choice
 
+from decisiontool.server import runner
+from decisiontool.serving.pipeline import DecideConfig
 from decisiontool_store.connection import transaction
 from decisiontool_store.serving import promotions
 
@@ -169,3 +171,14 @@ def test_a_stop_under_load_loses_nothing_that_was_acknowledged(serve_process, st
     stored = dict(zip(decided, read_outcomes(server.workspace, *decided), strict=True))
     assert reported.items() <= stored.items()
     assert server.workspace.verify_audit().passed
+
+
+def test_the_commands_flags_reach_the_server(cli, monkeypatch):
+    received = {}
+    monkeypatch.setattr(
+        runner, "serve", lambda _, config, **keywords: received.update(keywords, config=config)
+    )
+    flags = "--explore 0.3 --seed 4 --profile tuned --max-tokens 9 --max-options 5 --max-waiting 7"
+    cli("serve", *flags.split())
+    assert received["config"] == DecideConfig(profile="tuned", explore=0.3, seed=4, max_tokens=9)
+    assert (received["max_options"], received["max_waiting"]) == (5, 7)
