@@ -1,1 +1,1 @@
-"""All of decisiontool's SQL. Internal: programs use `decisiontool.Workspace`."""
+"""Holds all of decisiontool's SQL. This package is internal: use `decisiontool.Workspace`."""

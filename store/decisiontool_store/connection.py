@@ -1,8 +1,8 @@
-"""The one way to open the store: under the workspace's lock, for one short transaction.
+"""Opens the store, always under the workspace's lock and for one short transaction.
 
-DuckDB lets two processes share a file only while both read, and fails rather than waits. The lock
-file makes them queue. Hold a transaction only for SQL: never while reading stdin, writing stdout
-or running a model, or `a | b` deadlocks.
+DuckDB lets two processes share a file only while both read, and fails instead of waiting. The lock
+file makes processes queue. Hold a transaction only for SQL: never while reading stdin, writing
+stdout or running a model, or a pipeline of two commands deadlocks.
 """
 
 import errno
@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from decisiontool_store import deletion, inbox, migrator
 from decisiontool_store.errors import StoreBusyError, StoreError, describe_disk_full
 from decisiontool_store.serving import inbox_flush
-from decisiontool_store.sql import Db
+from decisiontool_store.sql import Db, fetch_column, fetch_scalar
 
 DATABASE_FILE = "store.duckdb"
 LOCK_FILE = "store.lock"
@@ -33,15 +33,14 @@ _RESERVE_BYTES = 1 << 20
 def transaction(
     workspace: Path, *, write: bool = False, wait: float = LOCK_TIMEOUT_SECONDS, drain: bool = True
 ) -> Iterator[Db]:
-    """Commit if the block ends normally, and change nothing otherwise.
+    """Open a transaction that commits if the block ends normally, and changes nothing otherwise.
 
-    A workspace that doesn't exist reads as empty, and is created by the first write. Decisions
-    that wait in the inbox are moved in first, so every reader sees all that were acknowledged.
-    A reader that needs none of them can pass `drain=False`, and then works on a full disk too.
+    A workspace that doesn't exist reads as empty, and is created by the first write. The inbox is
+    flushed first, so every reader sees all acknowledged decisions. A reader that doesn't need them
+    can pass `drain=False`, and then also works on a full disk.
     """
     if not write and not (workspace / DATABASE_FILE).exists():
-        with _connect(":memory:") as db:
-            migrator.upgrade(db, migrator.load_migrations())
+        with _get_empty_store(os.getpid()).cursor() as db:
             yield db
         return
     with _locked(workspace, wait), _open(workspace, write, drain) as db:
@@ -50,20 +49,20 @@ def transaction(
         db.commit()
 
 
-def flush_batch(workspace: Path, most: int, wait: float) -> bool:
-    """Move in at most that many of the decisions that wait; say whether there were any."""
+def flush_batch(workspace: Path, limit: int, wait: float) -> bool:
+    """Move at most `limit` inbox entries into the store, and return whether there were any."""
     if not inbox.read_last_number(workspace):
         return False
     import pyarrow
 
-    pyarrow.array([""])  # Its first call imports much, which nobody should have to wait for.
+    pyarrow.array([""])  # The first call is slow, so it is made before taking the lock.
     with _locked(workspace, wait), _open(workspace, write=True, drain=False) as db:
-        inbox_flush.flush_inbox(db, workspace, through=0, at_once=most)
+        inbox_flush.flush_inbox(db, workspace, through=0, batch_size=limit)
     return True
 
 
 def get_change_token(workspace: Path, name: str = DATABASE_FILE) -> list[tuple[int, int]]:
-    """Changes with every write to the store, and can be read without the lock."""
+    """Return a value that changes with every write to the named file. This takes no lock."""
     files = sorted(workspace.glob(f"{name}*"))
     with suppress(FileNotFoundError):
         return [(info.st_mtime_ns, info.st_size) for info in (file.stat() for file in files)]
@@ -72,9 +71,10 @@ def get_change_token(workspace: Path, name: str = DATABASE_FILE) -> list[tuple[i
 
 @contextmanager
 def bulk_transaction(workspace: Path) -> Iterator[Db]:
-    """A write that could fill the disk, and gives the space back if it does.
+    """Open a write that could fill the disk, and free its space again if it fails.
 
-    DuckDB keeps a failed write's blocks until its next commit, which itself needs a little room.
+    DuckDB keeps a failed write's blocks until its next commit, which itself needs a little room. A
+    temporary file reserves that room.
     """
     try:
         with ExitStack() as stack:
@@ -92,43 +92,42 @@ def bulk_transaction(workspace: Path) -> Iterator[Db]:
 
 @contextmanager
 def lock_for_backup(workspace: Path) -> Iterator[list[str]]:
-    """Hold the lock while the database is closed and whole in its one file; give its run ids.
+    """Hold the lock while the database is closed and checkpointed, and yield its run ids.
 
-    Only then can the file be copied: committed rows may otherwise live in its `.wal` alone, and a
-    process that opens the file itself silently drops DuckDB's own lock.
+    Only then can the file be copied. Otherwise committed rows may exist only in its `.wal` file,
+    and a process that opens the file while DuckDB has it open silently drops DuckDB's own lock.
     """
     with _locked(workspace, LOCK_TIMEOUT_SECONDS):
         with _open(workspace, write=True) as db:
-            run_ids = [run_id for (run_id,) in db.execute("SELECT run_id FROM runs").fetchall()]
+            run_ids = fetch_column(db, "SELECT run_id FROM runs")
             db.execute("CHECKPOINT")
         yield run_ids
 
 
 def rewrite_database(workspace: Path) -> None:
-    """Replace the database by a copy that holds nothing of what was deleted."""
+    """Replace the database with a copy that contains no bytes of deleted rows."""
     with _locked(workspace, LOCK_TIMEOUT_SECONDS):
-        path, draft = workspace / DATABASE_FILE, _fresh_draft(workspace / DATABASE_FILE)
+        path, draft = workspace / DATABASE_FILE, _clear_draft(workspace / DATABASE_FILE)
         try:
             with _open(workspace, write=True) as db:
                 db.execute("CHECKPOINT")
-                name = db.execute("SELECT current_database()").fetchall()[0][0]
-                db.execute(
-                    f"ATTACH '{_quoted(draft)}' AS fresh; COPY FROM DATABASE {name} TO fresh"
-                )
-                db.execute("USE fresh")
+                name = fetch_scalar(db, "SELECT current_database()")
+                db.execute(f"ATTACH '{_escape_path(draft)}' AS fresh")
+                db.execute(f"COPY FROM DATABASE {name} TO fresh; USE fresh")
                 deletion.clear_rewrite_pending(db)
                 db.execute("CHECKPOINT fresh")
             shutil.copymode(path, draft)
             draft.replace(path)
         finally:
-            _fresh_draft(path)
+            _clear_draft(path)
 
 
-def _quoted(path: Path) -> str:
+def _escape_path(path: Path) -> str:
     return str(path).replace("'", "''")
 
 
-def _fresh_draft(path: Path) -> Path:
+def _clear_draft(path: Path) -> Path:
+    """Delete any leftover draft of the database at `path`, and return the path for a new one."""
     draft = path.with_name("new.duckdb")
     for leftover in (draft, draft.with_name(draft.name + ".wal")):
         leftover.unlink(missing_ok=True)
@@ -147,10 +146,10 @@ def _locked(workspace: Path, wait: float) -> Iterator[None]:
             "Let it finish or stop it, then try again."
         ) from error
     except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException, OSError) as e:
-        raise StoreError(_explain(workspace / DATABASE_FILE, e)) from e
+        raise StoreError(_explain_error(workspace / DATABASE_FILE, e)) from e
 
 
-def _explain(path: Path, error: Exception) -> str:
+def _explain_error(path: Path, error: Exception) -> str:
     text = str(error).splitlines()[0]
     if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
         return describe_disk_full(getattr(error, "filename", None) or path)
@@ -160,23 +159,31 @@ def _explain(path: Path, error: Exception) -> str:
 
 
 def _connect(target: str, **settings: str) -> Db:
-    # Left on, DuckDB downloads extensions by itself, and draws progress bars on stdout.
+    # By default, DuckDB downloads extensions without asking, and draws progress bars on stdout.
     db = duckdb.connect(target, config={"autoinstall_known_extensions": "false", **settings})
     db.execute("SET enable_progress_bar = false")
     return db
 
 
 @cache
-def _engine(process: int) -> Db:
-    """One for each process, since its threads don't survive a fork. It holds no file open."""
+def _get_engine(pid: int) -> Db:
+    """Return this process's engine, which holds no file open. Threads don't survive a fork."""
     return _connect(":memory:", temp_directory="")
 
 
+@cache
+def _get_empty_store(pid: int) -> Db:
+    """Return this process's in-memory store, which stands in for a missing workspace."""
+    db = _connect(":memory:", temp_directory="")
+    migrator.upgrade(db, migrator.load_migrations())
+    return db
+
+
 @contextmanager
-def _read_only(path: Path) -> Iterator[Db]:
-    """Attaching a file to a running engine takes 3 ms, and starting an engine on it 40."""
-    name, literal = f"store_{secrets.token_hex(8)}", _quoted(path)
-    engine = _engine(os.getpid())
+def _attach_read_only(path: Path) -> Iterator[Db]:
+    """Attach the file to the running engine, which takes 3 ms. Starting an engine takes 40 ms."""
+    name, literal = f"store_{secrets.token_hex(8)}", _escape_path(path)
+    engine = _get_engine(os.getpid())
     try:
         with engine.cursor() as db:
             db.execute("SET enable_progress_bar = false")
@@ -187,8 +194,8 @@ def _read_only(path: Path) -> Iterator[Db]:
             with engine.cursor() as db:
                 db.execute(f"DETACH DATABASE IF EXISTS {name}")
         except duckdb.Error:
-            # A damaged file can stop the whole engine. Closing it lets go of the file too.
-            _engine.cache_clear()
+            # A damaged file can stop the whole engine. Closing the engine releases the file.
+            _get_engine.cache_clear()
             engine.close()
 
 
@@ -197,22 +204,25 @@ def _open(workspace: Path, write: bool, drain: bool = True) -> Iterator[Db]:
     path, migrations = workspace / DATABASE_FILE, migrator.load_migrations()
     if not path.exists():
         _create(path, migrations)
-    waiting = inbox.read_last_number(workspace) if drain else 0
-    if not write and not waiting:
-        with _read_only(path) as db:
-            if migrator.is_current(db, migrations):
+    last_queued = inbox.read_last_number(workspace) if drain else 0
+    if not write and not last_queued:
+        with _attach_read_only(path) as db:
+            if not migrator.list_pending(db, migrations):
                 yield db
                 return
     with _connect(str(path)) as db:
         migrator.upgrade(db, migrations)
-        if waiting:
-            inbox_flush.flush_inbox(db, workspace, through=waiting)
+        if last_queued:
+            inbox_flush.flush_inbox(db, workspace, through=last_queued)
         yield db
 
 
 def _create(path: Path, migrations: Sequence[str]) -> None:
-    """Build beside the final name: a file killed before its header is written never opens."""
-    draft = _fresh_draft(path)
+    """Build a new store under another name and then rename it.
+
+    A file whose writer was killed before it wrote the header can never be opened.
+    """
+    draft = _clear_draft(path)
     with _connect(str(draft)) as db:
         migrator.upgrade(db, migrations)
         db.execute("CHECKPOINT")

@@ -1,4 +1,4 @@
-"""States, questions and options: each stored once, and shared by the rows that use it."""
+"""Stores states, questions and options. Each is stored once and shared by the rows that use it."""
 
 import hashlib
 import json
@@ -8,7 +8,14 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from decisiontool_store.sql import Db, stage_columns, transpose_rows, utc_now
+from decisiontool_store.sql import (
+    Db,
+    fetch_column,
+    read_records,
+    stage_columns,
+    transpose_rows,
+    utc_now,
+)
 
 
 def hash_content(text: str) -> str:
@@ -17,7 +24,7 @@ def hash_content(text: str) -> str:
 
 @dataclass(frozen=True)
 class StoredQuestion:
-    """A question as asked. `instructions` and `descriptions` are JSON texts."""
+    """A question with the options that it offered. `instructions` and `descriptions` are JSON."""
 
     kind: str
     instructions: str
@@ -38,13 +45,13 @@ class StoredOption(NamedTuple):
     usual: bool = True
     former_names: Sequence[str] = ()
     merged_into: str | None = None
-    """Never an option that was itself merged."""
+    """The id of the option that replaced this one, which is never itself a merged option."""
     available_from: datetime | None = None
     retired_at: datetime | None = None
 
     @property
     def names(self) -> list[str]:
-        """All that mean it."""
+        """Every name that refers to this option: its id, its former names and its current name."""
         return [self.option_id, *self.former_names, self.name]
 
     @property
@@ -53,12 +60,14 @@ class StoredOption(NamedTuple):
 
 
 def intern(
-    db: Db, asked: Sequence[StoredQuestion], states: Sequence[str | None], *, keep: bool = True
+    db: Db, questions: Sequence[StoredQuestion], states: Sequence[str | None], *, keep: bool = True
 ) -> dict[str, list[Any]]:
-    """Store the questions that are new, and if `keep` the states; give the columns that refer to
-    them."""
-    question_ids = [question.question_id for question in asked]
-    _add_questions(db, dict(zip(question_ids, asked, strict=True)))
+    """Store the new questions, and the new states too if `keep` is true.
+
+    Return the `question_id` and `state_id` columns that refer to them.
+    """
+    question_ids = [question.question_id for question in questions]
+    _add_questions(db, dict(zip(question_ids, questions, strict=True)))
     ids: dict[Any, str] = {state: hash_content(state) for state in states if state is not None}
     if ids and keep:
         with stage_columns(db, {"content": list(ids), "state_id": list(ids.values())}):
@@ -66,20 +75,15 @@ def intern(
                 "INSERT INTO states (state_id, content) "
                 "SELECT state_id, content FROM staged ANTI JOIN states USING (state_id)"
             )
-    return {
-        "question_id": question_ids,
-        "state_id": list(map(ids.get, states)),
-    }
+    return {"question_id": question_ids, "state_id": list(map(ids.get, states))}
 
 
 def _add_questions(db: Db, distinct: Mapping[str, StoredQuestion]) -> None:
     if not distinct:
         return
-    columns = {
-        name: [getattr(q, name) for q in distinct.values()]
-        for name in ("question_id", "kind", "instructions", "option_ids", "descriptions")
-    }
-    with stage_columns(db, columns):
+    names = ("question_id", "kind", "instructions", "option_ids", "descriptions")
+    rows = [(i, q.kind, q.instructions, q.option_ids, q.descriptions) for i, q in distinct.items()]
+    with stage_columns(db, transpose_rows(rows, names)):
         db.execute(
             "INSERT INTO questions BY NAME "
             "SELECT * EXCLUDE (ordinal) FROM staged ANTI JOIN questions USING (question_id)"
@@ -97,9 +101,10 @@ def read_questions(db: Db, ids: Collection[str]) -> dict[str, StoredQuestion]:
 
 
 def register_options(db: Db, log_id: int, after_seq: int) -> None:
-    """List the options that a log's interactions after `after_seq` offer.
+    """Register the options that a log's interactions after `after_seq` offer.
 
-    New ones are dated by the first row that offers them, unless they outnumber the old.
+    A new option is available from the first row that offers it. If a question's new options
+    outnumber its old ones, they count as always available.
     """
     db.execute(
         """
@@ -108,8 +113,9 @@ def register_options(db: Db, log_id: int, after_seq: int) -> None:
                 SELECT question, question_id, min(coalesce(time, $now)) AS first_time,
                     bool_or(route IS NULL) AS usual
                 FROM interactions WHERE log_id = $log AND seq > $after GROUP BY ALL
-            ), own AS (SELECT question, option_id, true AS old FROM options WHERE log_id = $log),
-            listed AS (
+            ), existing AS (
+                SELECT question, option_id, true AS old FROM options WHERE log_id = $log
+            ), listed AS (
                 SELECT question, option_id, bool_or(usual) AS usual, min(first_time) AS added_at
                 FROM (
                     SELECT question, unnest(option_ids) AS option_id, usual, first_time
@@ -118,10 +124,11 @@ def register_options(db: Db, log_id: int, after_seq: int) -> None:
                 GROUP BY question, option_id
             )
             SELECT $log AS log_id, question, option_id, option_id AS name, usual, added_at,
-                CASE WHEN count(*) FILTER (old IS NULL) OVER (PARTITION BY question) <= had
+                CASE WHEN count(*) FILTER (old IS NULL) OVER (PARTITION BY question) <= n_old
                     THEN added_at END AS available_from
-            FROM listed LEFT JOIN own USING (question, option_id)
-            LEFT JOIN (SELECT question, count(*) AS had FROM own GROUP BY ALL) USING (question)
+            FROM listed LEFT JOIN existing USING (question, option_id)
+            LEFT JOIN (SELECT question, count(*) AS n_old FROM existing GROUP BY ALL)
+                USING (question)
         ) offered USING (log_id, question, option_id)
         WHEN MATCHED AND offered.usual AND NOT options.usual THEN UPDATE SET usual = true
         WHEN NOT MATCHED THEN INSERT BY NAME
@@ -131,22 +138,22 @@ def register_options(db: Db, log_id: int, after_seq: int) -> None:
 
 
 def read_options(db: Db, log_id: int, *, only_changed: bool = False) -> list[StoredOption]:
-    """`only_changed` keeps those that were renamed or added late, and both sides of a merge."""
+    """Return a log's options.
+
+    `only_changed` keeps only the options that were renamed or added late, and both sides of a
+    merge.
+    """
     changed = (
         "AND (name <> option_id OR len(former_names) > 0 OR available_from IS NOT NULL "
         "OR merged_into IS NOT NULL OR option_id IN (SELECT merged_into FROM options))"
     )
-    rows = db.execute(
-        f"SELECT {', '.join(StoredOption._fields)} FROM options "
-        f"WHERE log_id = ? {changed * only_changed} ORDER BY ALL",
-        [log_id],
-    ).fetchall()
-    return [StoredOption(*row) for row in rows]
+    source = f"options WHERE log_id = ? {changed if only_changed else ''} ORDER BY ALL"
+    return read_records(db, StoredOption, source, [log_id])
 
 
-def save_option_descriptions(db: Db, log_id: int, described: Iterable[StoredOption]) -> None:
-    """List these options in a log, and keep the descriptions that they give."""
-    rows = list(described)
+def save_option_descriptions(db: Db, log_id: int, options: Iterable[StoredOption]) -> None:
+    """Add the options that the log lacks, and store every description that is not None."""
+    rows = list(options)
     if not rows:
         return
     with stage_columns(db, transpose_rows(rows, StoredOption._fields)):
@@ -165,7 +172,7 @@ def save_option_descriptions(db: Db, log_id: int, described: Iterable[StoredOpti
 
 
 def read_salts(db: Db, states: Collection[str]) -> dict[str, str]:
-    """The salt of each of these stored states."""
+    """Return the salt of each of these stored states."""
     by_id = {hash_content(state): state for state in states}
     with stage_columns(db, {"state_id": list(by_id)}):
         rows = db.execute(
@@ -174,6 +181,6 @@ def read_salts(db: Db, states: Collection[str]) -> dict[str, str]:
         return {by_id[state_id]: salt for state_id, salt in rows.fetchall()}
 
 
-def find_states_containing(db: Db, text: str) -> list[str]:
-    rows = db.execute("SELECT content FROM states WHERE contains(content, ?)", [text]).fetchall()
-    return [state for (state,) in rows]
+def find_states_containing(db: Db, text: str, source: str = "states") -> list[str]:
+    """Return the states that contain `text`. `source` is SQL that can narrow the table."""
+    return fetch_column(db, f"SELECT content FROM {source} WHERE contains(content, ?)", [text])

@@ -1,13 +1,17 @@
-"""Counts over a log, made in SQL so that they stay quick at a million rows."""
+"""Counts a log's rows and outcomes in SQL, which stays quick at a million rows."""
 
 from datetime import date
 from typing import Any, NamedTuple
 
 from decisiontool_store import outcomes
 from decisiontool_store.row_filters import WHOLE_LOG, Scope
-from decisiontool_store.sql import Db
+from decisiontool_store.sql import Db, fetch_scalar
 
-_RATE = "sum(weight * outcome::INTEGER) / sum(weight) FILTER (outcome IS NOT NULL)"
+_SUCCESS_RATE = "sum(weight * outcome::INTEGER) / sum(weight) FILTER (outcome IS NOT NULL)"
+_RIGHT_WRONG_PENDING = (
+    "count(*) FILTER (outcome), count(*) FILTER (NOT outcome), "
+    "count(*) FILTER (outcome IS NULL AND correction IS NULL)"
+)
 
 
 class LogTotals(NamedTuple):
@@ -20,11 +24,11 @@ class LogTotals(NamedTuple):
     min_propensity: float | None
     max_propensity: float | None
     success_rate: float | None
-    """Weighted, where rows have weights."""
+    """The share of outcomes that are right, weighted if the rows have weights."""
     deferred: int
     shadowed: int
     inferred: int
-    """Of those that are right."""
+    """How many of the right outcomes were inferred instead of reported."""
     erased: int
 
 
@@ -49,28 +53,23 @@ class PeriodCount(NamedTuple):
 
 
 def count_totals(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> LogTotals:
-    start, given = scope.resolved(db, log_id)
-    row = db.execute(
-        f"""
-        {start}
-        SELECT count(*), count(*) FILTER (outcome), count(*) FILTER (NOT outcome),
-            count(*) FILTER (outcome IS NULL AND correction IS NULL), count(correction),
+    query = f"""
+        SELECT count(*), {_RIGHT_WRONG_PENDING}, count(correction),
             count(propensity), min(propensity), max(propensity),
-            {_RATE}, count(*) FILTER (route = 'defer'), count(*) FILTER (route = 'shadow'),
+            {_SUCCESS_RATE}, count(*) FILTER (route = 'defer'), count(*) FILTER (route = 'shadow'),
             count(*) FILTER (inferred), count(*) - count(state_id)
         FROM resolved
-        """,
-        given,
-    ).fetchall()[0]
-    return LogTotals(*row)
+    """
+    return LogTotals(*scope.fetch(db, log_id, query)[0])
 
 
 def count_by_option(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> list[OptionCount]:
-    """Every option that was offered, most often taken first, with those merged into it."""
-    start, given = scope.resolved(db, log_id)
-    rows = db.execute(
-        f"""
-        {start}, own AS (FROM options WHERE log_id = $log), asked AS (
+    """Count each option that was offered, most often taken first.
+
+    A merged option is counted with the option that it was merged into.
+    """
+    query = f"""
+        , catalog AS (FROM options WHERE log_id = $log), asked AS (
             SELECT question, label, question_id, count(*) AS times FROM resolved GROUP BY ALL
         ), offered AS (
             SELECT question, label, option_id, sum(times) AS offered FROM (
@@ -80,55 +79,49 @@ def count_by_option(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> list[Optio
                     SELECT question, label, question_id, times,
                         unnest(if(kind = 'independent', ['false', 'true'], option_ids)) AS option_id
                     FROM asked JOIN questions USING (question_id)
-                ) LEFT JOIN own USING (question, option_id)
+                ) LEFT JOIN catalog USING (question, option_id)
             )
             GROUP BY ALL
         ), tried AS (
             SELECT question, label, coalesce(merged_into, action) AS option_id, count(*) AS taken,
                 count(*) FILTER (outcome) AS hits, count(*) FILTER (NOT outcome) AS misses,
-                {_RATE} AS rate
+                {_SUCCESS_RATE} AS rate
             FROM (SELECT *, action AS option_id FROM resolved)
-            LEFT JOIN own USING (question, option_id) GROUP BY ALL
+            LEFT JOIN catalog USING (question, option_id) GROUP BY ALL
         )
         SELECT question, label, coalesce(name, option_id) AS option, offered,
             coalesce(taken, 0) AS times_taken, coalesce(hits, 0), coalesce(misses, 0), rate
         FROM offered LEFT JOIN tried USING (question, label, option_id)
-        LEFT JOIN own USING (question, option_id)
+        LEFT JOIN catalog USING (question, option_id)
         ORDER BY question, label, times_taken DESC, option
-        """,
-        given,
-    ).fetchall()
-    return [OptionCount(*row) for row in rows]
+    """
+    return [OptionCount(*row) for row in scope.fetch(db, log_id, query)]
 
 
 def count_by_period(
     db: Db, log_id: int, scope: Scope = WHOLE_LOG
 ) -> tuple[str | None, list[PeriodCount]]:
-    """The rows that have a time, by the finest unit that gives about a screenful of periods."""
-    days = _over_rows(db, log_id, scope, "date_diff('day', min(time), max(time))")
+    """Count the rows that have a time by period, and return the unit with the counts."""
+    days = _aggregate(db, log_id, scope, "date_diff('day', min(time), max(time))")
     if days is None:
         return None, []
-    unit, (start, given) = choose_period_unit(days), scope.resolved(db, log_id)
-    rows = db.execute(
-        f"""
-        {start}
-        SELECT date_trunc('{unit}', time)::DATE AS start, count(*), count(*) FILTER (outcome),
-            count(*) FILTER (NOT outcome),
-            count(*) FILTER (outcome IS NULL AND correction IS NULL), {_RATE}
+    unit = choose_period_unit(days)
+    query = f"""
+        SELECT date_trunc('{unit}', time)::DATE AS start, count(*),
+            {_RIGHT_WRONG_PENDING}, {_SUCCESS_RATE}
         FROM resolved WHERE time IS NOT NULL GROUP BY start ORDER BY start
-        """,
-        given,
-    ).fetchall()
-    return unit, [PeriodCount(*row) for row in rows]
+    """
+    return unit, [PeriodCount(*row) for row in scope.fetch(db, log_id, query)]
 
 
-def _over_rows(db: Db, log_id: int, scope: Scope, figure: str) -> Any:
-    condition, given = scope.condition()
-    query = f"SELECT {figure} FROM interactions WHERE log_id = $log AND {condition}"
-    return db.execute(query, given | {"log": log_id}).fetchall()[0][0]
+def _aggregate(db: Db, log_id: int, scope: Scope, aggregate: str) -> Any:
+    condition, parameters = scope.build_condition()
+    query = f"SELECT {aggregate} FROM interactions WHERE log_id = $log AND {condition}"
+    return fetch_scalar(db, query, parameters | {"log": log_id})
 
 
 def choose_period_unit(days: int) -> str:
+    """Return the finest unit that splits this many days into about a screenful of periods."""
     return "day" if days < 15 else "week" if days < 105 else "month" if days < 730 else "year"
 
 
@@ -147,7 +140,7 @@ def read_span(db: Db, log_id: int) -> LogSpan:
 
 
 class ActivityCount(NamedTuple):
-    """Counts that add up across pages."""
+    """Counts for one page of a log. They can be summed across pages."""
 
     day: date | None
     row_bucket: int
@@ -162,29 +155,22 @@ class ActivityCount(NamedTuple):
 
 
 def count_activity(
-    db: Db, log_id: int, seqs: tuple[int, int], before: int, stretch: int
+    db: Db, log_id: int, seqs: tuple[int, int], before: int, bucket_size: int
 ) -> list[ActivityCount]:
-    """Of the rows after the first seq, up to the second. `before` rows of the log precede them."""
-    rows = db.execute(
-        f"""
+    """Count the rows after `seqs[0]` and up to `seqs[1]`, by day, bucket of rows and action.
+
+    `before` is the number of rows in the log before this page.
+    """
+    query = f"""
         {outcomes.build_resolved_cte("seq > $after AND seq <= $through")}
-        SELECT time::DATE, (place + $before - 1) // $stretch,
-            question, label, action,
-            count(*) FILTER (outcome), count(*) FILTER (NOT outcome),
-            count(*) FILTER (outcome IS NULL AND correction IS NULL),
-            count(*) FILTER (route = 'defer'), count(*)
-        FROM (SELECT *, row_number() OVER (ORDER BY seq) AS place FROM resolved) GROUP BY ALL
-        """,
-        {
-            "log": log_id,
-            "cutoff": outcomes.read_latest_arrival(db),
-            "before": before,
-            "stretch": stretch,
-        }
-        | {"after": seqs[0], "through": seqs[1]},
-    ).fetchall()
+        SELECT time::DATE, (position + $before - 1) // $size, question, label, action,
+            {_RIGHT_WRONG_PENDING}, count(*) FILTER (route = 'defer'), count(*)
+        FROM (SELECT *, row_number() OVER (ORDER BY seq) AS position FROM resolved) GROUP BY ALL
+    """
+    parameters = {"after": seqs[0], "through": seqs[1], "before": before, "size": bucket_size}
+    rows = db.execute(query, outcomes.bind_log(db, log_id, **parameters)).fetchall()
     return [ActivityCount(*row) for row in rows]
 
 
 def count_rows(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> int:
-    return int(_over_rows(db, log_id, scope, "count(*)"))
+    return int(_aggregate(db, log_id, scope, "count(*)"))

@@ -1,36 +1,41 @@
-"""Removing runs and logs, with everything that only they used.
+"""Removes runs and logs, erases states, and keeps tombstones so that erased rows don't return.
 
-Erasing states, and the tombstones that keep them from coming back.
-
-An erased interaction keeps its id, its action and its outcome, so counts and the audit chain hold.
+An erased interaction keeps its id, its action and its outcome, so that counts stay right and the
+audit chain stays intact.
 """
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
-from decisiontool_store.content import hash_content
+from decisiontool_store.content import find_states_containing, hash_content
 from decisiontool_store.row_filters import ROW_TIME_SQL
 from decisiontool_store.sql import (
     Db,
+    fetch_column,
     fetch_scalar,
     insert_row,
     save_high_water_mark,
+    save_value,
     stage_columns,
     utc_now,
 )
+from decisiontool_store.tracking import evaluations
 
-_LOG_TABLES = (
-    *("interactions", "outcomes", "options", "gold", "tombstones"),
-    *("policies", "promotions", "audit", "logs"),
-)
+_LOG_TABLES = "interactions outcomes options gold tombstones policies promotions audit logs"
+_REWRITE_PENDING_KEY = "erased_since_rewrite"
+_TEXTS_PER_BATCH = 20_000
+
+ID_DIGEST_SQL = "left(sha256(id), 32)"
+"""The SQL equivalent of `hash_content(id)`."""
 
 
 def remove_runs(db: Db, run_ids: Collection[str]) -> None:
-    """Audit records keep the id and the weights' hash of a run that decided."""
+    """Delete runs and their results. Audit records keep each run's id and weights hash."""
     for run_id in run_ids:
-        _remove_evaluations(db, "run_id", run_id)
+        evaluations.remove(db, run_id=run_id)
         for table in ("run_rows", "checkpoints", "validations", "runs"):
             db.execute(f"DELETE FROM {table} WHERE run_id = ?", [run_id])
     db.execute(
@@ -43,30 +48,18 @@ def remove_runs(db: Db, run_ids: Collection[str]) -> None:
 def remove_log(db: Db, log_id: int, run_ids: Collection[str]) -> None:
     save_high_water_mark(db, "interactions", "seq")
     save_high_water_mark(db, "outcomes", "arrival")
-    _remove_evaluations(db, "log_id", log_id)
-    for table in _LOG_TABLES:
+    evaluations.remove(db, log_id=log_id)
+    for table in _LOG_TABLES.split():
         db.execute(f"DELETE FROM {table} WHERE log_id = ?", [log_id])
     remove_runs(db, run_ids)
 
 
-def _remove_evaluations(db: Db, column: str, value: object) -> None:
-    chosen = f"SELECT evaluation_id FROM evaluations WHERE {column} = ?"
-    for table in ("results", "evaluations"):
-        db.execute(f"DELETE FROM {table} WHERE evaluation_id IN ({chosen})", [value])
-
-
 def remove_unused(db: Db) -> None:
+    """Delete the states and questions that no row refers to."""
     users = ("interactions", "gold", "results")
     for table, key, more in (("states", "state_id", ()), ("questions", "question_id", ("audit",))):
-        unused = " EXCEPT ".join(f"SELECT {key} FROM {each}" for each in (table, *users, *more))
+        unused = " EXCEPT ".join(f"SELECT {key} FROM {user}" for user in (table, *users, *more))
         db.execute(f"DELETE FROM {table} WHERE {key} IN ({unused})")
-
-
-ID_DIGEST_SQL = "left(sha256(id), 32)"
-"""In SQL, what `content_id` gives."""
-
-_REWRITE_PENDING_KEY = "erased_since_rewrite"
-_TEXTS_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True)
@@ -74,32 +67,38 @@ class ErasureRequest:
     log_id: int
     ids: Sequence[str] = ()
     subjects: Sequence[str] = ()
-    """In any log."""
+    """These people are erased from every log."""
     before: datetime | None = None
 
 
 class ErasurePlan(NamedTuple):
     interactions: int
     already_erased: int
-    """Those that were erased before."""
+    """The requested interactions that had been erased before."""
     sharing: int
-    """Others that lose their text, since it is the very same."""
+    """The other interactions that lose their text because it is identical."""
     texts: int
     results: int
     first_seq: int | None
     run_ids: set[str]
-    """The runs that any of it had a part in."""
+    """The runs that used any of the erased rows, and the runs derived from them."""
 
 
 def plan_erasure(db: Db, request: ErasureRequest) -> ErasurePlan:
-    """Fill the temporary tables `asked_rows`, `doomed` (states) and `hit` (all that lose one).
+    """Work out what a request would erase, and fill the temporary tables that later steps read.
 
-    A person's text goes wherever it is. One that is merely old stays while a newer row has it.
+    `requested` holds the rows that the request selects, `erased_states` the states to delete, and
+    `affected` every row that loses its state. A person's text is erased wherever it occurs. A text
+    that is merely old stays for as long as a newer row has it.
     """
-    given = {"log": request.log_id, "ids": list(request.ids), "subjects": list(request.subjects)}
+    parameters = {
+        "log": request.log_id,
+        "ids": list(request.ids),
+        "subjects": list(request.subjects),
+    }
     db.execute(
         f"""
-        CREATE OR REPLACE TEMP TABLE asked_rows AS
+        CREATE OR REPLACE TEMP TABLE requested AS
         SELECT seq, log_id, id, state_id, personal FROM (
             SELECT *, (log_id = $log AND id IN (SELECT unnest($ids::TEXT[])))
                 OR coalesce(subject IN (SELECT unnest($subjects::TEXT[])), false)
@@ -109,99 +108,99 @@ def plan_erasure(db: Db, request: ErasureRequest) -> ErasurePlan:
                 ) AS personal
             FROM interactions
         )
-        WHERE personal OR (log_id = $log AND state_id IS NOT NULL AND {ROW_TIME_SQL} < $before::TIMESTAMP)
+        WHERE personal
+            OR (log_id = $log AND state_id IS NOT NULL AND {ROW_TIME_SQL} < $before::TIMESTAMP)
         """,
-        given | {"before": request.before},
+        parameters | {"before": request.before},
     )
     db.execute(
         """
-        -- The same record, in another log.
-        INSERT INTO asked_rows SELECT seq, log_id, id, state_id, true FROM interactions
-        SEMI JOIN (FROM asked_rows WHERE personal) USING (id, state_id)
-        ANTI JOIN asked_rows USING (seq);
-        CREATE OR REPLACE TEMP TABLE doomed AS
-        SELECT state_id FROM asked_rows WHERE personal AND state_id IS NOT NULL
+        -- Also erase the same record from other logs.
+        INSERT INTO requested SELECT seq, log_id, id, state_id, true FROM interactions
+        SEMI JOIN (FROM requested WHERE personal) USING (id, state_id)
+        ANTI JOIN requested USING (seq);
+        CREATE OR REPLACE TEMP TABLE erased_states AS
+        SELECT state_id FROM requested WHERE personal AND state_id IS NOT NULL
         UNION (
-            SELECT state_id FROM asked_rows WHERE state_id IS NOT NULL
-            EXCEPT SELECT state_id FROM interactions ANTI JOIN asked_rows USING (seq)
+            SELECT state_id FROM requested WHERE state_id IS NOT NULL
+            EXCEPT SELECT state_id FROM interactions ANTI JOIN requested USING (seq)
             EXCEPT SELECT state_id FROM gold WHERE split <> 'logged'
         );
-        CREATE OR REPLACE TEMP TABLE hit AS
-        SELECT seq, log_id, id FROM asked_rows
-        UNION SELECT seq, log_id, id FROM interactions SEMI JOIN doomed USING (state_id);
+        CREATE OR REPLACE TEMP TABLE affected AS
+        SELECT seq, log_id, id FROM requested
+        UNION SELECT seq, log_id, id FROM interactions SEMI JOIN erased_states USING (state_id);
         """
     )
     counts = db.execute(
         """
-        SELECT count(state_id), count(*) - count(state_id), (SELECT count(*) FROM hit) - count(*),
-            (SELECT count(*) FROM doomed),
-            (SELECT count(*) FROM results SEMI JOIN doomed USING (state_id)),
-            (SELECT min(seq) FROM hit)
-        FROM asked_rows
+        SELECT count(state_id), count(*) - count(state_id),
+            (SELECT count(*) FROM affected) - count(*), (SELECT count(*) FROM erased_states),
+            (SELECT count(*) FROM results SEMI JOIN erased_states USING (state_id)),
+            (SELECT min(seq) FROM affected)
+        FROM requested
         """
     ).fetchall()[0]
-    made = db.execute(
-        """
-        WITH RECURSIVE made AS (
+    query = """
+        WITH RECURSIVE derived AS (
             SELECT run_id, weights_sha256 FROM runs
-            WHERE run_id IN (SELECT run_id FROM run_rows SEMI JOIN hit USING (seq))
+            WHERE run_id IN (SELECT run_id FROM run_rows SEMI JOIN affected USING (seq))
                 OR data_sha256 IN (
-                    SELECT data_sha256 FROM labelled_states SEMI JOIN doomed USING (state_id))
+                    SELECT data_sha256 FROM labelled_states
+                    SEMI JOIN erased_states USING (state_id))
             UNION
-            SELECT runs.run_id, runs.weights_sha256 FROM runs, made
-            WHERE runs.parent_id = made.run_id OR runs.weights_sha256 = made.weights_sha256
+            SELECT runs.run_id, runs.weights_sha256 FROM runs, derived
+            WHERE runs.parent_id = derived.run_id OR runs.weights_sha256 = derived.weights_sha256
         )
-        SELECT run_id FROM made
-        """
-    ).fetchall()
-    return ErasurePlan._make((*counts, {run_id for (run_id,) in made}))
+        SELECT run_id FROM derived
+    """
+    return ErasurePlan._make((*counts, set(fetch_column(db, query))))
 
 
 def find_unknown_ids(db: Db, request: ErasureRequest) -> list[str]:
-    query = "SELECT unnest(?::TEXT[]) EXCEPT SELECT id FROM asked_rows WHERE log_id = ? ORDER BY 1"
-    return [each for (each,) in db.execute(query, [list(request.ids), request.log_id]).fetchall()]
+    """Return the requested ids that the log lacks. Call `plan_erasure` first."""
+    query = "SELECT unnest(?::TEXT[]) EXCEPT SELECT id FROM requested WHERE log_id = ? ORDER BY 1"
+    return fetch_column(db, query, [list(request.ids), request.log_id])
 
 
 def iter_texts_to_erase(db: Db) -> Iterator[list[str]]:
-    """As JSON, in parts. Use `db` for nothing else until they have all been read."""
-    found = db.execute("SELECT content FROM states SEMI JOIN doomed USING (state_id)")
-    while rows := found.fetchmany(_TEXTS_AT_ONCE):
+    """Yield the states to erase as JSON, in batches. Don't use `db` until all have been read."""
+    result = db.execute("SELECT content FROM states SEMI JOIN erased_states USING (state_id)")
+    while rows := result.fetchmany(_TEXTS_PER_BATCH):
         yield [text for (text,) in rows]
 
 
 def find_kept_texts_containing(db: Db, text: str) -> list[str]:
-    query = (
-        "SELECT content FROM states ANTI JOIN doomed USING (state_id) WHERE contains(content, ?)"
-    )
-    return [state for (state,) in db.execute(query, [text]).fetchall()]
+    """Return the states that contain `text` and that the planned erasure keeps."""
+    return find_states_containing(db, text, "states ANTI JOIN erased_states USING (state_id)")
 
 
 def list_affected_decisions(db: Db) -> list[tuple[int, str]]:
-    """Of the decisions among them, each with its log."""
-    query = "SELECT DISTINCT log_id, id FROM hit SEMI JOIN audit USING (log_id, id)"
+    """Return the log id and record id of each decision that the planned erasure affects."""
+    query = "SELECT DISTINCT log_id, id FROM affected SEMI JOIN audit USING (log_id, id)"
     return db.execute(query).fetchall()
 
 
-def erase(db: Db, request: ErasureRequest, marked: ErasurePlan) -> None:
+def erase(db: Db, request: ErasureRequest, plan: ErasurePlan) -> None:
+    """Carry out the plan that `plan_erasure` made on this connection."""
     time = utc_now()
     db.execute(
         f"INSERT INTO tombstones BY NAME SELECT log_id, 'id' AS scope, digest, ? AS erased_at FROM "
-        f"(SELECT DISTINCT log_id, {ID_DIGEST_SQL} AS digest FROM hit) "
+        f"(SELECT DISTINCT log_id, {ID_DIGEST_SQL} AS digest FROM affected) "
         "ANTI JOIN (FROM tombstones WHERE scope = 'id') USING (log_id, digest)",
         [time],
     )
     db.execute(
         """
-        UPDATE tombstones t SET subject = if(personal, NULL, left(sha256(own.subject), 32))
+        UPDATE tombstones t SET subject = if(personal, NULL, left(sha256(r.subject), 32))
         FROM (
             SELECT a.log_id, left(sha256(a.id), 32) AS digest, bool_or(personal) AS personal,
                 max(subject) AS subject
-            FROM asked_rows a JOIN interactions USING (seq) GROUP BY ALL
-        ) own WHERE t.scope = 'id' AND t.log_id = own.log_id AND t.digest = own.digest
+            FROM requested a JOIN interactions USING (seq) GROUP BY ALL
+        ) r WHERE t.scope = 'id' AND t.log_id = r.log_id AND t.digest = r.digest
         """
     )
     db.execute(
-        # A run that was made with --where subject=NAME has that in its record.
+        # A run that was made with --where subject=NAME has the person's name in its record.
         """
         UPDATE runs SET provenance = json_merge_patch(provenance, '{"command": ""}'),
             diagnostics = json_merge_patch(diagnostics, '{"scope": {"where": {"subject": [""]}}}')
@@ -209,33 +208,34 @@ def erase(db: Db, request: ErasureRequest, marked: ErasurePlan) -> None:
         """,
         [list(request.subjects)],
     )
-    stones = [("subject", hash_content(subject), time) for subject in request.subjects]
-    for scope, digest, through in stones + [("age", "", t) for t in [request.before] if t]:
-        # A subject's is the workspace's, so that it blocks every log, and outlives each.
-        log_id = request.log_id if scope == "age" else 0
-        row = {"log_id": log_id, "scope": scope, "digest": digest, "through": through}
-        insert_row(db, "tombstones", row | {"erased_at": time})
+    add_tombstone = partial(insert_row, db, "tombstones", erased_at=time)
+    for subject in request.subjects:
+        # Log 0 stands for the workspace, so this blocks the subject in every log, even a later one.
+        add_tombstone(log_id=0, scope="subject", digest=hash_content(subject), through=time)
+    if request.before:
+        add_tombstone(log_id=request.log_id, scope="age", digest="", through=request.before)
     db.execute(
         """
         UPDATE interactions SET state_id = NULL, subject = NULL, group_id = NULL, meta = NULL
-            WHERE seq IN (SELECT seq FROM asked_rows);
-        UPDATE interactions SET state_id = NULL WHERE state_id IN (FROM doomed);
+            WHERE seq IN (SELECT seq FROM requested);
+        UPDATE interactions SET state_id = NULL WHERE state_id IN (FROM erased_states);
         UPDATE gold SET state_id = NULL, group_id = NULL, meta = NULL
-            WHERE state_id IN (FROM doomed);
-        UPDATE results SET state_id = NULL WHERE state_id IN (FROM doomed);
-        DELETE FROM labelled_states WHERE state_id IN (FROM doomed);
+            WHERE state_id IN (FROM erased_states);
+        UPDATE results SET state_id = NULL WHERE state_id IN (FROM erased_states);
+        DELETE FROM labelled_states WHERE state_id IN (FROM erased_states);
         """
     )
     remove_unused(db)
-    if marked.first_seq is not None or request.subjects:
-        db.execute("INSERT OR REPLACE INTO workspace VALUES (?, 'true')", [_REWRITE_PENDING_KEY])
+    if plan.first_seq is not None or request.subjects:
+        save_value(db, _REWRITE_PENDING_KEY, "true")
 
 
 def is_rewrite_pending(db: Db) -> bool:
-    """DuckDB only marks a deleted row, so its bytes stay until the file is written anew."""
-    return bool(
-        fetch_scalar(db, "SELECT count(*) FROM workspace WHERE key = ?", [_REWRITE_PENDING_KEY])
-    )
+    """Return whether the file may still hold erased bytes.
+
+    DuckDB only marks a row as deleted, so its bytes stay until the file is rewritten.
+    """
+    return bool(fetch_scalar(db, "FROM workspace WHERE key = ?", [_REWRITE_PENDING_KEY]))
 
 
 def clear_rewrite_pending(db: Db) -> None:
@@ -249,22 +249,22 @@ def find_tombstoned_rows(
     subjects: Sequence[str | None],
     times: Sequence[datetime | None],
 ) -> set[int]:
-    """The places of the rows that a tombstone covers. A subject's later rows are new data."""
+    """Return the indices of the rows that a tombstone covers.
+
+    A subject's rows from after the erasure are new data, and are not covered.
+    """
     if not fetch_scalar(db, "SELECT count(*) FROM tombstones WHERE log_id IN (0, ?)", [log_id]):
         return set()
+    query = f"""
+        WITH in_log AS (FROM tombstones WHERE log_id = $1), people AS (
+            SELECT digest, max(through) AS through FROM tombstones WHERE scope = 'subject'
+            GROUP BY ALL
+        )
+        SELECT ordinal FROM (SELECT * REPLACE (id::TEXT AS id, time::TIMESTAMP AS time)
+            FROM staged) LEFT JOIN people ON digest = left(sha256(subject::TEXT), 32)
+        WHERE coalesce(time <= through, through IS NOT NULL)
+            OR time < (SELECT max(through) FROM in_log WHERE scope = 'age')
+            OR {ID_DIGEST_SQL} IN (SELECT digest FROM in_log WHERE scope = 'id')
+    """
     with stage_columns(db, {"id": ids, "subject": subjects, "time": times}):
-        rows = db.execute(
-            f"""
-            WITH own AS (FROM tombstones WHERE log_id = $1), people AS (
-                SELECT digest, max(through) AS through FROM tombstones WHERE scope = 'subject'
-                GROUP BY ALL
-            )
-            SELECT ordinal FROM (SELECT * REPLACE (id::TEXT AS id, time::TIMESTAMP AS time)
-                FROM staged) LEFT JOIN people ON digest = left(sha256(subject::TEXT), 32)
-            WHERE coalesce(time <= through, through IS NOT NULL)
-                OR time < (SELECT max(through) FROM own WHERE scope = 'age')
-                OR {ID_DIGEST_SQL} IN (SELECT digest FROM own WHERE scope = 'id')
-            """,
-            [log_id],
-        ).fetchall()
-    return {place for (place,) in rows}
+        return set(fetch_column(db, query, [log_id]))

@@ -1,4 +1,4 @@
-"""The store's own errors, since it can't import the core's."""
+"""The store's errors. It defines its own because it can't import the core package."""
 
 
 class StoreError(Exception):

@@ -1,20 +1,20 @@
-"""Frozen features on disk, by model and text.
+"""Caches frozen features on disk, by model and text.
 
-This is SQLite rather than the DuckDB file because it is read while models run, by several
-processes at once. It holds hashes of texts, never the texts, and is safe to delete.
+The cache is SQLite instead of DuckDB because several processes read it at once while models run. It
+holds hashes of texts, never the texts, and is safe to delete.
 """
 
 import hashlib
 import sqlite3
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
-from decisiontool_store.sqlite_files import connect, translate_errors
+from decisiontool_store.sqlite_files import open_sqlite
 
 KEY_SEPARATOR = "\0"
-"""Joins a state's text to whatever else its features depend on, so that an erasure finds them."""
+"""Joins a state's text to the other inputs of its features, so that erasure can find them."""
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)"
 _KEYS_PER_QUERY = 500
@@ -22,84 +22,87 @@ _KEYS_PER_QUERY = 500
 
 class FeatureCache:
     def __init__(self, folder: Path, model: str) -> None:
-        self.path = folder / f"features-{_key(model).hex()}.sqlite"
+        self.path = folder / f"features-{_hash_key(model).hex()}.sqlite"
 
     def get(self, texts: Sequence[str]) -> Iterator[tuple[int, bytes]]:
-        """The index and the features of each of these distinct texts that is cached."""
+        """Yield the index and the features of each cached text. The texts must be distinct."""
         if not self.path.exists():
             return
-        with self._connect() as db:
+        with _connect(self.path) as db:
             for start in range(0, len(texts), _KEYS_PER_QUERY):
                 chunk = texts[start : start + _KEYS_PER_QUERY]
-                index = {_key(text): start + i for i, text in enumerate(chunk)}
+                index = {_hash_key(text): start + i for i, text in enumerate(chunk)}
                 marks = ", ".join("?" * len(index))
                 query = f"SELECT key, value FROM features WHERE key IN ({marks})"
                 yield from ((index[key], value) for key, value in db.execute(query, list(index)))
 
     def put(self, features: Mapping[str, bytes]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self._connect() as db, db:
+        with _connect(self.path) as db, db:
             db.executemany(
                 "INSERT OR IGNORE INTO features VALUES (?, ?)",
-                ((_key(text), value) for text, value in features.items()),
+                ((_hash_key(text), value) for text, value in features.items()),
             )
-
-    @contextmanager
-    def _connect(self) -> Iterator[sqlite3.Connection]:
-        with (
-            translate_errors(self.path, "It is safe to delete."),
-            closing(connect(self.path)) as db,
-        ):
-            db.execute(_SCHEMA)
-            yield db
 
 
 class FeatureLru:
-    """The features that a process used last, up to a size in all."""
+    """The features that a process used most recently, up to a total size in bytes."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self._kept: OrderedDict[bytes, bytes] = OrderedDict()
-        self._room = most_bytes
+    def __init__(self, max_bytes: int) -> None:
+        self._features: OrderedDict[bytes, bytes] = OrderedDict()
+        self._free_bytes = max_bytes
 
     def get(self, key: bytes) -> bytes | None:
-        if key in self._kept:
-            self._kept.move_to_end(key)
-        return self._kept.get(key)
+        if key in self._features:
+            self._features.move_to_end(key)
+        return self._features.get(key)
 
     def put(self, key: bytes, value: bytes) -> None:
-        self._room += len(self._kept.pop(key, b"")) - len(value)
-        self._kept[key] = value
-        while self._room < 0:
-            self._room += len(self._kept.popitem(last=False)[1])
+        self._free_bytes += len(self._features.pop(key, b"")) - len(value)
+        self._features[key] = value
+        while self._free_bytes < 0:
+            self._free_bytes += len(self._features.popitem(last=False)[1])
 
 
 class InMemoryFeatureCache(FeatureCache):
-    """In memory only. For deciding, where most states come once, and may not be logged at all."""
+    """A cache for deciding, where most states come only once and may not be logged at all."""
 
     def __init__(self, recent: FeatureLru, model: str) -> None:
-        self._recent, self._model = recent, _key(model)
+        self._recent, self._model = recent, _hash_key(model)
 
     def get(self, texts: Sequence[str]) -> Iterator[tuple[int, bytes]]:
-        found = (self._recent.get(self._model + _key(text)) for text in texts)
-        return ((i, value) for i, value in enumerate(found) if value is not None)
+        values = (self._recent.get(self._model + _hash_key(text)) for text in texts)
+        return ((i, value) for i, value in enumerate(values) if value is not None)
 
     def put(self, features: Mapping[str, bytes]) -> None:
         for text, value in features.items():
-            self._recent.put(self._model + _key(text), value)
+            self._recent.put(self._model + _hash_key(text), value)
 
 
 def delete_features(folder: Path, texts: Collection[str]) -> int:
-    """Delete every model's features of these texts, and of all that begin with one and JOINT."""
-    keys, gone = [(key, key + b"\xff" * 16) for key in sorted({_key(t)[:16] for t in texts})], 0
+    """Delete every model's features of these texts, and return how many were deleted.
+
+    This includes each key that consists of one of the texts, KEY_SEPARATOR and any suffix.
+    """
+    ranges = [(key, key + b"\xff" * 16) for key in sorted({_hash_key(t)[:16] for t in texts})]
+    count = 0
     for path in folder.glob("features-*.sqlite"):
-        with translate_errors(path, "It is safe to delete."), closing(connect(path)) as db, db:
+        with _connect(path) as db, db:
             db.execute("PRAGMA secure_delete = ON")
-            db.execute(_SCHEMA)
-            gone += db.executemany("DELETE FROM features WHERE key BETWEEN ? AND ?", keys).rowcount
-    return gone
+            count += db.executemany(
+                "DELETE FROM features WHERE key BETWEEN ? AND ?", ranges
+            ).rowcount
+    return count
 
 
-def _key(text: str) -> bytes:
+@contextmanager
+def _connect(path: Path) -> Iterator[sqlite3.Connection]:
+    with open_sqlite(path, "It is safe to delete.") as db:
+        db.execute(_SCHEMA)
+        yield db
+
+
+def _hash_key(text: str) -> bytes:
     return b"".join(
         hashlib.sha256(part.encode()).digest()[:16] for part in text.split(KEY_SEPARATOR, 1)
     )

@@ -1,4 +1,4 @@
-"""Data sets' labels. Nothing that reads a log joins this table."""
+"""Stores data sets' labels. No query that reads a log's interactions joins this table."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -40,13 +40,9 @@ def add(db: Db, log_id: int, split: str, rows: Sequence[GoldLabel]) -> None:
 
 
 def count_by_split(db: Db, log_id: int) -> dict[str, int]:
-    """The size of each labelled split."""
-    return dict(
-        db.execute(
-            "SELECT split, count(*) FROM gold WHERE log_id = ? GROUP BY split ORDER BY split",
-            [log_id],
-        ).fetchall()
-    )
+    """Return the size of each labelled split."""
+    query = "SELECT split, count(*) FROM gold WHERE log_id = ? GROUP BY split ORDER BY split"
+    return dict(db.execute(query, [log_id]).fetchall())
 
 
 def read(db: Db, log_id: int, split: str) -> list[GoldLabel]:
@@ -56,8 +52,8 @@ def read(db: Db, log_id: int, split: str) -> list[GoldLabel]:
         "WHERE log_id = ? AND split = ? ORDER BY position",
         [log_id, split],
     ).fetchall()
-    asked = content.read_questions(db, {row[3] for row in rows})
+    questions = content.read_questions(db, {row[3] for row in rows})
     return [
-        GoldLabel(i, name, label, asked[q], state, answer, soft and tuple(soft), *tags)
+        GoldLabel(i, name, label, questions[q], state, answer, soft and tuple(soft), *tags)
         for i, name, label, q, state, answer, soft, *tags in rows
     ]

@@ -1,4 +1,4 @@
-"""Where decisions and outcomes are made durable without the store's lock, until they move in."""
+"""Queues decisions and outcomes durably, without the store's lock, until they are flushed."""
 
 import sqlite3
 import time
@@ -14,13 +14,13 @@ from pydantic_core import from_json, to_json
 
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.errors import StoreError
-from decisiontool_store.sqlite_files import connect, translate_errors
+from decisiontool_store.sqlite_files import open_sqlite
 
 INBOX_FILE = "inbox.sqlite"
 MAX_RECEIPTS = 100_000
-"""Retries come soon, and a reply can take kilobytes."""
+"""Only the newest receipts are kept, because retries come soon and a reply can take kilobytes."""
 
-_QUIET_SECONDS = 5
+_RECENT_SECONDS = 5
 _CHARACTERS_AT_ONCE = 64 << 20
 
 _SCHEMA = """
@@ -38,7 +38,7 @@ CREATE TABLE IF NOT EXISTS removed_logs (log_id INTEGER PRIMARY KEY);
 
 @dataclass(frozen=True)
 class InboxField:
-    """Options are given by id. `asked` holds the arguments of a StoredQuestion."""
+    """One decided field, with options by id. `asked` holds the fields of a StoredQuestion."""
 
     question: str
     label: str
@@ -57,16 +57,16 @@ class InboxField:
     @property
     def stored_question(self) -> StoredQuestion:
         kind, instructions, option_ids, descriptions = self.asked
-        return _shared(kind, instructions, tuple(option_ids), descriptions)
+        return _get_question(kind, instructions, tuple(option_ids), descriptions)
 
 
-# Most decisions repeat a question, which then works out its id only once.
-_shared = lru_cache(maxsize=64)(StoredQuestion)
+# Most decisions repeat a question, and a shared instance computes its id only once.
+_get_question = lru_cache(maxsize=64)(StoredQuestion)
 
 
 @dataclass(frozen=True)
 class InboxDecision:
-    """`state`, `meta` and `auxiliary` are JSON, and `time` is ISO 8601 in UTC with no zone."""
+    """A decision. `state`, `meta` and `auxiliary` are JSON. `time` is ISO 8601 UTC with no zone."""
 
     token: str
     id: str
@@ -85,7 +85,7 @@ class InboxDecision:
 
 @dataclass(frozen=True)
 class InboxOutcome:
-    """An outcome as its sender wrote it. `time` is as for a decision."""
+    """An outcome as its sender wrote it. `time` has the same format as a decision's."""
 
     id: str
     question: str
@@ -100,24 +100,23 @@ InboxEntry = InboxDecision | InboxOutcome
 
 
 class Receipt(NamedTuple):
-    """The reply under an id that a caller chose, kept so that a retry gets the same."""
+    """The reply to a request whose caller chose the id, kept so that a retry can repeat it."""
 
     digest: str
     reply: Any
 
 
 _UNREPEATABLE_RECEIPT = Receipt("", None)
-"""For an id that is taken, and whose reply can't be given again. No request has its digest."""
+"""The receipt of a used id whose reply can't be repeated. No request has this digest."""
 
 
 @contextmanager
-def _opened(workspace: Path) -> Iterator[sqlite3.Connection]:
-    path = workspace / INBOX_FILE
+def _open(workspace: Path) -> Iterator[sqlite3.Connection]:
     advice = "It holds decisions that aren't in the store yet, so don't delete it."
-    with translate_errors(path, advice), closing(connect(path)) as db:
+    with open_sqlite(workspace / INBOX_FILE, advice) as db:
         db.isolation_level = None
-        # SQLite's rollback journal, not WAL: it needs no shared memory, which a full disk can't
-        # give, and processes that create the file at once simply wait for each other.
+        # This uses the rollback journal instead of WAL. It needs no shared memory, which a full
+        # disk can't provide, and processes that create the file at once wait for each other.
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA secure_delete = ON")
         db.executescript(_SCHEMA)
@@ -125,8 +124,8 @@ def _opened(workspace: Path) -> Iterator[sqlite3.Connection]:
 
 
 @contextmanager
-def _adding(workspace: Path, log_id: int) -> Iterator[sqlite3.Connection]:
-    with _opened(workspace) as db:
+def _begin_append(workspace: Path, log_id: int) -> Iterator[sqlite3.Connection]:
+    with _open(workspace) as db:
         db.execute("BEGIN IMMEDIATE")
         if db.execute("SELECT 1 FROM removed_logs WHERE log_id = ?", (log_id,)).fetchone():
             raise StoreError("The log has been removed, so nothing more can be decided into it.")
@@ -134,13 +133,13 @@ def _adding(workspace: Path, log_id: int) -> Iterator[sqlite3.Connection]:
         db.execute("COMMIT")
 
 
-def _add(db: sqlite3.Connection, log_id: int, entry: InboxEntry) -> None:
+def _add_entry(db: sqlite3.Connection, log_id: int, entry: InboxEntry) -> None:
     values = (log_id, to_json(_compact(entry)).decode())
     db.execute("INSERT INTO entries (log_id, decision) VALUES (?, ?)", values)
 
 
 def _compact(entry: InboxEntry) -> Any:
-    """A field that asks what the one before it does, as each label's does, leaves that out."""
+    """Drop `asked` from each field that repeats the previous question, as labels do."""
     if isinstance(entry, InboxOutcome) or len(entry.fields) == 1:
         return entry
     fields = [vars(entry.fields[0])] + [
@@ -153,18 +152,20 @@ def _compact(entry: InboxEntry) -> Any:
 def append_decisions(
     workspace: Path, log_id: int, entries: Sequence[tuple[InboxDecision, Receipt | None]]
 ) -> list[Receipt | None]:
-    """Make decisions durable. One whose id has a receipt is left out, and gets that receipt."""
+    """Queue decisions durably, and return the earlier receipt of each, or None if it is new.
+
+    A decision whose id already has a receipt is not queued again.
+    """
     earlier: list[Receipt | None] = []
-    with _adding(workspace, log_id) as db:
+    with _begin_append(workspace, log_id) as db:
         for decision, receipt in entries:
-            known = receipt and (_receipt(db, log_id, decision.id) or _waits(db, log_id, decision))
-            earlier.append(known)
-            if known:
+            earlier.append(receipt and _find_earlier(db, log_id, decision.id))
+            if earlier[-1]:
                 continue
             if receipt:
                 values = (log_id, decision.id, receipt.digest, to_json(receipt.reply).decode())
                 db.execute("INSERT INTO receipts VALUES (NULL, ?, ?, ?, ?)", values)
-            _add(db, log_id, decision)
+            _add_entry(db, log_id, decision)
         db.execute(
             "DELETE FROM receipts WHERE number <= (SELECT max(number) FROM receipts) - ?",
             (MAX_RECEIPTS,),
@@ -173,91 +174,96 @@ def append_decisions(
 
 
 def append_outcomes(workspace: Path, log_id: int, reports: Sequence[InboxOutcome]) -> None:
-    """Make outcomes durable."""
-    with _adding(workspace, log_id) as db:
-        for each in reports:
-            _add(db, log_id, each)
+    """Queue outcomes durably."""
+    with _begin_append(workspace, log_id) as db:
+        for report in reports:
+            _add_entry(db, log_id, report)
 
 
-def _receipt(db: sqlite3.Connection, log_id: int, record_id: str) -> Receipt | None:
+def _read_receipt(db: sqlite3.Connection, log_id: int, record_id: str) -> Receipt | None:
     query = "SELECT digest, reply FROM receipts WHERE log_id = ? AND id = ?"
     row = db.execute(query, (log_id, record_id)).fetchone()
     return None if row is None else Receipt(row[0], from_json(row[1]))
 
 
-def _waits(db: sqlite3.Connection, log_id: int, decision: InboxDecision) -> Receipt | None:
-    """An id that we made up has no receipt, and nobody else knows of it until it is moved in."""
+def _find_earlier(db: sqlite3.Connection, log_id: int, record_id: str) -> Receipt | None:
+    """Return a receipt if the id is already taken.
+
+    Generated ids get no receipt, so until the next flush only the queue shows that one is taken.
+    """
+    if receipt := _read_receipt(db, log_id, record_id):
+        return receipt
     query = (
         "SELECT 1 FROM entries WHERE json_extract(decision, '$.id') = ? AND log_id = ? "
         "AND json_type(decision, '$.fields') IS NOT NULL"
     )
-    return _UNREPEATABLE_RECEIPT if db.execute(query, (decision.id, log_id)).fetchone() else None
+    return _UNREPEATABLE_RECEIPT if db.execute(query, (record_id, log_id)).fetchone() else None
 
 
 def has_receipt(workspace: Path, log_id: int, record_id: str) -> bool:
-    with _opened(workspace) as db:
-        return _receipt(db, log_id, record_id) is not None
+    with _open(workspace) as db:
+        return _read_receipt(db, log_id, record_id) is not None
 
 
 def read_last_number(workspace: Path) -> int:
-    """The number of the last entry that waits, or 0."""
-    if not (workspace / INBOX_FILE).exists():
-        return 0
-    with _opened(workspace) as db:
-        return int(db.execute("SELECT coalesce(max(number), 0) FROM entries").fetchone()[0])
+    """Return the number of the last queued entry, or 0 if there is none."""
+    return _aggregate_entries(workspace, "coalesce(max(number), 0)")
 
 
 def read_oldest(workspace: Path, limit: int) -> list[tuple[int, int, InboxEntry]]:
-    """Each with its number and its log's id. Of large ones, it gives fewer."""
+    """Return up to `limit` entries as (number, log id, entry), or fewer if they are large."""
     rows, size = [], 0
-    with _opened(workspace) as db, closing(db.cursor()) as cursor:
+    with _open(workspace) as db, closing(db.cursor()) as cursor:
         for row in cursor.execute("SELECT * FROM entries ORDER BY number LIMIT ?", (limit,)):
             rows.append(row)
             if (size := size + len(row[2])) > _CHARACTERS_AT_ONCE:
                 break
-    return [(number, log_id, _entry(text)) for number, log_id, text in rows]
+    return [(number, log_id, _parse_entry(text)) for number, log_id, text in rows]
 
 
 def find_entries(workspace: Path, log_id: int, ids: Collection[str]) -> list[InboxEntry]:
-    """The entries that wait under these ids, oldest first."""
-    with _opened(workspace) as db:
+    """Return the queued entries that have these ids, oldest first."""
+    with _open(workspace) as db:
         rows = db.execute(
             "SELECT decision FROM entries WHERE json_extract(decision, '$.id') "
             "IN (SELECT value FROM json_each(?)) AND log_id = ? ORDER BY number",
             (to_json(list(ids)).decode(), log_id),
         ).fetchall()
-    return [_entry(text) for (text,) in rows]
+    return [_parse_entry(text) for (text,) in rows]
 
 
-def _entry(text: str) -> InboxEntry:
+def _parse_entry(text: str) -> InboxEntry:
     values = from_json(text)
     if "fields" not in values:
         return InboxOutcome(**values)
     asked = None
     for field in values["fields"]:
         field["asked"] = asked = field["asked"] or asked
-        field.pop("auxiliary", None)  # Format 2 kept an empty one there.
+        field.pop("auxiliary", None)  # Format 2 stored an empty value in each field.
     values["fields"] = [InboxField(**field) for field in values["fields"]]
     return InboxDecision(**values)
 
 
 def discard(workspace: Path, through: int) -> None:
-    with _opened(workspace) as db:
+    with _open(workspace) as db:
         db.execute("DELETE FROM entries WHERE number <= ?", (through,))
 
 
 def close_log(workspace: Path, log_id: int) -> None:
     """Drop a removed log's receipts, and stop any `decide` that is still writing to it."""
-    with _opened(workspace) as db:
+    with _open(workspace) as db:
         db.execute("INSERT OR IGNORE INTO removed_logs VALUES (?)", (log_id,))
         db.execute("DELETE FROM receipts WHERE log_id = ?", (log_id,))
 
 
 def clear_receipts(workspace: Path, decisions: Sequence[tuple[int, str]]) -> None:
-    """Blank the receipts of these, each given by its log and its id. They stay, to refuse a retry
-    that comes before its server has learned that the store has the id."""
+    """Blank the receipts of these decisions, each given by its log id and record id.
+
+    The blank receipts stay, to refuse a retry that reaches a server which doesn't yet know that the
+    store has the id.
+    """
     if decisions and (workspace / INBOX_FILE).exists():
-        with _opened(workspace) as db:
+        with _open(workspace) as db:
             db.execute("BEGIN IMMEDIATE")
             query = "UPDATE receipts SET digest = '', reply = 'null' WHERE log_id = ? AND id = ?"
             db.executemany(query, decisions)
@@ -265,13 +271,17 @@ def clear_receipts(workspace: Path, decisions: Sequence[tuple[int, str]]) -> Non
 
 
 def is_recently_written(workspace: Path) -> bool:
-    """Whether it was written in the last few seconds."""
+    """Return whether the inbox was written in the last few seconds."""
     path = workspace / INBOX_FILE
-    return path.exists() and time.time() - path.stat().st_mtime < _QUIET_SECONDS
+    return path.exists() and time.time() - path.stat().st_mtime < _RECENT_SECONDS
 
 
 def count_entries(workspace: Path) -> int:
+    return _aggregate_entries(workspace, "count(*)")
+
+
+def _aggregate_entries(workspace: Path, aggregate: str) -> int:
     if not (workspace / INBOX_FILE).exists():
         return 0
-    with _opened(workspace) as db:
-        return int(db.execute("SELECT count(*) FROM entries").fetchone()[0])
+    with _open(workspace) as db:
+        return int(db.execute(f"SELECT {aggregate} FROM entries").fetchone()[0])

@@ -1,4 +1,4 @@
-"""A log's interactions: appending them, and reading them with their outcomes."""
+"""Appends a log's interactions, and reads them with their outcomes."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -11,6 +11,7 @@ from decisiontool_store.sql import (
     ColumnBlock,
     Db,
     drop_duplicates,
+    fetch_column,
     fetch_scalar,
     iter_blocks,
     read_high_water_mark,
@@ -21,10 +22,11 @@ from decisiontool_store.sql import (
 _KEY = ("id", "question", "label")
 
 REPORTS_ACTION = "taken"
+"""What `find_duplicates` reports for a row that gives the action of a row logged without one."""
 
 
 class NewInteraction(NamedTuple):
-    """One field. `state` and `meta` are JSON texts; `action` is an option's id."""
+    """One field to be logged. `state` and `meta` are JSON, and `action` is an option's id."""
 
     id: str
     question: str
@@ -76,25 +78,26 @@ def read_last_seq(db: Db) -> int:
 
 
 def append(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> int:
-    """Add the rows whose key is new to the log, in order; give their count."""
+    """Add the rows whose key is new to the log, in order, and return how many were added."""
     return append_columns(db, log_id, iter_blocks(rows, NewInteraction._fields))
 
 
 def append_columns(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> int:
-    """The same for blocks of NewInteraction's columns, which is quicker in bulk."""
+    """Do what `append` does for blocks of NewInteraction's columns, which is quicker in bulk."""
     before = read_last_seq(db)
-    added = sum(_append(db, log_id, block) for block in blocks)
+    added = sum(_append_block(db, log_id, block) for block in blocks)
     if added:
         content.register_options(db, log_id, before)
         outcome_matching.match_early_outcomes(db, log_id)
     return added
 
 
-def _append(db: Db, log_id: int, block: ColumnBlock) -> int:
+def _append_block(db: Db, log_id: int, block: ColumnBlock) -> int:
     columns, last = dict(drop_duplicates(block, _KEY)), read_last_seq(db)
     columns |= content.intern(db, columns.pop("asked"), columns["state"], keep=False)
     with stage_columns(db, columns):
-        added = db.execute(
+        added = fetch_scalar(
+            db,
             """
             INSERT INTO interactions BY NAME
             SELECT * EXCLUDE (ordinal, state), $log AS log_id, $now AS received_at,
@@ -103,8 +106,8 @@ def _append(db: Db, log_id: int, block: ColumnBlock) -> int:
             ANTI JOIN (FROM interactions WHERE log_id = $log) USING (id, question, label)
             """,
             {"log": log_id, "last": last, "now": utc_now()},
-        ).fetchall()
-        # Only those of the rows that were added: no erasure could find a text that no row names.
+        )
+        # Store only the added rows' states, since erasure can't find a text that no row uses.
         db.execute(
             """
             INSERT INTO states (state_id, content)
@@ -114,28 +117,29 @@ def _append(db: Db, log_id: int, block: ColumnBlock) -> int:
             """,
             [last],
         )
-    return int(added[0][0])
+    return int(added)
 
 
 def find_duplicates(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> dict[int, str | None]:
-    """For each row whose key the log has, by position: what differs about it, if anything.
+    """Find the rows whose key the log already has, and return what differs, by row position.
 
-    An action agrees if it is the one logged, or one that an outcome named later. A decision's
-    state may differ, since a helpdesk seldom exports the very text that `decide` was sent. Where
-    the log's row was deferred or shadowed, the action is the one really TAKEN.
+    Each value is `state`, `action`, REPORTS_ACTION, or None if the two rows agree. An action agrees
+    if it is the one logged, or one that an outcome named later. A decision's state may differ,
+    since a helpdesk seldom exports exactly the text that `decide` was sent. A deferred or shadowed
+    row has no action, so its duplicate reports the action that was really taken.
     """
-    found: dict[int, str | None] = {}
+    differences: dict[int, str | None] = {}
     offset = 0
     for block in blocks:
         columns = {name: block[name] for name in (*_KEY, "action")}
         columns["state_id"] = list(map(content.hash_content, block["state"]))
         with stage_columns(db, columns):
-            found |= db.execute(
+            differences |= db.execute(
                 """
                 WITH named AS (
                     SELECT id, question, label, list(action) AS actions FROM outcomes
                     WHERE log_id = $log AND action IS NOT NULL AND status = 'matched' GROUP BY ALL
-                ), heirs AS (
+                ), merges AS (
                     SELECT question, option_id, merged_into FROM options WHERE log_id = $log
                 )
                 SELECT ordinal + $offset, CASE
@@ -149,20 +153,20 @@ def find_duplicates(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> dict[
                 FROM staged s
                 JOIN (FROM interactions WHERE log_id = $log) i USING (id, question, label)
                 LEFT JOIN named USING (id, question, label)
-                LEFT JOIN heirs a ON (a.question, a.option_id) = (s.question, s.action::TEXT)
-                LEFT JOIN heirs b ON (b.question, b.option_id) = (i.question, i.action)
+                LEFT JOIN merges a ON (a.question, a.option_id) = (s.question, s.action::TEXT)
+                LEFT JOIN merges b ON (b.question, b.option_id) = (i.question, i.action)
                 """,
                 {"log": log_id, "offset": offset, "taken": REPORTS_ACTION},
             ).fetchall()
         offset += len(block["id"])
-    return found
+    return differences
 
 
 def extend_options(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> None:
-    """Give a logged row the options of its repeat, if that is corrected to one which it lacked.
+    """Give a logged row its duplicate's options, if the correction is an option that it lacks.
 
-    A file's options are often just those seen so far, and a later export can reveal another.
-    The blocks have `id`, `question`, `label`, `asked` and `correction`.
+    A file's options are often just those seen so far, and a later export can reveal another. The
+    blocks have the columns `id`, `question`, `label`, `asked` and `correction`.
     """
     changed = 0
     for block in blocks:
@@ -184,34 +188,32 @@ def extend_options(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> None:
 
 
 def fill_missing_metadata(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> None:
-    """Give logged rows the subject, group and meta of their repeats, where they have none."""
+    """Give logged rows the subject, group and meta of their duplicates, where they have none."""
     names = ("subject", "group_id", "meta")
     changes = ", ".join(f"{name} = coalesce(i.{name}, s.{name})" for name in names)
-    lacks = " OR ".join(f"(i.{name} IS NULL AND s.{name} IS NOT NULL)" for name in names)
+    is_missing = " OR ".join(f"(i.{name} IS NULL AND s.{name} IS NOT NULL)" for name in names)
     for block in blocks:
-        with stage_columns(
-            db, drop_duplicates({name: block[name] for name in ("id", *names)}, ["id"])
-        ):
+        columns = {name: block[name] for name in ("id", *names)}
+        with stage_columns(db, drop_duplicates(columns, ["id"])):
             db.execute(
                 f"UPDATE interactions i SET {changes} FROM (SELECT COLUMNS(*)::TEXT FROM staged) s "
-                f"WHERE i.log_id = ? AND i.id = s.id AND i.state_id IS NOT NULL AND ({lacks})",
+                f"WHERE i.log_id = ? AND i.id = s.id AND i.state_id IS NOT NULL AND ({is_missing})",
                 [log_id],
             )
 
 
 def read_ids(db: Db, log_id: int) -> set[str]:
     query = "SELECT DISTINCT id FROM interactions WHERE log_id = ?"
-    return {found for (found,) in db.execute(query, [log_id]).fetchall()}
+    return set(fetch_column(db, query, [log_id]))
 
 
-def read_recent_states(db: Db, log_id: int, most: int) -> list[str]:
-    """The newest distinct ones, as JSON."""
-    rows = db.execute(
+def read_recent_states(db: Db, log_id: int, limit: int) -> list[str]:
+    """Return the log's newest distinct states as JSON, oldest first."""
+    query = (
         "SELECT content FROM states JOIN (SELECT state_id, max(seq) AS seq FROM interactions "
-        "WHERE log_id = ? GROUP BY ALL ORDER BY seq DESC LIMIT ?) USING (state_id) ORDER BY seq",
-        [log_id, most],
-    ).fetchall()
-    return [state for (state,) in rows]
+        "WHERE log_id = ? GROUP BY ALL ORDER BY seq DESC LIMIT ?) USING (state_id) ORDER BY seq"
+    )
+    return fetch_column(db, query, [log_id, limit])
 
 
 def read(
@@ -222,14 +224,11 @@ def read(
     cutoff: int | None = None,
     answered: bool = False,
 ) -> list[Interaction]:
-    """A log, oldest first, with outcomes as they stood at `cutoff`. Erased rows are left out.
+    """Return a log's rows, oldest first, with their outcomes as they were at arrival `cutoff`.
 
-    A row with no time comes after all that arrived before it.
+    Erased rows are left out. A row with no time comes after all rows that arrived before it.
     """
-    start, given = scope.resolved(db, log_id, cutoff)
-    rows = db.execute(
-        f"""
-        {start}
+    query = """
         SELECT seq, id, question, label, question_id, content, action, propensity, outcome,
             correction, weight, time, group_id, subject, meta, recommendation, route, outcome_time,
             run_id, inferred, suggestion
@@ -237,8 +236,7 @@ def read(
         JOIN states USING (state_id)
         WHERE NOT $answered OR outcome IS NOT NULL OR correction IS NOT NULL
         ORDER BY coalesce(time, newest_before) NULLS FIRST, seq
-        """,
-        given | {"answered": answered},
-    ).fetchall()
-    asked = content.read_questions(db, {row[4] for row in rows})
-    return [Interaction._make((*row[:4], asked[row[4]], *row[5:])) for row in rows]
+    """
+    rows = scope.fetch(db, log_id, query, answered=answered, cutoff=cutoff)
+    questions = content.read_questions(db, {row[4] for row in rows})
+    return [Interaction._make((*row[:4], questions[row[4]], *row[5:])) for row in rows]

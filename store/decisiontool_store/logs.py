@@ -1,11 +1,18 @@
-"""Logs by name, and which one is current."""
+"""Creates and finds a workspace's logs, and records which one is current."""
 
 import json
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from decisiontool_store.sql import Db, fetch_scalar, insert_row, utc_now
+from decisiontool_store.sql import (
+    Db,
+    fetch_scalar,
+    insert_record,
+    read_records,
+    save_value,
+    utc_now,
+)
 
 
 @dataclass(frozen=True)
@@ -18,10 +25,7 @@ class Log:
 
 
 def list_all(db: Db) -> list[Log]:
-    rows = db.execute(
-        "SELECT log_id, name, simulated, settings, created_at FROM logs ORDER BY log_id"
-    ).fetchall()
-    return [Log(i, name, simulated, json.loads(s), at) for i, name, simulated, s, at in rows]
+    return read_records(db, Log, "logs ORDER BY log_id", settings=json.loads)
 
 
 def find_by_name(db: Db, name: str) -> Log | None:
@@ -34,7 +38,7 @@ def get_current(db: Db) -> Log | None:
 
 
 def set_current(db: Db, log: Log) -> None:
-    db.execute("INSERT OR REPLACE INTO workspace VALUES ('current_log', ?)", [str(log.log_id)])
+    save_value(db, "current_log", log.log_id)
 
 
 def update_settings(db: Db, log: Log, settings: dict[str, Any]) -> None:
@@ -42,9 +46,9 @@ def update_settings(db: Db, log: Log, settings: dict[str, Any]) -> None:
 
 
 def create(db: Db, name: str, *, simulated: bool, settings: dict[str, Any]) -> Log:
-    """Add a log under a name that is free. The first one becomes current."""
+    """Add a log under an unused name. The first log becomes the current one."""
     log = Log(fetch_scalar(db, "SELECT nextval('log_ids')"), name, simulated, settings, utc_now())
-    insert_row(db, "logs", vars(log) | {"settings": json.dumps(settings)})
+    insert_record(db, "logs", log)
     if get_current(db) is None:
         set_current(db, log)
     return log

@@ -1,45 +1,46 @@
-"""Numbered migrations. A store's format version is the number of the last one applied."""
+"""Applies the numbered migrations. A store's format version is the last number applied."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib import resources
 
 import duckdb
 
 from decisiontool_store.errors import StoreError
+from decisiontool_store.sql import Db, fetch_scalar
 
 
-def load_migrations() -> list[str]:
-    """The SQL of migrations 1, 2, ... in order."""
+@cache
+def load_migrations() -> Sequence[str]:
+    """Return the SQL of migrations 1, 2, ... in order."""
     folder = resources.files("decisiontool_store") / "migrations"
     files = sorted((f for f in folder.iterdir() if f.name.endswith(".sql")), key=lambda f: f.name)
     if [int(f.name[:4]) for f in files] != list(range(1, len(files) + 1)):
         raise StoreError("This installation's migrations are incomplete. Reinstall decisiontool.")
-    return [f.read_text(encoding="utf-8") for f in files]
+    return tuple(f.read_text(encoding="utf-8") for f in files)
 
 
-def read_format_version(db: duckdb.DuckDBPyConnection) -> int:
+def read_format_version(db: Db) -> int:
     try:
-        return int(db.execute("SELECT coalesce(max(number), 0) FROM migrations").fetchall()[0][0])
+        return int(fetch_scalar(db, "SELECT coalesce(max(number), 0) FROM migrations"))
     except duckdb.CatalogException:
         return 0
 
 
-def is_current(db: duckdb.DuckDBPyConnection, migrations: Sequence[str]) -> bool:
-    """Whether nothing is left to apply. A store from a newer release is refused."""
-    found = read_format_version(db)
-    if found > len(migrations):
+def list_pending(db: Db, migrations: Sequence[str]) -> range:
+    """Return the numbers of the migrations that the store lacks. Refuse a newer store."""
+    version = read_format_version(db)
+    if version > len(migrations):
         raise StoreError(
-            f"This workspace has format {found}, and this decisiontool reads up to "
+            f"This workspace has format {version}, and this decisiontool reads up to "
             f"{len(migrations)}. Upgrade decisiontool; the workspace is unchanged."
         )
-    return found == len(migrations)
+    return range(version + 1, len(migrations) + 1)
 
 
-def upgrade(db: duckdb.DuckDBPyConnection, migrations: Sequence[str]) -> None:
-    """Apply what is missing, one transaction each, so that a failure leaves a whole format."""
-    if is_current(db, migrations):
-        return
-    for number in range(read_format_version(db) + 1, len(migrations) + 1):
+def upgrade(db: Db, migrations: Sequence[str]) -> None:
+    """Apply each pending migration in its own transaction, so a failure leaves a valid format."""
+    for number in list_pending(db, migrations):
         db.begin()
         try:
             db.execute(

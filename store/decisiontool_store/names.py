@@ -1,7 +1,7 @@
-"""When two spellings are one name.
+"""Decides when two spellings are the same name.
 
-This is in the store because an outcome that came early is matched to its options whenever its
-interaction arrives, by whichever process happens to write that.
+This is in the store because an early outcome is matched to its options when its interaction
+arrives, by whichever process writes that interaction.
 """
 
 import re
@@ -10,11 +10,10 @@ from collections.abc import Collection
 from functools import lru_cache
 
 YES_NO = ("false", "true")
-"""The options of a two-way field. A tie goes to the first option, so no comes first."""
+"""The options of a two-way field. Ties go to the first option, so `false` comes first."""
 
-_SIDES = dict.fromkeys(("no", "n", "f", "0"), "false") | dict.fromkeys(
-    ("yes", "y", "t", "1"), "true"
-)
+_YES_NO_SPELLINGS = dict.fromkeys(("no", "n", "f", "0"), "false")
+_YES_NO_SPELLINGS |= dict.fromkeys(("yes", "y", "t", "1"), "true")
 _MAX_LISTED = 8
 
 
@@ -28,39 +27,32 @@ class OptionMismatchError(ValueError):
 
 @lru_cache(maxsize=65536)
 def normalise_name(name: str) -> str:
-    """`Card  Lost`, `card-lost` and `card_lost.` are one name."""
+    """Return a name's canonical form, in which `Card  Lost`, `card-lost` and `card_lost.` agree."""
     plain = unicodedata.normalize("NFKC", name).casefold().replace("\u200b", "").strip()
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "_", re.sub(r"(?<=\w)\.$", "", plain))
 
 
 def format_names(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:_MAX_LISTED]) + ", ..." * (len(names) > _MAX_LISTED)
+    return ", ".join(list(names)[:_MAX_LISTED]) + (", ..." if len(names) > _MAX_LISTED else "")
 
 
 def match_name(name: str, names: Collection[str], field: str) -> str:
-    """The one of `names` that `name` means."""
+    """Return the one entry of `names` that `name` means, or raise an error about `field`."""
     if name in names:
         return name
-    wanted = (
-        _SIDES.get(normalise_name(name), normalise_name(name))
-        if tuple(names) == YES_NO
-        else normalise_name(name)
-    )
-    alike = [each for each in names if normalise_name(each) == wanted]
-    if len(alike) != 1:
-        raise OptionMismatchError(
-            field, f"{name!r} isn't one of the options ({format_names(names)})"
-        )
-    return alike[0]
+    normal = normalise_name(name)
+    if tuple(names) == YES_NO:
+        normal = _YES_NO_SPELLINGS.get(normal, normal)
+    matches = [candidate for candidate in names if normalise_name(candidate) == normal]
+    if len(matches) != 1:
+        reason = f"{name!r} isn't one of the options ({format_names(names)})"
+        raise OptionMismatchError(field, reason)
+    return matches[0]
 
 
 def check_agreement(outcome: bool | None, action: str | None, correction: str | None) -> None:
+    """Raise OptionMismatchError if the outcome contradicts the correction."""
     if None in (outcome, action, correction) or outcome == (action == correction):
         return
-    if outcome:
-        raise OptionMismatchError(
-            "correction", f"{action!r} is marked right, yet corrected to {correction!r}"
-        )
-    raise OptionMismatchError(
-        "correction", f"{action!r} is marked wrong, yet is its own correction"
-    )
+    right, wrong = f"right, yet corrected to {correction!r}", "wrong, yet is its own correction"
+    raise OptionMismatchError("correction", f"{action!r} is marked {right if outcome else wrong}")

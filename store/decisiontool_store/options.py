@@ -1,4 +1,4 @@
-"""Changes to a log's options. No row that names one is ever rewritten."""
+"""Changes and counts a log's options. The rows that name an option are never rewritten."""
 
 from datetime import datetime
 
@@ -16,17 +16,15 @@ def update(db: Db, log_id: int, option: StoredOption, **columns: object) -> None
 
 
 def set_available_from(db: Db, log_id: int, dates: dict[tuple[str, str], datetime]) -> None:
-    """By question and id, when each became available."""
+    """Store when each option became available. `dates` is keyed by question and option id."""
     for (question, key), time in dates.items():
         update(db, log_id, StoredOption(question, key, key, None), available_from=time)
 
 
 def count_confirmations(db: Db, log_id: int, scope: Scope) -> dict[tuple[str, str], int]:
-    """By question and id, the rows on which each option, or label, is known to have been right."""
-    start, given = scope.resolved(db, log_id)
-    rows = db.execute(
-        f"""
-        {start}, confirmed AS (
+    """Count the rows on which each option or label is known to be right, by question and id."""
+    query = """
+        , confirmed AS (
             SELECT question, label, coalesce(correction, if(outcome, action, NULL)) AS answer
             FROM resolved
         )
@@ -36,17 +34,15 @@ def count_confirmations(db: Db, log_id: int, scope: Scope) -> dict[tuple[str, st
             WHERE if(label = '', answer IS NOT NULL, answer = 'true')
         )
         JOIN (FROM options WHERE log_id = $log) USING (question, option_id) GROUP BY ALL
-        """,
-        given,
-    ).fetchall()
-    return {(question, key): count for question, key, count in rows}
+    """
+    return {(question, key): count for question, key, count in scope.fetch(db, log_id, query)}
 
 
 def read_question_kinds(db: Db, log_id: int) -> dict[str, set[str]]:
-    """By name, the types that a question has been asked as."""
+    """Return the types that each question has been asked as, by question name."""
     rows = db.execute(
         "SELECT question, list(DISTINCT kind) FROM questions JOIN (SELECT DISTINCT question, "
         "question_id FROM interactions WHERE log_id = ?) USING (question_id) GROUP BY ALL",
         [log_id],
     ).fetchall()
-    return {question: set(own) for question, own in rows}
+    return {question: set(kinds) for question, kinds in rows}

@@ -1,6 +1,7 @@
-"""Matching an outcome, as a user wrote it, to a field of its interaction.
+"""Matches an outcome, as a user wrote it, to a field of its interaction.
 
-One rule serves an outcome that comes late and one that comes early, so both end the same.
+The same rule applies whether the outcome arrives before or after the interaction, so both orders
+give the same result.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -29,48 +30,47 @@ class _LoggedField:
     label: str
     asked: StoredQuestion
     action: str | None
-    """The one really taken, as far as is known."""
+    """The action that was really taken, as far as is known."""
 
 
 def convert_inbox_outcome(report: InboxOutcome) -> OutcomeEvent:
-    told = (report.outcome, report.correction, report.action, datetime.fromisoformat(report.time))
-    return OutcomeEvent(report.id, report.question, report.label, *told)
+    key, time = (report.id, report.question, report.label), datetime.fromisoformat(report.time)
+    return OutcomeEvent(*key, report.outcome, report.correction, report.action, time)
 
 
 class OutcomeMatcher:
     def __init__(self, options: Collection[StoredOption]) -> None:
-        """It knows no interaction until it has read or been told of some. Of the options, it
-        needs only those that were renamed, merged or added late."""
+        """Start with no interactions. `options` need include only those that have been changed."""
         self._options = {(o.question, o.option_id): o for o in options}
-        self._named = {(o.question, normalise_name(name)): o for o in options for name in o.names}
+        self._by_name = {(o.question, normalise_name(name)): o for o in options for name in o.names}
         self._fields: dict[str, list[_LoggedField]] = {}
 
     @classmethod
     def load(cls, db: Db, log_id: int, ids: Collection[str]) -> "OutcomeMatcher":
-        """Reads all that it needs about these ids, so it can be used after the transaction."""
-        addresser = cls(content.read_options(db, log_id, only_changed=True))
+        """Read the interactions with these ids. The matcher can be used after the transaction."""
+        matcher = cls(content.read_options(db, log_id, only_changed=True))
         if not ids:
-            return addresser
+            return matcher
         with stage_columns(db, {"id": list(ids)}):
             rows = db.execute(
                 f"{outcomes.build_resolved_cte('id IN (SELECT id FROM staged)')} "
                 "SELECT id, question, label, question_id, action FROM resolved ORDER BY seq",
-                {"log": log_id, "cutoff": outcomes.read_latest_arrival(db)},
+                outcomes.bind_log(db, log_id),
             ).fetchall()
-        asked = content.read_questions(db, {row[3] for row in rows})
+        questions = content.read_questions(db, {row[3] for row in rows})
         for record_id, question, label, question_id, action in rows:
-            field = _LoggedField(question, label, asked[question_id], action)
-            addresser._fields.setdefault(record_id, []).append(field)
-        return addresser
+            field = _LoggedField(question, label, questions[question_id], action)
+            matcher._fields.setdefault(record_id, []).append(field)
+        return matcher
 
     def copy_empty(self) -> "OutcomeMatcher":
-        """One with the same options, that knows no interaction."""
+        """Return a matcher with the same options and no interactions."""
         other = copy(self)
         other._fields = {}
         return other
 
     def add_inbox_entries(self, entries: Iterable[InboxEntry]) -> None:
-        """Take in what the inbox holds, in its order."""
+        """Apply queued decisions and outcomes, in order."""
         for entry in entries:
             if isinstance(entry, InboxOutcome):
                 self.match_or_flag(convert_inbox_outcome(entry))
@@ -81,34 +81,37 @@ class OutcomeMatcher:
                 ]
 
     def match_all(self, events: Sequence[OutcomeEvent]) -> list[OutcomeEvent | OptionMismatchError]:
-        """If any doesn't fit, none will be stored, so the actions that they name are forgotten."""
+        """Return each event matched, or its error.
+
+        If any event fails, none will be stored, so the matcher forgets the actions that they name.
+        """
         before = [(f, f.action) for event in events for f in self._fields.get(event.id, ())]
-        found: list[OutcomeEvent | OptionMismatchError] = []
+        results: list[OutcomeEvent | OptionMismatchError] = []
         for event in events:
             try:
-                found.append(self.match(event))
+                results.append(self.match(event))
             except OptionMismatchError as error:
-                found.append(error)
-        if any(isinstance(each, OptionMismatchError) for each in found):
+                results.append(error)
+        if any(isinstance(result, OptionMismatchError) for result in results):
             for field, action in before:
                 field.action = action
-        return found
+        return results
 
     def match_or_flag(self, event: OutcomeEvent) -> OutcomeEvent:
-        """For one that is too late to refuse. If it doesn't fit, it counts for nothing."""
+        """Match an event that can no longer be refused, and flag it if it doesn't fit."""
         try:
             return self.match(event)
         except OptionMismatchError:
             return event._replace(status=outcomes.MISMATCHED)
 
     def match(self, event: OutcomeEvent) -> OutcomeEvent:
-        """With its field and options by id, or as it is if its interaction hasn't arrived."""
+        """Return the event with its field and option ids, or unchanged if its id is unknown."""
         if event.id not in self._fields:
             return event
-        field = self._field(event, self._fields[event.id])
-        keys = {side: side for side in YES_NO} if field.label else self._keys(field)
+        field = self._find_field(event, self._fields[event.id])
+        keys = {side: side for side in YES_NO} if field.label else self._map_names(field)
         correction, action = (
-            None if name is None else self._key(field, name, keys, column)
+            None if name is None else self._match_option(field, name, keys, column)
             for column, name in (("correction", event.correction), ("action", event.action))
         )
         judged = action or field.action
@@ -116,8 +119,9 @@ class OutcomeMatcher:
             raise OptionMismatchError(
                 "outcome", "no action was logged, so give the action or the correction"
             )
-        own = (self._options.get((field.question, key or "")) for key in (judged, correction))
-        first, second = (each and (each.merged_into or each.option_id) for each in own)
+        # A correction to an option that the action has been merged with contradicts no outcome.
+        options = (self._options.get((field.question, key or "")) for key in (judged, correction))
+        first, second = (o and (o.merged_into or o.option_id) for o in options)
         if first is None or first != second or judged == correction:
             check_agreement(event.outcome, judged, correction)
         field.action = judged
@@ -126,51 +130,56 @@ class OutcomeMatcher:
             correction=correction, action=action, judged=judged, status=outcomes.MATCHED
         )
 
-    def _keys(self, field: _LoggedField) -> dict[str, str]:
+    def _map_names(self, field: _LoggedField) -> dict[str, str]:
+        """Return the ids of the field's options, by current name."""
         known = ((self._options.get((field.question, key)), key) for key in field.asked.option_ids)
         return {option.name if option else key: key for option, key in known}
 
-    def _key(self, field: _LoggedField, name: str, keys: dict[str, str], column: str) -> str:
-        """A former name will do, and so will an option that has come since the row was logged."""
+    def _match_option(
+        self, field: _LoggedField, name: str, keys: dict[str, str], column: str
+    ) -> str:
+        """Return the id for a name, which may be a former name or that of a newer option."""
         try:
             return keys[match_name(name, keys, column)]
         except OptionMismatchError:
-            if (option := self._named.get((field.question, normalise_name(name)))) is None:
+            if (option := self._by_name.get((field.question, normalise_name(name)))) is None:
                 raise
             if option.merged_into in keys.values() and option.option_id not in keys.values():
                 return option.merged_into or name
             offered = (self._options.get((field.question, key)) for key in keys.values())
             later = option.available_from or any(
-                each and each.merged_into == option.option_id for each in offered
+                o and o.merged_into == option.option_id for o in offered
             )
             if option.option_id in keys.values() or (later and field.asked.kind == "choice"):
                 return option.option_id
             raise
 
-    def _field(self, event: OutcomeEvent, fields: list[_LoggedField]) -> _LoggedField:
+    def _find_field(self, event: OutcomeEvent, fields: list[_LoggedField]) -> _LoggedField:
         questions = list(dict.fromkeys(field.question for field in fields))
         if not event.question and len(questions) > 1:
             raise OptionMismatchError(
                 "question", f"it has several questions, so name one: {format_names(questions)}"
             )
         if event.question not in ("", *questions):
-            why = f"it has no question {event.question!r}, only {format_names(questions)}"
-            raise OptionMismatchError("question", why)
+            reason = f"it has no question {event.question!r}, only {format_names(questions)}"
+            raise OptionMismatchError("question", reason)
         by_label = {f.label: f for f in fields if f.question == (event.question or questions[0])}
         if "" in by_label:
             return by_label[""]
-        every = self._keys(next(iter(by_label.values())))
-        labels = {name: key for name, key in every.items() if key in by_label}
+        keys = self._map_names(next(iter(by_label.values())))
+        labels = {name: key for name, key in keys.items() if key in by_label}
         if not event.label:
-            why = f"each label has its own outcome, so name one: {format_names(labels)}"
-            raise OptionMismatchError("label", why)
-        return by_label[self._key(next(iter(by_label.values())), event.label, labels, "label")]
+            reason = f"each label has its own outcome, so name one: {format_names(labels)}"
+            raise OptionMismatchError("label", reason)
+        return by_label[
+            self._match_option(next(iter(by_label.values())), event.label, labels, "label")
+        ]
 
 
 def match_early_outcomes(db: Db, log_id: int) -> None:
-    """Match the early outcomes whose interactions have arrived.
+    """Match the early outcomes whose interactions have now arrived.
 
-    One that would have been refused, had it come late, stays on record and counts for nothing.
+    An outcome that doesn't fit its interaction stays on record, but is never counted.
     """
     rows = db.execute(
         f"SELECT arrival, {', '.join(OutcomeEvent._fields)} FROM outcomes "
@@ -180,12 +189,12 @@ def match_early_outcomes(db: Db, log_id: int) -> None:
     ).fetchall()
     if not rows:
         return
-    addresser = OutcomeMatcher.load(db, log_id, {row[1] for row in rows})
-    settled = [
-        (arrival, *addresser.match_or_flag(OutcomeEvent(*values))) for arrival, *values in rows
+    matcher = OutcomeMatcher.load(db, log_id, {row[1] for row in rows})
+    matched = [
+        (arrival, *matcher.match_or_flag(OutcomeEvent(*values))) for arrival, *values in rows
     ]
     changed = ("question", "label", "correction", "action", "judged", "status")
-    with stage_columns(db, transpose_rows(settled, ("arrival", *OutcomeEvent._fields))):
+    with stage_columns(db, transpose_rows(matched, ("arrival", *OutcomeEvent._fields))):
         db.execute(
             f"UPDATE outcomes SET {', '.join(f'{name} = staged.{name}' for name in changed)} "
             "FROM staged WHERE outcomes.arrival = staged.arrival"

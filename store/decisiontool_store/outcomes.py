@@ -1,8 +1,8 @@
-"""Outcome events, and the rule that turns a field's events into its outcome."""
+"""Stores outcome events, and defines the rule that resolves a field's events into one outcome."""
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from decisiontool_store.sql import (
     ColumnBlock,
@@ -21,22 +21,23 @@ MATCHED, EARLY, MISMATCHED = "matched", "early", "mismatched"
 class OutcomeEvent(NamedTuple):
     id: str
     question: str
-    """May be '' in an event that isn't matched yet."""
+    """This may be empty until the event is matched."""
     label: str
     outcome: bool | None
     correction: str | None = None
     action: str | None = None
     event_time: datetime | None = None
     judged: str | None = None
+    """The action that `outcome` is about, which is set when the event is matched."""
     status: str = EARLY
     inferred: bool = False
 
 
-# The interactions of log $log with their outcomes as they stood at arrival $cutoff.
-# The latest event time wins, then the latest arrival, and a null never overwrites. A correction
-# alone implies the outcome; one that a later outcome contradicts is dropped. An outcome and a
-# propensity each belong to one action, so they go once an event names another. A correction from
-# one option to another that it has been merged with says that the action was right.
+# `resolved` holds the interactions of log $log, with their outcomes as of arrival $cutoff.
+# The latest event time wins, then the latest arrival, and a null never overwrites a value.
+# A correction alone implies the outcome, and is dropped if a later outcome contradicts it.
+# An outcome and a propensity each belong to one action, so they are dropped once an event names
+# another action. A correction between two options that have been merged counts as right.
 RESOLVED_CTE = """
 WITH ranked AS (
     SELECT *, (NOT inferred, coalesce(event_time, TIMESTAMP '-infinity'), arrival) AS rank
@@ -59,12 +60,12 @@ WITH ranked AS (
     SELECT i.*, reported, corrected, outcome_time, coalesce(assumed, false) AS inferred,
         coalesce(taken, i.action) AS final_action
     FROM (FROM interactions WHERE log_id = $log) i LEFT JOIN latest USING (id, question, label)
-), heirs AS (
-    SELECT question, option_id, coalesce(merged_into, option_id) AS heir FROM main.options
-    WHERE log_id = $log
-), reunited AS (
+), merges AS (
+    SELECT question, option_id, coalesce(merged_into, option_id) AS target
+    FROM main.options WHERE log_id = $log
+), merged_pairs AS (
     SELECT a.question, a.option_id AS final_action, b.option_id AS corrected, true AS same
-    FROM heirs a JOIN heirs b USING (question, heir) WHERE a.option_id <> b.option_id
+    FROM merges a JOIN merges b USING (question, target) WHERE a.option_id <> b.option_id
 ), resolved AS (
     SELECT * EXCLUDE (action, propensity, reported, corrected, final_action, same),
         final_action AS action,
@@ -73,31 +74,38 @@ WITH ranked AS (
             THEN coalesce(same, reported, corrected = final_action) END AS outcome,
         CASE WHEN same THEN final_action WHEN coalesce(reported = (corrected = final_action), true)
             THEN corrected END AS correction
-    FROM joined LEFT JOIN reunited USING (question, final_action, corrected)
+    FROM joined LEFT JOIN merged_pairs USING (question, final_action, corrected)
 )
 """
 
 
 def build_resolved_cte(condition: str) -> str:
-    """RESOLVED for only the interactions that meet a condition, which is far quicker."""
-    some = f"""
+    """Return RESOLVED_CTE for only the interactions that meet a condition, which is far quicker."""
+    narrowed = f"""
         WITH interactions AS MATERIALIZED (
             FROM main.interactions WHERE log_id = $log AND {condition}
         ), outcomes AS (FROM main.outcomes SEMI JOIN interactions USING (log_id, id)),
     """
-    return some + RESOLVED_CTE.replace("WITH", "", 1)
+    return narrowed + RESOLVED_CTE.replace("WITH", "", 1)
 
 
 def read_latest_arrival(db: Db) -> int:
-    """The newest arrival. Reading at this cut-off later gives the outcomes as they are now."""
+    """Return the newest arrival number. Used as a cutoff later, it gives today's outcomes."""
     return read_high_water_mark(db, "outcomes", "arrival")
 
 
-def append(db: Db, log_id: int, events: Iterable[OutcomeEvent], *, dated_on_receipt: bool) -> int:
-    """Add the events that say something and are not repeats; give their count.
+def bind_log(db: Db, log_id: int, **parameters: object) -> dict[str, Any]:
+    """Return `parameters` with those of RESOLVED_CTE: the log, and by default the latest cutoff."""
+    if parameters.get("cutoff") is None:
+        parameters["cutoff"] = read_latest_arrival(db)
+    return parameters | {"log": log_id}
 
-    An event with no time of its own is dated now if `dated_on_receipt`. Otherwise it stays
-    undated and loses to every dated one, so that an old export can't undo a revision.
+
+def append(db: Db, log_id: int, events: Iterable[OutcomeEvent], *, dated_on_receipt: bool) -> int:
+    """Add the events that are neither empty nor repeats, and return how many were added.
+
+    An event with no time of its own is dated now if `dated_on_receipt`. Otherwise it stays undated
+    and loses to every dated event, so that an old export can't undo a revision.
     """
     return append_columns(db, log_id, iter_blocks(events, OutcomeEvent._fields), dated_on_receipt)
 
@@ -105,14 +113,15 @@ def append(db: Db, log_id: int, events: Iterable[OutcomeEvent], *, dated_on_rece
 def append_columns(
     db: Db, log_id: int, blocks: Iterable[ColumnBlock], dated_on_receipt: bool
 ) -> int:
-    """The same for blocks of Outcome's columns, which is quicker in bulk."""
+    """Do what `append` does for blocks of OutcomeEvent's columns, which is quicker in bulk."""
     default_time = utc_now() if dated_on_receipt else None
     return sum(_append(db, log_id, block, default_time) for block in blocks)
 
 
 def _append(db: Db, log_id: int, block: ColumnBlock, default_time: datetime | None) -> int:
     with stage_columns(db, drop_duplicates(block, OutcomeEvent._fields, keep_last=True)):
-        added = db.execute(
+        added = fetch_scalar(
+            db,
             """
             INSERT INTO outcomes BY NAME
             WITH sent AS (
@@ -138,18 +147,13 @@ def _append(db: Db, log_id: int, block: ColumnBlock, default_time: datetime | No
                 AND s.action IS NOT DISTINCT FROM k.action
                 AND s.stated IS NOT DISTINCT FROM k.stated
             """,
-            {
-                "log": log_id,
-                "cutoff": read_latest_arrival(db),
-                "now": utc_now(),
-                "default_time": default_time,
-            },
-        ).fetchall()
-    return int(added[0][0])
+            bind_log(db, log_id, now=utc_now(), default_time=default_time),
+        )
+    return int(added)
 
 
 def count_orphans(db: Db, log_id: int) -> int:
-    """How many fields have an outcome that fits no interaction."""
+    """Count the fields that have an outcome but no matching interaction."""
     query = (
         "SELECT count(DISTINCT (id, question, label)) FROM outcomes "
         "WHERE log_id = ? AND status <> ?"
@@ -158,7 +162,7 @@ def count_orphans(db: Db, log_id: int) -> int:
 
 
 def count_superseded(db: Db, log_id: int, after: int) -> int:
-    """How many events since arrival `after` lose to an earlier arrival that says otherwise."""
+    """Count the events since arrival `after` that lose to an earlier, conflicting arrival."""
     query = f"""
         {build_resolved_cte("id IN (SELECT id FROM main.outcomes WHERE arrival > $after)")}
         SELECT count(DISTINCT new.arrival)
@@ -166,5 +170,4 @@ def count_superseded(db: Db, log_id: int, after: int) -> int:
         WHERE new.arrival > $after AND old.arrival <= $after AND old.rank > new.rank
             AND (old.outcome <> new.outcome OR old.correction <> new.correction)
     """
-    parameters = {"log": log_id, "cutoff": read_latest_arrival(db), "after": after}
-    return int(db.execute(query, parameters).fetchall()[0][0])
+    return int(fetch_scalar(db, query, bind_log(db, log_id, after=after)))

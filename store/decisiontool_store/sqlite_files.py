@@ -1,21 +1,19 @@
-"""The SQLite files beside the database, for work that can't wait for its lock."""
+"""Opens the SQLite files beside the database, which serve work that can't wait for its lock."""
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from decisiontool_store.errors import StoreError, describe_disk_full
 
 
-def connect(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(path, timeout=120)
-
-
 @contextmanager
-def translate_errors(path: Path, advice: str) -> Iterator[None]:
+def open_sqlite(path: Path, advice: str) -> Iterator[sqlite3.Connection]:
+    """Open a file, and turn any SQLite error into a StoreError that ends with `advice`."""
     try:
-        yield
+        with closing(sqlite3.connect(path, timeout=120)) as db:
+            yield db
     except sqlite3.Error as error:
         if "disk is full" in str(error):
             raise StoreError(describe_disk_full(path)) from error

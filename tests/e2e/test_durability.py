@@ -1,7 +1,9 @@
-"""Real processes, run together, killed, and starved of disk space."""
+"""Real processes that run at the same time, are killed, or run out of disk space."""
 
 import errno
 import json
+import multiprocessing
+import os
 import random
 import resource
 import signal
@@ -12,150 +14,221 @@ from pathlib import Path
 
 import pytest
 
+from decisiontool.cli.main import main
 from decisiontool.learning.wrappers import storage
 
-PROGRAM = [sys.executable, "-m", "decisiontool"]
+# Importing these takes seconds, so one helper process does it and every command is forked from it.
+PRELOADED = [
+    "pytest",
+    "decisiontool.cli.main",
+    "decisiontool.learning.wrappers.storage",
+    "decisiontool.logs.interaction_import",
+    "decisiontool.training.train",
+    "decisiontool_plugins.heads.encoder",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.bert.modeling_bert",
+]
 
 
-def start(*arguments, **pipes):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | pipes
-    return subprocess.Popen([*PROGRAM, *map(str, arguments)], text=True, **pipes)
+def run_main(arguments, environment, stdin, stdout, stderr):
+    """Run the program in this forked process, with its standard streams on the given files."""
+    os.environ.clear()
+    os.environ.update(environment)
+    os.dup2(os.open(stdin, os.O_RDONLY), 0)
+    os.dup2(os.open(stdout, os.O_WRONLY), 1)
+    os.dup2(os.open(stderr, os.O_WRONLY), 2)
+    sys.argv, sys.stdin = ["decisiontool", *arguments], os.fdopen(0)
+    main()
 
 
-def interactions(name, ids):
+class Command:
+    """A command that runs in a process of its own and writes its output to files."""
+
+    def __init__(self, name, arguments, stdin):
+        self.stdout, self.stderr = Path(f"{name}.out"), Path(f"{name}.err")
+        self.stdout.touch()
+        self.stderr.touch()
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        streams = (stdin, self.stdout, self.stderr)
+        self.process = context.Process(
+            target=run_main, args=(list(map(str, arguments)), dict(os.environ), *streams)
+        )
+        self.process.start()
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 250
+        while self.process.is_alive() and not condition():
+            assert time.monotonic() < deadline, self.stderr.read_text()
+            time.sleep(0.005)
+
+    def finish(self):
+        """Wait for the command to succeed, and return its output."""
+        self.process.join(250)
+        assert self.process.exitcode == 0, self.stderr.read_text()
+        return self.stdout.read_text()
+
+    def kill(self, after=0):
+        """Send SIGKILL after this many seconds, and return whether it ended the command."""
+        self.process.join(after)
+        self.process.kill()
+        self.process.join()
+        return self.process.exitcode == -signal.SIGKILL
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a command in the background. Any that is left running is killed after the test."""
+    # A forked process imports this module to find `run_main`.
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    commands = []
+
+    def start_command(*arguments, stdin=os.devnull):
+        commands.append(Command(f"command-{len(commands)}", arguments, stdin))
+        return commands[-1]
+
+    yield start_command
+    for command in commands:
+        command.kill()
+
+
+def write_interactions(name, ids):
     lines = (f"{i},help {i},cards,{i % 2}" for i in ids)
     Path(name).write_text("\n".join(["id,state,action,outcome", *lines]))
     return name
 
 
-def requests(name, count):
+def write_requests(name, count):
     lines = (json.dumps({"id": f"{name}{i}", "state": f"my pin {i}"}) + "\n" for i in range(count))
     Path(name).write_text("".join(lines))
-    return Path(name).open()
+    return name
 
 
-def chain_is_whole(sql):
+def is_chain_whole(sql):
     broken = """
         SELECT count(*) FROM (
             SELECT *, lag(hash, 1, repeat('0', 64)) OVER (ORDER BY link) AS before,
-                row_number() OVER (ORDER BY link) AS place FROM audit
-        ) WHERE previous_hash <> before OR link <> place
+                row_number() OVER (ORDER BY link) AS position FROM audit
+        ) WHERE previous_hash <> before OR link <> position
     """
     decided = sql("SELECT count(*) FROM interactions WHERE route IS NOT NULL")
     return sql(broken) == [(0,)] and sql("SELECT count(*) FROM audit") == decided
 
 
-def wait_for(condition, process):
-    while not condition() and process.poll() is None:
-        time.sleep(0.002)
-
-
 def test_eight_processes_beside_a_training_lose_and_duplicate_nothing(
-    simulated_workspace, sql, monkeypatch
+    simulated_workspace, start, sql, monkeypatch
 ):
     monkeypatch.setenv("DECISIONTOOL_LOG", "tickets")
-    with start("train", "--learner", "caps-brier", "--steps", 3000, "--n", 400) as training:
-        deciders = []
-        for name in "ab":
-            with requests(name, 300) as lines, Path(f"{name}.out").open("w") as out:
-                deciders.append(start("decide", stdin=lines, stdout=out))
-        wait_for(lambda: any(simulated_workspace.path.glob("runs/*/step-*")), training)
-        overlapping = [interactions(f"{i}.csv", range(500 * i, 500 * i + 1000)) for i in range(4)]
-        importers = [start("log", "import", name, "--json") for name in overlapping]
-        everyone = [*importers, *deciders, start("report"), start("log", "stats"), training]
-        outputs = [process.communicate(timeout=250) for process in everyone]
-    assert [process.returncode for process in everyone] == [0] * 9, outputs
-    assert sum(json.loads(out)["added"] for out, _ in outputs[:4]) == 2500
+    overlapping = [write_interactions(f"{i}.csv", range(500 * i, 500 * i + 1000)) for i in range(4)]
+    training = start("train", "--learner", "caps-brier", "--steps", 300, "--n", 400)
+    training.wait_until(lambda: any(simulated_workspace.path.glob("runs/*/step-*")))
+    assert training.process.is_alive()
+    others = [start("decide", stdin=write_requests(name, 300)) for name in "ab"]
+    importers = [start("log", "import", name, "--json") for name in overlapping]
+    others += [start("report"), start("log", "stats"), training]
+    for command in others:
+        command.finish()
+    assert sum(json.loads(command.finish())["added"] for command in importers) == 2500
     assert sql("SELECT count(*), count(DISTINCT id) FROM interactions") == [(3500, 3500)]
     assert sql("SELECT count(*) FROM outcomes") == [(2900,)]
-    assert chain_is_whole(sql)
+    assert is_chain_whole(sql)
 
 
-def kill_soon(process, draw, within):
-    time.sleep(draw.uniform(0, within))
-    process.send_signal(signal.SIGKILL)
-    return process.communicate()[0]
+def test_a_killed_import_adds_all_or_nothing(workspace, start, sql):
+    size, lock = 10_000, workspace.path / "store.lock"
 
+    def start_import(attempt):
+        lock.unlink(missing_ok=True)
+        ids = range(attempt * size, (attempt + 1) * size)
+        command = start("log", "import", write_interactions("in.csv", ids))
+        command.wait_until(lock.exists)
+        return command
 
-def test_a_killed_import_adds_all_or_nothing(workspace, sql):
-    draw, size = random.Random(0), 20_000
-    for attempt in range(6):
-        before = sql("SELECT count(*) FROM interactions")[0][0] if attempt else 0
-        (lock := workspace.path / "store.lock").unlink(missing_ok=True)
-        name = interactions("in.csv", range(attempt * size, (attempt + 1) * size))
-        process = start("log", "import", name)
-        wait_for(lock.exists, process)
-        acknowledged = "Added" in kill_soon(process, draw, 1.2 if attempt else 0.1)
+    def kill_and_check(command, after, rows_before):
+        command.kill(after)
         ((rows, events),) = sql(
             "SELECT count(*), (SELECT count(*) FROM outcomes) FROM interactions"
         )
         assert rows == events
-        assert rows - before in ((size,) if acknowledged else (0, size))
+        acknowledged = "Added" in command.stdout.read_text()
+        assert rows - rows_before in ((size,) if acknowledged else (0, size))
+        return rows
+
+    # The first import is killed while it creates the store.
+    rows = kill_and_check(start_import(0), 0.05, 0)
+    # The second is timed, so that the later kills are spread over an import on any machine.
+    command, began = start_import(1), time.monotonic()
+    assert "Added" in command.finish()
+    seconds = time.monotonic() - began
+    rows = kill_and_check(command, 0, rows)
+    for attempt, share in enumerate((0.4, 0.6, 0.75, 0.9), start=2):
+        rows = kill_and_check(start_import(attempt), share * seconds, rows)
 
 
-def test_a_killed_training_is_never_offered_and_resumes_to_the_same_head(simulated_workspace):
-    settings, draw = {"train.steps": 1500}, random.Random(0)
-    for flags in (["--learner", "caps-brier", "--steps", 1500], ["--resume"]):
-        earlier = [
-            path.stat().st_mtime
-            for path in simulated_workspace.path.glob("runs/*/resume.safetensors")
-        ]
-        process = start("train", *flags)
-        wait_for(
-            lambda earlier=earlier: any(
-                path.stat().st_mtime not in earlier
-                for path in simulated_workspace.path.glob("runs/*/resume.safetensors")
-            ),
-            process,
-        )
-        kill_soon(process, draw, 0.2)
+def test_a_killed_training_is_never_offered_and_resumes_to_the_same_head(
+    simulated_workspace, start
+):
+    def list_snapshot_times():
+        paths = simulated_workspace.path.glob("runs/*/resume.safetensors")
+        return {path.stat().st_mtime for path in paths}
+
+    steps, draw = 200, random.Random(0)
+    for flags in (["--learner", "caps-brier", "--steps", steps], ["--resume"]):
+        earlier = list_snapshot_times()
+        training = start("train", *flags)
+        training.wait_until(lambda earlier=earlier: list_snapshot_times() - earlier)
+        assert training.kill(after=draw.uniform(0, 0.05))
         assert simulated_workspace.list_runs() == []
-    assert (
-        simulated_workspace.train(resume=True).weights_sha256
-        == simulated_workspace.train(learner="caps-brier", settings=settings).weights_sha256
-    )
+    resumed = simulated_workspace.train(resume=True)
+    whole = simulated_workspace.train(learner="caps-brier", settings={"train.steps": steps})
+    assert resumed.weights_sha256 == whole.weights_sha256
 
 
-def test_every_reply_of_a_killed_decide_is_in_the_log(simulated_workspace, sql):
-    draw = random.Random(0)
+def test_every_reply_of_a_killed_decide_is_in_the_log(simulated_workspace, start, sql):
+    draw, lock = random.Random(0), simulated_workspace.path / "store.lock"
     for name in "ab":
-        with requests(name, 30_000) as lines, (out := Path(f"{name}.out")).open("w") as file:
-            process = start("decide", "--explore", 0.5, stdin=lines, stdout=file)
-            wait_for(lambda out=out: out.stat().st_size, process)
-            kill_soon(process, draw, 0.5)
-        # A reader that is killed while it drains the inbox must do no harm either.
-        kill_soon(start("log", "stats"), draw, 1.5)
-        given = [json.loads(line) for line in out.read_text().split("\n")[:-1]]
+        decider = start("decide", "--explore", 0.5, stdin=write_requests(name, 30_000))
+        decider.wait_until(lambda output=decider.stdout: output.stat().st_size)
+        assert decider.kill(after=draw.uniform(0, 0.3))
+        # A reader that is killed while it flushes the inbox must do no harm either.
+        lock.unlink(missing_ok=True)
+        reader = start("log", "stats")
+        reader.wait_until(lock.exists)
+        reader.kill(after=draw.uniform(0, 0.3))
+        replies = [json.loads(line) for line in decider.stdout.read_text().split("\n")[:-1]]
         stored = dict(sql("SELECT id, action FROM interactions"))
-        assert given
-        assert all(stored[reply["id"]] == reply["answers"]["answer"]["action"] for reply in given)
-    assert chain_is_whole(sql)
+        assert replies
+        assert all(stored[reply["id"]] == reply["answers"]["answer"]["action"] for reply in replies)
+    assert is_chain_whole(sql)
 
 
-def test_a_store_that_cannot_grow_gives_one_error_and_stays_usable(simulated_workspace, sql):
-    name = interactions("in.csv", range(60_000))
-
-    def no_room():
+def test_a_store_that_cannot_grow_gives_one_error_and_stays_usable(simulated_workspace):
+    def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
-    process = start("log", "import", name, "--log", "big", preexec_fn=no_room)
-    _, errors = process.communicate(timeout=120)
-    assert (process.returncode, errors.count("\n"), errors[:7]) == (1, 1, "Error: "), errors
-    assert [(log.name, log.interactions) for log in simulated_workspace.list_logs()] == [
-        ("tickets", 400)
-    ]
-    assert simulated_workspace.import_log(name).added == 60_000
+    # This needs a new interpreter, because an error could also be printed while Python shuts down.
+    name = write_interactions("in.csv", range(20_000))
+    command = [sys.executable, "-m", "decisiontool", "log", "import", name, "--log", "big"]
+    failed = subprocess.run(
+        command, capture_output=True, text=True, preexec_fn=limit_file_size, timeout=120
+    )
+    assert failed.returncode == 1
+    assert failed.stderr.startswith("Error: ") and failed.stderr.count("\n") == 1, failed.stderr
+    logs = simulated_workspace.list_logs()
+    assert [(log.name, log.interactions) for log in logs] == [("tickets", 400)]
+    assert simulated_workspace.import_log(name).added == 20_000
 
 
 @pytest.mark.parametrize(("learner", "steps"), [("auto", 1), ("caps-brier", 45)])
 def test_a_disk_that_fills_during_training_leaves_it_resumable(
     simulated_workspace, cli, monkeypatch, learner, steps
 ):
-    def full(*_):
+    def fail_with_full_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "save_head", full)
+        patch.setattr(storage, "save_head", fail_with_full_disk)
         assert "The disk is full" in cli("train", "--learner", learner, code=1).stderr
     assert simulated_workspace.list_runs() == []
     assert simulated_workspace.train(resume=True).steps == steps

@@ -1,3 +1,5 @@
+"""Images, audio and video, from files and requests to trained heads, exports and backups."""
+
 import shutil
 import sys
 import tarfile
@@ -18,13 +20,13 @@ COLOURS = {"billing": (220, 30, 30), "cards": (30, 220, 30), "fraud": (30, 30, 2
 PITCHES = {"billing": 200, "cards": 900, "fraud": 2500}
 
 
-def picture(label, seed):
+def draw_picture(label, seed):
     noise = np.random.default_rng(seed).normal(0, 25, (32, 32, 3))
     return Image.fromarray((COLOURS[label] + noise).clip(0, 255).astype("u1"))
 
 
 def save_image(path, label, seed):
-    picture(label, seed).save(path)
+    draw_picture(label, seed).save(path)
 
 
 def save_sound(path, label, seed, seconds=0.3):
@@ -44,7 +46,7 @@ def save_frames(path, frames):
 
 
 def save_video(path, label, seed):
-    save_frames(path, [picture(label, 10 * seed + i) for i in range(4)])
+    save_frames(path, [draw_picture(label, 10 * seed + i) for i in range(4)])
 
 
 SAVERS = {"png": save_image, "wav": save_sound, "mp4": save_video}
@@ -55,7 +57,7 @@ def profile(media_profile):
     return media_profile
 
 
-def class_folders(suffix, train=14, test=10):
+def write_class_folders(suffix, train=14, test=10):
     for split, first, count in (("train", 0, train), ("test", 100, test)):
         for label in COLOURS:
             (folder := Path("data", split, label)).mkdir(parents=True)
@@ -66,7 +68,7 @@ def class_folders(suffix, train=14, test=10):
 
 @pytest.mark.parametrize("suffix", SAVERS)
 def test_each_medium_is_learned_and_really_read(workspace, profile, suffix):
-    workspace.train(labels=class_folders(suffix), profile=profile)
+    workspace.train(labels=write_class_folders(suffix), profile=profile)
     result = workspace.evaluate()
     assert result.media.right.value == result.metrics["accuracy"].value > 0.9
     assert result.media.missing.value == result.reference.metrics["accuracy"].value == 1 / 3
@@ -101,7 +103,7 @@ def test_a_log_keeps_its_own_copies(workspace, profile, exported, tmp_path):
 
 
 def test_an_archive_is_a_data_set_and_its_log_outlives_the_cache(workspace, profile):
-    class_folders("png", 6, 2)
+    write_class_folders("png", 6, 2)
     with tarfile.open("pictures.tar.gz", "w:gz") as archive:
         archive.add("data", ".")
         archive.add("data/train/cards/0.png", "../../escape/0.png")
@@ -113,7 +115,9 @@ def test_an_archive_is_a_data_set_and_its_log_outlives_the_cache(workspace, prof
 
 
 def test_a_copy_under_another_name_is_still_a_duplicate(workspace):
-    shutil.copy(Path(class_folders("png", 4, 2), "test/cards/100.png"), "data/train/cards/x.png")
+    shutil.copy(
+        Path(write_class_folders("png", 4, 2), "test/cards/100.png"), "data/train/cards/x.png"
+    )
     assert [gate.shared for gate in workspace.check_data("data").duplicates] == [1]
 
 
@@ -141,8 +145,8 @@ def test_a_bad_file_is_named_with_its_record_and_stops_no_other(workspace, profi
     states = [{medium: [name]} for medium, name, _ in bad] + [{"images": ["good.png"]}]
     requests = ({"id": f"r{i}", "state": s, "options": ["a", "b"]} for i, s in enumerate(states))
     *refused, good = workspace.decider(profile=profile).decide(requests)
-    for i, (reply, (_, name, why)) in enumerate(zip(refused, bad, strict=True)):
-        assert reply["id"] == f"r{i}" and name in reply["error"] and why in reply["error"]
+    for i, (reply, (_, name, reason)) in enumerate(zip(refused, bad, strict=True)):
+        assert reply["id"] == f"r{i}" and name in reply["error"] and reason in reply["error"]
     assert good["answers"]["answer"]["route"] == "act"
     assert len(list((workspace.path / "media").iterdir())) == 1
 
@@ -151,23 +155,23 @@ def test_a_bad_file_in_a_data_set_is_named(workspace, profile, write_jsonl):
     write_jsonl("rows.jsonl", [{"state": {"audio": ["gone.wav"]}, "label": "a"}])
     with pytest.raises(InputError, match=r"row 1.*gone\.wav is missing"):
         loader.load("rows.jsonl", ignore_event)
-    Path(class_folders("png", 5, 1), "train/cards/2.png").write_text("no picture")
+    Path(write_class_folders("png", 5, 1), "train/cards/2.png").write_text("no picture")
     with pytest.raises(InputError, match=r"Record 'train/cards/2\.png'.*isn't a JPEG"):
         workspace.train(labels="data", profile=profile)
 
 
 @pytest.mark.parametrize("name", ["tiny_profile", "candidate_profile", "by_type_profile"])
-def test_a_head_that_cant_see_refuses(workspace, request, mixed_questions, name):
+def test_a_head_that_cant_read_images_refuses_them(workspace, request, mixed_questions, name):
     save_image("a.png", "cards", 0)
-    given = {
+    arguments = {
         "profile": request.getfixturevalue(name),
         "questions": {"q": mixed_questions["urgent"]},
     }
     with pytest.raises(InputError, match="can't read images, which record 'x' has"):
-        workspace.decide({"text": "pin", "images": ["a.png"]}, id="x", **given)
+        workspace.decide({"text": "pin", "images": ["a.png"]}, id="x", **arguments)
 
 
-def test_without_the_extra_it_says_what_to_install(load_head, profile, monkeypatch):
+def test_a_missing_media_extra_says_what_to_install(load_head, profile, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(DecisionToolError, match=r"pip install '\.\[media\]'"):
         load_head(profile=profile)

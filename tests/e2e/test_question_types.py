@@ -1,3 +1,5 @@
+"""Choice, yes/no, score and independent questions, from simulation to decisions and reports."""
+
 import json
 from pathlib import Path
 
@@ -9,7 +11,11 @@ from decisiontool.dashboard.app import Dashboard
 from decisiontool.events import ignore_event
 from decisiontool.learning import backbones
 from decisiontool.learning.inference import predict_logits
-from decisiontool.policies import manual_thresholds
+from decisiontool.policies.manual_thresholds import (
+    ThresholdKey,
+    get_effective_threshold,
+    with_threshold,
+)
 from decisiontool.routing.rules import Rules
 from decisiontool.stats.scores import to_probabilities
 
@@ -24,10 +30,10 @@ def by_type(result, metric):
 def test_all_four_types_go_through_the_whole_loop(
     workspace, mixed_dataset, mixed_questions, cli, request, profile
 ):
-    made = workspace.simulate(mixed_dataset, profile=request.getfixturevalue(profile))
-    assert made.interactions == 300 * 5
+    simulated = workspace.simulate(mixed_dataset, n=1000, profile=request.getfixturevalue(profile))
+    assert simulated.interactions == 200 * 5
     start = workspace.evaluate("start")
-    workspace.train()
+    workspace.train(settings={"train.steps": 60})
     after = workspace.evaluate(workspace.correct().head)
     assert after.calibration_status == "temperature"
     assert len(before := by_type(start, "brier")) == 4
@@ -38,7 +44,8 @@ def test_all_four_types_go_through_the_whole_loop(
 
     reply = workspace.decide("stolen scam urgent hotel now", questions=mixed_questions, id="x")
     answers = reply["answers"]
-    assert (answers["team"]["choice"], answers["urgent"]["noul"] > 0.5) == ("fraud", True)
+    assert answers["team"]["choice"] == "fraud"
+    assert answers["urgent"]["noul"] > 0.5
     assert answers["tags"]["probabilities"]["hotel"] > answers["tags"]["probabilities"]["flight"]
     cli("log", "outcome", "x", "--question", "tags", "--label", "hotel", "--correction", "no")
     assert [f.correction for f in workspace.show_decision("x").fields] == [*[None] * 4, "false"]
@@ -48,40 +55,37 @@ def test_all_four_types_go_through_the_whole_loop(
 
 
 def test_the_dashboard_shows_every_type(workspace, mixed_dataset, by_type_profile):
-    workspace.simulate(mixed_dataset, profile=by_type_profile, n=200)
+    workspace.simulate(mixed_dataset, profile=by_type_profile, n=60)
     workspace.evaluate(workspace.train(settings={"train.steps": 5}).run)
-    seen = {}
+    screens = {}
 
     async def visit(pilot):
         for key, words in {"3": "tags: hotel/", "6": "errors in", "7": "By option"}.items():
             await pilot.press(key)
             for _ in range(200):
                 await pilot.pause(0.1)
-                seen[key] = "\n".join(s.text for s in app.screen._compositor.render_strips())
-                if words in seen[key]:
+                screens[key] = "\n".join(s.text for s in app.screen._compositor.render_strips())
+                if words in screens[key]:
                     break
         await pilot.press("q")
 
     (app := Dashboard(workspace)).run(headless=True, size=(200, 50), auto_pilot=visit)
     assert all(
-        name in seen["3"] for name in ("tags: hotel/", "team: billing", "urgent: ", "when: ")
+        name in screens["3"] for name in ("tags: hotel/", "team: billing", "urgent: ", "when: ")
     )
-    assert "errors in 400" in seen["6"]
-    assert "tags" in seen["7"]
+    assert "errors in 400" in screens["6"]
+    assert "tags" in screens["7"]
 
 
 @pytest.mark.parametrize("profile", PROFILES)
 def test_no_answer_depends_on_option_order_or_on_other_questions(
     workspace, mixed_dataset, make_record, load_head, request, profile
 ):
-    own = request.getfixturevalue(profile)
-    workspace.train(labels=mixed_dataset, profile=own, settings={"train.steps": 15})
-    head, state, names = (
-        load_head(),
-        "pin urgent now hotel",
-        ["billing", "cards", "fraud", "travel"],
-    )
-    asked = {
+    path = request.getfixturevalue(profile)
+    workspace.train(labels=mixed_dataset, profile=path, settings={"train.steps": 15})
+    head, state = load_head(), "pin urgent now hotel"
+    names = ["billing", "cards", "fraud", "travel"]
+    inputs = {
         "team": Choice(criteria=dict.fromkeys(names)),
         "urgent": Noul(instructions="is urgent"),
         "when": Score(criteria=["today", "again", "now"]),
@@ -92,9 +96,9 @@ def test_no_answer_depends_on_option_order_or_on_other_questions(
         p = to_probabilities(predict_logits(head, [make_record(state, **questions), *beside]))
         return {name: row[row > 0] for name, row in zip(questions, p, strict=False)}
 
-    together = answers(**asked)
-    backwards = answers(make_record("the invoice " * 9), **dict(reversed(asked.items())))
-    for name, question in asked.items():
+    together = answers(**inputs)
+    backwards = answers(make_record("the invoice " * 9), **dict(reversed(inputs.items())))
+    for name, question in inputs.items():
         assert answers(**{name: question})[name] == pytest.approx(together[name], abs=1e-5)
         assert backwards[name] == pytest.approx(together[name], abs=1e-5)
     order = [2, 0, 3, 1]
@@ -105,14 +109,7 @@ def test_no_answer_depends_on_option_order_or_on_other_questions(
 
 @pytest.mark.parametrize("kind", ["urgent", "tags"])
 def test_with_two_options_caps_log_is_full_sft(
-    workspace,
-    mixed_dataset,
-    write_jsonl,
-    load_head,
-    make_record,
-    by_type_profile,
-    mixed_questions,
-    kind,
+    workspace, mixed_dataset, write_jsonl, by_type_profile, kind
 ):
     rows = map(json.loads, (mixed_dataset / "train.jsonl").read_text().splitlines())
     write_jsonl("two.jsonl", (row | {"targets": {kind: row["targets"][kind]}} for row in rows))
@@ -152,12 +149,12 @@ def test_learning_one_yes_or_no_question_leaves_another_as_it_was(
     workspace, mixed_dataset, load_head, make_record, by_type_profile
 ):
     workspace.train(labels=mixed_dataset, profile=by_type_profile, settings={"train.steps": 20})
-    asked = [
+    inputs = [
         make_record("pin urgent", a=Noul(instructions="is urgent"), b=Noul(instructions="why"))
     ]
     before, after = (
-        predict_logits(load_head(profile=by_type_profile), asked),
-        predict_logits(load_head(), asked),
+        predict_logits(load_head(profile=by_type_profile), inputs),
+        predict_logits(load_head(), inputs),
     )
     assert after[1] == pytest.approx(before[1], abs=1e-6)
     assert after[0] != pytest.approx(before[0], abs=0.01)
@@ -171,7 +168,7 @@ def test_the_default_answers_a_mixed_request_with_no_training(workspace):
         backbones.find_backbone("sentence-transformers/all-MiniLM-L6-v2", None, ignore_event)
     except ModelError as error:
         pytest.skip(str(error))
-    asked = {
+    inputs = {
         "team": Choice(criteria={"billing": "Charges and refunds", "shipping": "Deliveries"}),
         "happy": Noul(instructions="The customer is happy."),
         "mood": Score(criteria=["very negative", "neutral", "very positive"]),
@@ -182,7 +179,7 @@ def test_the_default_answers_a_mixed_request_with_no_training(workspace):
         "My parcel was delivered a day early, and I am delighted. Wonderful!",
     ]
     decider = workspace.decider(logged=False)
-    cross, glad = (decider.decide([{"state": t, "questions": asked}])[0]["answers"] for t in texts)
+    cross, glad = (decider.decide([{"state": t, "questions": inputs}])[0]["answers"] for t in texts)
     assert (cross["team"]["choice"], glad["team"]["choice"]) == ("billing", "shipping")
     assert cross["happy"]["noul"] < 0.3 and glad["happy"]["noul"] > 0.5
     assert cross["mood"]["score"] < 0.6 and glad["mood"]["score"] > 1.4
@@ -192,15 +189,13 @@ def test_the_default_answers_a_mixed_request_with_no_training(workspace):
 
 def test_moving_one_questions_threshold_leaves_the_others_as_they_were():
     rules = Rules(max_risk=0.1, questions={"a": {"threshold": 0.8}, "b": {"threshold": 0.6}})
-    moved = manual_thresholds.with_threshold(
-        rules, manual_thresholds.ThresholdKey("a", "true"), 0.9
-    )
+    moved = with_threshold(rules, ThresholdKey("a", "true"), 0.9)
     parts = [("a", "true"), ("a", "false"), ("b", "true"), ("c", "true")]
-    assert [
-        manual_thresholds.get_effective_threshold(moved, manual_thresholds.ThresholdKey(*p))
-        for p in parts
-    ] == [0.9, 0.8, 0.6, None]
-    undone = manual_thresholds.with_threshold(
-        moved, manual_thresholds.ThresholdKey("a", "true"), None
-    )
+    assert [get_effective_threshold(moved, ThresholdKey(*p)) for p in parts] == [
+        0.9,
+        0.8,
+        0.6,
+        None,
+    ]
+    undone = with_threshold(moved, ThresholdKey("a", "true"), None)
     assert undone == rules.model_copy(update={"max_risk": None})

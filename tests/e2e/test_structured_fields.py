@@ -32,7 +32,7 @@ def write(name, text):
     return name
 
 
-def column(cells, separator=","):
+def write_column(cells, separator=","):
     rows = [["text", "x", "action"], *([f"t{i}", f'"{c}"', "a"] for i, c in enumerate(cells))]
     return write("column.csv", "\n".join(map(separator.join, rows)))
 
@@ -86,13 +86,13 @@ def test_every_format_gives_the_same_values(cli, exported, imported):
     ],
 )
 def test_a_columns_cells_decide_its_type(workspace, exported, cells, separator, expected):
-    workspace.import_log(column(cells, separator), fields="x")
-    found = [row.get("fields", {}).get("x") for row in exported()]
-    assert json.dumps(found) == json.dumps(expected)
+    workspace.import_log(write_column(cells, separator), fields="x")
+    values = [row.get("fields", {}).get("x") for row in exported()]
+    assert json.dumps(values) == json.dumps(expected)
 
 
 @pytest.mark.parametrize(
-    ("cells", "separator", "said"),
+    ("cells", "separator", "message"),
     [
         (["1,234", "720"], ",", "'1,234' could be 1234 or 1.234"),
         (["1.234", "720"], ";", "--fields x:decimal-comma"),
@@ -103,36 +103,42 @@ def test_a_columns_cells_decide_its_type(workspace, exported, cells, separator, 
         (["a" * 1001], ",", "longer than 1,000 characters"),
     ],
 )
-def test_a_doubtful_column_is_refused(cli, cells, separator, said):
-    refused = cli("log", "import", column(cells, separator), "--fields", "x", code=2)
-    assert said in " ".join(refused.stderr.split())
+def test_a_doubtful_column_is_refused(cli, cells, separator, message):
+    refused = cli("log", "import", write_column(cells, separator), "--fields", "x", code=2)
+    assert message in " ".join(refused.stderr.split())
 
 
-def test_a_type_can_be_stated_and_a_stray_word_is_pointed_out(workspace, exported, warnings_text):
-    workspace.import_log(column(["1,234", "720"]), fields="x:decimal-comma")
+def test_a_type_can_be_stated_and_a_stray_word_is_pointed_out(
+    workspace, exported, warnings_text, warning_codes
+):
+    workspace.import_log(write_column(["1,234", "720"]), fields="x:decimal-comma")
     assert [row["fields"]["x"] for row in exported()] == [1.234, 720]
     with pytest.raises(InputError) as refused:
-        workspace.import_log(column(["5", "6", "soon"]))
+        workspace.import_log(write_column(["5", "6", "soon"]))
     assert "'soon' isn't a number" in str(refused.value)
     workspace.log = "other"
-    workspace.import_log(column(["5", "6", "soon"]), fields="x")
-    assert "because 'soon' isn't a number" in warnings_text()
+    workspace.import_log(write_column(["5", "6", "soon"]), fields="x")
+    assert "field_read_as_category" in warning_codes()
+    assert "'soon'" in warnings_text()
 
 
 def test_numbers_that_json_stores_as_text_stay_categories_with_a_warning(
-    workspace, exported, warnings_text
+    workspace, exported, warning_codes
 ):
     workspace.import_log([{"x": "720", "action": "a"}], fields="x")
     assert exported()[0]["fields"] == {"x": "720"}
-    assert "the file stores its values as text" in warnings_text()
+    assert "field_read_as_category" in warning_codes()
 
 
-def test_later_files_are_read_with_the_logs_columns_and_types(workspace, exported, warnings_text):
-    workspace.import_log(column(["01234"]), fields="x")
-    workspace.import_log(column(["90210"]))
+def test_later_files_are_read_with_the_logs_columns_and_types(
+    workspace, exported, warnings_text, warning_codes
+):
+    workspace.import_log(write_column(["01234"]), fields="x")
+    workspace.import_log(write_column(["90210"]))
     assert [row["fields"] for row in exported()] == [{"x": "01234"}, {"x": "90210"}]
     workspace.import_log([{"state": "no fields", "action": "a"}])
-    assert "lacks the log's fields x" in warnings_text()
+    assert "missing_fields" in warning_codes()
+    assert "fields x" in warnings_text()
 
 
 @pytest.mark.parametrize("name", ["action", "outcome", "correction", "absent"])
@@ -250,7 +256,7 @@ def test_fields_alone_are_learned_from_simulated_and_fitted_on(
 
 
 @pytest.mark.parametrize(
-    ("fields", "said"),
+    ("fields", "message"),
     [
         ({"a": [1]}, "fields: 'a': it is nested"),
         ({"a": {"b": 1}}, "fields: 'a': it is nested"),
@@ -261,15 +267,15 @@ def test_fields_alone_are_learned_from_simulated_and_fitted_on(
         (dict.fromkeys(map(str, range(1001)), 1), "more than 1,000 fields"),
     ],
 )
-def test_a_request_with_bad_fields_is_refused(workspace, tiny_default_profile, fields, said):
-    with pytest.raises(InputError, match=said):
+def test_a_request_with_bad_fields_is_refused(workspace, tiny_default_profile, fields, message):
+    with pytest.raises(InputError, match=message):
         workspace.decide("hi", fields=fields, options="a,b")
 
 
 def test_a_retry_may_reorder_its_fields_but_not_change_them(workspace, tiny_default_profile):
     tries = [{"a": 1, "b": "x"}, {"b": "x", "a": 1.0, "c": None}, {"a": 2, "b": "x"}]
     decider = workspace.decider(options="cards,fraud")
-    _, again, other = (decider.decide([{"id": "t", "fields": each}])[0] for each in tries)
+    _, again, other = (decider.decide([{"id": "t", "fields": fields}])[0] for fields in tries)
     assert again["repeated"]
     assert "already used" in other["error"]
 
@@ -288,6 +294,7 @@ def test_an_erasure_takes_the_fields_and_their_cached_features(workspace, tiny_d
     row = {"text": "pin", "fields": {"tier": "zirconium"}, "label": "cards"}
     workspace.evaluate("start", data=write("a.jsonl", json.dumps(row)))
     assert workspace.erase("t").cached_features == 1
-    assert (workspace.show_decision("t").structured, workspace.verify_audit().passed) == ({}, True)
+    assert workspace.show_decision("t").structured == {}
+    assert workspace.verify_audit().passed
     files = (path for path in workspace.path.rglob("*") if path.is_file())
     assert not any(b"zirconium" in path.read_bytes() for path in files)

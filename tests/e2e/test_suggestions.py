@@ -44,7 +44,7 @@ def test_each_type_of_question_takes_a_suggestion(workspace, prepared_records, e
 
 
 @pytest.mark.parametrize(
-    ("suggestion", "said"),
+    ("suggestion", "message"),
     [
         ("fraud", "an object by question name"),
         ({"crew": "travel"}, r"suggestion: 'travel' isn't one of the options \(cards, fraud\)"),
@@ -53,8 +53,8 @@ def test_each_type_of_question_takes_a_suggestion(workspace, prepared_records, e
         ({"tags": "pin"}, "true or false by label"),
     ],
 )
-def test_a_suggestion_must_be_one_of_the_options(workspace, suggestion, said):
-    with pytest.raises(InputError, match=said):
+def test_a_suggestion_must_be_one_of_the_options(workspace, suggestion, message):
+    with pytest.raises(InputError, match=message):
         workspace.decide("pin", questions=QUESTIONS, suggestion=suggestion)
 
 
@@ -102,7 +102,8 @@ def test_a_retry_must_repeat_the_suggestion(workspace):
         decider.decide([{"id": "t", "state": "pin", "suggestion": name}])[0]
         for name in ("cards", "CARDS", "fraud", None)
     )
-    assert (again["repeated"], "error" in other, "error" in without) == (True, True, True)
+    assert again["repeated"]
+    assert "error" in other and "error" in without
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,8 @@ def test_the_audit_chain_covers_the_suggestion(workspace, cli, cli_json, sql, ch
     link = json.loads(Path("chain.jsonl").read_text())
     values = [*list(link.values())[: list(link).index("tbd") + 1], "fraud"]
     hashed = hashlib.sha256(json.dumps(values, separators=(",", ":")).encode()).hexdigest()
-    assert (link["hash"], workspace.verify_audit().passed) == (hashed, True)
+    assert link["hash"] == hashed
+    assert workspace.verify_audit().passed
     sql(f"UPDATE {change}")
     assert workspace.verify_audit().problem == problem
 
@@ -131,11 +133,12 @@ def test_a_store_from_before_suggestions_still_verifies(workspace, sql, exported
     drops = (f"ALTER TABLE {table} DROP suggestion" for table in ("interactions", "gold", "audit"))
     sql("; ".join([*drops, "DELETE FROM migrations WHERE number = 6"]))
     workspace.decide("scam", suggestion="fraud")
-    assert (workspace.verify_audit().passed, workspace.verify_audit().records) == (True, 2)
+    verified = workspace.verify_audit()
+    assert verified.passed and verified.records == 2
     assert [row.get("suggestion") for row in exported()] == [None, "fraud"]
 
 
-def test_the_flag_needs_a_text(cli):
+def test_the_suggestion_flag_needs_a_text(cli):
     assert "goes with one text" in cli("decide", "--suggestion", "a", stdin="", code=2).stderr
 
 

@@ -1,27 +1,29 @@
+import shutil
 import subprocess
 import sys
 
 import duckdb
 import pytest
 
+from decisiontool import Workspace
 from decisiontool_store import logs, migrator
 from decisiontool_store.connection import transaction
 from decisiontool_store.errors import StoreError
 from decisiontool_store.feature_cache import FeatureCache
 
 
-def add(folder, name):
+def add_log(folder, name):
     with transaction(folder, write=True) as db:
         logs.create(db, name, simulated=False, settings={})
 
 
-def names(folder):
+def list_log_names(folder):
     with transaction(folder) as db:
         return [log.name for log in logs.list_all(db)]
 
 
 def test_reading_a_missing_workspace_creates_nothing(tmp_path):
-    assert names(tmp_path / "absent") == []
+    assert list_log_names(tmp_path / "absent") == []
     assert not (tmp_path / "absent").exists()
 
 
@@ -43,15 +45,15 @@ def test_a_reader_lets_go_of_the_file_even_when_it_fails(tmp_path):
 
 
 def test_a_failed_transaction_changes_nothing(tmp_path):
-    add(tmp_path, "kept")
+    add_log(tmp_path, "kept")
     with pytest.raises(KeyboardInterrupt), transaction(tmp_path, write=True) as db:
         logs.create(db, "lost", simulated=False, settings={})
         raise KeyboardInterrupt
-    assert names(tmp_path) == ["kept"]
+    assert list_log_names(tmp_path) == ["kept"]
 
 
 def test_even_a_reader_upgrades_an_older_store_and_keeps_its_rows(tmp_path, monkeypatch):
-    add(tmp_path, "old")
+    add_log(tmp_path, "old")
     later = [*migrator.load_migrations(), "ALTER TABLE logs ADD COLUMN colour TEXT DEFAULT 'red'"]
     monkeypatch.setattr(migrator, "load_migrations", lambda: later)
     with transaction(tmp_path) as db:
@@ -59,20 +61,27 @@ def test_even_a_reader_upgrades_an_older_store_and_keeps_its_rows(tmp_path, monk
         assert migrator.read_format_version(db) == len(later)
 
 
+@pytest.fixture(scope="module")
+def evaluated_template(tmp_path_factory, simulated_template):
+    workspace = Workspace(shutil.copytree(simulated_template, tmp_path_factory.mktemp("old") / "w"))
+    workspace.evaluate(workspace.train().run)
+    return workspace.path
+
+
 @pytest.mark.parametrize("version", range(1, len(migrator.load_migrations())))
-def test_an_older_store_opens_with_its_runs_and_results(simulated_workspace, version):
-    simulated_workspace.evaluate(simulated_workspace.train().run)
-    before, store = simulated_workspace.report(), simulated_workspace.path / "store.duckdb"
-    with duckdb.connect(simulated_workspace.path / "old.duckdb") as db:
+def test_an_older_store_opens_with_its_runs_and_results(workspace, evaluated_template, version):
+    shutil.copytree(evaluated_template, workspace.path)
+    before, store = workspace.report(), workspace.path / "store.duckdb"
+    with duckdb.connect(workspace.path / "old.duckdb") as db:
         migrator.upgrade(db, migrator.load_migrations()[:version])
         tables = [name for (name,) in db.execute("SHOW TABLES").fetchall() if name != "migrations"]
         db.execute(f"ATTACH '{store}' AS newer")
         for table in tables:
             columns = ", ".join(f'"{name}"' for name in db.table(table).columns)
             db.execute(f"INSERT INTO {table} SELECT {columns} FROM newer.{table}")
-    (simulated_workspace.path / "old.duckdb").replace(store)
-    assert simulated_workspace.report() == before
-    assert simulated_workspace.evaluate().metrics == before.evaluations[0].metrics
+    (workspace.path / "old.duckdb").replace(store)
+    assert workspace.report() == before
+    assert workspace.evaluate().metrics == before.evaluations[0].metrics
 
 
 def test_a_failed_migration_leaves_the_format_before_it():
@@ -91,12 +100,13 @@ def test_a_newer_format_is_refused(simulated_workspace, sql, cli):
 def test_a_damaged_store_is_named(tmp_path):
     (tmp_path / "store.duckdb").write_bytes(b"not a database" * 999)
     with pytest.raises(StoreError, match=r"store\.duckdb"):
-        names(tmp_path)
+        list_log_names(tmp_path)
 
 
 WRITER = """
 import sys
 from pathlib import Path
+from decisiontool import Workspace
 from decisiontool_store import logs
 from decisiontool_store.connection import transaction
 for i in range(5):
@@ -111,7 +121,7 @@ def test_processes_that_share_a_new_workspace_queue_and_lose_nothing(tmp_path):
     folder = tmp_path / "new"
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, folder, w]) for w in "abcd"]
     assert [writer.wait(120) for writer in writers] == [0] * 4
-    assert sorted(names(folder)) == [f"{w}{i}" for w in "abcd" for i in range(5)]
+    assert sorted(list_log_names(folder)) == [f"{w}{i}" for w in "abcd" for i in range(5)]
 
 
 def test_features_are_cached_by_model_and_text_without_the_text(tmp_path):

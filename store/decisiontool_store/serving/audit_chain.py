@@ -1,8 +1,8 @@
-"""Adding decisions to their log and its hash chain.
+"""Adds decisions to their log and to its hash chain.
 
-A link's hash is the SHA-256 of the JSON list of its CHAINED columns, with no spaces and only ASCII,
-so it covers the hash before it. The list ends with the suggestion, if the link has one. A state and
-its fields enter only as a salted digest, which says nothing once the state and its salt are erased.
+A link's hash is the SHA-256 of the JSON list of its HASHED_COLUMNS, in ASCII with no spaces, so it
+covers the previous hash. The list ends with the suggestion, if the link has one. A state and its
+fields enter only as a salted digest, which reveals nothing once the state and its salt are erased.
 """
 
 import hashlib
@@ -15,52 +15,53 @@ from typing import Any
 from decisiontool_store import content, interactions
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.inbox import InboxDecision, InboxField
-from decisiontool_store.sql import Db, stage_columns
+from decisiontool_store.sql import Db, fetch_column, stage_columns
 
-HASHED_COLUMNS = (
-    *("link", "token", "id", "question", "label", "question_id", "state_digest"),
-    *("run_id", "weights_sha256", "policy_version", "probabilities", "confidence", "threshold"),
-    *("rule", "route", "action", "propensity", "auxiliary", "decided_at", "previous_hash"),
-    *("policy_sha256", "tbd"),
+_HASHED_NAMES = (
+    "link token id question label question_id state_digest run_id weights_sha256 policy_version "
+    "probabilities confidence threshold rule route action propensity auxiliary decided_at "
+    "previous_hash policy_sha256 tbd"
 )
+HASHED_COLUMNS = tuple(_HASHED_NAMES.split())
 STORED_COLUMNS = (*HASHED_COLUMNS, "suggestion", "hash")
 GENESIS_HASH = "0" * 64
 
 
-def _present(db: Db, table: str, column: str, log_id: int, values: Sequence[str]) -> set[str]:
+def _find_stored(db: Db, table: str, column: str, log_id: int, values: Sequence[str]) -> set[str]:
+    """Return the values that already occur in this column of the log's rows."""
+    query = f"FROM staged SEMI JOIN (FROM {table} WHERE log_id = ?) USING ({column})"
     with stage_columns(db, {column: values}):
-        rows = db.execute(
-            f"SELECT {column} FROM staged "
-            f"SEMI JOIN (FROM {table} WHERE log_id = ?) USING ({column})",
-            [log_id],
-        ).fetchall()
-    return {value for (value,) in rows}
+        return set(fetch_column(db, query, [log_id]))
 
 
 def append(db: Db, log_id: int, decisions: list[InboxDecision]) -> None:
-    """Those that the chain has already are left out."""
+    """Add decisions to the log and the chain, skipping those that the chain already has."""
     if not decisions:
         return
-    drained = _present(db, "audit", "token", log_id, [d.token for d in decisions])
-    decisions = [decision for decision in decisions if decision.token not in drained]
+    flushed = _find_stored(db, "audit", "token", log_id, [d.token for d in decisions])
+    decisions = [decision for decision in decisions if decision.token not in flushed]
     if not decisions:
         return
-    # An import can take an id between `decide`'s check and now. Both are kept, and told apart.
-    taken = _present(db, "interactions", "id", log_id, [d.id for d in decisions])
-    for place, decision in enumerate(decisions):
+    # An import may have taken an id since `decide` checked it. Both rows are kept, under two ids.
+    taken = _find_stored(db, "interactions", "id", log_id, [d.id for d in decisions])
+    for index, decision in enumerate(decisions):
         if decision.id in taken:
-            decisions[place] = replace(decision, id=f"{decision.id}~{decision.token}")
+            decisions[index] = replace(decision, id=f"{decision.id}~{decision.token}")
         taken.add(decision.id)
     rows = [(d, field, field.stored_question) for d in decisions for field in d.fields]
-    interactions.append(db, log_id, (_interaction(*row) for row in rows))
-    _chain(db, log_id, rows)
+    interactions.append(db, log_id, (_to_interaction(*row) for row in rows))
+    _append_links(db, log_id, rows)
 
 
-def _interaction(
+def _to_interaction(
     decision: InboxDecision, field: InboxField, asked: StoredQuestion
 ) -> interactions.NewInteraction:
     return interactions.NewInteraction(
-        *(decision.id, field.question, field.label, asked, decision.state),
+        id=decision.id,
+        question=field.question,
+        label=field.label,
+        asked=asked,
+        state=decision.state,
         action=field.action,
         propensity=field.propensity,
         recommendation=field.recommendation,
@@ -74,7 +75,7 @@ def _interaction(
     )
 
 
-def _chain(
+def _append_links(
     db: Db, log_id: int, rows: Sequence[tuple[InboxDecision, InboxField, StoredQuestion]]
 ) -> None:
     salts = content.read_salts(db, {decision.state for decision, _, _ in rows})
@@ -101,17 +102,15 @@ def _chain(
 
 
 def read_last_link(db: Db, log_id: int) -> tuple[int, str]:
-    """Its number and its hash."""
+    """Return the number and the hash of the chain's last link."""
     query = "SELECT link, hash FROM audit WHERE log_id = ? ORDER BY link DESC LIMIT 1"
     rows = db.execute(query, [log_id]).fetchall()
     return (rows[0][0], rows[0][1]) if rows else (0, GENESIS_HASH)
 
 
 def hash_link(link: Mapping[str, Any]) -> str:
-    # A link from a store of format 2 has neither of the last two.
-    names: Sequence[str] = (
-        HASHED_COLUMNS if link["policy_sha256"] is not None else HASHED_COLUMNS[:-2]
-    )
+    # Links from format 2 have no `policy_sha256` or `tbd`, which are the last two columns.
+    names = HASHED_COLUMNS[:-2] if link["policy_sha256"] is None else HASHED_COLUMNS
     if link.get("suggestion") is not None:
         names = (*names, "suggestion")
     return _sha256(json.dumps([link[name] for name in names], separators=(",", ":")))

@@ -1,4 +1,4 @@
-"""Reading a log's audit records: as links of the chain, and as decisions with their outcomes."""
+"""Reads a log's audit records, as links of the chain and as decisions with their outcomes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from decisiontool_store import content, outcomes
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.deletion import ID_DIGEST_SQL
 from decisiontool_store.serving import audit_chain
-from decisiontool_store.sql import Db, convert_arrow_columns, fetch_scalar
+from decisiontool_store.sql import Db, convert_arrow_columns, fetch_column, read_records
 
 _WITH_OUTCOMES = f"""
 {outcomes.RESOLVED_CTE}, decided AS (
@@ -20,9 +20,9 @@ _WITH_OUTCOMES = f"""
 
 
 def read_links(db: Db, log_id: int, after: int, through: int) -> list[dict[str, Any]]:
-    """The chained columns and the hash, and whether the log and the stored state still agree."""
+    """Return each link's stored columns, and whether its log row and its state still agree."""
     columns = ", ".join(f"a.{name}" for name in audit_chain.STORED_COLUMNS)
-    found = db.execute(
+    result = db.execute(
         f"""
         WITH a AS MATERIALIZED (FROM audit WHERE log_id = $1 AND link > $2 AND link <= $3),
         i AS MATERIALIZED (FROM interactions WHERE log_id = $1 AND id IN (SELECT id FROM a)),
@@ -39,27 +39,28 @@ def read_links(db: Db, log_id: int, after: int, through: int) -> list[dict[str, 
         """,
         [log_id, after, through],
     )
-    names = [column[0] for column in found.description]
-    rows = [dict(zip(names, row, strict=True)) for row in found.fetchall()]
+    names = [column[0] for column in result.description]
+    rows = [dict(zip(names, row, strict=True)) for row in result.fetchall()]
     for row in rows:
         row["decided_at"] = row["decided_at"].isoformat(timespec="microseconds")
     return rows
 
 
 def find_first_unaudited(db: Db, log_id: int) -> str | None:
-    """The id of the first decision that the log has and the chain lacks. An import sets no run."""
-    found: str | None = fetch_scalar(
-        db,
-        "SELECT id FROM (FROM interactions WHERE log_id = $1 "
-        "AND route IS NOT NULL AND run_id IS NOT NULL) "
-        "ANTI JOIN (FROM audit WHERE log_id = $1) USING (id, question, label) ORDER BY seq LIMIT 1",
-        [log_id],
-    )
-    return found
+    """Return the id of the first decision that is in the log but not in the chain.
+
+    Imported rows have no run, so they are not taken for decisions.
+    """
+    query = """
+        SELECT id FROM (
+            FROM interactions WHERE log_id = $1 AND route IS NOT NULL AND run_id IS NOT NULL
+        ) ANTI JOIN (FROM audit WHERE log_id = $1) USING (id, question, label) ORDER BY seq LIMIT 1
+    """
+    return next(iter(fetch_column(db, query, [log_id])), None)
 
 
 class DecisionOutcome(NamedTuple):
-    """What has become of a decided field."""
+    """The state, action and outcome that the log now has for a decided field."""
 
     link: int
     state: str | None
@@ -79,7 +80,7 @@ def read_outcomes(db: Db, log_id: int, record_id: str) -> list[DecisionOutcome]:
             USING (state_id)
         ORDER BY link
         """,
-        {"log": log_id, "cutoff": outcomes.read_latest_arrival(db), "id": record_id},
+        outcomes.bind_log(db, log_id, id=record_id),
     ).fetchall()
     return [DecisionOutcome(*row) for row in rows]
 
@@ -96,12 +97,14 @@ class DecisionListRow(NamedTuple):
 
 
 def list_recent(
-    db: Db, log_id: int, words: str, run_ids: list[str], most: int
+    db: Db, log_id: int, id_part: str, run_ids: list[str], limit: int
 ) -> list[DecisionListRow]:
-    """Each decision once, by its least confident field of those deferred, or else of all."""
-    rows = db.execute(
-        f"""
-        SELECT {", ".join(DecisionListRow._fields)} FROM (
+    """List the decisions in the newest `limit` audit records, newest first.
+
+    Each decision is shown by its least confident deferred field, or by its least confident field if
+    none was deferred.
+    """
+    source = f"""(
             SELECT link, {", ".join(DecisionListRow._fields)} FROM audit
             WHERE log_id = $1 AND contains(id, $2)
                 AND (len($3::TEXT[]) = 0 OR list_contains($3::TEXT[], run_id))
@@ -109,37 +112,30 @@ def list_recent(
         )
         QUALIFY row_number() OVER (PARTITION BY id ORDER BY route DESC, confidence) = 1
         ORDER BY link DESC
-        """,
-        [log_id, words, run_ids, most],
-    ).fetchall()
-    return [DecisionListRow(*row) for row in rows]
+    """
+    return read_records(db, DecisionListRow, source, [log_id, id_part, run_ids, limit])
 
 
 @dataclass(frozen=True)
 class DecisionColumns:
-    """Decisions, oldest first."""
+    """Decisions as columns, oldest first, and their questions by question id."""
 
     columns: Mapping[str, Any]
-    """Lists, but NumPy arrays for the numbers. `probabilities` has every field's, end to end."""
+    """Text is in lists and numbers in NumPy arrays. `probabilities` is flattened over fields."""
     asked: Mapping[str, StoredQuestion]
 
 
 def read(db: Db, log_id: int, last: int | None, settled_before: datetime) -> DecisionColumns:
-    """All of a log's decisions, or the `last` few. Only settled ones have their outcomes."""
+    """Return a log's decisions, or only the `last` ones. Unsettled decisions have no outcome."""
     names = (
         "id, question, label, question_id, run_id, rule, route, auxiliary, taken, policy_version, "
         "confidence, tbd, probabilities, if(decided_at < $settled, outcome, NULL) AS outcome, "
         "if(decided_at < $settled, correction, NULL) AS correction"
     )
-    table: Any = db.sql(
-        f"{_WITH_OUTCOMES} SELECT {names} FROM decided WHERE link > $after ORDER BY link",
-        params={
-            "log": log_id,
-            "cutoff": outcomes.read_latest_arrival(db),
-            "settled": settled_before,
-            "after": 0 if last is None else audit_chain.read_last_link(db, log_id)[0] - last,
-        },
-    ).to_arrow_table()
+    query = f"{_WITH_OUTCOMES} SELECT {names} FROM decided WHERE link > $after ORDER BY link"
+    after = 0 if last is None else audit_chain.read_last_link(db, log_id)[0] - last
+    parameters = outcomes.bind_log(db, log_id, settled=settled_before, after=after)
+    table = db.sql(query, params=parameters).to_arrow_table()
     columns = convert_arrow_columns([table])
     return DecisionColumns(columns, content.read_questions(db, set(columns["question_id"])))
 
@@ -148,7 +144,7 @@ class ActedField(NamedTuple):
     """A field on which the head's top option was taken."""
 
     unit: str
-    """Its record, or its group's decisions of one day."""
+    """The independent unit: the field's record, or its group's decisions of one day."""
     question: str
     label: str
     option: str
@@ -168,13 +164,13 @@ def list_acted_fields(db: Db, log_id: int, policy_version: int) -> list[ActedFie
             AND route = 'act' AND len(probabilities) > 1
         ORDER BY link
         """,
-        {"log": log_id, "cutoff": outcomes.read_latest_arrival(db), "version": policy_version},
+        outcomes.bind_log(db, log_id, version=policy_version),
     ).fetchall()
     return [ActedField(*row) for row in rows]
 
 
 def find_shadow_passes(db: Db, log_id: int) -> set[tuple[str, str, str]]:
-    """The shadow decisions that no rule would have deferred, by id, question and label."""
+    """Return the (id, question, label) of each shadow decision that no rule would have deferred."""
     query = (
         "SELECT id, question, label FROM audit "
         "WHERE log_id = ? AND route = 'shadow' AND rule = 'passed'"

@@ -1,4 +1,4 @@
-"""A log's ids in memory, at eight bytes each, to be asked without the store's lock."""
+"""Keeps a log's ids in memory, at eight bytes each, for lookups without the store's lock."""
 
 import hashlib
 
@@ -25,5 +25,5 @@ class LogIdIndex:
     def __contains__(self, record_id: str) -> bool:
         text = hashlib.md5(record_id.encode(), usedforsecurity=False).hexdigest()
         digest = np.uint64(int(text[:16], 16))
-        place = self._sorted.searchsorted(digest)
-        return bool(place < len(self._sorted) and self._sorted[place] == digest)
+        index = self._sorted.searchsorted(digest)
+        return bool(index < len(self._sorted) and self._sorted[index] == digest)

@@ -1,4 +1,4 @@
-"""Moving what waits in the inbox into the store."""
+"""Moves the inbox's queued decisions and outcomes into the store."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,19 +12,17 @@ _ENTRIES_PER_TRANSACTION = 10_000
 
 
 def flush_inbox(
-    db: Db, workspace: Path, through: int, at_once: int = _ENTRIES_PER_TRANSACTION
+    db: Db, workspace: Path, through: int, batch_size: int = _ENTRIES_PER_TRANSACTION
 ) -> None:
-    """Move in the entries up to number `through`. Killed halfway, it can simply run again."""
+    """Move entries in batches, at least up to number `through`. Rerunning after a kill is safe."""
     known = {log.log_id for log in logs.list_all(db)}
-    while entries := inbox.read_oldest(workspace, at_once):
+    while entries := inbox.read_oldest(workspace, batch_size):
         db.begin()
-        # A log that was removed while `decide` ran takes its last decisions with it.
+        # The entries of a log that was removed while `decide` ran are dropped.
         for log_id in sorted(known & {log_id for _, log_id, _ in entries}):
-            own = [entry for _, owner, entry in entries if owner == log_id]
-            audit_chain.append(
-                db, log_id, [each for each in own if isinstance(each, InboxDecision)]
-            )
-            _append_outcomes(db, log_id, [each for each in own if isinstance(each, InboxOutcome)])
+            in_log = [entry for _, owner, entry in entries if owner == log_id]
+            audit_chain.append(db, log_id, [e for e in in_log if isinstance(e, InboxDecision)])
+            _append_outcomes(db, log_id, [e for e in in_log if isinstance(e, InboxOutcome)])
         db.commit()
         inbox.discard(workspace, entries[-1][0])
         if entries[-1][0] >= through:
@@ -32,11 +30,8 @@ def flush_inbox(
 
 
 def _append_outcomes(db: Db, log_id: int, reports: Sequence[InboxOutcome]) -> None:
-    """Each has its time, so one that is moved in twice is a repeat, and counts once."""
+    """Store outcomes. Each has a time, so one that is flushed twice is recognised as a repeat."""
     if reports:
-        addresser = outcome_matching.OutcomeMatcher.load(db, log_id, {each.id for each in reports})
-        events = [
-            addresser.match_or_flag(outcome_matching.convert_inbox_outcome(each))
-            for each in reports
-        ]
+        matcher = outcome_matching.OutcomeMatcher.load(db, log_id, {r.id for r in reports})
+        events = [matcher.match_or_flag(outcome_matching.convert_inbox_outcome(r)) for r in reports]
         outcomes.append(db, log_id, events, dated_on_receipt=True)

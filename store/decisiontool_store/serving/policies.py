@@ -1,11 +1,11 @@
-"""A log's policies. Each version is written once and never changed."""
+"""Stores a log's policies. Each version is written once and never changed."""
 
 import hashlib
 import json
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 
-from decisiontool_store.sql import Db, fetch_scalar, insert_row, utc_now
+from decisiontool_store.sql import Db, fetch_scalar, insert_record, read_records, utc_now
 
 
 @dataclass(frozen=True)
@@ -13,9 +13,9 @@ class Policy:
     version: int
     name: str
     run_id: str | None
-    """The only head that may act under it, if it belongs to one."""
+    """The only head that may act under this policy, or None if any head may."""
     rules: str
-    """JSON, like `evidence`."""
+    """The rules as JSON. `evidence` is JSON too."""
     evidence: str
     author: str
     reason: str
@@ -23,22 +23,23 @@ class Policy:
 
     @property
     def sha256(self) -> str:
-        """Each audit record holds it. The first policy is in use before anyone is its author."""
+        """The hash that each audit record holds.
+
+        Version 1 is in use before it is stored, so its hash leaves out the author and the time.
+        """
         parts = [self.version, self.name, self.run_id, self.rules, self.evidence, self.reason]
-        parts += [self.author, str(self.created_at)] * (self.version > 1)
+        if self.version > 1:
+            parts += [self.author, str(self.created_at)]
         return hashlib.sha256(json.dumps(parts, separators=(",", ":")).encode()).hexdigest()
 
 
 INITIAL_POLICY = Policy(1, "normal", None, "{}", "{}", "", "No rules.")
 
-_COLUMNS = ", ".join(column.name for column in fields(Policy))
-
 
 def read_by_version(db: Db, log_id: int | None) -> dict[int, Policy]:
-    """By version. The first is there even before anything has had to store it."""
-    query = f"SELECT {_COLUMNS} FROM policies WHERE log_id = ? ORDER BY version"
-    found = [Policy(*row) for row in db.execute(query, [log_id]).fetchall()]
-    return {policy.version: policy for policy in found or [INITIAL_POLICY]}
+    """Return a log's policies by version. Version 1 is included even if it isn't stored yet."""
+    stored = read_records(db, Policy, "policies WHERE log_id = ? ORDER BY version", [log_id])
+    return {policy.version: policy for policy in stored or [INITIAL_POLICY]}
 
 
 def has_stored(db: Db, log_id: int) -> bool:
@@ -51,7 +52,7 @@ def ensure_initial(db: Db, log_id: int, author: str) -> None:
 
 
 def add(db: Db, log_id: int, draft: Policy) -> Policy:
-    """Store it under the next number."""
+    """Store a policy under the next version number, and return it."""
     ensure_initial(db, log_id, draft.author)
     version = fetch_scalar(db, "SELECT max(version) + 1 FROM policies WHERE log_id = ?", [log_id])
     return _insert(db, log_id, replace(draft, version=version))
@@ -59,5 +60,5 @@ def add(db: Db, log_id: int, draft: Policy) -> Policy:
 
 def _insert(db: Db, log_id: int, policy: Policy) -> Policy:
     policy = replace(policy, created_at=utc_now())
-    insert_row(db, "policies", vars(policy) | {"log_id": log_id})
+    insert_record(db, "policies", policy, log_id=log_id)
     return policy

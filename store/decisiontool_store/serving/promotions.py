@@ -1,4 +1,4 @@
-"""Which head is live in a log, and under which policy. The history is append-only."""
+"""Records which head and policy are live in a log. The history is append-only."""
 
 import secrets
 from datetime import datetime
@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from decisiontool_store.serving import policies
-from decisiontool_store.sql import Db, fetch_scalar, insert_row, utc_now
+from decisiontool_store.sql import Db, fetch_scalar, insert_record, read_records, utc_now
 
-_STAMP = "live.stamp"
+_STAMP_FILE = "live.stamp"
 
 
 class Promotion(NamedTuple):
@@ -29,20 +29,17 @@ INITIAL_PROMOTION = Promotion(0, None, policies.INITIAL_POLICY.version)
 
 
 def read_history(db: Db, log_id: int | None) -> list[Promotion]:
-    query = (
-        f"SELECT {', '.join(Promotion._fields)} FROM promotions WHERE log_id = ? ORDER BY number"
-    )
-    return [Promotion(*row) for row in db.execute(query, [log_id]).fetchall()]
+    return read_records(db, Promotion, "promotions WHERE log_id = ? ORDER BY number", [log_id])
 
 
 def list_in_effect(db: Db, log_id: int | None) -> list[Promotion]:
-    """The switches that no rollback has undone, from ORIGINAL on. The last one is live."""
+    """Return INITIAL_PROMOTION and every switch that no rollback has undone. The last is live."""
     stack = [INITIAL_PROMOTION]
-    for each in read_history(db, log_id):
-        if each.restores is None:
-            stack.append(each)
+    for switch in read_history(db, log_id):
+        if switch.restores is None:
+            stack.append(switch)
         else:
-            stack = [earlier for earlier in stack if earlier.number <= each.restores]
+            stack = [earlier for earlier in stack if earlier.number <= switch.restores]
     return stack
 
 
@@ -57,19 +54,22 @@ def get_live_policy(db: Db, log_id: int | None) -> policies.Policy:
 def add(db: Db, workspace: Path, log_id: int, switch: Promotion) -> None:
     policies.ensure_initial(db, log_id, switch.author)
     number = fetch_scalar(db, "SELECT count(*) + 1 FROM promotions WHERE log_id = ?", [log_id])
-    row = switch._replace(number=number, created_at=utc_now())._asdict()
-    insert_row(db, "promotions", row | {"log_id": log_id})
+    insert_record(db, "promotions", switch, log_id=log_id, number=number, created_at=utc_now())
     update_change_stamp(workspace)
 
 
 def update_change_stamp(workspace: Path) -> None:
-    """Call it under the lock: whoever sees the stamp and then takes the lock sees the change."""
-    (workspace / _STAMP).write_text(secrets.token_hex(8), encoding="ascii")
+    """Signal a change to running servers.
+
+    Call this under the lock, so that whoever sees the new stamp and then takes the lock sees the
+    change.
+    """
+    (workspace / _STAMP_FILE).write_text(secrets.token_hex(8), encoding="ascii")
 
 
 def read_change_stamp(workspace: Path) -> bytes:
-    """Changes with every switch and every change of options, and can be read without the lock."""
+    """Return a value that changes with every switch or change of options. This takes no lock."""
     try:
-        return (workspace / _STAMP).read_bytes()
+        return (workspace / _STAMP_FILE).read_bytes()
     except FileNotFoundError:
         return b""

@@ -1,17 +1,24 @@
-"""Evaluations, and the per-record results from which every metric follows.
+"""Stores evaluations with the per-record results from which every metric is computed.
 
-How well a head's auxiliary channels did on labelled texts.
+It also stores validations, which say how well a head's auxiliary channels did on labelled texts.
 """
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from decisiontool_store import content
 from decisiontool_store.content import StoredQuestion
-from decisiontool_store.sql import Db, fetch_scalar, insert_row, stage_columns, utc_now
+from decisiontool_store.sql import (
+    Db,
+    insert_record,
+    read_next_number,
+    read_records,
+    stage_columns,
+    utc_now,
+)
 
 LABELLED, OFF_POLICY = KINDS = "labelled", "off-policy"
 
@@ -31,37 +38,26 @@ class Evaluation:
     created_at: datetime = field(default_factory=utc_now)
 
 
-_COLUMNS = [column.name for column in fields(Evaluation)]
-
-
 def add(
     db: Db,
     evaluation: Evaluation,
-    asked: Sequence[StoredQuestion],
+    questions: Sequence[StoredQuestion],
     states: Sequence[str | None],
     columns: Mapping[str, Sequence[Any]],
 ) -> None:
-    """Store an evaluation with its results, in place of an earlier one of the same thing."""
-    same: tuple[str, ...] = ("log_id", "run_id", "step", "name", "kind")
-    # A head is replaced on the same labels. Predictions are known only by their name, and an
-    # estimate gives way to the next as its log grows.
+    """Store an evaluation with its results, replacing an earlier one of the same head and data."""
+    same = {"log_id": evaluation.log_id, "run_id": evaluation.run_id, "step": evaluation.step}
+    # A head's evaluation replaces only one on the same labels. Predictions from a file are known
+    # only by their name, and an off-policy estimate is replaced as its log grows.
     if evaluation.kind == LABELLED and (evaluation.run_id or any(states)):
-        same += ("data_sha256",)
-    earlier = "SELECT evaluation_id FROM evaluations WHERE " + " AND ".join(
-        f"{name} IS NOT DISTINCT FROM ?" for name in same
-    )
-    for table in ("results", "evaluations"):
-        db.execute(
-            f"DELETE FROM {table} WHERE evaluation_id IN ({earlier})",
-            [getattr(evaluation, name) for name in same],
-        )
-    number = fetch_scalar(db, "SELECT coalesce(max(number), 0) + 1 FROM evaluations")
+        same["data_sha256"] = evaluation.data_sha256
+    remove(db, name=evaluation.name, kind=evaluation.kind, **same)
     summary = json.loads(json.dumps(evaluation.summary), parse_constant=lambda _: None)  # No NaN.
-    extra = {"number": number, "summary": json.dumps(summary)}
-    insert_row(db, "evaluations", vars(evaluation) | extra)
-    # A log's states are there already, unless they have been erased meanwhile.
-    referring = content.intern(db, asked, states, keep=evaluation.kind == LABELLED)
-    with stage_columns(db, {**columns, **referring}):
+    number = read_next_number(db, "evaluations")
+    insert_record(db, "evaluations", evaluation, number=number, summary=summary)
+    # A log's states are already stored, and must not come back if they were erased meanwhile.
+    ids = content.intern(db, questions, states, keep=evaluation.kind == LABELLED)
+    with stage_columns(db, {**columns, **ids}):
         db.execute(
             "INSERT INTO results BY NAME "
             "SELECT * RENAME (ordinal AS position), ? AS evaluation_id FROM staged",
@@ -69,19 +65,22 @@ def add(
         )
 
 
+def remove(db: Db, **columns: object) -> None:
+    """Delete the evaluations whose columns have these values, with their results."""
+    condition = " AND ".join(f"{name} IS NOT DISTINCT FROM ${name}" for name in columns)
+    ids = f"SELECT evaluation_id FROM evaluations WHERE {condition}"
+    for table in ("results", "evaluations"):
+        db.execute(f"DELETE FROM {table} WHERE evaluation_id IN ({ids})", columns)
+
+
 def list_all(db: Db, log_id: int | None, kind: str = LABELLED) -> list[Evaluation]:
-    """A log's evaluations and those that belong to no log, oldest first."""
-    rows = db.execute(
-        f"SELECT {', '.join(_COLUMNS)} FROM evaluations "
-        "WHERE (log_id = ? OR log_id IS NULL) AND kind = ? ORDER BY number",
-        [log_id, kind],
-    ).fetchall()
-    found = (dict(zip(_COLUMNS, row, strict=True)) for row in rows)
-    return [Evaluation(**row | {"summary": json.loads(row["summary"])}) for row in found]
+    """Return a log's evaluations and those that belong to no log, oldest first."""
+    source = "evaluations WHERE (log_id = ? OR log_id IS NULL) AND kind = ? ORDER BY number"
+    return read_records(db, Evaluation, source, [log_id, kind], summary=json.loads)
 
 
 def read_results(db: Db, evaluation_id: str) -> dict[str, Any]:
-    """The columns that metrics need, as NumPy arrays in the order evaluated."""
+    """Return the columns that metrics need, as NumPy arrays in the order of evaluation."""
     return db.execute(
         "SELECT id, question, label, kind, predicted, gold, confidence, entropy, correct, brier, "
         "nll FROM results JOIN questions USING (question_id) WHERE evaluation_id = ? "
@@ -93,10 +92,10 @@ def read_results(db: Db, evaluation_id: str) -> dict[str, Any]:
 def read_results_page(
     db: Db, evaluation_id: str, names: Sequence[str], start: int, size: int
 ) -> Any:
-    """These columns of some of its results, as an Arrow table. `content` is the state."""
-    own = "(FROM results WHERE evaluation_id = $1 AND position >= $2 AND position < $3)"
+    """Return these columns of one page of results as an Arrow table. `content` is the state."""
+    page = "(FROM results WHERE evaluation_id = $1 AND position >= $2 AND position < $3)"
     states = "LEFT JOIN states USING (state_id)" if "content" in names else ""
-    query = f"SELECT {', '.join(names)} FROM {own} {states} ORDER BY position"
+    query = f"SELECT {', '.join(names)} FROM {page} {states} ORDER BY position"
     return db.sql(query, params=[evaluation_id, start, start + size]).to_arrow_table()
 
 
@@ -106,7 +105,7 @@ class StoredAnswer(NamedTuple):
     label: str
     asked: StoredQuestion
     state: str
-    """JSON null for another model's predictions."""
+    """The state as JSON, which is `null` for another model's predictions."""
     logits: list[float]
     predicted: str
     gold: str
@@ -116,15 +115,15 @@ class StoredAnswer(NamedTuple):
 
 
 def read_answers(db: Db, evaluation_id: str) -> list[StoredAnswer]:
-    """Each field as it was asked and answered, in the order evaluated."""
+    """Return each field with its question and answer, in the order of evaluation."""
     rows = db.execute(
         "SELECT id, question, label, question_id, coalesce(content, 'null'), logits, predicted, "
         "gold, confidence, defer_logit, separate FROM results LEFT JOIN states USING (state_id) "
         "WHERE evaluation_id = ? ORDER BY position",
         [evaluation_id],
     ).fetchall()
-    asked = content.read_questions(db, {row[3] for row in rows})
-    return [StoredAnswer(i, name, label, asked[q], *rest) for i, name, label, q, *rest in rows]
+    questions = content.read_questions(db, {row[3] for row in rows})
+    return [StoredAnswer(i, name, label, questions[q], *rest) for i, name, label, q, *rest in rows]
 
 
 class StoredValidation(NamedTuple):
@@ -133,13 +132,13 @@ class StoredValidation(NamedTuple):
 
 
 def add_validation(db: Db, run_id: str, channel: str, validation: StoredValidation) -> None:
-    number = fetch_scalar(db, "SELECT coalesce(max(number), 0) + 1 FROM validations")
+    number = read_next_number(db, "validations")
     row = {"number": number, "run_id": run_id, "channel": channel, "created_at": utc_now()}
-    insert_row(db, "validations", row | {k: json.dumps(v) for k, v in validation._asdict().items()})
+    insert_record(db, "validations", validation, **row)
 
 
 def read_latest_validations(db: Db, run_id: str | None) -> dict[str, StoredValidation]:
-    """By channel."""
+    """Return the run's latest validation of each channel."""
     query = "SELECT channel, summary, vocabulary FROM validations WHERE run_id = ? ORDER BY number"
     rows = db.execute(query, [run_id]).fetchall()
     return {channel: StoredValidation(*map(json.loads, texts)) for channel, *texts in rows}

@@ -1,14 +1,22 @@
-"""Runs, their checkpoints, and the role that each logged row had in them."""
+"""Stores runs, their checkpoints, and the role that each logged row had in them."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
 from decisiontool_store.content import hash_content
-from decisiontool_store.sql import Db, fetch_scalar, insert_row, stage_columns, utc_now
+from decisiontool_store.sql import (
+    Db,
+    fetch_column,
+    insert_record,
+    read_next_number,
+    read_records,
+    stage_columns,
+    utc_now,
+)
 
 
 class RunKind(StrEnum):
@@ -97,10 +105,6 @@ class StoredCheckpoint:
     diagnostics: dict[str, float] = field(default_factory=dict)
 
 
-_COLUMNS = [column.name for column in fields(Run)]
-_JSON = ("settings", "provenance", "diagnostics")
-
-
 def add(
     db: Db,
     run: Run,
@@ -108,22 +112,19 @@ def add(
     roles: Mapping[str, Sequence[int]],
     folds: Mapping[int, int],
 ) -> None:
-    """Store a finished run. `roles` lists interactions by seq, and `folds` gives their folds.
+    """Store a finished run. `roles` lists interactions by seq, and `folds` maps seq to fold.
 
-    The parent's are inherited. Its folds stay folds only in a correction, which has its weights.
+    The run inherits its parent's roles. The parent's fold rows become training rows, except in a
+    correction, which has the same weights as its parent.
     """
-    number = fetch_scalar(db, "SELECT coalesce(max(number), 0) + 1 FROM runs")
-    encoded = {name: json.dumps(getattr(run, name)) for name in _JSON}
-    insert_row(db, "runs", vars(run) | encoded | {"number": number, "kind": str(run.kind)})
-    for point in checkpoints:
-        extra = {"run_id": run.run_id, "diagnostics": json.dumps(point.diagnostics)}
-        insert_row(db, "checkpoints", vars(point) | extra)
+    insert_record(db, "runs", run, number=read_next_number(db, "runs"), kind=str(run.kind))
+    for checkpoint in checkpoints:
+        insert_record(db, "checkpoints", checkpoint, run_id=run.run_id)
     for role, seqs in roles.items():
         if len(seqs):
             with stage_columns(db, {"seq": seqs}):
-                db.execute(
-                    "INSERT INTO run_rows SELECT ?, seq, ?, NULL FROM staged", [run.run_id, role]
-                )
+                query = "INSERT INTO run_rows SELECT ?, seq, ?, NULL FROM staged"
+                db.execute(query, [run.run_id, role])
     if folds:
         with stage_columns(db, {"seq": list(folds), "fold": list(folds.values())}):
             db.execute("INSERT INTO run_rows SELECT ?, seq, 'fold', fold FROM staged", [run.run_id])
@@ -139,7 +140,7 @@ def add(
 def add_labelled_states(
     db: Db, data_sha256: str | None, states: Mapping[str, Sequence[str]]
 ) -> None:
-    """Note the states of the labelled rows that have this hash, by role."""
+    """Record the states of the labelled data set with this hash. `states` is keyed by role."""
     for role, texts in states.items():
         if texts:
             with stage_columns(db, {"state_id": list(map(hash_content, dict.fromkeys(texts)))}):
@@ -151,55 +152,44 @@ def add_labelled_states(
 
 
 def list_all(db: Db, log_id: int | None = None) -> list[Run]:
-    """A log's runs, or the workspace's, oldest first."""
-    rows = db.execute(
-        f"SELECT {', '.join(_COLUMNS)} FROM runs WHERE $1::INTEGER IS NULL OR log_id = $1 "
-        "ORDER BY number",
-        [log_id],
-    ).fetchall()
-    found = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
-    for run in found:
-        run.update({name: json.loads(run[name]) for name in _JSON}, kind=RunKind(run["kind"]))
-    return [Run(**run) for run in found]
+    """Return a log's runs, or all runs of the workspace, oldest first."""
+    source = "runs WHERE $1::INTEGER IS NULL OR log_id = $1 ORDER BY number"
+    decoders = dict.fromkeys(("settings", "provenance", "diagnostics"), json.loads)
+    return read_records(db, Run, source, [log_id], kind=RunKind, **decoders)
 
 
 def read_checkpoints(db: Db, run_id: str) -> list[StoredCheckpoint]:
-    rows = db.execute(
-        "SELECT step, criterion, loss, diagnostics FROM checkpoints WHERE run_id = ? ORDER BY step",
-        [run_id],
-    ).fetchall()
-    return [
-        StoredCheckpoint(step, value, loss, json.loads(extra)) for step, value, loss, extra in rows
-    ]
+    source = "checkpoints WHERE run_id = ? ORDER BY step"
+    return read_records(db, StoredCheckpoint, source, [run_id], diagnostics=json.loads)
 
 
 def read_rows_used(db: Db, run_id: str, *roles: str) -> set[int]:
-    """The seq of each interaction that had one of these roles in the run or in an ancestor."""
+    """Return the seq of each interaction that had one of these roles in the run or an ancestor."""
     query = "SELECT seq FROM run_rows WHERE run_id = ? AND list_contains(?, role)"
-    return {seq for (seq,) in db.execute(query, [run_id, list(roles)]).fetchall()}
+    return set(fetch_column(db, query, [run_id, list(roles)]))
 
 
 def find_related_rows(db: Db, run_id: str) -> list[tuple[int, str, int | None]]:
-    """The rows that share a record or a group with one that had a role, and had none themselves.
+    """Return the rows that the run didn't use but that share a record or group with one it did.
 
-    Each comes as its seq, with that role and fold.
+    Each is given as its seq, with the role and fold of the row that was used.
     """
     return db.execute(
         """
-        WITH own AS (FROM run_rows WHERE run_id = ?), units AS (
+        WITH used AS (FROM run_rows WHERE run_id = ?), units AS (
             SELECT seq, log_id, coalesce('g' || group_id, 'i' || id) AS unit FROM interactions
         )
         SELECT seq, role, fold FROM units
-        JOIN (SELECT DISTINCT log_id, unit, role, fold FROM units JOIN own USING (seq))
+        JOIN (SELECT DISTINCT log_id, unit, role, fold FROM units JOIN used USING (seq))
             USING (log_id, unit)
-        ANTI JOIN own USING (seq)
+        ANTI JOIN used USING (seq)
         """,
         [run_id],
     ).fetchall()
 
 
 def read_logged_states(db: Db, run_id: str, except_log: int | None) -> list[tuple[str, bool]]:
-    """The state of each interaction that had a role, with whether it was trained on."""
+    """Return the state of each interaction that the run used, and whether it was trained on."""
     return db.execute(
         "SELECT content, role IN ('train', 'fold') FROM interactions "
         "JOIN (FROM run_rows WHERE run_id = ?) USING (seq) JOIN states USING (state_id) "
@@ -209,7 +199,7 @@ def read_logged_states(db: Db, run_id: str, except_log: int | None) -> list[tupl
 
 
 def read_folds(db: Db, run_id: str) -> dict[int, int]:
-    """By seq, the member of the run's ensemble that didn't train on each interaction."""
+    """Return, by seq, the member of the run's ensemble that didn't train on each interaction."""
     query = "SELECT seq, fold FROM run_rows WHERE run_id = ? AND role = 'fold'"
     return dict(db.execute(query, [run_id]).fetchall())
 
@@ -217,24 +207,27 @@ def read_folds(db: Db, run_id: str) -> dict[int, int]:
 def find_seen_states(
     db: Db, run_id: str, states: Sequence[str], except_log: int | None = None
 ) -> dict[str, bool]:
-    """Those of these states that had a role in the run or an ancestor, logged or labelled, each
-    with whether it was trained on. Rows of `except_log` don't count."""
+    """Return the states that the run or an ancestor used, each with whether it was trained on.
+
+    Both logged and labelled rows count, apart from the rows of `except_log`.
+    """
     by_id = {hash_content(state): state for state in states}
     rows = db.execute(
         """
-        WITH RECURSIVE line AS (
+        WITH RECURSIVE lineage AS (
             SELECT parent_id, data_sha256, kind, weights_sha256 FROM runs WHERE run_id = $1
             UNION
-            SELECT runs.parent_id, runs.data_sha256, runs.kind, runs.weights_sha256 FROM runs, line
-            WHERE runs.run_id = line.parent_id
-                OR (line.kind = 'import' AND runs.weights_sha256 = line.weights_sha256)
+            SELECT runs.parent_id, runs.data_sha256, runs.kind, runs.weights_sha256
+            FROM runs, lineage
+            WHERE runs.run_id = lineage.parent_id
+                OR (lineage.kind = 'import' AND runs.weights_sha256 = lineage.weights_sha256)
         )
         SELECT state_id, bool_or(role IN ('train', 'fold')) FROM (
             SELECT state_id, role FROM interactions
             JOIN (FROM run_rows WHERE run_id = $1) USING (seq)
             WHERE log_id IS DISTINCT FROM $3::INTEGER
             UNION ALL
-            SELECT state_id, role FROM labelled_states SEMI JOIN line USING (data_sha256)
+            SELECT state_id, role FROM labelled_states SEMI JOIN lineage USING (data_sha256)
         )
         WHERE state_id IN (SELECT unnest(string_split($2, ' '))) GROUP BY state_id
         """,

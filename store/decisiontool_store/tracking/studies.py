@@ -1,4 +1,4 @@
-"""Which runs make up each study."""
+"""Records which runs make up each study."""
 
 import json
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class StoredStudy:
     definition: dict[str, Any]
     cells: list[dict[str, Any]]
     splits: dict[str, dict[str, str]]
-    """By draw of the log, the hash of each split's rows."""
+    """The hash of each split's rows, for each draw of the log."""
 
 
 def save(db: Db, study: StoredStudy) -> None:
@@ -24,6 +24,6 @@ def save(db: Db, study: StoredStudy) -> None:
 
 
 def list_all(db: Db) -> list[StoredStudy]:
-    """The most recently run comes last."""
+    """Return all studies, with the most recently run last."""
     rows = db.execute("SELECT name, definition, cells, splits FROM studies ORDER BY ran_at")
     return [StoredStudy(name, *map(json.loads, parts)) for name, *parts in rows.fetchall()]
