@@ -30,8 +30,8 @@ def by_type(result, metric):
 def test_all_four_types_go_through_the_whole_loop(
     workspace, mixed_dataset, mixed_questions, cli, request, profile
 ):
-    simulated = workspace.simulate(mixed_dataset, n=1000, profile=request.getfixturevalue(profile))
-    assert simulated.interactions == 200 * 5
+    simulated = workspace.simulate(mixed_dataset, profile=request.getfixturevalue(profile))
+    assert simulated.interactions == 300 * 5
     start = workspace.evaluate("start")
     workspace.train(settings={"train.steps": 60})
     after = workspace.evaluate(workspace.correct().head)
