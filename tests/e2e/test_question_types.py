@@ -33,7 +33,7 @@ def test_all_four_types_go_through_the_whole_loop(
     simulated = workspace.simulate(mixed_dataset, profile=request.getfixturevalue(profile))
     assert simulated.interactions == 300 * 5
     start = workspace.evaluate("start")
-    workspace.train(settings={"train.steps": 60})
+    workspace.train()
     after = workspace.evaluate(workspace.correct().head)
     assert after.calibration_status == "temperature"
     assert len(before := by_type(start, "brier")) == 4
