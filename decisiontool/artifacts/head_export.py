@@ -56,7 +56,7 @@ def export_head(context: Context, /, head: str, destination: str | Path) -> Head
         trained = run_lookup.get_uncorrected_run(db, run)
         options = content.read_options(db, run.log_id)
         options = [o for o in options if o.usual and (o.merged_into or not o.is_gone)]
-        card = model_card.build_card(db, log.log_id, run, folders.weights_folder(context, run))
+        card = model_card.build_card(db, log.log_id, run, folders.get_weights_folder(context, run))
     metadata = {
         "format": FORMAT_VERSION,
         **{name: getattr(trained, name) for name in (*_RUN_FIELDS, "data_sha256")},
@@ -88,7 +88,7 @@ def import_head(
         run_lookup.check_name_available(db, logs.find_by_name(db, log_name), name)
     with folders.lock_run_folder(context) as folder:
         draft = Run(run_id=folder.name, log_id=0, kind=RunKind.IMPORT, **metadata)
-        weights = folders.weights_folder(context, draft)
+        weights = folders.get_weights_folder(context, draft)
 
         def list_other_files(parent: str, names: list[str]) -> list[str]:
             """List the metadata, the card, and hidden files from git, the Hub or a file manager."""

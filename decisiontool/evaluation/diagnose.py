@@ -125,7 +125,7 @@ def diagnose(
         forgetting.append(_compare(context, *pair))
     by_entropy = [name for name in METRICS if name.endswith(ENTROPY_SUFFIX)]
     selective = [x for name in by_entropy for x in (name.removesuffix(ENTROPY_SUFFIX), name)]
-    shifts = stored_answers.simulate_reward_movements(context, [evaluation], run) if rewards else []
+    shifts = stored_answers.simulate_reward_shifts(context, [evaluation], run) if rewards else []
     return Diagnosis(
         head=evaluation.name,
         run_id=run.run_id,

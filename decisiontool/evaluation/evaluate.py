@@ -175,7 +175,7 @@ def _find_label_run(db: Db, log: logs.Log) -> Run | None:
     totals = counts.count_totals(db, log.log_id)
     if totals.right or totals.wrong:
         return None
-    return run_lookup.latest_run(runs.list_all(db, log.log_id))
+    return run_lookup.find_latest_run(runs.list_all(db, log.log_id))
 
 
 def _find_reference_head(run: Run | None) -> HeadRef | None:

@@ -36,7 +36,7 @@ def build_cases(predicted: Predictions) -> Cases:
     return Cases.from_padded(option_sets, predicted.probabilities, predicted.confidence, tbd)
 
 
-def with_auxiliary(head: Predictor, cases: Cases, states: Sequence[Content]) -> Cases:
+def add_auxiliary_scores(head: Predictor, cases: Cases, states: Sequence[Content]) -> Cases:
     """Add the head's auxiliary predictions to the cases. `states` has one state for each case."""
     if not head.channels:
         return cases

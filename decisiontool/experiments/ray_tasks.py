@@ -12,7 +12,8 @@ from decisiontool.data import media_files
 from decisiontool.errors import DecisionToolError
 from decisiontool.events import Caution, Event
 from decisiontool.learning import inference
-from decisiontool.learning.head import AnyHead, Resources
+from decisiontool.learning.head import AnyHead
+from decisiontool.learning.predictor import Resources
 from decisiontool.learning.rows import Rows, Split
 from decisiontool.learning.trainer import executor
 from decisiontool.learning.trainer.executor import FitTask

@@ -201,7 +201,7 @@ class _StudyReportBuilder:
         if not (stored := [e for (e,) in self._collect_evaluations(arm, "selected", [split])]):
             return []
         run = self._list_runs(arm)[0]
-        return stored_answers.simulate_reward_movements(self._context, stored, run)
+        return stored_answers.simulate_reward_shifts(self._context, stored, run)
 
     def _compute_figure(self, arm: StudyArm, column: StudyColumnSpec) -> StudyMetric | None:
         if not (terms := self._plan.list_terms(arm, column)):

@@ -152,7 +152,9 @@ def _build_cases(
     cases = routing_cases.build_cases(predictions)
     if not problem.rules.conditions:
         return cases
-    return routing_cases.with_auxiliary(head, cases, [unpack_state(row.state)[0] for row in rows])
+    return routing_cases.add_auxiliary_scores(
+        head, cases, [unpack_state(row.state)[0] for row in rows]
+    )
 
 
 @dataclass(frozen=True)
@@ -202,7 +204,7 @@ def build_from_log(
         untouched &= decided
     head = heads.load_predictor(context, HeadRef(run))
     answered = holdout.predict_holdout(
-        head, history.catalogue, usage.drop_trained(history.rows), usage
+        head, history.catalog, usage.drop_trained(history.rows), usage
     )
     rates = label_noise.resolve_noise_model(context, flips, history, HeadRef(run), answered).channel
     one_right = answered.one_right_violation is None
@@ -225,7 +227,7 @@ def build_from_log(
             f"{format_count(len(rows.unanswered), 'deferred case')} got no answer, and count as "
             "wrong. Record the right answers with `log outcome ID --correction OPTION`."
         )
-    graded = _grade_holdout(head, history.catalogue, problem, rows)
+    graded = _grade_holdout(head, history.catalog, problem, rows)
     name = f"the outcomes of the log {log.name}"
     sha256 = training_rows.hash_interactions(rows.answered.rows)
     return CalibrationSet(graded, name, sha256, reasons, warnings, rates)

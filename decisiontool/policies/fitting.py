@@ -165,7 +165,7 @@ def _resolve_head(
         log = find_log(db, context)
         default = run_lookup.LIVE if activate and not profile else None
         named = run_lookup.find_run_or_default(db, log, head or default, profile)
-        newest = run_lookup.latest_run(runs.list_all(db, log.log_id))
+        newest = run_lookup.find_latest_run(runs.list_all(db, log.log_id))
     run = heads.resolve_run(context, log, named, profile)
     with begin_read(context) as db:
         live = policy_lookup.find_acting_run(context, db, log)

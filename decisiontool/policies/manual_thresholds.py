@@ -58,9 +58,9 @@ OVERALL_KEY = ThresholdKey()
 
 @dataclass(frozen=True)
 class ThresholdRow:
-    part: ThresholdKey
+    key: ThresholdKey
     threshold: float | None
-    own: bool
+    is_explicit: bool
     """Whether the threshold is set for this key, and not inherited."""
     n: int
     coverage: float

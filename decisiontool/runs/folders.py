@@ -21,17 +21,17 @@ JOB_FILE = "job.json"
 _LOCK = "busy.lock"
 
 
-def run_folder(context: Context, run_id: str) -> Path:
+def get_run_folder(context: Context, run_id: str) -> Path:
     return context.path / "runs" / run_id
 
 
-def weights_folder(context: Context, run: Run) -> Path:
-    return checkpoint_folder(run_folder(context, run.run_id), run.selected_step)
+def get_weights_folder(context: Context, run: Run) -> Path:
+    return checkpoint_folder(get_run_folder(context, run.run_id), run.selected_step)
 
 
 def verify_weights(context: Context, run: Run) -> Path:
     """Return the run's weights folder. Raise ModelError if its hash isn't the stored one."""
-    folder = weights_folder(context, run)
+    folder = get_weights_folder(context, run)
     if provenance.hash_files(folder) != run.weights_sha256:
         raise ModelError(
             f"The weights of {run.name} in {folder} are missing or have changed. "
@@ -47,7 +47,7 @@ def lock_run_folder(context: Context, run_id: str | None = None) -> Iterator[Pat
     The block must store the run. If the block fails, the folder is deleted, unless its training can
     be resumed.
     """
-    folder = run_folder(context, run_id or secrets.token_hex(6))
+    folder = get_run_folder(context, run_id or secrets.token_hex(6))
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / _LOCK, timeout=0.5).acquire()  # `is_busy` holds it for a moment.

@@ -22,7 +22,12 @@ from decisiontool.learning.paths import checkpoint_folder
 from decisiontool.learning.predictor import Predictor, Resources, mask_within_window
 from decisiontool.logs.option_catalog import GroupedRows, R
 from decisiontool.profiles import Profile
-from decisiontool.runs.folders import lock_run_folder, run_folder, verify_weights, weights_folder
+from decisiontool.runs.folders import (
+    get_run_folder,
+    get_weights_folder,
+    lock_run_folder,
+    verify_weights,
+)
 from decisiontool.runs.run_lookup import START, HeadRef, find_stored_run, get_run
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool_store import content, logs
@@ -65,12 +70,14 @@ def load_head(
     if step is None or step == run.selected_step:
         folder = verify_weights(context, run)
     else:
-        folder = checkpoint_folder(run_folder(context, run.run_id), step)
+        folder = checkpoint_folder(get_run_folder(context, run.run_id), step)
     return storage.load_head(folder, resources or make_resources(context))
 
 
 def has_last_checkpoint(context: Context, run: Run) -> bool:
-    return run.steps > 0 and checkpoint_folder(run_folder(context, run.run_id), run.steps).is_dir()
+    return (
+        run.steps > 0 and checkpoint_folder(get_run_folder(context, run.run_id), run.steps).is_dir()
+    )
 
 
 def require_last_step(context: Context, run: Run | None) -> int:
@@ -191,7 +198,7 @@ def save_run(
     """
     run = replace(
         draft,
-        weights_sha256=provenance.hash_files(weights_folder(context, draft)),
+        weights_sha256=provenance.hash_files(get_weights_folder(context, draft)),
         provenance=provenance.describe_environment(context.command) | draft.provenance,
     )
     states = {
@@ -242,5 +249,7 @@ def _save_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
             # Any command may be the first to need this run, and `decide` may contain private text.
             provenance={"command": ""},
         )
-        storage.save_head(create_untrained_head(context, profile), weights_folder(context, draft))
+        storage.save_head(
+            create_untrained_head(context, profile), get_weights_folder(context, draft)
+        )
         return save_run(context, draft)

@@ -172,7 +172,7 @@ def _check_unused(db: Db, removed: Sequence[Run], removed_log: logs.Log | None) 
 
 def _remove_folders(context: Context, run_ids: Sequence[str]) -> None:
     for run_id in run_ids:
-        shutil.rmtree(folders.run_folder(context, run_id), ignore_errors=True)
+        shutil.rmtree(folders.get_run_folder(context, run_id), ignore_errors=True)
 
 
 def prune(context: Context, /, *, interrupted: bool = False) -> PruneResult:
@@ -182,8 +182,8 @@ def prune(context: Context, /, *, interrupted: bool = False) -> PruneResult:
     unselected = [
         path
         for run in all_runs
-        for path in checkpoint_folders(folders.run_folder(context, run.run_id))
-        if path != folders.weights_folder(context, run)
+        for path in checkpoint_folders(folders.get_run_folder(context, run.run_id))
+        if path != folders.get_weights_folder(context, run)
     ]
     abandoned = folders.find_abandoned_folders(context)
     if not interrupted:

@@ -58,7 +58,7 @@ def find_run(db: Db, log: logs.Log | None, name: str) -> Run | None:
     if name in (START, LIVE):
         return None
     if name == LATEST:
-        if (newest := latest_run(log_runs)) is None:
+        if (newest := find_latest_run(log_runs)) is None:
             where = "This workspace" if log is None else f"The log '{log.name}'"
             raise InputError(f"{where} has no run yet. Make one with `decisiontool train`.")
         return newest
@@ -74,7 +74,7 @@ def find_run(db: Db, log: logs.Log | None, name: str) -> Run | None:
     return by_path[matches[0]]
 
 
-def latest_run(candidates: Sequence[Run]) -> Run | None:
+def find_latest_run(candidates: Sequence[Run]) -> Run | None:
     return next((run for run in reversed(candidates) if run.kind != RunKind.START), None)
 
 
@@ -87,7 +87,7 @@ def find_run_or_default(
     """
     if name:
         return find_run(db, log, name)
-    return latest_run(runs.list_all(db, log.log_id)) if log and not profile else None
+    return find_latest_run(runs.list_all(db, log.log_id)) if log and not profile else None
 
 
 def find_parent(db: Db, log: logs.Log | None, name: str | None) -> Run | None:

@@ -40,7 +40,9 @@ def select_actions(
     record_indices = [i for i, record in enumerate(records) for _ in record.fields]
     predicted = head.predict(records)
     fields, cases = predicted.fields, routing_cases.build_cases(predicted)
-    cases = routing_cases.with_auxiliary(head, cases, [records[i].state for i in record_indices])
+    cases = routing_cases.add_auxiliary_scores(
+        head, cases, [records[i].state for i in record_indices]
+    )
     mismatch = None if deployment.is_policy_compatible else router.OTHER_HEAD
     retired = [
         [deployment.catalog.is_gone(s.question, s.label or key) for key in s.options]

@@ -36,10 +36,10 @@ def detect_feedback_drift(
         scope = Scope(seqs=(seqs[-_BASELINE_ROWS:][0], seqs[-1]))
         rows = interactions.read(db, live.log_id, scope, cutoff=live.outcome_cutoff, answered=True)
     rows = [row for row in used.drop_trained(rows) if row.seq in used.tuned]
-    if not (rows := training_rows.select_trainable(rows, history.catalogue)):
+    if not (rows := training_rows.select_trainable(rows, history.catalog)):
         return None
     before = holdout.predict_holdout(
-        heads.load_predictor(context, HeadRef(live)), history.catalogue, rows, used
+        heads.load_predictor(context, HeadRef(live)), history.catalog, rows, used
     )
     # The live head is expected to miss options that were added after it was trained.
     offered = {key for field in before.fields for key in field.keys}

@@ -169,7 +169,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
 
     inner = heads.load_head(context, parent)
     if gold:
-        data = _predict_labels(context, parent, inner, history.catalogue, gold)
+        data = _predict_labels(context, parent, inner, history.catalog, gold)
         if source != trained_on:
             heads.warn_if_seen(context, parent, data.states, "these labels")
     else:
@@ -209,7 +209,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
             diagnostics=diagnostics,
             seconds=time.monotonic() - started,
         )
-        storage.save_head(corrected, folders.weights_folder(context, draft))
+        storage.save_head(corrected, folders.get_weights_folder(context, draft))
         # Backward correction at a given rate fits nothing, so its rows stay unseen.
         fitted = method == "temperature" or data.flips.noise is not None
         roles = {"calibrate": data.seqs} if fitted else {}
@@ -250,7 +250,7 @@ def _predict_outcomes(
     right = sum(bool(row.outcome) for row in rows)
     warn_if_one_sided(context, right, len(rows) - right)
     predictor = heads.make_predictor(context, head)
-    answers = holdout.predict_holdout(predictor, history.catalogue, rows, used)
+    answers = holdout.predict_holdout(predictor, history.catalog, rows, used)
     flips = label_noise.resolve_noise_model(context, rates, history, HeadRef(run), answers)
     digest, seqs = training_rows.hash_interactions(answers.rows), [r.seq for r in answers.rows]
     logged = answers.logged
@@ -283,7 +283,7 @@ def _load_held_out_labels(
         return load_source_split(context, history.log, source, split).rows
     data = load_dataset(context, source.data)
     name = choose_calibration_split(data, "a temperature")
-    return load_dataset_split(context, data, name, None, history.catalogue).rows
+    return load_dataset_split(context, data, name, None, history.catalog).rows
 
 
 def _fit_temperature(

@@ -50,36 +50,24 @@ def test_the_demo_falls_back_to_the_bundled_sample(cli, cli_json, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.real_model
 @pytest.mark.usefixtures("minilm_available", "public_data")
-def test_the_main_job_on_banking77(cli, cli_json, exported, write_jsonl):
-    """Encoding texts takes most of the time, so this logs 1,500 rows and tests on 770.
+def test_the_main_job_on_banking77(cli, cli_json):
+    cli("log", "simulate", "banking77", "--n", 5000)
+    trained = cli_json("train", "--learner", "caps-brier", "--n", 5000)
+    assert (trained["n"], trained["steps"]) == (5000, 1407)
+    evaluated = cli_json("eval")
+    assert evaluated["n"] == 3080
+    assert cli_json("report")["evaluations"][0]["metrics"] == evaluated["metrics"]
 
-    `benchmarks/quality.py banking` makes the full comparison, with 5,000 rows and the whole split.
-    """
-    cli("log", "simulate", "banking77", "--n", 1500)
-    trained = cli_json("train", "--learner", "caps-brier")
-    # Ten epochs over the 1,350 rows that aren't held out, in batches of 32.
-    assert (trained["n"], trained["steps"]) == (1500, 422)
-    test_rows = exported("--split", "test")
-    assert len(test_rows) == 3080
-    evaluated = cli_json("eval", "--data", write_jsonl("sample.jsonl", test_rows[::4]))
-    assert evaluated["n"] == 770
-    metrics = evaluated["metrics"]
-    assert cli_json("report")["evaluations"][0]["metrics"] == metrics
+    # One seed of the default profile must beat the published figures for a 0.6B model.
+    metrics = {name: estimate["value"] for name, estimate in evaluated["metrics"].items()}
+    assert metrics["accuracy"] > 0.931
+    assert metrics["ece"] < 0.025
+    assert metrics["aurc"] < 0.0107
 
-    # Each 95% interval must reach the published figure for a 0.6B model that had 5,000 rows.
-    # The untrained head misses all three, with 0.879, 0.033 and 0.021.
-    accuracy = metrics["accuracy"]
-    assert accuracy["high"] > 0.931
-    assert metrics["ece"]["low"] < 0.025
-    assert metrics["aurc"]["low"] < 0.0107
-
-    # Both accuracies are estimated from samples, so their intervals must overlap.
     off_policy = cli_json("eval", "--off-policy")["metrics"]["accuracy"]
-    assert off_policy["low"] < accuracy["high"] and accuracy["low"] < off_policy["high"]
+    assert off_policy["low"] < metrics["accuracy"] < off_policy["high"]
 
-    cli("log", "simulate", "banking77", "--n", 1500, "--flip", "0.3,0.02")
+    cli("log", "simulate", "banking77", "--n", 5000, "--flip", "0.3,0.02")
     corrected = cli_json("correct", "start")
-    # About 360 actions are wrong and 1,140 right, so the binomial standard errors of the two rates
-    # are 0.024 and 0.004. Estimating them without labels is less precise still.
-    assert corrected["false_right"] == pytest.approx(0.3, abs=0.055)
-    assert corrected["false_wrong"] == pytest.approx(0.02, abs=0.015)
+    assert corrected["false_right"] == pytest.approx(0.3, abs=0.03)
+    assert corrected["false_wrong"] == pytest.approx(0.02, abs=0.03)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from decisiontool import InputError
-from decisiontool.learning.head import Support
+from decisiontool.learning.predictor import Support
 from decisiontool_plugins.heads.encoder import EncoderHead
 
 TICKETS = (

@@ -1,4 +1,4 @@
-from decisiontool.learning.head import Support
+from decisiontool.learning.predictor import Support
 from decisiontool_plugins.heads.encoder import EncoderHead
 from decisiontool_plugins.heads.nli.pair import PairHead
 

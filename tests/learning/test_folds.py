@@ -8,8 +8,8 @@ import torch
 from scipy.special import softmax
 
 from decisiontool import InputError, Progress, Workspace
-from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.predictor import Resources
 from decisiontool.learning.wrappers import by_type, storage
 from decisiontool.learning.wrappers.ensemble import EnsembleHead, EnsembleSettings
 from decisiontool.schema.questions import build_choice

@@ -151,7 +151,7 @@ class ThresholdView(View[_ThresholdViewData]):
         data, rules = self._loaded, self._rules
         rows = data.tuner.list_thresholds(rules)
         table = thresholds.tabulate_options(rules, data.tuner.measure(rules), rows)
-        self.get_table("options").fill(table, ["", *(json.dumps(row.part) for row in rows)], select)
+        self.get_table("options").fill(table, ["", *(json.dumps(row.key) for row in rows)], select)
         changed = data.tuner.find_changed_rows(data.start, rules)
         self.get_table("changes").fill(thresholds.tabulate_route_changes(data.tuner.rows, *changed))
         by_head = {

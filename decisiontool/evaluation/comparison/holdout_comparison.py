@@ -95,7 +95,7 @@ class HeadComparer:
                 if run is not None and key not in cache:
                     holdout.warn_if_leaked(context, log, run, rows, used, "this comparison")
                 model = heads.load_predictor(context, head, log)
-                cache[key] = holdout.predict_holdout(model, self.history.catalogue, rows, used)
+                cache[key] = holdout.predict_holdout(model, self.history.catalog, rows, used)
             predictions.append(cache[key])
         for p in predictions:  # One head may defer a record as too long that another can read.
             shared &= {row.seq for row in p.rows}

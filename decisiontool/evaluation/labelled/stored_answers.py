@@ -39,7 +39,7 @@ def measure_position_bias(answers: Sequence[StoredAnswer]) -> list[diagnostics.P
     return diagnostics.accuracy_by_position(gold, predicted)
 
 
-def simulate_reward_movements(
+def simulate_reward_shifts(
     context: Context, chosen: Sequence[Evaluation], run: Run | None
 ) -> list[reward_gradients.GoldLogitShift]:
     """Simulate how each reward moves the right option's logit, under the run's `[arm]` settings."""

@@ -109,7 +109,7 @@ def estimate_head(
     name = name or run.name
     note(context, f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
     holdout.warn_if_leaked(context, log, run, rows, used, "this estimate")
-    predictions = holdout.predict_holdout(model, history.catalogue, rows, used)
+    predictions = holdout.predict_holdout(model, history.catalog, rows, used)
     noise = label_noise.resolve_noise_model(context, rates, history, HeadRef(run), predictions)
     pending = totals.pending / totals.interactions
     subject = EvaluationSubject(name, log, run)

@@ -33,7 +33,7 @@ class OutcomeHistory:
     """A log's interactions that have an outcome, oldest first."""
 
     log: logs.Log
-    catalogue: OptionCatalog
+    catalog: OptionCatalog
     rows: list[Interaction]
     cutoff: int
     scope: Scope = WHOLE_LOG

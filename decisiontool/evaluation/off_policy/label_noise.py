@@ -103,7 +103,7 @@ def predict_out_of_sample(
         seqs = {row.seq for row in new}
         if cached is None or not seqs <= {row.seq for row in cached.rows}:
             model = heads.load_predictor(context, head, history.log)
-            cached = holdout.predict_holdout(model, history.catalogue, new, used)
+            cached = holdout.predict_holdout(model, history.catalog, new, used)
         parts.append(cached.select_seqs(seqs))
     if run is not None and (rest := [row for row in rows if row.seq in used.trained]):
         parts += predict_out_of_sample(context, history, rest, _find_ancestor(context, run, rest))

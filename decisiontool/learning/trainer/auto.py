@@ -16,10 +16,11 @@ from torch import Tensor
 from decisiontool import flip_spec
 from decisiontool.errors import InputError, format_count
 from decisiontool.events import Caution, Note, OnEvent, Progress
-from decisiontool.learning.head import AnyHead, Resources
+from decisiontool.learning.head import AnyHead
 from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.learner import Batch, Learner, Loss, feedback_log_likelihood
 from decisiontool.learning.paths import checkpoint_folder, fold_folder
+from decisiontool.learning.predictor import Resources
 from decisiontool.learning.rows import Rows
 from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import cross_fitting, loop, schedule

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from decisiontool.events import Event, Forecast, OnEvent, Progress
-from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.paths import checkpoint_folder, fold_folder
-from decisiontool.learning.predictor import NO_FOLD
+from decisiontool.learning.predictor import NO_FOLD, Resources
 from decisiontool.learning.rows import Rows, Split
 from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import eta, loop

@@ -15,11 +15,11 @@ from accelerate.utils import set_seed
 from decisiontool import registry
 from decisiontool.errors import InputError
 from decisiontool.events import Caution, OnEvent, Progress
-from decisiontool.learning.head import AnyHead, Resources, check_support, records_for
+from decisiontool.learning.head import AnyHead, check_support, records_for
 from decisiontool.learning.inference import get_device, predict_logits, wrap_logits
 from decisiontool.learning.learner import Learner, Need, Solver
 from decisiontool.learning.paths import checkpoint_folder
-from decisiontool.learning.predictor import mask_within_window
+from decisiontool.learning.predictor import Resources, mask_within_window
 from decisiontool.learning.rows import Layout, Rows, Split
 from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import distributed, eta, schedule

@@ -6,16 +6,8 @@ from typing import Self
 
 from torch import Tensor, dtype
 
-from decisiontool.learning.head import (
-    AnyHead,
-    Fit,
-    Head,
-    ParameterGroup,
-    Prepared,
-    Resources,
-    S,
-    Support,
-)
+from decisiontool.learning.head import AnyHead, Head, ParameterGroup, Prepared, S
+from decisiontool.learning.predictor import Fit, Resources, Support
 from decisiontool.learning.wrappers import storage
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import Content, Record

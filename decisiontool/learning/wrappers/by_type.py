@@ -13,16 +13,9 @@ from torch import nn
 from decisiontool.errors import InputError, ModelError
 from decisiontool.events import Caution
 from decisiontool.learning.backbones import pin_revision
-from decisiontool.learning.head import (
-    Answers,
-    AnyHead,
-    Fit,
-    ParameterGroup,
-    Resources,
-    Support,
-    records_for,
-)
+from decisiontool.learning.head import Answers, AnyHead, ParameterGroup, records_for
 from decisiontool.learning.inference import concatenate_answers, fixed_seed, get_device
+from decisiontool.learning.predictor import Fit, Resources, Support
 from decisiontool.learning.rows import Layout
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.base import INNER, WrapperHead

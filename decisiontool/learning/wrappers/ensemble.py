@@ -8,7 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from decisiontool.learning.head import Answers, AnyHead, Head, ParameterGroup, Resources
+from decisiontool.learning.head import Answers, AnyHead, Head, ParameterGroup
+from decisiontool.learning.predictor import Resources
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.base import WrapperHead
 from decisiontool.profiles import Settings

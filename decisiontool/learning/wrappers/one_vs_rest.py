@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from decisiontool.learning.head import Answers, AnyHead, ParameterGroup, Resources
+from decisiontool.learning.head import Answers, AnyHead, ParameterGroup
 from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.predictor import Resources
 from decisiontool.learning.rows import Layout, Rows
 from decisiontool.learning.wrappers.base import WrapperHead
 from decisiontool.profiles import Settings

@@ -11,16 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decisiontool.learning.head import (
-    Answers,
-    AnyHead,
-    Fit,
-    ParameterGroup,
-    Resources,
-    Support,
-    records_for,
-)
+from decisiontool.learning.head import Answers, AnyHead, ParameterGroup, records_for
 from decisiontool.learning.inference import run_inference, wrap_logits
+from decisiontool.learning.predictor import Fit, Resources, Support
 from decisiontool.learning.rows import Layout
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.base import INNER, WrapperHead, select_fold_head

@@ -61,7 +61,7 @@ def tabulate_options(rules: Rules, whole: OperatingPoint, rows: Sequence[Thresho
 
     cells = [["All options", fmt.format_confidence(rules.threshold), *format_figures(whole)]]
     for row in rows:
-        threshold = fmt.format_confidence(row.threshold) if row.own else "\u00b7"
+        threshold = fmt.format_confidence(row.threshold) if row.is_explicit else "\u00b7"
         if row.threshold is None and rules.require_threshold:
             threshold = "defers"
         cells.append([row.title, threshold, *format_figures(row)])

@@ -25,7 +25,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
+from decisiontool.learning.head import Answers, Head, ParameterGroup
+from decisiontool.learning.predictor import Fit, Resources, Support
 from decisiontool.learning.rows import Layout
 from decisiontool.learning.trainer import distributed
 from decisiontool.schema.distinct import deduplicate_fields

@@ -8,8 +8,8 @@ import torch
 from scipy.special import softmax
 
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score
-from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.predictor import Resources
 from decisiontool.learning.wrappers import by_type, storage
 from decisiontool.learning.wrappers.calibration import CalibratedHead, CalibrationSettings
 from decisiontool.schema.questions import build_choice

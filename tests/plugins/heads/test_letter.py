@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score, profiles
-from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import predict_logits
+from decisiontool.learning.predictor import Resources
 from decisiontool.learning.wrappers import by_type, storage
 from decisiontool.schema.questions import build_choice
 

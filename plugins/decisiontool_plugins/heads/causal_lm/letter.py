@@ -12,8 +12,9 @@ import torch
 from pydantic import Field as Key
 
 from decisiontool.errors import ModelError
-from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
+from decisiontool.learning.head import Answers, Head, ParameterGroup
 from decisiontool.learning.inference import get_device
+from decisiontool.learning.predictor import Fit, Resources, Support
 from decisiontool.schema.records import Kind, Record
 from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import lora, precision

@@ -25,7 +25,8 @@ from torch.nn.utils.rnn import pad_sequence
 from decisiontool.data.media_files import resolve_media_path
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import InputError, ModelError
-from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
+from decisiontool.learning.head import Answers, Head, ParameterGroup
+from decisiontool.learning.predictor import Fit, Resources, Support
 from decisiontool.learning.rows import Layout
 from decisiontool.schema import media
 from decisiontool.schema.records import Kind, Record

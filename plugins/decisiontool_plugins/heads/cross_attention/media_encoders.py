@@ -22,8 +22,8 @@ from decisiontool.data import media_files
 from decisiontool.errors import InputError, shorten_error
 from decisiontool.events import Progress
 from decisiontool.learning.backbones import Backbone
-from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import get_device
+from decisiontool.learning.predictor import Resources
 from decisiontool_plugins.heads import precision
 from decisiontool_plugins.heads.caching import load_or_compute
 from decisiontool_plugins.heads.cross_attention.token_features import TokenFeatures

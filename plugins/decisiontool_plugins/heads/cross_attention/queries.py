@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from decisiontool.errors import InputError
-from decisiontool.learning.head import Resources
+from decisiontool.learning.predictor import Resources
 from decisiontool.schema.distinct import deduplicate_fields
 from decisiontool.schema.records import Field, Option, Record, as_text
 from decisiontool.stats.scores import Ints

@@ -14,8 +14,8 @@ from torch.nn.functional import normalize
 from decisiontool.errors import ModelError
 from decisiontool.events import Caution, OnEvent, Progress
 from decisiontool.learning.backbones import Backbone, DownloadError
-from decisiontool.learning.head import Resources
 from decisiontool.learning.inference import batch_by_length, get_device
+from decisiontool.learning.predictor import Resources
 from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads.batching import pad_right, padding_mask
 from decisiontool_plugins.heads.caching import load_or_compute

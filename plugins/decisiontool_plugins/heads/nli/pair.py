@@ -19,8 +19,9 @@ from torch import Tensor, nn
 
 from decisiontool.events import Progress
 from decisiontool.learning import layerwise_lr
-from decisiontool.learning.head import Answers, Fit, Head, ParameterGroup, Resources, Support
+from decisiontool.learning.head import Answers, Head, ParameterGroup
 from decisiontool.learning.inference import get_device
+from decisiontool.learning.predictor import Fit, Resources, Support
 from decisiontool.learning.rows import Layout
 from decisiontool.schema import claims
 from decisiontool.schema.channels import ChannelRows
