@@ -15,7 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from decisiontool.errors import InputError
-from decisiontool.learning.predictor import Fit, Resources, Support
+from decisiontool.learning.predictor import Fit as Fit
+from decisiontool.learning.predictor import Resources as Resources
+from decisiontool.learning.predictor import Support as Support
 from decisiontool.profiles import Settings
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.media import list_media_keys

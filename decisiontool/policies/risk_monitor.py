@@ -44,7 +44,7 @@ class RiskCheck:
 @dataclass(frozen=True)
 class PolicyCheckResult:
     policy: int
-    get_name: str
+    name: str
     passed: bool
     max_risk: float
     confidence: float

@@ -36,9 +36,9 @@ def site(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def installed_plugins(site, monkeypatch):
     monkeypatch.syspath_prepend(site)
-    registry._installed.cache_clear()
+    registry._find_entry_points.cache_clear()
     yield
-    registry._installed.cache_clear()
+    registry._find_entry_points.cache_clear()
 
 
 def test_the_example_learner_equals_caps_brier_without_smoothing(simulated_workspace, cli_json):
