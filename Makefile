@@ -12,7 +12,7 @@ demo: $(READY)
 	@$(BIN)/decisiontool demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

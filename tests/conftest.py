@@ -1,10 +1,12 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
 
-# `data` comes first because the other modules import its constants.
+# `speed` must precede the import of NumPy, and later modules import constants from `data`.
 pytest_plugins = [
+    "tests.fixtures.speed",
     "tests.fixtures.data",
     "tests.fixtures.models",
     "tests.fixtures.predictors",
@@ -12,9 +14,6 @@ pytest_plugins = [
     "tests.fixtures.history",
     "tests.fixtures.cli",
 ]
-
-# Tiny models gain nothing from threads, and the test workers would fight over the cores.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,3 +28,11 @@ def isolate_environment(monkeypatch, tmp_path):
     monkeypatch.delenv("DECISIONTOOL_DATA", raising=False)
     monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def restore_switch_interval():
+    """A dashboard shortens the thread switch interval for the whole process."""
+    interval = sys.getswitchinterval()
+    yield
+    sys.setswitchinterval(interval)

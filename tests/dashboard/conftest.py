@@ -1,5 +1,4 @@
 import asyncio
-import sys
 from contextlib import asynccontextmanager
 
 import pytest
@@ -16,7 +15,7 @@ class Driver:
         self.pilot, self.app = pilot, pilot.app
 
     async def settle(self):
-        """Wait until no worker or debounce timer is running, and the screen stops changing."""
+        """Return the screen once no worker or debounce timer runs and the text stops changing."""
         before = None
         while True:
             await asyncio.sleep(0.02)
@@ -25,7 +24,7 @@ class Driver:
                 continue
             await self.pilot.pause(0)
             if (now := self.text) == before and not self._is_busy():
-                return
+                return now
             before = now
 
     def _is_busy(self):
@@ -35,8 +34,7 @@ class Driver:
 
     async def press(self, *keys):
         await self.pilot.press(*keys)
-        await self.settle()
-        return self.text
+        return await self.settle()
 
     async def until(self, words):
         async with asyncio.timeout(30):
@@ -57,7 +55,6 @@ def open_dashboard(workspace, monkeypatch):
     # Painting frames for a terminal that isn't there is most of the work. `Driver.text` still
     # renders every frame that a test reads.
     monkeypatch.setattr(Compositor, "render_update", lambda *_, **__: None)
-    switch_interval = sys.getswitchinterval()
 
     @asynccontextmanager
     async def open_it(size=(80, 24), **options):
@@ -68,8 +65,7 @@ def open_dashboard(workspace, monkeypatch):
             await driver.settle()
             yield driver
 
-    yield open_it
-    sys.setswitchinterval(switch_interval)  # The dashboard shortens it for the whole process.
+    return open_it
 
 
 @pytest.fixture

@@ -9,8 +9,6 @@ from PIL import Image
 from decisiontool import InputError, Workspace
 from decisiontool_store import connection, feature_cache
 
-pytestmark = pytest.mark.usefixtures("empty_store")
-
 # This text is too irregular for the store to compress, so a search of the file's bytes finds it.
 SECRET = "Qx7-Zk9vW"
 

@@ -3,8 +3,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("empty_store")
-
 
 @pytest.fixture
 def rows(workspace, tiny_default_profile, router_rows):

@@ -73,12 +73,7 @@ SAME = {
 
 
 @pytest.fixture
-def load(load_fresh, empty_store):
-    return load_fresh
-
-
-@pytest.fixture
-def load_fresh(cli):
+def load(cli):
     """Imports a text by the command line, into a workspace that may not exist yet."""
 
     def run(text, *flags, code=0, name="in.csv"):
@@ -91,14 +86,14 @@ def load_fresh(cli):
 
 @pytest.mark.parametrize("piped", [False, True], ids=["file", "stdin"])
 @pytest.mark.parametrize("name", SAME)
-def test_every_way_of_saving_gives_the_same_log(empty_store, cli, exported, name, piped):
+def test_every_way_of_saving_gives_the_same_log(cli, exported, name, piped):
     Path(name).write_bytes(SAME[name])
     cli("log", "import", "-" if piped else name, stdin=SAME[name])
     assert exported() == EXPECTED
 
 
-def test_a_dry_run_reports_the_mapping_and_changes_nothing(load_fresh, workspace, cli):
-    result = load_fresh(GERMAN.replace("At\r", "At;E-mail\r"), "--dry-run")
+def test_a_dry_run_reports_the_mapping_and_changes_nothing(load, workspace, cli):
+    result = load(GERMAN.replace("At\r", "At;E-mail\r"), "--dry-run")
     assert result["mapping"]["action"] == ["Routed To"]
     assert result["ignored_columns"] == ["E-mail"]
     keys = ("rows", "added", "options", "success_rate", "pending", "duplicates")
@@ -138,8 +133,8 @@ l,also fine,fraud,1.0,wrong,,
 """
 
 
-def test_one_bad_row_stops_the_import_and_the_bad_cells_are_named(load_fresh, workspace):
-    message = load_fresh(BAD, code=2)
+def test_one_bad_row_stops_the_import_and_the_bad_cells_are_named(load, workspace):
+    message = load(BAD, code=2)
     assert "problems in 10 of its 12 rows" in message
     for row in range(3, 8):
         assert f"row {row}, column 'propensity'" in message
@@ -260,14 +255,14 @@ def test_an_ambiguous_column_names_the_flag_that_settles_it(
         assert [row["time" if column == "time" else "outcome"] for row in exported()] == expected
 
 
-def test_real_rows_join_a_simulated_log_only_when_told_to(simulated_workspace, load_fresh):
+def test_real_rows_join_a_simulated_log_only_when_told_to(simulated_workspace, load):
     for added in (3, 0):
-        result = load_fresh(CLEAN)
+        result = load(CLEAN)
         assert (result["log"], result["current"], result["added"]) == ("in", False, added)
     assert simulated_workspace.log_stats().interactions == 400
 
 
-def test_a_status_column_taken_for_the_state_is_flagged(workspace, empty_store, warning_codes):
+def test_a_status_column_taken_for_the_state_is_flagged(workspace, warning_codes):
     workspace.import_log(
         {"state": "open", "body": f"hi {i}", "action": "ab"[i % 2]} for i in range(100)
     )
@@ -344,7 +339,7 @@ RICH = [
 ]
 
 
-def test_a_round_trip_through_json_lines_loses_nothing(workspace, empty_store, cli, exported):
+def test_a_round_trip_through_json_lines_loses_nothing(workspace, cli, exported):
     workspace.import_log(RICH)
     assert exported() == RICH
     text = cli("log", "export").stdout
@@ -356,23 +351,21 @@ def test_a_round_trip_through_json_lines_loses_nothing(workspace, empty_store, c
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
-def test_flat_formats_keep_everything_but_the_nesting_of_states(
-    workspace, empty_store, cli, exported, name
-):
+def test_flat_formats_keep_everything_but_the_nesting_of_states(workspace, cli, exported, name):
     workspace.import_log(RICH[2:])
     cli("log", "export", "-o", name)
     cli("log", "import", name, "--log", "copy")
     assert exported("--log", "copy") == RICH[2:]
 
 
-def test_users_text_is_inert_in_a_sheet_and_on_a_terminal(workspace, empty_store, cli):
+def test_users_text_is_inert_in_a_sheet_and_on_a_terminal(workspace, cli):
     workspace.import_log(RICH[4:5])
     (row,) = csv.DictReader(io.StringIO(cli("log", "export", "--format", "csv").stdout))
     assert row["id"] == row["state"] == "'" + HOSTILE
     assert "[red]\\x1b[2J\\x9b" in cli("log", "stats").stdout
 
 
-def test_a_log_can_be_piped_into_its_own_workspace(workspace, empty_store, cli_json):
+def test_a_log_can_be_piped_into_its_own_workspace(workspace, cli_json):
     """The export is larger than a pipe's buffer, so holding the store's lock would deadlock."""
     workspace.import_log({"state": f"help {i} " * 30, "action": "ab"[i % 2]} for i in range(1000))
     program = [sys.executable, "-m", "decisiontool", "log"]
@@ -393,7 +386,7 @@ def test_a_log_can_be_piped_into_its_own_workspace(workspace, empty_store, cli_j
         ({"state": {"a": float("nan")}}, "NaN"),
     ],
 )
-def test_a_row_past_a_limit_is_refused(workspace, empty_store, row, words):
+def test_a_row_past_a_limit_is_refused(workspace, row, words):
     with pytest.raises(InputError, match=words):
         workspace.import_log([{"state": "hi", "action": "0"} | row])
 
@@ -403,7 +396,7 @@ def test_a_line_past_the_limit_is_refused(load, monkeypatch):
     assert "row 2: the line is longer" in load("text,action\n" + "x" * 200 + ",a\n", code=2)
 
 
-def test_stats_follow_the_success_rate_over_time(workspace, empty_store, cli, cli_json):
+def test_stats_follow_the_success_rate_over_time(workspace, cli, cli_json):
     days = [(1, True)] * 6 + [(1, False)] * 2 + [(30, False)] * 3 + [(30, True)] + [(30, None)] * 4
     workspace.import_log(
         [{"state": "hi", "action": "a", "outcome": r, "time": f"2026-03-{d:02}"} for d, r in days],
@@ -416,7 +409,7 @@ def test_stats_follow_the_success_rate_over_time(workspace, empty_store, cli, cl
     assert "25% of the rows are pending" in cli("log", "stats").stdout
 
 
-def test_a_log_of_successes_cannot_teach(workspace, empty_store, warning_codes):
+def test_a_log_of_successes_cannot_teach(workspace, warning_codes):
     workspace.import_log(
         {"state": f"hi {i}", "action": "ab"[i % 2], "outcome": 1} for i in range(20)
     )
@@ -458,12 +451,12 @@ def test_a_question_column_of_free_text_is_ignored(load):
     assert (result["ignored_columns"], result["options"]) == (["Question"], 2)
 
 
-def test_meta_that_only_looks_like_json_stays_text(workspace, empty_store, exported):
+def test_meta_that_only_looks_like_json_stays_text(workspace, exported):
     workspace.import_log([{"state": "hi", "action": "a", "meta": "[urgent] x"}])
     assert exported()[0]["meta"] == "[urgent] x"
 
 
-def test_a_workbook_past_the_limit_is_refused_unread(workspace, empty_store, monkeypatch):
+def test_a_workbook_past_the_limit_is_refused_unread(workspace, monkeypatch):
     Path("a.xlsx").write_bytes(SAME["a.xlsx"])
     monkeypatch.setattr(limits, "UNPACKED_BYTES", 1000)
     with pytest.raises(InputError, match="Split it up"):
@@ -493,7 +486,7 @@ def test_null_markers_never_become_ids_or_options(load, exported):
     ]
 
 
-def test_a_workbook_with_two_sheets_of_rows_must_name_one(workspace, empty_store):
+def test_a_workbook_with_two_sheets_of_rows_must_name_one(workspace):
     book = openpyxl.Workbook()
     for month in ("March", "April"):
         sheet = book.create_sheet(month)
@@ -505,7 +498,7 @@ def test_a_workbook_with_two_sheets_of_rows_must_name_one(workspace, empty_store
     assert [workspace.import_log(f"b.xlsx#{month}").added for month in ("March", "April")] == [1, 1]
 
 
-def test_rows_with_no_time_keep_their_place_in_a_round_trip(workspace, empty_store, cli, exported):
+def test_rows_with_no_time_keep_their_place_in_a_round_trip(workspace, cli, exported):
     for state, time in [("first", None), ("second", "2020-01-01"), ("third", None)]:
         workspace.import_log([{"state": state, "action": "a", "time": time}])
     cli("log", "import", "-", "--log", "copy", stdin=cli("log", "export").stdout)

@@ -3,8 +3,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("empty_store")
-
 ROW = {
     "id": "t",
     "state": "hi",

@@ -74,7 +74,7 @@ def test_unsettled_rows_affect_no_policy_selection_or_correction(deployed_worksp
 
 
 def test_silence_counts_as_right_only_when_asked_and_a_late_complaint_wins(
-    workspace, empty_store, clock, exported, cli_json, tmp_path
+    workspace, clock, exported, cli_json, tmp_path
 ):
     def outcomes():
         return {row["id"]: (row["outcome"], row.get("inferred")) for row in exported()}
@@ -100,7 +100,7 @@ def test_silence_counts_as_right_only_when_asked_and_a_late_complaint_wins(
     assert workspace.settle("off").withdrawn == 2 and outcomes()["young"] == (None, None)
 
 
-def test_a_log_of_only_complaints_is_advised_to_infer_right(workspace, empty_store, router_rows):
+def test_a_log_of_only_complaints_is_advised_to_infer_right(workspace, router_rows):
     rows = router_rows(300)
     workspace.import_log(
         r | {"correction": None} if r["action"] == r["correction"] else r for r in rows

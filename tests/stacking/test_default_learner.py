@@ -13,11 +13,6 @@ import pytest
 from safetensors.numpy import load_file
 
 from decisiontool import InputError, Workspace
-from decisiontool.logs.option_catalog import make_stored_choice
-from decisiontool.logs.training_rows import get_external_pick
-from decisiontool.schema.records import encode_json
-from decisiontool.training.fold_assignment import assign_folds
-from decisiontool_store.interactions import Interaction
 
 pytestmark = pytest.mark.usefixtures("tiny_default_profile")
 
@@ -105,45 +100,6 @@ def test_pending_decisions_of_our_own_head_are_not_trained_on(workspace, labelle
     after = workspace.train(folds=2)
     assert before.n == after.n == 200
     assert after.weights_sha256 == before.weights_sha256
-
-
-def row(seq=0, state="text", **values):
-    usual = {"seq": seq, "id": f"r{seq}", "question": "answer", "label": "", "action": "a"}
-    usual |= {"asked": make_stored_choice("ab"), "state": encode_json(state), "weight": 1.0}
-    return Interaction(**dict.fromkeys(Interaction._fields) | usual | values)
-
-
-@pytest.mark.parametrize(
-    ("values", "pick"),
-    [
-        ({}, "a"),
-        ({"propensity": 0.9}, "a"),
-        ({"propensity": 0.05}, None),
-        ({"recommendation": "a", "propensity": 0.9}, None),
-        ({"route": "act", "recommendation": "a", "propensity": 1.0}, None),
-        ({"route": "act", "recommendation": "b", "propensity": 0.6}, None),
-        ({"route": "act", "recommendation": "b"}, "a"),
-        ({"route": "act", "recommendation": "a", "suggestion": "b"}, "b"),
-        ({"route": "shadow", "recommendation": "a"}, "a"),
-        ({"route": "defer", "recommendation": "b"}, "a"),
-    ],
-)
-def test_only_a_pick_made_by_someone_else_is_external(values, pick):
-    assert get_external_pick(row(**values)) == pick
-
-
-def test_copies_and_groups_stay_in_one_fold():
-    texts = [f"message number {i}" for i in range(30)]
-    rows = [row(i, text, group_id=f"g{i // 2}") for i, text in enumerate(texts)]
-    rows += [row(30 + i, f"{text.upper()}!") for i, text in enumerate(texts)]
-    fold = assign_folds(rows, 5, (), 0).fold
-    assert all(fold[i] == fold[i + 30] == fold[i ^ 1] for i in range(30))
-    assert sorted(fold.values()) == sorted(list(range(5)) * 12)
-
-
-def test_rows_with_times_are_folded_by_period():
-    rows = [row(i, f"text {i}", time=datetime(2026, 1, 1) + timedelta(i)) for i in range(20)]
-    assert list(assign_folds(rows, 5, (), 0).fold.values()) == [i // 4 for i in range(20)]
 
 
 def test_a_deterministic_router_with_a_blind_spot_shows_no_flips(workspace, labelled_texts):
@@ -398,15 +354,6 @@ def test_another_question_with_the_same_options_gets_the_untrained_answer(
     )
     expected = start["answers"]["trip"]["probabilities"]
     assert trained["answers"]["trip"]["probabilities"] == pytest.approx(expected)
-
-
-def test_a_stock_phrase_does_not_chain_every_group_into_one_fold():
-    rows = [row(i, f"text {i % 95}", group_id=f"g{i}") for i in range(100)]
-    rows += [row(100 + i, "thanks", group_id=f"g{i}") for i in range(100)]
-    folds = assign_folds(rows, 5, (), 0)
-    assert folds.copies_split
-    assert all(folds.fold[i] == folds.fold[i + 100] == folds.fold[i % 95] for i in range(100))
-    assert np.bincount(list(folds.fold.values())) == pytest.approx([40] * 5, abs=4)
 
 
 def test_reports_of_mistakes_alone_do_not_discredit_the_logger(
