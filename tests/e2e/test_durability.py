@@ -121,7 +121,7 @@ def test_eight_processes_beside_a_training_lose_and_duplicate_nothing(
 ):
     monkeypatch.setenv("DECISIONTOOL_LOG", "tickets")
     overlapping = [write_interactions(f"{i}.csv", range(500 * i, 500 * i + 1000)) for i in range(4)]
-    training = start("train", "--learner", "caps-brier", "--steps", 300, "--n", 400)
+    training = start("train", "--learner", "caps-brier", "--steps", 3000, "--n", 400)
     training.wait_until(lambda: any(simulated_workspace.path.glob("runs/*/step-*")))
     assert training.process.is_alive()
     others = [start("decide", stdin=write_requests(name, 300)) for name in "ab"]

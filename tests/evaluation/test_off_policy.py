@@ -33,6 +33,7 @@ def test_two_agreeing_rows_by_hand(estimate):
     assert result["metrics"]["snips"]["value"] == pytest.approx(0.9)
     assert result["n"] == 2
     assert result["effective_n"] == pytest.approx(1.22, abs=0.001)
+    assert "Overlap is poor" in result["warnings"][0]
     assert result["warnings"][0] in " ".join(stderr.split())
 
 

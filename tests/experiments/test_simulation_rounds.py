@@ -7,7 +7,6 @@ def test_rounds_log_with_the_head_of_the_round_before(
     simulated_workspace, tickets, tiny_profile, sql, cli_json
 ):
     flags = ("--n", 400, "--rounds", 4, "--profile", tiny_profile)
-    flags += ("--set", "train.learner=caps-brier")
     result = cli_json("log", "simulate", tickets, *flags)
     assert sql(
         "SELECT name, runs.n, count(*) FROM interactions LEFT JOIN runs USING (run_id) "
@@ -23,7 +22,7 @@ def test_rounds_log_with_the_head_of_the_round_before(
 
 def test_interrupted_rounds_go_on_to_the_same_result(workspace, tickets, tiny_profile, tmp_path):
     options = {"n": 150, "rounds": 3, "profile": tiny_profile, "rule": "sharpened"}
-    options["settings"] = {"train.learner": "caps-brier", "train.steps": 5}
+    options["settings"] = {"train.folds": 2}
 
     def interrupt(event):
         if isinstance(event, Note) and event.text.startswith("Round 2"):

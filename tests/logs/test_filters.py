@@ -77,11 +77,11 @@ MISTAKES = [
     (("train", "--where", "langauge=en"), "language"),
     (("eval", "--by", "nope"), "--map meta="),
     (("train", "--since", "1d", "--until", "2d"), "must come before"),
-    (("train", "--since", "soon"), "--since"),
+    (("train", "--since", "soon"), "takes a date"),
     (("train", "--until", "2020-01-01"), "has no interaction before"),
     (("train", "--labels", "x.csv", "--since", "1d"), "--labels"),
     (("eval", "--data", "x.csv", "--since", "1d"), "--data"),
-    (("train", "--reuse"), "--name"),
+    (("train", "--reuse"), "needs --name"),
 ]
 
 

@@ -142,3 +142,8 @@ def test_early_and_late_outcomes_end_the_same_even_when_they_do_not_fit(
     assert read_feedback() == late
     assert workspace.log_stats().orphan_outcomes == refused
     assert (late[0][1] is None) == bool(refused)
+
+
+def test_an_outcome_can_be_a_workspaces_first_command(cli):
+    stderr = cli("log", "outcome", "t", "wrong").stderr
+    assert "Warning" in stderr and "'t'" in stderr

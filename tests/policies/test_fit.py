@@ -124,6 +124,7 @@ def test_rows_of_one_group_are_not_independent(
     assert result.n == 200
     assert (result.policy is not None) == qualifies
     assert result.guarantee == guarantee
+    assert any("a group" in reason for reason in result.reasons) == (group_size > 1)
 
 
 def test_the_threshold_stays_above_confidences_that_were_always_deferred(

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
@@ -84,7 +84,6 @@ def test_a_condition_defers_beyond_its_limit_and_when_the_value_is_missing():
         assert [x == "auxiliary" for x in fired(table, batch)] == expected
 
 
-@settings(max_examples=20)
 @given(st.integers(0, 10_000))
 def test_a_case_has_the_same_figures_in_any_batch(seed):
     random = np.random.default_rng(seed)

@@ -17,8 +17,8 @@ QUESTIONS = {
 }
 
 
-def test_choice_noul_and_score_answers_follow_the_api(server):
-    reply = server.sdk().system_one(STATE, QUESTIONS)
+def test_choice_noul_and_score_answers_follow_the_api(serve, tiny_default_profile):
+    reply = serve().sdk().system_one(STATE, QUESTIONS)
     wake, team, when = (reply.answers[name] for name in QUESTIONS)
     assert 0 < wake.noul < 1
 
@@ -73,7 +73,10 @@ def test_every_listed_model_answers(server):
         assert client.system_one("pin", QUESTIONS, model=name).model == "start"
 
 
-def test_requests_that_share_a_batch_each_get_their_own_answer(server, make_request):
+def test_requests_that_share_a_batch_each_get_their_own_answer(
+    serve, tiny_default_profile, make_request
+):
+    server = serve()
     states = [f"{word} {i}" for i in range(16) for word in ("billing", "cards", "fraud", "travel")]
     bodies = [
         make_request(state, model="none" if i % 7 == 0 else "live")

@@ -192,3 +192,11 @@ def test_another_address_needs_a_key_and_a_taken_port_is_named(cli, monkeypatch,
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in cli("serve", "--port", taken.getsockname()[1], code=1).stderr
     assert not workspace.path.exists()
+
+
+def test_a_real_head_enforces_the_token_limit(serve, tiny_default_profile, make_request):
+    server = serve()
+    reply = server.ask(state="pin " * 20_000)
+    assert (reply.status, reply.body["detail"]["error_type"]) == (400, "max_tokens_exceeded")
+    long = {"typesafe_danger_zone_long_context": "true"}
+    assert server.send("/v1/systemone", make_request("a" * 300_000), **long).status == 200

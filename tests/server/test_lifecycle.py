@@ -1,7 +1,10 @@
 """Tests outcomes, promotions and signals against a running server."""
 
 import json
+import os
 import sqlite3
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -10,7 +13,7 @@ from pathlib import Path
 from threading import Event
 
 import pytest
-from typesafe_sdk import Choice
+from typesafe_sdk import Choice, RetryPolicy, TypeSafeBadRequestError, TypeSafeClient
 
 from decisiontool.server import runner
 from decisiontool.serving.pipeline import DecideConfig
@@ -182,3 +185,24 @@ def test_the_commands_flags_reach_the_server(cli, monkeypatch):
     cli("serve", *flags.split())
     assert received["config"] == DecideConfig(profile="tuned", explore=0.3, seed=4, max_tokens=9)
     assert (received["max_options"], received["max_waiting"]) == (5, 7)
+
+    monkeypatch.setenv("DECISIONTOOL_API_KEY", "")
+    cli("serve")
+    assert received["config"] == DecideConfig(max_tokens=16_384)
+    assert (received["max_options"], received["max_waiting"], received["key"]) == (255, 256, None)
+
+
+def test_the_real_program_serves_a_real_head_with_no_key(workspace, tiny_default_profile):
+    command = [sys.executable, "-m", "decisiontool", "serve", "--port", "0", "--max-options", "4"]
+    env = os.environ | {"DECISIONTOOL_WORKSPACE": str(workspace.path), "DECISIONTOOL_API_KEY": ""}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            url = process.stdout.readline().removeprefix("Serving on ").strip()
+            assert url.startswith("http://127.0.0.1:")
+            retry = RetryPolicy(max_retries=0)
+            with TypeSafeClient(base_url=url, api_key="any", retry=retry) as client:
+                assert client.system_one("pin", ASK).model == "start"
+                with pytest.raises(TypeSafeBadRequestError, match="at most 4"):
+                    client.system_one("pin", {"q": Choice(criteria=dict.fromkeys("abcde"))})
+        finally:
+            process.kill()

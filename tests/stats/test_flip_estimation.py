@@ -25,10 +25,10 @@ def test_both_rates_are_found_however_the_head_is_calibrated(draw_bandit_log, fl
 def test_the_intervals_hold_the_true_rates(draw_bandit_log):
     result = [
         estimate_flip_rates([evidence(draw_bandit_log(s, n=1000, flip=(0.25, 0.1)))])
-        for s in range(16)
+        for s in range(30)
     ]
-    assert sum(e.false_right.low <= 0.25 <= e.false_right.high for e in result) >= 14
-    assert sum(e.false_wrong.low <= 0.1 <= e.false_wrong.high for e in result) >= 14
+    assert sum(e.false_right.low <= 0.25 <= e.false_right.high for e in result) >= 26
+    assert sum(e.false_wrong.low <= 0.1 <= e.false_wrong.high for e in result) >= 26
     assert max(e.false_wrong.high - e.false_wrong.low for e in result) < 0.1
 
 

@@ -54,14 +54,14 @@ def test_with_equal_weights_the_limits_are_the_binomials_likelihood_ratio_interv
 @pytest.mark.parametrize("scale", [1.0, 4.0])
 def test_the_intervals_cover_and_the_estimate_is_close(draw_bandit_log, truth, scale):
     result = []
-    for seed in range(30):
+    for seed in range(60):
         drawn = draw_bandit_log(seed, n=600)
         result.append(
             off_policy.estimate_all(OffPolicyRows.from_logits(scale * drawn.head, drawn.logged))
         )
     expected = dict.fromkeys(("accuracy", "snips", "dr"), truth[0])
     for name, value in (expected | {"versus_logger": truth[0] - truth[1]}).items():
-        assert sum(f[name].low <= value <= f[name].high for f in result) >= 28, name
+        assert sum(f[name].low <= value <= f[name].high for f in result) >= 55, name
     assert np.sqrt(np.mean([(f["accuracy"].value - truth[0]) ** 2 for f in result])) < 0.02
     assert np.mean([f["accuracy"].high - f["accuracy"].low for f in result]) < 0.12
 

@@ -54,3 +54,12 @@ def test_a_temperature_at_its_bound_is_flagged(add_log, workspace, tiny_profile,
     add_log("real", [("cards pin", "cards", True)] * 30)
     workspace.train(profile=tiny_profile, learner="temperature")
     assert "temperature_at_bound" in warning_codes()
+
+
+def test_reuse_keeps_a_finished_correction(trained_workspace, cli):
+    command = ("correct", "first", "--name", "fixed", "--reuse")
+    cli(*command)
+    before = trained_workspace.list_runs()
+    cli(*command)
+    assert trained_workspace.list_runs() == before
+    assert "fixed" in [run.name for run in before]

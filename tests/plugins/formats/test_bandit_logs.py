@@ -171,10 +171,10 @@ def test_dsjson_follows_the_label_index_and_numbers_options_with_the_same_id(loa
     [
         (event(_label_ca={}), "continuous actions"),
         (event(_outcomes=[]), "several slots"),
-        (event(_label_probability=0), "propensity"),
+        (event(_label_probability=0), "isn't a probability"),
         (event(_labelIndex=3), "_labelIndex"),
         (event(pdrop=1), "pdrop"),
-        (event()[:-30], "JSON"),
+        (event()[:-30], "usable JSON"),
     ],
     ids=range(6),
 )

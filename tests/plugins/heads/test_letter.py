@@ -1,3 +1,4 @@
+import json
 import string
 
 import numpy as np
@@ -241,14 +242,14 @@ class TestThroughCommands:
         simulated_workspace.train(learner="full-sft", profile=letter_profile, settings=settings)
         assert simulated_workspace.evaluate().metrics["accuracy"].value > 0.6
 
-    def test_a_reloaded_head_gives_the_same_probabilities_and_temperature(
-        self, simulated_workspace, letter_profile, cli_json
+    def test_a_new_process_loads_the_same_probabilities_and_temperature(
+        self, simulated_workspace, letter_profile, run_program
     ):
         simulated_workspace.train(profile=letter_profile)
         corrected = simulated_workspace.correct()
         answers = simulated_workspace.decide("my pin", head="latest", logged=False)["answers"]
-        torch.manual_seed(99)  # A weight that wasn't loaded would now be initialised differently.
-        assert cli_json("decide", "my pin", "--head", "latest", "--no-log")["answers"] == answers
+        there = run_program("decide", "my pin", "--head", "latest", "--no-log", "--json")
+        assert json.loads(there.stdout)["answers"] == answers
         reply = simulated_workspace.decide("my pin", head=corrected.parent, logged=False)
         raw = reply["answers"]["answer"]
         scaled = np.array(list(raw["probabilities"].values())) ** (1 / corrected.temperature)

@@ -61,6 +61,16 @@ def test_every_learner_trains_every_head(
     assert simulated_workspace.evaluate(stack.run, off_policy=True).out_of_fold == 60
 
 
+def test_every_learner_completes_a_training_on_a_log(simulated_workspace):
+    settings = {"train.steps": 2}
+    runs = [simulated_workspace.train(learner=name, settings=settings, n=60) for name in LEARNERS]
+    assert len({run.start_criterion for run in runs}) == 1
+    assert all(run.criterion != run.start_criterion for run in runs)
+    hashes = {run.learner: run.weights_sha256 for run in runs}
+    assert hashes.pop("soft-target") == hashes["caps-brier"]  # This log has no flips.
+    assert len(set(hashes.values())) == len(hashes)
+
+
 def prepare_rows(name, make_record, **settings):
     feedback = Feedback(
         action=torch.tensor([0, 0, 1, 1]),
