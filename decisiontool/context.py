@@ -1,6 +1,6 @@
 """Defines the context that every workflow takes: the workspace, the log in use and a listener.
 
-The functions here open the store, find the log, and report events for a context.
+The functions here open the store and find the log for a context.
 """
 
 import os
@@ -54,6 +54,26 @@ class Context:
         """The executor that trains heads and runs them, or None to do so in this process."""
         self._memo: dict[Hashable, Any] | None = None
 
+    @property
+    def cache_folder(self) -> Path:
+        return Path(os.environ.get("DECISIONTOOL_CACHE") or self.path / "cache").expanduser()
+
+    @property
+    def media_folder(self) -> Path:
+        """The folder with the workspace's copies of the files that its logs refer to."""
+        return self.path / "media"
+
+    @property
+    def unpacked_folder(self) -> Path:
+        """The folder for files that are extracted from a data set's archive or table."""
+        return self.cache_folder.absolute() / "unpacked"
+
+    def note(self, text: str) -> None:
+        self.on_event(Note(text))
+
+    def caution(self, text: str, code: WarningCode) -> None:
+        self.on_event(Caution(text, code))
+
     def memoise(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return `make()`. Only a context from `make_child` caches the result, under `key`."""
         if self._memo is None:
@@ -71,20 +91,6 @@ class Context:
         child.log, child._memo = log, {} if self._memo is None else self._memo
         child.executor = self.executor
         return child
-
-
-def get_cache_folder(context: Context) -> Path:
-    return Path(os.environ.get("DECISIONTOOL_CACHE") or context.path / "cache").expanduser()
-
-
-def get_media_folder(context: Context) -> Path:
-    """Return the folder with the workspace's copies of the files that its logs refer to."""
-    return context.path / "media"
-
-
-def get_unpacked_folder(context: Context) -> Path:
-    """Return the folder for files that are extracted from a data set's archive or table."""
-    return get_cache_folder(context).absolute() / "unpacked"
 
 
 def begin_read(context: Context, *, drain: bool = True) -> AbstractContextManager[Db]:
@@ -111,14 +117,6 @@ def translate_store_errors() -> Iterator[None]:
 def is_store_busy(error: BaseException) -> bool:
     """Return whether the error is only a timeout while another process held the store's lock."""
     return isinstance(error, StoreBusyError)
-
-
-def note(context: Context, text: str) -> None:
-    context.on_event(Note(text))
-
-
-def caution(context: Context, text: str, code: WarningCode) -> None:
-    context.on_event(Caution(text, code))
 
 
 def find_optional_log(db: Db, name: str | None) -> logs.Log | None:

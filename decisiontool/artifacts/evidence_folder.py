@@ -17,7 +17,7 @@ from decisiontool import provenance
 from decisiontool.artifacts import evidence_tables, model_card
 from decisiontool.artifacts.evidence_tables import EvidenceTable
 from decisiontool.artifacts.folder_format import open_metadata, write_json
-from decisiontool.context import Context, begin_read, find_log, get_media_folder, note
+from decisiontool.context import Context, begin_read, find_log
 from decisiontool.data import files
 from decisiontool.data.datasets import sampling
 from decisiontool.errors import shorten_error
@@ -76,7 +76,7 @@ def write_evidence(
         earlier = load_prediction_records(context, log, parent, rows) if parent else None
         if earlier is not None and _list_keys(earlier) == _list_keys(records):
             written[_PARENT] = earlier
-        note(context, "Answering a sample again, to check that the answers are reproducible.")
+        context.note("Answering a sample again, to check that the answers are reproducible.")
         for seed in _SEEDS:
             repeat = _predict_again(context, catalog, run, rows, records, seed)
             written[f"{_REPEAT}{seed}.jsonl"] = repeat
@@ -124,7 +124,7 @@ def _predict_again(
     sample = sampling.sample_records([r for r in split.rows if r.id in ids], _REPEATED_RECORDS)
     grouped = catalog.group_rows(sampling.shuffle_records(sample, np.random.default_rng(seed)))
     with tempfile.TemporaryDirectory() as cache, fixed_seed(seed):
-        uncached = Resources(Path(cache), media=get_media_folder(context))
+        uncached = Resources(Path(cache), media=context.media_folder)
         predictor = heads.load_predictor(context, HeadRef(run), None, None, uncached)
         probabilities = predictor.predict(grouped.records).probabilities
     repeats = []

@@ -82,7 +82,7 @@ def highlight_commands(text: str, *, apart: bool = False) -> Text:
             for i, part in enumerate(parts)
         ]
     styled = (Text(part, "bold" if i % 2 else "") for i, part in enumerate(parts) if part)
-    return Text("\n" * apart).join(styled)
+    return Text("\n" if apart else "").join(styled)
 
 
 class View(Container, Generic[Data], can_focus=True):

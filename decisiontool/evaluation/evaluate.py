@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from decisiontool import flip_spec, registry
-from decisiontool.context import Context, begin_read, find_log, find_optional_log, note
+from decisiontool.context import Context, begin_read, find_log, find_optional_log
 from decisiontool.data import files
 from decisiontool.data.datasets.conversion import OUT_OF_SCOPE
 from decisiontool.data.datasets.manifests import NOT_SAMPLED
@@ -217,7 +217,7 @@ class _Scorer:
         all_rows = self.catalog.group_rows(split.rows)
         grouped = heads.drop_overlong_records(model, all_rows)
         name = run.name if run else run_lookup.START
-        note(context, f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
+        context.note(f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
         if run is not None:
             heads.warn_if_seen(context, run, [row.state for row in grouped.rows], split.name)
             suffix = "" if step in (None, run.selected_step) else run_lookup.LAST_SUFFIX
@@ -239,7 +239,7 @@ class _Scorer:
         )
         if not full:
             return predictions, result
-        note(context, f"Asking {name} again with shuffled options, and timing it with no cache.")
+        context.note(f"Asking {name} again with shuffled options, and timing it with no cache.")
         load = partial(heads.load_predictor, context, head, log, step)
         order = robustness.measure_order_sensitivity(model, grouped, predictions)
         speed = robustness.measure_speed(load, heads.make_resources(context), grouped.records)

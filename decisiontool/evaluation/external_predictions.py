@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read, caution, find_optional_log
+from decisiontool.context import Context, begin_read, find_optional_log
 from decisiontool.data import files
 from decisiontool.data.logfiles import prediction_files
 from decisiontool.data.logfiles.prediction_files import ExternalPrediction
@@ -121,8 +121,7 @@ def _resolve_noise_model(
     newest = np.arange(len(holdout))[-MAX_ESTIMATION_ROWS:]
     estimate = label_noise.estimate_noise_model([holdout.take(newest)])
     if rates is None and not estimate.channel.is_clean:
-        caution(
-            context,
+        context.caution(
             "Some outcomes look flipped, or more than one option can succeed. These figures take "
             "the outcomes as logged. To allow for flips, add --flip-rate auto.",
             "possible_label_noise",

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read, caution, find_log
+from decisiontool.context import Context, begin_read, find_log
 from decisiontool.data import files
 from decisiontool.data.logfiles import verdict_files
 from decisiontool.data.logfiles.verdict_files import BOTH, SHARED_ERROR, UNIFORM, VERDICTS
@@ -142,8 +142,7 @@ def read_label_audit(
             f"{origin} has no verdict yet. Give each row one of: {', '.join(VERDICTS)}."
         )
     if blank:
-        caution(
-            context,
+        context.caution(
             f"{blank:,} of {len(rows):,} rows of {origin} have no verdict, and are left out. "
             "If they are the hard ones, the labels are worse than these shares show.",
             "missing_verdicts",

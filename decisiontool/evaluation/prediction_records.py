@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from decisiontool.context import Context, get_media_folder
+from decisiontool.context import Context
 from decisiontool.data import media_files
 from decisiontool.data.datasets import error_tags
 from decisiontool.evaluation import routing_cases
@@ -39,7 +39,7 @@ def format_question_name(question: str, label: str) -> str:
 
 def expand_state(context: Context, state: str) -> Content:
     """Return a stored state as a user should see it, with a path for each of its media files."""
-    return media_files.expand_stored_paths(unpack_inline(state), get_media_folder(context))
+    return media_files.expand_stored_paths(unpack_inline(state), context.media_folder)
 
 
 def _build_record(row: StoredAnswer) -> PredictionRecord:

@@ -6,7 +6,7 @@ tab of the dashboard has something to show. Running it again creates nothing twi
 
 from dataclasses import dataclass
 
-from decisiontool.context import Context, begin_read, find_log, note
+from decisiontool.context import Context, begin_read, find_log
 from decisiontool.data.datasets import sampling
 from decisiontool.data.datasets.locations import DatasetUnavailableError
 from decisiontool.evaluation.comparison.paired_metrics import MetricDifference, compare_heads
@@ -72,11 +72,11 @@ def demo(
     except DatasetUnavailableError:
         if dataset is not None:
             raise
-        note(context, "Banking77 didn't load, so this uses the bundled, model-written sample.")
+        context.note("Banking77 didn't load, so this uses the bundled, model-written sample.")
         source = _FALLBACK
         result = simulate(context, DatasetSpec(source), config)
     counts = f"{result.right:,} successes and {result.wrong:,} failures"
-    note(context, f"The log {result.log!r} has {counts}.")
+    context.note(f"The log {result.log!r} has {counts}.")
     child = context.make_child(result.log)
     names = _train_pair(child)
     evaluated = [evaluate(child, EvaluateConfig(head=name)) for name in (run_lookup.START, *names)]
@@ -123,16 +123,16 @@ def _populate_dashboard(
             context.on_event(event)
 
     quiet, (baseline, best) = context.make_child(context.log, only_progress), heads
-    note(context, "Training two more seeds of each head for the dashboard. --quick skips the rest.")
+    context.note("Training two more seeds of each head for the dashboard. --quick skips the rest.")
     for seed in _MORE_SEEDS:
         _ensure_evaluated(quiet, _train_pair(quiet, f"-s{seed}", n, seed))
     if (small := int(n * _SMALL_SHARE)) >= _MIN_SMALL_ROWS:
-        note(context, f"Training on {small:,} rows, and again with {_FLIP:.0%} of them flipped.")
+        context.note(f"Training on {small:,} rows, and again with {_FLIP:.0%} of them flipped.")
         config = SimulateConfig(n=small, profile=profile, flip=_FLIP, switch=False)
         flipped = simulate(quiet.make_child(None), DatasetSpec(source), config)
         for child in (quiet, quiet.make_child(flipped.log)):
             _ensure_evaluated(child, _train_pair(child, f"-n{small}", small))
-    note(context, "Adding a correction, a promotion, a policy and some decisions.")
+    context.note("Adding a correction, a promotion, a policy and some decisions.")
     # The best head is already calibrated, so the correction is shown on the baseline.
     name = baseline + run_lookup.TEMPERATURE_SUFFIX
     correct(quiet, CorrectConfig(head=baseline, name=name, reuse=True))

@@ -12,7 +12,7 @@ from typing import Any, cast
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from decisiontool.context import Context, get_cache_folder, note
+from decisiontool.context import Context
 from decisiontool.errors import DecisionToolError, InputError, format_count, shorten_error
 from decisiontool.events import OnEvent
 from decisiontool.experiments import ray_tasks
@@ -103,11 +103,11 @@ def open_executor(
     context: Context, address: str, cpus: int, scheduler: ThreadScheduler
 ) -> Iterator[RayExecutor]:
     with connect_to_ray(address) as ray:
-        shared_cache = get_cache_folder(context).absolute() if address == LOCAL else None
+        shared_cache = context.cache_folder.absolute() if address == LOCAL else None
         cluster = RayExecutor(ray, cpus, shared_cache, scheduler)
         cores = format_count(cluster.size["CPU"], "core")
         gpus = format_count(cluster.size["GPU"], "GPU")
-        note(context, f"The Ray cluster has {cores} and {gpus}.")
+        context.note(f"The Ray cluster has {cores} and {gpus}.")
         yield cluster
 
 

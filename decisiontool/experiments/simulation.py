@@ -11,15 +11,7 @@ from typing import Any
 import numpy as np
 
 from decisiontool import flip_spec, profiles, provenance, registry
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    check_name,
-    get_media_folder,
-    make_unique_name,
-    note,
-)
+from decisiontool.context import Context, begin_read, begin_write, check_name, make_unique_name
 from decisiontool.data import media_files, sources
 from decisiontool.data.datasets import sampling
 from decisiontool.errors import InputError
@@ -158,7 +150,7 @@ class DeploymentSimulator:
                     continue
                 run = run_lookup.find_run_by_name(db, log, name)
             if run is None:
-                note(context, f"Round {number} of {self.rounds} is logged.")
+                context.note(f"Round {number} of {self.rounds} is logged.")
                 run = train.ensure_trained(context, replace(config, name=name, n=span.stop))
             if number < self.rounds:
                 rows, events = self.simulate_round(context, number, HeadRef(run))
@@ -273,7 +265,7 @@ def _copy_media(context: Context, splits: dict[str, list[GoldLabel]]) -> dict[st
     for stored in {row.state for rows in splits.values() for row in rows if row.state[0] != '"'}:
         state, fields = unpack_state(stored)
         renamed[stored] = pack_state(copier.rename_files(state), fields)
-    copier.write(get_media_folder(context))
+    copier.write(context.media_folder)
     return {
         split: [r._replace(state=renamed[r.state]) if r.state in renamed else r for r in rows]
         for split, rows in splits.items()
@@ -301,19 +293,18 @@ def build_simulation_splits(
 ) -> dict[str, list[GoldLabel]]:
     """Return the logged, unlogged and held-out splits. Each row is given `count` options."""
     labels, parts = data.labels, sampling.check_and_split(data, context.on_event)
-    note(
-        context,
+    context.note(
         f"{data.name}: {len(parts.train):,} rows to log, after dropping {parts.repeats:,} repeats "
         f"and {parts.overlaps:,} texts that a held-out split has.",
     )
     if n is not None and n > len(parts.train):
-        note(context, f"That is fewer than --n {n:,}, so all of them are logged.")
+        context.note(f"That is fewer than --n {n:,}, so all of them are logged.")
     n = min(n or len(parts.train), len(parts.train))
     shuffled = sampling.shuffle_records(parts.train, np.random.default_rng([seed, _SHUFFLE_STREAM]))
     while n < len(shuffled) and shuffled[n].id == shuffled[n - 1].id:
         n += 1  # All fields of a record are logged together.
     if (records := len(sampling.group_by_record(shuffled[:n]))) < n:
-        note(context, f"Each field is one interaction, so these are {records:,} records.")
+        context.note(f"Each field is one interaction, so these are {records:,} records.")
     unlogged = sampling.group_by_record(shuffled[n:])[:_MAX_UNLOGGED]
     used = shuffled[: n + sum(map(len, unlogged))]
     used = sampling.assign_options(used, labels, count, [seed, _OPTIONS_STREAM])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from decisiontool import extras, profiles
-from decisiontool.context import Context, begin_write, caution, check_name, make_unique_name, note
+from decisiontool.context import Context, begin_write, check_name, make_unique_name
 from decisiontool.errors import InputError, format_count
 from decisiontool.events import Caution, Event, Forecast, Note, OnEvent
 from decisiontool.experiments import study_spec
@@ -103,21 +103,21 @@ def sweep(context: Context, study: str | Path, config: SweepConfig) -> SweepResu
             studies.save(db, studies.StoredStudy(name, spec.model_dump(), cells, split_hashes))
 
     def run_cell(cell: SweepCell) -> None:
-        note(context, f"[{pending.index(cell) + 1}/{len(pending)}] {cell}")
+        context.note(f"[{pending.index(cell) + 1}/{len(pending)}] {cell}")
         try:
             states[cell] = _resolve_state(runner, cell, create=True)
         except Exception as error:  # The next cell may succeed, as after running out of GPU memory.
             reason, subject = describe_error(error), "That cell" if config.ray is None else cell
-            caution(context, f"{subject} failed: {reason}", "sweep_cell_failed")
+            context.caution(f"{subject} failed: {reason}", "sweep_cell_failed")
             state = _resolve_state(runner, cell, create=False)
             states[cell] = replace(state, status="failed", error=reason)
         save()
 
     if not passed:
         message = f"The data of the study {name!r} failed a gate, so nothing is trained."
-        caution(context, message, "data_check_failed")
+        context.caution(message, "data_check_failed")
     elif not config.dry_run:
-        note(context, f"{name}: {len(pending):,} of {format_count(len(states), 'cell')} to run.")
+        context.note(f"{name}: {len(pending):,} of {format_count(len(states), 'cell')} to run.")
         save()
         if config.ray is None or not pending:
             for cell in pending:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from decisiontool import registry
-from decisiontool.context import Context, begin_read, get_unpacked_folder
+from decisiontool.context import Context, begin_read
 from decisiontool.data import files, sources
 from decisiontool.data.datasets import auxiliary_labels, loader, sampling
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
@@ -121,7 +121,7 @@ def load_dataset(
         fields = log_fields.get_field_types(log)
 
     def load() -> sources.Dataset:
-        unpacked = get_unpacked_folder(context)
+        unpacked = context.unpacked_folder
         data = loader.load(str(name), context.on_event, columns, encoding, unpacked, fields)
         if fields and str(name) not in registry.list_names("source"):
             log_fields.warn_if_absent(context, data.name, fields, data.field_names)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from decisiontool.context import Context, begin_read, note
+from decisiontool.context import Context, begin_read
 from decisiontool.data import option_lists, sources
 from decisiontool.data.columns import choose_spellings
 from decisiontool.data.datasets import loader, sampling
@@ -166,5 +166,5 @@ def _add_log_options(
     if has_options or split != SINGLE_SPLIT or 2 * len(in_file & in_log) < len(in_file):
         return dataset.labels
     if in_log - in_file:
-        note(context, f"Offering the log's {len(in_log):,} options, not only the file's labels.")
+        context.note(f"Offering the log's {len(in_log):,} options, not only the file's labels.")
     return [*dataset.labels, *log_names]

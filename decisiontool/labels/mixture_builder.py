@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from decisiontool import provenance, registry
-from decisiontool.context import Context, caution, get_unpacked_folder, note
+from decisiontool.context import Context
 from decisiontool.data import files, json_values, media_files
 from decisiontool.data.datasets import decontamination, locations, manifests, mixtures
 from decisiontool.data.datasets.labelled_rows import ExampleSerialiser
@@ -125,15 +125,14 @@ def prepare_data(
     result = _summarise(target, manifest, hashlib.sha256(text).hexdigest(), not existing)
     for source in result.sources:
         for reason in (r for r in source.excluded if r.startswith(mixtures.UNKNOWN_SPLIT)):
-            caution(
-                context,
+            context.caution(
                 f"Leaving out {source.excluded[reason]:,} records of {source.name} {reason}. A "
                 "recipe's `splits` can rename it to train, validation, calibration or test.",
                 "unknown_split",
             )
         if not (source.records["train"] or loaded[source.name][0].hold_out):
             message = f"{source.name} has nothing to train on. `resplit` would divide it."
-            caution(context, message, "no_training_rows")
+            context.caution(message, "no_training_rows")
     return result
 
 
@@ -142,7 +141,7 @@ def _load_sources(
 ) -> dict[str, tuple[MixtureSource, Dataset]]:
     loaded: dict[str, tuple[MixtureSource, Dataset]] = {}
     for done, entry in enumerate(plan.source, 1):
-        loader = entry.build_loader(base, context.on_event, get_unpacked_folder(context))
+        loader = entry.build_loader(base, context.on_event, context.unpacked_folder)
         if (name := entry.name or loader.short_name) in loaded:
             raise InputError(f"The mixture has two sources called {name}. Give one a `name`.")
         loaded[name] = entry, loader.load(entry.columns)
@@ -158,7 +157,7 @@ def _make_token_counter(
     def count(texts: list[str]) -> list[int]:
         from decisiontool.learning import backbones
 
-        note(context, f"Counting the tokens of {len(texts):,} long states.")
+        context.note(f"Counting the tokens of {len(texts):,} long states.")
         name = str(base / plan.tokenizer) if (base / plan.tokenizer).is_dir() else plan.tokenizer
         tokenizer = backbones.find_backbone(name, None, context.on_event).load_tokenizer()
         size = _TOKENIZER_BATCH_SIZE

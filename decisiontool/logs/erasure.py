@@ -6,17 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    caution,
-    find_log,
-    get_cache_folder,
-    get_media_folder,
-    get_unpacked_folder,
-    note,
-)
+from decisiontool.context import Context, begin_read, begin_write, find_log
 from decisiontool.data import datetimes
 from decisiontool.errors import InputError, join_names
 from decisiontool.logs.filters import TimeBound
@@ -24,8 +14,8 @@ from decisiontool.schema import claims
 from decisiontool.schema.media import STORED_MEDIA_PATTERN, extract_text
 from decisiontool.schema.records import as_text
 from decisiontool.schema.stored_states import inline_fields, unpack_state
-from decisiontool_store import connection, deletion, feature_cache, inbox, logs
-from decisiontool_store.deletion import ErasurePlan, ErasureRequest
+from decisiontool_store import connection, erasure, feature_cache, inbox, logs
+from decisiontool_store.erasure import ErasurePlan, ErasureRequest
 from decisiontool_store.serving import promotions
 from decisiontool_store.sql import Db, utc_now
 from decisiontool_store.tracking import copies, runs
@@ -88,8 +78,8 @@ def erase(
     with begin_write(context) if writes else begin_read(context) as db:
         log = find_log(db, context)
         request = ErasureRequest(log.log_id, ids, subjects, before)
-        plan = deletion.plan_erasure(db, request)
-        if unknown := deletion.find_unknown_ids(db, request):
+        plan = erasure.plan_erasure(db, request)
+        if unknown := erasure.find_unknown_ids(db, request):
             raise InputError(
                 f"The log {log.name} has no interaction {join_names(map(repr, unknown), 5)}, "
                 "so nothing was erased."
@@ -99,15 +89,14 @@ def erase(
             return result
         # Files go first, because after the commit the store no longer says which to delete.
         files, cached = _purge_files(context, db)
-        inbox.clear_receipts(context.path, deletion.list_affected_decisions(db))
-        deletion.erase(db, request, plan)
-        rewrite = deletion.is_rewrite_pending(db)
+        inbox.clear_receipts(context.path, erasure.list_affected_decisions(db))
+        erasure.erase(db, request, plan)
+        rewrite = erasure.is_rewrite_pending(db)
     if rewrite:
-        note(context, "Rewriting the store, so that no erased data remains in its file.")
+        context.note("Rewriting the store, so that no erased data remains in its file.")
         connection.rewrite_database(context.path)
     if subjects and not plan.interactions + plan.already_erased:
-        caution(
-            context,
+        context.caution(
             "No interaction has exactly that subject. Its old rows can't be imported later.",
             "unknown_subject",
         )
@@ -157,17 +146,17 @@ def _purge_files(context: Context, db: Db) -> tuple[int, int]:
 
     A media file is kept if a state that isn't being erased also refers to it.
     """
-    cache = get_cache_folder(context)
+    cache = context.cache_folder
     cached, media = 0, set[tuple[str, str]]()
-    for texts in deletion.iter_texts_to_erase(db):
+    for texts in erasure.iter_texts_to_erase(db):
         keys = {key for text in texts for key in _iter_cache_texts(text)}
         cached += feature_cache.delete_features(cache, keys)
         media.update(match for text in texts for match in STORED_MEDIA_PATTERN.findall(text))
     if media:
-        kept_texts = deletion.find_kept_texts_containing(db, '"media:')
+        kept_texts = erasure.find_kept_texts_containing(db, '"media:')
         media -= {match for text in kept_texts for match in STORED_MEDIA_PATTERN.findall(text)}
     for digest, suffix in media:
-        for folder in (get_media_folder(context), get_unpacked_folder(context)):
+        for folder in (context.media_folder, context.unpacked_folder):
             (folder / (digest + suffix)).unlink(missing_ok=True)
     cached += feature_cache.delete_features(cache, [digest for digest, _ in media])
     return len(media), cached

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
 
-from decisiontool.context import Context, caution, get_media_folder
+from decisiontool.context import Context
 from decisiontool.data import files, media_files
 from decisiontool.data.datasets import sampling
 from decisiontool.data.examples import has_numeric_levels
@@ -51,7 +51,7 @@ def export_log(
     scope = row_filter.scope or WHOLE_LOG
     with settling.begin_log_read(context) as (db, log):
         filters.check_keys(db, log, scope)
-        builder = _ExportRowBuilder(OptionCatalog.load(db, log.log_id), get_media_folder(context))
+        builder = _ExportRowBuilder(OptionCatalog.load(db, log.log_id), context.media_folder)
         if split is not None and split not in (known := gold.count_by_split(db, log.log_id)):
             raise build_unknown_error("split", split, known)
         logged = interactions.read(db, log.log_id, scope) if split is None else []
@@ -66,7 +66,7 @@ def export_log(
         if not rows:
             raise InputError(f"{requirement}, and no row here has them. Use jsonl or csv.")
         message = f"{requirement}, so {total - len(rows):,} of {total:,} rows are left out."
-        caution(context, message, "rows_not_exported")
+        context.caution(message, "rows_not_exported")
     present = {"id", "state", *(_REQUIRED_COLUMNS if split is None else ())}.union(*rows)
     columns = [name for name in _COLUMN_ORDER if name in present]
     files.write_rows(output, writer, columns, rows)

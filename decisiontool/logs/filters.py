@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from decisiontool.context import Context, begin_read, caution, note
+from decisiontool.context import Context, begin_read
 from decisiontool.data import datetimes
 from decisiontool.errors import InputError, build_unknown_error, format_count
 from decisiontool.logs import settling
@@ -107,7 +107,7 @@ def resolve_for_learning(
     if requested is None and run is not None and run.log_id == log.log_id:
         trained = filter_from_json(run.diagnostics.get(DIAGNOSTICS_KEY, {}))
         if (requested := Scope(trained.since, None, trained.where)) != WHOLE_LOG:
-            note(context, f"Reading the rows {describe_filter(requested)}, as {run.name} did.")
+            context.note(f"Reading the rows {describe_filter(requested)}, as {run.name} did.")
     matching = resolve_for_reading(context, log, requested)
     scope = replace(matching, settled_before=settling.get_settled_before(log))
     with begin_read(context) as db:
@@ -123,9 +123,9 @@ def resolve_for_learning(
                 f"All {size:,} of these interactions are younger than the log's settling time, "
                 f"{wait}. Wait, or shorten it with `decisiontool log settle`."
             )
-        note(context, f"Leaving out {format_count(size - settled, 'row')} younger than {wait}.")
+        context.note(f"Leaving out {format_count(size - settled, 'row')} younger than {wait}.")
     if bias:
-        caution(context, bias, "delay_bias")
+        context.caution(bias, "delay_bias")
     return scope
 
 

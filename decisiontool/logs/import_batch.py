@@ -11,7 +11,7 @@ from decisiontool.data.table import InputTable
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.schema.records import Content, encode_json
 from decisiontool.schema.stored_states import unpack_state
-from decisiontool_store import counts, deletion, interactions, logs, outcomes
+from decisiontool_store import counts, erasure, interactions, logs, outcomes
 from decisiontool_store.content import StoredOption
 from decisiontool_store.outcomes import OutcomeEvent
 from decisiontool_store.sql import ROWS_PER_STATEMENT, ColumnBlock, Db, iter_blocks, transpose_rows
@@ -120,7 +120,7 @@ class ImportBatch:
         """
         p, log_id = self.parsed, log.log_id if log else 0
         size = counts.count_rows(db, log_id) if log else 0
-        erased = deletion.find_tombstoned_rows(db, log_id, p.id, p.subject, p.time)
+        erased = erasure.find_tombstoned_rows(db, log_id, p.id, p.subject, p.time)
         self.erased_rows = erased - self.table.problems.keys()
         self._update_valid_rows(self.erased_rows if append else ())
         if append:

@@ -11,12 +11,9 @@ from typing import Any
 from decisiontool.context import (
     Context,
     begin_read,
-    caution,
     check_name,
-    get_media_folder,
     get_or_create_log,
     make_unique_name,
-    note,
 )
 from decisiontool.data import media_files, option_lists, structured_fields
 from decisiontool.data.logfiles import log_parser, rejects
@@ -118,7 +115,7 @@ def import_log(
         )
         if log_dialect.pending_if and not log_parser.find_pending_rows(table, log_dialect):
             message = f"--pending-if matches no row of {table.describe_column('status')}."
-            caution(context, message, "pending_if_unmatched")
+            context.caution(message, "pending_if_unmatched")
         table.release()
         batch = ImportBatch(table, parsed, catalog)
         with begin_read(context) as db:
@@ -129,7 +126,7 @@ def import_log(
                 f"{join_names(new_fields, 10)}. To import the same rows again with fields, name a "
                 "new log with --log."
             )
-            caution(context, message, "fields_not_added")
+            context.caution(message, "fields_not_added")
         if "fields" not in table.mapping:
             log_fields.warn_if_absent(context, table.origin, log_types, table.field_types)
         dates = option_availability.restrict_to_available_options(parsed, catalog, batch.valid_rows)
@@ -140,7 +137,7 @@ def import_log(
     if not dry_run:
         new = (parsed.state[i] for i in batch.valid_rows if i not in batch.duplicate_rows)
         skips_rows = batch.erased_rows or batch.duplicate_rows
-        copier.write(get_media_folder(context), new if skips_rows else None)
+        copier.write(context.media_folder, new if skips_rows else None)
         with bulk_transaction(context.path) as db:
             log = get_or_create_log(db, name)
             log_id, current = log.log_id, logs.get_current(db)
@@ -164,7 +161,7 @@ def import_log(
         warn_if_superseded(context, superseded)
     for (question, key), time in dates.items():
         option = catalog.get_name(question, key)
-        note(context, f"{option} first appears on {time:%Y-%m-%d}, so no earlier row offers it.")
+        context.note(f"{option} first appears on {time:%Y-%m-%d}, so no earlier row offers it.")
     return _summarise(
         context,
         batch,
@@ -243,18 +240,16 @@ def _summarise(
 def _warn_of_likely_mistakes(context: Context, batch: ImportBatch, options: int) -> None:
     table = batch.table
     if not table.mapping.keys() & {"outcome", "cost", "correction"}:
-        note(
-            context,
+        context.note(
             "No column holds outcomes, so every row is pending. Name one with "
             "--map outcome=COLUMN, or send them later with `log outcome`.",
         )
     if options == 1:
         message = "Only one option occurs, so nothing can be learned. Add --options."
-        caution(context, message, "single_option")
+        context.caution(message, "single_option")
     sample = [batch.parsed.state[i] for i in batch.valid_rows[:1000]]
     if "state" in table.mapping and len(sample) >= 100 and len(set(sample)) <= 8:
-        caution(
-            context,
+        context.caution(
             f"{table.describe_column('state')} has only {len(set(sample))} different values. "
             "If it is a status and not the text, name the text with --map state=COLUMN.",
             "few_distinct_states",

@@ -5,7 +5,7 @@ Later files for that log are read with the same fields and types.
 
 from collections.abc import Collection, Mapping
 
-from decisiontool.context import Context, caution
+from decisiontool.context import Context
 from decisiontool.errors import join_names
 from decisiontool_store import logs
 from decisiontool_store.sql import Db
@@ -29,4 +29,4 @@ def warn_if_absent(
 ) -> None:
     if absent := [name for name in expected if name not in present]:
         message = f"{origin} lacks the log's fields {join_names(absent, 10)}, so they are gaps."
-        caution(context, message, "missing_fields")
+        context.caution(message, "missing_fields")

@@ -10,7 +10,6 @@ from decisiontool.context import (
     Context,
     begin_read,
     begin_write,
-    caution,
     get_or_create_log,
     resolve_log_name,
 )
@@ -178,8 +177,7 @@ def _store_events(
             added, superseded = append_events(db, log.log_id, blocks, dated_on_receipt=True)
         warn_if_superseded(context, superseded)
     if orphans := [event.id for event in events if event.status == outcomes.EARLY]:
-        caution(
-            context,
+        context.caution(
             f"The log {name} has no interaction {join_names(map(repr, orphans), 3)} yet. "
             "Such outcomes are kept, and count once their interactions arrive.",
             "orphan_outcomes",
@@ -201,8 +199,7 @@ def append_events(
 
 def warn_if_superseded(context: Context, superseded: int) -> None:
     if superseded:
-        caution(
-            context,
+        context.caution(
             f"{format_count(superseded, 'outcome')} changed nothing, since the log has a later one "
             "that says otherwise. To revise that, send the outcome with no time, or a later one, "
             "to `log outcome`.",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from typing import Any
 
-from decisiontool.context import Context, begin_read, begin_write, caution
+from decisiontool.context import Context, begin_read, begin_write
 from decisiontool.errors import build_unknown_error, join_names
 from decisiontool.logs import filters, settling
 from decisiontool.logs.filters import RowFilter
@@ -213,4 +213,4 @@ def describe_one_sided_outcomes(right: int, wrong: int) -> str | None:
 
 def warn_if_one_sided(context: Context, right: int, wrong: int) -> None:
     if text := describe_one_sided_outcomes(right, wrong):
-        caution(context, text, "one_sided_outcomes")
+        context.caution(text, "one_sided_outcomes")

@@ -16,7 +16,6 @@ from decisiontool.context import (
     begin_write,
     find_log,
     get_or_create_log,
-    note,
     resolve_log_name,
 )
 from decisiontool.data import datetimes
@@ -121,7 +120,7 @@ def store_inferred_outcomes(context: Context, log: logs.Log) -> None:
             return
     with begin_write(context) as db:
         added = settling.infer_right(db, log.log_id, before)
-    note(context, f"Counting {format_count(added, 'settled row')} with no complaint as right.")
+    context.note(f"Counting {format_count(added, 'settled row')} with no complaint as right.")
 
 
 def describe_delay_bias(db: Db, log: logs.Log, scope: Scope) -> str | None:

@@ -7,7 +7,7 @@ from itertools import compress
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read, note
+from decisiontool.context import Context, begin_read
 from decisiontool.errors import InputError, format_count
 from decisiontool.evaluation import routing_cases
 from decisiontool.evaluation.off_policy import holdout, label_noise
@@ -98,7 +98,7 @@ def build_from_labels(
     relevant = [row for row in labelled.rows if problem.covers(catalog, row)]
     rows = [row for row in relevant if not seen.get(row.state)]
     if dropped := len(relevant) - len(rows):
-        note(context, f"Leaving out {format_count(dropped, 'row')} that trained {run.name}.")
+        context.note(f"Leaving out {format_count(dropped, 'row')} that trained {run.name}.")
     unseen = [row for row in rows if row.state not in seen]
     if problem.exact or problem.is_enough(len(unseen), len(rows)):
         rows = unseen

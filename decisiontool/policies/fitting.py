@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from decisiontool import flip_spec, profiles
-from decisiontool.context import Context, begin_read, caution, find_log, note
+from decisiontool.context import Context, begin_read, find_log
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.labelled import channel_validation
@@ -119,13 +119,13 @@ def fit_policy(context: Context, target: FitTarget, config: PolicyFitConfig) -> 
     if labelled and flips is not None:
         raise InputError("Flip rates describe logged outcomes, so they don't apply to labels.")
     problem = FitProblem(run, rules, question, target)
-    note(context, f"Fitting for {run.name}, on {labelled.name if labelled else 'logged outcomes'}.")
+    context.note(f"Fitting for {run.name}, on {labelled.name if labelled else 'logged outcomes'}.")
     if labelled:
         sample = calibration_set.build_from_labels(context, log, problem, labelled)
     else:
         sample = calibration_set.build_from_log(context, log, problem, flips, scope)
     for warning in sample.warnings:
-        caution(context, warning, "weak_policy_fit")
+        context.caution(warning, "weak_policy_fit")
     usable = new_options.select_known_options(context, log, sample.graded, labelled)
     fit = _fit_thresholds(threshold_search.with_known_options(rules, usable), sample.graded, target)
     figures = _summarise_fit(fit, sample, target)
@@ -177,7 +177,7 @@ def _resolve_head(
         )
     if activate and head is None and newest is not None and newest.run_id != run.run_id:
         message = f"--activate fits for the live head, {run.name}, and not {newest.name}."
-        caution(context, message, "live_head_not_newest")
+        context.caution(message, "live_head_not_newest")
     return log, run, is_live
 
 

@@ -28,9 +28,9 @@ from decisiontool.stats.scores import Flags, Floats, Ints
 CONFIDENCE = 0.9
 
 THRESHOLD_STEPS = (
-    *(step / 100 for step in range(90)),
-    *(step / 1000 for step in (*range(900, 990, 5), *range(990, 1000))),
-    *(0.9995, 0.9999, 0.99999, 1.0),
+    [step / 100 for step in range(90)]
+    + [step / 1000 for step in (*range(900, 990, 5), *range(990, 1000))]
+    + [0.9995, 0.9999, 0.99999, 1.0]
 )
 """The values that a threshold moves between. They are denser near 1, as confidences are."""
 

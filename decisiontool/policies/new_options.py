@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read, note
+from decisiontool.context import Context, begin_read
 from decisiontool.errors import join_names
 from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.logs import settling
@@ -57,5 +57,5 @@ def select_known_options(
         known[question] = [key for key in dict.fromkeys(keys) if not is_new(question, key)]
         if new := [catalog.get_name(question, key) for key in counts if is_new(question, key)]:
             until = f"until they are confirmed {MIN_CONFIRMATIONS} times"
-            note(context, f"New options are deferred {until}: {join_names(new)}.")
+            context.note(f"New options are deferred {until}: {join_names(new)}.")
     return known

@@ -11,7 +11,6 @@ from decisiontool.context import (
     Context,
     begin_read,
     begin_write,
-    caution,
     find_log,
     get_or_create_log,
     resolve_log_name,
@@ -196,7 +195,7 @@ def add_option(
         result, promoted = edit.finish(option.option_id), promotions.get_live_run_id(db, log.log_id)
     if promoted and described not in (None, option.description):
         message = "A new description shifts the live head's answers. Train the head again."
-        caution(context, message, "description_changed")
+        context.caution(message, "description_changed")
     return result
 
 

@@ -12,11 +12,9 @@ from decisiontool.context import (
     Context,
     begin_read,
     begin_write,
-    caution,
     check_name,
     find_log,
     get_or_create_log,
-    note,
     resolve_log_name,
 )
 from decisiontool.errors import InputError
@@ -203,7 +201,7 @@ def set_policy(
         evidence = {}
         fitted = policy_lookup.describe_policy(base)
         message = f"This changes the fitted {fitted}, so the new version loses its guarantee."
-        caution(context, message, "guarantee_lost")
+        context.caution(message, "guarantee_lost")
     return save_policy(context, name or base.name, run, rules, evidence, reason, activate)
 
 
@@ -319,7 +317,7 @@ def save_policy(
         summary = summarise_policy(db, log, policy)
     if same:
         existing = policy_lookup.describe_policy(policy)
-        note(context, f"No new version was made, because {existing} is the same.")
+        context.note(f"No new version was made, because {existing} is the same.")
     return summary
 
 

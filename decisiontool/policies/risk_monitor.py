@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, caution
+from decisiontool.context import Context
 from decisiontool.errors import InputError
 from decisiontool.learning.predictions import number_keys
 from decisiontool.logs import settling
@@ -102,10 +102,9 @@ def check_policy(
     pending, answered = sum(p.pending for p in parts), sum(p.risk.of for p in parts)
     if not answered:
         message = "No answer taken under this policy has an outcome, so nothing was tested."
-        caution(context, message, "no_outcomes")
+        context.caution(message, "no_outcomes")
     elif settled == datetime.max and pending > _MAX_PENDING_SHARE * (pending + answered):
-        caution(
-            context,
+        context.caution(
             f"{pending:,} of {pending + answered:,} outcomes are pending, and count as right. If "
             "the others are a random sample, add --sampled.",
             "pending_outcomes",

@@ -7,15 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from decisiontool import profiles, provenance
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    caution,
-    get_cache_folder,
-    get_media_folder,
-    make_unique_name,
-)
+from decisiontool.context import Context, begin_read, begin_write, make_unique_name
 from decisiontool.data.datasets.near_duplicates import fingerprint
 from decisiontool.errors import InputError, ModelError
 from decisiontool.learning.paths import checkpoint_folder
@@ -47,7 +39,7 @@ def load_log_profile(
 
 
 def make_resources(context: Context) -> Resources:
-    return Resources(get_cache_folder(context), context.on_event, get_media_folder(context))
+    return Resources(context.cache_folder, context.on_event, context.media_folder)
 
 
 def create_untrained_head(
@@ -126,7 +118,7 @@ def load_predictor(
     except ModelError as error:
         model = create_untrained_head(context, head.source, own)
         warning = f"The head {stored.name} is made anew, so its answers may differ. {error}"
-        caution(context, warning, "start_head_rebuilt")
+        context.caution(warning, "start_head_rebuilt")
     return make_predictor(context, model)
 
 
@@ -177,7 +169,7 @@ def warn_if_seen(context: Context, run: Run, states: Sequence[str], source: str)
         seen = len(runs.find_seen_states(db, run.run_id, states))
     if seen:
         text = f"The run {run.name} was trained or tuned on {seen:,} of these states"
-        caution(context, f"{text}, so its figures on {source} are too optimistic.", "leaked_rows")
+        context.caution(f"{text}, so its figures on {source} are too optimistic.", "leaked_rows")
 
 
 def save_run(
@@ -218,7 +210,7 @@ def save_run(
         run = get_run(db, run.run_id)
     if name not in (None, run.name):
         text = f"Another run took the name {name} meanwhile, so this one is called {run.name}."
-        caution(context, text, "run_renamed")
+        context.caution(text, "run_renamed")
     return run
 
 

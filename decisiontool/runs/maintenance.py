@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from decisiontool.context import Context, begin_read, begin_write, find_log, get_media_folder, note
+from decisiontool.context import Context, begin_read, begin_write, find_log
 from decisiontool.data import files
 from decisiontool.errors import InputError, build_unknown_error, join_names
 from decisiontool.learning.paths import checkpoint_folders
 from decisiontool.runs import folders, run_lookup
 from decisiontool.schema.media import STORED_MEDIA_PATTERN
-from decisiontool_store import content, counts, deletion, inbox, logs
+from decisiontool_store import content, counts, inbox, logs, removal
 from decisiontool_store.connection import DATABASE_FILE, lock_for_backup
 from decisiontool_store.serving import promotions
 from decisiontool_store.sql import Db
@@ -70,7 +70,7 @@ def list_runs(context: Context, /) -> list[RunSummary]:
         live = promotions.get_live_run_id(db, log.log_id)
         listed = [r for r in runs.list_all(db) if r.log_id == log.log_id or r.run_id == live]
     if any((path / folders.JOB_FILE).exists() for path in folders.find_abandoned_folders(context)):
-        note(context, "A training was interrupted. Continue it with `decisiontool train --resume`.")
+        context.note("A training was interrupted. Continue it with `decisiontool train --resume`.")
     return [
         RunSummary(
             name=run.name,
@@ -113,7 +113,7 @@ def remove_runs(
     if not dry_run:
         with begin_write(context) as db:
             _check_unused(db, list(chosen.values()), None)
-            deletion.remove_runs(db, chosen)
+            removal.remove_runs(db, chosen)
         _remove_folders(context, list(chosen))
     return RemoveResult([run.name for run in chosen.values()], list(chosen))
 
@@ -132,7 +132,7 @@ def remove_log(context: Context, /, name: str, *, dry_run: bool = False) -> Remo
         if not dry_run:
             was_current = logs.get_current(db) == log
             files_before = _list_media_files(db)
-            deletion.remove_log(db, log.log_id, run_ids)
+            removal.remove_log(db, log.log_id, run_ids)
             unused = files_before - _list_media_files(db)
             if was_current and by_name:
                 # The newest real log becomes current, or failing that the newest simulated one.
@@ -141,7 +141,7 @@ def remove_log(context: Context, /, name: str, *, dry_run: bool = False) -> Remo
     if not dry_run:
         inbox.close_log(context.path, log.log_id)
         for file in unused:
-            (get_media_folder(context) / file).unlink(missing_ok=True)
+            (context.media_folder / file).unlink(missing_ok=True)
         _remove_folders(context, run_ids)
     return RemoveResult([run.name for run in log_runs], run_ids, name, size)
 
@@ -208,7 +208,7 @@ def backup(context: Context, /, destination: str | Path) -> BackupResult:
     with files.create_folder_atomically(target) as draft, lock_for_backup(context.path) as run_ids:
         shutil.copyfile(context.path / DATABASE_FILE, draft / DATABASE_FILE)
         run_folders = [f"runs/{run_id}" for run_id in run_ids]
-        for name in ("profiles", get_media_folder(context).name, *run_folders):
+        for name in ("profiles", context.media_folder.name, *run_folders):
             if (context.path / name).is_dir():
                 unfinished = shutil.ignore_patterns("*.lock", folders.JOB_FILE, "resume.*")
                 shutil.copytree(context.path / name, draft / name, ignore=unfinished)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from decisiontool import profiles, registry
-from decisiontool.context import Context, caution
+from decisiontool.context import Context
 from decisiontool.errors import InputError
 
 
@@ -25,7 +25,7 @@ def list_profiles(context: Context, /) -> list[ProfileSummary]:
         try:
             summaries.append(_summarize(profiles.load(name, context.path)))
         except InputError as error:
-            caution(context, str(error), "invalid_profile")
+            context.caution(str(error), "invalid_profile")
     return summaries
 
 

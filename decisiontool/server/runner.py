@@ -6,12 +6,11 @@ import socket
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 
 import uvicorn
 
 from decisiontool import limits
-from decisiontool.context import Context, caution
+from decisiontool.context import Context
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.server.middleware import AdmissionMiddleware, is_loopback
 from decisiontool.server.routes import create_app
@@ -74,7 +73,7 @@ def create_server(
 ) -> uvicorn.Server:
     """Build the server for a service. Run it on a socket that is already bound."""
     app = create_app(service, max_options)
-    app.add_middleware(AdmissionMiddleware, key, max_waiting, partial(caution, context))
+    app.add_middleware(AdmissionMiddleware, key, max_waiting, context.caution)
     config = uvicorn.Config(
         app,
         ws="none",
@@ -104,7 +103,7 @@ def _bind(context: Context, host: str, port: int, key: str | None) -> socket.soc
             )
         if len(key) < _MIN_KEY_CHARACTERS:
             warning = f"An API key of under {_MIN_KEY_CHARACTERS} characters can be guessed."
-            caution(context, warning, "short_api_key")
+            context.caution(warning, "short_api_key")
     listener = socket.socket(family, kind, protocol)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -3,7 +3,7 @@
 from copy import copy
 from dataclasses import replace
 
-from decisiontool.context import Context, caution, note
+from decisiontool.context import Context
 from decisiontool.events import Progress
 from decisiontool.learning.predictor import Predictor
 from decisiontool.runs import heads
@@ -48,7 +48,7 @@ class LiveModel:
             self._stamp = stamp
             name, policy = self.deployment.head_name, self.deployment.policy
             if before != (self._loaded_id, policy.version):
-                note(self._context, f"Now {name} decides, under {describe_policy(policy)}.")
+                self._context.note(f"Now {name} decides, under {describe_policy(policy)}.")
 
     def open_log(self) -> Run:
         """Make the log ready for this head's decisions, and return the run that they refer to."""
@@ -81,10 +81,10 @@ class LiveModel:
                 f"{new.head_name} defers every case. Choose another with --policy. Policy 1 has "
                 "no rules, and suits any head."
             )
-            caution(context, warning, "incompatible_policy")
+            context.caution(warning, "incompatible_policy")
         elif self._explores and parse_rules(new.policy).max_risk is not None:
             warning = "The policy's guarantee covers top options, but not explored actions."
-            caution(context, warning, "exploration_outside_guarantee")
+            context.caution(warning, "exploration_outside_guarantee")
 
 
 def _hide_progress(context: Context) -> Context:

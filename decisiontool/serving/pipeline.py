@@ -10,7 +10,7 @@ from typing import Any, Literal, NotRequired, TypedDict, final
 
 import numpy as np
 
-from decisiontool.context import Context, caution, get_media_folder, note
+from decisiontool.context import Context
 from decisiontool.data.media_files import MediaCopier, resolve_state_paths
 from decisiontool.data.suggestion_cells import parse_suggestions
 from decisiontool.errors import InputError
@@ -95,7 +95,7 @@ class DecisionPipeline:
 
     def __init__(self, context: Context, config: DecideConfig) -> None:
         self._context, self.config, self._rule = context, config, config.validate()
-        self._random, self._media = np.random.default_rng(config.seed), get_media_folder(context)
+        self._random, self._media = np.random.default_rng(config.seed), context.media_folder
         self._seen_questions: set[str] = set()
         self.explores = self._rule.name != NONE
         self.store: ServingStore = WorkspaceStore(context)
@@ -108,7 +108,7 @@ class DecisionPipeline:
         verb = "Shadowing" if config.shadow else "Deciding"
         head = f"{name} (untrained)" if name == START else name
         target = f"into the log {self.store.log_name!r}" if config.logged else "without logging"
-        note(context, f"{verb} with {head} under policy {version}, {target}.")
+        context.note(f"{verb} with {head} under policy {version}, {target}.")
 
     def refresh(self) -> None:
         """Pick up what other processes have changed. Call this before each batch."""
@@ -180,7 +180,7 @@ class DecisionPipeline:
                 f"The question {name!r} has the same options as the log's {known!r}, but doesn't "
                 f"share its thresholds and renames. Ask it as {known!r}."
             )
-            caution(self._context, warning, "similar_question")
+            self._context.caution(warning, "similar_question")
 
     def _decide(
         self, batch: list[PreparedRequest], copiers: list[MediaCopier]

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from threading import Event, Thread
 
-from decisiontool.context import Context, caution, translate_store_errors
+from decisiontool.context import Context, translate_store_errors
 from decisiontool.errors import DecisionToolError, InputError, shorten_error
 from decisiontool.runs import run_lookup
 from decisiontool.schema.api import DecisionRequest
@@ -50,7 +50,7 @@ class DecisionService:
                 "Exploration changes an answer's `action`, but never its `choice`. A client that "
                 "acts on `choice` must name the action that it took in each outcome."
             )
-            caution(context, warning, "exploration_changes_action")
+            context.caution(warning, "exploration_changes_action")
         self._warm_up()
         context.lock_timeout = _REFRESH_TIMEOUT_SECONDS
         self._decisions = DynamicBatcher(self._decide, _REQUESTS_PER_BATCH, self._preload)
@@ -109,7 +109,7 @@ class DecisionService:
                 if q is choice:
                     raise
                 warning = f"{q.type} questions can't be answered yet. {error.summary}"
-                caution(self._context, warning, "unanswerable_question_type")
+                self._context.caution(warning, "unanswerable_question_type")
 
     @contextmanager
     def _track_failures(self) -> Iterator[None]:
@@ -124,7 +124,7 @@ class DecisionService:
 
     def _record_failure(self, error: Exception) -> None:
         if (failure := shorten_error(error)) != self.recent_failure:
-            caution(self._context, f"Requests are failing: {failure}.", "requests_failing")
+            self._context.caution(f"Requests are failing: {failure}.", "requests_failing")
         self._failure, self._failed_at = failure, time.monotonic()
 
     def _refresh(self) -> None:
@@ -137,7 +137,7 @@ class DecisionService:
                 warning = (
                     "Another command holds the store, so the latest change waits until it ends."
                 )
-                caution(self._context, warning, "refresh_failed")
+                self._context.caution(warning, "refresh_failed")
             self._context.lock_timeout = 0
         else:
             self._context.lock_timeout = _REFRESH_TIMEOUT_SECONDS
@@ -198,5 +198,5 @@ class DecisionService:
             except Exception as error:  # Requests are still answered, and are safe in the inbox.
                 if (failure := shorten_error(error)) != last_failure:
                     warning = f"Decisions can't be moved into the store: {failure}."
-                    caution(self._context, warning, "flush_failed")
+                    self._context.caution(warning, "flush_failed")
                 last_failure = failure

@@ -12,7 +12,6 @@ from decisiontool.context import (
     Context,
     begin_read,
     begin_write,
-    caution,
     get_or_create_log,
     resolve_log_name,
 )
@@ -133,7 +132,7 @@ class WorkspaceStore:
                 f"There is no log {self.log_name!r} yet, so it has no trained head. This "
                 f"workspace has {join_names(names)}."
             )
-            caution(context, warning, "unknown_log")
+            context.caution(warning, "unknown_log")
 
     @property
     def _log_id(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal, NamedTuple
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read, caution, find_log
+from decisiontool.context import Context, begin_read, find_log
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.comparison.holdout_comparison import HeadComparer, compare_scores
 from decisiontool.evaluation.labelled import channel_validation
@@ -293,8 +293,8 @@ def _promote(
     version = promote_run(context, run, None if config.policy is None else policy, live, reason)
     if run.info.worse:
         text = "This correction fits held-out outcomes less well than its original does."
-        caution(context, text, "worse_calibration")
+        context.caution(text, "worse_calibration")
     if worse:
         text = f"The head is live, though {worse}. `decisiontool select --rollback` undoes this."
-        caution(context, text, "promoted_worse_head")
+        context.caution(text, "promoted_worse_head")
     return replace(result, promoted=True, policy=version)

@@ -10,10 +10,8 @@ from decisiontool.context import (
     Context,
     begin_read,
     begin_write,
-    caution,
     find_log,
     get_or_create_log,
-    note,
     resolve_log_name,
 )
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
@@ -162,7 +160,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
         raise InputError("Flip rates describe logged outcomes, so they can't be used with labels.")
     gold = _load_held_out_labels(context, history, source, trained_on) if source else []
     if named is not None and named is not parent:
-        note(context, f"{named.name} is already a correction, so its original is corrected.")
+        context.note(f"{named.name} is already a correction, so its original is corrected.")
     parent = heads.ensure_run(context, log, head)
 
     from decisiontool.learning.wrappers import storage
@@ -246,7 +244,7 @@ def _predict_outcomes(
     rates: flip_spec.FlipSpec,
 ) -> _CalibrationData:
     rows = used.drop_trained(history.rows)
-    note(context, f"Correcting {run.name} on {len(rows):,} outcomes that it wasn't trained on.")
+    context.note(f"Correcting {run.name} on {len(rows):,} outcomes that it wasn't trained on.")
     right = sum(bool(row.outcome) for row in rows)
     warn_if_one_sided(context, right, len(rows) - right)
     predictor = heads.make_predictor(context, head)
@@ -265,7 +263,7 @@ def _predict_labels(
             f"{run.name} allows several right options, but a label names only one. "
             "Correct it on logged outcomes instead."
         )
-    note(context, f"Correcting {run.name} on {len(gold):,} labels.")
+    context.note(f"Correcting {run.name} on {len(gold):,} labels.")
     predictor = heads.make_predictor(context, head)
     grouped = heads.drop_overlong_records(predictor, catalog.group_rows(gold))
     rows = training_rows.build_labelled_rows(grouped)
@@ -300,8 +298,7 @@ def _fit_temperature(
     after = outcome_likelihood.log_likelihood(held_out, observed, channel)
     if after < before:
         doubt = "" if channel.is_clean or data.flips.noise else "the flip rate is off or "
-        caution(
-            context,
+        context.caution(
             f"The correction explains held-out outcomes less well than {run.name} does. "
             f"Probably {doubt}the head was well calibrated already. Prefer {run.name}.",
             "worse_calibration",
@@ -331,8 +328,7 @@ def _correct_backward(
         for head in (inner, corrected)
     )
     if after < before:
-        caution(
-            context,
+        context.caution(
             "The corrected confidences explain held-out outcomes less well than the original ones. "
             "Either the flip rate is wrong, or the flips never lowered this head's confidence. "
             "Try --method temperature.",

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from decisiontool.artifacts import evidence_folder, evidence_tables
-from decisiontool.context import Context, begin_read, find_log, make_unique_name, note
+from decisiontool.context import Context, begin_read, find_log, make_unique_name
 from decisiontool.data.datasets import error_tags, sampling
 from decisiontool.errors import InputError
 from decisiontool.evaluation import routing_cases
@@ -189,7 +189,7 @@ def _mine_errors(
         return [], 0
     predictor = heads.load_predictor(context, HeadRef(parent))
     grouped = heads.drop_overlong_records(predictor, catalog.group_rows(rows))
-    note(context, f"Mining {parent.name}'s errors on {len(grouped.rows):,} training rows.")
+    context.note(f"Mining {parent.name}'s errors on {len(grouped.rows):,} training rows.")
     cases = routing_cases.build_cases(predictor.predict(grouped.records))
     states, margin = [r.state for r in grouped.records for _ in r.fields], cases.margin
     errors = []

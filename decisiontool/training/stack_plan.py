@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from decisiontool.context import Context, caution
+from decisiontool.context import Context
 from decisiontool.errors import format_count
 from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs.option_catalog import GroupedRows
@@ -37,8 +37,7 @@ def plan_stack(
     outcomes = [row.outcome for row in rows if row.outcome is not None]
     pending = len(rows) - len(outcomes)
     if folds.copies_split:
-        caution(
-            context,
+        context.caution(
             "Copies of some texts fall in different folds, since the log has too few other rows to "
             "hold out. Out-of-fold figures hold only if texts go on recurring as often.",
             "duplicates_across_folds",
@@ -46,12 +45,11 @@ def plan_stack(
     if 0 < len(outcomes) < _FEW_OUTCOMES:
         few = format_count(len(outcomes), "outcome")
         text = f"With only {few}, the head's calibration is unreliable. Use more if you can."
-        caution(context, text, "small_holdout")
+        context.caution(text, "small_holdout")
     if not pending and all(row.correction is None for row in rows):
         warn_if_one_sided(context, sum(outcomes), len(outcomes) - sum(outcomes))
     if _only_failures_are_reported(outcomes, pending):
-        caution(
-            context,
+        context.caution(
             f"Nearly every outcome in this log is a failure, so training and its figures count the "
             f"{pending:,} pending picks as right. If no report does mean right, record that with "
             "`decisiontool log settle`, so that every command counts them.",

@@ -13,12 +13,8 @@ from decisiontool.context import (
     Context,
     begin_read,
     begin_write,
-    caution,
     find_log,
-    get_cache_folder,
-    get_media_folder,
     get_or_create_log,
-    note,
     resolve_log_name,
 )
 from decisiontool.errors import DecisionToolError, InputError, ModelError, join_names
@@ -101,7 +97,7 @@ def train(context: Context, config: TrainConfig) -> TrainResult:
     """Train a head on the log's interactions, or on a labelled data set, and store it as a run."""
     log, run, noise, reused = train_run(context, config)
     if reused:
-        note(context, f"The run {run.name} already exists, so nothing is trained.")
+        context.note(f"The run {run.name} already exists, so nothing is trained.")
     return summarize_run(log, run, noise)
 
 
@@ -128,7 +124,7 @@ def train_run(context: Context, config: TrainConfig) -> TrainedRun:
         lineage = run_lookup.get_lineage(db, parent) if parent else []
     resumed = log and _find_interrupted_job(context, log, config, parent)
     if resumed:
-        note(context, "Resuming an interrupted training.")
+        context.note("Resuming an interrupted training.")
     run_id, job = resumed or (None, _plan_job(context, log, config, lineage))
     with begin_read(context) as db:
         if not resumed:
@@ -216,21 +212,19 @@ def _plan_job(
     if not job.trains_stack:
         return job
     if unused := [key for key in config.overrides if key in _GRADIENT_KEYS]:
-        note(
-            context,
+        context.note(
             f"The learner auto uses {join_names(unused)} only for questions that it trains by "
             "gradient, such as nouls and scores. Add --learner caps-brier to train all that way.",
         )
     if config.overrides.get("train.folds") == 1:
-        note(
-            context,
+        context.note(
             f"The learner auto needs at least 2 folds, so it uses {profile.config.train.folds}. "
             "Add --learner caps-brier to train a single head.",
         )
     whole_log = config.rows.scope is None and config.n is None
     if parent and whole_log and all(_is_redundant_parent(run, job) for run in lineage):
         text = f"The log still holds the rows that {parent.name} learned from"
-        note(context, f"{text}, so training starts afresh.")
+        context.note(f"{text}, so training starts afresh.")
         return replace(job, parent_id=None)
     return job
 
@@ -271,7 +265,7 @@ def _run_job(
                 (folder / folders.JOB_FILE).unlink()
             raise
         except KeyboardInterrupt:
-            note(context, "Training was interrupted. Continue with `decisiontool train --resume`.")
+            context.note("Training was interrupted. Continue with `decisiontool train --resume`.")
             raise
         draft = _build_run(folder.name, job, data, fit, time.monotonic() - started)
         checkpoints = [
@@ -282,8 +276,7 @@ def _run_job(
             context, draft, checkpoints, data.roles, job.name, data.states, data.folds, data.options
         )
     if fit.gain.value < 0 and data.stack is None:
-        caution(
-            context,
+        context.caution(
             "Even the best checkpoint explains the held-out outcomes less well than the head "
             "that training started from. Its confidences may be worse, whatever its accuracy.",
             "worse_than_start",
@@ -300,11 +293,11 @@ def _build_task(
     tuning = profile.config.train.tuning_profile
     settings = loop.FitSettings(
         profile,
-        get_cache_folder(context),
+        context.cache_folder,
         folders.verify_weights(context, parent) if parent else None,
         data.flips.channel,
         auxiliary=data.channels,
-        media=get_media_folder(context),
+        media=context.media_folder,
         tuning=profiles.load(tuning, context.path) if data.stack and tuning else None,
     )
     records = len(data.split.train.records)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from decisiontool import flip_spec, provenance
-from decisiontool.context import Context, begin_read, caution, note
+from decisiontool.context import Context, begin_read
 from decisiontool.data.datasets import auxiliary_labels
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError
@@ -112,7 +112,7 @@ def load_training_data(context: Context, job: TrainingJob, inputs: TrainingInput
     if not channels:
         return data
     for channel in channels:
-        note(context, f"The {channel.name} channel learns from {len(channel.texts):,} texts.")
+        context.note(f"The {channel.name} channel learns from {len(channel.texts):,} texts.")
     texts = [encode_json(text) for channel in channels for text in channel.texts]
     labels = ((c.name, *row) for c in channels for row in zip(c.texts, c.known, strict=True))
     return replace(
@@ -167,8 +167,7 @@ def _build_log_data(
         start = HeadRef(inputs.parent or profile)
         flips = label_noise.resolve_noise_model(context, settings.flip_rate, history, start)
         if not (flips.channel.is_clean or learner.denoises):
-            caution(
-                context,
+            context.caution(
                 f"{settings.learner} takes outcomes as they are, so only the choice of checkpoint "
                 "allows for flipped outcomes. caps-log and caps-brier also do so in training.",
                 "learner_ignores_flips",
@@ -213,7 +212,7 @@ def _limit_rows(
     if n is None:
         return rows
     if n > len(rows):
-        note(context, f"The log has only {len(rows):,} interactions to learn from. All are used.")
+        context.note(f"The log has only {len(rows):,} interactions to learn from. All are used.")
     return rows[:n] if log.simulated else rows[-n:]
 
 
@@ -229,8 +228,7 @@ def _split_holdout(
     barred = inputs.parent_rows.trained if inputs.parent and is_stack(inputs.parent) else seen
     train, held = training_rows.split_holdout(rows, job.profile.config.train.held_out, barred)
     if leaked := sum(row.seq in seen for row in held):
-        caution(
-            context,
+        context.caution(
             f"The starting head learned from {leaked:,} of the {len(held):,} held-out rows, so "
             "they don't show how it does on new cases.",
             "leaked_rows",
@@ -295,8 +293,7 @@ def _build_labelled_data(
         )
     dataset = labelled_data.load_splits(context, labelled_data.LabelSource(**job.labels))
     if dataset.repeats or dataset.overlaps:
-        note(
-            context,
+        context.note(
             f"{dataset.name}: dropping {dataset.repeats:,} repeats and {dataset.overlaps:,} texts "
             "that are also in a held-out split.",
         )
@@ -304,10 +301,10 @@ def _build_labelled_data(
     if (sources := len(source_balancing.group_by_source(examples))) > 1:
         eligible = source_balancing.cap_per_source(examples, settings.source_cap)
         cap = f"at most {settings.source_cap:,} questions"
-        note(context, f"Drawing equally from {sources} sources, each with {cap}.")
+        context.note(f"Drawing equally from {sources} sources, each with {cap}.")
     records = list(dict.fromkeys(example.id for example in eligible))
     if job.n is not None and job.n > len(records):
-        note(context, f"{dataset.name} has only {len(records):,} records to train on.")
+        context.note(f"{dataset.name} has only {len(records):,} records to train on.")
     ids = set(records[: job.n] if job.only is None else job.only)
     train, held, calibration = (
         catalog.group_rows(make_gold_labels(catalog.remap_examples(part)))
@@ -330,8 +327,7 @@ def _build_labelled_data(
     description = f"{len(train.records):,} labelled records of {dataset.name}"
     _note_gradient_start(context, profile, description, len(held.records))
     if learner.samples:
-        note(
-            context,
+        context.note(
             f"{settings.learner} trains as a bandit arm. It draws {arm.group_size} actions per "
             f"question and learns only whether each was right, with a KL term of {arm.kl:g}.",
         )
@@ -380,13 +376,13 @@ def _make_learner(context: Context, profile: Profile) -> "Learner":
     storage.validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
     learner = loop.make_learner(profile)
     if learner.caution:
-        caution(context, f"{profile.config.train.learner}: {learner.caution}", "learner_caveat")
+        context.caution(f"{profile.config.train.learner}: {learner.caution}", "learner_caveat")
     return learner
 
 
 def _note_start(context: Context, profile: Profile, rows: str) -> None:
     learner, seed = profile.config.train.learner, profile.config.train.seed
-    note(context, f"Training {learner} (profile {profile.name}, seed {seed}) on {rows}.")
+    context.note(f"Training {learner} (profile {profile.name}, seed {seed}) on {rows}.")
 
 
 def _note_gradient_start(context: Context, profile: Profile, rows: str, held: int) -> None:
@@ -398,4 +394,4 @@ def _note_gradient_start(context: Context, profile: Profile, rows: str, held: in
     _note_start(context, profile, f"{rows}. {selection}")
     if held < _FEW_HELD_OUT:
         text = f"With only {held} held out, the choice of checkpoint is unreliable."
-        caution(context, f"{text} Train on more rows if you can.", "small_holdout")
+        context.caution(f"{text} Train on more rows if you can.", "small_holdout")

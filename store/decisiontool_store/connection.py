@@ -18,7 +18,7 @@ from tempfile import TemporaryFile
 import duckdb
 from filelock import FileLock, Timeout
 
-from decisiontool_store import deletion, inbox, migrator
+from decisiontool_store import erasure, inbox, migrator
 from decisiontool_store.errors import StoreBusyError, StoreError, describe_disk_full
 from decisiontool_store.serving import inbox_flush
 from decisiontool_store.sql import Db, fetch_column, fetch_scalar
@@ -114,7 +114,7 @@ def rewrite_database(workspace: Path) -> None:
                 name = fetch_scalar(db, "SELECT current_database()")
                 db.execute(f"ATTACH '{_escape_path(draft)}' AS fresh")
                 db.execute(f"COPY FROM DATABASE {name} TO fresh; USE fresh")
-                deletion.clear_rewrite_pending(db)
+                erasure.clear_rewrite_pending(db)
                 db.execute("CHECKPOINT fresh")
             shutil.copymode(path, draft)
             draft.replace(path)

@@ -16,7 +16,11 @@ from decisiontool.dashboard.view import SearchView
 from decisiontool.escaping import escape_controls, escape_multiline, truncate_line
 from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
 from decisiontool.evaluation.inspection import EvaluationRecords, RecordDetail
-from decisiontool.report.pages import diagnosis
+from decisiontool.report.pages.records import (
+    format_head_answer,
+    tabulate_confused_pairs,
+    tabulate_records,
+)
 
 _MAX_CHARACTERS = 20_000
 _MAX_BARS = 200
@@ -61,13 +65,13 @@ class RecordsView(SearchView[_RecordsViewData]):
         return _RecordsViewData(entry, records, others, records.confused_pairs())
 
     def show_data(self, data: _RecordsViewData) -> None:
-        self.get_table("pairs").fill(diagnosis.tabulate_confused_pairs(data.pairs))
+        self.get_table("pairs").fill(tabulate_confused_pairs(data.pairs))
         self._fill_records()
 
     def _fill_records(self, select: str | None = None) -> None:
         if self.data is not None:
             rows = self.data.records.search(self.search_text, self._pair)
-            table = diagnosis.tabulate_records(self.data.entry, self.data.records, rows, self._pair)
+            table = tabulate_records(self.data.entry, self.data.records, rows, self._pair)
             self.get_table("records").fill(table, list(map(str, rows[: len(table.rows)])), select)
             self._show_details()
 
@@ -88,7 +92,7 @@ class RecordsView(SearchView[_RecordsViewData]):
             state += f"\n\u2026 and {rest:,} more characters"
         self.set_text("#state", Text(escape_multiline(state)))
         lines = [
-            Text(escape_controls(diagnosis.format_head_answer(name, match)))
+            Text(escape_controls(format_head_answer(name, match)))
             for name, rows in self.data.others.items()
             if (match := rows.find_matching_record(self.data.records, int(key)))
         ]

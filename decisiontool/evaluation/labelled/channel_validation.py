@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from decisiontool import provenance
-from decisiontool.context import Context, begin_read, begin_write, caution, find_log, note
+from decisiontool.context import Context, begin_read, begin_write, find_log
 from decisiontool.data.datasets import auxiliary_labels, sampling
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
 from decisiontool.errors import InputError, build_unknown_error, join_names
@@ -86,7 +86,7 @@ def validate_channels(
             raise InputError(f"{run.name}: {unknown}")
     for rows in pooled:
         data = ", ".join(name for name, part in parts if part.name == rows.name)
-        note(context, f"Validating the {rows.name} channel on {len(rows.texts):,} texts.")
+        context.note(f"Validating the {rows.name} channel on {len(rows.texts):,} texts.")
         results.append(_score_channel(model, run, rows, data))
     with begin_write(context) as db:
         run_id = run_lookup.get_uncorrected_run(db, run).run_id
@@ -99,7 +99,7 @@ def validate_channels(
             check_conditions(context, log, policy_lookup.parse_rules(live), run)
         except InputError as error:
             warning = f"The live policy would now be refused. {error.summary}"
-            caution(context, warning, "policy_now_invalid")
+            context.caution(warning, "policy_now_invalid")
     return results
 
 
@@ -198,8 +198,7 @@ def check_conditions(context: Context, log: logs.Log | None, rules: Rules, run: 
             doubt = "which is from another domain than this log's states"
         else:
             continue
-        caution(
-            context,
+        context.caution(
             f"The {name} channel was validated on {stored[name].summary['data']}, {doubt}. "
             f"Check it on texts of your own, with `eval --auxiliary {name}=FILE`.",
             "channel_domain_shift",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read, note
+from decisiontool.context import Context, begin_read
 from decisiontool.errors import InputError
 from decisiontool.evaluation.labelled import breakdowns, results
 from decisiontool.evaluation.labelled.results import EvaluationResult, EvaluationSubject
@@ -107,7 +107,7 @@ def estimate_head(
     model = heads.load_predictor(context, head, log)
     run = heads.ensure_run(context, log, head)
     name = name or run.name
-    note(context, f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
+    context.note(f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
     holdout.warn_if_leaked(context, log, run, rows, used, "this estimate")
     predictions = holdout.predict_holdout(model, history.catalog, rows, used)
     noise = label_noise.resolve_noise_model(context, rates, history, HeadRef(run), predictions)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read, caution
+from decisiontool.context import Context, begin_read
 from decisiontool.evaluation.labelled import results
 from decisiontool.learning.predictions import RowPredictions, number_keys
 from decisiontool.learning.predictor import NO_FOLD, Predictor
@@ -147,8 +147,7 @@ def warn_if_leaked(
         lineage = run_lookup.get_lineage(db, run)
     imported_at = max(ancestor.info.last_seq for ancestor in lineage)
     if older := sum(row.seq <= imported_at for row in rows):
-        caution(
-            context,
+        context.caution(
             f"{lineage[-1].name} was imported after {older:,} of these rows were logged. If it was "
             f"trained on them, {purpose} is too favourable to it.",
             "leaked_rows",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read, find_log, note
+from decisiontool.context import Context, begin_read, find_log
 from decisiontool.errors import InputError
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import RowsUsed
@@ -103,7 +103,7 @@ def _select_picks(
     ]
     unchecked = [r for r in picked if r.correction is None and (r.outcome is None or r.inferred)]
     if picked and not unchecked:
-        note(context, "Every pick has an outcome, so this shows which the head would have doubted.")
+        context.note("Every pick has an outcome, so this shows which the head would have doubted.")
     return unchecked or picked
 
 
@@ -164,8 +164,7 @@ def find_suspects(
     head_ref = heads.resolve_head(context, log, run)
     parts = label_noise.predict_out_of_sample(context, history, history.rows, head_ref)
     if len(parts) > 1:
-        note(
-            context,
+        context.note(
             f"This head was trained on {len(parts[-1]):,} rows, so an earlier head judges those. "
             "A head from plain `train` can judge every row, and is more accurate.",
         )

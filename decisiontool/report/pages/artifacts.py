@@ -7,14 +7,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Cell,
-    Column,
-    PageBlock,
-    Table,
-    label,
-    number_columns,
-)
+from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label, number_columns
 
 if TYPE_CHECKING:
     from decisiontool.artifacts.evidence_folder import EvidenceResult

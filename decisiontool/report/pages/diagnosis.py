@@ -1,4 +1,4 @@
-"""The page of `diagnose`, and the dashboard's tables of single answers."""
+"""The page of `diagnose`."""
 
 from __future__ import annotations
 
@@ -6,26 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count
-from decisiontool.escaping import truncate_line
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Column,
-    PageBlock,
-    Table,
-    label,
-    number_columns,
-    text_columns,
-)
+from decisiontool.report.blocks import Column, PageBlock, Table, label, number_columns, text_columns
 from decisiontool.stats.metrics import ENTROPY_SUFFIX
 
 if TYPE_CHECKING:
-    from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
     from decisiontool.evaluation.diagnose import Diagnosis, PairedChange
-    from decisiontool.evaluation.inspection import EvaluationRecords, RecordDetail
     from decisiontool.stats.reward_gradients import GoldLogitShift
 
 
-_MAX_POSITIONS, _MAX_ROWS, _MAX_OPTION_LENGTH = 26, 300, 32
+_MAX_POSITIONS = 26
 
 _NOISE_MEANINGS = {
     "ece": "against gold, uncorrected",
@@ -165,43 +155,3 @@ def tabulate_logit_shifts(title: str, rows: Sequence[GoldLogitShift]) -> Table:
         ],
         foldable=True,
     )
-
-
-def format_correctness(record: RecordDetail) -> str:
-    return {True: "\u2713", False: "\u2717", None: "?"}[record.right]
-
-
-def tabulate_records(
-    entry: LeaderboardEntry,
-    records: EvaluationRecords,
-    rows: Sequence[int],
-    pair: tuple[str, str] | None,
-) -> Table:
-    cells = []
-    for record in map(records.record, rows[:_MAX_ROWS]):
-        options = (
-            truncate_line(x or "?", _MAX_OPTION_LENGTH) for x in (record.answer, record.gold)
-        )
-        confidence = fmt.format_confidence(record.confidence)
-        cells.append([record.state or record.id, format_correctness(record), confidence, *options])
-    wrong = int((records.known[list(rows)] == 0).sum())
-    title = f"{format_count(wrong, 'error')} in {format_count(len(rows), 'answer')} of {entry.name}"
-    if pair is not None:
-        title = f"{format_count(len(rows), 'time')} {pair[0]} got {pair[1]}; esc shows all"
-    if len(rows) > _MAX_ROWS:
-        title += f", the first {_MAX_ROWS}"
-    columns = text_columns("state", " ") + number_columns("confidence")
-    return Table(title, columns + text_columns("answer", "right option", essential=False), cells)
-
-
-def tabulate_confused_pairs(confused: Sequence[tuple[str, str, int]]) -> Table:
-    rows = [
-        [gold, truncate_line(answer, _MAX_OPTION_LENGTH), f"{count:,}"]
-        for gold, answer, count in confused[:_MAX_ROWS]
-    ]
-    columns = text_columns("right option", "got") + number_columns("times")
-    return Table("Most confused pairs" if confused else "No known confusions", columns, rows)
-
-
-def format_head_answer(head: str, record: RecordDetail) -> str:
-    return f"{format_correctness(record)} {head}: {record.answer}, {record.confidence:.1%}"

@@ -7,14 +7,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Column,
-    PageBlock,
-    Table,
-    label,
-    number_columns,
-    text_columns,
-)
+from decisiontool.report.blocks import Column, PageBlock, Table, label, number_columns, text_columns
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.label_audit import LabelAuditExport, LabelAuditResult

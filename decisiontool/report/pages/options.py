@@ -7,12 +7,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import join_names
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    PageBlock,
-    Table,
-    number_columns,
-    text_columns,
-)
+from decisiontool.report.blocks import PageBlock, Table, number_columns, text_columns
 from decisiontool.schema.records import as_text
 
 if TYPE_CHECKING:

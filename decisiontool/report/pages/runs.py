@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count, join_names
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Column,
-    PageBlock,
-    Table,
-    label,
-    text_columns,
-)
+from decisiontool.report.blocks import Column, PageBlock, Table, label, text_columns
 
 if TYPE_CHECKING:
     from decisiontool.runs.maintenance import BackupResult, PruneResult, RemoveResult, RunSummary

@@ -9,15 +9,9 @@ from decisiontool.errors import format_count
 from decisiontool.escaping import truncate_line
 from decisiontool.policies.manual_thresholds import CONFIDENCE, get_effective_threshold
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Column,
-    Table,
-    label,
-    number_columns,
-    text_columns,
-)
-from decisiontool.report.pages.diagnosis import format_correctness
+from decisiontool.report.blocks import Column, Table, label, number_columns, text_columns
 from decisiontool.report.pages.policies import summarise_rules
+from decisiontool.report.pages.records import format_correctness
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry

@@ -1,65 +1,33 @@
-"""Removes runs and logs, erases states, and keeps tombstones so that erased rows don't return.
+"""Erases states, and keeps tombstones so that erased rows don't return.
 
 An erased interaction keeps its id, its action and its outcome, so that counts stay right and the
 audit chain stays intact.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
 from decisiontool_store.content import find_states_containing, hash_content
+from decisiontool_store.removal import remove_unused
 from decisiontool_store.row_filters import ROW_TIME_SQL
 from decisiontool_store.sql import (
     Db,
     fetch_column,
     fetch_scalar,
     insert_row,
-    save_high_water_mark,
     save_value,
     stage_columns,
     utc_now,
 )
-from decisiontool_store.tracking import evaluations
 
-_LOG_TABLES = "interactions outcomes options gold tombstones policies promotions audit logs"
 _REWRITE_PENDING_KEY = "erased_since_rewrite"
 _TEXTS_PER_BATCH = 20_000
 
 ID_DIGEST_SQL = "left(sha256(id), 32)"
 """The SQL equivalent of `hash_content(id)`."""
-
-
-def remove_runs(db: Db, run_ids: Collection[str]) -> None:
-    """Delete runs and their results. Audit records keep each run's id and weights hash."""
-    for run_id in run_ids:
-        evaluations.remove(db, run_id=run_id)
-        for table in ("run_rows", "checkpoints", "validations", "runs"):
-            db.execute(f"DELETE FROM {table} WHERE run_id = ?", [run_id])
-    db.execute(
-        "DELETE FROM labelled_states WHERE NOT EXISTS "
-        "(FROM runs WHERE runs.data_sha256 = labelled_states.data_sha256)"
-    )
-    remove_unused(db)
-
-
-def remove_log(db: Db, log_id: int, run_ids: Collection[str]) -> None:
-    save_high_water_mark(db, "interactions", "seq")
-    save_high_water_mark(db, "outcomes", "arrival")
-    evaluations.remove(db, log_id=log_id)
-    for table in _LOG_TABLES.split():
-        db.execute(f"DELETE FROM {table} WHERE log_id = ?", [log_id])
-    remove_runs(db, run_ids)
-
-
-def remove_unused(db: Db) -> None:
-    """Delete the states and questions that no row refers to."""
-    users = ("interactions", "gold", "results")
-    for table, key, more in (("states", "state_id", ()), ("questions", "question_id", ("audit",))):
-        unused = " EXCEPT ".join(f"SELECT {key} FROM {user}" for user in (table, *users, *more))
-        db.execute(f"DELETE FROM {table} WHERE {key} IN ({unused})")
 
 
 @dataclass(frozen=True)
