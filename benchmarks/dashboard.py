@@ -35,7 +35,7 @@ def build(folder: Path) -> None:
     import numpy as np
 
     from decisiontool import Workspace
-    from decisiontool.context import begin_read, begin_write, find_log
+    from decisiontool.context import find_log
     from decisiontool.evaluation.labelled import results
     from decisiontool.evaluation.labelled.predictions import LabelledPredictions
     from decisiontool.labels import labelled_splits
@@ -49,7 +49,7 @@ def build(folder: Path) -> None:
     workspace = Workspace(folder)
     workspace.simulate("banking77", n=4900, options="all")
     workspace.select(workspace.train(name="real").run, promote=True)
-    with begin_read(workspace) as db:
+    with workspace.begin_read() as db:
         log = find_log(db, workspace)
         real = run_lookup.get_run(db, runs.list_all(db)[-1].run_id)
         checkpoints = runs.read_checkpoints(db, real.run_id)
@@ -65,7 +65,7 @@ def build(folder: Path) -> None:
             run = replace(
                 real, run_id=f"r{i}", name=f"run-{i}", data_sha256=f"{learner}{n}", **changes
             )
-            with begin_write(workspace) as db:
+            with workspace.begin_write() as db:
                 runs.add(db, run, checkpoints, {}, {})
         logits = base + np.random.default_rng(i).normal(0, 2 - i / RUNS, base.shape).astype("f4")
         predicted = Predictions.from_logits(grouped.fields, logits)

@@ -18,7 +18,6 @@ import numpy as np
 from quality import SEEDS, Bench, main
 
 from decisiontool.artifacts import evidence_tables
-from decisiontool.context import begin_read
 from decisiontool.data.datasets import loader, sampling
 from decisiontool.evaluation import prediction_records
 from decisiontool.evaluation.labelled.results import EvaluationResult
@@ -57,7 +56,7 @@ def _write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> Path:
 
 
 def _read_predictions(bench: Bench, result: EvaluationResult) -> PredictionTable:
-    with begin_read(bench.workspace) as db:
+    with bench.workspace.begin_read() as db:
         answers = evaluations.read_answers(db, result.evaluation_id)
     return PredictionTable(prediction_records.build_records(answers))
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from quality import Bench, N
 
-from decisiontool.context import begin_read, find_log
+from decisiontool.context import find_log
 from decisiontool.learning import inference
 from decisiontool.report.blocks import Column, PageBlock, Table, label
 from decisiontool.runs import heads, run_lookup
@@ -92,7 +92,7 @@ def engines(bench: Bench) -> Iterator[PageBlock]:
         workspace.train(learner="caps-brier").run,
         learners.export_rows(bench, "unlogged"),
     )
-    with begin_read(workspace) as db:
+    with workspace.begin_read() as db:
         run = run_lookup.find_run(db, find_log(db, workspace), trained)
     assert run is not None
     head = heads.load_head(workspace, run)

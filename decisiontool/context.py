@@ -1,6 +1,6 @@
 """Defines the context that every workflow takes: the workspace, the log in use and a listener.
 
-The functions here open the store and find the log for a context.
+The functions here find the log of a context, and check the names of logs and runs.
 """
 
 import os
@@ -68,6 +68,12 @@ class Context:
         """The folder for files that are extracted from a data set's archive or table."""
         return self.cache_folder.absolute() / "unpacked"
 
+    def begin_read(self, *, drain: bool = True) -> AbstractContextManager[Db]:
+        return transaction(self.path, wait=self.lock_timeout, drain=drain and self.flushes_inbox)
+
+    def begin_write(self) -> AbstractContextManager[Db]:
+        return transaction(self.path, write=True, wait=self.lock_timeout, drain=self.flushes_inbox)
+
     def note(self, text: str) -> None:
         self.on_event(Note(text))
 
@@ -91,18 +97,6 @@ class Context:
         child.log, child._memo = log, {} if self._memo is None else self._memo
         child.executor = self.executor
         return child
-
-
-def begin_read(context: Context, *, drain: bool = True) -> AbstractContextManager[Db]:
-    return transaction(
-        context.path, wait=context.lock_timeout, drain=drain and context.flushes_inbox
-    )
-
-
-def begin_write(context: Context) -> AbstractContextManager[Db]:
-    return transaction(
-        context.path, write=True, wait=context.lock_timeout, drain=context.flushes_inbox
-    )
 
 
 @contextmanager

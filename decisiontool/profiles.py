@@ -197,13 +197,13 @@ def list_available(workspace: Path) -> dict[str, Path]:
 
 def locate(name: str, workspace: Path, beside: Path = Path()) -> Path:
     """Return the file of a named profile, or else treat `name` as a path relative to `beside`."""
-    known = list_available(workspace)
-    if name in known:
-        return known[name]
-    path = beside / Path(name).expanduser()
-    if path.is_file():
+    return locate_file("profile", name, list_available(workspace), beside)
+
+
+def locate_file(noun: str, name: str, known: Mapping[str, Path], beside: Path = Path()) -> Path:
+    if (path := known.get(name) or beside / Path(name).expanduser()).is_file():
         return path
-    raise build_unknown_error("profile", name, known, "A path to your own TOML file works too.")
+    raise build_unknown_error(noun, name, known, "A path to your own TOML file works too.")
 
 
 def make_reference(name: str, workspace: Path) -> str:

@@ -17,7 +17,7 @@ from decisiontool import provenance
 from decisiontool.artifacts import evidence_tables, model_card
 from decisiontool.artifacts.evidence_tables import EvidenceTable
 from decisiontool.artifacts.folder_format import open_metadata, write_json
-from decisiontool.context import Context, begin_read, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.data import files
 from decisiontool.data.datasets import sampling
 from decisiontool.errors import shorten_error
@@ -62,7 +62,7 @@ def write_evidence(
     context: Context, path: str | Path, head: str | None, data: DatasetSpec
 ) -> EvidenceResult:
     """Write a folder of evidence for a head, on labelled rows as `evaluate` finds them."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, head)
         source = run and run_lookup.get_uncorrected_run(db, run)
@@ -140,7 +140,7 @@ def _write_card_and_policy(
     context: Context, log: logs.Log, run: Run, flags: list[str], folder: Path
 ) -> dict[str, Any]:
     """Write the model card and any live policy that fits the head, and start the manifest."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         lineage, live = run_lookup.get_lineage(db, run), promotions.get_live_policy(db, log.log_id)
         card = model_card.build_card(db, log.log_id, run)
         compatible = policy_lookup.is_compatible(live, run)
@@ -187,7 +187,7 @@ def _compute_tables(folder: Path) -> dict[str, EvidenceTable]:
     return evidence_tables.build_tables(read(folder / _RECORDS), parent, repeats)
 
 
-def verify_evidence(context: Context, /, path: str | Path) -> EvidenceResult:
+def verify_evidence(context: Context, path: str | Path) -> EvidenceResult:
     """Check the hash of each file in an evidence folder, and recompute every figure."""
     folder, description = Path(path), "a folder from `report --evidence`"
     with open_metadata(folder / _MANIFEST, FORMAT_VERSION, description) as raw:

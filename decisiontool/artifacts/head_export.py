@@ -8,14 +8,7 @@ from typing import Any
 from decisiontool import profiles, provenance
 from decisiontool.artifacts import model_card
 from decisiontool.artifacts.folder_format import open_metadata, write_json
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    find_log,
-    get_or_create_log,
-    resolve_log_name,
-)
+from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
 from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.runs import folders, heads, run_lookup
@@ -47,9 +40,9 @@ class HeadTransferResult:
     weights_sha256: str
 
 
-def export_head(context: Context, /, head: str, destination: str | Path) -> HeadTransferResult:
+def export_head(context: Context, head: str, destination: str | Path) -> HeadTransferResult:
     """Write a head and its model card to a new folder. No logged state is copied into it."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         if (run := run_lookup.find_run(db, log, head)) is None:
             raise InputError(f"{head} is the untrained head. Any workspace has it already.")
@@ -71,19 +64,17 @@ def export_head(context: Context, /, head: str, destination: str | Path) -> Head
         shutil.copytree(source, draft, dirs_exist_ok=True)
         write_json(draft / _METADATA_FILE, metadata)
         (draft / _CARD_FILE).write_text(card, encoding="utf-8")
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         copies.add(db, str(Path(destination).expanduser().absolute()), run.run_id)
     return HeadTransferResult(run.name, run.run_id, log.name, str(destination), run.weights_sha256)
 
 
-def import_head(
-    context: Context, /, source: str | Path, *, name: str | None = None
-) -> HeadTransferResult:
+def import_head(context: Context, source: str | Path, name: str | None) -> HeadTransferResult:
     """Check and load an exported head, and add it to the log as a run."""
     from decisiontool.learning.wrappers import storage
 
     metadata, options = _read_metadata(Path(source))
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log_name = resolve_log_name(db, context)
         run_lookup.check_name_available(db, logs.find_by_name(db, log_name), name)
     with folders.lock_run_folder(context) as folder:
@@ -99,7 +90,7 @@ def import_head(
         if provenance.hash_files(weights) != draft.weights_sha256:
             raise InputError(f"The files in {source} changed after the export. Copy them again.")
         storage.load_head(weights, heads.make_resources(context))
-        with begin_write(context) as db:
+        with context.begin_write() as db:
             log = get_or_create_log(db, log_name)
             existing = content.read_options(db, log.log_id)
             described = {(o.question, o.option_id) for o in existing if o.description}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.comparison import paired_metrics
 from decisiontool.evaluation.evaluate import get_or_evaluate
@@ -77,22 +77,20 @@ class Diagnosis:
 
 def diagnose(
     context: Context,
-    /,
-    head: str | None = None,
-    *,
-    split: str | None = None,
-    sample: int | None = None,
-    threshold: float = 0.95,
-    flip_rate: float | None = None,
-    earlier: str | Sequence[str] = (),
-    rewards: bool = False,
+    head: str | None,
+    split: str | None,
+    sample: int | None,
+    threshold: float,
+    flip_rate: float | None,
+    earlier: str | Sequence[str],
+    rewards: bool,
 ) -> Diagnosis:
     """Diagnose a head's training, running only the evaluations that aren't stored yet."""
     if not 0 <= threshold <= 1:
         raise InputError(f"--threshold is {threshold}, but must be from 0 to 1.")
     if flip_rate is not None and not 0 <= flip_rate < 0.5:
         raise InputError(f"--flip-rate is {flip_rate}, but must be at least 0 and under 0.5.")
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, head)
         trained = run and run_lookup.get_uncorrected_run(db, run)
@@ -105,7 +103,7 @@ def diagnose(
     )
     run = heads.resolve_run(context, log, run)
     evaluation = get_or_evaluate(context, log, run, rows)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         columns = evaluations.read_results(db, evaluation.evaluation_id)
         answers = evaluations.read_answers(db, evaluation.evaluation_id)
     scored, kinds = results.build_results(columns), np.asarray(columns["kind"])
@@ -154,7 +152,7 @@ def _load_earlier_splits(
     if source is not None and (names or source.is_available):
         splits = [labelled_splits.load_source_split(context, log, source, name) for name in names]
         return splits or [labelled_splits.load_source_split(context, log, source, None)]
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log_id = parent.log_id if parent and parent.log_id != log.log_id else None
         available = gold.count_by_split(db, log_id) if log_id else {}
         if not available and names:

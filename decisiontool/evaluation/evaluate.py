@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from decisiontool import flip_spec, registry
-from decisiontool.context import Context, begin_read, find_log, find_optional_log
+from decisiontool.context import Context, find_log, find_optional_log
 from decisiontool.data import files
 from decisiontool.data.datasets.conversion import OUT_OF_SCOPE
 from decisiontool.data.datasets.manifests import NOT_SAMPLED
@@ -111,7 +111,7 @@ def reject_flip_rate(flip_rate: flip_spec.FlipSpec | None) -> None:
 def evaluate(context: Context, config: EvaluateConfig) -> EvaluationResult:
     """Measure a head on labelled rows, or estimate its accuracy from logged outcomes."""
     config.check()
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         has_data = config.data.source is not None
         log = find_optional_log(db, context.log) if has_data else find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, config.head, config.profile)
@@ -259,13 +259,13 @@ def get_or_evaluate(
     context: Context, log: logs.Log, run: Run, split: LabelledSplit, *, last: bool = False
 ) -> Evaluation:
     """Return the run's stored evaluation on these rows, evaluating it first if there is none."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         stored = evaluations.list_all(db, log.log_id)
         if evaluation := results.find_newest(stored, run, split.sha256, last=last):
             return evaluation
         scorer = _Scorer.read(context, db, log, run)
     scorer.score(HeadRef(run), split, heads.require_last_step(context, run) if last else None)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         stored = evaluations.list_all(db, log.log_id)
     evaluation = results.find_newest(stored, run, split.sha256, last=last)
     assert evaluation is not None
@@ -274,7 +274,7 @@ def get_or_evaluate(
 
 def evaluate_all(context: Context, config: EvaluateConfig) -> list[EvaluationResult]:
     """Measure the untrained head and every run of the log, as `evaluate` would."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log_runs = runs.list_all(db, find_log(db, context).log_id)
     names = [run_lookup.START, *(run.run_id for run in log_runs if run.kind != RunKind.START)]
     return [evaluate(context, replace(config, head=name)) for name in names]

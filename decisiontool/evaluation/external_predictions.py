@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read, find_optional_log
+from decisiontool.context import Context, find_optional_log
 from decisiontool.data import files
 from decisiontool.data.logfiles import prediction_files
 from decisiontool.data.logfiles.prediction_files import ExternalPrediction
@@ -32,20 +32,18 @@ from decisiontool_store.interactions import Interaction
 
 def evaluate_predictions(
     context: Context,
-    /,
     path: str | Path,
-    *,
-    name: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    encoding: str | None = None,
-    off_policy: bool = False,
-    flip_rate: flip_spec.FlipSpec | None = None,
+    name: str | None,
+    columns: Mapping[str, str] | None,
+    encoding: str | None,
+    off_policy: bool,
+    flip_rate: flip_spec.FlipSpec | None,
 ) -> EvaluationResult:
     """Measure any model from a file of its predictions."""
     rates = flip_spec.parse_flip_flag(flip_rate)
     if not off_policy:
         reject_flip_rate(rates)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_optional_log(db, context.log)
         run_lookup.check_name_available(db, log, name)
     file_rows = prediction_files.read_predictions(

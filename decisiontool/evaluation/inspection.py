@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.errors import DecisionToolError
 from decisiontool.evaluation.routing_cases import build_stored_option_set, find_option_indices
 from decisiontool.learning.predictions import unflatten_rows
 from decisiontool.routing import ground_truth
 from decisiontool.routing.cases import Cases
-from decisiontool.routing.ground_truth import NO_OPTION, GradedCases
+from decisiontool.routing.ground_truth import GradedCases
 from decisiontool.schema.records import as_text
 from decisiontool.schema.stored_states import unpack_inline
 from decisiontool.stats import off_policy_curves
@@ -22,7 +22,7 @@ from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations
 from decisiontool.stats.risk_control import RiskCurve
-from decisiontool.stats.scores import Floats, Ints, tbd_probability, to_probabilities
+from decisiontool.stats.scores import NO_OPTION, Floats, Ints, tbd_probability, to_probabilities
 from decisiontool_store import content
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.sql import convert_arrow_columns
@@ -77,7 +77,7 @@ def _read_columns(
 ) -> dict[str, Any]:
     pages = []
     for start in range(0, evaluation.n, size):
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             pages.append(
                 evaluations.read_results_page(db, evaluation.evaluation_id, names, start, size)
             )
@@ -197,9 +197,9 @@ def load_records(context: Context, evaluation: Evaluation) -> EvaluationRecords:
     columns = _read_columns(context, evaluation, (*texts, *numbers, "logits"), _ROWS_PER_PAGE)
     ids, questions = list(set(columns["question_id"])), dict[str, StoredQuestion]()
     for start in range(0, len(ids), _ROWS_PER_PAGE):
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             questions |= content.read_questions(db, ids[start : start + _ROWS_PER_PAGE])
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         options = content.read_options(db, evaluation.log_id or 0)
     renamed = {option.option_id: option.name for option in options if option.former_names}
     keys = zip(columns["question"], columns["label"], columns["question_id"], strict=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.data import files
 from decisiontool.data.logfiles import verdict_files
 from decisiontool.data.logfiles.verdict_files import BOTH, SHARED_ERROR, UNIFORM, VERDICTS
@@ -59,14 +59,12 @@ class LabelAuditResult:
 
 def export_label_audit(
     context: Context,
-    /,
     output: str | Path,
-    names: str | Sequence[str] = (),
-    *,
-    split: str | None = None,
-    uniform: int = 50,
-    shared_errors: int = 100,
-    seed: int = 0,
+    names: str | Sequence[str],
+    split: str | None,
+    uniform: int,
+    shared_errors: int,
+    seed: int,
 ) -> LabelAuditExport:
     """Write two samples of a split for a person to check the labels."""
     if min(uniform, shared_errors, seed) < 0 or not uniform + shared_errors:
@@ -76,7 +74,7 @@ def export_label_audit(
     writer = files.find_writer(output, None)
     if Path(output).is_file():
         raise InputError(f"{output} already exists, and may hold verdicts. Name a new file.")
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         named: Sequence[str | None] = [names] if isinstance(names, str) else names or [None]
         runs = [run_lookup.find_run_or_default(db, log, name) for name in named]
@@ -130,9 +128,7 @@ def _build_audit_row(
     }
 
 
-def read_label_audit(
-    context: Context, /, path: str | Path, *, encoding: str | None = None
-) -> LabelAuditResult:
+def read_label_audit(context: Context, path: str | Path, encoding: str | None) -> LabelAuditResult:
     """Summarize one judge's verdicts: correct, ambiguous, wrong or convention."""
     rows = verdict_files.read_verdicts(path, context.on_event, encoding)
     origin = files.describe_path(path)

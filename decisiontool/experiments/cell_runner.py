@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from decisiontool import profiles, provenance, registry
-from decisiontool.context import Context, begin_read, begin_write, make_unique_name
+from decisiontool.context import Context, make_unique_name
 from decisiontool.errors import DecisionToolError, shorten_error
 from decisiontool.evaluation import evaluate
 from decisiontool.evaluation.labelled import results
@@ -103,7 +103,7 @@ class CellRunner:
             return self._find_run(log_name, name)
         if self._find_log(log_name) is None:
             # The log is marked as simulated, so that a user's later import gets a log of its own.
-            with begin_write(self._context) as db:
+            with self._context.begin_write() as db:
                 logs.create(db, log_name, simulated=True, settings={"labels": dataset})
         config = train.TrainConfig(name=name, profile=reference, seed=seed, n=n, settings=settings)
         return self._attempt_once(name, lambda: self._train(log_name, self._with_labels(config)))
@@ -155,7 +155,7 @@ class CellRunner:
         if arm.learner == START:
             if start or create:
                 return start or heads.ensure_run(self._context, log, HeadRef(profile))
-            with begin_read(self._context) as db:
+            with self._context.begin_read() as db:
                 return run_lookup.find_stored_run(db, log, HeadRef(profile))
         n = arm.n or (log.settings["n"] if self._study.data else None)
         title = f"{arm.learner}-n{n}" if n else arm.learner
@@ -199,7 +199,7 @@ class CellRunner:
         if create:
             evaluate.get_or_evaluate(context, log, run, rows, last=head == "last")
             return True
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             stored = evaluations.list_all(db, log.log_id)
         return results.find_newest(stored, run, rows.sha256, last=head == "last") is not None
 
@@ -216,11 +216,11 @@ class CellRunner:
                 raise
 
     def _find_log(self, name: str) -> logs.Log | None:
-        with begin_read(self._context) as db:
+        with self._context.begin_read() as db:
             return logs.find_by_name(db, name)
 
     def _find_run(self, log_name: str, name: str) -> Run | None:
-        with begin_read(self._context) as db:
+        with self._context.begin_read() as db:
             return run_lookup.find_run_by_name(db, logs.find_by_name(db, log_name), name)
 
 

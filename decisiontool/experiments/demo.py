@@ -6,7 +6,7 @@ tab of the dashboard has something to show. Running it again creates nothing twi
 
 from dataclasses import dataclass
 
-from decisiontool.context import Context, begin_read, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.data.datasets import sampling
 from decisiontool.data.datasets.locations import DatasetUnavailableError
 from decisiontool.evaluation.comparison.paired_metrics import MetricDifference, compare_heads
@@ -57,13 +57,7 @@ class DemoResult:
 
 
 def demo(
-    context: Context,
-    /,
-    *,
-    dataset: str | None = None,
-    n: int = 5000,
-    profile: str | None = None,
-    quick: bool = False,
+    context: Context, dataset: str | None, n: int, profile: str | None, quick: bool
 ) -> DemoResult:
     """Simulate a log, learn from it with and without its failures, and compare the two heads."""
     source, config = dataset or _DATASET, SimulateConfig(n=n, profile=profile)
@@ -106,7 +100,7 @@ def _train_pair(
 
 def _ensure_evaluated(context: Context, names: list[str]) -> None:
     for name in names:
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             log = find_log(db, context)
             run = run_lookup.find_run(db, log, name)
         assert run is not None
@@ -145,7 +139,7 @@ def _deploy(context: Context, head: str) -> None:
 
     The policy stays a draft, so that the next head that the user trains can be promoted.
     """
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         if promotions.read_history(db, log.log_id) or audit_chain.read_last_link(db, log.log_id)[0]:
             return

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from decisiontool import flip_spec, profiles, provenance, registry
-from decisiontool.context import Context, begin_read, begin_write, check_name, make_unique_name
+from decisiontool.context import Context, check_name, make_unique_name
 from decisiontool.data import media_files, sources
 from decisiontool.data.datasets import sampling
 from decisiontool.errors import InputError
@@ -145,7 +145,7 @@ class DeploymentSimulator:
         """
         rounds = [(f"round-{k + 1}", self._get_span(k)) for k in range(self.rounds)]
         for number, (name, span) in enumerate(rounds, 1):
-            with begin_read(context) as db:
+            with context.begin_read() as db:
                 if counts.count_rows(db, log.log_id) > span.stop:
                     continue
                 run = run_lookup.find_run_by_name(db, log, name)
@@ -154,10 +154,10 @@ class DeploymentSimulator:
                 run = train.ensure_trained(context, replace(config, name=name, n=span.stop))
             if number < self.rounds:
                 rows, events = self.simulate_round(context, number, HeadRef(run))
-                with begin_write(context) as db:
+                with context.begin_write() as db:
                     interactions.append(db, log.log_id, rows)
                     outcomes.append(db, log.log_id, events, dated_on_receipt=False)
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             logged = interactions.read(db, log.log_id)
         wrong = [x.action != row.answer for x, row in zip(logged, self.rows, strict=False)]
         return [
@@ -174,7 +174,7 @@ def simulate(context: Context, spec: DatasetSpec, config: SimulateConfig) -> Sim
     rule = ExplorationRule.from_flags(config.rule, config.epsilon, "--epsilon")
     if context.log is not None:
         check_name("log", context.log)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         before = logs.get_current(db)
         logger = run_lookup.find_run(db, before, config.head or run_lookup.START)
         fields = log_fields.get_field_types(logs.find_by_name(db, context.log or "") or before)
@@ -213,11 +213,11 @@ def simulate(context: Context, spec: DatasetSpec, config: SimulateConfig) -> Sim
             for row in rows
         ),
     }
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         exists = _find_same_log(db, context.log, settings) is not None
     simulator = DeploymentSimulator(logged, rounds, rule, rates, seed)
     first = ([], []) if exists else simulator.simulate_round(context, 0, HeadRef(logger or profile))
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         # Look again, since the store wasn't locked while the head was answering.
         log = _find_same_log(db, context.log, settings)
         created = log is None
@@ -242,7 +242,7 @@ def simulate(context: Context, spec: DatasetSpec, config: SimulateConfig) -> Sim
             settings={"train.seed": seed, **config.settings},
         )
         history = simulator.run_rounds(context.make_child(log.name), log, training)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         totals = counts.count_totals(db, log.log_id)
     sizes = {name: len(rows) for name, rows in splits.items() if rows and name != gold.LOGGED_SPLIT}
     return SimulateResult(

@@ -167,10 +167,7 @@ def list_bundled_studies() -> dict[str, Path]:
 
 def locate_study(name: str) -> Path:
     """Return the file of a bundled study, or else treat `name` as a path."""
-    known = list_bundled_studies()
-    if not (path := known.get(name) or Path(name).expanduser()).is_file():
-        raise build_unknown_error("study", name, known, "A path to your own TOML file works too.")
-    return path
+    return profiles.locate_file("study", name, list_bundled_studies())
 
 
 def load_study(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.comparison.paired_metrics import align_results
 from decisiontool.evaluation.labelled import results, stored_answers
@@ -83,11 +83,9 @@ class StudyReport:
     tables: list[StudyTable]
 
 
-def report_studies(
-    context: Context, /, names: str | Sequence[str] = ALL_STUDIES
-) -> list[StudyReport]:
+def report_studies(context: Context, names: str | Sequence[str] = ALL_STUDIES) -> list[StudyReport]:
     """Build the tables of studies that `sweep` has run here, by the names that it gave them."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         known = {study.name: study for study in studies.list_all(db)}
     if not known:
         raise InputError("No study has run in this workspace. `decisiontool sweep` lists some.")
@@ -114,7 +112,7 @@ class _StudyReportBuilder:
     def __init__(self, context: Context, stored: studies.StoredStudy) -> None:
         self._context, self._stored = context, stored
         self._plan = TablePlan(StudySpec.model_validate(stored.definition))
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             log_ids = {log.name: log.log_id for log in logs.list_all(db)}
             by_id = {run.run_id: run for run in runs.list_all(db)}
             # A cell's run or log may have been removed since the sweep.
@@ -284,7 +282,7 @@ class _StudyReportBuilder:
         """Return each evaluation's results on the rows that all of them share."""
         ids = [evaluation.evaluation_id for evaluation in chosen]
         if missing := set(ids) - self._results.keys():
-            with begin_read(self._context) as db:
+            with self._context.begin_read() as db:
                 self._results |= {key: evaluations.read_results(db, key) for key in missing}
         if len({evaluation.data_sha256 for evaluation in chosen}) > 1:
             return align_results(chosen, [self._results[key] for key in ids], kind)

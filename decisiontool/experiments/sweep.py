@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from decisiontool import extras, profiles
-from decisiontool.context import Context, begin_write, check_name, make_unique_name
+from decisiontool.context import Context, check_name, make_unique_name
 from decisiontool.errors import InputError, format_count
 from decisiontool.events import Caution, Event, Forecast, Note, OnEvent
 from decisiontool.experiments import study_spec
@@ -59,7 +59,7 @@ class SweepResult:
     seconds: float
 
 
-def list_studies(context: Context, /) -> list[StudySummary]:
+def list_studies(context: Context) -> list[StudySummary]:
     """List the bundled studies."""
     specs = {
         path: study_spec.load_study(path) for path in study_spec.list_bundled_studies().values()
@@ -99,7 +99,7 @@ def sweep(context: Context, study: str | Path, config: SweepConfig) -> SweepResu
 
     def save() -> None:
         cells = list(map(asdict, states.values()))
-        with begin_write(context) as db:
+        with context.begin_write() as db:
             studies.save(db, studies.StoredStudy(name, spec.model_dump(), cells, split_hashes))
 
     def run_cell(cell: SweepCell) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from decisiontool import registry
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.data import files, sources
 from decisiontool.data.datasets import auxiliary_labels, loader, sampling
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
@@ -116,7 +116,7 @@ def load_dataset(
 ) -> sources.Dataset:
     """Load a data set. `fields` gives the structured columns' types, and defaults to the log's."""
     if fields is None:
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             log = logs.find_by_name(db, context.log) if context.log else logs.get_current(db)
         fields = log_fields.get_field_types(log)
 

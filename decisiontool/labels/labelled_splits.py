@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.data import option_lists, sources
 from decisiontool.data.columns import choose_spellings
 from decisiontool.data.datasets import loader, sampling
@@ -57,7 +57,7 @@ def resolve_split(
     if data.source is None:
         assert log is not None
         return load_default_split(context, log, run, data.split).sample(data.sample)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         catalog = OptionCatalog.load(db, log.log_id if log else None)
     dataset = labelled_data.load_dataset(context, data.source, data.columns, data.encoding)
     split = load_dataset_split(context, dataset, data.split, data.options, catalog)
@@ -70,7 +70,7 @@ def load_default_split(
     """Load one of the log's splits, or else one of the data set that the run was trained on."""
     trained_on, split = LabelSource.from_run(run), split and normalise_split(split)
     name = split or TEST
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         known = gold.count_by_split(db, log.log_id)
         if name in known:
             excluded = log.settings.get("excluded", {}).get(name, {})
@@ -90,7 +90,7 @@ def load_source_split(
     context: Context, log: logs.Log, source: LabelSource, split: str | None
 ) -> LabelledSplit:
     """Load a split of a run's training data set. The default is test, or else validation."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         catalog = OptionCatalog.load(db, log.log_id)
     loaded = labelled_data.reload_splits(context, source)
     split = normalise_split(split or (TEST if TEST in loaded.splits else VALIDATION))

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from decisiontool.context import Context, begin_read, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.data.datasets import sampling
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
 from decisiontool.data.datasets.near_duplicates import fingerprint
@@ -65,7 +65,6 @@ class DataCheckResult:
 
 def check_data(
     context: Context,
-    /,
     dataset: str | Path | None = None,
     *,
     options: int | str | None = None,
@@ -105,7 +104,7 @@ def check_start_overlap(
 
 def _read_log_splits(context: Context) -> tuple[str, dict[str, list[GoldLabel]], bool]:
     """Return the log's name, its labelled splits, and whether their options were sampled."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         names = gold.count_by_split(db, log.log_id)
         splits = {name: gold.read(db, log.log_id, name) for name in names}

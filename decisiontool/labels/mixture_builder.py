@@ -58,7 +58,7 @@ class PrepareResult:
     sources: list[MixtureSourceSummary]
 
 
-def list_sources(context: Context, /) -> list[SourceSummary]:
+def list_sources(context: Context) -> list[SourceSummary]:
     """List the data sets that can be used by name. Nothing is downloaded."""
     summaries = []
     for name, source in registry.load_all("source").items():
@@ -69,7 +69,7 @@ def list_sources(context: Context, /) -> list[SourceSummary]:
 
 
 def prepare_data(
-    context: Context, /, mixture: str | Path, output: str | Path | None = None
+    context: Context, mixture: str | Path, output: str | Path | None = None
 ) -> PrepareResult:
     """Write the four partitions of a mixture, and its manifest, to a folder."""
     path = Path(mixture).expanduser()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import Any
 
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.logs.option_catalog import OptionCatalog, format_option_title
 from decisiontool_store import connection, counts, inbox, logs
 from decisiontool_store.serving import decisions
@@ -74,7 +74,7 @@ def flush_backlog(context: Context) -> None:
 
 
 def read_activity(context: Context, log: logs.Log) -> LogActivity:
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         span = counts.read_span(db, log.log_id)
         catalog = OptionCatalog.load(db, log.log_id)
     bucket_size = -(-span.size // _ROW_BUCKETS)
@@ -82,7 +82,7 @@ def read_activity(context: Context, log: logs.Log) -> LogActivity:
     size = 0
     for after in range(span.first_seq - 1, span.last_seq, _ROWS_PER_PAGE):
         seqs = (after, after + _ROWS_PER_PAGE)
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             page = counts.count_activity(db, log.log_id, seqs, size, bucket_size)
         cells += page
         size += sum(cell.interactions for cell in page)
@@ -140,7 +140,7 @@ def list_recent_decisions(
 
     If `run_ids` isn't empty, only the decisions of those runs are listed.
     """
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         rows = decisions.list_recent(db, log.log_id, id_part.strip(), list(run_ids), limit)
         get_name = OptionCatalog.load(db, log.log_id).get_name
     return [row._replace(action=row.action and get_name(row.question, row.action)) for row in rows]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from decisiontool.context import Context, begin_read, begin_write, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.data import datetimes
 from decisiontool.errors import InputError, join_names
 from decisiontool.logs.filters import TimeBound
@@ -58,12 +58,10 @@ class EraseResult:
 
 def erase(
     context: Context,
-    /,
-    ids: str | Sequence[str] = (),
-    *,
-    subject: str | Sequence[str] = (),
-    older_than: TimeBound = None,
-    dry_run: bool = False,
+    ids: str | Sequence[str],
+    subject: str | Sequence[str],
+    older_than: TimeBound,
+    dry_run: bool,
 ) -> EraseResult:
     """Erase the content of interactions. This can't be undone."""
     ids, subjects = _strip_all(ids), _strip_all(subject)
@@ -75,7 +73,7 @@ def erase(
         raise InputError("--older-than lies in the future, which would block every import.")
     # A write would create a missing workspace, only to find that it has no log.
     writes = not dry_run and (context.path / connection.DATABASE_FILE).exists()
-    with begin_write(context) if writes else begin_read(context) as db:
+    with context.begin_write() if writes else context.begin_read() as db:
         log = find_log(db, context)
         request = ErasureRequest(log.log_id, ids, subjects, before)
         plan = erasure.plan_erasure(db, request)

@@ -15,6 +15,7 @@ from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.logs import filters, settling
 from decisiontool.logs.filters import RowFilter
 from decisiontool.logs.option_catalog import FieldRow, OptionCatalog
+from decisiontool.schema.questions import build_question
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, Kind
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool_store import gold, interactions
@@ -144,7 +145,6 @@ class _ExportRowBuilder:
         }
 
     def _build_question(self, row: FieldRow) -> dict[str, Any]:
-        from decisiontool.schema.questions import build_question
 
         options = self._catalog.build_options(row.question, row.asked)
         instructions = json.loads(row.asked.instructions)

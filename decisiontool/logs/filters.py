@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.data import datetimes
 from decisiontool.errors import InputError, build_unknown_error, format_count
 from decisiontool.logs import settling
@@ -90,7 +90,7 @@ def resolve_for_reading(context: Context, log: logs.Log, requested: Scope | None
     First stores any outcomes that the log's settling rule implies.
     """
     if requested and requested.where:
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             check_keys(db, log, requested)
     settling.store_inferred_outcomes(context, log)
     return requested or WHOLE_LOG
@@ -110,7 +110,7 @@ def resolve_for_learning(
             context.note(f"Reading the rows {describe_filter(requested)}, as {run.name} did.")
     matching = resolve_for_reading(context, log, requested)
     scope = replace(matching, settled_before=settling.get_settled_before(log))
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         size = counts.count_rows(db, log.log_id, matching)
         settled = counts.count_rows(db, log.log_id, scope)
         bias = settling.describe_delay_bias(db, log, scope)

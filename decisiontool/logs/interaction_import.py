@@ -8,13 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from decisiontool.context import (
-    Context,
-    begin_read,
-    check_name,
-    get_or_create_log,
-    make_unique_name,
-)
+from decisiontool.context import Context, check_name, get_or_create_log, make_unique_name
 from decisiontool.data import media_files, option_lists, structured_fields
 from decisiontool.data.logfiles import log_parser, rejects
 from decisiontool.data.logfiles.log_parser import LogDialect, LogInput
@@ -78,22 +72,20 @@ def _pause_garbage_collection() -> Iterator[None]:
 @_pause_garbage_collection()
 def import_log(
     context: Context,
-    /,
     source: LogInput,
-    *,
-    options: option_lists.OptionsInput | None = None,
-    fields: str | Sequence[str] = (),
-    skip_invalid: bool = False,
-    rejects_file: str | Path | None = None,
-    append: bool = False,
-    dry_run: bool = False,
+    options: option_lists.OptionsInput | None,
+    fields: str | Sequence[str],
+    skip_invalid: bool,
+    rejects_file: str | Path | None,
+    append: bool,
+    dry_run: bool,
     **dialect: Any,
 ) -> LogImportResult:
     """Add the interactions of a file, or of an iterable of dicts, to the log."""
     log_dialect, copier = LogDialect(**dialect), media_files.MediaCopier()
     descriptions = {} if options is None else option_lists.read_options(options)
     rejects.check_rejects_path(rejects_file, source, skip_invalid)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         name = _choose_log_name(db, context, source)
         log, current = logs.find_by_name(db, name), logs.get_current(db)
         catalog = OptionCatalog.load(db, log.log_id if log else None)
@@ -118,7 +110,7 @@ def import_log(
             context.caution(message, "pending_if_unmatched")
         table.release()
         batch = ImportBatch(table, parsed, catalog)
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             size = batch.deduplicate(db, log, append)
         if size and (new_fields := sorted(declared.keys() - log_types.keys())):
             message = (

@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
+from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 
 from decisiontool import provenance
 from decisiontool.data.datasets import loader
 from decisiontool.data.examples import Example
 from decisiontool.errors import InputError
+from decisiontool.schema.questions import Question
 from decisiontool.schema.records import (
     DEFAULT_QUESTION,
     Content,
@@ -33,9 +34,6 @@ from decisiontool_store.gold import GoldLabel
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.names import normalise_name
 from decisiontool_store.sql import Db
-
-if TYPE_CHECKING:
-    from decisiontool.schema.questions import Question
 
 
 def format_option_title(question: str, *names: str | None) -> str:
@@ -187,9 +185,9 @@ class OptionCatalog:
     def is_gone(self, question: str, key: str) -> bool:
         return (question, key) in self._options and self._options[question, key].is_gone
 
-    def get_ids_by_name(self, question: str = DEFAULT_QUESTION) -> dict[str, str]:
+    def get_ids_by_name(self) -> dict[str, str]:
         """Map every normalised name that the log knows to its option's id, following merges."""
-        options = (option for option in self._options.values() if option.question == question)
+        options = (o for o in self._options.values() if o.question == DEFAULT_QUESTION)
         ordered = sorted(options, key=lambda option: option.usual)
         return {
             normalise_name(name): o.merged_into or o.option_id for o in ordered for name in o.names

@@ -6,13 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    get_or_create_log,
-    resolve_log_name,
-)
+from decisiontool.context import Context, get_or_create_log, resolve_log_name
 from decisiontool.data import cells
 from decisiontool.data.datetimes import TimeParser, resolve_timezone
 from decisiontool.data.logfiles import log_parser, rejects
@@ -49,15 +43,13 @@ def _has_feedback(event: OutcomeEvent) -> bool:
 
 def log_outcome(
     context: Context,
-    /,
     id: str,
-    outcome: bool | str | None = None,
-    *,
-    correction: str | None = None,
-    action: str | None = None,
-    question: str | None = None,
-    label: str | None = None,
-    time: datetime | str | None = None,
+    outcome: bool | str | None,
+    correction: str | None,
+    action: str | None,
+    question: str | None,
+    label: str | None,
+    time: datetime | str | None,
 ) -> OutcomeImportResult:
     """Record whether an action was right, or the right answer, or both."""
     try:
@@ -96,7 +88,6 @@ def _parse_outcome(outcome: bool | str | None) -> bool | None:
 
 def log_outcomes(
     context: Context,
-    /,
     source: LogInput,
     *,
     skip_invalid: bool = False,
@@ -160,7 +151,7 @@ def _parse_events(table: InputTable, log_dialect: LogDialect) -> list[OutcomeEve
 
 
 def _load_matcher(context: Context, events: Sequence[OutcomeEvent]) -> tuple[str, OutcomeMatcher]:
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         name = resolve_log_name(db, context)
         log = logs.find_by_name(db, name)
         return name, OutcomeMatcher.load(db, log.log_id if log else 0, {e.id for e in events})
@@ -171,7 +162,7 @@ def _store_events(
 ) -> OutcomeImportResult:
     added = 0
     if events:
-        with begin_write(context) as db:
+        with context.begin_write() as db:
             log = get_or_create_log(db, name)
             blocks = iter_blocks(events, OutcomeEvent._fields)
             added, superseded = append_events(db, log.log_id, blocks, dated_on_receipt=True)

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from typing import Any
 
-from decisiontool.context import Context, begin_read, begin_write
+from decisiontool.context import Context
 from decisiontool.errors import build_unknown_error, join_names
 from decisiontool.logs import filters, settling
 from decisiontool.logs.filters import RowFilter
@@ -47,16 +47,6 @@ class OptionStats:
 
 
 @dataclass(frozen=True)
-class PeriodStats:
-    start: date
-    interactions: int
-    right: int
-    wrong: int
-    pending: int
-    success_rate: float | None
-
-
-@dataclass(frozen=True)
 class LogStats:
     log: str
     simulated: bool
@@ -87,16 +77,16 @@ class LogStats:
     never_tried: list[str]
     period: str | None
     """The unit of `over_time`: day, week, month or year. None if no row has a time."""
-    over_time: list[PeriodStats]
+    over_time: list[counts.PeriodStats]
     teachable: bool
     """Whether there are enough outcomes, of both kinds, to learn from."""
     advice: list[str]
     splits: dict[str, int]
 
 
-def list_logs(context: Context, /) -> list[LogSummary]:
+def list_logs(context: Context) -> list[LogSummary]:
     """List the workspace's logs, oldest first."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         current = logs.get_current(db)
         return [
             LogSummary(
@@ -112,13 +102,13 @@ def list_logs(context: Context, /) -> list[LogSummary]:
         ]
 
 
-def use_log(context: Context, /, name: str) -> None:
+def use_log(context: Context, name: str) -> None:
     """Make a log the one that commands use by default."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         known = {log.name: log for log in logs.list_all(db)}
     if name not in known:
         raise build_unknown_error("log", name, known)
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         logs.set_current(db, known[name])
 
 
@@ -149,7 +139,7 @@ def log_stats(context: Context, row_filter: RowFilter) -> LogStats:
         options=options,
         never_tried=untried,
         period=period,
-        over_time=[PeriodStats(*row) for row in over_time],
+        over_time=over_time,
         teachable=obstacle is None,
         advice=[
             *filter(None, [obstacle, bias]),

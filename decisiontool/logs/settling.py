@@ -10,14 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    find_log,
-    get_or_create_log,
-    resolve_log_name,
-)
+from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
 from decisiontool.data import datetimes
 from decisiontool.errors import InputError, format_count
 from decisiontool.stats import outcome_delays
@@ -46,9 +39,7 @@ class SettlingResult:
     """The number of inferred outcomes that this change removed."""
 
 
-def settle(
-    context: Context, /, time: str | timedelta | None = None, *, infer_right: bool = False
-) -> SettlingResult:
+def settle(context: Context, time: str | timedelta | None, infer_right: bool) -> SettlingResult:
     """Set or show how long the log waits for outcomes before a row is used for learning."""
     if infer_right and time in (None, OFF):
         raise InputError(
@@ -57,7 +48,7 @@ def settle(
     withdrawn = 0
     if time is not None:
         length = None if time == OFF else datetimes.parse_duration(time, "`log settle`")
-        with begin_write(context) as db:
+        with context.begin_write() as db:
             log = get_or_create_log(db, resolve_log_name(db, context))
             log = _save_rule(db, log, length, infer_right)
             keep_before = get_settled_before(log) if infer_right else None
@@ -101,13 +92,13 @@ def count_unsettled(db: Db, log: logs.Log, scope: Scope) -> int:
 @contextmanager
 def begin_log_read(context: Context) -> Iterator[tuple[Db, logs.Log]]:
     """Begin a read of the context's log, first storing any outcomes that its rule implies."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         if _INFER not in log.settings:
             yield db, log
             return
     store_inferred_outcomes(context, log)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         yield db, log
 
 
@@ -115,10 +106,10 @@ def store_inferred_outcomes(context: Context, log: logs.Log) -> None:
     """Mark settled rows that have no reported outcome as right, if the log has `infer_right`."""
     if _INFER not in log.settings or (before := get_settled_before(log)) is None:
         return
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         if not settling.has_unreported_rows(db, log.log_id, before):
             return
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         added = settling.infer_right(db, log.log_id, before)
     context.note(f"Counting {format_count(added, 'settled row')} with no complaint as right.")
 

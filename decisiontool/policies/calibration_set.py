@@ -7,7 +7,7 @@ from itertools import compress
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.errors import InputError, format_count
 from decisiontool.evaluation import routing_cases
 from decisiontool.evaluation.off_policy import holdout, label_noise
@@ -92,7 +92,7 @@ def build_from_labels(
 ) -> CalibrationSet:
     """Grade the head's answers on the labelled rows that didn't train it."""
     run = problem.run
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         catalog, imported = OptionCatalog.load(db, log.log_id), _is_imported(db, run)
     seen = heads.find_seen_states(context, run, [row.state for row in labelled.rows])
     relevant = [row for row in labelled.rows if problem.covers(catalog, row)]
@@ -194,7 +194,7 @@ def build_from_log(
     If enough of those rows form a fair sample, only they are used, and the guarantee is exact.
     """
     run = problem.run
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         usage, imported = RowsUsed.read(db, run), _is_imported(db, run)
         flips = label_noise.resolve_rates(db, run, flips)
     scope = filters.resolve_for_learning(context, log, row_scope, run)
@@ -243,7 +243,7 @@ def _read_history(
     decided.
     """
     run = problem.run
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         cutoff, catalog = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
         rows = interactions.read(db, log.log_id, scope, cutoff=cutoff)
         source = run_lookup.get_uncorrected_run(db, run).run_id

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from decisiontool import flip_spec, profiles
-from decisiontool.context import Context, begin_read, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.labelled import channel_validation
@@ -101,7 +101,7 @@ def fit_policy(context: Context, target: FitTarget, config: PolicyFitConfig) -> 
     if data.lacks_source:
         raise InputError("--options and --map describe --data, which is missing.")
     log, run, head_is_live = _resolve_head(context, config.head, config.profile, config.activate)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         base = policy_versions.find_base_policy(db, log, config.name, config.from_policy)
         names = policy_versions.read_option_names(db, log)
         get_name = OptionCatalog.load(db, log.log_id).get_name
@@ -161,13 +161,13 @@ def _resolve_head(
     context: Context, head: str | None, profile: str | None, activate: bool
 ) -> tuple[logs.Log, Run, bool]:
     """Return the log, the run to fit for, and whether that run is the live head."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         default = run_lookup.LIVE if activate and not profile else None
         named = run_lookup.find_run_or_default(db, log, head or default, profile)
         newest = run_lookup.find_latest_run(runs.list_all(db, log.log_id))
     run = heads.resolve_run(context, log, named, profile)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         live = policy_lookup.find_acting_run(context, db, log)
     is_live = live is not None and live.run_id == run.run_id
     if activate and not is_live:
@@ -188,7 +188,7 @@ def _load_labels(
 
     A test split is read only if the user names it.
     """
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         catalog, totals = OptionCatalog.load(db, log.log_id), counts.count_totals(db, log.log_id)
     split = data.split
     if data.source is not None:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.errors import join_names
 from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.logs import settling
@@ -33,7 +33,7 @@ def select_known_options(
         keys = (option_set.label,) if option_set.label else option_set.options
         if times and keys != YES_NO:
             offered[option_set.question].update(dict.fromkeys(keys, times))
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         catalog = OptionCatalog.load(db, log.log_id)
         scope = Scope(settled_before=settling.get_settled_before(log))
         confirmed = Counter(options.count_confirmations(db, log.log_id, scope))

@@ -7,14 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    find_log,
-    get_or_create_log,
-    resolve_log_name,
-)
+from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
 from decisiontool.data import cells, datetimes
 from decisiontool.errors import InputError, build_unknown_error, join_names
 from decisiontool.logs.filters import TimeBound
@@ -55,9 +48,9 @@ class OptionChange:
     option: OptionSummary
 
 
-def list_options(context: Context, /, *, question: str | None = None) -> list[OptionSummary]:
+def list_options(context: Context, question: str | None) -> list[OptionSummary]:
     """List the options of the log's choices, and the labels of its independent questions."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         summaries = _summarise_options(db, log, _read_editable(db, log))
     if question is not None and question not in (known := {o.question for o in summaries}):
@@ -143,9 +136,9 @@ class _OptionEditor:
 
 @contextmanager
 def _begin_edit(context: Context, question: str | None) -> Iterator[_OptionEditor]:
-    with begin_read(context) as db:  # A write would create a missing workspace.
+    with context.begin_read() as db:  # A write would create a missing workspace.
         log = find_log(db, context)
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         yield _OptionEditor(context, db, log, question)
 
 
@@ -164,18 +157,12 @@ def _parse_name(text: str) -> str:
 
 
 def add_option(
-    context: Context,
-    /,
-    name: str,
-    description: Content | None = None,
-    *,
-    since: TimeBound = None,
-    question: str | None = None,
+    context: Context, name: str, description: Content | None, since: TimeBound, question: str | None
 ) -> OptionChange:
     """Offer a new option, from now on or from the moment `since`."""
     name, start = _parse_name(name), _parse_since(since)
     described = encode_json(description) if description else None
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         log = get_or_create_log(db, resolve_log_name(db, context))
         edit = _OptionEditor(context, db, log, question)
         if not any(o.usual for o in edit.options):
@@ -199,9 +186,7 @@ def add_option(
     return result
 
 
-def rename_option(
-    context: Context, /, old: str, new: str, *, question: str | None = None
-) -> OptionChange:
+def rename_option(context: Context, old: str, new: str, question: str | None) -> OptionChange:
     """Rename an option. No probability changes, and the old name still refers to the option."""
     new = _parse_name(new)
     with _begin_edit(context, question) as edit:
@@ -215,9 +200,7 @@ def rename_option(
         return edit.finish(option.option_id)
 
 
-def merge_option(
-    context: Context, /, option: str, into: str, *, question: str | None = None
-) -> OptionChange:
+def merge_option(context: Context, option: str, into: str, question: str | None) -> OptionChange:
     """Count the history and the probability of `option` for `into`. This can't be undone."""
     with _begin_edit(context, question) as edit:
         source, target = edit.find(option), edit.find_unmerged(into)
@@ -251,7 +234,7 @@ def _check_merge(edit: _OptionEditor, source: StoredOption, target: StoredOption
 
 
 def retire_option(
-    context: Context, /, option: str, *, since: TimeBound = None, question: str | None = None
+    context: Context, option: str, since: TimeBound, question: str | None
 ) -> OptionChange:
     """Stop offering an option and acting on it."""
     start = _parse_since(since)

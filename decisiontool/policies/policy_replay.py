@@ -23,12 +23,12 @@ from decisiontool.policies import policy_versions
 from decisiontool.policies.fit_targets import CostsInput
 from decisiontool.policies.fitting import parse_costs
 from decisiontool.routing.cases import Cases
-from decisiontool.routing.ground_truth import NO_OPTION, GradedCases, compute_posterior
+from decisiontool.routing.ground_truth import GradedCases, compute_posterior
 from decisiontool.routing.router import OTHER_HEAD, OVERLONG, PASSED, RETIRED, route
 from decisiontool.routing.rules import ACT, DEFER, Costs, Rules
 from decisiontool.runs import policy_lookup
 from decisiontool.stats.proportions import Share, estimate_share
-from decisiontool.stats.scores import Flags, Ints
+from decisiontool.stats.scores import NO_OPTION, Flags, Ints
 from decisiontool_store.serving import decisions, policies
 from decisiontool_store.serving.decisions import DecisionColumns
 from decisiontool_store.serving.policies import Policy
@@ -89,12 +89,10 @@ class PolicyReplayResult:
 
 def replay_policy(
     context: Context,
-    /,
-    policy: str | int | None = None,
-    *,
-    last: int | None = None,
-    costs: CostsInput | None = None,
-    output: str | Path | None = None,
+    policy: str | int | None,
+    last: int | None,
+    costs: CostsInput | None,
+    output: str | Path | None,
 ) -> PolicyReplayResult:
     """Route the stored decisions again, and compare the result with their stored routes."""
     return _compare(context, None, policy, last, costs, output)
@@ -102,13 +100,11 @@ def replay_policy(
 
 def diff_policies(
     context: Context,
-    /,
     first: str | int,
-    second: str | int | None = None,
-    *,
-    last: int | None = None,
-    costs: CostsInput | None = None,
-    output: str | Path | None = None,
+    second: str | int | None,
+    last: int | None,
+    costs: CostsInput | None,
+    output: str | Path | None,
 ) -> PolicyReplayResult:
     """Compare the rules of two policies, and their routes for the stored decisions."""
     names = ("live", first) if second is None else (first, second)

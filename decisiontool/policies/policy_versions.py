@@ -8,15 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from decisiontool import profiles, provenance
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    check_name,
-    find_log,
-    get_or_create_log,
-    resolve_log_name,
-)
+from decisiontool.context import Context, check_name, find_log, get_or_create_log, resolve_log_name
 from decisiontool.errors import InputError
 from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.routing import rule_io
@@ -83,9 +75,9 @@ class OptionNames:
     """The current name of each renamed option, by the same keys."""
 
 
-def list_policies(context: Context, /) -> PolicyHistory:
+def list_policies(context: Context) -> PolicyHistory:
     """List every policy version, and the history of which one was live."""
-    with begin_read(context, drain=False) as db:
+    with context.begin_read(drain=False) as db:
         log = find_log(db, context)
         switches = [
             PolicySwitch(
@@ -104,9 +96,9 @@ def list_policies(context: Context, /) -> PolicyHistory:
     return PolicyHistory(log.name, summaries, switches)
 
 
-def show_policy(context: Context, /, policy: str | int | None = None) -> PolicySummary:
+def show_policy(context: Context, policy: str | int | None = None) -> PolicySummary:
     """Return a policy by version number, by name, as `latest`, or by default as `live`."""
-    with begin_read(context, drain=False) as db:
+    with context.begin_read(drain=False) as db:
         log = find_log(db, context)
         return summarise_policy(db, log, policy_lookup.find_policy(db, log, policy))
 
@@ -147,15 +139,13 @@ def _as_utc(time: datetime | None) -> datetime | None:
 
 def set_policy(
     context: Context,
-    /,
-    path: str | Path | None = None,
-    *,
-    changes: Mapping[str, Any] | None = None,
-    name: str | None = None,
-    from_policy: str | int | None = None,
-    head: str | None = None,
-    reason: str = "",
-    activate: bool = False,
+    path: str | Path | None,
+    changes: Mapping[str, Any] | None,
+    name: str | None,
+    from_policy: str | int | None,
+    head: str | None,
+    reason: str,
+    activate: bool,
 ) -> PolicySummary:
     """Store a new policy version. Giving the same policy again makes no new version."""
     if path is not None and from_policy is not None:
@@ -169,7 +159,7 @@ def set_policy(
         weights = _pop_text(None, table, "weights", origin)
         weights = None if head else weights
         name, head = _pop_text(name, table, "name", origin), _pop_text(head, table, "head", origin)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = logs.find_by_name(db, resolve_log_name(db, context))
         base, names = find_base_policy(db, log, name, from_policy), read_option_names(db, log)
         run = run_lookup.find_run(db, log, head) if head else None
@@ -190,7 +180,7 @@ def set_policy(
             "name the head with --head to use them anyway."
         )
     if run is None and rules.conditions:
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             run = policy_lookup.find_acting_run(context, db, log)
     channel_validation.check_conditions(context, log, rules, run)
     evidence = json.loads(base.evidence)
@@ -305,7 +295,7 @@ def save_policy(
     text = json.dumps(rules.as_table(), sort_keys=True)
     run_id = run.run_id if run else None
     draft = Policy(0, name, run_id, text, json.dumps(evidence), provenance.get_user(), reason)
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         log = get_or_create_log(db, resolve_log_name(db, context))
         newest = find_base_policy(db, log, name, None)
         stored = newest.name, newest.run_id, newest.rules, newest.evidence
@@ -321,14 +311,14 @@ def save_policy(
     return summary
 
 
-def activate_policy(context: Context, /, policy: str | int, *, reason: str = "") -> PolicySummary:
+def activate_policy(context: Context, policy: str | int, reason: str) -> PolicySummary:
     """Make a policy live. A name means its newest version that suits the live head."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         live = policy_lookup.find_acting_run(context, db, log)
         target = policy_lookup.find_policy(db, log, policy, live)
     if policy_lookup.is_compatible(target, live):
         channel_validation.check_conditions(context, log, policy_lookup.parse_rules(target), live)
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         promotion.switch_policy(context, db, log, target, live, reason)
         return summarise_policy(db, log, target)

@@ -55,13 +55,11 @@ class PolicyCheckResult:
 
 def check_policy(
     context: Context,
-    /,
-    *,
-    max_risk: float | None = None,
-    confidence: float = 0.95,
-    days: float = 7.0,
-    sampled: bool = False,
-    flip_rate: flip_spec.FlipSpec | None = None,
+    max_risk: float | None,
+    confidence: float,
+    days: float,
+    sampled: bool,
+    flip_rate: flip_spec.FlipSpec | None,
 ) -> PolicyCheckResult:
     """Test whether the answers taken under the live policy stay within its error rate."""
     check_shares({"--max-risk": max_risk, "--confidence": confidence}, margin=0)

@@ -115,5 +115,5 @@ def text_columns(*titles: str, essential: bool = True) -> list[Column]:
     return [Column(title, numeric=False, essential=essential) for title in titles]
 
 
-def number_columns(*titles: str, essential: bool = True) -> list[Column]:
-    return [Column(title, essential=essential) for title in titles]
+def number_columns(*titles: str) -> list[Column]:
+    return [Column(title, essential=True) for title in titles]

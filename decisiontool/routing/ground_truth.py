@@ -13,10 +13,7 @@ from decisiontool.routing.rules import Costs
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
 from decisiontool.stats.proportions import Z_999
-from decisiontool.stats.scores import Flags, Floats, Ints
-
-NO_OPTION = -1
-"""The index that stands for no action or no correction."""
+from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints
 
 _TINY = 1e-12
 

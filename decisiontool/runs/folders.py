@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from decisiontool import provenance
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.errors import InputError, ModelError
 from decisiontool.learning.paths import checkpoint_folder, fold_folders
 from decisiontool_store.tracking import runs
@@ -67,7 +67,7 @@ def lock_run_folder(context: Context, run_id: str | None = None) -> Iterator[Pat
 
 
 def _read_run_ids(context: Context) -> set[str]:
-    with begin_read(context, drain=False) as db:
+    with context.begin_read(drain=False) as db:
         return {run.run_id for run in runs.list_all(db)}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from decisiontool import profiles, provenance
-from decisiontool.context import Context, begin_read, begin_write, make_unique_name
+from decisiontool.context import Context, make_unique_name
 from decisiontool.data.datasets.near_duplicates import fingerprint
 from decisiontool.errors import InputError, ModelError
 from decisiontool.learning.paths import checkpoint_folder
@@ -150,7 +150,7 @@ def find_seen_states(
     of the log `except_log` don't count.
     """
     keys = {state: _fingerprint_state(state) for state in states}
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         seen = runs.find_seen_states(db, run.run_id, [*keys, *keys.values()], except_log)
         logged = runs.read_logged_states(db, run.run_id, except_log)
     for state, trained in logged:
@@ -165,7 +165,7 @@ def find_seen_states(
 
 def warn_if_seen(context: Context, run: Run, states: Sequence[str], source: str) -> None:
     """Warn if any states were used to make the run. `source` names them, such as "test"."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         seen = len(runs.find_seen_states(db, run.run_id, states))
     if seen:
         text = f"The run {run.name} was trained or tuned on {seen:,} of these states"
@@ -196,7 +196,7 @@ def save_run(
     states = {
         role: [*texts, *map(_fingerprint_state, texts)] for role, texts in (states or {}).items()
     }
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         stored = runs.list_all(db)
         has_parent = run.parent_id in (None, *(other.run_id for other in stored))
         if not (has_parent and any(log.log_id == run.log_id for log in logs.list_all(db))):
@@ -222,7 +222,7 @@ def ensure_run(context: Context, log: logs.Log, head: HeadRef) -> Run:
 
 
 def _read_stored(context: Context, log: logs.Log, head: HeadRef) -> Run | None:
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         return find_stored_run(db, log, head)
 
 

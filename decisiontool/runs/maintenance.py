@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from decisiontool.context import Context, begin_read, begin_write, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.data import files
 from decisiontool.errors import InputError, build_unknown_error, join_names
 from decisiontool.learning.paths import checkpoint_folders
@@ -63,9 +63,9 @@ class BackupResult:
     bytes: int
 
 
-def list_runs(context: Context, /) -> list[RunSummary]:
+def list_runs(context: Context) -> list[RunSummary]:
     """List the log's runs, oldest first, each with its settings and provenance."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         live = promotions.get_live_run_id(db, log.log_id)
         listed = [r for r in runs.list_all(db) if r.log_id == log.log_id or r.run_id == live]
@@ -94,11 +94,9 @@ def list_runs(context: Context, /) -> list[RunSummary]:
     ]
 
 
-def remove_runs(
-    context: Context, /, names: str | Sequence[str], *, dry_run: bool = False
-) -> RemoveResult:
+def remove_runs(context: Context, names: str | Sequence[str], dry_run: bool) -> RemoveResult:
     """Remove runs with their weights and evaluations."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         chosen = {}
         for name in [names] if isinstance(names, str) else names:
@@ -111,21 +109,21 @@ def remove_runs(
             chosen[run.run_id] = run
         _check_unused(db, list(chosen.values()), None)
     if not dry_run:
-        with begin_write(context) as db:
+        with context.begin_write() as db:
             _check_unused(db, list(chosen.values()), None)
             removal.remove_runs(db, chosen)
         _remove_folders(context, list(chosen))
     return RemoveResult([run.name for run in chosen.values()], list(chosen))
 
 
-def remove_log(context: Context, /, name: str, *, dry_run: bool = False) -> RemoveResult:
+def remove_log(context: Context, name: str, dry_run: bool) -> RemoveResult:
     """Remove a log with its outcomes, audit records and runs."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         by_name = {log.name: log for log in logs.list_all(db)}
     if name not in by_name:
         raise build_unknown_error("log", name, by_name)
     log = by_name.pop(name)
-    with begin_read(context) if dry_run else begin_write(context) as db:
+    with context.begin_read() if dry_run else context.begin_write() as db:
         log_runs, size = runs.list_all(db, log.log_id), counts.count_rows(db, log.log_id)
         _check_unused(db, log_runs, log)
         run_ids = [run.run_id for run in log_runs]
@@ -175,9 +173,9 @@ def _remove_folders(context: Context, run_ids: Sequence[str]) -> None:
         shutil.rmtree(folders.get_run_folder(context, run_id), ignore_errors=True)
 
 
-def prune(context: Context, /, *, interrupted: bool = False) -> PruneResult:
+def prune(context: Context, interrupted: bool) -> PruneResult:
     """Delete every run's unselected checkpoints."""
-    with begin_read(context, drain=False) as db:
+    with context.begin_read(drain=False) as db:
         all_runs = runs.list_all(db)
     unselected = [
         path
@@ -198,7 +196,7 @@ def _measure_size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def backup(context: Context, /, destination: str | Path) -> BackupResult:
+def backup(context: Context, destination: str | Path) -> BackupResult:
     """Copy a consistent snapshot of the workspace to a new folder, itself a workspace."""
     target = Path(destination).expanduser().resolve()
     if not (context.path / DATABASE_FILE).exists():
@@ -212,6 +210,6 @@ def backup(context: Context, /, destination: str | Path) -> BackupResult:
             if (context.path / name).is_dir():
                 unfinished = shutil.ignore_patterns("*.lock", folders.JOB_FILE, "resume.*")
                 shutil.copytree(context.path / name, draft / name, ignore=unfinished)
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         copies.add(db, str(target))
     return BackupResult(str(target), len(run_ids), _measure_size(target))

@@ -18,7 +18,7 @@ class ProfileSummary:
     settings: dict[str, Any]
 
 
-def list_profiles(context: Context, /) -> list[ProfileSummary]:
+def list_profiles(context: Context) -> list[ProfileSummary]:
     """List the bundled profiles, and the ones in the workspace's `profiles` folder."""
     summaries = []
     for name in profiles.list_available(context.path):
@@ -29,7 +29,7 @@ def list_profiles(context: Context, /) -> list[ProfileSummary]:
     return summaries
 
 
-def check_profile(context: Context, /, name: str) -> ProfileSummary:
+def check_profile(context: Context, name: str) -> ProfileSummary:
     """Load a profile by name or path, and have its head and its learner check their keys."""
     profile = profiles.load(name, context.path)
     registry.require("learner", profile.config.train.learner)

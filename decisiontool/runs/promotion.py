@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from decisiontool import provenance
-from decisiontool.context import Context, begin_read, begin_write, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.errors import InputError
 from decisiontool.runs import policy_lookup, run_lookup
 from decisiontool.runs.folders import verify_weights
@@ -41,7 +41,7 @@ def promote_run(
     been promoted since.
     """
     verify_weights(context, run)
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         log = find_log(db, context)
         run_lookup.find_run(db, log, run.run_id)  # It may have been removed since it was chosen.
         live_id = promotions.get_live_run_id(db, log.log_id)
@@ -74,11 +74,11 @@ def _switch(
         promotions.add(db, context.path, log.log_id, switch)
 
 
-def rollback(context: Context, /, *, reason: str = "") -> RollbackResult:
+def rollback(context: Context, reason: str) -> RollbackResult:
     """Make the previous live head live again, under the policy that it last had."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         find_log(db, context)  # Fail before the write, which would create a missing workspace.
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         log = find_log(db, context)
         *before, undone = promotions.list_in_effect(db, log.log_id)
         if undone.run_id is None:

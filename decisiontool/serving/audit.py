@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.data import files
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.evaluation.routing_cases import build_stored_option_set
@@ -99,9 +99,9 @@ class AuditChainExport:
     chain_head: str
 
 
-def show_decision(context: Context, /, id: str) -> DecisionExplanation:
+def show_decision(context: Context, id: str) -> DecisionExplanation:
     """Explain why a case was decided as it was."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         if not (outcomes := decisions.read_outcomes(db, log.log_id, id)):
             raise InputError(
@@ -177,7 +177,7 @@ def _read_chain(
 ) -> Iterator[tuple[dict[str, Any], StoredQuestion | None]]:
     """Yield the records up to number `last`, each with its question if the store still has it."""
     for after in range(0, last, _LINKS_PER_PAGE):
-        with begin_read(context, drain=False) as db:
+        with context.begin_read(drain=False) as db:
             page = decisions.read_links(db, log.log_id, after, min(after + _LINKS_PER_PAGE, last))
             questions = content.read_questions(db, {link["question_id"] for link in page})
         if not page:
@@ -185,12 +185,12 @@ def _read_chain(
         yield from ((link, questions.get(link["question_id"])) for link in page)
 
 
-def verify_audit(context: Context, /, *, expect: str | None = None) -> AuditVerifyResult:
+def verify_audit(context: Context, expect: str | None) -> AuditVerifyResult:
     """Check the audit chain, and each record's policy, question, state and logged action."""
     anchor = re.fullmatch(r"(?:(\d{1,18}):)?([0-9a-f]{64})", (expect or "").strip().lower())
     if expect is not None and anchor is None:
         raise InputError(f"--expect takes a chain head from `audit verify`, not {expect!r}.")
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         last = audit_chain.read_last_link(db, log.log_id)[0]
         versions = policies.read_by_version(db, log.log_id)
@@ -244,12 +244,10 @@ def _find_problem(
     return None if link["log_agrees"] else "disagrees with its row in the log"
 
 
-def export_audit(
-    context: Context, /, path: str | Path = "-", *, format: str | None = None
-) -> AuditChainExport:
+def export_audit(context: Context, path: str | Path, format: str | None) -> AuditChainExport:
     """Write every audit record with its hash and its options. No state is written."""
     writer = files.find_writer(path, format)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         last, head = audit_chain.read_last_link(db, log.log_id)
     columns, written = (*audit_chain.HASHED_COLUMNS, "hash", "options", "suggestion"), 0

@@ -8,13 +8,7 @@ from functools import lru_cache
 from typing import Protocol
 
 from decisiontool import provenance
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    get_or_create_log,
-    resolve_log_name,
-)
+from decisiontool.context import Context, get_or_create_log, resolve_log_name
 from decisiontool.errors import join_names
 from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.logs.option_catalog import OptionCatalog
@@ -124,7 +118,7 @@ class WorkspaceStore:
         self._ids = LogIdIndex()
         self._ids_token: object = None
         self._next_lookup_at = 0.0
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             self.log_name = resolve_log_name(db, context)
             names = [log.name for log in logs.list_all(db)]
         if names and self.log_name not in names:
@@ -145,7 +139,7 @@ class WorkspaceStore:
     def read_deployment(
         self, head: str, policy: str | int, profile: str | None, *, validate: bool
     ) -> Deployment:
-        with begin_read(self._context, drain=False) as db:
+        with self._context.begin_read(drain=False) as db:
             log = logs.find_by_name(db, self.log_name)
             ref = heads.resolve_head(
                 self._context, log, run_lookup.find_run(db, log, head), profile
@@ -163,7 +157,7 @@ class WorkspaceStore:
 
     def open_log(self, head: HeadRef) -> Run:
         if self._log is None or not self._has_policy:
-            with begin_write(self._context) as db:
+            with self._context.begin_write() as db:
                 self._log = get_or_create_log(db, self.log_name)
                 policies.ensure_initial(db, self._log_id, provenance.get_user())
             self._has_policy = True
@@ -172,7 +166,7 @@ class WorkspaceStore:
     def refresh_ids(self, *, wait: bool) -> None:
         token = connection.get_change_token(self._path)
         if wait:
-            with begin_read(self._context) as db:
+            with self._context.begin_read() as db:
                 self._read_ids(db, token)
         elif token != self._ids_token:
             with suppress(StoreError), transaction(self._path, wait=0, drain=False) as db:

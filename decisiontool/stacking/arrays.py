@@ -17,8 +17,6 @@ SparseMatrix: TypeAlias = "csr_array[np.float32]"
 NOT_OFFERED = -1e4
 """The logit of an option that a row doesn't offer. It is finite, so 0 times it is still 0."""
 
-NO_OPTION = -1
-
 
 @dataclass(frozen=True)
 class StateFeatures(RowArrays):

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from decisiontool.stacking.arrays import NO_OPTION, Matrix, mask_logits, one_hot
+from decisiontool.stacking.arrays import Matrix, mask_logits, one_hot
 from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
 from decisiontool.stacking.linear import LinearModel, SoftmaxTargets, fit_softmax
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.empirical_likelihood import standard_error
 from decisiontool.stats.proportions import Z_95
-from decisiontool.stats.scores import Ints
+from decisiontool.stats.scores import NO_OPTION, Ints
 
 _C_AND_STEPS = (10.0, 15)
 # With fewer independent rows than this, a normal interval is too narrow to give a verdict.

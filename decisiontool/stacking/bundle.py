@@ -12,14 +12,14 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from decisiontool.schema.records import Field, Record
-from decisiontool.stacking.arrays import NO_OPTION, Matrix
+from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.featurizer import Featurizer
 from decisiontool.stacking.model import QuestionModel, Tensors, select_tensors
 from decisiontool.stacking.questions import FieldIndex, QuestionKey, StackQuestion, find_question
 from decisiontool.stacking.stack import Stack
 from decisiontool.stacking.structured_fields import StructuredEncoder
 from decisiontool.stacking.tfidf import TfidfVocabulary
-from decisiontool.stats.scores import log_softmax
+from decisiontool.stats.scores import NO_OPTION, log_softmax
 
 _WEIGHTS, _QUESTIONS = "weights.safetensors", "questions.json"
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from decisiontool.schema.records import Field, Record
-from decisiontool.stacking.arrays import NO_OPTION, Matrix, StateFeatures
+from decisiontool.stacking.arrays import Matrix, StateFeatures
 from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
 from decisiontool.stacking.featurizer import Featurizer
 from decisiontool.stacking.questions import FieldIndex, QuestionKey, StackQuestion
-from decisiontool.stats.scores import Flags, Ints, log_softmax
+from decisiontool.stats.scores import NO_OPTION, Flags, Ints, log_softmax
 
 # A question is stacked only if its options recur, since each option gets weights of its own.
 _MIN_ROWS = 5

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stacking.arrays import NO_OPTION, Matrix, StateFeatures, one_hot
+from decisiontool.stacking.arrays import Matrix, StateFeatures, one_hot
 from decisiontool.stats.outcome_likelihood import FlipRates
-from decisiontool.stats.scores import Flags, Ints, RowArrays
+from decisiontool.stats.scores import NO_OPTION, Flags, Ints, RowArrays
 
 
 @dataclass(frozen=True)

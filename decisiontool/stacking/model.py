@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from decisiontool.stacking.arrays import NO_OPTION, Matrix, StateFeatures, log_odds
+from decisiontool.stacking.arrays import Matrix, StateFeatures, log_odds
 from decisiontool.stacking.linear import LinearModel
 from decisiontool.stacking.trees import BoostedTrees
-from decisiontool.stats.scores import Ints, log_softmax
+from decisiontool.stats.scores import NO_OPTION, Ints, log_softmax
 
 Tensors = dict[str, NDArray[Any]]
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from decisiontool.schema.distinct import deduplicate_fields
 from decisiontool.schema.records import Field, Record, encode_json
-from decisiontool.stacking.arrays import NO_OPTION
-from decisiontool.stats.scores import Ints
+from decisiontool.stats.scores import NO_OPTION, Ints
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from decisiontool.stacking.arrays import NO_OPTION, Matrix
+from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.baseline import RIGHT, UNKNOWN, WRONG, estimate_lead, grade_picks
 from decisiontool.stacking.examples import FeedbackArrays
 from decisiontool.stacking.training import StackingResult
 from decisiontool.stats import bootstrap
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations, log_likelihoods
-from decisiontool.stats.scores import Ints, log_softmax
+from decisiontool.stats.scores import NO_OPTION, Ints, log_softmax
 from decisiontool.stats.verdicts import BaselineComparison, PickShares, judge_gain
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from decisiontool.stacking.arrays import (
-    NO_OPTION,
     Matrix,
     SparseMatrix,
     StateFeatures,
@@ -24,7 +23,7 @@ from decisiontool.stacking.arrays import (
 from decisiontool.stacking.examples import QuestionExamples
 from decisiontool.stacking.linear import precision_matrix
 from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
-from decisiontool.stats.scores import Flags, Ints
+from decisiontool.stats.scores import NO_OPTION, Flags, Ints
 
 _NEIGHBOURS = 15
 # Twice as many candidates are found, so that enough neighbours remain when a fold is left out.

@@ -7,7 +7,6 @@ import numpy as np
 
 from decisiontool.stacking import experts
 from decisiontool.stacking.arrays import (
-    NO_OPTION,
     Matrix,
     log_odds,
     mask_logits,
@@ -22,7 +21,7 @@ from decisiontool.stacking.linear import LinearModel
 from decisiontool.stacking.model import QuestionModel, SharedWeights
 from decisiontool.stacking.soft_labels import suggestion_prior
 from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
-from decisiontool.stats.scores import Ints
+from decisiontool.stats.scores import NO_OPTION, Ints
 from decisiontool.stats.verdicts import judge_gain
 
 # A dozen weights gain nothing from more rows than this.

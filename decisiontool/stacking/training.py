@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from decisiontool.stacking.arrays import NO_OPTION, Matrix, mask_logits, one_hot, subsample_rows
+from decisiontool.stacking.arrays import Matrix, mask_logits, one_hot, subsample_rows
 from decisiontool.stacking.cross_fit import CrossFitPlan
 from decisiontool.stacking.dataset import StackDataset, mask_late_options
 from decisiontool.stacking.examples import QuestionExamples
@@ -22,7 +22,7 @@ from decisiontool.stats.flip_estimation import (
     estimate_flip_rates,
 )
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations
-from decisiontool.stats.scores import Flags, Floats, Ints
+from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints
 
 _MAX_TRAINING_ROWS = 10_000
 _PRIORS = (WeightPrior(0.5, 0.5), WeightPrior(0.05, 0.1))

@@ -13,6 +13,8 @@ Logits: TypeAlias = NDArray[np.floating[Any]]
 """[fields, K]. Beyond a field's own options, the logit is -inf."""
 
 MIN_PROBABILITY = 1e-12
+NO_OPTION = -1
+"""The index that stands for a missing action, correction or answer."""
 
 
 @dataclass(frozen=True)

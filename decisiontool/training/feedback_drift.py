@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.evaluation.off_policy import holdout
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.logs import training_rows
@@ -28,7 +28,7 @@ def detect_feedback_drift(
     comparison can't reveal corruption, because a head that learned from corrupted feedback explains
     it better than a sound head does.
     """
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         used = RowsUsed.read(db, live)
         seqs = sorted(used.tuned - used.related)
         if live.log_id != history.log.log_id or not seqs:

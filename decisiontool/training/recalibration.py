@@ -6,14 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from decisiontool import flip_spec
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    find_log,
-    get_or_create_log,
-    resolve_log_name,
-)
+from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.off_policy import holdout, label_noise
@@ -123,7 +116,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
         raise build_unknown_error("method", method, CALIBRATION_METHODS)
     if method == "backward" and flip_rate is None:
         raise InputError("Backward correction needs the rate of flips: add --flip-rate F or auto.")
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         # Correcting an untrained head on labels needs nothing from a log, so the log may be new.
         log_name = resolve_log_name(db, context) if profile and labels else None
         log = logs.find_by_name(db, log_name) if log_name else find_log(db, context)
@@ -141,7 +134,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
     head = heads.resolve_head(context, log, parent, profile)
     if log is None:
         load_dataset(context, labels or "")  # A bad data set must not leave an empty log behind.
-        with begin_write(context) as db:
+        with context.begin_write() as db:
             log = get_or_create_log(db, resolve_log_name(db, context))
     source = trained_on = LabelSource.from_run(parent)
     if labels is None:

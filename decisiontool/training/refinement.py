@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from decisiontool.artifacts import evidence_folder, evidence_tables
-from decisiontool.context import Context, begin_read, find_log, make_unique_name
+from decisiontool.context import Context, find_log, make_unique_name
 from decisiontool.data.datasets import error_tags, sampling
 from decisiontool.errors import InputError
 from decisiontool.evaluation import routing_cases
@@ -106,7 +106,7 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
     for flag, value in limits.items():
         if value is not None and value < 1:
             raise InputError(f"{flag} is {value}, but must be at least 1.")
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         run_lookup.check_name_available(db, log, config.name)
         named = run_lookup.find_run_or_default(db, log, config.head, config.profile)

@@ -9,14 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from decisiontool import flip_spec, profiles, registry
-from decisiontool.context import (
-    Context,
-    begin_read,
-    begin_write,
-    find_log,
-    get_or_create_log,
-    resolve_log_name,
-)
+from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
 from decisiontool.errors import DecisionToolError, InputError, ModelError, join_names
 from decisiontool.labels.labelled_data import (
     NO_DATASET,
@@ -109,7 +102,7 @@ def ensure_trained(context: Context, config: TrainConfig) -> Run:
 def train_run(context: Context, config: TrainConfig) -> TrainedRun:
     """Reuse, resume or start the training that `config` describes, and return its run."""
     _check_config(config)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log: logs.Log | None
         if config.resume or config.labels.source is None:
             log = find_log(db, context)
@@ -126,7 +119,7 @@ def train_run(context: Context, config: TrainConfig) -> TrainedRun:
     if resumed:
         context.note("Resuming an interrupted training.")
     run_id, job = resumed or (None, _plan_job(context, log, config, lineage))
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         if not resumed:
             # This follows the planning, which may store the outcomes that a settling rule implies.
             last_seq, cutoff = interactions.read_last_seq(db), outcomes.read_latest_arrival(db)
@@ -247,7 +240,7 @@ def _run_job(
     if job.data_sha256 not in (None, data.data_sha256):
         raise InputError("The rows that this training began with have changed. Train again.")
     if (log := inputs.log) is None:
-        with begin_write(context) as db:
+        with context.begin_write() as db:
             log = get_or_create_log(db, resolve_log_name(db, context))
     job = replace(job, log_id=log.log_id, data_sha256=data.data_sha256)
     task = _build_task(context, job.profile, inputs.parent, data)

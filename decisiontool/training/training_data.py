@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from decisiontool import flip_spec, provenance
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.data.datasets import auxiliary_labels
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError
@@ -269,7 +269,7 @@ def _read_gold_if_needed(
 
     if Need.GOLD not in learner.needs:
         return None
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         labels = gold.read(db, log.log_id, gold.LOGGED_SPLIT)
     answers = {(row.id, row.question, row.label): row.answer for row in labels}
     keys = [(row.id, row.question, row.label) for row in rows]

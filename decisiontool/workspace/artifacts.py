@@ -58,4 +58,4 @@ class ArtifactMethods(Context):
         """Check and load an exported head, and add it to the log as a run."""
         from decisiontool.artifacts.head_export import import_head
 
-        return import_head(self, source, name=name)
+        return import_head(self, source, name)

@@ -84,15 +84,7 @@ class DataMethods(Context):
         """
         from decisiontool.evaluation.label_audit import export_label_audit
 
-        return export_label_audit(
-            self,
-            output,
-            names,
-            split=split,
-            uniform=uniform,
-            shared_errors=shared_errors,
-            seed=seed,
-        )
+        return export_label_audit(self, output, names, split, uniform, shared_errors, seed)
 
     @translate_store_errors()
     def read_label_audit(
@@ -101,4 +93,4 @@ class DataMethods(Context):
         """Summarize one judge's verdicts: correct, ambiguous, wrong or convention."""
         from decisiontool.evaluation.label_audit import read_label_audit
 
-        return read_label_audit(self, path, encoding=encoding)
+        return read_label_audit(self, path, encoding)

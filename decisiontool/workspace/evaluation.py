@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from decisiontool.context import Context, translate_store_errors
+from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 
 if TYPE_CHECKING:
     from decisiontool import flip_spec
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from decisiontool.evaluation.labelled.channel_validation import ChannelResult
     from decisiontool.evaluation.labelled.results import EvaluationResult
     from decisiontool.evaluation.off_policy.shadow import ShadowReport
-    from decisiontool.logs.filters import TimeBound, WhereFilter
 
 
 class EvaluationMethods(Context):
@@ -63,7 +63,6 @@ class EvaluationMethods(Context):
         """
         from decisiontool.evaluation.evaluate import EvaluateConfig, evaluate
         from decisiontool.labels.labelled_data import DatasetSpec
-        from decisiontool.logs.filters import RowFilter
 
         config = EvaluateConfig(
             head=head,
@@ -93,7 +92,6 @@ class EvaluationMethods(Context):
         """Measure the untrained head and every run of the log, as `evaluate` would."""
         from decisiontool.evaluation.evaluate import EvaluateConfig, evaluate_all
         from decisiontool.labels.labelled_data import DatasetSpec
-        from decisiontool.logs.filters import RowFilter
 
         config = EvaluateConfig(
             data=DatasetSpec(split=split),
@@ -124,15 +122,7 @@ class EvaluationMethods(Context):
         """
         from decisiontool.evaluation.external_predictions import evaluate_predictions
 
-        return evaluate_predictions(
-            self,
-            path,
-            name=name,
-            columns=columns,
-            encoding=encoding,
-            off_policy=off_policy,
-            flip_rate=flip_rate,
-        )
+        return evaluate_predictions(self, path, name, columns, encoding, off_policy, flip_rate)
 
     @translate_store_errors()
     def validate_channels(
@@ -152,7 +142,7 @@ class EvaluationMethods(Context):
         """
         from decisiontool.evaluation.labelled.channel_validation import validate_channels
 
-        return validate_channels(self, auxiliary, head, split=split, sample=sample)
+        return validate_channels(self, auxiliary, head, split, sample)
 
     @translate_store_errors()
     def report(self, *, split: str | None = None, baseline: str | None = None) -> EvaluationReport:
@@ -164,7 +154,7 @@ class EvaluationMethods(Context):
         """
         from decisiontool.evaluation.comparison.results_table import build_report
 
-        return build_report(self, split=split, baseline=baseline)
+        return build_report(self, split, baseline)
 
     @translate_store_errors()
     def compare(self, first: str, second: str, *, split: str | None = None) -> ComparisonResult:
@@ -198,16 +188,7 @@ class EvaluationMethods(Context):
         """
         from decisiontool.evaluation.diagnose import diagnose
 
-        return diagnose(
-            self,
-            head,
-            split=split,
-            sample=sample,
-            threshold=threshold,
-            flip_rate=flip_rate,
-            earlier=earlier,
-            rewards=rewards,
-        )
+        return diagnose(self, head, split, sample, threshold, flip_rate, earlier, rewards)
 
     @translate_store_errors()
     def shadow_report(
@@ -228,6 +209,5 @@ class EvaluationMethods(Context):
             output: A file that gets each disagreement.
         """
         from decisiontool.evaluation.off_policy.shadow import build_shadow_report
-        from decisiontool.logs.filters import RowFilter
 
         return build_shadow_report(self, head, RowFilter(since, until, where), output)

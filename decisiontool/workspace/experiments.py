@@ -33,7 +33,7 @@ class ExperimentMethods(Context):
         """
         from decisiontool.experiments.demo import demo
 
-        return demo(self, dataset=dataset, n=n, profile=profile, quick=quick)
+        return demo(self, dataset, n, profile, quick)
 
     @translate_store_errors()
     def simulate(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from decisiontool.context import Context, translate_store_errors
+from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 
 if TYPE_CHECKING:
     from decisiontool import flip_spec
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     )
     from decisiontool.logs.erasure import EraseResult
     from decisiontool.logs.export import LogExportResult
-    from decisiontool.logs.filters import TimeBound, WhereFilter
     from decisiontool.logs.interaction_import import LogImportResult
     from decisiontool.logs.outcome_import import OutcomeImportResult
     from decisiontool.logs.overview import LogStats, LogSummary
@@ -58,15 +58,7 @@ class LogMethods(Context):
         from decisiontool.logs.interaction_import import import_log
 
         return import_log(
-            self,
-            source,
-            options=options,
-            fields=fields,
-            skip_invalid=skip_invalid,
-            rejects_file=rejects_file,
-            append=append,
-            dry_run=dry_run,
-            **dialect,
+            self, source, options, fields, skip_invalid, rejects_file, append, dry_run, **dialect
         )
 
     @translate_store_errors()
@@ -91,16 +83,7 @@ class LogMethods(Context):
         """
         from decisiontool.logs.outcome_import import log_outcome
 
-        return log_outcome(
-            self,
-            id,
-            outcome,
-            correction=correction,
-            action=action,
-            question=question,
-            label=label,
-            time=time,
-        )
+        return log_outcome(self, id, outcome, correction, action, question, label, time)
 
     @translate_store_errors()
     def log_outcomes(
@@ -143,14 +126,13 @@ class LogMethods(Context):
         """Remove a log with its outcomes, audit records and runs."""
         from decisiontool.runs.maintenance import remove_log
 
-        return remove_log(self, name, dry_run=dry_run)
+        return remove_log(self, name, dry_run)
 
     @translate_store_errors()
     def log_stats(
         self, *, since: TimeBound = None, until: TimeBound = None, where: WhereFilter = None
     ) -> LogStats:
         """Count the log's rows by option and over time, and say whether they can train a head."""
-        from decisiontool.logs.filters import RowFilter
         from decisiontool.logs.overview import log_stats
 
         return log_stats(self, RowFilter(since, until, where))
@@ -177,7 +159,7 @@ class LogMethods(Context):
         """
         from decisiontool.evaluation.off_policy.suspects import find_suspects
 
-        return find_suspects(self, head, top=top, flip_rate=flip_rate, picks=picks)
+        return find_suspects(self, head, top, flip_rate, picks)
 
     @translate_store_errors()
     def export_log(
@@ -199,7 +181,6 @@ class LogMethods(Context):
             sample: Keep this many of the split's records, the same ones that `evaluate` samples.
         """
         from decisiontool.logs.export import export_log
-        from decisiontool.logs.filters import RowFilter
 
         row_filter = RowFilter(since, until, where)
         return export_log(self, output, format, split, sample, row_filter)
@@ -216,7 +197,7 @@ class LogMethods(Context):
         """
         from decisiontool.logs.settling import settle
 
-        return settle(self, time, infer_right=infer_right)
+        return settle(self, time, infer_right)
 
     @translate_store_errors()
     def erase(
@@ -237,4 +218,4 @@ class LogMethods(Context):
         """
         from decisiontool.logs.erasure import erase
 
-        return erase(self, ids, subject=subject, older_than=older_than, dry_run=dry_run)
+        return erase(self, ids, subject, older_than, dry_run)

@@ -18,7 +18,7 @@ class OptionMethods(Context):
         """List the options of the log's choices, and the labels of its independent questions."""
         from decisiontool.policies.option_edits import list_options
 
-        return list_options(self, question=question)
+        return list_options(self, question)
 
     @translate_store_errors()
     def add_option(
@@ -35,21 +35,21 @@ class OptionMethods(Context):
         """
         from decisiontool.policies.option_edits import add_option
 
-        return add_option(self, name, description, since=since, question=question)
+        return add_option(self, name, description, since, question)
 
     @translate_store_errors()
     def rename_option(self, old: str, new: str, *, question: str | None = None) -> OptionChange:
         """Rename an option. No probability changes, and the old name still refers to the option."""
         from decisiontool.policies.option_edits import rename_option
 
-        return rename_option(self, old, new, question=question)
+        return rename_option(self, old, new, question)
 
     @translate_store_errors()
     def merge_option(self, option: str, into: str, *, question: str | None = None) -> OptionChange:
         """Count the history and the probability of `option` for `into`. This can't be undone."""
         from decisiontool.policies.option_edits import merge_option
 
-        return merge_option(self, option, into, question=question)
+        return merge_option(self, option, into, question)
 
     @translate_store_errors()
     def retire_option(
@@ -61,4 +61,4 @@ class OptionMethods(Context):
         """
         from decisiontool.policies.option_edits import retire_option
 
-        return retire_option(self, option, since=since, question=question)
+        return retire_option(self, option, since, question)

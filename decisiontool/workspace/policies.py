@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from decisiontool.context import Context, translate_store_errors
+from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 
 if TYPE_CHECKING:
     from decisiontool import flip_spec
-    from decisiontool.logs.filters import TimeBound, WhereFilter
     from decisiontool.policies.fit_targets import CostsInput
     from decisiontool.policies.fitting import PolicyFitResult
     from decisiontool.policies.policy_replay import PolicyReplayResult
@@ -67,7 +67,6 @@ class PolicyMethods(Context):
             The fit. If no threshold qualifies, nothing is stored and `policy` is None.
         """
         from decisiontool.labels.labelled_data import DatasetSpec
-        from decisiontool.logs.filters import RowFilter
         from decisiontool.policies.fit_targets import parse_target
         from decisiontool.policies.fitting import PolicyFitConfig, fit_policy
 
@@ -109,23 +108,14 @@ class PolicyMethods(Context):
         """
         from decisiontool.policies.policy_versions import set_policy
 
-        return set_policy(
-            self,
-            path,
-            changes=changes,
-            name=name,
-            from_policy=from_policy,
-            head=head,
-            reason=reason,
-            activate=activate,
-        )
+        return set_policy(self, path, changes, name, from_policy, head, reason, activate)
 
     @translate_store_errors()
     def activate_policy(self, policy: str | int, *, reason: str = "") -> PolicySummary:
         """Make a policy live. A name means its newest version that suits the live head."""
         from decisiontool.policies.policy_versions import activate_policy
 
-        return activate_policy(self, policy, reason=reason)
+        return activate_policy(self, policy, reason)
 
     @translate_store_errors()
     def list_policies(self) -> PolicyHistory:
@@ -159,7 +149,7 @@ class PolicyMethods(Context):
         """
         from decisiontool.policies.policy_replay import replay_policy
 
-        return replay_policy(self, policy, last=last, costs=costs, output=output)
+        return replay_policy(self, policy, last, costs, output)
 
     @translate_store_errors()
     def diff_policies(
@@ -177,7 +167,7 @@ class PolicyMethods(Context):
         """
         from decisiontool.policies.policy_replay import diff_policies
 
-        return diff_policies(self, first, second, last=last, costs=costs, output=output)
+        return diff_policies(self, first, second, last, costs, output)
 
     @translate_store_errors()
     def check_policy(
@@ -204,11 +194,4 @@ class PolicyMethods(Context):
         """
         from decisiontool.policies.risk_monitor import check_policy
 
-        return check_policy(
-            self,
-            max_risk=max_risk,
-            confidence=confidence,
-            days=days,
-            sampled=sampled,
-            flip_rate=flip_rate,
-        )
+        return check_policy(self, max_risk, confidence, days, sampled, flip_rate)

@@ -30,7 +30,7 @@ class RunMethods(Context):
         """
         from decisiontool.runs.maintenance import remove_runs
 
-        return remove_runs(self, names, dry_run=dry_run)
+        return remove_runs(self, names, dry_run)
 
     @translate_store_errors()
     def prune(self, *, interrupted: bool = False) -> PruneResult:
@@ -41,7 +41,7 @@ class RunMethods(Context):
         """
         from decisiontool.runs.maintenance import prune
 
-        return prune(self, interrupted=interrupted)
+        return prune(self, interrupted)
 
     @translate_store_errors()
     def backup(self, destination: str | Path) -> BackupResult:

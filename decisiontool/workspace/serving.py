@@ -84,7 +84,7 @@ class ServingMethods(Context):
         """
         from decisiontool.serving.audit import verify_audit
 
-        return verify_audit(self, expect=expect)
+        return verify_audit(self, expect)
 
     @translate_store_errors()
     def export_audit(
@@ -93,4 +93,4 @@ class ServingMethods(Context):
         """Write every audit record with its hash and its options. No state is written."""
         from decisiontool.serving.audit import export_audit
 
-        return export_audit(self, path, format=format)
+        return export_audit(self, path, format)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from decisiontool.context import Context, translate_store_errors
+from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 
 if TYPE_CHECKING:
     from decisiontool import flip_spec
-    from decisiontool.logs.filters import TimeBound, WhereFilter
     from decisiontool.runs.promotion import RollbackResult
     from decisiontool.training.model_selection import SelectResult
     from decisiontool.training.recalibration import CalibrationResult
@@ -61,7 +61,6 @@ class TrainingMethods(Context):
             reuse: If a run has this `name` already, return it, or finish it if it was interrupted.
         """
         from decisiontool.labels.labelled_data import DatasetSpec
-        from decisiontool.logs.filters import RowFilter
         from decisiontool.training.train import TrainConfig, train
 
         config = TrainConfig(
@@ -110,7 +109,6 @@ class TrainingMethods(Context):
             profile: The profile of the untrained head `start`.
             reuse: If a correction has this `name` already, return it.
         """
-        from decisiontool.logs.filters import RowFilter
         from decisiontool.training.recalibration import CorrectConfig, correct
 
         config = CorrectConfig(
@@ -193,7 +191,6 @@ class TrainingMethods(Context):
         Returns:
             The selection. A refused promotion raises no error: `refused` gives the reason.
         """
-        from decisiontool.logs.filters import RowFilter
         from decisiontool.training.model_selection import SelectConfig, select
 
         config = SelectConfig(
@@ -215,4 +212,4 @@ class TrainingMethods(Context):
         """
         from decisiontool.runs.promotion import rollback
 
-        return rollback(self, reason=reason)
+        return rollback(self, reason)

@@ -1,5 +1,6 @@
 """Counts a log's rows and outcomes in SQL, which stays quick at a million rows."""
 
+from dataclasses import dataclass
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ class OptionCount(NamedTuple):
     success_rate: float | None
 
 
-class PeriodCount(NamedTuple):
+@dataclass(frozen=True)
+class PeriodStats:
     start: date
     interactions: int
     right: int
@@ -100,7 +102,7 @@ def count_by_option(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> list[Optio
 
 def count_by_period(
     db: Db, log_id: int, scope: Scope = WHOLE_LOG
-) -> tuple[str | None, list[PeriodCount]]:
+) -> tuple[str | None, list[PeriodStats]]:
     """Count the rows that have a time by period, and return the unit with the counts."""
     days = _aggregate(db, log_id, scope, "date_diff('day', min(time), max(time))")
     if days is None:
@@ -111,7 +113,7 @@ def count_by_period(
             {_RIGHT_WRONG_PENDING}, {_SUCCESS_RATE}
         FROM resolved WHERE time IS NOT NULL GROUP BY start ORDER BY start
     """
-    return unit, [PeriodCount(*row) for row in scope.fetch(db, log_id, query)]
+    return unit, [PeriodStats(*row) for row in scope.fetch(db, log_id, query)]
 
 
 def _aggregate(db: Db, log_id: int, scope: Scope, aggregate: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
@@ -65,7 +65,7 @@ class HeadComparer:
         If the runs disagree, using one run's rates would favour that run.
         """
         trained = [run for run in runs if run and run.kind != RunKind.START]
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             stated = [label_noise.resolve_rates(db, run) for run in trained]
         agreed = stated[0] if stated and stated.count(stated[0]) == len(stated) else flip_spec.AUTO
         self._context, self.history = context, history
@@ -80,7 +80,7 @@ class HeadComparer:
     def score_heads(self, head_refs: Sequence[HeadRef]) -> list[HeadScores]:
         """Score the heads on the rows that none was trained on. Empty if there is no such row."""
         context, log, cache = self._context, self.history.log, self._predictions
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             usage = [RowsUsed.read(db, head.run) for head in head_refs]
         rows = self.history.rows
         for used in usage:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from decisiontool.context import Context, begin_read, find_optional_log, translate_store_errors
+from decisiontool.context import Context, find_optional_log, translate_store_errors
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import build_unknown_error
 from decisiontool.evaluation.comparison.log_evaluations import LogEvaluations
@@ -118,7 +118,7 @@ def load_leaderboard(
 
     An unknown split raises `InputError` if `strict`, and otherwise falls back to the default.
     """
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_optional_log(db, context.log)
         log_id, log_names = log.log_id if log else None, [other.name for other in list_all(db)]
         stored = LogEvaluations.read(db, log)
@@ -154,7 +154,7 @@ def load_selection_curves(
     context: Context, heads: Sequence[Run]
 ) -> list[tuple[Run, list[StoredCheckpoint]]]:
     """Load each run's checkpoints once, skipping stacks. A correction counts as its parent run."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         trained = {r.run_id: r for r in (run_lookup.get_uncorrected_run(db, x) for x in heads)}
         curves = [(run, runs.read_checkpoints(db, run.run_id)) for run in trained.values()]
     return [(run, points) for run, points in curves if points and not is_stack(run)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read, find_optional_log
+from decisiontool.context import Context, find_optional_log
 from decisiontool.errors import InputError, build_unknown_error, join_names
 from decisiontool.evaluation.comparison.log_evaluations import LogEvaluations
 from decisiontool.evaluation.labelled import results
@@ -68,10 +68,10 @@ class ComparisonResult:
 
 
 def compare_heads(
-    context: Context, /, first: str, second: str, *, split: str | None = None
+    context: Context, first: str, second: str, *, split: str | None = None
 ) -> ComparisonResult:
     """Compare two heads, files of predictions, or recipes as `report` lists them."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_optional_log(db, context.log)
         stored = LogEvaluations.read(db, log)
         sides = [_find_candidates(db, log, stored, name, split) for name in (first, second)]
@@ -100,7 +100,7 @@ def compare_evaluations(
     chosen, stored, differences = [*left, *right], [], {}
     for evaluation in chosen:
         # One transaction for each, so that a large comparison doesn't hold the store for long.
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             stored.append(evaluations.read_results(db, evaluation.evaluation_id))
     aligned = align_results(chosen, stored)
     first, second = aligned[: len(left)], aligned[len(left) :]

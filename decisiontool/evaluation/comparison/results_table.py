@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from decisiontool.context import Context, begin_read, find_optional_log
+from decisiontool.context import Context, find_optional_log
 from decisiontool.errors import build_unknown_error
 from decisiontool.evaluation.comparison import paired_metrics
 from decisiontool.evaluation.comparison.log_evaluations import LogEvaluations
@@ -69,11 +69,9 @@ class EvaluationReport:
     """The workspace's studies, oldest first. `report_studies` has their tables."""
 
 
-def build_report(
-    context: Context, /, *, split: str | None = None, baseline: str | None = None
-) -> EvaluationReport:
+def build_report(context: Context, split: str | None, baseline: str | None) -> EvaluationReport:
     """Summarise the log's stored evaluations by head and by recipe."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_optional_log(db, context.log)
         stored = LogEvaluations.read(db, log)
         study_names = [study.name for study in studies.list_all(db)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.evaluation.comparison import paired_metrics
 from decisiontool.evaluation.comparison.leaderboard import Leaderboard, LeaderboardEntry
 from decisiontool.evaluation.comparison.log_evaluations import LogEvaluations
@@ -42,11 +42,11 @@ def load_points(context: Context, board: Leaderboard) -> list[SeedPoint]:
     hashes = {entry.evaluation.data_sha256 for entry in labelled if entry.evaluation}
     if board.log is None or not hashes:
         return []
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         siblings = [x for x in logs.list_all(db) if x != board.log and _are_siblings(x, board.log)]
     points: dict[tuple[float, int, str], SeedPoint] = {}
     for log in (*siblings, board.log):  # The board's own log comes last, so that its points win.
-        with begin_read(context) as db:
+        with context.begin_read() as db:
             stored = LogEvaluations.read(db, log)
         flip = fmean(flip_spec.parse_flip_pair(log.settings.get("flip", 0.0)))
         same_rows = [e for e in stored.labelled if e.data_sha256 in hashes]

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from decisiontool import provenance
-from decisiontool.context import Context, begin_read, begin_write, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.data.datasets import auxiliary_labels, sampling
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
 from decisiontool.errors import InputError, build_unknown_error, join_names
@@ -61,15 +61,13 @@ class ChannelResult:
 
 def validate_channels(
     context: Context,
-    /,
     auxiliary: str | Sequence[str],
-    head: str | None = None,
-    *,
-    split: str | None = None,
-    sample: int | None = None,
+    head: str | None,
+    split: str | None,
+    sample: int | None,
 ) -> list[ChannelResult]:
     """Test auxiliary channels on labelled texts that the head wasn't trained on."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, head)
     if run is None:
@@ -88,7 +86,7 @@ def validate_channels(
         data = ", ".join(name for name, part in parts if part.name == rows.name)
         context.note(f"Validating the {rows.name} channel on {len(rows.texts):,} texts.")
         results.append(_score_channel(model, run, rows, data))
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         run_id = run_lookup.get_uncorrected_run(db, run).run_id
         for rows, result in zip(pooled, results, strict=True):
             stored = StoredValidation(asdict(result), domain_similarity.count_words(rows.texts))
@@ -169,7 +167,7 @@ def check_conditions(context: Context, log: logs.Log | None, rules: Rules, run: 
     """
     if not rules.conditions:
         return
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         stored, head = read_validations(db, run), run.name if run else run_lookup.START
         recent = interactions.read_recent_states(db, log.log_id, _RECENT_STATES) if log else []
     for condition in rules.conditions:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.context import Context, begin_write
+from decisiontool.context import Context
 from decisiontool.evaluation.labelled.breakdowns import (
     BreakdownRow,
     ClassCount,
@@ -163,7 +163,7 @@ def store_evaluation(
         summary=summary,
     )
     states = [None if row.state == NO_STATE else row.state for row in rows]
-    with begin_write(context) as db:
+    with context.begin_write() as db:
         evaluations.add(db, evaluation, [row.asked for row in rows], states, columns)
     return evaluation.evaluation_id
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.learning.predictions import pad_rows
 from decisiontool.profiles import ArmSettings
 from decisiontool.stats import diagnostics, reward_gradients
@@ -16,7 +16,7 @@ from decisiontool_store.tracking.runs import Run
 
 
 def read_answers(context: Context, chosen: Sequence[Evaluation]) -> list[StoredAnswer]:
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         return [row for e in chosen for row in evaluations.read_answers(db, e.evaluation_id)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.errors import InputError
 from decisiontool.evaluation.labelled import breakdowns, results
 from decisiontool.evaluation.labelled.results import EvaluationResult, EvaluationSubject
@@ -94,7 +94,7 @@ def estimate_head(
 ) -> OffPolicyEvaluation:
     """Estimate a head on the rows that it wasn't trained on. `store` replaces its last estimate."""
     log = history.log
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         used = RowsUsed.read(db, head.run)
         rates = label_noise.resolve_rates(db, head.run, flip_rate)
         totals = counts.count_totals(db, log.log_id, history.scope)

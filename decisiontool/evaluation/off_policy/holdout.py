@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.evaluation.labelled import results
 from decisiontool.learning.predictions import RowPredictions, number_keys
 from decisiontool.learning.predictor import NO_FOLD, Predictor
@@ -44,7 +44,7 @@ def load_history(
 ) -> OutcomeHistory:
     """Load the settled rows in the scope `asked`, or else in the scope of the run's training."""
     scope = filters.resolve_for_learning(context, log, asked, run)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         cutoff, catalogue = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
         answered = interactions.read(db, log.log_id, scope, cutoff=cutoff, answered=True)
     rows = training_rows.select_trainable(answered, catalogue)
@@ -143,7 +143,7 @@ def warn_if_leaked(
 
     `RowsUsed` can't show any of those. `purpose` names what is affected, such as "this estimate".
     """
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         lineage = run_lookup.get_lineage(db, run)
     imported_at = max(ancestor.info.last_seq for ancestor in lineage)
     if older := sum(row.seq <= imported_at for row in rows):

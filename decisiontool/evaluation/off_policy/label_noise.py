@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read
+from decisiontool.context import Context
 from decisiontool.evaluation.off_policy import holdout
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.runs import heads, run_lookup
@@ -69,7 +69,7 @@ def _read_training_noise(
 
     A second estimate can miss those flips, and would then treat a denoised head as overconfident.
     """
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         stored = run_lookup.get_uncorrected_run(db, run).info.noise
         if not stored or not stored["detected"]:
             return None
@@ -97,7 +97,7 @@ def predict_out_of_sample(
 ) -> list[HoldoutPredictions]:
     """Have the head answer the rows that it wasn't trained on, and an ancestor answer the rest."""
     run, parts = head.run, []
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         used = RowsUsed.read(db, run)
     if new := used.drop_trained(rows):
         seqs = {row.seq for row in new}
@@ -112,7 +112,7 @@ def predict_out_of_sample(
 
 def _find_ancestor(context: Context, run: Run, rows: Sequence[Interaction]) -> HeadRef:
     """Find the run's nearest ancestor that was trained on none of the rows."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         lineage = run_lookup.get_lineage(db, run)
         for ancestor in lineage[1:]:
             if len(RowsUsed.read(db, ancestor).drop_trained(rows)) == len(rows):

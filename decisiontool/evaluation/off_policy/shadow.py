@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from decisiontool.context import Context, begin_read, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.evaluation.prediction_records import expand_state
@@ -90,11 +90,11 @@ def build_shadow_report(
     if str(output) == files.STDIO_PATH:
         raise InputError("The report goes to stdout, so --output needs a file's name.")
     writer = None if output is None else files.find_writer(output, None)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         run = policy_lookup.find_acting_run(context, db, log, head) if head else None
     scope = filters.resolve_for_learning(context, log, row_filter.scope)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         catalog = OptionCatalog.load(db, log.log_id)
         passed = decisions.find_shadow_passes(db, log.log_id)
         scope = replace(scope, where={**scope.where, "route": ["shadow"]})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, begin_read, find_log
+from decisiontool.context import Context, find_log
 from decisiontool.errors import InputError
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import RowsUsed
@@ -52,7 +52,7 @@ def find_suspect_picks(
     context: Context, log: logs.Log, run: Run | None, top: int
 ) -> SuspectPicksResult:
     """Give each pick to the head as a suggestion, and rank by the chance of any other option."""
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         trained = run and run_lookup.get_uncorrected_run(db, run)
     if run is None or trained is None or not trained.info.stack_weights:
         raise InputError(
@@ -60,7 +60,7 @@ def find_suspect_picks(
             "`decisiontool train`, or name such a head."
         )
     scope = filters.resolve_for_reading(context, log, None)
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         catalog, used = OptionCatalog.load(db, log.log_id), RowsUsed.read(db, run)
         logged = interactions.read(db, log.log_id, scope)
     unseen = used.drop_trained(list(map(catalog.remap_interaction, logged)))
@@ -136,19 +136,13 @@ class SuspectOutcomesResult:
 
 
 def find_suspects(
-    context: Context,
-    /,
-    head: str | None = None,
-    *,
-    top: int = 20,
-    flip_rate: flip_spec.FlipSpec | None = None,
-    picks: bool = False,
+    context: Context, head: str | None, top: int, flip_rate: flip_spec.FlipSpec | None, picks: bool
 ) -> SuspectOutcomesResult | SuspectPicksResult:
     """List the logged outcomes that a head finds least likely. The log is not changed."""
     given = flip_spec.parse_flip_flag(flip_rate)
     if top < 1:
         raise InputError(f"--top is {top}, but must be at least 1.")
-    with begin_read(context) as db:
+    with context.begin_read() as db:
         log = find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, head)
         rates = label_noise.resolve_rates(db, run, given)

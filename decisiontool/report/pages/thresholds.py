@@ -1,25 +1,25 @@
 """Tables and text for the dashboard's view where a threshold is set by hand."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count
 from decisiontool.escaping import truncate_line
-from decisiontool.policies.manual_thresholds import CONFIDENCE, get_effective_threshold
+from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
+from decisiontool.evaluation.inspection import EvaluationRecords
+from decisiontool.policies.manual_thresholds import (
+    CONFIDENCE,
+    OperatingPoint,
+    ThresholdKey,
+    ThresholdRow,
+    get_effective_threshold,
+)
+from decisiontool.policies.policy_versions import PolicySummary
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Column, Table, label, number_columns, text_columns
 from decisiontool.report.pages.policies import summarise_rules
 from decisiontool.report.pages.records import format_correctness
-
-if TYPE_CHECKING:
-    from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
-    from decisiontool.evaluation.inspection import EvaluationRecords
-    from decisiontool.policies.manual_thresholds import OperatingPoint, ThresholdKey, ThresholdRow
-    from decisiontool.policies.policy_versions import PolicySummary
-    from decisiontool.routing.rules import Costs, Rules
-    from decisiontool.stats.scores import Flags, Ints
+from decisiontool.routing.rules import Costs, Rules
+from decisiontool.stats.scores import Flags, Ints
 
 _MAX_CHANGES = 100
 
