@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from inspect import isfunction
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -106,6 +107,14 @@ def translate_store_errors() -> Iterator[None]:
         yield
     except StoreError as error:
         raise DecisionToolError(str(error)) from error
+
+
+def translate_method_errors(cls: type[T]) -> type[T]:
+    """Apply `translate_store_errors` to every method that a class defines."""
+    for name, member in list(vars(cls).items()):
+        if isfunction(member) and not name.startswith("__"):
+            setattr(cls, name, translate_store_errors()(member))
+    return cls
 
 
 def is_store_busy(error: BaseException) -> bool:

@@ -24,9 +24,8 @@ from decisiontool.errors import shorten_error
 from decisiontool.evaluation import evaluate, prediction_records
 from decisiontool.evaluation.labelled import stored_answers
 from decisiontool.evaluation.prediction_records import PredictionRecord, PredictionTable
-from decisiontool.labels import labelled_splits
 from decisiontool.labels.labelled_data import DatasetSpec
-from decisiontool.labels.labelled_splits import LabelledSplit
+from decisiontool.labels.labelled_splits import LabelledSplit, resolve_split
 from decisiontool.learning.predictor import Resources
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies import policy_versions
@@ -68,7 +67,7 @@ def write_evidence(
         source = run and run_lookup.get_uncorrected_run(db, run)
         parent = run_lookup.get_parent(db, source) or run_lookup.get_parent(db, run)
         catalog = OptionCatalog.load(db, log.log_id)
-    rows = labelled_splits.resolve_split(context, log, run, data)
+    rows = resolve_split(context, log, run, data)
     with files.create_folder_atomically(Path(path)) as folder:
         run = heads.resolve_run(context, log, run)
         records = load_prediction_records(context, log, run, rows)

@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from decisiontool.cli import flags
 from decisiontool.cli.command import Invocation, command
-from decisiontool.cli.flags import flag
+from decisiontool.cli.flags import TestSplitFlag, flag
 from decisiontool.errors import InputError
 
 app = typer.Typer()
@@ -23,7 +22,7 @@ class DashboardTheme(StrEnum):
 @command(app, has_output=False)
 def dashboard(
     cli: Invocation,
-    split: flags.TestSplitFlag = None,
+    split: TestSplitFlag = None,
     theme: Annotated[
         DashboardTheme, flag("Use this colour theme.", envvar="DECISIONTOOL_THEME")
     ] = DashboardTheme.DARK,

@@ -25,8 +25,7 @@ from decisiontool.dashboard.views.runs import RunsView
 from decisiontool.dashboard.views.seeds import SeedsView
 from decisiontool.dashboard.views.thresholds import ThresholdView
 from decisiontool.escaping import escape_controls
-from decisiontool.evaluation.comparison import leaderboard
-from decisiontool.evaluation.comparison.leaderboard import Leaderboard
+from decisiontool.evaluation.comparison.leaderboard import Leaderboard, load_leaderboard
 from decisiontool.events import Caution, Event
 from decisiontool.logs import activity
 from decisiontool.report.pages import comparison
@@ -116,7 +115,7 @@ class Dashboard(App[None]):
             self._load_board()
 
     def _load_board(self) -> None:
-        work = partial(leaderboard.load_leaderboard, self.session.context, self.session.split)
+        work = partial(load_leaderboard, self.session.context, self.session.split)
         on_error = partial(show_notice, self, severity="error")
         run_in_background(self, "board", work, self._show_board, on_error)
 

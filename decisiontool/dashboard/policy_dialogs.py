@@ -6,8 +6,7 @@ from typing import Any
 from decisiontool.dashboard.dialogs import ConfirmDialog, FormDialog
 from decisiontool.dashboard.view import View, run_in_background, show_notice
 from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
-from decisiontool.policies import manual_thresholds
-from decisiontool.policies.manual_thresholds import OperatingPoint
+from decisiontool.policies.manual_thresholds import OperatingPoint, check_can_save, save_thresholds
 from decisiontool.policies.policy_versions import PolicySummary
 from decisiontool.report.pages import thresholds
 from decisiontool.routing.rules import Rules
@@ -17,7 +16,7 @@ def prompt_to_save(
     view: View[Any], entry: LeaderboardEntry, rules: Rules, point: OperatingPoint
 ) -> None:
     board = view.board
-    save = partial(manual_thresholds.save_thresholds, view.session.context, board, entry, rules)
+    save = partial(save_thresholds, view.session.context, board, entry, rules)
 
     def write(name: str, reason: str, activate: bool) -> None:
         on_error = partial(show_notice, view, severity="error", title="Not saved")
@@ -27,7 +26,7 @@ def prompt_to_save(
         show_notice(view, thresholds.format_saved_policy(saved, entry), "information", "Saved")
 
     def confirm(reason: str, name: str) -> ConfirmDialog:
-        manual_thresholds.check_can_save(entry, name, reason)
+        check_can_save(entry, name, reason)
         choices = {"Save a draft": partial(write, name, reason, False)}
         if entry.live:
             choices["Save and activate"] = partial(write, name, reason, True)

@@ -15,16 +15,10 @@ from decisiontool.data.datasets.manifests import NOT_SAMPLED
 from decisiontool.errors import InputError, join_names
 from decisiontool.evaluation.labelled import breakdowns, results, robustness
 from decisiontool.evaluation.labelled.predictions import LabelledPredictions
-from decisiontool.evaluation.labelled.results import (
-    DetailedEvaluation,
-    EvaluationResult,
-    EvaluationSubject,
-)
 from decisiontool.evaluation.off_policy import estimation, holdout
 from decisiontool.evaluation.prediction_records import format_question_name
-from decisiontool.labels import labelled_splits
 from decisiontool.labels.labelled_data import NO_DATASET, DatasetSpec, LabelSource
-from decisiontool.labels.labelled_splits import LabelledSplit
+from decisiontool.labels.labelled_splits import LabelledSplit, resolve_split
 from decisiontool.logs import filters
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog
@@ -41,7 +35,7 @@ _INTENDED_EXCLUSIONS = (NOT_SAMPLED, OUT_OF_SCOPE)
 
 
 @dataclass(frozen=True)
-class LabelledEvaluation(DetailedEvaluation):
+class LabelledEvaluation(results.DetailedEvaluation):
     """The evaluation of one of the workspace's heads on labelled rows."""
 
     calibration_status: str
@@ -108,7 +102,7 @@ def reject_flip_rate(flip_rate: flip_spec.FlipSpec | None) -> None:
         raise InputError("--flip-rate describes logged outcomes, so it needs --off-policy.")
 
 
-def evaluate(context: Context, config: EvaluateConfig) -> EvaluationResult:
+def evaluate(context: Context, config: EvaluateConfig) -> results.EvaluationResult:
     """Measure a head on labelled rows, or estimate its accuracy from logged outcomes."""
     config.check()
     with context.begin_read() as db:
@@ -136,7 +130,7 @@ def _uses_outcomes(db: Db, log: logs.Log, label_run: Run | None, config: Evaluat
 
 def _evaluate_off_policy(
     context: Context, log: logs.Log, head: HeadRef, config: EvaluateConfig
-) -> EvaluationResult:
+) -> results.EvaluationResult:
     flip_rate, scope = flip_spec.parse_flip_flag(config.flip_rate), config.rows.scope
     history = holdout.load_history(context, log, head.run, scope)
     # An estimate on part of the log must not replace the stored estimate on all of it.
@@ -150,11 +144,11 @@ def _evaluate_off_policy(
 
 def _evaluate_labelled(
     scorer: "_Scorer", head: HeadRef, label_run: Run | None, config: EvaluateConfig
-) -> EvaluationResult:
+) -> results.EvaluationResult:
     """Evaluate on the labels that `config` names, or else the log's, or else `label_run`'s."""
     reject_flip_rate(config.flip_rate)
     step = heads.require_last_step(scorer.context, head.run) if config.last else None
-    split = labelled_splits.resolve_split(scorer.context, scorer.log, label_run, config.data)
+    split = resolve_split(scorer.context, scorer.log, label_run, config.data)
     for key in (key for key in config.by if key not in ("source", "language", "type", "options")):
         if set(breakdowns.get_group_values(split.rows, key)) == {breakdowns.UNKNOWN}:
             raise InputError(
@@ -226,7 +220,7 @@ class _Scorer:
         if run is None and log is not None:
             run = heads.ensure_run(context, log, head)
             name = run.name
-        subject = EvaluationSubject(name, log, run, step)
+        subject = results.EvaluationSubject(name, log, run, step)
         base = results.score_and_store(context, predictions, subject, split.name, split.rows, by)
         filtered, share = _count_filtered(split, len(all_rows.records), len(grouped.records))
         result = LabelledEvaluation(
@@ -272,7 +266,7 @@ def get_or_evaluate(
     return evaluation
 
 
-def evaluate_all(context: Context, config: EvaluateConfig) -> list[EvaluationResult]:
+def evaluate_all(context: Context, config: EvaluateConfig) -> list[results.EvaluationResult]:
     """Measure the untrained head and every run of the log, as `evaluate` would."""
     with context.begin_read() as db:
         log_runs = runs.list_all(db, find_log(db, context).log_id)

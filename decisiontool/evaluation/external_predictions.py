@@ -10,8 +10,7 @@ import numpy as np
 from decisiontool import flip_spec
 from decisiontool.context import Context, find_optional_log
 from decisiontool.data import files
-from decisiontool.data.logfiles import prediction_files
-from decisiontool.data.logfiles.prediction_files import ExternalPrediction
+from decisiontool.data.logfiles.prediction_files import ExternalPrediction, read_predictions
 from decisiontool.errors import InputError
 from decisiontool.evaluation.evaluate import reject_flip_rate
 from decisiontool.evaluation.labelled import results
@@ -46,9 +45,7 @@ def evaluate_predictions(
     with context.begin_read() as db:
         log = find_optional_log(db, context.log)
         run_lookup.check_name_available(db, log, name)
-    file_rows = prediction_files.read_predictions(
-        path, context.on_event, columns, encoding, logged=off_policy
-    )
+    file_rows = read_predictions(path, context.on_event, columns, encoding, logged=off_policy)
     name = name or ("stdin" if str(path) == files.STDIO_PATH else Path(path).name)
     usable = {
         number: row

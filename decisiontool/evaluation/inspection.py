@@ -12,9 +12,8 @@ from decisiontool.context import Context
 from decisiontool.errors import DecisionToolError
 from decisiontool.evaluation.routing_cases import build_stored_option_set, find_option_indices
 from decisiontool.learning.predictions import unflatten_rows
-from decisiontool.routing import ground_truth
 from decisiontool.routing.cases import Cases
-from decisiontool.routing.ground_truth import GradedCases
+from decisiontool.routing.ground_truth import GradedCases, grade_logged_cases
 from decisiontool.schema.records import as_text
 from decisiontool.schema.stored_states import unpack_inline
 from decisiontool.stats import off_policy_curves
@@ -223,9 +222,7 @@ def load_records(context: Context, evaluation: Evaluation) -> EvaluationRecords:
     rates = FlipRates(summary["false_right"], summary["false_wrong"])
     one_right = summary["bounds"]["withheld"] is None
     replay = OffPolicyRows.from_logits(logits, logged, rates, one_right=one_right)
-    graded = ground_truth.grade_logged_cases(
-        cases, logged, replay, np.zeros(len(cases), bool), unit
-    )
+    graded = grade_logged_cases(cases, logged, replay, np.zeros(len(cases), bool), unit)
     gold = np.where((gold == NO_OPTION) & (observed.outcome == 1), action, gold)
     # A single record shows its outcome as logged, with no correction for flips.
     as_logged = np.where(replay.agrees, observed.outcome, np.nan)

@@ -90,11 +90,9 @@ class CellRunner:
         settings = {k: v for k, v in overrides.items() if k.startswith(("head.", "labels."))}
         if "train.micro_batch_size" in overrides:  # The same memory limit applies to both.
             settings.setdefault("labels.micro_batch_size", overrides["train.micro_batch_size"])
-        reference, dataset, n = (
-            cell.arm.profile,
-            self._data.label_dataset.name,
-            self._study.labels_n,
-        )
+        reference = cell.arm.profile
+        dataset = self._data.label_dataset.name
+        n = self._study.labels_n
         profile = profiles.load(reference, self._context.path, settings | {"labels.seed": seed})
         title = f"{dataset}-{profile.name}-s{seed}"
         name = _make_name(title, _dump_profile(profile.with_label_settings()), n)
@@ -138,10 +136,8 @@ class CellRunner:
             settings={k: v for k, v in self._overrides[cell].items() if k.startswith("head.")},
             switch=False,
         )
-        context, data = (
-            self._context.make_child(name),
-            DatasetSpec(study.data, options=study.options),
-        )
+        context = self._context.make_child(name)
+        data = DatasetSpec(study.data, options=study.options)
         # Another cell may create the log while this one waits for the lock.
         self._attempt_once(
             name, lambda: self._find_log(name) or simulation.simulate(context, data, config)

@@ -15,15 +15,7 @@ from decisiontool.context import Context
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.comparison.paired_metrics import align_results
 from decisiontool.evaluation.labelled import results, stored_answers
-from decisiontool.experiments.study_spec import (
-    AXES,
-    START,
-    HeadVariant,
-    StudyArm,
-    StudyColumnSpec,
-    StudySpec,
-    StudyTableSpec,
-)
+from decisiontool.experiments import study_spec
 from decisiontool.experiments.table_plan import ContrastTerm, TablePlan
 from decisiontool.runs.run_lookup import ALL_STUDIES, TEMPERATURE_SUFFIX
 from decisiontool.runs.training_stats import TRAINING_STAT_NAMES, compute_training_stats
@@ -54,7 +46,7 @@ class StudyMetric:
 
 @dataclass(frozen=True)
 class StudyRow:
-    arm: StudyArm
+    arm: study_spec.StudyArm
     seeds: list[int]
     """The seeds that have a run. The list is empty for a log's logger, which has no seed."""
     figures: list[StudyMetric | None]
@@ -111,7 +103,7 @@ class _CellRun(NamedTuple):
 class _StudyReportBuilder:
     def __init__(self, context: Context, stored: studies.StoredStudy) -> None:
         self._context, self._stored = context, stored
-        self._plan = TablePlan(StudySpec.model_validate(stored.definition))
+        self._plan = TablePlan(study_spec.StudySpec.model_validate(stored.definition))
         with context.begin_read() as db:
             log_ids = {log.name: log.log_id for log in logs.list_all(db)}
             by_id = {run.run_id: run for run in runs.list_all(db)}
@@ -121,9 +113,11 @@ class _StudyReportBuilder:
             self._evaluations = {log_id: evaluations.list_all(db, log_id) for log_id in used}
             self._checkpoints = {c["run_id"]: runs.read_checkpoints(db, c["run_id"]) for c in cells}
         self._runs_by_name = {(run.log_id, run.name): run for run in by_id.values()}
-        self._cells: dict[StudyArm, dict[int | None, _CellRun]] = {a: {} for a in self._plan.arms}
+        self._cells: dict[study_spec.StudyArm, dict[int | None, _CellRun]] = {
+            a: {} for a in self._plan.arms
+        }
         for cell in cells:
-            arm = StudyArm(**{axis: cell[axis] for axis in AXES})
+            arm = study_spec.StudyArm(**{axis: cell[axis] for axis in study_spec.AXES})
             self._cells[arm][cell["seed"]] = _CellRun(log_ids[cell["log"]], by_id[cell["run_id"]])
         # Many figures use the same evaluation, so each stage of the work on one is cached.
         self._results: dict[str, dict[str, Any]] = {}
@@ -150,7 +144,7 @@ class _StudyReportBuilder:
             tables=list(map(self._build_table, study.tables)),
         )
 
-    def _build_table(self, table: StudyTableSpec) -> StudyTable:
+    def _build_table(self, table: study_spec.StudyTableSpec) -> StudyTable:
         arms = self._plan.list_rows(table)
         rows = [
             StudyRow(
@@ -161,11 +155,11 @@ class _StudyReportBuilder:
             )
             for arm in arms
         ]
-        values = {axis: {getattr(arm, axis) for arm in arms} - {None} for axis in AXES}
-        varied = [axis for axis in AXES if axis == "learner" or len(values[axis]) > 1]
+        values = {axis: {getattr(arm, axis) for arm in arms} - {None} for axis in study_spec.AXES}
+        varied = [axis for axis in study_spec.AXES if axis == "learner" or len(values[axis]) > 1]
         return StudyTable(table.title, varied, list(map(self._dump_column, table.columns)), rows)
 
-    def _dump_column(self, column: StudyColumnSpec) -> dict[str, Any]:
+    def _dump_column(self, column: study_spec.StudyColumnSpec) -> dict[str, Any]:
         """Return the column's keys, with "first" resolved and profile paths cut to file names."""
 
         def resolve(axis: str, value: object) -> object:
@@ -176,7 +170,7 @@ class _StudyReportBuilder:
         return column.model_dump() | {"against": against}
 
     def _find_evaluation(
-        self, arm: StudyArm, cell: _CellRun, head: HeadVariant, split: str
+        self, arm: study_spec.StudyArm, cell: _CellRun, head: study_spec.HeadVariant, split: str
     ) -> Evaluation | None:
         corrected = self._runs_by_name.get((cell.log_id, cell.run.name + TEMPERATURE_SUFFIX))
         if (run := corrected if head == "temperature" else cell.run) is None:
@@ -185,23 +179,25 @@ class _StudyReportBuilder:
         return results.find_newest(self._evaluations[cell.log_id], run, sha256, last=head == "last")
 
     def _collect_evaluations(
-        self, arm: StudyArm, head: HeadVariant, splits: Sequence[str]
+        self, arm: study_spec.StudyArm, head: study_spec.HeadVariant, splits: Sequence[str]
     ) -> list[list[Evaluation]]:
         """Return the arm's evaluations by seed and split, leaving out seeds that lack any."""
         cells = self._cells[arm].values()
         seeds = ([self._find_evaluation(arm, cell, head, s) for s in splits] for cell in cells)
         return [list(filter(None, seed)) for seed in seeds if all(seed)]
 
-    def _list_runs(self, arm: StudyArm) -> list[Run]:
+    def _list_runs(self, arm: study_spec.StudyArm) -> list[Run]:
         return [cell.run for cell in self._cells[arm].values()]
 
-    def _simulate_rewards(self, arm: StudyArm, split: str) -> list[GoldLogitShift]:
+    def _simulate_rewards(self, arm: study_spec.StudyArm, split: str) -> list[GoldLogitShift]:
         if not (stored := [e for (e,) in self._collect_evaluations(arm, "selected", [split])]):
             return []
         run = self._list_runs(arm)[0]
         return stored_answers.simulate_reward_shifts(self._context, stored, run)
 
-    def _compute_figure(self, arm: StudyArm, column: StudyColumnSpec) -> StudyMetric | None:
+    def _compute_figure(
+        self, arm: study_spec.StudyArm, column: study_spec.StudyColumnSpec
+    ) -> StudyMetric | None:
         if not (terms := self._plan.list_terms(arm, column)):
             return None
         if column.metric in TRAINING_STAT_NAMES:
@@ -229,25 +225,25 @@ class _StudyReportBuilder:
         result = judge_across_seeds(first, second, estimate, lower_is_better=lower_is_better)
         return replace(figure, verdict=result.verdict, reason=result.reason or None)
 
-    def _is_fixed_baseline(self, arm: StudyArm, other: StudyArm) -> bool:
+    def _is_fixed_baseline(self, arm: study_spec.StudyArm, other: study_spec.StudyArm) -> bool:
         """Return whether `arm` has no seed, and is either untrained or `other`'s only parent."""
         if (cell := self._cells[arm].get(None)) is None:
             return False
         parents = {run.parent_id for run in self._list_runs(other)}
         return cell.run.kind == RunKind.START or parents == {cell.run.run_id}
 
-    def _compute_training_stat(self, arm: StudyArm, name: str) -> list[float]:
+    def _compute_training_stat(self, arm: study_spec.StudyArm, name: str) -> list[float]:
         """Return the statistic for each of the arm's seeds that has it."""
-        trained = [] if arm.learner == START else self._list_runs(arm)
+        trained = [] if arm.learner == study_spec.START else self._list_runs(arm)
         stats = (compute_training_stats(run, self._checkpoints[run.run_id]) for run in trained)
         return [value for s in stats if (value := getattr(s, name, None)) is not None]
 
     def _sample_metric(
         self,
-        arm: StudyArm,
+        arm: study_spec.StudyArm,
         terms: Sequence[ContrastTerm],
         sides: _TermEvaluations,
-        column: StudyColumnSpec,
+        column: study_spec.StudyColumnSpec,
     ) -> list[list[Floats]] | None:
         """Return the metric's mean over splits, by term and seed, or None if there are no rows.
 

@@ -7,13 +7,7 @@ from functools import cached_property
 from decisiontool.context import Context
 from decisiontool.data import option_lists, sources
 from decisiontool.data.columns import choose_spellings
-from decisiontool.data.datasets import loader, sampling
-from decisiontool.data.datasets.locations import (
-    CALIBRATION,
-    SINGLE_SPLIT,
-    VALIDATION,
-    normalise_split,
-)
+from decisiontool.data.datasets import loader, locations, sampling
 from decisiontool.errors import InputError, build_unknown_error, join_names
 from decisiontool.labels import labelled_data
 from decisiontool.labels.labelled_data import DatasetSpec, LabelSource
@@ -68,7 +62,7 @@ def load_default_split(
     context: Context, log: logs.Log, run: Run | None, split: str | None
 ) -> LabelledSplit:
     """Load one of the log's splits, or else one of the data set that the run was trained on."""
-    trained_on, split = LabelSource.from_run(run), split and normalise_split(split)
+    trained_on, split = LabelSource.from_run(run), split and locations.normalise_split(split)
     name = split or TEST
     with context.begin_read() as db:
         known = gold.count_by_split(db, log.log_id)
@@ -93,7 +87,9 @@ def load_source_split(
     with context.begin_read() as db:
         catalog = OptionCatalog.load(db, log.log_id)
     loaded = labelled_data.reload_splits(context, source)
-    split = normalise_split(split or (TEST if TEST in loaded.splits else VALIDATION))
+    split = locations.normalise_split(
+        split or (TEST if TEST in loaded.splits else locations.VALIDATION)
+    )
     if split not in loaded.splits:
         raise build_unknown_error("split", split, loaded.splits, "Name one with --split.")
     rows, data = make_gold_labels(catalog.remap_examples(loaded.splits[split])), loaded.data
@@ -102,7 +98,7 @@ def load_source_split(
 
 def choose_calibration_split(data: sources.Dataset, what: str) -> str:
     """Return the best split for fitting `what`, such as a temperature. It is never test."""
-    for split in (CALIBRATION, VALIDATION, SINGLE_SPLIT, "train"):
+    for split in (locations.CALIBRATION, locations.VALIDATION, locations.SINGLE_SPLIT, "train"):
         if split in data.splits:
             return split
     raise InputError(f"{data.name} has only a test split, which must not set {what}.")
@@ -117,9 +113,9 @@ def load_dataset_split(
 ) -> LabelledSplit:
     """Return one split of a data set, with options assigned to each row."""
     if split is None:
-        preferred = (name for name in (TEST, VALIDATION) if name in dataset.splits)
+        preferred = (name for name in (TEST, locations.VALIDATION) if name in dataset.splits)
         split = next(preferred, next(iter(dataset.splits)))
-    if (split := normalise_split(split)) not in dataset.splits:
+    if (split := locations.normalise_split(split)) not in dataset.splits:
         raise build_unknown_error("split", split, dataset.splits, "Name one with --split.")
     if isinstance(options, str) and "," in options:
         offered, count = _parse_listed_options(options, dataset), None
@@ -131,7 +127,7 @@ def load_dataset_split(
     examples = loader.respell_labels(dataset.splits[split], spellings)
     if len(names) < 2 and not all(example.options for example in examples):
         raise InputError(f"{dataset.name} has only one label. List the options: --options a,b,c.")
-    name = dataset.name if split == SINGLE_SPLIT else f"{dataset.name}:{split}"
+    name = dataset.name if split == locations.SINGLE_SPLIT else f"{dataset.name}:{split}"
     seed = sampling.derive_split_seed(split)
     rows = make_gold_labels(sampling.assign_options(examples, names, count, seed))
     if any(row.suggestion for row in rows):
@@ -163,7 +159,7 @@ def _add_log_options(
         for names in (dataset.labels, log_names)
     )
     has_options = all(example.options for example in dataset.splits[split])
-    if has_options or split != SINGLE_SPLIT or 2 * len(in_file & in_log) < len(in_file):
+    if has_options or split != locations.SINGLE_SPLIT or 2 * len(in_file & in_log) < len(in_file):
         return dataset.labels
     if in_log - in_file:
         context.note(f"Offering the log's {len(in_log):,} options, not only the file's labels.")

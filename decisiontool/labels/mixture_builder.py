@@ -11,10 +11,11 @@ from typing import Any
 
 from decisiontool import provenance, registry
 from decisiontool.context import Context
-from decisiontool.data import files, json_values, media_files
+from decisiontool.data import files, json_values
 from decisiontool.data.datasets import decontamination, locations, manifests, mixtures
 from decisiontool.data.datasets.labelled_rows import ExampleSerialiser
 from decisiontool.data.datasets.mixtures import Mixture, MixtureRecord, MixtureSource
+from decisiontool.data.media_files import MediaCopier, hash_file
 from decisiontool.data.sources import Dataset
 from decisiontool.errors import InputError
 from decisiontool.events import Progress
@@ -93,7 +94,7 @@ def prepare_data(
         caps = data.source.recipe.most_groups | plan.most_groups | entry.most_groups
         mixtures.cap_groups(members[name], caps, plan.seed)
         languages[name] = entry.language or data.source.recipe.language
-    copier = media_files.MediaCopier(f"{manifests.MEDIA_FOLDER}/")
+    copier = MediaCopier(f"{manifests.MEDIA_FOLDER}/")
     partitions = {
         name: lines
         for name in PARTITION_ORDER
@@ -106,7 +107,7 @@ def prepare_data(
         "format": manifests.MANIFEST_VERSION,
         "settings": plan.model_dump(exclude={"source"}),
         "option_order": "as each source gives it",
-        "frozen_benchmarks": {file.name: media_files.hash_file(file) for file in excluded},
+        "frozen_benchmarks": {file.name: hash_file(file) for file in excluded},
         "partitions": {p: _describe_partition(p, lines) for p, lines in partitions.items()},
         "sources": _describe_sources(loaded, members),
     }
@@ -168,7 +169,7 @@ def _make_token_counter(
 
 
 def _serialise_records(
-    members: Iterable[MixtureRecord], languages: Mapping[str, str], copier: media_files.MediaCopier
+    members: Iterable[MixtureRecord], languages: Mapping[str, str], copier: MediaCopier
 ) -> list[bytes]:
     serialiser, lines = ExampleSerialiser(), []
     for member in members:
@@ -235,9 +236,7 @@ def _hash_source_files(paths: Sequence[Path]) -> dict[str, str]:
     if not paths:
         return {}
     root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
-    hashes = {
-        p.absolute().relative_to(root).as_posix(): media_files.hash_file(p) for p in sorted(paths)
-    }
+    hashes = {p.absolute().relative_to(root).as_posix(): hash_file(p) for p in sorted(paths)}
     if len(hashes) <= _MAX_FILES_LISTED:
         return hashes
     return {f"{len(hashes)} files": provenance.hash_rows(hashes.items())}

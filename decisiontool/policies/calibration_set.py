@@ -9,18 +9,17 @@ import numpy as np
 from decisiontool import flip_spec
 from decisiontool.context import Context
 from decisiontool.errors import InputError, format_count
-from decisiontool.evaluation import routing_cases
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
+from decisiontool.evaluation.routing_cases import add_auxiliary_scores, build_cases
 from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.learning.predictions import Predictions, number_keys
 from decisiontool.learning.predictor import Predictor
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import FieldRow, OptionCatalog, hash_gold_labels
 from decisiontool.policies.fit_targets import FitTarget, RiskTarget
-from decisiontool.routing import ground_truth
 from decisiontool.routing.cases import Cases
-from decisiontool.routing.ground_truth import GradedCases
+from decisiontool.routing.ground_truth import GradedCases, grade_logged_cases, is_agreement_random
 from decisiontool.routing.rules import Rules
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
@@ -149,12 +148,10 @@ def _build_cases(
     problem: FitProblem, head: Predictor, predictions: Predictions, rows: Sequence[FieldRow]
 ) -> Cases:
     """Build the cases to route, with auxiliary values if the rules have conditions on them."""
-    cases = routing_cases.build_cases(predictions)
+    cases = build_cases(predictions)
     if not problem.rules.conditions:
         return cases
-    return routing_cases.add_auxiliary_scores(
-        head, cases, [unpack_state(row.state)[0] for row in rows]
-    )
+    return add_auxiliary_scores(head, cases, [unpack_state(row.state)[0] for row in rows])
 
 
 @dataclass(frozen=True)
@@ -281,7 +278,7 @@ def _find_fair_sample(rows: _HoldoutRows) -> _HoldoutRows | None:
         return rows
     acted: Flags = np.array([row.route != "defer" for row in rows.answered.rows])
     sizes = rows.answered.sizes
-    if not acted.all() or rows.unanswered or not ground_truth.is_agreement_random(replay, sizes):
+    if not acted.all() or rows.unanswered or not is_agreement_random(replay, sizes):
         return None
     return rows.select({row.seq for row in compress(rows.answered.rows, replay.agrees)})
 
@@ -326,7 +323,7 @@ def _grade_holdout(
     cases = _build_cases(problem, head, Predictions.concatenate(parts), all_rows)
     unit = number_keys(map(training_rows.get_split_unit, all_rows))
     deferred = np.array([row.route == "defer" for row in all_rows])
-    return ground_truth.grade_logged_cases(cases, rows.answered.logged, rows.replay, deferred, unit)
+    return grade_logged_cases(cases, rows.answered.logged, rows.replay, deferred, unit)
 
 
 def _drop_overlong(

@@ -15,25 +15,18 @@ from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.labels import labelled_data, labelled_splits
 from decisiontool.labels.labelled_data import NO_DATASET, DatasetSpec, LabelSource
 from decisiontool.labels.labelled_splits import LabelledSplit
-from decisiontool.logs import filters
-from decisiontool.logs.filters import ALL_ROWS, RowFilter
+from decisiontool.logs.filters import ALL_ROWS, RowFilter, reject_filter
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.policies import calibration_set, new_options, policy_versions
+from decisiontool.policies import calibration_set, fit_targets, new_options, policy_versions
 from decisiontool.policies.calibration_set import CalibrationSet, FitProblem
-from decisiontool.policies.fit_targets import (
-    ConformalTarget,
-    CostsInput,
-    CostTarget,
-    FitTarget,
-    RiskTarget,
-)
 from decisiontool.routing import rule_io, threshold_search
 from decisiontool.routing.ground_truth import GradedCases
 from decisiontool.routing.router import route
 from decisiontool.routing.rules import Costs, Rules
 from decisiontool.routing.threshold_search import ThresholdGroup
 from decisiontool.runs import heads, policy_lookup, run_lookup
-from decisiontool_store import counts, logs
+from decisiontool_store import counts
+from decisiontool_store.logs import Log
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run
 
@@ -91,13 +84,15 @@ class PolicyFitConfig:
     activate: bool = False
 
 
-def fit_policy(context: Context, target: FitTarget, config: PolicyFitConfig) -> PolicyFitResult:
+def fit_policy(
+    context: Context, target: fit_targets.FitTarget, config: PolicyFitConfig
+) -> PolicyFitResult:
     """Fit a head's thresholds on rows that didn't train it, and store them as a new policy."""
     data, question = config.data, config.question
     flips = flip_spec.parse_flip_flag(config.flip_rate)
     scope = config.rows.scope
     if data.source is not None or data.split is not None:
-        filters.reject_filter(scope, "--split" if data.source is None else "--data")
+        reject_filter(scope, "--split" if data.source is None else "--data")
     if data.lacks_source:
         raise InputError("--options and --map describe --data, which is missing.")
     log, run, head_is_live = _resolve_head(context, config.head, config.profile, config.activate)
@@ -146,20 +141,20 @@ def fit_policy(context: Context, target: FitTarget, config: PolicyFitConfig) -> 
 
 
 def _fit_thresholds(
-    rules: Rules, graded: GradedCases, target: FitTarget
+    rules: Rules, graded: GradedCases, target: fit_targets.FitTarget
 ) -> threshold_search.ThresholdFit:
     match target:
-        case RiskTarget(max_risk, confidence, per_option):
+        case fit_targets.RiskTarget(max_risk, confidence, per_option):
             return threshold_search.fit_for_risk(rules, graded, max_risk, confidence, per_option)
-        case ConformalTarget(miss_rate):
+        case fit_targets.ConformalTarget(miss_rate):
             return threshold_search.fit_conformal(rules, graded, miss_rate)
-        case CostTarget(per_option=per_option):
+        case fit_targets.CostTarget(per_option=per_option):
             return threshold_search.fit_for_cost(rules, graded, rules.costs or Costs(), per_option)
 
 
 def _resolve_head(
     context: Context, head: str | None, profile: str | None, activate: bool
-) -> tuple[logs.Log, Run, bool]:
+) -> tuple[Log, Run, bool]:
     """Return the log, the run to fit for, and whether that run is the live head."""
     with context.begin_read() as db:
         log = find_log(db, context)
@@ -181,9 +176,7 @@ def _resolve_head(
     return log, run, is_live
 
 
-def _load_labels(
-    context: Context, log: logs.Log, run: Run, data: DatasetSpec
-) -> LabelledSplit | None:
+def _load_labels(context: Context, log: Log, run: Run, data: DatasetSpec) -> LabelledSplit | None:
     """Load the labelled rows to fit on, or return None to fit on the log's outcomes.
 
     A test split is read only if the user names it.
@@ -202,7 +195,7 @@ def _load_labels(
     return None if split is None else labelled_splits.load_default_split(context, log, run, split)
 
 
-def parse_costs(spec: CostsInput, names: policy_versions.OptionNames) -> Costs:
+def parse_costs(spec: fit_targets.CostsInput, names: policy_versions.OptionNames) -> Costs:
     """Parse `--costs`, and refer to each option in it by its id."""
     origin, table = "--costs", spec
     if isinstance(spec, str) and "=" in spec and not Path(spec).is_file():
@@ -221,7 +214,7 @@ def parse_costs(spec: CostsInput, names: policy_versions.OptionNames) -> Costs:
 
 
 def _summarise_fit(
-    fit: threshold_search.ThresholdFit, sample: CalibrationSet, target: FitTarget
+    fit: threshold_search.ThresholdFit, sample: CalibrationSet, target: fit_targets.FitTarget
 ) -> dict[str, Any]:
     """Return the fields of `PolicyFitResult` that are also stored as the policy's evidence."""
     graded, reasons = sample.graded, list(sample.reasons)
@@ -250,6 +243,6 @@ def _summarise_fit(
         "false_right": sample.flip_rates.false_right,
         "false_wrong": sample.flip_rates.false_wrong,
         "rows_needed": round(min(needed)) if needed and fit.rules is None else None,
-        "max_risk": target.max_risk if isinstance(target, RiskTarget) else None,
-        "confidence": target.confidence if isinstance(target, RiskTarget) else None,
+        "max_risk": target.max_risk if isinstance(target, fit_targets.RiskTarget) else None,
+        "confidence": target.confidence if isinstance(target, fit_targets.RiskTarget) else None,
     }

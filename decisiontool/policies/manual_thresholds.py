@@ -15,8 +15,7 @@ from decisiontool.errors import InputError
 from decisiontool.evaluation.comparison.leaderboard import Leaderboard, LeaderboardEntry
 from decisiontool.evaluation.inspection import EvaluationRecords
 from decisiontool.evaluation.labelled import channel_validation
-from decisiontool.policies import policy_versions
-from decisiontool.policies.policy_versions import PolicySummary
+from decisiontool.policies.policy_versions import PolicySummary, check_policy_name, save_policy
 from decisiontool.routing import rule_io, threshold_search
 from decisiontool.routing.router import RoutingResult, get_threshold, route
 from decisiontool.routing.rules import Costs, QuestionRules, Rules
@@ -219,10 +218,8 @@ class ThresholdTuner:
         for part, indices in self._answer_indices.items():
             total, acted, errors, count = sums[:, indices].sum(axis=1).tolist()
             risk = min(max(errors / acted, 0.0), 1.0) if acted else None
-            threshold, has_own = (
-                get_effective_threshold(rules, part),
-                _has_own_threshold(rules, part),
-            )
+            threshold = get_effective_threshold(rules, part)
+            has_own = _has_own_threshold(rules, part)
             title = self.title(part)
             rows.append(
                 ThresholdRow(part, threshold, has_own, int(count), acted / total, risk, title)
@@ -278,7 +275,7 @@ def check_can_save(entry: LeaderboardEntry, name: str, reason: str) -> None:
         raise InputError(f"{entry.name} can't make decisions here, so it can't have a policy.")
     if not reason.strip():
         raise InputError("Give a reason, which is stored with the policy.")
-    policy_versions.check_policy_name(name)
+    check_policy_name(name)
 
 
 def save_thresholds(
@@ -293,6 +290,4 @@ def save_thresholds(
     """Store the rules as a new policy for the head. Hand-picked rules have no guarantee."""
     check_can_save(entry, name, reason)
     channel_validation.check_conditions(context, board.log, rules, entry.run)
-    return policy_versions.save_policy(
-        context, name, entry.run, rules, {}, reason.strip(), activate
-    )
+    return save_policy(context, name, entry.run, rules, {}, reason.strip(), activate)

@@ -15,7 +15,7 @@ from decisiontool.context import Context
 from decisiontool.data import files
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import DecisionToolError, InputError
-from decisiontool.evaluation import routing_cases
+from decisiontool.evaluation.routing_cases import build_stored_option_set, find_option_indices
 from decisiontool.learning.predictions import number_keys
 from decisiontool.logs import settling
 from decisiontool.logs.option_catalog import OptionCatalog
@@ -182,8 +182,7 @@ def _grade_decisions(decided: DecisionColumns, rules: list[Rules]) -> GradedCase
     keys = list(zip(columns["question"], columns["label"], columns["question_id"], strict=True))
     set_index = number_keys(keys)
     option_sets = [
-        routing_cases.build_stored_option_set(q, label, decided.asked[i])
-        for q, label, i in dict.fromkeys(keys)
+        build_stored_option_set(q, label, decided.asked[i]) for q, label, i in dict.fromkeys(keys)
     ]
     channels = {(c.channel, c.label) for r in rules for c in r.conditions}
     values = list(map(cache(json.loads), columns["auxiliary"])) if channels else []
@@ -201,8 +200,8 @@ def _grade_decisions(decided: DecisionColumns, rules: list[Rules]) -> GradedCase
     )
     if cases.sizes.sum() != len(cases.probabilities):
         raise ValueError("the probabilities don't fit the options")
-    taken = routing_cases.find_option_indices(cases, columns["taken"])
-    correction = routing_cases.find_option_indices(cases, columns["correction"])
+    taken = find_option_indices(cases, columns["taken"])
+    correction = find_option_indices(cases, columns["correction"])
     outcome = np.array(columns["outcome"], dtype=np.float64)
     taken = np.where(np.isnan(outcome), NO_OPTION, taken)
     truth = compute_posterior(cases, taken, outcome, correction)

@@ -272,10 +272,8 @@ def _add_rule_options(rules: Rules, known: Mapping[str, list[str]]) -> dict[str,
 
     A policy that was fitted on labels may name options that the log doesn't have yet.
     """
-    questions, named = (
-        [*known, *rules.questions] or [""],
-        sorted(rule_io.collect_option_names(rules)),
-    )
+    questions = [*known, *rules.questions] or [""]
+    named = sorted(rule_io.collect_option_names(rules))
     return {name: list(dict.fromkeys([*known.get(name, []), *named])) for name in questions}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,15 @@ class Column:
     numeric: bool = True
     essential: bool = False
     """Whether a narrow terminal keeps the column. It drops the other columns first."""
+
+    @classmethod
+    def texts(cls, *titles: str, essential: bool = True) -> list[Self]:
+        return [cls(title, numeric=False, essential=essential) for title in titles]
+
+    @classmethod
+    def numbers(cls, *titles: str) -> list[Self]:
+        """Return numeric columns that a narrow terminal keeps."""
+        return [cls(title, essential=True) for title in titles]
 
 
 @dataclass(frozen=True)
@@ -109,11 +118,3 @@ def has_verbose_blocks(page: Iterable[PageBlock]) -> bool:
 def label(title: str) -> Column:
     """Return a text column that a narrow terminal keeps."""
     return Column(title, numeric=False, essential=True)
-
-
-def text_columns(*titles: str, essential: bool = True) -> list[Column]:
-    return [Column(title, numeric=False, essential=essential) for title in titles]
-
-
-def number_columns(*titles: str) -> list[Column]:
-    return [Column(title, essential=True) for title in titles]

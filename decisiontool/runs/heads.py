@@ -14,12 +14,7 @@ from decisiontool.learning.paths import checkpoint_folder
 from decisiontool.learning.predictor import Predictor, Resources, mask_within_window
 from decisiontool.logs.option_catalog import GroupedRows, R
 from decisiontool.profiles import Profile
-from decisiontool.runs.folders import (
-    get_run_folder,
-    get_weights_folder,
-    lock_run_folder,
-    verify_weights,
-)
+from decisiontool.runs import folders
 from decisiontool.runs.run_lookup import START, HeadRef, find_stored_run, get_run
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool_store import content, logs
@@ -60,15 +55,16 @@ def load_head(
     from decisiontool.learning.wrappers import storage
 
     if step is None or step == run.selected_step:
-        folder = verify_weights(context, run)
+        folder = folders.verify_weights(context, run)
     else:
-        folder = checkpoint_folder(get_run_folder(context, run.run_id), step)
+        folder = checkpoint_folder(folders.get_run_folder(context, run.run_id), step)
     return storage.load_head(folder, resources or make_resources(context))
 
 
 def has_last_checkpoint(context: Context, run: Run) -> bool:
     return (
-        run.steps > 0 and checkpoint_folder(get_run_folder(context, run.run_id), run.steps).is_dir()
+        run.steps > 0
+        and checkpoint_folder(folders.get_run_folder(context, run.run_id), run.steps).is_dir()
     )
 
 
@@ -190,7 +186,7 @@ def save_run(
     """
     run = replace(
         draft,
-        weights_sha256=provenance.hash_files(get_weights_folder(context, draft)),
+        weights_sha256=provenance.hash_files(folders.get_weights_folder(context, draft)),
         provenance=provenance.describe_environment(context.command) | draft.provenance,
     )
     states = {
@@ -230,7 +226,7 @@ def _save_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
     from decisiontool.learning.wrappers import storage
 
     is_default = Path(log.settings.get("profile") or profiles.DEFAULT).stem == profile.name
-    with lock_run_folder(context) as folder:
+    with folders.lock_run_folder(context) as folder:
         draft = Run(
             run_id=folder.name,
             log_id=log.log_id,
@@ -242,6 +238,6 @@ def _save_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
             provenance={"command": ""},
         )
         storage.save_head(
-            create_untrained_head(context, profile), get_weights_folder(context, draft)
+            create_untrained_head(context, profile), folders.get_weights_folder(context, draft)
         )
         return save_run(context, draft)

@@ -7,7 +7,7 @@ from decisiontool.context import Context
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.routing.rules import Rules
 from decisiontool.runs import heads, run_lookup
-from decisiontool_store import logs
+from decisiontool_store.logs import Log
 from decisiontool_store.serving import policies, promotions
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db
@@ -15,9 +15,7 @@ from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run
 
 
-def find_policy(
-    db: Db, log: logs.Log | None, name: str | int | None, run: Run | None = None
-) -> Policy:
+def find_policy(db: Db, log: Log | None, name: str | int | None, run: Run | None = None) -> Policy:
     """Find a policy by version number, `live`, `latest` or name. A name means its newest version.
 
     If that version belongs to another head than `run`, the name means its newest version that
@@ -63,7 +61,7 @@ def get_head_name(db: Db, run_id: str | None) -> str:
 
 
 def find_acting_run(
-    context: Context, db: Db, log: logs.Log | None, name: str = run_lookup.LIVE
+    context: Context, db: Db, log: Log | None, name: str = run_lookup.LIVE
 ) -> Run | None:
     """Find the run that decisions of this head refer to. The untrained head may have none yet."""
     run = run_lookup.find_run(db, log, name)

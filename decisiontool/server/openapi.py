@@ -9,7 +9,7 @@ from jinja2 import Environment
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from decisiontool.server import schemas
+from decisiontool.server.schemas import Error, Outcome, SystemOneRequest
 
 _SCHEMAS = "#/components/schemas/"
 _REQUEST, _OUTCOME = ({"$ref": _SCHEMAS + name} for name in ("SystemOneRequest", "Outcome"))
@@ -54,8 +54,7 @@ def describe_route(
     return {
         "response_model": reply,
         "responses": {
-            status: {"model": schemas.Error, "description": errors[status]}
-            for status in sorted(errors)
+            status: {"model": Error, "description": errors[status]} for status in sorted(errors)
         },
         "openapi_extra": ({"security": [{"key": []}]} if guarded else {})
         | ({"requestBody": {"required": True, "content": body}} if body else {}),
@@ -66,7 +65,7 @@ def publish_docs(app: FastAPI) -> None:
     """Serve /openapi.json and /docs. Call this after every other route is added."""
     document = app.openapi()
     _, bodies = models_json_schema(
-        [(schemas.SystemOneRequest, "validation"), (schemas.Outcome, "validation")],
+        [(SystemOneRequest, "validation"), (Outcome, "validation")],
         ref_template=_SCHEMAS + "{model}",
     )
     document["components"]["schemas"] |= bodies["$defs"]

@@ -10,12 +10,8 @@ from decisiontool import limits
 from decisiontool.data.logfiles import request_parser
 from decisiontool.logs.outcome_import import parse_outcome_event
 from decisiontool.schema.api import DecisionRequest
-from decisiontool.server.http_errors import (
-    USAGE_ERROR,
-    ApiError,
-    InvalidBodyError,
-    make_too_long_error,
-)
+from decisiontool.server import http_errors
+from decisiontool.server.http_errors import ApiError, InvalidBodyError
 from decisiontool.server.schemas import Outcome, SystemOneRequest
 from decisiontool_store.outcomes import OutcomeEvent
 
@@ -28,12 +24,12 @@ def validate_request(value: Any, max_options: int, max_characters: int) -> Syste
     if isinstance(value, dict):
         if unknown := [key for key in value if key not in _KEYS]:
             message = f"unknown field {unknown[0][:100]!r}. Known: {', '.join(_KEYS)}"
-            raise ApiError(message, 400, USAGE_ERROR)
+            raise ApiError(message, 400, http_errors.USAGE_ERROR)
         if isinstance(value.get("questions"), dict):
             _check_counts(value["questions"], max_options)
         text = to_json([item for key, item in value.items() if key != "assets"])
         if len(text) > max_characters and len(text.decode()) > max_characters:
-            raise make_too_long_error(max_characters)
+            raise http_errors.make_too_long_error(max_characters)
     try:
         return SystemOneRequest.model_validate(value)
     except ValidationError as error:
@@ -67,7 +63,7 @@ def _translate_errors(errors: list[ErrorDetails]) -> ApiError:
             continue
         if kind == "union_tag_invalid":
             message = f"{location[1]}: its type must be choice, noul, score or independent"
-            return ApiError(message, 400, USAGE_ERROR)
+            return ApiError(message, 400, http_errors.USAGE_ERROR)
         if kind == "too_short" and location[2] != "score":
             return ApiError(f"{location[1]}: it needs at least one option")
         if kind == "value_error":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decisiontool.evaluation import routing_cases
+from decisiontool.evaluation.routing_cases import add_auxiliary_scores, build_cases
 from decisiontool.learning.predictions import unflatten_rows
 from decisiontool.learning.predictor import Fit
 from decisiontool.routing import router
@@ -39,10 +39,8 @@ def select_actions(
     rules = policy_lookup.parse_rules(deployment.policy)
     record_indices = [i for i, record in enumerate(records) for _ in record.fields]
     predicted = head.predict(records)
-    fields, cases = predicted.fields, routing_cases.build_cases(predicted)
-    cases = routing_cases.add_auxiliary_scores(
-        head, cases, [records[i].state for i in record_indices]
-    )
+    fields, cases = predicted.fields, build_cases(predicted)
+    cases = add_auxiliary_scores(head, cases, [records[i].state for i in record_indices])
     mismatch = None if deployment.is_policy_compatible else router.OTHER_HEAD
     retired = [
         [deployment.catalog.is_gone(s.question, s.label or key) for key in s.options]

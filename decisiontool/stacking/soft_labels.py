@@ -10,16 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from decisiontool.stacking.arrays import (
-    Matrix,
-    SparseMatrix,
-    StateFeatures,
-    mask_logits,
-    normalize,
-    one_hot,
-    softmax,
-    subsample_rows,
-)
+from decisiontool.stacking import arrays
+from decisiontool.stacking.arrays import Matrix, SparseMatrix, StateFeatures
 from decisiontool.stacking.examples import QuestionExamples
 from decisiontool.stacking.linear import precision_matrix
 from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
@@ -68,7 +60,7 @@ class NearestNeighbours:
         position[subset] = np.arange(len(subset))
         columns, similarity = position[self.rows[subset]], self.similarity[subset]
         linked = (columns >= 0) & ((columns >= 0).cumsum(axis=1) <= _NEIGHBOURS)
-        weights = normalize(np.exp(_SHARPNESS * (similarity - similarity[:, :1])) * linked)
+        weights = arrays.normalize(np.exp(_SHARPNESS * (similarity - similarity[:, :1])) * linked)
         links = weights[linked], (np.nonzero(linked)[0], columns[linked])
         directed = csr_array(links, shape=(len(subset), len(subset)))
         graph = csr_array(directed + directed.T + _MUTUAL_BONUS * (directed * directed.T).sqrt())
@@ -114,15 +106,16 @@ def suggestion_prior(options: int) -> WeightPrior:
 def infer_labels(examples: QuestionExamples, likelihood: Matrix, graph: SparseMatrix) -> Matrix:
     """Return [rows, K]: the chance that each option is right, given the state and the log."""
     feedback, width = examples.feedback, likelihood.shape[1]
-    mask, suggested = mask_logits(feedback.offered), one_hot(feedback.suggestion, width)
+    mask = arrays.mask_logits(feedback.offered)
+    suggested = arrays.one_hot(feedback.suggestion, width)
     priors = [*_PRIORS, suggestion_prior(width)]
-    guess = softmax(examples.base / 2 + priors[-1].mean * suggested + mask)
+    guess = arrays.softmax(examples.base / 2 + priors[-1].mean * suggested + mask)
     labels = _propagate(examples, _posterior(guess, likelihood), likelihood, graph)
 
     centred = examples.features.embeddings - examples.features.embeddings.mean(axis=0)
     precision = precision_matrix(centred, labels)
     whitened = centred @ np.linalg.cholesky(precision)
-    rows = subsample_rows(np.flatnonzero(feedback.answered), _MAX_ROWS_FOR_WEIGHTS)
+    rows = arrays.subsample_rows(np.flatnonzero(feedback.answered), _MAX_ROWS_FOR_WEIGHTS)
     for number in range(_ROUNDS):
         share = option_shares(labels, feedback.offered)
         scores = np.stack(
@@ -139,7 +132,7 @@ def infer_labels(examples: QuestionExamples, likelihood: Matrix, graph: SparseMa
             weights = fit_weights(
                 scores[:, rows], priors, mask[rows], likelihood[rows], feedback.weight[rows]
             )
-        labels = _posterior(softmax(np.tensordot(weights, scores, 1) + mask), likelihood)
+        labels = _posterior(arrays.softmax(np.tensordot(weights, scores, 1) + mask), likelihood)
     # No outcome can show an inferred label to be overconfident, so it is smoothed instead.
     prior = _posterior(option_shares(labels, feedback.offered), likelihood)
     smoothed: Matrix = labels + _LABEL_SMOOTHING * feedback.answered[:, None] * (prior - labels)
@@ -152,7 +145,7 @@ def option_shares(labels: Matrix, offered: Flags) -> Matrix:
 
 
 def _posterior(chances: Matrix, likelihood: Matrix) -> Matrix:
-    return normalize((chances + 1e-12) * likelihood)
+    return arrays.normalize((chances + 1e-12) * likelihood)
 
 
 def _propagate(

@@ -5,15 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from decisiontool.stacking import experts
-from decisiontool.stacking.arrays import (
-    Matrix,
-    log_odds,
-    mask_logits,
-    one_hot,
-    softmax,
-    subsample_rows,
-)
+from decisiontool.stacking import arrays, experts
+from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.baseline import estimate_lead
 from decisiontool.stacking.cross_fit import CrossFitPlan, FoldModels
 from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
@@ -70,7 +63,7 @@ class _WeightFitter:
     @classmethod
     def from_feedback(cls, feedback: FeedbackArrays, likelihood: Matrix) -> "_WeightFitter":
         pending = ~feedback.answered
-        picks = one_hot(feedback.suggestion, likelihood.shape[1])
+        picks = arrays.one_hot(feedback.suggestion, likelihood.shape[1])
         weight = feedback.weight / np.bincount(feedback.unit)[feedback.unit] ** 0.5
         if feedback.answered.any():
             weight[pending] *= min(1, _PENDING_WEIGHT / max(pending.sum(), 1))
@@ -80,7 +73,7 @@ class _WeightFitter:
     def fit(
         self, scores: Sequence[Matrix], priors: Sequence[WeightPrior], offset: Matrix | None = None
     ) -> list[float]:
-        mask = mask_logits(self.feedback.offered)
+        mask = arrays.mask_logits(self.feedback.offered)
         offset = mask if offset is None else offset + mask
         weights = fit_weights(np.stack(scores), priors, offset, self.likelihood, self.weight)
         return list(map(float, weights))
@@ -88,7 +81,7 @@ class _WeightFitter:
     def log_likelihood(self, logits: Matrix) -> float:
         """Return the mean log-likelihood of the outcomes, with the logits at their best scale."""
         (scale,) = self.fit([logits], [WeightPrior(1.0, 3.0)])
-        chances = softmax(scale * logits + mask_logits(self.feedback.offered))
+        chances = arrays.softmax(scale * logits + arrays.mask_logits(self.feedback.offered))
         logs = np.log((chances * self.likelihood).sum(axis=1) + 1e-5)
         return float(self.weight @ logs / max(self.weight.sum(), 1e-9))
 
@@ -102,7 +95,7 @@ def fit_stack(plan: CrossFitPlan, on_member: Callable[[], None]) -> Stack:
     feedback = plan.examples.feedback
     usable = (feedback.fold >= 0) & (feedback.answered | (feedback.suggestion != NO_OPTION))
     groups = (np.flatnonzero(usable & x) for x in (feedback.answered, ~feedback.answered))
-    rows = np.union1d(*(subsample_rows(group, _MAX_HOLDOUT_ROWS) for group in groups))
+    rows = np.union1d(*(arrays.subsample_rows(group, _MAX_HOLDOUT_ROWS) for group in groups))
     holdout = plan.examples.take(rows)
     fitter = _WeightFitter.from_feedback(holdout.feedback, plan.likelihood[rows])
 
@@ -113,7 +106,7 @@ def fit_stack(plan: CrossFitPlan, on_member: Callable[[], None]) -> Stack:
     weights = dict(zip(priors, fitted, strict=True))
     logits = sum((weights[name] * scores[name] for name in priors), np.zeros_like(baseline))
 
-    mask = mask_logits(holdout.feedback.offered)
+    mask = arrays.mask_logits(holdout.feedback.offered)
     if _is_worse(logits + mask, baseline + mask, holdout.feedback):
         (scale,) = fitter.fit([baseline], [WeightPrior(1.0, 1.0, 0.05)])
         weights, logits = {_BASELINE: scale}, scale * baseline
@@ -179,7 +172,7 @@ def _fit_drift_scale(fitter: _WeightFitter, logits: Matrix, fold: int) -> float:
 def _fit_unseen(fitter: _WeightFitter, base: Matrix, logits: Matrix) -> list[float]:
     """Fit how to score an option from its name alone, by hiding some of the trained options."""
     hidden = np.random.default_rng(0).random(base.shape) < _HIDDEN_SHARE
-    scores = [hidden * log_odds(base), hidden.astype(np.float32)]
+    scores = [hidden * arrays.log_odds(base), hidden.astype(np.float32)]
     return fitter.fit(scores, _UNSEEN_PRIORS, logits * ~hidden)
 
 
@@ -194,7 +187,7 @@ def _fit_suggestions(
     for fold, member in enumerate(members[:-1]):
         in_fold = rows & (feedback.fold == fold)
         confusion[in_fold] = member.experts.confusion[feedback.suggestion[in_fold]]
-    scores = [logits, one_hot(feedback.suggestion, width), confusion]
+    scores = [logits, arrays.one_hot(feedback.suggestion, width), confusion]
     priors = [WeightPrior(0.7, 0.3, 0.1), suggestion_prior(width), WeightPrior(0.3, 0.3)]
     scale, bonus, weight = replace(fitter, weight=fitter.weight * rows).fit(scores, priors)
     return replace(scalars, scale_with_suggestion=scale, suggestion_bonus=bonus), weight

@@ -14,13 +14,8 @@ from decisiontool.stacking.linear import fit_discriminant
 from decisiontool.stacking.questions import StackQuestion
 from decisiontool.stacking.stack import Stack, fit_stack
 from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
+from decisiontool.stats import flip_estimation
 from decisiontool.stats.empirical_likelihood import is_explored
-from decisiontool.stats.flip_estimation import (
-    MAX_ESTIMATION_ROWS,
-    FlipEvidence,
-    FlipRateEstimate,
-    estimate_flip_rates,
-)
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations
 from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints
 
@@ -106,15 +101,17 @@ def fit_stacks(
 
 def estimate_flips(
     dataset: StackDataset, base: Matrix, propensity: Floats
-) -> FlipRateEstimate | None:
+) -> flip_estimation.FlipRateEstimate | None:
     """Estimate the rates at which outcomes are logged wrongly, or None if no row was explored."""
     feedback, logits = dataset.feedback, base.copy()
     usable = feedback.answered & (feedback.fold >= 0) & is_explored(propensity)
-    rows = subsample_rows(np.flatnonzero(usable), MAX_ESTIMATION_ROWS)
+    rows = subsample_rows(np.flatnonzero(usable), flip_estimation.MAX_ESTIMATION_ROWS)
     for question in dataset.questions:
         if len(indices := np.flatnonzero(np.isin(question.rows, rows))):
             quick = _fit_quick_logits(dataset.build_examples(question, base), indices)
             logits[question.rows[indices]] = question.gather(quick, indices, base.shape[1])
     outcome, weight = (x[rows].astype(np.float64) for x in (feedback.outcome, feedback.weight))
     observed = Observations(feedback.action[rows], outcome, weight)
-    return estimate_flip_rates([FlipEvidence(logits[rows], observed, propensity[rows])])
+    return flip_estimation.estimate_flip_rates(
+        [flip_estimation.FlipEvidence(logits[rows], observed, propensity[rows])]
+    )

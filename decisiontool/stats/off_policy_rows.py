@@ -5,13 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from decisiontool.stats import outcome_likelihood
 from decisiontool.stats.empirical_likelihood import MAX_IMPORTANCE, is_explored
-from decisiontool.stats.outcome_likelihood import (
-    NO_FLIPS,
-    FlipRates,
-    Observations,
-    cross_fit_temperature,
-)
 from decisiontool.stats.scores import Flags, Floats, Ints, Logits, RowArrays, to_probabilities
 
 
@@ -19,7 +14,7 @@ from decisiontool.stats.scores import Flags, Floats, Ints, Logits, RowArrays, to
 class LoggedArrays:
     """What a log records about its rows. Every array is [fields]."""
 
-    observed: Observations
+    observed: outcome_likelihood.Observations
     propensity: Floats
     """The logger's probability of each action, or NaN where it is unknown."""
     correction: Ints
@@ -46,7 +41,7 @@ class OffPolicyRows(RowArrays):
     """1 or 0 where a row settles whether the top option is right, and NaN elsewhere."""
     max_importance: float
     """The largest importance weight that the logger could have given."""
-    flip_rates: FlipRates
+    flip_rates: outcome_likelihood.FlipRates
     one_right: bool
 
     @classmethod
@@ -54,7 +49,7 @@ class OffPolicyRows(RowArrays):
         cls,
         logits: Logits,
         logged: LoggedArrays,
-        flips: FlipRates = NO_FLIPS,
+        flips: outcome_likelihood.FlipRates = outcome_likelihood.NO_FLIPS,
         *,
         one_right: bool = True,
     ) -> "OffPolicyRows":
@@ -64,7 +59,9 @@ class OffPolicyRows(RowArrays):
         about the options that weren't taken.
         """
         observed, rows, top = logged.observed, np.arange(len(logits)), logits.argmax(axis=1)
-        calibrated = cross_fit_temperature(logits, observed, logged.record, flips)
+        calibrated = outcome_likelihood.cross_fit_temperature(
+            logits, observed, logged.record, flips
+        )
         p = to_probabilities(calibrated, observed.separate)
         agrees, right = top == observed.action, observed.outcome == 1
         q, prior = p[rows, observed.action], p[rows, top]

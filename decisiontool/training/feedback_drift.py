@@ -46,10 +46,8 @@ def detect_feedback_drift(
     newer = [r.seq > seqs[-1] and (r.correction or r.action) in offered for r in recent.rows]
     if not any(newer):
         return None
-    then, now = (
-        _estimate_contradicted_share(before),
-        _estimate_contradicted_share(recent.take(np.flatnonzero(newer))),
-    )
+    then = _estimate_contradicted_share(before)
+    now = _estimate_contradicted_share(recent.take(np.flatnonzero(newer)))
     if not (now.of and then.of) or (now.low or 0) <= (then.high or 1):
         return None
     if (now.value or 0) - (then.value or 0) < _MIN_SUDDEN_RISE:

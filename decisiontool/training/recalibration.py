@@ -12,17 +12,13 @@ from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import OutcomeHistory, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
+from decisiontool.labels import labelled_splits
 from decisiontool.labels.labelled_data import (
     LABELS_KIND,
     LabelSource,
     load_dataset,
     reload_splits,
     resolve_dataset_name,
-)
-from decisiontool.labels.labelled_splits import (
-    choose_calibration_split,
-    load_dataset_split,
-    load_source_split,
 )
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
@@ -271,10 +267,10 @@ def _load_held_out_labels(
     """Load a held-out split, or the whole of a single file that the head wasn't trained on."""
     if source == trained_on:
         split = CALIBRATION if CALIBRATION in reload_splits(context, source).splits else VALIDATION
-        return load_source_split(context, history.log, source, split).rows
+        return labelled_splits.load_source_split(context, history.log, source, split).rows
     data = load_dataset(context, source.data)
-    name = choose_calibration_split(data, "a temperature")
-    return load_dataset_split(context, data, name, None, history.catalog).rows
+    name = labelled_splits.choose_calibration_split(data, "a temperature")
+    return labelled_splits.load_dataset_split(context, data, name, None, history.catalog).rows
 
 
 def _fit_temperature(

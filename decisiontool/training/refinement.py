@@ -13,21 +13,10 @@ from decisiontool.context import Context, find_log, make_unique_name
 from decisiontool.data.datasets import error_tags, sampling
 from decisiontool.errors import InputError
 from decisiontool.evaluation import routing_cases
-from decisiontool.evaluation.comparison.holdout_comparison import (
-    HeadComparer,
-    PairedDifference,
-    compare_scores,
-)
+from decisiontool.evaluation.comparison import holdout_comparison
 from decisiontool.evaluation.off_policy import holdout
 from decisiontool.evaluation.prediction_records import PredictionTable
-from decisiontool.labels import labelled_splits
-from decisiontool.labels.labelled_data import (
-    NO_DATASET,
-    DatasetSpec,
-    LabelSource,
-    reload_splits,
-    resolve_dataset_name,
-)
+from decisiontool.labels import labelled_data, labelled_splits
 from decisiontool.logs import training_rows
 from decisiontool.logs.option_catalog import OptionCatalog, R, make_gold_labels
 from decisiontool.runs import heads, run_lookup
@@ -75,7 +64,7 @@ class RefineResult:
     split: str | None
     """The labelled split that `comparison` was measured on."""
     comparison: evidence_tables.EvidenceTable
-    on_outcomes: PairedDifference | None
+    on_outcomes: holdout_comparison.PairedDifference | None
     """The comparison on logged outcomes, which is made if there are no labels."""
 
 
@@ -120,20 +109,20 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
     settings = run_lookup.build_run_profile(parent, overrides).config.train
     if settings.folds > 1 and parent.kind == RunKind.TRAIN and not is_stack(parent):
         raise InputError(f"{parent.name} is an ensemble, and only a single head can be refined.")
-    source, labels = LabelSource.from_run(parent), NO_DATASET
+    source, labels = labelled_data.LabelSource.from_run(parent), labelled_data.NO_DATASET
     if config.labels is not None:
-        data = resolve_dataset_name(config.labels)
-        source = source if source and source.data == data else LabelSource(data)
+        data = labelled_data.resolve_dataset_name(config.labels)
+        source = source if source and source.data == data else labelled_data.LabelSource(data)
     if source is None:
         history = holdout.load_history(context, log, parent)
         logged, _ = training_rows.split_holdout(history.rows, settings.held_out, used.trained)
         logged = sampling.sample_records(logged, config.mine)
         errors, size = _mine_errors(context, parent, catalog, logged, test_states)
     else:
-        labels = DatasetSpec(
+        labels = labelled_data.DatasetSpec(
             source.data, options=source.options, columns=source.columns, encoding=source.encoding
         )
-        examples = reload_splits(context, source).splits["train"]
+        examples = labelled_data.reload_splits(context, source).splits["train"]
         examples = catalog.remap_examples(sampling.sample_records(examples, config.mine))
         errors, size = _mine_errors(
             context, parent, catalog, make_gold_labels(examples), test_states
@@ -152,14 +141,14 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
     run = train.train_run(context, training).run
     split, on_outcomes = None, None
     comparison: evidence_tables.EvidenceTable = []
-    if trained_on := LabelSource.from_run(run):
+    if trained_on := labelled_data.LabelSource.from_run(run):
         split = labelled_splits.load_source_split(context, log, trained_on, None)
     elif test_states:
         split = labelled_splits.load_default_split(context, log, run, None)
     else:
-        comparer = HeadComparer(context, history, None, [run, parent])
+        comparer = holdout_comparison.HeadComparer(context, history, None, [run, parent])
         scores = comparer.score_heads([HeadRef(run), HeadRef(parent)])
-        on_outcomes = compare_scores(*scores) if scores else None
+        on_outcomes = holdout_comparison.compare_scores(*scores) if scores else None
     if split is not None:
         split = split.sample(config.sample)
         before, after = (

@@ -30,8 +30,7 @@ from decisiontool.training.train_result import TrainResult, summarize_run
 from decisiontool.training.training_data import TrainingData, TrainingInputs, load_training_data
 from decisiontool_store import interactions, logs, outcomes
 from decisiontool_store.row_filters import WHOLE_LOG
-from decisiontool_store.tracking import runs
-from decisiontool_store.tracking.runs import Run, RunKind
+from decisiontool_store.tracking.runs import Run, RunKind, StoredCheckpoint
 
 if TYPE_CHECKING:
     from decisiontool.learning.trainer.executor import FitTask
@@ -207,12 +206,12 @@ def _plan_job(
     if unused := [key for key in config.overrides if key in _GRADIENT_KEYS]:
         context.note(
             f"The learner auto uses {join_names(unused)} only for questions that it trains by "
-            "gradient, such as nouls and scores. Add --learner caps-brier to train all that way.",
+            "gradient, such as nouls and scores. Add --learner caps-brier to train all that way."
         )
     if config.overrides.get("train.folds") == 1:
         context.note(
             f"The learner auto needs at least 2 folds, so it uses {profile.config.train.folds}. "
-            "Add --learner caps-brier to train a single head.",
+            "Add --learner caps-brier to train a single head."
         )
     whole_log = config.rows.scope is None and config.n is None
     if parent and whole_log and all(_is_redundant_parent(run, job) for run in lineage):
@@ -262,7 +261,7 @@ def _run_job(
             raise
         draft = _build_run(folder.name, job, data, fit, time.monotonic() - started)
         checkpoints = [
-            runs.StoredCheckpoint(point.step, point.criterion, point.loss, dict(point.diagnostics))
+            StoredCheckpoint(point.step, point.criterion, point.loss, dict(point.diagnostics))
             for point in fit.checkpoints
         ]
         run = heads.save_run(

@@ -11,17 +11,15 @@ from decisiontool.context import Context
 from decisiontool.data.datasets import auxiliary_labels
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError
-from decisiontool.evaluation.off_policy import label_noise
 from decisiontool.evaluation.off_policy.holdout import OutcomeHistory, RowsUsed
-from decisiontool.evaluation.off_policy.label_noise import NoiseModel
+from decisiontool.evaluation.off_policy.label_noise import NoiseModel, resolve_noise_model
 from decisiontool.labels import labelled_data
 from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels, make_gold_labels
 from decisiontool.logs.overview import warn_if_one_sided
 from decisiontool.profiles import Profile
-from decisiontool.runs import run_lookup
-from decisiontool.runs.run_lookup import HeadRef
+from decisiontool.runs.run_lookup import HeadRef, find_run
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, encode_json
@@ -62,7 +60,7 @@ class TrainingInputs:
 
     @classmethod
     def read(cls, db: Db, log: logs.Log | None, job: TrainingJob) -> "TrainingInputs":
-        parent = run_lookup.find_run(db, log, job.parent_id) if job.parent_id else None
+        parent = find_run(db, log, job.parent_id) if job.parent_id else None
         catalog = OptionCatalog.load(db, log.log_id if log else None)
         if log is None or job.labels is not None:
             return cls(log, parent, catalog)
@@ -165,7 +163,7 @@ def _build_log_data(
             warn_if_one_sided(context, right, len(rows) - right)
         history = OutcomeHistory(log, catalog, rows, job.cutoff)
         start = HeadRef(inputs.parent or profile)
-        flips = label_noise.resolve_noise_model(context, settings.flip_rate, history, start)
+        flips = resolve_noise_model(context, settings.flip_rate, history, start)
         if not (flips.channel.is_clean or learner.denoises):
             context.caution(
                 f"{settings.learner} takes outcomes as they are, so only the choice of checkpoint "
@@ -295,7 +293,7 @@ def _build_labelled_data(
     if dataset.repeats or dataset.overlaps:
         context.note(
             f"{dataset.name}: dropping {dataset.repeats:,} repeats and {dataset.overlaps:,} texts "
-            "that are also in a held-out split.",
+            "that are also in a held-out split."
         )
     eligible = examples = dataset.splits["train"]
     if (sources := len(source_balancing.group_by_source(examples))) > 1:
@@ -329,7 +327,7 @@ def _build_labelled_data(
     if learner.samples:
         context.note(
             f"{settings.learner} trains as a bandit arm. It draws {arm.group_size} actions per "
-            f"question and learns only whether each was right, with a KL term of {arm.kl:g}.",
+            f"question and learns only whether each was right, with a KL term of {arm.kl:g}."
         )
     return TrainingData(
         split=Split(

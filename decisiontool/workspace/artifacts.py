@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from decisiontool.context import Context, translate_store_errors
+from decisiontool.context import Context, translate_method_errors
 
 if TYPE_CHECKING:
     from decisiontool.artifacts.evidence_folder import EvidenceResult
     from decisiontool.artifacts.head_export import HeadTransferResult
 
 
+@translate_method_errors
 class ArtifactMethods(Context):
-    @translate_store_errors()
     def write_evidence(
         self,
         path: str | Path,
@@ -36,7 +36,6 @@ class ArtifactMethods(Context):
             self, path, head, DatasetSpec(data, split, columns=columns, sample=sample)
         )
 
-    @translate_store_errors()
     def verify_evidence(self, path: str | Path) -> EvidenceResult:
         """Check the hash of each file in an evidence folder, and recompute every figure.
 
@@ -46,14 +45,12 @@ class ArtifactMethods(Context):
 
         return verify_evidence(self, path)
 
-    @translate_store_errors()
     def export_head(self, head: str, destination: str | Path) -> HeadTransferResult:
         """Write a head to a new folder, with a model card. No state goes into the folder."""
         from decisiontool.artifacts.head_export import export_head
 
         return export_head(self, head, destination)
 
-    @translate_store_errors()
     def import_head(self, source: str | Path, *, name: str | None = None) -> HeadTransferResult:
         """Check and load an exported head, and add it to the log as a run."""
         from decisiontool.artifacts.head_export import import_head

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from decisiontool.context import Context, translate_store_errors
+from decisiontool.context import Context, translate_method_errors
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.label_audit import LabelAuditExport, LabelAuditResult
@@ -14,15 +14,14 @@ if TYPE_CHECKING:
     from decisiontool.labels.mixture_builder import PrepareResult, SourceSummary
 
 
+@translate_method_errors
 class DataMethods(Context):
-    @translate_store_errors()
     def list_sources(self) -> list[SourceSummary]:
         """List the data sets that can be used by name. Nothing is downloaded."""
         from decisiontool.labels.mixture_builder import list_sources
 
         return list_sources(self)
 
-    @translate_store_errors()
     def prepare_data(self, mixture: str | Path, output: str | Path | None = None) -> PrepareResult:
         """Write the four partitions of a mixture, and its manifest, to a folder.
 
@@ -33,7 +32,6 @@ class DataMethods(Context):
 
         return prepare_data(self, mixture, output)
 
-    @translate_store_errors()
     def check_data(
         self,
         dataset: str | Path | None = None,
@@ -62,7 +60,6 @@ class DataMethods(Context):
             encoding=encoding,
         )
 
-    @translate_store_errors()
     def export_label_audit(
         self,
         output: str | Path,
@@ -86,7 +83,6 @@ class DataMethods(Context):
 
         return export_label_audit(self, output, names, split, uniform, shared_errors, seed)
 
-    @translate_store_errors()
     def read_label_audit(
         self, path: str | Path, *, encoding: str | None = None
     ) -> LabelAuditResult:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from decisiontool.context import Context, translate_store_errors
+from decisiontool.context import Context, translate_method_errors
 from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 
 if TYPE_CHECKING:
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from decisiontool.evaluation.off_policy.shadow import ShadowReport
 
 
+@translate_method_errors
 class EvaluationMethods(Context):
-    @translate_store_errors()
     def evaluate(
         self,
         head: str | None = None,
@@ -78,7 +78,6 @@ class EvaluationMethods(Context):
         )
         return evaluate(self, config)
 
-    @translate_store_errors()
     def evaluate_all(
         self,
         *,
@@ -101,7 +100,6 @@ class EvaluationMethods(Context):
         )
         return evaluate_all(self, config)
 
-    @translate_store_errors()
     def evaluate_predictions(
         self,
         path: str | Path,
@@ -124,7 +122,6 @@ class EvaluationMethods(Context):
 
         return evaluate_predictions(self, path, name, columns, encoding, off_policy, flip_rate)
 
-    @translate_store_errors()
     def validate_channels(
         self,
         auxiliary: str | Sequence[str],
@@ -144,7 +141,6 @@ class EvaluationMethods(Context):
 
         return validate_channels(self, auxiliary, head, split, sample)
 
-    @translate_store_errors()
     def report(self, *, split: str | None = None, baseline: str | None = None) -> EvaluationReport:
         """Summarize the log's stored evaluations by recipe.
 
@@ -156,7 +152,6 @@ class EvaluationMethods(Context):
 
         return build_report(self, split, baseline)
 
-    @translate_store_errors()
     def compare(self, first: str, second: str, *, split: str | None = None) -> ComparisonResult:
         """Compare two heads, files of predictions, or recipes as `report` lists them.
 
@@ -166,7 +161,6 @@ class EvaluationMethods(Context):
 
         return compare_heads(self, first, second, split=split)
 
-    @translate_store_errors()
     def diagnose(
         self,
         head: str | None = None,
@@ -190,7 +184,6 @@ class EvaluationMethods(Context):
 
         return diagnose(self, head, split, sample, threshold, flip_rate, earlier, rewards)
 
-    @translate_store_errors()
     def shadow_report(
         self,
         head: str | None = None,

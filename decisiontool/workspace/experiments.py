@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.context import Context, translate_store_errors
+from decisiontool.context import Context, translate_method_errors
 
 if TYPE_CHECKING:
     from decisiontool import flip_spec
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from decisiontool.experiments.sweep import StudySummary, SweepResult
 
 
+@translate_method_errors
 class ExperimentMethods(Context):
-    @translate_store_errors()
     def demo(
         self,
         *,
@@ -35,7 +35,6 @@ class ExperimentMethods(Context):
 
         return demo(self, dataset, n, profile, quick)
 
-    @translate_store_errors()
     def simulate(
         self,
         dataset: str | Path,
@@ -85,7 +84,6 @@ class ExperimentMethods(Context):
         )
         return simulate(self, data, config)
 
-    @translate_store_errors()
     def sweep(
         self,
         study: str | Path,
@@ -125,14 +123,12 @@ class ExperimentMethods(Context):
         )
         return sweep(self, study, config)
 
-    @translate_store_errors()
     def list_studies(self) -> list[StudySummary]:
         """List the bundled studies."""
         from decisiontool.experiments.sweep import list_studies
 
         return list_studies(self)
 
-    @translate_store_errors()
     def report_studies(self, names: str | Sequence[str] = "all") -> list[StudyReport]:
         """Build the tables of studies that `sweep` has run here, by the names that it gave them."""
         from decisiontool.experiments.study_tables import report_studies

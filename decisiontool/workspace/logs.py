@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.context import Context, translate_store_errors
+from decisiontool.context import Context, translate_method_errors
 from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from decisiontool.runs.maintenance import RemoveResult
 
 
+@translate_method_errors
 class LogMethods(Context):
-    @translate_store_errors()
     def import_log(
         self,
         source: LogInput,
@@ -61,7 +61,6 @@ class LogMethods(Context):
             self, source, options, fields, skip_invalid, rejects_file, append, dry_run, **dialect
         )
 
-    @translate_store_errors()
     def log_outcome(
         self,
         id: str,
@@ -85,7 +84,6 @@ class LogMethods(Context):
 
         return log_outcome(self, id, outcome, correction, action, question, label, time)
 
-    @translate_store_errors()
     def log_outcomes(
         self,
         source: LogInput,
@@ -107,28 +105,24 @@ class LogMethods(Context):
             self, source, skip_invalid=skip_invalid, rejects_file=rejects_file, **dialect
         )
 
-    @translate_store_errors()
     def list_logs(self) -> list[LogSummary]:
         """List the workspace's logs, oldest first."""
         from decisiontool.logs.overview import list_logs
 
         return list_logs(self)
 
-    @translate_store_errors()
     def use_log(self, name: str) -> None:
         """Make a log the one that commands use by default."""
         from decisiontool.logs.overview import use_log
 
         use_log(self, name)
 
-    @translate_store_errors()
     def remove_log(self, name: str, *, dry_run: bool = False) -> RemoveResult:
         """Remove a log with its outcomes, audit records and runs."""
         from decisiontool.runs.maintenance import remove_log
 
         return remove_log(self, name, dry_run)
 
-    @translate_store_errors()
     def log_stats(
         self, *, since: TimeBound = None, until: TimeBound = None, where: WhereFilter = None
     ) -> LogStats:
@@ -137,7 +131,6 @@ class LogMethods(Context):
 
         return log_stats(self, RowFilter(since, until, where))
 
-    @translate_store_errors()
     def log_suspects(
         self,
         head: str | None = None,
@@ -161,7 +154,6 @@ class LogMethods(Context):
 
         return find_suspects(self, head, top, flip_rate, picks)
 
-    @translate_store_errors()
     def export_log(
         self,
         output: str | Path = "-",
@@ -185,7 +177,6 @@ class LogMethods(Context):
         row_filter = RowFilter(since, until, where)
         return export_log(self, output, format, split, sample, row_filter)
 
-    @translate_store_errors()
     def settle(
         self, time: str | timedelta | None = None, *, infer_right: bool = False
     ) -> SettlingResult:
@@ -199,7 +190,6 @@ class LogMethods(Context):
 
         return settle(self, time, infer_right)
 
-    @translate_store_errors()
     def erase(
         self,
         ids: str | Sequence[str] = (),

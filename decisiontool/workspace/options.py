@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from decisiontool.context import Context, translate_store_errors
+from decisiontool.context import Context, translate_method_errors
 
 if TYPE_CHECKING:
     from decisiontool.logs.filters import TimeBound
@@ -12,15 +12,14 @@ if TYPE_CHECKING:
     from decisiontool.schema.records import Content
 
 
+@translate_method_errors
 class OptionMethods(Context):
-    @translate_store_errors()
     def list_options(self, *, question: str | None = None) -> list[OptionSummary]:
         """List the options of the log's choices, and the labels of its independent questions."""
         from decisiontool.policies.option_edits import list_options
 
         return list_options(self, question)
 
-    @translate_store_errors()
     def add_option(
         self,
         name: str,
@@ -37,21 +36,18 @@ class OptionMethods(Context):
 
         return add_option(self, name, description, since, question)
 
-    @translate_store_errors()
     def rename_option(self, old: str, new: str, *, question: str | None = None) -> OptionChange:
         """Rename an option. No probability changes, and the old name still refers to the option."""
         from decisiontool.policies.option_edits import rename_option
 
         return rename_option(self, old, new, question)
 
-    @translate_store_errors()
     def merge_option(self, option: str, into: str, *, question: str | None = None) -> OptionChange:
         """Count the history and the probability of `option` for `into`. This can't be undone."""
         from decisiontool.policies.option_edits import merge_option
 
         return merge_option(self, option, into, question)
 
-    @translate_store_errors()
     def retire_option(
         self, option: str, *, since: TimeBound = None, question: str | None = None
     ) -> OptionChange:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.context import Context, translate_store_errors
+from decisiontool.context import Context, translate_method_errors
 from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from decisiontool.policies.risk_monitor import PolicyCheckResult
 
 
+@translate_method_errors
 class PolicyMethods(Context):
-    @translate_store_errors()
     def fit_policy(
         self,
         head: str | None = None,
@@ -85,7 +85,6 @@ class PolicyMethods(Context):
         )
         return fit_policy(self, target, config)
 
-    @translate_store_errors()
     def set_policy(
         self,
         path: str | Path | None = None,
@@ -110,28 +109,24 @@ class PolicyMethods(Context):
 
         return set_policy(self, path, changes, name, from_policy, head, reason, activate)
 
-    @translate_store_errors()
     def activate_policy(self, policy: str | int, *, reason: str = "") -> PolicySummary:
         """Make a policy live. A name means its newest version that suits the live head."""
         from decisiontool.policies.policy_versions import activate_policy
 
         return activate_policy(self, policy, reason)
 
-    @translate_store_errors()
     def list_policies(self) -> PolicyHistory:
         """List every policy version, and the history of which one was live."""
         from decisiontool.policies.policy_versions import list_policies
 
         return list_policies(self)
 
-    @translate_store_errors()
     def show_policy(self, policy: str | int | None = None) -> PolicySummary:
         """Return a policy by version number, by name, as `latest`, or by default as `live`."""
         from decisiontool.policies.policy_versions import show_policy
 
         return show_policy(self, policy)
 
-    @translate_store_errors()
     def replay_policy(
         self,
         policy: str | int | None = None,
@@ -151,7 +146,6 @@ class PolicyMethods(Context):
 
         return replay_policy(self, policy, last, costs, output)
 
-    @translate_store_errors()
     def diff_policies(
         self,
         first: str | int,
@@ -169,7 +163,6 @@ class PolicyMethods(Context):
 
         return diff_policies(self, first, second, last, costs, output)
 
-    @translate_store_errors()
     def check_policy(
         self,
         *,

@@ -6,22 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from decisiontool.context import Context, translate_store_errors
+from decisiontool.context import Context, translate_method_errors
 
 if TYPE_CHECKING:
     from decisiontool.runs.maintenance import BackupResult, PruneResult, RemoveResult, RunSummary
     from decisiontool.runs.profile_listing import ProfileSummary
 
 
+@translate_method_errors
 class RunMethods(Context):
-    @translate_store_errors()
     def list_runs(self) -> list[RunSummary]:
         """List the log's runs, oldest first, each with its settings and provenance."""
         from decisiontool.runs.maintenance import list_runs
 
         return list_runs(self)
 
-    @translate_store_errors()
     def remove_runs(self, names: str | Sequence[str], *, dry_run: bool = False) -> RemoveResult:
         """Remove runs with their weights and evaluations.
 
@@ -32,7 +31,6 @@ class RunMethods(Context):
 
         return remove_runs(self, names, dry_run)
 
-    @translate_store_errors()
     def prune(self, *, interrupted: bool = False) -> PruneResult:
         """Delete every run's unselected checkpoints.
 
@@ -43,21 +41,18 @@ class RunMethods(Context):
 
         return prune(self, interrupted)
 
-    @translate_store_errors()
     def backup(self, destination: str | Path) -> BackupResult:
         """Copy a consistent snapshot of the workspace to a new folder, itself a workspace."""
         from decisiontool.runs.maintenance import backup
 
         return backup(self, destination)
 
-    @translate_store_errors()
     def list_profiles(self) -> list[ProfileSummary]:
         """List the bundled profiles, and the ones in the workspace's `profiles` folder."""
         from decisiontool.runs.profile_listing import list_profiles
 
         return list_profiles(self)
 
-    @translate_store_errors()
     def check_profile(self, name: str) -> ProfileSummary:
         """Load a profile by name or path, and have its head and its learner check their keys."""
         from decisiontool.runs.profile_listing import check_profile

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.context import Context, translate_store_errors
+from decisiontool.context import Context, translate_method_errors
 
 if TYPE_CHECKING:
     from decisiontool.data import option_lists
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from decisiontool.serving.pipeline import Reply
 
 
+@translate_method_errors
 class ServingMethods(Context):
-    @translate_store_errors()
     def decider(
         self,
         head: str | None = None,
@@ -48,7 +48,6 @@ class ServingMethods(Context):
         config = DecideConfig(head, policy, profile, explore, rule, seed, logged, shadow)
         return create_decider(self, config, options)
 
-    @translate_store_errors()
     def decide(self, state: Any = None, *, id: str | None = None, **given: Any) -> Reply:
         """Decide one case. For many cases, `decider` loads the head only once.
 
@@ -64,14 +63,12 @@ class ServingMethods(Context):
         request = {key: given.pop(key, None) for key in ("questions", "fields", "suggestion")}
         return decide(self.decider(**given), request | {"state": state, "id": id})
 
-    @translate_store_errors()
     def show_decision(self, id: str) -> DecisionExplanation:
         """Explain why a case was decided as it was."""
         from decisiontool.serving.audit import show_decision
 
         return show_decision(self, id)
 
-    @translate_store_errors()
     def verify_audit(self, *, expect: str | None = None) -> AuditVerifyResult:
         """Check the audit chain, and each record's policy, question, state and logged action.
 
@@ -86,7 +83,6 @@ class ServingMethods(Context):
 
         return verify_audit(self, expect)
 
-    @translate_store_errors()
     def export_audit(
         self, path: str | Path = "-", *, format: str | None = None
     ) -> AuditChainExport:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.context import Context, translate_store_errors
+from decisiontool.context import Context, translate_method_errors
 from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from decisiontool.training.train_result import TrainResult
 
 
+@translate_method_errors
 class TrainingMethods(Context):
-    @translate_store_errors()
     def train(
         self,
         *,
@@ -82,7 +82,6 @@ class TrainingMethods(Context):
         )
         return train(self, config)
 
-    @translate_store_errors()
     def correct(
         self,
         head: str | None = None,
@@ -123,7 +122,6 @@ class TrainingMethods(Context):
         )
         return correct(self, config)
 
-    @translate_store_errors()
     def refine(
         self,
         head: str | None = None,
@@ -162,7 +160,6 @@ class TrainingMethods(Context):
         )
         return refine(self, config)
 
-    @translate_store_errors()
     def select(
         self,
         names: str | Sequence[str] = (),
@@ -204,7 +201,6 @@ class TrainingMethods(Context):
         )
         return select(self, [names] if isinstance(names, str) else names, config)
 
-    @translate_store_errors()
     def rollback(self, *, reason: str = "") -> RollbackResult:
         """Make the previous live head live again, under the policy that it last had.
 

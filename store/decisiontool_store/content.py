@@ -8,14 +8,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from decisiontool_store.sql import (
-    Db,
-    fetch_column,
-    read_records,
-    stage_columns,
-    transpose_rows,
-    utc_now,
-)
+from decisiontool_store import sql
+from decisiontool_store.sql import Db
 
 
 def hash_content(text: str) -> str:
@@ -70,7 +64,7 @@ def intern(
     _add_questions(db, dict(zip(question_ids, questions, strict=True)))
     ids: dict[Any, str] = {state: hash_content(state) for state in states if state is not None}
     if ids and keep:
-        with stage_columns(db, {"content": list(ids), "state_id": list(ids.values())}):
+        with sql.stage_columns(db, {"content": list(ids), "state_id": list(ids.values())}):
             db.execute(
                 "INSERT INTO states (state_id, content) "
                 "SELECT state_id, content FROM staged ANTI JOIN states USING (state_id)"
@@ -83,7 +77,7 @@ def _add_questions(db: Db, distinct: Mapping[str, StoredQuestion]) -> None:
         return
     names = ("question_id", "kind", "instructions", "option_ids", "descriptions")
     rows = [(i, q.kind, q.instructions, q.option_ids, q.descriptions) for i, q in distinct.items()]
-    with stage_columns(db, transpose_rows(rows, names)):
+    with sql.stage_columns(db, sql.transpose_rows(rows, names)):
         db.execute(
             "INSERT INTO questions BY NAME "
             "SELECT * EXCLUDE (ordinal) FROM staged ANTI JOIN questions USING (question_id)"
@@ -133,7 +127,7 @@ def register_options(db: Db, log_id: int, after_seq: int) -> None:
         WHEN MATCHED AND offered.usual AND NOT options.usual THEN UPDATE SET usual = true
         WHEN NOT MATCHED THEN INSERT BY NAME
         """,
-        {"log": log_id, "after": after_seq, "now": utc_now()},
+        {"log": log_id, "after": after_seq, "now": sql.utc_now()},
     )
 
 
@@ -148,7 +142,7 @@ def read_options(db: Db, log_id: int, *, only_changed: bool = False) -> list[Sto
         "OR merged_into IS NOT NULL OR option_id IN (SELECT merged_into FROM options))"
     )
     source = f"options WHERE log_id = ? {changed if only_changed else ''} ORDER BY ALL"
-    return read_records(db, StoredOption, source, [log_id])
+    return sql.read_records(db, StoredOption, source, [log_id])
 
 
 def save_option_descriptions(db: Db, log_id: int, options: Iterable[StoredOption]) -> None:
@@ -156,12 +150,12 @@ def save_option_descriptions(db: Db, log_id: int, options: Iterable[StoredOption
     rows = list(options)
     if not rows:
         return
-    with stage_columns(db, transpose_rows(rows, StoredOption._fields)):
+    with sql.stage_columns(db, sql.transpose_rows(rows, StoredOption._fields)):
         db.execute(
             "INSERT INTO options BY NAME "
             "SELECT * EXCLUDE (ordinal), $1 AS log_id, $2 AS added_at FROM staged "
             "ANTI JOIN (FROM options WHERE log_id = $1) USING (question, option_id)",
-            [log_id, utc_now()],
+            [log_id, sql.utc_now()],
         )
         db.execute(
             "UPDATE options SET description = s.description FROM staged s "
@@ -174,7 +168,7 @@ def save_option_descriptions(db: Db, log_id: int, options: Iterable[StoredOption
 def read_salts(db: Db, states: Collection[str]) -> dict[str, str]:
     """Return the salt of each of these stored states."""
     by_id = {hash_content(state): state for state in states}
-    with stage_columns(db, {"state_id": list(by_id)}):
+    with sql.stage_columns(db, {"state_id": list(by_id)}):
         rows = db.execute(
             "SELECT state_id, salt::TEXT FROM states SEMI JOIN staged USING (state_id)"
         )
@@ -183,4 +177,4 @@ def read_salts(db: Db, states: Collection[str]) -> dict[str, str]:
 
 def find_states_containing(db: Db, text: str, source: str = "states") -> list[str]:
     """Return the states that contain `text`. `source` is SQL that can narrow the table."""
-    return fetch_column(db, f"SELECT content FROM {source} WHERE contains(content, ?)", [text])
+    return sql.fetch_column(db, f"SELECT content FROM {source} WHERE contains(content, ?)", [text])

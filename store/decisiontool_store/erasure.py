@@ -10,18 +10,10 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
+from decisiontool_store import sql
 from decisiontool_store.content import find_states_containing, hash_content
 from decisiontool_store.removal import remove_unused
 from decisiontool_store.row_filters import ROW_TIME_SQL
-from decisiontool_store.sql import (
-    Db,
-    fetch_column,
-    fetch_scalar,
-    insert_row,
-    save_value,
-    stage_columns,
-    utc_now,
-)
 
 _REWRITE_PENDING_KEY = "erased_since_rewrite"
 _TEXTS_PER_BATCH = 20_000
@@ -52,7 +44,7 @@ class ErasurePlan(NamedTuple):
     """The runs that used any of the erased rows, and the runs derived from them."""
 
 
-def plan_erasure(db: Db, request: ErasureRequest) -> ErasurePlan:
+def plan_erasure(db: sql.Db, request: ErasureRequest) -> ErasurePlan:
     """Work out what a request would erase, and fill the temporary tables that later steps read.
 
     `requested` holds the rows that the request selects, `erased_states` the states to delete, and
@@ -121,36 +113,36 @@ def plan_erasure(db: Db, request: ErasureRequest) -> ErasurePlan:
         )
         SELECT run_id FROM derived
     """
-    return ErasurePlan._make((*counts, set(fetch_column(db, query))))
+    return ErasurePlan._make((*counts, set(sql.fetch_column(db, query))))
 
 
-def find_unknown_ids(db: Db, request: ErasureRequest) -> list[str]:
+def find_unknown_ids(db: sql.Db, request: ErasureRequest) -> list[str]:
     """Return the requested ids that the log lacks. Call `plan_erasure` first."""
     query = "SELECT unnest(?::TEXT[]) EXCEPT SELECT id FROM requested WHERE log_id = ? ORDER BY 1"
-    return fetch_column(db, query, [list(request.ids), request.log_id])
+    return sql.fetch_column(db, query, [list(request.ids), request.log_id])
 
 
-def iter_texts_to_erase(db: Db) -> Iterator[list[str]]:
+def iter_texts_to_erase(db: sql.Db) -> Iterator[list[str]]:
     """Yield the states to erase as JSON, in batches. Don't use `db` until all have been read."""
     result = db.execute("SELECT content FROM states SEMI JOIN erased_states USING (state_id)")
     while rows := result.fetchmany(_TEXTS_PER_BATCH):
         yield [text for (text,) in rows]
 
 
-def find_kept_texts_containing(db: Db, text: str) -> list[str]:
+def find_kept_texts_containing(db: sql.Db, text: str) -> list[str]:
     """Return the states that contain `text` and that the planned erasure keeps."""
     return find_states_containing(db, text, "states ANTI JOIN erased_states USING (state_id)")
 
 
-def list_affected_decisions(db: Db) -> list[tuple[int, str]]:
+def list_affected_decisions(db: sql.Db) -> list[tuple[int, str]]:
     """Return the log id and record id of each decision that the planned erasure affects."""
     query = "SELECT DISTINCT log_id, id FROM affected SEMI JOIN audit USING (log_id, id)"
     return db.execute(query).fetchall()
 
 
-def erase(db: Db, request: ErasureRequest, plan: ErasurePlan) -> None:
+def erase(db: sql.Db, request: ErasureRequest, plan: ErasurePlan) -> None:
     """Carry out the plan that `plan_erasure` made on this connection."""
-    time = utc_now()
+    time = sql.utc_now()
     db.execute(
         f"INSERT INTO tombstones BY NAME SELECT log_id, 'id' AS scope, digest, ? AS erased_at FROM "
         f"(SELECT DISTINCT log_id, {ID_DIGEST_SQL} AS digest FROM affected) "
@@ -176,7 +168,7 @@ def erase(db: Db, request: ErasureRequest, plan: ErasurePlan) -> None:
         """,
         [list(request.subjects)],
     )
-    add_tombstone = partial(insert_row, db, "tombstones", erased_at=time)
+    add_tombstone = partial(sql.insert_row, db, "tombstones", erased_at=time)
     for subject in request.subjects:
         # Log 0 stands for the workspace, so this blocks the subject in every log, even a later one.
         add_tombstone(log_id=0, scope="subject", digest=hash_content(subject), through=time)
@@ -195,23 +187,23 @@ def erase(db: Db, request: ErasureRequest, plan: ErasurePlan) -> None:
     )
     remove_unused(db)
     if plan.first_seq is not None or request.subjects:
-        save_value(db, _REWRITE_PENDING_KEY, "true")
+        sql.save_value(db, _REWRITE_PENDING_KEY, "true")
 
 
-def is_rewrite_pending(db: Db) -> bool:
+def is_rewrite_pending(db: sql.Db) -> bool:
     """Return whether the file may still hold erased bytes.
 
     DuckDB only marks a row as deleted, so its bytes stay until the file is rewritten.
     """
-    return bool(fetch_scalar(db, "FROM workspace WHERE key = ?", [_REWRITE_PENDING_KEY]))
+    return bool(sql.fetch_scalar(db, "FROM workspace WHERE key = ?", [_REWRITE_PENDING_KEY]))
 
 
-def clear_rewrite_pending(db: Db) -> None:
+def clear_rewrite_pending(db: sql.Db) -> None:
     db.execute("DELETE FROM workspace WHERE key = ?", [_REWRITE_PENDING_KEY])
 
 
 def find_tombstoned_rows(
-    db: Db,
+    db: sql.Db,
     log_id: int,
     ids: Sequence[str | None],
     subjects: Sequence[str | None],
@@ -221,7 +213,7 @@ def find_tombstoned_rows(
 
     A subject's rows from after the erasure are new data, and are not covered.
     """
-    if not fetch_scalar(db, "SELECT count(*) FROM tombstones WHERE log_id IN (0, ?)", [log_id]):
+    if not sql.fetch_scalar(db, "SELECT count(*) FROM tombstones WHERE log_id IN (0, ?)", [log_id]):
         return set()
     query = f"""
         WITH in_log AS (FROM tombstones WHERE log_id = $1), people AS (
@@ -234,5 +226,5 @@ def find_tombstoned_rows(
             OR time < (SELECT max(through) FROM in_log WHERE scope = 'age')
             OR {ID_DIGEST_SQL} IN (SELECT digest FROM in_log WHERE scope = 'id')
     """
-    with stage_columns(db, {"id": ids, "subject": subjects, "time": times}):
-        return set(fetch_column(db, query, [log_id]))
+    with sql.stage_columns(db, {"id": ids, "subject": subjects, "time": times}):
+        return set(sql.fetch_column(db, query, [log_id]))

@@ -4,20 +4,10 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
-from decisiontool_store import content, outcome_matching
+from decisiontool_store import content, outcome_matching, sql
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.row_filters import WHOLE_LOG, Scope
-from decisiontool_store.sql import (
-    ColumnBlock,
-    Db,
-    drop_duplicates,
-    fetch_column,
-    fetch_scalar,
-    iter_blocks,
-    read_high_water_mark,
-    stage_columns,
-    utc_now,
-)
+from decisiontool_store.sql import ColumnBlock, Db
 
 _KEY = ("id", "question", "label")
 
@@ -74,12 +64,12 @@ class Interaction(NamedTuple):
 
 
 def read_last_seq(db: Db) -> int:
-    return read_high_water_mark(db, "interactions", "seq")
+    return sql.read_high_water_mark(db, "interactions", "seq")
 
 
 def append(db: Db, log_id: int, rows: Iterable[NewInteraction]) -> int:
     """Add the rows whose key is new to the log, in order, and return how many were added."""
-    return append_columns(db, log_id, iter_blocks(rows, NewInteraction._fields))
+    return append_columns(db, log_id, sql.iter_blocks(rows, NewInteraction._fields))
 
 
 def append_columns(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> int:
@@ -93,10 +83,10 @@ def append_columns(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> int:
 
 
 def _append_block(db: Db, log_id: int, block: ColumnBlock) -> int:
-    columns, last = dict(drop_duplicates(block, _KEY)), read_last_seq(db)
+    columns, last = dict(sql.drop_duplicates(block, _KEY)), read_last_seq(db)
     columns |= content.intern(db, columns.pop("asked"), columns["state"], keep=False)
-    with stage_columns(db, columns):
-        added = fetch_scalar(
+    with sql.stage_columns(db, columns):
+        added = sql.fetch_scalar(
             db,
             """
             INSERT INTO interactions BY NAME
@@ -105,7 +95,7 @@ def _append_block(db: Db, log_id: int, block: ColumnBlock) -> int:
             FROM staged
             ANTI JOIN (FROM interactions WHERE log_id = $log) USING (id, question, label)
             """,
-            {"log": log_id, "last": last, "now": utc_now()},
+            {"log": log_id, "last": last, "now": sql.utc_now()},
         )
         # Store only the added rows' states, since erasure can't find a text that no row uses.
         db.execute(
@@ -133,7 +123,7 @@ def find_duplicates(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> dict[
     for block in blocks:
         columns = {name: block[name] for name in (*_KEY, "action")}
         columns["state_id"] = list(map(content.hash_content, block["state"]))
-        with stage_columns(db, columns):
+        with sql.stage_columns(db, columns):
             differences |= db.execute(
                 """
                 WITH named AS (
@@ -172,8 +162,8 @@ def extend_options(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> None:
     for block in blocks:
         columns = {name: block[name] for name in (*_KEY, "correction")}
         columns |= content.intern(db, block["asked"], [None] * len(block["id"]))
-        with stage_columns(db, columns):
-            changed += fetch_scalar(
+        with sql.stage_columns(db, columns):
+            changed += sql.fetch_scalar(
                 db,
                 """
                 UPDATE interactions i SET question_id = s.question_id FROM staged s, questions q
@@ -194,7 +184,7 @@ def fill_missing_metadata(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) ->
     is_missing = " OR ".join(f"(i.{name} IS NULL AND s.{name} IS NOT NULL)" for name in names)
     for block in blocks:
         columns = {name: block[name] for name in ("id", *names)}
-        with stage_columns(db, drop_duplicates(columns, ["id"])):
+        with sql.stage_columns(db, sql.drop_duplicates(columns, ["id"])):
             db.execute(
                 f"UPDATE interactions i SET {changes} FROM (SELECT COLUMNS(*)::TEXT FROM staged) s "
                 f"WHERE i.log_id = ? AND i.id = s.id AND i.state_id IS NOT NULL AND ({is_missing})",
@@ -204,7 +194,7 @@ def fill_missing_metadata(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) ->
 
 def read_ids(db: Db, log_id: int) -> set[str]:
     query = "SELECT DISTINCT id FROM interactions WHERE log_id = ?"
-    return set(fetch_column(db, query, [log_id]))
+    return set(sql.fetch_column(db, query, [log_id]))
 
 
 def read_recent_states(db: Db, log_id: int, limit: int) -> list[str]:
@@ -213,7 +203,7 @@ def read_recent_states(db: Db, log_id: int, limit: int) -> list[str]:
         "SELECT content FROM states JOIN (SELECT state_id, max(seq) AS seq FROM interactions "
         "WHERE log_id = ? GROUP BY ALL ORDER BY seq DESC LIMIT ?) USING (state_id) ORDER BY seq"
     )
-    return fetch_column(db, query, [log_id, limit])
+    return sql.fetch_column(db, query, [log_id, limit])
 
 
 def read(

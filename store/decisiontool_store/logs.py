@@ -5,14 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from decisiontool_store.sql import (
-    Db,
-    fetch_scalar,
-    insert_record,
-    read_records,
-    save_value,
-    utc_now,
-)
+from decisiontool_store import sql
 
 
 @dataclass(frozen=True)
@@ -24,31 +17,33 @@ class Log:
     created_at: datetime
 
 
-def list_all(db: Db) -> list[Log]:
-    return read_records(db, Log, "logs ORDER BY log_id", settings=json.loads)
+def list_all(db: sql.Db) -> list[Log]:
+    return sql.read_records(db, Log, "logs ORDER BY log_id", settings=json.loads)
 
 
-def find_by_name(db: Db, name: str) -> Log | None:
+def find_by_name(db: sql.Db, name: str) -> Log | None:
     return next((log for log in list_all(db) if log.name == name), None)
 
 
-def get_current(db: Db) -> Log | None:
-    log_id = fetch_scalar(db, "SELECT value::INTEGER FROM workspace WHERE key = 'current_log'")
+def get_current(db: sql.Db) -> Log | None:
+    log_id = sql.fetch_scalar(db, "SELECT value::INTEGER FROM workspace WHERE key = 'current_log'")
     return next((log for log in list_all(db) if log.log_id == log_id), None)
 
 
-def set_current(db: Db, log: Log) -> None:
-    save_value(db, "current_log", log.log_id)
+def set_current(db: sql.Db, log: Log) -> None:
+    sql.save_value(db, "current_log", log.log_id)
 
 
-def update_settings(db: Db, log: Log, settings: dict[str, Any]) -> None:
+def update_settings(db: sql.Db, log: Log, settings: dict[str, Any]) -> None:
     db.execute("UPDATE logs SET settings = ? WHERE log_id = ?", [json.dumps(settings), log.log_id])
 
 
-def create(db: Db, name: str, *, simulated: bool, settings: dict[str, Any]) -> Log:
+def create(db: sql.Db, name: str, *, simulated: bool, settings: dict[str, Any]) -> Log:
     """Add a log under an unused name. The first log becomes the current one."""
-    log = Log(fetch_scalar(db, "SELECT nextval('log_ids')"), name, simulated, settings, utc_now())
-    insert_record(db, "logs", log)
+    log = Log(
+        sql.fetch_scalar(db, "SELECT nextval('log_ids')"), name, simulated, settings, sql.utc_now()
+    )
+    sql.insert_record(db, "logs", log)
     if get_current(db) is None:
         set_current(db, log)
     return log

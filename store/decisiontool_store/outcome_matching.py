@@ -9,17 +9,10 @@ from copy import copy
 from dataclasses import dataclass
 from datetime import datetime
 
-from decisiontool_store import content, outcomes
+from decisiontool_store import content, names, outcomes
 from decisiontool_store.content import StoredOption, StoredQuestion
 from decisiontool_store.inbox import InboxEntry, InboxOutcome
-from decisiontool_store.names import (
-    YES_NO,
-    OptionMismatchError,
-    check_agreement,
-    format_names,
-    match_name,
-    normalise_name,
-)
+from decisiontool_store.names import OptionMismatchError
 from decisiontool_store.outcomes import OutcomeEvent
 from decisiontool_store.sql import Db, stage_columns, transpose_rows
 
@@ -42,7 +35,9 @@ class OutcomeMatcher:
     def __init__(self, options: Collection[StoredOption]) -> None:
         """Start with no interactions. `options` need include only those that have been changed."""
         self._options = {(o.question, o.option_id): o for o in options}
-        self._by_name = {(o.question, normalise_name(name)): o for o in options for name in o.names}
+        self._by_name = {
+            (o.question, names.normalise_name(name)): o for o in options for name in o.names
+        }
         self._fields: dict[str, list[_LoggedField]] = {}
 
     @classmethod
@@ -109,7 +104,7 @@ class OutcomeMatcher:
         if event.id not in self._fields:
             return event
         field = self._find_field(event, self._fields[event.id])
-        keys = {side: side for side in YES_NO} if field.label else self._map_names(field)
+        keys = {side: side for side in names.YES_NO} if field.label else self._map_names(field)
         correction, action = (
             None if name is None else self._match_option(field, name, keys, column)
             for column, name in (("correction", event.correction), ("action", event.action))
@@ -123,7 +118,7 @@ class OutcomeMatcher:
         options = (self._options.get((field.question, key or "")) for key in (judged, correction))
         first, second = (o and (o.merged_into or o.option_id) for o in options)
         if first is None or first != second or judged == correction:
-            check_agreement(event.outcome, judged, correction)
+            names.check_agreement(event.outcome, judged, correction)
         field.action = judged
         named = event._replace(question=field.question, label=field.label)
         return named._replace(
@@ -140,9 +135,9 @@ class OutcomeMatcher:
     ) -> str:
         """Return the id for a name, which may be a former name or that of a newer option."""
         try:
-            return keys[match_name(name, keys, column)]
+            return keys[names.match_name(name, keys, column)]
         except OptionMismatchError:
-            if (option := self._by_name.get((field.question, normalise_name(name)))) is None:
+            if (option := self._by_name.get((field.question, names.normalise_name(name)))) is None:
                 raise
             if option.merged_into in keys.values() and option.option_id not in keys.values():
                 return option.merged_into or name
@@ -158,10 +153,11 @@ class OutcomeMatcher:
         questions = list(dict.fromkeys(field.question for field in fields))
         if not event.question and len(questions) > 1:
             raise OptionMismatchError(
-                "question", f"it has several questions, so name one: {format_names(questions)}"
+                "question",
+                f"it has several questions, so name one: {names.format_names(questions)}",
             )
         if event.question not in ("", *questions):
-            reason = f"it has no question {event.question!r}, only {format_names(questions)}"
+            reason = f"it has no question {event.question!r}, only {names.format_names(questions)}"
             raise OptionMismatchError("question", reason)
         by_label = {f.label: f for f in fields if f.question == (event.question or questions[0])}
         if "" in by_label:
@@ -169,7 +165,7 @@ class OutcomeMatcher:
         keys = self._map_names(next(iter(by_label.values())))
         labels = {name: key for name, key in keys.items() if key in by_label}
         if not event.label:
-            reason = f"each label has its own outcome, so name one: {format_names(labels)}"
+            reason = f"each label has its own outcome, so name one: {names.format_names(labels)}"
             raise OptionMismatchError("label", reason)
         return by_label[
             self._match_option(next(iter(by_label.values())), event.label, labels, "label")

@@ -4,16 +4,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from decisiontool_store.sql import (
-    ColumnBlock,
-    Db,
-    drop_duplicates,
-    fetch_scalar,
-    iter_blocks,
-    read_high_water_mark,
-    stage_columns,
-    utc_now,
-)
+from decisiontool_store import sql
+from decisiontool_store.sql import ColumnBlock, Db
 
 MATCHED, EARLY, MISMATCHED = "matched", "early", "mismatched"
 
@@ -91,7 +83,7 @@ def build_resolved_cte(condition: str) -> str:
 
 def read_latest_arrival(db: Db) -> int:
     """Return the newest arrival number. Used as a cutoff later, it gives today's outcomes."""
-    return read_high_water_mark(db, "outcomes", "arrival")
+    return sql.read_high_water_mark(db, "outcomes", "arrival")
 
 
 def bind_log(db: Db, log_id: int, **parameters: object) -> dict[str, Any]:
@@ -107,20 +99,22 @@ def append(db: Db, log_id: int, events: Iterable[OutcomeEvent], *, dated_on_rece
     An event with no time of its own is dated now if `dated_on_receipt`. Otherwise it stays undated
     and loses to every dated event, so that an old export can't undo a revision.
     """
-    return append_columns(db, log_id, iter_blocks(events, OutcomeEvent._fields), dated_on_receipt)
+    return append_columns(
+        db, log_id, sql.iter_blocks(events, OutcomeEvent._fields), dated_on_receipt
+    )
 
 
 def append_columns(
     db: Db, log_id: int, blocks: Iterable[ColumnBlock], dated_on_receipt: bool
 ) -> int:
     """Do what `append` does for blocks of OutcomeEvent's columns, which is quicker in bulk."""
-    default_time = utc_now() if dated_on_receipt else None
+    default_time = sql.utc_now() if dated_on_receipt else None
     return sum(_append(db, log_id, block, default_time) for block in blocks)
 
 
 def _append(db: Db, log_id: int, block: ColumnBlock, default_time: datetime | None) -> int:
-    with stage_columns(db, drop_duplicates(block, OutcomeEvent._fields, keep_last=True)):
-        added = fetch_scalar(
+    with sql.stage_columns(db, sql.drop_duplicates(block, OutcomeEvent._fields, keep_last=True)):
+        added = sql.fetch_scalar(
             db,
             """
             INSERT INTO outcomes BY NAME
@@ -147,7 +141,7 @@ def _append(db: Db, log_id: int, block: ColumnBlock, default_time: datetime | No
                 AND s.action IS NOT DISTINCT FROM k.action
                 AND s.stated IS NOT DISTINCT FROM k.stated
             """,
-            bind_log(db, log_id, now=utc_now(), default_time=default_time),
+            bind_log(db, log_id, now=sql.utc_now(), default_time=default_time),
         )
     return int(added)
 
@@ -158,7 +152,7 @@ def count_orphans(db: Db, log_id: int) -> int:
         "SELECT count(DISTINCT (id, question, label)) FROM outcomes "
         "WHERE log_id = ? AND status <> ?"
     )
-    return int(fetch_scalar(db, query, [log_id, MATCHED]))
+    return int(sql.fetch_scalar(db, query, [log_id, MATCHED]))
 
 
 def count_superseded(db: Db, log_id: int, after: int) -> int:
@@ -170,4 +164,4 @@ def count_superseded(db: Db, log_id: int, after: int) -> int:
         WHERE new.arrival > $after AND old.arrival <= $after AND old.rank > new.rank
             AND (old.outcome <> new.outcome OR old.correction <> new.correction)
     """
-    return int(fetch_scalar(db, query, bind_log(db, log_id, after=after)))
+    return int(sql.fetch_scalar(db, query, bind_log(db, log_id, after=after)))

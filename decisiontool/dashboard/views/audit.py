@@ -11,13 +11,8 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
 from textual.widgets import DataTable, Input, Static
 
+from decisiontool.dashboard import view
 from decisiontool.dashboard.responsive_table import ResponsiveTable
-from decisiontool.dashboard.view import (
-    SearchView,
-    build_fact_grid,
-    highlight_commands,
-    run_in_background,
-)
 from decisiontool.escaping import escape_controls, escape_multiline
 from decisiontool.logs import activity
 from decisiontool.policies import policy_versions
@@ -37,7 +32,7 @@ class _AuditViewData:
     policies: PolicyHistory
 
 
-class AuditView(SearchView[_AuditViewData]):
+class AuditView(view.SearchView[_AuditViewData]):
     TITLE, FOCUS = "Audit", "#decisions"
     ABOUT = (
         "The newest decisions, of the marked heads if there are any, and why each went as it did. "
@@ -89,15 +84,15 @@ class AuditView(SearchView[_AuditViewData]):
         elif key is None:
             pane.border_title = "Why"
             message = "No decision matches." if self._words or self.session.marked else hints.DECIDE
-            self.set_text("#explanation", highlight_commands(message))
+            self.set_text("#explanation", view.highlight_commands(message))
         else:
             work = partial(audit.show_decision, self.session.context, key)
             on_error = partial(self.set_text, "#explanation")
-            run_in_background(self, "why", work, self._explain, on_error)
+            view.run_in_background(self, "why", work, self._explain, on_error)
 
     def _explain(self, decision: DecisionExplanation) -> None:
         self.query_one("#why").border_title = Text(escape_controls(f"Why: {decision.id}"))
-        self.set_text("#explanation", build_fact_grid(serving.list_decision_facts(decision)))
+        self.set_text("#explanation", view.build_fact_grid(serving.list_decision_facts(decision)))
 
     def on_data_table_row_highlighted(self, event: DataTable.RowHighlighted) -> None:
         if event.data_table.has_focus:

@@ -15,8 +15,7 @@ from decisiontool.dashboard.responsive_table import ResponsiveTable
 from decisiontool.dashboard.session import MAX_MARKED
 from decisiontool.dashboard.view import SearchView, build_fact_grid, run_in_background
 from decisiontool.escaping import escape_controls
-from decisiontool.evaluation.comparison import leaderboard
-from decisiontool.evaluation.comparison.leaderboard import Leaderboard
+from decisiontool.evaluation.comparison.leaderboard import Leaderboard, load_selection_curves
 from decisiontool.evaluation.inspection import EvaluationCurves
 from decisiontool.report import charts
 from decisiontool.report.pages import comparison
@@ -88,7 +87,7 @@ class RunsView(SearchView[Leaderboard]):
         self.query_one("#about").border_title = Text(escape_controls(entry.name))
         self.set_text("#facts", build_fact_grid(comparison.list_head_facts(entry)))
         heads = [e.run for e in (entry, *self.session.shown_heads) if e.run and e.run.learner]
-        curves = partial(leaderboard.load_selection_curves, self.session.context, heads)
+        curves = partial(load_selection_curves, self.session.context, heads)
         run_in_background(self, "details", curves, self._draw_selection, self.show_placeholder)
         if self.screen.has_class("-tall"):
             load = self.session.load_all_curves

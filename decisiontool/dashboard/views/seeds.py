@@ -9,15 +9,10 @@ from textual.containers import Horizontal
 from textual.widget import Widget
 from textual.widgets import Static
 
+from decisiontool.dashboard import view
 from decisiontool.dashboard.plot import Plot
 from decisiontool.dashboard.responsive_table import ResponsiveTable
 from decisiontool.dashboard.session import DashboardSession
-from decisiontool.dashboard.view import (
-    NothingToShowError,
-    View,
-    highlight_commands,
-    run_in_background,
-)
 from decisiontool.evaluation.comparison import seed_curves
 from decisiontool.evaluation.comparison.paired_metrics import MetricDifference
 from decisiontool.evaluation.comparison.seed_curves import SeedPoint
@@ -27,7 +22,7 @@ from decisiontool.report.pages import comparison
 _METRICS = ("accuracy", "ece", "aurc", "macro_f1")
 
 
-class SeedsView(View[list[SeedPoint]]):
+class SeedsView(view.View[list[SeedPoint]]):
     TITLE, FOCUS = "Seeds", "#recipes"
     ABOUT = (
         "Runs that differ only in their seed, with their mean and range. Each is paired with the "
@@ -53,7 +48,7 @@ class SeedsView(View[list[SeedPoint]]):
     def load_data(self) -> list[SeedPoint]:
         if not (points := seed_curves.load_points(self.session.context, self.board)):
             self.require_heads()
-            raise NothingToShowError(hints.SEEDS)
+            raise view.NothingToShowError(hints.SEEDS)
         marked = self.session.shown_heads if self.session.marked else []
         return seed_curves.filter_by_heads(points, marked)
 
@@ -81,7 +76,7 @@ class SeedsView(View[list[SeedPoint]]):
             context = self.session.context
             work = partial(seed_curves.compare_points, context, point, rival, self._metric)
             store = partial(self._store_gap, self._get_gap_key(point, rival))
-            run_in_background(self, "gaps", work, store, self.show_placeholder)
+            view.run_in_background(self, "gaps", work, store, self.show_placeholder)
 
     def _store_gap(self, key: tuple[str, ...], gap: MetricDifference) -> None:
         self._gaps[key] = gap
@@ -95,7 +90,7 @@ class SeedsView(View[list[SeedPoint]]):
         rival = seed_curves.find_baseline_point(self.data, point, self._baseline)
         gap = self._get_gap(point, rival)
         verdict = comparison.explain_verdict(point, self._metric, self._baseline, rival, gap)
-        self.set_text("#why", highlight_commands(verdict))
+        self.set_text("#why", view.highlight_commands(verdict))
         names = list(dict.fromkeys(p.recipe for p in self.data))
         names = names if len(names) <= 8 else [point.recipe, self._baseline, *names]
         flip, n = charts.find_fullest_slices(self.data)

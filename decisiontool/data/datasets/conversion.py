@@ -9,17 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from decisiontool.data import cells, state_columns
+from decisiontool.data import cells, examples, state_columns
 from decisiontool.data.datasets.labelled_rows import parse_targets
 from decisiontool.data.datasets.locations import SINGLE_SPLIT, normalise_split
 from decisiontool.data.datasets.near_duplicates import fingerprint, fingerprint_campaign, iter_texts
-from decisiontool.data.examples import (
-    DatasetQuestion,
-    Example,
-    compute_vote_shares,
-    has_numeric_levels,
-    parse_dataset_question,
-)
 from decisiontool.data.formats import Row
 from decisiontool.data.recipe import QuestionRecipe, Recipe
 from decisiontool.errors import InputError, join_names
@@ -81,11 +74,11 @@ class RecipeConverter:
 
     def __init__(self, name: str, recipe: Recipe, unpacked: Path | None) -> None:
         self._name, self._recipe, self._unpacked = name, recipe, unpacked
-        self._constant_questions: dict[str, DatasetQuestion] = {}
+        self._constant_questions: dict[str, examples.DatasetQuestion] = {}
         self._row_counts: Counter[str] = Counter()
         self._ids: defaultdict[str, set[str]] = defaultdict(set)
         self._problems: list[str] = []
-        self.splits: defaultdict[str, list[Example]] = defaultdict(list)
+        self.splits: defaultdict[str, list[examples.Example]] = defaultdict(list)
         self.excluded: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def add(self, rows: Iterable[Row], split: str, origin: str, base: Path) -> None:
@@ -145,7 +138,7 @@ class RecipeConverter:
                 return True
         return any(cells.is_blank(_look_up(column, row)) for column in self._recipe.requires)
 
-    def _convert_row(self, row: dict[str, Any], split: str, base: Path) -> list[Example]:
+    def _convert_row(self, row: dict[str, Any], split: str, base: Path) -> list[examples.Example]:
         recipe = self._recipe
         parsed = {name: cells.parse_nested(_look_up(name, row)) for name in recipe.json_columns}
         row |= {normalise_name(name): value for name, value in parsed.items()}
@@ -168,7 +161,7 @@ class RecipeConverter:
         if record_id is None or record_id in self._ids[split]:
             record_id = f"{split}-{self._row_counts[split]}"
         self._ids[split].add(record_id)
-        return [Example(record_id, state, **tags, **item) for item in fields]
+        return [examples.Example(record_id, state, **tags, **item) for item in fields]
 
     def _parse_fields(self, row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """Yield the question and label keywords of an Example, once for each labelled field."""
@@ -195,7 +188,7 @@ class RecipeConverter:
                 continue
             question = self._build_question(name, spec, row)
             if spec.target_is == "votes":
-                target = compute_vote_shares(question, target)
+                target = examples.compute_vote_shares(question, target)
             elif spec.target_is == "index":
                 target = _resolve_index(question, cells.parse_nested(target))
             elif spec.type == "independent" and isinstance(target, list):
@@ -204,7 +197,7 @@ class RecipeConverter:
 
     def _build_question(
         self, name: str, spec: QuestionRecipe, row: Mapping[str, Any]
-    ) -> DatasetQuestion:
+    ) -> examples.DatasetQuestion:
         if name in self._constant_questions:
             return self._constant_questions[name]
         criteria = cells.parse_nested(_fill(spec.criteria, row))
@@ -213,7 +206,7 @@ class RecipeConverter:
         elif isinstance(criteria, dict):
             criteria = {option: text or None for option, text in criteria.items()}
         keys = {"instructions": _fill(spec.instructions, row), "criteria": criteria}
-        question = parse_dataset_question({"type": spec.type, **keys})
+        question = examples.parse_dataset_question({"type": spec.type, **keys})
         if not any(map(_SLOT.search, iter_texts([spec.instructions, spec.criteria]))):
             self._constant_questions[name] = question
         return question
@@ -242,12 +235,12 @@ def _map_values(target: Any, values: Mapping[str, str]) -> Any:
     return folded.get(normalise_name(value_as_text(target).strip()), values.get("*", target))
 
 
-def _resolve_index(question: DatasetQuestion, target: Any) -> Any:
+def _resolve_index(question: examples.DatasetQuestion, target: Any) -> Any:
     if isinstance(target, list):
         return [_resolve_index(question, item) for item in target]
     if isinstance(target, str) and not target.isdecimal():
         return target  # Some copies of a data set have names where others have indices.
     if not 0 <= int(target) < len(question.options):
         raise ValueError(f"there is no option number {target}")
-    numbered = has_numeric_levels(question.kind, question.descriptions)
+    numbered = examples.has_numeric_levels(question.kind, question.descriptions)
     return (question.descriptions if numbered else question.options)[int(target)]

@@ -8,17 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from decisiontool import registry
+from decisiontool import errors, registry
 from decisiontool.data import files, media_files
 from decisiontool.data.formats import Row
 from decisiontool.data.recipe import Recipe
-from decisiontool.errors import (
-    DecisionToolError,
-    InputError,
-    build_unknown_error,
-    join_names,
-    shorten_error,
-)
+from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.events import Note, OnEvent
 from decisiontool.hub import silence_hub
 
@@ -76,7 +70,7 @@ def find_local_path(name: str, recipe: Recipe, known: bool) -> Path | None:
     if is_file_name or os.sep in name:
         raise InputError(f"There is no file or folder {name}.")
     advice = "A file, a folder with train.* and test.*, a recipe or a Hub id works too."
-    raise build_unknown_error("data set", name, registry.list_names("source"), advice)
+    raise errors.build_unknown_error("data set", name, registry.list_names("source"), advice)
 
 
 def verify_hashes(folder: Path, expected: dict[str, str], advice: str) -> None:
@@ -130,7 +124,9 @@ def read_unquoted_tsv(path: Path) -> Iterator[Row]:
                 if line:
                     yield Row(number, dict(zip(header, line, strict=False)), problem)
     except (UnicodeDecodeError, csv.Error, OSError, EOFError) as error:
-        raise InputError(f"{path} can't be read as UTF-8 TSV: {shorten_error(error)}.") from error
+        raise InputError(
+            f"{path} can't be read as UTF-8 TSV: {errors.shorten_error(error)}."
+        ) from error
 
 
 def load_from_hub(
@@ -145,10 +141,10 @@ def load_from_hub(
         with silence_hub():
             loaded = datasets.load_dataset(hub_id, recipe.config, **options)
     except Exception as error:
-        reason = shorten_error(error)
+        reason = errors.shorten_error(error)
         failure = f"Can't load the data set {hub_id} from the Hugging Face Hub: {reason}."
         if recipe.hub is None:
-            known = join_names(registry.list_names("source"))
+            known = errors.join_names(registry.list_names("source"))
             raise InputError(f"{failure} Known: {known}.") from error
         advice = f"Set {DATA_VARIABLE} to a folder that holds {name}/train.* and {name}/test.*."
         raise DatasetUnavailableError(f"{failure} {advice}") from error

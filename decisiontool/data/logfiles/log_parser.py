@@ -12,12 +12,8 @@ from decisiontool.data import cells, files, structured_fields
 from decisiontool.data.columns import ColumnMatcher
 from decisiontool.data.datetimes import TimeParser, resolve_timezone
 from decisiontool.data.formats import Block, Row, group_into_blocks
+from decisiontool.data.logfiles import question_columns
 from decisiontool.data.logfiles.outcome_cells import OutcomeParser, normalise_outcome
-from decisiontool.data.logfiles.question_columns import (
-    OptionLookup,
-    RowQuestion,
-    parse_row_questions,
-)
 from decisiontool.data.media_files import MediaCopier
 from decisiontool.data.state_columns import MEDIA_COLUMNS, STATE_COLUMNS, parse_states
 from decisiontool.data.table import InputTable
@@ -215,7 +211,7 @@ class InteractionColumns:
     id: list[str]
     state: list[str]
     """Each state with its structured fields, packed as the store keeps it."""
-    row_question: list[RowQuestion | None]
+    row_question: list[question_columns.RowQuestion | None]
     propensity: list[float | None]
     outcome: list[bool | None]
     time: list[datetime | None]
@@ -232,7 +228,7 @@ def parse_interactions(
     table: InputTable,
     dialect: LogDialect,
     options: Mapping[str, Content | None],
-    known: OptionLookup,
+    known: question_columns.OptionLookup,
     copies: MediaCopier,
     on_event: OnEvent = ignore_event,
 ) -> InteractionColumns:
@@ -244,7 +240,7 @@ def parse_interactions(
     parsed = InteractionColumns(
         id=table.parse_field("id", cells.parse_id),
         state=states,
-        row_question=parse_row_questions(table, options, known),
+        row_question=question_columns.parse_row_questions(table, options, known),
         propensity=table.parse_field("propensity", cells.parse_propensity),
         outcome=parse_outcomes(table, dialect),
         time=parse_times(table, "time", dialect),

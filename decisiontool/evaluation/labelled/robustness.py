@@ -16,7 +16,7 @@ from decisiontool.evaluation.labelled.predictions import LabelledPredictions
 from decisiontool.events import ignore_event
 from decisiontool.learning.predictor import Predictor, Resources
 from decisiontool.logs.option_catalog import GroupedRows
-from decisiontool.schema import media
+from decisiontool.schema.media import list_media_files, list_media_keys, map_media_files
 from decisiontool.schema.records import Content, Field, Record
 from decisiontool.stats.proportions import Share, estimate_share
 from decisiontool.stats.scores import Floats
@@ -84,11 +84,9 @@ def measure_order_sensitivity(
     if not eligible:
         return None
     sampled = [eligible[i] for i in sampling.sample_indices(len(eligible), _MAX_SHUFFLED)]
-    (records, indices), random, orders = (
-        _select_records(grouped, sampled),
-        np.random.default_rng(0),
-        [],
-    )
+    (records, indices) = _select_records(grouped, sampled)
+    random = np.random.default_rng(0)
+    orders = []
 
     def shuffle(field: Field) -> Field:
         order = random.permutation(len(field.options))
@@ -114,9 +112,7 @@ def measure_order_sensitivity(
 def check_media(
     head: Predictor, grouped: GroupedRows[GoldLabel], predictions: LabelledPredictions
 ) -> MediaCheck | None:
-    eligible = [
-        i for i, record in enumerate(grouped.records) if media.list_media_keys(record.state)
-    ]
+    eligible = [i for i, record in enumerate(grouped.records) if list_media_keys(record.state)]
     if not eligible:
         return None
     records, indices = _select_records(grouped, eligible)
@@ -132,7 +128,7 @@ def check_media(
     swapped = _swap_media_files([record.state for record in records])
     return MediaCheck(
         right=score(predictions.probabilities[indices]),
-        missing=score_with([media.map_media_files(record.state, None) for record in records]),
+        missing=score_with([map_media_files(record.state, None) for record in records]),
         mismatched=None if swapped is None else score_with(swapped),
     )
 
@@ -140,7 +136,7 @@ def check_media(
 def _swap_media_files(states: Sequence[Content]) -> list[Content] | None:
     """Replace each file with a random other file of its medium, whatever the labels are."""
     pools: dict[str, dict[str, str]] = {}
-    for medium, file in (pair for state in states for pair in media.list_media_files(state)):
+    for medium, file in (pair for state in states for pair in list_media_files(state)):
         pools.setdefault(medium, {})[identify_file(file)] = file
     if any(len(pool) < 2 for pool in pools.values()):
         return None
@@ -148,9 +144,7 @@ def _swap_media_files(states: Sequence[Content]) -> list[Content] | None:
     for pool in pools.values():
         ring = np.random.default_rng(0).permutation(list(pool)).tolist()
         swaps |= {key: pool[other] for key, other in zip(ring, np.roll(ring, 1), strict=True)}
-    return [
-        media.map_media_files(state, lambda file: swaps[identify_file(file)]) for state in states
-    ]
+    return [map_media_files(state, lambda file: swaps[identify_file(file)]) for state in states]
 
 
 def measure_speed(
@@ -173,7 +167,7 @@ def measure_speed(
             return time.perf_counter() - began
 
         # Warm up first. Loading models and encoding options happen once, not for each record.
-        kinds = {(*media.list_media_keys(r.state), *(f.kind for f in r.fields)): r for r in records}
+        kinds = {(*list_media_keys(r.state), *(f.kind for f in r.fields)): r for r in records}
         timed_keys = set(map(cache_key, timed))
         spare = [r for r in kinds.values() if cache_key(r) not in timed_keys]
         time_predict([distinct[0], *spare])
@@ -196,7 +190,7 @@ def measure_speed(
         tokens=tokens,
         fields=fmean(len(record.fields) for record in timed),
         options=fmean(len(f.options) for record in timed for f in record.fields),
-        files=fmean(len(media.list_media_files(record.state)) for record in timed),
+        files=fmean(len(list_media_files(record.state)) for record in timed),
     )
 
 

@@ -18,8 +18,9 @@ from decisiontool.stats import off_policy
 from decisiontool.stats.flip_estimation import FlipEvidence
 from decisiontool.stats.off_policy_rows import LoggedArrays
 from decisiontool.stats.outcome_likelihood import Observations
-from decisiontool_store import interactions, logs, outcomes
+from decisiontool_store import interactions, outcomes
 from decisiontool_store.interactions import Interaction
+from decisiontool_store.logs import Log
 from decisiontool_store.row_filters import WHOLE_LOG, Scope
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
@@ -32,7 +33,7 @@ _MAX_CONTRADICTED_SHARE = 0.01
 class OutcomeHistory:
     """A log's interactions that have an outcome, oldest first."""
 
-    log: logs.Log
+    log: Log
     catalog: OptionCatalog
     rows: list[Interaction]
     cutoff: int
@@ -40,7 +41,7 @@ class OutcomeHistory:
 
 
 def load_history(
-    context: Context, log: logs.Log, run: Run | None = None, asked: Scope | None = None
+    context: Context, log: Log, run: Run | None = None, asked: Scope | None = None
 ) -> OutcomeHistory:
     """Load the settled rows in the scope `asked`, or else in the scope of the run's training."""
     scope = filters.resolve_for_learning(context, log, asked, run)
@@ -132,12 +133,7 @@ def predict_holdout(
 
 
 def warn_if_leaked(
-    context: Context,
-    log: logs.Log,
-    run: Run,
-    rows: Sequence[Interaction],
-    used: RowsUsed,
-    purpose: str,
+    context: Context, log: Log, run: Run, rows: Sequence[Interaction], used: RowsUsed, purpose: str
 ) -> None:
     """Warn if the head may have seen these rows before an import, in another log or as labels.
 

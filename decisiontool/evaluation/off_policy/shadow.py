@@ -10,8 +10,7 @@ from decisiontool.context import Context, find_log
 from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.evaluation.prediction_records import expand_state
-from decisiontool.logs import filters
-from decisiontool.logs.filters import RowFilter
+from decisiontool.logs.filters import RowFilter, resolve_for_learning
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import policy_lookup
 from decisiontool.stats.proportions import Share, estimate_share
@@ -93,7 +92,7 @@ def build_shadow_report(
     with context.begin_read() as db:
         log = find_log(db, context)
         run = policy_lookup.find_acting_run(context, db, log, head) if head else None
-    scope = filters.resolve_for_learning(context, log, row_filter.scope)
+    scope = resolve_for_learning(context, log, row_filter.scope)
     with context.begin_read() as db:
         catalog = OptionCatalog.load(db, log.log_id)
         passed = decisions.find_shadow_passes(db, log.log_id)

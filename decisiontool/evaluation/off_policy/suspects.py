@@ -16,11 +16,11 @@ from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.schema.records import Content, Field
-from decisiontool.stats import flip_estimation
-from decisiontool.stats.flip_estimation import FlipRateEstimate
+from decisiontool.stats.flip_estimation import FlipRateEstimate, flip_posterior
 from decisiontool.stats.scores import to_probabilities
-from decisiontool_store import interactions, logs
+from decisiontool_store import interactions
 from decisiontool_store.interactions import Interaction
+from decisiontool_store.logs import Log
 from decisiontool_store.tracking.runs import Run
 
 
@@ -48,9 +48,7 @@ class SuspectPicksResult:
     """The picks, starting with the likeliest to be wrong."""
 
 
-def find_suspect_picks(
-    context: Context, log: logs.Log, run: Run | None, top: int
-) -> SuspectPicksResult:
+def find_suspect_picks(context: Context, log: Log, run: Run | None, top: int) -> SuspectPicksResult:
     """Give each pick to the head as a suggestion, and rank by the chance of any other option."""
     with context.begin_read() as db:
         trained = run and run_lookup.get_uncorrected_run(db, run)
@@ -160,12 +158,12 @@ def find_suspects(
     if len(parts) > 1:
         context.note(
             f"This head was trained on {len(parts[-1]):,} rows, so an earlier head judges those. "
-            "A head from plain `train` can judge every row, and is more accurate.",
+            "A head from plain `train` can judge every row, and is more accurate."
         )
     auto = rates == flip_spec.AUTO
     noise_model = label_noise.estimate_noise_model(parts) if auto else NoiseModel.from_rates(rates)
     flips, noise = noise_model.channel, noise_model.noise
-    chances, surprises = flip_estimation.flip_posterior([p.noise_input for p in parts], flips)
+    chances, surprises = flip_posterior([p.noise_input for p in parts], flips)
     rows = [row for p in parts for row in zip(p.rows, p.fields, p.logits, strict=True)]
     order = (i for i in np.lexsort((-surprises, -chances)) if rows[i][0].correction is None)
     suspects = []

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from decisiontool.errors import InputError
-from decisiontool.learning import layerwise_lr
 from decisiontool.learning.head import Answers, AnyHead, ParameterGroup
 from decisiontool.learning.inference import PreparedInputs, get_device, wrap_logits
+from decisiontool.learning.layerwise_lr import compute_layer_rate
 from decisiontool.learning.learner import Batch, Learner, Loss, Reviser, log_probabilities_of
 from decisiontool.learning.rows import Rows
 from decisiontool.learning.trainer import distributed, schedule
@@ -211,8 +211,7 @@ def _get_generators() -> dict[str, Any]:
 def _unfreeze(head: AnyHead, train: TrainSettings) -> list[ParameterGroup]:
     """Unfreeze and return the groups with a positive rate, and freeze the other groups."""
     groups = [
-        replace(g, rate=layerwise_lr.compute_layer_rate(g, train.layer_rates))
-        for g in head.parameter_groups()
+        replace(g, rate=compute_layer_rate(g, train.layer_rates)) for g in head.parameter_groups()
     ]
     for group in groups:
         for parameter in group.parameters:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label, number_columns
+from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
 
 if TYPE_CHECKING:
     from decisiontool.artifacts.evidence_folder import EvidenceResult
@@ -20,7 +20,7 @@ def describe_channels(results: Sequence[ChannelResult]) -> Iterator[PageBlock]:
         label("label"),
         Column("known"),
         Column("applies"),
-        *number_columns("AUROC"),
+        *Column.numbers("AUROC"),
         label(""),
     ]
     for result in results:
@@ -57,7 +57,7 @@ def describe_refinement(result: RefineResult) -> Iterator[PageBlock]:
             interval = fmt.format_bounds(row["low"], row["high"], metric, "+")
             rows.append([fmt.format_metric_name(metric), *values, difference, interval])
         columns = [label("metric"), Column("parent"), Column("refined")]
-        columns += number_columns("difference", "95% interval")
+        columns += Column.numbers("difference", "95% interval")
         yield Table(f"On {result.split}", columns, rows)
     elif result.on_outcomes:
         gain = result.on_outcomes.gain
@@ -85,7 +85,7 @@ def describe_evidence(result: EvidenceResult, written: bool) -> Iterator[PageBlo
         for row in result.figures["metrics"]
     ]
     title = f"{result.head} on {result.split} ({format_count(result.n, 'answer')})"
-    yield Table(title, [label("metric"), *number_columns("value", "95% interval")], rows)
+    yield Table(title, [label("metric"), *Column.numbers("value", "95% interval")], rows)
     if written:
         files = format_count(len(result.files), "file")
         yield f"Wrote {files} to {result.path}. Start with README.md."

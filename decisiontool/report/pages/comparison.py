@@ -10,15 +10,7 @@ import numpy as np
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    MARKERS,
-    Cell,
-    Column,
-    Table,
-    label,
-    number_columns,
-    text_columns,
-)
+from decisiontool.report.blocks import MARKERS, Cell, Column, Table, label
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.stats.metrics import ECE_BINS, confidence_bin
 
@@ -126,7 +118,7 @@ def tabulate_at_coverage(
         risk = Cell(fmt.mark_estimate(f"{curves.risk[i]:.2%}", curves.estimated), interval)
         threshold = fmt.format_confidence(curves.threshold[i])
         rows.append([marker, name, threshold, fmt.format_percent(curves.coverage[i]), risk])
-    columns = text_columns(" ", "head") + number_columns("threshold", "coverage", "error rate")
+    columns = Column.texts(" ", "head") + Column.numbers("threshold", "coverage", "error rate")
     return Table(f"At the cursor, {coverage:.0%}", columns, rows)
 
 
@@ -165,7 +157,7 @@ def tabulate_bins(by_head: Mapping[str, EvaluationCurves]) -> Table:
                 row += ["", ""]
         rows.append(row)
     title = f"Bins: {' | '.join(by_head)}" if len(by_head) > 1 else "Bins"
-    return Table(title, [label("from"), *number_columns("n", "right") * len(by_head)], rows)
+    return Table(title, [label("from"), *Column.numbers("n", "right") * len(by_head)], rows)
 
 
 def _build_recipe_row(point: SeedPoint, metric: str) -> list[Cell | str]:
@@ -177,7 +169,7 @@ def _build_recipe_row(point: SeedPoint, metric: str) -> list[Cell | str]:
 
 def _build_recipe_columns(metric: str) -> list[Column]:
     figure = Column(f"{fmt.format_metric_name(metric)} (range)", essential=True)
-    return [label("recipe"), *number_columns("N", "flips"), Column("seeds"), figure]
+    return [label("recipe"), *Column.numbers("N", "flips"), Column("seeds"), figure]
 
 
 def tabulate_recipes(points: Sequence[SeedPoint], metric: str) -> Table:
@@ -198,7 +190,7 @@ def tabulate_verdicts(
         status = "baseline" if point.recipe == baseline else "\u2026" if rival else "no pair"
         verdict = [fmt.format_estimate(gap, metric, "+"), gap.verdict] if gap else ["", status]
         rows.append([*_build_recipe_row(point, metric), *verdict])
-    columns = [*_build_recipe_columns(metric), *number_columns("gap"), label("verdict")]
+    columns = [*_build_recipe_columns(metric), *Column.numbers("gap"), label("verdict")]
     return Table(f"Means over seeds, against {baseline}", columns, rows)
 
 

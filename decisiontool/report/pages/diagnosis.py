@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count
-from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import Column, PageBlock, Table, label, number_columns, text_columns
+from decisiontool.report.blocks import Column, PageBlock, Table, label
+from decisiontool.report.formatting import format_estimate, format_metric_name, format_number
 from decisiontool.stats.metrics import ENTROPY_SUFFIX
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _NOISE_MEANINGS = {
 
 def describe_diagnosis(result: Diagnosis) -> Iterator[PageBlock]:
     point = result.threshold
-    coverage, accuracy = fmt.format_estimate(point.kept), fmt.format_estimate(point.accuracy)
+    coverage, accuracy = format_estimate(point.kept), format_estimate(point.accuracy)
     effect = f"{coverage} of them, at accuracy {accuracy}" if point.kept.count else "none"
     yield (
         f"{result.head} on {result.split}: {format_count(result.n, 'answer')}. A threshold of "
@@ -44,11 +44,11 @@ def describe_diagnosis(result: Diagnosis) -> Iterator[PageBlock]:
         yield _tabulate_change(title, change, "now", "before")
     yield Table(
         "Answers ranked by confidence and by entropy",
-        [label("metric"), *number_columns("confidence", "entropy")],
+        [label("metric"), *Column.numbers("confidence", "entropy")],
         [
             [
-                fmt.format_metric_name(n),
-                *(fmt.format_estimate(result.selective[n + by], n) for by in ("", ENTROPY_SUFFIX)),
+                format_metric_name(n),
+                *(format_estimate(result.selective[n + by], n) for by in ("", ENTROPY_SUFFIX)),
             ]
             for n in result.selective
             if not n.endswith(ENTROPY_SUFFIX)
@@ -59,7 +59,7 @@ def describe_diagnosis(result: Diagnosis) -> Iterator[PageBlock]:
             f"Calibration at a flip rate of {result.flip_rate:g}",
             [label("metric"), Column("value", essential=True), Column("", numeric=False)],
             [
-                [fmt.format_metric_name(n), fmt.format_estimate(e, n), _NOISE_MEANINGS[n]]
+                [format_metric_name(n), format_estimate(e, n), _NOISE_MEANINGS[n]]
                 for n, e in result.noise.items()
             ],
         )
@@ -68,7 +68,7 @@ def describe_diagnosis(result: Diagnosis) -> Iterator[PageBlock]:
             "Question types",
             [label("type"), Column("questions"), Column("accuracy", essential=True)],
             [
-                [kind, f"{share.of:,}", fmt.format_estimate(share)]
+                [kind, f"{share.of:,}", format_estimate(share)]
                 for kind, share in result.by_kind.items()
             ],
         )
@@ -103,9 +103,9 @@ def _tabulate_change(title: str, change: PairedChange, first: str, second: str) 
         [label("metric"), Column(second), Column(first), Column("change", essential=True)],
         [
             [
-                fmt.format_metric_name(name),
-                *(fmt.format_number(side.mean, name) for side in (gap.second, gap.first)),
-                fmt.format_estimate(gap, name, "+"),
+                format_metric_name(name),
+                *(format_number(side.mean, name) for side in (gap.second, gap.first)),
+                format_estimate(gap, name, "+"),
             ]
             for name, gap in change.metrics.items()
         ],
@@ -122,12 +122,7 @@ def _describe_position_bias(result: Diagnosis) -> Iterator[PageBlock]:
         f"Position bias: accuracy by where the gold option stood{note}",
         [label("position"), Column("gold"), Column("picked"), Column("accuracy", essential=True)],
         [
-            [
-                str(p.position),
-                f"{p.accuracy.of:,}",
-                f"{p.picked:,}",
-                fmt.format_estimate(p.accuracy),
-            ]
+            [str(p.position), f"{p.accuracy.of:,}", f"{p.picked:,}", format_estimate(p.accuracy)]
             for p in positions
         ],
     )
@@ -138,7 +133,7 @@ def tabulate_logit_shifts(title: str, rows: Sequence[GoldLogitShift]) -> Table:
     return Table(
         title,
         [
-            *text_columns("reward", "type"),
+            *Column.texts("reward", "type"),
             Column("n"),
             *(Column(name.replace("_", " "), essential=i < 2) for i, name in enumerate(shares)),
             Column("expected change", essential=True),

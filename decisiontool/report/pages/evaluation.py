@@ -8,15 +8,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Cell,
-    Column,
-    PageBlock,
-    Table,
-    Verbose,
-    label,
-    number_columns,
-)
+from decisiontool.report.blocks import Cell, Column, PageBlock, Table, Verbose, label
 from decisiontool.report.pages import off_policy
 from decisiontool.stats.metrics import ENTROPY_SUFFIX
 
@@ -81,7 +73,7 @@ def _tabulate_metrics(result: EvaluationResult, metrics: Sequence[str]) -> Table
         ]
         for name in metrics
     ]
-    figures = number_columns("value", "95% interval", *("reference" for _ in references))
+    figures = Column.numbers("value", "95% interval", *("reference" for _ in references))
     title = f"{result.head} on {result.split}: {format_count(result.n, 'answer')}"
     return Table(title, [label("metric"), *figures, Column("", numeric=False)], rows)
 
@@ -107,7 +99,7 @@ def describe_details(result: LabelledEvaluation) -> Iterator[PageBlock]:
         }
         rows = [(Cell(name), fmt.format_estimate(share)) for name, share in shares.items() if share]
         yield Table(
-            "Does the head use the media?", [label("with"), *number_columns("accuracy")], rows
+            "Does the head use the media?", [label("with"), *Column.numbers("accuracy")], rows
         )
     if (order := result.order_sensitivity) is not None:
         yield (
@@ -218,7 +210,7 @@ def _tabulate_seed_means(split: str, recipes: Sequence[RecipeRow]) -> Table:
         means = (fmt.format_spread(row.metrics[m], m, len(row.seeds)) for m in _HEADLINE)
         verdict = Cell(row.verdict or "baseline", f"({row.reason})" if row.reason else "")
         rows.append([row.recipe, str(len(row.seeds)), *means, verdict])
-    columns = [label("recipe"), *number_columns("seeds"), *_make_metric_columns(_HEADLINE)]
+    columns = [label("recipe"), *Column.numbers("seeds"), *_make_metric_columns(_HEADLINE)]
     title = f"{split}: means over seeds with their range, and accuracy against {baseline}"
     return Table(title, [*columns, label("verdict")], rows)
 
@@ -239,7 +231,7 @@ def describe_comparison(result: ComparisonResult) -> Iterator[PageBlock]:
         rows.append([title, a, b, fmt.format_estimate(gap, metric, "+"), gap.verdict])
         if gap.reason:
             unresolved.setdefault(gap.reason, []).append(title)
-    columns = [label("metric"), Column("A"), Column("B"), *number_columns("A - B, 95% interval")]
+    columns = [label("metric"), Column("A"), Column("B"), *Column.numbers("A - B, 95% interval")]
     yield Table("", [*columns, label("A is")], rows)
     for reason, titles in unresolved.items():
         which = "" if len(titles) == len(rows) else f" ({', '.join(titles)})"

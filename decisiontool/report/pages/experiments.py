@@ -8,15 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Cell,
-    Column,
-    PageBlock,
-    Table,
-    label,
-    number_columns,
-    text_columns,
-)
+from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
 from decisiontool.report.pages import diagnosis, labels
 
 if TYPE_CHECKING:
@@ -54,7 +46,7 @@ def describe_sweep(result: SweepResult) -> Iterator[PageBlock]:
         varied = [a for a in axes if len({getattr(cell, a) for cell in result.cells}) > 1]
         yield Table(
             "",
-            text_columns(*varied, "learner", "status"),
+            Column.texts(*varied, "learner", "status"),
             [
                 [
                     *(
@@ -104,7 +96,7 @@ def _describe_table(table: StudyTable) -> Iterator[PageBlock]:
         return [_format_axis_value(axis, getattr(row.arm, axis)) for axis in table.axes]
 
     if table.columns:
-        columns = text_columns(*table.axes) + number_columns("seeds")
+        columns = Column.texts(*table.axes) + Column.numbers("seeds")
         columns += [
             Column(format_column_title(c), essential=not i) for i, c in enumerate(table.columns)
         ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import Column, PageBlock, Table, label, number_columns, text_columns
+from decisiontool.report.blocks import Column, PageBlock, Table, label
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.label_audit import LabelAuditExport, LabelAuditResult
@@ -20,7 +20,7 @@ _MAX_EXAMPLE_LENGTH = 60
 
 def describe_sources(sources: Sequence[SourceSummary]) -> Iterator[PageBlock]:
     rows = [[s.name, s.description, s.licence, _format_origin(s)] for s in sources]
-    yield Table("", text_columns("name", "what", "licence", "from"), rows)
+    yield Table("", Column.texts("name", "what", "licence", "from"), rows)
     yield (
         "Download a `by hand` source yourself, and put it under DECISIONTOOL_DATA. --json has "
         "each source's address and credit."
@@ -35,7 +35,7 @@ def describe_preparation(result: PrepareResult) -> Iterator[PageBlock]:
     rows = [[s.name, *fmt.format_counts(*s.records.values()), s.licence] for s in result.sources]
     rows.append(["all", *fmt.format_counts(*result.records.values()), ""])
     yield Table(
-        "Records", [label("source"), *number_columns(*result.records), label("licence")], rows
+        "Records", [label("source"), *Column.numbers(*result.records), label("licence")], rows
     )
     excluded = [
         [source.name, reason, f"{count:,}"]
@@ -43,7 +43,7 @@ def describe_preparation(result: PrepareResult) -> Iterator[PageBlock]:
         for reason, count in source.excluded.items()
     ]
     if excluded:
-        yield Table("Left out", text_columns("source", "why") + number_columns("records"), excluded)
+        yield Table("Left out", Column.texts("source", "why") + Column.numbers("records"), excluded)
     done = "Wrote" if result.created else "Nothing has changed in"
     yield f"{done} {result.path}. Its manifest has the SHA-256 {result.manifest_sha256}."
 
@@ -55,7 +55,7 @@ def describe_data_check(result: DataCheckResult) -> Iterator[PageBlock]:
             counts = fmt.format_counts(gate.records, gate.shared)
             example = next(iter(gate.examples), "").strip()[:_MAX_EXAMPLE_LENGTH]
             rows.append([gate.split, *counts, _GATE[gate.passed], example])
-        columns = [label("split"), Column("records"), *number_columns("shared"), label("gate")]
+        columns = [label("split"), Column("records"), *Column.numbers("shared"), label("gate")]
         columns.append(Column("such as", numeric=False))
         yield Table(
             f"Duplicates: held-out texts of {result.data} that are in training", columns, rows
@@ -72,8 +72,8 @@ def _tabulate_leaks(result: DataCheckResult) -> Table:
     for gate in result.leaks:
         accuracies = map(fmt.format_number, (gate.accuracy, gate.null))
         rows.append([gate.split, gate.kind, f"{gate.n:,}", *accuracies, _GATE[gate.passed]])
-    columns = [*text_columns("split", "type"), Column("probed")]
-    columns += [*number_columns("accuracy", "shuffled"), label("gate")]
+    columns = [*Column.texts("split", "type"), Column("probed")]
+    columns += [*Column.numbers("accuracy", "shuffled"), label("gate")]
     title = (
         f"Leaks: accuracy without the state, allowed to beat shuffled targets by {result.margin:g}"
     )
@@ -114,7 +114,7 @@ def describe_label_audits(results: Sequence[LabelAuditResult]) -> Iterator[PageB
         shares = [{**sample.verdicts, "any problem": sample.problem} for sample in samples]
         yield Table(
             f"{result.file}: shares with 95% Wilson intervals",
-            [label("verdict"), *number_columns(*(f"{s.sample}, {s.judged:,}" for s in samples))],
+            [label("verdict"), *Column.numbers(*(f"{s.sample}, {s.judged:,}" for s in samples))],
             [[name, *(fmt.format_estimate(share[name]) for share in shares)] for name in shares[0]],
         )
         if not result.ceiling.of:

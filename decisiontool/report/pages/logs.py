@@ -10,15 +10,7 @@ from decisiontool.data import datetimes
 from decisiontool.errors import format_count, join_names
 from decisiontool.escaping import truncate_line
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Column,
-    PageBlock,
-    Table,
-    Verbose,
-    label,
-    number_columns,
-    text_columns,
-)
+from decisiontool.report.blocks import Column, PageBlock, Table, Verbose, label
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.off_policy.shadow import ShadowReport
@@ -60,7 +52,7 @@ def describe_simulation(result: SimulateResult) -> Iterator[PageBlock]:
         rows = [
             [*fmt.format_counts(r.round, r.interactions, r.errors), r.run] for r in result.rounds
         ]
-        columns = [*number_columns("round", "interactions", "errors"), label("then trained")]
+        columns = [*Column.numbers("round", "interactions", "errors"), label("then trained")]
         yield Table(f"Rounds, with {errors} in all", columns, rows)
 
 
@@ -69,7 +61,7 @@ def describe_logs(summaries: Sequence[LogSummary]) -> Iterator[PageBlock]:
     for log in summaries:
         name = f"{log.name} (current)" if log.current else log.name
         rows.append([name, *fmt.format_counts(log.interactions, log.runs), _format_source(log)])
-    columns = [label("log"), *number_columns("interactions", "runs"), label("source")]
+    columns = [label("log"), *Column.numbers("interactions", "runs"), label("source")]
     yield Table("", columns, rows) if rows else "There are no logs yet."
 
 
@@ -106,7 +98,7 @@ def describe_import(result: LogImportResult) -> Iterator[PageBlock]:
     if result.ignored_columns:
         rows.append(["(ignored)", join_names(result.ignored_columns)])
         notes.append(f"Ignored columns: {join_names(result.ignored_columns)}.")
-    table = Table("", text_columns("field", "from column"), rows)
+    table = Table("", Column.texts("field", "from column"), rows)
     yield table if result.dry_run else Verbose(table, " ".join(notes) or None)
 
 
@@ -177,7 +169,7 @@ def tabulate_outcome_counts(title: str, by: str, groups: Sequence[ActivityTotals
     for group in groups[:_MAX_ROWS]:
         shares = map(fmt.format_percent, (group.success_rate, group.pending_share))
         rows.append([group.name, f"{group.interactions:,}", *shares, f"{group.wrong:,}"])
-    columns = [label(by), *number_columns("rows", "right", "pending"), Column("errors")]
+    columns = [label(by), *Column.numbers("rows", "right", "pending"), Column("errors")]
     return Table(title, columns, rows)
 
 
@@ -187,7 +179,7 @@ def tabulate_decisions(decisions: Sequence[DecisionListRow], marked: bool) -> Ta
         action = truncate_line(decision.action or f"by {decision.rule}", 28)
         row = [decision.id, decision.route, fmt.format_confidence(decision.confidence), action]
         rows.append([*row, f"{decision.decided_at:%m-%d %H:%M}", str(decision.policy_version)])
-    columns = [*text_columns("id", "route"), *number_columns("confidence"), label("action")]
+    columns = [*Column.texts("id", "route"), *Column.numbers("confidence"), label("action")]
     title = "Newest decisions of the marked heads" if marked else "Newest decisions"
     return Table(title, [*columns, Column("UTC"), Column("policy")], rows)
 
@@ -222,7 +214,7 @@ def describe_shadow(result: ShadowReport) -> Iterator[PageBlock]:
     heads = join_names(result.heads, 3) or "A head"
     yield Table(
         f"{heads} in shadow: {format_count(result.n, 'recommendation')}",
-        [label(""), *number_columns("cases", "share")],
+        [label(""), *Column.numbers("cases", "share")],
         [[name, f"{count:,}", percent(count / result.n)] for name, count in cases.items() if count],
     )
     rows = []
@@ -233,8 +225,8 @@ def describe_shadow(result: ShadowReport) -> Iterator[PageBlock]:
         )
         rows.append([fmt.format_option(pair.label, pair.recommendation), pair.action, *counts])
     if rows:
-        columns = text_columns("recommended", "taken")
-        columns += [*number_columns("cases", "head right", "other right"), Column("neither")]
+        columns = Column.texts("recommended", "taken")
+        columns += [*Column.numbers("cases", "head right", "other right"), Column("neither")]
         yield Table("The most common disagreements", [*columns, Column("unknown")], rows)
     if not (other := result.other_accuracy).of:
         yield "No outcome names an action yet. Use `log outcome ID right --action OPTION`."
@@ -293,4 +285,4 @@ def describe_erasure(result: EraseResult) -> Iterator[PageBlock]:
         for copy in copies
     ]
     if rows:
-        yield Table("Copies to erase from or delete", text_columns("", "made", "path"), rows)
+        yield Table("Copies to erase from or delete", Column.texts("", "made", "path"), rows)

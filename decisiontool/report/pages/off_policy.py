@@ -9,16 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from decisiontool.errors import format_count
 from decisiontool.escaping import truncate_line
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Cell,
-    Column,
-    PageBlock,
-    Table,
-    Verbose,
-    label,
-    number_columns,
-    text_columns,
-)
+from decisiontool.report.blocks import Cell, Column, PageBlock, Table, Verbose, label
 from decisiontool.schema.records import as_text
 
 if TYPE_CHECKING:
@@ -101,11 +92,9 @@ def describe_suspects(result: SuspectOutcomesResult | SuspectPicksResult) -> Ite
     from decisiontool.evaluation.off_policy.suspects import SuspectPicksResult
 
     if isinstance(result, SuspectPicksResult):
-        noun, score, scores = (
-            "logged pick",
-            "chance wrong",
-            [s.chance_wrong for s in result.suspects],
-        )
+        noun = "logged pick"
+        score = "chance wrong"
+        scores = [s.chance_wrong for s in result.suspects]
     elif result.false_right or result.false_wrong:
         noun, score, scores = "outcome", "flipped", [s.chance_flipped for s in result.suspects]
     else:
@@ -120,8 +109,8 @@ def describe_suspects(result: SuspectOutcomesResult | SuspectPicksResult) -> Ite
         ]
         state = truncate_line(as_text(suspect.state), _MAX_STATE_LENGTH)
         rows.append([*row, _OUTCOMES[suspect.outcome], suspect.answer, state])
-    columns = [label("id"), *number_columns(score)]
-    columns += text_columns("action", "logged", "head's answer", "state")
+    columns = [label("id"), *Column.numbers(score)]
+    columns += Column.texts("action", "logged", "head's answer", "state")
     yield Table(
         f"Of {format_count(result.n, noun)}, those that {result.head} doubts most", columns, rows
     )
@@ -139,7 +128,7 @@ def describe_estimate(result: OffPolicyEvaluation) -> Iterator[PageBlock]:
             rows.append([title, *fmt.split_estimate(result.metrics[name], name, sign), meaning])
     table = Table(
         f"{result.head}, estimated from {format_count(result.n, 'logged outcome')}",
-        [label("estimate"), *number_columns("value", "95% interval"), Column("", numeric=False)],
+        [label("estimate"), *Column.numbers("value", "95% interval"), Column("", numeric=False)],
         rows,
     )
     yield Verbose(table, brief=replace(table, rows=rows[:3]))
@@ -147,7 +136,7 @@ def describe_estimate(result: OffPolicyEvaluation) -> Iterator[PageBlock]:
         [f"{point.threshold:.4f}", f"{point.coverage:.0%}", fmt.format_estimate(point.risk)]
         for point in result.risk_coverage[-6:]
     ]
-    columns = number_columns("threshold", "coverage", "estimated error rate")
+    columns = Column.numbers("threshold", "coverage", "estimated error rate")
     yield Verbose(Table("If the head acted only at or above a threshold", columns, points))
     for key, parts in result.breakdowns.items():
         rows = []
@@ -155,7 +144,7 @@ def describe_estimate(result: OffPolicyEvaluation) -> Iterator[PageBlock]:
             accuracy, success = (f"{part.metrics[m]:.3f}" for m in ("accuracy", "success_rate"))
             interval = fmt.format_bounds(part.low, part.high) or "n/a"
             rows.append([part.name, f"{part.n:,}", accuracy, interval, success])
-        columns = [label(key), Column("n"), *number_columns("accuracy", "95% interval")]
+        columns = [label(key), Column("n"), *Column.numbers("accuracy", "95% interval")]
         yield Table(f"By {key}", [*columns, Column("logged success")], rows)
     yield " ".join(_list_caveats(result))
     yield Verbose(" ".join(_list_method_notes(result)))
@@ -216,7 +205,7 @@ def _list_exploration_advice(result: OffPolicyEvaluation) -> Iterator[str]:
 
 
 def tabulate_estimates(rows: Sequence[OffPolicyEvaluation | OffPolicyRow]) -> Table:
-    columns = [label("head"), *number_columns("accuracy", "rows")]
+    columns = [label("head"), *Column.numbers("accuracy", "rows")]
     return Table(
         "Estimated from logged outcomes, each head on its own rows, with 95% intervals",
         [*columns, *map(Column, ("effective", "versus logger", "ECE"))],

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import join_names
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import PageBlock, Table, number_columns, text_columns
+from decisiontool.report.blocks import Column, PageBlock, Table
 from decisiontool.schema.records import as_text
 
 if TYPE_CHECKING:
@@ -31,8 +31,8 @@ def describe_options(options: Sequence[OptionSummary]) -> Iterator[PageBlock]:
         ]
         for option in options
     ]
-    columns = [*text_columns("option", "status"), *number_columns("confirmed")]
-    columns += text_columns("formerly", "description", essential=False)
+    columns = [*Column.texts("option", "status"), *Column.numbers("confirmed")]
+    columns += Column.texts("formerly", "description", essential=False)
     used = [i for i in range(len(columns)) if any(row[i] for row in rows)]
     yield Table("", [columns[i] for i in used], [[row[i] for i in used] for row in rows])
 

@@ -10,16 +10,7 @@ from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import format_count, join_names
 from decisiontool.escaping import escape_controls
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Cell,
-    Column,
-    PageBlock,
-    Table,
-    Verbose,
-    label,
-    number_columns,
-    text_columns,
-)
+from decisiontool.report.blocks import Cell, Column, PageBlock, Table, Verbose, label
 
 if TYPE_CHECKING:
     from decisiontool.policies.fitting import PolicyFitResult
@@ -68,7 +59,7 @@ def _describe_thresholds(result: PolicyFitResult) -> Verbose:
         threshold = "defers" if part.threshold is None else fmt.format_confidence(part.threshold)
         needed = f"{part.rows_needed:,}" if part.rows_needed else ""
         rows.append([part.question, part.option or "all", f"{part.n:,}", threshold, needed])
-    columns = [*text_columns("question", "option"), Column("answers"), label("threshold")]
+    columns = [*Column.texts("question", "option"), Column("answers"), label("threshold")]
     fitted = sum(part.threshold is not None for part in result.parts)
     brief = f"Found a threshold for {fitted:,} of {len(rows):,} options or questions."
     if fitted < len(rows):
@@ -141,8 +132,8 @@ def tabulate_versions(result: PolicyHistory) -> Table:
         row = [fmt.format_live(policy.policy, policy.live), policy.name]
         row += [summarise_rules(policy.rules), policy.guarantee or "", policy.reason]
         rows.append([*row, policy.head or "any", policy.author, _format_time(policy.created_at)])
-    columns = text_columns("policy", "name", "rules")
-    columns += text_columns("guarantee", "reason", "head", "by", "UTC", essential=False)
+    columns = Column.texts("policy", "name", "rules")
+    columns += Column.texts("guarantee", "reason", "head", "by", "UTC", essential=False)
     return Table(f"Policies of the log '{result.log}'", columns, rows)
 
 
@@ -152,8 +143,8 @@ def tabulate_switches(result: PolicyHistory) -> Table:
         time = _format_time(switch.created_at)
         reason = f"(rollback) {switch.reason}" if switch.rollback else switch.reason
         rows.append([time, switch.head, str(switch.policy), reason, switch.author])
-    columns = text_columns("from UTC", "head", "policy")
-    return Table("What was live", columns + text_columns("reason", "by", essential=False), rows)
+    columns = Column.texts("from UTC", "head", "policy")
+    return Table("What was live", columns + Column.texts("reason", "by", essential=False), rows)
 
 
 def describe_replay(result: PolicyReplayResult) -> Iterator[PageBlock]:
@@ -164,7 +155,7 @@ def describe_replay(result: PolicyReplayResult) -> Iterator[PageBlock]:
     )
     if result.differences:
         rules = [[key, *map(_format_rule, pair)] for key, pair in result.differences.items()]
-        yield Table("", text_columns("rule", *titles), rules)
+        yield Table("", Column.texts("rule", *titles), rules)
     if result.other_heads:
         yield (
             f"Left out {format_count(result.other_heads, 'decision')} by other heads, because a "
@@ -175,7 +166,7 @@ def describe_replay(result: PolicyReplayResult) -> Iterator[PageBlock]:
         return
     old, new = (_format_effect(side, [*before.rules, *after.rules]) for side in (before, after))
     rows = [[name, old[name], new[name]] for name in old]
-    yield Table(format_count(result.n, "decision"), [label(""), *number_columns(*titles)], rows)
+    yield Table(format_count(result.n, "decision"), [label(""), *Column.numbers(*titles)], rows)
     costs = result.costs
     matrix = ", except where the cost matrix differs" if costs["matrix"] else ""
     yield (
@@ -195,8 +186,8 @@ def _tabulate_route_changes(result: PolicyReplayResult) -> Table:
         row = [change.id, fmt.format_option(change.label, change.answer)]
         row += [fmt.format_confidence(change.confidence), change.after, change.rule]
         rows.append([*row, _CORRECTNESS[change.right]])
-    columns = [*text_columns("id", "answer"), Column("confidence")]
-    return Table(title, columns + text_columns("now", "rule", "outcome"), rows)
+    columns = [*Column.texts("id", "answer"), Column("confidence")]
+    return Table(title, columns + Column.texts("now", "rule", "outcome"), rows)
 
 
 def _format_rule(value: object) -> str:
@@ -223,8 +214,8 @@ def describe_policy_check(result: PolicyCheckResult) -> Iterator[PageBlock]:
         status = "broken" if part.broken else ""
         rows.append([*row, fmt.format_estimate(part.risk), f"{part.evidence:z.1f}", status])
     if rows:
-        columns = [*text_columns("question", "option"), Column("outcomes"), Column("pending")]
-        columns += [*number_columns("error rate", "evidence"), label("")]
+        columns = [*Column.texts("question", "option"), Column("outcomes"), Column("pending")]
+        columns += [*Column.numbers("error rate", "evidence"), label("")]
         yield Table("Recent automated answers", columns, rows)
     limit = f"policy {result.policy}'s limit of {100 * result.max_risk:g}% errors"
     if result.passed:

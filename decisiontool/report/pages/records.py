@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from decisiontool.errors import format_count
 from decisiontool.escaping import truncate_line
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import Table, number_columns, text_columns
+from decisiontool.report.blocks import Column, Table
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
@@ -41,8 +41,8 @@ def tabulate_records(
         title = f"{format_count(len(rows), 'time')} {pair[0]} got {pair[1]}; esc shows all"
     if len(rows) > _MAX_ROWS:
         title += f", the first {_MAX_ROWS}"
-    columns = text_columns("state", " ") + number_columns("confidence")
-    return Table(title, columns + text_columns("answer", "right option", essential=False), cells)
+    columns = Column.texts("state", " ") + Column.numbers("confidence")
+    return Table(title, columns + Column.texts("answer", "right option", essential=False), cells)
 
 
 def tabulate_confused_pairs(confused: Sequence[tuple[str, str, int]]) -> Table:
@@ -50,7 +50,7 @@ def tabulate_confused_pairs(confused: Sequence[tuple[str, str, int]]) -> Table:
         [gold, truncate_line(answer, _MAX_OPTION_LENGTH), f"{count:,}"]
         for gold, answer, count in confused[:_MAX_ROWS]
     ]
-    columns = text_columns("right option", "got") + number_columns("times")
+    columns = Column.texts("right option", "got") + Column.numbers("times")
     return Table("Most confused pairs" if confused else "No known confusions", columns, rows)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count, join_names
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import Column, PageBlock, Table, label, text_columns
+from decisiontool.report.blocks import Column, PageBlock, Table, label
 
 if TYPE_CHECKING:
     from decisiontool.runs.maintenance import BackupResult, PruneResult, RemoveResult, RunSummary
@@ -18,7 +18,7 @@ def describe_runs(summaries: Sequence[RunSummary]) -> Iterator[PageBlock]:
     for run in summaries:
         name, made = fmt.format_live(run.name, run.live), f"{run.created_at:%Y-%m-%d %H:%M}"
         rows.append([name, f"{run.n:,}", made, run.learner or "", run.profile, run.run_id])
-    details = text_columns("made (UTC)", "learner", "profile", "id", essential=False)
+    details = Column.texts("made (UTC)", "learner", "profile", "id", essential=False)
     columns = [label("run"), Column("n"), *details]
     yield Table("", columns, rows) if rows else "There are no runs yet."
 

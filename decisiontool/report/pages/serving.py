@@ -7,15 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Column,
-    PageBlock,
-    Table,
-    Verbose,
-    label,
-    number_columns,
-    text_columns,
-)
+from decisiontool.report.blocks import Column, PageBlock, Table, Verbose, label
 from decisiontool.schema.records import as_text
 
 if TYPE_CHECKING:
@@ -27,7 +19,7 @@ _MAX_STATE_LENGTH, _MAX_OPTIONS, _BAR_WIDTH = 200, 3, 20
 
 def describe_audit_record(result: DecisionExplanation) -> Iterator[PageBlock]:
     time = result.decided_at[:19].replace("T", " ")
-    columns = text_columns("decision", f"{result.id}, at {time} UTC")
+    columns = Column.texts("decision", f"{result.id}, at {time} UTC")
     yield Table("", columns, list_decision_facts(result))
 
 
@@ -149,5 +141,9 @@ def _tabulate_answer(title: str, answer: Mapping[str, Any], limit: int | None = 
         # Chances of success are independent of each other, so their sum would mean nothing.
         share = f"up to {others[0]:.1%}" if "success" in answer else f"{sum(others):.1%}"
         rows.append([f"({len(others):,} more)", share, ""])
-    columns = [label("option"), *number_columns("probability"), Column("", numeric=False)]
+    columns = [
+        label("option"),
+        *Column.numbers("probability"),
+        Column("", numeric=False),
+    ]
     return Table(title, columns, rows)

@@ -6,16 +6,11 @@ from decisiontool.errors import format_count
 from decisiontool.escaping import truncate_line
 from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
 from decisiontool.evaluation.inspection import EvaluationRecords
-from decisiontool.policies.manual_thresholds import (
-    CONFIDENCE,
-    OperatingPoint,
-    ThresholdKey,
-    ThresholdRow,
-    get_effective_threshold,
-)
+from decisiontool.policies import manual_thresholds
+from decisiontool.policies.manual_thresholds import OperatingPoint, ThresholdKey, ThresholdRow
 from decisiontool.policies.policy_versions import PolicySummary
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import Column, Table, label, number_columns, text_columns
+from decisiontool.report.blocks import Column, Table, label
 from decisiontool.report.pages.policies import summarise_rules
 from decisiontool.report.pages.records import format_correctness
 from decisiontool.routing.rules import Costs, Rules
@@ -27,7 +22,7 @@ _MAX_CHANGES = 100
 def format_heading(
     entry: LeaderboardEntry, part: ThresholdKey, title: str, rules: Rules, edited: bool
 ) -> str:
-    value = get_effective_threshold(rules, part)
+    value = manual_thresholds.get_effective_threshold(rules, part)
     threshold = "No threshold" if value is None else f"Threshold {fmt.format_confidence(value)}"
     changed = " (changed)" if edited else ""
     caveat = ", ignoring auxiliary rules" if rules.conditions else ""
@@ -39,7 +34,9 @@ def build_tiles(point: OperatingPoint, costs: Costs, estimated: bool) -> list[tu
     risk, bound = "n/a", "none is taken"
     if point.risk is not None:
         risk = fmt.mark_estimate(f"{point.risk:.2%}", estimated)
-        bound = f"\u2264 {fmt.format_percent(point.bound)} ({CONFIDENCE:.0%} sure)"
+        bound = (
+            f"\u2264 {fmt.format_percent(point.bound)} ({manual_thresholds.CONFIDENCE:.0%} sure)"
+        )
     prices = "by the matrix" if costs.matrix else f"error {costs.wrong:g}, defer {costs.defer:g}"
     return [
         ("automated", fmt.format_percent(point.coverage), f"of {format_count(point.n, 'answer')}"),
@@ -59,7 +56,7 @@ def tabulate_options(rules: Rules, whole: OperatingPoint, rows: Sequence[Thresho
         if row.threshold is None and rules.require_threshold:
             threshold = "defers"
         cells.append([row.title, threshold, *format_figures(row)])
-    columns = [label("option"), *number_columns("from", "auto", "wrong"), Column("answers")]
+    columns = [label("option"), *Column.numbers("from", "auto", "wrong"), Column("answers")]
     return Table("By answer", columns, cells)
 
 
@@ -72,7 +69,7 @@ def tabulate_route_changes(records: EvaluationRecords, rows: Ints, acts: Flags) 
     title = f"{len(rows):,} change route" if len(rows) else "No route changes"
     if 0 < acts.sum() < len(acts):
         title += f": {int((~acts).sum()):,} defer, {int(acts.sum()):,} act"
-    columns = [*text_columns("now", " "), Column("conf."), label("state")]
+    columns = [*Column.texts("now", " "), Column("conf."), label("state")]
     return Table(title, [*columns, Column("answer", numeric=False)], cells)
 
 
@@ -82,7 +79,7 @@ def tabulate_heads(by_head: Mapping[str, tuple[Rules, OperatingPoint]]) -> Table
         shares = map(fmt.format_percent, (point.coverage, point.risk, point.bound))
         cost = f"{1000 * point.cost:,.1f}"
         rows.append([name, fmt.format_confidence(rules.threshold), *shares, cost])
-    columns = [label("head"), *number_columns("from", "auto", "wrong", "bound", "cost")]
+    columns = [label("head"), *Column.numbers("from", "auto", "wrong", "bound", "cost")]
     return Table("Marked heads: h moves to the next", columns, rows)
 
 

@@ -9,15 +9,7 @@ from typing import TYPE_CHECKING
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
-from decisiontool.report.blocks import (
-    Column,
-    PageBlock,
-    Table,
-    Verbose,
-    label,
-    number_columns,
-    text_columns,
-)
+from decisiontool.report.blocks import Column, PageBlock, Table, Verbose, label
 from decisiontool.report.pages import off_policy
 
 if TYPE_CHECKING:
@@ -59,7 +51,7 @@ def _describe_baseline(result: BaselineComparison) -> Iterator[PageBlock]:
     tallies = {"this head": result.head, "baseline": result.baseline, "logger": result.logger}
     rows = [[name, *map(fmt.format_number, astuple(tally))] for name, tally in tallies.items()]
     outcomes = format_count(result.n, "logged outcome")
-    columns = [label(""), *number_columns("right", "wrong", "unknown")]
+    columns = [label(""), *Column.numbers("right", "wrong", "unknown")]
     yield Verbose(Table(f"Out-of-fold picks, judged by {outcomes}", columns, rows))
     yield Verbose(
         "The baseline is logistic regression on the successes, with embeddings and TF-IDF."
@@ -102,8 +94,8 @@ def describe_selection(result: SelectResult, checkpoints: bool) -> Iterator[Page
             [f"{p.step:,}", f"{p.loss:.4f}", f"{p.criterion:.4f}", "selected" if p.selected else ""]
             for p in result.checkpoints
         ]
-        columns = [*number_columns("step"), Column("training loss")]
-        columns += [*number_columns("held-out log-likelihood"), label("")]
+        columns = [*Column.numbers("step"), Column("training loss")]
+        columns += [*Column.numbers("held-out log-likelihood"), label("")]
         yield Verbose(Table(f"Checkpoints of {result.head}", columns, rows))
     if result.head != result.against:
         yield from _describe_gain(result)
@@ -116,7 +108,7 @@ def _tabulate_ranking(result: SelectResult) -> Table:
     columns = [label("head"), Column("log-likelihood"), Column("gap to the best")]
     return Table(
         f"Best first, on {format_count(result.ranked_on, 'row')} that none of them trained on",
-        [*columns, *number_columns("accuracy"), label("verdict")],
+        [*columns, *Column.numbers("accuracy"), label("verdict")],
         [
             [
                 candidate.head,
@@ -166,9 +158,9 @@ def describe_calibration(result: CalibrationResult) -> Iterator[PageBlock]:
 
 def describe_profiles(summaries: Sequence[ProfileSummary]) -> Iterator[PageBlock]:
     rows = [[p.name, p.head, p.learner, p.description] for p in summaries]
-    yield Table("", text_columns("profile", "head", "learner", "description"), rows)
+    yield Table("", Column.texts("profile", "head", "learner", "description"), rows)
 
 
 def describe_profile(summary: ProfileSummary) -> Iterator[PageBlock]:
     rows = [[key, str(value)] for key, value in flatten_keys(summary.settings) if value is not None]
-    yield Table(f"{summary.name} is valid: {summary.path}", text_columns("key", "value"), rows)
+    yield Table(f"{summary.name} is valid: {summary.path}", Column.texts("key", "value"), rows)

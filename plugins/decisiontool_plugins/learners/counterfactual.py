@@ -14,12 +14,7 @@ from decisiontool.events import OnEvent
 from decisiontool.learning.learner import Batch, Learner, Loss, Need, pick
 from decisiontool.learning.rows import Feedback, Rows
 from decisiontool.profiles import Settings
-from decisiontool_plugins.learners.importance import (
-    ClipSettings,
-    count_clipped,
-    importance_ratio,
-    inverse_propensity,
-)
+from decisiontool_plugins.learners import importance
 
 
 class _CounterfactualLearner(Learner):
@@ -30,7 +25,7 @@ class _CounterfactualLearner(Learner):
         return self.channel.debias(feedback.outcome)
 
 
-class CounterfactualClipSettings(ClipSettings):
+class CounterfactualClipSettings(importance.ClipSettings):
     clip: float = Field(default=10.0, ge=1)
     """The largest importance weight."""
 
@@ -48,11 +43,13 @@ class DoublyRobust(_CounterfactualLearner):
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
         feedback, p = batch.feedback, log_probabilities.exp()
         assert feedback.rewards is not None
-        inverse = inverse_propensity(feedback)
+        inverse = importance.inverse_propensity(feedback)
         residual = self.reward(feedback) - pick(feedback.rewards, feedback.action)
         correction = pick(p, feedback.action) * inverse.clamp(max=self.settings.clip) * residual
         value = (p * feedback.rewards).sum(dim=1) + correction
-        return Loss(-batch.mean(value), counts=count_clipped(inverse, self.settings.clip))
+        return Loss(
+            -batch.mean(value), counts=importance.count_clipped(inverse, self.settings.clip)
+        )
 
 
 class PoemSettings(CounterfactualClipSettings):
@@ -75,11 +72,11 @@ class Poem(_CounterfactualLearner):
         return rows
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
-        ratio = importance_ratio(log_probabilities, batch.feedback)
+        ratio = importance.importance_ratio(log_probabilities, batch.feedback)
         costs = -self.reward(batch.feedback) * ratio.clamp(max=self.settings.clip)
         mean = batch.mean(costs)
         error = torch.sqrt(batch.mean((costs - mean) ** 2) / self._row_count + 1e-12)
-        counts = count_clipped(ratio, self.settings.clip)
+        counts = importance.count_clipped(ratio, self.settings.clip)
         return Loss(mean + self.settings.penalty * error, counts=counts)
 
 
@@ -105,6 +102,6 @@ class BanditNet(_CounterfactualLearner):
         return rows.with_feedback(replace(feedback, extras={"advantage": reward - baseline}))
 
     def loss(self, log_probabilities: Tensor, batch: Batch) -> Loss:
-        ratio = importance_ratio(log_probabilities, batch.feedback)
+        ratio = importance.importance_ratio(log_probabilities, batch.feedback)
         value = batch.mean(batch.feedback.extras["advantage"] * ratio)
         return Loss(-value, {"mean_ratio": batch.mean(ratio).item()})

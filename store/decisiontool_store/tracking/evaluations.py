@@ -9,16 +9,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from decisiontool_store import content
+from decisiontool_store import content, sql
 from decisiontool_store.content import StoredQuestion
-from decisiontool_store.sql import (
-    Db,
-    insert_record,
-    read_next_number,
-    read_records,
-    stage_columns,
-    utc_now,
-)
 
 LABELLED, OFF_POLICY = KINDS = "labelled", "off-policy"
 
@@ -35,11 +27,11 @@ class Evaluation:
     data_sha256: str
     n: int
     summary: dict[str, Any]
-    created_at: datetime = field(default_factory=utc_now)
+    created_at: datetime = field(default_factory=sql.utc_now)
 
 
 def add(
-    db: Db,
+    db: sql.Db,
     evaluation: Evaluation,
     questions: Sequence[StoredQuestion],
     states: Sequence[str | None],
@@ -53,11 +45,11 @@ def add(
         same["data_sha256"] = evaluation.data_sha256
     remove(db, name=evaluation.name, kind=evaluation.kind, **same)
     summary = json.loads(json.dumps(evaluation.summary), parse_constant=lambda _: None)  # No NaN.
-    number = read_next_number(db, "evaluations")
-    insert_record(db, "evaluations", evaluation, number=number, summary=summary)
+    number = sql.read_next_number(db, "evaluations")
+    sql.insert_record(db, "evaluations", evaluation, number=number, summary=summary)
     # A log's states are already stored, and must not come back if they were erased meanwhile.
     ids = content.intern(db, questions, states, keep=evaluation.kind == LABELLED)
-    with stage_columns(db, {**columns, **ids}):
+    with sql.stage_columns(db, {**columns, **ids}):
         db.execute(
             "INSERT INTO results BY NAME "
             "SELECT * RENAME (ordinal AS position), ? AS evaluation_id FROM staged",
@@ -65,7 +57,7 @@ def add(
         )
 
 
-def remove(db: Db, **columns: object) -> None:
+def remove(db: sql.Db, **columns: object) -> None:
     """Delete the evaluations whose columns have these values, with their results."""
     condition = " AND ".join(f"{name} IS NOT DISTINCT FROM ${name}" for name in columns)
     ids = f"SELECT evaluation_id FROM evaluations WHERE {condition}"
@@ -73,13 +65,13 @@ def remove(db: Db, **columns: object) -> None:
         db.execute(f"DELETE FROM {table} WHERE evaluation_id IN ({ids})", columns)
 
 
-def list_all(db: Db, log_id: int | None, kind: str = LABELLED) -> list[Evaluation]:
+def list_all(db: sql.Db, log_id: int | None, kind: str = LABELLED) -> list[Evaluation]:
     """Return a log's evaluations and those that belong to no log, oldest first."""
     source = "evaluations WHERE (log_id = ? OR log_id IS NULL) AND kind = ? ORDER BY number"
-    return read_records(db, Evaluation, source, [log_id, kind], summary=json.loads)
+    return sql.read_records(db, Evaluation, source, [log_id, kind], summary=json.loads)
 
 
-def read_results(db: Db, evaluation_id: str) -> dict[str, Any]:
+def read_results(db: sql.Db, evaluation_id: str) -> dict[str, Any]:
     """Return the columns that metrics need, as NumPy arrays in the order of evaluation."""
     return db.execute(
         "SELECT id, question, label, kind, predicted, gold, confidence, entropy, correct, brier, "
@@ -90,7 +82,7 @@ def read_results(db: Db, evaluation_id: str) -> dict[str, Any]:
 
 
 def read_results_page(
-    db: Db, evaluation_id: str, names: Sequence[str], start: int, size: int
+    db: sql.Db, evaluation_id: str, names: Sequence[str], start: int, size: int
 ) -> Any:
     """Return these columns of one page of results as an Arrow table. `content` is the state."""
     page = "(FROM results WHERE evaluation_id = $1 AND position >= $2 AND position < $3)"
@@ -114,7 +106,7 @@ class StoredAnswer(NamedTuple):
     separate: bool | None
 
 
-def read_answers(db: Db, evaluation_id: str) -> list[StoredAnswer]:
+def read_answers(db: sql.Db, evaluation_id: str) -> list[StoredAnswer]:
     """Return each field with its question and answer, in the order of evaluation."""
     rows = db.execute(
         "SELECT id, question, label, question_id, coalesce(content, 'null'), logits, predicted, "
@@ -131,13 +123,13 @@ class StoredValidation(NamedTuple):
     vocabulary: list[list[int]]
 
 
-def add_validation(db: Db, run_id: str, channel: str, validation: StoredValidation) -> None:
-    number = read_next_number(db, "validations")
-    row = {"number": number, "run_id": run_id, "channel": channel, "created_at": utc_now()}
-    insert_record(db, "validations", validation, **row)
+def add_validation(db: sql.Db, run_id: str, channel: str, validation: StoredValidation) -> None:
+    number = sql.read_next_number(db, "validations")
+    row = {"number": number, "run_id": run_id, "channel": channel, "created_at": sql.utc_now()}
+    sql.insert_record(db, "validations", validation, **row)
 
 
-def read_latest_validations(db: Db, run_id: str | None) -> dict[str, StoredValidation]:
+def read_latest_validations(db: sql.Db, run_id: str | None) -> dict[str, StoredValidation]:
     """Return the run's latest validation of each channel."""
     query = "SELECT channel, summary, vocabulary FROM validations WHERE run_id = ? ORDER BY number"
     rows = db.execute(query, [run_id]).fetchall()

@@ -7,16 +7,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
+from decisiontool_store import sql
 from decisiontool_store.content import hash_content
-from decisiontool_store.sql import (
-    Db,
-    fetch_column,
-    insert_record,
-    read_next_number,
-    read_records,
-    stage_columns,
-    utc_now,
-)
 
 
 class RunKind(StrEnum):
@@ -87,7 +79,7 @@ class Run:
     data_sha256: str | None = None
     diagnostics: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0
-    created_at: datetime = field(default_factory=utc_now)
+    created_at: datetime = field(default_factory=sql.utc_now)
 
     @property
     def info(self) -> RunInfo:
@@ -106,7 +98,7 @@ class StoredCheckpoint:
 
 
 def add(
-    db: Db,
+    db: sql.Db,
     run: Run,
     checkpoints: Sequence[StoredCheckpoint],
     roles: Mapping[str, Sequence[int]],
@@ -117,16 +109,16 @@ def add(
     The run inherits its parent's roles. The parent's fold rows become training rows, except in a
     correction, which has the same weights as its parent.
     """
-    insert_record(db, "runs", run, number=read_next_number(db, "runs"), kind=str(run.kind))
+    sql.insert_record(db, "runs", run, number=sql.read_next_number(db, "runs"), kind=str(run.kind))
     for checkpoint in checkpoints:
-        insert_record(db, "checkpoints", checkpoint, run_id=run.run_id)
+        sql.insert_record(db, "checkpoints", checkpoint, run_id=run.run_id)
     for role, seqs in roles.items():
         if len(seqs):
-            with stage_columns(db, {"seq": seqs}):
+            with sql.stage_columns(db, {"seq": seqs}):
                 query = "INSERT INTO run_rows SELECT ?, seq, ?, NULL FROM staged"
                 db.execute(query, [run.run_id, role])
     if folds:
-        with stage_columns(db, {"seq": list(folds), "fold": list(folds.values())}):
+        with sql.stage_columns(db, {"seq": list(folds), "fold": list(folds.values())}):
             db.execute("INSERT INTO run_rows SELECT ?, seq, 'fold', fold FROM staged", [run.run_id])
     db.execute(
         "INSERT INTO run_rows SELECT $1, * FROM ("
@@ -138,12 +130,12 @@ def add(
 
 
 def add_labelled_states(
-    db: Db, data_sha256: str | None, states: Mapping[str, Sequence[str]]
+    db: sql.Db, data_sha256: str | None, states: Mapping[str, Sequence[str]]
 ) -> None:
     """Record the states of the labelled data set with this hash. `states` is keyed by role."""
     for role, texts in states.items():
         if texts:
-            with stage_columns(db, {"state_id": list(map(hash_content, dict.fromkeys(texts)))}):
+            with sql.stage_columns(db, {"state_id": list(map(hash_content, dict.fromkeys(texts)))}):
                 db.execute(
                     "INSERT INTO labelled_states SELECT $1, state_id, $2 FROM staged "
                     "EXCEPT FROM labelled_states WHERE data_sha256 = $1",
@@ -151,25 +143,25 @@ def add_labelled_states(
                 )
 
 
-def list_all(db: Db, log_id: int | None = None) -> list[Run]:
+def list_all(db: sql.Db, log_id: int | None = None) -> list[Run]:
     """Return a log's runs, or all runs of the workspace, oldest first."""
     source = "runs WHERE $1::INTEGER IS NULL OR log_id = $1 ORDER BY number"
     decoders = dict.fromkeys(("settings", "provenance", "diagnostics"), json.loads)
-    return read_records(db, Run, source, [log_id], kind=RunKind, **decoders)
+    return sql.read_records(db, Run, source, [log_id], kind=RunKind, **decoders)
 
 
-def read_checkpoints(db: Db, run_id: str) -> list[StoredCheckpoint]:
+def read_checkpoints(db: sql.Db, run_id: str) -> list[StoredCheckpoint]:
     source = "checkpoints WHERE run_id = ? ORDER BY step"
-    return read_records(db, StoredCheckpoint, source, [run_id], diagnostics=json.loads)
+    return sql.read_records(db, StoredCheckpoint, source, [run_id], diagnostics=json.loads)
 
 
-def read_rows_used(db: Db, run_id: str, *roles: str) -> set[int]:
+def read_rows_used(db: sql.Db, run_id: str, *roles: str) -> set[int]:
     """Return the seq of each interaction that had one of these roles in the run or an ancestor."""
     query = "SELECT seq FROM run_rows WHERE run_id = ? AND list_contains(?, role)"
-    return set(fetch_column(db, query, [run_id, list(roles)]))
+    return set(sql.fetch_column(db, query, [run_id, list(roles)]))
 
 
-def find_related_rows(db: Db, run_id: str) -> list[tuple[int, str, int | None]]:
+def find_related_rows(db: sql.Db, run_id: str) -> list[tuple[int, str, int | None]]:
     """Return the rows that the run didn't use but that share a record or group with one it did.
 
     Each is given as its seq, with the role and fold of the row that was used.
@@ -188,7 +180,7 @@ def find_related_rows(db: Db, run_id: str) -> list[tuple[int, str, int | None]]:
     ).fetchall()
 
 
-def read_logged_states(db: Db, run_id: str, except_log: int | None) -> list[tuple[str, bool]]:
+def read_logged_states(db: sql.Db, run_id: str, except_log: int | None) -> list[tuple[str, bool]]:
     """Return the state of each interaction that the run used, and whether it was trained on."""
     return db.execute(
         "SELECT content, role IN ('train', 'fold') FROM interactions "
@@ -198,14 +190,14 @@ def read_logged_states(db: Db, run_id: str, except_log: int | None) -> list[tupl
     ).fetchall()
 
 
-def read_folds(db: Db, run_id: str) -> dict[int, int]:
+def read_folds(db: sql.Db, run_id: str) -> dict[int, int]:
     """Return, by seq, the member of the run's ensemble that didn't train on each interaction."""
     query = "SELECT seq, fold FROM run_rows WHERE run_id = ? AND role = 'fold'"
     return dict(db.execute(query, [run_id]).fetchall())
 
 
 def find_seen_states(
-    db: Db, run_id: str, states: Sequence[str], except_log: int | None = None
+    db: sql.Db, run_id: str, states: Sequence[str], except_log: int | None = None
 ) -> dict[str, bool]:
     """Return the states that the run or an ancestor used, each with whether it was trained on.
 

@@ -21,11 +21,6 @@ from decisiontool_plugins.heads.batching import pad_right, padding_mask
 from decisiontool_plugins.heads.caching import load_or_compute
 from decisiontool_plugins.heads.embeddings import packed_bert, sentence_modules
 from decisiontool_plugins.heads.embeddings.chunking import load_chunk_tokenizer, rechunk_with_prefix
-from decisiontool_plugins.heads.embeddings.sentence_modules import (
-    DEFAULT_WINDOW,
-    Pooling,
-    SentenceModules,
-)
 from decisiontool_plugins.heads.pretrained import PretrainedSettings, pin_backbone
 from decisiontool_store.feature_cache import FeatureCache
 
@@ -44,7 +39,7 @@ class BackboneSettings(PretrainedSettings):
     sentence_transformers: bool | None = None
     """Whether to follow the model's [sentence-transformers files](profiles.md#other-encoders). By
     default they are followed if the model has them."""
-    pooling: Pooling | None = None
+    pooling: sentence_modules.Pooling | None = None
     """How token states become one vector. The default comes from the model's sentence-transformers
     files, or else is `"mean"`."""
     prefix: str | None = None
@@ -72,7 +67,7 @@ class Embedder:
     prefix: str
     chunked: bool
     """Whether all of a long text is read, or only its first window."""
-    modules: SentenceModules = SentenceModules()  # noqa: RUF009
+    modules: sentence_modules.SentenceModules = sentence_modules.SentenceModules()  # noqa: RUF009
     prefix_every_chunk: bool = True
 
     @cached_property
@@ -191,7 +186,7 @@ class Embedder:
 
     def embed_frozen(self, texts: Sequence[str], resources: Resources) -> Tensor:
         """Return [texts, size] for distinct texts. The model is loaded only on a cache miss."""
-        if self.max_tokens <= DEFAULT_WINDOW:
+        if self.max_tokens <= sentence_modules.DEFAULT_WINDOW:
             return self._embed_cached(texts, resources)
         # A text that fits the default window has the same vector in any wider one, so wider
         # windows share the default window's cache entry.
@@ -206,7 +201,7 @@ class Embedder:
 
     @cached_property
     def _at_default_window(self) -> "Embedder":
-        return replace(self, max_tokens=DEFAULT_WINDOW)
+        return replace(self, max_tokens=sentence_modules.DEFAULT_WINDOW)
 
     def _embed_cached(self, texts: Sequence[str], resources: Resources) -> Tensor:
         def compute(missing: list[int]) -> Iterator[tuple[int, bytes]]:
@@ -241,7 +236,7 @@ def create_embedder(
     settings, backbone = pin_backbone(settings, on_event)
     modules = _find_modules(backbone, settings.sentence_transformers, on_event)
     settings = settings.model_copy(update={"sentence_transformers": modules is not None})
-    modules = modules or SentenceModules()
+    modules = modules or sentence_modules.SentenceModules()
     pooling, window = settings.pooling or modules.pooling, window or modules.max_seq_length
     prefix = modules.prompt if settings.prefix is None else settings.prefix
     embedder = Embedder(backbone, pooling, window, prefix, chunked, modules, prefix_every_chunk)
@@ -250,7 +245,7 @@ def create_embedder(
 
 def _find_modules(
     backbone: Backbone, required: bool | None, on_event: OnEvent
-) -> SentenceModules | None:
+) -> sentence_modules.SentenceModules | None:
     """Read the sentence-transformers files. If `required` is None, they may be absent."""
     try:
         modules = None if required is False else sentence_modules.read_modules(backbone, on_event)
