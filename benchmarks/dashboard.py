@@ -35,7 +35,6 @@ def build(folder: Path) -> None:
     import numpy as np
 
     from decisiontool import Workspace
-    from decisiontool.context import find_log
     from decisiontool.evaluation.labelled import results
     from decisiontool.evaluation.labelled.predictions import LabelledPredictions
     from decisiontool.labels import labelled_splits
@@ -49,8 +48,7 @@ def build(folder: Path) -> None:
     workspace = Workspace(folder)
     workspace.simulate("banking77", n=4900, options="all")
     workspace.select(workspace.train(name="real").run, promote=True)
-    with workspace.begin_read() as db:
-        log = find_log(db, workspace)
+    with workspace.open_log() as (db, log):
         real = run_lookup.get_run(db, runs.list_all(db)[-1].run_id)
         checkpoints = runs.read_checkpoints(db, real.run_id)
     grouped = OptionCatalog().group_rows(

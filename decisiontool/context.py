@@ -75,6 +75,12 @@ class Context:
     def begin_write(self) -> AbstractContextManager[Db]:
         return transaction(self.path, write=True, wait=self.lock_timeout, drain=self.flushes_inbox)
 
+    @contextmanager
+    def open_log(self) -> Iterator[tuple[Db, logs.Log]]:
+        """Begin a read, and find the log in use."""
+        with self.begin_read() as db:
+            yield db, find_log(db, self)
+
     def note(self, text: str) -> None:
         self.on_event(Note(text))
 

@@ -45,6 +45,11 @@ def build_unknown_error(what: str, name: str, known: Iterable[str], advice: str 
     return InputError(" ".join([*parts, advice]).strip())
 
 
+def check_positive(flag: str, count: int | None) -> None:
+    if count is not None and count < 1:
+        raise InputError(f"{flag} is {count}, but must be at least 1.")
+
+
 def join_names(names: Iterable[str], limit: int = _MAX_LISTED) -> str:
     """Join the first `limit` names with commas, and say how many more there are."""
     names = list(names)

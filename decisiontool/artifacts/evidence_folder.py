@@ -17,7 +17,7 @@ from decisiontool import provenance
 from decisiontool.artifacts import evidence_tables, model_card
 from decisiontool.artifacts.evidence_tables import EvidenceTable
 from decisiontool.artifacts.folder_format import open_metadata, write_json
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.data import files
 from decisiontool.data.datasets import sampling
 from decisiontool.errors import shorten_error
@@ -61,8 +61,7 @@ def write_evidence(
     context: Context, path: str | Path, head: str | None, data: DatasetSpec
 ) -> EvidenceResult:
     """Write a folder of evidence for a head, on labelled rows as `evaluate` finds them."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         run = run_lookup.find_run_or_default(db, log, head)
         source = run and run_lookup.get_uncorrected_run(db, run)
         parent = run_lookup.get_parent(db, source) or run_lookup.get_parent(db, run)

@@ -8,7 +8,7 @@ from typing import Any
 from decisiontool import profiles, provenance
 from decisiontool.artifacts import model_card
 from decisiontool.artifacts.folder_format import open_metadata, write_json
-from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
+from decisiontool.context import Context, get_or_create_log, resolve_log_name
 from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.runs import folders, heads, run_lookup
@@ -42,8 +42,7 @@ class HeadTransferResult:
 
 def export_head(context: Context, head: str, destination: str | Path) -> HeadTransferResult:
     """Write a head and its model card to a new folder. No logged state is copied into it."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         if (run := run_lookup.find_run(db, log, head)) is None:
             raise InputError(f"{head} is the untrained head. Any workspace has it already.")
         trained = run_lookup.get_uncorrected_run(db, run)

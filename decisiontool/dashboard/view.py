@@ -114,6 +114,10 @@ class View(Container, Generic[Data], can_focus=True):
     def show_data(self, data: Data) -> None:
         raise NotImplementedError
 
+    def redraw(self) -> None:
+        if self.data is not None:
+            self.show_data(self.data)
+
     def reload(self) -> None:
         if self.session.board is not None:
             run_in_background(self, "reload", self.load_data, self._fill, self.show_placeholder)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.comparison import paired_metrics
 from decisiontool.evaluation.evaluate import get_or_evaluate
@@ -90,8 +90,7 @@ def diagnose(
         raise InputError(f"--threshold is {threshold}, but must be from 0 to 1.")
     if flip_rate is not None and not 0 <= flip_rate < 0.5:
         raise InputError(f"--flip-rate is {flip_rate}, but must be at least 0 and under 0.5.")
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         run = run_lookup.find_run_or_default(db, log, head)
         trained = run and run_lookup.get_uncorrected_run(db, run)
         parent = run_lookup.get_parent(db, trained)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.data import files
 from decisiontool.data.logfiles import verdict_files
 from decisiontool.data.logfiles.verdict_files import BOTH, SHARED_ERROR, UNIFORM, VERDICTS
@@ -74,8 +74,7 @@ def export_label_audit(
     writer = files.find_writer(output, None)
     if Path(output).is_file():
         raise InputError(f"{output} already exists, and may hold verdicts. Name a new file.")
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         named: Sequence[str | None] = [names] if isinstance(names, str) else names or [None]
         runs = [run_lookup.find_run_or_default(db, log, name) for name in named]
         catalog = OptionCatalog.load(db, log.log_id)

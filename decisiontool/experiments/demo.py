@@ -6,7 +6,7 @@ tab of the dashboard has something to show. Running it again creates nothing twi
 
 from dataclasses import dataclass
 
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.data.datasets import sampling
 from decisiontool.data.datasets.locations import DatasetUnavailableError
 from decisiontool.evaluation.comparison.paired_metrics import MetricDifference, compare_heads
@@ -100,8 +100,7 @@ def _train_pair(
 
 def _ensure_evaluated(context: Context, names: list[str]) -> None:
     for name in names:
-        with context.begin_read() as db:
-            log = find_log(db, context)
+        with context.open_log() as (db, log):
             run = run_lookup.find_run(db, log, name)
         assert run is not None
         get_or_evaluate(context, log, run, load_default_split(context, log, run, None))
@@ -139,8 +138,7 @@ def _deploy(context: Context, head: str) -> None:
 
     The policy stays a draft, so that the next head that the user trains can be promoted.
     """
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         if promotions.read_history(db, log.log_id) or audit_chain.read_last_link(db, log.log_id)[0]:
             return
         unlogged = gold.read(db, log.log_id, UNLOGGED)

@@ -14,7 +14,7 @@ from decisiontool import flip_spec, profiles, provenance, registry
 from decisiontool.context import Context, check_name, make_unique_name
 from decisiontool.data import media_files, sources
 from decisiontool.data.datasets import sampling
-from decisiontool.errors import InputError
+from decisiontool.errors import InputError, check_positive
 from decisiontool.labels.labelled_data import DatasetSpec, load_dataset
 from decisiontool.learning.predictor import mask_within_window
 from decisiontool.logs import log_fields
@@ -274,8 +274,7 @@ def _copy_media(context: Context, splits: dict[str, list[GoldLabel]]) -> dict[st
 
 def _check_counts(config: SimulateConfig) -> None:
     for flag, value in (("--n", config.n), ("--rounds", config.rounds)):
-        if value is not None and value < 1:
-            raise InputError(f"{flag} is {value}, but must be at least 1.")
+        check_positive(flag, value)
     if config.seed < 0:
         raise InputError(f"--seed is {config.seed}, but can't be negative.")
 

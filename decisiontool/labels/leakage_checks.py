@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.data.datasets import sampling
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
 from decisiontool.data.datasets.near_duplicates import fingerprint
@@ -104,8 +104,7 @@ def check_start_overlap(
 
 def _read_log_splits(context: Context) -> tuple[str, dict[str, list[GoldLabel]], bool]:
     """Return the log's name, its labelled splits, and whether their options were sampled."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         names = gold.count_by_split(db, log.log_id)
         splits = {name: gold.read(db, log.log_id, name) for name in names}
     if not splits:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
+from decisiontool.context import Context, get_or_create_log, resolve_log_name
 from decisiontool.data import datetimes
 from decisiontool.errors import InputError, format_count
 from decisiontool.stats import outcome_delays
@@ -92,8 +92,7 @@ def count_unsettled(db: Db, log: logs.Log, scope: Scope) -> int:
 @contextmanager
 def begin_log_read(context: Context) -> Iterator[tuple[Db, logs.Log]]:
     """Begin a read of the context's log, first storing any outcomes that its rule implies."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         if _INFER not in log.settings:
             yield db, log
             return

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from decisiontool import flip_spec, profiles
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.labelled import channel_validation
@@ -156,8 +156,7 @@ def _resolve_head(
     context: Context, head: str | None, profile: str | None, activate: bool
 ) -> tuple[Log, Run, bool]:
     """Return the log, the run to fit for, and whether that run is the live head."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         default = run_lookup.LIVE if activate and not profile else None
         named = run_lookup.find_run_or_default(db, log, head or default, profile)
         newest = run_lookup.find_latest_run(runs.list_all(db, log.log_id))

@@ -195,19 +195,12 @@ class ThresholdTuner:
             self._case_costs = costs, graded.expected_costs(costs)
         risk = bound = None
         if acts.any():
-            curves = self._build_curves(acts, np.zeros(len(acts)))
+            curves = graded.build_risk_curves(np.zeros(len(acts)), acts)
             risk = max(float(curve.risk[0]) for curve in curves)
             bound = max(float(curve.upper_bound(CONFIDENCE)[0]) for curve in curves)
         weight = graded.weight
         cost = float(np.average(np.where(acts, *self._case_costs[1]), weights=weight))
         return OperatingPoint(len(acts), float(np.average(acts, weights=weight)), risk, bound, cost)
-
-    def _build_curves(self, rows: Flags, confidence: Floats) -> list[RiskCurve]:
-        weight, unit = self._graded.weight[rows], self._graded.unit[rows]
-        return [
-            RiskCurve.from_errors(confidence[rows], wrong[rows], weight, unit)
-            for wrong in self._graded.wrong
-        ]
 
     def list_thresholds(self, rules: Rules) -> list[ThresholdRow]:
         graded = self._graded
@@ -232,8 +225,8 @@ class ThresholdTuner:
         return np.asarray(lowest.acts & (lowest.threshold == 0) & (highest.threshold == 1))
 
     def risk_curve(self, rules: Rules, part: ThresholdKey) -> RiskCurve | None:
-        rows = self._find_governed_rows(rules, part)
-        curves = self._build_curves(rows, self._graded.cases.confidence) if rows.any() else []
+        graded, rows = self._graded, self._find_governed_rows(rules, part)
+        curves = graded.build_risk_curves(graded.cases.confidence, rows) if rows.any() else []
         return max(curves, key=lambda curve: float(curve.risk[-1]), default=None)
 
     def find_threshold_for_risk(self, rules: Rules, part: ThresholdKey, target: float) -> float:
@@ -242,11 +235,8 @@ class ThresholdTuner:
             raise InputError("The target risk must lie between 0% and 100%, as 5% does.")
         rows, needed = self._find_governed_rows(rules, part), None
         if rows.any():
-            arguments = (
-                self._build_curves(rows, self._graded.cases.confidence),
-                target,
-                1 - CONFIDENCE,
-            )
+            curves = self._graded.build_risk_curves(self._graded.cases.confidence, rows)
+            arguments = (curves, target, 1 - CONFIDENCE)
             if (threshold := risk_control.find_threshold(*arguments)) is not None:
                 return threshold
             needed = risk_control.count_extra_rows_needed(*arguments)

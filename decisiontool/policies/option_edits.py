@@ -50,8 +50,7 @@ class OptionChange:
 
 def list_options(context: Context, question: str | None) -> list[OptionSummary]:
     """List the options of the log's choices, and the labels of its independent questions."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         summaries = _summarise_options(db, log, _read_editable(db, log))
     if question is not None and question not in (known := {o.question for o in summaries}):
         raise build_unknown_error("question", question, sorted(known))

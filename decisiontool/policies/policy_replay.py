@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from decisiontool.context import Context
 from decisiontool.data import files
 from decisiontool.dotted_keys import flatten_keys
-from decisiontool.errors import DecisionToolError, InputError
+from decisiontool.errors import DecisionToolError, InputError, check_positive
 from decisiontool.evaluation.routing_cases import build_stored_option_set, find_option_indices
 from decisiontool.learning.predictions import number_keys
-from decisiontool.logs import settling
 from decisiontool.logs.option_catalog import OptionCatalog
+from decisiontool.logs.settling import begin_log_read, get_settled_before
 from decisiontool.policies import policy_versions
 from decisiontool.policies.fit_targets import CostsInput
 from decisiontool.policies.fitting import parse_costs
@@ -119,18 +119,17 @@ def _compare(
     cost_spec: CostsInput | None,
     output: str | Path | None,
 ) -> PolicyReplayResult:
-    if last is not None and last < 1:
-        raise InputError(f"--last is {last}, but must be at least 1.")
+    check_positive("--last", last)
     if str(output) == files.STDIO_PATH:
         raise InputError("The summary goes to stdout, so --output needs a file's name.")
     writer = None if output is None else files.find_writer(output, None)
-    with settling.begin_log_read(context) as (db, log):
+    with begin_log_read(context) as (db, log):
         old = None if first is None else policy_lookup.find_policy(db, log, first)
         new = None if second is None else policy_lookup.find_policy(db, log, second)
         versions = policies.read_by_version(db, log.log_id)
         names = policy_versions.read_option_names(db, log)
         catalog = OptionCatalog.load(db, log.log_id)
-        settled_before = settling.get_settled_before(log) or datetime.max
+        settled_before = get_settled_before(log) or datetime.max
         decided = decisions.read(db, log.log_id, last, settled_before)
     named = [policy for policy in (new, old) if policy is not None]
     policy_costs = (policy_lookup.parse_rules(policy).costs for policy in named)

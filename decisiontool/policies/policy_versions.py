@@ -311,8 +311,7 @@ def save_policy(
 
 def activate_policy(context: Context, policy: str | int, reason: str) -> PolicySummary:
     """Make a policy live. A name means its newest version that suits the live head."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         live = policy_lookup.find_acting_run(context, db, log)
         target = policy_lookup.find_policy(db, log, policy, live)
     if policy_lookup.is_compatible(target, live):

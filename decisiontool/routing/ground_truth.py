@@ -13,6 +13,7 @@ from decisiontool.routing.rules import Costs
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
 from decisiontool.stats.proportions import Z_999
+from decisiontool.stats.risk_control import RiskCurve
 from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints
 
 _TINY = 1e-12
@@ -56,6 +57,11 @@ class GradedCases:
     def worst_case_wrong(self) -> Floats:
         """The estimate in `wrong` that has the most errors."""
         return max(self.wrong, key=lambda wrong: float(wrong @ self.weight))
+
+    def build_risk_curves(self, confidence: Floats, rows: Flags | slice) -> list[RiskCurve]:
+        """Return a curve of `rows`, ranked by `confidence`, for each estimate in `wrong`."""
+        levels, weight, unit = confidence[rows], self.weight[rows], self.unit[rows]
+        return [RiskCurve.from_errors(levels, wrong[rows], weight, unit) for wrong in self.wrong]
 
     def expected_costs(self, costs: Costs) -> tuple[Floats, Floats]:
         """Return each case's expected cost if its top answer is taken, and if it is deferred."""

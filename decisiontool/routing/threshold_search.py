@@ -9,7 +9,7 @@ from decisiontool.routing.ground_truth import GradedCases
 from decisiontool.routing.router import route
 from decisiontool.routing.rules import Costs, QuestionRules, Rules
 from decisiontool.stats import risk_control
-from decisiontool.stats.risk_control import RiskCurve, min_rows_needed
+from decisiontool.stats.risk_control import min_rows_needed
 from decisiontool.stats.scores import Flags
 
 _FITTED = ("threshold", "thresholds", "require_threshold", "conformal", "max_risk", "known_options")
@@ -81,8 +81,7 @@ def fit_for_risk(
     tested = sorted(range(len(groups)), key=lambda i: -groups[i][0].n)[:count]
     parts, dependent = [], False
     for index, (part, rows) in enumerate(groups):
-        levels = rows.cases.confidence
-        curves = [RiskCurve.from_errors(levels, x, rows.weight, rows.unit) for x in rows.wrong]
+        curves = rows.build_risk_curves(rows.cases.confidence, slice(None))
         arguments = (curves, limit, chance / count, graded.min_confidence)
         threshold = risk_control.find_threshold(*arguments) if index in tested else None
         needed = risk_control.count_extra_rows_needed(*arguments) if threshold is None else None

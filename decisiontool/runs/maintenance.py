@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.data import files
 from decisiontool.errors import InputError, build_unknown_error, join_names
 from decisiontool.learning.paths import checkpoint_folders
@@ -65,8 +65,7 @@ class BackupResult:
 
 def list_runs(context: Context) -> list[RunSummary]:
     """List the log's runs, oldest first, each with its settings and provenance."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         live = promotions.get_live_run_id(db, log.log_id)
         listed = [r for r in runs.list_all(db) if r.log_id == log.log_id or r.run_id == live]
     if any((path / folders.JOB_FILE).exists() for path in folders.find_abandoned_folders(context)):
@@ -96,8 +95,7 @@ def list_runs(context: Context) -> list[RunSummary]:
 
 def remove_runs(context: Context, names: str | Sequence[str], dry_run: bool) -> RemoveResult:
     """Remove runs with their weights and evaluations."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         chosen = {}
         for name in [names] if isinstance(names, str) else names:
             if (run := run_lookup.find_run(db, log, name)) is None:

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import uvicorn
 
@@ -73,7 +74,9 @@ def create_server(
 ) -> uvicorn.Server:
     """Build the server for a service. Run it on a socket that is already bound."""
     app = create_app(service, max_options)
-    app.add_middleware(AdmissionMiddleware, key, max_waiting, context.caution)
+    app.add_middleware(
+        AdmissionMiddleware, key, max_waiting, partial(context.caution, code="other")
+    )
     config = uvicorn.Config(
         app,
         ws="none",

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.data import files
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.evaluation.routing_cases import build_stored_option_set
@@ -101,8 +101,7 @@ class AuditChainExport:
 
 def show_decision(context: Context, id: str) -> DecisionExplanation:
     """Explain why a case was decided as it was."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         if not (outcomes := decisions.read_outcomes(db, log.log_id, id)):
             raise InputError(
                 f"The log {log.name!r} has no decision {id!r}. Only `decide` and `serve` make "
@@ -190,8 +189,7 @@ def verify_audit(context: Context, expect: str | None) -> AuditVerifyResult:
     anchor = re.fullmatch(r"(?:(\d{1,18}):)?([0-9a-f]{64})", (expect or "").strip().lower())
     if expect is not None and anchor is None:
         raise InputError(f"--expect takes a chain head from `audit verify`, not {expect!r}.")
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         last = audit_chain.read_last_link(db, log.log_id)[0]
         versions = policies.read_by_version(db, log.log_id)
         unaudited_id = decisions.find_first_unaudited(db, log.log_id)
@@ -247,8 +245,7 @@ def _find_problem(
 def export_audit(context: Context, path: str | Path, format: str | None) -> AuditChainExport:
     """Write every audit record with its hash and its options. No state is written."""
     writer = files.find_writer(path, format)
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         last, head = audit_chain.read_last_link(db, log.log_id)
     columns, written = (*audit_chain.HASHED_COLUMNS, "hash", "options", "suggestion"), 0
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal, NamedTuple
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.comparison.holdout_comparison import HeadComparer, compare_scores
 from decisiontool.evaluation.labelled import channel_validation
@@ -120,8 +120,7 @@ def select(context: Context, names: Sequence[str], config: SelectConfig) -> Sele
     """Choose the best of the named heads, on rows that none of them trained on."""
     config.check()
     flip_rate, scope = flip_spec.parse_flip_flag(config.flip_rate), config.rows.scope
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         listed = [run_lookup.find_run(db, log, name) for name in names or [run_lookup.LATEST]]
         named = list({run and run.run_id: run for run in listed}.values())
         live = run_lookup.find_run(db, log, run_lookup.LIVE)

@@ -9,13 +9,13 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from decisiontool.artifacts import evidence_folder, evidence_tables
-from decisiontool.context import Context, find_log, make_unique_name
+from decisiontool.context import Context, make_unique_name
 from decisiontool.data.datasets import error_tags, sampling
-from decisiontool.errors import InputError
-from decisiontool.evaluation import routing_cases
+from decisiontool.errors import InputError, check_positive
 from decisiontool.evaluation.comparison import holdout_comparison
 from decisiontool.evaluation.off_policy import holdout
 from decisiontool.evaluation.prediction_records import PredictionTable
+from decisiontool.evaluation.routing_cases import build_cases
 from decisiontool.labels import labelled_data, labelled_splits
 from decisiontool.logs import training_rows
 from decisiontool.logs.option_catalog import OptionCatalog, R, make_gold_labels
@@ -93,10 +93,8 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
     """Train a head a little more on its most confident errors, and compare the two heads."""
     limits = {"--errors": config.errors, "--mine": config.mine, "--sample": config.sample}
     for flag, value in limits.items():
-        if value is not None and value < 1:
-            raise InputError(f"{flag} is {value}, but must be at least 1.")
-    with context.begin_read() as db:
-        log = find_log(db, context)
+        check_positive(flag, value)
+    with context.open_log() as (db, log):
         run_lookup.check_name_available(db, log, config.name)
         named = run_lookup.find_run_or_default(db, log, config.head, config.profile)
         named = named and run_lookup.get_uncorrected_run(db, named)
@@ -179,7 +177,7 @@ def _mine_errors(
     predictor = heads.load_predictor(context, HeadRef(parent))
     grouped = heads.drop_overlong_records(predictor, catalog.group_rows(rows))
     context.note(f"Mining {parent.name}'s errors on {len(grouped.rows):,} training rows.")
-    cases = routing_cases.build_cases(predictor.predict(grouped.records))
+    cases = build_cases(predictor.predict(grouped.records))
     states, margin = [r.state for r in grouped.records for _ in r.fields], cases.margin
     errors = []
     for i, (row, field) in enumerate(zip(grouped.rows, grouped.fields, strict=True)):

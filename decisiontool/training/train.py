@@ -10,7 +10,13 @@ import numpy as np
 
 from decisiontool import flip_spec, profiles, registry
 from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
-from decisiontool.errors import DecisionToolError, InputError, ModelError, join_names
+from decisiontool.errors import (
+    DecisionToolError,
+    InputError,
+    ModelError,
+    check_positive,
+    join_names,
+)
 from decisiontool.labels.labelled_data import (
     NO_DATASET,
     DatasetSpec,
@@ -130,8 +136,7 @@ def train_run(context: Context, config: TrainConfig) -> TrainedRun:
 def _check_config(config: TrainConfig) -> None:
     if config.learner is not None:
         registry.require("learner", config.learner)
-    if config.n is not None and config.n < 1:
-        raise InputError(f"--n is {config.n}, but must be at least 1.")
+    check_positive("--n", config.n)
     if config.labels.lacks_source:
         raise InputError("--options, --map and --encoding describe --labels, which is missing.")
     if config.resume or config.labels.source is not None:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from decisiontool_store.sqlite_files import open_sqlite
+from decisiontool_store.errors import open_sqlite
 
 KEY_SEPARATOR = "\0"
 """Joins a state's text to the other inputs of its features, so that erasure can find them."""

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from decisiontool_store.content import StoredQuestion
-from decisiontool_store.errors import StoreError
-from decisiontool_store.sqlite_files import open_sqlite
+from decisiontool_store.errors import StoreError, open_sqlite
 
 INBOX_FILE = "inbox.sqlite"
 MAX_RECEIPTS = 100_000

@@ -50,8 +50,7 @@ class RiskView(View[dict[str, EvaluationCurves]]):
 
     def action_move(self, points: int) -> None:
         self._percent = max(1, min(self._percent + points, 100))
-        if self.data is not None:
-            self.show_data(self.data)
+        self.redraw()
 
     def on_plot_picked(self, event: Plot.Picked) -> None:
         self.action_move(round(100 * event.x) - self._percent)

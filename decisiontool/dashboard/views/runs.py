@@ -61,10 +61,6 @@ class RunsView(SearchView[Leaderboard]):
         self.session.current = widget.selected_key or self.session.current
         self._show_details()
 
-    def _redraw(self) -> None:
-        if self.data is not None:
-            self.show_data(self.data)
-
     def on_data_table_row_highlighted(self) -> None:
         self.session.current = self.query_one(ResponsiveTable).selected_key or self.session.current
         self.set_timer(_DEBOUNCE_SECONDS, self._show_details)
@@ -75,10 +71,10 @@ class RunsView(SearchView[Leaderboard]):
     def on_data_table_header_selected(self, event: DataTable.HeaderSelected) -> None:
         column = comparison.SORT_KEYS[int(event.column_key.value or 0)]
         self._sort, self._reverse = column, column == self._sort and not self._reverse
-        self._redraw()
+        self.redraw()
 
     def on_input_changed(self) -> None:
-        self._redraw()
+        self.redraw()
 
     def _show_details(self) -> None:
         entry = self.data.entries.get(self.session.current or "") if self.data else None
@@ -114,20 +110,20 @@ class RunsView(SearchView[Leaderboard]):
             self.notify(message, severity="warning")
         elif name is not None:
             marked.append(name)
-        self._redraw()
+        self.redraw()
 
     def action_unmark(self) -> None:
         self.session.marked.clear()
-        self._redraw()
+        self.redraw()
 
     def action_sort(self) -> None:
         order = list(dict.fromkeys([None, "accuracy", *comparison.SORT_KEYS]))
         self._sort, self._reverse = order[(order.index(self._sort) + 1) % len(order)], False
-        self._redraw()
+        self.redraw()
 
     def action_reverse(self) -> None:
         self._reverse = not self._reverse
-        self._redraw()
+        self.redraw()
 
     def action_details(self) -> None:
         self.toggle_pane("#about")

@@ -80,8 +80,7 @@ class SeedsView(view.View[list[SeedPoint]]):
 
     def _store_gap(self, key: tuple[str, ...], gap: MetricDifference) -> None:
         self._gaps[key] = gap
-        if self.data is not None:
-            self.show_data(self.data)
+        self.redraw()
 
     def _show_details(self) -> None:
         if self.data is None:
@@ -105,12 +104,11 @@ class SeedsView(view.View[list[SeedPoint]]):
     def action_baseline(self) -> None:
         assert self.data is not None
         self._baseline = self.data[self.query_one(ResponsiveTable).cursor_row].recipe
-        self.show_data(self.data)
+        self.redraw()
 
     def action_metric(self) -> None:
-        assert self.data is not None
         self._metric = _METRICS[(_METRICS.index(self._metric) + 1) % len(_METRICS)]
-        self.show_data(self.data)
+        self.redraw()
 
     def action_axis(self) -> None:
         self.toggle_class("other")

@@ -12,7 +12,7 @@ from decisiontool.data.datasets.near_duplicates import find_components, fingerpr
 from decisiontool.data.examples import Example
 from decisiontool.data.media_files import identify_file
 from decisiontool.data.sources import Dataset
-from decisiontool.errors import InputError, join_names
+from decisiontool.errors import InputError, check_positive, join_names
 from decisiontool.events import Caution, Note, OnEvent
 from decisiontool.schema.media import list_media_files, list_media_keys
 from decisiontool.schema.records import as_text
@@ -211,7 +211,6 @@ def sample_records(rows: Sequence[_Row], size: int | None) -> list[_Row]:
 
 
 def sample_indices(count: int, size: int | None) -> list[int]:
-    if size is not None and size < 1:
-        raise InputError(f"--sample is {size}, but must be at least 1.")
+    check_positive("--sample", size)
     order = np.random.default_rng(derive_split_seed("sample")).permutation(count)
     return sorted(order[:size].tolist())

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from decisiontool import provenance
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.data.datasets import auxiliary_labels, sampling
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
 from decisiontool.errors import InputError, build_unknown_error, join_names
@@ -67,8 +67,7 @@ def validate_channels(
     sample: int | None,
 ) -> list[ChannelResult]:
     """Test auxiliary channels on labelled texts that the head wasn't trained on."""
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         run = run_lookup.find_run_or_default(db, log, head)
     if run is None:
         raise InputError("The untrained head has no channels. Add some with `train --auxiliary`.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from decisiontool.context import Context, find_log
+from decisiontool.context import Context
 from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.evaluation.prediction_records import expand_state
@@ -89,8 +89,7 @@ def build_shadow_report(
     if str(output) == files.STDIO_PATH:
         raise InputError("The report goes to stdout, so --output needs a file's name.")
     writer = None if output is None else files.find_writer(output, None)
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    with context.open_log() as (db, log):
         run = policy_lookup.find_acting_run(context, db, log, head) if head else None
     scope = resolve_for_learning(context, log, row_filter.scope)
     with context.begin_read() as db:

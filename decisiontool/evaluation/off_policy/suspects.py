@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context, find_log
-from decisiontool.errors import InputError
+from decisiontool.context import Context
+from decisiontool.errors import InputError, check_positive
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
@@ -138,10 +138,8 @@ def find_suspects(
 ) -> SuspectOutcomesResult | SuspectPicksResult:
     """List the logged outcomes that a head finds least likely. The log is not changed."""
     given = flip_spec.parse_flip_flag(flip_rate)
-    if top < 1:
-        raise InputError(f"--top is {top}, but must be at least 1.")
-    with context.begin_read() as db:
-        log = find_log(db, context)
+    check_positive("--top", top)
+    with context.open_log() as (db, log):
         run = run_lookup.find_run_or_default(db, log, head)
         rates = label_noise.resolve_rates(db, run, given)
     if picks and given is not None:

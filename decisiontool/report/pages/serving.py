@@ -12,6 +12,7 @@ from decisiontool.schema.records import as_text
 
 if TYPE_CHECKING:
     from decisiontool.serving.audit import AuditVerifyResult, DecisionExplanation, FieldExplanation
+    from decisiontool.serving.pipeline import Reply
 
 
 _MAX_STATE_LENGTH, _MAX_OPTIONS, _BAR_WIDTH = 200, 3, 20
@@ -120,7 +121,7 @@ def describe_verification(result: AuditVerifyResult) -> Iterator[PageBlock]:
     yield f"Record {result.link:,}{decision} {result.problem}."
 
 
-def describe_reply(reply: Mapping[str, Any]) -> Iterator[PageBlock]:
+def describe_reply(reply: Reply) -> Iterator[PageBlock]:
     (answer,) = reply["answers"].values()
     title = answer["action"]
     if answer["route"] == "shadow":
