@@ -70,9 +70,11 @@ class Context:
         return self.cache_folder.absolute() / "unpacked"
 
     def begin_read(self, *, drain: bool = True) -> AbstractContextManager[Db]:
+        """Open the store for reading. Without `drain`, the inbox is not flushed first."""
         return transaction(self.path, wait=self.lock_timeout, drain=drain and self.flushes_inbox)
 
     def begin_write(self) -> AbstractContextManager[Db]:
+        """Open the store for one transaction that may write."""
         return transaction(self.path, write=True, wait=self.lock_timeout, drain=self.flushes_inbox)
 
     @contextmanager
@@ -82,9 +84,11 @@ class Context:
             yield db, find_log(db, self)
 
     def note(self, text: str) -> None:
+        """Tell the listener about something that was chosen or done."""
         self.on_event(Note(text))
 
     def caution(self, text: str, code: WarningCode) -> None:
+        """Warn the listener that a result is less trustworthy than it looks."""
         self.on_event(Caution(text, code))
 
     def memoise(self, key: Hashable, make: Callable[[], T]) -> T:
