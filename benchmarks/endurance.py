@@ -114,7 +114,7 @@ def growth(bench: Bench) -> Iterator[PageBlock]:
             figures += measure(command, str(path))
         rows.append([f"{target:,}", *(f"{x:,.1f}" for x in figures)])
         print(rows[-1], file=sys.stderr, flush=True)
-    titles = ("store MB", "drain of 2,000, s", "served a second", "p99 ms", "server MB")
+    titles = ("store MB", "flush of 2,000, s", "served a second", "p99 ms", "server MB")
     more = ("log stats, s", "MB", "audit verify, s", "MB")
     yield Table("", [label("decisions"), *map(Column, (*titles, *more))], rows)
 

@@ -1,4 +1,4 @@
-"""Defines the context that every workflow takes: the workspace, the log in use and a listener.
+"""Defines the context that every command runs in: the workspace, the log in use and a listener.
 
 The functions here find the log of a context, and check the names of logs and runs.
 """
@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 
 class Context:
+    """The internal base of `Workspace`, which the domain packages take as their first argument."""
+
     def __init__(
         self,
         path: str | Path | None = None,
@@ -69,13 +71,13 @@ class Context:
         """The folder for files that are extracted from a data set's archive or table."""
         return self.cache_folder.absolute() / "unpacked"
 
-    def begin_read(self, *, drain: bool = True) -> AbstractContextManager[Db]:
-        """Open the store for reading. Without `drain`, the inbox is not flushed first."""
-        return transaction(self.path, wait=self.lock_timeout, drain=drain and self.flushes_inbox)
+    def begin_read(self, *, flush: bool = True) -> AbstractContextManager[Db]:
+        """Open the store for reading. Without `flush`, the inbox is not flushed first."""
+        return transaction(self.path, wait=self.lock_timeout, flush=flush and self.flushes_inbox)
 
     def begin_write(self) -> AbstractContextManager[Db]:
         """Open the store for one transaction that may write."""
-        return transaction(self.path, write=True, wait=self.lock_timeout, drain=self.flushes_inbox)
+        return transaction(self.path, write=True, wait=self.lock_timeout, flush=self.flushes_inbox)
 
     @contextmanager
     def open_log(self) -> Iterator[tuple[Db, logs.Log]]:

@@ -64,7 +64,8 @@ def commands() -> Iterator[str]:
         names = (name for name in leaves if name.split()[0] in groups)
         yield f"**{heading}:** " + " · ".join(f"[{n}](#{n.replace(' ', '-')})" for n in names)
     yield (
-        "Every command also takes these flags, where they apply. [Scripts](conventions.md) lists "
+        "Every command also takes these flags, where they apply. "
+        "[Conventions](conventions.md) lists "
         "the exit codes and the environment variables."
     )
     common = _list_flags(leaves["train"])["Common"]

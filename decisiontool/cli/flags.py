@@ -95,7 +95,7 @@ AuxiliaryFlag = Annotated[
 ]
 ReasonFlag = Annotated[str, flag("Record why the change was made.", "TEXT", show_default=False)]
 ReuseFlag = Annotated[
-    bool, flag("If a run already has this --name, keep that run and succeed.", "--reuse")
+    bool, flag("If a run already has this --name, keep it, or resume its training.", "--reuse")
 ]
 YesFlag = Annotated[bool, flag("Don't ask for confirmation.", "--yes", "-y")]
 MapFlag = Annotated[

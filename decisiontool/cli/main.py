@@ -1,6 +1,7 @@
 """The `decisiontool` command, and the one place where failures become messages and exit codes."""
 
 import errno
+import gc
 import os
 import sys
 from typing import Annotated, Any, ClassVar
@@ -125,6 +126,8 @@ app.add_typer(data.app, name="data")
 
 
 def main() -> None:
+    # With the defaults, the collector takes a fifth of the time that importing torch needs.
+    gc.set_threshold(50_000, 20, 100)
     # A terminal that can't show a character should print an escape sequence instead of failing.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

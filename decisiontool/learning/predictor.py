@@ -14,7 +14,7 @@ from decisiontool.stats.scores import Floats, Ints
 from decisiontool_store.feature_cache import FeatureCache, FeatureLru, InMemoryFeatureCache
 
 NO_FOLD = -1
-"""The fold of a row that no member of an ensemble held out."""
+"""The fold number that marks a row as belonging to no fold of an ensemble."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def mask_within_window(predictor: Predictor, records: Sequence[Record]) -> list[
     fits = predictor.fits(records)
     if all(fit.deferred for fit in fits):
         raise InputError(
-            f"The profile defers all {len(fits):,} of these states as too long. Raise "
+            f"All {len(fits):,} of these states are too long for this profile's head. Raise "
             'head.max_tokens, or use the encoder head with head.overlong set to "chunk".'
         )
     for handling, count in Counter(fit.overlong for fit in fits if fit.overlong).items():

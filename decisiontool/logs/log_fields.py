@@ -28,5 +28,6 @@ def warn_if_absent(
     context: Context, origin: str, expected: Collection[str], present: Collection[str]
 ) -> None:
     if absent := [name for name in expected if name not in present]:
-        message = f"{origin} lacks the log's fields {join_names(absent, 10)}, so they are gaps."
+        names = join_names(absent, 10)
+        message = f"{origin} lacks the log's fields {names}, so their values count as missing."
         context.caution(message, "missing_fields")

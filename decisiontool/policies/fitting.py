@@ -32,7 +32,7 @@ from decisiontool_store.tracking.runs import Run
 
 _INEXACT_METHODS = {
     "cost": "The cheapest threshold on these rows need not be the cheapest on others.",
-    "conformal": "Sets hold the right option on average; that bounds no rate among answers taken.",
+    "conformal": "Conformal sets don't limit the error rate of automated answers.",
 }
 
 

@@ -77,7 +77,7 @@ class OptionNames:
 
 def list_policies(context: Context) -> PolicyHistory:
     """List every policy version, and the history of which one was live."""
-    with context.begin_read(drain=False) as db:
+    with context.begin_read(flush=False) as db:
         log = find_log(db, context)
         switches = [
             PolicySwitch(
@@ -98,7 +98,7 @@ def list_policies(context: Context) -> PolicyHistory:
 
 def show_policy(context: Context, policy: str | int | None = None) -> PolicySummary:
     """Return a policy by version number, by name, as `latest`, or by default as `live`."""
-    with context.begin_read(drain=False) as db:
+    with context.begin_read(flush=False) as db:
         log = find_log(db, context)
         return summarise_policy(db, log, policy_lookup.find_policy(db, log, policy))
 

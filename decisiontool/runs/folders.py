@@ -67,7 +67,7 @@ def lock_run_folder(context: Context, run_id: str | None = None) -> Iterator[Pat
 
 
 def _read_run_ids(context: Context) -> set[str]:
-    with context.begin_read(drain=False) as db:
+    with context.begin_read(flush=False) as db:
         return {run.run_id for run in runs.list_all(db)}
 
 

@@ -173,7 +173,7 @@ def _remove_folders(context: Context, run_ids: Sequence[str]) -> None:
 
 def prune(context: Context, interrupted: bool) -> PruneResult:
     """Delete every run's unselected checkpoints."""
-    with context.begin_read(drain=False) as db:
+    with context.begin_read(flush=False) as db:
         all_runs = runs.list_all(db)
     unselected = [
         path

@@ -75,7 +75,7 @@ def create_server(
     """Build the server for a service. Run it on a socket that is already bound."""
     app = create_app(service, max_options)
     app.add_middleware(
-        AdmissionMiddleware, key, max_waiting, partial(context.caution, code="other")
+        AdmissionMiddleware, key, max_waiting, partial(context.caution, code="requests_failing")
     )
     config = uvicorn.Config(
         app,

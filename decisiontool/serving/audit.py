@@ -176,7 +176,7 @@ def _read_chain(
 ) -> Iterator[tuple[dict[str, Any], StoredQuestion | None]]:
     """Yield the records up to number `last`, each with its question if the store still has it."""
     for after in range(0, last, _LINKS_PER_PAGE):
-        with context.begin_read(drain=False) as db:
+        with context.begin_read(flush=False) as db:
             page = decisions.read_links(db, log.log_id, after, min(after + _LINKS_PER_PAGE, last))
             questions = content.read_questions(db, {link["question_id"] for link in page})
         if not page:

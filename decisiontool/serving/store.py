@@ -139,7 +139,7 @@ class WorkspaceStore:
     def read_deployment(
         self, head: str, policy: str | int, profile: str | None, *, validate: bool
     ) -> Deployment:
-        with self._context.begin_read(drain=False) as db:
+        with self._context.begin_read(flush=False) as db:
             log = logs.find_by_name(db, self.log_name)
             ref = heads.resolve_head(
                 self._context, log, run_lookup.find_run(db, log, head), profile
@@ -169,7 +169,7 @@ class WorkspaceStore:
             with self._context.begin_read() as db:
                 self._read_ids(db, token)
         elif token != self._ids_token:
-            with suppress(StoreError), transaction(self._path, wait=0, drain=False) as db:
+            with suppress(StoreError), transaction(self._path, wait=0, flush=False) as db:
                 self._read_ids(db, token)
 
     def _read_ids(self, db: Db, token: object) -> None:
@@ -201,7 +201,7 @@ class WorkspaceStore:
         # The lock isn't fair, so lookups without pauses between them would starve every command.
         time.sleep(max(0.0, self._next_lookup_at - time.monotonic()))
         try:
-            with transaction(self._path, wait=_LOOKUP_TIMEOUT_SECONDS, drain=False) as db:
+            with transaction(self._path, wait=_LOOKUP_TIMEOUT_SECONDS, flush=False) as db:
                 start = time.monotonic()
                 matcher = OutcomeMatcher.load(db, self._log_id, ids)
         except StoreBusyError:

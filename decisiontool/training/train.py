@@ -95,7 +95,9 @@ def train(context: Context, config: TrainConfig) -> TrainResult:
     """Train a head on the log's interactions, or on a labelled data set, and store it as a run."""
     log, run, noise, reused = train_run(context, config)
     if reused:
-        context.note(f"The run {run.name} already exists, so nothing is trained.")
+        context.note(
+            f"The run {run.name} already exists. The summary below is of that earlier training."
+        )
     return summarize_run(log, run, noise)
 
 

@@ -31,19 +31,19 @@ _RESERVE_BYTES = 1 << 20
 
 @contextmanager
 def transaction(
-    workspace: Path, *, write: bool = False, wait: float = LOCK_TIMEOUT_SECONDS, drain: bool = True
+    workspace: Path, *, write: bool = False, wait: float = LOCK_TIMEOUT_SECONDS, flush: bool = True
 ) -> Iterator[Db]:
     """Open a transaction that commits if the block ends normally, and changes nothing otherwise.
 
     A workspace that doesn't exist reads as empty, and is created by the first write. The inbox is
     flushed first, so every reader sees all acknowledged decisions. A reader that doesn't need them
-    can pass `drain=False`, and then also works on a full disk.
+    can pass `flush=False`, and then also works on a full disk.
     """
     if not write and not (workspace / DATABASE_FILE).exists():
         with _get_empty_store(os.getpid()).cursor() as db:
             yield db
         return
-    with _locked(workspace, wait), _open(workspace, write, drain) as db:
+    with _locked(workspace, wait), _open(workspace, write, flush) as db:
         db.begin()
         yield db
         db.commit()
@@ -56,7 +56,7 @@ def flush_batch(workspace: Path, limit: int, wait: float) -> bool:
     import pyarrow
 
     pyarrow.array([""])  # The first call is slow, so it is made before taking the lock.
-    with _locked(workspace, wait), _open(workspace, write=True, drain=False) as db:
+    with _locked(workspace, wait), _open(workspace, write=True, flush=False) as db:
         inbox_flush.flush_inbox(db, workspace, through=0, batch_size=limit)
     return True
 
@@ -85,7 +85,7 @@ def bulk_transaction(workspace: Path) -> Iterator[Db]:
     except StoreBusyError:
         raise
     except StoreError:
-        with suppress(StoreError), transaction(workspace, write=True, drain=False) as db:
+        with suppress(StoreError), transaction(workspace, write=True, flush=False) as db:
             db.execute("INSERT OR REPLACE INTO workspace VALUES ('last_failed_write', now()::TEXT)")
         raise
 
@@ -200,11 +200,11 @@ def _attach_read_only(path: Path) -> Iterator[Db]:
 
 
 @contextmanager
-def _open(workspace: Path, write: bool, drain: bool = True) -> Iterator[Db]:
+def _open(workspace: Path, write: bool, flush: bool = True) -> Iterator[Db]:
     path, migrations = workspace / DATABASE_FILE, migrator.load_migrations()
     if not path.exists():
         _create(path, migrations)
-    last_queued = inbox.read_last_number(workspace) if drain else 0
+    last_queued = inbox.read_last_number(workspace) if flush else 0
     if not write and not last_queued:
         with _attach_read_only(path) as db:
             if not migrator.list_pending(db, migrations):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from decisiontool.context import begin_read, find_log
+from decisiontool.context import find_log
 from decisiontool.evaluation.comparison import leaderboard
 from decisiontool.runs import run_lookup
 
@@ -10,7 +10,7 @@ LAUNCH = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --rdzv_bac
 
 
 def load_curve(workspace, name):
-    with begin_read(workspace) as db:
+    with workspace.begin_read() as db:
         run = run_lookup.find_run(db, find_log(db, workspace), name)
     ((_, points),) = leaderboard.load_selection_curves(workspace, [run])
     return [figure for point in points for figure in (point.step, point.loss, point.criterion)]

@@ -10,6 +10,7 @@ import pytest
 import typesafe_sdk as sdk
 
 from decisiontool import limits
+from decisiontool.server import parsing
 from decisiontool.server.bodies import zstd
 
 ASK = {"team": sdk.Choice(criteria={"cards": None, "fraud": None})}
@@ -200,3 +201,14 @@ def test_a_real_head_enforces_the_token_limit(serve, tiny_default_profile, make_
     assert (reply.status, reply.body["detail"]["error_type"]) == (400, "max_tokens_exceeded")
     long = {"typesafe_danger_zone_long_context": "true"}
     assert server.send("/v1/systemone", make_request("a" * 300_000), **long).status == 200
+
+
+def test_an_unexpected_error_gives_a_json_500_and_a_warning(
+    serve, fake_predictor, monkeypatch, warning_codes
+):
+    server = serve()
+    monkeypatch.setattr(parsing, "validate_request", lambda *arguments: 1 / 0)
+    reply = server.ask()
+    assert reply.status == 500
+    assert "detail" in reply.body
+    assert warning_codes() == ["requests_failing"]

@@ -50,7 +50,8 @@ _NO_CONSENSUS = "-"
 class ExplicitQuestionExamples(list[Example]):
     """Examples whose rows include complete questions.
 
-    If their splits overlap, they are refused and not repaired.
+    Splits of these examples that share a record are refused. Other data sets have the overlap
+    removed instead.
     """
 
 

@@ -164,7 +164,8 @@ def _find_candidates(
     matches = matches or [list(r.by_seed.values()) for r in recipes if r.name == name]
     if not matches:
         if variants := {r.name for r in recipes if r.run and r.run.learner == name}:
-            raise InputError(f"Say which {name} recipe: {join_names(map(repr, sorted(variants)))}.")
+            names = [repr(variant) for variant in sorted(variants)]
+            raise InputError(f"{name} is a learner. Name one of its recipes: {join_names(names)}.")
         try:
             run = run_lookup.find_run(db, log, name)
         except InputError:

@@ -48,6 +48,8 @@ def describe_policy_fit(result: PolicyFitResult) -> Iterator[PageBlock]:
             f"confidence, at most {100 * result.max_risk:g}% of automated answers are wrong, as "
             "long as new cases are like these rows"
         )
+    elif result.method in ("cost", "conformal"):
+        guarantee = "This fit sets no limit on the error rate. Use --max-risk for that"
     yield f"{guarantee}."
     if result.reasons:
         yield Table("", [label("why it is only estimated")], [[why] for why in result.reasons])
@@ -187,7 +189,9 @@ def _tabulate_route_changes(result: PolicyReplayResult) -> Table:
         row += [fmt.format_confidence(change.confidence), change.after, change.rule]
         rows.append([*row, _CORRECTNESS[change.right]])
     columns = [*Column.texts("id", "answer"), Column("confidence")]
-    return Table(title, columns + Column.texts("now", "rule", "outcome"), rows)
+    return Table(
+        title, columns + Column.texts("now", "deferring rule, old or new", "outcome"), rows
+    )
 
 
 def _format_rule(value: object) -> str:

@@ -137,6 +137,8 @@ def describe_reply(reply: Reply) -> Iterator[PageBlock]:
 
 def _tabulate_answer(title: str, answer: Mapping[str, Any], limit: int | None = None) -> Table:
     ranked = _rank(answer.get("success", answer["probabilities"]))
+    if len(ranked) - 1 == limit:  # A row that says "1 more" would save no space.
+        limit = None
     rows = [[name, f"{p:.1%}", "\u2588" * round(p * _BAR_WIDTH)] for name, p in ranked[:limit]]
     if others := [p for _, p in ranked[len(rows) :]]:
         # Chances of success are independent of each other, so their sum would mean nothing.

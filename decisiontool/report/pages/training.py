@@ -134,7 +134,7 @@ def _describe_gain(result: SelectResult) -> Iterator[PageBlock]:
     )
     basis = f", judged by {result.decided_by}" if result.decided_by else ""
     text = f"{head} {_format_verdict(result.verdict)} {rival}{basis}. On {rows} that neither "
-    text += f"trained on, the estimated difference is {differences}."
+    text += f"trained on, the estimated difference, with its 95% interval, is {differences}."
     if result.also_tuned:
         text += f" {off_policy.format_tuning_caveat(result.also_tuned, result.held_out)}"
     if result.false_right or result.false_wrong:

@@ -63,7 +63,7 @@ class EncoderSettings(EmbeddingSettings):
     max_tokens: int | None = Key(default=None, ge=8)
     """The window, in tokens. The default is each encoder's `max_seq_length`, or else 256."""
     overlong: Literal["chunk", "truncate", "defer"] = "chunk"
-    """What to do with a state that exceeds the window. See [Deciding](requests.md#long-texts)."""
+    """What to do with a [state that exceeds the window](requests.md#long-texts)."""
     scale: float = Key(default=25.0, gt=0)
     """The initial value of the factor that turns a cosine into a logit."""
     label_cosine: float | None = None
