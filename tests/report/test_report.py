@@ -74,7 +74,7 @@ def test_runs_with_other_settings_are_another_recipe(study, cli, cli_json):
         "caps-brier,n=200",
         "caps-brier,n=400,learning_rate=0.001",
     ]
-    assert "Say which" in cli("report", "--compare", "caps-brier", "start", code=2).stderr
+    assert "caps-brier,n=200" in cli("report", "--compare", "caps-brier", "start", code=2).stderr
 
 
 def test_compare_pairs_two_heads_or_two_recipes(study, cli_json):
