@@ -58,13 +58,18 @@ def _run_git(root: Path, *arguments: str) -> str:
     ).strip()
 
 
+def hash_file(path: Path) -> str:
+    """Return the SHA-256 of a file's bytes. Nothing is cached, so an altered file always shows."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def hash_files(folder: Path, pattern: str = "**/*") -> str:
     """Return the SHA-256 of sha256sum's `HASH  PATH` lines for the files, sorted by path."""
     paths = sorted(p.relative_to(folder).as_posix() for p in folder.glob(pattern) if p.is_file())
     digest = hashlib.sha256()
     for path in paths:
-        with (folder / path).open("rb") as file:
-            digest.update(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path}\n".encode())
+        digest.update(f"{hash_file(folder / path)}  {path}\n".encode())
     return digest.hexdigest()
 
 

@@ -1,6 +1,5 @@
 """Writes and verifies evidence folders, from which a reviewer can recompute a head's figures."""
 
-import hashlib
 import json
 import math
 import shlex
@@ -165,15 +164,10 @@ def _write_card_and_policy(
     }
 
 
-def _hash_file(path: Path) -> str:
-    """Hash the bytes afresh. A cache keyed on size and time could miss an altered file."""
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
 def _hash_files(folder: Path) -> dict[str, str]:
     """Hash each file but the manifest and hidden files, which git or a file manager may add."""
     listed = (p for p in sorted(folder.iterdir()) if p.is_file() and not p.name.startswith("."))
-    return {path.name: _hash_file(path) for path in listed if path.name != _MANIFEST}
+    return {path.name: provenance.hash_file(path) for path in listed if path.name != _MANIFEST}
 
 
 def _compute_tables(folder: Path) -> dict[str, EvidenceTable]:
@@ -226,5 +220,5 @@ def _build_result(
     tables: dict[str, EvidenceTable],
 ) -> EvidenceResult:
     head, split, n = manifest["head"], manifest["split"], manifest["n"]
-    sha256, names = _hash_file(folder / _MANIFEST), [_MANIFEST, *_hash_files(folder)]
+    sha256, names = provenance.hash_file(folder / _MANIFEST), [_MANIFEST, *_hash_files(folder)]
     return EvidenceResult(str(path), head, split, n, sha256, names, not problems, problems, tables)

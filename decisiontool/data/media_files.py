@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from decisiontool import limits
+from decisiontool import limits, provenance
 from decisiontool.data import files
 from decisiontool.schema import media
 from decisiontool.schema.records import Content
@@ -54,8 +54,7 @@ def hash_file(path: Path) -> str:
 @lru_cache(maxsize=1 << 17)
 def _digest(path: Path, size: int, modified_ns: int) -> str:
     """Return the file's SHA-256. The size and the time are there only to expire the cache."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return provenance.hash_file(path)
 
 
 def identify_file(file: Any) -> str:
