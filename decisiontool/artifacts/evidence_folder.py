@@ -4,7 +4,6 @@ import json
 import math
 import shlex
 import tempfile
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -91,7 +90,7 @@ def write_evidence(
         manifest |= {"split": rows.name, "n": len(records), "data_sha256": rows.sha256}
         manifest |= {"parent": parent.name if parent and _PARENT in written else None}
         write_json(folder / _MANIFEST, manifest | {"files": _hash_files(folder)})
-        return _build_result(path, folder, manifest, [], tables)
+        return _build_result(path, folder, run.name, rows.name, len(records), [], tables)
 
 
 def load_prediction_records(
@@ -183,7 +182,7 @@ def verify_evidence(context: Context, path: str | Path) -> EvidenceResult:
     """Check the hash of each file in an evidence folder, and recompute every figure."""
     folder, description = Path(path), "a folder from `report --evidence`"
     with open_metadata(folder / _MANIFEST, FORMAT_VERSION, description) as raw:
-        manifest = {"head": str(raw["head"]), "split": str(raw["split"]), "n": int(raw["n"])}
+        head, split, n = str(raw["head"]), str(raw["split"]), int(raw["n"])
         listed, hashes = dict(raw["files"]), _hash_files(folder)
     problems = [f"{name} is missing." for name in listed if name not in hashes]
     problems += [f"{name} isn't in the manifest." for name in hashes if name not in listed]
@@ -198,7 +197,7 @@ def verify_evidence(context: Context, path: str | Path) -> EvidenceResult:
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         tables = {}
         problems.append(f"The figures can't be recomputed: {shorten_error(error)}.")
-    return _build_result(path, folder, manifest, problems, tables)
+    return _build_result(path, folder, head, split, n, problems, tables)
 
 
 def _is_close(a: Any, b: Any) -> bool:
@@ -215,10 +214,11 @@ def _is_close(a: Any, b: Any) -> bool:
 def _build_result(
     path: str | Path,
     folder: Path,
-    manifest: Mapping[str, Any],
+    head: str,
+    split: str,
+    n: int,
     problems: list[str],
     tables: dict[str, EvidenceTable],
 ) -> EvidenceResult:
-    head, split, n = manifest["head"], manifest["split"], manifest["n"]
     sha256, names = provenance.hash_file(folder / _MANIFEST), [_MANIFEST, *_hash_files(folder)]
     return EvidenceResult(str(path), head, split, n, sha256, names, not problems, problems, tables)

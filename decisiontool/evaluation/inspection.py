@@ -52,12 +52,12 @@ class EvaluationCurves:
 
 def load_curves(context: Context, evaluation: Evaluation) -> EvaluationCurves:
     if evaluation.kind == OFF_POLICY:
-        points, bins = (evaluation.summary[key] for key in ("risk_coverage", "calibration"))
+        points = evaluation.summary["risk_coverage"]
         rows = [[p["threshold"], p["coverage"], *p["risk"].values()] for p in points]
         threshold, coverage, risk, low, high = np.array(rows, dtype=np.float64).T
         calibration = [
             off_policy_curves.CalibrationBin(b["n"], b["confidence"], Estimate(**b["accuracy"]))
-            for b in bins
+            for b in evaluation.summary["calibration"]
         ]
         return EvaluationCurves(True, threshold, coverage, risk, (low, high), calibration)
     columns = _read_columns(context, evaluation, ("confidence", "correct"), _SCORES_PER_PAGE)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from decisiontool.learning.predictions import Predictions, number_keys
+from decisiontool.learning.predictions import Predictions
 from decisiontool.learning.predictor import Predictor
 from decisiontool.routing.cases import Cases, OptionSet
 from decisiontool.schema.records import Content, Field, encode_json
-from decisiontool.stats.scores import NO_OPTION, Ints, tbd_probability
+from decisiontool.stats.scores import NO_OPTION, Ints, number_keys, tbd_probability
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.names import YES_NO
 

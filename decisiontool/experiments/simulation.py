@@ -60,7 +60,7 @@ class SimulateResult:
     wrong: int
     splits: dict[str, int]
     """The number of rows in each labelled split that `eval` can use."""
-    settings: dict[str, Any]
+    settings: logs.LogSettings
     rounds: list[SimulationRound]
     """This is empty if there was a single round, because then nothing is trained."""
 
@@ -191,7 +191,7 @@ def simulate(context: Context, spec: DatasetSpec, config: SimulateConfig) -> Sim
             f"{_MIN_ROWS_PER_ROUND} each to train on. Raise --n, or lower --rounds."
         )
     # These settings are stored with the log, and identify the simulation if it is run again.
-    settings: dict[str, Any] = {
+    settings: logs.LogSettings = {
         "dataset": data.name,
         "n": len(logged),
         "options": count or "all",
@@ -203,7 +203,7 @@ def simulate(context: Context, spec: DatasetSpec, config: SimulateConfig) -> Sim
         "seed": seed,
         "logger": logger.run_id if logger else profile.config.head,
         "profile": profiles.make_reference(profile_name, context.path),
-        **({log_fields.SETTINGS_KEY: fields} if fields else {}),
+        **({"fields": fields} if fields else {}),
         **({"notes": data.notes} if data.notes else {}),
         **({"excluded": {s: dict(x) for s, x in data.excluded.items()}} if data.excluded else {}),
         "data_sha256": provenance.hash_rows(
@@ -314,7 +314,7 @@ def build_simulation_splits(
     return {split: make_gold_labels(examples) for split, examples in splits.items()}
 
 
-def _find_same_log(db: Db, name: str | None, settings: Mapping[str, Any]) -> logs.Log | None:
+def _find_same_log(db: Db, name: str | None, settings: logs.LogSettings) -> logs.Log | None:
     """Return the log that already holds this simulation. Raise if `name` holds anything else."""
     for log in logs.list_all(db):
         if log.simulated and log.settings == settings and name in (None, log.name):

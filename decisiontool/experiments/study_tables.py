@@ -108,17 +108,24 @@ class _StudyReportBuilder:
             log_ids = {log.name: log.log_id for log in logs.list_all(db)}
             by_id = {run.run_id: run for run in runs.list_all(db)}
             # A cell's run or log may have been removed since the sweep.
-            cells = [c for c in stored.cells if c["run_id"] in by_id and c["log"] in log_ids]
-            used = {log_ids[cell["log"]] for cell in cells}
+            cells = {
+                cell: _CellRun(log_ids[cell.log], by_id[cell.run_id])
+                for cell in stored.cells
+                if cell.run_id in by_id and cell.log in log_ids
+            }
+            used = {cell.log_id for cell in cells.values()}
+            run_ids = {cell.run.run_id for cell in cells.values()}
             self._evaluations = {log_id: evaluations.list_all(db, log_id) for log_id in used}
-            self._checkpoints = {c["run_id"]: runs.read_checkpoints(db, c["run_id"]) for c in cells}
+            self._checkpoints = {run_id: runs.read_checkpoints(db, run_id) for run_id in run_ids}
         self._runs_by_name = {(run.log_id, run.name): run for run in by_id.values()}
         self._cells: dict[study_spec.StudyArm, dict[int | None, _CellRun]] = {
             a: {} for a in self._plan.arms
         }
-        for cell in cells:
-            arm = study_spec.StudyArm(**{axis: cell[axis] for axis in study_spec.AXES})
-            self._cells[arm][cell["seed"]] = _CellRun(log_ids[cell["log"]], by_id[cell["run_id"]])
+        for cell, cell_run in cells.items():
+            arm = study_spec.StudyArm(
+                cell.profile, cell.draw, cell.flip, cell.n, cell.learner, cell.variant
+            )
+            self._cells[arm][cell.seed] = cell_run
         # Many figures use the same evaluation, so each stage of the work on one is cached.
         self._results: dict[str, dict[str, Any]] = {}
         self._inputs: dict[object, MetricInputs] = {}
@@ -133,13 +140,13 @@ class _StudyReportBuilder:
         ]
         left_out: Counter[str] = Counter()
         for e in filter(None, chain.from_iterable(by_cell)):
-            left_out |= Counter({e.split: e.summary.get(results.LEFT_OUT_KEY, 0)})
+            left_out |= Counter({e.split: e.summary.get("left_out", 0)})
         return StudyReport(
             study=self._stored.name,
             description=study.description,
             cells=len(cells),
             unfinished=len(cells) - sum(map(all, by_cell)),
-            failures=list(dict.fromkeys(cell["error"] for cell in cells if cell["error"])),
+            failures=list(dict.fromkeys(cell.error for cell in cells if cell.error)),
             left_out=dict(left_out),
             tables=list(map(self._build_table, study.tables)),
         )

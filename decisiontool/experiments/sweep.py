@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from decisiontool import extras, profiles
 from decisiontool.context import Context, check_name, make_unique_name
@@ -17,6 +17,7 @@ from decisiontool.experiments.study_spec import StudySpec, SweepCell
 from decisiontool.labels.leakage_checks import DataCheckResult
 from decisiontool.runs.run_lookup import ALL_STUDIES
 from decisiontool_store.tracking import studies
+from decisiontool_store.tracking.studies import SweepCellState
 
 
 @dataclass(frozen=True)
@@ -25,23 +26,6 @@ class StudySummary:
     description: str
     cells: int
     path: str
-
-
-@dataclass(frozen=True)
-class SweepCellState:
-    profile: str
-    draw: int
-    flip: float
-    n: int | None
-    learner: str
-    variant: str
-    seed: int | None
-    status: Literal["done", "skipped", "pending", "failed"]
-    """A `skipped` cell was already finished. A dry run or a failed gate leaves cells `pending`."""
-    log: str | None
-    run: str | None
-    run_id: str | None
-    error: str | None
 
 
 @dataclass(frozen=True)
@@ -98,7 +82,7 @@ def sweep(context: Context, study: str | Path, config: SweepConfig) -> SweepResu
     pending = [cell for cell, state in states.items() if state.status == "pending"]
 
     def save() -> None:
-        cells = list(map(asdict, states.values()))
+        cells = list(states.values())
         with context.begin_write() as db:
             studies.save(db, studies.StoredStudy(name, spec.model_dump(), cells, split_hashes))
 

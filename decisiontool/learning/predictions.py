@@ -1,6 +1,6 @@
 """Holds a model's answers as NumPy arrays, and builds padded arrays from ragged rows."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
@@ -106,9 +106,3 @@ def unflatten_rows(
     table = np.full(filled.shape, fill, np.promote_types(values.dtype, np.float32))
     table[filled] = values
     return table
-
-
-def number_keys(keys: Iterable[Hashable]) -> Ints:
-    """Give equal keys the same number, counting from 0 in order of first appearance."""
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)

@@ -105,7 +105,7 @@ def import_log(
         parsed = log_parser.parse_interactions(
             table, log_dialect, descriptions, catalog, copier, context.on_event
         )
-        if log_dialect.pending_if and not log_parser.find_pending_rows(table, log_dialect):
+        if log_dialect.pending_if and not parsed.matched_pending_if:
             message = f"--pending-if matches no row of {table.describe_column('status')}."
             context.caution(message, "pending_if_unmatched")
         table.release()

@@ -10,18 +10,16 @@ from decisiontool.errors import join_names
 from decisiontool_store import logs
 from decisiontool_store.sql import Db
 
-SETTINGS_KEY = "fields"
-
 
 def get_field_types(log: logs.Log | None) -> dict[str, str]:
     """Return the type of each of the log's fields, by name."""
-    return dict(log.settings.get(SETTINGS_KEY, {})) if log else {}
+    return dict(log.settings.get("fields", {})) if log else {}
 
 
 def save_field_types(db: Db, log: logs.Log, types: Mapping[str, str]) -> None:
     if types:
         merged = {**get_field_types(log), **types}
-        logs.update_settings(db, log, log.settings | {SETTINGS_KEY: merged})
+        logs.update_settings(db, log, log.settings | {"fields": merged})
 
 
 def warn_if_absent(

@@ -36,11 +36,6 @@ from decisiontool_store.names import normalise_name
 from decisiontool_store.sql import Db
 
 
-def format_option_title(question: str, *names: str | None) -> str:
-    """Return `question / label / option`, without the default question or an empty label."""
-    return " / ".join(filter(None, [None if question == DEFAULT_QUESTION else question, *names]))
-
-
 def make_stored_question(
     kind: Kind, instructions: Content | None, options: Sequence[Option]
 ) -> StoredQuestion:

@@ -142,7 +142,7 @@ def _parse_events(table: InputTable, log_dialect: LogDialect) -> list[OutcomeEve
         table.parse_field("id", cells.parse_name),
         [name or fallback for name, fallback in zip(names, fallbacks, strict=True)],
         table.parse_field("label", parse_name),
-        log_parser.parse_outcomes(table, log_dialect),
+        log_parser.parse_outcomes(table, log_dialect, pending),
         table.parse_field("correction", cells.parse_id),
         table.parse_field("action", cells.parse_id),
         log_parser.parse_times(table, "time", log_dialect),

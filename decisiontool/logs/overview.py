@@ -1,16 +1,17 @@
 """Implements `log list`, `log use` and `log stats`."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
 
 from decisiontool.context import Context
 from decisiontool.errors import build_unknown_error, join_names
 from decisiontool.logs import filters, settling
 from decisiontool.logs.filters import RowFilter
-from decisiontool.logs.option_catalog import format_option_title
+from decisiontool.schema.records import format_option_title
 from decisiontool_store import counts, gold, logs, outcomes
+from decisiontool_store.counts import OptionStats
 from decisiontool_store.row_filters import WHOLE_LOG
 from decisiontool_store.tracking import runs
 
@@ -26,24 +27,8 @@ class LogSummary:
     simulated: bool
     interactions: int
     runs: int
-    settings: dict[str, Any]
+    settings: logs.LogSettings
     created_at: datetime
-
-
-@dataclass(frozen=True)
-class OptionStats:
-    question: str
-    label: str | None
-    option: str
-    offered: int
-    taken: int
-    right: int
-    wrong: int
-    success_rate: float | None
-
-    @property
-    def title(self) -> str:
-        return format_option_title(self.question, self.label, self.option)
 
 
 @dataclass(frozen=True)
@@ -118,15 +103,14 @@ def log_stats(context: Context, row_filter: RowFilter) -> LogStats:
     with settling.begin_log_read(context) as (db, log):
         filters.check_keys(db, log, scope)
         totals = counts.count_totals(db, log.log_id, scope)
-        by_option = counts.count_by_option(db, log.log_id, scope)
+        options = counts.count_by_option(db, log.log_id, scope)
         period, over_time = counts.count_by_period(db, log.log_id, scope)
         unsettled = settling.count_unsettled(db, log, scope)
         settled = replace(scope, settled_before=settling.get_settled_before(log))
         bias = settling.describe_delay_bias(db, log, settled)
         orphans = outcomes.count_orphans(db, log.log_id)
         splits = gold.count_by_split(db, log.log_id)
-    options = [OptionStats(row.question, row.label or None, *row[2:]) for row in by_option]
-    untried = [option.title for option in options if not option.taken]
+    untried = _list_titles(option for option in options if not option.taken)
     obstacle = _describe_obstacle(totals, len(options))
     return LogStats(
         log=log.name,
@@ -150,6 +134,10 @@ def log_stats(context: Context, row_filter: RowFilter) -> LogStats:
     )
 
 
+def _list_titles(options: Iterable[OptionStats]) -> list[str]:
+    return [format_option_title(o.question, o.label, o.option) for o in options]
+
+
 def _describe_obstacle(totals: counts.LogTotals, options: int) -> str | None:
     """Return the reason why these rows can't train a head, or None if they can."""
     answered = totals.interactions - totals.pending
@@ -169,7 +157,7 @@ def _list_advice(
             f"Never tried: {join_names(untried, _MAX_OPTIONS_LISTED)}. Only corrections, or "
             "`decide --explore`, can teach where these are right."
         )
-    if unconfirmed := [option.title for option in options if option.wrong and not option.right]:
+    if unconfirmed := _list_titles(o for o in options if o.wrong and not o.right):
         advice.append(f"Tried but never right: {join_names(unconfirmed, _MAX_OPTIONS_LISTED)}.")
     if totals.pending - unsettled > _WORRYING_PENDING_SHARE * totals.interactions:
         advice.append(

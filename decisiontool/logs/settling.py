@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import cast
 
 from decisiontool.context import Context, get_or_create_log, resolve_log_name
 from decisiontool.data import datetimes
@@ -69,11 +70,11 @@ def _save_rule(db: Db, log: logs.Log, length: timedelta | None, infer_right: boo
     if infer_right:
         settings[_INFER] = True
     logs.update_settings(db, log, settings)
-    return replace(log, settings=settings)
+    return replace(log, settings=cast(logs.LogSettings, settings))
 
 
 def get_settling_hours(log: logs.Log) -> float | None:
-    return log.settings.get(_HOURS)
+    return log.settings.get("settling_hours")
 
 
 def get_settled_before(log: logs.Log) -> datetime | None:

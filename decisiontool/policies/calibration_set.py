@@ -13,7 +13,7 @@ from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
 from decisiontool.evaluation.routing_cases import add_auxiliary_scores, build_cases
 from decisiontool.labels.labelled_splits import LabelledSplit
-from decisiontool.learning.predictions import Predictions, number_keys
+from decisiontool.learning.predictions import Predictions
 from decisiontool.learning.predictor import Predictor
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import FieldRow, OptionCatalog, hash_gold_labels
@@ -27,7 +27,7 @@ from decisiontool.schema.stored_states import unpack_state
 from decisiontool.stats import risk_control
 from decisiontool.stats.off_policy_rows import OffPolicyRows
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
-from decisiontool.stats.scores import Flags
+from decisiontool.stats.scores import Flags, number_keys
 from decisiontool_store import interactions, logs, outcomes
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.row_filters import Scope

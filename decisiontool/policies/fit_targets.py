@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from decisiontool.errors import InputError
 
+FitMethod: TypeAlias = Literal["risk", "cost", "conformal"]
 CostsInput: TypeAlias = str | Path | Mapping[str, Any]
 """A TOML file, `wrong=10,defer=1`, or the table itself."""
 
@@ -15,7 +16,7 @@ CostsInput: TypeAlias = str | Path | Mapping[str, Any]
 class RiskTarget:
     """Take as many answers as possible, with an error rate of at most `max_risk` among them."""
 
-    method: ClassVar[str] = "risk"
+    method: ClassVar[FitMethod] = "risk"
 
     max_risk: float
     confidence: float = 0.9
@@ -30,7 +31,7 @@ class RiskTarget:
 class CostTarget:
     """Choose the thresholds with the lowest mean cost."""
 
-    method: ClassVar[str] = "cost"
+    method: ClassVar[FitMethod] = "cost"
 
     costs: CostsInput
     per_option: bool = False
@@ -40,7 +41,7 @@ class CostTarget:
 class ConformalTarget:
     """Form sets of options that miss the right one in a share `miss_rate` of cases."""
 
-    method: ClassVar[str] = "conformal"
+    method: ClassVar[FitMethod] = "conformal"
 
     miss_rate: float
     costs: CostsInput | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class PolicyFitResult:
     head_is_live: bool
     live: bool
     """Whether the new policy is live."""
-    method: Literal["risk", "cost", "conformal"]
+    method: fit_targets.FitMethod
     threshold: float | None
     """The lowest fitted threshold, or the probability needed to enter a conformal set."""
     coverage: float
@@ -128,7 +128,7 @@ def fit_policy(
         raise InputError("These rows allow no exact guarantee.", figures["reasons"])
     name, version, live = config.name or base.name, None, False
     if fit.rules is not None:
-        evidence = figures | {"parts": list(map(asdict, fit.parts))}
+        evidence = policy_versions.PolicyEvidence(**figures, parts=list(map(asdict, fit.parts)))
         rules = fit.rules
         if len(known) == 1:
             rules = threshold_search.flatten_single_question(rules, *known)
@@ -214,7 +214,7 @@ def parse_costs(spec: fit_targets.CostsInput, names: policy_versions.OptionNames
 
 def _summarise_fit(
     fit: threshold_search.ThresholdFit, sample: CalibrationSet, target: fit_targets.FitTarget
-) -> dict[str, Any]:
+) -> policy_versions.FitFigures:
     """Return the fields of `PolicyFitResult` that are also stored as the policy's evidence."""
     graded, reasons = sample.graded, list(sample.reasons)
     if fit.dependent:

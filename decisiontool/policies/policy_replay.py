@@ -16,7 +16,6 @@ from decisiontool.data import files
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import DecisionToolError, InputError, check_positive
 from decisiontool.evaluation.routing_cases import build_stored_option_set, find_option_indices
-from decisiontool.learning.predictions import number_keys
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.logs.settling import begin_log_read, get_settled_before
 from decisiontool.policies import policy_versions
@@ -28,7 +27,7 @@ from decisiontool.routing.router import OTHER_HEAD, OVERLONG, PASSED, RETIRED, r
 from decisiontool.routing.rules import ACT, DEFER, Costs, Rules
 from decisiontool.runs import policy_lookup
 from decisiontool.stats.proportions import Share, estimate_share
-from decisiontool.stats.scores import NO_OPTION, Flags, Ints
+from decisiontool.stats.scores import NO_OPTION, Flags, Ints, number_keys
 from decisiontool_store.serving import decisions, policies
 from decisiontool_store.serving.decisions import DecisionColumns
 from decisiontool_store.serving.policies import Policy

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from decisiontool import profiles, provenance
 from decisiontool.context import Context, check_name, find_log, get_or_create_log, resolve_log_name
 from decisiontool.errors import InputError
 from decisiontool.evaluation.labelled import channel_validation
+from decisiontool.policies.fit_targets import FitMethod
 from decisiontool.routing import rule_io
 from decisiontool.routing.rules import Rules
 from decisiontool.runs import heads, policy_lookup, promotion, run_lookup
@@ -21,6 +22,30 @@ from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run
+
+
+class FitFigures(TypedDict, total=False):
+    """The fields of `PolicyFitResult` that are stored. That class describes each of them."""
+
+    method: FitMethod
+    threshold: float | None
+    coverage: float
+    risk: float | None
+    cost: float | None
+    guarantee: Literal["exact", "estimated"]
+    reasons: list[str]
+    n: int
+    data: str
+    data_sha256: str
+    false_right: float
+    false_wrong: float
+    rows_needed: int | None
+    max_risk: float | None
+    confidence: float | None
+
+
+class PolicyEvidence(FitFigures, total=False):
+    parts: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +60,7 @@ class PolicySummary:
     """The overall threshold."""
     guarantee: str | None
     rules: dict[str, Any]
-    evidence: dict[str, Any]
+    evidence: PolicyEvidence
     """What `policy fit` found, if it made this version."""
     author: str
     reason: str
@@ -106,7 +131,7 @@ def show_policy(context: Context, policy: str | int | None = None) -> PolicySumm
 def summarise_policy(db: Db, log: logs.Log, policy: Policy) -> PolicySummary:
     names = read_option_names(db, log)
     rules = rule_io.rename_options(policy_lookup.parse_rules(policy), names.to_name)
-    evidence = json.loads(policy.evidence)
+    evidence: PolicyEvidence = json.loads(policy.evidence)
     head = policy.run_id and policy_lookup.get_head_name(db, policy.run_id)
     created = _as_utc(policy.created_at)
     by = f", by {policy.author} on {created:%Y-%m-%d at %H:%M} UTC" if created else ""
@@ -183,7 +208,7 @@ def set_policy(
         with context.begin_read() as db:
             run = policy_lookup.find_acting_run(context, db, log)
     channel_validation.check_conditions(context, log, rules, run)
-    evidence = json.loads(base.evidence)
+    evidence: PolicyEvidence = json.loads(base.evidence)
     if evidence and (_get_routing_rules(rules), run and run.run_id) != (
         _get_routing_rules(before),
         base.run_id,
@@ -282,7 +307,7 @@ def save_policy(
     name: str,
     run: Run | None,
     rules: Rules,
-    evidence: Mapping[str, Any],
+    evidence: PolicyEvidence,
     reason: str,
     activate: bool,
 ) -> PolicySummary:

@@ -12,14 +12,15 @@ import numpy as np
 from decisiontool import flip_spec
 from decisiontool.context import Context
 from decisiontool.errors import InputError
-from decisiontool.learning.predictions import number_keys
 from decisiontool.logs import settling
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies.fit_targets import check_shares
+from decisiontool.policies.policy_versions import PolicyEvidence
 from decisiontool.runs import policy_lookup
 from decisiontool.stats import monitoring
 from decisiontool.stats.outcome_likelihood import FlipRates
 from decisiontool.stats.proportions import Share, estimate_share
+from decisiontool.stats.scores import number_keys
 from decisiontool_store.serving import decisions, promotions
 from decisiontool_store.serving.decisions import ActedField
 
@@ -78,7 +79,7 @@ def check_policy(
             f"The live {policy_lookup.describe_policy(policy)} promises no error rate. Fit one "
             "with `policy fit --max-risk`, or give --max-risk here."
         )
-    evidence = json.loads(policy.evidence)
+    evidence: PolicyEvidence = json.loads(policy.evidence)
     fitted = (evidence.get("false_right", 0.0), evidence.get("false_wrong", 0.0))
     flip_rates = FlipRates(*(fitted if flips is None else flip_spec.parse_flip_pair(flips)))
     limit = 1 - flip_rates.apply(1 - promise)

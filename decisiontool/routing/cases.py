@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decisiontool.schema import claims
-from decisiontool.stats.scores import Flags, Floats, Ints
+from decisiontool.stats.scores import Flags, Floats, Ints, deduplicate
 
 
 class OptionSet(NamedTuple):
@@ -58,11 +58,10 @@ class Cases:
         cls, option_sets: Sequence[OptionSet], padded: Floats, confidence: Floats, tbd: Floats
     ) -> "Cases":
         """Build cases from each field's option set and its row of the [fields, K] `padded`."""
-        distinct: dict[OptionSet, int] = {}
-        index = np.array([distinct.setdefault(x, len(distinct)) for x in option_sets], np.int64)
+        distinct, index = deduplicate(option_sets)
         sizes = np.array([len(option_set.options) for option_set in option_sets])
         offered = np.arange(padded.shape[1]) < sizes[:, None]
-        return cls(list(distinct), index, padded[offered], confidence, tbd)
+        return cls(distinct, np.array(index, np.int64), padded[offered], confidence, tbd)
 
     def __len__(self) -> int:
         return len(self.option_set_index)
@@ -119,15 +118,15 @@ class Cases:
     @cached_property
     def top_answers(self) -> tuple[list[TopAnswer], Ints]:
         """The distinct top answers, and the index of each case's among them."""
-        width, distinct = int(self.sizes.max(initial=1)), dict[TopAnswer, int]()
+        width = int(self.sizes.max(initial=1))
         codes, inverse = np.unique(self.option_set_index * width + self.top, return_inverse=True)
-        indices = []
+        answers = []
         for number, top in (divmod(code, width) for code in codes.tolist()):
             option_set = self.option_sets[number]
             is_tbd = claims.find_tbd_index(option_set.options) == top
-            answer = TopAnswer(option_set.question, option_set.rule_names(top), is_tbd)
-            indices.append(distinct.setdefault(answer, len(distinct)))
-        return list(distinct), np.array(indices, dtype=np.int64)[inverse]
+            answers.append(TopAnswer(option_set.question, option_set.rule_names(top), is_tbd))
+        distinct, indices = deduplicate(answers)
+        return distinct, np.array(indices, dtype=np.int64)[inverse]
 
     def case_probabilities(self, case: int) -> Floats:
         return self.probabilities[self.starts[case] :][: self.sizes[case]]

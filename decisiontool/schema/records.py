@@ -83,3 +83,8 @@ def as_text(content: Content | None) -> str:
 def value_as_text(value: object) -> str:
     """Return `as_text` of content, and `str` of any other value, such as a number or a date."""
     return as_text(value) if isinstance(value, str | dict | list | None) else str(value)
+
+
+def format_option_title(question: str, *names: str | None) -> str:
+    """Return `question / label / option`, without the default question or an empty label."""
+    return " / ".join(filter(None, [None if question == DEFAULT_QUESTION else question, *names]))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from decisiontool.stats.scores import Flags, Floats, Ints, log_softmax
+from decisiontool.stats.scores import Flags, Floats, Ints, deduplicate, log_softmax
 
 MIN_QUESTIONS = 40
 
@@ -108,13 +108,13 @@ class _ProbeModel:
     def __init__(self, questions: Sequence[ProbeQuestion], width: int) -> None:
         from scipy.sparse import csr_array  # Slow to import, and seldom needed.
 
-        column_ids: dict[Hashable, int] = {}
-        rows, columns = [], []
+        rows, all_features = [], []
         for i, item in enumerate(questions):
             for position, features in enumerate(_features(item)):
                 rows += [i * width + position] * len(features)
-                columns += [column_ids.setdefault(feature, len(column_ids)) for feature in features]
-        shape = (len(questions) * width, len(column_ids))
+                all_features += features
+        distinct, columns = deduplicate(all_features)
+        shape = (len(questions) * width, len(distinct))
         matrix = csr_array((np.ones(len(rows)), (rows, columns)), shape=shape)
         # A feature that one option alone has can't carry over from one half to the other.
         self._matrix: Any = matrix[:, np.flatnonzero(np.bincount(columns) > 1)]

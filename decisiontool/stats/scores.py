@@ -1,7 +1,8 @@
 """Array types, conversions from logits to probabilities, and each field's scores."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,8 @@ Ints: TypeAlias = NDArray[np.int64]
 Flags: TypeAlias = NDArray[np.bool_]
 Logits: TypeAlias = NDArray[np.floating[Any]]
 """[fields, K]. Beyond a field's own options, the logit is -inf."""
+
+_Key = TypeVar("_Key", bound=Hashable)
 
 MIN_PROBABILITY = 1e-12
 NO_OPTION = -1
@@ -130,3 +133,15 @@ class MetricInputs(RowArrays):
         """Select rows, and renumber their records from 0."""
         taken = super().take(rows)
         return replace(taken, record=np.unique(taken.record, return_inverse=True)[1])
+
+
+def deduplicate(keys: Iterable[_Key]) -> tuple[list[_Key], list[int]]:
+    """Return the distinct keys in order of first appearance, and each key's index among them."""
+    numbers: dict[_Key, int] = {}
+    indices = [numbers.setdefault(key, len(numbers)) for key in keys]
+    return list(numbers), indices
+
+
+def number_keys(keys: Iterable[Hashable]) -> Ints:
+    """Give equal keys the same number, counting from 0 in order of first appearance."""
+    return np.array(deduplicate(keys)[1], dtype=np.int64)

@@ -217,9 +217,9 @@ def _summarize(run: Run, parent: Run, noise: FlipRateEstimate | None) -> Calibra
         false_right=info.false_right,
         false_wrong=info.false_wrong,
         noise=noise,
-        n=run.diagnostics["n"],
-        likelihood_before=run.diagnostics["likelihood_before"],
-        likelihood_after=run.diagnostics["likelihood_after"],
+        n=info.n,
+        likelihood_before=info.likelihood_before,
+        likelihood_after=info.likelihood_after,
         worse=info.worse,
     )
 

@@ -72,8 +72,9 @@ class TrainResult:
 
 
 def summarize_run(log: logs.Log, run: Run, noise: FlipRateEstimate | None) -> TrainResult:
-    diagnostics, info, source = run.diagnostics, run.info, LabelSource.from_run(run)
+    info, source = run.info, LabelSource.from_run(run)
     assert info.criterion is not None
+    assert info.start_criterion is not None
     profile = run_lookup.build_run_profile(run)
     settings = (profile.with_label_settings() if source else profile).config.train
     return TrainResult(
@@ -90,21 +91,21 @@ def summarize_run(log: logs.Log, run: Run, noise: FlipRateEstimate | None) -> Tr
         selected_step=run.selected_step,
         held_out=info.held_out,
         criterion=info.criterion,
-        start_criterion=diagnostics["start_criterion"],
+        start_criterion=info.start_criterion,
         counts=info.counts,
         temperature=info.temperature,
         calibration_status="uncalibrated" if info.temperature is None else "temperature",
         several_right=settings.several_right,
         folds=settings.folds,
-        fold_steps=diagnostics.get("fold_steps", []),
+        fold_steps=info.fold_steps,
         false_right=info.false_right,
         false_wrong=info.false_wrong,
         noise=noise or _NOISE.validate_python(info.noise),
-        baseline=_BASELINE.validate_python(diagnostics.get("baseline")),
+        baseline=_BASELINE.validate_python(info.baseline),
         stack_weights=info.stack_weights,
         stacked=is_stack(run),
-        tuned=diagnostics.get("tuned", False),
-        auxiliary=diagnostics.get("auxiliary", []),
+        tuned=info.tuned,
+        auxiliary=info.auxiliary,
         labelled=log.simulated or source is not None,
         device=info.device,
         processes=info.processes,

@@ -33,9 +33,10 @@ class LogTotals(NamedTuple):
     erased: int
 
 
-class OptionCount(NamedTuple):
+@dataclass(frozen=True)
+class OptionStats:
     question: str
-    label: str
+    label: str | None
     option: str
     offered: int
     taken: int
@@ -65,7 +66,7 @@ def count_totals(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> LogTotals:
     return LogTotals(*scope.fetch(db, log_id, query)[0])
 
 
-def count_by_option(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> list[OptionCount]:
+def count_by_option(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> list[OptionStats]:
     """Count each option that was offered, most often taken first.
 
     A merged option is counted with the option that it was merged into.
@@ -97,7 +98,8 @@ def count_by_option(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> list[Optio
         LEFT JOIN catalog USING (question, option_id)
         ORDER BY question, label, times_taken DESC, option
     """
-    return [OptionCount(*row) for row in scope.fetch(db, log_id, query)]
+    rows = scope.fetch(db, log_id, query)
+    return [OptionStats(question, label or None, *rest) for question, label, *rest in rows]
 
 
 def count_by_period(

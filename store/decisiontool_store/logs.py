@@ -1,11 +1,37 @@
 """Creates and finds a workspace's logs, and records which one is current."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from decisiontool_store import sql
+
+
+class LogSettings(TypedDict, total=False):
+    fields: dict[str, str]
+    """The type of each structured field, by name."""
+    settling_hours: float
+    infer_right: bool
+    labels: str
+    """The data set of a log that a study made to hold its runs on labels."""
+    # The other keys describe a simulation.
+    dataset: str
+    n: int
+    options: int | Literal["all"]
+    epsilon: float
+    rule: str
+    flip: float | list[float]
+    rounds: int
+    training: dict[str, Any]
+    seed: int
+    logger: str | dict[str, Any]
+    """The id of the run that logged, or the `[head]` table of an untrained head."""
+    profile: str
+    notes: Sequence[str]
+    excluded: dict[str, dict[str, int]]
+    data_sha256: str
 
 
 @dataclass(frozen=True)
@@ -13,7 +39,7 @@ class Log:
     log_id: int
     name: str
     simulated: bool
-    settings: dict[str, Any]
+    settings: LogSettings
     created_at: datetime
 
 
@@ -34,11 +60,11 @@ def set_current(db: sql.Db, log: Log) -> None:
     sql.save_value(db, "current_log", log.log_id)
 
 
-def update_settings(db: sql.Db, log: Log, settings: dict[str, Any]) -> None:
+def update_settings(db: sql.Db, log: Log, settings: Mapping[str, object]) -> None:
     db.execute("UPDATE logs SET settings = ? WHERE log_id = ?", [json.dumps(settings), log.log_id])
 
 
-def create(db: sql.Db, name: str, *, simulated: bool, settings: dict[str, Any]) -> Log:
+def create(db: sql.Db, name: str, *, simulated: bool, settings: LogSettings) -> Log:
     """Add a log under an unused name. The first log becomes the current one."""
     log = Log(
         sql.fetch_scalar(db, "SELECT nextval('log_ids')"), name, simulated, settings, sql.utc_now()

@@ -175,7 +175,8 @@ def _find_misleading_fields(table: InputTable) -> set[str]:
     return misleading | {"label"}
 
 
-def parse_outcomes(table: InputTable, dialect: LogDialect) -> list[bool | None]:
+def parse_outcomes(table: InputTable, dialect: LogDialect, pending: set[int]) -> list[bool | None]:
+    """Parse each row's outcome, apart from the `pending` rows that `find_pending_rows` gave."""
     name = "cost" if "cost" in table.mapping else "outcome"
     parser = OutcomeParser(
         table.cells(name),
@@ -185,7 +186,6 @@ def parse_outcomes(table: InputTable, dialect: LogDialect) -> list[bool | None]:
         wrong=dialect.wrong,
         pending=dialect.pending,
     )
-    pending = find_pending_rows(table, dialect)
     outcomes = table.parse_field(name, parser, skip=pending)
     return [None if position in pending else outcome for position, outcome in enumerate(outcomes)]
 
@@ -222,6 +222,8 @@ class InteractionColumns:
     subject: list[str | None]
     meta: list[str | None]
     inferred: list[bool]
+    matched_pending_if: bool
+    """Whether any row matched `--pending-if`."""
 
 
 def parse_interactions(
@@ -237,12 +239,13 @@ def parse_interactions(
     # Pack the states in place, because a second list would double the memory.
     for position, fields in enumerate(structured):
         states[position] = pack_state(states[position], fields or {})
+    pending = find_pending_rows(table, dialect)
     parsed = InteractionColumns(
         id=table.parse_field("id", cells.parse_id),
         state=states,
         row_question=question_columns.parse_row_questions(table, options, known),
         propensity=table.parse_field("propensity", cells.parse_propensity),
-        outcome=parse_outcomes(table, dialect),
+        outcome=parse_outcomes(table, dialect, pending),
         time=parse_times(table, "time", dialect),
         outcome_time=parse_times(table, "outcome_time", dialect),
         route=table.parse_field("route", _parse_route),
@@ -253,8 +256,9 @@ def parse_interactions(
         inferred=table.parse_field(
             "inferred", lambda cell: normalise_outcome(cell or "") in ("true", "1", "yes")
         ),
+        matched_pending_if=bool(pending),
     )
-    for position in find_pending_rows(table, dialect):
+    for position in pending:
         if (form := parsed.row_question[position]) is not None:
             parsed.row_question[position] = form._replace(correction=None)
     _reject_contradictions(table, parsed)

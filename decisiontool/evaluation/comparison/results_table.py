@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from decisiontool.context import Context, find_optional_log
 from decisiontool.errors import build_unknown_error
@@ -15,10 +14,12 @@ from decisiontool.runs.seed_groups import SeedGroup
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import MIN_SEEDS, TOO_FEW_SEEDS, Verdict
 from decisiontool_store.tracking import studies
-from decisiontool_store.tracking.evaluations import Evaluation
+from decisiontool_store.tracking.evaluations import Evaluation, StoredBin, StoredRiskPoint
 from decisiontool_store.tracking.runs import RunKind
 
-_ESTIMATE_KEYS = ("effective_n", "calibration", "risk_coverage")
+_RowValues = tuple[
+    str, str | None, str | None, str | None, int | None, int | None, str, int, dict[str, Estimate]
+]
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class OffPolicyRow(EvaluationRow):
     """An estimate from logged outcomes. Heads have different rows, so only `select` pairs them."""
 
     effective_n: float
-    calibration: list[dict[str, Any]]
-    risk_coverage: list[dict[str, Any]]
+    calibration: list[StoredBin]
+    risk_coverage: list[StoredRiskPoint]
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,12 @@ def build_report(context: Context, split: str | None, baseline: str | None) -> E
         head_rows += [EvaluationRow(*_describe(stored, e, title)) for e in sort(group)]
         recipe_rows += _build_recipe_rows(context, recipes[title], baseline, title)
     estimates = [
-        OffPolicyRow(*_describe(stored, e, e.split), **{k: e.summary[k] for k in _ESTIMATE_KEYS})
+        OffPolicyRow(
+            *_describe(stored, e, e.split),
+            effective_n=e.summary["effective_n"],
+            calibration=e.summary["calibration"],
+            risk_coverage=e.summary["risk_coverage"],
+        )
         for e in sort(stored.estimates)
         if split in (None, e.split)
     ]
@@ -104,11 +110,22 @@ def build_report(context: Context, split: str | None, baseline: str | None) -> E
     return EvaluationReport(log_name, head_rows, estimates, recipe_rows, waiting, study_names)
 
 
-def _describe(stored: LogEvaluations, evaluation: Evaluation, split: str) -> tuple[Any, ...]:
+def _describe(stored: LogEvaluations, evaluation: Evaluation, split: str) -> _RowValues:
     """Return the values of an `EvaluationRow`, in the order of its fields."""
     run, metrics = stored.get_run(evaluation), results.read_metrics(evaluation)
-    training = (run.learner, run.profile, run.n, run.seed) if run else (None,) * 4
-    return evaluation.name, evaluation.run_id, *training, split, evaluation.n, metrics
+    learner, profile = (run.learner, run.profile) if run else (None, None)
+    n, seed = (run.n, run.seed) if run else (None, None)
+    return (
+        evaluation.name,
+        evaluation.run_id,
+        learner,
+        profile,
+        n,
+        seed,
+        split,
+        evaluation.n,
+        metrics,
+    )
 
 
 def _build_recipe_rows(

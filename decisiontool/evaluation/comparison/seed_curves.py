@@ -66,7 +66,7 @@ def filter_by_heads(points: list[SeedPoint], heads: Sequence[LeaderboardEntry]) 
 
 def _are_siblings(first: logs.Log, second: logs.Log) -> bool:
     """Whether both logs were simulated with the same settings, apart from flips and size."""
-    a, b = (log.settings | dict.fromkeys(_VARIED_SETTINGS) for log in (first, second))
+    a, b = ({**log.settings, **dict.fromkeys(_VARIED_SETTINGS)} for log in (first, second))
     return first.simulated and second.simulated and a == b
 
 

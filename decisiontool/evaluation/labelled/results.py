@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,16 @@ from decisiontool.evaluation.labelled.breakdowns import (
     count_classes,
 )
 from decisiontool.evaluation.labelled.predictions import LabelledPredictions
-from decisiontool.learning.predictions import RowPredictions, number_keys
+from decisiontool.learning.predictions import RowPredictions
 from decisiontool.logs.option_catalog import hash_gold_labels
 from decisiontool.stats import bootstrap, off_policy_curves
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.scores import FieldScores, Ints, MetricInputs, score_fields
+from decisiontool.stats.scores import FieldScores, Ints, MetricInputs, number_keys, score_fields
 from decisiontool_store import logs
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.tracking import evaluations
-from decisiontool_store.tracking.evaluations import Evaluation
+from decisiontool_store.tracking.evaluations import Evaluation, EvaluationSummary, StoredEstimate
 from decisiontool_store.tracking.runs import Run
 
 NO_STATE = "null"
@@ -33,10 +33,6 @@ NO_STATE = "null"
 ROW_ID_PREFIX = "row "
 """The start of the id that is given to a prediction without one."""
 
-LEFT_OUT_KEY = "left_out"
-"""The summary's key for the number of fields that the head deferred as too long."""
-
-_HASH_KEY = "asked_sha256"
 _NUMERIC_COLUMNS = ("confidence", "correct", "brier", "nll", "entropy")
 
 
@@ -99,9 +95,10 @@ def score_and_store(
     metrics = bootstrap.estimate_metrics(scored := build_results(columns))
     for name, metric in predictions.type_specific_metrics.items():
         metrics[name] = bootstrap.estimate_statistic(metric, scored.record)
-    summary: dict[str, Any] = {"metrics": {name: asdict(x) for name, x in metrics.items()}}
+    stored = {k: StoredEstimate(value=x.value, low=x.low, high=x.high) for k, x in metrics.items()}
+    summary = EvaluationSummary(metrics=stored)
     if asked is not None and len(asked) > len(rows):
-        summary |= {_HASH_KEY: hash_gold_labels(asked), LEFT_OUT_KEY: len(asked) - len(rows)}
+        summary |= {"asked_sha256": hash_gold_labels(asked), "left_out": len(asked) - len(rows)}
     sha256 = hash_gold_labels(rows)
     evaluation_id = store_evaluation(context, subject, rows, columns, summary, split, sha256)
     return DetailedEvaluation(
@@ -144,7 +141,7 @@ def store_evaluation(
     subject: EvaluationSubject,
     rows: Sequence[GoldLabel | Interaction],
     columns: Mapping[str, Any],
-    summary: dict[str, Any],
+    summary: EvaluationSummary,
     split: str,
     data_sha256: str,
 ) -> str:
@@ -178,7 +175,9 @@ def find_newest(
     stored: Sequence[Evaluation], run: Run, asked_sha256: str, *, last: bool = False
 ) -> Evaluation | None:
     """Find the run's newest evaluation on the rows with this hash, whatever the split's name."""
-    same_rows = (e for e in stored[::-1] if e.summary.get(_HASH_KEY, e.data_sha256) == asked_sha256)
+    same_rows = (
+        e for e in stored[::-1] if e.summary.get("asked_sha256", e.data_sha256) == asked_sha256
+    )
     return next((e for e in same_rows if is_for_run(e, run, last=last)), None)
 
 

@@ -167,7 +167,7 @@ def estimate_and_store(
         breakdowns={key: _break_down(rows, replay, scores, key, noise) for key in by},
     )
     if store:
-        summary = {k: value for k, value in asdict(result).items() if k not in _NOT_IN_SUMMARY}
+        summary: Any = {k: v for k, v in asdict(result).items() if k not in _NOT_IN_SUMMARY}
         columns = _build_columns(predictions, replay) | {"correct": scores}
         sha256 = training_rows.hash_interactions(rows)
         new = results.store_evaluation(context, subject, rows, columns, summary, OFF_POLICY, sha256)

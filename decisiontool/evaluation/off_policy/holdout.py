@@ -9,7 +9,7 @@ import numpy as np
 
 from decisiontool.context import Context
 from decisiontool.evaluation.labelled import results
-from decisiontool.learning.predictions import RowPredictions, number_keys
+from decisiontool.learning.predictions import RowPredictions
 from decisiontool.learning.predictor import NO_FOLD, Predictor
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog
@@ -18,6 +18,7 @@ from decisiontool.stats import off_policy
 from decisiontool.stats.flip_estimation import FlipEvidence
 from decisiontool.stats.off_policy_rows import LoggedArrays
 from decisiontool.stats.outcome_likelihood import Observations
+from decisiontool.stats.scores import number_keys
 from decisiontool_store import interactions, outcomes
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.logs import Log

@@ -24,8 +24,8 @@ from decisiontool.learning.predictor import Resources
 from decisiontool.learning.rows import Rows
 from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import cross_fitting, loop, schedule
-from decisiontool.learning.trainer.checkpoint_selection import CheckpointScore
 from decisiontool.learning.trainer.loop import FitResult, FitSettings
+from decisiontool.learning.trainer.resume import CheckpointScore
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.stacked import (
     StackedHead,

@@ -5,8 +5,7 @@ Selection reads logged outcomes only, and never gold labels.
 
 import math
 import shutil
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,23 +18,11 @@ from decisiontool.learning.head import AnyHead
 from decisiontool.learning.inference import PreparedInputs
 from decisiontool.learning.paths import checkpoint_folder, checkpoint_folders
 from decisiontool.learning.rows import Rows
-from decisiontool.learning.trainer.resume import TrainingSnapshot
+from decisiontool.learning.trainer.resume import CheckpointScore, TrainingSnapshot
 from decisiontool.learning.wrappers import storage
 from decisiontool.stats import bootstrap
 from decisiontool.stats.outcome_likelihood import FlipRates, log_likelihoods
 from decisiontool.stats.scores import Floats
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckpointScore:
-    """A checkpoint's held-out score, with the training figures since the previous checkpoint."""
-
-    step: int
-    loss: float
-    diagnostics: Mapping[str, float] = field(default_factory=dict)
-    counts: Mapping[str, int] = field(default_factory=dict)
-    criterion: float = math.nan
-    """The weighted mean log-likelihood of the held-out outcomes. It is NaN until scored."""
 
 
 class CheckpointSelector:
@@ -85,10 +72,10 @@ class CheckpointSelector:
     def save_snapshot(self, trainer_state: dict[str, Tensor]) -> None:
         """Save the trainer's state with the selector's, so that training can resume from here."""
         tensors = trainer_state | {"best_scores": torch.from_numpy(self._best_scores)}
-        TrainingSnapshot(tensors, list(map(asdict, self.checkpoints))).save(self._folder)
+        TrainingSnapshot(tensors, self.checkpoints).save(self._folder)
 
     def restore(self, snapshot: TrainingSnapshot) -> None:
-        self.checkpoints = [CheckpointScore(**point) for point in snapshot.checkpoints]
+        self.checkpoints = list(snapshot.checkpoints)
         self._best_scores = snapshot.tensors["best_scores"].numpy()
 
 

@@ -16,8 +16,8 @@ from decisiontool.learning.predictor import NO_FOLD, Resources
 from decisiontool.learning.rows import Rows, Split
 from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import eta, loop
-from decisiontool.learning.trainer.checkpoint_selection import CheckpointScore
 from decisiontool.learning.trainer.loop import FitResult, FitSettings
+from decisiontool.learning.trainer.resume import CheckpointScore
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.calibration import calibrate_temperature
 from decisiontool.learning.wrappers.ensemble import EnsembleHead, EnsembleSettings

@@ -23,9 +23,9 @@ from decisiontool.learning.predictor import Resources, mask_within_window
 from decisiontool.learning.rows import Layout, Rows, Split
 from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import distributed, eta, schedule
-from decisiontool.learning.trainer.checkpoint_selection import CheckpointScore, CheckpointSelector
+from decisiontool.learning.trainer.checkpoint_selection import CheckpointSelector
 from decisiontool.learning.trainer.gradient_step import GradientTrainer, compute_loss
-from decisiontool.learning.trainer.resume import TrainingSnapshot
+from decisiontool.learning.trainer.resume import CheckpointScore, TrainingSnapshot
 from decisiontool.learning.trainer.simulated_bandit import SimulatedBandit
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.by_type import create_head
@@ -143,7 +143,7 @@ def fit(
         checks = schedule.checkpoint_steps(steps, settings.train)
         snapshot = TrainingSnapshot.find(folder)
         trainer = GradientTrainer(head, learner, prepared, settings.train, settings.auxiliary)
-        done = snapshot.checkpoints[-1]["step"] if snapshot else 0
+        done = snapshot.checkpoints[-1].step if snapshot else 0
         eta.report_eta(trainer, done, checks, len(rows.held_out.records), on_event)
         selector = CheckpointSelector(head, rows.held_out, settings.channel, folder)
         if snapshot is not None:

@@ -1,9 +1,11 @@
 """Stores, in one file, everything that an interrupted training needs to resume exactly."""
 
 import json
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -15,17 +17,29 @@ from decisiontool.learning.wrappers.storage import sync_file
 SNAPSHOT_FILE = "resume.safetensors"
 
 
+@dataclass(frozen=True, kw_only=True)
+class CheckpointScore:
+    """A checkpoint's held-out score, with the training figures since the previous checkpoint."""
+
+    step: int
+    loss: float
+    diagnostics: Mapping[str, float] = field(default_factory=dict)
+    counts: Mapping[str, int] = field(default_factory=dict)
+    criterion: float = math.nan
+    """The weighted mean log-likelihood of the held-out outcomes. It is NaN until scored."""
+
+
 @dataclass(frozen=True)
 class TrainingSnapshot:
     tensors: dict[str, Tensor]
-    checkpoints: list[dict[str, Any]]
-    """The fields of each `CheckpointScore` so far."""
+    checkpoints: list[CheckpointScore]
 
     def save(self, folder: Path) -> None:
         """Replace the previous snapshot atomically, once this one is on disk."""
         draft = folder / "resume.draft"
         tensors = {name: value.detach().cpu().clone() for name, value in self.tensors.items()}
-        save_file(tensors, draft, metadata={"notes": json.dumps(self.checkpoints)})
+        notes = json.dumps(list(map(asdict, self.checkpoints)))
+        save_file(tensors, draft, metadata={"notes": notes})
         sync_file(draft)
         draft.replace(folder / SNAPSHOT_FILE)
 
@@ -37,7 +51,8 @@ class TrainingSnapshot:
         try:
             with safe_open(path, "pt") as file:
                 notes, names = file.metadata()["notes"], file.keys()
-                return cls({name: file.get_tensor(name) for name in names}, json.loads(notes))
+                checkpoints = [CheckpointScore(**point) for point in json.loads(notes)]
+                return cls({name: file.get_tensor(name) for name in names}, checkpoints)
         except SafetensorError as error:
             raise TrainingError(
                 f"{path} is damaged: {shorten_error(error)}. Train again."

@@ -93,7 +93,7 @@ def list_head_facts(entry: LeaderboardEntry) -> Iterator[tuple[str, str]]:
         yield "stack", f"{run.settings['train']['folds']} folds, in {run.seconds:.0f} s"
     elif run.steps:
         yield "chosen step", f"{run.selected_step:,} of {run.steps:,}, in {run.seconds:.0f} s"
-    if (temperature := run.diagnostics.get("temperature")) and not is_stack(run):
+    if (temperature := run.info.temperature) and not is_stack(run):
         yield "temperature", f"{temperature:.3f}"
     yield "made", f"{run.created_at:%Y-%m-%d %H:%M} UTC, as {run.run_id}"
     yield "profile", run.profile

@@ -11,6 +11,7 @@ from decisiontool.errors import format_count, join_names
 from decisiontool.escaping import truncate_line
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Column, PageBlock, Table, Verbose, label
+from decisiontool.schema.records import format_option_title
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.off_policy.shadow import ShadowReport
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
     from decisiontool.logs.erasure import EraseResult
     from decisiontool.logs.interaction_import import LogImportResult
     from decisiontool.logs.outcome_import import OutcomeImportResult
-    from decisiontool.logs.overview import LogStats, LogSummary, OptionStats
+    from decisiontool.logs.overview import LogStats, LogSummary
     from decisiontool.logs.settling import SettlingResult
+    from decisiontool_store.counts import OptionStats
     from decisiontool_store.serving.decisions import DecisionListRow
 
 _MAX_OPTIONS, _MAX_PAIRS, _MAX_HEADS, _MAX_ROWS = 12, 10, 12, 500
@@ -68,7 +70,7 @@ def describe_logs(summaries: Sequence[LogSummary]) -> Iterator[PageBlock]:
 def _format_source(summary: LogSummary) -> str:
     if not summary.simulated:
         return "real"
-    settings = summary.settings
+    settings: Mapping[str, object] = summary.settings
     if "labels" in settings:
         return f"a study's heads, trained on {settings['labels']}"
     defaults = {"rule": "epsilon", "rounds": 1}
@@ -152,7 +154,8 @@ def _tabulate_options(options: Sequence[OptionStats], all_options: bool) -> Tabl
     rows = []
     for option in options:
         counts = fmt.format_counts(option.right, option.wrong, option.taken, option.offered)
-        rows.append([option.title, fmt.format_percent(option.success_rate), *counts])
+        name = format_option_title(option.question, option.label, option.option)
+        rows.append([name, fmt.format_percent(option.success_rate), *counts])
     columns = map(Column, ("success", "right", "wrong", "taken", "offered"))
     return Table(title, [label("option"), *columns], rows)
 

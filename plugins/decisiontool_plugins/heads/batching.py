@@ -1,6 +1,6 @@
 """Deduplicates, pads and batches the inputs of a head, which come in different lengths."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -8,16 +8,9 @@ import torch
 from torch import Tensor
 
 from decisiontool.learning.inference import batch_by_length
-from decisiontool.stats.scores import Ints
+from decisiontool.stats.scores import Ints, deduplicate
 
 T = TypeVar("T", bound=Hashable)
-
-
-def deduplicate(items: Iterable[T]) -> tuple[list[T], list[int]]:
-    """Return the distinct items in order of first appearance, and each item's index among them."""
-    index_of: dict[T, int] = {}
-    indices = [index_of.setdefault(item, len(index_of)) for item in items]
-    return list(index_of), indices
 
 
 def deduplicate_rows(rows: Sequence[Sequence[T]]) -> tuple[list[T], Ints]:

@@ -31,9 +31,9 @@ from decisiontool.learning.rows import Layout
 from decisiontool.learning.trainer import distributed
 from decisiontool.schema.distinct import deduplicate_fields
 from decisiontool.schema.records import Field, Kind, Option, Record, as_text
-from decisiontool.stats.scores import Ints
+from decisiontool.stats.scores import Ints, deduplicate
 from decisiontool_plugins.heads import lora
-from decisiontool_plugins.heads.batching import deduplicate, deduplicate_rows
+from decisiontool_plugins.heads.batching import deduplicate_rows
 from decisiontool_plugins.heads.embeddings.embedder import (
     BackboneSettings,
     Chunks,

@@ -7,12 +7,46 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from decisiontool_store import content, sql
 from decisiontool_store.content import StoredQuestion
 
 LABELLED, OFF_POLICY = KINDS = "labelled", "off-policy"
+
+
+class StoredEstimate(TypedDict):
+    value: float
+    """In an evaluation that was read from the store, an undefined value is None."""
+    low: float | None
+    high: float | None
+
+
+class StoredBin(TypedDict):
+    n: int
+    confidence: float
+    accuracy: StoredEstimate
+
+
+class StoredRiskPoint(TypedDict):
+    threshold: float
+    coverage: float
+    risk: StoredEstimate
+
+
+class EvaluationSummary(TypedDict, total=False):
+    metrics: dict[str, StoredEstimate]
+    left_out: int
+    """The number of labelled fields that the head deferred as too long."""
+    asked_sha256: str
+    """The hash of the labelled rows, including those that were left out."""
+    # An off-policy estimate stores most fields of its result. These ones are read back.
+    effective_n: float
+    bounds: dict[str, float | str | None]
+    false_right: float
+    false_wrong: float
+    calibration: list[StoredBin]
+    risk_coverage: list[StoredRiskPoint]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +60,7 @@ class Evaluation:
     kind: str
     data_sha256: str
     n: int
-    summary: dict[str, Any]
+    summary: EvaluationSummary
     created_at: datetime = field(default_factory=sql.utc_now)
 
 

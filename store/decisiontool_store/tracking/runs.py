@@ -9,6 +9,7 @@ from typing import Any
 
 from decisiontool_store import sql
 from decisiontool_store.content import hash_content
+from decisiontool_store.tracking.evaluations import StoredEstimate
 
 
 class RunKind(StrEnum):
@@ -41,18 +42,27 @@ class RunInfo:
     held_out_sha256: str | None = None
     pending: int = 0
     criterion: float | None = None
-    gain: dict[str, Any] | None = None
+    start_criterion: float | None = None
+    gain: StoredEstimate | None = None
+    fold_steps: list[int] = field(default_factory=list)
     steps_per_epoch: int | None = None
     counts: dict[str, int] = field(default_factory=dict)
     temperature: float | None = None
     false_right: float = 0.0
     false_wrong: float = 0.0
     noise: dict[str, Any] | None = None
-    stack_weights: dict[str, Any] = field(default_factory=dict)
+    stack_weights: dict[str, float] = field(default_factory=dict)
+    baseline: dict[str, Any] | None = None
+    tuned: bool = False
+    auxiliary: list[str] = field(default_factory=list)
     method: str | None = None
     """For a correction: `temperature` or `backward`."""
     flip_rate: Any = None
     """For a correction: the `--flip-rate` that was given."""
+    n: int = 0
+    """For a correction: the number of outcomes that the two likelihoods are measured on."""
+    likelihood_before: float | None = None
+    likelihood_after: float | None = None
     worse: bool = False
     """For a correction: whether it explains held-out outcomes less well than its parent."""
     last_seq: int = 0

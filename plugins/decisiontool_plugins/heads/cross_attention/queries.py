@@ -14,9 +14,9 @@ from decisiontool.errors import InputError
 from decisiontool.learning.predictor import Resources
 from decisiontool.schema.distinct import deduplicate_fields
 from decisiontool.schema.records import Field, Option, Record, as_text
-from decisiontool.stats.scores import Ints
+from decisiontool.stats.scores import Ints, deduplicate
 from decisiontool_plugins.heads import option_text
-from decisiontool_plugins.heads.batching import deduplicate, deduplicate_rows
+from decisiontool_plugins.heads.batching import deduplicate_rows
 from decisiontool_plugins.heads.embeddings.embedder import Embedder, load_frozen_model
 
 MAX_QUERY_TOKENS, MAX_PADDED_TOKENS, MAX_FIELDS = 512, 16_384, 64
