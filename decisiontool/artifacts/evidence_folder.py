@@ -121,7 +121,7 @@ def _predict_again(
     grouped = catalog.group_rows(sampling.shuffle_records(sample, np.random.default_rng(seed)))
     with tempfile.TemporaryDirectory() as cache, fixed_seed(seed):
         uncached = Resources(Path(cache), media=context.media_folder)
-        predictor = heads.load_predictor(context, HeadRef(run), None, None, uncached)
+        predictor = heads.load_predictor(context, HeadRef(run), own=uncached)
         probabilities = predictor.predict(grouped.records).probabilities
     repeats = []
     for row, field, p in zip(grouped.rows, grouped.fields, probabilities.tolist(), strict=True):

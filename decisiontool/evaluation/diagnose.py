@@ -13,6 +13,7 @@ from decisiontool.evaluation.labelled import results, stored_answers
 from decisiontool.labels import labelled_splits
 from decisiontool.labels.labelled_data import LabelSource
 from decisiontool.labels.labelled_splits import LabelledSplit
+from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.training_stats import TrainingStats, compute_training_stats, is_stack
 from decisiontool.stats import bootstrap, diagnostics
@@ -149,8 +150,10 @@ def _load_earlier_splits(
     """Load splits of the data that the starting head learned from, unless that is this log."""
     source = LabelSource.from_run(parent)
     if source is not None and (names or source.is_available):
-        splits = [labelled_splits.load_source_split(context, log, source, name) for name in names]
-        return splits or [labelled_splits.load_source_split(context, log, source, None)]
+        with context.begin_read() as db:
+            catalog = OptionCatalog.load(db, log.log_id)
+        splits: Sequence[str | None] = names or [None]
+        return [labelled_splits.load_source_split(context, catalog, source, s) for s in splits]
     with context.begin_read() as db:
         log_id = parent.log_id if parent and parent.log_id != log.log_id else None
         available = gold.count_by_split(db, log_id) if log_id else {}

@@ -1,7 +1,7 @@
 """Evaluates a head on labelled rows, or on its log's outcomes if there are no labels."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,13 @@ from decisiontool.data.datasets.manifests import NOT_SAMPLED
 from decisiontool.errors import InputError, join_names
 from decisiontool.evaluation.labelled import breakdowns, results, robustness
 from decisiontool.evaluation.labelled.predictions import LabelledPredictions
-from decisiontool.evaluation.off_policy import estimation, holdout
+from decisiontool.evaluation.off_policy import estimation, holdout, label_noise
+from decisiontool.evaluation.off_policy.holdout import HeadProvenance
 from decisiontool.evaluation.prediction_records import format_question_name
+from decisiontool.labels import labelled_splits
 from decisiontool.labels.labelled_data import NO_DATASET, DatasetSpec, LabelSource
-from decisiontool.labels.labelled_splits import LabelledSplit, resolve_split
-from decisiontool.logs import filters
+from decisiontool.labels.labelled_splits import LabelledSplit
+from decisiontool.logs import filters, settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
@@ -105,50 +107,76 @@ def reject_flip_rate(flip_rate: flip_spec.FlipSpec | None) -> None:
 def evaluate(context: Context, config: EvaluateConfig) -> results.EvaluationResult:
     """Measure a head on labelled rows, or estimate its accuracy from logged outcomes."""
     config.check()
-    with context.begin_read() as db:
+    with settling.begin_settled_read(context, partial(_uses_outcomes, config)) as (db, deferred):
         has_data = config.data.source is not None
         log = find_optional_log(db, context.log) if has_data else find_log(db, context)
         run = run_lookup.find_run_or_default(db, log, config.head, config.profile)
         head = heads.resolve_head(context, log, run, config.profile)
-        label_run = run if run or log is None else _find_label_run(db, log)
-        if log is not None and _uses_outcomes(db, log, label_run, config):
+        if log is not None and _uses_outcomes(config, db, log):
             for key in config.by:
                 filters.check_key(db, log, key)
-            compute = partial(_evaluate_off_policy, context, log, head, config)
+            history = holdout.read_history(deferred, db, log, run, config.rows.scope)
+            rates = label_noise.resolve_rates(db, run, flip_spec.parse_flip_flag(config.flip_rate))
+            judged = label_noise.select_evidence(history.answered, rates)
+            made = HeadProvenance.read(db, head, judged, history)
+            name = run_lookup.qualify_run_name(db, log, run) if run else None
+            totals = counts.count_totals(db, log.log_id, history.scope)
+            compute = partial(
+                _evaluate_off_policy, context, history, totals, made, name, rates, config
+            )
         else:
-            scorer = _Scorer.read(context, db, log, run)
-            compute = partial(_evaluate_labelled, scorer, head, label_run, config)
+            reject_flip_rate(config.flip_rate)
+            step = heads.require_last_step(context, run) if config.last else None
+            label_run = run if run or log is None else _find_label_run(db, log)
+            split = labelled_splits.read_log_split(db, log, label_run, config.data)
+            scorer = _Scorer.read(context, db, log, run, split)
+            compute = partial(_evaluate_labelled, scorer, head, step, split, label_run, config)
     return compute()
 
 
-def _uses_outcomes(db: Db, log: logs.Log, label_run: Run | None, config: EvaluateConfig) -> bool:
+def _uses_outcomes(config: EvaluateConfig, db: Db, log: logs.Log) -> bool:
     if config.off_policy or config.rows.scope is not None:
         return True
-    has_labels = gold.count_by_split(db, log.log_id) or LabelSource.from_run(label_run)
-    return not (has_labels or config.labelled_flags)
+    if config.labelled_flags or gold.count_by_split(db, log.log_id):
+        return False
+    run = run_lookup.find_run_or_default(db, log, config.head, config.profile)
+    return not LabelSource.from_run(run or _find_label_run(db, log))
 
 
 def _evaluate_off_policy(
-    context: Context, log: logs.Log, head: HeadRef, config: EvaluateConfig
+    context: Context,
+    history: holdout.OutcomeHistory,
+    totals: counts.LogTotals,
+    made: HeadProvenance,
+    name: str | None,
+    rates: flip_spec.FlipSpec,
+    config: EvaluateConfig,
 ) -> results.EvaluationResult:
-    flip_rate, scope = flip_spec.parse_flip_flag(config.flip_rate), config.rows.scope
-    history = holdout.load_history(context, log, head.run, scope)
     # An estimate on part of the log must not replace the stored estimate on all of it.
-    store = scope is None or not (scope.until or scope.where)
-    result = estimation.estimate_head(context, history, head, flip_rate, config.by, store=store)
-    if (start := _find_reference_head(head.run)) is None:
+    store = (scope := config.rows.scope) is None or not (scope.until or scope.where)
+    estimate = partial(estimation.estimate_head, context, history, totals, store=store)
+    result = estimate(made, name, rates, config.by)
+    if (start := _find_reference_head(made.head.run)) is None:
         return result
-    reference = estimation.estimate_head(context, history, start, flip_rate, config.by, store=store)
-    return replace(result, reference=reference)
+    rates = flip_spec.AUTO if config.flip_rate is None else rates
+    return replace(result, reference=estimate(HeadProvenance(start), None, rates, config.by))
 
 
 def _evaluate_labelled(
-    scorer: "_Scorer", head: HeadRef, label_run: Run | None, config: EvaluateConfig
+    scorer: "_Scorer",
+    head: HeadRef,
+    step: int | None,
+    split: LabelledSplit | None,
+    label_run: Run | None,
+    config: EvaluateConfig,
 ) -> results.EvaluationResult:
-    """Evaluate on the labels that `config` names, or else the log's, or else `label_run`'s."""
-    reject_flip_rate(config.flip_rate)
-    step = heads.require_last_step(scorer.context, head.run) if config.last else None
-    split = resolve_split(scorer.context, scorer.log, label_run, config.data)
+    """Evaluate on the log's `split`, or else on the labels of `config` or of `label_run`."""
+    if split is None:
+        context = scorer.context
+        split = labelled_splits.load_file_split(context, scorer.catalog, label_run, config.data)
+        if head.run:
+            with context.begin_read() as db:
+                scorer = replace(scorer, seen=_find_seen_states(db, head.run, split))
     for key in (key for key in config.by if key not in ("source", "language", "type", "options")):
         if set(breakdowns.get_group_values(split.rows, key)) == {breakdowns.UNKNOWN}:
             raise InputError(
@@ -189,13 +217,23 @@ class _Scorer:
     catalog: OptionCatalog
     run_name: str | None
     """What the log calls the run under evaluation, which may belong to another log."""
+    starts: Sequence[Run]
+    seen: Collection[str]
+    """The split's states that were used to make the run."""
 
     @classmethod
-    def read(cls, context: Context, db: Db, log: logs.Log | None, run: Run | None) -> "_Scorer":
+    def read(
+        cls,
+        context: Context,
+        db: Db,
+        log: logs.Log | None,
+        run: Run | None,
+        split: LabelledSplit | None,
+    ) -> "_Scorer":
         catalog = OptionCatalog.load(db, log.log_id if log else None)
-        return cls(
-            context, log, catalog, run_lookup.qualify_run_name(db, log, run) if run else None
-        )
+        name = run_lookup.qualify_run_name(db, log, run) if run else None
+        seen = _find_seen_states(db, run, split) if run and split else ()
+        return cls(context, log, catalog, name, run_lookup.list_start_runs(db, log), seen)
 
     def score(
         self,
@@ -207,24 +245,34 @@ class _Scorer:
         full: bool = False,
     ) -> tuple[LabelledPredictions, LabelledEvaluation]:
         context, log, run = self.context, self.log, head.run
-        model = heads.load_predictor(context, head, log, step)
+        model = heads.load_predictor(context, head, self.starts, step)
         all_rows = self.catalog.group_rows(split.rows)
         grouped = heads.drop_overlong_records(model, all_rows)
         name = run.name if run else run_lookup.START
         context.note(f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
         if run is not None:
-            heads.warn_if_seen(context, run, [row.state for row in grouped.rows], split.name)
+            seen = {row.state for row in grouped.rows if row.state in self.seen}
+            heads.warn_if_seen(context, run, seen, split.name)
             suffix = "" if step in (None, run.selected_step) else run_lookup.LAST_SUFFIX
             name = f"{self.run_name}{suffix}"
         predictions = LabelledPredictions.attach(grouped.rows, model.predict(grouped.records))
         if run is None and log is not None:
-            run = heads.ensure_run(context, log, head)
+            run = head.find_run(self.starts) or heads.ensure_run(context, log, head)
             name = run.name
         subject = results.EvaluationSubject(name, log, run, step)
         base = results.score_and_store(context, predictions, subject, split.name, split.rows, by)
         filtered, share = _count_filtered(split, len(all_rows.records), len(grouped.records))
         result = LabelledEvaluation(
-            **vars(base),
+            head=base.head,
+            run_id=base.run_id,
+            log=base.log,
+            split=base.split,
+            n=base.n,
+            metrics=base.metrics,
+            evaluation_id=base.evaluation_id,
+            breakdowns=base.breakdowns,
+            classes=base.classes,
+            reliability=base.reliability,
             calibration_status=model.calibration_status,
             filtered=filtered,
             filtered_share=share,
@@ -234,10 +282,14 @@ class _Scorer:
         if not full:
             return predictions, result
         context.note(f"Asking {name} again with shuffled options, and timing it with no cache.")
-        load = partial(heads.load_predictor, context, head, log, step)
+        load = partial(heads.load_predictor, context, head, [run] if run else [], step)
         order = robustness.measure_order_sensitivity(model, grouped, predictions)
         speed = robustness.measure_speed(load, heads.make_resources(context), grouped.records)
         return predictions, replace(result, order_sensitivity=order, speed=speed)
+
+
+def _find_seen_states(db: Db, run: Run, split: LabelledSplit) -> Collection[str]:
+    return runs.find_seen_states(db, run.run_id, [row.state for row in split.rows])
 
 
 def _count_filtered(split: LabelledSplit, asked: int, scored: int) -> tuple[dict[str, int], float]:
@@ -257,7 +309,7 @@ def get_or_evaluate(
         stored = evaluations.list_all(db, log.log_id)
         if evaluation := results.find_newest(stored, run, split.sha256, last=last):
             return evaluation
-        scorer = _Scorer.read(context, db, log, run)
+        scorer = _Scorer.read(context, db, log, run, split)
     scorer.score(HeadRef(run), split, heads.require_last_step(context, run) if last else None)
     with context.begin_read() as db:
         stored = evaluations.list_all(db, log.log_id)

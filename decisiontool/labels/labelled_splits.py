@@ -16,6 +16,7 @@ from decisiontool.schema.records import DEFAULT_QUESTION
 from decisiontool_store import gold, logs
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.names import normalise_name
+from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run
 
 TEST = "test"
@@ -48,44 +49,58 @@ def resolve_split(
     context: Context, log: logs.Log | None, run: Run | None, data: DatasetSpec
 ) -> LabelledSplit:
     """Load and sample a split of `data.source`, or else one of the log's or the run's own."""
-    if data.source is None:
-        assert log is not None
-        return load_default_split(context, log, run, data.split).sample(data.sample)
     with context.begin_read() as db:
+        if stored := read_log_split(db, log, run, data):
+            return stored
         catalog = OptionCatalog.load(db, log.log_id if log else None)
-    dataset = labelled_data.load_dataset(context, data.source, data.columns, data.encoding)
-    split = load_dataset_split(context, dataset, data.split, data.options, catalog)
-    return split.sample(data.sample)
+    return load_file_split(context, catalog, run, data)
 
 
 def load_default_split(
     context: Context, log: logs.Log, run: Run | None, split: str | None
 ) -> LabelledSplit:
     """Load one of the log's splits, or else one of the data set that the run was trained on."""
-    trained_on, split = LabelSource.from_run(run), split and locations.normalise_split(split)
-    name = split or TEST
-    with context.begin_read() as db:
-        known = gold.count_by_split(db, log.log_id)
-        if name in known:
-            excluded = log.settings.get("excluded", {}).get(name, {})
-            notes = log.settings.get("notes", ())
-            return LabelledSplit(name, gold.read(db, log.log_id, name), excluded, notes)
-    if trained_on is None:
-        if not known:
-            raise InputError(
-                f"The log {log.name} has no labelled split. Name labels of your own with --data "
-                "FILE. Plain `decisiontool eval` estimates from the outcomes instead."
-            )
-        raise build_unknown_error("split", name, known, "Name one with --split.")
-    return load_source_split(context, log, trained_on, split)
+    return resolve_split(context, log, run, DatasetSpec(split=split))
+
+
+def read_log_split(
+    db: Db, log: logs.Log | None, run: Run | None, data: DatasetSpec
+) -> LabelledSplit | None:
+    """Read and sample one of the log's splits. None means that `load_file_split` has the rows."""
+    if data.source is not None or log is None:
+        return None
+    name = locations.normalise_split(data.split) if data.split else TEST
+    if name in (known := gold.count_by_split(db, log.log_id)):
+        excluded = log.settings.get("excluded", {}).get(name, {})
+        rows, notes = gold.read(db, log.log_id, name), log.settings.get("notes", ())
+        return LabelledSplit(name, rows, excluded, notes).sample(data.sample)
+    if LabelSource.from_run(run):
+        return None
+    if not known:
+        raise InputError(
+            f"The log {log.name} has no labelled split. Name labels of your own with --data "
+            "FILE. Plain `decisiontool eval` estimates from the outcomes instead."
+        )
+    raise build_unknown_error("split", name, known, "Name one with --split.")
+
+
+def load_file_split(
+    context: Context, catalog: OptionCatalog, run: Run | None, data: DatasetSpec
+) -> LabelledSplit:
+    """Load and sample a split of `data.source`, or else of the run's training data set."""
+    if data.source is None:
+        trained_on = LabelSource.from_run(run)
+        assert trained_on is not None
+        return load_source_split(context, catalog, trained_on, data.split).sample(data.sample)
+    dataset = labelled_data.load_dataset(context, data.source, data.columns, data.encoding)
+    split = load_dataset_split(context, dataset, data.split, data.options, catalog)
+    return split.sample(data.sample)
 
 
 def load_source_split(
-    context: Context, log: logs.Log, source: LabelSource, split: str | None
+    context: Context, catalog: OptionCatalog, source: LabelSource, split: str | None
 ) -> LabelledSplit:
     """Load a split of a run's training data set. The default is test, or else validation."""
-    with context.begin_read() as db:
-        catalog = OptionCatalog.load(db, log.log_id)
     loaded = labelled_data.reload_splits(context, source)
     split = locations.normalise_split(
         split or (TEST if TEST in loaded.splits else locations.VALIDATION)

@@ -84,36 +84,23 @@ def check_keys(db: Db, log: logs.Log, scope: Scope) -> None:
         check_key(db, log, key)
 
 
-def resolve_for_reading(context: Context, log: logs.Log, requested: Scope | None) -> Scope:
-    """Return the filter for reports, which includes rows still inside the settling time.
-
-    First stores any outcomes that the log's settling rule implies.
-    """
-    if requested and requested.where:
-        with context.begin_read() as db:
-            check_keys(db, log, requested)
-    settling.store_inferred_outcomes(context, log)
-    return requested or WHOLE_LOG
-
-
 def resolve_for_learning(
-    context: Context, log: logs.Log, requested: Scope | None, run: Run | None = None
+    context: Context, db: Db, log: logs.Log, requested: Scope | None, run: Run | None = None
 ) -> Scope:
     """Return the filter for training and estimates, which includes only settled rows.
 
     If no filter is requested, the `--since` and `--where` that `run` was trained with apply.
     Otherwise a head trained on the last month would be judged mostly on the year before it.
+    `context` and `db` come from `settling.begin_settled_read`.
     """
     if requested is None and run is not None and run.log_id == log.log_id:
         trained = filter_from_json(run.diagnostics.get(DIAGNOSTICS_KEY, {}))
         if (requested := Scope(trained.since, None, trained.where)) != WHOLE_LOG:
             context.note(f"Reading the rows {describe_filter(requested)}, as {run.name} did.")
-    matching = resolve_for_reading(context, log, requested)
+    matching = requested or WHOLE_LOG
+    check_keys(db, log, matching)
     scope = replace(matching, settled_before=settling.get_settled_before(log))
-    with context.begin_read() as db:
-        size = counts.count_rows(db, log.log_id, matching)
-        settled = counts.count_rows(db, log.log_id, scope)
-        bias = settling.describe_delay_bias(db, log, scope)
+    size, settled = (counts.count_rows(db, log.log_id, rows) for rows in (matching, scope))
     if matching != WHOLE_LOG and not size:
         raise InputError(f"The log {log.name} has no interaction {describe_filter(matching)}.")
     if size > settled:
@@ -124,7 +111,7 @@ def resolve_for_learning(
                 f"{wait}. Wait, or shorten it with `decisiontool log settle`."
             )
         context.note(f"Leaving out {format_count(size - settled, 'row')} younger than {wait}.")
-    if bias:
+    if bias := settling.describe_delay_bias(db, log, scope):
         context.caution(bias, "delay_bias")
     return scope
 

@@ -5,15 +5,16 @@ Optionally, an older row with no reported outcome is inferred to be right.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import cast
 
-from decisiontool.context import Context, get_or_create_log, resolve_log_name
+from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
 from decisiontool.data import datetimes
 from decisiontool.errors import InputError, format_count
+from decisiontool.events import Event
 from decisiontool.stats import outcome_delays
 from decisiontool_store import counts, logs, settling
 from decisiontool_store.row_filters import WHOLE_LOG, Scope
@@ -93,25 +94,41 @@ def count_unsettled(db: Db, log: logs.Log, scope: Scope) -> int:
 @contextmanager
 def begin_log_read(context: Context) -> Iterator[tuple[Db, logs.Log]]:
     """Begin a read of the context's log, first storing any outcomes that its rule implies."""
-    with context.open_log() as (db, log):
-        if _INFER not in log.settings:
-            yield db, log
-            return
-    store_inferred_outcomes(context, log)
-    with context.begin_read() as db:
-        yield db, log
+    with begin_settled_read(context) as (db, _):
+        yield db, find_log(db, context)
 
 
-def store_inferred_outcomes(context: Context, log: logs.Log) -> None:
-    """Mark settled rows that have no reported outcome as right, if the log has `infer_right`."""
-    if _INFER not in log.settings or (before := get_settled_before(log)) is None:
-        return
-    with context.begin_read() as db:
-        if not settling.has_unreported_rows(db, log.log_id, before):
-            return
-    with context.begin_write() as db:
-        added = settling.infer_right(db, log.log_id, before)
-    context.note(f"Counting {format_count(added, 'settled row')} with no complaint as right.")
+@contextmanager
+def begin_settled_read(
+    context: Context, reads_outcomes: Callable[[Db, logs.Log], bool] = lambda db, log: True
+) -> Iterator[tuple[Db, Context]]:
+    """Begin a read, first storing any outcomes that the log's rule implies if `reads_outcomes`.
+
+    The yielded context holds its events until the read ends, because a listener may block or open
+    the store itself.
+    """
+    held: list[Event] = []
+    deferred = context.make_child(context.log, held.append)
+    try:
+        with context.begin_read() as db:
+            log = logs.find_by_name(db, context.log) if context.log else logs.get_current(db)
+            if not (
+                log
+                and _INFER in log.settings
+                and (before := get_settled_before(log))
+                and reads_outcomes(db, log)
+                and settling.has_unreported_rows(db, log.log_id, before)
+            ):
+                yield db, deferred
+                return
+        with context.begin_write() as db:
+            added = settling.infer_right(db, log.log_id, before)
+        context.note(f"Counting {format_count(added, 'settled row')} with no complaint as right.")
+        with context.begin_read() as db:
+            yield db, deferred
+    finally:
+        for event in held:
+            context.on_event(event)
 
 
 def describe_delay_bias(db: Db, log: logs.Log, scope: Scope) -> str | None:

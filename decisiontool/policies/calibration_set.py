@@ -1,7 +1,7 @@
 """Gathers the rows that a policy is fitted on, and the reasons why its guarantee is not exact."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
@@ -10,12 +10,17 @@ from decisiontool import flip_spec
 from decisiontool.context import Context
 from decisiontool.errors import InputError, format_count
 from decisiontool.evaluation.off_policy import holdout, label_noise
-from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
+from decisiontool.evaluation.off_policy.holdout import (
+    HeadProvenance,
+    HoldoutPredictions,
+    OutcomeHistory,
+    RowsUsed,
+)
 from decisiontool.evaluation.routing_cases import add_auxiliary_scores, build_cases
 from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.learning.predictions import Predictions
 from decisiontool.learning.predictor import Predictor
-from decisiontool.logs import filters, training_rows
+from decisiontool.logs import training_rows
 from decisiontool.logs.option_catalog import FieldRow, OptionCatalog, hash_gold_labels
 from decisiontool.policies.fit_targets import FitTarget, RiskTarget
 from decisiontool.routing.cases import Cases
@@ -28,9 +33,7 @@ from decisiontool.stats import risk_control
 from decisiontool.stats.off_policy_rows import OffPolicyRows
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
 from decisiontool.stats.scores import Flags, number_keys
-from decisiontool_store import interactions, logs, outcomes
 from decisiontool_store.interactions import Interaction
-from decisiontool_store.row_filters import Scope
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
@@ -86,14 +89,53 @@ class CalibrationSet:
     flip_rates: FlipRates = NO_FLIPS
 
 
+@dataclass(frozen=True)
+class LabelInputs:
+    """What a fit on labelled rows needs from the store."""
+
+    labelled: LabelledSplit
+    seen: Mapping[str, bool]
+    """For each state that was used to make the head, whether it was trained on."""
+    imported: bool
+
+    @classmethod
+    def read(cls, db: Db, run: Run, labelled: LabelledSplit) -> "LabelInputs":
+        seen = heads.find_seen_states(db, run, [row.state for row in labelled.rows])
+        return cls(labelled, seen, _is_imported(db, run))
+
+
+@dataclass(frozen=True)
+class LogInputs:
+    """What a fit on logged outcomes needs from the store."""
+
+    history: OutcomeHistory
+    made: HeadProvenance
+    rates: flip_spec.FlipSpec
+    seen: Mapping[str, bool]
+    """As in `LabelInputs`, but without the uses of this log's own rows."""
+    imported: bool
+    deciders: set[str]
+    """The ids of the head's uncorrected run and of that run's corrections."""
+
+    @classmethod
+    def read(
+        cls, db: Db, history: OutcomeHistory, run: Run, flips: flip_spec.FlipSpec | None
+    ) -> "LogInputs":
+        rates, states = label_noise.resolve_rates(db, run, flips), [r.state for r in history.logged]
+        judged = label_noise.select_evidence(history.answered, rates)
+        made = HeadProvenance.read(db, HeadRef(run), judged)
+        seen = heads.find_seen_states(db, run, states, history.log.log_id)
+        source = run_lookup.get_uncorrected_run(db, run).run_id
+        corrections = (r for r in runs.list_all(db) if r.kind == RunKind.CORRECT)
+        deciders = {source, *(r.run_id for r in corrections if r.parent_id == source)}
+        return cls(history, made, rates, seen, _is_imported(db, run), deciders)
+
+
 def build_from_labels(
-    context: Context, log: logs.Log, problem: FitProblem, labelled: LabelledSplit
+    context: Context, catalog: OptionCatalog, problem: FitProblem, inputs: LabelInputs
 ) -> CalibrationSet:
     """Grade the head's answers on the labelled rows that didn't train it."""
-    run = problem.run
-    with context.begin_read() as db:
-        catalog, imported = OptionCatalog.load(db, log.log_id), _is_imported(db, run)
-    seen = heads.find_seen_states(context, run, [row.state for row in labelled.rows])
+    run, labelled, seen = problem.run, inputs.labelled, inputs.seen
     relevant = [row for row in labelled.rows if problem.covers(catalog, row)]
     rows = [row for row in relevant if not seen.get(row.state)]
     if dropped := len(relevant) - len(rows):
@@ -113,7 +155,7 @@ def build_from_labels(
     reasons = []
     if tuned := len(rows) - len(unseen):
         reasons.append(f"{tuned:,} of the rows also served to tune or calibrate the head.")
-    if imported:
+    if inputs.imported:
         reasons.append(_IMPORTED_REASON)
     graded = GradedCases.from_labels(cases, np.array(gold), unit)
     sha256, warnings = hash_gold_labels(grouped.rows), _describe_repeats(grouped.rows)
@@ -179,23 +221,13 @@ class _HoldoutRows:
         return _HoldoutRows(answered, self.replay.take(rows), waiting)
 
 
-def build_from_log(
-    context: Context,
-    log: logs.Log,
-    problem: FitProblem,
-    flips: flip_spec.FlipSpec | None,
-    row_scope: Scope | None,
-) -> CalibrationSet:
+def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> CalibrationSet:
     """Grade the head's answers on the logged outcomes that didn't train it.
 
     If enough of those rows form a fair sample, only they are used, and the guarantee is exact.
     """
-    run = problem.run
-    with context.begin_read() as db:
-        usage, imported = RowsUsed.read(db, run), _is_imported(db, run)
-        flips = label_noise.resolve_rates(db, run, flips)
-    scope = filters.resolve_for_learning(context, log, row_scope, run)
-    history, waiting, untouched, decided = _read_history(context, log, problem, usage, scope)
+    run, made, usage, imported = problem.run, inputs.made, inputs.made.used, inputs.imported
+    history, waiting, untouched, decided = _select_rows(problem, inputs)
     if imported:
         # For an imported head, only the rows that it decided are sure to postdate its training.
         untouched &= decided
@@ -203,7 +235,7 @@ def build_from_log(
     answered = holdout.predict_holdout(
         head, history.catalog, usage.drop_trained(history.rows), usage
     )
-    rates = label_noise.resolve_noise_model(context, flips, history, HeadRef(run), answered).channel
+    rates = label_noise.resolve_noise_model(context, inputs.rates, history, made, answered).channel
     one_right = answered.one_right_violation is None
     replay = OffPolicyRows.from_logits(answered.logits, answered.logged, rates, one_right=one_right)
     all_rows = _HoldoutRows(answered, replay, waiting)
@@ -225,30 +257,24 @@ def build_from_log(
             "wrong. Record the right answers with `log outcome ID --correction OPTION`."
         )
     graded = _grade_holdout(head, history.catalog, problem, rows)
-    name = f"the outcomes of the log {log.name}"
+    name = f"the outcomes of the log {history.log.name}"
     sha256 = training_rows.hash_interactions(rows.answered.rows)
     return CalibrationSet(graded, name, sha256, reasons, warnings, rates)
 
 
-def _read_history(
-    context: Context, log: logs.Log, problem: FitProblem, usage: RowsUsed, scope: Scope
+def _select_rows(
+    problem: FitProblem, inputs: LogInputs
 ) -> tuple[OutcomeHistory, list[Interaction], set[int], set[int]]:
-    """Read the log's rows that the fit may use.
+    """Select the log's rows that the fit may use.
 
     Returns the rows with outcomes, the rows that still wait for one, the seqs of the rows that had
     no part in making the head, and the seqs of the rows that the head or a correction of it
     decided.
     """
-    run = problem.run
-    with context.begin_read() as db:
-        cutoff, catalog = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
-        rows = interactions.read(db, log.log_id, scope, cutoff=cutoff)
-        source = run_lookup.get_uncorrected_run(db, run).run_id
-        corrections = [r for r in runs.list_all(db) if r.kind == RunKind.CORRECT]
-    run_ids = {source, *(r.run_id for r in corrections if r.parent_id == source)}
-    seen = heads.find_seen_states(context, run, [row.state for row in rows], log.log_id)
-    rows = [r for r in rows if problem.covers(catalog, r) and not seen.get(r.state)]
-    history = OutcomeHistory(log, catalog, training_rows.select_trainable(rows, catalog), cutoff)
+    run, usage, seen, whole = problem.run, inputs.made.used, inputs.seen, inputs.history
+    log, catalog = whole.log, whole.catalog
+    rows = [r for r in whole.logged if problem.covers(catalog, r) and not seen.get(r.state)]
+    history = replace(whole, logged=rows)
     if not usage.drop_trained(history.rows):
         raise InputError(
             f"The log {log.name} has no outcome that {run.name} wasn't trained on. Log some, or "
@@ -263,7 +289,7 @@ def _read_history(
         history,
         [catalog.remap_interaction(row) for row in waiting if row.seq > last_trained],
         {row.seq for row in rows if row.seq > last_used and row.state not in seen} - usage.related,
-        {row.seq for row in rows if row.run_id in run_ids},
+        {row.seq for row in rows if row.run_id in inputs.deciders},
     )
 
 

@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from decisiontool import flip_spec, profiles
-from decisiontool.context import Context
+from decisiontool.context import Context, find_log
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.labelled import channel_validation
+from decisiontool.evaluation.off_policy import holdout
 from decisiontool.labels import labelled_data, labelled_splits
 from decisiontool.labels.labelled_data import NO_DATASET, DatasetSpec, LabelSource
-from decisiontool.labels.labelled_splits import LabelledSplit
+from decisiontool.logs import settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter, reject_filter
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies import calibration_set, fit_targets, new_options, policy_versions
-from decisiontool.policies.calibration_set import CalibrationSet, FitProblem
+from decisiontool.policies.calibration_set import CalibrationSet, FitProblem, LabelInputs, LogInputs
 from decisiontool.routing import rule_io, threshold_search
 from decisiontool.routing.ground_truth import GradedCases
 from decisiontool.routing.router import route
@@ -27,6 +29,7 @@ from decisiontool.routing.threshold_search import ThresholdGroup
 from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool_store import counts
 from decisiontool_store.logs import Log
+from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run
 
@@ -95,14 +98,24 @@ def fit_policy(
         reject_filter(scope, "--split" if data.source is None else "--data")
     if data.lacks_source:
         raise InputError("--options and --map describe --data, which is missing.")
-    log, run, head_is_live = _resolve_head(context, config.head, config.profile, config.activate)
-    with context.begin_read() as db:
-        base = policy_versions.find_base_policy(db, log, config.name, config.from_policy)
-        names = policy_versions.read_option_names(db, log)
-        get_name = OptionCatalog.load(db, log.log_id).get_name
-    rules = threshold_search.strip_fitted_rules(policy_lookup.parse_rules(base))
-    channel_validation.check_conditions(context, log, rules, run)
-    labelled = None if scope else _load_labels(context, log, run, data)
+    with settling.begin_settled_read(context, partial(_uses_outcomes, config)) as (db, deferred):
+        log = find_log(db, context)
+        head = heads.resolve_head(context, log, _find_run(config, db, log), config.profile)
+        if run := run_lookup.find_stored_run(db, log, head):
+            head_is_live = _check_live(deferred, db, log, run, config)
+            base = policy_versions.find_base_policy(db, log, config.name, config.from_policy)
+            rules = threshold_search.strip_fitted_rules(policy_lookup.parse_rules(base))
+            channels = channel_validation.read_evidence(db, log, rules, run)
+            names = policy_versions.read_option_names(db, log)
+            confirmed = new_options.count_confirmations(db, log)
+            catalog = OptionCatalog.load(db, log.log_id)
+            inputs = _read_rows(deferred, db, log, run, config)
+    if run is None:  # A policy refers to its head, so an untrained head is stored first.
+        heads.ensure_run(context, log, head)
+        return fit_policy(context, target, config)
+    channel_validation.check_evidence(context, rules, channels)
+    inputs = inputs or _load_labels(context, log, catalog, run, data)
+    labelled = inputs.labelled if isinstance(inputs, LabelInputs) else None
     known = names.known
     for row in labelled.rows if labelled else ():
         ids = [*known.get(row.question, ()), *row.asked.option_ids]
@@ -115,13 +128,13 @@ def fit_policy(
         raise InputError("Flip rates describe logged outcomes, so they don't apply to labels.")
     problem = FitProblem(run, rules, question, target)
     context.note(f"Fitting for {run.name}, on {labelled.name if labelled else 'logged outcomes'}.")
-    if labelled:
-        sample = calibration_set.build_from_labels(context, log, problem, labelled)
+    if isinstance(inputs, LabelInputs):
+        sample = calibration_set.build_from_labels(context, catalog, problem, inputs)
     else:
-        sample = calibration_set.build_from_log(context, log, problem, flips, scope)
+        sample = calibration_set.build_from_log(context, problem, inputs)
     for warning in sample.warnings:
         context.caution(warning, "weak_policy_fit")
-    usable = new_options.select_known_options(context, log, sample.graded, labelled)
+    usable = new_options.select_known_options(context, catalog, confirmed, sample.graded, labelled)
     fit = _fit_thresholds(threshold_search.with_known_options(rules, usable), sample.graded, target)
     figures = _summarise_fit(fit, sample, target)
     if problem.exact and figures["reasons"]:
@@ -136,6 +149,7 @@ def fit_policy(
             context, name, run, rules, evidence, config.reason, config.activate
         )
         version, live = stored.policy, stored.live
+    get_name = catalog.get_name
     parts = [replace(p, option=p.option and get_name(p.question, p.option)) for p in fit.parts]
     return PolicyFitResult(version, name, run.name, head_is_live, live, **figures, parts=parts)
 
@@ -152,46 +166,65 @@ def _fit_thresholds(
             return threshold_search.fit_for_cost(rules, graded, rules.costs or Costs(), per_option)
 
 
-def _resolve_head(
-    context: Context, head: str | None, profile: str | None, activate: bool
-) -> tuple[Log, Run, bool]:
-    """Return the log, the run to fit for, and whether that run is the live head."""
-    with context.open_log() as (db, log):
-        default = run_lookup.LIVE if activate and not profile else None
-        named = run_lookup.find_run_or_default(db, log, head or default, profile)
-        newest = run_lookup.find_latest_run(runs.list_all(db, log.log_id))
-    run = heads.resolve_run(context, log, named, profile)
-    with context.begin_read() as db:
-        live = policy_lookup.find_acting_run(context, db, log)
+def _find_run(config: PolicyFitConfig, db: Db, log: Log) -> Run | None:
+    default = run_lookup.LIVE if config.activate and not config.profile else None
+    return run_lookup.find_run_or_default(db, log, config.head or default, config.profile)
+
+
+def _check_live(context: Context, db: Db, log: Log, run: Run, config: PolicyFitConfig) -> bool:
+    """Return whether the run is the live head, which `--activate` requires."""
+    live, activate = policy_lookup.find_acting_run(context, db, log), config.activate
+    newest = run_lookup.find_latest_run(runs.list_all(db, log.log_id))
     is_live = live is not None and live.run_id == run.run_id
     if activate and not is_live:
         raise InputError(
             f"{run.name} isn't the live head, so --activate can't put its policy to use. Fit a "
             f"draft, and then run `decisiontool select {run.name} --promote --policy latest`."
         )
-    if activate and head is None and newest is not None and newest.run_id != run.run_id:
+    if activate and config.head is None and newest is not None and newest.run_id != run.run_id:
         message = f"--activate fits for the live head, {run.name}, and not {newest.name}."
         context.caution(message, "live_head_not_newest")
-    return log, run, is_live
+    return is_live
 
 
-def _load_labels(context: Context, log: Log, run: Run, data: DatasetSpec) -> LabelledSplit | None:
-    """Load the labelled rows to fit on, or return None to fit on the log's outcomes.
+def _uses_outcomes(config: PolicyFitConfig, db: Db, log: Log) -> bool:
+    if config.data.source is not None or config.data.split is not None:
+        return False
+    if config.rows.scope or not LabelSource.from_run(_find_run(config, db, log)):
+        return True
+    totals = counts.count_totals(db, log.log_id)
+    return bool(totals.right or totals.wrong)
 
-    A test split is read only if the user names it.
-    """
-    with context.begin_read() as db:
-        catalog, totals = OptionCatalog.load(db, log.log_id), counts.count_totals(db, log.log_id)
-    split = data.split
+
+def _read_rows(
+    context: Context, db: Db, log: Log, run: Run, config: PolicyFitConfig
+) -> LogInputs | LabelInputs | None:
+    """Read the outcomes or the log's named split. None means that `_load_labels` has the rows."""
+    if _uses_outcomes(config, db, log):
+        history = holdout.read_history(context, db, log, run, config.rows.scope)
+        return LogInputs.read(db, history, run, flip_spec.parse_flip_flag(config.flip_rate))
+    if config.data.split is None:
+        return None
+    labelled = labelled_splits.read_log_split(db, log, run, replace(config.data, sample=None))
+    return LabelInputs.read(db, run, labelled) if labelled else None
+
+
+def _load_labels(
+    context: Context, log: Log, catalog: OptionCatalog, run: Run, data: DatasetSpec
+) -> LabelInputs:
+    """Load the labelled rows of `data` or of the run. A test split is read only if it is named."""
     if data.source is not None:
         dataset = labelled_data.load_dataset(context, data.source, data.columns)
-        split = split or labelled_splits.choose_calibration_split(dataset, "a threshold")
-        return labelled_splits.load_dataset_split(context, dataset, split, data.options, catalog)
-    has_outcomes = totals.right or totals.wrong
-    if split is None and not has_outcomes and (source := LabelSource.from_run(run)):
-        splits = labelled_data.reload_splits(context, source).splits
-        split = CALIBRATION if CALIBRATION in splits else VALIDATION
-    return None if split is None else labelled_splits.load_default_split(context, log, run, split)
+        split = data.split or labelled_splits.choose_calibration_split(dataset, "a threshold")
+        rows = labelled_splits.load_dataset_split(context, dataset, split, data.options, catalog)
+    else:
+        source = LabelSource.from_run(run)
+        assert source is not None
+        splits = () if data.split else labelled_data.reload_splits(context, source).splits
+        split = data.split or (CALIBRATION if CALIBRATION in splits else VALIDATION)
+        rows = labelled_splits.load_default_split(context, log, run, split)
+    with context.begin_read() as db:
+        return LabelInputs.read(db, run, rows)
 
 
 def parse_costs(spec: fit_targets.CostsInput, names: policy_versions.OptionNames) -> Costs:

@@ -13,12 +13,23 @@ from decisiontool.routing.ground_truth import GradedCases
 from decisiontool_store import logs, options
 from decisiontool_store.names import YES_NO
 from decisiontool_store.row_filters import Scope
+from decisiontool_store.sql import Db
 
 MIN_CONFIRMATIONS = 20
 
 
+def count_confirmations(db: Db, log: logs.Log) -> Counter[tuple[str, str]]:
+    """Count the settled rows that confirm each option, by question and option id."""
+    scope = Scope(settled_before=settling.get_settled_before(log))
+    return Counter(options.count_confirmations(db, log.log_id, scope))
+
+
 def select_known_options(
-    context: Context, log: logs.Log, graded: GradedCases, labelled: LabelledSplit | None
+    context: Context,
+    catalog: OptionCatalog,
+    in_log: Counter[tuple[str, str]],
+    graded: GradedCases,
+    labelled: LabelledSplit | None,
 ) -> dict[str, list[str]]:
     """Return the ids of the options that the policy may act on, by question.
 
@@ -33,12 +44,8 @@ def select_known_options(
         keys = (option_set.label,) if option_set.label else option_set.options
         if times and keys != YES_NO:
             offered[option_set.question].update(dict.fromkeys(keys, times))
-    with context.begin_read() as db:
-        catalog = OptionCatalog.load(db, log.log_id)
-        scope = Scope(settled_before=settling.get_settled_before(log))
-        confirmed = Counter(options.count_confirmations(db, log.log_id, scope))
     rows = labelled.rows if labelled else ()
-    confirmed.update(
+    confirmed = in_log + Counter(
         (r.question, r.label or r.answer) for r in rows if not r.label or r.answer == "true"
     )
 

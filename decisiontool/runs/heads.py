@@ -1,6 +1,6 @@
 """Loads the head of a run, and stores a new head as a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -18,6 +18,7 @@ from decisiontool.runs import folders
 from decisiontool.runs.run_lookup import START, HeadRef, find_stored_run, get_run
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool_store import content, logs
+from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
 
@@ -96,18 +97,18 @@ def resolve_run(
 def load_predictor(
     context: Context,
     head: HeadRef,
-    log: logs.Log | None = None,
+    starts: Sequence[Run] = (),
     step: int | None = None,
     own: Resources | None = None,
 ) -> Predictor:
     """Load a head to answer records, from the checkpoint at `step` or the selected one.
 
-    If `log` has stored an untrained head, the stored one answers, since the log's policies and
-    audit records refer to it.
+    If an untrained head is among a log's `starts`, the stored one answers, since the log's policies
+    and audit records refer to it.
     """
     if isinstance(head.source, Run):
         return make_predictor(context, load_head(context, head.source, step, own))
-    if log is None or (stored := _read_stored(context, log, head)) is None:
+    if (stored := head.find_run(starts)) is None:
         return make_predictor(context, create_untrained_head(context, head.source, own))
     try:
         model = load_head(context, stored, None, own)
@@ -138,7 +139,7 @@ def _fingerprint_state(state: str) -> str:
 
 
 def find_seen_states(
-    context: Context, run: Run, states: Sequence[str], except_log: int | None = None
+    db: Db, run: Run, states: Sequence[str], except_log: int | None = None
 ) -> dict[str, bool]:
     """Find the states that were used to make the head, ignoring case and punctuation.
 
@@ -146,10 +147,8 @@ def find_seen_states(
     of the log `except_log` don't count.
     """
     keys = {state: _fingerprint_state(state) for state in states}
-    with context.begin_read() as db:
-        seen = runs.find_seen_states(db, run.run_id, [*keys, *keys.values()], except_log)
-        logged = runs.read_logged_states(db, run.run_id, except_log)
-    for state, trained in logged:
+    seen = runs.find_seen_states(db, run.run_id, [*keys, *keys.values()], except_log)
+    for state, trained in runs.read_logged_states(db, run.run_id, except_log):
         key = _fingerprint_state(state)
         seen[key] = seen.get(key, False) or trained
     return {
@@ -159,12 +158,10 @@ def find_seen_states(
     }
 
 
-def warn_if_seen(context: Context, run: Run, states: Sequence[str], source: str) -> None:
-    """Warn if any states were used to make the run. `source` names them, such as "test"."""
-    with context.begin_read() as db:
-        seen = len(runs.find_seen_states(db, run.run_id, states))
+def warn_if_seen(context: Context, run: Run, seen: Collection[str], source: str) -> None:
+    """Warn of the `seen` states, which were used to make the run. `source` names their rows."""
     if seen:
-        text = f"The run {run.name} was trained or tuned on {seen:,} of these states"
+        text = f"The run {run.name} was trained or tuned on {len(seen):,} of these states"
         context.caution(f"{text}, so its figures on {source} are too optimistic.", "leaked_rows")
 
 
@@ -212,14 +209,11 @@ def save_run(
 
 def ensure_run(context: Context, log: logs.Log, head: HeadRef) -> Run:
     """Return the head's run. An untrained head is stored first, so results can refer to it."""
-    return (
-        head.run or _read_stored(context, log, head) or _save_start_run(context, log, head.profile)
-    )
-
-
-def _read_stored(context: Context, log: logs.Log, head: HeadRef) -> Run | None:
+    if head.run:
+        return head.run
     with context.begin_read() as db:
-        return find_stored_run(db, log, head)
+        stored = find_stored_run(db, log, head)
+    return stored or _save_start_run(context, log, head.profile)
 
 
 def _save_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:

@@ -40,6 +40,11 @@ class HeadRef:
     def profile(self) -> Profile:
         return build_run_profile(self.source) if isinstance(self.source, Run) else self.source
 
+    def find_run(self, starts: Sequence[Run]) -> Run | None:
+        """Return the head's run, which for an untrained head is among `starts` if it is stored."""
+        stored = (run for run in starts if run.info.head == self.profile.config.head)
+        return self.run or next(stored, None)
+
 
 def build_run_profile(run: Run, overrides: Mapping[str, Any] | None = None) -> Profile:
     """Rebuild the profile that the run was made with."""
@@ -104,10 +109,12 @@ def find_run_by_name(db: Db, log: logs.Log | None, name: str | None) -> Run | No
 
 def find_stored_run(db: Db, log: logs.Log | None, head: HeadRef) -> Run | None:
     """Find the head's run. An untrained head has one only after `heads.ensure_run`."""
-    if head.run or log is None:
-        return head.run
-    starts = (run for run in runs.list_all(db, log.log_id) if run.kind == RunKind.START)
-    return next((run for run in starts if run.info.head == head.profile.config.head), None)
+    return head.run or head.find_run(list_start_runs(db, log))
+
+
+def list_start_runs(db: Db, log: logs.Log | None) -> list[Run]:
+    """List the untrained heads that the log has stored."""
+    return [r for r in runs.list_all(db, log.log_id) if r.kind == RunKind.START] if log else []
 
 
 def qualify_run_name(db: Db, log: logs.Log | None, run: Run) -> str:

@@ -72,7 +72,8 @@ class LiveModel:
             resources = replace(
                 heads.make_resources(_hide_progress(context)), recent=self._features
             )
-            self.predictor = heads.load_predictor(context, new.head, new.log, None, resources)
+            starts = [new.run] if new.run else []
+            self.predictor = heads.load_predictor(context, new.head, starts, None, resources)
             self._loaded_id = head_id
         self.deployment = new
         if not new.is_policy_compatible:

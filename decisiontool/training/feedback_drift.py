@@ -4,14 +4,20 @@ import numpy as np
 
 from decisiontool.context import Context
 from decisiontool.evaluation.off_policy import holdout
-from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
+from decisiontool.evaluation.off_policy.holdout import (
+    HoldoutPredictions,
+    OutcomeHistory,
+    RowsUsed,
+)
 from decisiontool.logs import training_rows
 from decisiontool.runs import heads
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats.off_policy_rows import OffPolicyRows
 from decisiontool.stats.proportions import Share, estimate_share
 from decisiontool_store import interactions
+from decisiontool_store.interactions import Interaction
 from decisiontool_store.row_filters import Scope
+from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run
 
 _BASELINE_ROWS = 2000
@@ -19,8 +25,23 @@ _MIN_SUDDEN_RISE = 0.2
 """Traffic seldom drifts this far between two trainings. A broken export does at once."""
 
 
+def read_baseline(db: Db, history: OutcomeHistory, live: Run, used: RowsUsed) -> list[Interaction]:
+    """Read the newest rows that tuned the live head, with the outcomes that they had then."""
+    seqs = sorted(used.tuned - used.related)
+    if live.log_id != history.log.log_id or not seqs:
+        return []
+    scope = Scope(seqs=(seqs[-_BASELINE_ROWS:][0], seqs[-1]))
+    rows = interactions.read(db, live.log_id, scope, cutoff=live.outcome_cutoff, answered=True)
+    return [row for row in used.drop_trained(rows) if row.seq in used.tuned]
+
+
 def detect_feedback_drift(
-    context: Context, history: OutcomeHistory, live: Run, recent: HoldoutPredictions
+    context: Context,
+    history: OutcomeHistory,
+    live: Run,
+    used: RowsUsed,
+    baseline: list[Interaction],
+    recent: HoldoutPredictions,
 ) -> str | None:
     """Return a reason to refuse a promotion if the newest outcomes look corrupted, or else None.
 
@@ -28,22 +49,15 @@ def detect_feedback_drift(
     comparison can't reveal corruption, because a head that learned from corrupted feedback explains
     it better than a sound head does.
     """
-    with context.begin_read() as db:
-        used = RowsUsed.read(db, live)
-        seqs = sorted(used.tuned - used.related)
-        if live.log_id != history.log.log_id or not seqs:
-            return None
-        scope = Scope(seqs=(seqs[-_BASELINE_ROWS:][0], seqs[-1]))
-        rows = interactions.read(db, live.log_id, scope, cutoff=live.outcome_cutoff, answered=True)
-    rows = [row for row in used.drop_trained(rows) if row.seq in used.tuned]
-    if not (rows := training_rows.select_trainable(rows, history.catalog)):
+    if not (rows := training_rows.select_trainable(baseline, history.catalog)):
         return None
     before = holdout.predict_holdout(
         heads.load_predictor(context, HeadRef(live)), history.catalog, rows, used
     )
     # The live head is expected to miss options that were added after it was trained.
     offered = {key for field in before.fields for key in field.keys}
-    newer = [r.seq > seqs[-1] and (r.correction or r.action) in offered for r in recent.rows]
+    last = max(used.tuned - used.related)
+    newer = [r.seq > last and (r.correction or r.action) in offered for r in recent.rows]
     if not any(newer):
         return None
     then = _estimate_contradicted_share(before)

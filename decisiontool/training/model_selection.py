@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal, NamedTuple
 
 from decisiontool import flip_spec
-from decisiontool.context import Context
+from decisiontool.context import Context, find_log
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.comparison.holdout_comparison import HeadComparer, compare_scores
 from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.evaluation.off_policy import holdout
+from decisiontool.logs import settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool.runs.promotion import promote_run
@@ -19,8 +20,9 @@ from decisiontool.schema.media import MEDIA_KEYS
 from decisiontool.stats import off_policy
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import Verdict, judge_gain
-from decisiontool.training.feedback_drift import detect_feedback_drift
+from decisiontool.training.feedback_drift import detect_feedback_drift, read_baseline
 from decisiontool_store import logs
+from decisiontool_store.interactions import Interaction
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
@@ -114,17 +116,22 @@ class _Contender(NamedTuple):
     policy: Policy
     """The policy that it would be promoted under."""
     policy_owner: str
+    channels: channel_validation.ChannelEvidence | None
+    """The evidence for the policy's conditions, which only a promotion needs."""
 
 
 def select(context: Context, names: Sequence[str], config: SelectConfig) -> SelectResult:
     """Choose the best of the named heads, on rows that none of them trained on."""
     config.check()
     flip_rate, scope = flip_spec.parse_flip_flag(config.flip_rate), config.rows.scope
-    with context.open_log() as (db, log):
+    compares = config.promote or flip_rate is not None or scope is not None
+    reads_outcomes = compares or len(names) > 1
+    with settling.begin_settled_read(context, lambda *_: reads_outcomes) as (db, deferred):
+        log = find_log(db, context)
         listed = [run_lookup.find_run(db, log, name) for name in names or [run_lookup.LATEST]]
         named = list({run and run.run_id: run for run in listed}.values())
         live = run_lookup.find_run(db, log, run_lookup.LIVE)
-        contenders = [_read_contender(db, log, run, live, config.policy) for run in named]
+        contenders = [_read_contender(db, log, run, live, config) for run in named]
         best = contenders[0]
         if len(named) == 1:
             if best.run is None or best.run.kind == RunKind.START:
@@ -135,17 +142,21 @@ def select(context: Context, names: Sequence[str], config: SelectConfig) -> Sele
             if config.policy is not None:
                 advice = f"`policy fit {best.run.name}` makes one for it."
                 policy_lookup.require_compatible(db, best.policy, best.run, advice)
-            if not config.promote and flip_rate is None and scope is None:
+            if not compares:
                 return best.stored
-    newest = max(filter(None, named), key=lambda run: run.created_at, default=None)
-    history = holdout.load_history(context, log, newest, scope)
-    comparer = HeadComparer(context, history, flip_rate, [*named, live])
+        newest = max(filter(None, named), key=lambda run: run.created_at, default=None)
+        history = holdout.read_history(deferred, db, log, newest, scope)
+        comparer, baseline = HeadComparer(context, db, history, flip_rate, named, live), []
+        if config.require and live:
+            baseline = read_baseline(db, history, live, comparer.provenance[live.run_id].used)
     if len(named) > 1:
         best = _rank(context, comparer, contenders)
     result = _compare_with_live(context, comparer, best, live)
     if comparer.noise_model is not None:
         result = replace(result, **asdict(comparer.noise_model.channel))
-    return _promote(context, comparer, result, best, live, config) if config.promote else result
+    if not config.promote:
+        return result
+    return _promote(context, comparer, result, best, live, baseline, config)
 
 
 def _is_same_run(first: Run | None, second: Run | None) -> bool:
@@ -153,7 +164,7 @@ def _is_same_run(first: Run | None, second: Run | None) -> bool:
 
 
 def _read_contender(
-    db: Db, log: logs.Log, run: Run | None, live: Run | None, policy_name: str | int | None
+    db: Db, log: logs.Log, run: Run | None, live: Run | None, config: SelectConfig
 ) -> _Contender:
     """Read a head's figures without loading it. A correction has those of its original."""
     original = run and run_lookup.get_uncorrected_run(db, run)
@@ -185,8 +196,11 @@ def _read_contender(
         candidates=[SelectionCandidate(name, step, info.criterion)],
         stacked=original is not None and is_stack(original),
     )
-    policy = policy_lookup.find_policy(db, log, policy_name, run)
-    return _Contender(run, original, stored, policy, policy_lookup.get_head_name(db, policy.run_id))
+    policy, channels = policy_lookup.find_policy(db, log, config.policy, run), None
+    if config.promote:
+        channels = channel_validation.read_evidence(db, log, policy_lookup.parse_rules(policy), run)
+    owner = policy_lookup.get_head_name(db, policy.run_id)
+    return _Contender(run, original, stored, policy, owner, channels)
 
 
 def _resolve_heads(context: Context, log: logs.Log, named: Sequence[Run | None]) -> list[HeadRef]:
@@ -264,6 +278,7 @@ def _promote(
     result: SelectResult,
     best: _Contender,
     live: Run | None,
+    baseline: list[Interaction],
     config: SelectConfig,
 ) -> SelectResult:
     """Make the best head live, or return `result` with the reason for refusing to."""
@@ -283,11 +298,12 @@ def _promote(
     if config.require and not result.promoted:
         if result.verdict != config.require:
             return replace(result, refused=f"it isn't shown to be better than {result.against}")
-        recent = comparer.get_predictions(live) if live else None
-        if live and recent and (drift := detect_feedback_drift(context, history, live, recent)):
-            return replace(result, refused=drift)
-    rules = policy_lookup.parse_rules(policy)
-    channel_validation.check_conditions(context, history.log, rules, run)
+        if live and (recent := comparer.get_predictions(live)):
+            used = comparer.provenance[live.run_id].used
+            if drift := detect_feedback_drift(context, history, live, used, baseline, recent):
+                return replace(result, refused=drift)
+    assert best.channels is not None
+    channel_validation.check_evidence(context, policy_lookup.parse_rules(policy), best.channels)
     reason = f"{config.reason} (forced, though {worse})".strip() if worse else config.reason
     version = promote_run(context, run, None if config.policy is None else policy, live, reason)
     if run.info.worse:

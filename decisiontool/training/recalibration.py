@@ -10,7 +10,7 @@ from decisiontool.context import Context, find_log, get_or_create_log, resolve_l
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.off_policy import holdout, label_noise
-from decisiontool.evaluation.off_policy.holdout import OutcomeHistory, RowsUsed
+from decisiontool.evaluation.off_policy.holdout import HeadProvenance, OutcomeHistory
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.labels import labelled_splits
 from decisiontool.labels.labelled_data import (
@@ -20,18 +20,18 @@ from decisiontool.labels.labelled_data import (
     reload_splits,
     resolve_dataset_name,
 )
-from decisiontool.logs import filters, training_rows
+from decisiontool.logs import filters, settling, training_rows
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels
 from decisiontool.logs.overview import warn_if_one_sided
 from decisiontool.runs import folders, heads, run_lookup
-from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import outcome_likelihood
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, Observations
 from decisiontool.stats.scores import Ints, Logits, to_probabilities
 from decisiontool_store import logs, outcomes
 from decisiontool_store.gold import GoldLabel
+from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
         raise build_unknown_error("method", method, CALIBRATION_METHODS)
     if method == "backward" and flip_rate is None:
         raise InputError("Backward correction needs the rate of flips: add --flip-rate F or auto.")
-    with context.begin_read() as db:
+    with settling.begin_settled_read(context, lambda *_: labels is None) as (db, deferred):
         # Correcting an untrained head on labels needs nothing from a log, so the log may be new.
         log_name = resolve_log_name(db, context) if profile and labels else None
         log = logs.find_by_name(db, log_name) if log_name else find_log(db, context)
@@ -124,18 +124,22 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
         default = run_lookup.START if profile else run_lookup.LATEST
         named = run_lookup.find_run(db, log, config.head or default)
         parent = named and run_lookup.get_uncorrected_run(db, named)
-        used, rates = RowsUsed.read(db, parent), label_noise.resolve_rates(db, parent, flip_rate)
-        catalog = OptionCatalog.load(db, log.log_id if log else None)
-        cutoff = outcomes.read_latest_arrival(db)
-    head = heads.resolve_head(context, log, parent, profile)
+        head = heads.resolve_head(context, log, parent, profile)
+        if log and labels is None:
+            history = holdout.read_history(deferred, db, log, parent, scope)
+            rates = label_noise.resolve_rates(db, parent, flip_rate)
+            judged = label_noise.select_evidence(history.answered, rates)
+            made = HeadProvenance.read(db, head, judged)
+        else:
+            catalog = OptionCatalog.load(db, log.log_id if log else None)
+            cutoff, starts = outcomes.read_latest_arrival(db), run_lookup.list_start_runs(db, log)
     if log is None:
         load_dataset(context, labels or "")  # A bad data set must not leave an empty log behind.
         with context.begin_write() as db:
             log = get_or_create_log(db, resolve_log_name(db, context))
     source = trained_on = LabelSource.from_run(parent)
     if labels is None:
-        history = holdout.load_history(context, log, parent, scope)
-        if used.drop_trained(history.rows):
+        if made.used.drop_trained(history.rows):
             source = None
         elif source is None:
             raise InputError(
@@ -143,14 +147,14 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
                 "Log more outcomes first."
             )
     else:
-        history = OutcomeHistory(log, catalog, [], cutoff)
+        history = OutcomeHistory(log, catalog, [], cutoff, starts=starts)
         source = source if source and source.data == labels else LabelSource(labels)
     if source is not None and flip_rate is not None:
         raise InputError("Flip rates describe logged outcomes, so they can't be used with labels.")
     gold = _load_held_out_labels(context, history, source, trained_on) if source else []
     if named is not None and named is not parent:
         context.note(f"{named.name} is already a correction, so its original is corrected.")
-    parent = heads.ensure_run(context, log, head)
+    parent = head.find_run(history.starts) or heads.ensure_run(context, log, head)
 
     from decisiontool.learning.wrappers import storage
 
@@ -158,9 +162,11 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
     if gold:
         data = _predict_labels(context, parent, inner, history.catalog, gold)
         if source != trained_on:
-            heads.warn_if_seen(context, parent, data.states, "these labels")
+            with context.begin_read() as db:
+                seen = runs.find_seen_states(db, parent.run_id, data.states)
+            heads.warn_if_seen(context, parent, seen, "these labels")
     else:
-        data = _predict_outcomes(context, parent, inner, history, used, rates)
+        data = _predict_outcomes(context, parent, inner, history, made, rates)
     if method == "temperature":
         corrected, check = _fit_temperature(context, parent, inner, data)
     else:
@@ -229,16 +235,16 @@ def _predict_outcomes(
     run: Run,
     head: "AnyHead",
     history: OutcomeHistory,
-    used: RowsUsed,
+    made: HeadProvenance,
     rates: flip_spec.FlipSpec,
 ) -> _CalibrationData:
-    rows = used.drop_trained(history.rows)
+    rows = made.used.drop_trained(history.rows)
     context.note(f"Correcting {run.name} on {len(rows):,} outcomes that it wasn't trained on.")
     right = sum(bool(row.outcome) for row in rows)
     warn_if_one_sided(context, right, len(rows) - right)
     predictor = heads.make_predictor(context, head)
-    answers = holdout.predict_holdout(predictor, history.catalog, rows, used)
-    flips = label_noise.resolve_noise_model(context, rates, history, HeadRef(run), answers)
+    answers = holdout.predict_holdout(predictor, history.catalog, rows, made.used)
+    flips = label_noise.resolve_noise_model(context, rates, history, made, answers)
     digest, seqs = training_rows.hash_interactions(answers.rows), [r.seq for r in answers.rows]
     logged = answers.logged
     return _CalibrationData(answers.logits, logged.observed, logged.record, flips, digest, seqs, [])
@@ -267,7 +273,7 @@ def _load_held_out_labels(
     """Load a held-out split, or the whole of a single file that the head wasn't trained on."""
     if source == trained_on:
         split = CALIBRATION if CALIBRATION in reload_splits(context, source).splits else VALIDATION
-        return labelled_splits.load_source_split(context, history.log, source, split).rows
+        return labelled_splits.load_source_split(context, history.catalog, source, split).rows
     data = load_dataset(context, source.data)
     name = labelled_splits.choose_calibration_split(data, "a temperature")
     return labelled_splits.load_dataset_split(context, data, name, None, history.catalog).rows

@@ -17,7 +17,7 @@ from decisiontool.evaluation.off_policy import holdout
 from decisiontool.evaluation.prediction_records import PredictionTable
 from decisiontool.evaluation.routing_cases import build_cases
 from decisiontool.labels import labelled_data, labelled_splits
-from decisiontool.logs import training_rows
+from decisiontool.logs import settling, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog, R, make_gold_labels
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
@@ -112,7 +112,8 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
         data = labelled_data.resolve_dataset_name(config.labels)
         source = source if source and source.data == data else labelled_data.LabelSource(data)
     if source is None:
-        history = holdout.load_history(context, log, parent)
+        with settling.begin_settled_read(context) as (db, deferred):
+            history = holdout.read_history(deferred, db, log, parent)
         logged, _ = training_rows.split_holdout(history.rows, settings.held_out, used.trained)
         logged = sampling.sample_records(logged, config.mine)
         errors, size = _mine_errors(context, parent, catalog, logged, test_states)
@@ -140,11 +141,14 @@ def refine(context: Context, config: RefineConfig) -> RefineResult:
     split, on_outcomes = None, None
     comparison: evidence_tables.EvidenceTable = []
     if trained_on := labelled_data.LabelSource.from_run(run):
-        split = labelled_splits.load_source_split(context, log, trained_on, None)
+        with context.begin_read() as db:  # The training may have stored the data set's options.
+            catalog = OptionCatalog.load(db, log.log_id)
+        split = labelled_splits.load_source_split(context, catalog, trained_on, None)
     elif test_states:
         split = labelled_splits.load_default_split(context, log, run, None)
     else:
-        comparer = holdout_comparison.HeadComparer(context, history, None, [run, parent])
+        with context.begin_read() as db:
+            comparer = holdout_comparison.HeadComparer(context, db, history, None, [run], parent)
         scores = comparer.score_heads([HeadRef(run), HeadRef(parent)])
         on_outcomes = holdout_comparison.compare_scores(*scores) if scores else None
     if split is not None:

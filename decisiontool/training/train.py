@@ -24,7 +24,7 @@ from decisiontool.labels.labelled_data import (
     resolve_channel_name,
     resolve_dataset_name,
 )
-from decisiontool.logs import filters
+from decisiontool.logs import filters, settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.runs import folders, heads, run_lookup
 from decisiontool.runs.training_stats import is_stack
@@ -36,6 +36,7 @@ from decisiontool.training.train_result import TrainResult, summarize_run
 from decisiontool.training.training_data import TrainingData, TrainingInputs, load_training_data
 from decisiontool_store import interactions, logs, outcomes
 from decisiontool_store.row_filters import WHOLE_LOG
+from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run, RunKind, StoredCheckpoint
 
 if TYPE_CHECKING:
@@ -109,7 +110,8 @@ def ensure_trained(context: Context, config: TrainConfig) -> Run:
 def train_run(context: Context, config: TrainConfig) -> TrainedRun:
     """Reuse, resume or start the training that `config` describes, and return its run."""
     _check_config(config)
-    with context.begin_read() as db:
+    plans_on_log = not config.resume and config.labels.source is None
+    with settling.begin_settled_read(context, lambda *_: plans_on_log) as (db, deferred):
         log: logs.Log | None
         if config.resume or config.labels.source is None:
             log = find_log(db, context)
@@ -122,15 +124,9 @@ def train_run(context: Context, config: TrainConfig) -> TrainedRun:
         run_lookup.check_name_available(db, log, None if config.resume else config.name)
         parent = run_lookup.find_parent(db, log, config.from_head)
         lineage = run_lookup.get_lineage(db, parent) if parent else []
-    resumed = log and _find_interrupted_job(context, log, config, parent)
-    if resumed:
-        context.note("Resuming an interrupted training.")
-    run_id, job = resumed or (None, _plan_job(context, log, config, lineage))
-    with context.begin_read() as db:
-        if not resumed:
-            # This follows the planning, which may store the outcomes that a settling rule implies.
-            last_seq, cutoff = interactions.read_last_seq(db), outcomes.read_latest_arrival(db)
-            job = replace(job, last_seq=last_seq, cutoff=cutoff)
+        if resumed := log and _find_interrupted_job(context, log, config, parent):
+            deferred.note("Resuming an interrupted training.")
+        run_id, job = resumed or (None, _plan_job(deferred, db, log, config, lineage))
         inputs = TrainingInputs.read(db, log, job)
     return _run_job(context, job, inputs, run_id)
 
@@ -177,7 +173,7 @@ def _find_interrupted_job(
 
 
 def _plan_job(
-    context: Context, log: logs.Log | None, config: TrainConfig, lineage: Sequence[Run]
+    context: Context, db: Db, log: logs.Log | None, config: TrainConfig, lineage: Sequence[Run]
 ) -> TrainingJob:
     """Resolve the profile and the rows. `lineage` is the parent followed by its ancestors."""
     parent, spec, refining = lineage[0] if lineage else None, config.labels, config.only is not None
@@ -191,8 +187,8 @@ def _plan_job(
         excluded = sorted(set(config.excluded))
         labels = asdict(LabelSource(data, columns, spec.encoding, spec.options, share, excluded))
     elif log is not None:
-        requested = config.rows.scope
-        scope = filters.resolve_for_learning(context, log, requested, parent if refining else None)
+        requested, run = config.rows.scope, parent if refining else None
+        scope = filters.resolve_for_learning(context, db, log, requested, run)
     job = TrainingJob(
         log_id=log.log_id if log else 0,
         profile_name=profile.name,
@@ -201,6 +197,8 @@ def _plan_job(
         n=config.n,
         name=config.name,
         parent_id=parent.run_id if parent else None,
+        last_seq=interactions.read_last_seq(db),
+        cutoff=outcomes.read_latest_arrival(db),
         command=context.command,
         labels=labels,
         auxiliary=list(map(resolve_channel_name, config.auxiliary)),

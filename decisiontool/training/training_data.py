@@ -11,15 +11,19 @@ from decisiontool.context import Context
 from decisiontool.data.datasets import auxiliary_labels
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError
-from decisiontool.evaluation.off_policy.holdout import OutcomeHistory, RowsUsed
-from decisiontool.evaluation.off_policy.label_noise import NoiseModel, resolve_noise_model
+from decisiontool.evaluation.off_policy.holdout import HeadProvenance, OutcomeHistory
+from decisiontool.evaluation.off_policy.label_noise import (
+    NoiseModel,
+    resolve_noise_model,
+    select_evidence,
+)
 from decisiontool.labels import labelled_data
 from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels, make_gold_labels
 from decisiontool.logs.overview import warn_if_one_sided
 from decisiontool.profiles import Profile
-from decisiontool.runs.run_lookup import HeadRef, find_run
+from decisiontool.runs.run_lookup import HeadRef, find_run, list_start_runs
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, encode_json
@@ -53,22 +57,27 @@ class TrainingInputs:
     log: logs.Log | None
     parent: Run | None
     catalog: OptionCatalog
+    start: HeadProvenance
+    """The head that training starts from. Its rows are read only for a training on the log."""
     interactions: Sequence[Interaction] = ()
     log_size: int = 0
     """The number of interactions that pass the job's filter, whether or not they are usable."""
-    parent_rows: RowsUsed = field(default_factory=RowsUsed)
+    starts: Sequence[Run] = ()
 
     @classmethod
     def read(cls, db: Db, log: logs.Log | None, job: TrainingJob) -> "TrainingInputs":
         parent = find_run(db, log, job.parent_id) if job.parent_id else None
         catalog = OptionCatalog.load(db, log.log_id if log else None)
+        head = HeadRef(parent or job.profile)
         if log is None or job.labels is not None:
-            return cls(log, parent, catalog)
+            return cls(log, parent, catalog, HeadProvenance(head))
         scope, answered = filters.filter_from_json(job.scope), not job.trains_stack
         logged = interactions.read(db, log.log_id, scope, cutoff=job.cutoff, answered=answered)
         rows = [row for row in logged if row.seq <= job.last_seq]
         size = counts.count_rows(db, log.log_id, scope)
-        return cls(log, parent, catalog, rows, size, RowsUsed.read(db, parent))
+        judged = select_evidence(rows, job.profile.config.train.flip_rate) if answered else []
+        start = HeadProvenance.read(db, head, judged)
+        return cls(log, parent, catalog, start, rows, size, list_start_runs(db, log))
 
 
 @dataclass(frozen=True)
@@ -129,7 +138,7 @@ def _build_log_data(
     settings, stacks = profile.config.train, job.trains_stack
     usable, picks = training_rows.select_with_external_picks(inputs.interactions, catalog)
     rows = _limit_rows(context, log, usable, inputs.log_size, job.n)
-    seen = inputs.parent_rows.trained | inputs.parent_rows.folds.keys()
+    seen = inputs.start.used.trained | inputs.start.used.folds.keys()
     folded = stacks or (settings.folds > 1 and job.only is None)
     assignment = assign_folds(rows, settings.folds, seen, settings.seed) if folded else None
     folds = assignment.fold if assignment else {}
@@ -161,9 +170,8 @@ def _build_log_data(
         if all(row.correction is None for row in train):
             right = sum(bool(row.outcome) for row in rows)
             warn_if_one_sided(context, right, len(rows) - right)
-        history = OutcomeHistory(log, catalog, rows, job.cutoff)
-        start = HeadRef(inputs.parent or profile)
-        flips = resolve_noise_model(context, settings.flip_rate, history, start)
+        history = OutcomeHistory(log, catalog, rows, job.cutoff, starts=inputs.starts)
+        flips = resolve_noise_model(context, settings.flip_rate, history, inputs.start)
         if not (flips.channel.is_clean or learner.denoises):
             context.caution(
                 f"{settings.learner} takes outcomes as they are, so only the choice of checkpoint "
@@ -223,7 +231,7 @@ def _split_holdout(
 ) -> tuple[list[Interaction], list[Interaction]]:
     """Return the training and held-out rows. `seen` has the seqs that the parent learned from."""
     # A stack has learned from every row, so a run that continues from one holds out fold rows.
-    barred = inputs.parent_rows.trained if inputs.parent and is_stack(inputs.parent) else seen
+    barred = inputs.start.used.trained if inputs.parent and is_stack(inputs.parent) else seen
     train, held = training_rows.split_holdout(rows, job.profile.config.train.held_out, barred)
     if leaked := sum(row.seq in seen for row in held):
         context.caution(

@@ -9,7 +9,11 @@ import numpy as np
 from decisiontool import flip_spec
 from decisiontool.context import Context
 from decisiontool.evaluation.off_policy import holdout, label_noise
-from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
+from decisiontool.evaluation.off_policy.holdout import (
+    HeadProvenance,
+    HoldoutPredictions,
+    OutcomeHistory,
+)
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.runs import heads
 from decisiontool.runs.run_lookup import HeadRef
@@ -19,6 +23,7 @@ from decisiontool.stats.off_policy_rows import OffPolicyRows
 from decisiontool.stats.outcome_likelihood import log_likelihoods
 from decisiontool.stats.scores import Floats
 from decisiontool.stats.verdicts import Verdict, judge_gain
+from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run, RunKind
 
 # With fewer records, bootstrap intervals are too narrow to support a verdict.
@@ -56,20 +61,28 @@ class HeadComparer:
     def __init__(
         self,
         context: Context,
+        db: Db,
         history: OutcomeHistory,
         flip_rate: flip_spec.FlipSpec | None,
         runs: Sequence[Run | None],
+        baseline: Run | None,
     ) -> None:
-        """Use `flip_rate`, or else the rates that all the `runs` were made with, or else estimate.
+        """Use `flip_rate`, or else the rates that all the heads were made with, or else estimate.
 
-        If the runs disagree, using one run's rates would favour that run.
+        If the runs disagree, using one run's rates would favour that run. Only `runs` and
+        `baseline` can be scored, and never `baseline` first. `db` is used only here.
         """
-        trained = [run for run in runs if run and run.kind != RunKind.START]
-        with context.begin_read() as db:
-            stated = [label_noise.resolve_rates(db, run) for run in trained]
+        trained = [run for run in (*runs, baseline) if run and run.kind != RunKind.START]
+        stated = [label_noise.resolve_rates(db, run) for run in trained]
         agreed = stated[0] if stated and stated.count(stated[0]) == len(stated) else flip_spec.AUTO
         self._context, self.history = context, history
         self._flip_rate = agreed if flip_rate is None else flip_rate
+        judged = label_noise.select_evidence(history.answered, self._flip_rate)
+        self.provenance: dict[str, HeadProvenance] = {}
+        for run in filter(None, (*runs, baseline)):
+            if run.run_id not in self.provenance:
+                rows = judged if run in runs else []
+                self.provenance[run.run_id] = HeadProvenance.read(db, HeadRef(run), rows, history)
         self._predictions: dict[str, HoldoutPredictions] = {}
         self.noise_model: NoiseModel | None = None
 
@@ -79,23 +92,22 @@ class HeadComparer:
 
     def score_heads(self, head_refs: Sequence[HeadRef]) -> list[HeadScores]:
         """Score the heads on the rows that none was trained on. Empty if there is no such row."""
-        context, log, cache = self._context, self.history.log, self._predictions
-        with context.begin_read() as db:
-            usage = [RowsUsed.read(db, head.run) for head in head_refs]
+        context, cache = self._context, self._predictions
+        made = [self.provenance[h.run.run_id] if h.run else HeadProvenance(h) for h in head_refs]
+        usage = [each.used for each in made]
         rows = self.history.rows
         for used in usage:
             rows = used.drop_trained(rows)
         if not rows:
             return []
         shared, predictions = {row.seq for row in rows}, []
-        for head, used in zip(head_refs, usage, strict=True):
-            run = head.run
-            key = run.run_id if run else ""
+        for head, each in zip(head_refs, made, strict=True):
+            key = head.run.run_id if head.run else ""
             if key not in cache or not shared <= {row.seq for row in cache[key].rows}:
-                if run is not None and key not in cache:
-                    holdout.warn_if_leaked(context, log, run, rows, used, "this comparison")
-                model = heads.load_predictor(context, head, log)
-                cache[key] = holdout.predict_holdout(model, self.history.catalog, rows, used)
+                if key not in cache:
+                    holdout.warn_if_leaked(context, each, rows, "this comparison")
+                model = heads.load_predictor(context, head, self.history.starts)
+                cache[key] = holdout.predict_holdout(model, self.history.catalog, rows, each.used)
             predictions.append(cache[key])
         for p in predictions:  # One head may defer a record as too long that another can read.
             shared &= {row.seq for row in p.rows}
@@ -105,7 +117,7 @@ class HeadComparer:
         if self.noise_model is None:
             rate = 0.0 if several_right and self._flip_rate == flip_spec.AUTO else self._flip_rate
             self.noise_model = label_noise.resolve_noise_model(
-                context, rate, self.history, head_refs[0], predictions[0]
+                context, rate, self.history, made[0], predictions[0]
             )
         rates, scores = self.noise_model.channel, []
         for p, used in zip(predictions, usage, strict=True):

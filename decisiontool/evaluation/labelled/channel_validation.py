@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -115,7 +116,8 @@ def _select_unseen_rows(
         raise build_unknown_error("split", split, data.splits, "Name one with --split.")
     rows = data.splits[split]
     states = list(map(encode_json, rows.texts))
-    seen = heads.find_seen_states(context, run, states)
+    with context.begin_read() as db:
+        seen = heads.find_seen_states(db, run, states)
     unseen = [i for i, state in enumerate(states) if not seen.get(state)]
     if not unseen:
         raise InputError(f"{run.name} was trained on every text of {data.name}. Use other texts.")
@@ -159,16 +161,38 @@ def read_validations(db: Db, run: Run | None) -> dict[str, StoredValidation]:
     return evaluations.read_latest_validations(db, run_id)
 
 
+class ChannelEvidence(NamedTuple):
+    """What the store holds about the channels that a policy's rules depend on."""
+
+    head: str
+    validations: dict[str, StoredValidation]
+    recent_states: list[str]
+
+
+def read_evidence(db: Db, log: logs.Log | None, rules: Rules, run: Run | None) -> ChannelEvidence:
+    head = run.name if run else run_lookup.START
+    if not rules.conditions:
+        return ChannelEvidence(head, {}, [])
+    recent = interactions.read_recent_states(db, log.log_id, _RECENT_STATES) if log else []
+    return ChannelEvidence(head, read_validations(db, run), recent)
+
+
 def check_conditions(context: Context, log: logs.Log | None, rules: Rules, run: Run | None) -> None:
+    """Apply `check_evidence`, in a read of its own if the rules have conditions."""
+    if rules.conditions:
+        with context.begin_read() as db:
+            evidence = read_evidence(db, log, rules, run)
+        check_evidence(context, rules, evidence)
+
+
+def check_evidence(context: Context, rules: Rules, evidence: ChannelEvidence) -> None:
     """Refuse rules that depend on a channel or a label that isn't validated for this head.
 
     Also warn if a channel was validated on texts that are unlike the log's states.
     """
     if not rules.conditions:
         return
-    with context.begin_read() as db:
-        stored, head = read_validations(db, run), run.name if run else run_lookup.START
-        recent = interactions.read_recent_states(db, log.log_id, _RECENT_STATES) if log else []
+    head, stored, recent = evidence
     for condition in rules.conditions:
         if (last := stored.get(condition.channel)) is None or not last.summary["validated"]:
             why = f"It failed on {last.summary['data']}." if last else "Run `eval --auxiliary`."

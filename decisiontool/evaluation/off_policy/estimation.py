@@ -12,12 +12,16 @@ from decisiontool.errors import InputError
 from decisiontool.evaluation.labelled import breakdowns, results
 from decisiontool.evaluation.labelled.results import EvaluationResult, EvaluationSubject
 from decisiontool.evaluation.off_policy import holdout, label_noise
-from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
+from decisiontool.evaluation.off_policy.holdout import (
+    HeadProvenance,
+    HoldoutPredictions,
+    OutcomeHistory,
+    RowsUsed,
+)
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.events import Caution
 from decisiontool.logs import training_rows
-from decisiontool.runs import heads, run_lookup
-from decisiontool.runs.run_lookup import HeadRef
+from decisiontool.runs import heads
 from decisiontool.stats import off_policy, off_policy_curves
 from decisiontool.stats.exploration import ExplorationForecast, forecast_exploration
 from decisiontool.stats.flip_estimation import FlipRateEstimate
@@ -86,31 +90,31 @@ class OffPolicyEvaluation(EvaluationResult):
 def estimate_head(
     context: Context,
     history: OutcomeHistory,
-    head: HeadRef,
-    flip_rate: flip_spec.FlipSpec | None,
+    totals: counts.LogTotals,
+    made: HeadProvenance,
+    name: str | None,
+    rates: flip_spec.FlipSpec,
     by: Sequence[str] = (),
     *,
     store: bool = True,
 ) -> OffPolicyEvaluation:
-    """Estimate a head on the rows that it wasn't trained on. `store` replaces its last estimate."""
-    log = history.log
-    with context.begin_read() as db:
-        used = RowsUsed.read(db, head.run)
-        rates = label_noise.resolve_rates(db, head.run, flip_rate)
-        totals = counts.count_totals(db, log.log_id, history.scope)
-        name = head.run and run_lookup.qualify_run_name(db, log, head.run)
+    """Estimate a head on the rows that it wasn't trained on. `store` replaces its last estimate.
+
+    `name` is what the log calls the head's run, or None for the untrained head.
+    """
+    log, head, used = history.log, made.head, made.used
     if not (rows := used.drop_trained(history.rows)):
         raise InputError(
             f"The log {log.name!r} has no outcome that this head wasn't trained on. "
             "Log some, or name labels with --data FILE."
         )
-    model = heads.load_predictor(context, head, log)
-    run = heads.ensure_run(context, log, head)
+    model = heads.load_predictor(context, head, history.starts)
+    run = head.find_run(history.starts) or heads.ensure_run(context, log, head)
     name = name or run.name
     context.note(f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
-    holdout.warn_if_leaked(context, log, run, rows, used, "this estimate")
+    holdout.warn_if_leaked(context, made, rows, "this estimate")
     predictions = holdout.predict_holdout(model, history.catalog, rows, used)
-    noise = label_noise.resolve_noise_model(context, rates, history, HeadRef(run), predictions)
+    noise = label_noise.resolve_noise_model(context, rates, history, made, predictions)
     pending = totals.pending / totals.interactions
     subject = EvaluationSubject(name, log, run)
     return estimate_and_store(context, predictions, noise, subject, used, pending, by, store=store)

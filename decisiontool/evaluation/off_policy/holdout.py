@@ -14,6 +14,7 @@ from decisiontool.learning.predictor import NO_FOLD, Predictor
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
+from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import off_policy
 from decisiontool.stats.flip_estimation import FlipEvidence
 from decisiontool.stats.off_policy_rows import LoggedArrays
@@ -32,25 +33,37 @@ _MAX_CONTRADICTED_SHARE = 0.01
 
 @dataclass(frozen=True)
 class OutcomeHistory:
-    """A log's interactions that have an outcome, oldest first."""
+    """A log's settled interactions, oldest first, including those that are still pending."""
 
     log: Log
     catalog: OptionCatalog
-    rows: list[Interaction]
+    logged: Sequence[Interaction]
     cutoff: int
     scope: Scope = WHOLE_LOG
+    starts: Sequence[Run] = ()
+    """The untrained heads that the log has stored."""
+
+    @cached_property
+    def answered(self) -> list[Interaction]:
+        return [row for row in self.logged if row.outcome is not None or row.correction is not None]
+
+    @cached_property
+    def rows(self) -> list[Interaction]:
+        """The answered rows that a head can learn from, with merged options remapped."""
+        return training_rows.select_trainable(self.answered, self.catalog)
 
 
-def load_history(
-    context: Context, log: Log, run: Run | None = None, asked: Scope | None = None
+def read_history(
+    context: Context, db: Db, log: Log, run: Run | None = None, asked: Scope | None = None
 ) -> OutcomeHistory:
-    """Load the settled rows in the scope `asked`, or else in the scope of the run's training."""
-    scope = filters.resolve_for_learning(context, log, asked, run)
-    with context.begin_read() as db:
-        cutoff, catalogue = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
-        answered = interactions.read(db, log.log_id, scope, cutoff=cutoff, answered=True)
-    rows = training_rows.select_trainable(answered, catalogue)
-    return OutcomeHistory(log, catalogue, rows, cutoff, scope)
+    """Read the settled rows in the scope `asked`, or else in the scope of the run's training.
+
+    `context` and `db` come from `settling.begin_settled_read`.
+    """
+    scope = filters.resolve_for_learning(context, db, log, asked, run)
+    cutoff, catalog = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
+    logged = interactions.read(db, log.log_id, scope, cutoff=cutoff)
+    return OutcomeHistory(log, catalog, logged, cutoff, scope, run_lookup.list_start_runs(db, log))
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,54 @@ class RowsUsed:
 
     def drop_trained(self, rows: Sequence[Interaction]) -> list[Interaction]:
         return [row for row in rows if row.seq not in self.trained]
+
+
+@dataclass(frozen=True)
+class HeadProvenance:
+    """What the store records about how a head was made. An untrained head needs only `head`."""
+
+    head: HeadRef
+    used: RowsUsed = field(default_factory=RowsUsed)
+    lineage: Sequence[Run] = ()
+    """The head's run followed by its ancestors, nearest first."""
+    ancestors: Sequence["HeadProvenance"] = ()
+    """The nearest ancestors, as far as the first that was trained on none of the judged rows."""
+    seen: Collection[str] = ()
+    """The audited states that helped to make the head in another log or as labels."""
+
+    @classmethod
+    def read(
+        cls,
+        db: Db,
+        head: HeadRef,
+        judged: Sequence[Interaction] = (),
+        audited: OutcomeHistory | None = None,
+    ) -> "HeadProvenance":
+        """Read what `predict_out_of_sample` needs for `judged`, and `warn_if_leaked` for `audited`.
+
+        A subset of either can be used later.
+        """
+        if (run := head.run) is None:
+            return cls(head)
+        used, lineage = RowsUsed.read(db, run), run_lookup.get_lineage(db, run)
+        ancestors: list[HeadProvenance] = []
+        overlap = trained = used.trained.intersection(row.seq for row in judged)
+        for ancestor in lineage[1:]:
+            if overlap:
+                ancestors.append(cls(HeadRef(ancestor), RowsUsed.read(db, ancestor)))
+                overlap = trained & ancestors[-1].used.trained
+        seen: Collection[str] = ()
+        if audited and any(
+            other.log_id != audited.log.log_id or other.kind == RunKind.LABELS for other in lineage
+        ):
+            states = [r.state for r in used.drop_trained(audited.answered)]
+            seen = runs.find_seen_states(db, run.run_id, states)
+        return cls(head, used, lineage, ancestors, seen)
+
+    @property
+    def original(self) -> Run | None:
+        """The head's run, or the run that it corrects."""
+        return next((run for run in self.lineage if run.kind != RunKind.CORRECT), None)
 
 
 class HoldoutPredictions(RowPredictions[Interaction]):
@@ -134,14 +195,14 @@ def predict_holdout(
 
 
 def warn_if_leaked(
-    context: Context, log: Log, run: Run, rows: Sequence[Interaction], used: RowsUsed, purpose: str
+    context: Context, made: HeadProvenance, rows: Sequence[Interaction], purpose: str
 ) -> None:
     """Warn if the head may have seen these rows before an import, in another log or as labels.
 
     `RowsUsed` can't show any of those. `purpose` names what is affected, such as "this estimate".
     """
-    with context.begin_read() as db:
-        lineage = run_lookup.get_lineage(db, run)
+    if not (lineage := made.lineage):
+        return
     imported_at = max(ancestor.info.last_seq for ancestor in lineage)
     if older := sum(row.seq <= imported_at for row in rows):
         context.caution(
@@ -149,11 +210,8 @@ def warn_if_leaked(
             f"trained on them, {purpose} is too favourable to it.",
             "leaked_rows",
         )
-    if any(
-        ancestor.log_id != log.log_id or ancestor.kind == RunKind.LABELS for ancestor in lineage
-    ):
-        states = [row.state for row in rows if row.seq not in used.tuned]
-        heads.warn_if_seen(context, run, states, purpose)
+    seen = {row.state for row in rows if row.state in made.seen and row.seq not in made.used.tuned}
+    heads.warn_if_seen(context, lineage[0], seen, purpose)
 
 
 def _count_contradictions(rows: Sequence[Interaction]) -> int:

@@ -8,7 +8,11 @@ from pydantic import TypeAdapter
 from decisiontool import flip_spec
 from decisiontool.context import Context
 from decisiontool.evaluation.off_policy import holdout
-from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, OutcomeHistory, RowsUsed
+from decisiontool.evaluation.off_policy.holdout import (
+    HeadProvenance,
+    HoldoutPredictions,
+    OutcomeHistory,
+)
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import flip_estimation
@@ -41,11 +45,16 @@ def resolve_rates(
     return flip_spec.AUTO if given is None else given
 
 
+def select_evidence(rows: Sequence[Interaction], rates: flip_spec.FlipSpec) -> list[Interaction]:
+    """Select the explored rows that `auto` rates are estimated from. Given rates need none."""
+    return [row for row in rows if (row.propensity or 1) < 1] if rates == flip_spec.AUTO else []
+
+
 def resolve_noise_model(
     context: Context,
     given: flip_spec.FlipSpec,
     history: OutcomeHistory,
-    head: HeadRef,
+    made: HeadProvenance,
     cached: HoldoutPredictions | None = None,
 ) -> NoiseModel:
     """Use the `given` rates, or for `auto` estimate them from the newest explored rows.
@@ -54,27 +63,20 @@ def resolve_noise_model(
     """
     if given != flip_spec.AUTO:
         return NoiseModel.from_rates(given)
-    explored = [row for row in history.rows if (row.propensity or 1) < 1]
-    rows = explored[-flip_estimation.MAX_ESTIMATION_ROWS :]
-    estimate = estimate_noise_model(predict_out_of_sample(context, history, rows, head, cached))
-    if estimate.channel.is_clean and head.run:
-        return _read_training_noise(context, head.run, rows) or estimate
-    return estimate
+    rows = select_evidence(history.rows, given)[-flip_estimation.MAX_ESTIMATION_ROWS :]
+    estimate = estimate_noise_model(predict_out_of_sample(context, history, rows, made, cached))
+    return (_get_training_noise(made, rows) or estimate) if estimate.channel.is_clean else estimate
 
 
-def _read_training_noise(
-    context: Context, run: Run, rows: Sequence[Interaction]
-) -> NoiseModel | None:
+def _get_training_noise(made: HeadProvenance, rows: Sequence[Interaction]) -> NoiseModel | None:
     """Return the flips that a stack's training detected, if it saw most of these rows.
 
     A second estimate can miss those flips, and would then treat a denoised head as overconfident.
     """
-    with context.begin_read() as db:
-        stored = run_lookup.get_uncorrected_run(db, run).info.noise
-        if not stored or not stored["detected"]:
-            return None
-        folds = RowsUsed.read(db, run).folds
-    if 2 * sum(row.seq in folds for row in rows) <= len(rows):
+    stored = made.original.info.noise if made.original else None
+    if not stored or not stored["detected"]:
+        return None
+    if 2 * sum(row.seq in made.used.folds for row in rows) <= len(rows):
         return None
     estimate = TypeAdapter(FlipRateEstimate).validate_python(stored)
     return NoiseModel(estimate.flip_rates, estimate)
@@ -92,29 +94,25 @@ def predict_out_of_sample(
     context: Context,
     history: OutcomeHistory,
     rows: Sequence[Interaction],
-    head: HeadRef,
+    made: HeadProvenance,
     cached: HoldoutPredictions | None = None,
 ) -> list[HoldoutPredictions]:
     """Have the head answer the rows that it wasn't trained on, and an ancestor answer the rest."""
-    run, parts = head.run, []
-    with context.begin_read() as db:
-        used = RowsUsed.read(db, run)
+    used, parts = made.used, []
     if new := used.drop_trained(rows):
         seqs = {row.seq for row in new}
         if cached is None or not seqs <= {row.seq for row in cached.rows}:
-            model = heads.load_predictor(context, head, history.log)
+            model = heads.load_predictor(context, made.head, history.starts)
             cached = holdout.predict_holdout(model, history.catalog, new, used)
         parts.append(cached.select_seqs(seqs))
-    if run is not None and (rest := [row for row in rows if row.seq in used.trained]):
-        parts += predict_out_of_sample(context, history, rest, _find_ancestor(context, run, rest))
+    if rest := [row for row in rows if row.seq in used.trained]:
+        parts += predict_out_of_sample(context, history, rest, _find_ancestor(made, rest))
     return parts
 
 
-def _find_ancestor(context: Context, run: Run, rows: Sequence[Interaction]) -> HeadRef:
-    """Find the run's nearest ancestor that was trained on none of the rows."""
-    with context.begin_read() as db:
-        lineage = run_lookup.get_lineage(db, run)
-        for ancestor in lineage[1:]:
-            if len(RowsUsed.read(db, ancestor).drop_trained(rows)) == len(rows):
-                return HeadRef(ancestor)
-    return HeadRef(run_lookup.build_run_profile(lineage[-1]))
+def _find_ancestor(made: HeadProvenance, rows: Sequence[Interaction]) -> HeadProvenance:
+    """Find the head's nearest ancestor that was trained on none of the rows."""
+    for ancestor in made.ancestors:
+        if len(ancestor.used.drop_trained(rows)) == len(rows):
+            return ancestor
+    return HeadProvenance(HeadRef(run_lookup.build_run_profile(made.lineage[-1])))

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from decisiontool.context import Context
+from decisiontool.context import Context, find_log
 from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.evaluation.prediction_records import expand_state
+from decisiontool.logs import settling
 from decisiontool.logs.filters import RowFilter, resolve_for_learning
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import policy_lookup
@@ -89,10 +90,10 @@ def build_shadow_report(
     if str(output) == files.STDIO_PATH:
         raise InputError("The report goes to stdout, so --output needs a file's name.")
     writer = None if output is None else files.find_writer(output, None)
-    with context.open_log() as (db, log):
+    with settling.begin_settled_read(context) as (db, deferred):
+        log = find_log(db, context)
         run = policy_lookup.find_acting_run(context, db, log, head) if head else None
-    scope = resolve_for_learning(context, log, row_filter.scope)
-    with context.begin_read() as db:
+        scope = resolve_for_learning(deferred, db, log, row_filter.scope)
         catalog = OptionCatalog.load(db, log.log_id)
         passed = decisions.find_shadow_passes(db, log.log_id)
         scope = replace(scope, where={**scope.where, "route": ["shadow"]})

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from decisiontool import flip_spec
-from decisiontool.context import Context
+from decisiontool.context import Context, find_log
 from decisiontool.errors import InputError, check_positive
 from decisiontool.evaluation.off_policy import holdout, label_noise
-from decisiontool.evaluation.off_policy.holdout import RowsUsed
+from decisiontool.evaluation.off_policy.holdout import HeadProvenance, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.evaluation.prediction_records import expand_state
-from decisiontool.logs import filters, training_rows
+from decisiontool.logs import settling, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
@@ -52,15 +52,13 @@ def find_suspect_picks(context: Context, log: Log, run: Run | None, top: int) ->
     """Give each pick to the head as a suggestion, and rank by the chance of any other option."""
     with context.begin_read() as db:
         trained = run and run_lookup.get_uncorrected_run(db, run)
-    if run is None or trained is None or not trained.info.stack_weights:
-        raise InputError(
-            "Only a head from the learner auto estimates how reliable the picks are. Run "
-            "`decisiontool train`, or name such a head."
-        )
-    scope = filters.resolve_for_reading(context, log, None)
-    with context.begin_read() as db:
+        if run is None or trained is None or not trained.info.stack_weights:
+            raise InputError(
+                "Only a head from the learner auto estimates how reliable the picks are. Run "
+                "`decisiontool train`, or name such a head."
+            )
         catalog, used = OptionCatalog.load(db, log.log_id), RowsUsed.read(db, run)
-        logged = interactions.read(db, log.log_id, scope)
+        logged = interactions.read(db, log.log_id)
     unseen = used.drop_trained(list(map(catalog.remap_interaction, logged)))
     if not (rows := _select_picks(context, unseen, catalog)):
         raise InputError(f"The log {log.name!r} has no pick by a person or another system.")
@@ -139,20 +137,20 @@ def find_suspects(
     """List the logged outcomes that a head finds least likely. The log is not changed."""
     given = flip_spec.parse_flip_flag(flip_rate)
     check_positive("--top", top)
-    with context.open_log() as (db, log):
-        run = run_lookup.find_run_or_default(db, log, head)
-        rates = label_noise.resolve_rates(db, run, given)
     if picks and given is not None:
         raise InputError("--flip-rate describes outcomes, so it doesn't go with --picks.")
-    if picks:
-        return find_suspect_picks(context, log, run, top)
-    history = holdout.load_history(context, log, run)
-    if not history.rows and run is not None and run.info.pending:
+    with settling.begin_settled_read(context) as (db, deferred):
+        log = find_log(db, context)
+        run = run_lookup.find_run_or_default(db, log, head)
+        if not picks:
+            rates = label_noise.resolve_rates(db, run, given)
+            history = holdout.read_history(deferred, db, log, run)
+            made = HeadProvenance.read(db, heads.resolve_head(context, log, run), history.answered)
+    if picks or (not history.rows and run is not None and run.info.pending):
         return find_suspect_picks(context, log, run, top)
     if not history.rows:
         raise InputError(f"The log {log.name!r} has no outcomes yet.")
-    head_ref = heads.resolve_head(context, log, run)
-    parts = label_noise.predict_out_of_sample(context, history, history.rows, head_ref)
+    parts = label_noise.predict_out_of_sample(context, history, history.rows, made)
     if len(parts) > 1:
         context.note(
             f"This head was trained on {len(parts[-1]):,} rows, so an earlier head judges those. "
