@@ -12,6 +12,7 @@ from decisiontool import provenance
 from decisiontool.context import Context
 from decisiontool.errors import InputError, ModelError
 from decisiontool.learning.paths import checkpoint_folder, fold_folders
+from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run
 
@@ -82,12 +83,12 @@ def _clean_up(folder: Path, stored: bool) -> None:
         folder.parent.rmdir()
 
 
-def find_abandoned_folders(context: Context) -> list[Path]:
+def find_abandoned_folders(context: Context, db: Db) -> list[Path]:
     """Return the folders that belong to no stored run and no running process, oldest first."""
     root = context.path / "runs"
     idle = [path for path in root.glob("*") if path.is_dir() and not is_busy(path)]
-    # The store is read after the locks are checked, so that a run which has just finished is seen.
-    stored = _read_run_ids(context)
+    # No run can be stored while `db` is open, so a run that is about to finish is still busy.
+    stored = {run.run_id for run in runs.list_all(db)}
     abandoned = (path for path in idle if path.name not in stored and path.exists())
     return sorted(abandoned, key=lambda path: path.stat().st_mtime)
 

@@ -68,7 +68,8 @@ def list_runs(context: Context) -> list[RunSummary]:
     with context.open_log() as (db, log):
         live = promotions.get_live_run_id(db, log.log_id)
         listed = [r for r in runs.list_all(db) if r.log_id == log.log_id or r.run_id == live]
-    if any((path / folders.JOB_FILE).exists() for path in folders.find_abandoned_folders(context)):
+        abandoned = folders.find_abandoned_folders(context, db)
+    if any((path / folders.JOB_FILE).exists() for path in abandoned):
         context.note("A training was interrupted. Continue it with `decisiontool train --resume`.")
     return [
         RunSummary(
@@ -181,7 +182,8 @@ def prune(context: Context, interrupted: bool) -> PruneResult:
         for path in checkpoint_folders(folders.get_run_folder(context, run.run_id))
         if path != folders.get_weights_folder(context, run)
     ]
-    abandoned = folders.find_abandoned_folders(context)
+    with context.begin_read(flush=False) as db:
+        abandoned = folders.find_abandoned_folders(context, db)
     if not interrupted:
         abandoned = [path for path in abandoned if not (path / folders.JOB_FILE).exists()]
     size = sum(map(_measure_size, (*unselected, *abandoned)))

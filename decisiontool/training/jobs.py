@@ -20,6 +20,7 @@ from decisiontool.errors import InputError
 from decisiontool.events import Event, OnEvent, Progress
 from decisiontool.profiles import AUTO_LEARNER, Profile
 from decisiontool.runs import folders
+from decisiontool_store.sql import Db
 
 _PROGRESS_FILE = "progress.json"
 _PROGRESS_INTERVAL_SECONDS = 0.5
@@ -83,10 +84,10 @@ def to_label_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {re.sub(r"^train\.", "labels.", key): value for key, value in overrides.items()}
 
 
-def list_interrupted_jobs(context: Context, log_id: int) -> list[tuple[str, TrainingJob]]:
+def list_interrupted_jobs(context: Context, db: Db, log_id: int) -> list[tuple[str, TrainingJob]]:
     """Return the run id and the job of the log's interrupted trainings, newest first."""
     jobs = []
-    for folder in reversed(folders.find_abandoned_folders(context)):
+    for folder in reversed(folders.find_abandoned_folders(context, db)):
         with suppress(OSError, ValueError, TypeError):
             job = TrainingJob(**json.loads((folder / folders.JOB_FILE).read_bytes()))
             jobs.append((folder.name, job))

@@ -124,7 +124,7 @@ def train_run(context: Context, config: TrainConfig) -> TrainedRun:
         run_lookup.check_name_available(db, log, None if config.resume else config.name)
         parent = run_lookup.find_parent(db, log, config.from_head)
         lineage = run_lookup.get_lineage(db, parent) if parent else []
-        if resumed := log and _find_interrupted_job(context, log, config, parent):
+        if resumed := log and _find_interrupted_job(context, db, log, config, parent):
             deferred.note("Resuming an interrupted training.")
         run_id, job = resumed or (None, _plan_job(deferred, db, log, config, lineage))
         inputs = TrainingInputs.read(db, log, job)
@@ -142,7 +142,7 @@ def _check_config(config: TrainConfig) -> None:
 
 
 def _find_interrupted_job(
-    context: Context, log: logs.Log, config: TrainConfig, parent: Run | None
+    context: Context, db: Db, log: logs.Log, config: TrainConfig, parent: Run | None
 ) -> tuple[str, TrainingJob] | None:
     """Return the run id and the job to resume, or None if the training starts anew.
 
@@ -151,7 +151,7 @@ def _find_interrupted_job(
     """
     if not (config.reuse or config.resume):
         return None
-    interrupted = jobs.list_interrupted_jobs(context, log.log_id)
+    interrupted = jobs.list_interrupted_jobs(context, db, log.log_id)
     if config.reuse:
         return next(((run_id, job) for run_id, job in interrupted if job.name == config.name), None)
     source = config.labels.source
