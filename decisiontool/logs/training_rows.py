@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from decisiontool import provenance
 from decisiontool.errors import InputError, format_count
 from decisiontool.logs.option_catalog import GroupedRows, OptionCatalog
+from decisiontool.logs.units import get_split_unit
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.interactions import Interaction
 
@@ -65,11 +66,6 @@ def select_with_external_picks(
         elif row.seq in picks and len(keys) > 1:
             selected.append(row._replace(action=pick))
     return selected, picks
-
-
-def get_split_unit(row: Interaction) -> tuple[str, str]:
-    """Return the row's group, or else its record. A unit's rows are dependent, so never split."""
-    return ("id", row.id) if row.group_id is None else ("group", row.group_id)
 
 
 def split_holdout(

@@ -22,6 +22,7 @@ from decisiontool.learning.predictions import Predictions
 from decisiontool.learning.predictor import Predictor
 from decisiontool.logs import training_rows
 from decisiontool.logs.option_catalog import FieldRow, OptionCatalog, hash_gold_labels
+from decisiontool.logs.units import get_split_unit
 from decisiontool.policies.fit_targets import FitTarget, RiskTarget
 from decisiontool.routing.cases import Cases
 from decisiontool.routing.ground_truth import GradedCases, grade_logged_cases, is_agreement_random
@@ -347,7 +348,7 @@ def _grade_holdout(
         parts.append(holdout.predict_holdout(head, catalog, readable, RowsUsed()))
     all_rows = [row for part in parts for row in part.rows]
     cases = _build_cases(problem, head, Predictions.concatenate(parts), all_rows)
-    unit = number_keys(map(training_rows.get_split_unit, all_rows))
+    unit = number_keys(map(get_split_unit, all_rows))
     deferred = np.array([row.route == "defer" for row in all_rows])
     return grade_logged_cases(cases, rows.answered.logged, rows.replay, deferred, unit)
 

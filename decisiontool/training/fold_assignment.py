@@ -6,14 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.data.datasets.near_duplicates import find_components, fingerprint
+from decisiontool.data.datasets.near_duplicates import find_components
 from decisiontool.errors import InputError
-from decisiontool.logs.training_rows import get_split_unit
-from decisiontool.schema.records import encode_json
-from decisiontool.schema.stored_states import unpack_state
+from decisiontool.logs.units import get_split_unit, number_units
 from decisiontool_store.interactions import Interaction
-
-_STOCK_PHRASE_COPIES = 10
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ def assign_folds(
     Where rows have times, each fold is one period. Random folds would let a head see the days
     around every held-out row, and so hide any drift.
     """
-    units, copies_split = _number_units(rows, count)
+    units, copies_split = number_units(rows, 2 * count)
     unseen = _list_unseen_units(rows, units, trained)
     if len(unseen) < count and trained:
         # The new rows only repeat texts that the starting head was trained on.
@@ -61,24 +57,6 @@ def assign_folds(
     unit = {row.seq: number for row, number in zip(rows, units, strict=True)}
     fold = {seq: unit_folds[number] for seq, number in unit.items() if number in unit_folds}
     return FoldAssignment(fold, unit, timed, copies_split)
-
-
-def _number_units(rows: Sequence[Interaction], count: int) -> tuple[list[int], bool]:
-    """Number the sets of rows that stay together, and return whether any copies were separated.
-
-    A text such as "thanks" can link most groups into one unit. The commonest texts are then
-    ignored as links, and if that isn't enough, all texts are. Groups are never split, because only
-    the user knows why they must stay whole.
-    """
-    keys = {state: _make_copy_keys(state) for state in {row.state for row in rows}}
-    copies = Counter(key for row in rows for key in keys[row.state])
-    for max_copies in (len(rows), _STOCK_PHRASE_COPIES, 1):
-        links = {state: [k for k in keys[state] if copies[k] <= max_copies] for state in keys}
-        units = find_components([get_split_unit(row), *links[row.state]] for row in rows)
-        sizes = Counter(units)
-        if len(sizes) >= 2 * count and 2 * max(sizes.values()) <= len(rows):
-            break
-    return units, max(copies.values(), default=0) > max_copies
 
 
 def _can_fold_by_time(rows: Sequence[Interaction], units: list[int], count: int) -> bool:
@@ -119,15 +97,6 @@ def _group_by_questions(
     for unit, kind in zip(order, kinds, strict=True):
         groups[kind if sizes[kind] >= count else None].append(unit)
     return list(groups.values())
-
-
-def _make_copy_keys(stored: str) -> list[tuple[str, str]]:
-    """Return the key that copies of this state share, in a list.
-
-    A state with no text has no key, because unrelated cases often have the same fields.
-    """
-    state, fields = unpack_state(stored)
-    return [("text", fingerprint(state) + encode_json(fields))] if state else []
 
 
 def _list_unseen_units(

@@ -14,6 +14,10 @@ class LogSettings(TypedDict, total=False):
     """The type of each structured field, by name."""
     settling_hours: float
     infer_right: bool
+    one_right: bool
+    """Whether exactly one option is right for each case. Absent if the user hasn't said."""
+    random_outcomes: bool
+    """Whether the rows that have an outcome are a random sample of those that were acted on."""
     labels: str
     """The data set of a log that a study made to hold its runs on labels."""
     # The other keys describe a simulation.

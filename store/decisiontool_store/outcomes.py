@@ -71,12 +71,17 @@ WITH ranked AS (
 """
 
 
-def build_resolved_cte(condition: str) -> str:
-    """Return RESOLVED_CTE for only the interactions that meet a condition, which is far quicker."""
+def build_resolved_cte(condition: str, events: str = "true") -> str:
+    """Return RESOLVED_CTE for only the interactions that meet a condition, which is far quicker.
+
+    `events` is a condition on the outcome events that count.
+    """
     narrowed = f"""
         WITH interactions AS MATERIALIZED (
             FROM main.interactions WHERE log_id = $log AND {condition}
-        ), outcomes AS (FROM main.outcomes SEMI JOIN interactions USING (log_id, id)),
+        ), outcomes AS (
+            FROM main.outcomes SEMI JOIN interactions USING (log_id, id) WHERE {events}
+        ),
     """
     return narrowed + RESOLVED_CTE.replace("WITH", "", 1)
 
@@ -93,26 +98,39 @@ def bind_log(db: Db, log_id: int, **parameters: object) -> dict[str, Any]:
     return parameters | {"log": log_id}
 
 
-def append(db: Db, log_id: int, events: Iterable[OutcomeEvent], *, dated_on_receipt: bool) -> int:
+def append(
+    db: Db,
+    log_id: int,
+    events: Iterable[OutcomeEvent],
+    *,
+    dated_on_receipt: bool,
+    review: int | None = None,
+) -> int:
     """Add the events that are neither empty nor repeats, and return how many were added.
 
     An event with no time of its own is dated now if `dated_on_receipt`. Otherwise it stays undated
-    and loses to every dated event, so that an old export can't undo a revision.
+    and loses to every dated event, so that an old export can't undo a revision. `review` is the
+    number of the review that the events came from.
     """
-    return append_columns(
-        db, log_id, sql.iter_blocks(events, OutcomeEvent._fields), dated_on_receipt
-    )
+    blocks = sql.iter_blocks(events, OutcomeEvent._fields)
+    return append_columns(db, log_id, blocks, dated_on_receipt, review)
 
 
 def append_columns(
-    db: Db, log_id: int, blocks: Iterable[ColumnBlock], dated_on_receipt: bool
+    db: Db,
+    log_id: int,
+    blocks: Iterable[ColumnBlock],
+    dated_on_receipt: bool,
+    review: int | None = None,
 ) -> int:
     """Do what `append` does for blocks of OutcomeEvent's columns, which is quicker in bulk."""
     default_time = sql.utc_now() if dated_on_receipt else None
-    return sum(_append(db, log_id, block, default_time) for block in blocks)
+    return sum(_append(db, log_id, block, default_time, review) for block in blocks)
 
 
-def _append(db: Db, log_id: int, block: ColumnBlock, default_time: datetime | None) -> int:
+def _append(
+    db: Db, log_id: int, block: ColumnBlock, default_time: datetime | None, review: int | None
+) -> int:
     with sql.stage_columns(db, sql.drop_duplicates(block, OutcomeEvent._fields, keep_last=True)):
         added = sql.fetch_scalar(
             db,
@@ -132,7 +150,8 @@ def _append(db: Db, log_id: int, block: ColumnBlock, default_time: datetime | No
             SELECT s.* EXCLUDE (stated, ordinal), $log AS log_id,
                 $cutoff + s.ordinal + 1 AS arrival,
                 coalesce(s.stated, $default_time::TIMESTAMP) AS event_time,
-                s.stated IS NOT NULL AS time_stated, $now AS received_at
+                s.stated IS NOT NULL AS time_stated, $now AS received_at,
+                $review::INTEGER AS review
             FROM sent s ANTI JOIN known k
                 ON s.id = k.id AND s.question = k.question AND s.label = k.label
                 AND s.inferred = k.inferred
@@ -141,7 +160,7 @@ def _append(db: Db, log_id: int, block: ColumnBlock, default_time: datetime | No
                 AND s.action IS NOT DISTINCT FROM k.action
                 AND s.stated IS NOT DISTINCT FROM k.stated
             """,
-            bind_log(db, log_id, now=sql.utc_now(), default_time=default_time),
+            bind_log(db, log_id, now=sql.utc_now(), default_time=default_time, review=review),
         )
     return int(added)
 

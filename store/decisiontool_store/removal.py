@@ -5,7 +5,10 @@ from collections.abc import Collection
 from decisiontool_store.sql import Db, save_high_water_mark
 from decisiontool_store.tracking import evaluations
 
-_LOG_TABLES = "interactions outcomes options gold tombstones policies promotions audit logs"
+_LOG_TABLES = (
+    "interactions outcomes options gold tombstones policies promotions audit reviews review_frames "
+    "review_rows risk_tests logs"
+)
 
 
 def remove_runs(db: Db, run_ids: Collection[str]) -> None:

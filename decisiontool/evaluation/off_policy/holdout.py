@@ -13,6 +13,7 @@ from decisiontool.learning.predictions import RowPredictions
 from decisiontool.learning.predictor import NO_FOLD, Predictor
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog
+from decisiontool.logs.units import get_split_unit
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import off_policy
@@ -166,7 +167,7 @@ class HoldoutPredictions(RowPredictions[Interaction]):
             correction=np.array(
                 [f.keys.index(r.correction) if r.correction else -1 for f, r in pairs]
             ),
-            record=number_keys(map(training_rows.get_split_unit, self.rows)),
+            record=number_keys(map(get_split_unit, self.rows)),
         )
 
     @property
