@@ -236,12 +236,12 @@ def replay(
 def check(
     cli: Invocation,
     max_risk: Annotated[
-        float | None, flag("Test this error rate. Default: the policy's own limit.", "RATE")
+        float | None, flag("Test this error rate. Default: each policy's own limit.", "RATE")
     ] = None,
     confidence: Annotated[
         float, flag("Avoid a false alarm with this probability, over all checks together.")
     ] = 0.95,
-    days: Annotated[float, flag("Count evidence as recent for this many days.")] = 7.0,
+    days: Annotated[float, flag("Require enough outcomes from this many days to pass.")] = 7.0,
     sampled: Annotated[
         bool, flag("Treat outcomes as a random sample, and ignore pending rows.", "--sampled")
     ] = False,
@@ -249,11 +249,17 @@ def check(
         Text, flag("Allow for this share of wrongly logged outcomes. Default: as in the fit.", "F")
     ] = None,
 ) -> None:
-    """Exit with 3 if recent outcomes break the live policy's error limit.
+    """Exit with 3 if automated answers have broken their error limit.
 
-    The test stays valid however often you run it.
+    The test covers every policy version and head, and stays valid however often you run it. An
+    alarm lasts until a policy that was fitted on later rows goes live. With too few outcomes, the
+    result is "untested" and the exit code is 0.
     """
     result = cli.workspace.check_policy(
         max_risk=max_risk, confidence=confidence, days=days, sampled=sampled, flip_rate=flip_rate
     )
-    cli.show(result, pages.policies.describe_policy_check(result), result.passed)
+    cli.show(result, pages.monitoring.describe_policy_check(result))
+    if result.next_command:
+        cli.suggest(*result.next_command.split()[1:])
+    if result.passed is False:
+        raise typer.Exit(EXIT_CHECK_FAILED)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -141,7 +141,9 @@ def fit_policy(
         raise InputError("These rows allow no exact guarantee.", figures["reasons"])
     name, version, live = config.name or base.name, None, False
     if fit.rules is not None:
-        evidence = policy_versions.PolicyEvidence(**figures, parts=list(map(asdict, fit.parts)))
+        evidence = cast(
+            policy_versions.PolicyEvidence, {**figures, "parts": list(map(asdict, fit.parts))}
+        )
         rules = fit.rules
         if len(known) == 1:
             rules = threshold_search.flatten_single_question(rules, *known)

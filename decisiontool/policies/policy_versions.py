@@ -46,6 +46,8 @@ class FitFigures(TypedDict, total=False):
 
 class PolicyEvidence(FitFigures, total=False):
     parts: list[dict[str, Any]]
+    rows_since: str | None
+    """The ISO UTC time of the oldest logged row that a risk fit used, or None for labelled data."""
 
 
 @dataclass(frozen=True)

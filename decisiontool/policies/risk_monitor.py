@@ -1,30 +1,31 @@
-"""Implements `policy check`, which tests whether the live policy keeps its error rate."""
+"""Implements `policy check`, which tests whether automated answers keep their error limit."""
 
-import json
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 
 import numpy as np
 
 from decisiontool import flip_spec
 from decisiontool.context import Context
-from decisiontool.errors import InputError
+from decisiontool.errors import InputError, format_count
 from decisiontool.logs import settling
-from decisiontool.logs.option_catalog import OptionCatalog
+from decisiontool.policies.acted_answers import (
+    ActedAnswers,
+    MonitorInputs,
+    build_answers,
+    sort_distinct,
+)
+from decisiontool.policies.alarms import Alarm, PartHistory, trace_alarms
 from decisiontool.policies.fit_targets import check_shares
-from decisiontool.policies.policy_versions import PolicyEvidence
 from decisiontool.runs import policy_lookup
-from decisiontool.stats import monitoring
+from decisiontool.stats import risk_control
 from decisiontool.stats.outcome_likelihood import FlipRates
-from decisiontool.stats.proportions import Share, estimate_share
-from decisiontool.stats.scores import number_keys
-from decisiontool_store.serving import decisions, promotions
-from decisiontool_store.serving.decisions import ActedField
+from decisiontool.stats.proportions import Share, estimate_share, wilson_interval
+from decisiontool_store.logs import Log
+from decisiontool_store.sql import Db
 
-_MAX_PENDING_SHARE = 0.5
+_MICROSECONDS_PER_DAY = 86_400 * 10**6
 
 
 @dataclass(frozen=True)
@@ -36,22 +37,47 @@ class RiskCheck:
     """Errors among the recent answers that have an outcome."""
     pending: int
     evidence: float
-    """The base-10 logarithm of the e-value against the promised error rate."""
+    """The base-10 logarithm of the highest e-value against the limit since an alarm was cleared."""
     broken: bool
     stretch: Share
     """Errors in the run of answers that gave that evidence."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PolicyCheckResult:
     policy: int
     name: str
-    passed: bool
+    passed: bool | None
+    """False while an alarm stands, and None if too few outcomes are known to say."""
     max_risk: float
+    """The limit that new answers are held to."""
     confidence: float
     evidence_needed: float
     parts: list[RiskCheck]
     """The checks, with the strongest evidence first."""
+    alarms: list[Alarm]
+    """Every alarm, cleared or not, oldest first."""
+    untested: list[str]
+    """If `passed` is None, why, and what would settle it."""
+    next_command: str | None
+    """The command that would clear the alarm or settle an untested result, if there is one."""
+
+
+@dataclass(frozen=True)
+class CheckConfig:
+    max_risk: float | None = None
+    confidence: float = 0.95
+    days: float = 7.0
+    sampled: bool = False
+    flip_rates: FlipRates | None = None
+
+
+@dataclass(frozen=True)
+class _Doubt:
+    """A reason why a stream with no alarm still can't pass."""
+
+    message: str
+    needs_review: bool = False
 
 
 def check_policy(
@@ -62,7 +88,7 @@ def check_policy(
     sampled: bool,
     flip_rate: flip_spec.FlipSpec | None,
 ) -> PolicyCheckResult:
-    """Test whether the answers taken under the live policy stay within its error rate."""
+    """Test whether the automated answers of every policy and head keep their error limit."""
     check_shares({"--max-risk": max_risk, "--confidence": confidence}, margin=0)
     if not 0 < days <= 36500:
         raise InputError(f"--days is {days:g}, but must be above 0 and at most 36500.")
@@ -70,75 +96,164 @@ def check_policy(
         raise InputError(
             "The check can't tell errors from flips. Give the rate with --flip-rate F."
         )
+    rates = None if flips is None else FlipRates(*flip_spec.parse_flip_pair(flips))
     with settling.begin_log_read(context) as (db, log):
-        get_name = OptionCatalog.load(db, log.log_id).get_name
-        policy = promotions.get_live_policy(db, log.log_id)
-        acted = decisions.list_acted_fields(db, log.log_id, policy.version)
-    if (promise := max_risk or policy_lookup.parse_rules(policy).max_risk) is None:
+        inputs = MonitorInputs.read(db, log)
+    result = check_stream(inputs, CheckConfig(max_risk, confidence, days, sampled, rates))
+    if result is None:
         raise InputError(
-            f"The live {policy_lookup.describe_policy(policy)} promises no error rate. Fit one "
-            "with `policy fit --max-risk`, or give --max-risk here."
+            f"The live {policy_lookup.describe_policy(inputs.live)} promises no error rate. Fit "
+            "one with `policy fit --max-risk`, or give --max-risk here."
         )
-    evidence: PolicyEvidence = json.loads(policy.evidence)
-    fitted = (evidence.get("false_right", 0.0), evidence.get("false_wrong", 0.0))
-    flip_rates = FlipRates(*(fitted if flips is None else flip_spec.parse_flip_pair(flips)))
-    limit = 1 - flip_rates.apply(1 - promise)
-    fitted_options = {part["option"] for part in evidence.get("parts", ())}
-    groups: defaultdict[tuple[str, str | None], list[ActedField]] = defaultdict(list)
-    # Counting pending outcomes as right raises no false alarm, so errors may count before their
-    # rows have settled.
-    settled = settling.get_settled_before(log) or datetime.max
-    for row in acted:
-        if not sampled or (row.wrong is not None and row.decided_at < settled):
-            option = row.label or row.option
-            groups[
-                row.question, get_name(row.question, option) if option in fitted_options else None
-            ].append(row)
-    needed = math.log10(max(len(groups), len(evidence.get("parts", ())), 1) / (1 - confidence))
-    parts = [
-        _check_group(*key, rows, limit, timedelta(days), needed) for key, rows in groups.items()
-    ]
-    pending, answered = sum(p.pending for p in parts), sum(p.risk.of for p in parts)
-    if not answered:
-        message = "No answer taken under this policy has an outcome, so nothing was tested."
+    if result.passed is None and not any(part.risk.of for part in result.parts):
+        message = "No recent automated answer has an outcome, so nothing was tested."
         context.caution(message, "no_outcomes")
-    elif settled == datetime.max and pending > _MAX_PENDING_SHARE * (pending + answered):
-        context.caution(
-            f"{pending:,} of {pending + answered:,} outcomes are pending, and count as right. If "
-            "the others are a random sample, add --sampled.",
-            "pending_outcomes",
-        )
-    parts.sort(key=lambda part: -part.evidence)
-    passed = not any(part.broken for part in parts)
-    return PolicyCheckResult(
-        policy.version, policy.name, passed, promise, confidence, needed, parts
-    )
+    return result
 
 
-def _check_group(
-    question: str,
-    option: str | None,
-    rows: Sequence[ActedField],
-    limit: float,
-    span: timedelta,
-    needed: float,
-) -> RiskCheck:
-    """Test one group's answers against `limit`, by their highest e-value within `span`.
+def read_status(db: Db, log: Log) -> PolicyCheckResult | None:
+    """Return what plain `policy check` would, or None if no live policy has ever had a limit.
 
-    Answers that share a record or a group count as one step, because they aren't independent.
+    The live policy has an uncleared alarm if `passed` is False.
     """
-    record = number_keys(row.unit for row in rows)
-    wrong = np.array([bool(row.wrong) for row in rows], dtype=np.float64)
-    errors, answers = (np.bincount(record, x).astype(float) for x in (wrong, None))
-    wealth = monitoring.log_wealth(errors, answers, limit)
-    newest = max((r.decided_at for r in rows if r.wrong is not None), default=rows[-1].decided_at)
-    recent = np.array([row.decided_at >= newest - span for row in rows])
-    answered = recent & np.array([row.wrong is not None for row in rows])
-    peak = int(record[recent][wealth[record[recent]].argmax()])
-    evidence = float(wealth[peak] / math.log(10))
-    run = slice(int(np.append(0, (errors - limit * answers)[:peak].cumsum()).argmin()), peak + 1)
-    stretch = estimate_share(int(errors[run].sum()), int(answers[run].sum()))
-    risk = estimate_share(int(wrong[answered].sum()), int(answered.sum()))
-    return RiskCheck(
-        question, option, risk, int(recent.sum()) - risk.of, evidence, evidence >= needed, stretch
+    return check_stream(MonitorInputs.read(db, log), CheckConfig())
+
+
+def check_stream(inputs: MonitorInputs, config: CheckConfig) -> PolicyCheckResult | None:
+    """Run the check with the store closed. None means that there is no limit to test."""
+    promises = inputs.list_promises()
+    if (promise := config.max_risk or (promises[-1][1] if promises else None)) is None:
+        return None
+    sampled, alpha = config.sampled or inputs.random_outcomes, 1 - config.confidence
+    needed, min_units = -math.log10(alpha), risk_control.min_rows_needed(promise, alpha)
+    answers, keys = build_answers(inputs, config.max_risk, config.flip_rates)
+    histories = trace_alarms(inputs, answers, keys, sampled, needed)
+    # Measuring from the newest settled answer, and not from today, keeps a quiet week harmless.
+    newest = answers.time[answers.settled].max(initial=0)
+    cutoff = int(newest - config.days * _MICROSECONDS_PER_DAY)
+    parts = [_summarise_part(answers, history, cutoff, needed) for history in histories]
+    alarms = sorted((a for history in histories for a in history.alarms), key=lambda a: a.since)
+    standing = [alarm for alarm in alarms if alarm.cleared_by is None]
+    doubts = [] if standing else list(_find_doubts(answers, histories, cutoff, min_units, sampled))
+    command = _format_fit_command(standing) if standing else None
+    if any(doubt.needs_review for doubt in doubts):
+        command = f"decisiontool review --since {math.ceil(config.days)}d"
+    return PolicyCheckResult(
+        policy=inputs.live.version,
+        name=inputs.live.name,
+        passed=None if doubts else not standing,
+        max_risk=promise,
+        confidence=config.confidence,
+        evidence_needed=needed,
+        parts=sorted(parts, key=lambda part: -part.evidence),
+        alarms=alarms,
+        untested=[doubt.message for doubt in doubts],
+        next_command=command,
     )
+
+
+def _summarise_part(
+    answers: ActedAnswers, history: PartHistory, cutoff: int, needed: float
+) -> RiskCheck:
+    wrong = answers.wrong[history.current][answers.time[history.current] >= cutoff]
+    pending = int(np.isnan(wrong).sum())
+    risk = estimate_share(int(np.nansum(wrong)), len(wrong) - pending)
+    broken = history.evidence >= needed
+    return RiskCheck(*history.key, risk, pending, history.evidence, broken, history.stretch)
+
+
+def _format_fit_command(alarms: list[Alarm]) -> str:
+    per_option = " --per-option" if any(alarm.option for alarm in alarms) else ""
+    return (
+        f"decisiontool policy fit --max-risk {min(alarm.max_risk for alarm in alarms):g}"
+        f"{per_option} --since {max(alarm.since for alarm in alarms):%Y-%m-%dT%H:%M:%SZ} --activate"
+    )
+
+
+def _find_doubts(
+    stream: ActedAnswers, histories: list[PartHistory], cutoff: int, min_units: int, sampled: bool
+) -> Iterator[_Doubt]:
+    """Yield what keeps each question that was recently answered from passing."""
+    questions, is_any_recent = dict.fromkeys(history.key[0] for history in histories), False
+    for question in questions:
+        parts = [history for history in histories if history.key[0] == question]
+        answers = stream.take(np.sort(np.concatenate([history.current for history in parts])))
+        if not (answers.time >= cutoff).any():
+            continue
+        is_any_recent = True
+        answers = answers.take(answers.settled)
+        # A quiet log looks further back, or it would never have enough answers.
+        is_among_last = np.isin(answers.unit, sort_distinct(answers.unit)[-min_units:])
+        recent = answers.take((answers.time >= cutoff) | is_among_last)
+        if doubt := _find_doubt(recent, min_units, sampled):
+            subject = f"{question}: " if len(questions) > 1 else ""
+            yield _Doubt(subject + doubt.message, doubt.needs_review)
+    if not is_any_recent:
+        yield _Doubt(
+            f"The check needs {min_units:,} automated answers with outcomes, and has none."
+        )
+
+
+def _find_doubt(answers: ActedAnswers, min_units: int, sampled: bool) -> _Doubt | None:
+    """Return why these settled answers can't pass, or None if their errors are within the limit."""
+    if (n_units := answers.count_units()) < min_units:
+        return _Doubt(
+            f"The check needs {min_units:,} settled automated answers, and has {n_units:,}. A "
+            "record or a group's day counts once."
+        )
+    sample = answers.take(answers.in_random_sample)
+    is_sample_enough = sampled and sample.count_units() >= min_units
+    if is_sample_enough and _is_within_limit(sample, min_units):
+        return None
+    if _is_within_limit(answers, min_units):
+        return None
+    pending = int(np.isnan(answers.wrong).sum())
+    if is_sample_enough or not pending or _has_excess_errors(answers):
+        known = sample if is_sample_enough else answers.take(answers.known)
+        return _Doubt(
+            f"{int(known.wrong.sum()):,} of {format_count(len(known), 'recent outcome')} are "
+            "errors. That is over the limit, overall or for an option, but may be chance. More "
+            "outcomes will settle it.",
+            needs_review=pending > 0,
+        )
+    if sampled:
+        missing = min_units - sample.count_units()
+        return _Doubt(
+            f"The check needs {format_count(missing, 'more recent outcome')}. Raise --days, or "
+            f"label about {min_units:,} answers in a review.",
+            needs_review=True,
+        )
+    n_labels = min(pending, math.ceil(1.5 * min_units * pending / len(answers)))
+    return _Doubt(
+        f"{pending:,} of {len(answers):,} recent answers have no outcome, which could hide too "
+        f"many errors. A review that labels about {n_labels:,} of them should settle it. Or state "
+        "how outcomes arrive: late (`log settle 3d`), only for errors (`log settle 3d "
+        "--infer-right`), or at random (`log assume --random-outcomes`).",
+        needs_review=True,
+    )
+
+
+def _has_excess_errors(answers: ActedAnswers) -> bool:
+    """Return whether the known errors alone are over the limit."""
+    return bool(answers.average_by_unit((answers.wrong == 1) - answers.limit).mean() > 0)
+
+
+def _is_within_limit(answers: ActedAnswers, min_units: int) -> bool:
+    """Return whether the error rate is within the limit even if every pending outcome is wrong.
+
+    If reviews drew enough of the pending answers, the drawn ones stand for the rest. An option
+    with its own threshold has fewer answers, so it fails only if it is clearly over the limit.
+    """
+    wrong = np.nan_to_num(answers.wrong, nan=1.0)
+    framed = answers.in_review_frame
+    if (drawn := framed & answers.drawn).any():
+        # Unequal chances shrink the sample, which the labels that happened to be drawn don't show.
+        effective_size = min(drawn.sum(), framed.sum() ** 2 / np.sum(1 / answers.chance[framed]))
+        if effective_size >= min_units * framed.mean():
+            wrong[framed] = np.average(wrong[drawn], weights=1 / answers.chance[drawn])
+    for part in np.unique(answers.part):
+        rows = np.flatnonzero(answers.part == part)
+        rates = answers.take(rows).average_by_unit(wrong[rows])
+        if wilson_interval(float(rates.mean()), len(rates))[0] > answers.limit[rows].mean():
+            return False
+    return bool(answers.average_by_unit(wrong - answers.limit).mean() <= 1e-12)

@@ -172,18 +172,20 @@ class PolicyMethods(Context):
         sampled: bool = False,
         flip_rate: flip_spec.FlipSpec | None = None,
     ) -> PolicyCheckResult:
-        """Test whether the answers taken under the live policy stay within its error rate.
+        """Test whether automated answers, under every policy and head, keep their error limit.
 
         Args:
-            max_risk: The error rate to test against. The default is the policy's own.
+            max_risk: The error rate to test against. The default is each policy's own.
             confidence: While the error rate holds, the chance that any number of checks ever fail
                 is 1 - `confidence`.
-            days: How long evidence counts, up to the newest decision with an outcome.
-            sampled: The outcomes that arrive are a random sample. Otherwise pending outcomes count
-                as right.
+            days: A pass rests on the answers of this many days, up to the newest settled one.
+                Alarms don't expire.
+            sampled: The outcomes that arrive are a random sample, which the log may also state.
+                Otherwise pending outcomes count as right for an alarm, and as wrong for a pass.
 
         Returns:
-            The check. A failure raises no error: `passed` is False.
+            The check. A failure raises no error: `passed` is False, or None if too few outcomes
+            are known.
         """
         from decisiontool.policies.risk_monitor import check_policy
 

@@ -76,21 +76,22 @@ def test_check_passes_a_kept_promise_and_fails_a_broken_one(
     assert result["parts"][0]["risk"]["count"] == 24 + 34
     assert result["parts"][0]["stretch"]["value"] > 0.3
     assert trained_workspace.check_policy(flip_rate=0.3).passed
+    trained_workspace.select("second", promote=True, force=True)
     send_traffic(900)
-    assert not trained_workspace.check_policy().passed
+    assert trained_workspace.check_policy().passed is False
     sql("UPDATE audit SET decided_at = decided_at - INTERVAL 8 DAY WHERE link <= 1500")
-    assert trained_workspace.check_policy().passed
+    assert trained_workspace.check_policy().passed is False
 
 
 def test_failures_that_arrive_first_raise_no_alarm(trained_workspace, send_traffic):
     trained_workspace.set_policy(changes={"max_risk": 0.05}, activate=True)
     send_traffic(500, lambda i, _: True if i % 25 == 0 else None)
-    assert trained_workspace.check_policy().passed
-    assert not trained_workspace.check_policy(sampled=True).passed
+    assert trained_workspace.check_policy().passed is None
+    assert trained_workspace.check_policy(sampled=True).passed is False
 
 
 def test_a_burst_in_one_group_counts_once(trained_workspace, labelled_texts):
     trained_workspace.set_policy(changes={"max_risk": 0.05}, activate=True)
     replies = trained_workspace.decider().decide([{"state": "my pin", "group": "storm"}] * 20)
     trained_workspace.log_outcomes({"id": reply["id"], "outcome": False} for reply in replies)
-    assert trained_workspace.check_policy().passed
+    assert trained_workspace.check_policy().passed is None

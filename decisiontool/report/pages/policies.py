@@ -1,4 +1,4 @@
-"""Pages about fitting, listing, replaying and monitoring policies."""
+"""Pages about fitting, listing and replaying policies."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from decisiontool.policies.fitting import PolicyFitResult
     from decisiontool.policies.policy_replay import PolicyEffect, PolicyReplayResult
     from decisiontool.policies.policy_versions import PolicyHistory, PolicySummary
-    from decisiontool.policies.risk_monitor import PolicyCheckResult
 
 _MAX_ROWS = 10
 _CORRECTNESS = {True: "right", False: "wrong", None: "unknown"}
@@ -209,26 +208,3 @@ def _format_effect(effect: PolicyEffect, rules: list[str]) -> dict[str, Cell | s
         "cost a case": f"{effect.cost:.4g}",
         **{f"deferred by {rule}": f"{effect.rules.get(rule, 0):,}" for rule in rules},
     }
-
-
-def describe_policy_check(result: PolicyCheckResult) -> Iterator[PageBlock]:
-    rows: list[list[Cell | str]] = []
-    for part in result.parts[:_MAX_ROWS]:
-        row = [part.question, part.option or "all", *fmt.format_counts(part.risk.of, part.pending)]
-        status = "broken" if part.broken else ""
-        rows.append([*row, fmt.format_estimate(part.risk), f"{part.evidence:z.1f}", status])
-    if rows:
-        columns = [*Column.texts("question", "option"), Column("outcomes"), Column("pending")]
-        columns += [*Column.numbers("error rate", "evidence"), label("")]
-        yield Table("Recent automated answers", columns, rows)
-    limit = f"policy {result.policy}'s limit of {100 * result.max_risk:g}% errors"
-    if result.passed:
-        needed = f"The check fails when the evidence reaches {result.evidence_needed:.1f}."
-        yield f"Recent outcomes don't show that {limit} is broken. {needed}"
-    else:
-        worst = result.parts[0].stretch
-        yield (
-            f"Recent outcomes break {limit}: of {format_count(worst.of, 'answer')} in a row, "
-            f"{worst.count:,} were wrong ({fmt.format_percent(worst.value)}). Fit the policy "
-            "again, or activate a stricter one."
-        )

@@ -13,7 +13,7 @@ from decisiontool_store.sql import Db, convert_arrow_columns, fetch_column, read
 
 _WITH_OUTCOMES = f"""
 {outcomes.RESOLVED_CTE}, decided AS (
-    SELECT a.*, r.group_id, r.action AS taken, r.outcome, r.correction
+    SELECT a.*, r.seq, r.group_id, r.action AS taken, r.outcome, r.correction
     FROM (FROM audit WHERE log_id = $log) a LEFT JOIN resolved r USING (id, question, label)
 )
 """
@@ -140,33 +140,54 @@ def read(db: Db, log_id: int, last: int | None, settled_before: datetime) -> Dec
     return DecisionColumns(columns, content.read_questions(db, set(columns["question_id"])))
 
 
-class ActedField(NamedTuple):
-    """A field on which the head's top option was taken."""
+def read_acted_columns(db: Db, log_id: int) -> Mapping[str, Any]:
+    """Return the fields on which a head's top option was taken, under any policy, oldest first.
 
-    unit: str
-    """The independent unit: the field's record, or its group's decisions of one day."""
-    question: str
-    label: str
-    option: str
-    wrong: bool | None
-    decided_at: datetime
+    Besides `seq`, `question`, `option` and `policy_version`, the columns are:
 
-
-def list_acted_fields(db: Db, log_id: int, policy_version: int) -> list[ActedField]:
-    rows = db.execute(
-        f"""
-        {_WITH_OUTCOMES}
-        SELECT coalesce(decided_at::DATE || group_id, ' ' || id), question, label, action,
-            CASE WHEN correction IS NOT NULL THEN correction <> action
-                WHEN taken = action THEN NOT outcome WHEN outcome THEN true END,
-            decided_at
-        FROM decided WHERE policy_version = $version AND rule IN ('passed', 'always')
-            AND route = 'act' AND len(probabilities) > 1
+    - `unit`: the first link of the field's record, or of its group's decisions of one day.
+    - `time`: when the field was decided, in microseconds since 1970.
+    - `wrong`: 1 or 0, or NaN while the outcome is unknown.
+    - `reported`: whether an outcome came from neither a review nor `--infer-right`.
+    - `reviewed`: whether a review gave the right answer.
+    - `chance`: the chance that a review drew the field, and `drawn`: whether one did.
+    """
+    query = f"""
+        {_WITH_OUTCOMES}, sources AS (
+            SELECT id, question, label, bool_or(review IS NULL AND NOT inferred) AS reported,
+                bool_or(review IS NOT NULL) AS reviewed
+            FROM ranked WHERE outcome IS NOT NULL OR correction IS NOT NULL GROUP BY ALL
+        ), chances AS (
+            SELECT seq, max(least(1, cut * priority)) AS chance
+            FROM review_frames JOIN reviews USING (log_id, number) WHERE log_id = $log GROUP BY seq
+        ), draws AS (
+            SELECT DISTINCT seq, true AS drawn
+            FROM review_rows SEMI JOIN review_frames USING (log_id, number, seq)
+            WHERE log_id = $log AND status <> 'waiting'
+        )
+        SELECT coalesce(seq, -1) AS seq, question, if(label = '', action, label) AS option,
+            policy_version, epoch_us(decided_at) AS time,
+            min(link) OVER (PARTITION BY coalesce(decided_at::DATE || group_id, ' ' || id)) AS unit,
+            coalesce((CASE WHEN correction IS NOT NULL THEN correction <> action
+                WHEN taken = action THEN NOT outcome WHEN outcome THEN true END)::DOUBLE, 'NaN')
+                AS wrong,
+            coalesce(reported, false) AS reported, coalesce(reviewed, false) AS reviewed,
+            coalesce(chance, 0) AS chance, coalesce(drawn, false) AS drawn
+        FROM decided LEFT JOIN sources USING (id, question, label)
+        LEFT JOIN chances USING (seq) LEFT JOIN draws USING (seq)
+        WHERE rule IN ('passed', 'always') AND route = 'act' AND len(probabilities) > 1
         ORDER BY link
-        """,
-        outcomes.bind_log(db, log_id, version=policy_version),
-    ).fetchall()
-    return [ActedField(*row) for row in rows]
+    """
+    return db.execute(query, outcomes.bind_log(db, log_id)).fetchnumpy()
+
+
+def list_review_spans(db: Db, log_id: int) -> list[tuple[int, int]]:
+    """Return the first and last seq that each random review could draw, oldest review first."""
+    query = (
+        "SELECT min(seq), max(seq) FROM review_frames WHERE log_id = ? "
+        "GROUP BY number ORDER BY number"
+    )
+    return db.execute(query, [log_id]).fetchall()
 
 
 def find_shadow_passes(db: Db, log_id: int) -> set[tuple[str, str, str]]:

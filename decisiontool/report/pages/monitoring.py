@@ -1,0 +1,67 @@
+"""The page of `policy check`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from decisiontool.errors import format_count
+from decisiontool.report import formatting as fmt
+from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
+
+if TYPE_CHECKING:
+    from decisiontool.policies.alarms import Alarm
+    from decisiontool.policies.risk_monitor import PolicyCheckResult
+
+_MAX_ROWS = 10
+_MAX_ALARMS = 3
+
+
+def describe_policy_check(result: PolicyCheckResult) -> Iterator[PageBlock]:
+    if result.parts:
+        yield _tabulate_parts(result)
+    limit = f"the limit of {100 * result.max_risk:g}% errors"
+    if result.passed is False:
+        standing = [alarm for alarm in result.alarms if alarm.cleared_by is None]
+        for alarm in standing[:_MAX_ALARMS]:
+            yield f"Alarm: {_describe_alarm(alarm)}"
+        yield (
+            "An alarm stands until a policy that was fitted on later rows, or on new labelled "
+            "data, goes live. If no threshold qualifies, train a new head first."
+        )
+        return
+    if result.passed:
+        yield (
+            f"Passed: recent outcomes are within {limit}. The check fails when the evidence "
+            f"reaches {result.evidence_needed:.1f}."
+        )
+    else:
+        yield f"Untested: the outcomes don't yet show whether {limit} holds."
+        yield from result.untested[:_MAX_ROWS]
+    if result.alarms:
+        last = result.alarms[-1]
+        yield (
+            f"Policy {last.cleared_by} cleared an alarm about the answers since "
+            f"{last.since:%Y-%m-%d}. The log has had {format_count(len(result.alarms), 'alarm')}."
+        )
+
+
+def _tabulate_parts(result: PolicyCheckResult) -> Table:
+    rows: list[list[Cell | str]] = []
+    for part in result.parts[:_MAX_ROWS]:
+        row = [part.question, part.option or "all", *fmt.format_counts(part.risk.of, part.pending)]
+        status = "broken" if part.broken else ""
+        rows.append([*row, fmt.format_estimate(part.risk), f"{part.evidence:z.1f}", status])
+    columns = [*Column.texts("question", "option"), Column("outcomes"), Column("pending")]
+    columns += [*Column.numbers("error rate", "evidence"), label("")]
+    return Table("Recent automated answers", columns, rows)
+
+
+def _describe_alarm(alarm: Alarm) -> str:
+    stretch, option = alarm.stretch, f" ({alarm.option})" if alarm.option else ""
+    which = "that a review drew" if alarm.source == "review" else "in a row"
+    return (
+        f"{alarm.question}{option} broke its limit of {100 * alarm.max_risk:g}% errors, starting "
+        f"at {alarm.since:%Y-%m-%d %H:%M} UTC. Of {format_count(stretch.of, 'answer')} {which}, "
+        f"{stretch.count:,} were wrong ({fmt.format_percent(stretch.value)})."
+    )
