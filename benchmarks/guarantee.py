@@ -27,6 +27,7 @@ from decisiontool.routing.cases import Cases, OptionSet
 from decisiontool.routing.rules import Rules
 from decisiontool.stats import monitoring, risk_control
 from decisiontool.stats.exploration import EPSILON, NONE, ExplorationRule
+from decisiontool.stats.inference.risk_curve import RiskCurve
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import Observations
 from decisiontool.stats.scores import Floats, Ints
@@ -85,8 +86,8 @@ def exact(bench: Bench) -> Iterator[PageBlock]:
                     population.confidence[drawn],
                     (random.random(n) < population.wrong[drawn]).astype(float),
                 )
-                curve = risk_control.RiskCurve.from_errors(c, w, np.ones(n), np.arange(n))
-                thresholds[0].append(risk_control.find_threshold([curve], LIMIT, 1 - CONFIDENCE))
+                curve = RiskCurve.from_errors(c, w, np.ones(n), np.arange(n))
+                thresholds[0].append(risk_control.find_threshold(curve, LIMIT, 1 - CONFIDENCE))
                 thresholds[1].append(_fit_with_mapie(c, w, "bonferroni_holm"))
                 thresholds[2].append(_fit_with_mapie(c, w, "fixed_sequence"))
             rows.append([name, f"{n:,}", *map(population.summarise, thresholds)])
@@ -109,7 +110,7 @@ def _fit_on_log(
     options = OptionSet("answer", "", tuple(map(str, range(p.shape[1]))))
     cases = Cases.from_padded([options] * size, p, p.max(axis=1), np.full(size, np.nan))
     replay, deferred = OffPolicyRows.from_logits(np.log(p), logged), np.zeros(size, dtype=bool)
-    graded = ground_truth.grade_logged_cases(cases, logged, replay, deferred, logged.record)
+    graded = ground_truth.grade_logged_cases(cases, logged, replay, deferred)
     return (
         threshold_search.fit_for_risk(Rules(), graded, LIMIT, CONFIDENCE, False).parts[0].threshold
     )

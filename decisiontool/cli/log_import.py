@@ -65,9 +65,15 @@ def _parse_file_reading(
 
 OutcomeValues = Annotated[Keywords, flags.FlagGroup(_parse_outcome_values, "Input file")]
 FileReading = Annotated[Keywords, flags.FlagGroup(_parse_file_reading, "Input file")]
+FieldsFlag = Annotated[
+    Text,
+    flag(
+        "Use these columns as structured inputs. NAME:number or NAME:category sets a type.", "a,b"
+    ),
+]
 
 
-def _warn_of_invalid_rows(result: "LogImportResult | OutcomeImportResult") -> None:
+def warn_of_invalid_rows(result: "LogImportResult | OutcomeImportResult") -> None:
     if result.invalid:
         saved = f", saved in {result.rejects}" if result.rejects else ""
         text = f"Left out {format_count(result.invalid, 'invalid row')}{saved}."
@@ -82,13 +88,7 @@ def import_log(
     reading: FileReading,
     file: Annotated[str, argument("A file of interactions, or - for stdin.")],
     options: flags.OptionsFlag = None,
-    fields: Annotated[
-        Text,
-        flag(
-            "Use these columns as structured inputs. NAME:number or NAME:category sets a type.",
-            "a,b",
-        ),
-    ] = None,
+    fields: FieldsFlag = None,
     dry_run: Annotated[bool, flag("Show what would be imported, and stop.", "--dry-run")] = False,
     *,
     append: Annotated[bool, flag("Add rows even if the log already has them.", "--append")] = False,
@@ -103,7 +103,7 @@ def import_log(
         file, options=options, fields=fields or (), append=append, dry_run=dry_run, **layout
     )
     cli.show(result, pages.logs.describe_import(result))
-    _warn_of_invalid_rows(result)
+    warn_of_invalid_rows(result)
     if not dry_run and (result.current or cli.log):
         cli.suggest("log", "stats")
     elif not dry_run:
@@ -152,4 +152,4 @@ def outcome(
         flags.reject_conflicts("An id", {"the flags that describe a --from file": file_flags})
         result = cli.workspace.log_outcome(id, outcome, **details)
     cli.show(result, pages.logs.describe_new_outcomes(result))
-    _warn_of_invalid_rows(result)
+    warn_of_invalid_rows(result)

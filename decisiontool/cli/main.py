@@ -15,10 +15,12 @@ from decisiontool.cli import (
     decide,
     evaluate,
     launcher,
+    learn,
     log,
     options,
     policy,
     report,
+    review,
     runs,
     sweep,
     train,
@@ -33,6 +35,8 @@ class _RootGroup(HeadedGroup):
     headings: ClassVar = {
         "Everyday": (
             "demo",
+            "learn",
+            "review",
             "log",
             "train",
             "eval",
@@ -109,14 +113,15 @@ def _root(
 ) -> None:
     """Learn a calibrated decision head from a log of right and wrong outcomes.
 
-    Start with `decisiontool demo`. For your own log, run `log import`, `train`, `select --promote`
-    and then `decide`.
+    Start with `decisiontool demo`. For your own log, run `learn FILE --max-risk 0.05`, then
+    `review` and `decide`.
     """
 
 
-for _commands in (train, evaluate, decide, report, dashboard, sweep):
+for _commands in (learn, train, evaluate, decide, report, dashboard, sweep):
     app.add_typer(_commands.app)
 app.add_typer(runs.top_level)
+app.add_typer(review.app, name="review")
 app.add_typer(log.app, name="log")
 app.add_typer(policy.app, name="policy")
 app.add_typer(options.app, name="options")

@@ -120,17 +120,18 @@ def select(
     reason: flags.ReasonFlag = "",
     *,
     require: Annotated[
-        Text, flag("Promote only a head that is shown to be better.", "better")
+        Text, flag("Promote only a head that is shown to be better, whatever its policy.", "better")
     ] = None,
     force: Annotated[
-        bool, flag("Promote even a head that is shown to be worse.", "--force")
+        bool, flag("Promote the head whatever the comparison shows.", "--force")
     ] = False,
     flip_rate: flags.FlipRateFlag = None,
 ) -> None:
     """Rank runs or checkpoints without labels, and promote the best.
 
-    Heads are compared on outcomes that none of them trained on. --promote refuses a head that is
-    shown to be worse than the live head, and then exits with 3.
+    Heads are compared by accuracy, on rows that none of them trained on. --promote needs a head
+    that is shown to be better than what acts now, or a fitted --policy that takes more cases than
+    the live one. Otherwise it exits with 3.
     """
     choices: Keywords = {"promote": promote, "policy": policy, "require": require, "force": force}
     choices |= {"flip_rate": flip_rate, **rows}
@@ -144,6 +145,11 @@ def select(
     cli.show(result, pages.training.describe_selection(result, checkpoints=not promote))
     if result.refused:
         override = "" if require else " --force overrides this."
+        if not (require or policy) and result.run_id is not None:
+            override = (
+                " It can still take the cases that it is sure of: run `policy fit --max-risk 0.05`,"
+                f" and add --policy latest here.{override}"
+            )
         print_message(f"{result.refused}.{override}", "Not promoted: ", "bold yellow")
         raise typer.Exit(EXIT_CHECK_FAILED)
     if result.promoted:

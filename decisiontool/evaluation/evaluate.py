@@ -68,6 +68,8 @@ class EvaluateConfig:
     off_policy: bool = False
     flip_rate: flip_spec.FlipSpec | None = None
     rows: RowFilter = ALL_ROWS
+    reference: bool = True
+    """Whether to estimate the untrained head too."""
 
     @property
     def labelled_flags(self) -> list[str]:
@@ -120,10 +122,7 @@ def evaluate(context: Context, config: EvaluateConfig) -> results.EvaluationResu
             judged = label_noise.select_evidence(history.answered, rates)
             made = HeadProvenance.read(db, head, judged, history)
             name = run_lookup.qualify_run_name(db, log, run) if run else None
-            totals = counts.count_totals(db, log.log_id, history.scope)
-            compute = partial(
-                _evaluate_off_policy, context, history, totals, made, name, rates, config
-            )
+            compute = partial(_evaluate_off_policy, context, history, made, name, rates, config)
         else:
             reject_flip_rate(config.flip_rate)
             step = heads.require_last_step(context, run) if config.last else None
@@ -146,7 +145,6 @@ def _uses_outcomes(config: EvaluateConfig, db: Db, log: logs.Log) -> bool:
 def _evaluate_off_policy(
     context: Context,
     history: holdout.OutcomeHistory,
-    totals: counts.LogTotals,
     made: HeadProvenance,
     name: str | None,
     rates: flip_spec.FlipSpec,
@@ -154,9 +152,9 @@ def _evaluate_off_policy(
 ) -> results.EvaluationResult:
     # An estimate on part of the log must not replace the stored estimate on all of it.
     store = (scope := config.rows.scope) is None or not (scope.until or scope.where)
-    estimate = partial(estimation.estimate_head, context, history, totals, store=store)
+    estimate = partial(estimation.estimate_head, context, history, store=store)
     result = estimate(made, name, rates, config.by)
-    if (start := _find_reference_head(made.head.run)) is None:
+    if not config.reference or (start := _find_reference_head(made.head.run)) is None:
         return result
     rates = flip_spec.AUTO if config.flip_rate is None else rates
     return replace(result, reference=estimate(HeadProvenance(start), None, rates, config.by))

@@ -18,6 +18,7 @@ from decisiontool.evaluation.labelled.predictions import LabelledPredictions
 from decisiontool.evaluation.labelled.results import EvaluationResult, EvaluationSubject
 from decisiontool.evaluation.off_policy import estimation, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, RowsUsed
+from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.learning.predictions import Predictions, pad_rows
 from decisiontool.logs.option_catalog import OptionCatalog, make_stored_choice
@@ -50,9 +51,9 @@ def evaluate_predictions(
     usable = {
         number: row
         for number, row in enumerate(file_rows, 1)
-        if row.label is not None or (row.outcome is not None and len(row.probabilities) > 1)
+        if row.label is not None or len(row.probabilities) > 1
     }
-    if not usable:
+    if all(row.label is None and row.outcome is None for row in usable.values()):
         raise InputError(
             f"No row of {files.describe_path(path)} has an outcome and two or more options."
         )
@@ -76,8 +77,12 @@ def evaluate_predictions(
     derived = Predictions.from_logits(fields, _to_logits(probabilities, sizes))
     holdout = HoldoutPredictions.attach(logged, replace(derived, confidence=confidence))
     noise = _resolve_noise_model(context, holdout, rates)
-    pending = sum(row.outcome is None for row in file_rows) / len(file_rows)
-    return estimation.estimate_and_store(context, holdout, noise, subject, RowsUsed(), pending)
+    settings = log.settings if log else {}
+    one_right = settings.get("one_right", any(row.correction for row in logged) or None)
+    judged = JudgedRows.grade(holdout, noise, holdout.logged, one_right)
+    if settings.get("random_outcomes"):
+        judged = judged.take(judged.answered)
+    return estimation.estimate_and_store(context, judged, subject, RowsUsed())
 
 
 def _to_logits(probabilities: Floats, sizes: Ints | None = None) -> Logits:
@@ -113,7 +118,7 @@ def _resolve_noise_model(
     """
     if rates is not None and rates != flip_spec.AUTO:
         return NoiseModel.from_rates(rates)
-    newest = np.arange(len(holdout))[-MAX_ESTIMATION_ROWS:]
+    newest = np.flatnonzero(~np.isnan(holdout.logged.observed.outcome))[-MAX_ESTIMATION_ROWS:]
     estimate = label_noise.estimate_noise_model([holdout.take(newest)])
     if rates is None and not estimate.channel.is_clean:
         context.caution(

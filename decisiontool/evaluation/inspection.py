@@ -18,9 +18,9 @@ from decisiontool.schema.records import as_text
 from decisiontool.schema.stored_states import unpack_inline
 from decisiontool.stats import off_policy_curves
 from decisiontool.stats.bootstrap import Estimate
+from decisiontool.stats.inference.risk_curve import RiskCurve
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations
-from decisiontool.stats.risk_control import RiskCurve
 from decisiontool.stats.scores import NO_OPTION, Floats, Ints, tbd_probability, to_probabilities
 from decisiontool_store import content
 from decisiontool_store.content import StoredQuestion
@@ -214,15 +214,22 @@ def load_records(context: Context, evaluation: Evaluation) -> EvaluationRecords:
     states = [as_text(unpack_inline(state)) if state else "" for state in columns["content"]]
     if evaluation.kind != OFF_POLICY:
         graded = GradedCases.from_labels(cases, gold, unit)
-        right = 1 - graded.worst_case_wrong
+        right = 1 - graded.wrong
         return EvaluationRecords(graded, False, columns["id"], states, gold, right, renamed)
     summary = evaluation.summary
     observed = Observations(action, columns["outcome"], columns["weight"], separate)
     logged = LoggedArrays(observed, columns["propensity"], gold, unit)
     rates = FlipRates(summary["false_right"], summary["false_wrong"])
-    one_right = summary["bounds"]["withheld"] is None
-    replay = OffPolicyRows.from_logits(logits, logged, rates, one_right=one_right)
-    graded = grade_logged_cases(cases, logged, replay, np.zeros(len(cases), bool), unit)
+    fits, one_right = summary["bounds"]["withheld"] is None, summary.get("one_right", False)
+    replay = OffPolicyRows.from_logits(
+        logits,
+        logged,
+        rates,
+        one_right=one_right,
+        softmax_fits=fits,
+        several_right=False if separate is None else separate,
+    )
+    graded = grade_logged_cases(cases, logged, replay, np.zeros(len(cases), bool))
     gold = np.where((gold == NO_OPTION) & (observed.outcome == 1), action, gold)
     # A single record shows its outcome as logged, with no correction for flips.
     as_logged = np.where(replay.agrees, observed.outcome, np.nan)

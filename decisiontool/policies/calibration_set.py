@@ -1,28 +1,25 @@
 """Gathers the rows that a policy is fitted on, and the reasons why its guarantee is not exact."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 
 import numpy as np
 
 from decisiontool import flip_spec
 from decisiontool.context import Context
 from decisiontool.errors import InputError, format_count
-from decisiontool.evaluation.off_policy import holdout, label_noise
+from decisiontool.evaluation.off_policy import judged_rows, label_noise
 from decisiontool.evaluation.off_policy.holdout import (
     HeadProvenance,
-    HoldoutPredictions,
     OutcomeHistory,
-    RowsUsed,
 )
+from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
 from decisiontool.evaluation.routing_cases import add_auxiliary_scores, build_cases
 from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.learning.predictions import Predictions
 from decisiontool.learning.predictor import Predictor
 from decisiontool.logs import training_rows
 from decisiontool.logs.option_catalog import FieldRow, OptionCatalog, hash_gold_labels
-from decisiontool.logs.units import get_split_unit
 from decisiontool.policies.fit_targets import FitTarget, RiskTarget
 from decisiontool.routing.cases import Cases
 from decisiontool.routing.ground_truth import GradedCases, grade_logged_cases, is_agreement_random
@@ -31,9 +28,9 @@ from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool.stats import risk_control
-from decisiontool.stats.off_policy_rows import OffPolicyRows
+from decisiontool.stats.inference.partial_labels import ReviewSample
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
-from decisiontool.stats.scores import Flags, number_keys
+from decisiontool.stats.scores import Flags
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
@@ -41,8 +38,6 @@ from decisiontool_store.tracking.runs import Run, RunKind
 
 # Rows that allow an exact guarantee are used alone if they reach this share or this count.
 _ENOUGH_SHARE, _ENOUGH_ROWS = 0.25, 1000
-# A larger share of repeated rows gets a warning.
-_MAX_REPEAT_SHARE = 0.2
 
 _IMPORTED_REASON = "The head was made elsewhere, so it may have been trained on these rows."
 
@@ -86,8 +81,9 @@ class CalibrationSet:
     sha256: str
     reasons: list[str]
     """Why a guarantee from these rows is only an estimate. Empty if it is exact."""
-    warnings: list[str]
     flip_rates: FlipRates = NO_FLIPS
+    judged: JudgedRows | None = None
+    """The logged rows, or None if the rows are labelled data."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +120,7 @@ class LogInputs:
     ) -> "LogInputs":
         rates, states = label_noise.resolve_rates(db, run, flips), [r.state for r in history.logged]
         judged = label_noise.select_evidence(history.answered, rates)
-        made = HeadProvenance.read(db, HeadRef(run), judged)
+        made = HeadProvenance.read(db, HeadRef(run), judged, history)
         seen = heads.find_seen_states(db, run, states, history.log.log_id)
         source = run_lookup.get_uncorrected_run(db, run).run_id
         corrections = (r for r in runs.list_all(db) if r.kind == RunKind.CORRECT)
@@ -159,8 +155,7 @@ def build_from_labels(
     if inputs.imported:
         reasons.append(_IMPORTED_REASON)
     graded = GradedCases.from_labels(cases, np.array(gold), unit)
-    sha256, warnings = hash_gold_labels(grouped.rows), _describe_repeats(grouped.rows)
-    return CalibrationSet(graded, labelled.name, sha256, reasons, warnings)
+    return CalibrationSet(graded, labelled.name, hash_gold_labels(grouped.rows), reasons)
 
 
 def _is_imported(db: Db, run: Run) -> bool:
@@ -170,195 +165,112 @@ def _is_imported(db: Db, run: Run) -> bool:
     return root.weights_sha256 not in local
 
 
-def _describe_repeats(rows: Sequence[FieldRow], trained: Collection[str] = ()) -> list[str]:
-    """Return a warning if many rows repeat another row or a training state.
-
-    Repeats are kept, because real traffic repeats itself too. Only the user can tell whether it
-    does so as often as these rows.
-    """
-    new = {
-        (row.state, row.asked.question_id, row.label) for row in rows if row.state not in trained
-    }
-    if (copies := len(rows) - len(new)) <= _MAX_REPEAT_SHARE * len(rows):
-        return []
-    return [
-        f"{copies:,} of the {len(rows):,} rows repeat another, or one that trained the head. The "
-        "guarantee holds only if traffic repeats itself as often."
-    ]
-
-
 def _build_cases(
-    problem: FitProblem, head: Predictor, predictions: Predictions, rows: Sequence[FieldRow]
+    problem: FitProblem, head: Predictor | None, predictions: Predictions, rows: Sequence[FieldRow]
 ) -> Cases:
     """Build the cases to route, with auxiliary values if the rules have conditions on them."""
     cases = build_cases(predictions)
-    if not problem.rules.conditions:
+    if head is None or not problem.rules.conditions:
         return cases
     return add_auxiliary_scores(head, cases, [unpack_state(row.state)[0] for row in rows])
 
 
-@dataclass(frozen=True)
-class _HoldoutRows:
-    """A log's rows that didn't train the head."""
-
-    answered: HoldoutPredictions
-    replay: OffPolicyRows
-    waiting: list[Interaction]
-    """The rows with neither an outcome nor a correction."""
-
-    @property
-    def unanswered(self) -> list[Interaction]:
-        """The deferred rows for which nobody gave the right answer."""
-        return [row for row in self.waiting if row.route == "defer"]
-
-    @property
-    def n_pending(self) -> int:
-        return len(self.waiting) - len(self.unanswered)
-
-    def select(self, seqs: set[int]) -> "_HoldoutRows":
-        rows: Flags = np.array([row.seq in seqs for row in self.answered.rows])
-        answered = self.answered.take(np.flatnonzero(rows))
-        waiting = [row for row in self.waiting if row.seq in seqs]
-        return _HoldoutRows(answered, self.replay.take(rows), waiting)
-
-
 def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> CalibrationSet:
-    """Grade the head's answers on the logged outcomes that didn't train it.
+    """Grade the head's answers on the logged rows that didn't train it.
 
     If enough of those rows form a fair sample, only they are used, and the guarantee is exact.
     """
-    run, made, usage, imported = problem.run, inputs.made, inputs.made.used, inputs.imported
-    history, waiting, untouched, decided = _select_rows(problem, inputs)
-    if imported:
-        # For an imported head, only the rows that it decided are sure to postdate its training.
-        untouched &= decided
-    head = heads.load_predictor(context, HeadRef(run))
-    answered = holdout.predict_holdout(
-        head, history.catalog, usage.drop_trained(history.rows), usage
-    )
-    rates = label_noise.resolve_noise_model(context, inputs.rates, history, made, answered).channel
-    one_right = answered.one_right_violation is None
-    replay = OffPolicyRows.from_logits(answered.logits, answered.logged, rates, one_right=one_right)
-    all_rows = _HoldoutRows(answered, replay, waiting)
-    fair = (_find_fair_sample(all_rows.select(seqs)) for seqs in (untouched, untouched & decided))
-    chosen = next((x for x in fair if x and problem.is_enough(len(x.replay), len(answered))), None)
-    reasons = [] if chosen else _list_inexact_reasons(all_rows, untouched)
-    if problem.exact and not chosen:
-        raise InputError("No rows of the log allow an exact guarantee.", reasons)
-    rows = chosen or all_rows
-    if not chosen and not reasons:
-        reasons = ["Too few of the rows are a fair sample of the head's own answers."]
-    if reasons and imported:
+    whole, seen = inputs.history, inputs.seen
+    rows = [r for r in whole.logged if problem.covers(whole.catalog, r) and not seen.get(r.state)]
+    history = whole if len(rows) == len(whole.logged) else replace(whole, logged=rows)
+    judged = judged_rows.judge_head(context, history, inputs.made, inputs.rates).keep_recent()
+    untouched, decided = _find_untouched(judged.rows, inputs)
+    fair = (_find_fair_sample(judged.take(mask)) for mask in (untouched, untouched & decided))
+    total = int(judged.answered.sum())
+    chosen = next((x for x in fair if x and problem.is_enough(int(x.answered.sum()), total)), None)
+    reasons = [] if chosen else _list_inexact_reasons(judged, untouched)
+    if reasons and inputs.imported:
         reasons = [_IMPORTED_REASON, *reasons]
-    trained = {row.state for row in history.rows if row.seq in usage.trained}
-    warnings = _describe_repeats(rows.answered.rows, trained)
-    if rows.unanswered:
-        warnings.append(
-            f"{format_count(len(rows.unanswered), 'deferred case')} got no answer, and count as "
-            "wrong. Record the right answers with `log outcome ID --correction OPTION`."
-        )
-    graded = _grade_holdout(head, history.catalog, problem, rows)
+    if problem.exact and reasons:
+        raise InputError("No rows of the log allow an exact guarantee.", reasons)
+    judged = chosen or judged
+    if not isinstance(problem.target, RiskTarget):
+        judged = _drop_unreported(judged, history)
+    head = heads.load_predictor(context, inputs.made.head) if problem.rules.conditions else None
+    cases = _build_cases(problem, head, judged.predictions, judged.rows)
+    graded = grade_logged_cases(
+        cases, judged.logged, judged.replay, _is_deferred(judged), judged.noise
+    )
+    if chosen or problem.exact:
+        sample = ReviewSample.empty(len(judged))
+        graded = replace(graded, errors=replace(graded.errors, sample=sample), replay=None)
     name = f"the outcomes of the log {history.log.name}"
-    sha256 = training_rows.hash_interactions(rows.answered.rows)
-    return CalibrationSet(graded, name, sha256, reasons, warnings, rates)
+    sha256 = training_rows.hash_interactions(judged.rows)
+    return CalibrationSet(graded, name, sha256, reasons, judged.noise_model.channel, judged)
 
 
-def _select_rows(
-    problem: FitProblem, inputs: LogInputs
-) -> tuple[OutcomeHistory, list[Interaction], set[int], set[int]]:
-    """Select the log's rows that the fit may use.
+def _is_deferred(judged: JudgedRows) -> Flags:
+    return np.array([row.route == "defer" for row in judged.rows], dtype=np.bool_)
 
-    Returns the rows with outcomes, the rows that still wait for one, the seqs of the rows that had
-    no part in making the head, and the seqs of the rows that the head or a correction of it
-    decided.
-    """
-    run, usage, seen, whole = problem.run, inputs.made.used, inputs.seen, inputs.history
-    log, catalog = whole.log, whole.catalog
-    rows = [r for r in whole.logged if problem.covers(catalog, r) and not seen.get(r.state)]
-    history = replace(whole, logged=rows)
-    if not usage.drop_trained(history.rows):
+
+def _drop_unreported(judged: JudgedRows, history: OutcomeHistory) -> JudgedRows:
+    """Drop the pending rows that no review stands for. They say nothing about costs or sets."""
+    if not judged.answered.any():
         raise InputError(
-            f"The log {log.name} has no outcome that {run.name} wasn't trained on. Log some, or "
-            "name labels with --data FILE."
+            f"The log {history.log.name} has no outcome that this head wasn't trained on. Label "
+            "some rows with `decisiontool review`, or name labels with --data FILE."
         )
+    return judged.take(judged.answered | _is_deferred(judged) | judged.replay.right.sampled)
+
+
+def _find_untouched(rows: Sequence[Interaction], inputs: LogInputs) -> tuple[Flags, Flags]:
+    """Mark the rows that had no part in making the head, and the rows that it decided."""
+    used = inputs.made.used
     # An older row that the run didn't use was pending at the time, so such rows have too many
     # slow outcomes to be a fair sample.
-    last_used = max((usage.trained | usage.tuned) - usage.related, default=0)
-    last_trained = max(usage.trained - usage.related, default=0)
-    waiting = (r for r in usage.drop_trained(rows) if r.outcome is None and r.correction is None)
-    return (
-        history,
-        [catalog.remap_interaction(row) for row in waiting if row.seq > last_trained],
-        {row.seq for row in rows if row.seq > last_used and row.state not in seen} - usage.related,
-        {row.seq for row in rows if row.run_id in inputs.deciders},
+    last_used = max((used.trained | used.tuned) - used.related, default=0)
+    untouched = np.array(
+        [
+            r.seq > last_used and r.seq not in used.related and r.state not in inputs.seen
+            for r in rows
+        ]
     )
+    decided = np.array([row.run_id in inputs.deciders for row in rows])
+    # For an imported head, only the rows that it decided are sure to postdate its training.
+    return untouched & (decided | (not inputs.imported)), decided
 
 
-def _find_fair_sample(rows: _HoldoutRows) -> _HoldoutRows | None:
+def _find_fair_sample(judged: JudgedRows) -> JudgedRows | None:
     """Return the rows that are as good as a random labelled sample, or None if there are none."""
-    replay = rows.replay
-    if not len(replay) or rows.n_pending or not replay.flip_rates.is_clean or np.ptp(replay.weight):
+    replay, deferred = judged.replay, _is_deferred(judged)
+    if not len(judged) or not replay.flip_rates.is_clean or np.ptp(replay.weight):
         return None
-    if any(row.inferred for row in rows.answered.rows):
+    if any(row.inferred for row in judged.rows):
         return None
-    if not np.isnan(replay.known).any():
-        return rows
-    acted: Flags = np.array([row.route != "defer" for row in rows.answered.rows])
-    sizes = rows.answered.sizes
-    if not acted.all() or rows.unanswered or not is_agreement_random(replay, sizes):
+    # An unanswered deferral counts as wrong, which is exact. A review's sample would do better.
+    if not (replay.right.unknown & (~deferred | replay.right.sampled)).any():
+        return judged
+    if deferred.any() or replay.pending.any():
         return None
-    return rows.select({row.seq for row in compress(rows.answered.rows, replay.agrees)})
+    is_random = is_agreement_random(replay, judged.predictions.sizes)
+    return judged.take(replay.agrees) if is_random else None
 
 
-def _list_inexact_reasons(rows: _HoldoutRows, untouched: set[int]) -> list[str]:
+def _list_inexact_reasons(judged: JudgedRows, untouched: Flags) -> list[str]:
     """List the reasons why these rows give only an estimated guarantee."""
-    replay, reasons = rows.replay, []
-    if tuned := sum(row.seq not in untouched for row in rows.answered.rows):
+    reasons = []
+    if tuned := int((~untouched).sum()):
         reasons.append(
             f"{tuned:,} of the rows may have had a part in making the head: they served to "
             "tune or calibrate it, or are older than it."
         )
-    if rows.n_pending:
-        reasons.append(
-            f"{format_count(rows.n_pending, 'outcome')} pending. If failures are reported later "
-            "than successes, the risk is higher than it looks."
-        )
-    if inferred := sum(row.inferred for row in rows.answered.rows):
+    if inferred := sum(row.inferred for row in judged.rows):
         reasons.append(
             f"{inferred:,} of the outcomes are inferred. An error that nobody reports counts as "
             "right, so the risk is that of reported errors."
         )
-    if not replay.flip_rates.is_clean:
+    if not judged.noise_model.channel.is_clean:
         reasons.append("Some outcomes are logged wrongly, which the fit corrects only on average.")
-    elif unknown := int(np.isnan(replay.known).sum()):
-        reasons.append(
-            f"On {unknown:,} of the rows another option was taken, so whether the head was right "
-            "there comes from propensities or from its own probabilities."
-        )
-    if np.ptp(replay.weight):
+    if np.ptp(judged.replay.weight):
         reasons.append("The rows have unequal weights.")
     return reasons
-
-
-def _grade_holdout(
-    head: Predictor, catalog: OptionCatalog, problem: FitProblem, rows: _HoldoutRows
-) -> GradedCases:
-    parts = [rows.answered]
-    if readable := _drop_overlong(head, catalog, rows.unanswered):
-        parts.append(holdout.predict_holdout(head, catalog, readable, RowsUsed()))
-    all_rows = [row for part in parts for row in part.rows]
-    cases = _build_cases(problem, head, Predictions.concatenate(parts), all_rows)
-    unit = number_keys(map(get_split_unit, all_rows))
-    deferred = np.array([row.route == "defer" for row in all_rows])
-    return grade_logged_cases(cases, rows.answered.logged, rows.replay, deferred, unit)
-
-
-def _drop_overlong(
-    head: Predictor, catalog: OptionCatalog, rows: Sequence[Interaction]
-) -> list[Interaction]:
-    """Drop the rows that the head defers as too long under any policy."""
-    if not rows or head.reads_all(records := catalog.group_rows(rows).records):
-        return list(rows)
-    fits = head.fits(records)
-    too_long = {r.id for r, fit in zip(records, fits, strict=True) if fit.deferred}
-    return [row for row in rows if row.id not in too_long]

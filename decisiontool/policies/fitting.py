@@ -1,10 +1,10 @@
 """Implements `policy fit`, which fits one head's thresholds on rows that didn't train it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
 
@@ -14,15 +14,21 @@ from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.evaluation.off_policy import holdout
+from decisiontool.evaluation.off_policy.judged_rows import Drift
 from decisiontool.labels import labelled_data, labelled_splits
 from decisiontool.labels.labelled_data import NO_DATASET, DatasetSpec, LabelSource
 from decisiontool.logs import settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter, reject_filter
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.policies import calibration_set, fit_targets, new_options, policy_versions
+from decisiontool.policies import (
+    calibration_set,
+    fit_targets,
+    new_options,
+    policy_versions,
+    risk_budget,
+)
 from decisiontool.policies.calibration_set import CalibrationSet, FitProblem, LabelInputs, LogInputs
 from decisiontool.routing import rule_io, threshold_search
-from decisiontool.routing.ground_truth import GradedCases
 from decisiontool.routing.router import route
 from decisiontool.routing.rules import Costs, Rules
 from decisiontool.routing.threshold_search import ThresholdGroup
@@ -30,7 +36,7 @@ from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool_store import counts
 from decisiontool_store.logs import Log
 from decisiontool_store.sql import Db
-from decisiontool_store.tracking import runs
+from decisiontool_store.tracking import risk_tests, runs
 from decisiontool_store.tracking.runs import Run
 
 _INEXACT_METHODS = {
@@ -69,6 +75,16 @@ class PolicyFitResult:
     parts: list[ThresholdGroup]
     rows_needed: int | None
     """If no threshold qualifies, about how many more such rows it would take, if any would do."""
+    rows_since: str | None
+    """The ISO time in UTC of the oldest logged row that was used. None for labelled data."""
+    refits: int = 0
+    """The number of recent fits on other rows, with which this one shares its chance of failure."""
+    labels_wanted: int | None = None
+    """About how many labels from `review` would give a threshold, or a much lower one.
+
+    It is 0 if the threshold needs none, and None if no number of labels would give one.
+    """
+    drift: Drift | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +126,7 @@ def fit_policy(
             confirmed = new_options.count_confirmations(db, log)
             catalog = OptionCatalog.load(db, log.log_id)
             inputs = _read_rows(deferred, db, log, run, config)
+            tests = risk_tests.list_all(db, log.log_id)
     if run is None:  # A policy refers to its head, so an untrained head is stored first.
         heads.ensure_run(context, log, head)
         return fit_policy(context, target, config)
@@ -132,40 +149,57 @@ def fit_policy(
         sample = calibration_set.build_from_labels(context, catalog, problem, inputs)
     else:
         sample = calibration_set.build_from_log(context, problem, inputs)
-    for warning in sample.warnings:
-        context.caution(warning, "weak_policy_fit")
+    if drift := sample.judged.drift if sample.judged else None:
+        context.caution(drift.describe(), "drift")
     usable = new_options.select_known_options(context, catalog, confirmed, sample.graded, labelled)
-    fit = _fit_thresholds(threshold_search.with_known_options(rules, usable), sample.graded, target)
+    rules = threshold_search.with_known_options(rules, usable)
+    fit, budget = _fit_thresholds(rules, sample, target, tests)
     figures = _summarise_fit(fit, sample, target)
     if problem.exact and figures["reasons"]:
         raise InputError("These rows allow no exact guarantee.", figures["reasons"])
-    name, version, live = config.name or base.name, None, False
-    if fit.rules is not None:
-        evidence = cast(
-            policy_versions.PolicyEvidence, {**figures, "parts": list(map(asdict, fit.parts))}
-        )
-        rules = fit.rules
-        if len(known) == 1:
-            rules = threshold_search.flatten_single_question(rules, *known)
-        stored = policy_versions.save_policy(
-            context, name, run, rules, evidence, config.reason, config.activate
-        )
-        version, live = stored.policy, stored.live
-    get_name = catalog.get_name
+    name, get_name = config.name or base.name, catalog.get_name
     parts = [replace(p, option=p.option and get_name(p.question, p.option)) for p in fit.parts]
-    return PolicyFitResult(version, name, run.name, head_is_live, live, **figures, parts=parts)
+    result = PolicyFitResult(
+        None, name, run.name, head_is_live, False, **figures, parts=parts, drift=drift
+    )
+    if budget is not None and isinstance(target, fit_targets.RiskTarget):
+        wanted = risk_budget.count_labels_wanted(
+            rules, sample, target, budget.delta, result.coverage
+        )
+        result = replace(result, refits=budget.refits, labels_wanted=wanted)
+    # A fit on too few rows had no chance to pass by luck, so later fits don't pay for it.
+    test = budget.test if budget and result.n >= problem.min_rows else None
+    if (fitted := fit.rules) is None:
+        if test is not None:
+            with context.begin_write() as db:
+                risk_tests.add(db, log.log_id, test)
+        return result
+    if len(known) == 1:
+        fitted = threshold_search.flatten_single_question(fitted, *known)
+    evidence = policy_versions.PolicyEvidence(**figures, parts=list(map(asdict, fit.parts)))
+    stored = policy_versions.save_policy(
+        context, name, run, fitted, evidence, config.reason, config.activate, test
+    )
+    return replace(result, policy=stored.policy, live=stored.live)
 
 
 def _fit_thresholds(
-    rules: Rules, graded: GradedCases, target: fit_targets.FitTarget
-) -> threshold_search.ThresholdFit:
+    rules: Rules,
+    sample: CalibrationSet,
+    target: fit_targets.FitTarget,
+    tests: Sequence[risk_tests.RiskTest],
+) -> tuple[threshold_search.ThresholdFit, risk_budget.RiskBudget | None]:
+    graded = sample.graded
     match target:
-        case fit_targets.RiskTarget(max_risk, confidence, per_option):
-            return threshold_search.fit_for_risk(rules, graded, max_risk, confidence, per_option)
+        case fit_targets.RiskTarget(max_risk=limit, per_option=per_option):
+            budget = risk_budget.allocate(tests, sample, target)
+            fit = threshold_search.fit_for_risk(rules, graded, limit, budget.delta, per_option)
+            return fit, budget
         case fit_targets.ConformalTarget(miss_rate):
-            return threshold_search.fit_conformal(rules, graded, miss_rate)
+            return threshold_search.fit_conformal(rules, graded, miss_rate), None
         case fit_targets.CostTarget(per_option=per_option):
-            return threshold_search.fit_for_cost(rules, graded, rules.costs or Costs(), per_option)
+            costs = rules.costs or Costs()
+            return threshold_search.fit_for_cost(rules, graded, costs, per_option), None
 
 
 def _find_run(config: PolicyFitConfig, db: Db, log: Log) -> Run | None:
@@ -253,7 +287,12 @@ def _summarise_fit(
     """Return the fields of `PolicyFitResult` that are also stored as the policy's evidence."""
     graded, reasons = sample.graded, list(sample.reasons)
     if fit.dependent:
-        reasons.append("Some rows share a record or a group, so they aren't independent.")
+        reasons.append("Some rows share a record, a group or a text, so they aren't independent.")
+    if fit.approximate:
+        reasons.append(
+            "Where the log doesn't show whether the head was right, the bound comes from a "
+            "review's sample or from propensities."
+        )
     if target.method in _INEXACT_METHODS:
         reasons.append(_INEXACT_METHODS[target.method])
     rules = fit.rules or Rules(require_threshold=True)
@@ -261,7 +300,7 @@ def _summarise_fit(
     if rules.costs is not None:
         costs = np.where(acts, *graded.expected_costs(rules.costs))
         cost = float(np.average(costs, weights=weight))
-    risk = np.average(graded.worst_case_wrong[acts], weights=weight[acts]) if acts.any() else None
+    risk = np.average(graded.wrong[acts], weights=weight[acts]) if acts.any() else None
     needed = [p.rows_needed * len(acts) / p.n for p in fit.parts if p.rows_needed is not None]
     return {
         "method": target.method,
@@ -277,6 +316,13 @@ def _summarise_fit(
         "false_right": sample.flip_rates.false_right,
         "false_wrong": sample.flip_rates.false_wrong,
         "rows_needed": round(min(needed)) if needed and fit.rules is None else None,
+        "rows_since": _find_start_time(sample),
         "max_risk": target.max_risk if isinstance(target, fit_targets.RiskTarget) else None,
         "confidence": target.confidence if isinstance(target, fit_targets.RiskTarget) else None,
     }
+
+
+def _find_start_time(sample: CalibrationSet) -> str | None:
+    rows = sample.judged.rows if sample.judged else ()
+    oldest = min((row.time or row.received_at for row in rows), default=None)
+    return oldest.isoformat() if oldest else None

@@ -21,7 +21,7 @@ from decisiontool.routing.router import RoutingResult, get_threshold, route
 from decisiontool.routing.rules import Costs, QuestionRules, Rules
 from decisiontool.runs import policy_lookup, run_lookup
 from decisiontool.stats import risk_control
-from decisiontool.stats.risk_control import RiskCurve
+from decisiontool.stats.inference.risk_curve import RiskCurve
 from decisiontool.stats.scores import Flags, Floats, Ints
 
 CONFIDENCE = 0.9
@@ -40,7 +40,10 @@ class OperatingPoint:
     coverage: float
     risk: float | None
     bound: float | None
-    """The upper bound on the risk at `CONFIDENCE`, if these rows didn't choose the threshold."""
+    """The upper bound on the risk at `CONFIDENCE`, if these rows didn't choose the threshold.
+
+    It is None for logged outcomes, since a stored estimate lacks the log's pending rows.
+    """
     cost: float
     """The mean cost per case."""
 
@@ -195,9 +198,9 @@ class ThresholdTuner:
             self._case_costs = costs, graded.expected_costs(costs)
         risk = bound = None
         if acts.any():
-            curves = graded.build_risk_curves(np.zeros(len(acts)), acts)
-            risk = max(float(curve.risk[0]) for curve in curves)
-            bound = max(float(curve.upper_bound(CONFIDENCE)[0]) for curve in curves)
+            risk = float(np.average(graded.wrong[acts], weights=graded.weight[acts]).clip(0, 1))
+            if not self.rows.estimated:
+                bound = graded.errors.take(acts).upper_bound(CONFIDENCE)
         weight = graded.weight
         cost = float(np.average(np.where(acts, *self._case_costs[1]), weights=weight))
         return OperatingPoint(len(acts), float(np.average(acts, weights=weight)), risk, bound, cost)
@@ -205,7 +208,7 @@ class ThresholdTuner:
     def list_thresholds(self, rules: Rules) -> list[ThresholdRow]:
         graded = self._graded
         taken = self.acts(rules) * graded.weight
-        weights = (graded.weight, taken, taken * graded.worst_case_wrong, None)
+        weights = (graded.weight, taken, taken * graded.wrong, None)
         sums = np.stack([np.bincount(graded.cases.top_answers[1], x) for x in weights])
         rows = []
         for part, indices in self._answer_indices.items():
@@ -225,18 +228,21 @@ class ThresholdTuner:
         return np.asarray(lowest.acts & (lowest.threshold == 0) & (highest.threshold == 1))
 
     def risk_curve(self, rules: Rules, part: ThresholdKey) -> RiskCurve | None:
-        graded, rows = self._graded, self._find_governed_rows(rules, part)
-        curves = graded.build_risk_curves(graded.cases.confidence, rows) if rows.any() else []
-        return max(curves, key=lambda curve: float(curve.risk[-1]), default=None)
+        rows = self._find_governed_rows(rules, part)
+        return self._graded.estimate_risk_curve(rows) if rows.any() else None
 
     def find_threshold_for_risk(self, rules: Rules, part: ThresholdKey, target: float) -> float:
         """Return the lowest threshold that passes the test of `policy fit --max-risk`."""
         if not 1e-6 < target < 1:
             raise InputError("The target risk must lie between 0% and 100%, as 5% does.")
+        if self.rows.estimated:
+            raise InputError(
+                "A limit on logged outcomes needs the whole log. Run `decisiontool policy fit "
+                f"--max-risk {target:g}`."
+            )
         rows, needed = self._find_governed_rows(rules, part), None
         if rows.any():
-            curves = self._graded.build_risk_curves(self._graded.cases.confidence, rows)
-            arguments = (curves, target, 1 - CONFIDENCE)
+            arguments = (self._graded.estimate_risk_curve(rows), target, 1 - CONFIDENCE)
             if (threshold := risk_control.find_threshold(*arguments)) is not None:
                 return threshold
             needed = risk_control.count_extra_rows_needed(*arguments)

@@ -204,7 +204,7 @@ def _grade_decisions(decided: DecisionColumns, rules: list[Rules]) -> GradedCase
     taken = np.where(np.isnan(outcome), NO_OPTION, taken)
     truth = compute_posterior(cases, taken, outcome, correction)
     wrong = 1 - truth[cases.starts + cases.top]
-    return GradedCases(cases, truth, [wrong], np.ones(len(cases)), np.arange(len(cases)))
+    return GradedCases.from_known(cases, truth, wrong, np.arange(len(cases)))
 
 
 def _route_by_own_policy(
@@ -228,7 +228,7 @@ def _has_known_outcome(graded: GradedCases) -> Flags:
 
     Probabilities are kept just inside 0 and 1, so only an outcome gives exactly those values.
     """
-    return np.isin(graded.worst_case_wrong, (0, 1)) & (graded.cases.sizes > 1)
+    return np.isin(graded.wrong, (0, 1)) & (graded.cases.sizes > 1)
 
 
 def _measure_effect(
@@ -241,7 +241,7 @@ def _measure_effect(
         acted=int(acts.sum()),
         deferred=size - int(acts.sum()),
         coverage=float(acts.sum() / size) if size else None,
-        risk=estimate_share(int(graded.worst_case_wrong[settled].sum()), int(settled.sum())),
+        risk=estimate_share(int(graded.wrong[settled].sum()), int(settled.sum())),
         unjudged=int((acts & ~settled).sum()),
         cost=float(np.where(acts, *graded.expected_costs(costs))[rows].mean()) if size else None,
         rules=dict(Counter(rule[rows & ~acts].tolist()).most_common()),
@@ -256,7 +256,7 @@ def _list_changes(
     after: _RuleNames,
     rows: Ints,
 ) -> list[RouteChange]:
-    cases, settled, wrong = graded.cases, _has_known_outcome(graded), graded.worst_case_wrong
+    cases, settled, wrong = graded.cases, _has_known_outcome(graded), graded.wrong
     return [
         RouteChange(
             **{key: decided.columns[key][row] for key in ("id", "question", "label")},

@@ -20,7 +20,7 @@ from decisiontool_store.names import normalise_name
 from decisiontool_store.serving import policies, promotions
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db
-from decisiontool_store.tracking import runs
+from decisiontool_store.tracking import risk_tests, runs
 from decisiontool_store.tracking.runs import Run
 
 
@@ -40,14 +40,13 @@ class FitFigures(TypedDict, total=False):
     false_right: float
     false_wrong: float
     rows_needed: int | None
+    rows_since: str | None
     max_risk: float | None
     confidence: float | None
 
 
 class PolicyEvidence(FitFigures, total=False):
     parts: list[dict[str, Any]]
-    rows_since: str | None
-    """The ISO UTC time of the oldest logged row that a risk fit used, or None for labelled data."""
 
 
 @dataclass(frozen=True)
@@ -312,10 +311,12 @@ def save_policy(
     evidence: PolicyEvidence,
     reason: str,
     activate: bool,
+    test: risk_tests.RiskTest | None = None,
 ) -> PolicySummary:
     """Store a new version, unless it equals the newest version of that name.
 
-    If `activate` is set and the activation fails, nothing is stored.
+    If `activate` is set and the activation fails, nothing is stored. `test` is the record of the
+    fit that made the policy.
     """
     text = json.dumps(rules.as_table(), sort_keys=True)
     run_id = run.run_id if run else None
@@ -326,6 +327,8 @@ def save_policy(
         stored = newest.name, newest.run_id, newest.rules, newest.evidence
         same = stored == (name, run_id, text, draft.evidence)
         policy = newest if same else policies.add(db, log.log_id, draft)
+        if test is not None:
+            risk_tests.add(db, log.log_id, test)
         if activate:
             live = policy_lookup.find_acting_run(context, db, log)
             promotion.switch_policy(context, db, log, policy, live, reason)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from decisiontool.evaluation.comparison.seed_curves import SeedPoint
     from decisiontool.evaluation.inspection import EvaluationCurves
     from decisiontool.logs.activity import LogActivity
-    from decisiontool.stats.risk_control import RiskCurve
+    from decisiontool.stats.inference.risk_curve import RiskCurve
     from decisiontool_store.tracking.runs import Run, StoredCheckpoint
 
 _MAX_POINTS = 200

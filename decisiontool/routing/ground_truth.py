@@ -10,16 +10,18 @@ import numpy as np
 
 from decisiontool.routing.cases import Cases
 from decisiontool.routing.rules import Costs
+from decisiontool.stats.flip_estimation import FlipRateEstimate
+from decisiontool.stats.inference.partial_labels import PartialValues
+from decisiontool.stats.inference.risk_curve import RiskCurve
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
 from decisiontool.stats.proportions import Z_999
-from decisiontool.stats.risk_control import RiskCurve
 from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints
 
 _TINY = 1e-12
 
-# The factor on the head's own probability where neither an outcome nor exploring can check it.
-# With 77 options, 1 made most fits break their risk limit, and 0 left little coverage.
+# The factor on the head's own probability in expected costs, where nothing in the log checks it.
+# A head tends to be overconfident where it disagrees with the logger.
 _TRUST = 0.75
 
 
@@ -28,44 +30,48 @@ class GradedCases:
     cases: Cases
     truth: Floats
     """Each option's chance of being the right one, laid out like `Cases.probabilities`."""
-    wrong: list[Floats]
-    """One or more estimates of whether each top answer is wrong: 1 or 0 where that is known."""
-    weight: Floats
-    unit: Ints
-    """Cases that share a number aren't independent."""
+    wrong: Floats
+    """Whether each top answer is wrong: 1 or 0 where that is known, and an estimate elsewhere."""
+    errors: PartialValues
+    """What is known of the same, without the estimates. Limits on risk rest on this."""
+    replay: OffPolicyRows | None = None
+    """The logged rows, whose propensities may bound the risk more tightly than `errors` does."""
+    noise: FlipRateEstimate | None = None
     min_confidence: float = 0.0
-    """The lowest confidence that the evidence covers. No threshold is set below it."""
+    """The lowest confidence that the estimates cover. No threshold for costs is set below it."""
 
     @classmethod
     def from_labels(cls, cases: Cases, gold: Ints, unit: Ints) -> "GradedCases":
         none = np.full(len(cases), NO_OPTION)
         truth = compute_posterior(cases, none, np.zeros(len(cases)), gold)
-        wrong = (cases.top != gold).astype(np.float64)
-        return cls(cases, truth, [wrong], np.ones(len(cases)), unit)
+        return cls.from_known(cases, truth, (cases.top != gold).astype(np.float64), unit)
+
+    @classmethod
+    def from_known(cls, cases: Cases, truth: Floats, wrong: Floats, unit: Ints) -> "GradedCases":
+        return cls(cases, truth, wrong, PartialValues.from_known(wrong, np.ones(len(cases)), unit))
+
+    @property
+    def weight(self) -> Floats:
+        return self.errors.weight
 
     def take(self, rows: Flags) -> "GradedCases":
         return replace(
             self,
             cases=self.cases.take(rows),
             truth=self.truth[np.repeat(rows, self.cases.sizes)],
-            wrong=[wrong[rows] for wrong in self.wrong],
-            weight=self.weight[rows],
-            unit=self.unit[rows],
+            wrong=self.wrong[rows],
+            errors=self.errors.take(rows),
+            replay=None if self.replay is None else self.replay.take(rows),
         )
 
-    @property
-    def worst_case_wrong(self) -> Floats:
-        """The estimate in `wrong` that has the most errors."""
-        return max(self.wrong, key=lambda wrong: float(wrong @ self.weight))
-
-    def build_risk_curves(self, confidence: Floats, rows: Flags | slice) -> list[RiskCurve]:
-        """Return a curve of `rows`, ranked by `confidence`, for each estimate in `wrong`."""
-        levels, weight, unit = confidence[rows], self.weight[rows], self.unit[rows]
-        return [RiskCurve.from_errors(levels, wrong[rows], weight, unit) for wrong in self.wrong]
+    def estimate_risk_curve(self, rows: Flags) -> RiskCurve:
+        """Return the estimated risk of `rows` at each confidence. Bounds need known answers."""
+        confidence, unit = self.cases.confidence[rows], self.errors.unit[rows]
+        return RiskCurve.from_errors(confidence, self.wrong[rows], self.weight[rows], unit)
 
     def expected_costs(self, costs: Costs) -> tuple[Floats, Floats]:
         """Return each case's expected cost if its top answer is taken, and if it is deferred."""
-        cases, wrong = self.cases, self.worst_case_wrong
+        cases, wrong = self.cases, self.wrong
         if not costs.matrix:
             acting = costs.right + wrong * (costs.wrong - costs.right)
             return acting, np.full(len(cases), costs.defer)
@@ -103,31 +109,23 @@ def compute_posterior(
 
 
 def grade_logged_cases(
-    cases: Cases, logged: LoggedArrays, rows: OffPolicyRows, deferred: Flags, unit: Ints
+    cases: Cases,
+    logged: LoggedArrays,
+    rows: OffPolicyRows,
+    deferred: Flags,
+    noise: FlipRateEstimate | None = None,
 ) -> GradedCases:
-    """Grade cases by a log's outcomes.
+    """Grade cases by a log's outcomes and reviews.
 
-    `cases` starts with the logged `rows`, followed by the deferred cases that nobody answered. The
-    latter count as wrong, because they are the hard cases and leaving them out would overrate the
-    head.
+    In the estimates, a deferred case that nobody answered counts as wrong. Those are the hard
+    cases, and leaving them out would overrate the head.
     """
-    missing = len(cases) - len(rows)
-
-    def padded(values: Floats | Ints, filler: float) -> Floats:
-        return np.pad(values, (0, missing), constant_values=filler).astype(np.float64)
-
-    action, correction = (
-        np.pad(values, (0, missing), constant_values=NO_OPTION)
-        for values in (logged.observed.action, logged.correction)
-    )
-    outcome = padded(rows.outcome, 0)
-    truth = compute_posterior(cases, action, outcome, correction, rows.flip_rates)
-    trust = np.where(rows.guessed, _TRUST, 1)
-    wrong = [padded(1 - values * trust, 1) for values in rows.candidates()]
-    weight = padded(rows.weight, float(rows.weight.mean()))
-    unanswered = np.arange(len(cases)) >= len(rows)
+    action = np.where(rows.pending, NO_OPTION, rows.action)
+    truth = compute_posterior(cases, action, rows.outcome, logged.right_option, rows.flip_rates)
+    unanswered = deferred & rows.pending & rows.guessed
+    wrong = np.where(unanswered, 1, 1 - rows.scores() * np.where(rows.guessed, _TRUST, 1))
     floor = _find_min_confidence(cases.confidence, deferred, unanswered)
-    return GradedCases(cases, truth, wrong, weight, unit, floor)
+    return GradedCases(cases, truth, wrong, rows.right.complement(), rows, noise, floor)
 
 
 def _find_min_confidence(confidence: Floats, deferred: Flags, unanswered: Flags) -> float:

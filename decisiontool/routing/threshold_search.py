@@ -8,7 +8,8 @@ import numpy as np
 from decisiontool.routing.ground_truth import GradedCases
 from decisiontool.routing.router import route
 from decisiontool.routing.rules import Costs, QuestionRules, Rules
-from decisiontool.stats import risk_control
+from decisiontool.stats import off_policy, risk_control
+from decisiontool.stats.inference.risk_curve import RiskCurve
 from decisiontool.stats.risk_control import min_rows_needed
 from decisiontool.stats.scores import Flags
 
@@ -38,7 +39,9 @@ class ThresholdFit:
     """The fitted rules, or None if they would never act."""
     parts: list[ThresholdGroup]
     dependent: bool = False
-    """Whether rows behind one threshold share a record or a group."""
+    """Whether rows behind one threshold share a record, a group or a text."""
+    approximate: bool = False
+    """Whether a threshold rests on a review's sample or on weighted outcomes."""
 
 
 def strip_fitted_rules(rules: Rules) -> Rules:
@@ -67,28 +70,56 @@ def _split_groups(
 
 
 def fit_for_risk(
-    base: Rules, graded: GradedCases, limit: float, confidence: float, per_option: bool
+    base: Rules, graded: GradedCases, limit: float, delta: float, per_option: bool
 ) -> ThresholdFit:
-    """Fit the lowest thresholds whose error rates are all within `limit`, at that `confidence`.
+    """Fit the lowest thresholds whose error rates are all within `limit`, but for a chance `delta`.
 
     The groups share the chance of failure (Bonferroni). A group that is too small to qualify gets
     no share and isn't tested. That depends on counts alone, so it doesn't bias the tests.
     """
     groups = list(_split_groups(base, graded, per_option))
-    sizes, chance = sorted((part.n for part, _ in groups), reverse=True), 1 - confidence
-    enough = (m for m, n in enumerate(sizes, 1) if n >= min_rows_needed(limit, chance / m))
+    sizes = sorted((part.n for part, _ in groups), reverse=True)
+    enough = (m for m, n in enumerate(sizes, 1) if n >= min_rows_needed(limit, delta / m))
     count = max(enough, default=1)
     tested = sorted(range(len(groups)), key=lambda i: -groups[i][0].n)[:count]
-    parts, dependent = [], False
+    parts, dependent, approximate, level = [], False, False, delta / count
     for index, (part, rows) in enumerate(groups):
-        curves = rows.build_risk_curves(rows.cases.confidence, slice(None))
-        arguments = (curves, limit, chance / count, graded.min_confidence)
-        threshold = risk_control.find_threshold(*arguments) if index in tested else None
-        needed = risk_control.count_extra_rows_needed(*arguments) if threshold is None else None
+        curve = rows.errors.build_worst_case_curve(rows.cases.confidence)
+        exact = risk_control.find_threshold(curve, limit, level) if index in tested else None
+        others = _find_approximate_thresholds(rows, curve, limit, level) if index in tested else ()
+        threshold = min((x for x in (exact, *others) if x is not None), default=None)
+        needed = None
+        if threshold is None and not graded.errors.planned:
+            needed = risk_control.count_extra_rows_needed(curve, limit, level)
         parts.append(replace(part, threshold=threshold, rows_needed=needed))
-        dependent |= len(np.unique(rows.unit)) < part.n
+        dependent |= len(np.unique(rows.errors.unit)) < part.n
+        approximate |= threshold != exact
     rules = _with_thresholds(base, parts)
-    return ThresholdFit(rules and rules.model_copy(update={"max_risk": limit}), parts, dependent)
+    rules = rules and rules.model_copy(update={"max_risk": limit})
+    return ThresholdFit(rules, parts, dependent, approximate)
+
+
+def _find_approximate_thresholds(
+    graded: GradedCases, worst_case: RiskCurve, limit: float, delta: float
+) -> Iterator[float | None]:
+    """Yield the thresholds that the reviews' sample and the propensities allow.
+
+    These tests and the worst-case test don't share `delta`. The worst case is tight only if few
+    rows are unknown, and all three then test nearly the same errors.
+    """
+    errors, replay, confidence = graded.errors, graded.replay, graded.cases.confidence
+    if errors.sampled.any() and errors.unknown.any():
+        curve = errors.build_sampled_curve(confidence)
+        yield risk_control.find_threshold(
+            curve, limit, delta, errors.build_forecast_curve(confidence)
+        )
+    if replay is not None and off_policy.has_weighted_evidence(replay):
+
+        def bound(threshold: float, level: float) -> float:
+            rows = replay.take(confidence >= threshold)
+            return off_policy.bound_weighted_risk(rows, level, graded.noise)
+
+        yield risk_control.find_threshold_on_grid(worst_case, bound, limit, delta)
 
 
 def fit_for_cost(base: Rules, graded: GradedCases, costs: Costs, per_option: bool) -> ThresholdFit:

@@ -108,5 +108,5 @@ def forecast_exploration(
         variance = accuracy * (1 - accuracy) + rows.mean(doubt * (1 / chance - 1))
         return min(Z_95 * math.sqrt(variance / len(rows)), 1.0)
 
-    cost = share * rows.mean(rows.flip_rates.debias(rows.outcome) - 1 / sizes)
+    cost = share * rows.mean(rows.action_right.fill() - 1 / sizes)
     return ExplorationForecast(share, margin(share), margin(share / sizes), cost)

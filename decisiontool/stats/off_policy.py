@@ -5,7 +5,7 @@ docs/concepts/evaluation.md explains the estimates, and docs/results.md measures
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from statistics import NormalDist
 
 import numpy as np
 
@@ -19,11 +19,11 @@ from decisiontool.stats.empirical_likelihood import (
     standard_error,
 )
 from decisiontool.stats.flip_estimation import FlipRateEstimate
+from decisiontool.stats.inference.drift import ErrorSeries, find_change
+from decisiontool.stats.inference.partial_labels import Interval, PartialValues
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
-from decisiontool.stats.proportions import Z_95, Z_999, wilson_interval
-from decisiontool.stats.scores import Floats
-
-IntervalEnds: TypeAlias = tuple[float, float]
+from decisiontool.stats.proportions import Z_95, Z_999
+from decisiontool.stats.scores import NO_OPTION, Flags, Floats
 
 UNDEFINED = Estimate(math.nan, None, None)
 
@@ -42,10 +42,10 @@ class PolicyOverlap:
 
 def measure_overlap(rows: OffPolicyRows) -> PolicyOverlap:
     importance = np.where(np.isnan(rows.propensity), rows.agrees, rows.importance)
-    size = effective_sample_size(importance * rows.weight)
+    size = effective_sample_size(importance * rows.weight * ~rows.pending)
     explored = rows.take(rows.explored)
     short = len(explored) > 0 and _build_bounded_sample(explored).lacks_support
-    return PolicyOverlap(size, int(rows.agrees.sum()), short)
+    return PolicyOverlap(size, int((rows.agrees & ~rows.pending).sum()), short)
 
 
 def estimate_all(rows: OffPolicyRows, noise: FlipRateEstimate | None = None) -> dict[str, Estimate]:
@@ -53,33 +53,48 @@ def estimate_all(rows: OffPolicyRows, noise: FlipRateEstimate | None = None) -> 
 
     `noise` is the estimate that the rows' flip rates came from. Its error widens the intervals.
     """
-    estimates = {"accuracy": estimate_accuracy(rows), **_estimate_classical(rows)}
-    gap = _add_flip_error_to_gap(_versus_logger(rows, estimates["accuracy"].value), noise)
-    widened = {name: _add_flip_error(estimate, noise) for name, estimate in estimates.items()}
-    return widened | {"versus_logger": gap}
+    classical = {name: _add_flip_error(x, noise) for name, x in _estimate_classical(rows).items()}
+    accuracy = estimate_accuracy(rows, noise=noise)
+    return {"accuracy": accuracy, **classical, "versus_logger": estimate_logger_gap(rows, noise)}
 
 
 def _estimate_classical(rows: OffPolicyRows) -> dict[str, Estimate]:
-    """Return the direct, IPS, SNIPS and DR estimates. The last three need propensities."""
-    estimates = {"dm": _estimate_normal(rows, rows.top_prior)}
+    """Return the direct, IPS, SNIPS and DR estimates. The last three need propensities.
+
+    The direct estimate and IPS get no interval, since their usual ones miss the truth too often.
+    """
+    estimates = {"dm": Estimate(rows.mean(rows.top_prior), None, None)}
     estimates |= dict.fromkeys(("ips", "snips", "dr"), UNDEFINED)
-    rows = rows.take(~np.isnan(rows.propensity))
-    if not len(rows):
+    weighted = ~np.isnan(rows.propensity)
+    answered = rows.take(weighted & ~rows.pending)
+    if not len(answered):
         return estimates
-    sample = _build_sample(rows, unexplored=True)
-    rewards = rows.importance * rows.flip_rates.debias(rows.outcome)
-    estimates["ips"] = _estimate_normal(rows, rewards)
-    if rows.agrees.any():
-        value = rows.mean(rewards) / rows.mean(rows.importance)
-        estimates["snips"] = _enclose(value, _correct_limits(rows, _ips_limits(rows, sample)))
-    value = rows.flip_rates.debias(rows.mean(rows.doubly_robust()))
-    estimates["dr"] = _enclose(value, _correct_limits(rows, _dr_limits(rows, sample)))
+
+    def bound(limits: Interval) -> Interval:
+        share = rows.mean(weighted)  # The rows with no propensity could go either way.
+        low, high = _correct_limits(rows, limits)
+        return Interval(share * low, share * high + 1 - share)
+
+    part = rows.take(weighted)
+    sample = _build_sample(part, unexplored=True)
+    rewards = answered.importance * rows.flip_rates.debias(answered.outcome)
+    estimates["ips"] = Estimate(answered.mean(rewards), None, None)
+    if answered.agrees.any():
+        value = answered.mean(rewards) / answered.mean(answered.importance)
+        estimates["snips"] = _enclose(value, bound(_ips_limits(part, sample)))
+    value = rows.flip_rates.debias(answered.mean(answered.doubly_robust()))
+    estimates["dr"] = _enclose(value, bound(_dr_limits(part, sample)))
     return estimates
 
 
-def accuracy_bounds(rows: OffPolicyRows) -> IntervalEnds:
-    """Return the accuracy if every unsettled answer is wrong, and if every one is right."""
-    return rows.mean(rows.known == 1), rows.mean(rows.known != 0)
+def accuracy_bounds(rows: OffPolicyRows) -> Interval:
+    """Return these rows' accuracy if every unknown answer is wrong, and if every one is right."""
+    return Interval(rows.mean(rows.right.label_low), rows.mean(rows.right.label_high))
+
+
+def has_weighted_evidence(rows: OffPolicyRows) -> bool:
+    """Whether propensities or flip rates let the outcomes say more than they do row by row."""
+    return bool(rows.right.unknown.any() and (rows.explored.any() or not rows.flip_rates.is_clean))
 
 
 def estimate_accuracy(
@@ -87,44 +102,60 @@ def estimate_accuracy(
 ) -> Estimate:
     """Return the recommended estimate of the accuracy.
 
-    If `rows` is a subset of a log, pass its part of the whole log's `scores`. The interval combines
-    empirical-likelihood limits for the explored rows with worst-case bounds for the rest.
+    If `rows` is a subset of a log, pass its part of the whole log's `scores`. Only the value
+    depends on the head's own probabilities.
     """
-    low = high = 0.0
-    for explored in (True, False):
-        if (mask := rows.explored == explored).any():
-            part = rows.take(mask)
-            ends = _explored_limits(part) if explored else _unexplored_limits(part)
-            low, high = low + rows.mean(mask) * ends[0], high + rows.mean(mask) * ends[1]
-    bounds = _wilson_limits(rows)
-    low, high = sorted((max(low, bounds[0]), min(high, bounds[1])))
-    value = np.clip(rows.mean(rows.scores() if scores is None else scores), low, high)
-    estimate = _enclose(np.clip(value, *accuracy_bounds(rows)), (low, high))
-    return _add_flip_error(estimate, noise)
+    value, limits = rows.mean(rows.scores() if scores is None else scores), rows.right.interval()
+    if has_weighted_evidence(rows):
+        low = high = 0.0
+        for share, part in _split_by_exploration(rows):
+            ends = _explored_limits(part) if part.explored[0] else _unexplored_limits(part, Z_95)
+            low, high = low + share * ends.low, high + share * ends.high
+        weighted = _add_flip_error(_enclose(np.clip(value, low, high), Interval(low, high)), noise)
+        limits = _intersect(limits, weighted)
+    return _enclose(np.clip(np.clip(value, *limits), *accuracy_bounds(rows)), limits)
 
 
-def _versus_logger(rows: OffPolicyRows, estimate: float) -> Estimate:
-    """Estimate the head's accuracy minus the logger's, paired on the same rows."""
-    gain, logger = rows.flip_rates.gain, rows.flip_rates.debias(rows.outcome)
-    low = high = 0.0
-    if rows.explored.any():
-        part = rows.take(rows.explored)
-        sample, share = _build_sample(part), rows.mean(rows.explored)
-        gaps, max_gap = (part.importance - 1) * part.outcome, sample.max_importance - 1
-        low += share * sample.lower_bound(gaps, (-1, 0)) / gain
-        high += share * sample.upper_bound(gaps, (0, max_gap)) / gain
-    if not rows.explored.all():
-        part, share = rows.take(~rows.explored), rows.mean(~rows.explored)
-        # Where the head agrees with the logger there is no difference, whatever was logged.
-        logged = logger[~rows.explored]
-        worst, best = (np.where(part.agrees, 0, _fill_unknown(part, x) - logged) for x in (0, 1))
-        low += share * _normal_limits(part, worst)[0]
-        high += share * _normal_limits(part, best)[1]
-    same = ~rows.explored & rows.agrees
-    gaps = np.where(same, 0, accuracy_scores(rows, estimate) - logger)
-    if not np.isnan(rows.known).any():
-        low, high = _normal_limits(rows, gaps)
-    return _enclose(float(np.clip(rows.mean(gaps), -1, 1)), (max(low, -1), min(high, 1)))
+def bound_weighted_risk(rows: OffPolicyRows, level: float, noise: FlipRateEstimate | None) -> float:
+    """Bound the error rate from propensities and flip rates, with a chance `level` of failing."""
+    z, low = NormalDist().inv_cdf(1 - level), 0.0
+    for share, part in _split_by_exploration(rows):
+        if part.explored[0]:
+            low += share * _correct_limits(rows, Interval(_ips_lower_bound(part, z), 1)).low
+        else:
+            low += share * _unexplored_limits(part, z).low
+    value = max(rows.mean(rows.top_posterior), low)
+    return 1 - (_add_flip_error(Estimate(value, low, 1.0), noise).low or 0)
+
+
+def _split_by_exploration(rows: OffPolicyRows) -> list[tuple[float, OffPolicyRows]]:
+    masks = (rows.explored, ~rows.explored)
+    return [(rows.mean(mask), rows.take(mask)) for mask in masks if mask.any()]
+
+
+def estimate_logger_gap(rows: OffPolicyRows, noise: FlipRateEstimate | None = None) -> Estimate:
+    """Estimate the head's accuracy minus the logger's, on the rows where the logger acted."""
+    acted: Flags = rows.action != NO_OPTION
+    if not acted.any():
+        return UNDEFINED
+    scores, rows = accuracy_scores(rows, estimate_accuracy(rows).value)[acted], rows.take(acted)
+    limits = bound_gap(rows.right.minus(rows.action_right, rows.agrees))
+    debiased = rows.flip_rates.debias(rows.outcome)
+    logger = np.where(rows.explored & ~rows.pending, debiased, rows.action_right.fill())
+    value = rows.mean(np.where(~rows.explored & rows.agrees, 0, scores - logger))
+    if rows.explored.any() and has_weighted_evidence(rows):
+        part, share = rows.take(rows.explored), rows.mean(rows.explored)
+        sample, gain = _build_sample(part), rows.flip_rates.gain
+        gaps = [(part.importance - 1) * part.fill_pending(x).outcome for x in (0, 1)]
+        low = sample.lower_bound(np.min(gaps, axis=0), (-1, 0)) / gain
+        high = sample.upper_bound(np.max(gaps, axis=0), (0, sample.max_importance - 1)) / gain
+        ends = Interval(share * low, share * high)
+        if len(rest := rows.take(~rows.explored)):
+            others = bound_gap(rest.right.minus(rest.action_right, rest.agrees))
+            ends = Interval(*np.add(ends, np.multiply(others, 1 - share)))
+        weighted = _enclose(np.clip(value, *ends), ends)
+        limits = _intersect(limits, _add_flip_error_to_gap(weighted, noise))
+    return _enclose(np.clip(value, *limits), limits)
 
 
 def accuracy_scores(rows: OffPolicyRows, estimate: float) -> Floats:
@@ -133,36 +164,67 @@ def accuracy_scores(rows: OffPolicyRows, estimate: float) -> Floats:
     return scores + (estimate - rows.mean(scores))
 
 
-def estimate_difference(first: OffPolicyRows, second: OffPolicyRows) -> Estimate:
-    """Estimate the first head's accuracy minus the second's, from the rows where they differ."""
+def estimate_difference(
+    first: OffPolicyRows, second: OffPolicyRows, noise: FlipRateEstimate | None = None
+) -> Estimate:
+    """Estimate the first head's accuracy minus the second's. Only rows where they differ count."""
     differ = first.top != second.top
-    share = first.mean(differ)
-    if not share:
-        return Estimate(0.0, 0.0, 0.0)
-    ours, theirs = (estimate_accuracy(head.take(differ)) for head in (first, second))
-    (our_down, our_up), (their_down, their_up) = _margins(ours), _margins(theirs)
-    gap = ours.value - theirs.value
-    # The margins add linearly, since one head being right on such a row makes the other wrong.
-    low, high = max(gap - our_down - their_up, -1), min(gap + our_up + their_down, 1)
-    value = estimate_accuracy(first).value - estimate_accuracy(second).value
-    return _enclose(value, (share * low, share * high))
+    limits = bound_gap(first.right.minus(second.right, ~differ))
+    parts = [head.take(differ) for head in (first, second)]
+    if differ.any() and any(map(has_weighted_evidence, parts)):
+        ours, theirs = map(estimate_accuracy, parts)
+        (our_down, our_up), (their_down, their_up) = _margins(ours), _margins(theirs)
+        # The margins add linearly, since one head being right on such a row makes the other wrong.
+        gap, share = ours.value - theirs.value, first.mean(differ)
+        low, high = max(gap - our_down - their_up, -1), min(gap + our_up + their_down, 1)
+        weighted = Estimate(share * gap, share * low, share * high)
+        limits = _intersect(limits, _add_flip_error_to_gap(weighted, noise))
+    value = estimate_accuracy(first).value - estimate_accuracy(second).value if differ.any() else 0
+    return _enclose(np.clip(value, *limits), limits)
 
 
-def is_one_right_plausible(logged: LoggedArrays) -> bool:
-    """Whether the explored rows are consistent with exactly one option being right.
+def bound_gap(gap: PartialValues) -> Interval:
+    """Return the 95% interval of a difference from `PartialValues.minus`."""
+    low, high = gap.interval()
+    return Interval(2 * low - 1, 2 * high - 1)
 
-    Outcomes weighted by 1 / propensity average the number of options that are right.
+
+def find_drift(rows: OffPolicyRows, confidence: Floats) -> int:
+    """Return the index from which the head's errors differ from before, or 0 if they never do.
+
+    The rows must be oldest first. The estimated error rate can miss errors on unknown rows, so the
+    worst case is watched too, overall and among the more confident half of the answers.
+    """
+    right, answered = rows.right, ~rows.pending | ~rows.right.open
+    estimated, worst = (np.where(answered, 1 - x, np.nan) for x in (right.guess, right.low))
+    reviewed = right.open & right.sample.drawn & ~right.unknown
+    series = [
+        ErrorSeries(estimated),
+        ErrorSeries(worst, rises_only=True),
+        ErrorSeries(np.where(confidence >= np.median(confidence), worst, np.nan), rises_only=True),
+        ErrorSeries(np.where(reviewed, 1 - right.label_low, np.nan)),
+    ]
+    return find_change(series, rows.record)
+
+
+def count_right_options(logged: LoggedArrays) -> Interval:
+    """Return a 99.9% interval for the mean number of options that are right for a case.
+
+    That number is the mean of the explored rows' outcomes, weighted by 1 / propensity.
     """
     rows = is_explored(logged.propensity)
     if not rows.any():
-        return True
+        return Interval(0, math.inf)
     weight, inverse = logged.observed.weight[rows], inverse_propensity(logged.propensity[rows])
-    counts = logged.observed.outcome[rows] * inverse
-    mean = np.average(counts, weights=weight)
-    margin = Z_999 * standard_error(counts, weight, logged.record[rows])
     # A few rows of the largest weight may be missing by chance.
     allowance = 2 * Z_999 * np.quantile(inverse, 0.995) / effective_sample_size(weight)
-    return bool(mean - margin - allowance <= 1 <= mean + margin + allowance)
+
+    def bound(pending: float, sign: int) -> float:
+        counts = np.nan_to_num(logged.observed.outcome[rows], nan=pending) * inverse
+        margin = Z_999 * standard_error(counts, weight, logged.record[rows]) + allowance
+        return float(np.average(counts, weights=weight) + sign * margin)
+
+    return Interval(bound(0, -1), bound(1, 1))
 
 
 def _build_bounded_sample(rows: OffPolicyRows) -> ImportanceSample:
@@ -179,75 +241,80 @@ def _build_sample(rows: OffPolicyRows, *, unexplored: bool = False) -> Importanc
     return sample
 
 
-def _ips_limits(rows: OffPolicyRows, sample: ImportanceSample) -> IntervalEnds:
-    scores, largest = rows.importance * rows.outcome, sample.max_importance
-    return sample.lower_bound(scores, (0, 0)), sample.upper_bound(scores, (0, largest))
+def _ips_limits(rows: OffPolicyRows, sample: ImportanceSample) -> Interval:
+    worst, best = (rows.importance * rows.fill_pending(x).outcome for x in (0, 1))
+    largest = sample.max_importance
+    return Interval(sample.lower_bound(worst, (0, 0)), sample.upper_bound(best, (0, largest)))
 
 
-def _dr_limits(rows: OffPolicyRows, sample: ImportanceSample) -> IntervalEnds:
-    scores, largest = rows.doubly_robust(), sample.max_importance
-    return sample.lower_bound(scores, (0, 1 - largest)), sample.upper_bound(scores, (1, largest))
+def _ips_lower_bound(rows: OffPolicyRows, z: float) -> float:
+    """Return the lower limit of `_ips_limits` at any level, with one imaginary failure added.
+
+    Empirical likelihood alone is too hopeful about a sample that has few failures or none.
+    """
+    sample = _build_sample(rows)
+    typical = np.median(rows.importance[rows.agrees]) if rows.agrees.any() else 1.0
+    extended = ImportanceSample(
+        np.append(sample.importance, typical),
+        sample.max_importance,
+        np.append(rows.weight, np.median(rows.weight)),
+        np.append(rows.record, rows.record.max() + 1),
+        z,
+    )
+    rewards = rows.importance * rows.fill_pending(0).outcome
+    return extended.lower_bound(np.append(rewards, 0), (0, 0))
 
 
-def _explored_limits(rows: OffPolicyRows) -> IntervalEnds:
+def _dr_limits(rows: OffPolicyRows, sample: ImportanceSample) -> Interval:
+    worst, best = (rows.fill_pending(x).doubly_robust() for x in (0, 1))
+    largest = sample.max_importance
+    low, high = sample.lower_bound(worst, (0, 1 - largest)), sample.upper_bound(best, (1, largest))
+    return Interval(low, high)
+
+
+def _explored_limits(rows: OffPolicyRows) -> Interval:
     sample = replace(_build_sample(rows), z=_Z_OF_TWO)
     lows, highs = zip(_ips_limits(rows, sample), _dr_limits(rows, sample), strict=True)
-    return _correct_limits(rows, (max(lows), min(highs)))
+    return _correct_limits(rows, Interval(*sorted((max(lows), min(highs)))))
 
 
-def _unexplored_limits(rows: OffPolicyRows) -> IntervalEnds:
+def _unexplored_limits(rows: OffPolicyRows, z: float) -> Interval:
     if rows.flip_rates.is_clean:
-        return _wilson_limits(rows)
-    # The debiased outcomes of agreeing rows have the right mean only if all of them are used.
-    # Corrections come with logged failures, so substituting them would bias the mean.
-    logged = rows.flip_rates.debias(rows.outcome)
-    worst, best = (np.where(rows.agrees, logged, _fill_unknown(rows, end)) for end in (0, 1))
-    return _normal_limits(rows, worst)[0], _normal_limits(rows, best)[1]
+        level = NormalDist().cdf(z)
+        return Interval(
+            1 - rows.right.complement().upper_bound(level), rows.right.upper_bound(level)
+        )
+
+    def bound(fill: Floats, outcome: float, sign: int) -> float:
+        # The debiased outcomes of agreeing rows have the right mean only if all of them are used.
+        # Corrections come with logged failures, so substituting them would bias the mean.
+        logged = rows.flip_rates.debias(rows.fill_pending(outcome).outcome)
+        scores = np.where(rows.agrees, logged, fill)
+        spread = z * standard_error(scores, rows.weight, rows.record)
+        # The second term keeps a few equal scores from giving an interval of zero width.
+        return rows.mean(scores) + sign * math.hypot(spread, z**2 / len(rows))
+
+    return Interval(bound(rows.right.label_low, 0, -1), bound(rows.right.label_high, 1, 1))
 
 
-def _wilson_limits(rows: OffPolicyRows) -> IntervalEnds:
-    """Return `accuracy_bounds`, each widened to the far end of its Wilson interval."""
-    sample = ImportanceSample(np.ones(len(rows)), 1.0, rows.weight, rows.record)
-    worst, best = _fill_unknown(rows, 0), _fill_unknown(rows, 1)
-    low, _ = wilson_interval(rows.mean(worst), sample.effective_size(worst))
-    _, high = wilson_interval(rows.mean(best), sample.effective_size(best))
-    return low, high
-
-
-def _fill_unknown(rows: OffPolicyRows, value: float) -> Floats:
-    return np.nan_to_num(rows.known, nan=value)
-
-
-def _correct_limits(rows: OffPolicyRows, logged: IntervalEnds) -> IntervalEnds:
+def _correct_limits(rows: OffPolicyRows, logged: Interval) -> Interval:
     """Convert limits on the rate of logged successes to limits on the true accuracy."""
-    low, high = rows.flip_rates.correct_backward(np.array(logged)).tolist()
-    return low, high
+    return Interval(*rows.flip_rates.correct_backward(np.array(logged)).tolist())
 
 
-def _normal_limits(rows: OffPolicyRows, scores: Floats) -> IntervalEnds:
-    """Return normal limits for the mean of scores of about unit size.
-
-    The added term keeps a few equal scores from giving an interval of zero width.
-    """
-    spread = Z_95 * standard_error(scores, rows.weight, rows.record)
-    margin = math.hypot(spread, Z_95**2 / len(rows))
-    return rows.mean(scores) - margin, rows.mean(scores) + margin
+def _intersect(direct: Interval, weighted: Estimate) -> Interval:
+    """Narrow an interval by a weighted estimate's. If the two conflict, the direct one stands."""
+    assert weighted.low is not None and weighted.high is not None
+    both = Interval(max(direct.low, weighted.low), min(direct.high, weighted.high))
+    return both if both.low < both.high else direct
 
 
-def _estimate_normal(rows: OffPolicyRows, scores: Floats) -> Estimate:
-    value = rows.mean(scores)
-    if len(np.unique(rows.record)) < 2:
-        return Estimate(value, None, None)
-    margin = Z_95 * standard_error(scores, rows.weight, rows.record)
-    return Estimate(value, value - margin, value + margin)
-
-
-def _enclose(value: float, limits: IntervalEnds) -> Estimate:
+def _enclose(value: float, limits: Interval) -> Estimate:
     """Return an estimate whose interval is `limits`, extended if need be to contain the value."""
     return Estimate(float(value), float(min(*limits, value)), float(max(*limits, value)))
 
 
-def _margins(estimate: Estimate) -> IntervalEnds:
+def _margins(estimate: Estimate) -> tuple[float, float]:
     """Return how far the interval extends below and above the value."""
     assert estimate.low is not None and estimate.high is not None
     return estimate.value - estimate.low, estimate.high - estimate.value
@@ -261,7 +328,7 @@ def _add_flip_error(estimate: Estimate, noise: FlipRateEstimate | None) -> Estim
     margins, floor, ceiling = map(_margins, (estimate, noise.false_right, noise.false_wrong))
     down = math.hypot(margins[0], (1 - value) * floor[1] / gain, value * ceiling[0] / gain)
     up = math.hypot(margins[1], (1 - value) * floor[0] / gain, value * ceiling[1] / gain)
-    return _enclose(value, (max(value - down, 0.0), min(value + up, 1.0)))
+    return _enclose(value, Interval(max(value - down, 0.0), min(value + up, 1.0)))
 
 
 def _add_flip_error_to_gap(gap: Estimate, noise: FlipRateEstimate | None) -> Estimate:

@@ -68,15 +68,16 @@ def estimate_risk_coverage(
 
 
 def estimate_ece(rows: OffPolicyRows, confidence: Floats) -> Estimate:
-    """Estimate the expected calibration error. Noise in the rows' scores biases it upwards.
+    """Estimate the expected calibration error. It has an interval only if every row is known.
 
-    A guessed row could move the error by its whole weight, so the interval is widened by their
-    share.
+    Elsewhere the estimate depends on the head's own probabilities, or is raised by the noise of
+    importance weights, so no interval around it would hold the truth.
     """
-    scores, guessed = rows.scores(), rows.mean(rows.guessed)
-    ece = bootstrap.estimate_statistic(
-        lambda counts: weighted_ece(confidence, scores, counts * rows.weight), rows.record
-    )
-    if ece.low is None or ece.high is None:
-        return ece
-    return Estimate(ece.value, max(ece.low - guessed, 0.0), min(ece.high + guessed, 1.0))
+    scores = rows.scores()
+
+    def measure(counts: Floats) -> Floats:
+        return weighted_ece(confidence, scores, counts * rows.weight)
+
+    if rows.right.unknown.any():
+        return Estimate(float(measure(np.ones((1, len(rows))))[0]), None, None)
+    return bootstrap.estimate_statistic(measure, np.unique(rows.record, return_inverse=True)[1])

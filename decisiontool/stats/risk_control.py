@@ -1,93 +1,42 @@
 """Finds the lowest threshold whose error rate is shown to be within a limit.
 
 This is Learn then Test (Angelopoulos et al., 2021) with Wiens' fallback procedure. From the most
-confident answer down, each threshold gets an exact binomial test. A scan stops at its first
-failure, so it needs no correction for the number of thresholds, but one early error would end it.
-So the allowed chance of failure, `delta`, is shared among a few starting ranks, which depend only
-on the number of rows. A scan that reaches the next start adds its share to that start's.
+confident answer down, each threshold is tested. A scan stops at its first failure, so it needs no
+correction for the number of thresholds, but one early error would end it. So the allowed chance of
+failure, `delta`, is shared among a few starting ranks, which depend on no outcome. A scan that
+reaches the next start adds its share to that start's.
 """
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from decisiontool.stats.metrics import group_ties
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool.stats.inference.risk_curve import RiskCurve
+from decisiontool.stats.scores import Floats
 
 # Where scans start, as shares of the rows, and each one's share of the chance of failure.
 _STARTS = ((0.05, 0.3), (0.2, 0.3), (0.5, 0.3), (1.0, 0.1))
+# The same for a sample, as shares of the rows down to the threshold that is likeliest to pass.
+_SAMPLE_STARTS = ((0.3, 0.15), (0.6, 0.15), (1.0, 0.7))
 _MIN_MULTIPLE = 4
 _MAX_GROWTH = 1000
+_GRID_POINTS = 50
+
+FIRST_TEST_SHARE = 0.7
+"""The share of the chance of failure that the first of a series of fits may use."""
+
+_ZETA_LESS_ONE = 1.6124  # The sum of n ** -1.5 from n = 2 on.
 
 
-@dataclass(frozen=True)
-class RiskCurve:
-    """The risk at each distinct confidence, from the highest down. Every array is [thresholds]."""
-
-    thresholds: Floats
-    kept: Floats
-    risk: Floats
-    size: Floats
-    """The effective sample size behind each risk."""
-
-    @classmethod
-    def from_errors(
-        cls, confidence: Floats, wrong: Floats, weight: Floats, unit: Ints
-    ) -> "RiskCurve":
-        """Build the curve from [rows] arrays, in which rows of one `unit` aren't independent.
-
-        `wrong` is 0 or 1 for each row, or an estimate of that.
-        """
-        order, starts = group_ties(confidence)
-        ends = np.append(starts[1:], len(order)) - 1
-        w, errors = weight[order], (weight * wrong)[order]
-        total = w.cumsum()[ends]
-        risk = errors.cumsum()[ends] / total
-        thresholds, kept = confidence[order][ends], ends.astype(np.float64) + 1
-        if np.isin(wrong, (0, 1)).all() and np.ptp(weight) == 0 and np.bincount(unit).max() == 1:
-            return cls(thresholds, kept, risk, kept)
-        pairs = ((errors, errors), (errors, w), (w, w))
-        ee, ew, ww = (_sum_unit_products(a, b, unit[order])[ends] for a, b in pairs)
-        variance, risk = (ee - 2 * risk * ew + risk**2 * ww) / total**2, risk.clip(0, 1)
-        by_rows, by_units = total**2 / (w**2).cumsum()[ends], total**2 / ww
-        with np.errstate(divide="ignore", invalid="ignore"):
-            by_spread = np.where(risk * (1 - risk) > 0, risk * (1 - risk) / variance, by_units)
-        size = np.fmin(by_rows, np.where(by_spread > 0, by_spread, by_rows))
-        return cls(thresholds, kept, risk, size)
-
-    def scale_size(self, times: float) -> "RiskCurve":
-        """Return the curve that `times` as many rows with the same risks would give."""
-        return replace(self, kept=self.kept * times, size=self.size * times)
-
-    def upper_bound(self, confidence: float) -> Floats:
-        """Return the one-sided Clopper-Pearson bound on each risk."""
-        from scipy.special import betaincinv
-
-        errors = self.risk * self.size
-        right = np.maximum(self.size - errors, 1e-12)
-        return np.asarray(betaincinv(errors + 1, right, confidence), dtype=np.float64)
-
-    def p_values(self, limit: float) -> Floats:
-        """Return the binomial probability of at most this many errors if the risk were `limit`."""
-        from scipy.special import betainc  # Slow to import.
-
-        errors = self.risk * self.size
-        right = np.maximum(self.size - errors, 1e-12)
-        return np.asarray(betainc(right, errors + 1, 1 - limit), dtype=np.float64)
+class _ScanStart(NamedTuple):
+    position: int
+    share: float
 
 
-def _sum_unit_products(first: Floats, second: Floats, unit: Ints) -> Floats:
-    """Return, after each row, the sum over units of the product of their two running totals."""
-    order = np.argsort(unit, kind="stable")
-    starts = np.searchsorted(unit[order], unit[order])
-
-    def before(values: Floats) -> Floats:
-        running, unsorted = values[order].cumsum() - values[order], np.empty_like(values)
-        unsorted[order] = running - running[starts]
-        return unsorted
-
-    return np.cumsum(first * second + first * before(second) + second * before(first))
+_FindFailure: TypeAlias = Callable[[int, int, float], int]
+"""Takes two positions and a level, and returns the first position between them that fails."""
 
 
 def min_rows_needed(limit: float, delta: float) -> int:
@@ -95,48 +44,97 @@ def min_rows_needed(limit: float, delta: float) -> int:
     return math.ceil(math.log(delta) / math.log1p(-limit) - 1e-9)
 
 
-def _plan_scans(rows: int, limit: float, delta: float) -> list[tuple[float, float]]:
-    """Return each scan's starting rank and share of `delta`.
+def spend_delta(delta: float, earlier_tests: int, rows: float, limit: float) -> float:
+    """Return the part of `delta` that one of a series of fits may use. The parts sum to `delta`.
 
-    No scan starts at a rank where even an error-free sample would be too small to pass.
+    As an exception, a first fit on very few rows gets all of `delta`, since it could pass with no
+    less.
     """
-    if rows < _MIN_MULTIPLE * min_rows_needed(limit, delta):  # So few rows can't afford to share.
-        return [(min_rows_needed(limit, delta), delta)]
-    shares = [(start * rows, share * delta) for start, share in _STARTS]
-    return [(min(max(rank, min_rows_needed(limit, share)), rows), share) for rank, share in shares]
+    if earlier_tests:
+        return delta * (1 - FIRST_TEST_SHARE) / (_ZETA_LESS_ONE * math.pow(earlier_tests + 1, 1.5))
+    return delta if _is_small(rows, limit, delta) else delta * FIRST_TEST_SHARE
+
+
+def _is_small(rows: float, limit: float, delta: float) -> bool:
+    return rows < _MIN_MULTIPLE * min_rows_needed(limit, delta)
+
+
+def _plan_scans(curve: RiskCurve, limit: float, delta: float) -> list[_ScanStart]:
+    """Plan the scans. None starts where even an error-free sample would be too small to pass."""
+    small = _is_small(curve.capacity[-1], limit, delta)  # So few rows can't afford to share.
+    starts = []
+    for part, share in ((0.0, 1.0),) if small else _STARTS:
+        by_rank = np.searchsorted(curve.kept, part * curve.kept[-1] - 1e-6)
+        by_size = np.searchsorted(curve.capacity, min_rows_needed(limit, share * delta) - 1e-6)
+        starts.append(_ScanStart(min(int(max(by_rank, by_size)), len(curve.kept) - 1), share))
+    return starts
+
+
+def _plan_sample_scans(forecast: RiskCurve, limit: float) -> list[_ScanStart]:
+    """Plan the scans of a small sample, which has the power to pass at only a few thresholds."""
+    best = forecast.kept[forecast.p_values(limit).argmin()]
+    ranks = np.searchsorted(forecast.kept, [part * best for part, _ in _SAMPLE_STARTS]).tolist()
+    return [_ScanStart(i, share) for i, (_, share) in zip(ranks, _SAMPLE_STARTS, strict=True)]
+
+
+def _scan(
+    thresholds: Floats, starts: list[_ScanStart], find_failure: _FindFailure, delta: float
+) -> float | None:
+    best, level = None, 0.0
+    ends = [*(start.position for start in starts[1:]), len(thresholds)]
+    for (start, share), end in zip(starts, ends, strict=True):
+        level += share * delta
+        reached = find_failure(start, end, level)
+        best = float(thresholds[reached - 1]) if reached > start else best
+        level = 0.0 if reached < end else level
+    return best
 
 
 def find_threshold(
-    curves: list[RiskCurve], limit: float, delta: float, floor: float = 0
+    curve: RiskCurve, limit: float, delta: float, forecast: RiskCurve | None = None
 ) -> float | None:
-    """Return the lowest qualifying threshold that is at least `floor`, or None.
+    """Return the lowest qualifying threshold, or None.
 
-    Several `curves` are different estimates on the same rows, and all of them must pass.
+    For a curve from a sample, `forecast` is the curve that was expected before the sample was seen.
     """
-    first = curves[0]
-    p = np.max([curve.p_values(limit) for curve in curves], axis=0)
-    p[first.thresholds < floor] = 1
-    starts = _plan_scans(round(first.kept[-1]), limit, delta)
-    indices = np.searchsorted(first.kept, np.array([rank for rank, _ in starts]) - 1e-6).tolist()
-    best, level = None, 0.0
-    for start, end, (_, share) in zip(indices, [*indices[1:], len(p)], starts, strict=True):
-        level += share
+    p = curve.p_values(limit)
+
+    def find_failure(start: int, end: int, level: float) -> int:
         failed = np.flatnonzero(p[start:end] > level * (1 + 1e-9))
-        reached = start + int(failed[0]) if len(failed) else end
-        best = reached - 1 if reached > start else best
-        level = 0.0 if len(failed) else level
-    return None if best is None else float(first.thresholds[best])
+        return start + int(failed[0]) if len(failed) else end
+
+    starts = _plan_sample_scans(forecast, limit) if forecast else _plan_scans(curve, limit, delta)
+    return _scan(curve.thresholds, starts, find_failure, delta)
 
 
-def count_extra_rows_needed(
-    curves: list[RiskCurve], limit: float, delta: float, floor: float = 0
-) -> int | None:
+def find_threshold_on_grid(
+    curve: RiskCurve, bound: Callable[[float, float], float], limit: float, delta: float
+) -> float | None:
+    """Do what `find_threshold` does with a bound that is too slow to compute at every threshold.
+
+    `bound` takes a threshold and a level, and returns an upper bound on the risk. `curve` is used
+    only for its thresholds and sizes.
+    """
+    starts = _plan_scans(curve, limit, delta)
+    ranks = np.linspace(0, curve.kept[-1], _GRID_POINTS + 1)[1:]
+    grid = np.union1d(np.searchsorted(curve.kept, ranks), [start.position for start in starts])
+    thresholds = curve.thresholds[grid]
+
+    def find_failure(start: int, end: int, level: float) -> int:
+        return next((i for i in range(start, end) if bound(thresholds[i], level) > limit), end)
+
+    starts = [_ScanStart(int(np.searchsorted(grid, i)), share) for i, share in starts]
+    return _scan(thresholds, starts, find_failure, delta)
+
+
+def count_extra_rows_needed(curve: RiskCurve, limit: float, delta: float) -> int | None:
     """Return how many more rows like these would let a threshold qualify, or None if none would."""
-    rows = int(curves[0].kept[-1])
+    rows = int(curve.kept[-1])
     total = max(rows + 1, min_rows_needed(limit, delta))
+    if curve.risk.min() >= limit:
+        return None
     while total <= _MAX_GROWTH * max(rows, min_rows_needed(limit, delta)):
-        scaled = [curve.scale_size(total / rows) for curve in curves]
-        if find_threshold(scaled, limit, delta, floor) is not None:
+        if find_threshold(curve.scale_size(total / rows), limit, delta) is not None:
             return total - rows
         total = math.ceil(total * 1.05)
     return None

@@ -69,7 +69,8 @@ def detect_feedback_drift(
     return (
         f"the newest outcomes contradict {live.name} in {now.value:.0%} of cases, against "
         f"{then.value:.0%} when it was trained, so the feedback may be corrupted. See `log "
-        "suspects live`. If the right answers have really changed, promote without --require"
+        "suspects live`. If the right answers have really changed, use `select --promote` without "
+        "--require"
     )
 
 

@@ -6,10 +6,19 @@ from typing import Literal, NamedTuple
 
 from decisiontool import flip_spec
 from decisiontool.context import Context, find_log
+from decisiontool.data.datasets.locations import VALIDATION
 from decisiontool.errors import InputError, build_unknown_error
-from decisiontool.evaluation.comparison.holdout_comparison import HeadComparer, compare_scores
+from decisiontool.evaluation.comparison import holdout_comparison
+from decisiontool.evaluation.comparison.holdout_comparison import (
+    HeadComparer,
+    HeadScores,
+    PairedDifference,
+    compare_scores,
+)
 from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.evaluation.off_policy import holdout
+from decisiontool.labels import labelled_splits
+from decisiontool.labels.labelled_data import LabelSource
 from decisiontool.logs import settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.runs import heads, policy_lookup, run_lookup
@@ -20,13 +29,17 @@ from decisiontool.schema.media import MEDIA_KEYS
 from decisiontool.stats import off_policy
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import Verdict, judge_gain
+from decisiontool.training import promotion_gate
 from decisiontool.training.feedback_drift import detect_feedback_drift, read_baseline
+from decisiontool.training.promotion_gate import Incumbent
 from decisiontool_store import logs
-from decisiontool_store.interactions import Interaction
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunInfo, RunKind, StoredCheckpoint
+
+LOGGER = "logger"
+"""The name of whatever took a log's actions, if no head in the workspace did."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +72,9 @@ class SelectResult:
     on_labels: bool
     """Whether the held-out rows were labels, as under `train --labels`, and not outcomes."""
     against: str
-    """The baseline: the live head in a comparison or a promotion, and otherwise the parent."""
+    """What acts now in a comparison or a promotion, which may be `logger`. Otherwise the parent."""
     gain: Estimate | None
-    """The gain over `against`, in log-likelihood per row."""
+    """The gain over `against`, in log-likelihood per row. The logger has no likelihood."""
     verdict: Verdict
     promoted: bool
     """Whether the head is the log's live head."""
@@ -82,6 +95,8 @@ class SelectResult:
     """The policy version that the head is live under, after a promotion."""
     stacked: bool = False
     """Whether the head is a stack from the learner `auto`, which has only one checkpoint."""
+    labels_wanted: int | None = None
+    """If the verdict is `unresolved`, about how many labels would resolve it, if any would."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +110,10 @@ class SelectConfig:
     reason: str = ""
     flip_rate: flip_spec.FlipSpec | None = None
     rows: RowFilter = ALL_ROWS
+    compare: bool = False
+    """Whether to compare a single head with what acts now, even without promoting it."""
+    checks_feedback: bool = False
+    """Whether to refuse a promotion if the newest outcomes look corrupted, as `require` does."""
 
     def check(self) -> None:
         if self.require not in (None, "better"):
@@ -124,7 +143,7 @@ def select(context: Context, names: Sequence[str], config: SelectConfig) -> Sele
     """Choose the best of the named heads, on rows that none of them trained on."""
     config.check()
     flip_rate, scope = flip_spec.parse_flip_flag(config.flip_rate), config.rows.scope
-    compares = config.promote or flip_rate is not None or scope is not None
+    compares = config.compare or config.promote or flip_rate is not None or scope is not None
     reads_outcomes = compares or len(names) > 1
     with settling.begin_settled_read(context, lambda *_: reads_outcomes) as (db, deferred):
         log = find_log(db, context)
@@ -147,16 +166,21 @@ def select(context: Context, names: Sequence[str], config: SelectConfig) -> Sele
         newest = max(filter(None, named), key=lambda run: run.created_at, default=None)
         history = holdout.read_history(deferred, db, log, newest, scope)
         comparer, baseline = HeadComparer(context, db, history, flip_rate, named, live), []
-        if config.require and live:
+        incumbent = Incumbent.read(db, log, check=config.promote)
+        if (config.require or config.checks_feedback) and live:
             baseline = read_baseline(db, history, live, comparer.provenance[live.run_id].used)
     if len(named) > 1:
         best = _rank(context, comparer, contenders)
-    result = _compare_with_live(context, comparer, best, live)
+    result, pair = _compare_with_incumbent(context, comparer, best, incumbent)
     if comparer.noise_model is not None:
         result = replace(result, **asdict(comparer.noise_model.channel))
     if not config.promote:
         return result
-    return _promote(context, comparer, result, best, live, baseline, config)
+    objection = _find_objection(result, best, incumbent, pair, config, bool(history.logged))
+    if live and not (objection or result.promoted) and (recent := comparer.get_predictions(live)):
+        used = comparer.provenance[live.run_id].used
+        objection = detect_feedback_drift(context, history, live, used, baseline, recent)
+    return _promote(context, result, best, live, objection, config)
 
 
 def _is_same_run(first: Run | None, second: Run | None) -> bool:
@@ -218,19 +242,14 @@ def _rank(context: Context, comparer: HeadComparer, contenders: list[_Contender]
     """Return the best contender, with the ranking added to its figures."""
     log, rows = comparer.history.log, [c.stored.candidates[0] for c in contenders]
     if scores := comparer.score_heads(_resolve_heads(context, log, [c.run for c in contenders])):
-        order = sorted(range(len(rows)), key=lambda i: -scores[i].criterion)
-        # A head that is shown to be more accurate goes first, however it is calibrated.
-        for i in order[1:]:
-            if compare_scores(scores[i], scores[order[0]]).verdict == "better":
-                order.insert(0, order.pop(order.index(i)))
-        noise = comparer.noise_model.noise if comparer.noise_model else None
         for i, score in enumerate(scores):
-            accuracy = off_policy.estimate_accuracy(score.replay, noise=noise)
+            accuracy = off_policy.estimate_accuracy(score.judged.replay, noise=score.judged.noise)
             rows[i] = replace(rows[i], criterion=score.criterion, accuracy=accuracy)
-            if i != order[0]:
-                difference = compare_scores(score, scores[order[0]])
-                rows[i] = replace(rows[i], behind=difference.gain, verdict=difference.verdict)
-        ranked_on = len(scores[0].replay)
+        order = _order_by_accuracy(scores, rows)
+        for i in order[1:]:
+            difference = compare_scores(scores[i], scores[order[0]])
+            rows[i] = replace(rows[i], behind=difference.gain, verdict=difference.verdict)
+        ranked_on = len(scores[0].judged)
     else:
         # The stored criteria can be compared only if every training held out the same rows.
         hashes = {c.original.info.held_out_sha256 if c.original else None for c in contenders}
@@ -245,44 +264,115 @@ def _rank(context: Context, comparer: HeadComparer, contenders: list[_Contender]
     return best._replace(stored=replace(best.stored, candidates=ranking, ranked_on=ranked_on))
 
 
-def _compare_with_live(
-    context: Context, comparer: HeadComparer, best: _Contender, live: Run | None
+def _order_by_accuracy(scores: list[HeadScores], rows: list[SelectionCandidate]) -> list[int]:
+    """Order heads by estimated accuracy. Among heads that answer alike, the likelihood decides."""
+    answers = [score.judged.replay.top.tobytes() for score in scores]
+    alike = (rows[answers.index(each)].accuracy for each in answers)
+    keys = [(x.value if x else 0, row.criterion or 0) for x, row in zip(alike, rows, strict=True)]
+    return sorted(range(len(rows)), key=keys.__getitem__, reverse=True)
+
+
+def _compare_with_incumbent(
+    context: Context, comparer: HeadComparer, best: _Contender, incumbent: Incumbent
+) -> tuple[SelectResult, list[HeadScores]]:
+    """Judge the best head against what acts now. Also return its and the live head's scores."""
+    live, history = incumbent.run, comparer.history
+    result = replace(best.stored, against=live.name if live else run_lookup.START, gain=None)
+    result = replace(result, verdict="unresolved", decided_by=None, held_out=0, also_tuned=0)
+    if _is_same_run(best.run, live):
+        return result, []
+    refs, pair = _resolve_heads(context, history.log, (best.run, live)), list[HeadScores]()
+    faces_logger = _faces_logger(comparer, best, incumbent)
+    if live or incumbent.policy.run_id or not faces_logger:
+        pair = comparer.score_heads(refs)
+    if pair and (live or not faces_logger):
+        result = _add_difference(result, compare_scores(*pair), pair[0])
+    if not (pair and pair[0].judged.answered.any()) and best.run and LabelSource.from_run(best.run):
+        split = labelled_splits.load_default_split(context, history.log, best.run, VALIDATION)
+        on_labels = _add_difference(result, comparer.compare_on_labels(refs, split))
+        result = replace(on_labels, on_labels=True, also_tuned=on_labels.held_out)
+    if faces_logger and (live is None or result.verdict == "better"):
+        alone = comparer.score_heads(refs[:1])
+        difference = holdout_comparison.compare_with_logger(alone[0]) if alone else None
+        if difference is None:
+            result = replace(result, against=LOGGER, verdict="unresolved", accuracy_gain=None)
+        elif live is None or difference.verdict != "better":
+            result = replace(_add_difference(result, difference, alone[0]), against=LOGGER)
+    return result, pair
+
+
+def _faces_logger(comparer: HeadComparer, best: _Contender, incumbent: Incumbent) -> bool:
+    """Whether going live would take cases from a person or another system.
+
+    Once a head is live, that is so only for a head that would act with no limit, where the live
+    policy defers cases or others have gone on acting. A simulated log's logger is its own head.
+    """
+    history, live = comparer.history, incumbent.run
+    external = [row.seq for row in history.judgeable if holdout_comparison.is_external(row)]
+    if history.log.simulated or not external or live is None:
+        return bool(external) and not history.log.simulated
+    if promotion_gate.get_shown_limit(best.policy):
+        return False
+    used = comparer.provenance[live.run_id].used
+    acted_since = max(external) > max(used.trained | used.tuned, default=0)
+    return acted_since or policy_lookup.parse_rules(incumbent.policy).max_risk is not None
+
+
+def _add_difference(
+    result: SelectResult, difference: PairedDifference, scores: HeadScores | None = None
 ) -> SelectResult:
-    result = replace(best.stored, against=live.name if live else run_lookup.START)
-    if not _is_same_run(best.run, live):
-        pair = _resolve_heads(context, comparer.history.log, (best.run, live))
-        if scores := comparer.score_heads(pair):
-            difference = compare_scores(*scores)
-            return replace(
-                result,
-                gain=difference.gain,
-                accuracy_gain=difference.accuracy_gain,
-                verdict=difference.verdict,
-                decided_by=difference.decided_by,
-                criterion=scores[0].criterion,
-                held_out=len(scores[0].replay),
-                also_tuned=scores[0].also_tuned,
-                on_labels=False,
-            )
-        if best.original and best.original.parent_id == (live and live.run_id):
-            # Training compared the two heads, for instance on labels in a log with no outcomes.
-            return best.stored
     return replace(
-        result, verdict="unresolved", gain=None, decided_by=None, held_out=0, also_tuned=0
+        result,
+        gain=difference.gain,
+        accuracy_gain=difference.accuracy_gain,
+        verdict=difference.verdict,
+        decided_by=difference.decided_by,
+        labels_wanted=difference.labels_wanted,
+        criterion=scores.criterion if scores else result.criterion,
+        held_out=difference.n,
+        also_tuned=min(scores.also_tuned, difference.n) if scores else 0,
+        on_labels=False,
     )
+
+
+def _find_objection(
+    result: SelectResult,
+    best: _Contender,
+    incumbent: Incumbent,
+    pair: list[HeadScores],
+    config: SelectConfig,
+    has_rows: bool,
+) -> str | None:
+    """Return why the head shouldn't go live unless it is forced to, or None."""
+    if result.promoted or result.verdict == "better":
+        return None
+    shown = "is shown to be worse" if result.verdict == "worse" else "isn't shown to be better"
+    objection = f"it {shown} than {'the logger' if result.against == LOGGER else result.against}"
+    if config.require:
+        return objection
+    if promotion_gate.get_shown_limit(best.policy) is not None:
+        reason = promotion_gate.compare_policies(best.policy, incumbent, pair)
+        return reason and f"{objection}, and {reason}"
+    live = incumbent.run
+    if live is None:
+        # In an empty log nothing acts yet, so there is nothing to be better than.
+        return objection if has_rows or result.verdict == "worse" else None
+    # A recalibrated head gives the live head's answers, so it needs only the live head's limits.
+    original = live.parent_id if live.kind == RunKind.CORRECT else live.run_id
+    same_answers = best.original is not None and best.original.run_id == original
+    return None if same_answers and incumbent.policy.run_id is None else objection
 
 
 def _promote(
     context: Context,
-    comparer: HeadComparer,
     result: SelectResult,
     best: _Contender,
     live: Run | None,
-    baseline: list[Interaction],
+    objection: str | None,
     config: SelectConfig,
 ) -> SelectResult:
     """Make the best head live, or return `result` with the reason for refusing to."""
-    run, policy, history = best.run, best.policy, comparer.history
+    run, policy = best.run, best.policy
     if run is None or run.kind == RunKind.START:
         return replace(result, refused="no run beats the untrained head")
     if not policy_lookup.is_compatible(policy, run):
@@ -292,24 +382,18 @@ def _promote(
             "--policy 1, which has no rules"
         )
         return replace(result, refused=refusal)
-    worse = f"it is shown to be worse than {result.against}" if result.verdict == "worse" else None
-    if worse and not (config.force or result.promoted):
-        return replace(result, refused=worse)
-    if config.require and not result.promoted:
-        if result.verdict != config.require:
-            return replace(result, refused=f"it isn't shown to be better than {result.against}")
-        if live and (recent := comparer.get_predictions(live)):
-            used = comparer.provenance[live.run_id].used
-            if drift := detect_feedback_drift(context, history, live, used, baseline, recent):
-                return replace(result, refused=drift)
+    if objection and not config.force:
+        return replace(result, refused=objection)
     assert best.channels is not None
     channel_validation.check_evidence(context, policy_lookup.parse_rules(policy), best.channels)
-    reason = f"{config.reason} (forced, though {worse})".strip() if worse else config.reason
+    reason = f"{config.reason} (forced, though {objection})".strip() if objection else config.reason
     version = promote_run(context, run, None if config.policy is None else policy, live, reason)
     if run.info.worse:
         text = "This correction fits held-out outcomes less well than its original does."
         context.caution(text, "worse_calibration")
-    if worse:
-        text = f"The head is live, though {worse}. `decisiontool select --rollback` undoes this."
+    if objection and result.verdict == "worse":
+        text = (
+            f"The head is live, though {objection}. `decisiontool select --rollback` undoes this."
+        )
         context.caution(text, "promoted_worse_head")
     return replace(result, promoted=True, policy=version)

@@ -11,12 +11,14 @@ from decisiontool.workspace.experiments import ExperimentMethods
 from decisiontool.workspace.logs import LogMethods
 from decisiontool.workspace.options import OptionMethods
 from decisiontool.workspace.policies import PolicyMethods
+from decisiontool.workspace.review import ReviewMethods
 from decisiontool.workspace.runs import RunMethods
 from decisiontool.workspace.serving import ServingMethods
 from decisiontool.workspace.training import TrainingMethods
 
 
 class Workspace(
+    ReviewMethods,
     LogMethods,
     OptionMethods,
     DataMethods,

@@ -178,12 +178,13 @@ class TrainingMethods(Context):
 
         Args:
             names: The default is the newest run.
-            promote: Make the best head live, unless it is shown to be worse than the live head.
+            promote: Make the best head live, if it is shown to be more accurate than what acts now,
+                or if `policy` has a fitted limit and takes more cases than a sound live policy.
             policy: The policy to go live under. The default is the live policy, unless that belongs
                 to another head.
             require: With `better`, promote only a head that is shown to be better, on outcomes that
                 don't look corrupted.
-            force: Promote even a head that is shown to be worse.
+            force: Promote the head whatever the comparison shows.
 
         Returns:
             The selection. A refused promotion raises no error: `refused` gives the reason.

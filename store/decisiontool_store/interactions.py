@@ -61,6 +61,7 @@ class Interaction(NamedTuple):
     inferred: bool = False
     suggestion: str | None = None
     """The id of the option that a person or another system picked for this case."""
+    received_at: datetime = datetime.min
 
 
 def read_last_seq(db: Db) -> int:
@@ -221,7 +222,7 @@ def read(
     query = """
         SELECT seq, id, question, label, question_id, content, action, propensity, outcome,
             correction, weight, time, group_id, subject, meta, recommendation, route, outcome_time,
-            run_id, inferred, suggestion
+            run_id, inferred, suggestion, received_at
         FROM (SELECT *, max(time) OVER (ORDER BY seq) AS newest_before FROM resolved)
         JOIN states USING (state_id)
         WHERE NOT $answered OR outcome IS NOT NULL OR correction IS NOT NULL

@@ -7,7 +7,7 @@ from scipy.stats import binom
 from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
 
 from decisiontool.stats import domain_similarity, monitoring, risk_control, task_metrics
-from decisiontool.stats.risk_control import RiskCurve
+from decisiontool.stats.inference.risk_curve import RiskCurve
 
 
 def curve(confidence, wrong, weight=None, unit=None):

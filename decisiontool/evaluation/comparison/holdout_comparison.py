@@ -1,55 +1,77 @@
 """Compares heads on logged outcomes that none of them was trained on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from decisiontool import flip_spec
 from decisiontool.context import Context
-from decisiontool.evaluation.off_policy import holdout, label_noise
+from decisiontool.evaluation.off_policy import holdout, judged_rows, label_noise
 from decisiontool.evaluation.off_policy.holdout import (
     HeadProvenance,
     HoldoutPredictions,
     OutcomeHistory,
 )
+from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
+from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.runs import heads
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import bootstrap, off_policy
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.off_policy_rows import OffPolicyRows
+from decisiontool.stats.inference import review_design
+from decisiontool.stats.inference.partial_labels import PartialValues
 from decisiontool.stats.outcome_likelihood import log_likelihoods
-from decisiontool.stats.scores import Floats
+from decisiontool.stats.scores import NO_OPTION, Flags, Floats, number_keys
 from decisiontool.stats.verdicts import Verdict, judge_gain
+from decisiontool_store.interactions import Interaction
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run, RunKind
-
-# With fewer records, bootstrap intervals are too narrow to support a verdict.
-_MIN_RECORDS = 20
 
 
 @dataclass(frozen=True)
 class HeadScores:
     """One head's scores on the rows that all the compared heads share."""
 
-    likelihoods: Floats
-    replay: OffPolicyRows
+    judged: JudgedRows
     also_tuned: int
 
+    @cached_property
+    def reported(self) -> Flags:
+        """Whether each row has an outcome or a correction, and so a likelihood."""
+        return ~np.isnan(self.judged.logged.feedback.outcome)
+
+    @cached_property
+    def likelihoods(self) -> Floats:
+        rows = self.judged.take(self.reported)
+        flips = rows.noise_model.channel
+        return log_likelihoods(rows.predictions.logits, rows.logged.feedback, flips)
+
     @property
-    def criterion(self) -> float:
-        return self.replay.mean(self.likelihoods)
+    def criterion(self) -> float | None:
+        if not self.reported.any():
+            return None
+        return float(np.average(self.likelihoods, weights=self.judged.replay.weight[self.reported]))
 
 
 @dataclass(frozen=True)
 class PairedDifference:
-    gain: Estimate
-    """The gain in the mean log-likelihood of an outcome."""
     accuracy_gain: Estimate
     verdict: Verdict
-    decided_by: Literal["accuracy", "likelihood"] | None
+    decided_by: Literal["accuracy"] | None
+    n: int
+    gain: Estimate | None = None
+    """The gain in the mean log-likelihood of an outcome. It has no say in the verdict."""
+    labels_wanted: int | None = None
+    """If the verdict is `unresolved`, about how many labels would resolve it, if any would."""
+
+    @classmethod
+    def judge(cls, accuracy: Estimate, n: int, gain: Estimate | None = None) -> "PairedDifference":
+        verdict = judge_gain(accuracy)
+        return cls(accuracy, verdict, None if verdict == "unresolved" else "accuracy", n, gain)
 
 
 class HeadComparer:
@@ -91,59 +113,116 @@ class HeadComparer:
         return self._predictions.get(run.run_id)
 
     def score_heads(self, head_refs: Sequence[HeadRef]) -> list[HeadScores]:
-        """Score the heads on the rows that none was trained on. Empty if there is no such row."""
-        context, cache = self._context, self._predictions
+        """Score the heads on the rows that none was trained on. Empty if there is no such row.
+
+        If the first head's error rate drifts, only the rows since the change count.
+        """
+        context, history = self._context, self.history
         made = [self.provenance[h.run.run_id] if h.run else HeadProvenance(h) for h in head_refs]
-        usage = [each.used for each in made]
-        rows = self.history.rows
-        for used in usage:
-            rows = used.drop_trained(rows)
+        rows = history.judgeable
+        for each in made:
+            rows = _keep_shared(rows, judged_rows.select_rows(history, each.used))
+        predictions = [self._predict(each, rows) for each in made] if rows else []
+        for each_head in predictions:  # One head may defer as too long what another can read.
+            rows = _keep_shared(rows, each_head.rows)
         if not rows:
             return []
-        shared, predictions = {row.seq for row in rows}, []
-        for head, each in zip(head_refs, made, strict=True):
-            key = head.run.run_id if head.run else ""
-            if key not in cache or not shared <= {row.seq for row in cache[key].rows}:
-                if key not in cache:
-                    holdout.warn_if_leaked(context, each, rows, "this comparison")
-                model = heads.load_predictor(context, head, self.history.starts)
-                cache[key] = holdout.predict_holdout(model, self.history.catalog, rows, each.used)
-            predictions.append(cache[key])
-        for p in predictions:  # One head may defer a record as too long that another can read.
-            shared &= {row.seq for row in p.rows}
-        if not shared:
-            return []
-        several_right = any(p.separate is not None for p in predictions)
         if self.noise_model is None:
+            several_right = any(p.separate is not None for p in predictions)
             rate = 0.0 if several_right and self._flip_rate == flip_spec.AUTO else self._flip_rate
             self.noise_model = label_noise.resolve_noise_model(
-                context, rate, self.history, made[0], predictions[0]
+                context, rate, history, made[0], predictions[0]
             )
-        rates, scores = self.noise_model.channel, []
-        for p, used in zip(predictions, usage, strict=True):
-            aligned = p.select_seqs(shared)
-            one_right = not several_right and aligned.one_right_violation is None
-            logits, logged = aligned.logits, aligned.logged
-            replay = OffPolicyRows.from_logits(logits, logged, rates, one_right=one_right)
-            likelihoods = log_likelihoods(logits, logged.observed, rates)
-            scores.append(HeadScores(likelihoods, replay, len(shared & used.tuned)))
-        return scores
+        judged = [
+            judged_rows.judge_predictions(history, p.select_rows(rows), self.noise_model)
+            for p in predictions
+        ]
+        recent = np.arange(len(rows))[-len(judged[0].keep_recent()) :]
+        return [
+            HeadScores(each.take(recent), sum(rows[i].seq in source.used.tuned for i in recent))
+            for each, source in zip(judged, made, strict=True)
+        ]
+
+    def _predict(self, made: HeadProvenance, rows: Sequence[Interaction]) -> HoldoutPredictions:
+        key = made.head.run.run_id if made.head.run else ""
+        cached = self._predictions.get(key)
+        if cached is None:
+            holdout.warn_if_leaked(self._context, made, rows, "this comparison")
+        if cached is None or len(_keep_shared(rows, cached.rows)) < len(rows):
+            model = heads.load_predictor(self._context, made.head, self.history.starts)
+            cached = holdout.predict_holdout(model, self.history.catalog, rows, made.used)
+        self._predictions[key] = cached
+        return cached
+
+    def compare_on_labels(self, pair: Sequence[HeadRef], split: LabelledSplit) -> PairedDifference:
+        """Compare two heads on labelled rows, for a log that has no rows to compare them on."""
+        models = [heads.load_predictor(self._context, head, self.history.starts) for head in pair]
+        grouped = self.history.catalog.group_rows(split.rows)
+        for model in models:
+            grouped = heads.drop_overlong_records(model, grouped)
+        pairs = zip(grouped.fields, grouped.rows, strict=True)
+        gold = np.array([field.keys.index(row.answer) for field, row in pairs])
+        tops = [model.predict(grouped.records).logits.argmax(axis=1) for model in models]
+        weight, unit = np.ones(len(gold)), number_keys(row.state for row in grouped.rows)
+        ours, theirs = (PartialValues.from_known(1.0 * (x == gold), weight, unit) for x in tops)
+        limits = off_policy.bound_gap(ours.minus(theirs, tops[0] == tops[1]))
+        return PairedDifference.judge(
+            Estimate(float((ours.low - theirs.low).mean()), *limits), len(gold)
+        )
+
+
+def _keep_shared(rows: Sequence[Interaction], others: Sequence[Interaction]) -> list[Interaction]:
+    seqs = {row.seq for row in others}
+    return [row for row in rows if row.seq in seqs]
 
 
 def compare_scores(first: HeadScores, second: HeadScores) -> PairedDifference:
-    """Judge `first` against `second` by accuracy, or by likelihood if accuracy is unresolved.
+    """Judge `first` against `second` by accuracy.
 
-    Accuracy seldom separates close heads, since only the rows on which they differ count. The
-    likelihood uses every row and needs no propensity, but it also rewards calibration alone.
+    The likelihood would separate them sooner, but it prefers a calibrated head to a more accurate
+    one.
     """
-    rows = first.replay
-    record = np.unique(rows.record, return_inverse=True)[1]
-    gain = bootstrap.estimate_mean(first.likelihoods - second.likelihoods, rows.weight, record)
-    accuracy = off_policy.estimate_difference(first.replay, second.replay)
-    if record.max() + 1 < _MIN_RECORDS:
-        return PairedDifference(gain, accuracy, "unresolved", None)
-    if (verdict := judge_gain(accuracy)) != "unresolved":
-        return PairedDifference(gain, accuracy, verdict, "accuracy")
-    if (verdict := judge_gain(gain)) != "unresolved":
-        return PairedDifference(gain, accuracy, verdict, "likelihood")
-    return PairedDifference(gain, accuracy, "unresolved", None)
+    ours, theirs, gain = first.judged, second.judged, None
+    if (reported := first.reported).any():
+        record = np.unique(ours.replay.record[reported], return_inverse=True)[1]
+        gaps = first.likelihoods - second.likelihoods
+        gain = bootstrap.estimate_mean(gaps, ours.replay.weight[reported], record)
+    accuracy = off_policy.estimate_difference(ours.replay, theirs.replay, ours.noise)
+    same = ours.replay.top == theirs.replay.top
+    gap = ours.reviewable.right.minus(theirs.reviewable.right, same)
+    return _add_labels_wanted(PairedDifference.judge(accuracy, len(ours), gain), ours, gap)
+
+
+def is_external(row: Interaction) -> bool:
+    """Whether a person or another system took the row's action, in place of a head here."""
+    return row.action is not None and row.route in (None, "shadow")
+
+
+def compare_with_logger(scores: HeadScores) -> PairedDifference | None:
+    """Judge a head against whatever took the log's outside actions. None if there are none."""
+    external = np.array(list(map(is_external, scores.judged.rows)))
+    judged = scores.judged.take(external & (scores.judged.replay.action != NO_OPTION))
+    if not len(judged):
+        return None
+    accuracy, rows = off_policy.estimate_logger_gap(judged.replay, judged.noise), judged.reviewable
+    gap = rows.right.minus(rows.action_right, rows.agrees)
+    return _add_labels_wanted(PairedDifference.judge(accuracy, len(judged)), judged, gap)
+
+
+def _add_labels_wanted(
+    difference: PairedDifference, judged: JudgedRows, gap: PartialValues
+) -> PairedDifference:
+    if difference.verdict != "unresolved" or judged.several_right:
+        return difference
+
+    def is_resolved(planned: PartialValues) -> bool:
+        low, high = off_policy.bound_gap(planned)
+        return low > 0 or high < 0
+
+    # A review draws from the rows that are open for the head, and not only from disagreements.
+    right = judged.reviewable.right
+    priority = review_design.prioritise_for_accuracy(right)
+    wanted = review_design.count_labels_needed(
+        right, lambda _: priority, lambda planned: is_resolved(gap.plan(planned.sample.chance))
+    )
+    return replace(difference, labels_wanted=wanted)

@@ -1,40 +1,37 @@
 """Estimates the accuracy of a head, or of any model's predictions, from logged outcomes alone."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, astuple, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
 from decisiontool import flip_spec
 from decisiontool.context import Context
-from decisiontool.errors import InputError
 from decisiontool.evaluation.labelled import breakdowns, results
 from decisiontool.evaluation.labelled.results import EvaluationResult, EvaluationSubject
-from decisiontool.evaluation.off_policy import holdout, label_noise
-from decisiontool.evaluation.off_policy.holdout import (
-    HeadProvenance,
-    HoldoutPredictions,
-    OutcomeHistory,
-    RowsUsed,
-)
-from decisiontool.evaluation.off_policy.label_noise import NoiseModel
+from decisiontool.evaluation.off_policy import judged_rows
+from decisiontool.evaluation.off_policy.holdout import HeadProvenance, OutcomeHistory, RowsUsed
+from decisiontool.evaluation.off_policy.judged_rows import Drift, JudgedRows
 from decisiontool.events import Caution
 from decisiontool.logs import training_rows
 from decisiontool.runs import heads
 from decisiontool.stats import off_policy, off_policy_curves
+from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.exploration import ExplorationForecast, forecast_exploration
 from decisiontool.stats.flip_estimation import FlipRateEstimate
+from decisiontool.stats.inference import review_design
 from decisiontool.stats.off_policy_rows import OffPolicyRows
-from decisiontool.stats.scores import Floats, score_fields
-from decisiontool_store import counts
+from decisiontool.stats.scores import NO_OPTION, Floats, score_fields
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.tracking.evaluations import OFF_POLICY
 
-_MIN_EFFECTIVE_N = 100
-_MAX_PENDING_SHARE = 0.1
 # These fields of a result are left out of its stored summary.
-_NOT_IN_SUMMARY = {field.name for field in fields(EvaluationResult)} - {"metrics"} | {"breakdowns"}
+_NOT_IN_SUMMARY = {field.name for field in fields(EvaluationResult)} - {"metrics"} | {
+    "breakdowns",
+    "drift",
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,8 @@ class OffPolicyEvaluation(EvaluationResult):
     """An estimate from logged outcomes.
 
     `metrics` has the recommended `accuracy`, the estimators `dm`, `ips`, `snips` and `dr`, and
-    `versus_logger` and `ece`. A value that the rows leave undefined is NaN, and null in JSON.
+    `versus_logger` and `ece`. A value that the rows leave undefined is NaN, and null in JSON. `n`
+    counts the rows that have an outcome or a label.
     """
 
     effective_n: float
@@ -85,12 +83,24 @@ class OffPolicyEvaluation(EvaluationResult):
     risk_coverage: list[off_policy_curves.RiskCoveragePoint]
     warnings: list[str]
     breakdowns: dict[str, list[OffPolicyBreakdownRow]]
+    pending: int
+    """The number of rows with neither an outcome nor a label. The intervals allow for them."""
+    unknown: int
+    """The number of rows that don't show whether the head was right, pending ones included."""
+    reviewed: int
+    """The number of rows that a random review labelled."""
+    one_right: bool
+    """Whether the intervals assume that exactly one option is right."""
+    if_one_right: Estimate | None
+    """The accuracy under that assumption, if the log doesn't support it or contradict it."""
+    drift: Drift | None
+    labels_wanted: int
+    """About how many more labels would narrow the accuracy's interval to a useful width."""
 
 
 def estimate_head(
     context: Context,
     history: OutcomeHistory,
-    totals: counts.LogTotals,
     made: HeadProvenance,
     name: str | None,
     rates: flip_spec.FlipSpec,
@@ -102,83 +112,97 @@ def estimate_head(
 
     `name` is what the log calls the head's run, or None for the untrained head.
     """
-    log, head, used = history.log, made.head, made.used
-    if not (rows := used.drop_trained(history.rows)):
-        raise InputError(
-            f"The log {log.name!r} has no outcome that this head wasn't trained on. "
-            "Log some, or name labels with --data FILE."
-        )
-    model = heads.load_predictor(context, head, history.starts)
-    run = head.find_run(history.starts) or heads.ensure_run(context, log, head)
-    name = name or run.name
-    context.note(f"Estimating {name} from {len(rows):,} outcomes that it wasn't trained on.")
-    holdout.warn_if_leaked(context, made, rows, "this estimate")
-    predictions = holdout.predict_holdout(model, history.catalog, rows, used)
-    noise = label_noise.resolve_noise_model(context, rates, history, made, predictions)
-    pending = totals.pending / totals.interactions
-    subject = EvaluationSubject(name, log, run)
-    return estimate_and_store(context, predictions, noise, subject, used, pending, by, store=store)
+    judged = judged_rows.judge_head(context, history, made, rates, "this estimate")
+    run = made.head.find_run(history.starts) or heads.ensure_run(context, history.log, made.head)
+    subject = EvaluationSubject(name or run.name, history.log, run)
+    context.note(f"Estimating {subject.name} from {len(judged):,} rows that it wasn't trained on.")
+    return estimate_and_store(context, judged.keep_recent(), subject, made.used, by, store=store)
+
+
+def estimate_recent_accuracy(judged: JudgedRows, replay: OffPolicyRows) -> Estimate:
+    """Estimate the accuracy on the cases to come, from the rows since any drift.
+
+    A change may not last, so the interval is extended to reach the whole log's accuracy.
+    """
+    value, low, high = astuple(off_policy.estimate_accuracy(replay, noise=judged.noise))
+    if judged.drift is not None:
+        overall = float(np.clip(judged.drift.overall_accuracy, 0, 1))
+        low, high = min(low, overall), max(high, overall)
+    # With no outcome and no label, the value would only be the head's opinion of itself.
+    return Estimate(value if judged.answered.any() else math.nan, low, high)
 
 
 def estimate_and_store(
     context: Context,
-    predictions: HoldoutPredictions,
-    noise_model: NoiseModel,
+    judged: JudgedRows,
     subject: EvaluationSubject,
     used: RowsUsed,
-    pending: float,
     by: Sequence[str] = (),
     *,
     store: bool = True,
 ) -> OffPolicyEvaluation:
-    """Compute and store the estimates. `pending` is the share of rows that have no outcome."""
-    rows, logged, confidence = predictions.rows, predictions.logged, predictions.confidence
-    rates = noise_model.channel
-    # Estimated rates widen the intervals only if the estimates allow for them.
-    noise = None if rates.is_clean else noise_model.noise
-    flipped = not rates.is_clean or (noise_model.noise is not None and noise_model.noise.detected)
-    reason = "some outcomes appear to be flipped" if flipped else predictions.one_right_violation
-    replay = OffPolicyRows.from_logits(predictions.logits, logged, rates, one_right=reason is None)
+    replay, noise, confidence = judged.replay, judged.noise, judged.predictions.confidence
+    answered, rates = judged.take(judged.answered), judged.noise_model.channel
+    flipped = not rates.is_clean or (judged.noise_model.noise and judged.noise_model.noise.detected)
+    withheld = "some outcomes appear to be flipped" if flipped else judged.violation
     overlap = off_policy.measure_overlap(replay)
     metrics = off_policy.estimate_all(replay, noise)
-    metrics["ece"] = off_policy_curves.estimate_ece(replay, confidence)
     scores = off_policy.accuracy_scores(replay, metrics["accuracy"].value)
-    low, high = (None, None) if reason else off_policy.accuracy_bounds(replay)
+    metrics["accuracy"] = estimate_recent_accuracy(judged, replay)
+    metrics["ece"] = off_policy_curves.estimate_ece(replay, confidence)
+    if not len(answered):
+        metrics = {name: replace(estimate, value=math.nan) for name, estimate in metrics.items()}
+    low, high = (None, None) if withheld else off_policy.accuracy_bounds(replay)
     unexplored = replay.mean(replay.explored) < 0.5 and replay.guessed.any()
-    warnings = list(_find_warnings(replay, overlap, pending))
+    unsupported = judged.reviewable is not replay
+    warnings = list(_find_warnings(judged, overlap))
     result = OffPolicyEvaluation(
         head=subject.name,
         run_id=subject.run.run_id if subject.run else None,
         log=subject.log.name if subject.log else None,
         split=OFF_POLICY,
-        n=len(rows),
+        n=len(answered),
         metrics=metrics,
         evaluation_id="",
         effective_n=overlap.effective_n,
         agreeing=overlap.agreeing,
-        with_propensity=int((~np.isnan(logged.propensity)).sum()),
-        corrections=int((logged.correction >= 0).sum()),
-        out_of_fold=sum(row.seq in used.folds for row in rows),
-        also_tuned=sum(row.seq in used.tuned for row in rows),
-        bounds=AccuracyBounds(low, high, reason),
+        with_propensity=int((~np.isnan(answered.logged.propensity)).sum()),
+        corrections=int((judged.logged.right_option != NO_OPTION).sum()),
+        out_of_fold=sum(row.seq in used.folds for row in answered.rows),
+        also_tuned=sum(row.seq in used.tuned for row in answered.rows),
+        bounds=AccuracyBounds(low, high, withheld),
         false_right=rates.false_right,
         false_wrong=rates.false_wrong,
-        noise=noise_model.noise,
-        exploring=forecast_exploration(replay, predictions.sizes) if unexplored else None,
+        noise=judged.noise_model.noise,
+        exploring=forecast_exploration(replay, judged.predictions.sizes) if unexplored else None,
         calibration=off_policy_curves.estimate_calibration(replay, confidence, noise),
         risk_coverage=off_policy_curves.estimate_risk_coverage(replay, confidence, noise),
         warnings=[warning.text for warning in warnings],
-        breakdowns={key: _break_down(rows, replay, scores, key, noise) for key in by},
+        breakdowns={key: _break_down(judged.rows, replay, scores, key, noise) for key in by},
+        pending=len(judged) - len(answered),
+        unknown=int(replay.right.unknown.sum()),
+        reviewed=int((judged.logged.right_option != judged.logged.correction).sum()),
+        one_right=judged.one_right,
+        if_one_right=estimate_recent_accuracy(judged, judged.reviewable) if unsupported else None,
+        drift=judged.drift,
+        labels_wanted=_count_labels_wanted(judged, metrics["accuracy"]),
     )
-    if store:
+    if store and len(answered):
         summary: Any = {k: v for k, v in asdict(result).items() if k not in _NOT_IN_SUMMARY}
-        columns = _build_columns(predictions, replay) | {"correct": scores}
-        sha256 = training_rows.hash_interactions(rows)
+        columns = _build_columns(answered) | {"correct": scores[judged.answered]}
+        rows, sha256 = answered.rows, training_rows.hash_interactions(answered.rows)
         new = results.store_evaluation(context, subject, rows, columns, summary, OFF_POLICY, sha256)
         result = replace(result, evaluation_id=new)
     for warning in warnings:
         context.on_event(warning)
     return result
+
+
+def _count_labels_wanted(judged: JudgedRows, accuracy: Estimate) -> int:
+    width = (accuracy.high or 0) - (accuracy.low or 0)
+    if judged.several_right or width <= review_design.USEFUL_WIDTH:
+        return 0
+    return review_design.count_labels_for_width(judged.reviewable.right, width)
 
 
 def _break_down(
@@ -193,41 +217,33 @@ def _break_down(
     for name in sorted(set(values.tolist())):
         group = replay.take(mask := values == name)
         accuracy = off_policy.estimate_accuracy(group, scores[mask], noise)
-        metrics = {"accuracy": accuracy.value, "success_rate": group.mean(group.outcome)}
+        metrics = {"accuracy": accuracy.value, "success_rate": _measure_success_rate(group)}
         parts.append(OffPolicyBreakdownRow(name, len(group), metrics, accuracy.low, accuracy.high))
     return parts
 
 
-def _find_warnings(
-    replay: OffPolicyRows, overlap: off_policy.PolicyOverlap, pending: float
-) -> Iterator[Caution]:
-    # If every row's outcome shows whether the head was right, overlap doesn't matter.
-    needs_overlap = np.isnan(replay.known).any()
-    advice = "Rely on the interval rather than the point estimates."
-    if needs_overlap and not overlap.agreeing:
-        text = (
-            "There is no overlap: the logger never took this head's answer, so no outcome "
-            "confirms one. The estimates depend on the head's own probabilities."
-        )
-        yield Caution(text, "no_overlap")
-    elif needs_overlap and overlap.falls_short:
-        text = "Overlap is poor: the logger had almost no chance of taking some of this head's"
-        yield Caution(f"{text} answers. {advice}", "poor_overlap")
-    elif overlap.agreeing and overlap.effective_n < _MIN_EFFECTIVE_N:
-        text = f"Overlap is poor: the effective sample size is {overlap.effective_n:.3g}"
-        yield Caution(f"{text}, of {len(replay):,} rows. {advice}", "small_effective_sample")
-    if pending > _MAX_PENDING_SHARE:
-        text = (
-            f"{pending:.0%} of the interactions have no outcome. If failures and successes are "
-            "reported at different rates, every figure here is biased; see `log settle`."
-        )
-        yield Caution(text, "pending_outcomes")
+def _measure_success_rate(rows: OffPolicyRows) -> float:
+    answered = rows.take(~rows.pending)
+    return answered.mean(answered.outcome) if len(answered) else math.nan
 
 
-def _build_columns(predictions: HoldoutPredictions, replay: OffPolicyRows) -> dict[str, Any]:
-    rows = predictions.rows
-    scores = score_fields(predictions.probabilities, predictions.sizes, replay.top)
-    return results.build_answer_columns(predictions, replay.top, scores) | {
-        **{k: [getattr(r, k) for r in rows] for k in ("action", "propensity", "outcome", "weight")},
-        "gold": [row.correction for row in rows],
+def _find_warnings(judged: JudgedRows, overlap: off_policy.PolicyOverlap) -> Iterator[Caution]:
+    if judged.drift is not None:
+        yield Caution(judged.drift.describe(), "drift")
+    if overlap.falls_short and judged.replay.right.unknown.any():
+        text = (
+            "Overlap is poor: the logger had almost no chance of taking some of this head's "
+            "answers. Rely on the interval rather than the point estimates."
+        )
+        yield Caution(text, "poor_overlap")
+
+
+def _build_columns(judged: JudgedRows) -> dict[str, Any]:
+    predictions, top = judged.predictions, judged.replay.top
+    scores = score_fields(predictions.probabilities, predictions.sizes, top)
+    logged = ("action", "propensity", "outcome", "weight")
+    pairs = zip(predictions.fields, judged.logged.right_option.tolist(), strict=True)
+    return results.build_answer_columns(predictions, top, scores) | {
+        **{key: [getattr(row, key) for row in judged.rows] for key in logged},
+        "gold": [field.keys[index] if index >= 0 else None for field, index in pairs],
     }

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 
 import numpy as np
@@ -11,22 +12,22 @@ from decisiontool.context import Context
 from decisiontool.evaluation.labelled import results
 from decisiontool.learning.predictions import RowPredictions
 from decisiontool.learning.predictor import NO_FOLD, Predictor
-from decisiontool.logs import filters, training_rows
+from decisiontool.logs import filters, training_rows, units
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.logs.units import get_split_unit
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
-from decisiontool.stats import off_policy
 from decisiontool.stats.flip_estimation import FlipEvidence
-from decisiontool.stats.off_policy_rows import LoggedArrays
+from decisiontool.stats.inference.partial_labels import Interval
+from decisiontool.stats.off_policy_rows import UNOFFERED, LoggedArrays
 from decisiontool.stats.outcome_likelihood import Observations
-from decisiontool.stats.scores import number_keys
+from decisiontool.stats.scores import NO_OPTION, Ints, number_keys
 from decisiontool_store import interactions, outcomes
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.logs import Log
 from decisiontool_store.row_filters import WHOLE_LOG, Scope
 from decisiontool_store.sql import Db
-from decisiontool_store.tracking import runs
+from decisiontool_store.tracking import reviews, runs
+from decisiontool_store.tracking.reviews import ReviewDraws
 from decisiontool_store.tracking.runs import Run, RunKind
 
 _MAX_CONTRADICTED_SHARE = 0.01
@@ -43,15 +44,82 @@ class OutcomeHistory:
     scope: Scope = WHOLE_LOG
     starts: Sequence[Run] = ()
     """The untrained heads that the log has stored."""
+    draws: ReviewDraws = field(default_factory=ReviewDraws)
 
     @cached_property
     def answered(self) -> list[Interaction]:
-        return [row for row in self.logged if row.outcome is not None or row.correction is not None]
+        return [row for row in self.logged if _is_answered(row)]
 
     @cached_property
     def rows(self) -> list[Interaction]:
         """The answered rows that a head can learn from, with merged options remapped."""
         return training_rows.select_trainable(self.answered, self.catalog)
+
+    @cached_property
+    def judgeable(self) -> list[Interaction]:
+        """The rows that stand for the log's traffic, without the labels of random reviews.
+
+        Pending rows are among them, because the rows with outcomes may not be typical.
+        """
+        remapped = (self.catalog.remap_interaction(self._hide_review(row)) for row in self.logged)
+        rows = [row for row in remapped if len(self.catalog.build_field(row).keys) > 1]
+        rows = self._drop_unreported_period(rows)
+        return _drop_pending(rows) if self.log.settings.get("random_outcomes") else rows
+
+    @cached_property
+    def review_labels(self) -> dict[int, str | None]:
+        """The right option of each row that a random review drew, or None if it was skipped."""
+        rows = (row for row in self.logged if row.seq in self.draws.drawn)
+        return {row.seq: self.catalog.remap_interaction(row).correction for row in rows}
+
+    @cached_property
+    def units(self) -> dict[int, int]:
+        """The number of each row's unit, by seq."""
+        numbers = units.number_units(self.logged).numbers
+        return {row.seq: number for row, number in zip(self.logged, numbers, strict=True)}
+
+    @cached_property
+    def one_right(self) -> bool | None:
+        """Whether a choice has exactly one right option, or None if nobody has said."""
+        # A correction names the right option, which implies that there is only one.
+        implied = self.log.simulated or any(row.correction for row in self.logged)
+        return self.log.settings.get("one_right", implied or None)
+
+    def _hide_review(self, row: Interaction) -> Interaction:
+        if (drawn := self.draws.drawn.get(row.seq)) is None:
+            return row
+        row = row._replace(
+            outcome=drawn.outcome, correction=drawn.correction, inferred=drawn.inferred
+        )
+        if self.log.settings.get("infer_right") and row.action and row.outcome is None:
+            return row._replace(outcome=True, inferred=True)  # As the rows that weren't drawn are.
+        return row
+
+    def _drop_unreported_period(self, rows: list[Interaction]) -> list[Interaction]:
+        """Drop the rows that are dated after every outcome and review.
+
+        Time alone selects them, so the others are still a fair sample of their own period.
+        """
+        told = [row for row in rows if _is_answered(row) or row.seq in self.draws.chance]
+        last = max((row.time or datetime.min for row in told), default=datetime.max)
+        return [row for row in rows if row.time is None or row.time <= last]
+
+
+def _is_answered(row: Interaction) -> bool:
+    return row.outcome is not None or row.correction is not None
+
+
+def _drop_pending(rows: list[Interaction]) -> list[Interaction]:
+    """Let a random sample of outcomes stand for the pending rows, but not for deferred ones."""
+    acted = [row for row in rows if row.route != "defer"]
+    if not (answered := sum(map(_is_answered, acted))):
+        return rows
+    scale = len(acted) / answered if len(acted) < len(rows) else 1
+    return [
+        row if row.route == "defer" else row._replace(weight=row.weight * scale)
+        for row in rows
+        if row.route == "defer" or _is_answered(row)
+    ]
 
 
 def read_history(
@@ -64,7 +132,8 @@ def read_history(
     scope = filters.resolve_for_learning(context, db, log, asked, run)
     cutoff, catalog = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
     logged = interactions.read(db, log.log_id, scope, cutoff=cutoff)
-    return OutcomeHistory(log, catalog, logged, cutoff, scope, run_lookup.list_start_runs(db, log))
+    starts, draws = run_lookup.list_start_runs(db, log), reviews.read_draws(db, log.log_id)
+    return OutcomeHistory(log, catalog, logged, cutoff, scope, starts, draws)
 
 
 @dataclass(frozen=True)
@@ -77,7 +146,7 @@ class RowsUsed:
     tuned: set[int] = field(default_factory=set)
     """The rows that chose a checkpoint or a temperature."""
     related: set[int] = field(default_factory=set)
-    """The rows that count above only because they share a record or a group with a used row."""
+    """The rows that count above only because they share a unit with a used row."""
 
     @classmethod
     def read(cls, db: Db, run: Run | None) -> "RowsUsed":
@@ -92,6 +161,25 @@ class RowsUsed:
             if fold is not None:
                 folds[seq] = fold
         return cls(trained, folds, tuned, {seq for seq, _, _ in related})
+
+    def include_copies(self, history: OutcomeHistory) -> "RowsUsed":
+        """Treat an imported copy of a used row as that row, since it may be the same case again.
+
+        A repeat that a head decided in this workspace is real traffic, so it stays a new row.
+        """
+        used = self.trained | self.tuned
+        new = [row.seq for row in history.logged if row.route is None and row.seq not in used]
+        if not (used and new):
+            return self
+        order = sorted(used & history.units.keys(), key=self.trained.__contains__)
+        originals = {history.units[seq]: seq for seq in order}  # A trained row overrides others.
+        copies = {s: originals[history.units[s]] for s in new if history.units[s] in originals}
+        return RowsUsed(
+            self.trained | {seq for seq, first in copies.items() if first in self.trained},
+            {**self.folds, **{s: self.folds[x] for s, x in copies.items() if x in self.folds}},
+            self.tuned | {seq for seq, first in copies.items() if first not in self.trained},
+            self.related | copies.keys(),
+        )
 
     def drop_trained(self, rows: Sequence[Interaction]) -> list[Interaction]:
         return [row for row in rows if row.seq not in self.trained]
@@ -125,6 +213,7 @@ class HeadProvenance:
         if (run := head.run) is None:
             return cls(head)
         used, lineage = RowsUsed.read(db, run), run_lookup.get_lineage(db, run)
+        used = used.include_copies(audited) if audited else used
         ancestors: list[HeadProvenance] = []
         overlap = trained = used.trained.intersection(row.seq for row in judged)
         for ancestor in lineage[1:]:
@@ -135,7 +224,7 @@ class HeadProvenance:
         if audited and any(
             other.log_id != audited.log.log_id or other.kind == RunKind.LABELS for other in lineage
         ):
-            states = [r.state for r in used.drop_trained(audited.answered)]
+            states = [r.state for r in used.drop_trained(audited.logged)]
             seen = runs.find_seen_states(db, run.run_id, states)
         return cls(head, used, lineage, ancestors, seen)
 
@@ -148,36 +237,40 @@ class HeadProvenance:
 class HoldoutPredictions(RowPredictions[Interaction]):
     """A model's answers to logged rows that it didn't train on."""
 
-    def select_seqs(self, seqs: Collection[int]) -> "HoldoutPredictions":
-        """Keep the rows with these `seq` numbers in log order, so that any two heads line up."""
-        pairs = sorted((row.seq, i) for i, row in enumerate(self.rows) if row.seq in seqs)
-        return self.take(np.array([index for _, index in pairs], dtype=np.int64))
+    def select_rows(self, rows: Sequence[Interaction]) -> "HoldoutPredictions":
+        """Return the answers to those of `rows` that have one, in their order and their form."""
+        index = {row.seq: i for i, row in enumerate(self.rows)}
+        rows = [row for row in rows if row.seq in index]
+        return self.attach(rows, self.take(np.array([index[row.seq] for row in rows], np.int64)))
+
+    def find_options(self, keys: Sequence[str | None]) -> Ints:
+        """Return the index of one option for each row, given its id or None."""
+        return np.array(
+            [
+                NO_OPTION if key is None else f.keys.index(key) if key in f.keys else UNOFFERED
+                for f, key in zip(self.fields, keys, strict=True)
+            ],
+            dtype=np.int64,
+        )
 
     @cached_property
     def logged(self) -> LoggedArrays:
-        pairs = list(zip(self.fields, self.rows, strict=True))
+        action = self.find_options([row.action for row in self.rows]).clip(NO_OPTION)
+        outcome = np.array([row.outcome for row in self.rows], dtype=np.float64)
+        weight = np.array([row.weight for row in self.rows], dtype=np.float64)
         return LoggedArrays(
-            Observations(
-                np.array([f.keys.index(row.action) for f, row in pairs]),
-                np.array([row.outcome for row in self.rows], dtype=np.float64),
-                np.array([row.weight for row in self.rows], dtype=np.float64),
-                self.separate,
-            ),
+            Observations(action, np.where(action < 0, np.nan, outcome), weight, self.separate),
             propensity=np.array([row.propensity for row in self.rows], dtype=np.float64),
-            correction=np.array(
-                [f.keys.index(r.correction) if r.correction else -1 for f, r in pairs]
-            ),
-            record=number_keys(map(get_split_unit, self.rows)),
+            correction=self.find_options([row.correction for row in self.rows]),
+            record=number_keys(map(units.get_split_unit, self.rows)),
         )
 
-    @property
-    def one_right_violation(self) -> str | None:
-        """The evidence against clean outcomes with exactly one right option, or None."""
-        if self.separate is not None:
-            return "several options can be right"
-        if not off_policy.is_one_right_plausible(self.logged):
+    def find_one_right_violation(self, right_options: Interval) -> str | None:
+        """Return the evidence against clean outcomes with exactly one right option, or None."""
+        if not right_options.low <= 1 <= right_options.high:
             return "the outcomes don't fit exactly one option being right"
-        if _count_contradictions(self.rows) > _MAX_CONTRADICTED_SHARE * len(self):
+        answered = [row for row in self.rows if row.outcome is not None]
+        if _count_contradictions(answered) > _MAX_CONTRADICTED_SHARE * len(answered):
             return "repeats of a state disagree on which option is right"
         return None
 

@@ -100,11 +100,13 @@ def predict_out_of_sample(
     """Have the head answer the rows that it wasn't trained on, and an ancestor answer the rest."""
     used, parts = made.used, []
     if new := used.drop_trained(rows):
-        seqs = {row.seq for row in new}
-        if cached is None or not seqs <= {row.seq for row in cached.rows}:
+        answers = None if cached is None else cached.select_rows(new)
+        # A correction can add an option to its row, which the cached answer may lack.
+        asked = {row.seq: row.asked for row in cached.rows} if cached else {}
+        if answers is None or any(asked.get(row.seq) != row.asked for row in new):
             model = heads.load_predictor(context, made.head, history.starts)
-            cached = holdout.predict_holdout(model, history.catalog, new, used)
-        parts.append(cached.select_seqs(seqs))
+            answers = holdout.predict_holdout(model, history.catalog, new, used)
+        parts.append(answers)
     if rest := [row for row in rows if row.seq in used.trained]:
         parts += predict_out_of_sample(context, history, rest, _find_ancestor(made, rest))
     return parts

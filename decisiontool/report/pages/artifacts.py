@@ -60,10 +60,10 @@ def describe_refinement(result: RefineResult) -> Iterator[PageBlock]:
         columns += Column.numbers("difference", "95% interval")
         yield Table(f"On {result.split}", columns, rows)
     elif result.on_outcomes:
-        gain = result.on_outcomes.gain
+        gain = result.on_outcomes.accuracy_gain
         yield (
             f"On held-out outcomes it is {result.on_outcomes.verdict}, with a gain in "
-            f"log-likelihood of {gain.value:+.4f} {fmt.format_interval(gain, sign='+')}."
+            f"accuracy of {gain.value:+.4f} {fmt.format_interval(gain, sign='+')}."
         )
     else:
         yield (

@@ -24,13 +24,14 @@ if TYPE_CHECKING:
     from decisiontool.stats.flip_estimation import FlipRateEstimate
 
 _MAX_USEFUL_FLIP_BOUND = 0.1
+_MANY_PENDING = 0.1
 _MAX_STATE_LENGTH = 100
 _OUTCOMES = {True: "right", False: "wrong", None: "pending"}
 _ESTIMATES = {
     "accuracy": ("accuracy", "share of top answers that are right"),
     "versus_logger": ("versus logger", "accuracy minus the logger's"),
     "ece": ("ECE", "rough gap between confidence and accuracy"),
-    "dm": ("direct", "from the head's confidence; interval too narrow"),
+    "dm": ("direct", "the head's own confidence, recalibrated"),
     "ips": ("IPS", "outcomes weighted by 1 / propensity"),
     "snips": ("SNIPS", "IPS divided by the mean weight"),
     "dr": ("doubly robust", "direct, corrected by weighted outcomes"),
@@ -146,12 +147,43 @@ def describe_estimate(result: OffPolicyEvaluation) -> Iterator[PageBlock]:
             rows.append([part.name, f"{part.n:,}", accuracy, interval, success])
         columns = [label(key), Column("n"), *Column.numbers("accuracy", "95% interval")]
         yield Table(f"By {key}", [*columns, Column("logged success")], rows)
-    yield " ".join(_list_caveats(result))
+    if unknowns := " ".join(_list_unknowns(result)):
+        yield unknowns
+    yield Verbose(" ".join(_list_caveats(result)))
     yield Verbose(" ".join(_list_method_notes(result)))
     if result.false_right or result.false_wrong:
         yield from describe_flip_rates(result)
     if advice := " ".join(_list_exploration_advice(result)):
         yield Verbose(advice)
+
+
+def format_review_advice(labels: int, gain: str, purpose: str | None = None) -> str:
+    command = f"decisiontool review --n {labels}" + (f" --for {purpose}" if purpose else "")
+    return f"About {format_count(labels, 'label')} should {gain}: `{command}`."
+
+
+def _list_unknowns(result: OffPolicyEvaluation) -> Iterator[str]:
+    """Say why the interval is as wide as it is, and what would narrow it."""
+    accuracy = result.metrics["accuracy"]
+    if result.unknown:
+        pending = f", and {result.pending:,} have no outcome" if result.pending else ""
+        how = f"The {result.reviewed:,} reviewed rows stand for them"
+        yield (
+            f"On {format_count(result.unknown, 'row')} the log doesn't show whether the head was "
+            f"right{pending}. {how if result.reviewed else 'The interval allows for that'}."
+        )
+    if result.labels_wanted:
+        yield format_review_advice(result.labels_wanted, "narrow the interval", "accuracy")
+    if (assumed := result.if_one_right) and (assumed.low, assumed.high) != (
+        accuracy.low,
+        accuracy.high,
+    ):
+        yield (
+            f"If each case has exactly one right option, the interval is {assumed.low:.3f} to "
+            f"{assumed.high:.3f}. Say so with `decisiontool log assume --one-right`."
+        )
+    if result.labels_wanted and result.n and result.pending > _MANY_PENDING * result.n:
+        yield "If the outcomes are a random sample, or silence means right, see `log assume`."
 
 
 def _list_caveats(result: OffPolicyEvaluation) -> Iterator[str]:
@@ -177,8 +209,9 @@ def _list_method_notes(result: OffPolicyEvaluation) -> Iterator[str]:
     if result.bounds.withheld:
         yield f"The bounds that need no propensities are withheld: {result.bounds.withheld}."
     else:
+        assumed = "exactly one option is right and " if result.one_right else ""
         yield (
-            "If exactly one option is right and no outcome is logged wrongly, the accuracy on "
+            f"If {assumed}no outcome is logged wrongly, the accuracy on "
             f"these rows is between {result.bounds.low:.3f} and {result.bounds.high:.3f}."
         )
 

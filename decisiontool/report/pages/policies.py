@@ -11,6 +11,7 @@ from decisiontool.errors import format_count, join_names
 from decisiontool.escaping import escape_controls
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, Verbose, label
+from decisiontool.report.pages.off_policy import format_review_advice
 
 if TYPE_CHECKING:
     from decisiontool.policies.fitting import PolicyFitResult
@@ -52,6 +53,13 @@ def describe_policy_fit(result: PolicyFitResult) -> Iterator[PageBlock]:
     yield f"{guarantee}."
     if result.reasons:
         yield Table("", [label("why it is only estimated")], [[why] for why in result.reasons])
+    if result.refits:
+        yield Verbose(
+            f"That confidence is shared with {format_count(result.refits, 'earlier fit')} on other "
+            "rows in the last 90 days."
+        )
+    if result.labels_wanted:
+        yield format_review_advice(result.labels_wanted, "let it take more cases")
 
 
 def _describe_thresholds(result: PolicyFitResult) -> Verbose:
@@ -69,6 +77,9 @@ def _describe_thresholds(result: PolicyFitResult) -> Verbose:
 
 
 def _suggest_remedy(result: PolicyFitResult) -> str:
+    if result.labels_wanted:
+        advice = format_review_advice(result.labels_wanted, "give a threshold")
+        return f"The log leaves too many of its answers unknown. {advice}"
     if result.rows_needed is not None:
         return (
             f"The fit needs a looser limit, or about {format_count(result.rows_needed, 'more row')}"

@@ -34,6 +34,8 @@ def build_tiles(point: OperatingPoint, costs: Costs, estimated: bool) -> list[tu
     risk, bound = "n/a", "none is taken"
     if point.risk is not None:
         risk = fmt.mark_estimate(f"{point.risk:.2%}", estimated)
+        bound = "an estimate"
+    if point.bound is not None:
         bound = (
             f"\u2264 {fmt.format_percent(point.bound)} ({manual_thresholds.CONFIDENCE:.0%} sure)"
         )

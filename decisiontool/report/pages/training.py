@@ -112,7 +112,7 @@ def _tabulate_ranking(result: SelectResult) -> Table:
         [
             [
                 candidate.head,
-                f"{candidate.criterion:.4f}",
+                fmt.format_number(candidate.criterion),
                 fmt.format_estimate(candidate.behind, sign="+") if candidate.behind else "",
                 fmt.format_estimate(candidate.accuracy) if candidate.accuracy else "n/a",
                 candidate.verdict or "",
@@ -123,11 +123,11 @@ def _tabulate_ranking(result: SelectResult) -> Table:
 
 
 def _describe_gain(result: SelectResult) -> Iterator[PageBlock]:
-    head, rival = result.head, result.against
-    if result.gain is None:
-        yield f"{head} can't be compared with {rival}, because no outcome in the log judges both."
+    head, rival = result.head, "the logger" if result.against == "logger" else result.against
+    if result.gain is None and result.accuracy_gain is None:
+        yield f"{head} can't be compared with {rival}, because no row of the log judges both."
         return
-    rows = format_count(result.held_out, "label" if result.on_labels else "outcome")
+    rows = format_count(result.held_out, "label" if result.on_labels else "row")
     gains = {"accuracy": result.accuracy_gain, "log-likelihood": result.gain}
     differences = " and ".join(
         f"{fmt.format_estimate(gain, sign='+')} in {name}" for name, gain in gains.items() if gain
@@ -139,6 +139,8 @@ def _describe_gain(result: SelectResult) -> Iterator[PageBlock]:
         text += f" {off_policy.format_tuning_caveat(result.also_tuned, result.held_out)}"
     if result.false_right or result.false_wrong:
         text += f" This allows for {off_policy.format_flip_rates(result)}."
+    if result.labels_wanted:
+        text += f" {off_policy.format_review_advice(result.labels_wanted, 'settle it', 'accuracy')}"
     yield text
 
 

@@ -3,7 +3,7 @@ CREATE TABLE reviews (
     log_id      INTEGER NOT NULL,
     number      INTEGER NOT NULL,
     run_id      TEXT NOT NULL,          -- the head that the rows were chosen for
-    purpose     TEXT NOT NULL,          -- accuracy, policy or training
+    purpose     TEXT NOT NULL,          -- general, accuracy, policy or training
     cut         DOUBLE NOT NULL,        -- a row's chance of being drawn is cut * its priority
     looks       INTEGER NOT NULL,       -- how often the person could see a result and stop
     author      TEXT NOT NULL,
@@ -36,8 +36,9 @@ ALTER TABLE outcomes ADD COLUMN review INTEGER;
 
 -- Each set of rows on which a risk limit was tested, whether or not a threshold qualified.
 CREATE TABLE risk_tests (
-    log_id      INTEGER NOT NULL,
-    rows_key    TEXT NOT NULL,
-    max_risk    DOUBLE NOT NULL,
-    created_at  TIMESTAMP NOT NULL
+    log_id       INTEGER NOT NULL,
+    last_seq     BIGINT,                -- the newest logged row; NULL for labelled data
+    data_sha256  TEXT NOT NULL,
+    max_risk     DOUBLE NOT NULL,
+    created_at   TIMESTAMP NOT NULL
 );

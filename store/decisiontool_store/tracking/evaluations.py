@@ -43,6 +43,7 @@ class EvaluationSummary(TypedDict, total=False):
     # An off-policy estimate stores most fields of its result. These ones are read back.
     effective_n: float
     bounds: dict[str, float | str | None]
+    one_right: bool
     false_right: float
     false_wrong: float
     calibration: list[StoredBin]

@@ -1,0 +1,1 @@
+"""Bounds and tests that stay valid when a log leaves some rows unknown, or drifts over time."""

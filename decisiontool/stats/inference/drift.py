@@ -1,0 +1,61 @@
+"""Finds where the newest rows of a log stop resembling the older ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from decisiontool.stats.scores import Floats, Ints
+
+# The newest shares of the rows that are each compared with the rest.
+_NEWEST_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
+# The likelihood-ratio statistic of three standard errors. Over all the comparisons, about 2% of
+# logs that don't drift reach it.
+_CRITICAL_VALUE = 9.0
+_MIN_ROWS, _MIN_SHARE = 50, 0.05
+
+
+@dataclass(frozen=True)
+class ErrorSeries:
+    """A measure of error for each row, oldest first."""
+
+    values: Floats
+    """From 0 to 1, or NaN where the row says nothing."""
+    rises_only: bool = False
+    """Whether a fall has an innocent cause, such as a better logger, and so isn't drift."""
+
+
+def find_change(series: Sequence[ErrorSeries], unit: Ints) -> int:
+    """Return the index at which the newest stable period starts, or 0 if there is no drift.
+
+    This is binary segmentation: after a change is found, the rows since are tested again.
+    """
+    start, shortest = 0, max(_MIN_ROWS, int(_MIN_SHARE * len(unit)))
+    while (size := len(unit) - start) >= 2 * shortest:
+        scores = np.max([_score_splits(each, unit, start) for each in series], axis=0)
+        scores[:shortest] = scores[size - shortest + 1 :] = 0
+        tested = [size - max(int(share * size), shortest) for share in _NEWEST_SHARES]
+        if scores[tested].max() < _CRITICAL_VALUE:
+            break
+        start += int(scores.argmax())
+    return start
+
+
+def _score_splits(series: ErrorSeries, unit: Ints, start: int) -> Floats:
+    """Return the quasi-binomial likelihood-ratio statistic for a change just before each row."""
+    from scipy.special import rel_entr  # Slow to import.
+
+    seen, values = ~np.isnan(series.values[start:]), np.nan_to_num(series.values[start:])
+    mean = values.sum() / max(seen.sum(), 1)
+    if not 1e-9 < mean < 1 - 1e-9:
+        return np.zeros(len(seen))
+    residuals = seen * (values - mean)
+    by_unit = np.bincount(unit[start:], residuals)
+    spread = max(by_unit @ by_unit, residuals @ residuals, 1e-12)
+    dispersion = spread / (seen.sum() * mean * (1 - mean))
+    older, total = seen.cumsum() - seen, values.cumsum() - values
+    sizes = np.stack([older, seen.sum() - older])
+    rates = (np.stack([total, values.sum() - total]) / np.maximum(sizes, 1)).clip(0, 1)
+    divergence = rel_entr(rates, mean) + rel_entr(1 - rates, 1 - mean)
+    scores: Floats = 2 * (sizes * divergence).sum(axis=0) / dispersion
+    return scores * (rates[1] > rates[0]) if series.rises_only else scores

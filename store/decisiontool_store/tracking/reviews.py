@@ -1,0 +1,180 @@
+"""Stores reviews: the rows that a person was asked to label, their chances, and the answers.
+
+An answer is saved at once, and can be changed until it is recorded. Recording turns it into a
+correction, and raises the review's `cut` to match.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from decisiontool_store import outcomes, sql
+from decisiontool_store.outcomes import OutcomeEvent
+from decisiontool_store.sql import Db
+
+WAITING, LABELLED, SKIPPED = "waiting", "labelled", "skipped"
+TRAINING = "training"
+"""The purpose of a review whose rows are picked by rank, and so are not a random sample."""
+
+_RANDOM_REVIEWS = f"(FROM reviews WHERE log_id = $log AND purpose <> '{TRAINING}')"
+_DRAWN_ROWS = (
+    f"(FROM review_rows SEMI JOIN {_RANDOM_REVIEWS} USING (log_id, number) WHERE recorded)"
+)
+
+
+class Review(NamedTuple):
+    number: int
+    run_id: str
+    purpose: str
+    cut: float
+    looks: int
+    author: str
+    created_at: datetime
+
+
+class ReviewRow(NamedTuple):
+    number: int
+    position: int
+    seq: int
+    cut: float
+    status: str = WAITING
+    answer: str | None = None
+    recorded: bool = False
+
+
+class ListedField(NamedTuple):
+    """A review's row, with the key of its interaction."""
+
+    number: int
+    position: int
+    id: str
+    question: str
+    label: str
+
+
+class DrawnRow(NamedTuple):
+    """A row that a random review drew, with what the log says about it apart from reviews."""
+
+    outcome: bool | None
+    correction: str | None
+    inferred: bool
+    reviews: Sequence[int]
+    """The numbers of the reviews that showed the row."""
+
+
+@dataclass(frozen=True)
+class ReviewDraws:
+    """The sample that a log's random reviews have drawn together. Rows are keyed by seq."""
+
+    chance: Mapping[int, float] = field(default_factory=dict)
+    drawn: Mapping[int, DrawnRow] = field(default_factory=dict)
+    looks: Mapping[int, int] = field(default_factory=dict)
+    """The looks of each review, by number."""
+
+
+def list_all(db: Db, log_id: int) -> list[Review]:
+    return sql.read_records(db, Review, "reviews WHERE log_id = ? ORDER BY number", [log_id])
+
+
+def read_rows(db: Db, log_id: int) -> list[ReviewRow]:
+    source = "review_rows WHERE log_id = ? ORDER BY number, position"
+    return sql.read_records(db, ReviewRow, source, [log_id])
+
+
+def read_listed_fields(db: Db, log_id: int) -> list[ListedField]:
+    source = "review_rows JOIN interactions USING (log_id, seq) WHERE log_id = ?"
+    return sql.read_records(db, ListedField, source, [log_id])
+
+
+def read_draws(db: Db, log_id: int) -> ReviewDraws:
+    looks = {review.number: review.looks for review in list_all(db, log_id) if review.looks}
+    if not looks:
+        return ReviewDraws()
+    chances = db.execute(
+        f"SELECT seq, least(max(cut * priority), 1) FROM review_frames "
+        f"JOIN {_RANDOM_REVIEWS} USING (log_id, number) WHERE cut > 0 GROUP BY seq",
+        {"log": log_id},
+    ).fetchall()
+    cte = outcomes.build_resolved_cte(
+        f"seq IN (SELECT seq FROM {_DRAWN_ROWS})",
+        events=f"review IS NULL OR review NOT IN (SELECT number FROM {_RANDOM_REVIEWS})",
+    )
+    drawn = db.execute(
+        f"{cte} SELECT seq, outcome, correction, inferred, list(number) "
+        f"FROM resolved JOIN {_DRAWN_ROWS} USING (seq) GROUP BY ALL",
+        outcomes.bind_log(db, log_id),
+    ).fetchall()
+    return ReviewDraws(dict(chances), {seq: DrawnRow(*rest) for seq, *rest in drawn}, looks)
+
+
+def add(
+    db: Db, log_id: int, draft: Review, frame: Mapping[int, float], listed: Mapping[int, float]
+) -> int:
+    """Store a review and return its number.
+
+    `frame` has the priority of every row that could be drawn. `listed` has the rows to label, in
+    order, each with its `cut`. Both are keyed by seq.
+    """
+    number = max((review.number for review in list_all(db, log_id)), default=0) + 1
+    sql.insert_record(db, "reviews", draft._replace(number=number), log_id=log_id)
+    if frame:
+        with sql.stage_columns(db, {"seq": list(frame), "priority": list(frame.values())}):
+            query = "INSERT INTO review_frames SELECT ?, ?, seq, priority FROM staged"
+            db.execute(query, [log_id, number])
+    with sql.stage_columns(db, {"seq": list(listed), "cut": list(listed.values())}):
+        query = "INSERT INTO review_rows SELECT ?, ?, ordinal, seq, cut, ?, NULL, false FROM staged"
+        db.execute(query, [log_id, number, WAITING])
+    return number
+
+
+def save_answers(db: Db, log_id: int, number: int, answers: Mapping[int, str | None]) -> None:
+    """Save an option's id, or None for a skip, by position. A skip never replaces a correction."""
+    with sql.stage_columns(db, {"position": list(answers), "given": list(answers.values())}):
+        db.execute(
+            """
+            UPDATE review_rows r
+            SET answer = given, status = if(given IS NULL, $skipped, $labelled), recorded = false
+            FROM staged WHERE log_id = $log AND number = $number AND r.position = staged.position
+                AND NOT (recorded AND (given IS NULL OR given::TEXT IS NOT DISTINCT FROM answer))
+            """,
+            {"log": log_id, "number": number, "skipped": SKIPPED, "labelled": LABELLED},
+        )
+
+
+def withdraw_answer(db: Db, log_id: int, number: int, position: int) -> None:
+    """Undo an answer that hasn't been recorded."""
+    db.execute(
+        "UPDATE review_rows SET status = ?, answer = NULL "
+        "WHERE log_id = ? AND number = ? AND position = ? AND NOT recorded",
+        [WAITING, log_id, number, position],
+    )
+
+
+def record_answers(db: Db, log_id: int, number: int, *, watched: bool) -> None:
+    """Turn a review's saved answers into corrections.
+
+    If `watched`, the reviewer saw the interval after each answer, so each one counts as a look.
+    """
+    keys, bound = "log_id = $log AND number = $number", {"log": log_id, "number": number}
+    unrecorded = f"{keys} AND status <> '{WAITING}' AND NOT recorded"
+    rows = db.execute(
+        "SELECT id, question, label, answer FROM review_rows JOIN interactions USING (log_id, seq) "
+        f"WHERE {unrecorded} ORDER BY position",
+        bound,
+    ).fetchall()
+    if not rows:
+        return
+    now = sql.utc_now()
+    events = (
+        OutcomeEvent(row_id, question, label, None, answer, event_time=now, status=outcomes.MATCHED)
+        for row_id, question, label, answer in rows
+        if answer is not None
+    )
+    outcomes.append(db, log_id, events, dated_on_receipt=True, review=number)
+    db.execute(f"UPDATE review_rows SET recorded = true WHERE {unrecorded}", bound)
+    db.execute(
+        f"UPDATE reviews SET looks = looks + $looks, "
+        f"cut = (SELECT max(cut) FROM review_rows WHERE {keys} AND recorded) WHERE {keys}",
+        bound | {"looks": len(rows) if watched else 1},
+    )
