@@ -17,6 +17,7 @@ from decisiontool.evaluation.prediction_records import PredictionTable
 from decisiontool.routing.router import route
 from decisiontool.routing.rules import Rules
 from decisiontool.stats import bootstrap, off_policy_curves, task_metrics
+from decisiontool.stats.bootstrap import Slack
 from decisiontool.stats.metrics import (
     ECE_BINS,
     ENTROPY_SUFFIX,
@@ -42,12 +43,14 @@ def build_tables(
 ) -> dict[str, EvidenceTable]:
     gold, predicted = head.classes(head.gold), head.classes(head.cases.top)
     pairs = [(*true, answer) for true, (_, answer) in zip(gold, predicted, strict=True)]
-    samples = {
-        k: bootstrap.resample_metric(head.results, m) for k, m in _select_metrics(head).items()
-    }
+    metrics = _select_metrics(head)
+    estimates = bootstrap.estimate_metrics(head.results, [k for k in metrics if k in METRICS])
+    for name in [k for k in metrics if k not in METRICS]:
+        samples = bootstrap.resample_metric(head.results, metrics[name])
+        estimates[name] = bootstrap.summarise(samples, _measure_slack(name, head, samples[0]))
     classes = sorted(task_metrics.score_classes(gold, predicted).items())
     tables = {
-        "metrics": [{"metric": k, **asdict(bootstrap.summarise(x))} for k, x in samples.items()],
+        "metrics": [{"metric": k, **asdict(x)} for k, x in estimates.items()],
         "classes": [{"question": q, "class": name, **asdict(x)} for (q, name), x in classes],
         "confusion": [
             {"question": question, "true": true, "predicted": answer, "count": count}
@@ -85,6 +88,15 @@ def _select_metrics(scored: PredictionTable) -> dict[str, Metric]:
         says_tbd = (~route(Rules(), scored.cases).acts).astype(np.float64)
         metrics["tbd_rate"] = lambda _, counts: count_weighted_mean(says_tbd, counts)
     return metrics
+
+
+def _measure_slack(name: str, scored: PredictionTable, value: float) -> Slack:
+    if name in METRICS:
+        return bootstrap.measure_slack(name, scored.results)
+    # The other metrics are shares: of all the answers, or of the confident ones.
+    rows = (scored.results.confidence >= HIGH_CONFIDENCE) | (name == "tbd_rate")
+    units = len(np.unique(scored.results.record[rows]))
+    return Slack.from_share(value, bootstrap.bound_absent_share(max(units, 1)))
 
 
 def _mean(values: Floats | Flags) -> float | None:
@@ -167,7 +179,8 @@ def compare_with_parent(parent: PredictionTable, head: PredictionTable) -> Evide
     for (name, metric), other in zip(_select_metrics(head).items(), parent_metrics, strict=False):
         after = bootstrap.resample_metric(head.results, metric)
         before = bootstrap.resample_metric(parent.results, other)
-        gap = bootstrap.summarise(after - before)
+        slacks = _measure_slack(name, head, after[0]), _measure_slack(name, parent, before[0])
+        gap = bootstrap.summarise(after - before, Slack.from_sum(zip((1, -1), slacks, strict=True)))
         figures = {"parent": float(before[0]), "head": float(after[0]), "difference": gap.value}
         table.append(_replace_nan({"metric": name, **figures, "low": gap.low, "high": gap.high}))
     return table

@@ -14,7 +14,7 @@ from decisiontool.report import pages
 class _LogGroup(HeadedGroup):
     headings: ClassVar = {
         "Everyday": ("import", "outcome", "stats", "list", "use", "export"),
-        "Maintenance": ("settle", "shadow", "suspects", "erase", "remove"),
+        "Maintenance": ("assume", "settle", "shadow", "suspects", "erase", "remove"),
         "Research": ("simulate",),
     }
 
@@ -164,6 +164,34 @@ def remove(cli: Invocation, name: LogArgument, yes: flags.YesFlag = False) -> No
     flags.confirm_removal(pages.runs.format_removal_target(planned), yes)
     result = cli.workspace.remove_log(name)
     cli.show(result, [f"Removed {pages.runs.format_removal_target(result)}."])
+
+
+@command(app)
+def assume(
+    cli: Invocation,
+    one_right: Annotated[
+        bool | None,
+        flag(
+            "Exactly one option is right for each case, or several can be.",
+            "--one-right/--several-right",
+            show_default=False,
+        ),
+    ] = None,
+    random_outcomes: Annotated[
+        bool | None,
+        flag(
+            "The rows with an outcome are a random sample of those acted on.",
+            "--random-outcomes/--no-random-outcomes",
+            show_default=False,
+        ),
+    ] = None,
+) -> None:
+    """State facts about the log that only you know, for every command to use.
+
+    With no flag, this shows what is stated. To state that silence means right, use `log settle`.
+    """
+    result = cli.workspace.assume(one_right=one_right, random_outcomes=random_outcomes)
+    cli.show(result, pages.logs.describe_assumptions(result))
 
 
 @command(app)

@@ -19,7 +19,7 @@ from decisiontool.runs.training_stats import TrainingStats, compute_training_sta
 from decisiontool.stats import bootstrap, diagnostics
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.metrics import ENTROPY_SUFFIX, METRICS
-from decisiontool.stats.proportions import Share, estimate_share
+from decisiontool.stats.proportions import Share, bound_share
 from decisiontool.stats.reward_gradients import GoldLogitShift
 from decisiontool.stats.scores import Flags, MetricInputs
 from decisiontool_store import gold, logs
@@ -113,7 +113,7 @@ def diagnose(
         flip_rate = 0.0 if isinstance(simulated, list) else simulated
 
     confident = scored.confidence >= threshold
-    coverage = estimate_share(int(confident.sum()), len(confident))
+    coverage = bound_share(confident.astype(np.float64), scored.record)
     last, forgetting = None, []
     if run.steps != run.selected_step and heads.has_last_checkpoint(context, run):
         last = _compare(context, get_or_evaluate(context, log, run, rows, last=True), evaluation)
@@ -177,7 +177,7 @@ def _compare(context: Context, first: Evaluation, second: Evaluation) -> PairedC
 
 
 def _estimate_accuracy(scored: MetricInputs, rows: Flags) -> Share:
-    return estimate_share(int(scored.correct[rows].sum()), int(rows.sum()))
+    return bound_share(scored.correct[rows].astype(np.float64), scored.record[rows])
 
 
 def _estimate_noise_metrics(scored: MetricInputs, flip: float) -> dict[str, Estimate]:

@@ -20,6 +20,7 @@ from decisiontool.experiments.table_plan import ContrastTerm, TablePlan
 from decisiontool.runs.run_lookup import ALL_STUDIES, TEMPERATURE_SUFFIX
 from decisiontool.runs.training_stats import TRAINING_STAT_NAMES, compute_training_stats
 from decisiontool.stats import bootstrap, diagnostics
+from decisiontool.stats.metrics import METRICS
 from decisiontool.stats.reward_gradients import GoldLogitShift
 from decisiontool.stats.scores import Floats, MetricInputs
 from decisiontool.stats.verdicts import MIN_SEEDS, Verdict, judge_across_seeds
@@ -217,7 +218,7 @@ class _StudyReportBuilder:
             return None
         values = [[float(seed[0]) for seed in side] for side in samples]
         total = sum(t.sign * np.mean(side, axis=0) for t, side in zip(terms, samples, strict=True))
-        estimate = bootstrap.summarise(np.asarray(total))
+        estimate = bootstrap.summarise(np.asarray(total), self._measure_slack(terms, sides, column))
         if math.isnan(estimate.value):
             return None
         figure = replace(_combine_terms(terms, values), low=estimate.low, high=estimate.high)
@@ -280,6 +281,22 @@ class _StudyReportBuilder:
                     values = self._resampled[key] if resample else metric(inputs, weights)
                     side[i] = side[i] + values / splits
         return totals
+
+    def _measure_slack(
+        self,
+        terms: Sequence[ContrastTerm],
+        sides: _TermEvaluations,
+        column: study_spec.StudyColumnSpec,
+    ) -> bootstrap.Slack:
+        """Return the slack of the figure, which is a signed mean over seeds and splits."""
+        if column.metric not in METRICS:
+            return bootstrap.NO_SLACK
+        splits, slacks = len(sides[0][0]), []
+        weights = [t.sign / len(s) / splits for t, s in zip(terms, sides, strict=True) for _ in s]
+        for stream in range(splits):
+            aligned = self._align_results([seed[stream] for s in sides for seed in s], column.kind)
+            slacks += [bootstrap.measure_slack(column.metric, inputs) for inputs in aligned]
+        return bootstrap.Slack.from_sum(zip(weights * splits, slacks, strict=True))
 
     def _align_results(self, chosen: Sequence[Evaluation], kind: str | None) -> list[MetricInputs]:
         """Return each evaluation's results on the rows that all of them share."""

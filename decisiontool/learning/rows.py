@@ -111,6 +111,8 @@ class Rows:
     """`Head.features` of the records, of shape [records, D], if the learner needs them."""
     strata: Ints | None = None
     """A group number for each record. If set, an epoch draws equally from each group."""
+    units: Ints | None = None
+    """A number for each field. Fields that aren't independent, such as copies, share one."""
 
     def __len__(self) -> int:
         return len(self.feedback.action)
@@ -118,6 +120,12 @@ class Rows:
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.records)
+
+    def number_units(self) -> Ints:
+        """Number each field's unit from 0. Without `units`, each record is a unit."""
+        if self.units is None:
+            return self.layout.records
+        return np.unique(self.units, return_inverse=True)[1]
 
     def keep(self, wanted: Tensor) -> "Rows":
         """Return the rows where the mask `wanted` is true, dropping records left with no field."""
@@ -131,7 +139,8 @@ class Rows:
         features = None if self.features is None else self.features[list(records)]
         strata = None if self.strata is None else self.strata[list(records)]
         feedback = self.feedback.map(lambda column: column[wanted])
-        return Rows(list(records.values()), feedback, features, strata)
+        units = None if self.units is None else self.units[wanted.numpy()]
+        return Rows(list(records.values()), feedback, features, strata, units)
 
     def with_feedback(self, feedback: Feedback) -> "Rows":
         return replace(self, feedback=feedback)

@@ -1,6 +1,7 @@
 """Implements `log import`, which adds interactions in one transaction and skips duplicates."""
 
 import gc
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -202,18 +203,19 @@ def _summarise(
     options = {
         (question.name, option.name) for question in questions for option in question.options
     }
-    _warn_of_likely_mistakes(context, batch, len(options))
-    if not corrections:
-        warn_if_one_sided(context, tally[True], tally[False])
     mapping = dict(table.mapping)
     if structured := set(map(normalise_name, table.field_types)):
         field_columns = [column for column in table.header if normalise_name(column) in structured]
         mapping["fields"] = [*mapping.get("fields", ()), *field_columns]
     used = {column for columns in mapping.values() for column in columns}
+    ignored = [column for column in table.header if column not in used]
+    _warn_of_likely_mistakes(context, batch, len(options), ignored)
+    if not corrections:
+        warn_if_one_sided(context, tally[True], tally[False])
     answered = weights[True] + weights[False]
     return LogImportResult(
         mapping=mapping,
-        ignored_columns=[column for column in table.header if column not in used],
+        ignored_columns=ignored,
         rows=len(table),
         added=added,
         duplicates=len(batch.valid_rows) - added,
@@ -229,12 +231,21 @@ def _summarise(
     )
 
 
-def _warn_of_likely_mistakes(context: Context, batch: ImportBatch, options: int) -> None:
+def _warn_of_likely_mistakes(
+    context: Context, batch: ImportBatch, options: int, ignored: Sequence[str]
+) -> None:
     table = batch.table
     if not table.mapping.keys() & {"outcome", "cost", "correction"}:
         context.note(
             "No column holds outcomes, so every row is pending. Name one with "
             "--map outcome=COLUMN, or send them later with `log outcome`.",
+        )
+    doubtful = [c for c in ignored if normalise_name(c) in log_parser.CONFIDENCE_COLUMNS]
+    if doubtful and "propensity" not in table.mapping:
+        context.note(
+            f"The column {doubtful[0]!r} was ignored, since it may be a model's confidence. If "
+            "each action was drawn at random with that chance, import the file with "
+            f"--map {shlex.quote(f'propensity={doubtful[0]}')}."
         )
     if options == 1:
         message = "Only one option occurs, so nothing can be learned. Add --options."

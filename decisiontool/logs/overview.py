@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from decisiontool.context import Context
 from decisiontool.errors import build_unknown_error, join_names
 from decisiontool.logs import filters, settling
+from decisiontool.logs.assumptions import LogAssumptions, has_random_outcomes
 from decisiontool.logs.filters import RowFilter
 from decisiontool.schema.records import format_option_title
 from decisiontool_store import counts, gold, logs, outcomes
@@ -67,6 +68,7 @@ class LogStats:
     """Whether there are enough outcomes, of both kinds, to learn from."""
     advice: list[str]
     splits: dict[str, int]
+    assumptions: LogAssumptions
 
 
 def list_logs(context: Context) -> list[LogSummary]:
@@ -127,9 +129,10 @@ def log_stats(context: Context, row_filter: RowFilter) -> LogStats:
         teachable=obstacle is None,
         advice=[
             *filter(None, [obstacle, bias]),
-            *_list_advice(totals, options, untried, unsettled),
+            *_list_advice(log, totals, options, untried, unsettled),
         ],
         splits={split: size for split, size in splits.items() if split != gold.LOGGED_SPLIT},
+        assumptions=LogAssumptions.from_log(log),
         **totals._asdict(),
     )
 
@@ -149,7 +152,11 @@ def _describe_obstacle(totals: counts.LogTotals, options: int) -> str | None:
 
 
 def _list_advice(
-    totals: counts.LogTotals, options: list[OptionStats], untried: list[str], unsettled: int
+    log: logs.Log,
+    totals: counts.LogTotals,
+    options: list[OptionStats],
+    untried: list[str],
+    unsettled: int,
 ) -> list[str]:
     advice = []
     if untried:
@@ -159,10 +166,12 @@ def _list_advice(
         )
     if unconfirmed := _list_titles(o for o in options if o.wrong and not o.right):
         advice.append(f"Tried but never right: {join_names(unconfirmed, _MAX_OPTIONS_LISTED)}.")
-    if totals.pending - unsettled > _WORRYING_PENDING_SHARE * totals.interactions:
+    many_pending = totals.pending - unsettled > _WORRYING_PENDING_SHARE * totals.interactions
+    if many_pending and not has_random_outcomes(log):
         advice.append(
-            f"{totals.pending / totals.interactions:.0%} of the rows are pending. If failures are "
-            "reported sooner or later than successes, the answered rows give a skewed picture."
+            f"{totals.pending / totals.interactions:.0%} of the rows are pending, which widens "
+            "intervals. If the rows with outcomes are a random sample, say so: "
+            "`decisiontool log assume --random-outcomes`."
         )
     answered = totals.right + totals.wrong
     if answered and not math.isclose(totals.success_rate or 0, totals.right / answered):

@@ -15,6 +15,7 @@ from decisiontool.context import Context, find_log, get_or_create_log, resolve_l
 from decisiontool.data import datetimes
 from decisiontool.errors import InputError, format_count
 from decisiontool.events import Event
+from decisiontool.logs.assumptions import has_random_outcomes
 from decisiontool.stats import outcome_delays
 from decisiontool_store import counts, logs, settling
 from decisiontool_store.row_filters import WHOLE_LOG, Scope
@@ -65,6 +66,11 @@ def settle(context: Context, time: str | timedelta | None, infer_right: bool) ->
 def _save_rule(db: Db, log: logs.Log, length: timedelta | None, infer_right: bool) -> logs.Log:
     if log.simulated:
         raise InputError(f"The log {log.name} is simulated, so its outcomes are never delayed.")
+    if infer_right and has_random_outcomes(log):
+        raise InputError(
+            f"The outcomes of the log {log.name} are stated to be a random sample, so silence "
+            "can't mean right. Run `decisiontool log assume --no-random-outcomes` first."
+        )
     settings = {key: value for key, value in log.settings.items() if key not in (_HOURS, _INFER)}
     if length is not None:
         settings[_HOURS] = length.total_seconds() / 3600
@@ -137,7 +143,8 @@ def describe_delay_bias(db: Db, log: logs.Log, scope: Scope) -> str | None:
     groups = [outcome_delays.AgeGroupCounts(age.right, age.wrong, age.pending) for age in ages]
     right, wrong, pending = (sum(group[i] for group in groups) for i in range(3))
     if (
-        wrong >= _MIN_OUTCOMES
+        not has_random_outcomes(log)
+        and wrong >= _MIN_OUTCOMES
         and right < _MIN_RIGHT_TO_WRONG_RATIO * wrong
         and pending > _MAX_PENDING_SHARE * (wrong + pending)
     ):

@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from decisiontool import provenance
+from decisiontool.data.datasets.near_duplicates import find_components
 from decisiontool.errors import InputError, format_count
 from decisiontool.logs.option_catalog import GroupedRows, OptionCatalog
-from decisiontool.logs.units import get_split_unit
+from decisiontool.logs.units import get_split_unit, number_units
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.interactions import Interaction
 
@@ -73,13 +74,17 @@ def split_holdout(
 ) -> tuple[list[Interaction], list[Interaction]]:
     """Return the older rows for training, and the newest `share` for choosing a checkpoint.
 
-    Rows of one record or one group stay on the same side. `trained` holds the seqs that the
+    A record, a group, or the copies of a text stay on one side. `trained` holds the seqs that the
     starting head was trained on. Those rows would overrate early checkpoints, so they are never
     held out.
     """
-    units = list(map(get_split_unit, rows))
-    sizes = Counter(reversed(units))  # The newest unit comes first.
+    units = number_units(rows).numbers
     seen = {unit for unit, row in zip(units, rows, strict=True) if row.seq in trained}
+    if seen.issuperset(units):
+        # The new rows, if there are any, only repeat texts that the starting head was trained on.
+        units = find_components([get_split_unit(row)] for row in rows)
+        seen = {unit for unit, row in zip(units, rows, strict=True) if row.seq in trained}
+    sizes = Counter(reversed(units))  # The newest unit comes first.
     target = math.floor(len(rows) * share + 1e-9)
     held, size = set(), 0
     eligible = {unit: n for unit, n in sizes.items() if unit not in seen and n < len(rows)}

@@ -5,12 +5,13 @@ counts once as evidence.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from decisiontool.data.datasets.near_duplicates import find_components, fingerprint
 from decisiontool.schema.records import encode_json
 from decisiontool.schema.stored_states import unpack_state
+from decisiontool.stats.scores import Ints, number_keys
 from decisiontool_store.interactions import Interaction
 
 _STOCK_PHRASE_COPIES = 10
@@ -44,6 +45,13 @@ def number_units(rows: Sequence[Interaction], min_units: int = 10) -> RowUnits:
         if len(sizes) >= min_units and 2 * max(sizes.values()) <= len(rows):
             break
     return RowUnits(units, max(copies.values(), default=0) > max_copies)
+
+
+def number_copies(ids: Iterable[str], states: Sequence[str]) -> Ints:
+    """Number labelled rows from 0, so that a record and the copies of its text share a number."""
+    keys = {state: _make_copy_keys(state) for state in set(states)}
+    links = ([("id", record), *keys[state]] for record, state in zip(ids, states, strict=True))
+    return number_keys(find_components(links))
 
 
 def _make_copy_keys(stored: str) -> list[tuple[str, str]]:

@@ -20,6 +20,7 @@ from decisiontool.learning.predictions import Predictions
 from decisiontool.learning.predictor import Predictor
 from decisiontool.logs import training_rows
 from decisiontool.logs.option_catalog import FieldRow, OptionCatalog, hash_gold_labels
+from decisiontool.logs.units import get_split_unit, number_copies
 from decisiontool.policies.fit_targets import FitTarget, RiskTarget
 from decisiontool.routing.cases import Cases
 from decisiontool.routing.ground_truth import GradedCases, grade_logged_cases, is_agreement_random
@@ -30,7 +31,7 @@ from decisiontool.schema.stored_states import unpack_state
 from decisiontool.stats import risk_control
 from decisiontool.stats.inference.partial_labels import ReviewSample
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
-from decisiontool.stats.scores import Flags
+from decisiontool.stats.scores import Flags, number_keys
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
@@ -148,13 +149,14 @@ def build_from_labels(
     grouped = heads.drop_overlong_records(head, catalog.group_rows(rows))
     cases = _build_cases(problem, head, head.predict(grouped.records), grouped.rows)
     gold = [f.keys.index(row.answer) for f, row in zip(grouped.fields, grouped.rows, strict=True)]
-    unit = np.unique([row.id for row in grouped.rows], return_inverse=True)[1]
+    unit = number_copies([row.id for row in grouped.rows], [row.state for row in grouped.rows])
     reasons = []
     if tuned := len(rows) - len(unseen):
         reasons.append(f"{tuned:,} of the rows also served to tune or calibrate the head.")
     if inputs.imported:
         reasons.append(_IMPORTED_REASON)
     graded = GradedCases.from_labels(cases, np.array(gold), unit)
+    graded = replace(graded, group=number_keys(row.id for row in grouped.rows))
     return CalibrationSet(graded, labelled.name, hash_gold_labels(grouped.rows), reasons)
 
 
@@ -201,6 +203,7 @@ def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> 
     graded = grade_logged_cases(
         cases, judged.logged, judged.replay, _is_deferred(judged), judged.noise
     )
+    graded = replace(graded, group=number_keys(map(get_split_unit, judged.rows)))
     if chosen or problem.exact:
         sample = ReviewSample.empty(len(judged))
         graded = replace(graded, errors=replace(graded.errors, sample=sample), replay=None)

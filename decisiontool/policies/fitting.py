@@ -287,7 +287,7 @@ def _summarise_fit(
     """Return the fields of `PolicyFitResult` that are also stored as the policy's evidence."""
     graded, reasons = sample.graded, list(sample.reasons)
     if fit.dependent:
-        reasons.append("Some rows share a record, a group or a text, so they aren't independent.")
+        reasons.append("Some rows share a record or a group, so they aren't independent.")
     if fit.approximate:
         reasons.append(
             "Where the log doesn't show whether the head was right, the bound comes from a "

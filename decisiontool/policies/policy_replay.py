@@ -16,6 +16,7 @@ from decisiontool.data import files
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import DecisionToolError, InputError, check_positive
 from decisiontool.evaluation.routing_cases import build_stored_option_set, find_option_indices
+from decisiontool.logs.assumptions import has_random_outcomes, is_one_right_supported
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.logs.settling import begin_log_read, get_settled_before
 from decisiontool.policies import policy_versions
@@ -26,8 +27,8 @@ from decisiontool.routing.ground_truth import GradedCases, compute_posterior
 from decisiontool.routing.router import OTHER_HEAD, OVERLONG, PASSED, RETIRED, route
 from decisiontool.routing.rules import ACT, DEFER, Costs, Rules
 from decisiontool.runs import policy_lookup
-from decisiontool.stats.proportions import Share, estimate_share
-from decisiontool.stats.scores import NO_OPTION, Flags, Ints, number_keys
+from decisiontool.stats.proportions import Share, bound_share
+from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints, number_keys
 from decisiontool_store.serving import decisions, policies
 from decisiontool_store.serving.decisions import DecisionColumns
 from decisiontool_store.serving.policies import Policy
@@ -46,7 +47,10 @@ class PolicyEffect:
     deferred: int
     coverage: float | None
     risk: Share
-    """Errors among the answers taken, where the log shows whether they are right."""
+    """Errors among the answers taken, where the log shows whether they are right.
+
+    The interval is for all the answers taken, whatever the truth about the unjudged ones.
+    """
     unjudged: int
     """The answers taken with no known outcome. For these, `cost` uses the head's probabilities."""
     cost: float | None
@@ -128,6 +132,7 @@ def _compare(
         versions = policies.read_by_version(db, log.log_id)
         names = policy_versions.read_option_names(db, log)
         catalog = OptionCatalog.load(db, log.log_id)
+        one_right = is_one_right_supported(db, log)
         settled_before = get_settled_before(log) or datetime.max
         decided = decisions.read(db, log.log_id, last, settled_before)
     named = [policy for policy in (new, old) if policy is not None]
@@ -137,9 +142,11 @@ def _compare(
     )
     rules = [policy_lookup.parse_rules(policy) for policy in named or versions.values()]
     try:
-        columns, graded = decided.columns, _grade_decisions(decided, rules)
+        columns, graded = decided.columns, _grade_decisions(decided, rules, one_right)
     except (ValueError, LookupError) as error:
         raise DecisionToolError("An audit record is damaged. Run `audit verify`.") from error
+    if has_random_outcomes(log):
+        graded = replace(graded, weight=_weight_sampled_outcomes(decided))
     run_ids = np.array(columns["run_id"], dtype=object)
     rows: Flags = np.ones(len(run_ids), dtype=bool)
     for policy in named:
@@ -174,7 +181,7 @@ def _compare(
     )
 
 
-def _grade_decisions(decided: DecisionColumns, rules: list[Rules]) -> GradedCases:
+def _grade_decisions(decided: DecisionColumns, rules: list[Rules], one_right: bool) -> GradedCases:
     """Rebuild the stored decisions as cases, graded by their outcomes and corrections."""
     columns = decided.columns
     keys = list(zip(columns["question"], columns["label"], columns["question_id"], strict=True))
@@ -202,9 +209,21 @@ def _grade_decisions(decided: DecisionColumns, rules: list[Rules]) -> GradedCase
     correction = find_option_indices(cases, columns["correction"])
     outcome = np.array(columns["outcome"], dtype=np.float64)
     taken = np.where(np.isnan(outcome), NO_OPTION, taken)
+    if not one_right:
+        # Feedback on another option of a choice says nothing about the top answer.
+        choice = np.array([decided.asked[i].kind == "choice" for i in columns["question_id"]], bool)
+        taken[choice & (taken != cases.top)] = NO_OPTION
+        correction[choice & (correction != cases.top)] = NO_OPTION
     truth = compute_posterior(cases, taken, outcome, correction)
     wrong = 1 - truth[cases.starts + cases.top]
-    return GradedCases.from_known(cases, truth, wrong, np.arange(len(cases)))
+    return GradedCases.from_known(cases, truth, wrong, number_keys(columns["id"]))
+
+
+def _weight_sampled_outcomes(decided: DecisionColumns) -> Floats:
+    """Weight the decisions that were acted on, so that those with outcomes stand for them all."""
+    acted = np.array(decided.columns["route"], dtype=object) == ACT
+    answered = ~np.isnan(np.array(decided.columns["outcome"], dtype=np.float64))
+    return np.where(acted, answered * acted.sum() / max((acted & answered).sum(), 1), 1.0)
 
 
 def _route_by_own_policy(
@@ -236,12 +255,13 @@ def _measure_effect(
 ) -> PolicyEffect:
     acts = rows & (rule == PASSED)
     settled, size = acts & _has_known_outcome(graded), int(rows.sum())
+    wrong = np.where(settled, graded.wrong, np.nan)
     return PolicyEffect(
         policy=policy.version if policy else None,
         acted=int(acts.sum()),
         deferred=size - int(acts.sum()),
         coverage=float(acts.sum() / size) if size else None,
-        risk=estimate_share(int(graded.wrong[settled].sum()), int(settled.sum())),
+        risk=bound_share(wrong[acts], graded.errors.unit[acts], graded.weight[acts]),
         unjudged=int((acts & ~settled).sum()),
         cost=float(np.where(acts, *graded.expected_costs(costs))[rows].mean()) if size else None,
         rules=dict(Counter(rule[rows & ~acts].tolist()).most_common()),

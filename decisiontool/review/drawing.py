@@ -16,7 +16,7 @@ from decisiontool.evaluation.off_policy import holdout, judged_rows, label_noise
 from decisiontool.evaluation.off_policy.holdout import HeadProvenance, OutcomeHistory
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
 from decisiontool.evaluation.routing_cases import build_cases
-from decisiontool.logs import settling
+from decisiontool.logs import assumptions, settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.routing.ground_truth import compute_posterior
 from decisiontool.runs import heads, run_lookup
@@ -87,7 +87,7 @@ def draw_review(context: Context, config: ReviewConfig) -> ReviewDraw:
     config.check()
     with settling.begin_settled_read(context) as (db, deferred):
         log = find_log(db, context)
-        if log.settings.get("one_right") is False:
+        if assumptions.has_several_right(log):
             raise InputError(
                 f"A review asks for each case's one right option, but the log {log.name} allows "
                 "several. Report outcomes with `decisiontool log outcome` instead."

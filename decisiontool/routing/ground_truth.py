@@ -39,6 +39,8 @@ class GradedCases:
     noise: FlipRateEstimate | None = None
     min_confidence: float = 0.0
     """The lowest confidence that the estimates cover. No threshold for costs is set below it."""
+    group: Ints | None = None
+    """Each case's record or group. Unlike the units of `errors`, it doesn't join copies."""
 
     @classmethod
     def from_labels(cls, cases: Cases, gold: Ints, unit: Ints) -> "GradedCases":
@@ -61,6 +63,7 @@ class GradedCases:
             truth=self.truth[np.repeat(rows, self.cases.sizes)],
             wrong=self.wrong[rows],
             errors=self.errors.take(rows),
+            group=None if self.group is None else self.group[rows],
             replay=None if self.replay is None else self.replay.take(rows),
         )
 

@@ -39,7 +39,7 @@ class ThresholdFit:
     """The fitted rules, or None if they would never act."""
     parts: list[ThresholdGroup]
     dependent: bool = False
-    """Whether rows behind one threshold share a record, a group or a text."""
+    """Whether rows behind one threshold share a record or a group."""
     approximate: bool = False
     """Whether a threshold rests on a review's sample or on weighted outcomes."""
 
@@ -92,7 +92,7 @@ def fit_for_risk(
         if threshold is None and not graded.errors.planned:
             needed = risk_control.count_extra_rows_needed(curve, limit, level)
         parts.append(replace(part, threshold=threshold, rows_needed=needed))
-        dependent |= len(np.unique(rows.errors.unit)) < part.n
+        dependent |= rows.group is not None and len(np.unique(rows.group)) < part.n
         approximate |= threshold != exact
     rules = _with_thresholds(base, parts)
     rules = rules and rules.model_copy(update={"max_risk": limit})

@@ -5,13 +5,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from decisiontool.stacking.arrays import Matrix
-from decisiontool.stacking.baseline import RIGHT, UNKNOWN, WRONG, estimate_lead, grade_picks
+from decisiontool.stacking.baseline import (
+    RIGHT,
+    UNKNOWN,
+    WRONG,
+    OutcomeSupport,
+    bound_lead,
+    estimate_lead,
+    grade_picks,
+)
 from decisiontool.stacking.examples import FeedbackArrays
 from decisiontool.stacking.training import StackingResult
 from decisiontool.stats import bootstrap
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations, log_likelihoods
-from decisiontool.stats.scores import NO_OPTION, Ints, log_softmax
+from decisiontool.stats.scores import NO_OPTION, Flags, Ints, log_softmax
 from decisiontool.stats.verdicts import BaselineComparison, PickShares, judge_gain
 
 
@@ -25,7 +33,11 @@ class StackScore:
 
 
 def score_stacks(
-    stacks: StackingResult, start_logits: Matrix, feedback: FeedbackArrays, flips: FlipRates
+    stacks: StackingResult,
+    start_logits: Matrix,
+    feedback: FeedbackArrays,
+    flips: FlipRates,
+    support: OutcomeSupport,
 ) -> StackScore:
     rows = stacks.out_of_fold & feedback.answered
     if not rows.any():
@@ -41,30 +53,42 @@ def score_stacks(
         criterion=float(np.average(after, weights=weight)),
         start_criterion=float(np.average(before, weights=weight)),
         gain=bootstrap.estimate_mean(after - before, weight, unit),
-        comparison=_compare(stacks, feedback),
+        comparison=_compare(stacks, feedback, flips, support),
     )
 
 
-def _compare(stacks: StackingResult, feedback: FeedbackArrays) -> BaselineComparison | None:
-    """Compare the stacks with the baseline, or return None if it had no success to learn from."""
-    feedback = feedback.take(rows := stacks.has_baseline & feedback.answered)
+def _compare(
+    stacks: StackingResult, feedback: FeedbackArrays, flips: FlipRates, support: OutcomeSupport
+) -> BaselineComparison | None:
+    """Compare the stacks with the baseline, or return None if the log reports no success."""
+    rows = stacks.has_baseline
+    feedback, support = feedback.take(rows), support.take(rows)
     if (feedback.confirmed == NO_OPTION).all():
         return None
     logits, baseline_logits = stacks.logits[rows], stacks.baseline_logits[rows]
-    lead = estimate_lead(logits, baseline_logits, feedback)
+    answered = feedback.answered
+    head, baseline, logger = (
+        _tally(picks[answered], feedback.take(answered), support.one_right[answered])
+        for picks in (logits.argmax(axis=1), baseline_logits.argmax(axis=1), feedback.action)
+    )
+    value = head.right - baseline.right + UNKNOWN * (head.unknown - baseline.unknown)
+    lead = Estimate(value, None, None)
+    # A flipped outcome settles nothing, so a noisy log gets no interval.
+    if flips.is_clean and (ends := bound_lead(logits, baseline_logits, feedback, support)):
+        lead = Estimate(value, min(ends[0], value), max(ends[1], value))
     return BaselineComparison(
-        n=len(logits),
-        head=_tally(logits.argmax(axis=1), feedback),
-        baseline=_tally(baseline_logits.argmax(axis=1), feedback),
-        logger=_tally(feedback.action, feedback),
+        n=int(answered.sum()),
+        head=head,
+        baseline=baseline,
+        logger=logger,
         lead=lead,
         verdict=judge_gain(lead),
         kept_baseline=any(stack.kept_baseline for stack in stacks.stacks),
     )
 
 
-def _tally(picks: Ints, feedback: FeedbackArrays) -> PickShares:
-    grades = grade_picks(picks, feedback)
+def _tally(picks: Ints, feedback: FeedbackArrays, one_right: Flags) -> PickShares:
+    grades = grade_picks(picks, feedback, one_right)
     shares = (np.average(grades == x, weights=feedback.weight) for x in (RIGHT, WRONG, UNKNOWN))
     return PickShares(*map(float, shares))
 

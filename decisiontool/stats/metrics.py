@@ -106,9 +106,25 @@ def macro_f1(results: MetricInputs, counts: Floats) -> Floats:
     return result
 
 
-def _build_selective_metrics(
-    rank: Callable[[MetricInputs], Floats], suffix: str
-) -> dict[str, Metric]:
+_Ranking: TypeAlias = Callable[[MetricInputs], Floats]
+
+_RANKINGS: dict[str, _Ranking] = {
+    "": lambda results: results.confidence,
+    # The entropy is negated, because 1 - entropy would tie the values that are nearly 0.
+    ENTROPY_SUFFIX: lambda results: -results.entropy,
+}
+
+COVERAGE_LIMITS = {
+    f"coverage_at_{limit}{suffix}": (rank, limit)
+    for suffix, rank in _RANKINGS.items()
+    for limit in RISK_LIMITS
+}
+"""The ranking and the risk limit of each coverage metric."""
+
+
+def _build_selective_metrics(suffix: str) -> dict[str, Metric]:
+    rank = _RANKINGS[suffix]
+
     def coverage(results: MetricInputs, counts: Floats, limit: float) -> Floats:
         return coverage_at_risk(rank(results), results.correct, counts, limit)
 
@@ -124,9 +140,8 @@ METRICS: dict[str, Metric] = {
     "ece": ece,
     "brier": lambda results, counts: count_weighted_mean(results.brier, counts),
     "nll": lambda results, counts: count_weighted_mean(results.nll, counts),
-    **_build_selective_metrics(lambda results: results.confidence, ""),
-    # The entropy is negated, because 1 - entropy would tie the values that are nearly 0.
-    **_build_selective_metrics(lambda results: -results.entropy, ENTROPY_SUFFIX),
+    **_build_selective_metrics(""),
+    **_build_selective_metrics(ENTROPY_SUFFIX),
 }
 
 LOWER_IS_BETTER = frozenset({"ece", "brier", "nll", "aurc", f"aurc{ENTROPY_SUFFIX}"})

@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
+import numpy as np
+
+from decisiontool.stats.scores import Floats, Ints
+
 Z_95 = NormalDist().inv_cdf(0.975)
 Z_999 = 3.3
 """The number of standard errors at which a fair log fails a check once in a thousand times."""
@@ -23,6 +27,29 @@ def estimate_share(count: int, of: int) -> Share:
     if not of:
         return Share(0, 0, None, None, None)
     return Share(count, of, count / of, *wilson_interval(count / of, of))
+
+
+def bound_share(values: Floats, unit: Ints, weight: Floats | None = None) -> Share:
+    """Return the share of ones among the known values, with an interval for all the rows.
+
+    A value is 1, 0, or NaN if it is unknown. The interval holds whatever the unknown values are.
+    Rows that share a `unit` count as one row of evidence. `weight` says how many rows each stands
+    for in the interval.
+    """
+    known = ~np.isnan(values)
+    if not (of := int(known.sum())):
+        return estimate_share(0, 0)
+    weight = np.ones(len(values)) if weight is None else weight
+    count, size = int(values[known].sum()), count_effective_units(unit, weight)
+    low, _ = wilson_interval(float(np.average(values == 1, weights=weight)), size)
+    _, high = wilson_interval(float(np.average(values != 0, weights=weight)), size)
+    return Share(count, of, count / of, min(low, count / of), max(high, count / of))
+
+
+def count_effective_units(unit: Ints, weight: Floats | None = None) -> float:
+    """Return Kish's effective number of units, which is lower if their total weights differ."""
+    sizes = np.bincount(unit, weight)
+    return float(sizes.sum() ** 2 / (sizes @ sizes))
 
 
 def wilson_interval(value: float, size: float) -> tuple[float, float]:

@@ -119,7 +119,7 @@ class MetricInputs(RowArrays):
     """The columns of an evaluation that metrics read. Every array is [fields]."""
 
     record: Ints
-    """Each field's record, numbered from 0. A resample keeps a record's fields together."""
+    """Each field's record, numbered from 0. Copies of a text are one record to a resample."""
     predicted: Ints
     """The predicted class, numbered in the same way as `gold`."""
     gold: Ints

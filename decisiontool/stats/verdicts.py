@@ -49,7 +49,8 @@ def judge_gain(gain: Estimate) -> Verdict:
 class PickShares:
     """The shares of rows on which the log shows a pick to be right, to be wrong, or neither.
 
-    A pick is unknown where the logged action failed, and the pick is another of several options.
+    A pick is unknown where it differs from the logged action, unless the outcome and the log's
+    having one right option settle it.
     """
 
     right: float
@@ -67,7 +68,11 @@ class BaselineComparison:
     baseline: PickShares
     logger: PickShares
     lead: Estimate
-    """The head's share of right picks less the baseline's, with an unknown pick counted as half."""
+    """The head's share of right picks less the baseline's, with an unknown pick counted as half.
+
+    The value is for the rows with an outcome. The interval covers the difference in accuracy over
+    all cases.
+    """
     verdict: Verdict
     kept_baseline: bool
     """Whether the stack was shown to be worse, so that the head answers with the baseline."""

@@ -10,6 +10,7 @@ from decisiontool.errors import format_count
 from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs.option_catalog import GroupedRows
 from decisiontool.logs.overview import warn_if_one_sided
+from decisiontool.stacking.baseline import OutcomeSupport
 from decisiontool.training.fold_assignment import FoldAssignment
 from decisiontool_store.interactions import Interaction
 
@@ -25,11 +26,12 @@ def plan_stack(
     grouped: GroupedRows[Interaction],
     picks: Mapping[int, str],
     folds: FoldAssignment,
+    support: OutcomeSupport,
 ) -> tuple[GroupedRows[Interaction], "StackPlan"]:
     """Return the rows to train on, and the stack's plan for those rows.
 
-    `picks` maps a seq to the option that an outside system picked. If the log reports only
-    failures, the returned rows count pending picks as right.
+    `picks` maps a seq to the option that an outside system picked. If the log seems to report only
+    failures, the returned rows count pending picks as right, and the plan marks those guesses.
     """
     from decisiontool.learning.trainer.auto import StackPlan
 
@@ -48,11 +50,13 @@ def plan_stack(
         context.caution(text, "small_holdout")
     if not pending and all(row.correction is None for row in rows):
         warn_if_one_sided(context, sum(outcomes), len(outcomes) - sum(outcomes))
-    if _only_failures_are_reported(outcomes, pending):
+    guessed = np.zeros(len(rows), dtype=bool)
+    if not support.random_outcomes and _only_failures_are_reported(outcomes, pending):
+        guessed = np.array([row.outcome is None for row in rows])
         context.caution(
-            f"Nearly every outcome in this log is a failure, so training and its figures count the "
-            f"{pending:,} pending picks as right. If no report does mean right, record that with "
-            "`decisiontool log settle`, so that every command counts them.",
+            f"Nearly every outcome in this log is a failure, so the head learns the {pending:,} "
+            "pending picks as right, but no figure counts them. If silence does mean right, say "
+            "so: `decisiontool log settle 3d --infer-right`.",
             "pending_read_as_right",
         )
         rows = [row._replace(outcome=True) if row.outcome is None else row for row in rows]
@@ -64,7 +68,22 @@ def plan_stack(
         suggestion=np.array(picked),
         propensity=np.array([row.propensity for row in rows], dtype=np.float64),
         timed=folds.timed,
+        guessed=guessed,
+        support=support,
     )
+
+
+def measure_missing_share(
+    logged: Sequence[Interaction], usable: Sequence[Interaction], random_outcomes: bool
+) -> float:
+    """Return the share of the log's cases that have no outcome and that training never sees.
+
+    With random outcomes, the answered rows stand for all that were acted on, so only the
+    unanswered deferrals are missing.
+    """
+    seqs = {row.seq for row in usable}
+    missing = (row for row in logged if row.seq not in seqs and row.outcome is None)
+    return sum(not random_outcomes or row.route == "defer" for row in missing) / len(logged)
 
 
 def _only_failures_are_reported(outcomes: Sequence[bool], pending: int) -> bool:

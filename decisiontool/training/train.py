@@ -25,6 +25,7 @@ from decisiontool.labels.labelled_data import (
     resolve_dataset_name,
 )
 from decisiontool.logs import filters, settling
+from decisiontool.logs.assumptions import has_several_right
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.runs import folders, heads, run_lookup
 from decisiontool.runs.training_stats import is_stack
@@ -34,7 +35,7 @@ from decisiontool.training.jobs import TrainingJob
 from decisiontool.training.train_profile import choose_profile
 from decisiontool.training.train_result import TrainResult, summarize_run
 from decisiontool.training.training_data import TrainingData, TrainingInputs, load_training_data
-from decisiontool_store import interactions, logs, outcomes
+from decisiontool_store import counts, interactions, logs, outcomes
 from decisiontool_store.row_filters import WHOLE_LOG
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run, RunKind, StoredCheckpoint
@@ -178,9 +179,11 @@ def _plan_job(
     """Resolve the profile and the rows. `lineage` is the parent followed by its ancestors."""
     parent, spec, refining = lineage[0] if lineage else None, config.labels, config.only is not None
     labelled, scope, labels = spec.source is not None, WHOLE_LOG, None
-    profile = choose_profile(
-        context, log, config.profile, parent, config.overrides, labelled, refining
-    )
+    overrides = config.overrides
+    if log and not labelled and "one_right" in log.settings:
+        several = has_several_right(log) and counts.has_choice_question(db, log.log_id)
+        overrides = {"train.several_right": several} | overrides
+    profile = choose_profile(context, log, config.profile, parent, overrides, labelled, refining)
     if spec.source is not None:
         share = profile.with_label_settings().config.train.held_out
         data, columns = resolve_dataset_name(spec.source), dict(spec.columns or {})

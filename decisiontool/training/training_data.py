@@ -20,20 +20,23 @@ from decisiontool.evaluation.off_policy.label_noise import (
 from decisiontool.labels import labelled_data
 from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs import filters, training_rows
+from decisiontool.logs.assumptions import has_random_outcomes, is_one_right_supported
 from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels, make_gold_labels
 from decisiontool.logs.overview import warn_if_one_sided
+from decisiontool.logs.units import number_copies, number_units
 from decisiontool.profiles import Profile
 from decisiontool.runs.run_lookup import HeadRef, find_run, list_start_runs
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import DEFAULT_QUESTION, Field, encode_json
+from decisiontool.stacking.baseline import OutcomeSupport
 from decisiontool.stats.outcome_likelihood import NO_FLIPS
 from decisiontool.stats.scores import Ints
 from decisiontool.training import source_balancing
 from decisiontool.training.fold_assignment import assign_folds
 from decisiontool.training.jobs import TrainingJob
 from decisiontool.training.source_balancing import build_balanced_rows, sample_per_source
-from decisiontool.training.stack_plan import plan_stack
+from decisiontool.training.stack_plan import measure_missing_share, plan_stack
 from decisiontool_store import counts, gold, interactions, logs
 from decisiontool_store.content import StoredOption
 from decisiontool_store.interactions import Interaction
@@ -63,6 +66,8 @@ class TrainingInputs:
     log_size: int = 0
     """The number of interactions that pass the job's filter, whether or not they are usable."""
     starts: Sequence[Run] = ()
+    one_right: bool = False
+    """Whether the log or the user supports one right option for each choice."""
 
     @classmethod
     def read(cls, db: Db, log: logs.Log | None, job: TrainingJob) -> "TrainingInputs":
@@ -77,7 +82,8 @@ class TrainingInputs:
         size = counts.count_rows(db, log.log_id, scope)
         judged = select_evidence(rows, job.profile.config.train.flip_rate) if answered else []
         start = HeadProvenance.read(db, head, judged)
-        return cls(log, parent, catalog, start, rows, size, list_start_runs(db, log))
+        starts, one_right = list_start_runs(db, log), is_one_right_supported(db, log)
+        return cls(log, parent, catalog, start, rows, size, starts, one_right)
 
 
 @dataclass(frozen=True)
@@ -157,11 +163,17 @@ def _build_log_data(
         kind = "periods of time" if assignment.timed else "random folds"
         _note_start(context, profile, f"{description}, in {settings.folds} {kind}")
         pending = sum(row.outcome is None for row in rows)
-        grouped, stack = plan_stack(context, grouped, picks, assignment)
+        answered = sum(row.seq in folds for row in rows if row.outcome is not None)
+        random = has_random_outcomes(log)
+        support = OutcomeSupport(
+            one_right=np.array([inputs.one_right or f.kind != "choice" for f in grouped.fields]),
+            random_outcomes=random,
+            missing_share=measure_missing_share(inputs.interactions, usable, random),
+        )
+        grouped, stack = plan_stack(context, grouped, picks, assignment, support)
         rows = train = grouped.rows
         if settings.flip_rate != flip_spec.AUTO:
             flips = NoiseModel.from_rates(settings.flip_rate)
-        answered = sum(row.seq in folds for row in rows if row.outcome is not None)
         diagnostics: dict[str, Any] = {"held_out": answered, "pending": pending}
     else:
         _check_learner_needs(profile, learner, train)
@@ -170,7 +182,9 @@ def _build_log_data(
         if all(row.correction is None for row in train):
             right = sum(bool(row.outcome) for row in rows)
             warn_if_one_sided(context, right, len(rows) - right)
-        history = OutcomeHistory(log, catalog, rows, job.cutoff, starts=inputs.starts)
+        # The training's own setting decides, because a flag may overrule what the log states.
+        assumed = replace(log, settings=log.settings | {"one_right": not settings.several_right})
+        history = OutcomeHistory(assumed, catalog, rows, job.cutoff, starts=inputs.starts)
         flips = resolve_noise_model(context, settings.flip_rate, history, inputs.start)
         if not (flips.channel.is_clean or learner.denoises):
             context.caution(
@@ -184,8 +198,13 @@ def _build_log_data(
         diagnostics[filters.DIAGNOSTICS_KEY] = job.scope
     several = settings.several_right
     train_rows = held_rows = training_rows.build_feedback_rows(grouped, answers, several)
-    if held:
-        held_rows = training_rows.build_feedback_rows(catalog.group_rows(held), None, several)
+    if assignment:
+        units = [assignment.unit[row.seq] for row in grouped.rows]
+        train_rows = held_rows = replace(train_rows, units=np.array(units))
+    elif held:
+        held_group = catalog.group_rows(held)
+        held_rows = training_rows.build_feedback_rows(held_group, None, several)
+        held_rows = replace(held_rows, units=np.array(number_units(held_group.rows, 1).numbers))
     return TrainingData(
         split=Split(train_rows, held_rows),
         n=len(rows),
@@ -252,7 +271,9 @@ def _check_learner_needs(profile: Profile, learner: "Learner", rows: list[Intera
     settings, name = profile.config.train, profile.config.train.learner
     if settings.several_right:
         if not learner.separately:
-            raise InputError(f"{name} takes one option to be right. Try --learner caps-log.")
+            raise InputError(
+                f"{name} takes one option to be right. Try --learner caps-log, or --one-right."
+            )
         if settings.flip_rate == flip_spec.AUTO:
             raise InputError(
                 "With --several-right, the flip rate can't be estimated, since a flipped outcome "
@@ -337,10 +358,11 @@ def _build_labelled_data(
             f"{settings.learner} trains as a bandit arm. It draws {arm.group_size} actions per "
             f"question and learns only whether each was right, with a KL term of {arm.kl:g}."
         )
+    held_units = number_copies([row.id for row in held.rows], [row.state for row in held.rows])
     return TrainingData(
         split=Split(
             build_balanced_rows(train, for_training=True),
-            build_balanced_rows(held),
+            replace(build_balanced_rows(held), units=held_units),
             labelled=True,
             calibration=build_balanced_rows(calibration) if calibration.rows else None,
         ),

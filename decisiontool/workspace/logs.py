@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         SuspectOutcomesResult,
         SuspectPicksResult,
     )
+    from decisiontool.logs.assumptions import LogAssumptions
     from decisiontool.logs.erasure import EraseResult
     from decisiontool.logs.export import LogExportResult
     from decisiontool.logs.interaction_import import LogImportResult
@@ -189,6 +190,20 @@ class LogMethods(Context):
         from decisiontool.logs.settling import settle
 
         return settle(self, time, infer_right)
+
+    def assume(
+        self, *, one_right: bool | None = None, random_outcomes: bool | None = None
+    ) -> LogAssumptions:
+        """State facts about the log that its rows can't show, and return all that are stated.
+
+        Args:
+            one_right: Whether exactly one option of a choice is right. None changes nothing.
+            random_outcomes: Whether the rows with an outcome are a random sample of those that
+                were acted on. None changes nothing.
+        """
+        from decisiontool.logs.assumptions import assume
+
+        return assume(self, one_right, random_outcomes)
 
     def erase(
         self,

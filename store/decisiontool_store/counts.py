@@ -178,3 +178,9 @@ def count_activity(
 
 def count_rows(db: Db, log_id: int, scope: Scope = WHOLE_LOG) -> int:
     return int(_aggregate(db, log_id, scope, "count(*)"))
+
+
+def has_choice_question(db: Db, log_id: int) -> bool:
+    query = """SELECT EXISTS (FROM interactions JOIN questions USING (question_id)
+        WHERE log_id = ? AND kind = 'choice')"""
+    return bool(fetch_scalar(db, query, [log_id]))

@@ -55,12 +55,20 @@ def test_the_report_counts_verdicts_from_the_other_systems_export(deployed_works
     accuracies = (report.other_accuracy, report.head_accuracy_low, report.head_accuracy_high)
     assert [(each.count, each.of) for each in accuracies] == [(6, 12), (7, 12), (8, 12)]
     assert (report.risk.count, report.risk.of) == (4, 11)
+    # Three of the 14 answers are unjudged: Wilson's low end for 4 errors, and high end for 7.
+    assert (report.risk.low, report.risk.high) == pytest.approx((0.117, 0.732), abs=0.001)
     assert [(p.recommendation, p.action, p.n) for p in report.pairs] == [
         ("billing", "cards", 5),
         ("billing", "fraud", 3),
     ]
     assert len(list(csv.DictReader(Path("differ.csv").read_text().splitlines()))) == 8
     assert "between 58.3% and 66.7%" in " ".join(cli("log", "shadow").stdout.split())
+    deployed_workspace.assume(one_right=False, random_outcomes=True)
+    several = deployed_workspace.shadow_report()
+    # Only a failure of the recommended option itself is now an error, and 12 rows have outcomes.
+    assert (several.risk.count, several.risk.of, several.head_accuracy_high.count) == (1, 8, 11)
+    assert (several.risk.low, several.risk.high) == pytest.approx((0.015, 0.680), abs=0.001)
+    deployed_workspace.assume(one_right=True)
     assert deployed_workspace.train(learner="caps-brier", settings={"train.steps": 1}).n == 612
     # A stack also learns from the one pick that has no outcome.
     stack = deployed_workspace.train(settings={"train.folds": 2})

@@ -33,13 +33,13 @@ CLEAN = (
 )
 GERMAN = (
     "Ticketexport M\u00e4rz;;;;;\r\n\r\n"
-    " Ticket ID ;Text;Routed To;Probability;Correct;Created At\r\n"
+    " Ticket ID ;Text;Routed To;Propensity Score;Correct;Created At\r\n"
     "007;Caf\u00e9 bill, twice;billing ;0,8;WAHR;01.03.2026 09:00\r\n;;;;;\r\n"
     '1e3;"lost\r\n""it""";cards;7 %;FALSCH;14.03.2026 17:30\r\n'
     "t-3;my pin;CARDS;100%;-;20.03.2026\r\n"
 )
 AMERICAN = (
-    "id\tmessage\tchosen\tprob\treward\ttimestamp\n"
+    "id\tmessage\tchosen\tpscore\treward\ttimestamp\n"
     "007\tCaf\u00e9 bill, twice\tbilling\t.8\t1.0\t3/1/26 9:00 AM\n"
     '1e3\t"lost\n""it"""\tcards\t7e-2\t0\t3/14/2026 5:30 PM\n'
     "t-3\tmy\u00a0pin\tcards\t1\tN/A\tMarch 20, 2026\n"

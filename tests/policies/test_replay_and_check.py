@@ -95,3 +95,15 @@ def test_a_burst_in_one_group_counts_once(trained_workspace, labelled_texts):
     replies = trained_workspace.decider().decide([{"state": "my pin", "group": "storm"}] * 20)
     trained_workspace.log_outcomes({"id": reply["id"], "outcome": False} for reply in replies)
     assert trained_workspace.check_policy().passed is None
+
+
+def test_a_replays_interval_allows_for_pending_outcomes(deployed_workspace):
+    decider = deployed_workspace.decider()
+    decider.decide({"id": f"s{i}", "state": "invoice charge"} for i in range(20))
+    deployed_workspace.log_outcomes({"id": f"s{i}", "outcome": i > 1} for i in range(10))
+    risk = deployed_workspace.replay_policy().after.risk
+    # The ends are Wilson's, for 2 and 12 errors in 20, and then for 2 in a random 10.
+    assert (risk.value, risk.low, risk.high) == pytest.approx((0.2, 0.028, 0.781), abs=0.001)
+    deployed_workspace.assume(random_outcomes=True)
+    risk = deployed_workspace.replay_policy().after.risk
+    assert (risk.value, risk.low, risk.high) == pytest.approx((0.2, 0.057, 0.510), abs=0.001)

@@ -87,7 +87,7 @@ def test_compare_pairs_two_heads_or_two_recipes(study, cli_json):
     assert recipes["nll"]["high"] < 0
     assert (recipes["accuracy"]["verdict"], recipes["nll"]["verdict"]) == ("better", "better")
     same = cli_json("report", "--compare", "single", "single")["metrics"]
-    assert {(gap["value"], gap["low"], gap["high"]) for gap in same.values()} == {(0, 0, 0)}
+    assert all(gap["low"] < gap["value"] == 0 < gap["high"] for gap in same.values())
 
 
 def test_predictions_pair_with_a_head_by_id_or_else_by_position(study, cli, cli_json):
@@ -99,7 +99,9 @@ def test_predictions_pair_with_a_head_by_id_or_else_by_position(study, cli, cli_
         cli("eval", "--predictions", "p.json", "--name", name)
     for name, size in (("some", 79), ("unnamed", 120)):
         result = cli_json("report", "--compare", name, "start")
-        assert (result["n"], result["metrics"]["brier"]["high"]) == (size, 0)
+        assert result["n"] == size
+        # Paired rows never differ, so only the cases that the sample lacks leave any margin.
+        assert result["metrics"]["brier"]["high"] == pytest.approx(2 * (1 - 0.025 ** (1 / size)))
     assert "can't be paired" in cli("report", "--compare", "moved", "start", code=2).stderr
 
 

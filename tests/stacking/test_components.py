@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 from decisiontool.stacking import baseline
 from decisiontool.stacking.arrays import StateFeatures, one_hot
+from decisiontool.stacking.baseline import OutcomeSupport, bound_lead
 from decisiontool.stacking.cross_fit import CrossFitPlan
 from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
 from decisiontool.stacking.linear import LinearModel, SoftmaxTargets, fit_softmax
@@ -236,3 +237,26 @@ def test_the_baseline_is_kept_where_the_stack_is_shown_to_be_worse(monkeypatch):
     assert stack.kept_baseline
     fresh, truth = clusters(1, 1000, 4)
     assert np.mean(answer(stack.model, fresh, 4).argmax(axis=1) == truth) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("one_right", "random_outcomes", "missing", "expected"),
+    [
+        (True, True, 0, (1 / 3, 1 / 3)),
+        (True, False, 0, (0, 0.5)),
+        (False, True, 0, (0, 1 / 3)),
+        (True, True, 0.25, (0, 0.5)),
+    ],
+)
+def test_the_lead_over_the_baseline_covers_the_unknown_rows(
+    one_right, random_outcomes, missing, expected
+):
+    """The models differ on two rows in four: a success of the head's pick, and a pending row."""
+    outcome, theirs = np.tile([1, np.nan, 1, 0], 10_000), np.tile([1, 1, 0, 0], 10_000)
+    n, zeros = len(outcome), np.zeros_like(theirs)
+    feedback = FeedbackArrays(
+        np.ones((n, 3), bool), zeros, outcome, zeros - 1, zeros, np.ones(n), zeros, np.arange(n)
+    )
+    support = OutcomeSupport(np.full(n, one_right), random_outcomes, missing)
+    ends = bound_lead(np.eye(3)[zeros], np.eye(3)[theirs], feedback, support)
+    assert ends == pytest.approx(expected, abs=0.01)

@@ -157,7 +157,9 @@ def test_pairing_removes_the_noise_that_two_heads_share():
     gap = bootstrap.estimate_differences([first], [second], ["accuracy"])["accuracy"]
     # 8 of 400 rows differ, so the standard error is sqrt(.02 * .98 / 400) = .007.
     assert gap.value == pytest.approx(0.02)
-    assert (gap.low, gap.high) == pytest.approx((0.02 - 0.0137, 0.02 + 0.0137), abs=0.003)
+    # Rows of a kind that the sample lacks may be 3.7 / 400 = .009 of all, which widens the margin.
+    margin = np.hypot(1.96 * 0.007, 0.009)
+    assert (gap.low, gap.high) == pytest.approx((0.02 - margin, 0.02 + margin), abs=0.003)
 
 
 def test_one_record_has_no_interval():

@@ -54,9 +54,7 @@ INTERACTION_COLUMNS: dict[str, Sequence[str]] = {
     "fields": ("fields",),
     "options": ("options", "choices", "candidates", "actions"),
     **_SHARED_COLUMNS,
-    "propensity": (
-        "propensity", "propensity_score", "probability", "prob", "action_prob", "pscore",
-    ),
+    "propensity": ("propensity", "propensity_score", "pscore"),
     **{name: (name,) for name in ("outcome_time", "question_name", "label", "suggestion")},
     **{name: (name,) for name in _AMBIGUOUS_COLUMNS},
 }  # fmt: skip
@@ -65,6 +63,9 @@ OUTCOME_COLUMNS: dict[str, Sequence[str]] = {
     "time": ("outcome_time", *_SHARED_COLUMNS["time"][:4]),
     **{name: (name,) for name in ("question_name", "question", "label")},
 }
+
+CONFIDENCE_COLUMNS = ("probability", "prob", "action_prob")
+"""Names that may hold a propensity, but as often hold a model's confidence. They need --map."""
 
 _ID_FIELDS = {"id", "state", "fields", "action", "time", "options", "question", "question_name"}
 

@@ -128,6 +128,12 @@ def _select_unseen_rows(
     )
 
 
+def _summarise_auroc(samples: Floats, sizes: list[int]) -> Estimate:
+    """Summarise resamples of a mean AUROC. `sizes` counts the rarer class of each label."""
+    share = bootstrap.bound_absent_share(*sizes)
+    return bootstrap.summarise(samples, bootstrap.Slack.from_share(float(samples[0]), share))
+
+
 def _score_channel(model: Predictor, run: Run, rows: ChannelRows, data: str) -> ChannelResult:
     labels = model.channels[rows.name]
     scores, targets = model.predict_auxiliary(rows.texts)[rows.name].T, rows.targets(labels).T
@@ -140,8 +146,10 @@ def _score_channel(model: Predictor, run: Run, rows: ChannelRows, data: str) -> 
     overall, aurocs = None, {}
     if enough:
         samples = bootstrap.resample_statistic(score_labels, np.arange(len(rows.texts)))
-        overall = bootstrap.summarise(samples.mean(axis=1))
-        aurocs = dict(zip(enough, map(bootstrap.summarise, samples.T), strict=True))
+        rarer = np.minimum(positives, known - positives)[enough].tolist()
+        overall = _summarise_auroc(samples.mean(axis=1), rarer)
+        labelled = zip(enough, samples.T, rarer, strict=True)
+        aurocs = {i: _summarise_auroc(values, [size]) for i, values, size in labelled}
     validated = _reaches(overall, MIN_CHANNEL_AUROC)
     passed = [validated and _reaches(aurocs.get(i), MIN_LABEL_AUROC) for i in range(len(labels))]
     by_label = [

@@ -17,8 +17,11 @@ from decisiontool.evaluation.labelled.breakdowns import (
 from decisiontool.evaluation.labelled.predictions import LabelledPredictions
 from decisiontool.learning.predictions import RowPredictions
 from decisiontool.logs.option_catalog import hash_gold_labels
+from decisiontool.logs.units import number_copies
 from decisiontool.stats import bootstrap, off_policy_curves
 from decisiontool.stats.bootstrap import Estimate
+from decisiontool.stats.metrics import confidence_bin
+from decisiontool.stats.proportions import count_effective_units, wilson_interval
 from decisiontool.stats.scores import FieldScores, Ints, MetricInputs, number_keys, score_fields
 from decisiontool_store import logs
 from decisiontool_store.gold import GoldLabel
@@ -92,9 +95,11 @@ def score_and_store(
         "brier": scores.brier,
         "nll": scores.nll,
     }
-    metrics = bootstrap.estimate_metrics(scored := build_results(columns))
+    states = {"state": [row.state for row in rows]}
+    metrics = bootstrap.estimate_metrics(scored := build_results(columns | states))
     for name, metric in predictions.type_specific_metrics.items():
-        metrics[name] = bootstrap.estimate_statistic(metric, scored.record)
+        slack = predictions.measure_slack(name, scored.record)
+        metrics[name] = bootstrap.estimate_statistic(metric, scored.record, slack)
     stored = {k: StoredEstimate(value=x.value, low=x.low, high=x.high) for k, x in metrics.items()}
     summary = EvaluationSummary(metrics=stored)
     if asked is not None and len(asked) > len(rows):
@@ -111,8 +116,18 @@ def score_and_store(
         evaluation_id,
         breakdowns=compute_breakdowns(predictions, scored, by),
         classes=count_classes(predictions),
-        reliability=off_policy_curves.measure_calibration(scored.confidence, scored.correct),
+        reliability=_measure_reliability(scored),
     )
+
+
+def _measure_reliability(scored: MetricInputs) -> list[off_policy_curves.CalibrationBin]:
+    """Measure the accuracy in each non-empty confidence bin, counting copies of a text once."""
+    bins, points = confidence_bin(scored.confidence), []
+    for part in (scored.take(bins == number) for number in np.unique(bins)):
+        right, confidence = float(part.correct.mean()), float(part.confidence.mean())
+        accuracy = Estimate(right, *wilson_interval(right, count_effective_units(part.record)))
+        points.append(off_policy_curves.CalibrationBin(len(part.record), confidence, accuracy))
+    return points
 
 
 def build_answer_columns(
@@ -196,7 +211,7 @@ def build_results(columns: Mapping[str, Any]) -> MetricInputs:
         for key in zip(columns["question"], columns["label"], columns[name], strict=True)
     ).reshape(2, -1)
     return MetricInputs(
-        record=number_keys(columns["id"]),
+        record=number_copies(columns["id"], columns.get("state", [NO_STATE] * len(gold))),
         predicted=predicted,
         gold=gold,
         **{key: np.asarray(columns[key]) for key in _NUMERIC_COLUMNS},

@@ -12,7 +12,7 @@ from decisiontool.context import Context
 from decisiontool.evaluation.labelled import results
 from decisiontool.learning.predictions import RowPredictions
 from decisiontool.learning.predictor import NO_FOLD, Predictor
-from decisiontool.logs import filters, training_rows, units
+from decisiontool.logs import assumptions, filters, training_rows, units
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
@@ -45,6 +45,8 @@ class OutcomeHistory:
     starts: Sequence[Run] = ()
     """The untrained heads that the log has stored."""
     draws: ReviewDraws = field(default_factory=ReviewDraws)
+    one_right: bool | None = None
+    """Whether a choice has exactly one right option, or None if nothing says."""
 
     @cached_property
     def answered(self) -> list[Interaction]:
@@ -64,7 +66,7 @@ class OutcomeHistory:
         remapped = (self.catalog.remap_interaction(self._hide_review(row)) for row in self.logged)
         rows = [row for row in remapped if len(self.catalog.build_field(row).keys) > 1]
         rows = self._drop_unreported_period(rows)
-        return _drop_pending(rows) if self.log.settings.get("random_outcomes") else rows
+        return _drop_pending(rows) if assumptions.has_random_outcomes(self.log) else rows
 
     @cached_property
     def review_labels(self) -> dict[int, str | None]:
@@ -77,13 +79,6 @@ class OutcomeHistory:
         """The number of each row's unit, by seq."""
         numbers = units.number_units(self.logged).numbers
         return {row.seq: number for row, number in zip(self.logged, numbers, strict=True)}
-
-    @cached_property
-    def one_right(self) -> bool | None:
-        """Whether a choice has exactly one right option, or None if nobody has said."""
-        # A correction names the right option, which implies that there is only one.
-        implied = self.log.simulated or any(row.correction for row in self.logged)
-        return self.log.settings.get("one_right", implied or None)
 
     def _hide_review(self, row: Interaction) -> Interaction:
         if (drawn := self.draws.drawn.get(row.seq)) is None:
@@ -133,7 +128,8 @@ def read_history(
     cutoff, catalog = outcomes.read_latest_arrival(db), OptionCatalog.load(db, log.log_id)
     logged = interactions.read(db, log.log_id, scope, cutoff=cutoff)
     starts, draws = run_lookup.list_start_runs(db, log), reviews.read_draws(db, log.log_id)
-    return OutcomeHistory(log, catalog, logged, cutoff, scope, starts, draws)
+    one_right = log.settings.get("one_right", assumptions.is_one_right_supported(db, log) or None)
+    return OutcomeHistory(log, catalog, logged, cutoff, scope, starts, draws, one_right)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from decisiontool.evaluation.off_policy.holdout import (
     HoldoutPredictions,
     OutcomeHistory,
 )
+from decisiontool.logs.assumptions import has_several_right
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import flip_estimation
@@ -63,6 +64,8 @@ def resolve_noise_model(
     """
     if given != flip_spec.AUTO:
         return NoiseModel.from_rates(given)
+    if has_several_right(history.log):
+        return NoiseModel(NO_FLIPS)  # `estimate_noise_model` gives the reason.
     rows = select_evidence(history.rows, given)[-flip_estimation.MAX_ESTIMATION_ROWS :]
     estimate = estimate_noise_model(predict_out_of_sample(context, history, rows, made, cached))
     return (_get_training_noise(made, rows) or estimate) if estimate.channel.is_clean else estimate

@@ -6,15 +6,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from decisiontool.context import Context, find_log
 from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.evaluation.prediction_records import expand_state
 from decisiontool.logs import settling
+from decisiontool.logs.assumptions import has_random_outcomes, is_one_right_supported
 from decisiontool.logs.filters import RowFilter, resolve_for_learning
 from decisiontool.logs.option_catalog import OptionCatalog
+from decisiontool.logs.units import number_units
 from decisiontool.runs import policy_lookup
-from decisiontool.stats.proportions import Share, estimate_share
+from decisiontool.stats.proportions import Share, bound_share
+from decisiontool.stats.scores import Flags, Floats
 from decisiontool_store import interactions
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.serving import decisions
@@ -29,6 +35,7 @@ ShadowVerdict = Literal[
     "pending",
 ]
 
+_OTHER_FAILED = ("both_wrong", "head_right", "neither_right", "other_wrong")
 _COLUMNS = ("id", "question", "label", "state", "recommendation", "action", "correction", "verdict")
 
 
@@ -69,10 +76,14 @@ class ShadowReport:
     agreed: AgreementCounts
     disagreed: DisagreementCounts
     other_accuracy: Share
-    """This and the head's accuracies are shares of the rows that have an outcome."""
+    """This and the head's accuracies are shares of the rows that have an outcome.
+
+    The intervals, and that of `risk`, also allow for the rows that the log doesn't judge.
+    """
     head_accuracy_low: Share
     head_accuracy_high: Share
-    """The high value counts the head as right on every `other_wrong` row, and the low on none."""
+    """The high value counts the head as right wherever an outcome leaves that open, and the low
+    value counts it as wrong."""
     would_act: Share
     """The share of all recommendations on which the policy would have acted."""
     risk: Share
@@ -95,6 +106,7 @@ def build_shadow_report(
         run = policy_lookup.find_acting_run(context, db, log, head) if head else None
         scope = resolve_for_learning(deferred, db, log, row_filter.scope)
         catalog = OptionCatalog.load(db, log.log_id)
+        one_right = is_one_right_supported(db, log)
         passed = decisions.find_shadow_passes(db, log.log_id)
         scope = replace(scope, where={**scope.where, "route": ["shadow"]})
         rows = [
@@ -109,35 +121,50 @@ def build_shadow_report(
             f"The log {log.name!r} has no settled shadow decision{f' of {head}' if head else ''}. "
             "Make some with `decisiontool decide --shadow`."
         )
-    judged = [(row, _judge_row(row, catalog)) for row in rows if row.action is not None]
+    judged = [(row, _judge_row(row, catalog, one_right)) for row in rows if row.action is not None]
     disagreed = [(row, verdict) for row, verdict in judged if row.action != row.recommendation]
     agreed = Counter(verdict for row, verdict in judged if row.action == row.recommendation)
     if writer is not None and output is not None:
         files.write_rows(output, writer, _COLUMNS, _build_output_rows(context, catalog, disagreed))
-    totals = Counter(verdict for _, verdict in judged)
-    answered, right = totals.total() - totals["pending"], totals["both_right"]
-    acting = Counter(v for row, v in judged if (row.id, row.question, row.label) in passed)
-    errors = acting["both_wrong"] + acting["other_right"] + acting["neither_right"]
-    head_right = right + totals["head_right"]
-    would_act = sum((row.id, row.question, row.label) in passed for row in rows)
+    verdict_by_seq = {row.seq: verdict for row, verdict in judged}
+    verdicts = np.array([verdict_by_seq.get(row.seq, "pending") for row in rows])
+    exclusive = np.array([one_right or row.asked.kind != "choice" for row in rows])
+    head_right = _grade(verdicts, ("both_right", "head_right"), ("both_wrong",))
+    head_right[exclusive & np.isin(verdicts, ("other_right", "neither_right"))] = 0
+    other_right = _grade(verdicts, ("both_right", "other_right"), _OTHER_FAILED)
+    answered, unit = ~np.isnan(other_right), np.array(number_units(rows, 1).numbers)
+    open_rows = answered & np.isnan(head_right)
+    # A random sample of outcomes stands for the pending rows. Otherwise those rows are unknown.
+    counted = answered | (not has_random_outcomes(log))
+    acts = np.array([(row.id, row.question, row.label) in passed for row in rows])
+
+    def bound(values: Floats, among: Flags = counted) -> Share:
+        return bound_share(values[among], unit[among])
+
     return ShadowReport(
         log=log.name,
         heads=names,
         n=len(rows),
         awaiting_action=len(rows) - len(judged),
-        agreed=AgreementCounts(agreed.total(), right, agreed["both_wrong"], agreed["pending"]),
+        agreed=AgreementCounts(
+            agreed.total(), agreed["both_right"], agreed["both_wrong"], agreed["pending"]
+        ),
         disagreed=DisagreementCounts(*_count_verdicts([verdict for _, verdict in disagreed])),
-        other_accuracy=estimate_share(right + totals["other_right"], answered),
-        head_accuracy_low=estimate_share(head_right, answered),
-        head_accuracy_high=estimate_share(head_right + totals["other_wrong"], answered),
-        would_act=estimate_share(would_act, len(rows)),
-        risk=estimate_share(errors, errors + acting["both_right"] + acting["head_right"]),
+        other_accuracy=bound(other_right),
+        head_accuracy_low=bound(np.where(open_rows, 0, head_right)),
+        head_accuracy_high=bound(np.where(open_rows, 1, head_right)),
+        would_act=bound_share(acts.astype(np.float64), unit),
+        risk=bound(1 - head_right, counted & acts),
         inferred=sum(row.inferred for row, _ in disagreed),
         pairs=_count_pairs(catalog, disagreed),
     )
 
 
-def _judge_row(row: Interaction, catalog: OptionCatalog) -> ShadowVerdict:
+def _grade(verdicts: NDArray[np.str_], right: Sequence[str], wrong: Sequence[str]) -> Floats:
+    return np.select([np.isin(verdicts, right), np.isin(verdicts, wrong)], [1.0, 0.0], np.nan)
+
+
+def _judge_row(row: Interaction, catalog: OptionCatalog, one_right: bool) -> ShadowVerdict:
     if row.outcome is None:
         return "pending"
     if row.action == row.recommendation:
@@ -146,7 +173,9 @@ def _judge_row(row: Interaction, catalog: OptionCatalog) -> ShadowVerdict:
         return "other_right"
     if row.correction is not None:
         return "head_right" if row.correction == row.recommendation else "neither_right"
-    return "head_right" if len(catalog.build_field(row).keys) == 2 else "other_wrong"
+    field = catalog.build_field(row)
+    by_elimination = len(field.keys) == 2 and (one_right or field.kind != "choice")
+    return "head_right" if by_elimination else "other_wrong"
 
 
 def _count_verdicts(verdicts: Sequence[ShadowVerdict]) -> tuple[int, int, int, int, int, int]:

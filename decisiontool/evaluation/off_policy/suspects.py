@@ -12,6 +12,7 @@ from decisiontool.evaluation.off_policy.holdout import HeadProvenance, RowsUsed
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.evaluation.prediction_records import expand_state
 from decisiontool.logs import settling, training_rows
+from decisiontool.logs.assumptions import has_several_right
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
@@ -36,7 +37,8 @@ class SuspectPick:
     answer: str
     """The likeliest other option, according to a head that wasn't trained on this row."""
     chance_wrong: float | None
-    """None if the log has no outcomes from which to learn how often its picks are wrong."""
+    """None if the log has no outcomes from which to learn how often its picks are wrong, or if
+    another option being right doesn't make the pick wrong."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ def find_suspect_picks(context: Context, log: Log, run: Run | None, top: int) ->
     for index in np.argsort(-wrong, kind="stable")[:top]:
         row, field = pairs[index]
         answer = field.options[int(others[index].argmax())].name
-        chance = float(wrong[index]) if calibrated else None
+        exclusive = field.kind != "choice" or not has_several_right(log)
+        chance = float(wrong[index]) if calibrated and exclusive else None
         suspects.append(SuspectPick(*_describe(context, row, field), row.outcome, answer, chance))
     return SuspectPicksResult(log.name, run.name, len(pairs), suspects)
 
@@ -156,6 +159,8 @@ def find_suspects(
             f"This head was trained on {len(parts[-1]):,} rows, so an earlier head judges those. "
             "A head from plain `train` can judge every row, and is more accurate."
         )
+    if rates == flip_spec.AUTO and has_several_right(log):
+        rates = 0.0  # A flip can't be told from an option that fails by chance.
     auto = rates == flip_spec.AUTO
     noise_model = label_noise.estimate_noise_model(parts) if auto else NoiseModel.from_rates(rates)
     flips, noise = noise_model.channel, noise_model.noise

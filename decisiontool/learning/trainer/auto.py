@@ -36,12 +36,13 @@ from decisiontool.learning.wrappers.stacked import (
 )
 from decisiontool.stacking import scoring
 from decisiontool.stacking.arrays import Matrix
+from decisiontool.stacking.baseline import OutcomeSupport
 from decisiontool.stacking.bundle import StackBundle
 from decisiontool.stacking.dataset import StackDataset
 from decisiontool.stacking.examples import FeedbackArrays
 from decisiontool.stacking.training import StackingResult, estimate_flips, fit_stacks
 from decisiontool.stats.outcome_likelihood import FlipRates
-from decisiontool.stats.scores import Flags, Floats, Ints
+from decisiontool.stats.scores import Flags, Floats, Ints, RowArrays
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class AutoLearner(Learner):
 
 
 @dataclass(frozen=True)
-class StackPlan:
+class StackPlan(RowArrays):
     """The inputs that a stack needs beyond `Rows`, in which a pending row's outcome is NaN.
 
     Each array has one entry for each field, as in `FeedbackArrays`.
@@ -120,10 +121,9 @@ class StackPlan:
     suggestion: Ints
     propensity: Floats
     timed: bool
-
-    def take(self, mask: Flags) -> "StackPlan":
-        fold, unit = self.fold[mask], self.unit[mask]
-        return StackPlan(fold, unit, self.suggestion[mask], self.propensity[mask], self.timed)
+    guessed: Flags
+    """Whether the row's outcome is a guess. The head learns from guesses, but scores omit them."""
+    support: OutcomeSupport
 
 
 def fit_stacked_head(
@@ -147,7 +147,8 @@ def fit_stacked_head(
 
     noise = None
     if train.flip_rate == flip_spec.AUTO:
-        noise = estimate_flips(dataset, start_logits, plan.propensity)
+        if not plan.guessed.any():  # Neither guesses nor failures alone can show a flip rate.
+            noise = estimate_flips(dataset, start_logits, plan.propensity)
         settings = replace(settings, channel=noise.flip_rates if noise else FlipRates())
 
     def fit_stack(base: Matrix) -> StackingResult:
@@ -185,7 +186,8 @@ def fit_stacked_head(
     )
     head = StackedHead(head_settings, resources, inner, bundle, encoder)
     storage.replace_head(head, checkpoint_folder(folder, 1))
-    score = scoring.score_stacks(stacks, start_logits, feedback, settings.channel)
+    reported = replace(feedback, outcome=np.where(plan.guessed, np.nan, feedback.outcome))
+    score = scoring.score_stacks(stacks, start_logits, reported, settings.channel, plan.support)
     return FitResult(
         steps=1,
         selected_step=1,

@@ -31,6 +31,7 @@ class CheckpointSelector:
     def __init__(self, start: AnyHead, held_out: Rows, channel: FlipRates, folder: Path) -> None:
         self._inputs = PreparedInputs(start, held_out.records)
         self._observed, self._channel, self._folder = held_out.feedback.observed(), channel, folder
+        self._units = held_out.number_units()
         self._start_scores = self._best_scores = self._score_rows(start)
         self.start_criterion = float(np.average(self._start_scores, weights=self._observed.weight))
         self.checkpoints: list[CheckpointScore] = []
@@ -46,7 +47,7 @@ class CheckpointSelector:
     def estimate_gain(self) -> bootstrap.Estimate:
         """Estimate the best checkpoint's criterion minus the starting head's, paired by row."""
         gains = self._best_scores - self._start_scores
-        return bootstrap.estimate_mean(gains, self._observed.weight, self._inputs.layout.records)
+        return bootstrap.estimate_mean(gains, self._observed.weight, self._units)
 
     def score_checkpoint(self, head: AnyHead, point: CheckpointScore, last: bool) -> None:
         """Record `point` with the head's criterion, and save the head if it is best or last."""

@@ -66,7 +66,7 @@ def fit_ensemble(
         checkpoints=list(map(_average, zip(*(r.checkpoints for r in results), strict=True))),
         criterion=float(np.average(after, weights=observed.weight)),
         start_criterion=float(np.average(before, weights=observed.weight)),
-        gain=bootstrap.estimate_mean(after - before, observed.weight, held_out.layout.records),
+        gain=bootstrap.estimate_mean(after - before, observed.weight, held_out.number_units()),
         counts=dict(sum((Counter(result.counts) for result in results), Counter[str]())),
         temperature=temperature,
         fold_steps=fold_steps,

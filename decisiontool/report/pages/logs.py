@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from decisiontool.evaluation.off_policy.shadow import ShadowReport
     from decisiontool.experiments.simulation import SimulateResult
     from decisiontool.logs.activity import ActivityTotals
+    from decisiontool.logs.assumptions import LogAssumptions
     from decisiontool.logs.erasure import EraseResult
     from decisiontool.logs.interaction_import import LogImportResult
     from decisiontool.logs.outcome_import import OutcomeImportResult
@@ -142,6 +143,8 @@ def describe_stats(result: LogStats, all_options: bool) -> Iterator[PageBlock]:
             f"Propensities run from {result.min_propensity:.3g} to {result.max_propensity:.3g}, "
             f"and are known for {format_count(result.with_propensity, 'row')}."
         )
+    if stated := _list_stated_facts(result.assumptions):
+        yield f"Stated for this log: {'; '.join(stated)}."
     verdict = "can learn from this log" if result.teachable else "can't learn from this log yet"
     yield " ".join([f"A head {verdict}.", *result.advice])
 
@@ -185,6 +188,31 @@ def tabulate_decisions(decisions: Sequence[DecisionListRow], marked: bool) -> Ta
     columns = [*Column.texts("id", "route"), *Column.numbers("confidence"), label("action")]
     title = "Newest decisions of the marked heads" if marked else "Newest decisions"
     return Table(title, [*columns, Column("UTC"), Column("policy")], rows)
+
+
+def _list_stated_facts(facts: LogAssumptions) -> list[str]:
+    stated = {
+        "exactly one option is right": facts.one_right,
+        "several options can be right": facts.one_right is False,
+        "outcomes are a random sample": facts.random_outcomes,
+        "outcomes are not a random sample": facts.random_outcomes is False,
+        "silence means right": facts.infer_right,
+    }
+    return [text for text, holds in stated.items() if holds]
+
+
+def describe_assumptions(facts: LogAssumptions) -> Iterator[PageBlock]:
+    answers = {True: "yes", False: "no", None: "not stated"}
+    rows = [
+        ["Exactly one option is right", answers[facts.one_right], "log assume --one-right"],
+        [
+            "Outcomes are a random sample",
+            answers[facts.random_outcomes],
+            "log assume --random-outcomes",
+        ],
+        ["Silence means right", answers[facts.infer_right or None], "log settle 3d --infer-right"],
+    ]
+    yield Table(f"The log '{facts.log}'", Column.texts("fact", "stated", "to state it"), rows)
 
 
 def describe_settling(result: SettlingResult) -> Iterator[PageBlock]:
@@ -241,8 +269,8 @@ def describe_shadow(result: ShadowReport) -> Iterator[PageBlock]:
     if (risk := result.risk).of:
         text += (
             f" The head's policy would have acted on {percent(result.would_act.value)} of all "
-            f"cases, with {percent(risk.value)} errors ({percent(risk.low)} to "
-            f"{percent(risk.high)}) where the outcome is known."
+            f"cases, with {percent(risk.value)} errors where the log judges its answer. Allowing "
+            f"for the other cases, its error rate is {percent(risk.low)} to {percent(risk.high)}."
         )
     yield text
     if result.inferred:

@@ -213,9 +213,10 @@ def _format_rule(value: object) -> str:
 def _format_effect(effect: PolicyEffect, rules: list[str]) -> dict[str, Cell | str]:
     return {
         "coverage": fmt.format_percent(effect.coverage),
-        "error rate, where known": fmt.format_estimate(effect.risk),
+        "error rate, where known": fmt.format_number(effect.risk.value),
+        "error rate, all taken": fmt.format_interval(effect.risk) or "n/a",
         "taken, known wrong": f"{effect.risk.count:,}",
         "taken, outcome unknown": f"{effect.unjudged:,}",
-        "cost a case": f"{effect.cost:.4g}",
+        "estimated cost a case": f"{effect.cost:.4g}",
         **{f"deferred by {rule}": f"{effect.rules.get(rule, 0):,}" for rule in rules},
     }

@@ -41,8 +41,9 @@ def _describe_stack(result: TrainResult, text: str) -> Iterator[PageBlock]:
         )
         return
     if result.pending:
-        text += f" {result.pending:,} have no outcome, so it learned from their logged picks."
-    yield f"{text} Its confidence is calibrated."
+        yield f"{text} {result.pending:,} have no outcome, so it learned from their logged picks."
+    else:
+        yield f"{text} Its confidence is calibrated on the logged outcomes."
     if result.baseline is not None:
         yield from _describe_baseline(result.baseline)
 
@@ -59,17 +60,20 @@ def _describe_baseline(result: BaselineComparison) -> Iterator[PageBlock]:
     has_unknown = result.head.unknown or result.baseline.unknown
     if has_unknown:
         yield Verbose(
-            "A pick is unknown if it differs from a logged action that failed. `decisiontool eval` "
-            "estimates the accuracy with those rows included."
+            "A pick is unknown if it differs from the logged action, and the outcome doesn't "
+            "settle it. `decisiontool eval` estimates the accuracy with those rows included."
         )
     if result.kept_baseline:
-        yield "A simple baseline did better than the stacked model, so the head uses the baseline."
+        yield "Training chose a simple baseline over the stacked model, so the head uses that."
         return
-    unknown = " A pick that the log can't judge counts as half right." if has_unknown else ""
-    yield (
+    text = (
         f"The head {_format_verdict(result.verdict)} a simple baseline: on {outcomes}, its share "
-        f"of right picks differs by {fmt.format_estimate(result.lead, sign='+')}.{unknown}"
     )
+    text += f"of right picks differs by {fmt.format_number(result.lead.value, sign='+')}"
+    text += ", with a pick that the log can't judge counted as half." if has_unknown else "."
+    if interval := fmt.format_interval(result.lead, sign="+"):
+        text += f" Over all cases, the difference in accuracy is within {interval}."
+    yield text
 
 
 def _describe_gradient_run(result: TrainResult, text: str) -> Iterator[PageBlock]:

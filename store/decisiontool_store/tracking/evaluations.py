@@ -110,8 +110,8 @@ def read_results(db: sql.Db, evaluation_id: str) -> dict[str, Any]:
     """Return the columns that metrics need, as NumPy arrays in the order of evaluation."""
     return db.execute(
         "SELECT id, question, label, kind, predicted, gold, confidence, entropy, correct, brier, "
-        "nll FROM results JOIN questions USING (question_id) WHERE evaluation_id = ? "
-        "ORDER BY position",
+        "nll, coalesce(content, 'null') AS state FROM results JOIN questions USING (question_id) "
+        "LEFT JOIN states USING (state_id) WHERE evaluation_id = ? ORDER BY position",
         [evaluation_id],
     ).fetchnumpy()
 
