@@ -151,6 +151,9 @@ def set_policy(
     max_entropy: Annotated[
         float | None, flag("Act only up to this entropy, which runs from 0 to 1.")
     ] = None,
+    min_familiarity: Annotated[
+        float | None, flag("Defer inputs that are less familiar than this, from 0 to 1.")
+    ] = None,
     defer_if: Annotated[
         Texts,
         flag(
@@ -164,6 +167,7 @@ def set_policy(
     from decisiontool.routing import rule_io
 
     values: Keywords = {"min_margin": min_margin, "max_entropy": max_entropy}
+    values["min_familiarity"] = min_familiarity
     values |= {"always_defer": always_defer or None, "fallback": fallback, "max_risk": max_risk}
     changes = rule_io.parse_rule_flags(values, threshold or (), defer_if or (), unset or ())
     result = cli.workspace.set_policy(file, changes=changes, head=head, **version)

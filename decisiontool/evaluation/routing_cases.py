@@ -32,7 +32,9 @@ def find_option_indices(cases: Cases, names: Sequence[str | None]) -> Ints:
 def build_cases(predicted: Predictions) -> Cases:
     option_sets = list(map(build_option_set, predicted.fields))
     tbd = tbd_probability(predicted.defer)
-    return Cases.from_padded(option_sets, predicted.probabilities, predicted.confidence, tbd)
+    return Cases.from_padded(
+        option_sets, predicted.probabilities, predicted.confidence, tbd, predicted.familiarity
+    )
 
 
 def add_auxiliary_scores(head: Predictor, cases: Cases, states: Sequence[Content]) -> Cases:

@@ -171,6 +171,10 @@ class Head(nn.Module, ABC, Generic[S, Prepared]):
         """
         return None
 
+    def familiarity(self, prepared: Prepared) -> Floats | None:
+        """Return how like the training states each record is, from 0 to 1, or None if unknown."""
+        return None
+
     def confidence(self, top_probability: Floats) -> Floats:
         """Return the chance that each field's top option is right, given its probability."""
         return top_probability

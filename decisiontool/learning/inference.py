@@ -56,7 +56,9 @@ class PreparedInputs:
                 defer[fields] = answers.defer.float().cpu().numpy()
             done += len(batch)
             on_event(Progress("Answering", done, len(self.layout.counts)))
-        return FieldLogits(logits, defer)
+        if (familiarity := head.familiarity(self.prepared)) is None:
+            familiarity = np.full(len(self.layout.counts), np.nan)
+        return FieldLogits(logits, defer, np.repeat(familiarity, self.layout.counts))
 
 
 @contextmanager
@@ -68,7 +70,7 @@ def fixed_seed(seed: int) -> Iterator[None]:
 
 
 def run_inference(head: AnyHead, records: Sequence[Record], *, widen: bool = True) -> FieldLogits:
-    """Return the logits and defer logits for every field. `OptionMerger` explains `widen`."""
+    """Return the answers to every field. `OptionMerger` explains `widen`."""
     inputs = PreparedInputs(head, records, widen=widen)
     # Even with nothing to move, `to` takes a sixth of a request's time.
     if get_device().type != "cpu":

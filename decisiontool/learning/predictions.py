@@ -27,6 +27,8 @@ class Predictions:
     """The chance that the top option is right, after any correction for label noise."""
     defer: Logits
     """The log-odds of "can't tell" against the top option, or -inf if the model has none."""
+    familiarity: Floats
+    """How like the training states the field's state is, from 0 to 1, or NaN if that is unknown."""
     separate: Flags | None = None
     """True where each option has its own chance of success. None if the model never does that."""
 
@@ -37,12 +39,14 @@ class Predictions:
         defer: Logits | None = None,
         separate: Flags | None = None,
         to_confidence: Callable[[Floats], Floats] = np.asarray,
+        familiarity: Floats | None = None,
     ) -> "Predictions":
         """Derive the probabilities, and the confidence from the top probability."""
         probabilities = to_probabilities(logits, separate)
         confidence = to_confidence(probabilities.max(axis=1))
         defer = np.full(len(fields), -np.inf, np.float32) if defer is None else defer
-        return Predictions(fields, logits, probabilities, confidence, defer, separate)
+        familiarity = np.full(len(fields), np.nan) if familiarity is None else familiarity
+        return Predictions(fields, logits, probabilities, confidence, defer, familiarity, separate)
 
     def __len__(self) -> int:
         return len(self.fields)
@@ -60,6 +64,7 @@ class Predictions:
             probabilities=self.probabilities[indices],
             confidence=self.confidence[indices],
             defer=self.defer[indices],
+            familiarity=self.familiarity[indices],
             separate=None if self.separate is None else self.separate[indices],
         )
 
@@ -73,6 +78,7 @@ class Predictions:
             pad_rows([row for part in parts for row in part.probabilities]),
             np.concatenate([part.confidence for part in parts]),
             np.concatenate([part.defer for part in parts]),
+            np.concatenate([part.familiarity for part in parts]),
             np.concatenate(separate) if separate else None,
         )
 
@@ -86,7 +92,14 @@ class RowPredictions(Predictions, Generic[Row]):
     @classmethod
     def attach(cls, rows: Sequence[Row], to: Predictions) -> Self:
         return cls(
-            to.fields, to.logits, to.probabilities, to.confidence, to.defer, to.separate, rows=rows
+            to.fields,
+            to.logits,
+            to.probabilities,
+            to.confidence,
+            to.defer,
+            to.familiarity,
+            to.separate,
+            rows=rows,
         )
 
     def take(self, indices: Ints) -> Self:

@@ -52,17 +52,19 @@ class TorchPredictor:
 
     def predict(self, records: Sequence[Record], folds: Ints | None = None) -> Predictions:
         head, fields = self._head, [field for record in records for field in record.fields]
-        logits, defer = (
+        logits, defer, familiarity = (
             self._infer(head, records) if folds is None else self._infer_by_fold(records, folds)
         )
         separate = np.array([field.kind == "choice" for field in fields]) if head.separate else None
-        return Predictions.from_logits(fields, logits, defer, separate, head.confidence)
+        return Predictions.from_logits(
+            fields, logits, defer, separate, head.confidence, familiarity
+        )
 
     def _infer_by_fold(self, records: Sequence[Record], folds: Ints) -> FieldLogits:
         owners = Layout(records).records
         width = max(len(field.options) for record in records for field in record.fields)
         logits = np.full((len(folds), width), -np.inf, dtype=np.float32)
-        defer = np.empty(len(folds), dtype=np.float32)
+        defer, familiarity = np.empty(len(folds), dtype=np.float32), np.empty(len(folds))
         for fold in np.unique(folds).tolist():
             indices = np.unique(owners[in_fold := folds == fold])
             member = self._head if fold == NO_FOLD else select_fold_head(self._head, fold)
@@ -70,7 +72,8 @@ class TorchPredictor:
             selected = in_fold[np.isin(owners, indices)]
             logits[in_fold, : result.logits.shape[1]] = result.logits[selected]
             defer[in_fold] = result.defer[selected]
-        return FieldLogits(logits, defer)
+            familiarity[in_fold] = result.familiarity[selected]
+        return FieldLogits(logits, defer, familiarity)
 
     @torch.no_grad()
     def predict_auxiliary(self, states: Sequence[Content]) -> dict[str, Floats]:

@@ -29,6 +29,7 @@ from decisiontool.policies import (
 )
 from decisiontool.policies.calibration_set import CalibrationSet, FitProblem, LabelInputs, LogInputs
 from decisiontool.routing import rule_io, threshold_search
+from decisiontool.routing.familiarity import with_familiarity_cutoff
 from decisiontool.routing.router import route
 from decisiontool.routing.rules import Costs, Rules
 from decisiontool.routing.threshold_search import ThresholdGroup
@@ -153,6 +154,7 @@ def fit_policy(
         context.caution(drift.describe(), "drift")
     usable = new_options.select_known_options(context, catalog, confirmed, sample.graded, labelled)
     rules = threshold_search.with_known_options(rules, usable)
+    rules = with_familiarity_cutoff(rules, sample.graded.cases)
     fit, budget = _fit_thresholds(rules, sample, target, tests)
     figures = _summarise_fit(fit, sample, target)
     if problem.exact and figures["reasons"]:

@@ -29,7 +29,7 @@ from decisiontool.routing.rules import ACT, DEFER, Costs, Rules
 from decisiontool.runs import policy_lookup
 from decisiontool.stats.proportions import Share, bound_share
 from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints, number_keys
-from decisiontool_store.serving import decisions, policies
+from decisiontool_store.serving import decisions, familiarity, policies
 from decisiontool_store.serving.decisions import DecisionColumns
 from decisiontool_store.serving.policies import Policy
 
@@ -146,7 +146,9 @@ def _compare(
     except (ValueError, LookupError) as error:
         raise DecisionToolError("An audit record is damaged. Run `audit verify`.") from error
     if has_random_outcomes(log):
-        graded = replace(graded, weight=_weight_sampled_outcomes(decided))
+        graded = replace(
+            graded, errors=replace(graded.errors, weight=_weight_sampled_outcomes(decided))
+        )
     run_ids = np.array(columns["run_id"], dtype=object)
     rows: Flags = np.ones(len(run_ids), dtype=bool)
     for policy in named:
@@ -190,13 +192,14 @@ def _grade_decisions(decided: DecisionColumns, rules: list[Rules], one_right: bo
         build_stored_option_set(q, label, decided.asked[i]) for q, label, i in dict.fromkeys(keys)
     ]
     channels = {(c.channel, c.label) for r in rules for c in r.conditions}
-    values = list(map(cache(json.loads), columns["auxiliary"])) if channels else []
+    values = list(map(cache(json.loads), columns["auxiliary"]))
     cases = Cases(
         option_sets,
         set_index,
         columns["probabilities"],
         columns["confidence"],
         columns["tbd"],
+        np.array(list(map(familiarity.get_score, values)), dtype=np.float64),
         forced=[rule if rule in (OVERLONG, RETIRED) else None for rule in columns["rule"]],
         auxiliary={
             (channel, label): np.array([x.get(channel, {}).get(label, np.nan) for x in values])

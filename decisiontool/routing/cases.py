@@ -48,6 +48,8 @@ class Cases:
     confidence: Floats
     tbd: Floats
     """The chance of "can't tell" against the top option, or NaN."""
+    familiarity: Floats
+    """How like the head's training states the case's state is, from 0 to 1, or NaN."""
     forced: Sequence[str | None] = ()
     """For each case, a rule that defers it whatever the policy says. Empty if no case has one."""
     auxiliary: Mapping[tuple[str, str], Floats] = field(default_factory=dict)
@@ -55,13 +57,21 @@ class Cases:
 
     @classmethod
     def from_padded(
-        cls, option_sets: Sequence[OptionSet], padded: Floats, confidence: Floats, tbd: Floats
+        cls,
+        option_sets: Sequence[OptionSet],
+        padded: Floats,
+        confidence: Floats,
+        tbd: Floats,
+        familiarity: Floats | None = None,
     ) -> "Cases":
         """Build cases from each field's option set and its row of the [fields, K] `padded`."""
         distinct, index = deduplicate(option_sets)
         sizes = np.array([len(option_set.options) for option_set in option_sets])
         offered = np.arange(padded.shape[1]) < sizes[:, None]
-        return cls(distinct, np.array(index, np.int64), padded[offered], confidence, tbd)
+        familiarity = np.full(len(sizes), np.nan) if familiarity is None else familiarity
+        return cls(
+            distinct, np.array(index, np.int64), padded[offered], confidence, tbd, familiarity
+        )
 
     def __len__(self) -> int:
         return len(self.option_set_index)
@@ -73,6 +83,7 @@ class Cases:
             probabilities=self.probabilities[np.repeat(rows, self.sizes)],
             confidence=self.confidence[rows],
             tbd=self.tbd[rows],
+            familiarity=self.familiarity[rows],
             forced=[rule for rule, selected in zip(self.forced, rows, strict=False) if selected],
             auxiliary={key: values[rows] for key, values in self.auxiliary.items()},
         )

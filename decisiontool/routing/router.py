@@ -61,6 +61,7 @@ def _apply_rules(
     def limit(key: str) -> Floats:
         return _to_floats([getattr(x, key) for x in limits])[index]
 
+    yield "unfamiliar", cases.familiarity < limit("min_familiarity")
     says_tbd = flags([x.is_tbd for x in answers]) | (cases.tbd > 0.5)
     yield "tbd", says_tbd & flags([x.defer_tbd for x in limits])
     pairs = [(rules, answer.names) for rules, answer in zip(limits, answers, strict=True)]

@@ -51,6 +51,7 @@ class QuestionRules(Settings):
     require_threshold: bool = False
     min_margin: Probability | None = None
     max_entropy: Probability | None = None
+    min_familiarity: Probability | None = None
     conformal: Probability | None = None
     always_defer: list[Name] = Field(default_factory=list)
     known_options: list[Name] | None = None

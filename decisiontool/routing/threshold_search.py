@@ -13,7 +13,15 @@ from decisiontool.stats.inference.risk_curve import RiskCurve
 from decisiontool.stats.risk_control import min_rows_needed
 from decisiontool.stats.scores import Flags
 
-_FITTED = ("threshold", "thresholds", "require_threshold", "conformal", "max_risk", "known_options")
+_FITTED = (
+    "threshold",
+    "thresholds",
+    "require_threshold",
+    "conformal",
+    "max_risk",
+    "known_options",
+    "min_familiarity",
+)
 
 # With fewer rows than this, an option's cheapest threshold overfits its few errors.
 _MIN_ROWS_FOR_OWN_COST = 50
@@ -188,4 +196,5 @@ def flatten_single_question(rules: Rules, question: str) -> Rules:
     """Move a question's thresholds to the top level, where they apply under any question name."""
     table = rules.questions[question].model_dump(include=set(_FITTED), exclude_unset=True)
     table |= {"require_threshold": "thresholds" in table, "max_risk": rules.max_risk}
+    table["min_familiarity"] = rules.min_familiarity
     return strip_fitted_rules(rules).model_copy(update=table)

@@ -24,6 +24,7 @@ class RecordDecision(NamedTuple):
     fields: list[FieldDecision]
     auxiliary: dict[str, dict[str, float]]
     """The probability of each label of each auxiliary channel."""
+    familiarity: float | None
 
 
 def select_actions(
@@ -56,7 +57,8 @@ def select_actions(
     acts = routes.acts
     actions, propensities = _explore(cases, acts, rules, rule, random.random(len(cases)), retired)
     question_rules = {name: rules.for_question(name) for name in {f.question for f in fields}}
-    decisions = [RecordDecision([], {}) for _ in records]
+    familiarity = dict(zip(record_indices, cases.familiarity.tolist(), strict=True))
+    decisions = [RecordDecision([], {}, _nan_to_none(familiarity[i])) for i in range(len(records))]
     for case, (i, field) in enumerate(zip(record_indices, fields, strict=True)):
         top = int(cases.top[case])
         decision = FieldDecision(

@@ -21,7 +21,7 @@ from decisiontool.schema.records import Content, Structured
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool_store import content, logs
 from decisiontool_store.content import StoredQuestion
-from decisiontool_store.serving import audit_chain, decisions, policies
+from decisiontool_store.serving import audit_chain, decisions, familiarity, policies
 from decisiontool_store.serving.policies import Policy
 
 # The store's lock is released between pages, so that a long chain blocks no other command.
@@ -76,6 +76,8 @@ class DecisionExplanation:
     fields: list[FieldExplanation]
     structured: Structured = field(default_factory=dict)
     """The request's `fields`. They are erased with the state."""
+    familiarity: float | None = None
+    """How like the head's training states the state is, from 0 to 1, if the head could say."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ def show_decision(context: Context, id: str) -> DecisionExplanation:
         catalog = OptionCatalog.load(db, log.log_id)
     try:
         state, structured = unpack_state(outcomes[0].state or "null")
+        auxiliary = json.loads(first["auxiliary"])
         return DecisionExplanation(
             id=first["id"],
             log=log.name,
@@ -126,9 +129,10 @@ def show_decision(context: Context, id: str) -> DecisionExplanation:
             weights_sha256=first["weights_sha256"],
             policy=first["policy_version"],
             policy_name=policy.name if policy else None,
-            auxiliary=json.loads(first["auxiliary"]),
+            auxiliary=familiarity.remove_score(auxiliary),
             fields=[_explain(by_number[o.link], o, questions, policy, catalog) for o in outcomes],
             structured=structured,
+            familiarity=familiarity.get_score(auxiliary),
         )
     except (ValueError, LookupError) as error:
         raise DecisionToolError(f"The record of {id!r} is damaged. Run `audit verify`.") from error

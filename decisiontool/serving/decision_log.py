@@ -12,6 +12,7 @@ from decisiontool.serving.action_selection import RecordDecision
 from decisiontool.serving.store import DecisionEntry, Deployment
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.inbox import InboxDecision, InboxField, Receipt
+from decisiontool_store.serving import familiarity
 from decisiontool_store.sql import utc_now
 
 
@@ -64,7 +65,7 @@ def build_entry(
         weights_sha256=deployment.run.weights_sha256,
         policy_version=deployment.policy.version,
         policy_sha256=deployment.policy.sha256,
-        auxiliary=encode_json(decision.auxiliary),
+        auxiliary=encode_json(familiarity.add_score(decision.auxiliary, decision.familiarity)),
         fields=list(map(_build_field, prepared.fields, prepared.record.fields, decision.fields)),
         group_id=request.group,
         subject=request.subject,

@@ -13,13 +13,14 @@ from safetensors.numpy import load_file, save_file
 
 from decisiontool.schema.records import Field, Record
 from decisiontool.stacking.arrays import Matrix
+from decisiontool.stacking.clusters import StateClusters
 from decisiontool.stacking.featurizer import Featurizer
 from decisiontool.stacking.model import QuestionModel, Tensors, select_tensors
 from decisiontool.stacking.questions import FieldIndex, QuestionKey, StackQuestion, find_question
 from decisiontool.stacking.stack import Stack
 from decisiontool.stacking.structured_fields import StructuredEncoder
 from decisiontool.stacking.tfidf import TfidfVocabulary
-from decisiontool.stats.scores import NO_OPTION, log_softmax
+from decisiontool.stats.scores import NO_OPTION, Floats, log_softmax
 
 _WEIGHTS, _QUESTIONS = "weights.safetensors", "questions.json"
 
@@ -28,8 +29,8 @@ _WEIGHTS, _QUESTIONS = "weights.safetensors", "questions.json"
 class StackBundle:
     """For each question, one model trained on all its rows and one trained without each fold.
 
-    A bundle holds weights, hashes, and the names of questions and options. It holds no state, word
-    or per-row vector.
+    A bundle holds weights, cluster centres, hashes, and the names of questions and options. It
+    holds no state, word or per-row vector.
     """
 
     questions: Sequence[StackQuestion]
@@ -38,9 +39,15 @@ class StackBundle:
 
     @classmethod
     def from_stacks(
-        cls, featurizer: Featurizer, questions: Sequence[StackQuestion], stacks: Sequence[Stack]
+        cls,
+        featurizer: Featurizer,
+        questions: Sequence[StackQuestion],
+        stacks: Sequence[Stack],
+        clusters: StateClusters | None,
     ) -> "StackBundle":
         parts = {"vocabulary": vars(featurizer.vocabulary), "schema": vars(featurizer.schema)}
+        if clusters is not None:
+            parts["clusters"] = asdict(clusters)
         for question, stack in enumerate(stacks):
             for fold, model in [(None, stack.model), *enumerate(stack.fold_models)]:
                 parts[_tensor_prefix(question, fold)] = model.to_tensors()
@@ -77,6 +84,21 @@ class StackBundle:
                 suggestions[rows],
             )
         return logits
+
+    def familiarity(
+        self, records: Sequence[Record], embeddings: Matrix, fold: int | None = None
+    ) -> Floats | None:
+        """Return each record's familiarity, or None if the log had too few different states."""
+        if (clusters := self._clusters) is None:
+            return None
+        if clusters.reads_table:
+            return clusters.familiarity(self._featurizer.transform(records, embeddings).table, fold)
+        return clusters.familiarity(embeddings, fold)
+
+    @cached_property
+    def _clusters(self) -> StateClusters | None:
+        tensors = select_tensors(self.tensors, "clusters")
+        return StateClusters(**tensors) if tensors else None
 
     @cached_property
     def _featurizer(self) -> Featurizer:

@@ -42,6 +42,8 @@ class FieldLogits(NamedTuple):
     logits: Logits
     defer: NDArray[np.floating[Any]]
     """[fields]: the log-odds of "can't tell" against the top option, or -inf if there is none."""
+    familiarity: Floats
+    """[fields]: how like the training states the field's state is, or NaN if the head can't say."""
 
 
 def sigmoid(log_odds: Logits) -> Floats:

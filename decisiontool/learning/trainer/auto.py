@@ -38,6 +38,7 @@ from decisiontool.stacking import scoring
 from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.baseline import OutcomeSupport
 from decisiontool.stacking.bundle import StackBundle
+from decisiontool.stacking.clusters import fit_clusters
 from decisiontool.stacking.dataset import StackDataset
 from decisiontool.stacking.examples import FeedbackArrays
 from decisiontool.stacking.training import StackingResult, estimate_flips, fit_stacks
@@ -178,7 +179,9 @@ def fit_stacked_head(
             inner, encoder = tuning.fit(resources), start
             stacks = fit_stack(TorchPredictor(inner).predict(plain.records, plan.fold).logits)
 
-    bundle = StackBundle.from_stacks(dataset.featurizer, stacks.questions, stacks.stacks)
+    first_fields = np.unique(dataset.record_index, return_index=True)[1]
+    clusters = fit_clusters(rows.records, dataset.features, plan.fold[first_fields])
+    bundle = StackBundle.from_stacks(dataset.featurizer, stacks.questions, stacks.stacks, clusters)
     head_settings = StackedSettings(
         inner_has_folds=inner is not start,
         inner_reads_fields=is_stacked is None,

@@ -40,6 +40,9 @@ class CalibratedHead(WrapperHead[CalibrationSettings, Any]):
     def lengths(self, prepared: Any) -> Ints | None:
         return self.inner.lengths(prepared)
 
+    def familiarity(self, prepared: Any) -> Floats | None:
+        return self.inner.familiarity(prepared)
+
     def forward(self, prepared: Any, records: Ints) -> Answers:
         answers: Answers = self.inner(prepared, records)
         temperature = self.settings.temperature

@@ -15,7 +15,7 @@ from decisiontool.learning.wrappers.base import WrapperHead
 from decisiontool.profiles import Settings
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.schema.records import Content, Record
-from decisiontool.stats.scores import Ints
+from decisiontool.stats.scores import Floats, Ints
 
 
 class EnsembleSettings(Settings):
@@ -54,6 +54,10 @@ class EnsembleHead(WrapperHead[EnsembleSettings, list[Any]]):
 
     def lengths(self, prepared: list[Any]) -> Ints | None:
         return self.inner.lengths(prepared[0])
+
+    def familiarity(self, prepared: list[Any]) -> Floats | None:
+        """Return the first member's scores. Gradient training leaves every member's the same."""
+        return self.inner.familiarity(prepared[0])
 
     def forward(self, prepared: list[Any], records: Ints) -> Answers:
         outputs = [m(p, records) for m, p in zip(self.members, prepared, strict=True)]

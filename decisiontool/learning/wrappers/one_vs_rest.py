@@ -18,7 +18,7 @@ from decisiontool.learning.wrappers.base import WrapperHead
 from decisiontool.profiles import Settings
 from decisiontool.schema.records import Record
 from decisiontool.stats.outcome_likelihood import fit_platt_scaling
-from decisiontool.stats.scores import Flags, Ints
+from decisiontool.stats.scores import Flags, Floats, Ints
 
 _WEIGHTS_FILE = "line.safetensors"
 
@@ -74,6 +74,9 @@ class OneVsRestHead(WrapperHead[OneVsRestSettings, OneVsRestInputs]):
 
     def lengths(self, prepared: OneVsRestInputs) -> Ints | None:
         return self.inner.lengths(prepared.inner)
+
+    def familiarity(self, prepared: OneVsRestInputs) -> Floats | None:
+        return self.inner.familiarity(prepared.inner)
 
     def forward(self, prepared: OneVsRestInputs, records: Ints) -> Answers:
         answers: Answers = self.inner(prepared.inner, records)

@@ -22,7 +22,7 @@ from decisiontool.schema.distinct import deduplicate_fields
 from decisiontool.schema.records import Field, Record
 from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.bundle import StackBundle
-from decisiontool.stats.scores import Ints, Logits
+from decisiontool.stats.scores import Floats, Ints, Logits
 
 _ENCODER, _ADAPTED = "encoder", "adapted"
 
@@ -47,6 +47,7 @@ class StackedInputs:
     """The inner head's logits."""
     adapted: Any
     """The adapted head's prepared inputs, or None if there is no adapted head."""
+    familiarity: Floats | None
 
 
 class StackedHead(WrapperHead[StackedSettings, StackedInputs]):
@@ -106,15 +107,20 @@ class StackedHead(WrapperHead[StackedSettings, StackedInputs]):
     def prepare(self, records: Sequence[Record]) -> StackedInputs:
         is_stacked = None if self.settings.inner_reads_fields else self.bundle.has_question
         base_records = adapt_for_base_head(self.inner, records, is_stacked)
-        base, defer = run_inference(self.inner, base_records, widen=False)
-        logits = self.bundle.logits(records, embed_records(self, records), base, self._fold)
+        base, defer, _ = run_inference(self.inner, base_records, widen=False)
+        embeddings = embed_records(self, records)
+        logits = self.bundle.logits(records, embeddings, base, self._fold)
+        familiarity = self.bundle.familiarity(records, embeddings, self._fold)
         adapted = None
         if self.adapted is not None:
             inlined = records_for(self.adapted, records)
             if inlined is not records:
                 base = run_inference(self.inner, inlined, widen=False).logits
             adapted = self.adapted.prepare(inlined)
-        return StackedInputs(Layout(records), logits, defer, base, adapted)
+        return StackedInputs(Layout(records), logits, defer, base, adapted, familiarity)
+
+    def familiarity(self, prepared: StackedInputs) -> Floats | None:
+        return prepared.familiarity
 
     def lengths(self, prepared: StackedInputs) -> Ints | None:
         if self.adapted is None or prepared.adapted is None:

@@ -37,7 +37,8 @@ def describe_learning(result: LearnResult) -> Iterator[PageBlock]:
     added = ""
     if result.imported:
         added = f", {result.imported.added:,} of them new"
-    yield f"Trained {result.run} on {format_count(result.n, 'row')} of the log {result.log!r}{added}."
+    rows = format_count(result.n, "row")
+    yield f"Trained {result.run} on {rows} of the log {result.log!r}{added}."
     yield "\n".join(_describe_head(result))
     if result.policy is not None:
         yield _describe_policy(result)

@@ -34,7 +34,7 @@ def list_decision_facts(result: DecisionExplanation) -> list[list[str]]:
     for field in result.fields:
         name = f"{field.question}/{field.label}" if field.label else field.question
         rows.append([name, _format_top_options(field.probabilities)])
-        rows.append(["", _explain_route(field, result.auxiliary)])
+        rows.append(["", _explain_route(field, result)])
         if field.suggestion is not None:
             rows.append(["", f"The suggestion was {field.suggestion}."])
         if (field.outcome, field.correction, field.taken) != (None, None, field.action):
@@ -68,7 +68,7 @@ def _format_top_options(probabilities: Mapping[str, float]) -> str:
     return f"{text}, and {others:,} more" if others > 0 else text
 
 
-def _explain_route(field: FieldExplanation, auxiliary: Mapping[str, Mapping[str, float]]) -> str:
+def _explain_route(field: FieldExplanation, decision: DecisionExplanation) -> str:
     limits, option = field.limits, field.label or field.answer
     confidence, threshold = map(fmt.format_confidence, (field.confidence, field.threshold))
     conformal = fmt.format_confidence(limits.get("conformal"))
@@ -84,11 +84,13 @@ def _explain_route(field: FieldExplanation, auxiliary: Mapping[str, Mapping[str,
         "overlong": "the text is longer than the head's window",
         "other_head": "the policy belongs to another head",
         "retired": f"{option} was retired",
+        "unfamiliar": f"the input is unlike those that trained the head (its familiarity of "
+        f"{decision.familiarity} is below {limits.get('min_familiarity')})",
         "new_option": f"the policy has too little evidence on {option}",
         "tbd": "the head's answer was TBD" + (f" ({field.tbd:.1%})" if field.tbd else ""),
         "always_defer": f"the policy always defers {option}",
         "require_threshold": f"the policy has no threshold for {option}",
-        "auxiliary": " and ".join(_list_met_conditions(field, auxiliary)),
+        "auxiliary": " and ".join(_list_met_conditions(field, decision.auxiliary)),
         "threshold": f"its probability of {confidence} is below the threshold of {threshold}",
         "min_margin": f"its margin of {field.margin:.3f} is below {limits.get('min_margin')}",
         "max_entropy": f"its entropy of {field.entropy:.3f} is above {limits.get('max_entropy')}",
