@@ -96,7 +96,7 @@ def measure_real_log(workspace: Workspace, name: str) -> list[str]:
     train_and_fit(workspace, MAX_RISKS[name])
     texts = [*(row["state"] for row in case.test), *PROBES]
     unfamiliar, deferred = decide(workspace, texts)[2:]
-    workspace.set_policy(changes={"min_familiarity": None})
+    workspace.set_policy(changes={"min_familiarity": None}, from_policy="latest")
     deferred_without = decide(workspace, texts)[3]
     size = len(case.test)
     shares = (unfamiliar[:size], ~deferred[:size], ~deferred_without[:size])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,11 +18,13 @@ from decisiontool.policies.acted_answers import (
 )
 from decisiontool.policies.alarms import Alarm, PartHistory, trace_alarms
 from decisiontool.policies.fit_targets import check_shares
+from decisiontool.policies.unfamiliar_share import UnfamiliarShareCheck, check_unfamiliar_share
 from decisiontool.runs import policy_lookup
 from decisiontool.stats import risk_control
 from decisiontool.stats.outcome_likelihood import FlipRates
 from decisiontool.stats.proportions import Share, estimate_share, wilson_interval
 from decisiontool_store.logs import Log
+from decisiontool_store.serving import familiarity
 from decisiontool_store.sql import Db
 
 _MICROSECONDS_PER_DAY = 86_400 * 10**6
@@ -61,6 +63,8 @@ class PolicyCheckResult:
     """If `passed` is None, why, and what would settle it."""
     next_command: str | None
     """The command that would clear the alarm or settle an untested result, if there is one."""
+    unfamiliar: UnfamiliarShareCheck | None = None
+    """The share of unfamiliar inputs, if the policy defers them. It has no effect on `passed`."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,7 @@ def check_policy(
     rates = None if flips is None else FlipRates(*flip_spec.parse_flip_pair(flips))
     with settling.begin_log_read(context) as (db, log):
         inputs = MonitorInputs.read(db, log)
+        scores = familiarity.list_scores(db, log.log_id, inputs.live.run_id)
     result = check_stream(inputs, CheckConfig(max_risk, confidence, days, sampled, rates))
     if result is None:
         raise InputError(
@@ -108,7 +113,10 @@ def check_policy(
     if result.passed is None and not any(part.risk.of for part in result.parts):
         message = "No recent automated answer has an outcome, so nothing was tested."
         context.caution(message, "no_outcomes")
-    return result
+    unfamiliar = check_unfamiliar_share(inputs.live, scores)
+    if unfamiliar is not None and unfamiliar.risen:
+        context.caution(unfamiliar.warning, "unfamiliar_inputs_rising")
+    return replace(result, unfamiliar=unfamiliar)
 
 
 def read_status(db: Db, log: Log) -> PolicyCheckResult | None:

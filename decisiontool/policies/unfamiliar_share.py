@@ -30,6 +30,14 @@ class UnfamiliarShareCheck:
     """The unfamiliar inputs among the newest decisions."""
     risen: bool
 
+    @property
+    def warning(self) -> str:
+        return (
+            f"Unfamiliar inputs have risen to {self.recent.count:,} of the last {self.recent.of:,} "
+            f"decisions, where {self.expected.value or 0:.1%} were expected. The policy defers "
+            "them. To automate such cases, record their right answers and train again."
+        )
+
 
 def check_unfamiliar_share(policy: Policy, scores: Sequence[float]) -> UnfamiliarShareCheck | None:
     """Compare the newest decisions with the expected share, by one-sided Fisher's exact tests.

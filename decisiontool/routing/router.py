@@ -61,12 +61,12 @@ def _apply_rules(
     def limit(key: str) -> Floats:
         return _to_floats([getattr(x, key) for x in limits])[index]
 
-    yield "unfamiliar", cases.familiarity < limit("min_familiarity")
     says_tbd = flags([x.is_tbd for x in answers]) | (cases.tbd > 0.5)
     yield "tbd", says_tbd & flags([x.defer_tbd for x in limits])
     pairs = [(rules, answer.names) for rules, answer in zip(limits, answers, strict=True)]
     yield "always_defer", flags([_is_listed(names, rules.always_defer) for rules, names in pairs])
     yield "new_option", flags([not is_known_option(rules, names) for rules, names in pairs])
+    yield "unfamiliar", cases.familiarity < limit("min_familiarity")
     yield "require_threshold", np.isnan(threshold) & flags([x.require_threshold for x in limits])
     for condition in dict.fromkeys(x for rule_set in limits for x in rule_set.auxiliary):
         # A decision that lacks the value can't be shown to meet the condition.

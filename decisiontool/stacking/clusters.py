@@ -77,7 +77,8 @@ def fit_clusters(
         return StateClusters(*found, none, none)
     if not table.shape[1]:
         return None
-    mean, deviation = np.nanmean(table, 0, np.float64), np.nanstd(table, 0, np.float64)
+    precise = table.astype(np.float64)
+    mean, deviation = np.nanmean(precise, axis=0), np.nanstd(precise, axis=0)
     # A rare category would be many deviations from its mean, so a 0-or-1 column isn't stretched.
     is_flag = ((table == 0) | (table == 1) | np.isnan(table)).all(axis=0)
     scale = np.where(is_flag, 0.5, np.where(deviation > 0, deviation, 1))
@@ -126,7 +127,7 @@ def _fit_centres(vectors: Matrix) -> Matrix:
     """Run spherical k-means. At the end, the rows of a small cluster join their next nearest."""
     size = len(vectors)
     count = np.clip(size // _MEAN_CLUSTER_SIZE, 1, _MAX_CLUSTERS_PER_FOLD)
-    centres = vectors[np.random.default_rng(0).choice(size, count, replace=False)]
+    centres: Matrix = vectors[np.random.default_rng(0).choice(size, count, replace=False)]
     for iteration in range(1, _ITERATIONS + 1):
         cosines = vectors @ centres.T
         if iteration == _ITERATIONS:

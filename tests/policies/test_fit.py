@@ -16,6 +16,7 @@ def tops(replies):
     return [top(reply["answers"]["answer"]) for reply in replies]
 
 
+@pytest.mark.usefixtures("no_familiarity")
 def test_labels_give_an_exact_guarantee_with_figures_that_eval_confirms(
     trained_workspace, cli_json
 ):
@@ -76,6 +77,7 @@ def test_too_few_rows_store_nothing_and_say_how_many_more(
     assert len(trained_workspace.list_policies().policies) == 1
 
 
+@pytest.mark.usefixtures("no_familiarity")
 def test_the_heads_own_complete_log_is_exact(trained_workspace, send_traffic):
     replies = send_traffic(100)
     # A decision with only one option is left out.
@@ -127,6 +129,7 @@ def test_rows_of_one_group_are_not_independent(
     assert any("a group" in reason for reason in result.reasons) == (group_size > 1)
 
 
+@pytest.mark.usefixtures("no_familiarity")
 def test_the_threshold_stays_above_confidences_that_were_always_deferred(
     trained_workspace, send_traffic, labelled_texts, warning_codes, warnings_text
 ):
@@ -161,7 +164,7 @@ def test_cost_and_conformal_fits_are_estimated_and_a_refit_keeps_only_hand_made_
     assert 1 - cheap["coverage"] <= cheap["cost"] < 1
     sets = cli_json(*fit, "--conformal", 0.1)
     assert sets["guarantee"] == "estimated"
-    fitted = {"conformal", "threshold", "known_options"}
+    fitted = {"conformal", "threshold", "known_options", "min_familiarity"}
     assert trained_workspace.show_policy().rules.keys() == {"always_defer", "costs"} | fitted
     answer = trained_workspace.decide("pin wallet chip")["answers"]["answer"]
     assert answer["set"] == [

@@ -95,6 +95,7 @@ def test_merged_logits_by_hand():
     assert merged.logits.exp()[merged.mask].tolist() == pytest.approx([1, 9, 5])
 
 
+@pytest.mark.usefixtures("no_familiarity")
 def test_a_new_option_answers_at_once_and_defers_until_it_has_evidence(
     deployed_workspace, decide_answer, router_rows
 ):

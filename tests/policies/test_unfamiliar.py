@@ -30,6 +30,7 @@ def fit_cutoff(scores):
 def test_the_rule_comes_before_the_threshold_and_ignores_a_missing_score():
     rules, cases = Rules(min_familiarity=0.5, threshold=0.7), build_cases([0.49, 0.5, np.nan])
     assert route(rules, cases).rule.tolist() == ["unfamiliar", "threshold", "threshold"]
+    assert route(Rules(min_familiarity=0.5, known_options=["b"]), cases).rule[0] == "new_option"
 
 
 @pytest.mark.parametrize(("size", "share"), [(19, 0.05), (49, 0.02), (499, 0.02)])
@@ -66,6 +67,24 @@ def test_a_fitted_policy_defers_gibberish_and_replays_exactly(
     for flags in (["--min-familiarity", shown.familiarity], ["--unset", "min_familiarity"]):
         version = cli_json("policy", "set", *flags)["policy"]
         assert "unfamiliar" not in workspace.replay_policy(version, last=1).after.rules
+
+
+def test_check_warns_when_unfamiliar_inputs_rise(
+    trained_workspace, send_traffic, warning_codes, cli
+):
+    workspace = trained_workspace
+    workspace.fit_policy("first", max_risk=0.3, activate=True)
+    send_traffic(100)
+    assert not workspace.check_policy().unfamiliar.risen
+    assert "unfamiliar_inputs_rising" not in warning_codes()
+    asked = {name: {"type": "choice", "criteria": {"cards": None, "fraud": None}} for name in "ab"}
+    workspace.decider().decide([{"state": GIBBERISH, "questions": asked}] * 30)
+    workspace.decide(GIBBERISH, head="second")
+    result = workspace.check_policy()
+    assert (result.passed, result.unfamiliar.risen) == (True, True)
+    assert (result.unfamiliar.recent.count, result.unfamiliar.recent.of) == (30, 30)
+    assert "unfamiliar_inputs_rising" in warning_codes()
+    assert "of the last 30 decisions" in cli("policy", "check").stdout
 
 
 def test_wrappers_keep_the_score_and_folds_lower_it(trained_workspace, load_head, make_record):

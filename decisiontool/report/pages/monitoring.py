@@ -20,6 +20,13 @@ _MAX_ALARMS = 3
 def describe_policy_check(result: PolicyCheckResult) -> Iterator[PageBlock]:
     if result.parts:
         yield _tabulate_parts(result)
+    if result.unfamiliar is not None and result.unfamiliar.expected.of:
+        recent, expected = result.unfamiliar.recent, result.unfamiliar.expected
+        yield (
+            f"Unfamiliar inputs: {fmt.format_percent(recent.value)} of the last "
+            f"{format_count(recent.of, 'decision')}, against {fmt.format_percent(expected.value)} "
+            "expected."
+        )
     limit = f"the limit of {100 * result.max_risk:g}% errors"
     if result.passed is False:
         standing = [alarm for alarm in result.alarms if alarm.cleared_by is None]
