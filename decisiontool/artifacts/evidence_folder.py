@@ -30,7 +30,8 @@ from decisiontool.policies import policy_versions
 from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool_store import logs
-from decisiontool_store.serving import audit_chain, promotions
+from decisiontool_store.audit import events
+from decisiontool_store.serving import promotions
 from decisiontool_store.tracking.runs import Run, RunKind
 
 FORMAT_VERSION = 1
@@ -141,7 +142,7 @@ def _write_card_and_policy(
         card = model_card.build_card(db, log.log_id, run)
         compatible = policy_lookup.is_compatible(live, run)
         policy = policy_versions.summarise_policy(db, log, live) if compatible else None
-        link, chain_head = audit_chain.read_last_link(db, log.log_id)
+        chain_head = events.read_head(db, log.log_id)
     commands = [r.info.command for r in lineage[::-1] if r.kind != RunKind.START]
     report = ["decisiontool", "report", "--log", log.name, "--head", run.name, *flags]
     commands = [*filter(None, commands), shlex.join([*report, "--evidence", "FOLDER"])]
@@ -157,7 +158,7 @@ def _write_card_and_policy(
         "head": run.name,
         **{key: getattr(run, key) for key in ("run_id", "weights_sha256", "settings")},
         "policy": policy and {"version": policy.policy, "sha256": policy.sha256},
-        "chain_head": f"{link}:{chain_head}",
+        "chain_head": str(chain_head),
         "commands": commands,
         "provenance": provenance.describe_environment(context.command),
     }

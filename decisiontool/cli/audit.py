@@ -8,7 +8,7 @@ from decisiontool.cli.flags import Text, argument, flag
 from decisiontool.errors import format_count
 from decisiontool.report import pages
 
-app = make_group("Explain a decision, and check that none was altered.")
+app = make_group("Explain a decision, and check that the log's history is unaltered.")
 
 
 @command(app)
@@ -25,9 +25,10 @@ def verify(
         Text, flag("Also check a chain head that you saved from an earlier run.", "CHAIN_HEAD")
     ] = None,
 ) -> None:
-    """Check the hash chain of the decisions, and print the chain's head.
+    """Check the log's decisions, outcomes, heads and policies against its hash chain.
 
-    If a record is altered or missing, the command names the first such record and exits with 3.
+    The command prints the chain's head. If anything was altered, deleted or inserted, the command
+    says what differs and exits with 3.
     """
     result = cli.workspace.verify_audit(expect=expect)
     cli.show(result, pages.serving.describe_verification(result), result.passed)
@@ -41,9 +42,13 @@ def export(
         Text,
         flag("Write this format. Default: by the file's suffix, or jsonl.", "--format", "NAME"),
     ] = None,
+    events: Annotated[
+        bool, flag("Write the log's events instead, such as promotions and batches of outcomes.")
+    ] = False,
 ) -> None:
-    """Write every audit record with its hash. The records contain no states."""
+    """Write every decision record with its hash. The records contain no states."""
     cli.reject_shared_stdout(file)
-    result = cli.workspace.export_audit(file, format=file_format)
-    print_message(f"Wrote {format_count(result.records, 'record')}, up to {result.chain_head}.")
+    result = cli.workspace.export_audit(file, format=file_format, events=events)
+    written = format_count(result.records, "event" if events else "record")
+    print_message(f"Wrote {written}, up to {result.chain_head}.")
     cli.show(result)

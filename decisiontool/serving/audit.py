@@ -1,17 +1,15 @@
-"""Explains, verifies and exports the hash-chained audit trail of a log's decisions."""
+"""Explains a decision from the facts that the audit chain covers."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from decisiontool.context import Context
-from decisiontool.data import files
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.evaluation.routing_cases import build_stored_option_set
 from decisiontool.logs.option_catalog import OptionCatalog
@@ -19,13 +17,20 @@ from decisiontool.routing.cases import Cases
 from decisiontool.runs import policy_lookup
 from decisiontool.schema.records import Content, Structured
 from decisiontool.schema.stored_states import unpack_state
-from decisiontool_store import content, logs
+from decisiontool_store import content
 from decisiontool_store.content import StoredQuestion
-from decisiontool_store.serving import audit_chain, decisions, familiarity, policies
+from decisiontool_store.outcomes import MATCHED
+from decisiontool_store.serving import (
+    audit_chain,
+    decision_history,
+    decisions,
+    familiarity,
+    policies,
+    promotions,
+)
+from decisiontool_store.serving.decision_history import StoredOutcome
 from decisiontool_store.serving.policies import Policy
-
-# The store's lock is released between pages, so that a long chain blocks no other command.
-_LINKS_PER_PAGE = 10_000
+from decisiontool_store.serving.promotions import Promotion
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,36 @@ class FieldExplanation:
     correction: str | None
     suggestion: str | None = None
     """The option that a person or another system picked."""
+    inferred: bool = False
+    """Whether the outcome follows from the log's settling rule, because none was reported."""
+
+
+@dataclass(frozen=True)
+class OutcomeExplanation:
+    """One outcome event of a decision, which a later event may have replaced."""
+
+    received_at: str
+    question: str
+    label: str
+    outcome: bool | None
+    correction: str | None
+    action: str | None
+    inferred: bool
+    review: int | None
+    """The number of the review that gave the correction."""
+    counted: bool
+    """False if the event doesn't fit the decision's questions or options."""
+
+
+@dataclass(frozen=True)
+class PromotionExplanation:
+    """The promotion or rollback that last made a decision's head and policy live."""
+
+    number: int
+    rollback: bool
+    author: str
+    reason: str
+    created_at: str
 
 
 @dataclass(frozen=True)
@@ -78,27 +113,12 @@ class DecisionExplanation:
     """The request's `fields`. They are erased with the state."""
     familiarity: float | None = None
     """How like the head's training states the state is, from 0 to 1, if the head could say."""
-
-
-@dataclass(frozen=True)
-class AuditVerifyResult:
-    log: str
-    passed: bool
-    records: int
-    """The number of records that were found intact."""
-    chain_head: str
-    """The last intact record, as LINK:HASH. Keep it elsewhere, and pass it back as `expect`."""
-    link: int | None = None
-    """The number of the first record that is altered or missing."""
-    id: str | None = None
-    problem: str | None = None
-
-
-@dataclass(frozen=True)
-class AuditChainExport:
-    log: str
-    records: int
-    chain_head: str
+    promotion: PromotionExplanation | None = None
+    outcomes: list[OutcomeExplanation] = field(default_factory=list)
+    """Every outcome event, in order of arrival."""
+    erased_at: str | None = None
+    differences: list[str] = field(default_factory=list)
+    """The rows read here that differ from the audit events. `verify_audit` checks all rows."""
 
 
 def show_decision(context: Context, id: str) -> DecisionExplanation:
@@ -115,6 +135,13 @@ def show_decision(context: Context, id: str) -> DecisionExplanation:
         policy = policies.read_by_version(db, log.log_id).get(first["policy_version"])
         head = policy_lookup.get_head_name(db, first["run_id"])
         catalog = OptionCatalog.load(db, log.log_id)
+        switches = promotions.read_history(db, log.log_id)
+        reports = decision_history.list_outcomes(db, log.log_id, id)
+        erased_at = decision_history.read_erasure_time(db, log.log_id, id)
+        asked = {link["question"] for link in links}
+        differences = decision_history.find_altered_facts(
+            db, log.log_id, first["run_id"], asked, reports, erased_at
+        )
     try:
         state, structured = unpack_state(outcomes[0].state or "null")
         auxiliary = json.loads(first["auxiliary"])
@@ -133,6 +160,10 @@ def show_decision(context: Context, id: str) -> DecisionExplanation:
             fields=[_explain(by_number[o.link], o, questions, policy, catalog) for o in outcomes],
             structured=structured,
             familiarity=familiarity.get_score(auxiliary),
+            promotion=_explain_promotion(first, switches),
+            outcomes=[_explain_outcome(report, catalog) for report in reports],
+            erased_at=_format_time(erased_at) if erased_at else None,
+            differences=differences,
         )
     except (ValueError, LookupError) as error:
         raise DecisionToolError(f"The record of {id!r} is damaged. Run `audit verify`.") from error
@@ -172,97 +203,39 @@ def _explain(
         outcome=outcome.outcome,
         correction=outcome.correction and name(outcome.correction),
         suggestion=link["suggestion"] and name(link["suggestion"]),
+        inferred=bool(outcome.inferred),
     )
 
 
-def _read_chain(
-    context: Context, log: logs.Log, last: int
-) -> Iterator[tuple[dict[str, Any], StoredQuestion | None]]:
-    """Yield the records up to number `last`, each with its question if the store still has it."""
-    for after in range(0, last, _LINKS_PER_PAGE):
-        with context.begin_read(flush=False) as db:
-            page = decisions.read_links(db, log.log_id, after, min(after + _LINKS_PER_PAGE, last))
-            questions = content.read_questions(db, {link["question_id"] for link in page})
-        if not page:
-            return
-        yield from ((link, questions.get(link["question_id"])) for link in page)
+def _explain_outcome(report: StoredOutcome, catalog: OptionCatalog) -> OutcomeExplanation:
+    name = partial(catalog.get_name, report.question)
+    return OutcomeExplanation(
+        received_at=_format_time(report.received_at),
+        question=report.question,
+        label=name(report.label),
+        outcome=report.outcome,
+        correction=report.correction and name(report.correction),
+        action=report.action and name(report.action),
+        inferred=report.inferred,
+        review=report.review,
+        counted=report.status == MATCHED,
+    )
 
 
-def verify_audit(context: Context, expect: str | None) -> AuditVerifyResult:
-    """Check the audit chain, and each record's policy, question, state and logged action."""
-    anchor = re.fullmatch(r"(?:(\d{1,18}):)?([0-9a-f]{64})", (expect or "").strip().lower())
-    if expect is not None and anchor is None:
-        raise InputError(f"--expect takes a chain head from `audit verify`, not {expect!r}.")
-    with context.open_log() as (db, log):
-        last = audit_chain.read_last_link(db, log.log_id)[0]
-        versions = policies.read_by_version(db, log.log_id)
-        unaudited_id = decisions.find_first_unaudited(db, log.log_id)
-    digests = {version: policy.sha256 for version, policy in versions.items()}
-    number, previous = 0, audit_chain.GENESIS_HASH
-    # The expected chain head must turn up in the chain, at its own number if it names one.
-    expected_hash, expected_link = (anchor[2], int(anchor[1] or 0)) if anchor else (previous, 0)
-    anchored = expected_hash == previous and not expected_link
-
-    def fail(problem: str, record_id: str | None, link: int | None = None) -> AuditVerifyResult:
-        head, link = f"{number}:{previous}", link or number + 1
-        return AuditVerifyResult(log.name, False, number, head, link, record_id, problem)
-
-    for link, question in _read_chain(context, log, last):
-        if link["link"] > number + 1:
-            return fail("is missing", unaudited_id)
-        if problem := _find_problem(link, number, previous, question, digests):
-            return fail(problem, link["id"])
-        anchored = anchored or link["hash"] == expected_hash
-        if link["link"] == expected_link and not anchored:
-            return fail("isn't the expected one: it or an earlier one was rewritten", link["id"])
-        number, previous = link["link"], link["hash"]
-    if number < max(last, expected_link) or unaudited_id is not None:
-        return fail("is missing", unaudited_id)
-    if not anchored:
-        return fail("or an earlier one was rewritten or removed: none has that hash", None, number)
-    return AuditVerifyResult(log.name, True, number, f"{number}:{previous}")
+def _explain_promotion(
+    link: Mapping[str, Any], switches: Sequence[Promotion]
+) -> PromotionExplanation | None:
+    """Return the last switch before the decision, unless another head or policy decided."""
+    decided_at = datetime.fromisoformat(link["decided_at"])
+    for switch in reversed(switches):
+        if switch.created_at is None or switch.created_at > decided_at:
+            continue
+        if (switch.run_id, switch.policy_version) != (link["run_id"], link["policy_version"]):
+            break
+        rollback, time = switch.restores is not None, _format_time(switch.created_at)
+        return PromotionExplanation(switch.number, rollback, switch.author, switch.reason, time)
+    return None
 
 
-def _find_problem(
-    link: Mapping[str, Any],
-    number: int,
-    previous: str,
-    question: StoredQuestion | None,
-    digests: Mapping[int, str],
-) -> str | None:
-    """Return what is wrong with a record, given the number and the hash of the one before it."""
-    if link["link"] <= number:
-        return "is preceded by a repeated record"
-    if audit_chain.hash_link(link) != link["hash"]:
-        return "was altered"
-    if link["previous_hash"] != previous:
-        return "doesn't follow the one before it: one of the two was rewritten"
-    if link["policy_sha256"] not in (None, digests.get(link["policy_version"], "")):
-        return f"was decided under policy {link['policy_version']}, which was altered"
-    if question is None or question.question_id != link["question_id"]:
-        return "has a question that was altered"
-    if not link["state_agrees"]:
-        return "has a state that was altered"
-    return None if link["log_agrees"] else "disagrees with its row in the log"
-
-
-def export_audit(context: Context, path: str | Path, format: str | None) -> AuditChainExport:
-    """Write every audit record with its hash and its options. No state is written."""
-    writer = files.find_writer(path, format)
-    with context.open_log() as (db, log):
-        last, head = audit_chain.read_last_link(db, log.log_id)
-    columns, written = (*audit_chain.HASHED_COLUMNS, "hash", "options", "suggestion"), 0
-
-    def rows() -> Iterator[dict[str, Any]]:
-        nonlocal written
-        for link, question in _read_chain(context, log, last):
-            offered = question and build_stored_option_set(
-                link["question"], link["label"], question
-            )
-            link["options"] = offered and list(offered.options)
-            written += 1
-            # A record without a suggestion has exactly the values that its hash covers.
-            yield {name: link[name] for name in columns if name != "suggestion" or link[name]}
-
-    files.write_rows(path, writer, columns, rows())
-    return AuditChainExport(log.name, written, f"{last}:{head}")
+def _format_time(time: datetime) -> str:
+    return time.isoformat(timespec="microseconds") + "Z"

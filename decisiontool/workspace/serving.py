@@ -9,7 +9,8 @@ from decisiontool.context import Context, translate_method_errors
 
 if TYPE_CHECKING:
     from decisiontool.data import option_lists
-    from decisiontool.serving.audit import AuditChainExport, AuditVerifyResult, DecisionExplanation
+    from decisiontool.serving.audit import DecisionExplanation
+    from decisiontool.serving.audit_verification import AuditChainExport, AuditVerifyResult
     from decisiontool.serving.decider import Decider
     from decisiontool.serving.pipeline import Reply
 
@@ -70,7 +71,7 @@ class ServingMethods(Context):
         return show_decision(self, id)
 
     def verify_audit(self, *, expect: str | None = None) -> AuditVerifyResult:
-        """Check the audit chain, and each record's policy, question, state and logged action.
+        """Check every hash of the audit chain, and every stored row that the chain covers.
 
         Args:
             expect: A chain head that was kept elsewhere. Without one, whoever can edit the store
@@ -79,14 +80,18 @@ class ServingMethods(Context):
         Returns:
             The check. A failure raises no error: `passed` is False.
         """
-        from decisiontool.serving.audit import verify_audit
+        from decisiontool.serving.audit_verification import verify_audit
 
         return verify_audit(self, expect)
 
     def export_audit(
-        self, path: str | Path = "-", *, format: str | None = None
+        self, path: str | Path = "-", *, format: str | None = None, events: bool = False
     ) -> AuditChainExport:
-        """Write every audit record with its hash and its options. No state is written."""
-        from decisiontool.serving.audit import export_audit
+        """Write every decision record with its hash and its options. No state is written.
 
-        return export_audit(self, path, format)
+        Args:
+            events: Write the log's events instead, such as promotions and batches of outcomes.
+        """
+        from decisiontool.serving.audit_verification import export_audit, export_events
+
+        return (export_events if events else export_audit)(self, path, format)

@@ -9,6 +9,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from decisiontool_store import sql
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import OPTION_KEY_SQL, Rows
 from decisiontool_store.sql import Db
 
 
@@ -100,9 +102,10 @@ def register_options(db: Db, log_id: int, after_seq: int) -> None:
     A new option is available from the first row that offers it. If a question's new options
     outnumber its old ones, they count as always available.
     """
-    db.execute(
+    changed = sql.fetch_scalar(
+        db,
         """
-        MERGE INTO options USING (
+        CREATE OR REPLACE TEMP TABLE new_options AS FROM (
             WITH asked AS (
                 SELECT question, question_id, min(coalesce(time, $now)) AS first_time,
                     bool_or(route IS NULL) AS usual
@@ -123,12 +126,20 @@ def register_options(db: Db, log_id: int, after_seq: int) -> None:
             FROM listed LEFT JOIN existing USING (question, option_id)
             LEFT JOIN (SELECT question, count(*) AS n_old FROM existing GROUP BY ALL)
                 USING (question)
-        ) offered USING (log_id, question, option_id)
-        WHEN MATCHED AND offered.usual AND NOT options.usual THEN UPDATE SET usual = true
-        WHEN NOT MATCHED THEN INSERT BY NAME
+        ) offered ANTI JOIN options o
+            ON o.log_id = $log AND o.question = offered.question
+            AND o.option_id = offered.option_id AND o.usual >= offered.usual
         """,
         {"log": log_id, "after": after_seq, "now": sql.utc_now()},
     )
+    if not changed:
+        return
+    rows = Rows("options", f"{OPTION_KEY_SQL} IN (SELECT {OPTION_KEY_SQL} FROM new_options)")
+    with record_event(db, log_id, "options_offered", rows):
+        db.execute(
+            "MERGE INTO options USING new_options USING (log_id, question, option_id) "
+            "WHEN MATCHED THEN UPDATE SET usual = true WHEN NOT MATCHED THEN INSERT BY NAME"
+        )
 
 
 def read_options(db: Db, log_id: int, *, only_changed: bool = False) -> list[StoredOption]:
@@ -150,7 +161,10 @@ def save_option_descriptions(db: Db, log_id: int, options: Iterable[StoredOption
     rows = list(options)
     if not rows:
         return
-    with sql.stage_columns(db, sql.transpose_rows(rows, StoredOption._fields)):
+    with (
+        record_event(db, log_id, "options_described", Rows("options")),
+        sql.stage_columns(db, sql.transpose_rows(rows, StoredOption._fields)),
+    ):
         db.execute(
             "INSERT INTO options BY NAME "
             "SELECT * EXCLUDE (ordinal), $1 AS log_id, $2 AS added_at FROM staged "

@@ -5,18 +5,25 @@ audit chain stays intact.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
 from decisiontool_store import sql
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import Rows
 from decisiontool_store.content import find_states_containing, hash_content
 from decisiontool_store.removal import remove_unused
 from decisiontool_store.row_filters import ROW_TIME_SQL
 
 _REWRITE_PENDING_KEY = "erased_since_rewrite"
 _TEXTS_PER_BATCH = 20_000
+# A run that was made with --where subject=NAME has the person's name in its record.
+_RUN_NAMES_SUBJECT = (
+    "list_has_any(json_extract_string(diagnostics, '$.scope.where.subject[*]'), $subjects::TEXT[])"
+)
 
 ID_DIGEST_SQL = "left(sha256(id), 32)"
 """The SQL equivalent of `hash_content(id)`."""
@@ -143,6 +150,24 @@ def list_affected_decisions(db: sql.Db) -> list[tuple[int, str]]:
 def erase(db: sql.Db, request: ErasureRequest, plan: ErasurePlan) -> None:
     """Carry out the plan that `plan_erasure` made on this connection."""
     time = sql.utc_now()
+    query = f"""
+        SELECT log_id, (SELECT count(*) FROM affected WHERE affected.log_id = logs.log_id) AS n
+        FROM logs WHERE n > 0 OR log_id = $log
+            OR log_id IN (SELECT log_id FROM gold SEMI JOIN erased_states USING (state_id))
+            OR log_id IN (SELECT log_id FROM runs WHERE {_RUN_NAMES_SUBJECT})
+    """
+    parameters = {"log": request.log_id, "subjects": list(request.subjects)}
+    rows = Rows("tombstones", "erased_at = ?", [time]), Rows("gold"), Rows("runs")
+    with ExitStack() as events:
+        for log_id, count in db.execute(query, parameters).fetchall():
+            details = events.enter_context(record_event(db, log_id, "erasure", *rows))
+            details.update(interactions=count)
+        _erase_rows(db, request, time)
+    if plan.first_seq is not None or request.subjects:
+        sql.save_value(db, _REWRITE_PENDING_KEY, "true")
+
+
+def _erase_rows(db: sql.Db, request: ErasureRequest, time: datetime) -> None:
     db.execute(
         f"INSERT INTO tombstones BY NAME SELECT log_id, 'id' AS scope, digest, ? AS erased_at FROM "
         f"(SELECT DISTINCT log_id, {ID_DIGEST_SQL} AS digest FROM affected) "
@@ -160,13 +185,12 @@ def erase(db: sql.Db, request: ErasureRequest, plan: ErasurePlan) -> None:
         """
     )
     db.execute(
-        # A run that was made with --where subject=NAME has the person's name in its record.
         """
         UPDATE runs SET provenance = json_merge_patch(provenance, '{"command": ""}'),
             diagnostics = json_merge_patch(diagnostics, '{"scope": {"where": {"subject": [""]}}}')
-        WHERE list_has_any(json_extract_string(diagnostics, '$.scope.where.subject[*]'), ?::TEXT[])
-        """,
-        [list(request.subjects)],
+        WHERE """
+        + _RUN_NAMES_SUBJECT,
+        {"subjects": list(request.subjects)},
     )
     add_tombstone = partial(sql.insert_row, db, "tombstones", erased_at=time)
     for subject in request.subjects:
@@ -186,8 +210,6 @@ def erase(db: sql.Db, request: ErasureRequest, plan: ErasurePlan) -> None:
         """
     )
     remove_unused(db)
-    if plan.first_seq is not None or request.subjects:
-        sql.save_value(db, _REWRITE_PENDING_KEY, "true")
 
 
 def is_rewrite_pending(db: sql.Db) -> bool:

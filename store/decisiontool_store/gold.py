@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from decisiontool_store import content
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import Rows
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.sql import Db, stage_columns, transpose_rows
 
@@ -31,7 +33,11 @@ def add(db: Db, log_id: int, split: str, rows: Sequence[GoldLabel]) -> None:
         return
     columns = transpose_rows(rows, GoldLabel._fields)
     columns |= content.intern(db, columns.pop("asked"), columns.pop("state"))
-    with stage_columns(db, columns):
+    with (
+        record_event(db, log_id, "labels_added", Rows("gold", "split = ?", [split])) as details,
+        stage_columns(db, columns),
+    ):
+        details.update(labels=len(rows))
         db.execute(
             "INSERT INTO gold BY NAME "
             "SELECT * RENAME (ordinal AS position), ? AS log_id, ? AS split FROM staged",

@@ -7,6 +7,8 @@ from datetime import datetime
 from typing import Any, Literal, TypedDict
 
 from decisiontool_store import sql
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import Rows
 
 
 class LogSettings(TypedDict, total=False):
@@ -65,7 +67,11 @@ def set_current(db: sql.Db, log: Log) -> None:
 
 
 def update_settings(db: sql.Db, log: Log, settings: Mapping[str, object]) -> None:
-    db.execute("UPDATE logs SET settings = ? WHERE log_id = ?", [json.dumps(settings), log.log_id])
+    with record_event(db, log.log_id, "settings_changed", Rows("logs")) as details:
+        query = "UPDATE logs SET settings = ? WHERE log_id = ?"
+        db.execute(query, [json.dumps(settings), log.log_id])
+        # Assumptions and the settling rule are flags and numbers. Text stays out of events.
+        details.update({k: v for k, v in settings.items() if isinstance(v, bool | int | float)})
 
 
 def create(db: sql.Db, name: str, *, simulated: bool, settings: LogSettings) -> Log:
@@ -73,7 +79,9 @@ def create(db: sql.Db, name: str, *, simulated: bool, settings: LogSettings) -> 
     log = Log(
         sql.fetch_scalar(db, "SELECT nextval('log_ids')"), name, simulated, settings, sql.utc_now()
     )
-    sql.insert_record(db, "logs", log)
+    with record_event(db, log.log_id, "log_created", Rows("logs")) as details:
+        sql.insert_record(db, "logs", log)
+        details.update(name=name)
     if get_current(db) is None:
         set_current(db, log)
     return log

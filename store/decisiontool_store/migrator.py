@@ -6,6 +6,7 @@ from importlib import resources
 
 import duckdb
 
+from decisiontool_store.audit.events import record_baselines
 from decisiontool_store.errors import StoreError
 from decisiontool_store.sql import Db, fetch_scalar
 
@@ -49,6 +50,8 @@ def upgrade(db: Db, migrations: Sequence[str]) -> None:
             )
             db.execute(migrations[number - 1])
             db.execute("INSERT INTO migrations VALUES (?, timezone('UTC', now()))", [number])
+            if number == len(load_migrations()):  # The digests need the newest schema.
+                record_baselines(db)
         except BaseException:
             db.rollback()
             raise

@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import OPTION_KEY_SQL, Rows
 from decisiontool_store.content import StoredOption
 from decisiontool_store.row_filters import Scope
 from decisiontool_store.sql import Db
@@ -9,10 +11,14 @@ from decisiontool_store.sql import Db
 
 def update(db: Db, log_id: int, option: StoredOption, **columns: object) -> None:
     assignments = ", ".join(f"{name} = ?" for name in columns)
-    db.execute(
-        f"UPDATE options SET {assignments} WHERE log_id = ? AND question = ? AND option_id = ?",
-        [*columns.values(), log_id, option.question, option.option_id],
-    )
+    key = [option.question, option.option_id]
+    rows = Rows("options", f"{OPTION_KEY_SQL} = ?", ["/".join(key)])
+    with record_event(db, log_id, "option_changed", rows) as details:
+        db.execute(
+            f"UPDATE options SET {assignments} WHERE log_id = ? AND question = ? AND option_id = ?",
+            [*columns.values(), log_id, *key],
+        )
+        details.update({name: value for name, value in columns.items() if name != "description"})
 
 
 def set_available_from(db: Db, log_id: int, dates: dict[tuple[str, str], datetime]) -> None:

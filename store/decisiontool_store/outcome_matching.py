@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from decisiontool_store import content, names, outcomes
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import select_outcomes
 from decisiontool_store.content import StoredOption, StoredQuestion
 from decisiontool_store.inbox import InboxEntry, InboxOutcome
 from decisiontool_store.names import OptionMismatchError
@@ -190,7 +192,12 @@ def match_early_outcomes(db: Db, log_id: int) -> None:
         (arrival, *matcher.match_or_flag(OutcomeEvent(*values))) for arrival, *values in rows
     ]
     changed = ("question", "label", "correction", "action", "judged", "status")
-    with stage_columns(db, transpose_rows(matched, ("arrival", *OutcomeEvent._fields))):
+    parts = select_outcomes(row[0] for row in rows)
+    with (
+        record_event(db, log_id, "outcomes_matched", parts) as details,
+        stage_columns(db, transpose_rows(matched, ("arrival", *OutcomeEvent._fields))),
+    ):
+        details.update(outcomes=len(matched))
         db.execute(
             f"UPDATE outcomes SET {', '.join(f'{name} = staged.{name}' for name in changed)} "
             "FROM staged WHERE outcomes.arrival = staged.arrival"

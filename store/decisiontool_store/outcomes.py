@@ -5,6 +5,8 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from decisiontool_store import sql
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import select_outcomes_after
 from decisiontool_store.sql import ColumnBlock, Db
 
 MATCHED, EARLY, MISMATCHED = "matched", "early", "mismatched"
@@ -125,7 +127,11 @@ def append_columns(
 ) -> int:
     """Do what `append` does for blocks of OutcomeEvent's columns, which is quicker in bulk."""
     default_time = sql.utc_now() if dated_on_receipt else None
-    return sum(_append(db, log_id, block, default_time, review) for block in blocks)
+    rows = select_outcomes_after(read_latest_arrival(db))
+    with record_event(db, log_id, "outcomes_reported", rows) as details:
+        added = sum(_append(db, log_id, block, default_time, review) for block in blocks)
+        details.update(outcomes=added, review=review)
+    return added
 
 
 def _append(

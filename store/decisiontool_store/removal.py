@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import Rows
 from decisiontool_store.sql import Db, save_high_water_mark
 from decisiontool_store.tracking import evaluations
 
@@ -15,8 +17,13 @@ def remove_runs(db: Db, run_ids: Collection[str]) -> None:
     """Delete runs and their results. Audit records keep each run's id and weights hash."""
     for run_id in run_ids:
         evaluations.remove(db, run_id=run_id)
-        for table in ("run_rows", "checkpoints", "validations", "runs"):
-            db.execute(f"DELETE FROM {table} WHERE run_id = ?", [run_id])
+        query = "SELECT log_id, name, weights_sha256 FROM runs WHERE run_id = ?"
+        rows = [Rows(table, "run_id = ?", [run_id]) for table in ("runs", "validations")]
+        for log_id, name, weights_sha256 in db.execute(query, [run_id]).fetchall():
+            with record_event(db, log_id, "run_removed", *rows) as details:
+                for table in ("run_rows", "checkpoints", "validations", "runs"):
+                    db.execute(f"DELETE FROM {table} WHERE run_id = ?", [run_id])
+                details.update(run_id=run_id, name=name, weights_sha256=weights_sha256)
     db.execute(
         "DELETE FROM labelled_states WHERE NOT EXISTS "
         "(FROM runs WHERE runs.data_sha256 = labelled_states.data_sha256)"
@@ -31,6 +38,8 @@ def remove_log(db: Db, log_id: int, run_ids: Collection[str]) -> None:
     for table in _LOG_TABLES.split():
         db.execute(f"DELETE FROM {table} WHERE log_id = ?", [log_id])
     remove_runs(db, run_ids)
+    # The events go last, because removing runs and evaluations appends some.
+    db.execute("DELETE FROM audit_events WHERE log_id = ?", [log_id])
 
 
 def remove_unused(db: Db) -> None:

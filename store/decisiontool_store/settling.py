@@ -5,8 +5,10 @@ from datetime import datetime
 from typing import NamedTuple
 
 from decisiontool_store import outcomes
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import select_outcomes, select_outcomes_after
 from decisiontool_store.row_filters import ROW_TIME_SQL, Scope
-from decisiontool_store.sql import Db, fetch_scalar, save_high_water_mark, utc_now
+from decisiontool_store.sql import Db, fetch_column, fetch_scalar, save_high_water_mark, utc_now
 
 # This condition skips nearly all of a long log before any outcome is resolved.
 _OLD_WITHOUT_OUTCOME = f"""
@@ -34,15 +36,24 @@ def infer_right(db: Db, log_id: int, before: datetime) -> int:
             false AS time_stated, $now AS received_at
         FROM unreported
     """
-    return int(fetch_scalar(db, query, outcomes.bind_log(db, log_id, before=before, now=utc_now())))
+    parameters = outcomes.bind_log(db, log_id, before=before, now=utc_now())
+    rows = select_outcomes_after(parameters["cutoff"])
+    with record_event(db, log_id, "outcomes_inferred", rows) as details:
+        added = int(fetch_scalar(db, query, parameters))
+        details.update(outcomes=added, before=before)
+    return added
 
 
 def delete_inferred(db: Db, log_id: int, since: datetime) -> int:
     """Delete the inferred outcomes of the rows from `since` on, and return their count."""
     save_high_water_mark(db, "outcomes", "arrival")
     recent = f"SELECT id FROM interactions WHERE log_id = $1 AND {ROW_TIME_SQL} >= $2"
-    query = f"DELETE FROM outcomes WHERE log_id = $1 AND inferred AND id IN ({recent})"
-    return int(fetch_scalar(db, query, [log_id, since]))
+    source = f"FROM outcomes WHERE log_id = $1 AND inferred AND id IN ({recent})"
+    arrivals = fetch_column(db, f"SELECT arrival {source}", [log_id, since])
+    with record_event(db, log_id, "outcomes_withdrawn", select_outcomes(arrivals)) as details:
+        db.execute(f"DELETE {source}", [log_id, since])
+        details.update(outcomes=len(arrivals), since=since)
+    return len(arrivals)
 
 
 class AgeBucket(NamedTuple):

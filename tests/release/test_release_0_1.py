@@ -67,7 +67,10 @@ def answers_of(replies):
 
 def test_logs_runs_reports_policies_and_decisions_read_as_before(cli_json, exported):
     for command, expected in EXPECTED["stored"].items():
-        assert_same(cli_json(*shlex.split(command)), expected, command)
+        found = cli_json(*shlex.split(command))
+        if command == "audit verify":  # The release's chain head covered the decisions alone.
+            found["chain_head"] = found["decision_head"]
+        assert_same(found, expected, command)
     assert_same(exported(), EXPECTED["rows"])
 
 
@@ -114,6 +117,30 @@ def test_the_audit_chain_stays_intact_as_decisions_are_added(cli, cli_json, ask)
         assert verified["records"] == with_inbox["records"] + 3
     cli("audit", "verify", "--expect", f"{before_inbox['records']}:{'a' * 64}", code=3)
     assert cli_json("policy", "replay")["changed"] == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "UPDATE outcomes SET outcome = NOT outcome",
+        "UPDATE options SET name = upper(name)",
+        "UPDATE runs SET name = name || '2'",
+        "DELETE FROM promotions WHERE number = 1",
+    ],
+)
+def test_the_upgrade_brings_what_the_release_stored_under_the_chain(
+    cli, cli_json, sql, rebuild_audit_events, change
+):
+    head = cli_json("audit", "verify")["chain_head"]
+    assert (
+        json.loads(cli("audit", "export", "--events").stdout.splitlines()[0])["kind"] == "baseline"
+    )
+    sql(change)
+    for noted in (head, EXPECTED["chain"]["chain_head"]):
+        cli("audit", "verify", "--expect", noted, code=3)
+    rebuild_audit_events()
+    cli("audit", "verify")
+    cli("audit", "verify", "--expect", head, code=3)
 
 
 def test_a_retry_of_a_decision_in_the_inbox_is_recognised(ask):

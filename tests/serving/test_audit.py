@@ -42,6 +42,17 @@ def test_an_export_can_be_checked_with_the_standard_library_alone(
         assert row["previous_hash"] == previous
         assert stated == hashlib.sha256(text.encode()).hexdigest()
         previous = stated
+    assert trained_workspace.verify_audit().decision_head == f"20:{previous}"
+    assert trained_workspace.export_audit("records.jsonl").chain_head == f"20:{previous}"
+    cli("audit", "verify", "--expect", f"20:{previous}")
+    last_record, previous, covered = previous, "0" * 64, []
+    for row in map(json.loads, cli("audit", "export", "--events").stdout.splitlines()):
+        stated, text = row.pop("hash"), json.dumps(list(row.values()), separators=(",", ":"))
+        assert row["previous_hash"] == previous
+        assert stated == hashlib.sha256(text.encode()).hexdigest()
+        previous = stated
+        covered.append(json.loads(row["details"]).get("link_hash"))
+    assert last_record in covered
     assert f"Chain head: 20:{previous}" in cli("audit", "verify").stdout
 
 
@@ -83,7 +94,7 @@ def decided_workspace(request, workspace, decided_template):
 def test_verify_names_the_first_record_that_is_altered_or_missing(
     decided_workspace, sql, cli, monkeypatch, change, link, words
 ):
-    monkeypatch.setattr("decisiontool.serving.audit._LINKS_PER_PAGE", 4)
+    monkeypatch.setattr("decisiontool.serving.audit_verification._LINKS_PER_PAGE", 4)
     sql(change)
     result = json.loads(cli("audit", "verify", "--json", code=3).stdout)
     assert (result["link"], result["id"]) == (link, str(link))
@@ -91,7 +102,7 @@ def test_verify_names_the_first_record_that_is_altered_or_missing(
 
 
 def test_an_expected_chain_head_reveals_a_self_consistent_rewrite(
-    trained_workspace, send_traffic, sql
+    trained_workspace, send_traffic, sql, rebuild_audit_events
 ):
     send_traffic(5)
     anchor = trained_workspace.verify_audit().chain_head
@@ -100,6 +111,8 @@ def test_an_expected_chain_head_reveals_a_self_consistent_rewrite(
     assert trained_workspace.verify_audit(expect=anchor.partition(":")[2]).passed
     sql("DELETE FROM interactions WHERE id IN (SELECT id FROM audit WHERE link > 4)")
     sql("DELETE FROM audit WHERE link > 4")
+    assert trained_workspace.verify_audit().link == 5
+    rebuild_audit_events()
     assert trained_workspace.verify_audit().passed
     assert trained_workspace.verify_audit(expect=anchor).link == 5
     send_traffic(3)
@@ -113,9 +126,11 @@ def test_the_hash_of_an_empty_chain_vouches_for_no_later_link(decided_workspace,
     cli("audit", "verify", "--expect", f"10:{'0' * 64}", code=3)
 
 
-def test_links_in_the_previous_format_still_verify_and_replay(trained_workspace, send_traffic, sql):
+def test_links_in_the_previous_format_still_verify_and_replay(
+    trained_workspace, send_traffic, sql, rebuild_audit_events
+):
     send_traffic(1)
-    sql("UPDATE audit SET policy_sha256 = NULL, rule = 'always'")
+    sql("UPDATE audit SET policy_sha256 = NULL, tbd = NULL, rule = 'always'")
     ((*values, decided_at, previous),) = sql(
         f"SELECT {', '.join(audit_chain.HASHED_COLUMNS[:20])} FROM audit"
     )
@@ -123,9 +138,12 @@ def test_links_in_the_previous_format_still_verify_and_replay(trained_workspace,
         [*values, decided_at.isoformat(timespec="microseconds"), previous], separators=(",", ":")
     )
     sql("UPDATE audit SET hash = ?", hashlib.sha256(text.encode()).hexdigest())
+    rebuild_audit_events()
     send_traffic(1)
     assert trained_workspace.verify_audit().records == 2
     assert trained_workspace.replay_policy().changed == 0
+    sql("UPDATE audit SET tbd = 0.9 WHERE link = 1")
+    assert trained_workspace.verify_audit().problem == "was altered"
 
 
 def test_decisions_can_be_audited_after_their_head_is_removed(trained_workspace, send_traffic):

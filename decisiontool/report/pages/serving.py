@@ -11,16 +11,17 @@ from decisiontool.report.blocks import Column, PageBlock, Table, Verbose, label
 from decisiontool.schema.records import as_text
 
 if TYPE_CHECKING:
-    from decisiontool.serving.audit import AuditVerifyResult, DecisionExplanation, FieldExplanation
+    from decisiontool.serving.audit import DecisionExplanation, FieldExplanation, OutcomeExplanation
+    from decisiontool.serving.audit_verification import AuditVerifyResult
     from decisiontool.serving.pipeline import Reply
 
 
 _MAX_STATE_LENGTH, _MAX_OPTIONS, _BAR_WIDTH = 200, 3, 20
+_MAX_DIFFERENCES = 10
 
 
 def describe_audit_record(result: DecisionExplanation) -> Iterator[PageBlock]:
-    time = result.decided_at[:19].replace("T", " ")
-    columns = Column.texts("decision", f"{result.id}, at {time} UTC")
+    columns = Column.texts("decision", f"{result.id}, at {_format_time(result.decided_at)} UTC")
     yield Table("", columns, list_decision_facts(result))
 
 
@@ -42,17 +43,55 @@ def list_decision_facts(result: DecisionExplanation) -> list[list[str]]:
     rows += [[name, _format_top_options(values)] for name, values in result.auxiliary.items()]
     rows.append(["head", f"{result.head}, weights {result.weights_sha256[:12]}"])
     rows.append(["policy", f"{result.policy} ({result.policy_name})"])
+    rows += [["" if i else "history", text] for i, text in enumerate(_list_history(result))]
     links = sorted({result.fields[0].link, result.fields[-1].link})
     intact = all(field.intact for field in result.fields)
     record = f"{' to '.join(map(str, links))}, hash {result.fields[-1].hash[:12]}"
     rows.append(["record", record + ("" if intact else ". ALTERED: run `audit verify`")])
+    if result.differences:
+        rows.append(["ALTERED", f"{result.differences[0]} Run `audit verify`."])
     return rows
+
+
+def _format_time(time: str) -> str:
+    return time[:19].replace("T", " ")
+
+
+def _list_history(result: DecisionExplanation) -> list[str]:
+    """Return one dated line for the promotion, each outcome and any erasure, oldest first."""
+    several = len(result.fields) > 1
+    entries = [(o.received_at, _describe_outcome(o, several)) for o in result.outcomes]
+    if switch := result.promotion:
+        verb = "rolled back to" if switch.rollback else "promoted"
+        reason = f": {switch.reason}" if switch.reason else "."
+        entries.append((switch.created_at, f"{switch.author} {verb} this head and policy{reason}"))
+    if result.erased_at:
+        entries.append((result.erased_at, "The state was erased."))
+    entries.sort(key=lambda entry: entry[0])
+    return [f"{_format_time(time)} {text}" for time, text in entries]
+
+
+def _describe_outcome(report: OutcomeExplanation, name_field: bool) -> str:
+    source = "Inferred" if report.inferred else "Reported"
+    if report.review is not None:
+        source = f"Review {report.review}"
+    if name_field:
+        source += f" for {'/'.join(filter(None, (report.question, report.label)))}"
+    facts = [] if report.action is None else [f"{report.action} was taken"]
+    if report.outcome is not None:
+        facts.append("right" if report.outcome else "wrong")
+    if report.correction is not None:
+        facts.append(f"the answer is {report.correction}")
+    ending = "." if report.counted else " (not counted, because it doesn't fit the decision)."
+    return f"{source}: {', '.join(facts)}{ending}"
 
 
 def _list_reports(field: FieldExplanation) -> Iterator[str]:
     if field.taken != field.action:
         yield f"{field.taken} was taken."
-    if field.outcome is not None:
+    if field.inferred and field.outcome:
+        yield "Counted as right, because nothing was reported in time."
+    elif field.outcome is not None:
         yield "Reported right." if field.outcome else "Reported wrong."
     if field.correction is not None:
         yield f"The right answer was {field.correction}."
@@ -116,11 +155,16 @@ def _list_met_conditions(
 def describe_verification(result: AuditVerifyResult) -> Iterator[PageBlock]:
     if result.passed:
         records = format_count(result.records, "record")
-        yield f"The chain of {records} in the log '{result.log}' is intact."
+        events = format_count(result.events, "event")
+        yield f"The chain of {records} and {events} in the log '{result.log}' is intact."
         yield f"Chain head: {result.chain_head}"
         return
-    decision = f" (decision {result.id})" if result.id else ""
-    yield f"Record {result.link:,}{decision} {result.problem}."
+    if result.link is not None:
+        decision = f" (decision {result.id})" if result.id else ""
+        yield f"Record {result.link:,}{decision} {result.problem}."
+    yield from result.differences[:_MAX_DIFFERENCES]
+    if len(result.differences) > _MAX_DIFFERENCES:
+        yield f"--json lists all {len(result.differences):,} differences."
 
 
 def describe_reply(reply: Reply) -> Iterator[PageBlock]:

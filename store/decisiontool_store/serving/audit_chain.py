@@ -13,6 +13,7 @@ from datetime import datetime
 from typing import Any
 
 from decisiontool_store import content, interactions
+from decisiontool_store.audit.events import GENESIS_HASH, record_decisions
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.inbox import InboxDecision, InboxField
 from decisiontool_store.sql import Db, fetch_column, stage_columns
@@ -24,7 +25,6 @@ _HASHED_NAMES = (
 )
 HASHED_COLUMNS = tuple(_HASHED_NAMES.split())
 STORED_COLUMNS = (*HASHED_COLUMNS, "suggestion", "hash")
-GENESIS_HASH = "0" * 64
 
 
 def _find_stored(db: Db, table: str, column: str, log_id: int, values: Sequence[str]) -> set[str]:
@@ -99,6 +99,7 @@ def _append_links(
             "INSERT INTO audit BY NAME SELECT * EXCLUDE (ordinal), ? AS log_id FROM staged",
             [log_id],
         )
+    record_decisions(db, log_id, link - len(rows) + 1, link, previous)
 
 
 def read_last_link(db: Db, log_id: int) -> tuple[int, str]:

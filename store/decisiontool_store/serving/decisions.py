@@ -46,6 +46,10 @@ def read_links(db: Db, log_id: int, after: int, through: int) -> list[dict[str, 
     return rows
 
 
+def count_links(db: Db, log_id: int) -> int:
+    return int(fetch_column(db, "SELECT count(*) FROM audit WHERE log_id = ?", [log_id])[0])
+
+
 def find_first_unaudited(db: Db, log_id: int) -> str | None:
     """Return the id of the first decision that is in the log but not in the chain.
 
@@ -67,13 +71,14 @@ class DecisionOutcome(NamedTuple):
     taken: str | None
     outcome: bool | None
     correction: str | None
+    inferred: bool | None
 
 
 def read_outcomes(db: Db, log_id: int, record_id: str) -> list[DecisionOutcome]:
     rows = db.execute(
         f"""
         {outcomes.build_resolved_cte("id = $id")}
-        SELECT link, content, r.action, outcome, correction
+        SELECT link, content, r.action, outcome, correction, inferred
         FROM (FROM audit WHERE log_id = $log AND id = $id)
         LEFT JOIN resolved r USING (id, question, label)
         LEFT JOIN (FROM states WHERE state_id IN (SELECT state_id FROM interactions))

@@ -4,12 +4,15 @@ It also stores validations, which say how well a head's auxiliary channels did o
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, TypedDict
 
 from decisiontool_store import content, sql
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import Rows
 from decisiontool_store.content import StoredQuestion
 
 LABELLED, OFF_POLICY = KINDS = "labelled", "off-policy"
@@ -81,10 +84,11 @@ def add(
     remove(db, name=evaluation.name, kind=evaluation.kind, **same)
     summary = json.loads(json.dumps(evaluation.summary), parse_constant=lambda _: None)  # No NaN.
     number = sql.read_next_number(db, "evaluations")
-    sql.insert_record(db, "evaluations", evaluation, number=number, summary=summary)
     # A log's states are already stored, and must not come back if they were erased meanwhile.
     ids = content.intern(db, questions, states, keep=evaluation.kind == LABELLED)
-    with sql.stage_columns(db, {**columns, **ids}):
+    key = evaluation.evaluation_id, evaluation.log_id, evaluation.run_id
+    with _record_change(db, "evaluation_added", *key), sql.stage_columns(db, {**columns, **ids}):
+        sql.insert_record(db, "evaluations", evaluation, number=number, summary=summary)
         db.execute(
             "INSERT INTO results BY NAME "
             "SELECT * RENAME (ordinal AS position), ? AS evaluation_id FROM staged",
@@ -95,9 +99,30 @@ def add(
 def remove(db: sql.Db, **columns: object) -> None:
     """Delete the evaluations whose columns have these values, with their results."""
     condition = " AND ".join(f"{name} IS NOT DISTINCT FROM ${name}" for name in columns)
-    ids = f"SELECT evaluation_id FROM evaluations WHERE {condition}"
-    for table in ("results", "evaluations"):
-        db.execute(f"DELETE FROM {table} WHERE evaluation_id IN ({ids})", columns)
+    query = f"SELECT evaluation_id, log_id, run_id FROM evaluations WHERE {condition}"
+    for evaluation_id, log_id, run_id in db.execute(query, columns).fetchall():
+        with _record_change(db, "evaluation_removed", evaluation_id, log_id, run_id):
+            for table in ("results", "evaluations"):
+                db.execute(f"DELETE FROM {table} WHERE evaluation_id = ?", [evaluation_id])
+
+
+@contextmanager
+def _record_change(
+    db: sql.Db, kind: str, evaluation_id: str, log_id: int | None, run_id: str | None
+) -> Iterator[None]:
+    """Chain a change to a head's evaluation. Another model's predictions are not chained."""
+    if run_id is None:
+        yield
+        return
+    rows = [Rows(name, "evaluation_id = ?", [evaluation_id]) for name in ("evaluations", "results")]
+    with record_event(db, log_id or _read_log_id(db, run_id), kind, *rows) as details:
+        details.update(run_id=run_id)
+        yield
+
+
+def _read_log_id(db: sql.Db, run_id: str) -> int:
+    """Return the id of the run's log, or 0, which no log has, if the run was removed."""
+    return int(sql.fetch_scalar(db, "SELECT log_id FROM runs WHERE run_id = ?", [run_id]) or 0)
 
 
 def list_all(db: sql.Db, log_id: int | None, kind: str = LABELLED) -> list[Evaluation]:
@@ -161,7 +186,10 @@ class StoredValidation(NamedTuple):
 def add_validation(db: sql.Db, run_id: str, channel: str, validation: StoredValidation) -> None:
     number = sql.read_next_number(db, "validations")
     row = {"number": number, "run_id": run_id, "channel": channel, "created_at": sql.utc_now()}
-    sql.insert_record(db, "validations", validation, **row)
+    rows = Rows("validations", "number = ?", [number])
+    with record_event(db, _read_log_id(db, run_id), "channel_validated", rows) as details:
+        sql.insert_record(db, "validations", validation, **row)
+        details.update(run_id=run_id, channel=channel)
 
 
 def read_latest_validations(db: sql.Db, run_id: str | None) -> dict[str, StoredValidation]:

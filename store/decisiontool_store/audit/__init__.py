@@ -1,0 +1,1 @@
+"""Chains every change to a log as an event, and checks the tables against the events."""

@@ -1,0 +1,55 @@
+"""Reads what happened to a decision after it was made."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import NamedTuple
+
+from decisiontool_store import content
+from decisiontool_store.audit import differences
+from decisiontool_store.audit.tables import Rows, select_outcomes
+from decisiontool_store.sql import Db, fetch_scalar, read_records
+
+
+class StoredOutcome(NamedTuple):
+    arrival: int
+    received_at: datetime
+    question: str
+    label: str
+    outcome: bool | None
+    correction: str | None
+    action: str | None
+    status: str
+    inferred: bool
+    review: int | None
+
+
+def list_outcomes(db: Db, log_id: int, record_id: str) -> list[StoredOutcome]:
+    source = "outcomes WHERE log_id = ? AND id = ? ORDER BY arrival"
+    return read_records(db, StoredOutcome, source, [log_id, record_id])
+
+
+def read_erasure_time(db: Db, log_id: int, record_id: str) -> datetime | None:
+    query = "SELECT min(erased_at) FROM tombstones WHERE log_id = ? AND scope = 'id' AND digest = ?"
+    time: datetime | None = fetch_scalar(db, query, [log_id, content.hash_content(record_id)])
+    return time
+
+
+def find_altered_facts(
+    db: Db,
+    log_id: int,
+    run_id: str,
+    questions: Collection[str],
+    outcomes: Collection[StoredOutcome],
+    erased_at: datetime | None,
+) -> list[str]:
+    """Compare the rows that explain a decision with the audit events, and say which differ."""
+    rows = [
+        Rows("logs"),
+        Rows("policies"),
+        Rows("promotions"),
+        Rows("runs", "run_id = ?", [run_id]),
+        Rows("options", "list_contains(?, question)", [list(questions)]),
+        Rows("tombstones", "erased_at = ?", [erased_at]),
+        select_outcomes(outcome.arrival for outcome in outcomes),
+    ]
+    return differences.check_rows(db, log_id, rows)
