@@ -12,10 +12,10 @@ from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.evaluation.routing_cases import build_stored_option_set
 from decisiontool_store import content, logs
-from decisiontool_store.audit import differences, events
+from decisiontool_store.audit import events
 from decisiontool_store.audit.events import GENESIS_HASH, AuditEvent, ChainHead
 from decisiontool_store.content import StoredQuestion
-from decisiontool_store.serving import audit_chain, decisions, policies
+from decisiontool_store.serving import audit_chain, audit_differences, decisions, policies
 
 # The store's lock is released between pages, so that a long chain blocks no other command.
 _LINKS_PER_PAGE = 10_000
@@ -111,7 +111,7 @@ def verify_audit(context: Context, expect: str | None) -> AuditVerifyResult:
         versions = policies.read_by_version(db, log.log_id)
         unaudited_id = decisions.find_first_unaudited(db, log.log_id)
         record_count = decisions.count_links(db, log.log_id)
-        altered = differences.find_differences(db, log.log_id)
+        altered = audit_differences.find_differences(db, log.log_id)
     checked = _check_events(_read_events(context, log, head.number), event_count, anchor)
     # The rows were compared with the events, which means nothing if an event is damaged.
     found = [checked.problem] if checked.problem else altered

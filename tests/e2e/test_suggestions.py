@@ -131,7 +131,9 @@ def test_a_store_from_before_suggestions_still_verifies(workspace, sql, exported
     workspace.decide("pin", options="cards,fraud")
     workspace.verify_audit()
     drops = (f"ALTER TABLE {table} DROP suggestion" for table in ("interactions", "gold", "audit"))
-    sql("; ".join([*drops, "DELETE FROM migrations WHERE number = 6"]))
+    tables = ("reviews", "review_frames", "review_rows", "risk_tests", "audit_events")
+    later = ["ALTER TABLE outcomes DROP review", *(f"DROP TABLE {name}" for name in tables)]
+    sql("; ".join([*drops, *later, "DELETE FROM migrations WHERE number >= 6"]))
     workspace.decide("scam", suggestion="fraud")
     verified = workspace.verify_audit()
     assert verified.passed and verified.records == 2

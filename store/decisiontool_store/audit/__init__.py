@@ -1,1 +1,1 @@
-"""Chains every change to a log as an event, and checks the tables against the events."""
+"""Appends every change to a log to its audit chain, as an event with digests of the rows."""

@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from decisiontool_store import content
-from decisiontool_store.audit import differences
 from decisiontool_store.audit.tables import Rows, select_outcomes
+from decisiontool_store.serving import audit_differences
 from decisiontool_store.sql import Db, fetch_scalar, read_records
 
 
@@ -52,4 +52,4 @@ def find_altered_facts(
         Rows("tombstones", "erased_at = ?", [erased_at]),
         select_outcomes(outcome.arrival for outcome in outcomes),
     ]
-    return differences.check_rows(db, log_id, rows)
+    return audit_differences.check_rows(db, log_id, rows)
