@@ -15,7 +15,6 @@ from decisiontool.cli import (
     decide,
     evaluate,
     launcher,
-    learn,
     log,
     options,
     policy,
@@ -118,7 +117,7 @@ def _root(
     """
 
 
-for _commands in (learn, train, evaluate, decide, report, dashboard, sweep):
+for _commands in (train, evaluate, decide, report, dashboard, sweep):
     app.add_typer(_commands.app)
 app.add_typer(runs.top_level)
 app.add_typer(review.app, name="review")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from decisiontool_store import sql
 from decisiontool_store.audit.events import record_event
-from decisiontool_store.audit.tables import OPTION_KEY_SQL, Rows
+from decisiontool_store.audit.tables import OPTION_KEY_SQL, RowSelection
 from decisiontool_store.sql import Db
 
 
@@ -134,7 +134,9 @@ def register_options(db: Db, log_id: int, after_seq: int) -> None:
     )
     if not changed:
         return
-    rows = Rows("options", f"{OPTION_KEY_SQL} IN (SELECT {OPTION_KEY_SQL} FROM new_options)")
+    rows = RowSelection(
+        "options", f"{OPTION_KEY_SQL} IN (SELECT {OPTION_KEY_SQL} FROM new_options)"
+    )
     with record_event(db, log_id, "options_offered", rows):
         db.execute(
             "MERGE INTO options USING new_options USING (log_id, question, option_id) "
@@ -162,7 +164,7 @@ def save_option_descriptions(db: Db, log_id: int, options: Iterable[StoredOption
     if not rows:
         return
     with (
-        record_event(db, log_id, "options_described", Rows("options")),
+        record_event(db, log_id, "options_described", RowSelection("options")),
         sql.stage_columns(db, sql.transpose_rows(rows, StoredOption._fields)),
     ):
         db.execute(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from decisiontool_store import sql
 from decisiontool_store.audit.events import record_event
-from decisiontool_store.audit.tables import Rows
+from decisiontool_store.audit.tables import RowSelection
 from decisiontool_store.content import find_states_containing, hash_content
 from decisiontool_store.removal import remove_unused
 from decisiontool_store.row_filters import ROW_TIME_SQL
@@ -157,7 +157,11 @@ def erase(db: sql.Db, request: ErasureRequest, plan: ErasurePlan) -> None:
             OR log_id IN (SELECT log_id FROM runs WHERE {_RUN_NAMES_SUBJECT})
     """
     parameters = {"log": request.log_id, "subjects": list(request.subjects)}
-    rows = Rows("tombstones", "erased_at = ?", [time]), Rows("gold"), Rows("runs")
+    rows = (
+        RowSelection("tombstones", "erased_at = ?", [time]),
+        RowSelection("gold"),
+        RowSelection("runs"),
+    )
     with ExitStack() as events:
         for log_id, count in db.execute(query, parameters).fetchall():
             details = events.enter_context(record_event(db, log_id, "erasure", *rows))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from decisiontool_store import content
 from decisiontool_store.audit.events import record_event
-from decisiontool_store.audit.tables import Rows
+from decisiontool_store.audit.tables import RowSelection
 from decisiontool_store.content import StoredQuestion
 from decisiontool_store.sql import Db, stage_columns, transpose_rows
 
@@ -34,7 +34,9 @@ def add(db: Db, log_id: int, split: str, rows: Sequence[GoldLabel]) -> None:
     columns = transpose_rows(rows, GoldLabel._fields)
     columns |= content.intern(db, columns.pop("asked"), columns.pop("state"))
     with (
-        record_event(db, log_id, "labels_added", Rows("gold", "split = ?", [split])) as details,
+        record_event(
+            db, log_id, "labels_added", RowSelection("gold", "split = ?", [split])
+        ) as details,
         stage_columns(db, columns),
     ):
         details.update(labels=len(rows))

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from decisiontool_store import sql
 from decisiontool_store.audit.events import record_event
-from decisiontool_store.audit.tables import Rows
+from decisiontool_store.audit.tables import RowSelection
 
 
 class LogSettings(TypedDict, total=False):
@@ -67,7 +67,7 @@ def set_current(db: sql.Db, log: Log) -> None:
 
 
 def update_settings(db: sql.Db, log: Log, settings: Mapping[str, object]) -> None:
-    with record_event(db, log.log_id, "settings_changed", Rows("logs")) as details:
+    with record_event(db, log.log_id, "settings_changed", RowSelection("logs")) as details:
         query = "UPDATE logs SET settings = ? WHERE log_id = ?"
         db.execute(query, [json.dumps(settings), log.log_id])
         # Assumptions and the settling rule are flags and numbers. Text stays out of events.
@@ -79,7 +79,7 @@ def create(db: sql.Db, name: str, *, simulated: bool, settings: LogSettings) -> 
     log = Log(
         sql.fetch_scalar(db, "SELECT nextval('log_ids')"), name, simulated, settings, sql.utc_now()
     )
-    with record_event(db, log.log_id, "log_created", Rows("logs")) as details:
+    with record_event(db, log.log_id, "log_created", RowSelection("logs")) as details:
         sql.insert_record(db, "logs", log)
         details.update(name=name)
     if get_current(db) is None:

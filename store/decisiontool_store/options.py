@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from decisiontool_store.audit.events import record_event
-from decisiontool_store.audit.tables import OPTION_KEY_SQL, Rows
+from decisiontool_store.audit.tables import OPTION_KEY_SQL, RowSelection
 from decisiontool_store.content import StoredOption
 from decisiontool_store.row_filters import Scope
 from decisiontool_store.sql import Db
@@ -12,7 +12,7 @@ from decisiontool_store.sql import Db
 def update(db: Db, log_id: int, option: StoredOption, **columns: object) -> None:
     assignments = ", ".join(f"{name} = ?" for name in columns)
     key = [option.question, option.option_id]
-    rows = Rows("options", f"{OPTION_KEY_SQL} = ?", ["/".join(key)])
+    rows = RowSelection("options", f"{OPTION_KEY_SQL} = ?", ["/".join(key)])
     with record_event(db, log_id, "option_changed", rows) as details:
         db.execute(
             f"UPDATE options SET {assignments} WHERE log_id = ? AND question = ? AND option_id = ?",

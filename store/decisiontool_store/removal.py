@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from decisiontool_store.audit.events import record_event
-from decisiontool_store.audit.tables import Rows
+from decisiontool_store.audit.tables import RowSelection
 from decisiontool_store.sql import Db, save_high_water_mark
 from decisiontool_store.tracking import evaluations
 
@@ -18,7 +18,7 @@ def remove_runs(db: Db, run_ids: Collection[str]) -> None:
     for run_id in run_ids:
         evaluations.remove(db, run_id=run_id)
         query = "SELECT log_id, name, weights_sha256 FROM runs WHERE run_id = ?"
-        rows = [Rows(table, "run_id = ?", [run_id]) for table in ("runs", "validations")]
+        rows = [RowSelection(table, "run_id = ?", [run_id]) for table in ("runs", "validations")]
         for log_id, name, weights_sha256 in db.execute(query, [run_id]).fetchall():
             with record_event(db, log_id, "run_removed", *rows) as details:
                 for table in ("run_rows", "checkpoints", "validations", "runs"):

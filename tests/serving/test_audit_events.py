@@ -9,7 +9,12 @@ import pytest
 from decisiontool import Workspace
 from decisiontool_store import logs, outcomes
 from decisiontool_store.audit.events import record_event
-from decisiontool_store.audit.tables import OUTCOMES_PER_PART, Rows, compute_digests, select_review
+from decisiontool_store.audit.tables import (
+    OUTCOMES_PER_PART,
+    RowSelection,
+    compute_digests,
+    select_review,
+)
 from decisiontool_store.sql import insert_row, utc_now
 from decisiontool_store.tracking import evaluations
 
@@ -44,7 +49,7 @@ def history(tmp_path_factory, trained_template):
     path = tmp_path_factory.mktemp("history") / "workspace"
     shutil.copytree(trained_template, path)
     w, old = Workspace(path), (datetime.now(UTC) - timedelta(days=30)).isoformat()
-    with w.begin_write() as db, record_event(db, 1, "test_setup", Rows("logs")):
+    with w.begin_write() as db, record_event(db, 1, "test_setup", RowSelection("logs")):
         db.execute("UPDATE logs SET simulated = false")  # A simulated log can't settle.
     ticket = {"id": "old", "state": SECRET, "action": "cards", "time": old, "subject": PERSON}
     requests = [{"id": f"d{i}", "state": f"pin {i}"} for i in range(5)]
@@ -208,16 +213,16 @@ def test_the_digest_of_a_table_covers_each_column(head, workspace, table, uncove
     others = {"VARCHAR": "'x'", "VARCHAR[]": "['x']", "TIMESTAMP": "'2001-01-01'"}
     with workspace.begin_write() as db:
         db.commit()
-        before = compute_digests(db, 1, [Rows(table)])
+        before = compute_digests(db, 1, [RowSelection(table)])
         for column, kind, _, key, *_ in db.execute(f"DESCRIBE {table}").fetchall():
             value = f"NOT {column}" if kind == "BOOLEAN" else others.get(kind, "77")
             if key and kind == "VARCHAR":
                 value = f"{column} || 'x'"
             db.begin()
             db.execute(f"UPDATE {table} SET {column} = {value}")
-            assert (compute_digests(db, 1, [Rows(table)]) == before) == (column in uncovered), (
-                column
-            )
+            assert (compute_digests(db, 1, [RowSelection(table)]) == before) == (
+                column in uncovered
+            ), column
             db.rollback()
         db.begin()
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from decisiontool_store import sql
-from decisiontool_store.audit.tables import PartDigest, Rows, compute_digests
+from decisiontool_store.audit.tables import PartDigest, RowSelection, compute_digests
 from decisiontool_store.sql import Db
 
 GENESIS_HASH = "0" * 64
@@ -52,7 +52,9 @@ class ChainHead(NamedTuple):
 
 
 @contextmanager
-def record_event(db: Db, log_id: int, kind: str, *rows: Rows) -> Iterator[dict[str, object]]:
+def record_event(
+    db: Db, log_id: int, kind: str, *rows: RowSelection
+) -> Iterator[dict[str, object]]:
     """Append an event for whatever the block changes in `rows`, or none if nothing changes.
 
     The block may fill the yielded details. An event is never erased, so the details must hold no
@@ -77,7 +79,7 @@ def record_baselines(db: Db) -> None:
     keys = sql.fetch_column(db, f"SELECT key {marked}")
     if not keys:
         return
-    rows = [Rows(key.removeprefix(_UNCHAINED_PREFIX)) for key in keys]
+    rows = [RowSelection(key.removeprefix(_UNCHAINED_PREFIX)) for key in keys]
     newest = "SELECT link, hash FROM audit WHERE log_id = ? ORDER BY link DESC LIMIT 1"
     for log_id in sql.fetch_column(db, "SELECT log_id FROM logs ORDER BY log_id"):
         link, details = None, {}

@@ -116,7 +116,7 @@ CHAINED_TABLES = {
 }
 
 
-class Rows(NamedTuple):
+class RowSelection(NamedTuple):
     """A log's rows in one chained table. The SQL `condition` must select whole parts."""
 
     table: str
@@ -129,27 +129,29 @@ class PartDigest(NamedTuple):
     rows: int
 
 
-def select_outcomes(arrivals: Iterable[int]) -> Rows:
+def select_outcomes(arrivals: Iterable[int]) -> RowSelection:
     """Select every part of the outcomes that holds one of these arrival numbers."""
     parts = sorted({arrival // OUTCOMES_PER_PART for arrival in arrivals})
     if not parts:
-        return Rows("outcomes", "false")
+        return RowSelection("outcomes", "false")
     listed = f"arrival // {OUTCOMES_PER_PART} IN ({', '.join(map(str, parts))})"
-    return Rows("outcomes", f"arrival >= {parts[0] * OUTCOMES_PER_PART} AND {listed}")
+    return RowSelection("outcomes", f"arrival >= {parts[0] * OUTCOMES_PER_PART} AND {listed}")
 
 
-def select_outcomes_after(arrival: int) -> Rows:
+def select_outcomes_after(arrival: int) -> RowSelection:
     """Select every part of the outcomes that a later arrival number can fall in."""
-    return Rows("outcomes", f"arrival >= {(arrival + 1) // OUTCOMES_PER_PART * OUTCOMES_PER_PART}")
+    return RowSelection(
+        "outcomes", f"arrival >= {(arrival + 1) // OUTCOMES_PER_PART * OUTCOMES_PER_PART}"
+    )
 
 
-def select_review(number: int) -> list[Rows]:
+def select_review(number: int) -> list[RowSelection]:
     tables = ("reviews", "review_frames", "review_rows")
-    return [Rows(table, "number = ?", [number]) for table in tables]
+    return [RowSelection(table, "number = ?", [number]) for table in tables]
 
 
 def compute_digests(
-    db: Db, log_id: int, selections: Iterable[Rows]
+    db: Db, log_id: int, selections: Iterable[RowSelection]
 ) -> dict[tuple[str, str], PartDigest]:
     """Return the digest of each selected part that has rows, by table name and key."""
     digests = {}

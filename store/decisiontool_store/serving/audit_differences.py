@@ -5,7 +5,12 @@ from typing import NamedTuple
 
 from decisiontool_store import content, sql
 from decisiontool_store.audit import events
-from decisiontool_store.audit.tables import CHAINED_TABLES, PartDigest, Rows, compute_digests
+from decisiontool_store.audit.tables import (
+    CHAINED_TABLES,
+    PartDigest,
+    RowSelection,
+    compute_digests,
+)
 from decisiontool_store.sql import Db
 
 _CHANGE_TYPE = (
@@ -36,7 +41,7 @@ def find_differences(db: Db, log_id: int) -> list[str]:
     return differences
 
 
-def check_rows(db: Db, log_id: int, selections: Sequence[Rows]) -> list[str]:
+def check_rows(db: Db, log_id: int, selections: Sequence[RowSelection]) -> list[str]:
     """Do what `find_differences` does for only these rows. A part that is gone is not noticed."""
     found = compute_digests(db, log_id, selections)
     recorded = _read_recorded(db, log_id, {table for table, _ in found})
@@ -45,7 +50,7 @@ def check_rows(db: Db, log_id: int, selections: Sequence[Rows]) -> list[str]:
 
 
 def _compare_tables(db: Db, log_id: int, tables: Collection[str]) -> Iterator[str]:
-    found = compute_digests(db, log_id, map(Rows, tables))
+    found = compute_digests(db, log_id, map(RowSelection, tables))
     recorded = _read_recorded(db, log_id, tables)
     for part in sorted(found.keys() | recorded.keys()):
         if sentence := _describe(part, recorded.get(part), found.get(part)):

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from decisiontool_store import content
-from decisiontool_store.audit.tables import Rows, select_outcomes
+from decisiontool_store.audit.tables import RowSelection, select_outcomes
 from decisiontool_store.serving import audit_differences
 from decisiontool_store.sql import Db, fetch_scalar, read_records
 
@@ -44,12 +44,12 @@ def find_altered_facts(
 ) -> list[str]:
     """Compare the rows that explain a decision with the audit events, and say which differ."""
     rows = [
-        Rows("logs"),
-        Rows("policies"),
-        Rows("promotions"),
-        Rows("runs", "run_id = ?", [run_id]),
-        Rows("options", "list_contains(?, question)", [list(questions)]),
-        Rows("tombstones", "erased_at = ?", [erased_at]),
+        RowSelection("logs"),
+        RowSelection("policies"),
+        RowSelection("promotions"),
+        RowSelection("runs", "run_id = ?", [run_id]),
+        RowSelection("options", "list_contains(?, question)", [list(questions)]),
+        RowSelection("tombstones", "erased_at = ?", [erased_at]),
         select_outcomes(outcome.arrival for outcome in outcomes),
     ]
     return audit_differences.check_rows(db, log_id, rows)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from decisiontool_store.audit.events import record_event
-from decisiontool_store.audit.tables import Rows
+from decisiontool_store.audit.tables import RowSelection
 from decisiontool_store.sql import Db, fetch_scalar, insert_record, read_records, utc_now
 
 
@@ -62,7 +62,7 @@ def add(db: Db, log_id: int, draft: Policy) -> Policy:
 
 def _insert(db: Db, log_id: int, policy: Policy) -> Policy:
     policy = replace(policy, created_at=utc_now())
-    rows = Rows("policies", "version = ?", [policy.version])
+    rows = RowSelection("policies", "version = ?", [policy.version])
     with record_event(db, log_id, "policy_added", rows) as details:
         insert_record(db, "policies", policy, log_id=log_id)
         details.update(version=policy.version, run_id=policy.run_id, sha256=policy.sha256)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from decisiontool_store.audit.events import record_event
-from decisiontool_store.audit.tables import Rows
+from decisiontool_store.audit.tables import RowSelection
 from decisiontool_store.serving import policies
 from decisiontool_store.sql import Db, fetch_scalar, insert_record, read_records, utc_now
 
@@ -57,7 +57,9 @@ def add(db: Db, workspace: Path, log_id: int, switch: Promotion) -> None:
     policies.ensure_initial(db, log_id, switch.author)
     number = fetch_scalar(db, "SELECT count(*) + 1 FROM promotions WHERE log_id = ?", [log_id])
     kind = "promotion" if switch.restores is None else "rollback"
-    with record_event(db, log_id, kind, Rows("promotions", "number = ?", [number])) as details:
+    with record_event(
+        db, log_id, kind, RowSelection("promotions", "number = ?", [number])
+    ) as details:
         insert_record(db, "promotions", switch, log_id=log_id, number=number, created_at=utc_now())
         details.update(number=number, run_id=switch.run_id, policy_version=switch.policy_version)
     update_change_stamp(workspace)

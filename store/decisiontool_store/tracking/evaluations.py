@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from decisiontool_store import content, sql
 from decisiontool_store.audit.events import record_event
-from decisiontool_store.audit.tables import Rows
+from decisiontool_store.audit.tables import RowSelection
 from decisiontool_store.content import StoredQuestion
 
 LABELLED, OFF_POLICY = KINDS = "labelled", "off-policy"
@@ -114,7 +114,10 @@ def _record_change(
     if run_id is None:
         yield
         return
-    rows = [Rows(name, "evaluation_id = ?", [evaluation_id]) for name in ("evaluations", "results")]
+    rows = [
+        RowSelection(name, "evaluation_id = ?", [evaluation_id])
+        for name in ("evaluations", "results")
+    ]
     with record_event(db, log_id or _read_log_id(db, run_id), kind, *rows) as details:
         details.update(run_id=run_id)
         yield
@@ -186,7 +189,7 @@ class StoredValidation(NamedTuple):
 def add_validation(db: sql.Db, run_id: str, channel: str, validation: StoredValidation) -> None:
     number = sql.read_next_number(db, "validations")
     row = {"number": number, "run_id": run_id, "channel": channel, "created_at": sql.utc_now()}
-    rows = Rows("validations", "number = ?", [number])
+    rows = RowSelection("validations", "number = ?", [number])
     with record_event(db, _read_log_id(db, run_id), "channel_validated", rows) as details:
         sql.insert_record(db, "validations", validation, **row)
         details.update(run_id=run_id, channel=channel)

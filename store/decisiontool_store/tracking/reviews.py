@@ -10,6 +10,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from decisiontool_store import outcomes, sql
+from decisiontool_store.audit.events import record_event
+from decisiontool_store.audit.tables import RowSelection, select_review
 from decisiontool_store.outcomes import OutcomeEvent
 from decisiontool_store.sql import Db
 
@@ -117,29 +119,39 @@ def add(
     order, each with its `cut`. Both are keyed by seq.
     """
     number = max((review.number for review in list_all(db, log_id)), default=0) + 1
-    sql.insert_record(db, "reviews", draft._replace(number=number), log_id=log_id)
-    if frame:
-        with sql.stage_columns(db, {"seq": list(frame), "priority": list(frame.values())}):
-            query = "INSERT INTO review_frames SELECT ?, ?, seq, priority FROM staged"
-            db.execute(query, [log_id, number])
-    with sql.stage_columns(db, {"seq": list(listed), "cut": list(listed.values())}):
-        query = "INSERT INTO review_rows SELECT ?, ?, ordinal, seq, cut, ?, NULL, false FROM staged"
-        db.execute(query, [log_id, number, WAITING])
+    with record_event(db, log_id, "review_added", *select_review(number)) as details:
+        sql.insert_record(db, "reviews", draft._replace(number=number), log_id=log_id)
+        if frame:
+            with sql.stage_columns(db, {"seq": list(frame), "priority": list(frame.values())}):
+                query = "INSERT INTO review_frames SELECT ?, ?, seq, priority FROM staged"
+                db.execute(query, [log_id, number])
+        with sql.stage_columns(db, {"seq": list(listed), "cut": list(listed.values())}):
+            query = (
+                "INSERT INTO review_rows SELECT ?, ?, ordinal, seq, cut, ?, NULL, false FROM staged"
+            )
+            db.execute(query, [log_id, number, WAITING])
+        details.update(review=number, purpose=draft.purpose)
     return number
 
 
 def save_answers(db: Db, log_id: int, number: int, answers: Mapping[int, str | None]) -> None:
     """Save an option's id, or None for a skip, by position. A skip never replaces a correction."""
-    with sql.stage_columns(db, {"position": list(answers), "given": list(answers.values())}):
-        db.execute(
-            """
-            UPDATE review_rows r
-            SET answer = given, status = if(given IS NULL, $skipped, $labelled), recorded = false
-            FROM staged WHERE log_id = $log AND number = $number AND r.position = staged.position
-                AND NOT (recorded AND (given IS NULL OR given::TEXT IS NOT DISTINCT FROM answer))
-            """,
-            {"log": log_id, "number": number, "skipped": SKIPPED, "labelled": LABELLED},
-        )
+    # Only a change to a recorded answer makes an event.
+    rows = RowSelection("review_rows", "number = ?", [number])
+    with record_event(db, log_id, "review_answer_changed", rows) as details:
+        with sql.stage_columns(db, {"position": list(answers), "given": list(answers.values())}):
+            db.execute(
+                """
+                UPDATE review_rows r
+                SET answer = given, recorded = false,
+                    status = if(given IS NULL, $skipped, $labelled)
+                FROM staged
+                WHERE log_id = $log AND number = $number AND r.position = staged.position
+                    AND NOT (recorded AND coalesce(given::TEXT, answer) IS NOT DISTINCT FROM answer)
+                """,
+                {"log": log_id, "number": number, "skipped": SKIPPED, "labelled": LABELLED},
+            )
+        details.update(review=number)
 
 
 def withdraw_answer(db: Db, log_id: int, number: int, position: int) -> None:
@@ -172,9 +184,11 @@ def record_answers(db: Db, log_id: int, number: int, *, watched: bool) -> None:
         if answer is not None
     )
     outcomes.append(db, log_id, events, dated_on_receipt=True, review=number)
-    db.execute(f"UPDATE review_rows SET recorded = true WHERE {unrecorded}", bound)
-    db.execute(
-        f"UPDATE reviews SET looks = looks + $looks, "
-        f"cut = (SELECT max(cut) FROM review_rows WHERE {keys} AND recorded) WHERE {keys}",
-        bound | {"looks": len(rows) if watched else 1},
-    )
+    with record_event(db, log_id, "review_recorded", *select_review(number)) as details:
+        db.execute(f"UPDATE review_rows SET recorded = true WHERE {unrecorded}", bound)
+        db.execute(
+            f"UPDATE reviews SET looks = looks + $looks, "
+            f"cut = (SELECT max(cut) FROM review_rows WHERE {keys} AND recorded) WHERE {keys}",
+            bound | {"looks": len(rows) if watched else 1},
+        )
+        details.update(review=number, answers=len(rows))

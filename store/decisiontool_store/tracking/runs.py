@@ -9,7 +9,7 @@ from typing import Any
 
 from decisiontool_store import sql
 from decisiontool_store.audit.events import RUN_ADDED, record_event
-from decisiontool_store.audit.tables import Rows
+from decisiontool_store.audit.tables import RowSelection
 from decisiontool_store.content import hash_content
 from decisiontool_store.tracking.evaluations import StoredEstimate
 
@@ -121,7 +121,10 @@ def add(
     The run inherits its parent's roles. The parent's fold rows become training rows, except in a
     correction, which has the same weights as its parent.
     """
-    number, rows = sql.read_next_number(db, "runs"), Rows("runs", "run_id = ?", [run.run_id])
+    number, rows = (
+        sql.read_next_number(db, "runs"),
+        RowSelection("runs", "run_id = ?", [run.run_id]),
+    )
     with record_event(db, run.log_id, RUN_ADDED, rows) as details:
         sql.insert_record(db, "runs", run, number=number, kind=str(run.kind))
         details.update(run_id=run.run_id, name=run.name, weights_sha256=run.weights_sha256)
