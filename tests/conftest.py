@@ -10,6 +10,7 @@ pytest_plugins = [
     "tests.fixtures.data",
     "tests.fixtures.models",
     "tests.fixtures.predictors",
+    "tests.fixtures.populations",
     "tests.fixtures.workspaces",
     "tests.fixtures.history",
     "tests.fixtures.cli",

@@ -1,3 +1,4 @@
+import csv
 import re
 import shlex
 from pathlib import Path
@@ -18,9 +19,16 @@ def test_the_helpdesk_guide_works_as_printed(
     Path("teams.csv").write_text(re.findall(r"```csv\n(.*?)```", guide, re.S)[1])
     blocks = "".join(re.findall(r"```console\n(.*?)```", guide, re.S)).replace("\\\n", "")
     for line in blocks.splitlines():
-        words = shlex.split(line)
+        words = shlex.split(line, comments=True)
         piped = words[1] if words[0] == "echo" else None
-        cli(*words[words.index("decisiontool") + 1 :], stdin=piped)
+        words = words[words.index("decisiontool") + 1 :]
+        if words[:2] == ["review", "import"]:
+            with open(words[2], newline="") as sheet:
+                ids = [int(row["id"]) for row in csv.DictReader(sheet)]
+            answers = [f"{i},{labelled_texts[i][1]}" for i in ids]
+            Path(words[2]).write_text("\n".join(["id,label", *answers]))
+        # Before the review, the open tickets leave no share that is shown to be safe.
+        cli(*words, stdin=piped, code=3 if words[:2] == ["learn", "tickets.csv"] else 0)
     stats = workspace.log_stats()
-    assert (stats.pending, stats.corrections, stats.orphan_outcomes) == (51, 451, 0)
+    assert (stats.pending, stats.corrections, stats.orphan_outcomes) == (1, 501, 0)
     assert workspace.evaluate("live", data=tickets).metrics["accuracy"].value > 0.85
