@@ -40,6 +40,9 @@ from decisiontool_store.tracking.runs import Run, RunKind
 # Rows that allow an exact guarantee are used alone if they reach this share or this count.
 _ENOUGH_SHARE, _ENOUGH_ROWS = 0.25, 1000
 
+# Counting up to this share of unknown rows as wrong costs little.
+_MAX_UNKNOWN_SHARE = 0.01
+
 _IMPORTED_REASON = "The head was made elsewhere, so it may have been trained on these rows."
 
 
@@ -187,7 +190,10 @@ def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> 
     history = whole if len(rows) == len(whole.logged) else replace(whole, logged=rows)
     judged = judged_rows.judge_head(context, history, inputs.made, inputs.rates).keep_recent()
     untouched, decided = _find_untouched(judged.rows, inputs)
-    fair = (_find_fair_sample(judged.take(mask)) for mask in (untouched, untouched & decided))
+    fair = (
+        _find_fair_sample(judged.take(mask), problem.exact)
+        for mask in (untouched, untouched & decided)
+    )
     total = int(judged.answered.sum())
     chosen = next((x for x in fair if x and problem.is_enough(int(x.answered.sum()), total)), None)
     reasons = [] if chosen else _list_inexact_reasons(judged, untouched)
@@ -243,20 +249,22 @@ def _find_untouched(rows: Sequence[Interaction], inputs: LogInputs) -> tuple[Fla
     return untouched & (decided | (not inputs.imported)), decided
 
 
-def _find_fair_sample(judged: JudgedRows) -> JudgedRows | None:
-    """Return the rows that are as good as a random labelled sample, or None if there are none."""
+def _find_fair_sample(judged: JudgedRows, required: bool) -> JudgedRows | None:
+    """Return the rows that allow an exact test, or None if another test would do much better.
+
+    Counting unknown rows as wrong is always exact, so with `required` any number may be unknown.
+    """
     replay, deferred = judged.replay, _is_deferred(judged)
     if not len(judged) or not replay.flip_rates.is_clean or np.ptp(replay.weight):
         return None
     if any(row.inferred for row in judged.rows):
         return None
-    # An unanswered deferral counts as wrong, which is exact. A review's sample would do better.
-    if not (replay.right.unknown & (~deferred | replay.right.sampled)).any():
-        return judged
-    if deferred.any() or replay.pending.any():
-        return None
-    is_random = is_agreement_random(replay, judged.predictions.sizes)
-    return judged.take(replay.agrees) if is_random else None
+    unknown, complete = replay.right.unknown, not (deferred.any() or replay.pending.any())
+    if unknown.any() and complete and is_agreement_random(replay, judged.predictions.sizes):
+        return judged.take(replay.agrees)
+    # An unanswered deferral lies below the old threshold, so it seldom affects the new one.
+    costly = unknown & (~deferred | replay.right.sampled)
+    return judged if required or costly.mean() <= _MAX_UNKNOWN_SHARE else None
 
 
 def _list_inexact_reasons(judged: JudgedRows, untouched: Flags) -> list[str]:

@@ -45,8 +45,6 @@ def check_unfamiliar_share(policy: Policy, scores: Sequence[float]) -> Unfamilia
     `scores` has the familiarity of each decision of the policy's head, oldest first. The result is
     None if the policy has no cutoff or the head has made no decision.
     """
-    from scipy.stats import hypergeom
-
     cutoff = policy_lookup.parse_rules(policy).min_familiarity
     if cutoff is None or not scores:
         return None
@@ -60,6 +58,8 @@ def check_unfamiliar_share(policy: Policy, scores: Sequence[float]) -> Unfamilia
     def has_risen(recent: Share) -> bool:
         if not recent.count or recent.count * expected.of < _MIN_RATIO * expected.count * recent.of:
             return False
+        from scipy.stats import hypergeom  # Slow to import, and seldom needed.
+
         totals = (expected.of + recent.of, expected.count + recent.count)
         chance = hypergeom.sf(recent.count - 1, *totals, recent.of)
         return bool(chance * len(_WINDOWS) <= _FALSE_ALARM_RATE)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from decisiontool.context import translate_method_errors
-from decisiontool.errors import InputError
 from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 from decisiontool.workspace.logs import LogMethods
 
@@ -43,10 +42,8 @@ class ReviewMethods(LogMethods):
         """
         from decisiontool.training.learn import LearnConfig, learn
 
-        if "dry_run" in reading or (reading and source is None):
-            raise InputError(
-                "Only a file that is really imported takes the arguments of import_log."
-            )
+        if unexpected := [key for key in reading if source is None or key == "dry_run"]:
+            raise TypeError(f"learn() can't take {unexpected[0]!r} unless it imports a source.")
         rows = RowFilter(since, until, where)
         config = LearnConfig(max_risk=max_risk, activate=activate, profile=profile, rows=rows)
         import_file = None if source is None else partial(self.import_log, source, **reading)

@@ -44,7 +44,7 @@ def test_verbose_adds_detail_and_the_default_keeps_the_caveats(simulated_workspa
     assert "SNIPS" not in brief
     assert re.search(r"estimated from \d+ logged outcomes", brief)
     assert re.search(r"accuracy +[\d.]+ +\[[\d.]+, [\d.]+\]", brief)
-    assert "effective sample size" in brief
+    assert "the log doesn't show whether the head was right" in brief
 
 
 def test_a_verbose_policy_is_still_the_same_toml(simulated_workspace, cli):

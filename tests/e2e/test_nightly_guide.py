@@ -99,11 +99,11 @@ def test_the_script_promotes_only_sound_heads_over_five_weeks(
     untrained, _ = desk.measure()
 
     desk.run_week(head_acts=False)
-    assert run_script("export.jsonl", "1")[0] == 0
-    assert get_live_name() == "night-1"
+    assert run_script("export.jsonl")[0] == 0
+    assert (first := get_live_name()) is not None
     assert desk.measure()[0] > max(0.95, untrained + 0.1)
     before = count_rows()
-    assert run_script("export.jsonl", "1")[0] == 0
+    assert run_script("export.jsonl")[0] == 0
     assert count_rows() == before
 
     cli("options", "rename", "billing", "payments")
@@ -113,17 +113,17 @@ def test_the_script_promotes_only_sound_heads_over_five_weeks(
     desk.queues["travel"] = "abroad"
     before_training = desk.measure(("travel",))
     desk.run_week()
-    run_script("export.jsonl", "2")
-    assert get_live_name() == "night-2"
+    run_script("export.jsonl")
+    assert get_live_name() != first
     learned = desk.measure(("travel",))
     assert min(learned) > 0.9 and learned[0] > before_training[0] + 0.1
 
     desk.run_week()
-    assert run_script("export.jsonl", "3")[0] == 0
+    assert run_script("export.jsonl")[0] == 0
     sound = get_live_name()
 
     desk.run_week(corrupted=True)
-    code, codes = run_script("export.jsonl", "4")
+    code, codes = run_script("export.jsonl")
     assert (code, codes["check"]) == (3, 3)
     assert get_live_name() == sound
     promote = ("select", "--promote", "--policy", "1", "--require", "better")
@@ -133,7 +133,7 @@ def test_the_script_promotes_only_sound_heads_over_five_weeks(
     assert "corrupted" in cli(*promote, code=3).stderr
 
     desk.run_week()
-    run_script("export.jsonl", "5")
+    run_script("export.jsonl")
     assert desk.measure()[0] > 0.95
     assert workspace.verify_audit().passed
 
@@ -155,4 +155,4 @@ def test_reuse_finishes_an_interrupted_night_on_its_own_rows(
 
 
 def test_the_script_stops_at_an_error(workspace):
-    assert run_script("missing.csv") == (2, {"log": 2})
+    assert run_script("missing.csv") == (2, {"learn": 2})

@@ -144,7 +144,9 @@ def test_select_ranks_runs_by_held_out_outcomes(simulated_workspace, cli, cli_js
     strong = cli_json("train", "--learner", "caps-brier")
     chosen = cli_json("select", weak["run"], strong["run"])
     assert (chosen["head"], chosen["selected_step"]) == (strong["run"], strong["selected_step"])
-    assert (chosen["verdict"], chosen["against"], chosen["promoted"]) == ("better", "start", False)
+    assert (chosen["against"], chosen["promoted"]) == ("start", False)
+    assert chosen["accuracy_gain"]["value"] > 0.2
+    assert chosen["verdict"] == "unresolved"  # Forty held-out rows are too few.
     assert chosen["gain"]["value"] == pytest.approx(strong["criterion"] - strong["start_criterion"])
     (marked,) = [
         line for line in cli("select", "--verbose").stdout.splitlines() if line.endswith("selected")

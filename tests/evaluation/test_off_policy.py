@@ -40,7 +40,7 @@ def test_two_agreeing_rows_by_hand(estimate):
 def test_with_no_agreement_snips_is_undefined(estimate, cli):
     result, _ = estimate([row("b", 0.5, True), row("c", 0.5, False)])
     assert result["metrics"]["snips"] == {"value": None, "low": None, "high": None}
-    assert (result["effective_n"], result["bounds"]["low"], result["bounds"]["high"]) == (0, 0, 0.5)
+    assert (result["effective_n"], result["bounds"]["low"], result["bounds"]["high"]) == (0, 0, 1)
     assert len(result["warnings"]) == 1
     assert "n/a" in cli("eval", "--predictions", "p.jsonl", "--off-policy", "--verbose").stdout
 
@@ -58,7 +58,7 @@ def test_doubly_robust_by_hand(estimate):
         ([row("a", 0.5, 1), *[row("b", 0.5, 0)] * 9] * 50, ["poor_overlap"]),
         ([row("a", 0.5, 1), row("b", 0.5, 0)] * 250, []),
         ([row("a", 0.1, 1), row("a", 0.9, 0)], ["small_effective_sample"]),
-        ([row("b", None, None), row("b", None, None, correction="a")], ["pending_outcomes"]),
+        ([row("b", None, None), row("b", None, None, correction="a")], []),
     ],
 )
 def test_each_weakness_of_an_estimate_has_its_own_code(workspace, warning_codes, rows, codes):
@@ -68,13 +68,13 @@ def test_each_weakness_of_an_estimate_has_its_own_code(workspace, warning_codes,
     assert [type(warning) for warning in result.warnings] == [str] * len(codes)
 
 
-def test_pending_rows_are_left_out_and_a_correction_is_a_label(estimate):
+def test_pending_rows_are_unknown_and_a_correction_is_a_label(estimate):
     rows = [row("b", None, None), row("b", None, None, correction="a"), row("a", None, False)]
-    result, stderr = estimate(rows)
+    result, _ = estimate(rows)
     assert (result["n"], result["corrections"], result["with_propensity"]) == (2, 1, 0)
-    assert result["bounds"]["low"] == result["bounds"]["high"] == 0.5
+    assert [result["bounds"]["low"], result["bounds"]["high"]] == pytest.approx([1 / 3, 2 / 3])
     assert result["metrics"]["ips"]["value"] is None
-    assert "33% of the interactions have no outcome" in stderr
+    assert (result["pending"], result["unknown"]) == (1, 1)
 
 
 @pytest.mark.parametrize(

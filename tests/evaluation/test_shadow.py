@@ -40,7 +40,7 @@ def test_the_report_counts_verdicts_from_the_other_systems_export(deployed_works
     with pytest.raises(InputError, match="decide --shadow"):
         deployed_workspace.shadow_report()
     deployed_workspace.decider(shadow=True).decide(
-        {"id": f"s{i}", "state": "invoice charge"} for i in range(14)
+        {"id": f"s{i}", "state": "my invoice charge please today"} for i in range(14)
     )
     rows = [
         {"id": f"s{i}", "state": "x", "action": a, "outcome": o, "correction": c}

@@ -81,7 +81,9 @@ def test_each_options_own_chance_is_recovered(clicked, click_template, labelled_
         estimate.metrics["accuracy"],
         true[np.arange(500), predicted.argmax(axis=1)].mean(),
     )
-    assert value.value == pytest.approx(truth, abs=0.06)
+    # One fold holds out only about 90 outcomes of the head's answers.
+    assert value.value == pytest.approx(truth, abs=0.06 if folds > 1 else 0.11)
+    assert value.low < truth < value.high
     assert truth > np.mean(true) + 0.15
     assert estimate.bounds.low is None
     assert estimate.false_right == 0

@@ -28,7 +28,9 @@ def test_estimates_are_unbiased_with_the_settling_time_and_warned_of_without(
         cases
     )
 
-    assert workspace.evaluate(flip_rate=0).metrics["snips"].high < truth
+    unsettled = workspace.evaluate(flip_rate=0).metrics["snips"]
+    assert unsettled.value < truth - 0.05
+    assert unsettled.low < truth < unsettled.high
     assert "delay_bias" in warning_codes()
     assert "Successes seem to arrive later" in warnings_text()
     assert any("log settle" in advice for advice in workspace.log_stats().advice)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.stats import binom
 
 from decisiontool import InputError, Workspace
 
@@ -90,11 +91,11 @@ def test_the_heads_own_complete_log_is_exact(trained_workspace, send_traffic):
 @pytest.mark.parametrize(
     ("traffic", "fit", "message"),
     [
-        ({"wrong": lambda i, _: None if i == 5 else False}, {}, "1 outcome pending"),
+        ({"wrong": lambda i, _: None if i % 10 == 5 else False}, {}, "tune or calibrate"),
         (
             {"explore": 0.5, "seed": 0, "wrong": lambda _, a: a["action"] != a["choice"]},
             {},
-            "another option",
+            "from propensities",
         ),
         ({}, {"flip_rate": 0.01}, "logged wrongly"),
     ],
@@ -106,8 +107,12 @@ def test_an_incomplete_or_noisy_log_gives_an_estimate_with_the_reason(
     result = trained_workspace.fit_policy("first", max_risk=0.3, **fit)
     assert result.guarantee == "estimated"
     assert message in " ".join(result.reasons)
-    with pytest.raises(InputError, match=message):
-        trained_workspace.fit_policy("first", max_risk=0.3, exact=True, **fit)
+    if fit:
+        with pytest.raises(InputError, match=message):
+            trained_workspace.fit_policy("first", max_risk=0.3, exact=True, **fit)
+    else:  # The head's own later rows allow an exact test that counts the unknown ones as wrong.
+        exact = trained_workspace.fit_policy("first", max_risk=0.3, exact=True)
+        assert (exact.guarantee, exact.n) == ("exact", 200)
 
 
 @pytest.mark.parametrize(
@@ -130,24 +135,23 @@ def test_rows_of_one_group_are_not_independent(
 
 
 @pytest.mark.usefixtures("no_familiarity")
-def test_the_threshold_stays_above_confidences_that_were_always_deferred(
-    trained_workspace, send_traffic, labelled_texts, warning_codes, warnings_text
+def test_deferred_cases_that_nobody_answered_count_as_wrong(
+    trained_workspace, send_traffic, labelled_texts
 ):
     requests = [{"state": text} for text, _ in labelled_texts[:300]]
     limit = float(np.quantile(tops(trained_workspace.decider(logged=False).decide(requests)), 0.1))
     trained_workspace.set_policy(changes={"threshold": limit}, activate=True)
     replies = send_traffic(300)
     deferred = [r for r in replies if r["answers"]["answer"]["route"] == "defer"]
-    # Even were all 30 wrong, the risk would be within 0.3.
-    result = trained_workspace.fit_policy("first", max_risk=0.3)
-    assert result.threshold > limit - 1e-5
-    assert result.coverage == pytest.approx(0.9)
-    assert "weak_policy_fit" in warning_codes()
-    assert "30 deferred cases" in warnings_text()
+    # Among 270 right answers, 8 errors pass a test of 5% at the level 0.063, and 9 don't.
+    result = trained_workspace.fit_policy("first", max_risk=0.05)
+    assert binom.cdf(8, 278, 0.05) < 0.07 * 0.9 < binom.cdf(9, 279, 0.05)
+    assert result.coverage == pytest.approx(278 / 300)
+    assert trained_workspace.fit_policy("first", costs="wrong=2,defer=1").threshold > limit - 1e-5
     trained_workspace.log_outcomes(
         {"id": r["id"], "correction": r["answers"]["answer"]["choice"]} for r in deferred
     )
-    result = trained_workspace.fit_policy("first", max_risk=0.3)
+    result = trained_workspace.fit_policy("first", max_risk=0.05)
     assert (result.coverage, result.guarantee) == (1, "exact")
 
 
@@ -206,15 +210,13 @@ def test_a_fit_for_one_question_defers_the_others(trained_workspace, labelled_te
     assert "act" in {each["topic"]["route"] for each in answers}
 
 
-def test_a_training_text_is_known_in_other_case_and_punctuation(
-    trained_workspace, labelled_texts, warning_codes, warnings_text
-):
+def test_a_training_text_is_known_in_other_case_and_punctuation(trained_workspace, labelled_texts):
     with Path("loud.csv").open("w") as file:
         rows = [(text.upper() + "!", label) for text, label in labelled_texts]
         csv.writer(file).writerows([("text", "label"), *rows, *rows])
     assert trained_workspace.fit_policy("first", max_risk=0.2, data="loud.csv").n == 600
-    assert "weak_policy_fit" in warning_codes()
-    assert "300 of the 600 rows" in warnings_text()
+    # The 300 new texts count once each, so they can't show a limit that takes 383 rows.
+    assert trained_workspace.fit_policy("first", max_risk=0.006, data="loud.csv").policy is None
 
 
 def test_an_imported_head_is_exact_only_on_its_own_decisions(

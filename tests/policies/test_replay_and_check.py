@@ -99,7 +99,7 @@ def test_a_burst_in_one_group_counts_once(trained_workspace, labelled_texts):
 
 def test_a_replays_interval_allows_for_pending_outcomes(deployed_workspace):
     decider = deployed_workspace.decider()
-    decider.decide({"id": f"s{i}", "state": "invoice charge"} for i in range(20))
+    decider.decide({"id": f"s{i}", "state": "my invoice charge please today"} for i in range(20))
     deployed_workspace.log_outcomes({"id": f"s{i}", "outcome": i > 1} for i in range(10))
     risk = deployed_workspace.replay_policy().after.risk
     # The ends are Wilson's, for 2 and 12 errors in 20, and then for 2 in a random 10.

@@ -32,6 +32,8 @@ def test_fits_on_new_rows_share_a_chance_of_failure_for_90_days(refit, clock):
 def test_a_failed_fit_counts_unless_it_had_too_few_rows_to_pass(workspace, refit):
     assert refit(30).policy is None
     assert refit(1000).refits == 0
-    workspace.import_log([{"state": f"case {i}", "action": "a", "outcome": False} for i in range(99)])
+    workspace.import_log(
+        [{"state": f"case {i}", "action": "a", "outcome": False} for i in range(99)]
+    )
     assert workspace.fit_policy("head", max_risk=0.003).policy is None
     assert refit(200).refits == 2

@@ -145,7 +145,7 @@ def test_per_option_thresholds_share_the_chance_of_failure():
     def fit(each):
         rows, gold = [FOUR[0]] * each + [FOUR[1]] * each + [FOUR[3]] * 5, [0] * each + [1] * each
         result = threshold_search.fit_for_risk(
-            Rules(), labelled(rows, gold + [2] * 5), 0.05, 0.9, True
+            Rules(), labelled(rows, gold + [2] * 5), 0.05, 0.1, True
         )
         return threshold_search.flatten_single_question(result.rules, "answer")
 
@@ -162,7 +162,7 @@ def test_each_question_gets_its_own_threshold_and_a_new_one_defers():
         [0] * 60 + [1] * 60,
         [option_sets[0]] * 60 + [option_sets[1]] * 60,
     )
-    rules = threshold_search.fit_for_risk(Rules(), graded, 0.05, 0.9, False).rules
+    rules = threshold_search.fit_for_risk(Rules(), graded, 0.05, 0.1, False).rules
     again = rule_io.parse_rules(rules.as_table(), "")
     assert route(again, cases([FOUR[1]] * 3, option_sets)).acts.tolist() == [False, True, False]
     assert threshold_search.strip_fitted_rules(again) == Rules()
@@ -170,9 +170,9 @@ def test_each_question_gets_its_own_threshold_and_a_new_one_defers():
 
 def test_a_fit_works_within_the_rules_that_it_keeps():
     graded = labelled([FOUR[0]] * 50 + [FOUR[1]] * 50, [2] * 50 + [1] * 50)
-    assert threshold_search.fit_for_risk(Rules(), graded, 0.05, 0.9, False).rules is None
+    assert threshold_search.fit_for_risk(Rules(), graded, 0.05, 0.1, False).rules is None
     assert (
-        threshold_search.fit_for_risk(Rules(always_defer=["a"]), graded, 0.05, 0.9, False)
+        threshold_search.fit_for_risk(Rules(always_defer=["a"]), graded, 0.05, 0.1, False)
         .parts[0]
         .threshold
         == 0.8

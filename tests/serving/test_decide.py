@@ -63,7 +63,7 @@ def test_deciding_gives_the_probabilities_that_eval_measured(
 ):
     trained_workspace.correct()
     trained_workspace.evaluate(output="answers.jsonl")
-    trained_workspace.select(promote=True)
+    trained_workspace.select(promote=True, force=True)
     asked = [{"state": r["state"], "options": r["options"]} for r in exported("--split", "test")]
     for reply, line in zip(decide(asked), (tmp_path / "answers.jsonl").open(), strict=True):
         assert reply["model"].endswith("+temperature")
@@ -268,11 +268,11 @@ def test_promotions_and_rollbacks_stack(decide, trained_workspace, cli, cli_json
         return decide([ASK], "--no-log")[0]["model"]
 
     assert live() == "first"
-    assert cli_json("select", "--promote")["promoted"]
+    assert cli_json("select", "--promote", "--force")["promoted"]
     assert live() == "second"
     trained_workspace.train(name="third")
     assert live() == "second"
-    assert cli_json("select", "--promote")["promoted"]
+    assert cli_json("select", "--promote", "--force")["promoted"]
     assert live() == "third"
     undone = cli_json("select", "--rollback")
     assert (undone["head"], undone["selected_step"], undone["promoted"]) == ("second", 1, True)

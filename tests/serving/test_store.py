@@ -57,7 +57,7 @@ def test_a_change_of_head_or_policy_changes_the_stamp_and_the_deployment(store, 
     store.append_decisions(make_entries(store, ("a", None)))
     assert store.read_change_stamp() == stamp
 
-    workspace.select("second", promote=True)
+    workspace.select("second", promote=True, force=True)
     assert stamp != (stamp := store.read_change_stamp())
     workspace.set_policy(changes={"threshold": 0.5}, activate=True)
     assert stamp != store.read_change_stamp()

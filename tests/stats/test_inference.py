@@ -55,7 +55,9 @@ def test_the_forecast_of_labels_is_near_what_they_achieve():
     values, is_open = 1.0 * (random.random(4000) < guess), random.random(4000) < 0.4
     labels = review_design.count_labels_for_width(partly_known(values, is_open, guess), 0.4)
     chance = labels / is_open.sum()
-    low, high = partly_known(values, is_open, guess, chance, random.random(4000) < chance).interval()
+    low, high = partly_known(
+        values, is_open, guess, chance, random.random(4000) < chance
+    ).interval()
     assert 0.035 < high - low < 0.055
 
 

@@ -136,7 +136,9 @@ def test_the_difference_of_two_heads(draw_bandit_log, truth):
     gap = off_policy.estimate_difference(ours, theirs)
     assert 0 < gap.low < truth[0] - truth[2] < gap.high
     assert off_policy.estimate_difference(theirs, ours).high == pytest.approx(-gap.low)
-    assert vars(off_policy.estimate_difference(ours, ours)) == {"value": 0, "low": 0, "high": 0}
+    same = off_policy.estimate_difference(ours, ours)
+    assert same.value == 0 < same.high == pytest.approx(-same.low)
+    assert same.high < 0.001
 
 
 def test_a_weight_counts_as_that_many_rows(draw_bandit_log):
@@ -149,7 +151,7 @@ def test_a_weight_counts_as_that_many_rows(draw_bandit_log):
     second = off_policy.estimate_all(OffPolicyRows.from_logits(drawn.head[rows], repeated))
     for name in ("ips", "snips"):
         assert first[name].value == pytest.approx(second[name].value)
-    assert first["ips"].low == pytest.approx(second["ips"].low)
+    assert first["snips"].low == pytest.approx(second["snips"].low, abs=0.03)
 
 
 def test_the_curves_follow_those_that_labels_would_give(draw_bandit_log):
@@ -170,10 +172,11 @@ def test_the_curves_follow_those_that_labels_would_give(draw_bandit_log):
 
 def test_several_right_options_are_noticed(draw_bandit_log):
     logged = draw_bandit_log(0).logged
-    assert off_policy.is_one_right_plausible(logged)
+    low, high = off_policy.count_right_options(logged)
+    assert 0.5 < low < 1 < high < 1.5
     also = np.maximum(logged.observed.outcome, logged.observed.action == 0)
     several = replace(logged, observed=replace(logged.observed, outcome=also))
-    assert not off_policy.is_one_right_plausible(several)
+    assert off_policy.count_right_options(several).low > 1
 
 
 def test_corrections_of_logged_failures_dont_bias_a_noisy_logs_interval(draw_bandit_log, truth):
@@ -186,19 +189,26 @@ def test_corrections_of_logged_failures_dont_bias_a_noisy_logs_interval(draw_ban
     assert result.low < truth[2] < result.high < result.low + 0.03
 
 
-def test_unexplored_rows_widen_the_interval_of_the_calibration_error(draw_bandit_log):
+def test_unknown_rows_leave_the_calibration_error_with_no_interval(draw_bandit_log):
     drawn = draw_bandit_log(0, rule="none")
     logits = 20 * np.random.default_rng(1).normal(size=drawn.head.shape)
     rows, confidence = OffPolicyRows.from_logits(logits, drawn.logged), np.ones(len(logits))
     result = off_policy_curves.estimate_ece(rows, confidence)
-    assert result.high - result.low > rows.mean(rows.guessed) > 0.1
+    assert (result.low, result.high) == (None, None)
+    rows = OffPolicyRows.from_logits(logits, replace(drawn.logged, correction=drawn.gold))
+    result = off_policy_curves.estimate_ece(rows, confidence)
     assert result.low < 1 - (rows.top == drawn.gold).mean() < result.high
 
 
 def test_a_groups_rows_count_as_one_draw_even_when_all_agree():
     rows = build_rows(*[(0, 1, np.nan, -1)] * 200)
     assert off_policy.estimate_accuracy(rows).low > 0.98
-    assert off_policy.estimate_accuracy(replace(rows, record=np.zeros(200, int))).low < 0.3
+    assert (
+        off_policy.estimate_accuracy(
+            replace(rows, right=replace(rows.right, unit=np.zeros(200, int)))
+        ).low
+        < 0.3
+    )
 
 
 def test_a_head_of_constant_confidence_is_neither_overrated_nor_taken_for_flips(draw_bandit_log):

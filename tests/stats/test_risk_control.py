@@ -22,23 +22,23 @@ def falling(n):
 
 @pytest.mark.parametrize(("n", "needed"), [(1, 44), (10, 35), (44, 1)])
 def test_a_threshold_needs_45_error_free_rows(n, needed):
-    sample = [curve(falling(n), np.zeros(n))]
+    sample = curve(falling(n), np.zeros(n))
     assert risk_control.find_threshold(sample, 0.05, 0.1) is None
     assert risk_control.count_extra_rows_needed(sample, 0.05, 0.1) == needed
 
 
 def test_from_45_on_every_error_free_sample_is_taken_whole():
     for n in (*range(45, 260), 5000):
-        assert risk_control.find_threshold([curve(falling(n), np.zeros(n))], 0.05, 0.1) == 0.5, n
+        assert risk_control.find_threshold(curve(falling(n), np.zeros(n)), 0.05, 0.1) == 0.5, n
 
 
 def test_errors_among_the_most_confident_dont_end_the_search():
     wrong = np.arange(2000) < 6
-    assert risk_control.find_threshold([curve(falling(2000), wrong)], 0.05, 0.1) == 0.5
+    assert risk_control.find_threshold(curve(falling(2000), wrong), 0.05, 0.1) == 0.5
 
 
 def test_no_number_of_rows_helps_a_head_that_is_wrong_too_often():
-    sample = [curve(falling(1000), np.arange(1000) % 5 == 0)]
+    sample = curve(falling(1000), np.arange(1000) % 5 == 0)
     assert risk_control.find_threshold(sample, 0.05, 0.1) is None
     assert risk_control.count_extra_rows_needed(sample, 0.05, 0.1) is None
 
@@ -55,11 +55,12 @@ def test_copies_of_a_row_count_once():
     assert thrice.size == pytest.approx(np.arange(1, 101))
 
 
-def test_a_floor_is_never_passed():
-    result = risk_control.find_threshold(
-        [curve(falling(491), np.zeros(491))], 0.05, 0.1, floor=0.7999
-    )
-    assert result == pytest.approx(0.8)
+def test_error_free_pairs_count_as_one_row_each():
+    def find(pairs):
+        sample = curve(falling(2 * pairs), np.zeros(2 * pairs), unit=np.repeat(range(pairs), 2))
+        return risk_control.find_threshold(sample, 0.05, 0.1)
+
+    assert (find(44), find(45), find(50)) == (None, 0.5, 0.5)
 
 
 def test_the_limit_is_broken_in_at_most_a_tenth_of_draws_and_coverage_matches_mapie():
@@ -70,7 +71,7 @@ def test_the_limit_is_broken_in_at_most_a_tenth_of_draws_and_coverage_matches_ma
         random = np.random.default_rng(seed)
         c = random.uniform(0.5, 1, 1000)
         wrong = random.random(1000) < 0.4 * (1 - c)
-        ours.append(risk_control.find_threshold([curve(c, wrong)], 0.05, 0.1) or 1)
+        ours.append(risk_control.find_threshold(curve(c, wrong), 0.05, 0.1) or 1)
         if seed < 60:
             peer = BinaryClassificationController(
                 lambda x: np.c_[1 - x[:, 0], x[:, 0]], "precision", 0.95, 0.9

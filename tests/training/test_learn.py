@@ -61,7 +61,9 @@ def test_from_a_file_to_a_live_pair_and_on_to_the_next_week(
 
 
 def test_a_log_with_no_outcomes_claims_no_accuracy(workspace, labelled_texts):
-    result = workspace.learn({"state": text, "action": topic} for text, topic in labelled_texts[:60])
+    result = workspace.learn(
+        {"state": text, "action": topic} for text, topic in labelled_texts[:60]
+    )
     accuracy = result.metrics["accuracy"]
     assert accuracy.value != accuracy.value
     assert (accuracy.low, accuracy.high) == (0, 1)

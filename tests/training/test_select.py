@@ -56,16 +56,14 @@ def test_a_worse_head_is_refused_unless_forced(good_and_bad, cli, cli_json, sql)
     ]
 
 
-def test_an_unresolved_head_is_refused_only_where_better_is_required(
-    simulated_workspace, cli, cli_json
-):
+def test_an_unresolved_head_is_refused_unless_forced(simulated_workspace, cli, cli_json):
     simulated_workspace.train(name="first", n=100, folds=2)
     simulated_workspace.train(name="twin", n=100, folds=2)
     for _ in range(2):  # Promoting the live head again is no failure.
         assert cli_json("select", "first", "--promote", "--require", "better")["promoted"]
-    refusal = cli("select", "twin", "--promote", "--require", "better", code=3)
+    refusal = cli("select", "twin", "--promote", code=3)
     assert "isn't shown to be better" in refusal.stderr
-    result = cli_json("select", "twin", "--promote")
+    result = cli_json("select", "twin", "--promote", "--force")
     assert (result["verdict"], result["promoted"], result["gain"]["value"]) == (
         "unresolved",
         True,
@@ -77,12 +75,12 @@ def test_with_no_shared_unseen_row_nothing_is_shown_either_way(
     simulated_workspace, sql, cli, cli_json
 ):
     simulated_workspace.train(learner="caps-brier", name="first", settings=ONE_STEP)
-    simulated_workspace.select(promote=True)
+    simulated_workspace.select(promote=True, force=True)
     simulated_workspace.train(learner="caps-brier", name="second", n=200, settings=ONE_STEP)
-    sql("DELETE FROM outcomes WHERE id IN (SELECT id FROM interactions WHERE seq > 360)")
+    sql("DELETE FROM interactions WHERE seq > 360")
     assert "none of these heads" in cli("select", "first", "second", code=2).stderr
-    cli("select", "second", "--promote", "--require", "better", code=3)
-    result = cli_json("select", "second", "--promote")
+    cli("select", "second", "--promote", code=3)
+    result = cli_json("select", "second", "--promote", "--force")
     assert (result["verdict"], result["gain"], result["against"]) == ("unresolved", None, "first")
 
 

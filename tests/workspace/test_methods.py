@@ -11,7 +11,7 @@ METHODS = {
 }
 
 # These pass their other keywords on. Each has arguments that are otherwise valid.
-FORWARDING = {"decide": ["text"], "import_log": [[]], "log_outcomes": [[]]}
+FORWARDING = {"decide": ["text"], "import_log": [[]], "learn": [[]], "log_outcomes": [[]]}
 
 
 def test_every_public_method_has_a_docstring_and_names_its_parameters():

@@ -27,6 +27,7 @@ from decisiontool.stats.scores import NO_OPTION, Floats, score_fields
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.tracking.evaluations import OFF_POLICY
 
+_MIN_EFFECTIVE_N = 100
 # These fields of a result are left out of its stored summary.
 _NOT_IN_SUMMARY = {field.name for field in fields(EvaluationResult)} - {"metrics"} | {
     "breakdowns",
@@ -230,12 +231,18 @@ def _measure_success_rate(rows: OffPolicyRows) -> float:
 def _find_warnings(judged: JudgedRows, overlap: off_policy.PolicyOverlap) -> Iterator[Caution]:
     if judged.drift is not None:
         yield Caution(judged.drift.describe(), "drift")
-    if overlap.falls_short and judged.replay.right.unknown.any():
-        text = (
-            "Overlap is poor: the logger had almost no chance of taking some of this head's "
-            "answers. Rely on the interval rather than the point estimates."
-        )
-        yield Caution(text, "poor_overlap")
+    replay, advice = judged.replay, "Rely on the interval rather than the point estimates."
+    if np.isnan(replay.propensity).all():
+        return  # Overlap matters only to the weighted estimates.
+    if replay.right.unknown.any() and not overlap.agreeing:
+        text = "There is no overlap: no outcome is for an answer of this head."
+        yield Caution(f"{text} {advice}", "no_overlap")
+    elif replay.right.unknown.any() and overlap.falls_short:
+        text = "Overlap is poor: the logger had almost no chance of taking some of this head's"
+        yield Caution(f"{text} answers. {advice}", "poor_overlap")
+    elif overlap.agreeing and overlap.effective_n < _MIN_EFFECTIVE_N:
+        text = f"Overlap is poor: the effective sample size is {overlap.effective_n:.3g}"
+        yield Caution(f"{text}, of {len(replay):,} rows. {advice}", "small_effective_sample")
 
 
 def _build_columns(judged: JudgedRows) -> dict[str, Any]:

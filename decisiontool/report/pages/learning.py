@@ -39,7 +39,9 @@ def describe_learning(result: LearnResult) -> Iterator[PageBlock]:
         added = f", {result.imported.added:,} of them new"
     rows = format_count(result.n, "row")
     yield f"Trained {result.run} on {rows} of the log {result.log!r}{added}."
-    yield "\n".join(_describe_head(result))
+    yield " ".join(_describe_accuracy(result))
+    if comparisons := " ".join(_describe_comparisons(result)):
+        yield comparisons
     if result.policy is not None:
         yield _describe_policy(result)
     if result.activated:
@@ -57,7 +59,7 @@ def describe_learning(result: LearnResult) -> Iterator[PageBlock]:
         yield f"Labelling about {format_count(result.labels_wanted, 'row')} should {gain}."
 
 
-def _describe_head(result: LearnResult) -> Iterator[str]:
+def _describe_accuracy(result: LearnResult) -> Iterator[str]:
     accuracy = result.metrics["accuracy"]
     if math.isnan(accuracy.value):
         yield "The log has no outcome, so the head only imitates the logger, with unknown accuracy."
@@ -65,7 +67,10 @@ def _describe_head(result: LearnResult) -> Iterator[str]:
     yield f"Its accuracy is about {format_accuracy(accuracy)}."
     if (assumed := result.if_one_right) and (assumed.high or 0) < (accuracy.high or 0) - 0.01:
         yield f"If each case has only one right option, it is at most {assumed.high:.1%}."
-    if result.accuracy_gain is not None:
+
+
+def _describe_comparisons(result: LearnResult) -> Iterator[str]:
+    if result.accuracy_gain is not None and not math.isnan(result.metrics["accuracy"].value):
         rival = "the logger" if result.against == "logger" else f"the live head, {result.against}"
         yield f"{_VERDICTS[result.verdict]} {rival}: {_format_points(result.accuracy_gain)}."
     if (baseline := result.baseline) is not None:
