@@ -46,6 +46,7 @@ def test_removing_a_log_removes_its_own_data_and_nothing_else(
     sizes = {name: sql(f"SELECT count(*) FROM {name}")[0][0] for (name,) in sql("SHOW TABLES")}
     del sizes["workspace"], sizes["migrations"]
     kept = ("interactions", "logs", "options", "questions", "states")
+    assert sizes.pop("audit_events") == 2  # The kept log was created, and was offered options.
     assert {name: size for name, size in sizes.items() if size} == dict.fromkeys(kept, 1)
     assert list((simulated_workspace.path / "runs").iterdir()) == []
 
