@@ -77,7 +77,11 @@ def fit(
     max_risk: Annotated[
         float | None, flag("Allow this error rate among automated answers, such as 0.05.", "RATE")
     ] = None,
-    confidence: Annotated[float, flag("Guarantee --max-risk with this confidence.")] = 0.9,
+    confidence: Annotated[float, flag("Guarantee the limits with this confidence.")] = 0.9,
+    min_recall: Annotated[
+        Texts,
+        flag("Answer or defer this share of an option's cases. May be repeated.", "OPTION=R"),
+    ] = None,
     costs: CostsFlag = None,
     per_option: Annotated[
         bool, flag("Fit a threshold and a guarantee for each option.", "--per-option")
@@ -103,12 +107,15 @@ def fit(
     the head, and it says whether its guarantee is exact or estimated. If no threshold qualifies,
     the command exits with 3.
     """
+    from decisiontool.policies.fit_targets import parse_recall_flags
+
     result = cli.workspace.fit_policy(
         head,
         max_risk=max_risk,
         confidence=confidence,
         costs=costs,
         conformal=conformal,
+        min_recall=parse_recall_flags(min_recall or ()),
         per_option=per_option,
         exact=exact,
         question=question,

@@ -17,7 +17,7 @@ def _parse_choice(
         flag(
             "Choose the rows for one purpose. Default: both accuracy and policy.",
             "--for",
-            "accuracy|policy|training",
+            "accuracy|policy|recall|training",
         ),
     ] = None,
 ) -> Keywords:

@@ -21,7 +21,7 @@ from decisiontool.learning.predictor import Predictor
 from decisiontool.logs import training_rows
 from decisiontool.logs.option_catalog import FieldRow, OptionCatalog, hash_gold_labels
 from decisiontool.logs.units import get_split_unit, number_copies
-from decisiontool.policies.fit_targets import FitTarget, RiskTarget
+from decisiontool.policies.fit_targets import FitTarget, RecallTarget, RiskTarget
 from decisiontool.routing.cases import Cases
 from decisiontool.routing.ground_truth import GradedCases, grade_logged_cases, is_agreement_random
 from decisiontool.routing.rules import Rules
@@ -43,6 +43,7 @@ _ENOUGH_SHARE, _ENOUGH_ROWS = 0.25, 1000
 # Counting up to this share of unknown rows as wrong costs little.
 _MAX_UNKNOWN_SHARE = 0.01
 
+DEPENDENT_REASON = "Some rows share a record or a group, so they aren't independent."
 _IMPORTED_REASON = "The head was made elsewhere, so it may have been trained on these rows."
 
 
@@ -88,6 +89,8 @@ class CalibrationSet:
     flip_rates: FlipRates = NO_FLIPS
     judged: JudgedRows | None = None
     """The logged rows, or None if the rows are labelled data."""
+    with_pending: JudgedRows | None = None
+    """The same, plus the pending rows that a fit to costs or conformal sets leaves out."""
 
 
 @dataclass(frozen=True)
@@ -201,8 +204,8 @@ def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> 
         reasons = [_IMPORTED_REASON, *reasons]
     if problem.exact and reasons:
         raise InputError("No rows of the log allow an exact guarantee.", reasons)
-    judged = chosen or judged
-    if not isinstance(problem.target, RiskTarget):
+    judged = with_pending = chosen or judged
+    if not isinstance(problem.target, RiskTarget | RecallTarget):
         judged = _drop_unreported(judged, history)
     head = heads.load_predictor(context, inputs.made.head) if problem.rules.conditions else None
     cases = _build_cases(problem, head, judged.predictions, judged.rows)
@@ -215,7 +218,8 @@ def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> 
         graded = replace(graded, errors=replace(graded.errors, sample=sample), replay=None)
     name = f"the outcomes of the log {history.log.name}"
     sha256 = training_rows.hash_interactions(judged.rows)
-    return CalibrationSet(graded, name, sha256, reasons, judged.noise_model.channel, judged)
+    flips = judged.noise_model.channel
+    return CalibrationSet(graded, name, sha256, reasons, flips, judged, with_pending)
 
 
 def _is_deferred(judged: JudgedRows) -> Flags:

@@ -1,7 +1,7 @@
 """Implements `policy fit`, which fits one head's thresholds on rows that didn't train it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -25,9 +25,12 @@ from decisiontool.policies import (
     fit_targets,
     new_options,
     policy_versions,
+    recall_fitting,
+    recall_goals,
     risk_budget,
 )
 from decisiontool.policies.calibration_set import CalibrationSet, FitProblem, LabelInputs, LogInputs
+from decisiontool.policies.recall_fitting import RecallFit, RecallResult
 from decisiontool.routing import rule_io, threshold_search
 from decisiontool.routing.familiarity import with_familiarity_cutoff
 from decisiontool.routing.router import route
@@ -86,6 +89,8 @@ class PolicyFitResult:
     It is 0 if the threshold needs none, and None if no number of labels would give one.
     """
     drift: Drift | None = None
+    recall: list[RecallResult] = field(default_factory=list)
+    """The result for each option under `min_recall`. No policy is stored unless all qualify."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +107,7 @@ class PolicyFitConfig:
     from_policy: str | int | None = None
     reason: str = ""
     activate: bool = False
+    min_recall: Mapping[str, float] = field(default_factory=dict)
 
 
 def fit_policy(
@@ -110,6 +116,7 @@ def fit_policy(
     """Fit a head's thresholds on rows that didn't train it, and store them as a new policy."""
     data, question = config.data, config.question
     flips = flip_spec.parse_flip_flag(config.flip_rate)
+    fit_targets.check_recall_goals(config.min_recall)
     scope = config.rows.scope
     if data.source is not None or data.split is not None:
         reject_filter(scope, "--split" if data.source is None else "--data")
@@ -155,8 +162,11 @@ def fit_policy(
     usable = new_options.select_known_options(context, catalog, confirmed, sample.graded, labelled)
     rules = threshold_search.with_known_options(rules, usable)
     rules = with_familiarity_cutoff(rules, sample.graded.cases)
-    fit, budget = _fit_thresholds(rules, sample, target, tests)
-    figures = _summarise_fit(fit, sample, target)
+    goals = recall_goals.list_goals(rules, config.min_recall, catalog, sample.graded.cases)
+    recall = recall_fitting.fit_recall(context, catalog, goals, sample, target, tests)
+    rules, budget = recall.apply(rules, catalog, len(known) == 1), recall.budget
+    fit = _fit_thresholds(rules, sample, target, recall)
+    figures = _summarise_fit(fit, sample, target, recall)
     if problem.exact and figures["reasons"]:
         raise InputError("These rows allow no exact guarantee.", figures["reasons"])
     name, get_name = config.name or base.name, catalog.get_name
@@ -164,13 +174,14 @@ def fit_policy(
     result = PolicyFitResult(
         None, name, run.name, head_is_live, False, **figures, parts=parts, drift=drift
     )
-    if budget is not None and isinstance(target, fit_targets.RiskTarget):
+    result = replace(result, recall=recall.results, refits=budget.refits if budget else 0)
+    if budget is not None and recall.passed and isinstance(target, fit_targets.RiskTarget):
         wanted = risk_budget.count_labels_wanted(
             rules, sample, target, budget.delta, result.coverage
         )
-        result = replace(result, refits=budget.refits, labels_wanted=wanted)
+        result = replace(result, labels_wanted=wanted)
     # A fit on too few rows had no chance to pass by luck, so later fits don't pay for it.
-    test = budget.test if budget and result.n >= problem.min_rows else None
+    test = budget.test if budget and recall.could_pass and result.n >= problem.min_rows else None
     if (fitted := fit.rules) is None:
         if test is not None:
             with context.begin_write() as db:
@@ -178,7 +189,10 @@ def fit_policy(
         return result
     if len(known) == 1:
         fitted = threshold_search.flatten_single_question(fitted, *known)
-    evidence = policy_versions.PolicyEvidence(**figures, parts=list(map(asdict, fit.parts)))
+        fitted = recall.apply(fitted, catalog, flat=True)
+    evidence = policy_versions.PolicyEvidence(
+        **figures, parts=list(map(asdict, fit.parts)), recall=list(map(asdict, recall.results))
+    )
     stored = policy_versions.save_policy(
         context, name, run, fitted, evidence, config.reason, config.activate, test
     )
@@ -186,22 +200,23 @@ def fit_policy(
 
 
 def _fit_thresholds(
-    rules: Rules,
-    sample: CalibrationSet,
-    target: fit_targets.FitTarget,
-    tests: Sequence[risk_tests.RiskTest],
-) -> tuple[threshold_search.ThresholdFit, risk_budget.RiskBudget | None]:
+    rules: Rules, sample: CalibrationSet, target: fit_targets.FitTarget, recall: RecallFit
+) -> threshold_search.ThresholdFit:
+    if not recall.passed:
+        return threshold_search.ThresholdFit(None, [])
     graded = sample.graded
     match target:
         case fit_targets.RiskTarget(max_risk=limit, per_option=per_option):
-            budget = risk_budget.allocate(tests, sample, target)
-            fit = threshold_search.fit_for_risk(rules, graded, limit, budget.delta, per_option)
-            return fit, budget
+            assert recall.budget is not None
+            delta = recall.budget.delta
+            return threshold_search.fit_for_risk(rules, graded, limit, delta, per_option)
+        case fit_targets.RecallTarget():
+            return threshold_search.fit_without_threshold(rules, graded)
         case fit_targets.ConformalTarget(miss_rate):
-            return threshold_search.fit_conformal(rules, graded, miss_rate), None
+            return threshold_search.fit_conformal(rules, graded, miss_rate)
         case fit_targets.CostTarget(per_option=per_option):
             costs = rules.costs or Costs()
-            return threshold_search.fit_for_cost(rules, graded, costs, per_option), None
+            return threshold_search.fit_for_cost(rules, graded, costs, per_option)
 
 
 def _find_run(config: PolicyFitConfig, db: Db, log: Log) -> Run | None:
@@ -284,12 +299,15 @@ def parse_costs(spec: fit_targets.CostsInput, names: policy_versions.OptionNames
 
 
 def _summarise_fit(
-    fit: threshold_search.ThresholdFit, sample: CalibrationSet, target: fit_targets.FitTarget
+    fit: threshold_search.ThresholdFit,
+    sample: CalibrationSet,
+    target: fit_targets.FitTarget,
+    recall: RecallFit,
 ) -> policy_versions.FitFigures:
     """Return the fields of `PolicyFitResult` that are also stored as the policy's evidence."""
-    graded, reasons = sample.graded, list(sample.reasons)
-    if fit.dependent:
-        reasons.append("Some rows share a record or a group, so they aren't independent.")
+    graded, reasons = sample.graded, [*sample.reasons, *recall.reasons]
+    if fit.dependent and calibration_set.DEPENDENT_REASON not in reasons:
+        reasons.append(calibration_set.DEPENDENT_REASON)
     if fit.approximate:
         reasons.append(
             "Where the log doesn't show whether the head was right, the bound comes from a "
@@ -320,7 +338,7 @@ def _summarise_fit(
         "rows_needed": round(min(needed)) if needed and fit.rules is None else None,
         "rows_since": _find_start_time(sample),
         "max_risk": target.max_risk if isinstance(target, fit_targets.RiskTarget) else None,
-        "confidence": target.confidence if isinstance(target, fit_targets.RiskTarget) else None,
+        "confidence": target.confidence if recall.budget else None,
     }
 
 

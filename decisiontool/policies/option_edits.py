@@ -223,7 +223,14 @@ def _check_merge(edit: _OptionEditor, source: StoredOption, target: StoredOption
     if "independent" in edit.kinds:
         raise InputError("Independent labels each have their own outcome, and can't be merged.")
     policy = promotions.get_live_policy(edit.db, edit.log.log_id)
-    deferred = policy_lookup.parse_rules(policy).for_question(edit.question).always_defer
+    rules = policy_lookup.parse_rules(policy).for_question(edit.question)
+    if source.option_id in rules.min_recall and target.option_id not in rules.min_recall:
+        raise InputError(
+            f"The live {policy_lookup.describe_policy(policy)} keeps a recall for {source.name}, "
+            f"but would miss those cases as {target.name}. Protect {target.name} first, with "
+            "`policy fit --min-recall`."
+        )
+    deferred = rules.always_defer
     if source.option_id in deferred and target.option_id not in deferred:
         raise InputError(
             f"The live {policy_lookup.describe_policy(policy)} always defers {source.name}, but "

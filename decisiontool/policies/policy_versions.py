@@ -47,6 +47,7 @@ class FitFigures(TypedDict, total=False):
 
 class PolicyEvidence(FitFigures, total=False):
     parts: list[dict[str, Any]]
+    recall: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -194,6 +195,10 @@ def set_policy(
     before = policy_lookup.parse_rules(base)
     if path is None:
         table = rule_io.rename_options(before, names.to_name).as_table()
+    if changes and changes.get("min_recall", {}) is None and path is None:
+        # A fit on several questions puts the key in their own tables.
+        removals = {question: {"min_recall": None} for question in before.questions}
+        table = _apply_changes(table, {"questions": removals})
     rules = rule_io.parse_rules(_apply_changes(table, changes), origin)
     rules = rule_io.rename_options(rules, names.to_id)
     rules = rule_io.resolve_option_names(rules, _add_rule_options(before, names.known), origin)

@@ -12,7 +12,7 @@ import numpy as np
 from decisiontool import limits, provenance
 from decisiontool.context import Context, find_log
 from decisiontool.errors import InputError, build_unknown_error
-from decisiontool.evaluation.off_policy import holdout, judged_rows, label_noise
+from decisiontool.evaluation.off_policy import holdout, judged_rows, label_noise, option_evidence
 from decisiontool.evaluation.off_policy.holdout import HeadProvenance, OutcomeHistory
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
 from decisiontool.evaluation.routing_cases import build_cases
@@ -29,7 +29,8 @@ from decisiontool_store.tracking import reviews, risk_tests
 from decisiontool_store.tracking.reviews import TRAINING, Review, ReviewRow
 
 GENERAL, ACCURACY, POLICY = "general", "accuracy", "policy"
-PURPOSES = (ACCURACY, POLICY, TRAINING)
+RECALL = "recall"
+PURPOSES = (ACCURACY, POLICY, RECALL, TRAINING)
 
 # An option with fewer confirmed rows than this counts as one that the logger hasn't tried.
 _MIN_CONFIRMED = 3
@@ -136,6 +137,8 @@ def _prioritise(
     errors, confidence = recent.reviewable.right.complement(), recent.predictions.confidence
     if purpose == ACCURACY:
         newer = review_design.prioritise_for_accuracy(errors)
+    elif purpose == RECALL:
+        newer = review_design.prioritise_for_accuracy(option_evidence.find_unknown_answers(recent))
     elif purpose == POLICY:
         newer = review_design.prioritise_for_policy(errors, confidence, limit, n)
     else:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decisiontool.schema import claims
-from decisiontool.stats.scores import Flags, Floats, Ints, deduplicate
+from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints, deduplicate
 
 
 class OptionSet(NamedTuple):
@@ -24,6 +24,13 @@ class OptionSet(NamedTuple):
         """Return the names by which a rule can refer to an option, most specific first."""
         option = self.options[index]
         return (f"{self.label}/{option}", self.label) if self.label else (option,)
+
+    def find_option(self, name: str) -> int:
+        """Return the named option's index, or NO_OPTION. A label alone names its side `true`."""
+        if self.label:
+            name = f"{name}/true" if name == self.label else name
+        names = [self.rule_names(index)[0] for index in range(len(self.options))]
+        return names.index(name) if name in names else NO_OPTION
 
 
 class TopAnswer(NamedTuple):
@@ -138,6 +145,12 @@ class Cases:
             answers.append(TopAnswer(option_set.question, option_set.rule_names(top), is_tbd))
         distinct, indices = deduplicate(answers)
         return distinct, np.array(indices, dtype=np.int64)[inverse]
+
+    def find_option(self, name: str, question: str) -> Ints:
+        """Return the index of a question's option in each case, or NO_OPTION where it has none."""
+        sets = self.option_sets
+        indices = [x.find_option(name) if x.question == question else NO_OPTION for x in sets]
+        return np.array(indices, dtype=np.int64)[self.option_set_index]
 
     def case_probabilities(self, case: int) -> Floats:
         return self.probabilities[self.starts[case] :][: self.sizes[case]]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from decisiontool.routing.cases import Cases, OptionSet
 from decisiontool.routing.rules import QuestionRules, Rules
 from decisiontool.schema import claims
-from decisiontool.stats.scores import Flags, Floats
+from decisiontool.stats.scores import Flags, Floats, Ints
 from decisiontool_store.names import YES_NO
 
 PASSED, EXPLORED = "passed", "explored"
@@ -39,7 +39,7 @@ def route(rules: Rules, cases: Cases) -> RoutingResult:
     pairs = zip(limits, answers, strict=True)
     threshold = _to_floats([get_threshold(rule_set, x.names) for rule_set, x in pairs])[index]
     rule = np.full(len(cases), PASSED, dtype=object)
-    for name, fires in reversed(list(_apply_rules(cases, limits, threshold))):
+    for name, fires in reversed(list(_apply_rules(rules, cases, limits, threshold))):
         rule[fires] = name
     for case, forced in enumerate(cases.forced):
         rule[case] = forced or rule[case]
@@ -47,7 +47,7 @@ def route(rules: Rules, cases: Cases) -> RoutingResult:
 
 
 def _apply_rules(
-    cases: Cases, limits: list[QuestionRules], threshold: Floats
+    policy: Rules, cases: Cases, limits: list[QuestionRules], threshold: Floats
 ) -> Iterator[tuple[str, Flags]]:
     """Yield each rule's name and the cases that it defers, in order of precedence.
 
@@ -74,14 +74,32 @@ def _apply_rules(
         low, high = condition.below or 0.0, 1.0 if condition.above is None else condition.above
         applies = flags([condition in rule_set.auxiliary for rule_set in limits])
         yield "auxiliary", applies & ~((low <= value) & (value <= high))
+    for option, cutoff in _find_protected_options(policy, cases):
+        probability = cases.probabilities[cases.starts + option.clip(0)]
+        yield "min_recall", (option >= 0) & (cases.top != option) & (probability >= cutoff)
     yield "threshold", cases.confidence < threshold
     if any(x.min_margin is not None for x in limits):
         yield "min_margin", cases.margin < limit("min_margin")
     if any(x.max_entropy is not None for x in limits):
         yield "max_entropy", cases.entropy > limit("max_entropy")
     if any(x.conformal is not None for x in limits):
-        cutoff = limit("conformal")
-        yield "conformal", (cases.top_probability < cutoff) | (cases.second_probability >= cutoff)
+        entry = limit("conformal")
+        yield "conformal", (cases.top_probability < entry) | (cases.second_probability >= entry)
+
+
+def _find_protected_options(rules: Rules, cases: Cases) -> Iterator[tuple[Ints, float]]:
+    """Yield, for each option under `min_recall`, its index in each case and its cutoff."""
+    for question in {option_set.question for option_set in cases.option_sets}:
+        for name, rule in rules.for_question(question).min_recall.items():
+            yield cases.find_option(name, question), rule.cutoff
+
+
+def has_protected_answer(rules: Rules, cases: Cases) -> Flags:
+    """Return whether each case's top option is under `min_recall`, so that it can't be explored."""
+    protected = np.zeros(len(cases), dtype=np.bool_)
+    for option, _ in _find_protected_options(rules, cases):
+        protected |= cases.top == option
+    return protected
 
 
 def get_threshold(limits: QuestionRules, names: tuple[str, ...]) -> float | None:

@@ -32,7 +32,9 @@ def parse_rules(table: Mapping[str, Any], origin: str) -> Rules:
 def collect_option_names(rules: Rules) -> set[str]:
     names: set[str] = set()
     for table in (rules, *rules.questions.values()):
-        names.update(table.thresholds, table.always_defer, table.known_options or ())
+        names.update(
+            table.thresholds, table.always_defer, table.known_options or (), table.min_recall
+        )
     return names
 
 
@@ -85,6 +87,7 @@ def _map_costs(costs: Costs, change: Callable[[str], str]) -> Costs:
 def _map_rules(limits: _Rules, change: Callable[[str], str]) -> _Rules:
     changes = {
         "thresholds": {change(name): value for name, value in limits.thresholds.items()},
+        "min_recall": {change(name): rule for name, rule in limits.min_recall.items()},
         "always_defer": list(dict.fromkeys(map(change, limits.always_defer))),
         "known_options": limits.known_options and sorted(set(map(change, limits.known_options))),
     }

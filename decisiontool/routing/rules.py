@@ -43,6 +43,15 @@ class Costs(Settings):
         return self.matrix.get(true, {}).get(routed or DEFER, default)
 
 
+class RecallRule(Settings):
+    """Defer another top answer when an option's probability is at least `cutoff`."""
+
+    recall: Annotated[float, Field(gt=0, lt=1)]
+    """The goal, for which every later fit sets a new cutoff."""
+    cutoff: Probability = 0.0
+    """Until a fit sets this, every other answer is deferred, which meets any goal."""
+
+
 class QuestionRules(Settings):
     """The rules for a question. Options are named by id."""
 
@@ -53,6 +62,7 @@ class QuestionRules(Settings):
     max_entropy: Probability | None = None
     min_familiarity: Probability | None = None
     conformal: Probability | None = None
+    min_recall: dict[Name, RecallRule] = Field(default_factory=dict)
     always_defer: list[Name] = Field(default_factory=list)
     known_options: list[Name] | None = None
     """If this is set, any option that it doesn't list is deferred as new."""

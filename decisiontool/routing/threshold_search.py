@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -53,9 +54,14 @@ class ThresholdFit:
 
 
 def strip_fitted_rules(rules: Rules) -> Rules:
-    """Remove the keys that a fit sets, leaving the rules that it keeps and works within."""
+    """Remove the keys that a fit sets, leaving the rules that it keeps and works within.
 
-    def strip(table: dict[str, object]) -> dict[str, object]:
+    Each goal of `min_recall` stays, without its cutoff.
+    """
+
+    def strip(table: dict[str, Any]) -> dict[str, Any]:
+        for rule in table.get("min_recall", {}).values():
+            rule.pop("cutoff", None)
         return {key: value for key, value in table.items() if key not in _FITTED}
 
     table = rules.as_table()
@@ -149,6 +155,12 @@ def find_cheapest_threshold(graded: GradedCases, costs: Costs) -> float | None:
     saved = np.bincount(level, (deferring - acting) * graded.weight).cumsum()
     saved[-levels < graded.min_confidence] = 0
     return float(-levels[saved.argmax()]) if saved.max() > 0 else None
+
+
+def fit_without_threshold(base: Rules, graded: GradedCases) -> ThresholdFit:
+    """Take every answer that `base` doesn't defer, in the questions that the rows cover."""
+    parts = [replace(part, threshold=0.0) for part, _ in _split_groups(base, graded, False)]
+    return ThresholdFit(_with_thresholds(base, parts), parts)
 
 
 def fit_conformal(base: Rules, graded: GradedCases, miss: float) -> ThresholdFit:

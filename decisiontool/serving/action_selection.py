@@ -99,6 +99,8 @@ def _explore(
         for option_set, is_retired in zip(cases.option_sets, retired, strict=True)
     ]
     allowed[offered] = np.concatenate([explorable[index] for index in cases.option_set_index])
+    protected = router.has_protected_answer(rules, cases)
+    allowed[protected] = np.arange(offered.shape[1]) == cases.top[protected, None]
     # A deferred case's draw is discarded, but it needs an option to draw from.
     allowed[~acts] = offered[~acts]
     mask = None if (allowed == offered).all() else allowed

@@ -181,6 +181,9 @@ def _explain(
     case = Cases.from_padded([offered], np.array([probabilities]), np.zeros(1), np.zeros(1))
     rules = policy and policy_lookup.parse_rules(policy).for_question(offered.question)
     name = partial(catalog.get_name, question)
+    limits = rules.model_dump(exclude={"questions", "costs"}) if rules else {}
+    if protected := limits.get("min_recall"):
+        limits["min_recall"] = {name(key): rule for key, rule in protected.items()}
     return FieldExplanation(
         link=link["link"],
         hash=link["hash"],
@@ -198,7 +201,7 @@ def _explain(
         route=link["route"],
         action=link["action"] and name(link["action"]),
         propensity=link["propensity"],
-        limits=rules.model_dump(exclude={"questions", "costs"}) if rules else {},
+        limits=limits,
         taken=outcome.taken and name(outcome.taken),
         outcome=outcome.outcome,
         correction=outcome.correction and name(outcome.correction),

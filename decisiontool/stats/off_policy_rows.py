@@ -110,7 +110,7 @@ class OffPolicyRows(RowArrays):
         other = np.minimum(prior * if_wrong / evidence, 1) if softmax_fits else prior
         posterior = np.where(top == observed.action, action_posterior, other)
 
-        judge = _Judge(logged, flips, np.isfinite(logits).sum(axis=1), one_right, several_right)
+        judge = PickJudge(logged, flips, np.isfinite(logits).sum(axis=1), one_right, several_right)
         right = judge.grade(top, posterior)
         propensity = np.maximum(logged.propensity, 1 / MAX_IMPORTANCE)
         return cls(
@@ -226,7 +226,7 @@ def _calibrate(logits: Logits, logged: LoggedArrays, flips: FlipRates) -> Floats
 
 
 @dataclass(frozen=True)
-class _Judge:
+class PickJudge:
     """Works out what a log shows about any pick on its rows."""
 
     logged: LoggedArrays

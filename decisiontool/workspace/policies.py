@@ -28,6 +28,7 @@ class PolicyMethods(Context):
         confidence: float = 0.9,
         costs: CostsInput | None = None,
         conformal: float | None = None,
+        min_recall: Mapping[str, float] | None = None,
         per_option: bool = False,
         exact: bool = False,
         question: str | None = None,
@@ -48,13 +49,16 @@ class PolicyMethods(Context):
         """Fit a head's thresholds on rows that didn't train it, and store them as a new policy.
 
         The target is `max_risk` or `conformal`, or with neither of them, the lowest `costs`.
+        `min_recall` can join any of them, or stand alone.
 
         Args:
             head: The default is the newest run, or with `activate` the live head.
             max_risk: The highest error rate to allow among the answers that are taken.
-            confidence: The probability with which `max_risk` must hold.
+            confidence: The probability with which `max_risk` and `min_recall` must hold.
             costs: A TOML file, text such as `wrong=10,defer=1`, or the table itself.
             conformal: The share of cases in which a conformal set may miss the right option.
+            min_recall: For each named option, the lowest share of its cases that must be answered
+                with it or deferred. The goals of the earlier policy are fitted again too.
             per_option: Fit a threshold for each option.
             exact: Use only rows that allow an exact guarantee, however few.
             data: A labelled data set to use instead of the log's outcomes. `options` and `columns`
@@ -70,7 +74,9 @@ class PolicyMethods(Context):
         from decisiontool.policies.fit_targets import parse_target
         from decisiontool.policies.fitting import PolicyFitConfig, fit_policy
 
-        target = parse_target(max_risk, confidence, costs, conformal, per_option, exact)
+        target = parse_target(
+            max_risk, confidence, costs, conformal, per_option, exact, bool(min_recall)
+        )
         config = PolicyFitConfig(
             head=head,
             profile=profile,
@@ -82,6 +88,7 @@ class PolicyMethods(Context):
             from_policy=from_policy,
             reason=reason,
             activate=activate,
+            min_recall=min_recall or {},
         )
         return fit_policy(self, target, config)
 

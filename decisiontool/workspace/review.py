@@ -63,7 +63,7 @@ class ReviewMethods(LogMethods):
 
         Args:
             head: The head whose open questions the labels should settle. The default is the newest.
-            purpose: `accuracy`, `policy` or `training`. The default serves the first two.
+            purpose: `accuracy`, `policy`, `recall` or `training`. The default serves the first two.
         """
         from decisiontool.review.drawing import ReviewConfig, draw_review
         from decisiontool.review.session import ReviewSession

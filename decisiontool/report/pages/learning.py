@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count, join_names
 from decisiontool.report.blocks import PageBlock, Verbose
+from decisiontool.report.pages.recall import describe_recall
 
 if TYPE_CHECKING:
     from decisiontool.review.session import ReviewResult
@@ -44,6 +45,7 @@ def describe_learning(result: LearnResult) -> Iterator[PageBlock]:
         yield comparisons
     if result.policy is not None:
         yield _describe_policy(result)
+        yield from describe_recall(result.policy)
     if result.activated:
         yield f"The head is live, under policy {result.live_policy}."
     elif result.refused:
@@ -90,6 +92,8 @@ def _describe_policy(result: LearnResult) -> str:
             f"It can take {fit.coverage:.1%} of cases alone, with about {fit.risk:.1%} of those "
             f"wrong, and at most {limit} at {fit.confidence:.0%} confidence (policy {fit.policy})."
         )
+    if any(part.cutoff is None for part in fit.recall):
+        return "No policy qualifies."
     text = f"No share of cases is shown to be safe for it to take alone at {limit} errors."
     if fit.labels_wanted:
         return text

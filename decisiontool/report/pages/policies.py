@@ -12,6 +12,7 @@ from decisiontool.escaping import escape_controls
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, Verbose, label
 from decisiontool.report.pages.off_policy import format_review_advice
+from decisiontool.report.pages.recall import describe_recall
 
 if TYPE_CHECKING:
     from decisiontool.policies.fitting import PolicyFitResult
@@ -24,7 +25,11 @@ _CORRECTNESS = {True: "right", False: "wrong", None: "unknown"}
 
 def describe_policy_fit(result: PolicyFitResult) -> Iterator[PageBlock]:
     rows = f"{format_count(result.n, 'answer')} from {result.data}"
-    if len(result.parts) > 1:
+    if any(part.cutoff is None for part in result.recall):
+        yield f"No policy qualifies for {result.head}, on {rows}."
+        yield from describe_recall(result)
+        return
+    if len(result.parts) > 1 and result.method != "recall":
         yield _describe_thresholds(result)
     if result.policy is None:
         yield f"No threshold qualifies for {result.head}, on {rows}. {_suggest_remedy(result)}"
@@ -33,6 +38,8 @@ def describe_policy_fit(result: PolicyFitResult) -> Iterator[PageBlock]:
     rule = f"when its confidence is at least {threshold}"
     if result.method == "conformal":
         rule = f"when exactly one option reaches a probability of {threshold}"
+    elif result.method == "recall":
+        rule = "at any confidence"
     elif len(result.parts) > 1:
         rule = "at the fitted thresholds"
     cost = "" if result.cost is None else f", at a cost of {result.cost:.3g} a case"
@@ -41,6 +48,7 @@ def describe_policy_fit(result: PolicyFitResult) -> Iterator[PageBlock]:
         f"{result.head} act {rule}. On {rows}, it automates {fmt.format_percent(result.coverage)}, "
         f"and {fmt.format_percent(result.risk)} of the automated answers are wrong{cost}."
     )
+    yield from describe_recall(result)
     guarantee = f"The guarantee is {result.guarantee}"
     if result.max_risk is not None and result.confidence is not None:
         guarantee += (
@@ -48,7 +56,7 @@ def describe_policy_fit(result: PolicyFitResult) -> Iterator[PageBlock]:
             f"confidence, at most {100 * result.max_risk:g}% of automated answers are wrong, as "
             "long as new cases are like these rows"
         )
-    elif result.method in ("cost", "conformal"):
+    elif result.method in ("cost", "conformal", "recall"):
         guarantee = "This fit sets no limit on the error rate. Use --max-risk for that"
     yield f"{guarantee}."
     if result.reasons:
@@ -104,6 +112,8 @@ def summarise_rules(rules: Mapping[str, Any]) -> str:
             parts.append(format_count(len(value), nouns.get(key, "auxiliary condition")))
         elif key in ("threshold", "conformal"):
             parts.append(f"{name} {fmt.format_confidence(value)}")
+        elif key == "min_recall":
+            parts += [f"{100 * x['recall']:g}% recall of {option}" for option, x in value.items()]
         elif key != "costs" and value is not True:
             parts.append(f"{name} {join_names(value, 3) if isinstance(value, list) else value}")
         elif key == "require_threshold":

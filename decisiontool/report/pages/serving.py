@@ -130,6 +130,7 @@ def _explain_route(field: FieldExplanation, decision: DecisionExplanation) -> st
         "always_defer": f"the policy always defers {option}",
         "require_threshold": f"the policy has no threshold for {option}",
         "auxiliary": " and ".join(_list_met_conditions(field, decision.auxiliary)),
+        "min_recall": " and ".join(_list_protected_options(field)),
         "threshold": f"its probability of {confidence} is below the threshold of {threshold}",
         "min_margin": f"its margin of {field.margin:.3f} is below {limits.get('min_margin')}",
         "max_entropy": f"its entropy of {field.entropy:.3f} is above {limits.get('max_entropy')}",
@@ -138,6 +139,18 @@ def _explain_route(field: FieldExplanation, decision: DecisionExplanation) -> st
     reason = reasons.get(field.rule) or f"the rule {field.rule} fired"
     opening = "In shadow, it would have deferred" if field.route == "shadow" else "Deferred"
     return f"{opening} to {limits.get('fallback', 'a person')}: {reason}."
+
+
+def _list_protected_options(field: FieldExplanation) -> Iterator[str]:
+    for name, rule in field.limits.get("min_recall", {}).items():
+        key = name
+        if field.label:
+            key = "true" if name == field.label else name.removeprefix(f"{field.label}/")
+        if key != field.answer and (p := field.probabilities.get(key, -1)) >= rule["cutoff"]:
+            yield (
+                f"{name} has a probability of {p:.3g}, and its recall of "
+                f"{100 * rule['recall']:g}% needs that to be below {rule['cutoff']:.3g}"
+            )
 
 
 def _list_met_conditions(

@@ -44,7 +44,7 @@ class RiskCurve:
         order, starts = group_ties(confidence)
         ends = np.append(starts[1:], len(order)) - 1
         w, errors, units = weight[order], (weight * wrong)[order], unit[order]
-        total, mass = w.cumsum()[ends], _measure_typical_unit(weight, unit)
+        total, mass = w.cumsum()[ends], measure_typical_unit(weight, unit)
         risk = (errors.cumsum()[ends] / total).clip(0, 1)
         worst = 1.0 if ceiling is None else np.maximum.accumulate(ceiling[order])[ends].clip(1)
         mean = np.minimum((risk * total + mass * worst) / (total + mass), 1)
@@ -52,7 +52,7 @@ class RiskCurve:
         pairs = ((errors, errors), (errors, w), (w, w))
         sums = [[(a * b).cumsum()[ends] for a, b in pairs]]
         if np.bincount(units).max() > 1:
-            sums.append([_sum_unit_products(a, b, units)[ends] for a, b in pairs])
+            sums.append([sum_unit_products(a, b, units)[ends] for a, b in pairs])
         squares = np.max([ee - 2 * mean * ew + mean**2 * ww for ee, ew, ww in sums], axis=0)
         squares += (mass * (worst - mean)) ** 2
         if extra_variance is not None:
@@ -93,13 +93,13 @@ class RiskCurve:
         return np.asarray(betainc(right, self.errors + 1, 1 - limit), dtype=np.float64)
 
 
-def _measure_typical_unit(weight: Floats, unit: Ints) -> float:
+def measure_typical_unit(weight: Floats, unit: Ints) -> float:
     """Return the total weight of the unit that the median row belongs to."""
     masses = np.sort(np.bincount(unit, weight))
     return float(masses[np.searchsorted(masses.cumsum(), masses.sum() / 2)])
 
 
-def _sum_unit_products(first: Floats, second: Floats, unit: Ints) -> Floats:
+def sum_unit_products(first: Floats, second: Floats, unit: Ints) -> Floats:
     """Return, after each row, the sum over units of the product of their two running totals."""
     order = np.argsort(unit, kind="stable")
     starts = np.searchsorted(unit[order], unit[order])
