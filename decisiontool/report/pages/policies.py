@@ -33,6 +33,7 @@ def describe_policy_fit(result: PolicyFitResult) -> Iterator[PageBlock]:
         yield _describe_thresholds(result)
     if result.policy is None:
         yield f"No threshold qualifies for {result.head}, on {rows}. {_suggest_remedy(result)}"
+        yield from describe_recall(result)
         return
     threshold = fmt.format_confidence(result.threshold)
     rule = f"when its confidence is at least {threshold}"

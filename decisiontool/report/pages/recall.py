@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def describe_recall(fit: PolicyFitResult) -> Iterator[str]:
-    """Describe each promise of a stored policy, or else each option that has no cutoff."""
+    """Describe each promise of a stored policy, or else how each goal stood in its way."""
     several = len({x.question for x in fit.recall} | {x.question for x in fit.parts}) > 1
     for part in fit.recall:
         is_named = several or part.option in ("true", "false")
@@ -24,6 +24,10 @@ def describe_recall(fit: PolicyFitResult) -> Iterator[str]:
             yield _describe_failure(part, name)
         elif fit.policy is not None:
             yield _describe_promise(fit, part, name)
+        elif part.labels_wanted:
+            advice = format_review_advice(part.labels_wanted, "let it defer fewer", "recall")
+            share = fmt.format_percent(part.deferred)
+            yield f"The recall of {name} defers {share}, since unknown rows may be misses. {advice}"
 
 
 def _describe_promise(fit: PolicyFitResult, part: RecallResult, name: str) -> str:
