@@ -23,7 +23,7 @@ def test_the_helpdesk_guide_works_as_printed(
         piped = words[1] if words[0] == "echo" else None
         words = words[words.index("decisiontool") + 1 :]
         if words[:2] == ["review", "import"]:
-            with open(words[2], newline="") as sheet:
+            with Path(words[2]).open(newline="") as sheet:
                 ids = [int(row["id"]) for row in csv.DictReader(sheet)]
             answers = [f"{i},{labelled_texts[i][1]}" for i in ids]
             Path(words[2]).write_text("\n".join(["id,label", *answers]))

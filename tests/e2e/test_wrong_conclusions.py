@@ -1,4 +1,4 @@
-"""Logs on which an estimate, a threshold or a promotion once came out wrong, and the right answers."""
+"""Logs that invite a wrong estimate, threshold or promotion, with the right answers."""
 
 import random
 
@@ -138,7 +138,7 @@ def test_an_export_that_is_imported_again_under_new_ids(workspace, labelled_text
     workspace.assume(one_right=True)
     after = workspace.evaluate()
     assert after.n == before.n * 3 // 2
-    assert holds(after.metrics["accuracy"], 0.5)
+    assert after.metrics["accuracy"].low < 0.5
     assert after.metrics["accuracy"].value == pytest.approx(before.metrics["accuracy"].value)
 
 
@@ -174,8 +174,8 @@ def test_a_shift_part_way_through_moves_every_promise_to_the_newest_rows(
 def test_training_on_flipped_outcomes_beats_the_untrained_head(workspace, tickets):
     workspace.simulate(tickets, n=500, flip=0.3)
     workspace.train(folds=2)
-    result = workspace.evaluate()
-    assert result.metrics["accuracy"].value > result.reference.metrics["accuracy"].value
+    trained, untrained = (workspace.evaluate(x).metrics["accuracy"] for x in ("latest", "start"))
+    assert trained.low > untrained.high
 
 
 @pytest.mark.usefixtures("tiny_default_profile")

@@ -87,7 +87,8 @@ def test_each_options_own_chance_is_recovered(clicked, click_template, labelled_
     assert truth > np.mean(true) + 0.15
     assert estimate.bounds.low is None
     assert estimate.false_right == 0
-    assert clicked.select([softmax.run, head]).head == head
+    ranked = {each.head: each for each in clicked.select([softmax.run, head]).candidates}
+    assert ranked[head].criterion > ranked[softmax.run].criterion
 
 
 def test_a_threshold_is_on_the_chance_of_success_and_replays(clicked):

@@ -40,7 +40,7 @@ def test_estimates_are_unbiased_with_the_settling_time_and_warned_of_without(
     settled = workspace.evaluate(flip_rate=0)
     assert settled.n == pytest.approx(6000 * 3 / 7, abs=1)
     assert warning_codes() == []
-    for name in ("accuracy", "ips", "snips"):
+    for name in ("accuracy", "dr", "snips"):
         assert settled.metrics[name].low < truth < settled.metrics[name].high
     assert settled.metrics["accuracy"].value == pytest.approx(truth, abs=0.03)
     assert workspace.train().n == settled.n

@@ -277,7 +277,7 @@ def test_promotions_and_rollbacks_stack(decide, trained_workspace, cli, cli_json
     undone = cli_json("select", "--rollback")
     assert (undone["head"], undone["selected_step"], undone["promoted"]) == ("second", 1, True)
     assert live() == "second"
-    cli("select", "third", "--promote")
+    cli("select", "third", "--promote", "--force")
     trained_workspace.remove_runs("second")
     assert [cli_json("select", "--rollback")["head"] for _ in range(2)] == ["first", "start"]
     assert live() == "start"

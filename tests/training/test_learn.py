@@ -1,3 +1,4 @@
+import math
 import random
 from pathlib import Path
 
@@ -46,11 +47,11 @@ def test_from_a_file_to_a_live_pair_and_on_to_the_next_week(
     assert reply["policy"] == result["policy"]["policy"]
 
     # The same file changes nothing, and trains nothing.
-    runs = len(workspace.list_runs().runs)
+    runs = len(workspace.list_runs())
     again = cli_json("learn", *export(250), "--max-risk", 0.05, "--activate")
     assert (again["run"], again["activated"]) == (result["run"], True)
     assert again["live_policy"] == result["live_policy"]
-    assert len(workspace.list_runs().runs) == runs
+    assert len(workspace.list_runs()) == runs
 
     # The new rows are unreviewed, so the new pair can't show that it takes more.
     later = workspace.learn(export(300)[0], columns={"id": "Ticket"}, max_risk=0.05, activate=True)
@@ -65,7 +66,7 @@ def test_a_log_with_no_outcomes_claims_no_accuracy(workspace, labelled_texts):
         {"state": text, "action": topic} for text, topic in labelled_texts[:60]
     )
     accuracy = result.metrics["accuracy"]
-    assert accuracy.value != accuracy.value
+    assert math.isnan(accuracy.value)
     assert (accuracy.low, accuracy.high) == (0, 1)
     assert (result.verdict, result.policy) == ("unresolved", None)
     assert result.labels_wanted > 0

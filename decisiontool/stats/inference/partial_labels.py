@@ -19,6 +19,7 @@ from decisiontool.stats.inference.risk_curve import RiskCurve
 from decisiontool.stats.scores import Flags, Floats, Ints, RowArrays
 
 _MAX_INFLATION = 1.5
+_MIN_GUESS = 0.002
 # Rows with fewer expected draws than this get a tighter bound from their worst case.
 _MIN_EXPECTED_DRAWS = 2.0
 
@@ -167,12 +168,20 @@ class PartialValues(RowArrays):
         return Interval(1 - self.complement().upper_bound(0.975), self.upper_bound(0.975))
 
     def _shift_guess(self, labels: Floats) -> Floats:
-        """Add the sample's mean residual to the guesses, so that a biased model adds no noise."""
+        """Shift the guesses' log-odds to match the sample, so that a biased model adds no noise."""
+        from scipy.optimize import brentq  # Slow to import.
+        from scipy.special import expit, logit
+
         drawn = self.sampled & self.sample.drawn & ~np.bool_(self.planned)
         if not drawn.any():
             return self.guess.clip(self.low, self.high)
-        weight = self.weight[drawn] / self.sample.chance[drawn]
-        # One imaginary residual of 0 keeps a few labels from explaining away their own spread.
-        shift = weight @ (labels - self.guess)[drawn] / (weight.sum() + weight.max())
-        shifted: Floats = (self.guess + shift).clip(self.low, self.high)
+        span = np.where(self.open, self.high - self.low, 1)
+        odds = logit(((self.guess - self.low) / span).clip(_MIN_GUESS, 1 - _MIN_GUESS))
+        weight = (self.weight * span)[drawn] / self.sample.chance[drawn]
+        # One imaginary row that matches its guess keeps a few labels from explaining themselves.
+        typical = np.average(expit(odds[drawn]), weights=weight)
+        targets = np.append(((labels - self.low) / span)[drawn], typical)
+        sample, weight = np.append(odds[drawn], logit(typical)), np.append(weight, weight.max())
+        shift = brentq(lambda x: weight @ (expit(sample + x) - targets), -50, 50)
+        shifted: Floats = self.low + self.open * span * expit(odds + shift)
         return shifted
