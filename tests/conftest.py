@@ -14,6 +14,7 @@ pytest_plugins = [
     "tests.fixtures.workspaces",
     "tests.fixtures.history",
     "tests.fixtures.cli",
+    "tests.fixtures.reviews",
 ]
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from rich.text import Text
-from textual.app import App, ComposeResult, SystemCommand
+from textual.app import ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.dom import DOMNode
@@ -14,12 +14,14 @@ from textual.widgets import Footer, Static, Tab, Tabs
 
 from decisiontool.context import Context
 from decisiontool.dashboard.dialogs import HelpDialog, PickDialog
+from decisiontool.dashboard.review.recording import RecordingApp
 from decisiontool.dashboard.session import DashboardSession
 from decisiontool.dashboard.view import View, run_in_background, show_notice
 from decisiontool.dashboard.views.audit import AuditView
 from decisiontool.dashboard.views.calibration import CalibrationView
 from decisiontool.dashboard.views.log import LogView
 from decisiontool.dashboard.views.records import RecordsView
+from decisiontool.dashboard.views.review import ReviewView
 from decisiontool.dashboard.views.risk import RiskView
 from decisiontool.dashboard.views.runs import RunsView
 from decisiontool.dashboard.views.seeds import SeedsView
@@ -40,6 +42,7 @@ _VIEW_TYPES: tuple[type[View[Any]], ...] = (
     RecordsView,
     LogView,
     AuditView,
+    ReviewView,
 )
 VIEWS = {kind.TITLE: kind for kind in _VIEW_TYPES}
 THEMES = {"dark": "textual-dark", "light": "textual-light"}
@@ -48,7 +51,7 @@ _POLL_SECONDS = 1.0
 _OVERVIEW = "Choose a head in Runs, a threshold in Threshold, and save it there as a policy."
 
 
-class Dashboard(App[None]):
+class Dashboard(RecordingApp):
     TITLE = "decisiontool"
     CSS_PATH = "dashboard.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (140, "-wide")]  # noqa: RUF012

@@ -1,6 +1,7 @@
 """Draws the rows of a review, and stores each row's chance of being drawn."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats.inference import review_design
 from decisiontool.stats.scores import NO_OPTION, Floats
 from decisiontool_store.interactions import Interaction
-from decisiontool_store.sql import utc_now
+from decisiontool_store.serving import policies
+from decisiontool_store.sql import Db, utc_now
 from decisiontool_store.tracking import reviews, risk_tests
 from decisiontool_store.tracking.reviews import TRAINING, Review, ReviewRow
 
@@ -73,6 +75,8 @@ class ReviewDraw:
     priority: Floats
     """The priority of each row of `judged`."""
     listed: Sequence[ListedRow]
+    max_risk: float
+    """The risk limit that the rows were chosen for."""
 
     @property
     def head_name(self) -> str:
@@ -102,7 +106,7 @@ def draw_review(context: Context, config: ReviewConfig) -> ReviewDraw:
             rates = label_noise.resolve_rates(db, run)
             explored = label_noise.select_evidence(history.answered, rates)
             made = HeadProvenance.read(db, head, explored, history)
-            tests = risk_tests.list_all(db, log.log_id)
+            limit = read_risk_limit(db, log.log_id)
     if interrupted:
         with context.begin_write() as db:
             for number in sorted(interrupted):
@@ -113,11 +117,20 @@ def draw_review(context: Context, config: ReviewConfig) -> ReviewDraw:
     recent, purpose = judged.keep_recent(), config.purpose or GENERAL
     if purpose == TRAINING:
         listed = [ListedRow(i, 0.0) for i in _rank_for_training(judged, earlier)[: config.n]]
-        return ReviewDraw(history, head, purpose, judged, recent, np.zeros(len(judged)), listed)
-    limit = tests[-1].max_risk if tests else review_design.DEFAULT_MAX_RISK
-    priority = _prioritise(judged, recent, purpose, limit, config.n)
-    listed = _draw(judged, priority, earlier, config.n)
-    return ReviewDraw(history, head, purpose, judged, recent, priority, listed)
+        priority = np.zeros(len(judged))
+    else:
+        priority = _prioritise(judged, recent, purpose, limit, config.n)
+        listed = _draw(judged, priority, earlier, config.n)
+    return ReviewDraw(history, head, purpose, judged, recent, priority, listed, limit)
+
+
+def read_risk_limit(db: Db, log_id: int) -> float:
+    """Return the risk limit that the log last tested, or that its newest policy was fitted to."""
+    if tests := risk_tests.list_all(db, log_id):
+        return tests[-1].max_risk
+    newest_first = sorted(policies.read_by_version(db, log_id).items(), reverse=True)
+    fitted = (json.loads(policy.evidence).get("max_risk") for _, policy in newest_first)
+    return float(next(filter(None, fitted), review_design.DEFAULT_MAX_RISK))
 
 
 def save_review(context: Context, draw: ReviewDraw) -> int:

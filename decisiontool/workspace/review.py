@@ -61,6 +61,8 @@ class ReviewMethods(LogMethods):
     ) -> ReviewSession:
         """Choose up to `n` rows to label, and return a session that takes their labels in order.
 
+        Call the session's `finish` to turn its labels into corrections.
+
         Args:
             head: The head whose open questions the labels should settle. The default is the newest.
             purpose: `accuracy`, `policy`, `recall` or `training`. The default serves the first two.

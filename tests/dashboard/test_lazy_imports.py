@@ -12,7 +12,7 @@ from decisiontool.dashboard.app import Dashboard
 async def main():
     app = Dashboard(Workspace())
     async with app.run_test() as pilot:
-        for key in "12345678":
+        for key in "123456789":
             await pilot.press(key)
             while app.view is None or app.view.data is None:
                 await pilot.pause(0.05)

@@ -122,14 +122,24 @@ def describe_review_export(result: ReviewExportResult) -> Iterator[PageBlock]:
         f"Wrote {format_count(result.rows, 'row')} to {result.output}. Fill in the column `label` "
         "from the top down. You can stop anywhere, and leave a label blank if you can't tell."
     )
+    if not result.options:
+        yield "The column `options` lists each row's options."
+        return
     yield Verbose(
         f"The options are: {', '.join(result.options)}.",
         brief=f"The options are: {join_names(result.options, 12)}.",
     )
 
 
-def describe_review(result: ReviewResult) -> Iterator[PageBlock]:
-    text = f"Recorded {format_count(result.labelled, 'label')} as corrections in {result.log!r}."
+def describe_review(result: ReviewResult) -> Iterator[str]:
+    if not (result.labelled or result.skipped):
+        yield (
+            "No row was labelled, so nothing has changed." if result.waiting else NOTHING_TO_REVIEW
+        )
+        return
+    text = f"Recorded {format_count(result.added, 'label')} in the log {result.log!r}."
+    if earlier := result.labelled - result.added:
+        text += f" It already had {earlier:,} from this review."
     if result.skipped:
         text += f" The {format_count(result.skipped, 'skipped row')} will count as unknown."
     if result.waiting:
@@ -137,3 +147,7 @@ def describe_review(result: ReviewResult) -> Iterator[PageBlock]:
     yield text
     if result.labelled and result.accuracy and not math.isnan(result.accuracy.value):
         yield f"The head's accuracy is now about {format_accuracy(result.accuracy)}."
+
+
+def get_command_after_review(result: ReviewResult) -> list[str]:
+    return ["learn", "--max-risk", f"{result.max_risk:g}"]

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from decisiontool_store import outcomes, sql
+from decisiontool_store import content, outcomes, sql
 from decisiontool_store.audit.events import record_event
 from decisiontool_store.audit.tables import RowSelection, select_review
+from decisiontool_store.content import StoredQuestion
 from decisiontool_store.outcomes import OutcomeEvent
 from decisiontool_store.sql import Db
 
@@ -46,13 +47,18 @@ class ReviewRow(NamedTuple):
 
 
 class ListedField(NamedTuple):
-    """A review's row, with the key of its interaction."""
+    """A review's row, with its interaction's key, question and state."""
 
     number: int
     position: int
+    recorded_answer: str | None
     id: str
     question: str
     label: str
+    state: str
+    """The stored state, or an empty string if it has been erased."""
+    asked: StoredQuestion
+    suggestion: None = None
 
 
 class DrawnRow(NamedTuple):
@@ -85,8 +91,15 @@ def read_rows(db: Db, log_id: int) -> list[ReviewRow]:
 
 
 def read_listed_fields(db: Db, log_id: int) -> list[ListedField]:
-    source = "review_rows JOIN interactions USING (log_id, seq) WHERE log_id = ?"
-    return sql.read_records(db, ListedField, source, [log_id])
+    rows = db.execute(
+        "SELECT number, position, if(recorded, answer, NULL), id, question, label, "
+        "coalesce(content, ''), question_id "
+        "FROM review_rows JOIN interactions USING (log_id, seq) LEFT JOIN states USING (state_id) "
+        "WHERE log_id = ? ORDER BY number, position",
+        [log_id],
+    ).fetchall()
+    questions = content.read_questions(db, {row[-1] for row in rows})
+    return [ListedField._make((*row[:-1], questions[row[-1]], None)) for row in rows]
 
 
 def read_draws(db: Db, log_id: int) -> ReviewDraws:
@@ -154,11 +167,11 @@ def save_answers(db: Db, log_id: int, number: int, answers: Mapping[int, str | N
         details.update(review=number)
 
 
-def withdraw_answer(db: Db, log_id: int, number: int, position: int) -> None:
-    """Undo an answer that hasn't been recorded."""
+def withdraw_answers(db: Db, log_id: int, number: int, position: int) -> None:
+    """Undo the answers from `position` on, except those that have been recorded."""
     db.execute(
         "UPDATE review_rows SET status = ?, answer = NULL "
-        "WHERE log_id = ? AND number = ? AND position = ? AND NOT recorded",
+        "WHERE log_id = ? AND number = ? AND position >= ? AND NOT recorded",
         [WAITING, log_id, number, position],
     )
 
