@@ -81,6 +81,7 @@ class ReviewPane(Vertical, can_focus=True, can_focus_children=False):
         self._shown_case: ReviewCase | None = None
         self._shown_options: object = None
         self._estimated_at: int | None = None
+        self._widest = (1.0, 0.0)
         self._save_error, self._is_stale = "", False
 
     def compose(self) -> ComposeResult:
@@ -180,8 +181,13 @@ class ReviewPane(Vertical, can_focus=True, can_focus_children=False):
         box.border_title = f"{len(shown)} of {total} options" if len(shown) < total else "Options"
 
     def _show_estimate(self, answers: int, estimate: Estimate | None) -> None:
+        if estimate is None or estimate.low is None or estimate.high is None:
+            line = Text("These rows are chosen for training, so they give no estimate.", "dim")
+        else:
+            self._widest = min(self._widest[0], estimate.low), max(self._widest[1], estimate.high)
+            line = _format_interval(estimate.low, estimate.high, self._widest, answers)
         if self.query("#review-interval"):
-            self._update("interval", _format_interval(estimate, answers))
+            self._update("interval", line)
 
     def _update(self, name: str, content: RenderableType) -> None:
         self.query_one(f"#review-{name}", Static).update(content)
@@ -205,13 +211,12 @@ def _format_progress(review: ReviewSession) -> Text:
     )
 
 
-def _format_interval(estimate: Estimate | None, answers: int) -> Text:
-    if estimate is None or estimate.low is None or estimate.high is None:
-        return Text("These rows are chosen for training, so they give no estimate.", "dim")
-    low, high = estimate.low, estimate.high
+def _format_interval(low: float, high: float, widest: tuple[float, float], answers: int) -> Text:
+    """The bar spans the `widest` interval so far, which makes a gain of a few points visible."""
+    start, span = widest[0], widest[1] - widest[0] or 1
     return Text.assemble(
         "Accuracy ",
-        _format_bar(low, high),
+        _format_bar((low - start) / span, (high - start) / span),
         (f" {low:.1%} to {high:.1%}", "bold"),
         (f"  {100 * (high - low):.1f} points wide, at row {answers:,}", "dim"),
     )
