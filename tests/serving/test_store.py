@@ -15,7 +15,7 @@ from decisiontool_store.outcomes import EARLY, OutcomeEvent
 pytestmark = pytest.mark.usefixtures("trained_workspace")
 
 TIME = "2030-01-01T00:00:00.000000"
-QUESTION = ("choice", "", ["cards", "fraud"], "[null,null]")
+QUESTION = ("choice", "null", ["cards", "fraud"], "[null,null]")
 FIELD = InboxField("answer", "", QUESTION, [0.9, 0.1], 0.9, "cards", "passed", "act", "cards", 1.0)
 
 
