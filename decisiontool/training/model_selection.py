@@ -177,9 +177,10 @@ def select(context: Context, names: Sequence[str], config: SelectConfig) -> Sele
     if not config.promote:
         return result
     objection = _find_objection(result, best, incumbent, pair, config, bool(history.logged))
-    if live and not (objection or result.promoted) and (recent := comparer.get_predictions(live)):
+    if live and not result.promoted and (recent := comparer.get_predictions(live)):
         used = comparer.provenance[live.run_id].used
-        objection = detect_feedback_drift(context, history, live, used, baseline, recent)
+        corrupted = detect_feedback_drift(context, history, live, used, baseline, recent)
+        objection = corrupted or objection
     return _promote(context, result, best, live, objection, config)
 
 

@@ -127,7 +127,7 @@ def test_the_script_promotes_only_sound_heads_over_five_weeks(
     assert (code, codes["check"]) == (3, 3)
     assert get_live_name() == sound
     promote = ("select", "--promote", "--policy", "1", "--require", "better")
-    assert f"better than {sound}" in cli(*promote, code=3).stderr
+    assert f"contradict {sound}" in cli(*promote, code=3).stderr
     # Gradient training is judged on the newest rows alone, which the corruption has taken over.
     cli("train", "--learner", "caps-brier", "--since", "30d")
     assert "corrupted" in cli(*promote, code=3).stderr

@@ -60,7 +60,7 @@ def test_a_calibrated_head_is_not_better_than_a_more_accurate_one(workspace, pop
 
 
 def test_failures_that_are_reported_less_often_than_successes(workspace, population, add_head):
-    logits = population.draw_logits(1.3)
+    logits = population.draw_logits(1.6)
     rows = population.log(logits.argmax(axis=1), 2000)
     for row in rows:
         if population.random.random() > (0.6 if row["outcome"] else 0.2):
