@@ -176,7 +176,7 @@ async def test_calibration_records_log_and_audit_on_a_wide_screen(demo_workspace
         text = await d.press("slash", *"demo-137", "enter")
         assert demo_workspace.show_decision("demo-137").state in text and "Why: demo-137" in text
         assert "The demo's best head" in text
-        assert "max_risk = 0.02" in await d.press("p", "down")
+        assert "min_familiarity = 0." in await d.press("p", "down")
 
 
 async def test_calibration_compares_a_corrected_head_with_its_original(
