@@ -9,6 +9,7 @@ reaches the next start adds its share to that start's.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,6 +24,7 @@ _SAMPLE_STARTS = ((0.3, 0.15), (0.6, 0.15), (1.0, 0.7))
 _MIN_MULTIPLE = 4
 _MAX_GROWTH = 1000
 _GRID_POINTS = 50
+_NEWTON_STEPS, _RIDGE = 8, 0.01
 
 FIRST_TEST_SHARE = 0.7
 """The share of the chance of failure that the first of a series of fits may use."""
@@ -72,9 +74,29 @@ def _plan_scans(curve: RiskCurve, limit: float, delta: float) -> list[_ScanStart
 
 def _plan_sample_scans(forecast: RiskCurve, limit: float) -> list[_ScanStart]:
     """Plan the scans of a small sample, which has the power to pass at only a few thresholds."""
-    best = forecast.kept[forecast.p_values(limit).argmin()]
+    best = forecast.kept[_smooth_risks(forecast).p_values(limit).argmin()]
     ranks = np.searchsorted(forecast.kept, [part * best for part, _ in _SAMPLE_STARTS]).tolist()
     return [_ScanStart(i, share) for i, (_, share) in zip(ranks, _SAMPLE_STARTS, strict=True)]
+
+
+def _smooth_risks(forecast: RiskCurve) -> RiskCurve:
+    """Replace the risks by those of a logistic regression of the errors on their ranks.
+
+    A forecast includes the errors that the log has settled. A scan that started where those happen
+    to be fewest would pass by luck about three times as often.
+    """
+    from scipy.special import expit  # Slow to import.
+
+    rows = np.diff(forecast.kept, prepend=0)
+    errors = np.diff(forecast.risk * forecast.kept, prepend=0).clip(0, rows)
+    features = np.stack([np.ones(len(rows)), forecast.kept / forecast.kept[-1] - 0.5])
+    weights = np.zeros(2)
+    for _ in range(_NEWTON_STEPS):
+        chance = expit(weights @ features)
+        hessian = (features * rows * chance * (1 - chance)) @ features.T + _RIDGE * np.eye(2)
+        weights += np.linalg.solve(hessian, features @ (errors - rows * chance) - _RIDGE * weights)
+    risk = (rows * expit(weights @ features)).cumsum() / forecast.kept
+    return replace(forecast, risk=risk, errors=risk * forecast.size)
 
 
 def _scan(
