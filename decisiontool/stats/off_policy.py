@@ -193,13 +193,15 @@ def find_drift(rows: OffPolicyRows, confidence: Floats) -> int:
     """Return the index from which the head's errors differ from before, or 0 if they never do.
 
     The rows must be oldest first. The estimated error rate can miss errors on unknown rows, so the
-    worst case is watched too, overall and among the more confident half of the answers.
+    worst case is watched too, overall and among the more confident half of the answers. So is
+    the excess of errors over what the head's confidence predicts, which is far less noisy.
     """
     right, answered = rows.right, ~rows.pending | ~rows.right.open
     estimated, worst = (np.where(answered, 1 - x, np.nan) for x in (right.guess, right.low))
     reviewed = right.open & right.sample.drawn & ~right.unknown
     series = [
         ErrorSeries(estimated),
+        ErrorSeries((estimated + rows.top_prior) / 2, rises_only=True),
         ErrorSeries(worst, rises_only=True),
         ErrorSeries(np.where(confidence >= np.median(confidence), worst, np.nan), rises_only=True),
         ErrorSeries(np.where(reviewed, 1 - right.label_low, np.nan)),

@@ -7,9 +7,10 @@ import numpy as np
 
 from decisiontool.stats.scores import Floats, Ints
 
-# The newest shares of the rows that are each compared with the rest.
-_NEWEST_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
-# The likelihood-ratio statistic of three standard errors. Over all the comparisons, about 2% of
+# The newest shares of the rows that are each compared with the rest, from 1/2 to 1/16. With wider
+# steps, a change that falls between two of them loses up to half of its statistic.
+_NEWEST_SHARES = tuple(2 ** (-step / 2) for step in range(2, 9))
+# The likelihood-ratio statistic of three standard errors. Over all the comparisons, about 3% of
 # logs that don't drift reach it.
 _CRITICAL_VALUE = 9.0
 _MIN_ROWS, _MIN_SHARE = 50, 0.05
