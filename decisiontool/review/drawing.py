@@ -114,6 +114,18 @@ def draw_review(context: Context, config: ReviewConfig) -> ReviewDraw:
         context.note("Recorded the answers of a review that was interrupted.")
         return draw_review(context, config)
     judged = judged_rows.judge_head(context, history, made, rates)
+    return choose_rows(history, head, judged, config, earlier, tests)
+
+
+def choose_rows(
+    history: OutcomeHistory,
+    head: HeadRef,
+    judged: JudgedRows,
+    config: ReviewConfig,
+    earlier: Sequence[ReviewRow],
+    tests: Sequence[risk_tests.RiskTest],
+) -> ReviewDraw:
+    """Choose among the judged rows, given the log's earlier reviews and tests of a limit."""
     recent, purpose = judged.keep_recent(), config.purpose or GENERAL
     if purpose == TRAINING:
         listed = [ListedRow(i, 0.0) for i in _rank_for_training(judged, earlier)[: config.n]]
