@@ -29,6 +29,7 @@ UNDEFINED = Estimate(math.nan, None, None)
 
 # The overlap of two 95% intervals covered only 93.5% of simulated logs, so each is 96.5%.
 _Z_OF_TWO = 2.11
+_MIN_DEGREES = 3
 
 
 @dataclass(frozen=True)
@@ -235,8 +236,22 @@ def _build_bounded_sample(rows: OffPolicyRows) -> ImportanceSample:
     return ImportanceSample(rows.importance, largest, rows.weight, rows.record)
 
 
-def _build_sample(rows: OffPolicyRows, *, unexplored: bool = False) -> ImportanceSample:
-    sample = _build_bounded_sample(rows)
+def _adjust_for_heavy_rows(rows: OffPolicyRows, z: float) -> float:
+    """Return Student's quantile in place of `z`, with Satterthwaite's degrees of freedom.
+
+    The answers that the logger seldom takes are judged on a few rows of large weight. With five
+    such rows, the normal quantile gives a 95% interval that covers about 87% of the time.
+    """
+    from scipy.special import ndtr, stdtrit  # Slow to import.
+
+    squares = np.bincount(rows.record, rows.weight * (rows.importance - 1)) ** 2
+    return float(stdtrit(max(effective_sample_size(squares), _MIN_DEGREES), ndtr(z)))
+
+
+def _build_sample(
+    rows: OffPolicyRows, z: float = Z_95, *, unexplored: bool = False
+) -> ImportanceSample:
+    sample = replace(_build_bounded_sample(rows), z=_adjust_for_heavy_rows(rows, z))
     # A logger that was certain of another action could never have taken the head's answer.
     if sample.lacks_support or (unexplored and (~rows.explored & ~rows.agrees).any()):
         return replace(sample, max_importance=MAX_IMPORTANCE)
@@ -254,14 +269,14 @@ def _ips_lower_bound(rows: OffPolicyRows, z: float) -> float:
 
     Empirical likelihood alone is too hopeful about a sample that has few failures or none.
     """
-    sample = _build_sample(rows)
+    sample = _build_sample(rows, z)
     typical = np.median(rows.importance[rows.agrees]) if rows.agrees.any() else 1.0
     extended = ImportanceSample(
         np.append(sample.importance, typical),
         sample.max_importance,
         np.append(rows.weight, np.median(rows.weight)),
         np.append(rows.record, rows.record.max() + 1),
-        z,
+        sample.z,
     )
     rewards = rows.importance * rows.fill_pending(0).outcome
     return extended.lower_bound(np.append(rewards, 0), (0, 0))
@@ -275,7 +290,7 @@ def _dr_limits(rows: OffPolicyRows, sample: ImportanceSample) -> Interval:
 
 
 def _explored_limits(rows: OffPolicyRows) -> Interval:
-    sample = replace(_build_sample(rows), z=_Z_OF_TWO)
+    sample = _build_sample(rows, _Z_OF_TWO)
     lows, highs = zip(_ips_limits(rows, sample), _dr_limits(rows, sample), strict=True)
     return _correct_limits(rows, Interval(*sorted((max(lows), min(highs)))))
 
