@@ -23,6 +23,7 @@ from decisiontool.stats.exploration import ExplorationForecast, forecast_explora
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.inference import review_design
 from decisiontool.stats.off_policy_rows import OffPolicyRows
+from decisiontool.stats.proportions import Z_95
 from decisiontool.stats.scores import NO_OPTION, Floats, score_fields
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.tracking.evaluations import OFF_POLICY
@@ -123,12 +124,15 @@ def estimate_head(
 def estimate_recent_accuracy(judged: JudgedRows, replay: OffPolicyRows) -> Estimate:
     """Estimate the accuracy on the cases to come, from the rows since any drift.
 
-    A change may not last, so the interval is extended to reach the whole log's accuracy.
+    A change may not last, or may be a false alarm, so the interval is extended to take in the whole
+    log's accuracy and its sampling error.
     """
     value, low, high = astuple(off_policy.estimate_accuracy(replay, noise=judged.noise))
     if judged.drift is not None:
         overall = float(np.clip(judged.drift.overall_accuracy, 0, 1))
-        low, high = min(low, overall), max(high, overall)
+        size = judged.drift.rows + judged.drift.older_rows
+        margin = Z_95 * math.sqrt(overall * (1 - overall) / size)
+        low, high = min(low, max(overall - margin, 0)), max(high, min(overall + margin, 1))
     # With no outcome and no label, the value would only be the head's opinion of itself.
     return Estimate(value if judged.answered.any() else math.nan, low, high)
 
