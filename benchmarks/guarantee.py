@@ -22,15 +22,9 @@ from scipy.stats import beta
 from decisiontool.data.datasets import loader
 from decisiontool.events import ignore_event
 from decisiontool.report.blocks import Column, PageBlock, Table, label
-from decisiontool.routing import ground_truth, threshold_search
-from decisiontool.routing.cases import Cases, OptionSet
-from decisiontool.routing.rules import Rules
 from decisiontool.stats import monitoring, risk_control
-from decisiontool.stats.exploration import EPSILON, NONE, ExplorationRule
 from decisiontool.stats.inference.risk_curve import RiskCurve
-from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
-from decisiontool.stats.outcome_likelihood import Observations
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool.stats.scores import Floats
 
 DRAWS, LIMIT, CONFIDENCE = 500, 0.05, 0.9
 
@@ -87,58 +81,13 @@ def exact(bench: Bench) -> Iterator[PageBlock]:
                     (random.random(n) < population.wrong[drawn]).astype(float),
                 )
                 curve = RiskCurve.from_errors(c, w, np.ones(n), np.arange(n))
-                thresholds[0].append(risk_control.find_threshold(curve, LIMIT, 1 - CONFIDENCE))
+                delta = risk_control.spend_delta(1 - CONFIDENCE, 0, n, LIMIT)
+                thresholds[0].append(risk_control.find_threshold(curve, LIMIT, delta))
                 thresholds[1].append(_fit_with_mapie(c, w, "bonferroni_holm"))
                 thresholds[2].append(_fit_with_mapie(c, w, "fixed_sequence"))
             rows.append([name, f"{n:,}", *map(population.summarise, thresholds)])
     titles = ("rows", "policy fit", "MAPIE, default", "MAPIE, fixed sequence")
     yield Table("Coverage, and draws that break the limit", [label(""), *map(Column, titles)], rows)
-
-
-def _fit_on_log(
-    p: Floats, logger: Floats, gold: Ints, rule: ExplorationRule, n: int, pending: float, seed: int
-) -> float | None:
-    """Fit a threshold on a simulated log, in which a `pending` share of failures is unreported."""
-    random = np.random.default_rng(seed)
-    rows = random.integers(len(gold), size=n)
-    action, propensity = rule.draw(logger[rows], np.full(n, p.shape[1]), random.random(n))
-    right = action == gold[rows]
-    reported = right | (random.random(n) >= pending)
-    size, p = int(reported.sum()), p[rows[reported]]
-    observed = Observations(action[reported], right[reported].astype(float), np.ones(size))
-    logged = LoggedArrays(observed, propensity[reported], np.full(size, -1), np.arange(size))
-    options = OptionSet("answer", "", tuple(map(str, range(p.shape[1]))))
-    cases = Cases.from_padded([options] * size, p, p.max(axis=1), np.full(size, np.nan))
-    replay, deferred = OffPolicyRows.from_logits(np.log(p), logged), np.zeros(size, dtype=bool)
-    graded = ground_truth.grade_logged_cases(cases, logged, replay, deferred)
-    return (
-        threshold_search.fit_for_risk(Rules(), graded, LIMIT, CONFIDENCE, False).parts[0].threshold
-    )
-
-
-def estimated(bench: Bench) -> Iterator[PageBlock]:
-    rows = []
-    for options in (None, "all"):
-        bench.workspace.simulate("banking77", n=N if options else 300, options=options)
-        start, gold = predict_split(bench, "start")
-        p, _ = predict_split(bench, bench.workspace.train(learner="caps-brier").run)
-        population = Population(p.max(axis=1), (p.argmax(axis=1) != gold).astype(float))
-        logs = {
-            "its own, exploring": (p, ExplorationRule(EPSILON, 0.1), 0.0),
-            "the untrained head's, exploring": (start, ExplorationRule(EPSILON, 0.1), 0.0),
-            "the untrained head's, not exploring": (start, ExplorationRule(NONE, 0.0), 0.0),
-            "its own, 30% of failures pending": (p, ExplorationRule(NONE, 0.0), 0.3),
-        }
-        for name, (logger, rule, pending) in logs.items():
-            cells = (
-                population.summarise(
-                    [_fit_on_log(p, logger, gold, rule, n, pending, s) for s in range(DRAWS)]
-                )
-                for n in (500, 2000)
-            )
-            rows.append([f"{options or 10} options", name, *cells])
-    columns = [label(""), label("log"), Column("500 rows"), Column("2,000 rows")]
-    yield Table("Coverage, and draws that break the limit", columns, rows)
 
 
 def check(_: Bench) -> Iterator[PageBlock]:
@@ -183,4 +132,4 @@ def replay(bench: Bench) -> Iterator[PageBlock]:
 
 
 if __name__ == "__main__":
-    main({x.__name__: x for x in (exact, estimated, check, replay)}, __doc__)
+    main({x.__name__: x for x in (exact, check, replay)}, __doc__)
