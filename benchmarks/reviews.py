@@ -3,7 +3,8 @@
     python benchmarks/reviews.py [--draws N] [--study loop|labels]
 
 DECISIONTOOL_DATA must name a folder with `real_logs`. Each log's `truth.parquet` is the reviewer.
-The study `labels` needs the `bench` extra.
+The study `labels` needs ppi-python. Install it in a separate environment, because it adds a package
+named `tests`, which hides ours.
 """
 
 import argparse

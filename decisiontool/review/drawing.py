@@ -114,7 +114,7 @@ def draw_review(context: Context, config: ReviewConfig) -> ReviewDraw:
         context.note("Recorded the answers of a review that was interrupted.")
         return draw_review(context, config)
     judged = judged_rows.judge_head(context, history, made, rates)
-    return choose_rows(history, head, judged, config, earlier, tests)
+    return choose_rows(history, head, judged, config, earlier, limit)
 
 
 def choose_rows(
@@ -123,9 +123,9 @@ def choose_rows(
     judged: JudgedRows,
     config: ReviewConfig,
     earlier: Sequence[ReviewRow],
-    tests: Sequence[risk_tests.RiskTest],
+    limit: float,
 ) -> ReviewDraw:
-    """Choose among the judged rows, given the log's earlier reviews and tests of a limit."""
+    """Choose among the judged rows, given the log's earlier reviews and its limit on risk."""
     recent, purpose = judged.keep_recent(), config.purpose or GENERAL
     if purpose == TRAINING:
         listed = [ListedRow(i, 0.0) for i in _rank_for_training(judged, earlier)[: config.n]]
@@ -185,7 +185,12 @@ def _draw(
     order = np.argsort(keys)
     # Stopping after a row draws every row whose key is below the next one's.
     cuts = np.append(keys[order][1:], 2 / priority[priority > 0].min(initial=1))
-    return [*again, *map(ListedRow, fresh[order][:n].tolist(), cuts.tolist())][:n]
+    listed = [*again, *map(ListedRow, fresh[order][:n].tolist(), cuts.tolist())]
+    # Rows on which another option was confirmed are settled once any label has shown that a case
+    # has one right option. A few of them fill a review that would otherwise give no such label.
+    unassumed = judged.replay.right.unknown & ~right.unknown & ~right.sample.drawn
+    extra = np.flatnonzero(unassumed)[: max(review_design.MIN_LABELS - len(listed), 0)]
+    return [*listed, *(ListedRow(i, 0.0) for i in extra.tolist())][:n]
 
 
 def _get_random_number(row: Interaction) -> float:

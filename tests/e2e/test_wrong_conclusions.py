@@ -190,3 +190,16 @@ def test_nothing_goes_live_without_its_policy(workspace, cli, write_jsonl, label
     result = workspace.learn(max_risk=0.01, activate=True)
     assert (result.verdict, result.activated, result.live_head) == ("better", False, None)
     assert workspace.list_policies().switches == []
+
+
+def test_a_review_narrows_the_interval_beside_a_logger_that_is_never_wrong(
+    workspace, population, add_head
+):
+    logits = population.draw_logits(2)
+    workspace.import_log(population.log(population.gold, 1000))
+    add_head("head", logits)
+    before = workspace.evaluate("head")
+    assert before.metrics["accuracy"].high == 1
+    assert population.review(workspace, before.labels_wanted).labelled == 10
+    accuracy, _ = check_promises(workspace, population, logits)
+    assert accuracy.high - accuracy.low < 0.05
