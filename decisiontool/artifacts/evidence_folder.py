@@ -70,8 +70,10 @@ def write_evidence(
         run = heads.resolve_run(context, log, run)
         records = load_prediction_records(context, log, run, rows)
         written = {_RECORDS: records}
-        earlier = load_prediction_records(context, log, parent, rows) if parent else None
-        if earlier is not None and _list_keys(earlier) == _list_keys(records):
+        earlier = load_prediction_records(context, log, parent, rows) if parent else []
+        scored = set(_list_keys(records))  # The head may have trained on more of the rows.
+        earlier = [row for row in earlier if (row["id"], row["question"]) in scored]
+        if _list_keys(earlier) == _list_keys(records):
             written[_PARENT] = earlier
         context.note("Answering a sample again, to check that the answers are reproducible.")
         for seed in _SEEDS:

@@ -68,7 +68,9 @@ def export_head(context: Context, head: str, destination: str | Path) -> HeadTra
     return HeadTransferResult(run.name, run.run_id, log.name, str(destination), run.weights_sha256)
 
 
-def import_head(context: Context, source: str | Path, name: str | None) -> HeadTransferResult:
+def import_head(
+    context: Context, source: str | Path, name: str | None, independent: bool = False
+) -> HeadTransferResult:
     """Check and load an exported head, and add it to the log as a run."""
     from decisiontool.learning.wrappers import storage
 
@@ -95,24 +97,24 @@ def import_head(context: Context, source: str | Path, name: str | None) -> HeadT
             described = {(o.question, o.option_id) for o in existing if o.description}
             new = [o for o in options if (o.question, o.option_id) not in described]
             content.save_option_descriptions(db, log.log_id, new)
-            roles, folds, diagnostics = _find_rows_used(db, draft.weights_sha256)
+            roles, folds, diagnostics = _find_rows_used(db, draft.weights_sha256, independent)
         draft = replace(draft, log_id=log.log_id, diagnostics=diagnostics)
         run = heads.save_run(context, draft, (), roles, name, None, folds)
     return HeadTransferResult(run.name, run.run_id, log.name, str(source), run.weights_sha256)
 
 
 def _find_rows_used(
-    db: Db, weights_sha256: str
+    db: Db, weights_sha256: str, independent: bool
 ) -> tuple[dict[str, list[int]], dict[int, int], dict[str, int]]:
     """Return the roles, folds and diagnostics that record which rows may have made the head.
 
     A head that was made in this workspace takes its original's roles and folds. Any other head may
-    have seen every row that has been logged so far.
+    have seen every row that has been logged so far, unless the user says that it is `independent`.
     """
     local = (run for run in runs.list_all(db) if run.kind != RunKind.IMPORT)
     original = next((run for run in local if run.weights_sha256 == weights_sha256), None)
     if original is None:
-        return {}, {}, {"last_seq": interactions.read_last_seq(db)}
+        return {}, {}, {} if independent else {"last_seq": interactions.read_last_seq(db)}
     roles = ("train", "select", "calibrate")
     used = {role: sorted(runs.read_rows_used(db, original.run_id, role)) for role in roles}
     return used, runs.read_folds(db, original.run_id), {}

@@ -107,4 +107,4 @@ def evaluate(
             head, split=split, sample=sample, **single, **input_file, **estimation, **rows
         )
     cli.show(result, pages.evaluation.describe_evaluation(result))
-    return cli.suggest("report")
+    return cli.suggest(*pages.evaluation.get_command_after_evaluation(result))

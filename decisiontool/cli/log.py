@@ -122,7 +122,7 @@ def stats(
     result = cli.workspace.log_stats(**rows)
     cli.show(result, pages.logs.describe_stats(result, all_options))
     if result.teachable:
-        cli.suggest("train")
+        cli.suggest(*(["train"] if result.splits else ["learn", "--max-risk", "0.05"]))
 
 
 @command(app)

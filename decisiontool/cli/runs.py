@@ -64,9 +64,16 @@ def import_head(
     cli: Invocation,
     source: Annotated[str, argument("A folder that `runs export` wrote.")],
     name: flags.NameFlag = None,
+    independent: Annotated[
+        bool, flag("State that none of this workspace's rows trained the head.", "--independent")
+    ] = False,
 ) -> None:
-    """Add an exported head to the log."""
-    result = cli.workspace.import_head(source, name=name)
+    """Add an exported head to the log.
+
+    A head from elsewhere may have trained on older rows, so without --independent only rows from
+    after the import judge it.
+    """
+    result = cli.workspace.import_head(source, name=name, independent=independent)
     cli.show(result, [f"Added {result.head} to the log '{result.log}'."])
     cli.suggest("select", result.head, "--promote")
 

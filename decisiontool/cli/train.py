@@ -204,10 +204,8 @@ def select(
             )
         print_message(f"{result.refused}.{override}", "Not promoted: ", "bold yellow")
         raise typer.Exit(EXIT_CHECK_FAILED)
-    if result.promoted:
-        cli.suggest("decide", "some text")
-    elif result.run_id is not None and result.verdict != "worse":
-        cli.suggest("select", result.head, "--promote")
+    if words := pages.training.get_command_after_selection(result):
+        cli.suggest(*words)
 
 
 @command(app)

@@ -1,7 +1,7 @@
 """Evaluates a head on labelled rows, or on its log's outcomes if there are no labels."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,9 +10,10 @@ from typing import Any
 from decisiontool import flip_spec, registry
 from decisiontool.context import Context, find_log, find_optional_log
 from decisiontool.data import files
+from decisiontool.data.datasets import locations
 from decisiontool.data.datasets.conversion import OUT_OF_SCOPE
 from decisiontool.data.datasets.manifests import NOT_SAMPLED
-from decisiontool.errors import InputError, join_names
+from decisiontool.errors import InputError, format_count, join_names
 from decisiontool.evaluation.labelled import breakdowns, results, robustness
 from decisiontool.evaluation.labelled.predictions import LabelledPredictions
 from decisiontool.evaluation.off_policy import estimation, holdout, label_noise
@@ -28,12 +29,16 @@ from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats.scores import normalize_probabilities
 from decisiontool_store import counts, gold, logs
+from decisiontool_store.gold import GoldLabel
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import evaluations, runs
 from decisiontool_store.tracking.evaluations import Evaluation
 from decisiontool_store.tracking.runs import Run, RunKind
 
 _INTENDED_EXCLUSIONS = (NOT_SAMPLED, OUT_OF_SCOPE)
+_TRAINING_SPLITS = ("train", "logged")
+# A study scores a published split whole, and a few copies in it can't sway a verdict.
+_MAX_TRAINED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -175,6 +180,8 @@ def _evaluate_labelled(
         if head.run:
             with context.begin_read() as db:
                 scorer = replace(scorer, seen=_find_seen_states(db, head.run, split))
+    if config.data.split and locations.normalise_split(config.data.split) in _TRAINING_SPLITS:
+        split = replace(split, whole=True)
     for key in (key for key in config.by if key not in ("source", "language", "type", "options")):
         if set(breakdowns.get_group_values(split.rows, key)) == {breakdowns.UNKNOWN}:
             raise InputError(
@@ -216,8 +223,8 @@ class _Scorer:
     run_name: str | None
     """What the log calls the run under evaluation, which may belong to another log."""
     starts: Sequence[Run]
-    seen: Collection[str]
-    """The split's states that were used to make the run."""
+    seen: Mapping[str, bool]
+    """For each of the split's states that was used to make the run, whether it was trained on."""
 
     @classmethod
     def read(
@@ -230,8 +237,29 @@ class _Scorer:
     ) -> "_Scorer":
         catalog = OptionCatalog.load(db, log.log_id if log else None)
         name = run_lookup.qualify_run_name(db, log, run) if run else None
-        seen = _find_seen_states(db, run, split) if run and split else ()
+        seen = _find_seen_states(db, run, split) if run and split else {}
         return cls(context, log, catalog, name, run_lookup.list_start_runs(db, log), seen)
+
+    def select_rows(self, split: LabelledSplit) -> list[GoldLabel]:
+        """Return the rows that didn't train the run.
+
+        Naming a training split, or only training rows, asks for the fit to those rows.
+        """
+        unseen = heads.drop_trained_labels(split.rows, self.seen)
+        return unseen if unseen and not split.whole else split.rows
+
+    def _describe_used_rows(self, name: str, rows: Sequence[GoldLabel]) -> list[str]:
+        """Warn of scored rows that trained the run, and return a note on those that tuned it."""
+        uses = Counter(self.seen.get(row.state) for row in rows)
+        if uses[True]:
+            text = f"{uses[True]:,} of these rows trained {name}, so its figures overstate"
+            self.context.caution(f"{text} how it does on new cases.", "leaked_rows")
+        if not uses[False]:
+            return []
+        tuned = format_count(uses[False], "row")
+        return [
+            f"{tuned} also served to tune or calibrate {name}, so its figures are a little high."
+        ]
 
     def score(
         self,
@@ -244,13 +272,14 @@ class _Scorer:
     ) -> tuple[LabelledPredictions, LabelledEvaluation]:
         context, log, run = self.context, self.log, head.run
         model = heads.load_predictor(context, head, self.starts, step)
-        all_rows = self.catalog.group_rows(split.rows)
-        grouped = heads.drop_overlong_records(model, all_rows)
+        unseen = self.catalog.group_rows(self.select_rows(split))
+        grouped = heads.drop_overlong_records(model, unseen)
         name = run.name if run else run_lookup.START
         context.note(f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
+        notes = self._describe_used_rows(name, grouped.rows) if run else []
+        trained = sum(self.seen.get(row.state, False) for row in grouped.rows) if run else 0
+        leaked = trained > _MAX_TRAINED_SHARE * len(grouped.rows)
         if run is not None:
-            seen = {row.state for row in grouped.rows if row.state in self.seen}
-            heads.warn_if_seen(context, run, seen, split.name)
             suffix = "" if step in (None, run.selected_step) else run_lookup.LAST_SUFFIX
             name = f"{self.run_name}{suffix}"
         predictions = LabelledPredictions.attach(grouped.rows, model.predict(grouped.records))
@@ -258,8 +287,10 @@ class _Scorer:
             run = head.find_run(self.starts) or heads.ensure_run(context, log, head)
             name = run.name
         subject = results.EvaluationSubject(name, log, run, step)
-        base = results.score_and_store(context, predictions, subject, split.name, split.rows, by)
-        filtered, share = _count_filtered(split, len(all_rows.records), len(grouped.records))
+        base = results.score_and_store(
+            context, predictions, subject, split.name, split.rows, by, includes_training_rows=leaked
+        )
+        filtered, share = _count_filtered(split, unseen.rows, grouped.rows)
         result = LabelledEvaluation(
             head=base.head,
             run_id=base.run_id,
@@ -274,7 +305,7 @@ class _Scorer:
             calibration_status=model.calibration_status,
             filtered=filtered,
             filtered_share=share,
-            notes=list(split.notes),
+            notes=[*split.notes, *notes],
             media=robustness.check_media(model, grouped, predictions),
         )
         if not full:
@@ -286,17 +317,22 @@ class _Scorer:
         return predictions, replace(result, order_sensitivity=order, speed=speed)
 
 
-def _find_seen_states(db: Db, run: Run, split: LabelledSplit) -> Collection[str]:
-    return runs.find_seen_states(db, run.run_id, [row.state for row in split.rows])
+def _find_seen_states(db: Db, run: Run, split: LabelledSplit) -> Mapping[str, bool]:
+    return heads.find_seen_states(db, run, [row.state for row in split.rows])
 
 
-def _count_filtered(split: LabelledSplit, asked: int, scored: int) -> tuple[dict[str, int], float]:
+def _count_filtered(
+    split: LabelledSplit, unseen_rows: Sequence[GoldLabel], scored_rows: Sequence[GoldLabel]
+) -> tuple[dict[str, int], float]:
     """Return the number of records that were left out for each reason, and their total share."""
+    stages = (split.rows, unseen_rows, scored_rows)
+    asked, unseen, scored = (len({row.id for row in rows}) for rows in stages)
     filtered = Counter({k: n for k, n in split.excluded.items() if k not in _INTENDED_EXCLUSIONS})
     # A source's filters apply before any sampling, and the head's length limit after it.
     unsampled = asked / split.share + split.excluded.get(NOT_SAMPLED, 0)
     covered = unsampled / (unsampled + filtered.total()) * scored / asked
-    return dict(filtered + Counter({"too long for the head": asked - scored})), 1 - covered
+    by_head = {"trained the head": asked - unseen, "too long for the head": unseen - scored}
+    return dict(filtered + Counter(by_head)), 1 - covered
 
 
 def get_or_evaluate(
@@ -305,9 +341,13 @@ def get_or_evaluate(
     """Return the run's stored evaluation on these rows, evaluating it first if there is none."""
     with context.begin_read() as db:
         stored = evaluations.list_all(db, log.log_id)
-        if evaluation := results.find_newest(stored, run, split.sha256, last=last):
+        evaluation = results.find_newest(stored, run, split.sha256, last=last)
+        if evaluation and split.whole:
             return evaluation
         scorer = _Scorer.read(context, db, log, run, split)
+    # A stored evaluation with more rows than these scored some that trained the run.
+    if evaluation and evaluation.n <= len(scorer.select_rows(split)):
+        return evaluation
     scorer.score(HeadRef(run), split, heads.require_last_step(context, run) if last else None)
     with context.begin_read() as db:
         stored = evaluations.list_all(db, log.log_id)

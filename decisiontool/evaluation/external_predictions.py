@@ -76,9 +76,9 @@ def evaluate_predictions(
     logged = list(map(_build_interaction, usable, rows, usable.values()))
     derived = Predictions.from_logits(fields, _to_logits(probabilities, sizes))
     holdout = HoldoutPredictions.attach(logged, replace(derived, confidence=confidence))
-    noise = _resolve_noise_model(context, holdout, rates)
     settings = log.settings if log else {}
     one_right = settings.get("one_right", any(row.correction for row in logged) or None)
+    noise = _resolve_noise_model(context, holdout, rates, one_right)
     judged = JudgedRows.grade(holdout, noise, holdout.logged, one_right)
     if settings.get("random_outcomes"):
         judged = judged.take(judged.answered)
@@ -110,12 +110,18 @@ def _build_interaction(seq: int, row: GoldLabel, logged: ExternalPrediction) -> 
 
 
 def _resolve_noise_model(
-    context: Context, holdout: HoldoutPredictions, rates: flip_spec.FlipSpec | None
+    context: Context,
+    holdout: HoldoutPredictions,
+    rates: flip_spec.FlipSpec | None,
+    one_right: bool | None,
 ) -> NoiseModel:
-    """Allow for flips only if `rates` asks for it, and otherwise warn of any that are detected.
+    """Use `rates`, which default to `auto` if exactly one option is right, and otherwise to 0.
 
-    Outcomes from another system may be clicks, which look flipped even when they are not.
+    Outcomes from another system may be clicks, which look flipped even when they are not. If
+    nothing says which they are, only the user can tell, so detected flips get a warning.
     """
+    if rates is None and one_right is not None:
+        rates = flip_spec.AUTO if one_right else 0.0
     if rates is not None and rates != flip_spec.AUTO:
         return NoiseModel.from_rates(rates)
     newest = np.flatnonzero(~np.isnan(holdout.logged.observed.outcome))[-MAX_ESTIMATION_ROWS:]
@@ -123,7 +129,8 @@ def _resolve_noise_model(
     if rates is None and not estimate.channel.is_clean:
         context.caution(
             "Some outcomes look flipped, or more than one option can succeed. These figures take "
-            "the outcomes as logged. To allow for flips, add --flip-rate auto.",
+            "the outcomes as logged. If only one option can be right, add --flip-rate auto, or say "
+            "so once with `decisiontool log assume --one-right`.",
             "possible_label_noise",
         )
         return NoiseModel(NO_FLIPS, estimate.noise)

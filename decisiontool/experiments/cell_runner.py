@@ -186,14 +186,21 @@ class CellRunner:
                 # As in the published method, the flip rate is the one that training used.
                 rate = None if labels else run.info.train["flip_rate"]
                 config = recalibration.CorrectConfig(
-                    head=run.run_id, name=name, labels=labels, flip_rate=rate, reuse=True
+                    head=run.run_id,
+                    name=name,
+                    labels=labels,
+                    flip_rate=rate,
+                    reuse=True,
+                    as_published=True,
                 )
                 recalibration.correct(context, config)
             if (corrected := self._find_run(log.name, name)) is None:
                 return False
             run = corrected
         if create:
-            evaluate.get_or_evaluate(context, log, run, rows, last=head == "last")
+            # Published figures cover whole splits, and the sweep's data gates check for overlap.
+            whole = replace(rows, whole=True)
+            evaluate.get_or_evaluate(context, log, run, whole, last=head == "last")
             return True
         with context.begin_read() as db:
             stored = evaluations.list_all(db, log.log_id)

@@ -32,6 +32,8 @@ class LabelledSplit:
     notes: Sequence[str] = ()
     share: float = 1.0
     """The share of the split's records that these rows are. It is under 1 for a sample."""
+    whole: bool = False
+    """Whether an evaluation scores every row, including those that trained the head."""
 
     @cached_property
     def sha256(self) -> str:

@@ -161,8 +161,8 @@ def _list_advice(
     advice = []
     if untried:
         advice.append(
-            f"Never tried: {join_names(untried, _MAX_OPTIONS_LISTED)}. Only corrections, or "
-            "`decide --explore`, can teach where these are right."
+            f"Never tried: {join_names(untried, _MAX_OPTIONS_LISTED)}. To teach where these are "
+            "right, label some rows with `decisiontool review --for training`."
         )
     if unconfirmed := _list_titles(o for o in options if o.wrong and not o.right):
         advice.append(f"Tried but never right: {join_names(unconfirmed, _MAX_OPTIONS_LISTED)}.")
@@ -170,14 +170,14 @@ def _list_advice(
     if many_pending and not has_random_outcomes(log):
         advice.append(
             f"{totals.pending / totals.interactions:.0%} of the rows are pending, which widens "
-            "intervals. If the rows with outcomes are a random sample, say so: "
-            "`decisiontool log assume --random-outcomes`."
+            "intervals. Label some with `decisiontool review`. If the rows with outcomes are a "
+            "random sample, say so: `decisiontool log assume --random-outcomes`."
         )
     answered = totals.right + totals.wrong
     if answered and not math.isclose(totals.success_rate or 0, totals.right / answered):
         advice.append("The success rates count each row by its weight.")
     if not totals.with_propensity:
-        advice.append("The log has no propensities. The CAPS learners need none.")
+        advice.append("The log has no propensities. Training and `review` need none.")
     return advice
 
 

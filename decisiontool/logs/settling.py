@@ -138,7 +138,7 @@ def begin_settled_read(
 
 
 def describe_delay_bias(db: Db, log: logs.Log, scope: Scope) -> str | None:
-    """Return a warning if missing or late outcomes seem to bias these rows, or else None."""
+    """Return a warning if missing or late outcomes seem to be skewed, or else None."""
     ages = [] if log.simulated else settling.count_by_age(db, log.log_id, scope, _AGE_BUCKET_HOURS)
     groups = [outcome_delays.AgeGroupCounts(age.right, age.wrong, age.pending) for age in ages]
     right, wrong, pending = (sum(group[i] for group in groups) for i in range(3))
@@ -149,8 +149,9 @@ def describe_delay_bias(db: Db, log: logs.Log, scope: Scope) -> str | None:
         and pending > _MAX_PENDING_SHARE * (wrong + pending)
     ):
         return (
-            "Hardly any success is reported, so every figure is too low. If no complaint within "
-            "some days means right, say so: `decisiontool log settle 3d --infer-right`."
+            "Hardly any success is reported, so the pending rows make every interval wide. If no "
+            "complaint within some days means right, say so: "
+            "`decisiontool log settle 3d --infer-right`."
         )
     if (skew := outcome_delays.detect_skew(groups)) is None:
         return None
@@ -166,7 +167,7 @@ def describe_delay_bias(db: Db, log: logs.Log, scope: Scope) -> str | None:
     )
     late, early = ("Successes", "failures") if skew.young < skew.old else ("Failures", "successes")
     return (
-        f"{late} seem to arrive later than {early}, which biases every figure: of the outcomes so "
-        f"far for rows since {oldest:%Y-%m-%d}, {skew.young:.0%} are right, against "
+        f"{late} seem to arrive later than {early}, which can mislead training: of the outcomes "
+        f"so far for rows since {oldest:%Y-%m-%d}, {skew.young:.0%} are right, against "
         f"{skew.old:.0%} for older rows. {remedy}"
     )

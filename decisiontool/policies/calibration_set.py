@@ -141,7 +141,7 @@ def build_from_labels(
     """Grade the head's answers on the labelled rows that didn't train it."""
     run, labelled, seen = problem.run, inputs.labelled, inputs.seen
     relevant = [row for row in labelled.rows if problem.covers(catalog, row)]
-    rows = [row for row in relevant if not seen.get(row.state)]
+    rows = heads.drop_trained_labels(relevant, seen)
     if dropped := len(relevant) - len(rows):
         context.note(f"Leaving out {format_count(dropped, 'row')} that trained {run.name}.")
     unseen = [row for row in rows if row.state not in seen]
@@ -188,8 +188,8 @@ def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> 
 
     If enough of those rows form a fair sample, only they are used, and the guarantee is exact.
     """
-    whole, seen = inputs.history, inputs.seen
-    rows = [r for r in whole.logged if problem.covers(whole.catalog, r) and not seen.get(r.state)]
+    whole = inputs.history
+    rows = [r for r in whole.logged if problem.covers(whole.catalog, r)]
     history = whole if len(rows) == len(whole.logged) else replace(whole, logged=rows)
     judged = judged_rows.judge_head(context, history, inputs.made, inputs.rates).keep_recent()
     untouched, decided = _find_untouched(judged.rows, inputs)

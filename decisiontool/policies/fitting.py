@@ -235,8 +235,7 @@ def _check_live(context: Context, db: Db, log: Log, run: Run, config: PolicyFitC
             f"draft, and then run `decisiontool select {run.name} --promote --policy latest`."
         )
     if activate and config.head is None and newest is not None and newest.run_id != run.run_id:
-        message = f"--activate fits for the live head, {run.name}, and not {newest.name}."
-        context.caution(message, "live_head_not_newest")
+        context.note(f"--activate fits for the live head, {run.name}, and not {newest.name}.")
     return is_live
 
 

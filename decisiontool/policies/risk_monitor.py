@@ -110,9 +110,6 @@ def check_policy(
             f"The live {policy_lookup.describe_policy(inputs.live)} promises no error rate. Fit "
             "one with `policy fit --max-risk`, or give --max-risk here."
         )
-    if result.passed is None and not any(part.risk.of for part in result.parts):
-        message = "No recent automated answer has an outcome, so nothing was tested."
-        context.caution(message, "no_outcomes")
     unfamiliar = check_unfamiliar_share(inputs.live, scores)
     if unfamiliar is not None and unfamiliar.risen:
         context.caution(unfamiliar.warning, "unfamiliar_inputs_rising")

@@ -1,6 +1,6 @@
 """Hints on what to run when a view or a figure has no data. Commands are in backticks."""
 
-LOG = "Import a log with `decisiontool log import FILE`, or try `decisiontool demo`."
+LOG = "Import a log and learn from it with `decisiontool learn FILE`, or try `decisiontool demo`."
 TRAIN = "Train a head with `decisiontool train`, or try `decisiontool demo`."
 EVALUATE = "Evaluate the heads with `decisiontool eval --all`."
 SEEDS = (

@@ -1,6 +1,6 @@
 """Loads the head of a run, and stores a new head as a run."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -18,6 +18,7 @@ from decisiontool.runs import folders
 from decisiontool.runs.run_lookup import START, HeadRef, find_stored_run, get_run
 from decisiontool.schema.stored_states import unpack_state
 from decisiontool_store import content, logs
+from decisiontool_store.gold import GoldLabel
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
@@ -158,11 +159,9 @@ def find_seen_states(
     }
 
 
-def warn_if_seen(context: Context, run: Run, seen: Collection[str], source: str) -> None:
-    """Warn of the `seen` states, which were used to make the run. `source` names their rows."""
-    if seen:
-        text = f"The run {run.name} was trained or tuned on {len(seen):,} of these states"
-        context.caution(f"{text}, so its figures on {source} are too optimistic.", "leaked_rows")
+def drop_trained_labels(rows: Sequence[GoldLabel], seen: Mapping[str, bool]) -> list[GoldLabel]:
+    """Drop the rows whose state trained a head. `seen` comes from `find_seen_states`."""
+    return [row for row in rows if not seen.get(row.state)]
 
 
 def save_run(

@@ -28,7 +28,7 @@ def group_by_data_hash(evaluations: Sequence[Evaluation]) -> dict[str, list[Eval
     """Group evaluations by the hash of their rows. Only those in one group can be compared."""
     sets: dict[str, list[Evaluation]] = {}
     for evaluation in evaluations:
-        sets.setdefault(evaluation.data_sha256, []).append(evaluation)
+        sets.setdefault(evaluation.asked_sha256, []).append(evaluation)
     return sets
 
 

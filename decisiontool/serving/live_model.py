@@ -83,8 +83,11 @@ class LiveModel:
                 "no rules, and suits any head."
             )
             context.caution(warning, "incompatible_policy")
-        elif self._explores and parse_rules(new.policy).max_risk is not None:
-            warning = "The policy's guarantee covers top options, but not explored actions."
+        elif self._explores and (limit := parse_rules(new.policy).max_risk) is not None:
+            warning = (
+                f"Exploring makes errors on purpose, on top of the {100 * limit:g}% that the "
+                "policy allows. To learn without them, label rows with `decisiontool review`."
+            )
             context.caution(warning, "exploration_outside_guarantee")
 
 

@@ -97,6 +97,8 @@ class SelectResult:
     """Whether the head is a stack from the learner `auto`, which has only one checkpoint."""
     labels_wanted: int | None = None
     """If the verdict is `unresolved`, about how many labels would resolve it, if any would."""
+    needs_policy: bool = False
+    """Whether the live policy belongs to another head, so that a promotion needs `policy`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,6 +226,9 @@ def _read_contender(
     policy, channels = policy_lookup.find_policy(db, log, config.policy, run), None
     if config.promote:
         channels = channel_validation.read_evidence(db, log, policy_lookup.parse_rules(policy), run)
+    stored = replace(
+        stored, needs_policy=run is not None and not policy_lookup.is_compatible(policy, run)
+    )
     owner = policy_lookup.get_head_name(db, policy.run_id)
     return _Contender(run, original, stored, policy, owner, channels)
 
@@ -290,13 +295,14 @@ def _compare_with_incumbent(
         result = _add_difference(result, compare_scores(*pair), pair[0])
     if not (pair and pair[0].judged.answered.any()) and best.run and LabelSource.from_run(best.run):
         split = labelled_splits.load_default_split(context, history.log, best.run, VALIDATION)
-        on_labels = _add_difference(result, comparer.compare_on_labels(refs, split))
-        result = replace(on_labels, on_labels=True, also_tuned=on_labels.held_out)
+        if gap := comparer.compare_on_labels(refs, split):
+            result = replace(_add_difference(result, gap), on_labels=True, also_tuned=gap.n)
     if faces_logger and (live is None or result.verdict == "better"):
         alone = comparer.score_heads(refs[:1])
         difference = holdout_comparison.compare_with_logger(alone[0]) if alone else None
         if difference is None:
-            result = replace(result, against=LOGGER, verdict="unresolved", accuracy_gain=None)
+            result = replace(result, against=LOGGER, verdict="unresolved", decided_by=None)
+            result = replace(result, gain=None, accuracy_gain=None)
         elif live is None or difference.verdict != "better":
             result = replace(_add_difference(result, difference, alone[0]), against=LOGGER)
     return result, pair

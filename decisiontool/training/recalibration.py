@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from decisiontool import flip_spec
 from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
-from decisiontool.errors import InputError, build_unknown_error
+from decisiontool.errors import InputError, build_unknown_error, format_count
 from decisiontool.evaluation.off_policy import holdout, label_noise
 from decisiontool.evaluation.off_policy.holdout import HeadProvenance, OutcomeHistory
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
@@ -31,7 +31,6 @@ from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, Observati
 from decisiontool.stats.scores import Ints, Logits, to_probabilities
 from decisiontool_store import logs, outcomes
 from decisiontool_store.gold import GoldLabel
-from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
 
 if TYPE_CHECKING:
@@ -98,6 +97,8 @@ class CorrectConfig:
     labels: str | Path | None = None
     rows: RowFilter = ALL_ROWS
     reuse: bool = False
+    as_published: bool = False
+    """Whether to use every held-out row and keep even a worse temperature, as studies do."""
 
 
 def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
@@ -129,7 +130,7 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
             history = holdout.read_history(deferred, db, log, parent, scope)
             rates = label_noise.resolve_rates(db, parent, flip_rate)
             judged = label_noise.select_evidence(history.answered, rates)
-            made = HeadProvenance.read(db, head, judged)
+            made = HeadProvenance.read(db, head, judged, None if config.as_published else history)
         else:
             catalog = OptionCatalog.load(db, log.log_id if log else None)
             cutoff, starts = outcomes.read_latest_arrival(db), run_lookup.list_start_runs(db, log)
@@ -139,6 +140,8 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
             log = get_or_create_log(db, resolve_log_name(db, context))
     source = trained_on = LabelSource.from_run(parent)
     if labels is None:
+        for text in made.exclusions:
+            context.note(text)
         if made.used.drop_trained(history.rows):
             source = None
         elif source is None:
@@ -152,6 +155,8 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
     if source is not None and flip_rate is not None:
         raise InputError("Flip rates describe logged outcomes, so they can't be used with labels.")
     gold = _load_held_out_labels(context, history, source, trained_on) if source else []
+    if gold and parent and not config.as_published:
+        gold = _drop_training_labels(context, parent, gold)
     if named is not None and named is not parent:
         context.note(f"{named.name} is already a correction, so its original is corrected.")
     parent = head.find_run(history.starts) or heads.ensure_run(context, log, head)
@@ -161,14 +166,10 @@ def correct(context: Context, config: CorrectConfig) -> CalibrationResult:
     inner = heads.load_head(context, parent)
     if gold:
         data = _predict_labels(context, parent, inner, history.catalog, gold)
-        if source != trained_on:
-            with context.begin_read() as db:
-                seen = runs.find_seen_states(db, parent.run_id, data.states)
-            heads.warn_if_seen(context, parent, seen, "these labels")
     else:
         data = _predict_outcomes(context, parent, inner, history, made, rates)
     if method == "temperature":
-        corrected, check = _fit_temperature(context, parent, inner, data)
+        corrected, check = _fit_temperature(context, parent, inner, data, config.as_published)
     else:
         corrected, check = _correct_backward(context, inner, data)
     diagnostics: dict[str, Any] = {
@@ -250,6 +251,20 @@ def _predict_outcomes(
     return _CalibrationData(answers.logits, logged.observed, logged.record, flips, digest, seqs, [])
 
 
+def _drop_training_labels(context: Context, run: Run, gold: list[GoldLabel]) -> list[GoldLabel]:
+    """Drop the rows that trained the run, since they would make it overconfident."""
+    with context.begin_read() as db:
+        seen = heads.find_seen_states(db, run, [row.state for row in gold])
+    if not (rows := heads.drop_trained_labels(gold, seen)):
+        raise InputError(
+            f"All of these labels trained {run.name}, so they can't calibrate it. Name other "
+            "labelled rows."
+        )
+    if dropped := len(gold) - len(rows):
+        context.note(f"Leaving out {format_count(dropped, 'row')} that trained {run.name}.")
+    return rows
+
+
 def _predict_labels(
     context: Context, run: Run, head: "AnyHead", catalog: OptionCatalog, gold: list[GoldLabel]
 ) -> _CalibrationData:
@@ -280,24 +295,32 @@ def _load_held_out_labels(
 
 
 def _fit_temperature(
-    context: Context, run: Run, inner: "AnyHead", data: _CalibrationData
+    context: Context, run: Run, inner: "AnyHead", data: _CalibrationData, as_published: bool
 ) -> tuple["CalibratedHead", _LikelihoodCheck]:
-    """Fit a temperature. The likelihood before it uses the flip rates of the run's training."""
-    from decisiontool.learning.wrappers.calibration import calibrate_temperature
+    """Fit a temperature, or keep 1 if fitting one makes held-out outcomes less likely.
+
+    The likelihood before the correction uses the flip rates of the run's training.
+    """
+    from decisiontool.learning.wrappers.calibration import (
+        CalibratedHead,
+        CalibrationSettings,
+        calibrate_temperature,
+    )
 
     logits, observed, channel = data.logits, data.observed, data.flips.channel
-    corrected = calibrate_temperature(inner, logits, observed, context.on_event, channel)
     trained_with = FlipRates(run.info.false_right, run.info.false_wrong)
     before = outcome_likelihood.log_likelihood(logits, observed, trained_with)
     held_out = outcome_likelihood.cross_fit_temperature(logits, observed, data.record, channel)
     after = outcome_likelihood.log_likelihood(held_out, observed, channel)
-    if after < before:
-        doubt = "" if channel.is_clean or data.flips.noise else "the flip rate is off or "
-        context.caution(
-            f"The correction explains held-out outcomes less well than {run.name} does. "
-            f"Probably {doubt}the head was well calibrated already. Prefer {run.name}.",
-            "worse_calibration",
+    if after < before and not as_published:
+        doubt = "" if channel.is_clean or data.flips.noise else "the flip rate is off, or "
+        context.note(
+            f"A fitted temperature explains held-out outcomes less well than {run.name} does, so "
+            f"its confidences are kept. Probably {doubt}the head is well calibrated already."
         )
+        unchanged = CalibratedHead(CalibrationSettings(**asdict(channel)), inner.resources, inner)
+        return unchanged, _LikelihoodCheck(len(logits), before, before)
+    corrected = calibrate_temperature(inner, logits, observed, context.on_event, channel)
     return corrected, _LikelihoodCheck(len(logits), before, after)
 
 

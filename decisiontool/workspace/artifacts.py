@@ -51,8 +51,14 @@ class ArtifactMethods(Context):
 
         return export_head(self, head, destination)
 
-    def import_head(self, source: str | Path, *, name: str | None = None) -> HeadTransferResult:
-        """Check and load an exported head, and add it to the log as a run."""
+    def import_head(
+        self, source: str | Path, *, name: str | None = None, independent: bool = False
+    ) -> HeadTransferResult:
+        """Check and load an exported head, and add it to the log as a run.
+
+        Rows from before the import can't judge a head that was made elsewhere, unless
+        `independent` states that it was trained on none of them.
+        """
         from decisiontool.artifacts.head_export import import_head
 
-        return import_head(self, source, name)
+        return import_head(self, source, name, independent)

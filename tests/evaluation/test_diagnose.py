@@ -60,8 +60,11 @@ def test_a_stack_is_described_without_steps_or_checkpoints(simulated_workspace, 
     page = cli("diagnose").stdout
     assert f"out-of-fold log-likelihood is {run.criterion:.3f}" in page
     assert "was selected" not in page
-    page = cli("select", "--verbose").stdout
-    assert "is better than start" in page
+    selection = cli("select", "--verbose")
+    page = selection.stdout
+    assert "differs from that of start" in page
+    assert "better" not in page  # The likelihood can't say that, and a promotion may be refused.
+    assert f"Next: decisiontool eval {run.run}" in selection.stderr
     assert "checkpoint" not in page.lower()
 
 

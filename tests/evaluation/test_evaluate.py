@@ -139,6 +139,42 @@ def test_evaluating_on_training_rows_warns(
     assert "200 of these" in warnings_text()
 
 
+def test_rows_that_trained_a_head_are_left_out_and_comparisons_stay_paired(
+    trained_workspace, tickets, sql, cli, cli_json, warning_codes
+):
+    workspace, data = trained_workspace, tickets / "train.csv"
+    workspace.train(name="small", n=100, folds=2)
+    results = {head: workspace.evaluate(head, data=data) for head in ("first", "small", "start")}
+    assert [result.n for result in results.values()] == [300, 400, 500]
+    assert results["first"].filtered == {"trained the head": 200}
+    assert results["first"].filtered_share == pytest.approx(0.4)
+    assert warning_codes() == []
+    assert len({row["split"] for row in cli_json("report")["evaluations"]}) == 1
+    paired = workspace.compare("first", "small")
+    assert paired.n == 300
+    assert paired.metrics["nll"].first.mean == pytest.approx(results["first"].metrics["nll"].value)
+
+    # A file of predictions with no ids is paired by position.
+    workspace.evaluate("start", data=data, output="start.jsonl")
+    rows = read_jsonl("start.jsonl")
+    write_jsonl("plain.jsonl", [{k: row[k] for k in ("probabilities", "label")} for row in rows])
+    cli("eval", "--predictions", "plain.jsonl", "--name", "plain")
+    by_id, by_position = (workspace.compare("first", other) for other in ("start", "plain"))
+    assert by_position.n == 300
+    assert by_position.metrics["accuracy"].value == by_id.metrics["accuracy"].value
+
+    assert workspace.correct("first", labels=data).n == 300
+    assert workspace.write_evidence("evidence", "first", data=data).n == 300
+
+
+def test_training_rows_give_no_verdict(trained_workspace):
+    for head in ("first", "start"):
+        assert trained_workspace.evaluate(head, split="logged").n == 200
+    accuracy = trained_workspace.compare("first", "start").metrics["accuracy"]
+    assert accuracy.low > 0
+    assert (accuracy.verdict, accuracy.reason) == ("unresolved", "scored on training rows")
+
+
 def test_select_ranks_runs_by_held_out_outcomes(simulated_workspace, cli, cli_json):
     weak = cli_json("train", "--learner", "temperature")
     strong = cli_json("train", "--learner", "caps-brier")

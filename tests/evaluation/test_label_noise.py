@@ -1,5 +1,8 @@
+import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from decisiontool import Workspace
@@ -81,10 +84,12 @@ def test_estimating_flips_changes_nothing_on_a_clean_log(simulated_workspace, le
     assert estimated.weights_sha256 == clean.weights_sha256
 
 
-def test_a_wrong_rate_makes_the_correction_worse_and_warns(trained_workspace, warning_codes):
-    result = trained_workspace.correct(flip_rate=0.3)
-    assert result.likelihood_after < result.likelihood_before
-    assert "worse_calibration" in warning_codes()
+def test_a_temperature_that_fits_worse_is_not_applied(trained_workspace, warning_codes):
+    before = trained_workspace.evaluate().metrics["nll"].value
+    result = trained_workspace.correct(flip_rate=0.3)  # The log has no flips.
+    assert (result.temperature, result.worse) == (1, False)
+    assert trained_workspace.evaluate(result.head).metrics["nll"].value == pytest.approx(before)
+    assert warning_codes() == []
 
 
 def test_a_learner_that_ignores_flips_warns(simulated_workspace, warning_codes):
@@ -99,3 +104,22 @@ def test_the_suspects_are_the_flipped_rows(noisy, sql, cli, cli_json):
     assert chances == sorted(chances, reverse=True)
     cli("log", "outcome", result[0]["id"], "--correction", result[0]["answer"])
     assert result[0]["id"] not in cli("log", "suspects", "good").stdout.split()
+
+
+@pytest.mark.parametrize(
+    ("facts", "rate", "warns"),
+    [([], 0, True), (["--one-right"], 0.3, False), (["--several-right"], 0, False)],
+)
+def test_a_file_of_predictions_follows_what_the_log_states(add_log, cli, facts, rate, warns):
+    random, rows = np.random.default_rng(0), []
+    for p in random.dirichlet([0.1] * 4, 3000):
+        action = random.integers(4)
+        outcome = (action == random.choice(4, p=p)) != (random.random() < 0.3)
+        row = {"probabilities": dict(zip("abcd", p.tolist(), strict=True)), "propensity": 0.25}
+        rows.append(row | {"action": "abcd"[action], "outcome": bool(outcome)})
+    Path("p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    add_log("real", [("a text", "cards", True)])
+    cli("log", "assume", *facts)
+    result = cli("eval", "--predictions", "p.jsonl", "--off-policy", "--json")
+    assert json.loads(result.stdout)["false_right"] == pytest.approx(rate, abs=0.04)
+    assert ("look flipped" in result.stderr) == warns

@@ -68,7 +68,7 @@ def test_check_passes_a_kept_promise_and_fails_a_broken_one(
 ):
     assert "promises no error rate" in cli("policy", "check", code=2).stderr
     trained_workspace.set_policy(changes={"max_risk": 0.05}, activate=True)
-    assert "nothing was tested" in cli("policy", "check").stderr
+    assert "untested" in cli("policy", "check").stdout.lower()
     send_traffic(600, lambda i, _: i % 25 == 24)
     assert trained_workspace.check_policy().passed
     send_traffic(100, lambda i, _: i % 3 == 0)

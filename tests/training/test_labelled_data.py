@@ -20,9 +20,9 @@ def test_a_labelled_file_gives_a_head_that_the_next_commands_find(cli, cli_json,
     assert (run["run"], run["n"], run["held_out"]) == ("full-sft-labels-s0", 450, 50)
     seen = cli("eval")
     assert "labels:validation: 50 answers" in seen.stdout
-    assert "on 50 of these states" in seen.stderr
+    assert "50 rows also served to tune" in seen.stdout
     fresh = cli("eval", "--data", tickets / "test.csv")
-    assert "of these states" not in fresh.stderr
+    assert "served to tune" not in fresh.stdout
     assert cli_json("eval", "--data", tickets)["metrics"]["accuracy"]["value"] > 0.95
     cli("select", "--promote")
     assert cli_json("decide", "stolen scam", "--options", "cards,fraud")["model"] == run["run"]
@@ -50,8 +50,9 @@ def test_a_general_head_logs_and_is_adapted_at_the_rates_of_train(
     assert stacked.log == "tickets"
     adapted = workspace.train(from_head="general", learner="caps-brier")
     assert (adapted.learner, adapted.steps, adapted.log) == ("caps-brier", 40, "tickets")
-    workspace.evaluate(data=tickets / "train.csv")
-    assert "leaked_rows" in warning_codes()
+    result = workspace.evaluate(data=tickets / "train.csv")
+    assert 180 <= result.filtered["trained the head"] == 500 - result.n <= 220
+    assert "leaked_rows" not in warning_codes()
 
 
 def test_the_labels_table_is_for_a_new_head_and_flags_beat_it(workspace, tickets, tiny_profile):

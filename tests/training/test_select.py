@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -96,26 +97,46 @@ def test_a_candidate_cant_set_the_rates_that_it_is_judged_by(simulated_workspace
 
 
 @pytest.mark.parametrize(("learner", "unseen"), [("auto", 400), ("caps-brier", 40)])
-def test_an_imported_head_keeps_its_rows_or_is_flagged(
-    simulated_workspace, warning_codes, warnings_text, learner, unseen
+def test_an_imported_head_is_judged_only_on_rows_that_it_cant_have_seen(
+    simulated_workspace, cli, labelled_texts, learner, unseen
 ):
-    simulated_workspace.export_head(simulated_workspace.train(learner=learner).run, "out")
-    copy = simulated_workspace.import_head("out", name="copy").head
-    assert simulated_workspace.evaluate(copy, off_policy=True).n == unseen
-    assert "leaked_rows" not in warning_codes()
-    simulated_workspace.remove_runs([run.name for run in simulated_workspace.list_runs()])
-    simulated_workspace.import_head("out")
-    simulated_workspace.select(promote=True)
-    assert "leaked_rows" in warning_codes()
-    assert "400 of these rows" in warnings_text()
+    workspace = simulated_workspace
+    workspace.export_head(workspace.train(learner=learner).run, "out")
+    copy = workspace.import_head("out", name="copy").head
+    assert workspace.evaluate(copy, off_policy=True).n == unseen
+    workspace.remove_runs([run.name for run in workspace.list_runs()])
+    workspace.import_head("out", name="foreign")
+    refusal = cli("select", "--promote", code=3).stderr
+    assert "400 rows from before foreign was imported" in refusal
+    for command in (["eval", "--off-policy"], ["policy", "fit", "--max-risk", 0.5], ["correct"]):
+        assert "--independent" in cli(*command, code=2).stderr
+    cli("runs", "import", "out", "--name", "stated", "--independent")
+    assert workspace.evaluate("stated", off_policy=True).n == 400
+    rows = [{"state": text, "action": label, "outcome": True} for text, label in labelled_texts]
+    dated = [row | {"time": "2020-01-01"} for row in rows[:30]]
+    later = Workspace("later")  # Here the head comes first, so only dates show which rows are old.
+    later.import_head("out")
+    later.import_log([*dated, *(row | {"time": None} for row in rows[30:50])])
+    assert later.evaluate(off_policy=True).n == 20
 
 
-def test_a_head_trained_on_the_logs_states_as_labels_is_flagged(
-    simulated_workspace, tickets, warning_codes
-):
-    simulated_workspace.train(labels=tickets, settings=ONE_STEP)
-    simulated_workspace.select(promote=True)
-    assert "leaked_rows" in warning_codes()
+def test_rows_that_trained_a_head_as_labels_judge_no_head(simulated_workspace, sql, tiny_profile):
+    query = "SELECT content, answer FROM gold JOIN states USING (state_id) WHERE split = 'logged'"
+    rows = [{"text": json.loads(state).upper(), "label": label} for state, label in sql(query)]
+    Path("labels.jsonl").write_text("\n".join(map(json.dumps, rows[:100])))
+    run = simulated_workspace.train(labels="labels.jsonl", profile=tiny_profile, settings=ONE_STEP)
+    assert run.n == 90
+    estimate = simulated_workspace.evaluate(off_policy=True)
+    assert (estimate.n, estimate.also_tuned) == (400 - 90, 10)
+    assert simulated_workspace.select([run.run, "start"]).ranked_on == 400 - 90
+    assert simulated_workspace.correct().n == 400 - 90
+
+
+def test_a_promotion_is_suggested_only_if_it_passes(good_and_bad, cli):
+    assert "Next: decisiontool select good --promote" in cli("select", "good", "bad").stderr
+    cli("select", "good", "--promote")
+    assert "--promote" not in cli("select", "bad").stderr
+    assert "--promote" not in cli("select", "bad", "start").stderr
 
 
 def test_rows_are_paired_when_records_are_answered_in_parts(

@@ -106,6 +106,7 @@ class HeadComparer:
                 rows = judged if run in runs else []
                 self.provenance[run.run_id] = HeadProvenance.read(db, HeadRef(run), rows, history)
         self._predictions: dict[str, HoldoutPredictions] = {}
+        self._noted: set[str] = set()
         self.noise_model: NoiseModel | None = None
 
     def get_predictions(self, run: Run) -> HoldoutPredictions | None:
@@ -120,6 +121,10 @@ class HeadComparer:
         context, history = self._context, self.history
         made = [self.provenance[h.run.run_id] if h.run else HeadProvenance(h) for h in head_refs]
         rows = history.judgeable
+        for text in (text for each in made for text in each.exclusions):
+            if text not in self._noted:
+                self._noted.add(text)
+                context.note(text)
         for each in made:
             rows = _keep_shared(rows, judged_rows.select_rows(history, each.used))
         predictions = [self._predict(each, rows) for each in made] if rows else []
@@ -146,18 +151,25 @@ class HeadComparer:
     def _predict(self, made: HeadProvenance, rows: Sequence[Interaction]) -> HoldoutPredictions:
         key = made.head.run.run_id if made.head.run else ""
         cached = self._predictions.get(key)
-        if cached is None:
-            holdout.warn_if_leaked(self._context, made, rows, "this comparison")
         if cached is None or len(_keep_shared(rows, cached.rows)) < len(rows):
             model = heads.load_predictor(self._context, made.head, self.history.starts)
             cached = holdout.predict_holdout(model, self.history.catalog, rows, made.used)
         self._predictions[key] = cached
         return cached
 
-    def compare_on_labels(self, pair: Sequence[HeadRef], split: LabelledSplit) -> PairedDifference:
-        """Compare two heads on labelled rows, for a log that has no rows to compare them on."""
+    def compare_on_labels(
+        self, pair: Sequence[HeadRef], split: LabelledSplit
+    ) -> PairedDifference | None:
+        """Compare two heads on the labelled rows that trained neither, if there are any."""
+        rows = split.rows
+        with self._context.begin_read() as db:
+            for run in filter(None, (head.run for head in pair)):
+                seen = heads.find_seen_states(db, run, [row.state for row in rows])
+                rows = heads.drop_trained_labels(rows, seen)
+        if not rows:
+            return None
         models = [heads.load_predictor(self._context, head, self.history.starts) for head in pair]
-        grouped = self.history.catalog.group_rows(split.rows)
+        grouped = self.history.catalog.group_rows(rows)
         for model in models:
             grouped = heads.drop_overlong_records(model, grouped)
         pairs = zip(grouped.fields, grouped.rows, strict=True)

@@ -108,9 +108,12 @@ def compare_evaluations(
     for name, gap in bootstrap.estimate_differences(first, second, names).items():
         a, b = ([float(METRICS[name](r, counts)[0]) for r in side] for side in (first, second))
         judged = judge_across_seeds(a, b, gap, lower_is_better=name in LOWER_IS_BETTER)
+        verdict, reason = judged.verdict, judged.reason or None
+        if any(evaluation.summary.get("includes_training_rows") for evaluation in chosen):
+            verdict, reason = "unresolved", "scored on training rows"
         spreads = SeedSpread.from_values(a), SeedSpread.from_values(b)
         differences[name] = MetricDifference(
-            *spreads, gap.value, gap.low, gap.high, judged.verdict, judged.reason or None
+            *spreads, gap.value, gap.low, gap.high, verdict, reason
         )
     return counts.size, differences
 
@@ -121,7 +124,7 @@ def align_results(
     """Put the rows that all the evaluations share in one order. `kind` keeps one question type."""
     rows = [np.arange(len(columns["id"])) for columns in stored]
     if len({evaluation.data_sha256 for evaluation in chosen}) > 1:
-        keys = _index_rows(stored)
+        keys = _index_rows(chosen, stored)
         shared = [key for key in keys[0] if all(key in others for others in keys)]
         rows = [np.array([index[key] for key in shared], dtype=np.int64) for index in keys]
         answers = {tuple(columns["gold"][i]) for columns, i in zip(stored, rows, strict=True)}
@@ -135,24 +138,28 @@ def align_results(
     return [results.build_results(c).take(i) for c, i in zip(stored, rows, strict=True)]
 
 
-def _index_rows(stored: Sequence[Mapping[str, Any]]) -> list[dict[object, int]]:
+def _index_rows(
+    chosen: Sequence[Evaluation], stored: Sequence[Mapping[str, Any]]
+) -> list[dict[object, int]]:
     """Map each evaluation's row keys to positions.
 
     Rows are matched by id. If a file has no ids, they are matched by position, and only between
-    evaluations of the same length.
+    evaluations that were given the same number of rows.
     """
     unnamed = any(columns["id"][0].startswith(results.ROW_ID_PREFIX) for columns in stored)
     keys: list[dict[object, int]] = []
-    for columns in stored:
-        size = len(columns["id"])
+    for evaluation, columns in zip(chosen, stored, strict=True):
+        left_out = evaluation.summary.get("left_out_positions", [])
+        size = len(columns["id"]) + len(left_out)
+        positions = ((size, i) for i in np.delete(np.arange(size), left_out).tolist())
         named = zip(columns["id"], columns["question"], columns["label"], strict=True)
-        keys.append({(size, i) if unnamed else key: i for i, key in enumerate(named)})
+        keys.append({key: i for i, key in enumerate(positions if unnamed else named)})
     return keys
 
 
 def _may_share_rows(first: Evaluation, second: Evaluation) -> bool:
     """Whether two evaluations may pair. A file of predictions has no states, so it always may."""
-    return first.data_sha256 == second.data_sha256 or None in (first.run_id, second.run_id)
+    return first.asked_sha256 == second.asked_sha256 or None in (first.run_id, second.run_id)
 
 
 def _find_candidates(

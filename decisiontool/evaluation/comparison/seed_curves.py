@@ -39,7 +39,7 @@ class SeedPoint:
 def load_points(context: Context, board: Leaderboard) -> list[SeedPoint]:
     """Load the points on the board's labelled rows, from its log and from that log's siblings."""
     labelled = (entry for entry in board.entries.values() if not entry.is_estimate)
-    hashes = {entry.evaluation.data_sha256 for entry in labelled if entry.evaluation}
+    hashes = {entry.evaluation.asked_sha256 for entry in labelled if entry.evaluation}
     if board.log is None or not hashes:
         return []
     with context.begin_read() as db:
@@ -49,7 +49,7 @@ def load_points(context: Context, board: Leaderboard) -> list[SeedPoint]:
         with context.begin_read() as db:
             stored = LogEvaluations.read(db, log)
         flip = fmean(flip_spec.parse_flip_pair(log.settings.get("flip", 0.0)))
-        same_rows = [e for e in stored.labelled if e.data_sha256 in hashes]
+        same_rows = [e for e in stored.labelled if e.asked_sha256 in hashes]
         for group in seed_groups.group_seeds(same_rows, stored.runs):
             if group.run is not None and group.run.learner:
                 name, n = re.sub(r",n=\d+", "", group.name), group.run.n

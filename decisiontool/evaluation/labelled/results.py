@@ -82,10 +82,12 @@ def score_and_store(
     split: str,
     asked: Sequence[GoldLabel] | None = None,
     by: Sequence[str] = (),
+    *,
+    includes_training_rows: bool = False,
 ) -> DetailedEvaluation:
     """Score the predictions, and store the results with their summary.
 
-    `asked` holds all the rows, including any that the head deferred as too long.
+    `asked` holds all the rows, including any that were left out of `predictions`.
     """
     log, run, rows = subject.log, subject.run, predictions.rows
     scores = score_fields(predictions.probabilities, predictions.sizes, predictions.gold)
@@ -104,6 +106,11 @@ def score_and_store(
     summary = EvaluationSummary(metrics=stored)
     if asked is not None and len(asked) > len(rows):
         summary |= {"asked_sha256": hash_gold_labels(asked), "left_out": len(asked) - len(rows)}
+        kept = {(row.id, row.question, row.label) for row in rows}
+        keys = ((row.id, row.question, row.label) for row in asked)
+        summary["left_out_positions"] = [i for i, key in enumerate(keys) if key not in kept]
+    if includes_training_rows:
+        summary["includes_training_rows"] = True
     sha256 = hash_gold_labels(rows)
     evaluation_id = store_evaluation(context, subject, rows, columns, summary, split, sha256)
     return DetailedEvaluation(
@@ -190,9 +197,7 @@ def find_newest(
     stored: Sequence[Evaluation], run: Run, asked_sha256: str, *, last: bool = False
 ) -> Evaluation | None:
     """Find the run's newest evaluation on the rows with this hash, whatever the split's name."""
-    same_rows = (
-        e for e in stored[::-1] if e.summary.get("asked_sha256", e.data_sha256) == asked_sha256
-    )
+    same_rows = (e for e in stored[::-1] if e.asked_sha256 == asked_sha256)
     return next((e for e in same_rows if is_for_run(e, run, last=last)), None)
 
 

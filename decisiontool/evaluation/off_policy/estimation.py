@@ -114,7 +114,7 @@ def estimate_head(
 
     `name` is what the log calls the head's run, or None for the untrained head.
     """
-    judged = judged_rows.judge_head(context, history, made, rates, "this estimate")
+    judged = judged_rows.judge_head(context, history, made, rates)
     run = made.head.find_run(history.starts) or heads.ensure_run(context, history.log, made.head)
     subject = EvaluationSubject(name or run.name, history.log, run)
     context.note(f"Estimating {subject.name} from {len(judged):,} rows that it wasn't trained on.")

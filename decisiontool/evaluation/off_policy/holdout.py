@@ -1,14 +1,15 @@
 """Finds the logged rows that a head wasn't trained on, and has the head answer them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
 import numpy as np
 
 from decisiontool.context import Context
+from decisiontool.errors import format_count
 from decisiontool.evaluation.labelled import results
 from decisiontool.learning.predictions import RowPredictions
 from decisiontool.learning.predictor import NO_FOLD, Predictor
@@ -31,6 +32,7 @@ from decisiontool_store.tracking.reviews import ReviewDraws
 from decisiontool_store.tracking.runs import Run, RunKind
 
 _MAX_CONTRADICTED_SHARE = 0.01
+_OUTSIDE_KINDS = (RunKind.LABELS, RunKind.IMPORT)
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,8 @@ class RowsUsed:
     """The rows that chose a checkpoint or a temperature."""
     related: set[int] = field(default_factory=set)
     """The rows that count above only because they share a unit with a used row."""
+    barred: set[int] = field(default_factory=set)
+    """The rows that may have trained the head as labels, in another log or before its import."""
 
     @classmethod
     def read(cls, db: Db, run: Run | None) -> "RowsUsed":
@@ -178,7 +182,7 @@ class RowsUsed:
         )
 
     def drop_trained(self, rows: Sequence[Interaction]) -> list[Interaction]:
-        return [row for row in rows if row.seq not in self.trained]
+        return [row for row in rows if row.seq not in self.trained and row.seq not in self.barred]
 
 
 @dataclass(frozen=True)
@@ -191,8 +195,8 @@ class HeadProvenance:
     """The head's run followed by its ancestors, nearest first."""
     ancestors: Sequence["HeadProvenance"] = ()
     """The nearest ancestors, as far as the first that was trained on none of the judged rows."""
-    seen: Collection[str] = ()
-    """The audited states that helped to make the head in another log or as labels."""
+    exclusions: Sequence[str] = ()
+    """A sentence for each reason why rows are in `used.barred`."""
 
     @classmethod
     def read(
@@ -202,7 +206,7 @@ class HeadProvenance:
         judged: Sequence[Interaction] = (),
         audited: OutcomeHistory | None = None,
     ) -> "HeadProvenance":
-        """Read what `predict_out_of_sample` needs for `judged`, and `warn_if_leaked` for `audited`.
+        """Read what `predict_out_of_sample` needs for `judged`, and the barred rows of `audited`.
 
         A subset of either can be used later.
         """
@@ -216,13 +220,32 @@ class HeadProvenance:
             if overlap:
                 ancestors.append(cls(HeadRef(ancestor), RowsUsed.read(db, ancestor)))
                 overlap = trained & ancestors[-1].used.trained
-        seen: Collection[str] = ()
-        if audited and any(
-            other.log_id != audited.log.log_id or other.kind == RunKind.LABELS for other in lineage
-        ):
-            states = [r.state for r in used.drop_trained(audited.logged)]
-            seen = runs.find_seen_states(db, run.run_id, states)
-        return cls(head, used, lineage, ancestors, seen)
+        made = cls(head, used, lineage, ancestors)
+        return made._bar_rows(db, audited) if audited else made
+
+    def _bar_rows(self, db: Db, history: OutcomeHistory) -> "HeadProvenance":
+        """Find the rows that the head met, or may have met, outside this log."""
+        run, log_id = self.lineage[0], history.log.log_id
+        if all(r.log_id == log_id and r.kind not in _OUTSIDE_KINDS for r in self.lineage):
+            return self
+        rows, exclusions = self.used.drop_trained(history.logged), []
+        seen = heads.find_seen_states(db, run, [row.state for row in rows], log_id)
+        if trained := {row.seq for row in rows if seen.get(row.state)}:
+            exclusions.append(
+                f"Leaving out {format_count(len(trained), 'row')} whose text trained {run.name} as "
+                "labels or in another log."
+            )
+        root = self.lineage[-1]
+        if older := {row.seq for row in rows if _predates_import(row, root)}:
+            exclusions.append(
+                f"Leaving out {format_count(len(older), 'row')} from before {root.name} was "
+                "imported, since it may have trained on them. If it didn't, import it with "
+                "`decisiontool runs import FOLDER --independent`."
+            )
+        tuned = self.used.tuned | {row.seq for row in rows if seen.get(row.state) is False}
+        related = self.used.related | (tuned - self.used.tuned)
+        used = replace(self.used, barred=trained | older, tuned=tuned, related=related)
+        return replace(self, used=used, exclusions=exclusions)
 
     @property
     def original(self) -> Run | None:
@@ -284,24 +307,11 @@ def predict_holdout(
     return HoldoutPredictions.attach(grouped.rows, head.predict(grouped.records, fold))
 
 
-def warn_if_leaked(
-    context: Context, made: HeadProvenance, rows: Sequence[Interaction], purpose: str
-) -> None:
-    """Warn if the head may have seen these rows before an import, in another log or as labels.
-
-    `RowsUsed` can't show any of those. `purpose` names what is affected, such as "this estimate".
-    """
-    if not (lineage := made.lineage):
-        return
-    imported_at = max(ancestor.info.last_seq for ancestor in lineage)
-    if older := sum(row.seq <= imported_at for row in rows):
-        context.caution(
-            f"{lineage[-1].name} was imported after {older:,} of these rows were logged. If it was "
-            f"trained on them, {purpose} is too favourable to it.",
-            "leaked_rows",
-        )
-    seen = {row.state for row in rows if row.state in made.seen and row.seq not in made.used.tuned}
-    heads.warn_if_seen(context, lineage[0], seen, purpose)
+def _predates_import(row: Interaction, run: Run) -> bool:
+    """Whether the run was imported with unknown training rows, and this row existed by then."""
+    if "last_seq" not in run.diagnostics:
+        return False
+    return row.seq <= run.info.last_seq or (row.time is not None and row.time < run.created_at)
 
 
 def _count_contradictions(rows: Sequence[Interaction]) -> int:

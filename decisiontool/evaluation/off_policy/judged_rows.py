@@ -165,10 +165,11 @@ def select_rows(history: OutcomeHistory, used: RowsUsed) -> list[Interaction]:
     # A row among the training rows that training left out was pending then, so such rows are not a
     # fair sample.
     span = range(trained[0], trained[-1] + 1) if trained else range(0)
+    excluded = used.trained | used.barred
     return [
         row
         for i, row in enumerate(rows)
-        if row.seq not in used.trained and (i not in span or row.seq in used.tuned)
+        if row.seq not in excluded and (i not in span or row.seq in used.tuned)
     ]
 
 
@@ -198,10 +199,11 @@ def judge_head(
     history: OutcomeHistory,
     made: HeadProvenance,
     rates: flip_spec.FlipSpec,
-    purpose: str | None = None,
 ) -> JudgedRows:
-    """Have a head answer the rows that can judge it. `purpose` is for `warn_if_leaked`."""
+    """Have a head answer the rows that can judge it."""
     rows = select_rows(history, made.used)
+    for text in made.exclusions:
+        context.note(text)
     if rows:
         model = heads.load_predictor(context, made.head, history.starts)
         predictions = holdout.predict_holdout(model, history.catalog, rows, made.used)
@@ -210,7 +212,5 @@ def judge_head(
             f"The log {history.log.name!r} has no row that this head wasn't trained on. "
             "Log some, or name labels with --data FILE."
         )
-    if purpose is not None:
-        holdout.warn_if_leaked(context, made, rows, purpose)
     noise_model = label_noise.resolve_noise_model(context, rates, history, made, predictions)
     return judge_predictions(history, predictions, noise_model)

@@ -102,7 +102,8 @@ def predict_out_of_sample(
 ) -> list[HoldoutPredictions]:
     """Have the head answer the rows that it wasn't trained on, and an ancestor answer the rest."""
     used, parts = made.used, []
-    if new := used.drop_trained(rows):
+    # Having met a text elsewhere doesn't tell a head which of this log's outcomes were flipped.
+    if new := [row for row in rows if row.seq not in used.trained]:
         answers = None if cached is None else cached.select_rows(new)
         # A correction can add an option to its row, which the cached answer may lack.
         asked = {row.seq: row.asked for row in cached.rows} if cached else {}

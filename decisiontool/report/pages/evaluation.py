@@ -115,6 +115,17 @@ def describe_details(result: LabelledEvaluation) -> Iterator[PageBlock]:
     yield from result.notes
 
 
+def get_command_after_evaluation(result: EvaluationResult) -> list[str]:
+    """Return the next command. After an estimate from the log, that is a review or a policy."""
+    from decisiontool.evaluation.off_policy.estimation import OffPolicyEvaluation
+
+    if result.run_id is None or not isinstance(result, OffPolicyEvaluation):
+        return ["report"]
+    if result.labels_wanted:
+        return ["review", result.head, "--n", str(result.labels_wanted)]
+    return ["policy", "fit", result.head, "--max-risk", "0.05"]
+
+
 def _tabulate_breakdown(
     by: str, parts: Sequence[BreakdownRow], reference: Sequence[BreakdownRow]
 ) -> Table:

@@ -86,7 +86,7 @@ def describe_study_reports(results: Sequence[StudyReport]) -> Iterator[PageBlock
             )
         for split, count in result.left_out.items():
             questions = format_count(count, "question")
-            yield f"Up to {questions} of {split} were too long, and are left out."
+            yield f"Up to {questions} of {split} were too long or trained a head, and are left out."
         yield from (f"A cell failed: {failure}" for failure in result.failures)
     yield _LEGEND
 

@@ -132,6 +132,13 @@ def _describe_gain(result: SelectResult) -> Iterator[PageBlock]:
         yield f"{head} can't be compared with {rival}, because no row of the log judges both."
         return
     rows = format_count(result.held_out, "label" if result.on_labels else "row")
+    if result.gain and result.accuracy_gain is None:
+        yield (
+            f"On the {rows} held out in training, the log-likelihood of {head} differs from that "
+            f"of {rival} by {fmt.format_estimate(result.gain, sign='+')}. That doesn't show "
+            "whether it is more accurate than what acts now, which is what --promote tests."
+        )
+        return
     gains = {"accuracy": result.accuracy_gain, "log-likelihood": result.gain}
     differences = " and ".join(
         f"{fmt.format_estimate(gain, sign='+')} in {name}" for name, gain in gains.items() if gain
@@ -146,6 +153,21 @@ def _describe_gain(result: SelectResult) -> Iterator[PageBlock]:
     if result.labels_wanted:
         text += f" {off_policy.format_review_advice(result.labels_wanted, 'settle it', 'accuracy')}"
     yield text
+
+
+def get_command_after_selection(result: SelectResult) -> list[str]:
+    """Return the next command, or nothing. A promotion is suggested only if it should pass."""
+    if result.promoted:
+        return ["decide", "some text"]
+    if result.run_id is None:
+        return []
+    if result.accuracy_gain is None:
+        return ["eval", result.head]
+    if result.verdict == "better" and not result.needs_policy:
+        return ["select", result.head, "--promote"]
+    if result.labels_wanted:
+        return ["review", result.head, "--n", str(result.labels_wanted), "--for", "accuracy"]
+    return ["policy", "fit", result.head, "--max-risk", "0.05"]
 
 
 def describe_calibration(result: CalibrationResult) -> Iterator[PageBlock]:

@@ -40,7 +40,10 @@ class StoredRiskPoint(TypedDict):
 class EvaluationSummary(TypedDict, total=False):
     metrics: dict[str, StoredEstimate]
     left_out: int
-    """The number of labelled fields that the head deferred as too long."""
+    """The number of labelled fields that trained the head, or that it deferred as too long."""
+    left_out_positions: list[int]
+    """The index of each of those fields among all the labelled rows."""
+    includes_training_rows: bool
     asked_sha256: str
     """The hash of the labelled rows, including those that were left out."""
     # An off-policy estimate stores most fields of its result. These ones are read back.
@@ -67,6 +70,11 @@ class Evaluation:
     summary: EvaluationSummary
     created_at: datetime = field(default_factory=sql.utc_now)
 
+    @property
+    def asked_sha256(self) -> str:
+        """The hash of the rows that were named. `data_sha256` covers only the scored ones."""
+        return self.summary.get("asked_sha256", self.data_sha256)
+
 
 def add(
     db: sql.Db,
@@ -80,8 +88,10 @@ def add(
     # A head's evaluation replaces only one on the same labels. Predictions from a file are known
     # only by their name, and an off-policy estimate is replaced as its log grows.
     if evaluation.kind == LABELLED and (evaluation.run_id or any(states)):
-        same["data_sha256"] = evaluation.data_sha256
-    remove(db, name=evaluation.name, kind=evaluation.kind, **same)
+        for sha256 in dict.fromkeys((evaluation.data_sha256, evaluation.asked_sha256)):
+            remove(db, name=evaluation.name, kind=evaluation.kind, data_sha256=sha256, **same)
+    else:
+        remove(db, name=evaluation.name, kind=evaluation.kind, **same)
     summary = json.loads(json.dumps(evaluation.summary), parse_constant=lambda _: None)  # No NaN.
     number = sql.read_next_number(db, "evaluations")
     # A log's states are already stored, and must not come back if they were erased meanwhile.
