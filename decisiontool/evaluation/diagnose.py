@@ -1,7 +1,7 @@
 """Explains a head's figures by its training, its confidence, label noise and option order."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -119,7 +119,8 @@ def diagnose(
         last = _compare(context, get_or_evaluate(context, log, run, rows, last=True), evaluation)
     for old in old_splits:
         assert parent is not None
-        pair = (get_or_evaluate(context, log, r, old.sample(sample)) for r in (run, parent))
+        whole = replace(old.sample(sample), whole=True)  # As a study measures forgetting.
+        pair = (get_or_evaluate(context, log, r, whole) for r in (run, parent))
         forgetting.append(_compare(context, *pair))
     by_entropy = [name for name in METRICS if name.endswith(ENTROPY_SUFFIX)]
     selective = [x for name in by_entropy for x in (name.removesuffix(ENTROPY_SUFFIX), name)]

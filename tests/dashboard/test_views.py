@@ -208,7 +208,7 @@ async def test_estimates_are_marked_everywhere(demo_workspace, open_dashboard, c
 async def test_every_empty_view_names_a_command_and_nothing_is_created(workspace, open_dashboard):
     async with open_dashboard() as d:
         for key in "123456789":
-            assert "decisiontool log import FILE" in await d.press(key, "s", "left", "p", "h")
+            assert "decisiontool learn FILE" in await d.press(key, "s", "left", "p", "h")
     assert not workspace.path.exists()
 
 
