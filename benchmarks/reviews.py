@@ -53,14 +53,16 @@ def learn_log(folder: Path, name: str, pending: float) -> RealLog:
     return RealLog(workspace, first, truth, read_rows(f"real_logs/{name}/test"))
 
 
-def review(workspace: Workspace, truth: dict[str, str], n: int, seed: int) -> None:
+def review(
+    workspace: Workspace, truth: dict[str, str], n: int, purpose: str | None, seed: int
+) -> None:
     """Label an exported sheet. Seed 0 is the sample that a user gets, and the others differ."""
     original = drawing._get_random_number
     sheet = workspace.path / "sheet.csv"
     with patch.object(
         drawing, "_get_random_number", lambda row: original(row._replace(id=row.id + "'" * seed))
     ):
-        known = workspace.export_review(sheet, n=n).options
+        known = workspace.export_review(sheet, n=n, purpose=purpose).options
     ids = [row["id"] for row in read_sheet(sheet)]
     for option in {truth[i] for i in ids}.difference(known):
         workspace.add_option(option)
@@ -82,13 +84,13 @@ def decide_test(workspace: Workspace, test: list[Row], run: str, policy: int | N
     return np.array([right.mean(), acts.mean(), 1 - right[acts].mean() if acts.any() else np.nan])
 
 
-def run_loop(log: RealLog, labels: int, draws: int) -> list[str]:
+def run_loop(log: RealLog, labels: int, purpose: str | None, draws: int) -> list[str]:
     """Review, learn again, and compare the policy with the same head's fit on all labels."""
     figures = []
     for seed in range(draws):
-        path = shutil.copytree(log.workspace.path, log.workspace.path.with_name(str(seed)))
+        path = shutil.copytree(log.workspace.path, log.workspace.path.with_name(f"{purpose}{seed}"))
         workspace = Workspace(path)
-        review(workspace, log.truth, labels, seed)
+        review(workspace, log.truth, labels, purpose, seed)
         result = workspace.learn(max_risk=LIMIT)
         assert result.policy is not None
         tested = decide_test(workspace, log.test, result.run, result.policy.policy)
@@ -163,8 +165,11 @@ def run_studies(studies: list[str], draws: int) -> Iterator[Table]:
                 log = learn_log(Path(folder), name, pending)
                 if "labels" in rows:
                     rows["labels"].append([name, outcomes, *count_labels(log, width)])
-                if "loop" in rows:
-                    rows["loop"].append([name, outcomes, *run_loop(log, labels, draws)])
+                # A threshold is hardest to show with pending outcomes, so a review for it is tried.
+                purposes = (None, "policy") if pending else (None,)
+                for purpose in purposes if "loop" in rows else ():
+                    title = f"{outcomes}, for {purpose}" if purpose else outcomes
+                    rows["loop"].append([name, title, *run_loop(log, labels, purpose, draws)])
     titles = {
         "loop": (
             "width before|taken before|accuracy|width (widest)|on test|agrees|better than logger|"

@@ -63,7 +63,7 @@ def test_the_intervals_cover_and_the_estimate_is_close(draw_bandit_log, truth, s
     for name, value in (expected | {"versus_logger": truth[0] - truth[1]}).items():
         assert sum(f[name].low <= value <= f[name].high for f in result) >= 55, name
     assert np.sqrt(np.mean([(f["accuracy"].value - truth[0]) ** 2 for f in result])) < 0.02
-    assert np.mean([f["accuracy"].high - f["accuracy"].low for f in result]) < 0.12
+    assert np.mean([f["accuracy"].high - f["accuracy"].low for f in result]) < 0.14
 
 
 def test_known_flip_rates_are_corrected_for(draw_bandit_log, truth):

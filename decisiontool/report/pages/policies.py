@@ -88,7 +88,8 @@ def _describe_thresholds(result: PolicyFitResult) -> Verbose:
 def _suggest_remedy(result: PolicyFitResult) -> str:
     if result.labels_wanted:
         advice = format_review_advice(result.labels_wanted, "give a threshold")
-        return f"The log leaves too many of its answers unknown. {advice}"
+        fewer = "With `--for policy`, fewer may do."
+        return f"The log leaves too many of its answers unknown. {advice} {fewer}"
     if result.rows_needed is not None:
         return (
             f"The fit needs a looser limit, or about {format_count(result.rows_needed, 'more row')}"

@@ -31,7 +31,23 @@ _POWER_MARGIN = 2.3
 _RISK_MARGIN, _MARGIN_PRIORITY = 1.1, 0.2
 # An interval within this factor of the width that a label for every row would give.
 _NEAR_ENOUGH = 1.3
-_LABEL_COUNTS = (MIN_LABELS, 25, 50, 75, 100, 150, 200, 300, 400, 600, 1000, 1500, 2500, 5000, 10_000)
+_LABEL_COUNTS = (
+    MIN_LABELS,
+    25,
+    50,
+    75,
+    100,
+    150,
+    200,
+    300,
+    400,
+    600,
+    1000,
+    1500,
+    2500,
+    5000,
+    10_000,
+)
 
 
 def prioritise_for_accuracy(errors: PartialValues) -> Floats:
