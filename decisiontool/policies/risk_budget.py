@@ -79,6 +79,12 @@ def count_labels_wanted(
     goal = _ENOUGH_COVERAGE * forecast_coverage(errors.plan(np.ones(len(errors))))
     if coverage >= goal:
         return 0 if coverage else None
+    if (
+        coverage
+        and errors.sampled.any()
+        and forecast_coverage(errors.plan(errors.sample.chance)) >= goal
+    ):
+        return 0  # The sample is large enough, so the shortfall is the head's.
     return review_design.count_labels_needed(
         errors,
         lambda n: review_design.prioritise_for_both(errors, graded.cases.confidence, limit, n),

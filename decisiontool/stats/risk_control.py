@@ -117,7 +117,7 @@ def find_threshold(
 ) -> float | None:
     """Return the lowest qualifying threshold, or None.
 
-    For a curve from a sample, `forecast` is the curve that was expected before the sample was seen.
+    For a curve from a sample, `forecast` is the curve that such a sample is expected to give.
     """
     p = curve.p_values(limit)
 

@@ -170,7 +170,7 @@ def select(context: Context, names: Sequence[str], config: SelectConfig) -> Sele
         comparer, baseline = HeadComparer(context, db, history, flip_rate, named, live), []
         incumbent = Incumbent.read(db, log, check=config.promote)
         if (config.require or config.checks_feedback) and live:
-            baseline = read_baseline(db, history, live, comparer.provenance[live.run_id].used)
+            baseline = read_baseline(db, history, live, comparer.provenance[live.run_id].stored)
     if len(named) > 1:
         best = _rank(context, comparer, contenders)
     result, pair = _compare_with_incumbent(context, comparer, best, incumbent)

@@ -104,7 +104,7 @@ async def test_the_estimate_never_moves_with_a_single_answer(make_review_log, op
 
 
 async def test_each_type_of_question_is_shown_as_plain_text(
-    mixed_questions, open_review, read_corrections
+    decided_questions, open_review, read_corrections
 ):
     steps = {
         "urgent": ("Must someone come tonight?", "y"),

@@ -73,8 +73,6 @@ def test_failures_that_are_reported_less_often_than_successes(workspace, populat
     population.review(workspace, 300)
     accuracy, fit = check_promises(workspace, population, logits, limit=0.1)
     assert accuracy.high - accuracy.low < 0.12
-    population.review(workspace, 100, purpose="policy")
-    _, fit = check_promises(workspace, population, logits, limit=0.1)
     assert fit.threshold is not None
 
 

@@ -136,7 +136,7 @@ def test_a_bad_sheet_records_nothing(make_review_log, export, cli, sql, edit, wo
     assert sql("FROM review_rows WHERE status <> 'waiting'") == sql("FROM outcomes") == []
 
 
-def test_every_type_of_question(workspace, mixed_questions, export, read_corrections, cli):
+def test_every_type_of_question(workspace, decided_questions, export, read_corrections, cli):
     rows = {row["question"]: row for row in export()}
     assert rows["loss"]["options"] == "none | one shelf | all the stock"
     assert "Under two years old" in rows["tags/warranty"]["instructions"]

@@ -179,6 +179,7 @@ class RowsUsed:
             {**self.folds, **{s: self.folds[x] for s, x in copies.items() if x in self.folds}},
             self.tuned | {seq for seq, first in copies.items() if first not in self.trained},
             self.related | copies.keys(),
+            self.barred,
         )
 
     def drop_trained(self, rows: Sequence[Interaction]) -> list[Interaction]:
@@ -190,13 +191,19 @@ class HeadProvenance:
     """What the store records about how a head was made. An untrained head needs only `head`."""
 
     head: HeadRef
-    used: RowsUsed = field(default_factory=RowsUsed)
+    stored: RowsUsed = field(default_factory=RowsUsed)
     lineage: Sequence[Run] = ()
     """The head's run followed by its ancestors, nearest first."""
     ancestors: Sequence["HeadProvenance"] = ()
     """The nearest ancestors, as far as the first that was trained on none of the judged rows."""
     exclusions: Sequence[str] = ()
     """A sentence for each reason why rows are in `used.barred`."""
+    audited: OutcomeHistory | None = None
+
+    @cached_property
+    def used(self) -> RowsUsed:
+        """`stored`, with the copies of its rows. Finding them is slow, so close the store first."""
+        return self.stored.include_copies(self.audited) if self.audited else self.stored
 
     @classmethod
     def read(
@@ -213,14 +220,13 @@ class HeadProvenance:
         if (run := head.run) is None:
             return cls(head)
         used, lineage = RowsUsed.read(db, run), run_lookup.get_lineage(db, run)
-        used = used.include_copies(audited) if audited else used
         ancestors: list[HeadProvenance] = []
         overlap = trained = used.trained.intersection(row.seq for row in judged)
         for ancestor in lineage[1:]:
             if overlap:
                 ancestors.append(cls(HeadRef(ancestor), RowsUsed.read(db, ancestor)))
-                overlap = trained & ancestors[-1].used.trained
-        made = cls(head, used, lineage, ancestors)
+                overlap = trained & ancestors[-1].stored.trained
+        made = cls(head, used, lineage, ancestors, audited=audited)
         return made._bar_rows(db, audited) if audited else made
 
     def _bar_rows(self, db: Db, history: OutcomeHistory) -> "HeadProvenance":
@@ -228,7 +234,7 @@ class HeadProvenance:
         run, log_id = self.lineage[0], history.log.log_id
         if all(r.log_id == log_id and r.kind not in _OUTSIDE_KINDS for r in self.lineage):
             return self
-        rows, exclusions = self.used.drop_trained(history.logged), []
+        rows, exclusions = self.stored.drop_trained(history.logged), []
         seen = heads.find_seen_states(db, run, [row.state for row in rows], log_id)
         if trained := {row.seq for row in rows if seen.get(row.state)}:
             exclusions.append(
@@ -242,10 +248,10 @@ class HeadProvenance:
                 "imported, since it may have trained on them. If it didn't, import it with "
                 "`decisiontool runs import FOLDER --independent`."
             )
-        tuned = self.used.tuned | {row.seq for row in rows if seen.get(row.state) is False}
-        related = self.used.related | (tuned - self.used.tuned)
-        used = replace(self.used, barred=trained | older, tuned=tuned, related=related)
-        return replace(self, used=used, exclusions=exclusions)
+        tuned = self.stored.tuned | {row.seq for row in rows if seen.get(row.state) is False}
+        related = self.stored.related | (tuned - self.stored.tuned)
+        used = replace(self.stored, barred=trained | older, tuned=tuned, related=related)
+        return replace(self, stored=used, exclusions=exclusions)
 
     @property
     def original(self) -> Run | None:

@@ -120,10 +120,14 @@ class PartialValues(RowArrays):
             guess=gap(self.guess, other.guess),
         )
 
+    @cached_property
+    def corrected_guess(self) -> Floats:
+        """The guesses, shifted so that on average they match the labels so far."""
+        return self._shift_guess(self.guess.clip(self.label_low, self.label_high))
+
     def fill(self) -> Floats:
-        """Return the best estimate of each value. Guesses are shifted to match the labels."""
-        labels = self.guess.clip(self.label_low, self.label_high)
-        return self._shift_guess(labels).clip(self.label_low, self.label_high)
+        """Return the best estimate of each value."""
+        return self.corrected_guess.clip(self.label_low, self.label_high)
 
     def plan(self, chance: Floats) -> "PartialValues":
         """Return a forecast of these values after one more review, which gives these chances."""
@@ -131,8 +135,10 @@ class PartialValues(RowArrays):
         return replace(self, guess=self.fill(), sample=sample, planned=True)
 
     def build_forecast_curve(self, confidence: Floats) -> RiskCurve:
-        """Return the curve that the sample was expected to give, before it was drawn."""
-        return replace(self, planned=True).build_sampled_curve(confidence)
+        """Return the curve that a sample like this one would be expected to give."""
+        return replace(self, guess=self.corrected_guess, planned=True).build_sampled_curve(
+            confidence
+        )
 
     def build_worst_case_curve(self, confidence: Floats) -> RiskCurve:
         """Bound the mean with every unknown value at its highest. This needs no random sample."""

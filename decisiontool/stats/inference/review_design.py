@@ -64,7 +64,7 @@ def prioritise_for_policy(
 ) -> Floats:
     """Favour the open rows above the lowest threshold that this many more labels could support."""
     order = np.argsort(-confidence, kind="stable")
-    guess, is_open = errors.guess.clip(errors.low, errors.high)[order], errors.open[order]
+    guess, is_open = errors.corrected_guess[order], errors.open[order]
     kept = np.arange(1, len(order) + 1)
     risk, budget = guess.cumsum() / kept, labels + errors.sample.chance[order] @ is_open
     rows_per_label = np.maximum(is_open.cumsum() / budget, 1)
@@ -108,7 +108,9 @@ def count_labels_needed(
     `prioritise` gives the rows' priorities in a review of a given size.
     """
     available = int(values.unknown.sum())
-    counts = [count for count in _LABEL_COUNTS if count < available]
+    # A forecast can't know how the present sample fell, and a few more labels would change little.
+    fewest = (values.open & values.sample.drawn).sum() / 2
+    counts = [count for count in _LABEL_COUNTS if fewest <= count < available]
     for count in [*counts, available] if available else ():
         labels = len(values) if count == available else count
         if is_met(values.plan(extend_chances(values.sample.chance, prioritise(count), labels))):
