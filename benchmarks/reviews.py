@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -78,7 +78,8 @@ def read_sheet(path: Path) -> list[Row]:
 def decide_test(workspace: Workspace, test: list[Row], run: str, policy: int | None) -> Floats:
     """Return the accuracy, the share of cases taken, and the error rate among those."""
     decider = workspace.decider(run, policy=policy or 1, logged=False)
-    answers = [r["answers"]["answer"] for r in decider.decide({"state": x["state"]} for x in test)]
+    replies: list[Any] = decider.decide({"state": row["state"]} for row in test)
+    answers = [reply["answers"]["answer"] for reply in replies]
     right = np.array([a["choice"] == x["label"] for a, x in zip(answers, test, strict=True)])
     acts = np.array([bool(policy) and answer["route"] == "act" for answer in answers])
     return np.array([right.mean(), acts.mean(), 1 - right[acts].mean() if acts.any() else np.nan])

@@ -245,7 +245,7 @@ def _adjust_for_heavy_rows(rows: OffPolicyRows, z: float) -> float:
     from scipy.special import ndtr, stdtrit  # Slow to import.
 
     squares = np.bincount(rows.record, rows.weight * (rows.importance - 1)) ** 2
-    return float(stdtrit(max(effective_sample_size(squares), _MIN_DEGREES), ndtr(z)))
+    return float(stdtrit(max(effective_sample_size(squares), _MIN_DEGREES), float(ndtr(z))))
 
 
 def _build_sample(
