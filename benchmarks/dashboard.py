@@ -47,7 +47,7 @@ def build(folder: Path) -> None:
 
     workspace = Workspace(folder)
     workspace.simulate("banking77", n=4900, options="all")
-    workspace.select(workspace.train(name="real").run, promote=True)
+    workspace.select(workspace.train(name="real").run, promote=True, force=True)
     with workspace.open_log() as (db, log):
         real = run_lookup.get_run(db, runs.list_all(db)[-1].run_id)
         checkpoints = runs.read_checkpoints(db, real.run_id)

@@ -70,7 +70,8 @@ def run_trials(logits: Floats, logger: Floats, gold: Ints, flip: float) -> list[
         truth = accuracy - logger_accuracy if name == "versus_logger" else accuracy
         error = math.sqrt(np.mean([(e.value - truth) ** 2 for e in estimates[name]]))
         covered = np.mean([(e.low or 0) <= truth <= (e.high or 0) for e in estimates[name]])
-        cells.append(f"{error:.3f}, {covered:.0%}")
+        has_interval = any(e.low is not None for e in estimates[name])
+        cells.append(f"{error:.3f}, {covered:.0%}" if has_interval else f"{error:.3f}")
     width = np.mean([(e.high or 0) - (e.low or 0) for e in estimates["accuracy"]])
     return [f"{accuracy:.3f}", *cells, f"{width:.3f}"]
 

@@ -109,7 +109,7 @@ def replay(bench: Bench) -> Iterator[PageBlock]:
     """Time policy commands on 100,000 decisions among 77 options, made under two policies."""
     workspace = bench.workspace
     workspace.simulate("banking77", n=N, options="all")
-    workspace.select(workspace.train(learner="caps-brier").run, promote=True)
+    workspace.select(workspace.train(learner="caps-brier").run, promote=True, force=True)
     texts = [row.state for row in loader.load("banking77", ignore_event).splits["test"]]
     decider = workspace.decider()
     for rules in ({"threshold": 0.9}, {"min_margin": 0.5, "max_entropy": 0.1}):

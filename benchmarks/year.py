@@ -86,11 +86,10 @@ def measure_night(folder: Path) -> dict[str, tuple[float, float]]:
     """Run the guide's commands one by one, and return the time and memory of each."""
     guide = (Path(__file__).parents[1] / "docs/guides/nightly.md").read_text(encoding="utf-8")
     script = guide.partition("```bash")[2].partition("```")[0]
-    values = {"$export_file": str(folder / "week.csv"), "$night": "night", "$max_risk": "0.05"}
     timings = {}
-    for line in re.findall(r"decisiontool (.*?)(?:; then| \|\| true)?$", script, re.MULTILINE):
-        command = shlex.join(shlex.split(re.sub(r"\$\w+", lambda name: values[name[0]], line)))
-        title = " ".join(re.findall(r"^[a-z]+(?: (?:import|fit|prune|check))?", command))
+    for line in re.findall(r"^decisiontool (.*?)(?: \|\|.*)?$", script, re.MULTILINE):
+        command = shlex.join(shlex.split(line.replace("$1", str(folder / "week.csv"))))
+        title = " ".join(re.findall(r"^[a-z]+(?: check)?", command))
         timings[f"night: {title}"] = measure(command, str(folder / "workspace"), allow_gate=True)
     seconds, peaks = zip(*timings.values(), strict=True)
     return timings | {"the whole night": (sum(seconds), max(peaks))}
@@ -109,7 +108,7 @@ def main(folder: Path) -> None:
         timings[command] = measure(command, workspace)
     print(markdown.render([tabulate_timings(timings)]), flush=True)
     terminal = Terminal(Path(workspace), 200, 50)
-    first, log_tab = terminal.wait_for("night"), terminal.wait_for("By option", "7")
+    first, log_tab = terminal.wait_for("learn-"), terminal.wait_for("By option", "7")
     print(f"Dashboard: {first:.1f} s to start, {log_tab:.1f} s for the Log tab; {terminal.close()}")
     seconds, peak = measure("log erase --subject c4711 --yes", workspace)
     size = (Path(workspace) / "store.duckdb").stat().st_size / 1e6
