@@ -31,7 +31,7 @@ def verify(
     says what differs and exits with 3.
     """
     result = cli.workspace.verify_audit(expect=expect)
-    cli.show(result, pages.serving.describe_verification(result), result.passed)
+    cli.show(result, pages.serving.describe_verification(result, expect), result.passed)
 
 
 @command(app)

@@ -76,7 +76,7 @@ def decide(
         cli.show(reply, pages.serving.describe_reply(reply))
         if not no_log:
             (answer,) = reply["answers"].values()
-            outcome = ["right"] if answer["route"] == "act" else ["--correction", answer["choice"]]
+            outcome = ["right"] if answer["route"] == "act" else ["--correction", "OPTION"]
             outcome = ["right", "--action", "OPTION"] if shadow else outcome
             cli.suggest("log", "outcome", reply["id"], *outcome)
     elif suggestion is not None:

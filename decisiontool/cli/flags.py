@@ -132,6 +132,14 @@ def _parse_row_filter(
     return {"since": since, "until": until, "where": allowed}
 
 
+def format_row_filter(rows: Keywords) -> list[str]:
+    """Return the command-line words that select the same rows."""
+    words = [word for key in ("since", "until") if rows[key] for word in (f"--{key}", rows[key])]
+    for field, values in rows["where"].items():
+        words += [word for value in values for word in ("--where", f"{field}={value}")]
+    return words
+
+
 def _parse_settings(
     settings: Annotated[
         Texts, flag("Override a profile key, as in head.scale=25.", "--set", "KEY=VALUE")

@@ -74,7 +74,7 @@ def learn(
     if result.imported:
         warn_of_invalid_rows(result.imported)
     cli.show(result, pages.learning.describe_learning(result))
-    for words in pages.learning.list_next_commands(result):
+    for words in pages.learning.list_next_commands(result, flags.format_row_filter(rows), profile):
         cli.suggest(*words, log=None if result.current else result.log)
     if not result.passed:
         raise typer.Exit(EXIT_CHECK_FAILED)

@@ -92,7 +92,7 @@ def learn(
     )  # This parses the filter, before any write.
     heads.load_log_profile(context, None, config.profile, {})  # A bad profile must change nothing.
     imported = import_file() if import_file else None
-    context = _make_quiet_child(context, imported.log if imported else context.log)
+    context = _make_quiet_child(context, imported)
     name = _name_run(context, config)
     trained = train(
         context, TrainConfig(name=name, profile=config.profile, rows=config.rows, reuse=True)
@@ -148,7 +148,7 @@ def learn(
     )
 
 
-def _make_quiet_child(context: Context, log: str | None) -> Context:
+def _make_quiet_child(context: Context, imported: LogImportResult | None) -> Context:
     """Return a context that drops the steps' notes, and gives each warning only once."""
     warned: set[Caution] = set()
 
@@ -156,10 +156,13 @@ def _make_quiet_child(context: Context, log: str | None) -> Context:
         if event in warned or (isinstance(event, Note) and not isinstance(event, Forecast)):
             return
         if isinstance(event, Caution):
+            # If the whole log is one-sided, so were the file's outcomes, and the import said so.
+            if event.code == "one_sided_outcomes" and imported and imported.right + imported.wrong:
+                return
             warned.add(event)
         context.on_event(event)
 
-    return context.make_child(log, on_event)
+    return context.make_child(imported.log if imported else context.log, on_event)
 
 
 def _name_run(context: Context, config: LearnConfig) -> str:

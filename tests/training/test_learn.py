@@ -79,3 +79,16 @@ def test_a_bad_flag_is_refused_before_anything_is_imported(workspace, export, ke
     with pytest.raises(InputError):
         workspace.learn(export(20)[0], **keywords)
     assert workspace.list_logs() == []
+
+
+def test_a_small_log_of_successes_warns_once_and_invents_no_interval(cli, labelled_texts):
+    lines = [f"{text},{topic},right" for text, topic in labelled_texts[:12]]
+    Path("few.csv").write_text("\n".join(["text,action,outcome", *lines]))
+    result = cli("learn", "few.csv")
+    assert result.stderr.count("outcomes are right") == 1
+    assert "(+0.0 to +0.0)" not in " ".join(result.stdout.split())
+
+
+def test_the_next_command_keeps_the_rows(cli, export):
+    result = cli("learn", *export(40), "--since", "30d")
+    assert "decisiontool learn --max-risk 0.05 --since 30d" in result.stderr

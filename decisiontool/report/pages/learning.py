@@ -30,8 +30,10 @@ def format_accuracy(estimate: Estimate) -> str:
 
 
 def _format_points(gain: Estimate) -> str:
-    value, low, high = (100 * (x or 0) for x in (gain.value, gain.low, gain.high))
-    return f"{value:+.1f} points ({low:+.1f} to {high:+.1f})"
+    points = f"{100 * gain.value:+.1f} points"
+    if gain.low is None or gain.high is None:
+        return f"{points} (no interval)"
+    return f"{points} ({100 * gain.low:+.1f} to {100 * gain.high:+.1f})"
 
 
 def describe_learning(result: LearnResult) -> Iterator[PageBlock]:
@@ -97,21 +99,31 @@ def _describe_policy(result: LearnResult) -> str:
     text = f"No share of cases is shown to be safe for it to take alone at {limit} errors."
     if fit.labels_wanted:
         return text
+    assumed = result.if_one_right
+    if assumed and (assumed.low or 0) > (result.metrics["accuracy"].low or 0) + 0.01:
+        return (
+            f"{text} If each case has only one right option, run `decisiontool log assume "
+            "--one-right` and learn again."
+        )
     if fit.rows_needed:
         return f"{text} That needs a looser limit, or about {fit.rows_needed:,} more rows."
     return f"{text} More labels wouldn't change that, but a looser limit might."
 
 
-def list_next_commands(result: LearnResult) -> Iterator[list[str]]:
+def list_next_commands(
+    result: LearnResult, row_flags: list[str], profile: str | None
+) -> Iterator[list[str]]:
+    """Yield commands that keep the rows and the profile, so that they concern the same head."""
     fit = result.policy
+    same = [*row_flags, "--profile", profile] if profile else row_flags
     if result.labels_wanted:
-        yield ["review", "--n", str(result.labels_wanted)]
+        yield ["review", "--n", str(result.labels_wanted), *row_flags]
     if fit is None:
-        yield ["learn", "--max-risk", "0.05"]
+        yield ["learn", "--max-risk", "0.05", *same]
     elif result.activated:
         yield ["decide", "some text"]
     elif fit.policy is not None and not result.refused:
-        yield ["learn", "--max-risk", f"{fit.max_risk:g}", "--activate"]
+        yield ["learn", "--max-risk", f"{fit.max_risk:g}", "--activate", *same]
 
 
 def describe_review_export(result: ReviewExportResult) -> Iterator[PageBlock]:

@@ -34,8 +34,16 @@ def describe_policy_check(result: PolicyCheckResult) -> Iterator[PageBlock]:
             yield f"Alarm: {_describe_alarm(alarm)}"
         yield (
             "An alarm stands until a policy that was fitted on later rows, or on new labelled "
-            "data, goes live. If no threshold qualifies, train a new head first."
+            "data, goes live. If no threshold qualifies, wait for more outcomes, and run "
+            f"`decisiontool learn --max-risk {result.max_risk:g} --activate` on the next export."
         )
+        yield "An alarm doesn't stop the head, which still acts under the live policy."
+        # The flag wouldn't override the thresholds of single questions or options.
+        if len(result.parts) == 1 and result.parts[0].option is None:
+            yield (
+                "To defer all but certain answers until then, run "
+                "`decisiontool policy set --threshold 1 --activate`."
+            )
         return
     if result.passed:
         yield (

@@ -90,6 +90,8 @@ def _suggest_remedy(result: PolicyFitResult) -> str:
         advice = format_review_advice(result.labels_wanted, "give a threshold")
         fewer = "With `--for policy`, fewer may do."
         return f"The log leaves too many of its answers unknown. {advice} {fewer}"
+    if any(part.labels_wanted for part in result.recall):
+        return "Too few of these answers are left after the deferrals for --min-recall."
     if result.rows_needed is not None:
         return (
             f"The fit needs a looser limit, or about {format_count(result.rows_needed, 'more row')}"

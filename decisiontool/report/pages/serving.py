@@ -165,11 +165,13 @@ def _list_met_conditions(
             yield f"{channel}.{name} is {value:.3f}, {side} {limit:g}"
 
 
-def describe_verification(result: AuditVerifyResult) -> Iterator[PageBlock]:
+def describe_verification(result: AuditVerifyResult, expect: str | None) -> Iterator[PageBlock]:
     if result.passed:
         records = format_count(result.records, "record")
         events = format_count(result.events, "event")
         yield f"The chain of {records} and {events} in the log '{result.log}' is intact."
+        if expect:
+            yield "The chain still contains the head that you expected."
         yield f"Chain head: {result.chain_head}"
         return
     if result.link is not None:
