@@ -3,13 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from decisiontool.logs import settling
+from decisiontool.logs import assumptions, settling
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies.policy_versions import PolicyEvidence
 from decisiontool.runs import policy_lookup
@@ -20,6 +20,7 @@ from decisiontool_store.serving import decisions, policies, promotions
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.serving.promotions import Promotion
 from decisiontool_store.sql import Db
+from decisiontool_store.tracking import reviews
 
 PartKey = tuple[str, str | None]
 """A question, and the top option if that option has its own fitted threshold."""
@@ -42,13 +43,13 @@ class MonitorInputs:
     def read(cls, db: Db, log: Log) -> "MonitorInputs":
         return cls(
             decisions.read_acted_columns(db, log.log_id),
-            decisions.list_review_spans(db, log.log_id),
+            reviews.list_spans(db, log.log_id),
             policies.read_by_version(db, log.log_id),
             promotions.read_history(db, log.log_id),
             promotions.get_live_policy(db, log.log_id),
             OptionCatalog.load(db, log.log_id),
             settling.get_settled_before(log),
-            bool(log.settings.get("random_outcomes")),
+            assumptions.has_random_outcomes(log),
         )
 
     def list_promises(self) -> list[tuple[datetime | None, float]]:
@@ -118,6 +119,11 @@ def sort_distinct(values: Ints) -> Ints:
 def to_microseconds(time: datetime | None) -> int:
     """Return a naive UTC time on the scale of `ActedAnswers.time`. None is before any answer."""
     return 0 if time is None else int(np.datetime64(time, "us").astype(np.int64))
+
+
+def to_datetime(microseconds: int) -> datetime:
+    """Return a value of `ActedAnswers.time` as a UTC time, rounded down to a second."""
+    return datetime.fromtimestamp(int(microseconds) // 10**6, UTC)
 
 
 def build_answers(

@@ -14,6 +14,7 @@ from decisiontool.policies.acted_answers import (
     MonitorInputs,
     PartKey,
     sort_distinct,
+    to_datetime,
     to_microseconds,
 )
 from decisiontool.policies.policy_versions import PolicyEvidence
@@ -94,7 +95,7 @@ def trace_alarms(
             if not periods:
                 break
             (first, last), found = min(periods, key=lambda pair: pair[0][1])
-            since = datetime.fromtimestamp(int(answers.time[first]) // 10**6, UTC)
+            since = to_datetime(answers.time[first])
             fit = next((v for v in validations if _clears(v, question, since, answers, last)), None)
             promise, cleared_by = float(answers.promise[last]), fit.version if fit else None
             alarms.append(

@@ -174,8 +174,7 @@ def _keep_recent(
 
     A rare option can drift without moving the head's overall error rate.
     """
-    times = [row.time for row in judged.rows if row.time is not None] if judged else []
-    if 2 * len(times) < len(rows.selected) or len(set(times)) < 2:
+    if judged is None or not judged.has_times:
         return rows
     doubt = np.where(rows.positive.label_low == 1, 1 - rows.score.clip(0, 1), np.nan)
     if not (start := find_change([ErrorSeries(doubt, rises_only=True)], rows.positive.unit)):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from decisiontool.policies.acted_answers import (
     MonitorInputs,
     build_answers,
     sort_distinct,
+    to_datetime,
 )
 from decisiontool.policies.alarms import Alarm, PartHistory, trace_alarms
 from decisiontool.policies.fit_targets import check_shares
@@ -28,6 +30,7 @@ from decisiontool_store.serving import familiarity
 from decisiontool_store.sql import Db
 
 _MICROSECONDS_PER_DAY = 86_400 * 10**6
+_TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,8 @@ class _Doubt:
     """A reason why a stream with no alarm still can't pass."""
 
     message: str
-    needs_review: bool = False
+    review_since: datetime | None = None
+    """If a review would help, the time of the oldest answer that it must be able to draw."""
 
 
 def check_policy(
@@ -141,8 +145,9 @@ def check_stream(inputs: MonitorInputs, config: CheckConfig) -> PolicyCheckResul
     standing = [alarm for alarm in alarms if alarm.cleared_by is None]
     doubts = [] if standing else list(_find_doubts(answers, histories, cutoff, min_units, sampled))
     command = _format_fit_command(standing) if standing else None
-    if any(doubt.needs_review for doubt in doubts):
-        command = f"decisiontool review --since {math.ceil(config.days)}d"
+    if starts := [doubt.review_since for doubt in doubts if doubt.review_since]:
+        # A review for a newer head can't draw the pending rows among that head's training rows.
+        command = f"decisiontool review live --since {min(starts):{_TIME_FORMAT}}"
     return PolicyCheckResult(
         policy=inputs.live.version,
         name=inputs.live.name,
@@ -171,7 +176,7 @@ def _format_fit_command(alarms: list[Alarm]) -> str:
     per_option = " --per-option" if any(alarm.option for alarm in alarms) else ""
     return (
         f"decisiontool policy fit --max-risk {min(alarm.max_risk for alarm in alarms):g}"
-        f"{per_option} --since {max(alarm.since for alarm in alarms):%Y-%m-%dT%H:%M:%SZ} --activate"
+        f"{per_option} --since {max(alarm.since for alarm in alarms):{_TIME_FORMAT}} --activate"
     )
 
 
@@ -192,7 +197,7 @@ def _find_doubts(
         recent = answers.take((answers.time >= cutoff) | is_among_last)
         if doubt := _find_doubt(recent, min_units, sampled):
             subject = f"{question}: " if len(questions) > 1 else ""
-            yield _Doubt(subject + doubt.message, doubt.needs_review)
+            yield replace(doubt, message=subject + doubt.message)
     if not is_any_recent:
         yield _Doubt(
             f"The check needs {min_units:,} automated answers with outcomes, and has none."
@@ -212,21 +217,21 @@ def _find_doubt(answers: ActedAnswers, min_units: int, sampled: bool) -> _Doubt 
         return None
     if _is_within_limit(answers, min_units):
         return None
-    pending = int(np.isnan(answers.wrong).sum())
+    pending, since = int(np.isnan(answers.wrong).sum()), to_datetime(answers.time.min())
     if is_sample_enough or not pending or _has_excess_errors(answers):
         known = sample if is_sample_enough else answers.take(answers.known)
         return _Doubt(
             f"{int(known.wrong.sum()):,} of {format_count(len(known), 'recent outcome')} are "
             "errors. That is over the limit, overall or for an option, but may be chance. More "
             "outcomes will settle it.",
-            needs_review=pending > 0,
+            review_since=since if pending and not sampled else None,
         )
     if sampled:
+        # If a log's outcomes are a random sample, a review doesn't draw its pending answers.
         missing = min_units - sample.count_units()
         return _Doubt(
             f"The check needs {format_count(missing, 'more recent outcome')}. Raise --days, or "
-            f"label about {min_units:,} answers in a review.",
-            needs_review=True,
+            "report the outcomes of more answers, chosen at random, with `log outcome`."
         )
     n_labels = min(pending, math.ceil(1.5 * min_units * pending / len(answers)))
     return _Doubt(
@@ -234,7 +239,7 @@ def _find_doubt(answers: ActedAnswers, min_units: int, sampled: bool) -> _Doubt 
         f"many errors. A review that labels about {n_labels:,} of them should settle it. Or state "
         "how outcomes arrive: late (`log settle 3d`), only for errors (`log settle 3d "
         "--infer-right`), or at random (`log assume --random-outcomes`).",
-        needs_review=True,
+        review_since=since,
     )
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -103,6 +103,9 @@ def draw_review(context: Context, config: ReviewConfig) -> ReviewDraw:
             run = run_lookup.find_run_or_default(db, log, config.head, None)
             head = heads.resolve_head(context, log, run)
             history = holdout.read_history(deferred, db, log, run, config.rows.scope)
+            if config.rows.scope and config.rows.scope.since:
+                # `policy check` asks for this review when the newest answers have no outcomes.
+                history = replace(history, keeps_unreported_period=True)
             rates = label_noise.resolve_rates(db, run)
             explored = label_noise.select_evidence(history.answered, rates)
             made = HeadProvenance.read(db, head, explored, history)

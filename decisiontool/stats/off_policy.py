@@ -244,7 +244,8 @@ def _adjust_for_heavy_rows(rows: OffPolicyRows, z: float) -> float:
     """
     from scipy.special import ndtr, stdtrit  # Slow to import.
 
-    squares = np.bincount(rows.record, rows.weight * (rows.importance - 1)) ** 2
+    totals = np.bincount(rows.record, rows.weight * (rows.importance - 1))
+    squares = np.square(totals, dtype=np.float64)
     return float(stdtrit(max(effective_sample_size(squares), _MIN_DEGREES), float(ndtr(z))))
 
 

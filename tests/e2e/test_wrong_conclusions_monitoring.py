@@ -93,7 +93,7 @@ def test_a_tenth_of_outcomes_with_a_fifth_wrong_never_passes(workspace, send, cl
     send(1000, lambda i: None if i % 10 else i % 50 == 0)
     assert json.loads(cli("policy", "check", "--json").stdout)["passed"] is None
     shown = cli("policy", "check")
-    assert "900 of 1,000" in shown.stdout and "decisiontool review --since 7d" in shown.stderr
+    assert "900 of 1,000" in shown.stdout and "review live --since" in shown.stderr
     cli("policy", "check", "--sampled", code=3)
     with workspace.begin_write() as db:
         logs.update_settings(db, find_log(db, workspace), {"random_outcomes": True})
@@ -116,18 +116,11 @@ def test_young_rows_and_stated_silence_leave_a_healthy_log_passing(workspace, se
 @pytest.mark.parametrize(
     ("errors", "skipped", "passed"), [(2, 0, True), (2, 9, None), (25, 0, False)]
 )
-def test_a_review_settles_an_untested_log(workspace, send, sql, errors, skipped, passed):
-    drawn = send(400, lambda i: None)[::4]
-    fixes = ["fraud"] * errors + ["cards"] * (100 - errors - skipped)
-    workspace.log_outcomes({"id": i, "correction": x} for i, x in zip(drawn, fixes, strict=False))
-    sql("UPDATE outcomes SET review = 1")
-    assert workspace.check_policy(sampled=True).passed is None
-    sql("INSERT INTO reviews SELECT log_id, 1, '', 'accuracy', 0.25, 1, '', created_at FROM logs")
-    sql("INSERT INTO review_frames SELECT log_id, 1, seq, 1 FROM interactions")
-    sql(
-        "INSERT INTO review_rows SELECT log_id, 1, seq, seq, 0.25, CASE WHEN id IN (SELECT id FROM "
-        "outcomes) THEN 'labelled' WHEN list_contains(?, id) THEN 'skipped' ELSE 'waiting' END, "
-        "NULL, true FROM interactions",
-        drawn,
-    )
+def test_a_review_settles_an_untested_log(workspace, send, errors, skipped, passed):
+    send(400, lambda i: None)
+    session = workspace.start_review(n=100)
+    session.autosave = False
+    for answer in ["fraud"] * errors + ["cards"] * (100 - errors - skipped) + [None] * skipped:
+        session.answer(answer)
+    session.finish()
     assert workspace.check_policy().passed is passed

@@ -201,3 +201,17 @@ def test_the_commands(workspace, make_review_log, cli, sql):
     done = cli("review", "import", "-", stdin=Path("review.csv").read_text())
     assert "Recorded 3 labels" in done.stdout
     assert "learn --max-risk 0.4" in done.stderr
+
+
+def test_erasing_a_reviews_rows_doesnt_leave_the_head_to_vouch_for_itself(
+    workspace, population, add_head, read_corrections
+):
+    rows = population.log(population.draw_logits(2).argmax(axis=1), 400)
+    workspace.import_log(row | {"outcome": None} for row in rows)
+    overconfident = 10 * population.draw_logits(1)
+    add_head("weak", overconfident)
+    population.review(workspace, 60, "weak")
+    workspace.erase(ids=list(read_corrections()))
+    accuracy = workspace.evaluate("weak", off_policy=True).metrics["accuracy"]
+    assert accuracy.low < population.accuracy(overconfident)
+    assert workspace.select("weak", promote=True).refused

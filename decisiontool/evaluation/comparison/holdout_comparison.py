@@ -18,6 +18,7 @@ from decisiontool.evaluation.off_policy.holdout import (
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
 from decisiontool.labels.labelled_splits import LabelledSplit
+from decisiontool.logs.units import number_copies
 from decisiontool.runs import heads
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats import bootstrap, off_policy
@@ -25,7 +26,7 @@ from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.inference import review_design
 from decisiontool.stats.inference.partial_labels import PartialValues
 from decisiontool.stats.outcome_likelihood import log_likelihoods
-from decisiontool.stats.scores import NO_OPTION, Flags, Floats, number_keys
+from decisiontool.stats.scores import NO_OPTION, Flags, Floats
 from decisiontool.stats.verdicts import Verdict, judge_gain
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.sql import Db
@@ -175,7 +176,8 @@ class HeadComparer:
         pairs = zip(grouped.fields, grouped.rows, strict=True)
         gold = np.array([field.keys.index(row.answer) for field, row in pairs])
         tops = [model.predict(grouped.records).logits.argmax(axis=1) for model in models]
-        weight, unit = np.ones(len(gold)), number_keys(row.state for row in grouped.rows)
+        weight = np.ones(len(gold))
+        unit = number_copies([r.id for r in grouped.rows], [r.state for r in grouped.rows])
         ours, theirs = (PartialValues.from_known(1.0 * (x == gold), weight, unit) for x in tops)
         limits = off_policy.bound_gap(ours.minus(theirs, tops[0] == tops[1]))
         return PairedDifference.judge(

@@ -49,6 +49,8 @@ class OutcomeHistory:
     draws: ReviewDraws = field(default_factory=ReviewDraws)
     one_right: bool | None = None
     """Whether a choice has exactly one right option, or None if nothing says."""
+    keeps_unreported_period: bool = False
+    """Whether `judgeable` includes the rows that are dated after every outcome and review."""
 
     @cached_property
     def answered(self) -> list[Interaction]:
@@ -67,7 +69,8 @@ class OutcomeHistory:
         """
         remapped = (self.catalog.remap_interaction(self._hide_review(row)) for row in self.logged)
         rows = [row for row in remapped if len(self.catalog.build_field(row).keys) > 1]
-        rows = self._drop_unreported_period(rows)
+        if not self.keeps_unreported_period:
+            rows = self._drop_unreported_period(rows)
         return _drop_pending(rows) if assumptions.has_random_outcomes(self.log) else rows
 
     @cached_property

@@ -125,6 +125,12 @@ class JudgedRows:
         """Whether each row has an outcome, a correction or a review's label."""
         return np.asarray(~self.replay.pending | (self.logged.right_option != NO_OPTION))
 
+    @property
+    def has_times(self) -> bool:
+        """Whether at least half of the rows have times, and those times aren't all the same."""
+        times = [row.time for row in self.rows if row.time is not None]
+        return 2 * len(times) >= len(self) and len(set(times)) > 1
+
     @cached_property
     def reviewable(self) -> OffPolicyRows:
         """The rows as they will stand once a review has named any row's one right option."""
@@ -144,12 +150,12 @@ class JudgedRows:
 
     def keep_recent(self) -> "JudgedRows":
         """Return the rows since the last change in the head's error rate, if rows have times."""
-        times = [row.time for row in self.rows if row.time is not None]
-        if 2 * len(times) < len(self) or len(set(times)) < 2:
+        if not self.has_times:
             return self
         if not (start := off_policy.find_drift(self.replay, self.predictions.confidence)):
             return self
-        since = next((row.time for row in self.rows[start:] if row.time), times[-1])
+        # If no row since the change has a time, the last time before the change stands in.
+        since = next(r.time for r in (*self.rows[start:], *reversed(self.rows[:start])) if r.time)
         is_new = np.arange(len(self)) >= start
         scores, weight = self.replay.scores(), self.replay.weight
         new, old = (float(np.average(scores[x], weights=weight[x])) for x in (is_new, ~is_new))

@@ -10,6 +10,7 @@ from decisiontool_store.content import StoredQuestion
 from decisiontool_store.erasure import ID_DIGEST_SQL
 from decisiontool_store.serving import audit_chain
 from decisiontool_store.sql import Db, convert_arrow_columns, fetch_column, read_records
+from decisiontool_store.tracking import reviews
 
 _WITH_OUTCOMES = f"""
 {outcomes.RESOLVED_CTE}, decided AS (
@@ -162,13 +163,8 @@ def read_acted_columns(db: Db, log_id: int) -> Mapping[str, Any]:
             SELECT id, question, label, bool_or(review IS NULL AND NOT inferred) AS reported,
                 bool_or(review IS NOT NULL) AS reviewed
             FROM ranked WHERE outcome IS NOT NULL OR correction IS NOT NULL GROUP BY ALL
-        ), chances AS (
-            SELECT seq, max(least(1, cut * priority)) AS chance
-            FROM review_frames JOIN reviews USING (log_id, number) WHERE log_id = $log GROUP BY seq
         ), draws AS (
-            SELECT DISTINCT seq, true AS drawn
-            FROM review_rows SEMI JOIN review_frames USING (log_id, number, seq)
-            WHERE log_id = $log AND status <> 'waiting'
+            SELECT DISTINCT seq, true AS drawn FROM {reviews.DRAWN_ROWS_SQL}
         )
         SELECT coalesce(seq, -1) AS seq, question, if(label = '', action, label) AS option,
             policy_version, epoch_us(decided_at) AS time,
@@ -179,20 +175,11 @@ def read_acted_columns(db: Db, log_id: int) -> Mapping[str, Any]:
             coalesce(reported, false) AS reported, coalesce(reviewed, false) AS reviewed,
             coalesce(chance, 0) AS chance, coalesce(drawn, false) AS drawn
         FROM decided LEFT JOIN sources USING (id, question, label)
-        LEFT JOIN chances USING (seq) LEFT JOIN draws USING (seq)
+        LEFT JOIN {reviews.CHANCES_SQL} USING (seq) LEFT JOIN draws USING (seq)
         WHERE rule IN ('passed', 'always') AND route = 'act' AND len(probabilities) > 1
         ORDER BY link
     """
     return db.execute(query, outcomes.bind_log(db, log_id)).fetchnumpy()
-
-
-def list_review_spans(db: Db, log_id: int) -> list[tuple[int, int]]:
-    """Return the first and last seq that each random review could draw, oldest review first."""
-    query = (
-        "SELECT min(seq), max(seq) FROM review_frames WHERE log_id = ? "
-        "GROUP BY number ORDER BY number"
-    )
-    return db.execute(query, [log_id]).fetchall()
 
 
 def find_shadow_passes(db: Db, log_id: int) -> set[tuple[str, str, str]]:

@@ -21,9 +21,17 @@ TRAINING = "training"
 """The purpose of a review whose rows are picked by rank, and so are not a random sample."""
 
 _RANDOM_REVIEWS = f"(FROM reviews WHERE log_id = $log AND purpose <> '{TRAINING}')"
-_DRAWN_ROWS = (
+
+DRAWN_ROWS_SQL = (
     f"(FROM review_rows SEMI JOIN {_RANDOM_REVIEWS} USING (log_id, number) WHERE recorded)"
 )
+"""The rows of log $log that a random review drew. A row is drawn once its answer is recorded."""
+
+CHANCES_SQL = f"""(
+    SELECT seq, least(max(cut * priority), 1) AS chance
+    FROM review_frames JOIN {_RANDOM_REVIEWS} USING (log_id, number) WHERE cut > 0 GROUP BY seq
+)"""
+"""The chance that each row of log $log is in DRAWN_ROWS_SQL. Rows with no chance are left out."""
 
 
 class Review(NamedTuple):
@@ -106,21 +114,48 @@ def read_draws(db: Db, log_id: int) -> ReviewDraws:
     looks = {review.number: review.looks for review in list_all(db, log_id) if review.looks}
     if not looks:
         return ReviewDraws()
-    chances = db.execute(
-        f"SELECT seq, least(max(cut * priority), 1) FROM review_frames "
-        f"JOIN {_RANDOM_REVIEWS} USING (log_id, number) WHERE cut > 0 GROUP BY seq",
-        {"log": log_id},
-    ).fetchall()
     cte = outcomes.build_resolved_cte(
-        f"seq IN (SELECT seq FROM {_DRAWN_ROWS})",
+        f"seq IN (SELECT seq FROM {DRAWN_ROWS_SQL})",
         events=f"review IS NULL OR review NOT IN (SELECT number FROM {_RANDOM_REVIEWS})",
     )
     drawn = db.execute(
         f"{cte} SELECT seq, outcome, correction, inferred, list(number) "
-        f"FROM resolved JOIN {_DRAWN_ROWS} USING (seq) GROUP BY ALL",
+        f"FROM resolved JOIN {DRAWN_ROWS_SQL} USING (seq) GROUP BY ALL",
         outcomes.bind_log(db, log_id),
     ).fetchall()
-    return ReviewDraws(dict(chances), {seq: DrawnRow(*rest) for seq, *rest in drawn}, looks)
+    chances = _read_chances(db, log_id)
+    return ReviewDraws(chances, {seq: DrawnRow(*rest) for seq, *rest in drawn}, looks)
+
+
+def _read_chances(db: Db, log_id: int) -> dict[int, float]:
+    """Return the chance that each row was drawn and is still there to be read, by seq.
+
+    An erasure may favour the rows that a reviewer saw. The other rows' chances then fall in
+    proportion, or they would claim a sample that is gone.
+    """
+    query = f"""
+        WITH frame AS (
+            SELECT seq, chance, seq IN (SELECT seq FROM {DRAWN_ROWS_SQL}) AS drawn,
+                state_id IS NOT NULL AS kept
+            FROM {CHANCES_SQL} JOIN (FROM interactions WHERE log_id = $log) USING (seq)
+        ), shares AS (
+            SELECT avg(kept::INT) FILTER (drawn) AS of_drawn,
+                1 - coalesce(sum(chance) FILTER (NOT kept), 0) / sum(chance) AS expected
+            FROM frame WHERE chance < 1
+        )
+        SELECT seq, if(chance < 1 AND of_drawn < expected, chance * of_drawn / expected, chance)
+        FROM frame, shares
+    """
+    return dict(db.execute(query, {"log": log_id}).fetchall())
+
+
+def list_spans(db: Db, log_id: int) -> list[tuple[int, int]]:
+    """Return the first and last seq that each random review could draw, oldest review first."""
+    query = (
+        "SELECT min(seq), max(seq) FROM review_frames WHERE log_id = ? "
+        "GROUP BY number ORDER BY number"
+    )
+    return db.execute(query, [log_id]).fetchall()
 
 
 def add(
