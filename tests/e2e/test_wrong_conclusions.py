@@ -203,3 +203,21 @@ def test_a_review_narrows_the_interval_beside_a_logger_that_is_never_wrong(
     assert population.review(workspace, before.labels_wanted).labelled == 10
     accuracy, _ = check_promises(workspace, population, logits)
     assert accuracy.high - accuracy.low < 0.05
+
+
+def test_a_two_option_log_is_told_that_a_few_labels_would_give_a_threshold(
+    workspace, population, add_head
+):
+    gold, random_ = population.gold[:600] % 2, population.random
+    actions = np.where(random_.random(600) < 0.8, gold, 1 - gold)
+    workspace.import_log(
+        {"state": f"case {i}", "action": "ab"[action], "outcome": bool(action == gold[i])}
+        for i, action in enumerate(actions)
+    )
+    add_head("head", 4 * (4 * np.eye(2)[gold] + random_.normal(size=(600, 2))))
+    fit = workspace.fit_policy("head", max_risk=0.05)
+    assert (fit.threshold, fit.labels_wanted) == (None, 10)
+    session = workspace.start_review("head")
+    session.answer("ab"[gold[int(session.case.state.split()[1])]])
+    session.finish()
+    assert workspace.fit_policy("head", max_risk=0.05).coverage > 0.95

@@ -207,11 +207,7 @@ def _count_labels_wanted(judged: JudgedRows, accuracy: Estimate) -> int:
     width = (accuracy.high or 0) - (accuracy.low or 0)
     if judged.several_right or width <= review_design.USEFUL_WIDTH:
         return 0
-    assumed = judged.reviewable.right
-    wanted = review_design.count_labels_for_width(assumed, width)
-    # Any label supports one right option, which alone settles some rows.
-    settles = (judged.replay.right.unknown & ~assumed.unknown).any()
-    return max(wanted, review_design.MIN_LABELS) if settles else wanted
+    return review_design.count_labels_for_width(judged.reviewable.right, width)
 
 
 def _break_down(

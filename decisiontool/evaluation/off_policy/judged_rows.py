@@ -32,6 +32,7 @@ from decisiontool_store.interactions import Interaction
 _SEVERAL_RIGHT = "several options can be right"
 # Explored rows support one right option if they put the number of right options within this of 1.
 _RIGHT_OPTIONS_TOLERANCE = 0.5
+_NOTABLE_CHANGE = 0.03
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,13 @@ class Drift:
         return float(np.average(parts, weights=[self.rows, self.older_rows]))
 
     def describe(self) -> str:
-        return (
-            f"The log drifts: the head is right on about {self.accuracy:.0%} of the {self.rows:,} "
-            f"rows since {self.since:%Y-%m-%d}, and on {self.older_accuracy:.0%} of those before. "
-            "Estimates and thresholds use only the newer rows."
-        )
+        text = f"The log drifts: the head's errors changed around {self.since:%Y-%m-%d}."
+        # The change may be the end of a bad period, or affect only the confident answers.
+        if abs(self.accuracy - self.older_accuracy) >= _NOTABLE_CHANGE:
+            text += (
+                f" Its accuracy went from about {self.older_accuracy:.0%} to {self.accuracy:.0%}."
+            )
+        return f"{text} Estimates and thresholds use only the {self.rows:,} rows since then."
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ _NEWEST_SHARES = tuple(2 ** (-step / 2) for step in range(2, 9))
 # The likelihood-ratio statistic of three standard errors. Over all the comparisons, about 3% of
 # logs that don't drift reach it.
 _CRITICAL_VALUE = 9.0
+# The statistic's distribution is a poor guide where only a few errors make the difference.
+_MIN_EXCESS = 4.0
 _MIN_ROWS, _MIN_SHARE = 50, 0.05
 
 
@@ -59,4 +61,5 @@ def _score_splits(series: ErrorSeries, unit: Ints, start: int) -> Floats:
     rates = (np.stack([total, values.sum() - total]) / np.maximum(sizes, 1)).clip(0, 1)
     divergence = rel_entr(rates, mean) + rel_entr(1 - rates, 1 - mean)
     scores: Floats = 2 * (sizes * divergence).sum(axis=0) / dispersion
-    return scores * (rates[1] > rates[0]) if series.rises_only else scores
+    excess = sizes[1] * (rates[1] - mean)
+    return np.where((excess if series.rises_only else np.abs(excess)) >= _MIN_EXCESS, scores, 0)

@@ -107,11 +107,13 @@ def count_labels_needed(
 
     `prioritise` gives the rows' priorities in a review of a given size.
     """
-    available = int(values.unknown.sum())
+    if not (available := int(values.unknown.sum())):
+        # `values` assume one right option, which the log may lack only a first label to support.
+        return MIN_LABELS if is_met(values.plan(values.sample.chance)) else None
     # A forecast can't know how the present sample fell, and a few more labels would change little.
     fewest = (values.open & values.sample.drawn).sum() / 2
     counts = [count for count in _LABEL_COUNTS if fewest <= count < available]
-    for count in [*counts, available] if available else ():
+    for count in [*counts, available]:
         labels = len(values) if count == available else count
         if is_met(values.plan(extend_chances(values.sample.chance, prioritise(count), labels))):
             return count
