@@ -196,13 +196,8 @@ def select(
     result = cli.workspace.select(runs or (), reason=reason, **choices)
     cli.show(result, pages.training.describe_selection(result, checkpoints=not promote))
     if result.refused:
-        override = "" if require else " --force overrides this."
-        if not (require or policy) and result.run_id is not None:
-            override = (
-                " It can still take the cases that it is sure of: run `policy fit --max-risk 0.05`,"
-                f" and add --policy latest here.{override}"
-            )
-        print_message(f"{result.refused}.{override}", "Not promoted: ", "bold yellow")
+        refusal = pages.training.describe_refusal(result, required=bool(require), policy=policy)
+        print_message(refusal, "Not promoted: ", "bold yellow")
         raise typer.Exit(EXIT_CHECK_FAILED)
     if words := pages.training.get_command_after_selection(result):
         cli.suggest(*words)

@@ -87,10 +87,9 @@ def learn(
     fit_targets.check_shares({"--max-risk": config.max_risk})
     if config.activate and config.max_risk is None:
         raise InputError("--activate makes a head live with its policy, so it needs --max-risk.")
-    rows = (
-        config.rows if config.rows.scope else ALL_ROWS
-    )  # This parses the filter, before any write.
-    heads.load_log_profile(context, None, config.profile, {})  # A bad profile must change nothing.
+    # The filter and the profile are parsed first, so that a bad one changes nothing.
+    rows = config.rows if config.rows.scope else ALL_ROWS
+    heads.load_log_profile(context, None, config.profile, {})
     imported = import_file() if import_file else None
     context = _make_quiet_child(context, imported)
     name = _name_run(context, config)
@@ -116,10 +115,8 @@ def learn(
         "no threshold qualifies" if config.activate and not activated else None
     )
     with context.open_log() as (db, log):
-        live, policy = (
-            run_lookup.find_run(db, log, run_lookup.LIVE),
-            promotions.get_live_policy(db, log.log_id),
-        )
+        live = run_lookup.find_run(db, log, run_lookup.LIVE)
+        policy = promotions.get_live_policy(db, log.log_id)
         status = risk_monitor.read_status(db, log)
     for_verdict = selected.labels_wanted or 0
     for_figures = max(

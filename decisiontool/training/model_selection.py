@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from decisiontool import flip_spec
 from decisiontool.context import Context, find_log
@@ -28,77 +28,21 @@ from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.media import MEDIA_KEYS
 from decisiontool.stats import off_policy
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.verdicts import Verdict, judge_gain
+from decisiontool.stats.verdicts import judge_gain
 from decisiontool.training import promotion_gate
 from decisiontool.training.feedback_drift import detect_feedback_drift, read_baseline
 from decisiontool.training.promotion_gate import Incumbent
+from decisiontool.training.select_result import (
+    LOGGER,
+    CheckpointSummary,
+    SelectionCandidate,
+    SelectResult,
+)
 from decisiontool_store import logs
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
-from decisiontool_store.tracking.runs import Run, RunInfo, RunKind, StoredCheckpoint
-
-LOGGER = "logger"
-"""The name of whatever took a log's actions, if no head in the workspace did."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckpointSummary(StoredCheckpoint):
-    selected: bool
-
-
-@dataclass(frozen=True)
-class SelectionCandidate:
-    head: str
-    selected_step: int
-    criterion: float | None
-    accuracy: Estimate | None = None
-    """The off-policy estimate, if several heads were compared on a log's outcomes."""
-    behind: Estimate | None = None
-    """This head's criterion minus the best head's, as a paired difference."""
-    verdict: Verdict | None = None
-    """The verdict on this head, compared with the best head."""
-
-
-@dataclass(frozen=True)
-class SelectResult:
-    head: str
-    run_id: str | None
-    selected_step: int
-    criterion: float | None
-    """The mean held-out log-likelihood. Like `gain`, it is None if nothing was held out."""
-    held_out: int
-    """The number of rows that `gain` was measured on."""
-    on_labels: bool
-    """Whether the held-out rows were labels, as under `train --labels`, and not outcomes."""
-    against: str
-    """What acts now in a comparison or a promotion, which may be `logger`. Otherwise the parent."""
-    gain: Estimate | None
-    """The gain over `against`, in log-likelihood per row. The logger has no likelihood."""
-    verdict: Verdict
-    promoted: bool
-    """Whether the head is the log's live head."""
-    checkpoints: list[CheckpointSummary]
-    candidates: list[SelectionCandidate]
-    """The heads that were named, best first."""
-    ranked_on: int = 0
-    also_tuned: int = 0
-    """How many of `held_out` were also used to tune or calibrate the head."""
-    accuracy_gain: Estimate | None = None
-    decided_by: Literal["accuracy", "likelihood"] | None = None
-    false_right: float = 0.0
-    """With `false_wrong`, the flip rates that the comparison allowed for."""
-    false_wrong: float = 0.0
-    refused: str | None = None
-    """The reason why the head wasn't promoted."""
-    policy: int | None = None
-    """The policy version that the head is live under, after a promotion."""
-    stacked: bool = False
-    """Whether the head is a stack from the learner `auto`, which has only one checkpoint."""
-    labels_wanted: int | None = None
-    """If the verdict is `unresolved`, about how many labels would resolve it, if any would."""
-    needs_policy: bool = False
-    """Whether the live policy belongs to another head, so that a promotion needs `policy`."""
+from decisiontool_store.tracking.runs import Run, RunInfo, RunKind
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 if TYPE_CHECKING:
     from decisiontool import flip_spec
     from decisiontool.runs.promotion import RollbackResult
-    from decisiontool.training.model_selection import SelectResult
     from decisiontool.training.recalibration import CalibrationResult
     from decisiontool.training.refinement import RefineResult
+    from decisiontool.training.select_result import SelectResult
     from decisiontool.training.train_result import TrainResult
 
 

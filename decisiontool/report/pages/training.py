@@ -15,8 +15,8 @@ from decisiontool.report.pages import off_policy
 if TYPE_CHECKING:
     from decisiontool.runs.profile_listing import ProfileSummary
     from decisiontool.stats.verdicts import BaselineComparison
-    from decisiontool.training.model_selection import SelectResult
     from decisiontool.training.recalibration import CalibrationResult
+    from decisiontool.training.select_result import SelectResult
     from decisiontool.training.train_result import TrainResult
 
 _VERDICTS = {"better": "is better than", "worse": "is worse than"}
@@ -153,6 +153,19 @@ def _describe_gain(result: SelectResult) -> Iterator[PageBlock]:
     if result.labels_wanted:
         text += f" {off_policy.format_review_advice(result.labels_wanted, 'settle it', 'accuracy')}"
     yield text
+
+
+def describe_refusal(result: SelectResult, *, required: bool, policy: str | None) -> str:
+    """Return why a head wasn't promoted, and the ways on that could work."""
+    text = f"{result.refused}."
+    if required or result.needs_policy or result.run_id is None:
+        return text
+    if policy is None:
+        text += (
+            " It can still take the cases that it is sure of: run `policy fit --max-risk 0.05`, "
+            "and add --policy latest here."
+        )
+    return f"{text} --force overrides this."
 
 
 def get_command_after_selection(result: SelectResult) -> list[str]:
