@@ -39,10 +39,10 @@ def build(folder: Path) -> None:
     from decisiontool.evaluation.labelled.predictions import LabelledPredictions
     from decisiontool.labels import labelled_splits
     from decisiontool.learning.inference import predict_logits
-    from decisiontool.learning.predictions import Predictions
     from decisiontool.logs.option_catalog import OptionCatalog
     from decisiontool.runs import heads, run_lookup
     from decisiontool.stats import bootstrap
+    from decisiontool_runtime.heads.predictions import Predictions
     from decisiontool_store.tracking import runs
 
     workspace = Workspace(folder)

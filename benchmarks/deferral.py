@@ -26,8 +26,8 @@ from decisiontool.events import ignore_event
 from decisiontool.report import formatting
 from decisiontool.report.blocks import Column, PageBlock, Table, label
 from decisiontool.report.pages import artifacts
-from decisiontool.schema import claims
 from decisiontool.stats import risk_control, task_metrics
+from decisiontool_runtime.schema import claims
 from decisiontool_store.tracking import evaluations
 
 PROFILE = "deferral"

@@ -19,8 +19,6 @@ from decisiontool.context import find_log
 from decisiontool.learning import inference
 from decisiontool.report.blocks import Column, PageBlock, Table, label
 from decisiontool.runs import heads, run_lookup
-from decisiontool.schema.questions import build_choice
-from decisiontool.schema.records import Record, build_fields
 from decisiontool_plugins.heads.embeddings import packed_bert
 from decisiontool_plugins.heads.embeddings.embedder import (
     TOKENS_PER_BATCH,
@@ -29,6 +27,8 @@ from decisiontool_plugins.heads.embeddings.embedder import (
     load_frozen_model,
 )
 from decisiontool_plugins.heads.encoder import EncoderHead
+from decisiontool_runtime.schema.questions import build_choice
+from decisiontool_runtime.schema.records import Record, build_fields
 
 Engine = Callable[[Chunks], Any]
 

@@ -19,10 +19,10 @@ from quality import Bench, N, main
 from decisiontool.report.blocks import Column, PageBlock, Table, label
 from decisiontool.stats import flip_estimation, off_policy
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.exploration import EPSILON, ExplorationRule
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, Observations
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool_runtime.arrays import Floats, Ints
+from decisiontool_runtime.routing.exploration import EPSILON, ExplorationRule
 
 LOGS, ROWS = 500, 2000
 NAMES = ("accuracy", "dm", "ips", "snips", "dr", "versus_logger")

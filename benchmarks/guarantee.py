@@ -24,7 +24,7 @@ from decisiontool.events import ignore_event
 from decisiontool.report.blocks import Column, PageBlock, Table, label
 from decisiontool.stats import monitoring, risk_control
 from decisiontool.stats.inference.risk_curve import RiskCurve
-from decisiontool.stats.scores import Floats
+from decisiontool_runtime.arrays import Floats
 
 DRAWS, LIMIT, CONFIDENCE = 500, 0.05, 0.9
 

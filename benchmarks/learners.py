@@ -23,7 +23,7 @@ from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
 from decisiontool.report import formatting
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
 from decisiontool.runs import heads
-from decisiontool.schema.records import Record
+from decisiontool_runtime.schema.records import Record
 
 Row = dict[str, Any]
 Setting = tuple[str, float, int]

@@ -26,7 +26,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from decisiontool import Workspace, profiles
 from decisiontool.labels import labelled_data
 from decisiontool.learning import inference
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.rows import Rows
 from decisiontool.learning.trainer import loop, schedule
 from decisiontool.learning.trainer.gradient_step import GradientTrainer

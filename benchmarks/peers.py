@@ -32,9 +32,9 @@ from speed import measure
 
 from decisiontool.report.blocks import Column, PageBlock, Table, label
 from decisiontool.stats import off_policy
-from decisiontool.stats.exploration import EPSILON, ExplorationRule
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import Observations
+from decisiontool_runtime.routing.exploration import EPSILON, ExplorationRule
 
 ROUNDS, SINGLES, TURNS, REQUESTS_PER_TURN, CLIENTS = 3, 300, 4, 1200, 16
 COLD_JOB = (f"log simulate banking77 --n {N} --options all", "train", "eval")

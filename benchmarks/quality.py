@@ -22,7 +22,7 @@ from decisiontool.report import formatting
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
 from decisiontool.report.render import markdown
 from decisiontool.serving.decider import Decider
-from decisiontool.serving.pipeline import Reply
+from decisiontool_runtime.deciding.replies import Reply
 
 N = 5000
 SEEDS = (0, 1, 2)

@@ -25,8 +25,8 @@ from decisiontool import Workspace, profiles
 from decisiontool.report.blocks import Column, Table, label
 from decisiontool.report.render import markdown
 from decisiontool.runs import heads
-from decisiontool.schema.records import Record
 from decisiontool.stats.proportions import Z_95
+from decisiontool_runtime.schema.records import Record
 
 Figures = dict[str, Any]
 """Each table column's value: a number, or whether each test row was answered correctly."""

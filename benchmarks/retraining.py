@@ -18,7 +18,7 @@ from decisiontool import Workspace
 from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
 from decisiontool.report import formatting
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
-from decisiontool.stats.exploration import RULES
+from decisiontool_runtime.routing.exploration import RULES
 
 ROUNDS = 10
 REPORTED_SHARE = 0.2

@@ -27,8 +27,8 @@ from decisiontool.report.render import markdown
 from decisiontool.review import drawing
 from decisiontool.stats.inference.partial_labels import PartialValues, ReviewSample
 from decisiontool.stats.proportions import Z_95, wilson_interval
-from decisiontool.stats.scores import Floats
 from decisiontool.training.learn import LearnResult
+from decisiontool_runtime.arrays import Floats
 
 LIMIT = 0.05
 # The share of outcomes that is pending, the labels of a review, and the width to reach.

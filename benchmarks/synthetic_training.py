@@ -7,13 +7,13 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from decisiontool.logs import training_rows
-from decisiontool.stacking.arrays import Matrix, StateFeatures
 from decisiontool.stacking.cross_fit import CrossFitPlan
 from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
 from decisiontool.stacking.stack import fit_stack
 from decisiontool.stats.outcome_likelihood import NO_FLIPS
-from decisiontool.stats.scores import NO_OPTION, Ints, log_softmax
 from decisiontool.training.fold_assignment import assign_folds
+from decisiontool_runtime.arrays import NO_OPTION, Ints, Matrix, log_softmax
+from decisiontool_runtime.stack.features import StateFeatures
 from tests.fixtures.memory_log import MemoryLog
 from tests.fixtures.simulated_logs import OPTIONS, Scenario, Truth, get_case, make_population
 

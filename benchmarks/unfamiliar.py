@@ -20,7 +20,7 @@ from sklearn.metrics import roc_auc_score
 from decisiontool import Workspace
 from decisiontool.report.blocks import Column, Table, label
 from decisiontool.report.render import markdown
-from decisiontool.stats.scores import Flags, Floats
+from decisiontool_runtime.arrays import Flags, Floats
 from decisiontool_store.serving import familiarity
 
 LOGGER_ROWS = 3000

@@ -23,7 +23,7 @@ from decisiontool.policies import risk_budget
 from decisiontool.report.blocks import Column, Table, label
 from decisiontool.report.render import markdown
 from decisiontool.review.session import ReviewSession
-from decisiontool.stats.scores import Floats
+from decisiontool_runtime.arrays import Floats
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.tracking.risk_tests import RiskTest
 from tests.fixtures import memory_log

@@ -10,8 +10,8 @@ from decisiontool.errors import DecisionToolError, InputError, ModelError, Train
 from decisiontool.events import Caution, Event, Forecast, Note, Progress
 
 if TYPE_CHECKING:
-    from decisiontool.schema.questions import Choice, Independent, Noul, Question, Score
     from decisiontool.workspace import Workspace
+    from decisiontool_runtime.schema.questions import Choice, Independent, Noul, Question, Score
 
 __all__ = [
     "Caution",
@@ -36,5 +36,6 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help` loads neither DuckDB nor NumPy.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "workspace" if name == "Workspace" else "schema.questions"
-    return getattr(import_module(f"{__name__}.{module}"), name)
+    is_question = name != "Workspace"
+    module = "decisiontool_runtime.schema.questions" if is_question else "decisiontool.workspace"
+    return getattr(import_module(module), name)

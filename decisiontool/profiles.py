@@ -4,13 +4,14 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
 from decisiontool import flip_spec
 from decisiontool.errors import InputError, build_unknown_error
-from decisiontool.schema.records import Kind
+from decisiontool_runtime.schema.records import Kind
+from decisiontool_runtime.settings import Settings as Settings
 
 DEFAULT = "default"
 LABEL_LEARNER = "full-sft"
@@ -26,15 +27,6 @@ LABEL_TRAINING_DEFAULTS = {
     "flip_rate": 0.0,
     "several_right": False,
 }
-
-
-class Settings(BaseModel):
-    """The base of every table in a profile. Unknown keys and wrong types are refused."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-    legacy_defaults: ClassVar[Mapping[str, Any]] = {}
-    """The values of newer keys for a head that was saved before those keys existed."""
 
 
 class TrainSettings(Settings):

@@ -24,7 +24,7 @@ from decisiontool.evaluation.labelled import stored_answers
 from decisiontool.evaluation.prediction_records import PredictionRecord, PredictionTable
 from decisiontool.labels.labelled_data import DatasetSpec
 from decisiontool.labels.labelled_splits import LabelledSplit, resolve_split
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies import policy_versions
 from decisiontool.runs import heads, policy_lookup, run_lookup

@@ -14,8 +14,6 @@ import numpy as np
 from decisiontool.artifacts.folder_format import format_table
 from decisiontool.escaping import escape_markdown
 from decisiontool.evaluation.prediction_records import PredictionTable
-from decisiontool.routing.router import route
-from decisiontool.routing.rules import Rules
 from decisiontool.stats import bootstrap, off_policy_curves, task_metrics
 from decisiontool.stats.bootstrap import Slack
 from decisiontool.stats.metrics import (
@@ -26,7 +24,10 @@ from decisiontool.stats.metrics import (
     confidence_bin,
     count_weighted_mean,
 )
-from decisiontool.stats.scores import Flags, Floats, Ints, MetricInputs
+from decisiontool.stats.scores import MetricInputs
+from decisiontool_runtime.arrays import Flags, Floats, Ints
+from decisiontool_runtime.routing.router import route
+from decisiontool_runtime.routing.rules import Rules
 
 EvidenceTable: TypeAlias = list[dict[str, Any]]
 Key = TypeVar("Key", bound=Hashable)

@@ -12,6 +12,7 @@ from decisiontool.context import Context, get_or_create_log, resolve_log_name
 from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.runs import folders, heads, run_lookup
+from decisiontool_runtime.schema.stored_options import StoredOption
 from decisiontool_store import content, interactions, logs
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import copies, runs
@@ -120,7 +121,7 @@ def _find_rows_used(
     return used, runs.read_folds(db, original.run_id), {}
 
 
-def _read_metadata(folder: Path) -> tuple[dict[str, Any], list[content.StoredOption]]:
+def _read_metadata(folder: Path) -> tuple[dict[str, Any], list[StoredOption]]:
     path = folder / _METADATA_FILE
     with open_metadata(path, FORMAT_VERSION, "a head from `decisiontool runs export`") as raw:
         profiles.build("", str(path), raw["settings"], {})
@@ -128,4 +129,4 @@ def _read_metadata(folder: Path) -> tuple[dict[str, Any], list[content.StoredOpt
         raw |= {key: int(raw[key]) for key in ("n", "steps", "selected_step")}
         raw |= {key: str(raw[key]) for key in ("name", "profile", "weights_sha256")}
         keys = (*_RUN_FIELDS, "data_sha256", "provenance", "weights_sha256")
-        return {key: raw[key] for key in keys}, [content.StoredOption(**o) for o in raw["options"]]
+        return {key: raw[key] for key in keys}, [StoredOption(**o) for o in raw["options"]]

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from decisiontool import extras, limits
+from decisiontool import extras
 from decisiontool.cli import flags
 from decisiontool.cli.command import Invocation, command
 from decisiontool.cli.console import print_message
 from decisiontool.cli.flags import Keywords, Text, argument, flag
 from decisiontool.errors import InputError
 from decisiontool.report import pages
+from decisiontool_runtime import limits
 
 if TYPE_CHECKING:
     from decisiontool.server.runner import ServerInfo
-    from decisiontool.serving.decider import ErrorReply
-    from decisiontool.serving.pipeline import Reply
+    from decisiontool_runtime.deciding.replies import ErrorReply, Reply
 
 app = typer.Typer()
 
@@ -93,7 +93,7 @@ def decide(
 
 def _print_replies(batches: "Iterable[list[Reply | ErrorReply]]") -> None:
     """Print each batch as JSON Lines, and exit with 2 at the end if any request was refused."""
-    from decisiontool.data import json_values
+    from decisiontool_runtime.parsing import json_values
 
     total = refused = 0
     for replies in batches:

@@ -14,7 +14,7 @@ from textual_plot import HiResMode, NumericAxisFormatter, PlotWidget
 
 from decisiontool.escaping import truncate_line
 from decisiontool.report.blocks import MARKERS, Axis, Chart, Series
-from decisiontool.stats.scores import Floats
+from decisiontool_runtime.arrays import Floats
 
 _ON_DARK = ("#56b4e9", "#f0a030", "#35c99b", "#e58fc0", "#f0e442", "#b9a0ff", "#ff7f66", "#dddddd")
 _ON_LIGHT = ("#0065a0", "#b84f00", "#00775a", "#a8407c", "#7a6a00", "#6040c0", "#c02020", "#333333")

@@ -9,7 +9,7 @@ from decisiontool.evaluation.comparison.leaderboard import LeaderboardEntry
 from decisiontool.policies.manual_thresholds import OperatingPoint, check_can_save, save_thresholds
 from decisiontool.policies.policy_versions import PolicySummary
 from decisiontool.report.pages import thresholds
-from decisiontool.routing.rules import Rules
+from decisiontool_runtime.routing.rules import Rules
 
 
 def prompt_to_save(

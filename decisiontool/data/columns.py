@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from decisiontool.errors import InputError, build_unknown_error, join_names
-from decisiontool.schema.media import MEDIA_KEYS
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.schema.media import MEDIA_KEYS
 
 JOINABLE_FIELDS = ("state", "meta")
 _ANSWER_FIELDS = ("action", "outcome", "cost", "correction")

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from decisiontool.data import cells
 from decisiontool.errors import InputError, build_unknown_error
+from decisiontool_runtime.parsing import cells
 
 DATE_ORDERS = ("dmy", "mdy")
 

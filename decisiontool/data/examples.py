@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from decisiontool.data import cells
 from decisiontool.errors import join_names
-from decisiontool.schema.questions import parse_question
-from decisiontool.schema.records import DEFAULT_QUESTION, Content, Kind, Structured, as_text
-from decisiontool_store.names import YES_NO, match_name, normalise_name
+from decisiontool_runtime.names import YES_NO, match_name, normalise_name
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.schema.questions import parse_question
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION, Content, Kind, Structured, as_text
 
 # Published distributions are rounded, so they don't sum to exactly 1.
 _SUM_TOLERANCE = 0.02

@@ -12,10 +12,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
-from decisiontool import limits, registry
+from decisiontool import registry
 from decisiontool.data.formats import Format, Reading, Row
 from decisiontool.errors import InputError, join_names, shorten_error
 from decisiontool.events import OnEvent, ignore_event
+from decisiontool_runtime import limits
 
 STDIO_PATH = "-"
 _SNIFFED_BYTES = 1 << 16

@@ -10,10 +10,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from decisiontool import limits, provenance
+from decisiontool import provenance
 from decisiontool.data import files
-from decisiontool.schema import media
-from decisiontool.schema.records import Content
+from decisiontool_runtime import limits
+from decisiontool_runtime.schema import media
+from decisiontool_runtime.schema.records import Content
 
 SUFFIXES = {
     "images": (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from decisiontool.data import cells, files, json_values, text_files
+from decisiontool.data import files, text_files
 from decisiontool.data.formats import Format, Reading
 from decisiontool.errors import InputError
-from decisiontool.schema.records import Content
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.parsing import cells, json_values
+from decisiontool_runtime.schema.records import Content
 
 OptionsInput: TypeAlias = str | Path | Sequence[str] | Mapping[str, Content | None]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from decisiontool.profiles import Settings, read_toml, validate
-from decisiontool.schema.records import Kind
+from decisiontool_runtime.schema.records import Kind
 
 PartitionName = Literal["train", "development", "calibration", "test"]
 GroupCaps = dict[PartitionName, Annotated[int, Field(ge=1)]]

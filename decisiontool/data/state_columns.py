@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from decisiontool.data import cells, media_files
+from decisiontool.data import media_files
 from decisiontool.data.table import InputTable
-from decisiontool.schema.media import MEDIA_KEYS, has_file_names
-from decisiontool.schema.records import Content, Structured
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.schema.media import MEDIA_KEYS, has_file_names
+from decisiontool_runtime.schema.records import Content, Structured
 
 STATE_COLUMNS = (
     "state", "text", "message", "body", "description", "content", "context", "input", "prompt",

@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from decisiontool.data import spreadsheet
-from decisiontool.data.cells import is_object
 from decisiontool.data.columns import ColumnMatcher
 from decisiontool.data.formats import Block
 from decisiontool.errors import InputError, format_count
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.parsing.cells import is_object
 
 _MAX_PROBLEMS_SHOWN = 10
 _MAX_SHARED = 2_000

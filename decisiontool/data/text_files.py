@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from decisiontool import limits
 from decisiontool.data.formats import Reading
 from decisiontool.errors import InputError
 from decisiontool.events import Note
+from decisiontool_runtime import limits
 
 # UTF-32 comes first, because its little-endian byte-order mark begins with that of UTF-16.
 _MARKS = (

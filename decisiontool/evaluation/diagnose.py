@@ -21,7 +21,8 @@ from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.metrics import ENTROPY_SUFFIX, METRICS
 from decisiontool.stats.proportions import Share, bound_share
 from decisiontool.stats.reward_gradients import GoldLogitShift
-from decisiontool.stats.scores import Flags, MetricInputs
+from decisiontool.stats.scores import MetricInputs
+from decisiontool_runtime.arrays import Flags
 from decisiontool_store import gold, logs
 from decisiontool_store.tracking import evaluations, runs
 from decisiontool_store.tracking.evaluations import Evaluation

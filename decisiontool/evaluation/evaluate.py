@@ -27,7 +27,7 @@ from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
-from decisiontool.stats.scores import normalize_probabilities
+from decisiontool_runtime.arrays import normalize_probabilities
 from decisiontool_store import counts, gold, logs
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.sql import Db
@@ -273,7 +273,7 @@ class _Scorer:
         context, log, run = self.context, self.log, head.run
         model = heads.load_predictor(context, head, self.starts, step)
         unseen = self.catalog.group_rows(self.select_rows(split))
-        grouped = heads.drop_overlong_records(model, unseen)
+        grouped = heads.drop_overlong_records(model, unseen, context.on_event)
         name = run.name if run else run_lookup.START
         context.note(f"Evaluating {name} on {split.name}: {len(grouped.rows):,} rows.")
         notes = self._describe_used_rows(name, grouped.rows) if run else []

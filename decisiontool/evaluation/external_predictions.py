@@ -20,12 +20,13 @@ from decisiontool.evaluation.off_policy import estimation, label_noise
 from decisiontool.evaluation.off_policy.holdout import HoldoutPredictions, RowsUsed
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
 from decisiontool.evaluation.off_policy.label_noise import NoiseModel
-from decisiontool.learning.predictions import Predictions, pad_rows
 from decisiontool.logs.option_catalog import OptionCatalog, make_stored_choice
 from decisiontool.runs import run_lookup
 from decisiontool.stats.flip_estimation import MAX_ESTIMATION_ROWS
 from decisiontool.stats.outcome_likelihood import NO_FLIPS
-from decisiontool.stats.scores import MIN_PROBABILITY, Floats, Ints, Logits
+from decisiontool.stats.scores import MIN_PROBABILITY
+from decisiontool_runtime.arrays import Floats, Ints, Logits
+from decisiontool_runtime.heads.predictions import Predictions, pad_rows
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.interactions import Interaction
 

@@ -11,19 +11,19 @@ import numpy as np
 from decisiontool.context import Context
 from decisiontool.errors import DecisionToolError
 from decisiontool.evaluation.routing_cases import build_stored_option_set, find_option_indices
-from decisiontool.learning.predictions import unflatten_rows
-from decisiontool.routing.cases import Cases
 from decisiontool.routing.ground_truth import GradedCases, grade_logged_cases
-from decisiontool.schema.records import as_text
-from decisiontool.schema.stored_states import unpack_inline
 from decisiontool.stats import off_policy_curves
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.inference.risk_curve import RiskCurve
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations
-from decisiontool.stats.scores import NO_OPTION, Floats, Ints, tbd_probability, to_probabilities
+from decisiontool_runtime.arrays import NO_OPTION, Floats, Ints, tbd_probability, to_probabilities
+from decisiontool_runtime.heads.predictions import unflatten_rows
+from decisiontool_runtime.routing.cases import Cases
+from decisiontool_runtime.schema.records import as_text
+from decisiontool_runtime.schema.stored_options import StoredQuestion
+from decisiontool_runtime.schema.stored_states import unpack_inline
 from decisiontool_store import content
-from decisiontool_store.content import StoredQuestion
 from decisiontool_store.sql import convert_arrow_columns
 from decisiontool_store.tracking import evaluations
 from decisiontool_store.tracking.evaluations import OFF_POLICY, Evaluation

@@ -18,8 +18,8 @@ from decisiontool.evaluation.prediction_records import expand_state, format_ques
 from decisiontool.labels import labelled_splits
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
-from decisiontool.schema.records import Option, as_text
 from decisiontool.stats.proportions import Share, estimate_share
+from decisiontool_runtime.schema.records import Option, as_text
 from decisiontool_store.gold import GoldLabel
 
 _COLUMNS = ("id", "question", "sample", "state", "instructions", "options", "label", "verdict")

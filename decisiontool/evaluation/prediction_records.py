@@ -13,20 +13,13 @@ from decisiontool.data import media_files
 from decisiontool.data.datasets import error_tags
 from decisiontool.evaluation import routing_cases
 from decisiontool.evaluation.labelled import results
-from decisiontool.learning.predictions import pad_rows
-from decisiontool.routing.cases import Cases, OptionSet
-from decisiontool.schema import claims
-from decisiontool.schema.records import Content
-from decisiontool.schema.stored_states import unpack_inline, unpack_state
-from decisiontool.stats.scores import (
-    Flags,
-    Floats,
-    Ints,
-    MetricInputs,
-    score_fields,
-    tbd_probability,
-    to_probabilities,
-)
+from decisiontool.stats.scores import MetricInputs, score_fields
+from decisiontool_runtime.arrays import Flags, Floats, Ints, tbd_probability, to_probabilities
+from decisiontool_runtime.heads.predictions import pad_rows
+from decisiontool_runtime.routing.cases import Cases, OptionSet
+from decisiontool_runtime.schema import claims
+from decisiontool_runtime.schema.records import Content
+from decisiontool_runtime.schema.stored_states import unpack_inline, unpack_state
 from decisiontool_store.tracking.evaluations import StoredAnswer
 
 PredictionRecord: TypeAlias = dict[str, Any]

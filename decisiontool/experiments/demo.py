@@ -21,13 +21,13 @@ from decisiontool.policies.fit_targets import RiskTarget
 from decisiontool.policies.fitting import PolicyFitConfig, fit_policy
 from decisiontool.profiles import AUTO_LEARNER
 from decisiontool.runs import run_lookup
-from decisiontool.schema.records import DEFAULT_QUESTION
-from decisiontool.schema.stored_states import unpack_state
 from decisiontool.serving.decider import create_decider
 from decisiontool.serving.pipeline import DecideConfig
 from decisiontool.training.model_selection import SelectConfig, select
 from decisiontool.training.recalibration import CorrectConfig, correct
 from decisiontool.training.train import TrainConfig, ensure_trained
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION
+from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store import gold
 from decisiontool_store.serving import audit_chain, promotions
 

@@ -23,8 +23,8 @@ from decisiontool.learning.paths import checkpoint_folders
 from decisiontool.learning.trainer import executor, resume
 from decisiontool.learning.trainer.executor import FitTask
 from decisiontool.learning.trainer.loop import FitResult
-from decisiontool.schema.records import Record
-from decisiontool.stats.scores import FieldLogits
+from decisiontool_runtime.arrays import FieldLogits
+from decisiontool_runtime.schema.records import Record
 
 LOCAL = "local"
 

@@ -13,13 +13,13 @@ from decisiontool.errors import DecisionToolError
 from decisiontool.events import Caution, Event
 from decisiontool.learning import inference
 from decisiontool.learning.head import AnyHead
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.rows import Rows, Split
 from decisiontool.learning.trainer import executor
 from decisiontool.learning.trainer.executor import FitTask
 from decisiontool.learning.wrappers import storage
-from decisiontool.schema.media import map_media_files
-from decisiontool.schema.records import Record
+from decisiontool_runtime.schema.media import map_media_files
+from decisiontool_runtime.schema.records import Record
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,14 @@ from decisiontool.data import media_files, sources
 from decisiontool.data.datasets import sampling
 from decisiontool.errors import InputError, check_positive
 from decisiontool.labels.labelled_data import DatasetSpec, load_dataset
-from decisiontool.learning.predictor import mask_within_window
+from decisiontool.learning.resources import mask_within_window
 from decisiontool.logs import log_fields
 from decisiontool.logs.option_catalog import OptionCatalog, make_gold_labels
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
-from decisiontool.schema.stored_states import pack_state, unpack_state
-from decisiontool.stats.exploration import EPSILON, ExplorationRule
 from decisiontool.training import train
+from decisiontool_runtime.routing.exploration import EPSILON, ExplorationRule
+from decisiontool_runtime.schema.stored_states import pack_state, unpack_state
 from decisiontool_store import counts, gold, interactions, logs, outcomes
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.outcomes import MATCHED, OutcomeEvent
@@ -102,7 +102,7 @@ class DeploymentSimulator:
         head, span = heads.load_predictor(context, logger), self._get_span(number)
         rows = self.rows[span]
         records = OptionCatalog().group_rows(rows).records
-        mask_within_window(head, records)
+        mask_within_window(head, records, context.on_event)
         predicted = head.predict(records)
         action_draws, flip_draws = (
             np.random.default_rng([self.seed, stream]).random(len(self.rows))[span]

@@ -12,8 +12,8 @@ from decisiontool.experiments.table_plan import TablePlan
 from decisiontool.labels import labelled_data, leakage_checks
 from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.logs.option_catalog import make_gold_labels
-from decisiontool.schema.records import Content
-from decisiontool.schema.stored_states import inline_fields, unpack_inline
+from decisiontool_runtime.schema.records import Content
+from decisiontool_runtime.schema.stored_states import inline_fields, unpack_inline
 from decisiontool_store.gold import LOGGED_SPLIT, GoldLabel
 
 

@@ -15,7 +15,7 @@ from decisiontool import profiles
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.profiles import Settings
-from decisiontool.schema.records import Kind
+from decisiontool_runtime.schema.records import Kind
 
 START = "start"
 """The learner name for the untouched head that the other learners start from."""

@@ -22,8 +22,9 @@ from decisiontool.runs.training_stats import TRAINING_STAT_NAMES, compute_traini
 from decisiontool.stats import bootstrap, diagnostics
 from decisiontool.stats.metrics import METRICS
 from decisiontool.stats.reward_gradients import GoldLogitShift
-from decisiontool.stats.scores import Floats, MetricInputs
+from decisiontool.stats.scores import MetricInputs
 from decisiontool.stats.verdicts import MIN_SEEDS, Verdict, judge_across_seeds
+from decisiontool_runtime.arrays import Floats
 from decisiontool_store import logs
 from decisiontool_store.tracking import evaluations, runs, studies
 from decisiontool_store.tracking.evaluations import Evaluation

@@ -15,10 +15,10 @@ from decisiontool.data.datasets.near_duplicates import fingerprint
 from decisiontool.data.examples import Example
 from decisiontool.errors import InputError
 from decisiontool.logs import log_fields
-from decisiontool.schema.records import Content
-from decisiontool.schema.stored_states import inline_fields
+from decisiontool_runtime.schema.records import Content
+from decisiontool_runtime.schema.stored_options import hash_content
+from decisiontool_runtime.schema.stored_states import inline_fields
 from decisiontool_store import logs
-from decisiontool_store.content import hash_content
 from decisiontool_store.tracking.runs import Run
 
 LABELS_KIND = "labels"

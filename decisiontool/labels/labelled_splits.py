@@ -12,10 +12,10 @@ from decisiontool.errors import InputError, build_unknown_error, join_names
 from decisiontool.labels import labelled_data
 from decisiontool.labels.labelled_data import DatasetSpec, LabelSource
 from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels, make_gold_labels
-from decisiontool.schema.records import DEFAULT_QUESTION
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION
 from decisiontool_store import gold, logs
 from decisiontool_store.gold import GoldLabel
-from decisiontool_store.names import normalise_name
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run
 

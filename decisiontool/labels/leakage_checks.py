@@ -17,9 +17,9 @@ from decisiontool.errors import InputError
 from decisiontool.events import Progress
 from decisiontool.labels import labelled_data
 from decisiontool.logs.option_catalog import OptionCatalog, make_gold_labels
-from decisiontool.schema.records import Content, as_text
-from decisiontool.schema.stored_states import unpack_inline
 from decisiontool.stats import leak_probe
+from decisiontool_runtime.schema.records import Content, as_text
+from decisiontool_runtime.schema.stored_states import unpack_inline
 from decisiontool_store import gold
 from decisiontool_store.gold import GoldLabel
 

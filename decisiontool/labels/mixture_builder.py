@@ -11,7 +11,7 @@ from typing import Any
 
 from decisiontool import provenance, registry
 from decisiontool.context import Context
-from decisiontool.data import files, json_values
+from decisiontool.data import files
 from decisiontool.data.datasets import decontamination, locations, manifests, mixtures
 from decisiontool.data.datasets.labelled_rows import ExampleSerialiser
 from decisiontool.data.datasets.mixtures import Mixture, MixtureRecord, MixtureSource
@@ -19,7 +19,8 @@ from decisiontool.data.media_files import MediaCopier, hash_file
 from decisiontool.data.sources import Dataset
 from decisiontool.errors import InputError
 from decisiontool.events import Progress
-from decisiontool.schema.records import DEFAULT_QUESTION
+from decisiontool_runtime.parsing import json_values
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION
 
 PARTITION_ORDER = ("train", "development", "calibration", "test")
 

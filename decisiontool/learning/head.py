@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from decisiontool.errors import InputError
-from decisiontool.learning.predictor import Fit as Fit
-from decisiontool.learning.predictor import Resources as Resources
-from decisiontool.learning.predictor import Support as Support
+from decisiontool.learning.resources import Resources as Resources
 from decisiontool.profiles import Settings
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.schema.media import list_media_keys
-from decisiontool.schema.records import Content, Record
-from decisiontool.schema.stored_states import inline_fields
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool_runtime.arrays import Floats, Ints
+from decisiontool_runtime.heads.support import Fit as Fit
+from decisiontool_runtime.heads.support import Support as Support
+from decisiontool_runtime.schema.media import list_media_keys
+from decisiontool_runtime.schema.records import Content, Record
+from decisiontool_runtime.schema.stored_states import inline_fields
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 from decisiontool.events import OnEvent, Progress, ignore_event
 from decisiontool.learning.head import Answers, AnyHead, check_support, records_for
 from decisiontool.learning.merged_options import OptionMerger
-from decisiontool.learning.rows import Layout
-from decisiontool.schema.records import Record
-from decisiontool.stats.scores import FieldLogits, Ints, Logits
+from decisiontool_runtime.arrays import FieldLogits, Ints, Logits
+from decisiontool_runtime.schema.layout import Layout
+from decisiontool_runtime.schema.records import Record
 
 _RECORDS_PER_BATCH = 1024
 _TOKENS_PER_BATCH = 2048

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from decisiontool.learning.head import Answers
-from decisiontool.schema.records import Field, Record
-from decisiontool.stats.scores import Ints
+from decisiontool_runtime.arrays import Ints
+from decisiontool_runtime.schema.records import Field, Record
 
 
 class OptionMerger:

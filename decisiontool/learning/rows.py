@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from decisiontool.schema.records import Record
 from decisiontool.stats.outcome_likelihood import Observations
-from decisiontool.stats.scores import Ints
+from decisiontool_runtime.arrays import Ints
+from decisiontool_runtime.schema.layout import Layout as Layout
+from decisiontool_runtime.schema.records import Record
 
 NO_CORRECTION = -1
 """The value of `Feedback.correction` for a field that nobody corrected."""
@@ -76,29 +77,6 @@ class Feedback:
             separate=None if self.separate is None else self.separate.numpy(),
             target=None if self.target is None else self.target.double().numpy(),
         )
-
-
-class Layout:
-    """Maps between records and the flat list of all their fields.
-
-    Record i has `counts[i]` fields, and its first field has the index `starts[i]`.
-    """
-
-    def __init__(self, records: Sequence[Record]) -> None:
-        self.counts: Ints = np.array([len(record.fields) for record in records], dtype=np.int64)
-        self.starts: Ints = self.counts.cumsum() - self.counts
-
-    @property
-    def records(self) -> Ints:
-        """The index of the record that each field belongs to."""
-        return np.repeat(np.arange(len(self.counts)), self.counts)
-
-    def fields(self, records: Ints) -> Ints:
-        """Return the indices of all the fields of these records, in the order given."""
-        counts = self.counts[records]
-        shifts = self.starts[records] - (counts.cumsum() - counts)
-        positions: Ints = np.repeat(shifts, counts) + np.arange(counts.sum())
-        return positions
 
 
 @dataclass(frozen=True)

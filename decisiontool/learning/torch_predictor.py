@@ -8,12 +8,13 @@ import torch
 from decisiontool.events import Progress
 from decisiontool.learning.head import AnyHead, check_support, records_for
 from decisiontool.learning.inference import get_device, run_inference
-from decisiontool.learning.predictions import Predictions
-from decisiontool.learning.predictor import NO_FOLD, DeviceUsage, Fit, Support
-from decisiontool.learning.rows import Layout
 from decisiontool.learning.wrappers.base import select_fold_head
-from decisiontool.schema.records import Content, Record
-from decisiontool.stats.scores import FieldLogits, Floats, Ints
+from decisiontool_runtime.arrays import FieldLogits, Floats, Ints
+from decisiontool_runtime.heads.predictions import Predictions
+from decisiontool_runtime.heads.predictor import NO_FOLD, DeviceUsage
+from decisiontool_runtime.heads.support import Fit, Support
+from decisiontool_runtime.schema.layout import Layout
+from decisiontool_runtime.schema.records import Content, Record
 
 _STATES_PER_BATCH = 256
 

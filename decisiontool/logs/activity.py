@@ -11,7 +11,7 @@ from typing import Any
 
 from decisiontool.context import Context
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.schema.records import format_option_title
+from decisiontool_runtime.schema.records import format_option_title
 from decisiontool_store import connection, counts, inbox, logs
 from decisiontool_store.serving import decisions
 from decisiontool_store.serving.decisions import DecisionListRow

@@ -10,10 +10,10 @@ from decisiontool.context import Context, find_log
 from decisiontool.data import datetimes
 from decisiontool.errors import InputError, join_names
 from decisiontool.logs.filters import TimeBound
-from decisiontool.schema import claims
-from decisiontool.schema.media import STORED_MEDIA_PATTERN, extract_text
-from decisiontool.schema.records import as_text
-from decisiontool.schema.stored_states import inline_fields, unpack_state
+from decisiontool_runtime.schema import claims
+from decisiontool_runtime.schema.media import STORED_MEDIA_PATTERN, extract_text
+from decisiontool_runtime.schema.records import as_text
+from decisiontool_runtime.schema.stored_states import inline_fields, unpack_state
 from decisiontool_store import connection, erasure, feature_cache, inbox, logs
 from decisiontool_store.erasure import ErasurePlan, ErasureRequest
 from decisiontool_store.serving import promotions

@@ -14,10 +14,11 @@ from decisiontool.data.examples import has_numeric_levels
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.logs import filters, settling
 from decisiontool.logs.filters import RowFilter
-from decisiontool.logs.option_catalog import FieldRow, OptionCatalog
-from decisiontool.schema.questions import build_question
-from decisiontool.schema.records import DEFAULT_QUESTION, Field, Kind
-from decisiontool.schema.stored_states import unpack_state
+from decisiontool.logs.option_catalog import OptionCatalog
+from decisiontool_runtime.deciding.option_resolver import FieldRow
+from decisiontool_runtime.schema.questions import build_question
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION, Field, Kind
+from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store import gold, interactions
 from decisiontool_store.row_filters import WHOLE_LOG
 

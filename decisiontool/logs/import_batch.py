@@ -9,10 +9,10 @@ from typing import Any
 from decisiontool.data.logfiles.log_parser import InteractionColumns
 from decisiontool.data.table import InputTable
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.schema.records import Content, encode_json
-from decisiontool.schema.stored_states import unpack_state
+from decisiontool_runtime.schema.records import Content, encode_json
+from decisiontool_runtime.schema.stored_options import StoredOption
+from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store import counts, erasure, interactions, logs, outcomes
-from decisiontool_store.content import StoredOption
 from decisiontool_store.outcomes import OutcomeEvent
 from decisiontool_store.sql import ROWS_PER_STATEMENT, ColumnBlock, Db, iter_blocks, transpose_rows
 

@@ -19,10 +19,10 @@ from decisiontool.logs.import_batch import ImportBatch
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.logs.outcome_import import append_events, warn_if_superseded
 from decisiontool.logs.overview import warn_if_one_sided
+from decisiontool_runtime.names import normalise_name
 from decisiontool_store import content, counts, interactions, logs
 from decisiontool_store import options as stored_options
 from decisiontool_store.connection import bulk_transaction
-from decisiontool_store.names import normalise_name
 from decisiontool_store.serving import promotions
 from decisiontool_store.sql import Db
 

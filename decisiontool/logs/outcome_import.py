@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from decisiontool.context import Context, get_or_create_log, resolve_log_name
-from decisiontool.data import cells
 from decisiontool.data.datetimes import TimeParser, resolve_timezone
 from decisiontool.data.logfiles import log_parser, rejects
 from decisiontool.data.logfiles.log_parser import LogDialect, LogInput
 from decisiontool.data.logfiles.outcome_cells import OutcomeParser
 from decisiontool.data.table import InputTable
 from decisiontool.errors import InputError, format_count, join_names
+from decisiontool_runtime.names import OptionMismatchError
+from decisiontool_runtime.parsing import cells
 from decisiontool_store import logs, outcome_matching, outcomes
-from decisiontool_store.names import OptionMismatchError
 from decisiontool_store.outcome_matching import OutcomeMatcher
 from decisiontool_store.outcomes import OutcomeEvent
 from decisiontool_store.sql import ColumnBlock, Db, iter_blocks, utc_now

@@ -10,7 +10,7 @@ from decisiontool.errors import build_unknown_error, join_names
 from decisiontool.logs import filters, settling
 from decisiontool.logs.assumptions import LogAssumptions, has_random_outcomes
 from decisiontool.logs.filters import RowFilter
-from decisiontool.schema.records import format_option_title
+from decisiontool_runtime.schema.records import format_option_title
 from decisiontool_store import counts, gold, logs, outcomes
 from decisiontool_store.counts import OptionStats
 from decisiontool_store.row_filters import WHOLE_LOG

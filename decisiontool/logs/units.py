@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from decisiontool.data.datasets.near_duplicates import find_components, fingerprint
-from decisiontool.schema.records import encode_json
-from decisiontool.schema.stored_states import unpack_state
-from decisiontool.stats.scores import Ints, number_keys
+from decisiontool_runtime.arrays import Ints, number_keys
+from decisiontool_runtime.schema.records import encode_json
+from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store.interactions import Interaction
 
 _STOCK_PHRASE_COPIES = 10

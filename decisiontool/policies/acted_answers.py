@@ -14,7 +14,7 @@ from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies.policy_versions import PolicyEvidence
 from decisiontool.runs import policy_lookup
 from decisiontool.stats.outcome_likelihood import FlipRates
-from decisiontool.stats.scores import Flags, Floats, Ints
+from decisiontool_runtime.arrays import Flags, Floats, Ints
 from decisiontool_store.logs import Log
 from decisiontool_store.serving import decisions, policies, promotions
 from decisiontool_store.serving.policies import Policy

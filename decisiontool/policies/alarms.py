@@ -20,7 +20,7 @@ from decisiontool.policies.acted_answers import (
 from decisiontool.policies.policy_versions import PolicyEvidence
 from decisiontool.stats import monitoring
 from decisiontool.stats.proportions import Share, estimate_share
-from decisiontool.stats.scores import Flags, Ints
+from decisiontool_runtime.arrays import Flags, Ints
 from decisiontool_store.serving.policies import Policy
 
 EvidenceSource = Literal["outcomes", "review"]

@@ -14,24 +14,25 @@ from decisiontool.evaluation.off_policy.holdout import (
     OutcomeHistory,
 )
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
-from decisiontool.evaluation.routing_cases import add_auxiliary_scores, build_cases
 from decisiontool.labels.labelled_splits import LabelledSplit
-from decisiontool.learning.predictions import Predictions
-from decisiontool.learning.predictor import Predictor
 from decisiontool.logs import training_rows
-from decisiontool.logs.option_catalog import FieldRow, OptionCatalog, hash_gold_labels
+from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels
 from decisiontool.logs.units import get_split_unit, number_copies
 from decisiontool.policies.fit_targets import FitTarget, RecallTarget, RiskTarget
-from decisiontool.routing.cases import Cases
 from decisiontool.routing.ground_truth import GradedCases, grade_logged_cases, is_agreement_random
-from decisiontool.routing.rules import Rules
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
-from decisiontool.schema.stored_states import unpack_state
 from decisiontool.stats import risk_control
 from decisiontool.stats.inference.partial_labels import ReviewSample
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
-from decisiontool.stats.scores import Flags, number_keys
+from decisiontool_runtime.arrays import Flags, number_keys
+from decisiontool_runtime.deciding.option_resolver import FieldRow
+from decisiontool_runtime.deciding.prediction_cases import add_auxiliary_scores, build_cases
+from decisiontool_runtime.heads.predictions import Predictions
+from decisiontool_runtime.heads.predictor import Predictor
+from decisiontool_runtime.routing.cases import Cases
+from decisiontool_runtime.routing.rules import Rules
+from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
@@ -152,7 +153,7 @@ def build_from_labels(
             f"{labelled.name} has no row that can judge {run.name}. Name other labelled rows."
         )
     head = heads.load_predictor(context, HeadRef(run))
-    grouped = heads.drop_overlong_records(head, catalog.group_rows(rows))
+    grouped = heads.drop_overlong_records(head, catalog.group_rows(rows), context.on_event)
     cases = _build_cases(problem, head, head.predict(grouped.records), grouped.rows)
     gold = [f.keys.index(row.answer) for f, row in zip(grouped.fields, grouped.rows, strict=True)]
     unit = number_copies([row.id for row in grouped.rows], [row.state for row in grouped.rows])

@@ -33,10 +33,10 @@ from decisiontool.policies.calibration_set import CalibrationSet, FitProblem, La
 from decisiontool.policies.recall_fitting import RecallFit, RecallResult
 from decisiontool.routing import rule_io, threshold_search
 from decisiontool.routing.familiarity import with_familiarity_cutoff
-from decisiontool.routing.router import route
-from decisiontool.routing.rules import Costs, Rules
 from decisiontool.routing.threshold_search import ThresholdGroup
 from decisiontool.runs import heads, policy_lookup, run_lookup
+from decisiontool_runtime.routing.router import route
+from decisiontool_runtime.routing.rules import Costs, Rules
 from decisiontool_store import counts
 from decisiontool_store.logs import Log
 from decisiontool_store.sql import Db

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from decisiontool.context import Context
-from decisiontool.data import cells
 from decisiontool.errors import InputError
 from decisiontool.evaluation.comparison.leaderboard import Leaderboard, LeaderboardEntry
 from decisiontool.evaluation.inspection import EvaluationRecords
 from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.policies.policy_versions import PolicySummary, check_policy_name, save_policy
 from decisiontool.routing import rule_io, threshold_search
-from decisiontool.routing.router import RoutingResult, get_threshold, route
-from decisiontool.routing.rules import Costs, QuestionRules, Rules
 from decisiontool.runs import policy_lookup, run_lookup
 from decisiontool.stats import risk_control
 from decisiontool.stats.inference.risk_curve import RiskCurve
-from decisiontool.stats.scores import Flags, Floats, Ints
+from decisiontool_runtime.arrays import Flags, Floats, Ints
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.routing.router import RoutingResult, get_threshold, route
+from decisiontool_runtime.routing.rules import Costs, QuestionRules, Rules
 
 CONFIDENCE = 0.9
 

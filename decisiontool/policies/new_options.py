@@ -10,8 +10,8 @@ from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.logs import settling
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.routing.ground_truth import GradedCases
+from decisiontool_runtime.names import YES_NO
 from decisiontool_store import logs, options
-from decisiontool_store.names import YES_NO
 from decisiontool_store.row_filters import Scope
 from decisiontool_store.sql import Db
 

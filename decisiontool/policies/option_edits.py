@@ -8,15 +8,16 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from decisiontool.context import Context, find_log, get_or_create_log, resolve_log_name
-from decisiontool.data import cells, datetimes
+from decisiontool.data import datetimes
 from decisiontool.errors import InputError, build_unknown_error, join_names
 from decisiontool.logs.filters import TimeBound
-from decisiontool.routing.router import is_known_option
 from decisiontool.runs import policy_lookup
-from decisiontool.schema.records import DEFAULT_QUESTION, Content, encode_json
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.routing.router import is_known_option
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION, Content, encode_json
+from decisiontool_runtime.schema.stored_options import StoredOption
 from decisiontool_store import content, counts, logs, options
-from decisiontool_store.content import StoredOption
-from decisiontool_store.names import normalise_name
 from decisiontool_store.row_filters import WHOLE_LOG
 from decisiontool_store.serving import promotions
 from decisiontool_store.sql import Db, utc_now

@@ -22,13 +22,13 @@ from decisiontool.logs.settling import begin_log_read, get_settled_before
 from decisiontool.policies import policy_versions
 from decisiontool.policies.fit_targets import CostsInput
 from decisiontool.policies.fitting import parse_costs
-from decisiontool.routing.cases import Cases
 from decisiontool.routing.ground_truth import GradedCases, compute_posterior
-from decisiontool.routing.router import OTHER_HEAD, OVERLONG, PASSED, RETIRED, route
-from decisiontool.routing.rules import ACT, DEFER, Costs, Rules
 from decisiontool.runs import policy_lookup
 from decisiontool.stats.proportions import Share, bound_share
-from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints, number_keys
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Floats, Ints, number_keys
+from decisiontool_runtime.routing.cases import Cases
+from decisiontool_runtime.routing.router import OTHER_HEAD, OVERLONG, PASSED, RETIRED, route
+from decisiontool_runtime.routing.rules import ACT, DEFER, Costs, Rules
 from decisiontool_store.serving import decisions, familiarity, policies
 from decisiontool_store.serving.decisions import DecisionColumns
 from decisiontool_store.serving.policies import Policy

@@ -13,10 +13,10 @@ from decisiontool.errors import InputError
 from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.policies.fit_targets import FitMethod
 from decisiontool.routing import rule_io
-from decisiontool.routing.rules import Rules
 from decisiontool.runs import heads, policy_lookup, promotion, run_lookup
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.routing.rules import Rules
 from decisiontool_store import content, logs
-from decisiontool_store.names import normalise_name
 from decisiontool_store.serving import policies, promotions
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db

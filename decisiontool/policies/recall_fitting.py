@@ -10,19 +10,19 @@ import numpy as np
 from decisiontool.context import Context
 from decisiontool.evaluation.off_policy import option_evidence
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
-from decisiontool.evaluation.routing_cases import build_cases
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies import recall_goals, risk_budget
 from decisiontool.policies.calibration_set import DEPENDENT_REASON, CalibrationSet
 from decisiontool.policies.fit_targets import FitTarget, RiskTarget
 from decisiontool.policies.recall_goals import RecallGoal
-from decisiontool.routing.cases import Cases
-from decisiontool.routing.rules import Rules
 from decisiontool.stats import risk_control
 from decisiontool.stats.inference import recall_control, review_design
 from decisiontool.stats.inference.drift import ErrorSeries, find_change
 from decisiontool.stats.inference.partial_labels import PartialValues
-from decisiontool.stats.scores import Flags, Floats, Ints
+from decisiontool_runtime.arrays import Flags, Floats, Ints
+from decisiontool_runtime.deciding.prediction_cases import build_cases
+from decisiontool_runtime.routing.cases import Cases
+from decisiontool_runtime.routing.rules import Rules
 from decisiontool_store.tracking.risk_tests import RiskTest
 
 # No more labels are asked for once a cutoff passes this share of the cases that full labels would.

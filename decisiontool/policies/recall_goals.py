@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.routing.cases import Cases
-from decisiontool.routing.rules import QuestionRules, RecallRule, Rules
-from decisiontool_store.names import YES_NO, normalise_name
+from decisiontool_runtime.names import YES_NO, normalise_name
+from decisiontool_runtime.routing.cases import Cases
+from decisiontool_runtime.routing.rules import QuestionRules, RecallRule, Rules
 
 
 class RecallGoal(NamedTuple):

@@ -15,11 +15,11 @@ import numpy as np
 from decisiontool.policies.calibration_set import CalibrationSet
 from decisiontool.policies.fit_targets import RiskTarget
 from decisiontool.routing import threshold_search
-from decisiontool.routing.router import route
-from decisiontool.routing.rules import Rules
 from decisiontool.stats import risk_control
 from decisiontool.stats.inference import review_design
 from decisiontool.stats.inference.partial_labels import PartialValues
+from decisiontool_runtime.routing.router import route
+from decisiontool_runtime.routing.rules import Rules
 from decisiontool_store.sql import utc_now
 from decisiontool_store.tracking.risk_tests import RiskTest
 

@@ -4,9 +4,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from decisiontool.logs.option_catalog import FieldRow, OptionCatalog
-from decisiontool.schema.records import Content, Field, Option, Structured, as_text
-from decisiontool_store.names import YES_NO
+from decisiontool.logs.option_catalog import OptionCatalog
+from decisiontool_runtime.deciding.option_resolver import FieldRow
+from decisiontool_runtime.names import YES_NO
+from decisiontool_runtime.schema.records import Content, Field, Option, Structured, as_text
 
 _SIDE_NAMES = dict(zip(YES_NO, ("no", "yes"), strict=True))
 

@@ -10,20 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decisiontool import limits, provenance
+from decisiontool import provenance
 from decisiontool.context import Context, find_log
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation.off_policy import holdout, judged_rows, label_noise, option_evidence
 from decisiontool.evaluation.off_policy.holdout import HeadProvenance, OutcomeHistory
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
-from decisiontool.evaluation.routing_cases import build_cases
 from decisiontool.logs import assumptions, settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.routing.ground_truth import compute_posterior
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats.inference import review_design
-from decisiontool.stats.scores import NO_OPTION, Floats
+from decisiontool_runtime import limits
+from decisiontool_runtime.arrays import NO_OPTION, Floats
+from decisiontool_runtime.deciding.prediction_cases import build_cases
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.serving import policies
 from decisiontool_store.sql import Db, utc_now

@@ -7,7 +7,7 @@ from threading import RLock
 import numpy as np
 
 from decisiontool.context import Context, translate_method_errors
-from decisiontool.data import cells, media_files
+from decisiontool.data import media_files
 from decisiontool.errors import InputError
 from decisiontool.evaluation.off_policy.estimation import estimate_recent_accuracy
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
@@ -15,12 +15,13 @@ from decisiontool.policies import option_edits
 from decisiontool.review import cases, drawing
 from decisiontool.review.cases import ReviewCase
 from decisiontool.review.drawing import ReviewDraw
-from decisiontool.schema.records import Option
-from decisiontool.schema.stored_states import unpack_state
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.inference.partial_labels import ReviewSample
-from decisiontool.stats.scores import NO_OPTION
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.arrays import NO_OPTION
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.schema.records import Option
+from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store.tracking import reviews
 
 ANSWERS_PER_UPDATE = 10

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from decisiontool.context import Context
-from decisiontool.data import cells, files
+from decisiontool.data import files
 from decisiontool.data.columns import ColumnMatcher
 from decisiontool.data.spreadsheet import unescape_formula
 from decisiontool.data.table import InputTable
@@ -22,9 +22,10 @@ from decisiontool.evaluation.prediction_records import expand_state, format_ques
 from decisiontool.events import OnEvent
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.review import cases
-from decisiontool.schema.records import value_as_text
-from decisiontool_store import names
-from decisiontool_store.names import OptionMismatchError
+from decisiontool_runtime import names
+from decisiontool_runtime.names import OptionMismatchError
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.schema.records import value_as_text
 from decisiontool_store.outcome_matching import OutcomeMatcher
 from decisiontool_store.outcomes import OutcomeEvent
 from decisiontool_store.tracking import reviews

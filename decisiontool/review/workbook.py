@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
 from decisiontool.escaping import escape_multiline
-from decisiontool.schema.records import as_text
+from decisiontool_runtime.schema.records import as_text
 
 _WIDTHS = {"state": 90, "label": 36, "instructions": 40, "options": 40}
 _USUAL_WIDTH = 20

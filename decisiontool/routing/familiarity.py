@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from decisiontool.routing.cases import Cases
-from decisiontool.routing.rules import Rules
+from decisiontool_runtime.routing.cases import Cases
+from decisiontool_runtime.routing.rules import Rules
 
 DEFERRED_SHARE = 0.02
 """The share of ordinary cases that the cutoff gives up."""

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from decisiontool.routing.cases import Cases
-from decisiontool.routing.rules import Costs
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.inference.partial_labels import PartialValues
 from decisiontool.stats.inference.risk_curve import RiskCurve
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
 from decisiontool.stats.proportions import Z_999
-from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Floats, Ints
+from decisiontool_runtime.routing.cases import Cases
+from decisiontool_runtime.routing.rules import Costs
 
 _TINY = 1e-12
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.escaping import escape_controls
 from decisiontool.profiles import validate
-from decisiontool.routing.rules import DEFER, Costs, QuestionRules, Rules
-from decisiontool_store.names import YES_NO, OptionMismatchError, match_name, normalise_name
+from decisiontool_runtime.names import YES_NO, OptionMismatchError, match_name, normalise_name
+from decisiontool_runtime.routing.rules import DEFER, Costs, QuestionRules, Rules
 
 _Rules = TypeVar("_Rules", bound=QuestionRules)
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from decisiontool.routing.ground_truth import GradedCases
-from decisiontool.routing.router import route
-from decisiontool.routing.rules import Costs, QuestionRules, Rules
 from decisiontool.stats import off_policy, risk_control
 from decisiontool.stats.inference.risk_curve import RiskCurve
 from decisiontool.stats.risk_control import min_rows_needed
-from decisiontool.stats.scores import Flags
+from decisiontool_runtime.arrays import Flags
+from decisiontool_runtime.routing.router import route
+from decisiontool_runtime.routing.rules import Costs, QuestionRules, Rules
 
 _FITTED = (
     "threshold",

@@ -10,13 +10,16 @@ from decisiontool import profiles, provenance
 from decisiontool.context import Context, make_unique_name
 from decisiontool.data.datasets.near_duplicates import fingerprint
 from decisiontool.errors import InputError, ModelError
+from decisiontool.events import OnEvent
 from decisiontool.learning.paths import checkpoint_folder
-from decisiontool.learning.predictor import Predictor, Resources, mask_within_window
+from decisiontool.learning.resources import Resources, mask_within_window
 from decisiontool.logs.option_catalog import GroupedRows, R
 from decisiontool.profiles import Profile
 from decisiontool.runs import folders
 from decisiontool.runs.run_lookup import START, HeadRef, find_stored_run, get_run
-from decisiontool.schema.stored_states import unpack_state
+from decisiontool_runtime.heads.predictor import Predictor
+from decisiontool_runtime.schema.stored_options import StoredOption
+from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store import content, logs
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.sql import Db
@@ -128,9 +131,11 @@ def make_predictor(context: Context, head: "AnyHead") -> Predictor:
     return TorchPredictor(head, executor.answer) if executor else TorchPredictor(head)
 
 
-def drop_overlong_records(predictor: Predictor, grouped: GroupedRows[R]) -> GroupedRows[R]:
+def drop_overlong_records(
+    predictor: Predictor, grouped: GroupedRows[R], on_event: OnEvent
+) -> GroupedRows[R]:
     """Drop the records that the head defers as too long, as training does."""
-    fits = mask_within_window(predictor, grouped.records)
+    fits = mask_within_window(predictor, grouped.records, on_event)
     fields = (fit for fit, record in zip(fits, grouped.records, strict=True) for _ in record.fields)
     return GroupedRows(list(compress(grouped.records, fits)), list(compress(grouped.rows, fields)))
 
@@ -172,7 +177,7 @@ def save_run(
     name: str | None = None,
     states: Mapping[str, Sequence[str]] | None = None,
     folds: Mapping[int, int] | None = None,
-    options: Sequence[content.StoredOption] = (),
+    options: Sequence[StoredOption] = (),
 ) -> Run:
     """Store a run whose weights are in its folder, adding their hash and the provenance.
 

@@ -12,7 +12,7 @@ from decisiontool.data import files
 from decisiontool.errors import InputError, build_unknown_error, join_names
 from decisiontool.learning.paths import checkpoint_folders
 from decisiontool.runs import folders, run_lookup
-from decisiontool.schema.media import STORED_MEDIA_PATTERN
+from decisiontool_runtime.schema.media import STORED_MEDIA_PATTERN
 from decisiontool_store import content, counts, inbox, logs, removal
 from decisiontool_store.connection import DATABASE_FILE, lock_for_backup
 from decisiontool_store.serving import promotions

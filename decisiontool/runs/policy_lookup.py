@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from decisiontool.context import Context
 from decisiontool.errors import InputError, build_unknown_error
-from decisiontool.routing.rules import Rules
 from decisiontool.runs import heads, run_lookup
+from decisiontool_runtime.routing.rules import Rules
 from decisiontool_store.logs import Log
 from decisiontool_store.serving import policies, promotions
 from decisiontool_store.serving.policies import Policy

@@ -8,12 +8,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from decisiontool import limits
 from decisiontool.errors import InputError
-from decisiontool.schema.media import list_media_keys
-from decisiontool.schema.records import Content
 from decisiontool.server.http_errors import ApiError, InvalidBodyError
 from decisiontool.server.schemas import Asset, SystemOneRequest
+from decisiontool_runtime import limits
+from decisiontool_runtime.schema.media import list_media_keys
+from decisiontool_runtime.schema.records import Content
 
 _SUFFIXES = {b"\x89PNG\r\n\x1a\n": ".png", b"\xff\xd8\xff": ".jpg"}
 

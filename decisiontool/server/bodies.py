@@ -11,11 +11,11 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
-from decisiontool import limits
-from decisiontool.data import json_values
 from decisiontool.server.assets import check_image_count
 from decisiontool.server.http_errors import ApiError, InvalidBodyError, make_too_long_error
 from decisiontool.server.middleware import COUNT_BYTES_KEY
+from decisiontool_runtime import limits
+from decisiontool_runtime.parsing import json_values
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -15,9 +15,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from decisiontool import limits
 from decisiontool.errors import shorten_error
 from decisiontool.server.http_errors import ApiError, translate_exception
+from decisiontool_runtime import limits
 
 REQUEST_ID_HEADER = "x-typesafe-request-id"
 COUNT_BYTES_KEY = "decisiontool.count_bytes"

@@ -6,13 +6,13 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails, to_json
 
-from decisiontool import limits
-from decisiontool.data.logfiles import request_parser
 from decisiontool.logs.outcome_import import parse_outcome_event
-from decisiontool.schema.api import DecisionRequest
 from decisiontool.server import http_errors
 from decisiontool.server.http_errors import ApiError, InvalidBodyError
 from decisiontool.server.schemas import Outcome, SystemOneRequest
+from decisiontool_runtime import limits
+from decisiontool_runtime.parsing import request_parser
+from decisiontool_runtime.schema.api import DecisionRequest
 from decisiontool_store.outcomes import OutcomeEvent
 
 _OUTCOME_WORDS = ("right", "wrong")

@@ -10,13 +10,13 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from decisiontool import limits
 from decisiontool.server import assets, bodies, openapi, parsing, schemas
 from decisiontool.server.http_errors import ApiError, InvalidBodyError
 from decisiontool.server.middleware import REQUEST_ID_HEADER, make_json_response
 from decisiontool.server.openapi import describe_route
 from decisiontool.serving.outcome_intake import OutcomeMismatchError
 from decisiontool.serving.service import MODEL_ALIASES, DecisionService
+from decisiontool_runtime import limits
 from decisiontool_store.sql import utc_now
 
 T = TypeVar("T")

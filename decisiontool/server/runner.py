@@ -10,13 +10,13 @@ from functools import partial
 
 import uvicorn
 
-from decisiontool import limits
 from decisiontool.context import Context
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.server.middleware import AdmissionMiddleware, is_loopback
 from decisiontool.server.routes import create_app
 from decisiontool.serving.pipeline import DecideConfig
 from decisiontool.serving.service import DecisionService
+from decisiontool_runtime import limits
 
 _MIN_KEY_CHARACTERS = 16
 # This outlasts the idle timeouts of clients and proxies, so none sends on a closing connection.

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from decisiontool import limits
-from decisiontool.schema.questions import Question
-from decisiontool.schema.records import Content
+from decisiontool_runtime import limits
+from decisiontool_runtime.schema.questions import Question
+from decisiontool_runtime.schema.records import Content
 
 _Placeholder = Annotated[str, Field(min_length=1, max_length=limits.PLACEHOLDER_CHARACTERS)]
 _SuggestedOption = str | StrictBool | int | None

@@ -13,12 +13,12 @@ from decisiontool.context import Context
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.evaluation.routing_cases import build_stored_option_set
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.routing.cases import Cases
 from decisiontool.runs import policy_lookup
-from decisiontool.schema.records import Content, Structured
-from decisiontool.schema.stored_states import unpack_state
+from decisiontool_runtime.routing.cases import Cases
+from decisiontool_runtime.schema.records import Content, Structured
+from decisiontool_runtime.schema.stored_options import StoredQuestion
+from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store import content
-from decisiontool_store.content import StoredQuestion
 from decisiontool_store.outcomes import MATCHED
 from decisiontool_store.serving import (
     audit_chain,

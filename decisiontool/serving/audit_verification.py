@@ -11,10 +11,10 @@ from decisiontool.context import Context
 from decisiontool.data import files
 from decisiontool.errors import InputError
 from decisiontool.evaluation.routing_cases import build_stored_option_set
+from decisiontool_runtime.schema.stored_options import StoredQuestion
 from decisiontool_store import content, logs
 from decisiontool_store.audit import events
 from decisiontool_store.audit.events import GENESIS_HASH, AuditEvent, ChainHead
-from decisiontool_store.content import StoredQuestion
 from decisiontool_store.serving import audit_chain, audit_differences, decisions, policies
 
 # The store's lock is released between pages, so that a long chain blocks no other command.

@@ -3,32 +3,20 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from io import BufferedIOBase
-from typing import Any, NotRequired, TypedDict, final
+from typing import Any
 
-from decisiontool import limits
 from decisiontool.context import Context, translate_store_errors
-from decisiontool.data import cells, option_lists
-from decisiontool.data.logfiles import request_parser
+from decisiontool.data import option_lists
 from decisiontool.errors import InputError
-from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.schema.api import DecisionRequest
-from decisiontool.schema.questions import Choice, build_choice
-from decisiontool.schema.records import DEFAULT_QUESTION
-from decisiontool.serving.pipeline import DecideConfig, DecisionPipeline, Reply
+from decisiontool.serving.pipeline import DecideConfig, DecisionPipeline
+from decisiontool_runtime.deciding.replies import ErrorReply, Reply, build_error_reply
+from decisiontool_runtime.parsing import request_parser
+from decisiontool_runtime.schema.api import DecisionRequest
+from decisiontool_runtime.schema.questions import Choice
 from decisiontool_store.errors import StoreError
 
 _REQUESTS_PER_BATCH = 512
 _ENTRIES_BETWEEN_FLUSHES = 5000
-
-
-@final
-class ErrorReply(TypedDict):
-    """The reply to a request that was refused."""
-
-    line: NotRequired[int]
-    """The request's line number, if it came from a stream."""
-    id: str | None
-    error: str
 
 
 class Decider:
@@ -36,7 +24,6 @@ class Decider:
 
     def __init__(self, pipeline: DecisionPipeline, options: Choice | None) -> None:
         self._pipeline, self._options, self.log = pipeline, options, pipeline.store.log_name
-        self._cached_question: tuple[OptionCatalog, Choice | None] | None = None
 
     @property
     def head(self) -> str:
@@ -73,21 +60,12 @@ class Decider:
             with suppress(StoreError):  # The decisions are safe in the inbox.
                 self._pipeline.store.flush(_ENTRIES_BETWEEN_FLUSHES)
         self._pipeline.refresh()
-        question = self._get_log_question()
+        question = self._pipeline.model.deployment.catalog.default_choice
         requests = [_parse_request(value, self._options or question) for value in values]
         return [
-            _build_error_reply(value, result) if isinstance(result, Exception) else result
+            build_error_reply(value, result) if isinstance(result, Exception) else result
             for value, result in zip(values, self._pipeline.answer(requests, question), strict=True)
         ]
-
-    def _get_log_question(self) -> Choice | None:
-        """Return a choice among the log's options, or None if it has none or too many."""
-        catalog = self._pipeline.model.deployment.catalog
-        if self._cached_question is None or self._cached_question[0] is not catalog:
-            names = catalog.list_active_names(DEFAULT_QUESTION)
-            is_offerable = 0 < len(names) <= limits.OPTIONS_PER_QUESTION
-            self._cached_question = catalog, build_choice(names) if is_offerable else None
-        return self._cached_question[1]
 
 
 def _parse_line(line: bytes | None) -> Any:
@@ -105,13 +83,6 @@ def _parse_request(value: Any, default: Choice | None) -> DecisionRequest | Valu
         return request_parser.parse_request(value, default)
     except ValueError as error:
         return error
-
-
-def _build_error_reply(value: Any, error: Exception) -> ErrorReply:
-    record_id = None
-    with suppress(ValueError):
-        record_id = cells.parse_text(value.get("id")) if isinstance(value, Mapping) else None
-    return {"id": record_id, "error": str(error)[:1000]}
 
 
 def create_decider(

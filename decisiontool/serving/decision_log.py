@@ -2,29 +2,17 @@
 
 import secrets
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from decisiontool import provenance
-from decisiontool.data import cells
-from decisiontool.schema.api import SHADOW, DecisionRequest, FieldDecision
-from decisiontool.schema.records import Field, Record, encode_json
-from decisiontool.serving.action_selection import RecordDecision
 from decisiontool.serving.store import DecisionEntry, Deployment
-from decisiontool_store.content import StoredQuestion
+from decisiontool_runtime.deciding.action_selection import RecordDecision
+from decisiontool_runtime.deciding.requests import RequestField
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.schema.api import SHADOW, DecisionRequest, FieldDecision
+from decisiontool_runtime.schema.records import Field, Record, encode_json
 from decisiontool_store.inbox import InboxDecision, InboxField, Receipt
 from decisiontool_store.serving import familiarity
 from decisiontool_store.sql import utc_now
-
-
-class RequestField(NamedTuple):
-    """One field of a request, as the store keeps it."""
-
-    id: str
-    question: str
-    label: str
-    asked: StoredQuestion
-    state: str
-    suggestion: str | None = None
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from decisiontool.context import Context
 from decisiontool.events import Progress
-from decisiontool.learning.predictor import Predictor
 from decisiontool.runs import heads
 from decisiontool.runs.policy_lookup import describe_policy, parse_rules
 from decisiontool.runs.run_lookup import LIVE, START, HeadRef
 from decisiontool.serving.store import Deployment, ServingStore
+from decisiontool_runtime.deciding.action_selection import DecisionSetup
+from decisiontool_runtime.heads.predictor import Predictor
 from decisiontool_store.feature_cache import FeatureLru
 from decisiontool_store.tracking.runs import Run
 
@@ -39,6 +40,18 @@ class LiveModel:
         self._features = FeatureLru(_FEATURE_CACHE_BYTES)
         self._stamp = store.read_change_stamp()
         self._load(validate=self._policy != LIVE)
+
+    @property
+    def setup(self) -> DecisionSetup:
+        current = self.deployment
+        return DecisionSetup(
+            self.predictor,
+            current.head_name,
+            current.catalog,
+            parse_rules(current.policy),
+            current.policy.version,
+            current.is_policy_compatible,
+        )
 
     def refresh(self) -> None:
         """Reload after a change, waiting for the store so that no later request misses it."""

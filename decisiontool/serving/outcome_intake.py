@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from decisiontool.errors import InputError
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.serving.store import ServingStore
+from decisiontool_runtime.names import OptionMismatchError
 from decisiontool_store.inbox import InboxOutcome
-from decisiontool_store.names import OptionMismatchError
 from decisiontool_store.outcomes import EARLY, OutcomeEvent
 
 

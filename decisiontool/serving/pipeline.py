@@ -6,53 +6,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict, final
 
 import numpy as np
 
 from decisiontool.context import Context
 from decisiontool.data.media_files import MediaCopier, resolve_state_paths
-from decisiontool.data.suggestion_cells import parse_suggestions
 from decisiontool.errors import InputError
-from decisiontool.learning.predictor import Fit, Predictor
-from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs.run_lookup import START
-from decisiontool.schema.api import DecisionRequest, FieldDecision, build_answer
-from decisiontool.schema.media import list_media_keys
-from decisiontool.schema.questions import Choice, Question
-from decisiontool.schema.records import DEFAULT_QUESTION, Record
-from decisiontool.schema.stored_states import pack_state
-from decisiontool.serving.action_selection import RecordDecision, select_actions
-from decisiontool.serving.decision_log import PreparedRequest, RequestField, build_entry
+from decisiontool.serving.decision_log import PreparedRequest, build_entry
 from decisiontool.serving.live_model import LiveModel
 from decisiontool.serving.store import ServingStore, WorkspaceStore
-from decisiontool.stats.exploration import EPSILON, NONE, ExplorationRule
+from decisiontool_runtime.deciding.action_selection import select_actions
+from decisiontool_runtime.deciding.replies import Reply, build_reply
+from decisiontool_runtime.deciding.requests import (
+    RequestField,
+    build_request_fields,
+)
+from decisiontool_runtime.heads.predictor import Predictor
+from decisiontool_runtime.routing.exploration import EPSILON, NONE, ExplorationRule
+from decisiontool_runtime.schema.api import DecisionRequest
+from decisiontool_runtime.schema.media import list_media_keys
+from decisiontool_runtime.schema.questions import Choice, Question
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION, Record
+from decisiontool_runtime.schema.stored_states import pack_state
 
 _MAX_CACHED_QUESTIONS = 1000
 _OPTIONS_COUNTED_FIRST = 100
 _PROMPT_TOKENS_PER_OPTION = 24
-
-
-class TokenUsage(TypedDict):
-    input_tokens: int
-    output_tokens: int
-
-
-@final
-class Reply(TypedDict):
-    """The reply to a request that was answered."""
-
-    id: str
-    model: str
-    """The name of the head that answered."""
-    policy: int
-    answers: dict[str, dict[str, Any]]
-    """The answer to each question, by its name. The keys depend on the question's type."""
-    usage: TokenUsage
-    auxiliary: NotRequired[dict[str, dict[str, float]]]
-    overlong: NotRequired[Literal["chunked", "truncated", "deferred"]]
-    repeated: NotRequired[bool]
-    """Present if the request is a retry, which gets the first reply and isn't logged again."""
 
 
 class TokenLimitError(InputError):
@@ -155,14 +135,9 @@ class DecisionPipeline:
         state = resolve_state_paths(request.state, Path()) if reads_media else request.state
         logged_state = copier.rename_files(state) if config.logged and reads_media else state
         packed = pack_state(logged_state, request.structured)
-        fields = []
+        fields = build_request_fields(request, record_id, packed, catalog)
         for name, question in request.questions.items():
-            asked = catalog.encode_request_question(name, question)
             self._warn_if_similar(name, question)
-            labels = asked.option_ids if question.type == "independent" else [""]
-            fields += [RequestField(record_id, name, label, asked, packed) for label in labels]
-        if request.suggestion is not None:
-            fields = _add_suggestions(fields, request.suggestion, catalog)
         record = catalog.build_record(fields, state, request.structured)
         head.check([record])
         if config.max_tokens is not None and _bound_tokens(fields) > config.max_tokens:
@@ -188,11 +163,15 @@ class DecisionPipeline:
         model, records = self.model, [prepared.record for prepared in batch]
         fits = model.predictor.fits(records)
         shadow = self.config.shadow
-        decisions = select_actions(model, records, fits, self._rule, self._random, shadow)
+        decisions = select_actions(model.setup, records, fits, self._rule, self._random, shadow)
         if self.config.logged:
             # The log is created only now, so that invalid input creates nothing.
             model.open_log()
-        replies = list(map(self._build_reply, batch, decisions, fits))
+        setup = model.setup
+        replies = [
+            build_reply(setup, prepared.request, prepared.record, decision, fit)
+            for prepared, decision, fit in zip(batch, decisions, fits, strict=True)
+        ]
         if not self.config.logged:
             return replies
         for copier in copiers:
@@ -208,42 +187,6 @@ class DecisionPipeline:
             elif receipt is not None:
                 results[index] = ValueError("this id was already used for another request")
         return results
-
-    def _build_reply(self, prepared: PreparedRequest, decision: RecordDecision, fit: Fit) -> Reply:
-        by_question: dict[str, list[FieldDecision]] = {}
-        for field, field_decision in zip(prepared.fields, decision.fields, strict=True):
-            by_question.setdefault(field.question, []).append(field_decision)
-        questions = prepared.request.questions
-        reply: Reply = {
-            "id": prepared.record.id,
-            "model": self.model.deployment.head_name,
-            "policy": self.model.deployment.policy.version,
-            "answers": {name: build_answer(q, by_question[name]) for name, q in questions.items()},
-            "usage": {"input_tokens": fit.tokens, "output_tokens": 0},
-        }
-        if decision.auxiliary:
-            reply["auxiliary"] = decision.auxiliary
-        if fit.overlong:
-            reply["overlong"] = fit.overlong
-        return reply
-
-
-def _add_suggestions(
-    fields: list[RequestField], suggestion: Any, catalog: OptionCatalog
-) -> list[RequestField]:
-    """Return the fields, each with the id of its suggested option. Raise ValueError if invalid."""
-    asked = {field.question: field.asked for field in fields}
-    ids = {q: {catalog.get_name(q, key): key for key in asked[q].option_ids} for q in asked}
-    offered = {question: (asked[question].kind, list(ids[question])) for question in asked}
-    try:
-        picked = parse_suggestions(suggestion, offered, catalog.resolve_names)
-    except ValueError as error:
-        raise ValueError(f"suggestion: {error}") from None
-    keys = {
-        (question, label and ids[question][label]): name if label else ids[question][name]
-        for (question, label), name in picked.items()
-    }
-    return [field._replace(suggestion=keys.get((field.question, field.label))) for field in fields]
 
 
 def _bound_tokens(fields: Sequence[RequestField]) -> int:

@@ -10,13 +10,14 @@ from threading import Event, Thread
 from decisiontool.context import Context, translate_store_errors
 from decisiontool.errors import DecisionToolError, InputError, shorten_error
 from decisiontool.runs import run_lookup
-from decisiontool.schema.api import DecisionRequest
-from decisiontool.schema.questions import Noul, Score, build_choice
-from decisiontool.schema.records import Record, build_fields
 from decisiontool.serving.batcher import DynamicBatcher
 from decisiontool.serving.outcome_intake import OutcomeIntakeResult, record_outcomes
-from decisiontool.serving.pipeline import DecideConfig, DecisionPipeline, Reply
+from decisiontool.serving.pipeline import DecideConfig, DecisionPipeline
 from decisiontool.serving.store import Deployment
+from decisiontool_runtime.deciding.replies import Reply
+from decisiontool_runtime.schema.api import DecisionRequest
+from decisiontool_runtime.schema.questions import Noul, Score, build_choice
+from decisiontool_runtime.schema.records import Record, build_fields
 from decisiontool_store.errors import StoreBusyError, StoreError
 from decisiontool_store.outcomes import OutcomeEvent
 

@@ -1,16 +1,12 @@
 """The array types that this package shares, and a few operations on them."""
 
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from decisiontool.stats.scores import Flags, Ints, RowArrays
-
-Matrix: TypeAlias = NDArray[np.floating[Any]]
-"""A float array. Training uses float32, which halves the time and the memory of float64."""
+from decisiontool_runtime.arrays import Flags, Ints, Matrix
+from decisiontool_runtime.stack.features import SparseRows
 
 SparseMatrix: TypeAlias = "csr_array[np.float32]"
 
@@ -18,25 +14,8 @@ NOT_OFFERED = -1e4
 """The logit of an option that a row doesn't offer. It is finite, so 0 times it is still 0."""
 
 
-@dataclass(frozen=True)
-class StateFeatures(RowArrays):
-    """The features that the models read from each state."""
-
-    embeddings: Matrix
-    """[rows, D]: the encoder's unit vectors. D is 0 for a head that has none."""
-    words: SparseMatrix
-    """[rows, V]: the TF-IDF weights of hashed words, character n-grams and categories."""
-    table: Matrix
-    """[rows, F]: the structured fields, with NaN for a missing number."""
-
-
 def softmax(logits: Matrix) -> Matrix:
     return normalize(np.exp(logits - logits.max(axis=1, keepdims=True)))
-
-
-def log_odds(log_probabilities: Matrix) -> Matrix:
-    odds: Matrix = log_probabilities - np.log(np.maximum(-np.expm1(log_probabilities), 1e-6))
-    return odds
 
 
 def normalize(values: Matrix) -> Matrix:
@@ -60,3 +39,7 @@ def subsample_rows(rows: Ints, size: int) -> Ints:
     if len(rows) <= size:
         return rows
     return np.sort(np.random.default_rng(0).choice(rows, size, replace=False))
+
+
+def to_scipy(matrix: SparseRows) -> SparseMatrix:
+    return csr_array((matrix.data, matrix.indices, matrix.indptr), shape=matrix.shape)

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stacking.arrays import Matrix, mask_logits, one_hot
+from decisiontool.stacking.arrays import mask_logits, one_hot
 from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
-from decisiontool.stacking.linear import LinearModel, SoftmaxTargets, fit_softmax
+from decisiontool.stacking.linear import SoftmaxTargets, fit_softmax
 from decisiontool.stats import bootstrap
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.empirical_likelihood import standard_error
 from decisiontool.stats.proportions import Z_95
-from decisiontool.stats.scores import NO_OPTION, Flags, Ints, RowArrays
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Ints, Matrix, RowArrays
+from decisiontool_runtime.stack.linear_model import LinearModel
 
 _C_AND_STEPS = (10.0, 15)
 # With fewer independent rows than this, a normal interval is too narrow to give a verdict.

@@ -7,16 +7,20 @@ another can't isolate a row, as it could if each fold's model had clustered all 
 
 import re
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.sparse import csr_array
 from threadpoolctl import threadpool_limits
 
-from decisiontool.schema.records import Record, as_text
-from decisiontool.stacking.arrays import Matrix, StateFeatures, subsample_rows
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool.stacking.arrays import subsample_rows
+from decisiontool_runtime.arrays import Ints, Matrix
+from decisiontool_runtime.schema.records import Record, as_text
+from decisiontool_runtime.stack.familiarity import (
+    StateClusters,
+    project_table,
+    to_unit_length,
+)
+from decisiontool_runtime.stack.features import StateFeatures
 
 MIN_CLUSTER_SIZE = 5
 """Every centre is the mean of at least this many different states."""
@@ -25,40 +29,6 @@ _MEAN_CLUSTER_SIZE = 10
 _MAX_CLUSTERS_PER_FOLD = 200
 _MAX_ROWS_PER_FOLD = 4000
 _ITERATIONS = 4
-_ROWS_PER_BATCH = 4096
-_DECIMALS = 4
-
-
-@dataclass(frozen=True)
-class StateClusters:
-    centres: Matrix
-    """[clusters, D]: unit vectors, in float16."""
-    folds: Ints
-    """The fold that each centre's states came from."""
-    mean: Floats
-    """[F]: the mean of each structured column, or empty if the centres are of embeddings."""
-    scale: Floats
-
-    @property
-    def reads_table(self) -> bool:
-        return bool(len(self.mean))
-
-    def familiarity(self, features: Matrix, fold: int | None = None) -> Floats:
-        """Return each state's cosine to its nearest centre, from 0 to 1, ignoring `fold`'s centres.
-
-        `features` holds the structured table if `reads_table`, and otherwise the embeddings.
-        """
-        vectors = _project(features, self.mean, self.scale) if self.reads_table else features
-        centres = self._centres if fold is None else self._centres[self.folds != fold]
-        batches = (
-            vectors[i : i + _ROWS_PER_BATCH] for i in range(0, len(vectors), _ROWS_PER_BATCH)
-        )
-        cosines = np.concatenate([(batch @ centres.T).max(axis=1) for batch in batches])
-        return cosines.astype(np.float64).clip(0, 1).round(_DECIMALS)
-
-    @cached_property
-    def _centres(self) -> Matrix:
-        return self.centres.astype(np.float32)
 
 
 def fit_clusters(
@@ -82,22 +52,9 @@ def fit_clusters(
     # A rare category would be many deviations from its mean, so a 0-or-1 column isn't stretched.
     is_flag = ((table == 0) | (table == 1) | np.isnan(table)).all(axis=0)
     scale = np.where(is_flag, 0.5, np.where(deviation > 0, deviation, 1))
-    vectors = _project(table, mean, scale)
+    vectors = project_table(table, mean, scale)
     found = _cluster_each_fold(vectors, folds, lambda row: vectors[row].tobytes())
     return found and StateClusters(*found, mean, scale)
-
-
-def _project(table: Matrix, mean: Floats, scale: Floats) -> Matrix:
-    """Map structured rows to unit vectors, so that extreme values point away from ordinary ones."""
-    standard = np.nan_to_num((table - mean) / scale)
-    # Without a constant coordinate, a row and a thousand times that row would share a direction.
-    constant = np.full((len(table), 1), 2 * np.sqrt(len(mean)))
-    return _to_unit_length(np.hstack([standard, constant]))
-
-
-def _to_unit_length(vectors: Matrix) -> Matrix:
-    lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    return np.asarray(vectors / lengths, dtype=np.float32)
 
 
 def _cluster_each_fold(
@@ -135,5 +92,5 @@ def _fit_centres(vectors: Matrix) -> Matrix:
             cosines = cosines[:, sizes >= MIN_CLUSTER_SIZE]
         cluster = np.unique(cosines.argmax(axis=1), return_inverse=True)[1]
         members = csr_array((np.ones(size, np.float32), (cluster, np.arange(size))))
-        centres = _to_unit_length(members @ vectors)
+        centres = to_unit_length(members @ vectors)
     return centres

@@ -9,13 +9,13 @@ from multiprocessing.pool import ThreadPool
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from decisiontool.stacking.arrays import Matrix, normalize
+from decisiontool.stacking.arrays import normalize
 from decisiontool.stacking.baseline import fit_baseline
 from decisiontool.stacking.examples import QuestionExamples
 from decisiontool.stacking.experts import Experts, fit_experts
-from decisiontool.stacking.linear import LinearModel
 from decisiontool.stacking.soft_labels import NearestNeighbours, infer_labels
-from decisiontool.stats.scores import Flags, Ints
+from decisiontool_runtime.arrays import Flags, Ints, Matrix
+from decisiontool_runtime.stack.linear_model import LinearModel
 
 # Soft labels are inferred within pools of consecutive rows, so time grows linearly with the log.
 _MAX_POOL = 8000

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from decisiontool.schema.records import Field, Record
-from decisiontool.stacking.arrays import Matrix, StateFeatures
+from decisiontool.stacking.arrays import to_scipy
 from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
-from decisiontool.stacking.featurizer import Featurizer
-from decisiontool.stacking.questions import FieldIndex, QuestionKey, StackQuestion
-from decisiontool.stats.scores import NO_OPTION, Flags, Ints, log_softmax
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Ints, Matrix, log_softmax
+from decisiontool_runtime.schema.records import Field, Record
+from decisiontool_runtime.stack.features import StateFeatures
+from decisiontool_runtime.stack.featurizer import Featurizer
+from decisiontool_runtime.stack.questions import FieldIndex, QuestionKey, StackQuestion
 
 # A question is stacked only if its options recur, since each option gets weights of its own.
 _MIN_ROWS = 5
@@ -83,6 +84,7 @@ class StackDataset:
                 questions.append(QuestionRows(question, frozenset(wordings.keys), rows, columns))
         options = sum(len(question.question.options) for question in questions)
         featurizer, features = Featurizer.fit(records, embeddings, options)
+        features = replace(features, words=to_scipy(features.words))
         return cls(feedback, questions, featurizer, features, index.record_index)
 
     @property

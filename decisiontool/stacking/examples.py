@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stacking.arrays import Matrix, StateFeatures, one_hot
+from decisiontool.stacking.arrays import one_hot
 from decisiontool.stats.outcome_likelihood import FlipRates
-from decisiontool.stats.scores import NO_OPTION, Flags, Ints, RowArrays
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Ints, Matrix, RowArrays
+from decisiontool_runtime.stack.features import StateFeatures
 
 
 @dataclass(frozen=True)

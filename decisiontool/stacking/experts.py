@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stacking.arrays import Matrix, StateFeatures, mask_logits, one_hot
+from decisiontool.stacking.arrays import mask_logits, one_hot
 from decisiontool.stacking.examples import QuestionExamples
-from decisiontool.stacking.linear import LinearModel, SoftmaxTargets, fit_discriminant, fit_softmax
+from decisiontool.stacking.linear import SoftmaxTargets, fit_discriminant, fit_softmax
 from decisiontool.stacking.soft_labels import option_shares, suggestion_prior
 from decisiontool.stacking.stack_weights import WeightPrior
-from decisiontool.stacking.trees import BoostedTrees, fit_trees
-from decisiontool.stats.scores import NO_OPTION
+from decisiontool.stacking.trees import fit_trees
+from decisiontool_runtime.arrays import NO_OPTION, Matrix
+from decisiontool_runtime.stack.boosted_trees import BoostedTrees
+from decisiontool_runtime.stack.features import StateFeatures
+from decisiontool_runtime.stack.linear_model import LinearModel
 
 # Each entry is an inverse penalty C and a number of steps. The stack's weights mix the two
 # strengths, which costs far less than a search over C.

@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from decisiontool.stacking.arrays import Matrix, SparseMatrix, StateFeatures
+from decisiontool.stacking.arrays import SparseMatrix
+from decisiontool_runtime.arrays import Matrix
+from decisiontool_runtime.stack.linear_model import LinearModel
 
 _LBFGS_MEMORY = 4
 _TOLERANCE = 1e-4
@@ -15,44 +17,6 @@ _BIAS_PENALTY = 0.1
 _COVARIANCE_SHRINKAGE = 0.3
 
 Objective: TypeAlias = Callable[[Matrix], tuple[float, Matrix]]
-
-
-@dataclass(frozen=True)
-class LinearModel:
-    """Logits that are linear in the features. Columns that have no weights here are ignored."""
-
-    embeddings: Matrix
-    """[D, K]"""
-    words: Matrix
-    """[V, K]"""
-    bias: Matrix
-
-    @classmethod
-    def constant(cls, bias: Matrix) -> Self:
-        empty = np.zeros((0, len(bias)), dtype=np.float32)
-        return cls(empty, empty, bias)
-
-    @classmethod
-    def weighted_sum(cls, models: Sequence[Self], weights: Sequence[float]) -> Self:
-        def total(parts: list[Matrix]) -> Matrix:
-            summed = np.zeros((max(map(len, parts)), *parts[0].shape[1:]), dtype=np.float32)
-            for part, weight in zip(parts, weights, strict=True):
-                summed[: len(part)] += weight * part
-            return summed
-
-        return cls(
-            total([model.embeddings for model in models]),
-            total([model.words for model in models]),
-            total([model.bias for model in models]),
-        )
-
-    def logits(self, features: StateFeatures) -> Matrix:
-        logits: Matrix = features.embeddings[:, : len(self.embeddings)] @ self.embeddings
-        if len(self.words) == features.words.shape[1]:
-            logits += features.words @ self.words
-        elif len(self.words):
-            logits += features.words[:, : len(self.words)] @ self.words
-        return logits + self.bias
 
 
 @dataclass(frozen=True)

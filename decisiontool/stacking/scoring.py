@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.baseline import (
     RIGHT,
     UNKNOWN,
@@ -19,8 +18,8 @@ from decisiontool.stacking.training import StackingResult
 from decisiontool.stats import bootstrap
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations, log_likelihoods
-from decisiontool.stats.scores import NO_OPTION, Flags, Ints, log_softmax
 from decisiontool.stats.verdicts import BaselineComparison, PickShares, judge_gain
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Ints, Matrix, log_softmax
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from decisiontool.stacking import arrays
-from decisiontool.stacking.arrays import Matrix, SparseMatrix, StateFeatures
+from decisiontool.stacking.arrays import SparseMatrix
 from decisiontool.stacking.examples import QuestionExamples
 from decisiontool.stacking.linear import precision_matrix
 from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
-from decisiontool.stats.scores import NO_OPTION, Flags, Ints
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Ints, Matrix
+from decisiontool_runtime.stack.features import StateFeatures
 
 _NEIGHBOURS = 15
 # Twice as many candidates are found, so that enough neighbours remain when a fold is left out.

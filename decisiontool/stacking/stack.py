@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from decisiontool.stacking import arrays, experts
-from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.baseline import estimate_lead
 from decisiontool.stacking.cross_fit import CrossFitPlan, FoldModels
 from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
-from decisiontool.stacking.linear import LinearModel
-from decisiontool.stacking.model import QuestionModel, SharedWeights
 from decisiontool.stacking.soft_labels import suggestion_prior
 from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
-from decisiontool.stats.scores import NO_OPTION, Ints
 from decisiontool.stats.verdicts import judge_gain
+from decisiontool_runtime.arrays import NO_OPTION, Ints, Matrix
+from decisiontool_runtime.stack.features import log_odds
+from decisiontool_runtime.stack.linear_model import LinearModel
+from decisiontool_runtime.stack.model import QuestionModel, SharedWeights
 
 # A dozen weights gain nothing from more rows than this.
 _MAX_HOLDOUT_ROWS = 20_000
@@ -172,7 +172,7 @@ def _fit_drift_scale(fitter: _WeightFitter, logits: Matrix, fold: int) -> float:
 def _fit_unseen(fitter: _WeightFitter, base: Matrix, logits: Matrix) -> list[float]:
     """Fit how to score an option from its name alone, by hiding some of the trained options."""
     hidden = np.random.default_rng(0).random(base.shape) < _HIDDEN_SHARE
-    scores = [hidden * arrays.log_odds(base), hidden.astype(np.float32)]
+    scores = [hidden * log_odds(base), hidden.astype(np.float32)]
     return fitter.fit(scores, _UNSEEN_PRIORS, logits * ~hidden)
 
 

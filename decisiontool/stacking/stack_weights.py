@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decisiontool.stacking.arrays import Matrix, softmax
+from decisiontool.stacking.arrays import softmax
+from decisiontool_runtime.arrays import Matrix
 
 # This floor keeps one outcome that no model could have predicted from flattening every answer.
 _MIN_LIKELIHOOD = 1e-5

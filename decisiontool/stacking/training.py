@@ -1,23 +1,26 @@
 """Trains a stack for every question of a log, and estimates the log's flip rates beforehand."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import count
 
 import numpy as np
 
-from decisiontool.stacking.arrays import Matrix, mask_logits, one_hot, subsample_rows
+from decisiontool.stacking.arrays import mask_logits, one_hot, subsample_rows
 from decisiontool.stacking.cross_fit import CrossFitPlan
 from decisiontool.stacking.dataset import StackDataset, mask_late_options
 from decisiontool.stacking.examples import QuestionExamples
 from decisiontool.stacking.linear import fit_discriminant
-from decisiontool.stacking.questions import StackQuestion
 from decisiontool.stacking.stack import Stack, fit_stack
 from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
 from decisiontool.stats import flip_estimation
 from decisiontool.stats.empirical_likelihood import is_explored
 from decisiontool.stats.outcome_likelihood import FlipRates, Observations
-from decisiontool.stats.scores import NO_OPTION, Flags, Floats, Ints
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Floats, Ints, Matrix
+from decisiontool_runtime.stack.bundle import StackBundle, get_tensor_prefix
+from decisiontool_runtime.stack.familiarity import StateClusters
+from decisiontool_runtime.stack.featurizer import Featurizer
+from decisiontool_runtime.stack.questions import StackQuestion
 
 _MAX_TRAINING_ROWS = 10_000
 _PRIORS = (WeightPrior(0.5, 0.5), WeightPrior(0.05, 0.1))
@@ -115,3 +118,17 @@ def estimate_flips(
     return flip_estimation.estimate_flip_rates(
         [flip_estimation.FlipEvidence(logits[rows], observed, propensity[rows])]
     )
+
+
+def build_bundle(
+    featurizer: Featurizer, result: StackingResult, clusters: StateClusters | None
+) -> StackBundle:
+    """Collect everything that a stacked head needs to answer."""
+    parts = {"vocabulary": vars(featurizer.vocabulary), "schema": vars(featurizer.schema)}
+    if clusters is not None:
+        parts["clusters"] = asdict(clusters)
+    for question, stack in enumerate(result.stacks):
+        for fold, model in [(None, stack.model), *enumerate(stack.fold_models)]:
+            parts[get_tensor_prefix(question, fold)] = model.to_tensors()
+    tensors = {f"{part}.{k}": v for part, arrays in parts.items() for k, v in arrays.items()}
+    return StackBundle(result.questions, {k: np.array(v, order="C") for k, v in tensors.items()})

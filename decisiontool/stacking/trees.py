@@ -4,49 +4,19 @@ scikit-learn grows each tree. The boosting is written here because its loss is t
 outcomes, which scikit-learn's classifiers don't offer, and because prediction must need only NumPy.
 """
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from decisiontool.stacking.arrays import Matrix, normalize, softmax, subsample_rows
-from decisiontool.stats.scores import Flags
+from decisiontool.stacking.arrays import normalize, softmax, subsample_rows
+from decisiontool_runtime.arrays import Matrix
+from decisiontool_runtime.stack.boosted_trees import TREE_DEPTH, BoostedTrees
 
 _TREES = 60
-_DEPTH = 4
 _LEARNING_RATE = 0.3
 _LEAF_PENALTY = 1.0
 _MIN_ROWS_PER_LEAF = 5
 _MAX_ROWS = 30_000
-
-
-@dataclass(frozen=True)
-class BoostedTrees:
-    """The nodes of all the trees, in one list. Both children of a leaf are the leaf itself."""
-
-    roots: NDArray[np.int32]
-    column: NDArray[np.int32]
-    threshold: Matrix
-    missing_goes_left: Flags
-    children: NDArray[np.int32]
-    """[nodes, 2]: each node's left and right child."""
-    values: Matrix
-    """[nodes, K]: what a leaf adds to the logits."""
-
-    def scaled(self, factor: float) -> "BoostedTrees":
-        return replace(self, values=self.values * factor)
-
-    def logits(self, table: Matrix) -> Matrix:
-        nodes = np.tile(self.roots, (len(table), 1))
-        for _ in range(_DEPTH):
-            cells = np.take_along_axis(table, self.column[nodes], axis=1)
-            below = cells <= self.threshold[nodes]
-            left = np.where(np.isnan(cells), self.missing_goes_left[nodes], below)
-            nodes = self.children[nodes, np.where(left, 0, 1)]
-        logits = np.zeros((len(table), self.values.shape[1]), dtype=np.float32)
-        for leaves in nodes.T:
-            logits += self.values[leaves]
-        return logits
 
 
 def fit_trees(table: Matrix, offset: Matrix, likelihood: Matrix, weight: Matrix) -> BoostedTrees:
@@ -60,7 +30,7 @@ def fit_trees(table: Matrix, offset: Matrix, likelihood: Matrix, weight: Matrix)
         chances = softmax(logits)
         errors = normalize((chances + 1e-12) * likelihood) - chances
         learner = DecisionTreeRegressor(
-            max_depth=_DEPTH, min_samples_leaf=_MIN_ROWS_PER_LEAF, random_state=number
+            max_depth=TREE_DEPTH, min_samples_leaf=_MIN_ROWS_PER_LEAF, random_state=number
         )
         tree = learner.fit(table, errors, sample_weight=weight).tree_
         leaves, nodes = learner.apply(table), np.arange(tree.node_count)

@@ -16,7 +16,8 @@ import numpy as np
 from decisiontool.stats import metrics
 from decisiontool.stats.metrics import METRICS, Metric
 from decisiontool.stats.proportions import count_effective_units
-from decisiontool.stats.scores import MIN_PROBABILITY, Floats, Ints, MetricInputs
+from decisiontool.stats.scores import MIN_PROBABILITY, MetricInputs
+from decisiontool_runtime.arrays import Floats, Ints
 
 Statistic = Callable[[Floats], Floats]
 

@@ -10,7 +10,8 @@ import numpy as np
 from decisiontool.stats.metrics import LOWER_IS_BETTER, METRICS, Metric, count_weighted_mean, ece
 from decisiontool.stats.outcome_likelihood import FlipRates
 from decisiontool.stats.proportions import Share, estimate_share
-from decisiontool.stats.scores import Floats, Ints, MetricInputs
+from decisiontool.stats.scores import MetricInputs
+from decisiontool_runtime.arrays import Floats, Ints
 
 
 def _channel_ece(rows: MetricInputs, counts: Floats, flips: FlipRates) -> Floats:

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from decisiontool.stats.proportions import Z_95
-from decisiontool.stats.scores import Flags, Floats, Ints
+from decisiontool_runtime.arrays import Flags, Floats, Ints
 
 MAX_IMPORTANCE = 1e9
 """The largest importance weight. It stands for infinity where the logger may never take an option.

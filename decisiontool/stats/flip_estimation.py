@@ -19,7 +19,7 @@ from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.empirical_likelihood import inverse_propensity, is_explored, standard_error
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, Observations
 from decisiontool.stats.proportions import Z_95
-from decisiontool.stats.scores import Floats, Ints, Logits, RowArrays, log_softmax
+from decisiontool_runtime.arrays import Floats, Ints, Logits, RowArrays, log_softmax
 
 MAX_FLIP_RATE = 0.49
 """The highest rate that is considered, since outcomes carry no information at 0.5."""

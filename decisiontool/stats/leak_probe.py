@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from decisiontool.stats.scores import Flags, Floats, Ints, deduplicate, log_softmax
+from decisiontool_runtime.arrays import Flags, Floats, Ints, deduplicate, log_softmax
 
 MIN_QUESTIONS = 40
 

@@ -14,7 +14,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from decisiontool.stats.scores import Flags, Floats, Ints, MetricInputs
+from decisiontool.stats.scores import MetricInputs
+from decisiontool_runtime.arrays import Flags, Floats, Ints
 
 Metric: TypeAlias = Callable[[MetricInputs, Floats], Floats]
 

@@ -7,7 +7,7 @@ bets of several sizes and among starting times, so that a good year can't hide a
 
 import numpy as np
 
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool_runtime.arrays import Floats, Ints
 
 # The error rates that are bet on, as multiples of the limit's odds.
 _ODDS = (1.3, 1.7, 2.5, 5.0, 15.0)

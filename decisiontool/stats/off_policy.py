@@ -23,7 +23,7 @@ from decisiontool.stats.inference.drift import ErrorSeries, find_change
 from decisiontool.stats.inference.partial_labels import Interval, PartialValues
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.proportions import Z_95, Z_999
-from decisiontool.stats.scores import NO_OPTION, Flags, Floats
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Floats
 
 UNDEFINED = Estimate(math.nan, None, None)
 

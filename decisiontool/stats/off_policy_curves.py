@@ -10,7 +10,7 @@ from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.metrics import confidence_bin, weighted_ece
 from decisiontool.stats.off_policy_rows import OffPolicyRows
 from decisiontool.stats.proportions import wilson_interval
-from decisiontool.stats.scores import Floats
+from decisiontool_runtime.arrays import Floats
 
 _POINTS = 10
 

@@ -9,7 +9,7 @@ from decisiontool.stats import outcome_likelihood
 from decisiontool.stats.empirical_likelihood import MAX_IMPORTANCE, is_explored
 from decisiontool.stats.inference.partial_labels import PartialValues, ReviewSample
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, Observations
-from decisiontool.stats.scores import (
+from decisiontool_runtime.arrays import (
     NO_OPTION,
     Flags,
     Floats,

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from decisiontool.stats.scores import Flags, Floats, Ints, Logits, RowArrays, log_softmax, sigmoid
+from decisiontool_runtime.arrays import Flags, Floats, Ints, Logits, RowArrays, log_softmax, sigmoid
 
 TEMPERATURE_BOUNDS = (0.05, 20.0)
 

@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool_runtime.arrays import Floats, Ints
 
 Z_95 = NormalDist().inv_cdf(0.975)
 Z_999 = 3.3

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stats.exploration import EPSILON, ExplorationRule
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool_runtime.arrays import Floats, Ints
+from decisiontool_runtime.routing.exploration import EPSILON, ExplorationRule
 
 _TINY = np.finfo(np.float64).tiny
 

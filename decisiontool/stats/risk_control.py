@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from decisiontool.stats.inference.risk_curve import RiskCurve
-from decisiontool.stats.scores import Floats
+from decisiontool_runtime.arrays import Floats
 
 # Where scans start, as shares of the rows, and each one's share of the chance of failure.
 _STARTS = ((0.05, 0.3), (0.2, 0.3), (0.5, 0.3), (1.0, 0.1))

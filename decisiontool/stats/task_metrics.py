@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from decisiontool.stats.metrics import sum_by_tie
-from decisiontool.stats.scores import Flags, Floats, Ints
+from decisiontool_runtime.arrays import Flags, Floats, Ints
 
 ClassLabel = TypeVar("ClassLabel", bound=Hashable)
 

@@ -52,7 +52,7 @@ def detect_feedback_drift(
     if not (rows := training_rows.select_trainable(baseline, history.catalog)):
         return None
     before = holdout.predict_holdout(
-        heads.load_predictor(context, HeadRef(live)), history.catalog, rows, used
+        heads.load_predictor(context, HeadRef(live)), history.catalog, rows, used, context.on_event
     )
     # The live head is expected to miss options that were added after it was trained.
     offered = {key for field in before.fields for key in field.keys}

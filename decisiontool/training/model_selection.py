@@ -25,7 +25,6 @@ from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool.runs.promotion import promote_run
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.runs.training_stats import is_stack
-from decisiontool.schema.media import MEDIA_KEYS
 from decisiontool.stats import off_policy
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import judge_gain
@@ -38,6 +37,7 @@ from decisiontool.training.select_result import (
     SelectionCandidate,
     SelectResult,
 )
+from decisiontool_runtime.schema.media import MEDIA_KEYS
 from decisiontool_store import logs
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from decisiontool.evaluation.comparison.holdout_comparison import HeadScores
-from decisiontool.evaluation.routing_cases import build_cases
 from decisiontool.policies import risk_monitor
 from decisiontool.policies.policy_versions import PolicyEvidence
-from decisiontool.routing.router import route
 from decisiontool.runs import policy_lookup, run_lookup
-from decisiontool.stats.scores import Flags
+from decisiontool_runtime.arrays import Flags
+from decisiontool_runtime.deciding.prediction_cases import build_cases
+from decisiontool_runtime.routing.router import route
 from decisiontool_store.logs import Log
 from decisiontool_store.serving import promotions
 from decisiontool_store.serving.policies import Policy

@@ -28,7 +28,7 @@ from decisiontool.runs import folders, heads, run_lookup
 from decisiontool.stats import outcome_likelihood
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, Observations
-from decisiontool.stats.scores import Ints, Logits, to_probabilities
+from decisiontool_runtime.arrays import Ints, Logits, to_probabilities
 from decisiontool_store import logs, outcomes
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.tracking.runs import Run, RunKind
@@ -244,7 +244,7 @@ def _predict_outcomes(
     right = sum(bool(row.outcome) for row in rows)
     warn_if_one_sided(context, right, len(rows) - right)
     predictor = heads.make_predictor(context, head)
-    answers = holdout.predict_holdout(predictor, history.catalog, rows, made.used)
+    answers = holdout.predict_holdout(predictor, history.catalog, rows, made.used, context.on_event)
     flips = label_noise.resolve_noise_model(context, rates, history, made, answers)
     digest, seqs = training_rows.hash_interactions(answers.rows), [r.seq for r in answers.rows]
     logged = answers.logged
@@ -275,7 +275,7 @@ def _predict_labels(
         )
     context.note(f"Correcting {run.name} on {len(gold):,} labels.")
     predictor = heads.make_predictor(context, head)
-    grouped = heads.drop_overlong_records(predictor, catalog.group_rows(gold))
+    grouped = heads.drop_overlong_records(predictor, catalog.group_rows(gold), context.on_event)
     rows = training_rows.build_labelled_rows(grouped)
     logits, observed = predictor.predict(rows.records).logits, rows.feedback.observed()
     flips, digest, states = NoiseModel(NO_FLIPS), hash_gold_labels(gold), [r.state for r in gold]

@@ -15,15 +15,15 @@ from decisiontool.errors import InputError, check_positive
 from decisiontool.evaluation.comparison import holdout_comparison
 from decisiontool.evaluation.off_policy import holdout
 from decisiontool.evaluation.prediction_records import PredictionTable
-from decisiontool.evaluation.routing_cases import build_cases
 from decisiontool.labels import labelled_data, labelled_splits
 from decisiontool.logs import settling, training_rows
 from decisiontool.logs.option_catalog import OptionCatalog, R, make_gold_labels
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.runs.training_stats import is_stack
-from decisiontool.schema.records import Field
 from decisiontool.training import train
+from decisiontool_runtime.deciding.prediction_cases import build_cases
+from decisiontool_runtime.schema.records import Field
 from decisiontool_store import gold
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.interactions import Interaction
@@ -179,7 +179,7 @@ def _mine_errors(
     if not (rows := [row for row in rows if row.state not in test_states]):
         return [], 0
     predictor = heads.load_predictor(context, HeadRef(parent))
-    grouped = heads.drop_overlong_records(predictor, catalog.group_rows(rows))
+    grouped = heads.drop_overlong_records(predictor, catalog.group_rows(rows), context.on_event)
     context.note(f"Mining {parent.name}'s errors on {len(grouped.rows):,} training rows.")
     cases = build_cases(predictor.predict(grouped.records))
     states, margin = [r.state for r in grouped.records for _ in r.fields], cases.margin

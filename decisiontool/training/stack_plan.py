@@ -7,11 +7,11 @@ import numpy as np
 
 from decisiontool.context import Context
 from decisiontool.errors import format_count
-from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs.option_catalog import GroupedRows
 from decisiontool.logs.overview import warn_if_one_sided
 from decisiontool.stacking.baseline import OutcomeSupport
 from decisiontool.training.fold_assignment import FoldAssignment
+from decisiontool_runtime.heads.predictor import NO_FOLD
 from decisiontool_store.interactions import Interaction
 
 if TYPE_CHECKING:

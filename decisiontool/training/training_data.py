@@ -18,7 +18,6 @@ from decisiontool.evaluation.off_policy.label_noise import (
     select_evidence,
 )
 from decisiontool.labels import labelled_data
-from decisiontool.learning.predictor import NO_FOLD
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.assumptions import has_random_outcomes, is_one_right_supported
 from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels, make_gold_labels
@@ -28,17 +27,18 @@ from decisiontool.profiles import Profile
 from decisiontool.runs.run_lookup import HeadRef, find_run, list_start_runs
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.schema.records import DEFAULT_QUESTION, Field, encode_json
 from decisiontool.stacking.baseline import OutcomeSupport
 from decisiontool.stats.outcome_likelihood import NO_FLIPS
-from decisiontool.stats.scores import Ints
 from decisiontool.training import source_balancing
 from decisiontool.training.fold_assignment import assign_folds
 from decisiontool.training.jobs import TrainingJob
 from decisiontool.training.source_balancing import build_balanced_rows, sample_per_source
 from decisiontool.training.stack_plan import measure_missing_share, plan_stack
+from decisiontool_runtime.arrays import Ints
+from decisiontool_runtime.heads.predictor import NO_FOLD
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION, Field, encode_json
+from decisiontool_runtime.schema.stored_options import StoredOption
 from decisiontool_store import counts, gold, interactions, logs
-from decisiontool_store.content import StoredOption
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run

@@ -9,7 +9,7 @@ from decisiontool.context import Context, translate_method_errors
 if TYPE_CHECKING:
     from decisiontool.logs.filters import TimeBound
     from decisiontool.policies.option_edits import OptionChange, OptionSummary
-    from decisiontool.schema.records import Content
+    from decisiontool_runtime.schema.records import Content
 
 
 @translate_method_errors

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from decisiontool.serving.audit import DecisionExplanation
     from decisiontool.serving.audit_verification import AuditChainExport, AuditVerifyResult
     from decisiontool.serving.decider import Decider
-    from decisiontool.serving.pipeline import Reply
+    from decisiontool_runtime.deciding.replies import Reply
 
 
 @translate_method_errors

@@ -11,10 +11,11 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
+from decisiontool_runtime.schema.stored_options import hash_content
 from decisiontool_store import sql
 from decisiontool_store.audit.events import record_event
 from decisiontool_store.audit.tables import RowSelection
-from decisiontool_store.content import find_states_containing, hash_content
+from decisiontool_store.content import find_states_containing
 from decisiontool_store.removal import remove_unused
 from decisiontool_store.row_filters import ROW_TIME_SQL
 

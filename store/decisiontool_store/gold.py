@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from decisiontool_runtime.schema.stored_options import StoredQuestion
 from decisiontool_store import content
 from decisiontool_store.audit.events import record_event
 from decisiontool_store.audit.tables import RowSelection
-from decisiontool_store.content import StoredQuestion
 from decisiontool_store.sql import Db, stage_columns, transpose_rows
 
 LOGGED_SPLIT = "logged"

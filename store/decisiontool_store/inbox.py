@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from decisiontool_store.content import StoredQuestion
+from decisiontool_runtime.schema.stored_options import StoredQuestion
 from decisiontool_store.errors import StoreError, open_sqlite
 
 INBOX_FILE = "inbox.sqlite"

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
+from decisiontool_runtime.schema.stored_options import StoredQuestion, hash_content
 from decisiontool_store import content, outcome_matching, sql
-from decisiontool_store.content import StoredQuestion
 from decisiontool_store.row_filters import WHOLE_LOG, Scope
 from decisiontool_store.sql import ColumnBlock, Db
 
@@ -123,7 +123,7 @@ def find_duplicates(db: Db, log_id: int, blocks: Iterable[ColumnBlock]) -> dict[
     offset = 0
     for block in blocks:
         columns = {name: block[name] for name in (*_KEY, "action")}
-        columns["state_id"] = list(map(content.hash_content, block["state"]))
+        columns["state_id"] = list(map(hash_content, block["state"]))
         with sql.stage_columns(db, columns):
             differences |= db.execute(
                 """

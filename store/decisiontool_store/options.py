@@ -2,9 +2,9 @@
 
 from datetime import datetime
 
+from decisiontool_runtime.schema.stored_options import StoredOption
 from decisiontool_store.audit.events import record_event
 from decisiontool_store.audit.tables import OPTION_KEY_SQL, RowSelection
-from decisiontool_store.content import StoredOption
 from decisiontool_store.row_filters import Scope
 from decisiontool_store.sql import Db
 

@@ -9,12 +9,13 @@ from copy import copy
 from dataclasses import dataclass
 from datetime import datetime
 
-from decisiontool_store import content, names, outcomes
+from decisiontool_runtime import names
+from decisiontool_runtime.names import OptionMismatchError
+from decisiontool_runtime.schema.stored_options import StoredOption, StoredQuestion
+from decisiontool_store import content, outcomes
 from decisiontool_store.audit.events import record_event
 from decisiontool_store.audit.tables import select_outcomes
-from decisiontool_store.content import StoredOption, StoredQuestion
 from decisiontool_store.inbox import InboxEntry, InboxOutcome
-from decisiontool_store.names import OptionMismatchError
 from decisiontool_store.outcomes import OutcomeEvent
 from decisiontool_store.sql import Db, stage_columns, transpose_rows
 

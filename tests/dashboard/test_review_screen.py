@@ -10,7 +10,7 @@ from typer import testing
 
 from decisiontool.dashboard.review.app import ReviewApp
 from decisiontool.dashboard.review.option_search import rank_options
-from decisiontool.schema.records import Option
+from decisiontool_runtime.schema.records import Option
 
 pytestmark = pytest.mark.anyio
 

@@ -5,11 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decisiontool import limits
-from decisiontool.data import cells
 from decisiontool.data.datetimes import TimeParser, resolve_timezone
-from decisiontool.data.logfiles import request_parser
 from decisiontool.data.logfiles.outcome_cells import OutcomeParser
+from decisiontool_runtime import limits
+from decisiontool_runtime.parsing import cells, request_parser
 
 moments = st.datetimes(datetime(1990, 1, 1), datetime(2060, 1, 1)).map(
     lambda t: t.replace(microsecond=0)

@@ -9,11 +9,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from decisiontool import InputError, limits
-from decisiontool.data import files, json_values, spreadsheet
+from decisiontool import InputError
+from decisiontool.data import files, spreadsheet
 from decisiontool.data.datasets import loader
 from decisiontool.data.formats import group_into_blocks
 from decisiontool.events import ignore_event
+from decisiontool_runtime import limits
+from decisiontool_runtime.parsing import json_values
 
 EXPECTED = [("Caf\u00e9 bill, twice", "billing"), ('lost\n"it"', "cards"), ("007", "cards")]
 CLEAN = 'text,label\n"Caf\u00e9 bill, twice",billing\n"lost\n""it""",cards\n007,cards\n'

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from decisiontool import DecisionToolError, InputError, Workspace, limits
+from decisiontool import DecisionToolError, InputError, Workspace
 from decisiontool.data.datasets import loader
 from decisiontool.events import ignore_event
 from decisiontool_plugins.heads.cross_attention import media_encoders
+from decisiontool_runtime import limits
 
 COLOURS = {"billing": (220, 30, 30), "cards": (30, 220, 30), "fraud": (30, 30, 220)}
 PITCHES = {"billing": 200, "cards": 900, "fraud": 2500}

@@ -16,8 +16,8 @@ from decisiontool.policies.manual_thresholds import (
     get_effective_threshold,
     with_threshold,
 )
-from decisiontool.routing.rules import Rules
-from decisiontool.stats.scores import to_probabilities
+from decisiontool_runtime.arrays import to_probabilities
+from decisiontool_runtime.routing.rules import Rules
 
 PROFILES = ["by_type_profile", "candidate_profile"]
 

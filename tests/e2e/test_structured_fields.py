@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from decisiontool import InputError
-from decisiontool.learning.predictor import Support
 from decisiontool_plugins.heads.encoder import EncoderHead
+from decisiontool_runtime.heads.support import Support
 
 TICKETS = (
     "id,text,tier,amount,vip,action,propensity,outcome\n"

@@ -7,7 +7,7 @@ import pytest
 
 from decisiontool.context import find_log
 from decisiontool.policies import policy_versions, risk_monitor
-from decisiontool.routing.rules import Rules
+from decisiontool_runtime.routing.rules import Rules
 from decisiontool_store import logs
 
 

@@ -18,7 +18,7 @@ from decisiontool.dotted_keys import flatten_keys
 from decisiontool.events import ignore_event
 from decisiontool.learning import backbones
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import by_type, storage
 
 FIRST, SECOND = "1" * 40, "2" * 40

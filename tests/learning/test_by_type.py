@@ -1,6 +1,6 @@
-from decisiontool.learning.predictor import Support
 from decisiontool_plugins.heads.encoder import EncoderHead
 from decisiontool_plugins.heads.nli.pair import PairHead
+from decisiontool_runtime.heads.support import Support
 
 
 def test_each_question_types_head_gets_fields_in_the_form_that_it_reads(

@@ -9,10 +9,10 @@ from scipy.special import softmax
 
 from decisiontool import InputError, Progress, Workspace
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import by_type, storage
 from decisiontool.learning.wrappers.ensemble import EnsembleHead, EnsembleSettings
-from decisiontool.schema.questions import build_choice
+from decisiontool_runtime.schema.questions import build_choice
 
 SHORT = {"train.steps": 5}
 """Gives one checkpoint, so that there is nothing to select."""

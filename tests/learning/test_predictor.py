@@ -4,11 +4,11 @@ import sys
 import numpy as np
 import pytest
 
-from decisiontool.learning.predictions import Predictions, pad_rows
-from decisiontool.learning.predictor import NO_FOLD, Predictor
 from decisiontool.learning.torch_predictor import TorchPredictor
-from decisiontool.schema.questions import build_choice
-from decisiontool.stats.scores import number_keys
+from decisiontool_runtime.arrays import number_keys
+from decisiontool_runtime.heads.predictions import Predictions, pad_rows
+from decisiontool_runtime.heads.predictor import NO_FOLD, Predictor
+from decisiontool_runtime.schema.questions import build_choice
 from tests.fixtures.predictors import FakePredictor
 
 

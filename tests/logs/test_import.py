@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from decisiontool import InputError, limits
+from decisiontool import InputError
+from decisiontool_runtime import limits
 
 HEADER = ["id", "state", "action", "propensity", "outcome", "time"]
 ROWS = [

@@ -8,7 +8,7 @@ from collections import Counter
 import pyarrow.parquet as pq
 
 from decisiontool import Score
-from decisiontool.logs.option_catalog import make_stored_question
+from decisiontool_runtime.deciding.option_resolver import make_stored_question
 
 
 def test_stats_count_what_the_export_holds(simulated_workspace, cli_json, exported):

@@ -7,12 +7,12 @@ import pytest
 from scipy.stats import binom
 
 from decisiontool import InputError
-from decisiontool.routing.cases import Cases, OptionSet
-from decisiontool.routing.router import route
-from decisiontool.routing.rules import Rules
 from decisiontool.routing.threshold_search import strip_fitted_rules
 from decisiontool.stats.inference.partial_labels import PartialValues, ReviewSample
 from decisiontool.stats.inference.recall_control import find_sampled_cutoff, find_worst_case_cutoff
+from decisiontool_runtime.routing.cases import Cases, OptionSet
+from decisiontool_runtime.routing.router import route
+from decisiontool_runtime.routing.rules import Rules
 from tests.fixtures.data import TOPICS
 
 LABELS = {"split": "unlogged"}

@@ -5,7 +5,7 @@ import torch
 from decisiontool import InputError, Workspace
 from decisiontool.learning.head import Answers
 from decisiontool.learning.merged_options import OptionMerger
-from decisiontool.schema.records import Field, Option, Record
+from decisiontool_runtime.schema.records import Field, Option, Record
 
 
 def test_a_rename_changes_names_and_nothing_else(deployed_workspace, decide_answer, exported, cli):

@@ -6,10 +6,10 @@ import pytest
 from scipy.stats import fisher_exact
 
 from decisiontool.policies.unfamiliar_share import check_unfamiliar_share
-from decisiontool.routing.cases import Cases, OptionSet
 from decisiontool.routing.familiarity import with_familiarity_cutoff
-from decisiontool.routing.router import route
-from decisiontool.routing.rules import Rules
+from decisiontool_runtime.routing.cases import Cases, OptionSet
+from decisiontool_runtime.routing.router import route
+from decisiontool_runtime.routing.rules import Rules
 
 GIBBERISH = "zzxq vvkj wwpf"
 
@@ -90,7 +90,7 @@ def test_check_warns_when_unfamiliar_inputs_rise(
 def test_wrappers_keep_the_score_and_folds_lower_it(trained_workspace, load_head, make_record):
     from decisiontool.learning.torch_predictor import TorchPredictor
     from decisiontool.learning.wrappers import calibration, ensemble, one_vs_rest
-    from decisiontool.schema.questions import Choice
+    from decisiontool_runtime.schema.questions import Choice
 
     head = load_head("first")
     asked = Choice(criteria={"cards": None, "fraud": None})

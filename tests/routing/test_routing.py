@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from decisiontool.routing import ground_truth, rule_io, threshold_search
-from decisiontool.routing.cases import Cases, OptionSet
 from decisiontool.routing.ground_truth import GradedCases
-from decisiontool.routing.router import list_explorable, route
-from decisiontool.routing.rules import Costs, Rules
 from decisiontool.stats.off_policy_rows import OffPolicyRows
+from decisiontool_runtime.routing.cases import Cases, OptionSet
+from decisiontool_runtime.routing.router import list_explorable, route
+from decisiontool_runtime.routing.rules import Costs, Rules
 
 ABC = OptionSet("answer", "", ("a", "b", "c"))
 

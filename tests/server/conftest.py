@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 from typesafe_sdk import RetryPolicy, TypeSafeClient
 
-from decisiontool import Workspace, limits
+from decisiontool import Workspace
 from decisiontool.server.runner import create_server
 from decisiontool.serving.pipeline import DecideConfig
 from decisiontool.serving.service import DecisionService
+from decisiontool_runtime import limits
 from tests.serving.fake_program import start_program
 
 KEY = "a-key-that-is-long-enough"

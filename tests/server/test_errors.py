@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import typesafe_sdk as sdk
 
-from decisiontool import limits
 from decisiontool.server import parsing
 from decisiontool.server.bodies import zstd
+from decisiontool_runtime import limits
 
 ASK = {"team": sdk.Choice(criteria={"cards": None, "fraud": None})}
 

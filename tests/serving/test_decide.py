@@ -7,8 +7,8 @@ import pytest
 from filelock import FileLock
 
 from decisiontool import DecisionToolError, Score
-from decisiontool.schema import api
-from decisiontool.schema.questions import build_choice
+from decisiontool_runtime.schema import api
+from decisiontool_runtime.schema.questions import build_choice
 from decisiontool_store import inbox
 from decisiontool_store.serving import audit_chain
 from tests.serving.fake_program import start_program

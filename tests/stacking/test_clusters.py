@@ -3,9 +3,9 @@ import pytest
 from scipy.optimize import nnls
 from scipy.sparse import csr_array
 
-from decisiontool.schema.records import Record
-from decisiontool.stacking.arrays import StateFeatures
 from decisiontool.stacking.clusters import fit_clusters
+from decisiontool_runtime.schema.records import Record
+from decisiontool_runtime.stack.features import StateFeatures
 
 
 def unit(vectors):

@@ -8,18 +8,20 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from decisiontool.stacking import baseline
-from decisiontool.stacking.arrays import StateFeatures, one_hot
+from decisiontool.stacking.arrays import one_hot, to_scipy
 from decisiontool.stacking.baseline import OutcomeSupport, bound_lead
 from decisiontool.stacking.cross_fit import CrossFitPlan
 from decisiontool.stacking.examples import FeedbackArrays, QuestionExamples
-from decisiontool.stacking.linear import LinearModel, SoftmaxTargets, fit_softmax
+from decisiontool.stacking.linear import SoftmaxTargets, fit_softmax
 from decisiontool.stacking.soft_labels import _leave_one_out
 from decisiontool.stacking.stack import fit_stack
 from decisiontool.stacking.stack_weights import WeightPrior, fit_weights
-from decisiontool.stacking.structured_fields import StructuredEncoder
-from decisiontool.stacking.tfidf import TfidfVocabulary, count_terms
 from decisiontool.stacking.trees import fit_trees
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates
+from decisiontool_runtime.stack.features import SparseRows, StateFeatures
+from decisiontool_runtime.stack.linear_model import LinearModel
+from decisiontool_runtime.stack.structured_fields import StructuredEncoder
+from decisiontool_runtime.stack.tfidf import TfidfVocabulary, count_terms
 
 F = np.float32
 
@@ -68,21 +70,34 @@ def test_word_weights_match_scikit_learn():
     texts = [" ".join(random.choice(words, 6)) for _ in range(40)]
     counts = count_terms(texts, [[]] * 40)
     vocabulary = TfidfVocabulary.fit(counts, 1000)
-    ours = vocabulary.transform(counts)[:, : vocabulary.word_columns] * 2**0.5
+    ours = to_scipy(vocabulary.transform(counts)[:, : vocabulary.word_columns]) * 2**0.5
     theirs = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, min_df=2).fit_transform(texts)
     assert (ours @ ours.T).toarray() == pytest.approx((theirs @ theirs.T).toarray(), abs=1e-5)
+
+
+def test_sparse_rows_select_and_multiply_as_scipy_does():
+    random = np.random.default_rng(0)
+    dense = (random.random((9, 7)) * (random.random((9, 7)) < 0.3)).astype(np.float32)
+    dense[[0, 4, 8]] = 0
+    rows, columns = dense.nonzero()
+    sparse = SparseRows.from_sorted(dense[rows, columns], rows, columns, dense.shape)
+    weights, picked = random.random((7, 3), np.float32), np.array([8, 2, 2, 5, 0])
+    assert sparse[picked] @ weights == pytest.approx(dense[picked] @ weights, abs=1e-6)
+    assert sparse[:, :4] @ weights[:4] == pytest.approx(dense[:, :4] @ weights[:4], abs=1e-6)
 
 
 def test_a_texts_terms_do_not_depend_on_its_neighbours_in_the_batch():
     texts = ["", "a", "Ünï côdé 💳", "银行卡丢了", "NullPointerException in foo", "\ud800 x"]
     together = count_terms(texts, [[]] * len(texts))
     for index, text in enumerate(texts):
-        assert (together[[index]] != count_terms([text], [[]])).nnz == 0
+        assert (
+            to_scipy(together[np.array([index])]) != to_scipy(count_terms([text], [[]]))
+        ).nnz == 0
 
 
 @pytest.mark.parametrize("pair", [("银行卡丢了", "我的银行卡"), ("refactoring", "Refactorings")])
 def test_texts_with_no_whole_word_in_common_can_share_terms(pair):
-    counts = count_terms([*pair, "unrelated"], [[]] * 3)
+    counts = to_scipy(count_terms([*pair, "unrelated"], [[]] * 3))
     shared = (counts @ counts.T).toarray()
     assert shared[0, 1] >= 5
     assert shared[0, 2] == 0

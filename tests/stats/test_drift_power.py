@@ -5,7 +5,7 @@ import numpy as np
 from decisiontool.stats import off_policy
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
 from decisiontool.stats.outcome_likelihood import Observations
-from decisiontool.stats.scores import NO_OPTION, to_probabilities
+from decisiontool_runtime.arrays import NO_OPTION, to_probabilities
 
 
 def measure_alarm_rate(fall, draws):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from decisiontool.stats.exploration import RULES, ExplorationRule
+from decisiontool_runtime.routing.exploration import RULES, ExplorationRule
 
 P = [0.6, 0.4, 0.0]
 

@@ -8,7 +8,8 @@ import pytest
 from decisiontool.stats import bootstrap
 from decisiontool.stats.metrics import METRICS
 from decisiontool.stats.proportions import bound_share
-from decisiontool.stats.scores import MetricInputs, log_softmax, score_fields
+from decisiontool.stats.scores import MetricInputs, score_fields
+from decisiontool_runtime.arrays import log_softmax
 
 NAMES = ["accuracy", "macro_f1", "ece", "brier", "nll", "aurc", "coverage_at_0.05"]
 

@@ -7,7 +7,7 @@ import pytest
 
 from decisiontool import InputError
 from decisiontool.events import ignore_event
-from decisiontool.stats.scores import log_softmax
+from decisiontool_runtime.arrays import log_softmax
 
 
 @pytest.fixture

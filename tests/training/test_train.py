@@ -13,8 +13,9 @@ import pytest
 
 from decisiontool import Independent, InputError, Noul, Score, Workspace, registry
 from decisiontool.learning.learner import Need
-from decisiontool.logs.option_catalog import make_stored_choice, make_stored_question
+from decisiontool.logs.option_catalog import make_stored_choice
 from decisiontool_plugins.learners.caps import CapsLog
+from decisiontool_runtime.deciding.option_resolver import make_stored_question
 
 BANDIT = ["caps-brier", "auto", "caps-log", "positive-sft", "temperature"]
 LORA = {"head.lora.rank": 2, "head.lora.dropout": 0.1, "train.steps": 4}

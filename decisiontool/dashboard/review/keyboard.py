@@ -9,13 +9,13 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from decisiontool import limits
 from decisiontool.dashboard.review.option_search import assign_keys, rank_options
 from decisiontool.errors import InputError
+from decisiontool_runtime import limits
 
 if TYPE_CHECKING:
     from decisiontool.review.session import ReviewSession
-    from decisiontool.schema.records import Option
+    from decisiontool_runtime.schema.records import Option
 
 SKIP_KEY, UNDO_KEY, ADD_KEY, CLOSE_KEY = "ctrl+s", "ctrl+z", "ctrl+n", "escape"
 _LETTER_KEYS = {"s": SKIP_KEY, "u": UNDO_KEY, "a": ADD_KEY, "q": CLOSE_KEY}

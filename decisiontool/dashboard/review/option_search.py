@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from textual.fuzzy import FuzzySearch
 
-from decisiontool.schema.records import Field, Option, as_text
+from decisiontool_runtime.schema.records import Field, Option, as_text
 
 _DIGITS = "123456789"
 # Textual's matcher tries every placing of the query's letters, which is slow on a long name.

@@ -19,7 +19,7 @@ from decisiontool.dashboard.review.keyboard import KeyboardMode, ReviewKeyboard
 from decisiontool.dashboard.view import build_fact_grid, run_in_background
 from decisiontool.escaping import escape_controls, escape_multiline, truncate_line
 from decisiontool.review.cases import ReviewCase, format_prompt
-from decisiontool.schema.records import as_text, format_option_title, value_as_text
+from decisiontool_runtime.schema.records import as_text, format_option_title, value_as_text
 
 if TYPE_CHECKING:
     from decisiontool.review.session import ReviewSession

@@ -36,7 +36,7 @@ from decisiontool.policies.manual_thresholds import (
 )
 from decisiontool.report import charts
 from decisiontool.report.pages import thresholds
-from decisiontool.routing.rules import Costs, Rules
+from decisiontool_runtime.routing.rules import Costs, Rules
 
 # The figures update on every key press, but the slower tables and plots wait for a pause.
 _DEBOUNCE_SECONDS = 0.15

@@ -8,7 +8,6 @@ from itertools import compress
 from typing import Any
 
 from decisiontool import registry
-from decisiontool.data import cells
 from decisiontool.data.columns import ColumnMatcher
 from decisiontool.data.datasets.loader import DatasetLoader
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
@@ -19,9 +18,10 @@ from decisiontool.data.state_columns import STATE_COLUMNS
 from decisiontool.data.table import InputTable
 from decisiontool.errors import InputError, join_names
 from decisiontool.events import OnEvent
-from decisiontool.schema import claims
 from decisiontool.schema.channels import ChannelRows
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.schema import claims
 
 _LabelledTexts = list[tuple[str, Mapping[str, bool]]]
 

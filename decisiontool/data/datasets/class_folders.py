@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from decisiontool import limits
 from decisiontool.data import media_files
 from decisiontool.data.datasets.locations import SINGLE_SPLIT, SPLIT_ALIASES
 from decisiontool.data.formats import Row
 from decisiontool.errors import InputError, shorten_error
+from decisiontool_runtime import limits
 
 _ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
 _MEDIUM_BY_SUFFIX = {s: medium for medium, group in media_files.SUFFIXES.items() for s in group}

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from decisiontool.data import cells, examples, state_columns
+from decisiontool.data import examples, state_columns
 from decisiontool.data.datasets.labelled_rows import parse_targets
 from decisiontool.data.datasets.locations import SINGLE_SPLIT, normalise_split
 from decisiontool.data.datasets.near_duplicates import fingerprint, fingerprint_campaign, iter_texts
@@ -17,9 +17,10 @@ from decisiontool.data.formats import Row
 from decisiontool.data.recipe import QuestionRecipe, Recipe
 from decisiontool.errors import InputError, join_names
 from decisiontool.events import Caution, OnEvent
-from decisiontool.schema.media import MEDIA_KEYS
-from decisiontool.schema.records import value_as_text
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.schema.media import MEDIA_KEYS
+from decisiontool_runtime.schema.records import value_as_text
 
 EXCLUSION_KEY = "\0excluded"
 """A reader excludes a row by storing the reason under this key, which no real column can have."""

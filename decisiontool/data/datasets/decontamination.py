@@ -9,9 +9,9 @@ from decisiontool.data import files
 from decisiontool.data.datasets.near_duplicates import MIN_PART_CHARACTERS, fingerprint, iter_texts
 from decisiontool.data.state_columns import STATE_COLUMNS
 from decisiontool.errors import InputError
-from decisiontool.schema.media import extract_text
-from decisiontool.schema.records import Content
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.schema.media import extract_text
+from decisiontool_runtime.schema.records import Content
 
 _PREFIX_CHARACTERS = 3000
 """Some benchmarks keep only this many characters of a text."""

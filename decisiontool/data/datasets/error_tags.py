@@ -2,8 +2,8 @@
 
 import re
 
-from decisiontool.schema import claims
-from decisiontool.schema.records import Content
+from decisiontool_runtime.schema import claims
+from decisiontool_runtime.schema.records import Content
 
 OTHER = "other"
 

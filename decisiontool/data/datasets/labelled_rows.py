@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from decisiontool.data import cells, structured_fields
+from decisiontool.data import structured_fields
 from decisiontool.data.columns import ColumnMatcher
 from decisiontool.data.examples import (
     DatasetQuestion,
@@ -20,14 +20,15 @@ from decisiontool.data.examples import (
 )
 from decisiontool.data.formats import Block
 from decisiontool.data.state_columns import MEDIA_COLUMNS, STATE_COLUMNS, parse_states
-from decisiontool.data.suggestion_cells import parse_suggestions
 from decisiontool.data.table import InputTable
 from decisiontool.errors import join_names
 from decisiontool.events import OnEvent, ignore_event
-from decisiontool.schema import claims
-from decisiontool.schema.questions import build_question
-from decisiontool.schema.records import DEFAULT_QUESTION, Option, Structured, as_text
-from decisiontool_store.names import match_name, normalise_name
+from decisiontool_runtime.names import match_name, normalise_name
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.parsing.suggestion_cells import parse_suggestions
+from decisiontool_runtime.schema import claims
+from decisiontool_runtime.schema.questions import build_question
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION, Option, Structured, as_text
 
 _TAGS = ("group", "source", "language", "meta")
 
@@ -137,7 +138,7 @@ def _parse_explicit_questions(
             table.reject(position, None, str(error))
             continue
         try:
-            record = _add_suggestions(record, picks[position])
+            record = add_suggestions(record, picks[position])
         except ValueError as error:
             table.reject(position, "suggestion", str(error))
         first = first_by_id.setdefault(row_id, position)
@@ -153,7 +154,7 @@ def _parse_explicit_questions(
     return examples
 
 
-def _add_suggestions(record: list[Example], cell: Any) -> list[Example]:
+def add_suggestions(record: list[Example], cell: Any) -> list[Example]:
     if cells.is_missing_name(cell) or not record:
         return record
     options = {e.question: (e.kind, e.options or ()) for e in record}

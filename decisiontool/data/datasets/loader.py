@@ -27,7 +27,7 @@ from decisiontool.data.sources import Dataset, Raw, Source
 from decisiontool.errors import InputError, shorten_error
 from decisiontool.events import OnEvent, ignore_event
 from decisiontool.profiles import read_toml
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.names import normalise_name
 
 T = TypeVar("T")
 

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from decisiontool import errors, registry
+from decisiontool import registry
 from decisiontool.data import files, media_files
 from decisiontool.data.formats import Row
 from decisiontool.data.recipe import Recipe
 from decisiontool.errors import DecisionToolError, InputError
 from decisiontool.events import Note, OnEvent
 from decisiontool.hub import silence_hub
+from decisiontool_runtime.errors import build_unknown_error, join_names, shorten_error
 
 DATA_VARIABLE = "DECISIONTOOL_DATA"
 SINGLE_SPLIT = "all"
@@ -70,7 +71,7 @@ def find_local_path(name: str, recipe: Recipe, known: bool) -> Path | None:
     if is_file_name or os.sep in name:
         raise InputError(f"There is no file or folder {name}.")
     advice = "A file, a folder with train.* and test.*, a recipe or a Hub id works too."
-    raise errors.build_unknown_error("data set", name, registry.list_names("source"), advice)
+    raise build_unknown_error("data set", name, registry.list_names("source"), advice)
 
 
 def verify_hashes(folder: Path, expected: dict[str, str], advice: str) -> None:
@@ -124,9 +125,7 @@ def read_unquoted_tsv(path: Path) -> Iterator[Row]:
                 if line:
                     yield Row(number, dict(zip(header, line, strict=False)), problem)
     except (UnicodeDecodeError, csv.Error, OSError, EOFError) as error:
-        raise InputError(
-            f"{path} can't be read as UTF-8 TSV: {errors.shorten_error(error)}."
-        ) from error
+        raise InputError(f"{path} can't be read as UTF-8 TSV: {shorten_error(error)}.") from error
 
 
 def load_from_hub(
@@ -141,10 +140,10 @@ def load_from_hub(
         with silence_hub():
             loaded = datasets.load_dataset(hub_id, recipe.config, **options)
     except Exception as error:
-        reason = errors.shorten_error(error)
+        reason = shorten_error(error)
         failure = f"Can't load the data set {hub_id} from the Hugging Face Hub: {reason}."
         if recipe.hub is None:
-            known = errors.join_names(registry.list_names("source"))
+            known = join_names(registry.list_names("source"))
             raise InputError(f"{failure} Known: {known}.") from error
         advice = f"Set {DATA_VARIABLE} to a folder that holds {name}/train.* and {name}/test.*."
         raise DatasetUnavailableError(f"{failure} {advice}") from error

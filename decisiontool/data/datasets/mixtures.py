@@ -21,7 +21,7 @@ from decisiontool.data.sources import Dataset
 from decisiontool.errors import InputError
 from decisiontool.events import OnEvent
 from decisiontool.profiles import Settings, read_toml, validate
-from decisiontool.schema.media import extract_text
+from decisiontool_runtime.schema.media import extract_text
 
 
 class MixtureSource(Settings):

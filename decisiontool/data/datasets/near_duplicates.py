@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from decisiontool.data.media_files import identify_file
-from decisiontool.schema import media
-from decisiontool.schema.records import Content, Structured, as_text
-from decisiontool.schema.stored_states import pack_state
+from decisiontool_runtime.schema import media
+from decisiontool_runtime.schema.records import Content, Structured, as_text
+from decisiontool_runtime.schema.stored_states import pack_state
 
 MIN_PART_CHARACTERS = 40
 

@@ -14,9 +14,9 @@ from decisiontool.data.media_files import identify_file
 from decisiontool.data.sources import Dataset
 from decisiontool.errors import InputError, check_positive, join_names
 from decisiontool.events import Caution, Note, OnEvent
-from decisiontool.schema.media import list_media_files, list_media_keys
-from decisiontool.schema.records import as_text
-from decisiontool_store.names import match_name, normalise_name
+from decisiontool_runtime.names import match_name, normalise_name
+from decisiontool_runtime.schema.media import list_media_files, list_media_keys
+from decisiontool_runtime.schema.records import as_text
 
 FILLER_OPTION = "other"
 """An option that is never right. Every sampled question offers it, as in the published setup."""

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from decisiontool.data import cells, files, structured_fields
+from decisiontool.data import files, structured_fields
 from decisiontool.data.columns import ColumnMatcher
 from decisiontool.data.datetimes import TimeParser, resolve_timezone
 from decisiontool.data.formats import Block, Row, group_into_blocks
@@ -19,9 +19,10 @@ from decisiontool.data.state_columns import MEDIA_COLUMNS, STATE_COLUMNS, parse_
 from decisiontool.data.table import InputTable
 from decisiontool.errors import InputError
 from decisiontool.events import OnEvent, ignore_event
-from decisiontool.schema.records import Content
-from decisiontool.schema.stored_states import pack_state
-from decisiontool_store.names import OptionMismatchError, check_agreement, normalise_name
+from decisiontool_runtime.names import OptionMismatchError, check_agreement, normalise_name
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.schema.records import Content
+from decisiontool_runtime.schema.stored_states import pack_state
 
 LogInput: TypeAlias = str | Path | Iterable[Mapping[str, Any]]
 """A file's path, `-` for standard input, or an iterable of rows."""

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from decisiontool.data import cells
 from decisiontool.errors import InputError, join_names
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.parsing import cells
 
 OutcomeKey: TypeAlias = str | float
 

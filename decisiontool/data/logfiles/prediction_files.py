@@ -6,14 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from decisiontool.data import files, json_values
-from decisiontool.data.cells import parse_name, parse_propensity, parse_text, parse_weight
+from decisiontool.data import files
 from decisiontool.data.columns import ColumnMatcher
 from decisiontool.data.logfiles.outcome_cells import OutcomeParser
 from decisiontool.errors import InputError
 from decisiontool.events import OnEvent
-from decisiontool.schema.records import DEFAULT_QUESTION
-from decisiontool_store.names import match_name, normalise_name
+from decisiontool_runtime.names import match_name, normalise_name
+from decisiontool_runtime.parsing import json_values
+from decisiontool_runtime.parsing.cells import (
+    parse_name,
+    parse_propensity,
+    parse_text,
+    parse_weight,
+)
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION
 
 _COLUMNS = {name: (name,) for name in ("probabilities", "id", "question")}
 _LABELLED_COLUMNS = {"label": ("label", "gold")}

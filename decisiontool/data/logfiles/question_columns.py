@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol
 
-from decisiontool import limits
-from decisiontool.data import cells
 from decisiontool.data.columns import choose_spellings
 from decisiontool.data.table import InputTable
 from decisiontool.errors import InputError
-from decisiontool.schema.questions import parse_question
-from decisiontool.schema.records import DEFAULT_QUESTION, Content, Kind, Option
-from decisiontool_store.names import YES_NO, OptionMismatchError, match_name, normalise_name
+from decisiontool_runtime import limits
+from decisiontool_runtime.names import YES_NO, OptionMismatchError, match_name, normalise_name
+from decisiontool_runtime.parsing import cells
+from decisiontool_runtime.schema.questions import parse_question
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION, Content, Kind, Option
 
 
 @dataclass(frozen=True, eq=False)

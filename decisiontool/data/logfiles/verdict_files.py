@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from decisiontool.data import cells, files
+from decisiontool.data import files
 from decisiontool.data.columns import ColumnMatcher
 from decisiontool.data.table import InputTable
 from decisiontool.errors import join_names
 from decisiontool.events import OnEvent
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.names import normalise_name
+from decisiontool_runtime.parsing import cells
 
 UNIFORM, SHARED_ERROR, BOTH = "uniform", "shared-error", "both"
 VERDICTS = ("correct", "ambiguous", "wrong", "convention")

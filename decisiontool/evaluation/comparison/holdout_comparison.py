@@ -26,8 +26,8 @@ from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.inference import review_design
 from decisiontool.stats.inference.partial_labels import PartialValues
 from decisiontool.stats.outcome_likelihood import log_likelihoods
-from decisiontool.stats.scores import NO_OPTION, Flags, Floats
 from decisiontool.stats.verdicts import Verdict, judge_gain
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Floats
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run, RunKind
@@ -154,7 +154,9 @@ class HeadComparer:
         cached = self._predictions.get(key)
         if cached is None or len(_keep_shared(rows, cached.rows)) < len(rows):
             model = heads.load_predictor(self._context, made.head, self.history.starts)
-            cached = holdout.predict_holdout(model, self.history.catalog, rows, made.used)
+            cached = holdout.predict_holdout(
+                model, self.history.catalog, rows, made.used, self._context.on_event
+            )
         self._predictions[key] = cached
         return cached
 
@@ -172,7 +174,7 @@ class HeadComparer:
         models = [heads.load_predictor(self._context, head, self.history.starts) for head in pair]
         grouped = self.history.catalog.group_rows(rows)
         for model in models:
-            grouped = heads.drop_overlong_records(model, grouped)
+            grouped = heads.drop_overlong_records(model, grouped, self._context.on_event)
         pairs = zip(grouped.fields, grouped.rows, strict=True)
         gold = np.array([field.keys.index(row.answer) for field, row in pairs])
         tops = [model.predict(grouped.records).logits.argmax(axis=1) for model in models]

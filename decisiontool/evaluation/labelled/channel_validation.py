@@ -11,17 +11,17 @@ from decisiontool.context import Context
 from decisiontool.data.datasets import auxiliary_labels, sampling
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
 from decisiontool.errors import InputError, build_unknown_error, join_names
-from decisiontool.learning.predictor import Predictor
-from decisiontool.routing.rules import Rules
 from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
-from decisiontool.schema import claims
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.schema.records import encode_json
-from decisiontool.schema.stored_states import unpack_state
 from decisiontool.stats import bootstrap, domain_similarity, task_metrics
 from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.scores import Floats
+from decisiontool_runtime.arrays import Floats
+from decisiontool_runtime.heads.predictor import Predictor
+from decisiontool_runtime.routing.rules import Rules
+from decisiontool_runtime.schema import claims
+from decisiontool_runtime.schema.records import encode_json
+from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store import interactions, logs
 from decisiontool_store.serving import promotions
 from decisiontool_store.sql import Db

@@ -6,13 +6,14 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from decisiontool.learning.predictions import RowPredictions, pad_rows
 from decisiontool.stats import task_metrics
 from decisiontool.stats.bootstrap import NO_SLACK, Slack, bound_absent_share
 from decisiontool.stats.proportions import count_effective_units
-from decisiontool.stats.scores import MIN_PROBABILITY, Flags, Floats, Ints
+from decisiontool.stats.scores import MIN_PROBABILITY
+from decisiontool_runtime.arrays import Flags, Floats, Ints
+from decisiontool_runtime.heads.predictions import RowPredictions, pad_rows
+from decisiontool_runtime.names import YES_NO
 from decisiontool_store.gold import GoldLabel
-from decisiontool_store.names import YES_NO
 
 CountMetric = Callable[[Floats], Floats]
 """Maps resampling counts to a metric, as in `stats.metrics`. NaN where no field has the metric."""

@@ -15,14 +15,15 @@ from decisiontool.evaluation.labelled.breakdowns import (
     count_classes,
 )
 from decisiontool.evaluation.labelled.predictions import LabelledPredictions
-from decisiontool.learning.predictions import RowPredictions
 from decisiontool.logs.option_catalog import hash_gold_labels
 from decisiontool.logs.units import number_copies
 from decisiontool.stats import bootstrap, off_policy_curves
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.metrics import confidence_bin
 from decisiontool.stats.proportions import count_effective_units, wilson_interval
-from decisiontool.stats.scores import FieldScores, Ints, MetricInputs, number_keys, score_fields
+from decisiontool.stats.scores import FieldScores, MetricInputs, score_fields
+from decisiontool_runtime.arrays import Ints, number_keys
+from decisiontool_runtime.heads.predictions import RowPredictions
 from decisiontool_store import logs
 from decisiontool_store.gold import GoldLabel
 from decisiontool_store.interactions import Interaction

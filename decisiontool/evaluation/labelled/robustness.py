@@ -14,12 +14,13 @@ from decisiontool.data.datasets import sampling
 from decisiontool.data.media_files import identify_file
 from decisiontool.evaluation.labelled.predictions import LabelledPredictions
 from decisiontool.events import ignore_event
-from decisiontool.learning.predictor import Predictor, Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.logs.option_catalog import GroupedRows
-from decisiontool.schema.media import list_media_files, list_media_keys, map_media_files
-from decisiontool.schema.records import Content, Field, Record
 from decisiontool.stats.proportions import Share, estimate_share
-from decisiontool.stats.scores import Floats
+from decisiontool_runtime.arrays import Floats
+from decisiontool_runtime.heads.predictor import Predictor
+from decisiontool_runtime.schema.media import list_media_files, list_media_keys, map_media_files
+from decisiontool_runtime.schema.records import Content, Field, Record
 from decisiontool_store.gold import GoldLabel
 
 _MAX_SHUFFLED, _MAX_TIMED_ALONE, _MAX_BATCH = 500, 50, 128

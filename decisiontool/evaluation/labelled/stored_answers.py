@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from decisiontool.context import Context
-from decisiontool.learning.predictions import pad_rows
 from decisiontool.profiles import ArmSettings
 from decisiontool.stats import diagnostics, reward_gradients
-from decisiontool.stats.scores import Ints, log_softmax
-from decisiontool_store.names import YES_NO
+from decisiontool_runtime.arrays import Ints, log_softmax
+from decisiontool_runtime.heads.predictions import pad_rows
+from decisiontool_runtime.names import YES_NO
 from decisiontool_store.tracking import evaluations
 from decisiontool_store.tracking.evaluations import Evaluation, StoredAnswer
 from decisiontool_store.tracking.runs import Run

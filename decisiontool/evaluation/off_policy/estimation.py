@@ -24,7 +24,8 @@ from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.inference import review_design
 from decisiontool.stats.off_policy_rows import OffPolicyRows
 from decisiontool.stats.proportions import Z_95
-from decisiontool.stats.scores import NO_OPTION, Floats, score_fields
+from decisiontool.stats.scores import score_fields
+from decisiontool_runtime.arrays import NO_OPTION, Floats
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.tracking.evaluations import OFF_POLICY
 

@@ -11,8 +11,7 @@ import numpy as np
 from decisiontool.context import Context
 from decisiontool.errors import format_count
 from decisiontool.evaluation.labelled import results
-from decisiontool.learning.predictions import RowPredictions
-from decisiontool.learning.predictor import NO_FOLD, Predictor
+from decisiontool.events import OnEvent
 from decisiontool.logs import assumptions, filters, training_rows, units
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
@@ -21,7 +20,9 @@ from decisiontool.stats.flip_estimation import FlipEvidence
 from decisiontool.stats.inference.partial_labels import Interval
 from decisiontool.stats.off_policy_rows import UNOFFERED, LoggedArrays
 from decisiontool.stats.outcome_likelihood import Observations
-from decisiontool.stats.scores import NO_OPTION, Ints, number_keys
+from decisiontool_runtime.arrays import NO_OPTION, Ints, number_keys
+from decisiontool_runtime.heads.predictions import RowPredictions
+from decisiontool_runtime.heads.predictor import NO_FOLD, Predictor
 from decisiontool_store import interactions, outcomes
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.logs import Log
@@ -308,10 +309,14 @@ class HoldoutPredictions(RowPredictions[Interaction]):
 
 
 def predict_holdout(
-    head: Predictor, catalogue: OptionCatalog, rows: Sequence[Interaction], used: RowsUsed
+    head: Predictor,
+    catalogue: OptionCatalog,
+    rows: Sequence[Interaction],
+    used: RowsUsed,
+    on_event: OnEvent,
 ) -> HoldoutPredictions:
     """Answer rows that the head wasn't trained on. An ensemble uses each row's held-out member."""
-    grouped = heads.drop_overlong_records(head, catalogue.group_rows(rows))
+    grouped = heads.drop_overlong_records(head, catalogue.group_rows(rows), on_event)
     fold = np.array([used.folds.get(row.seq, NO_FOLD) for row in grouped.rows])
     return HoldoutPredictions.attach(grouped.rows, head.predict(grouped.records, fold))
 

@@ -26,7 +26,7 @@ from decisiontool.stats import off_policy
 from decisiontool.stats.flip_estimation import FlipRateEstimate
 from decisiontool.stats.inference.partial_labels import ReviewSample
 from decisiontool.stats.off_policy_rows import LoggedArrays, OffPolicyRows
-from decisiontool.stats.scores import NO_OPTION, Flags, Ints, number_keys
+from decisiontool_runtime.arrays import NO_OPTION, Flags, Ints, number_keys
 from decisiontool_store.interactions import Interaction
 
 _SEVERAL_RIGHT = "several options can be right"
@@ -215,7 +215,9 @@ def judge_head(
         context.note(text)
     if rows:
         model = heads.load_predictor(context, made.head, history.starts)
-        predictions = holdout.predict_holdout(model, history.catalog, rows, made.used)
+        predictions = holdout.predict_holdout(
+            model, history.catalog, rows, made.used, context.on_event
+        )
     if not rows or not len(predictions):
         raise InputError(
             f"The log {history.log.name!r} has no row that this head wasn't trained on. "

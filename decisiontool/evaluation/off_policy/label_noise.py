@@ -109,7 +109,7 @@ def predict_out_of_sample(
         asked = {row.seq: row.asked for row in cached.rows} if cached else {}
         if answers is None or any(asked.get(row.seq) != row.asked for row in new):
             model = heads.load_predictor(context, made.head, history.starts)
-            answers = holdout.predict_holdout(model, history.catalog, new, used)
+            answers = holdout.predict_holdout(model, history.catalog, new, used, context.on_event)
         parts.append(answers)
     if rest := [row for row in rows if row.seq in used.trained]:
         parts += predict_out_of_sample(context, history, rest, _find_ancestor(made, rest))

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
-from decisiontool.evaluation.routing_cases import build_cases
 from decisiontool.routing.ground_truth import compute_posterior
 from decisiontool.stats.inference.partial_labels import PartialValues
 from decisiontool.stats.off_policy_rows import PickJudge
-from decisiontool.stats.scores import NO_OPTION, Ints
+from decisiontool_runtime.arrays import NO_OPTION, Ints
+from decisiontool_runtime.deciding.prediction_cases import build_cases
 
 
 def grade_option(judged: JudgedRows, option: Ints, reviewable: bool = False) -> PartialValues:

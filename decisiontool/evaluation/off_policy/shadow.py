@@ -20,7 +20,7 @@ from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.logs.units import number_units
 from decisiontool.runs import policy_lookup
 from decisiontool.stats.proportions import Share, bound_share
-from decisiontool.stats.scores import Flags, Floats
+from decisiontool_runtime.arrays import Flags, Floats
 from decisiontool_store import interactions
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.serving import decisions

@@ -16,9 +16,9 @@ from decisiontool.logs.assumptions import has_several_right
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
-from decisiontool.schema.records import Content, Field
 from decisiontool.stats.flip_estimation import FlipRateEstimate, flip_posterior
-from decisiontool.stats.scores import to_probabilities
+from decisiontool_runtime.arrays import to_probabilities
+from decisiontool_runtime.schema.records import Content, Field
 from decisiontool_store import interactions
 from decisiontool_store.interactions import Interaction
 from decisiontool_store.logs import Log
@@ -65,7 +65,7 @@ def find_suspect_picks(context: Context, log: Log, run: Run | None, top: int) ->
     if not (rows := _select_picks(context, unseen, catalog)):
         raise InputError(f"The log {log.name!r} has no pick by a person or another system.")
     model = heads.load_predictor(context, HeadRef(run))
-    predictions = holdout.predict_holdout(model, catalog, rows, used)
+    predictions = holdout.predict_holdout(model, catalog, rows, used, context.on_event)
     pairs = list(zip(predictions.rows, predictions.fields, strict=True))
     others = to_probabilities(predictions.logits)
     others[np.arange(len(pairs)), [field.keys.index(row.action) for row, field in pairs]] = 0

@@ -20,7 +20,7 @@ from decisiontool.learning.head import AnyHead
 from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.learner import Batch, Learner, Loss, feedback_log_likelihood
 from decisiontool.learning.paths import checkpoint_folder, fold_folder
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.rows import Rows
 from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import cross_fitting, loop, schedule
@@ -35,15 +35,13 @@ from decisiontool.learning.wrappers.stacked import (
     strip_side_inputs,
 )
 from decisiontool.stacking import scoring
-from decisiontool.stacking.arrays import Matrix
 from decisiontool.stacking.baseline import OutcomeSupport
-from decisiontool.stacking.bundle import StackBundle
 from decisiontool.stacking.clusters import fit_clusters
 from decisiontool.stacking.dataset import StackDataset
 from decisiontool.stacking.examples import FeedbackArrays
-from decisiontool.stacking.training import StackingResult, estimate_flips, fit_stacks
+from decisiontool.stacking.training import StackingResult, build_bundle, estimate_flips, fit_stacks
 from decisiontool.stats.outcome_likelihood import FlipRates
-from decisiontool.stats.scores import Flags, Floats, Ints, RowArrays
+from decisiontool_runtime.arrays import Flags, Floats, Ints, Matrix, RowArrays
 
 
 @dataclass(frozen=True)
@@ -181,7 +179,7 @@ def fit_stacked_head(
 
     first_fields = np.unique(dataset.record_index, return_index=True)[1]
     clusters = fit_clusters(rows.records, dataset.features, plan.fold[first_fields])
-    bundle = StackBundle.from_stacks(dataset.featurizer, stacks.questions, stacks.stacks, clusters)
+    bundle = build_bundle(dataset.featurizer, stacks, clusters)
     head_settings = StackedSettings(
         inner_has_folds=inner is not start,
         inner_reads_fields=is_stacked is None,

@@ -12,7 +12,7 @@ from decisiontool.learning.head import AnyHead
 from decisiontool.learning.trainer import schedule
 from decisiontool.profiles import TrainSettings
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.stats.scores import Ints
+from decisiontool_runtime.arrays import Ints
 
 
 class AuxiliaryTask:

@@ -22,7 +22,7 @@ from decisiontool.learning.trainer.resume import CheckpointScore, TrainingSnapsh
 from decisiontool.learning.wrappers import storage
 from decisiontool.stats import bootstrap
 from decisiontool.stats.outcome_likelihood import FlipRates, log_likelihoods
-from decisiontool.stats.scores import Floats
+from decisiontool_runtime.arrays import Floats
 
 
 class CheckpointSelector:

@@ -12,7 +12,7 @@ import torch
 from decisiontool.events import Event, Forecast, OnEvent, Progress
 from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.paths import checkpoint_folder, fold_folder
-from decisiontool.learning.predictor import NO_FOLD, Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.rows import Rows, Split
 from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import eta, loop
@@ -23,7 +23,8 @@ from decisiontool.learning.wrappers.calibration import calibrate_temperature
 from decisiontool.learning.wrappers.ensemble import EnsembleHead, EnsembleSettings
 from decisiontool.stats import bootstrap
 from decisiontool.stats.outcome_likelihood import log_likelihoods
-from decisiontool.stats.scores import Ints
+from decisiontool_runtime.arrays import Ints
+from decisiontool_runtime.heads.predictor import NO_FOLD
 
 
 def fit_ensemble(

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from decisiontool.errors import TrainingError, shorten_error
 from decisiontool.learning.head import Answers
 from decisiontool.learning.inference import concatenate_answers, get_device
-from decisiontool.stats.scores import Ints
+from decisiontool_runtime.arrays import Ints
 
 T = TypeVar("T")
 

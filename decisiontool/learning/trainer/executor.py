@@ -11,8 +11,8 @@ from decisiontool.learning.rows import Split
 from decisiontool.learning.trainer import auto, cross_fitting, loop
 from decisiontool.learning.trainer.loop import FitResult, FitSettings
 from decisiontool.learning.wrappers.storage import sync_file
-from decisiontool.schema.records import Record
-from decisiontool.stats.scores import FieldLogits, Ints
+from decisiontool_runtime.arrays import FieldLogits, Ints
+from decisiontool_runtime.schema.records import Record
 
 
 @dataclass(frozen=True)

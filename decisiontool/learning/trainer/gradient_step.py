@@ -27,7 +27,7 @@ from decisiontool.learning.trainer.checkpoint_selection import check_finite
 from decisiontool.learning.trainer.optimiser import AdamW
 from decisiontool.profiles import TrainSettings
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.stats.scores import Ints
+from decisiontool_runtime.arrays import Ints
 
 # These prefix the names of tensors in a snapshot.
 _RANDOM, _SCALING, _REVISED = "random.", "scaling.", "revised."

@@ -19,8 +19,8 @@ from decisiontool.learning.head import AnyHead, check_support, records_for
 from decisiontool.learning.inference import get_device, predict_logits, wrap_logits
 from decisiontool.learning.learner import Learner, Need, Solver
 from decisiontool.learning.paths import checkpoint_folder
-from decisiontool.learning.predictor import Resources, mask_within_window
-from decisiontool.learning.rows import Layout, Rows, Split
+from decisiontool.learning.resources import Resources, mask_within_window
+from decisiontool.learning.rows import Rows, Split
 from decisiontool.learning.torch_predictor import TorchPredictor
 from decisiontool.learning.trainer import distributed, eta, schedule
 from decisiontool.learning.trainer.checkpoint_selection import CheckpointSelector
@@ -38,10 +38,11 @@ from decisiontool.learning.wrappers.ensemble import EnsembleHead
 from decisiontool.learning.wrappers.one_vs_rest import OneVsRestHead
 from decisiontool.profiles import Profile, TrainSettings, validate
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.schema.records import Record
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, fit_temperature
-from decisiontool.stats.scores import Flags, log_softmax
+from decisiontool_runtime.arrays import Flags, log_softmax
+from decisiontool_runtime.schema.layout import Layout
+from decisiontool_runtime.schema.records import Record
 
 
 @dataclass(frozen=True)
@@ -250,7 +251,8 @@ def _supply_needs(rows: Rows, learner: Learner, head: AnyHead) -> Rows:
 def mask_readable(head: AnyHead, records: Sequence[Record]) -> Flags:
     """Mark the fields whose states aren't deferred as too long. Unsupported input is an error."""
     check_support(head, records)
-    return np.repeat(mask_within_window(TorchPredictor(head), records), Layout(records).counts)
+    fits = mask_within_window(TorchPredictor(head), records, head.resources.on_event)
+    return np.repeat(fits, Layout(records).counts)
 
 
 def _drop_deferred(head: AnyHead, rows: Rows) -> Rows:

@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 
 from decisiontool.profiles import TrainSettings
-from decisiontool.stats.scores import Ints
+from decisiontool_runtime.arrays import Ints
 
 # Batches are cut from pools sorted by length. Larger pools pad less, and are less random.
 _BATCHES_PER_POOL = 16

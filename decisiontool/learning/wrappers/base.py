@@ -7,11 +7,12 @@ from typing import Self
 from torch import Tensor, dtype
 
 from decisiontool.learning.head import AnyHead, Head, ParameterGroup, Prepared, S
-from decisiontool.learning.predictor import Fit, Resources, Support
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import storage
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.schema.records import Content, Record
-from decisiontool.stats.scores import Floats
+from decisiontool_runtime.arrays import Floats
+from decisiontool_runtime.heads.support import Fit, Support
+from decisiontool_runtime.schema.records import Content, Record
 
 INNER = "inner"
 

@@ -15,14 +15,15 @@ from decisiontool.events import Caution
 from decisiontool.learning.backbones import pin_revision
 from decisiontool.learning.head import Answers, AnyHead, ParameterGroup, records_for
 from decisiontool.learning.inference import concatenate_answers, fixed_seed, get_device
-from decisiontool.learning.predictor import Fit, Resources, Support
-from decisiontool.learning.rows import Layout
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.base import INNER, WrapperHead
 from decisiontool.profiles import QuestionHeadSettings, Settings, split_head_settings
-from decisiontool.schema.media import MEDIA_KEYS
-from decisiontool.schema.records import Record
-from decisiontool.stats.scores import Flags, Ints
+from decisiontool_runtime.arrays import Flags, Ints
+from decisiontool_runtime.heads.support import Fit, Support
+from decisiontool_runtime.schema.layout import Layout
+from decisiontool_runtime.schema.media import MEDIA_KEYS
+from decisiontool_runtime.schema.records import Record
 
 _WORST_FIRST = ("deferred", "truncated", "chunked", None)
 

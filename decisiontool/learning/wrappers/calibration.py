@@ -10,9 +10,9 @@ from decisiontool.events import Caution, OnEvent
 from decisiontool.learning.head import Answers, AnyHead
 from decisiontool.learning.wrappers.base import WrapperHead, select_fold_head
 from decisiontool.profiles import Settings
-from decisiontool.schema.records import Record
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, Observations, fit_temperature
-from decisiontool.stats.scores import Floats, Ints, Logits
+from decisiontool_runtime.arrays import Floats, Ints, Logits
+from decisiontool_runtime.schema.records import Record
 
 
 class CalibrationSettings(Settings):

@@ -9,13 +9,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from decisiontool.learning.head import Answers, AnyHead, Head, ParameterGroup
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.base import WrapperHead
 from decisiontool.profiles import Settings
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.schema.records import Content, Record
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool_runtime.arrays import Floats, Ints
+from decisiontool_runtime.schema.records import Content, Record
 
 
 class EnsembleSettings(Settings):

@@ -12,13 +12,14 @@ from torch import nn
 
 from decisiontool.learning.head import Answers, AnyHead, ParameterGroup
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.predictor import Resources
-from decisiontool.learning.rows import Layout, Rows
+from decisiontool.learning.resources import Resources
+from decisiontool.learning.rows import Rows
 from decisiontool.learning.wrappers.base import WrapperHead
 from decisiontool.profiles import Settings
-from decisiontool.schema.records import Record
 from decisiontool.stats.outcome_likelihood import fit_platt_scaling
-from decisiontool.stats.scores import Flags, Floats, Ints
+from decisiontool_runtime.arrays import Flags, Floats, Ints
+from decisiontool_runtime.schema.layout import Layout
+from decisiontool_runtime.schema.records import Record
 
 _WEIGHTS_FILE = "line.safetensors"
 

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from decisiontool.learning.head import Answers, AnyHead, ParameterGroup, records_for
 from decisiontool.learning.inference import run_inference, wrap_logits
-from decisiontool.learning.predictor import Fit, Resources, Support
-from decisiontool.learning.rows import Layout
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.base import INNER, WrapperHead, select_fold_head
 from decisiontool.profiles import Settings
-from decisiontool.schema.distinct import deduplicate_fields
-from decisiontool.schema.records import Field, Record
-from decisiontool.stacking.arrays import Matrix
-from decisiontool.stacking.bundle import StackBundle
-from decisiontool.stats.scores import Floats, Ints, Logits
+from decisiontool_runtime.arrays import Floats, Ints, Logits, Matrix
+from decisiontool_runtime.heads.support import Fit, Support
+from decisiontool_runtime.schema.distinct import deduplicate_fields
+from decisiontool_runtime.schema.layout import Layout
+from decisiontool_runtime.schema.records import Field, Record
+from decisiontool_runtime.stack.bundle import StackBundle
 
 _ENCODER, _ADAPTED = "encoder", "adapted"
 

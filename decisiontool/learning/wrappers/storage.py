@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from decisiontool import registry
 from decisiontool.errors import ModelError, shorten_error
 from decisiontool.learning.head import AnyHead
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.profiles import Settings, split_head_settings, validate
 
 HEAD_FORMAT_VERSION = 1

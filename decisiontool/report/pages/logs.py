@@ -11,7 +11,7 @@ from decisiontool.errors import format_count, join_names
 from decisiontool.escaping import truncate_line
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Column, PageBlock, Table, Verbose, label
-from decisiontool.schema.records import format_option_title
+from decisiontool_runtime.schema.records import format_option_title
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.off_policy.shadow import ShadowReport

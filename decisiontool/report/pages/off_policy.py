@@ -10,7 +10,7 @@ from decisiontool.errors import format_count
 from decisiontool.escaping import truncate_line
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, Verbose, label
-from decisiontool.schema.records import as_text
+from decisiontool_runtime.schema.records import as_text
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.comparison.results_table import OffPolicyRow

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from decisiontool.errors import join_names
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Column, PageBlock, Table
-from decisiontool.schema.records import as_text
+from decisiontool_runtime.schema.records import as_text
 
 if TYPE_CHECKING:
     from decisiontool.policies.option_edits import OptionChange, OptionSummary

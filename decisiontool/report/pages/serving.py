@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Column, PageBlock, Table, Verbose, label
-from decisiontool.schema.records import as_text
+from decisiontool_runtime.schema.records import as_text
 
 if TYPE_CHECKING:
     from decisiontool.serving.audit import DecisionExplanation, FieldExplanation, OutcomeExplanation
     from decisiontool.serving.audit_verification import AuditVerifyResult
-    from decisiontool.serving.pipeline import Reply
+    from decisiontool_runtime.deciding.replies import Reply
 
 
 _MAX_STATE_LENGTH, _MAX_OPTIONS, _BAR_WIDTH = 200, 3, 20

@@ -13,8 +13,8 @@ from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Column, Table, label
 from decisiontool.report.pages.policies import summarise_rules
 from decisiontool.report.pages.records import format_correctness
-from decisiontool.routing.rules import Costs, Rules
-from decisiontool.stats.scores import Flags, Ints
+from decisiontool_runtime.arrays import Flags, Ints
+from decisiontool_runtime.routing.rules import Costs, Rules
 
 _MAX_CHANGES = 100
 

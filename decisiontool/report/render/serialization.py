@@ -6,7 +6,8 @@ from dataclasses import asdict, is_dataclass
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
-from decisiontool.data import json_values, spreadsheet
+from decisiontool.data import spreadsheet
+from decisiontool_runtime.parsing import json_values
 
 if TYPE_CHECKING:
     from decisiontool.evaluation.comparison.paired_metrics import ComparisonResult

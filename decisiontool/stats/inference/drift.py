@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool_runtime.arrays import Floats, Ints
 
 # The newest shares of the rows that are each compared with the rest, from 1/2 to 1/16. With wider
 # steps, a change that falls between two of them loses up to half of its statistic.

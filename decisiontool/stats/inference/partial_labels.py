@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decisiontool.stats.inference.risk_curve import RiskCurve
-from decisiontool.stats.scores import Flags, Floats, Ints, RowArrays
+from decisiontool_runtime.arrays import Flags, Floats, Ints, RowArrays
 
 _MAX_INFLATION = 1.5
 _MIN_GUESS = 0.002

@@ -16,7 +16,7 @@ import numpy as np
 
 from decisiontool.stats.inference.partial_labels import PartialValues
 from decisiontool.stats.inference.risk_curve import measure_typical_unit, sum_unit_products
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool_runtime.arrays import Floats, Ints
 
 _TINY = 1e-300
 

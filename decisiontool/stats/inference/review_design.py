@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from decisiontool.stats.inference.partial_labels import PartialValues
-from decisiontool.stats.scores import Floats
+from decisiontool_runtime.arrays import Floats
 
 DEFAULT_MAX_RISK = 0.05
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from decisiontool.stats.metrics import group_ties
-from decisiontool.stats.scores import Floats, Ints
+from decisiontool_runtime.arrays import Floats, Ints
 
 
 @dataclass(frozen=True)

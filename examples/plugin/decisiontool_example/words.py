@@ -11,8 +11,7 @@ from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from decisiontool.learning.head import Answers, Head, ParameterGroup
-from decisiontool.learning.predictor import Resources, Support
+from decisiontool.learning.head import Answers, Head, ParameterGroup, Resources, Support
 from decisiontool.profiles import Settings
 from decisiontool.schema.records import Field, Record, as_text
 from decisiontool.stats.scores import Ints

@@ -6,7 +6,7 @@ from itertools import chain, islice, zip_longest
 from typing import Any, TypeAlias
 
 from decisiontool.data.formats import ROWS_PER_BLOCK, Block, Format, Reading, Row, group_into_blocks
-from decisiontool_store.names import normalise_name
+from decisiontool_runtime.names import normalise_name
 
 GridLine: TypeAlias = tuple[int, Sequence[Any]]
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO, ClassVar
 
-from decisiontool import limits
 from decisiontool.data import spreadsheet, text_files
 from decisiontool.data.formats import Reading
 from decisiontool.events import Note
 from decisiontool_plugins.formats import cell_grid
+from decisiontool_runtime import limits
 
 
 class Csv(cell_grid.GridFormat):

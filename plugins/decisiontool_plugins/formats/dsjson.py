@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
-from decisiontool.data import json_values, text_files
+from decisiontool.data import text_files
 from decisiontool.data.formats import Format, Reading, Row
 from decisiontool.errors import format_count
 from decisiontool.events import Caution
-from decisiontool.schema.records import as_text
 from decisiontool_plugins.formats.json_text import parse_json_lines
+from decisiontool_runtime.parsing import json_values
+from decisiontool_runtime.schema.records import as_text
 
 _EXTRA_COLUMNS = {"_fields": "fields", "_suggestion": "suggestion"}
 """The context keys that hold columns DSJSON has no place for. VW ignores keys that start with an

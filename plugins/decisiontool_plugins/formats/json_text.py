@@ -5,9 +5,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO, ClassVar
 
-from decisiontool.data import json_values, text_files
+from decisiontool.data import text_files
 from decisiontool.data.formats import Format, Reading, Row
 from decisiontool.errors import InputError
+from decisiontool_runtime.parsing import json_values
 
 
 class JsonLines(Format):

@@ -3,11 +3,11 @@
 import zipfile
 from contextlib import suppress
 
-from decisiontool import limits
 from decisiontool.data.formats import Reading
 from decisiontool.errors import InputError, build_unknown_error, join_names, shorten_error
 from decisiontool.events import Note
 from decisiontool_plugins.formats import cell_grid
+from decisiontool_runtime import limits
 
 
 class Workbook(cell_grid.GridFormat):

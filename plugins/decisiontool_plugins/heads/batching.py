@@ -8,27 +8,9 @@ import torch
 from torch import Tensor
 
 from decisiontool.learning.inference import batch_by_length
-from decisiontool.stats.scores import Ints, deduplicate
+from decisiontool_runtime.arrays import Ints
 
 T = TypeVar("T", bound=Hashable)
-
-
-def deduplicate_rows(rows: Sequence[Sequence[T]]) -> tuple[list[T], Ints]:
-    """Return the distinct items of all rows, and a [rows, K] table of indices, padded with -1."""
-    distinct, indices = deduplicate(item for row in rows for item in row)
-    lengths = np.array([len(row) for row in rows])
-    table = np.full((len(rows), lengths.max()), -1)
-    table[np.arange(table.shape[1]) < lengths[:, None]] = indices
-    return distinct, table
-
-
-def compact_table(table: Ints) -> tuple[Ints, Ints]:
-    """Return the distinct indices in a padded table, and the table as positions among them.
-
-    Padding is replaced by its row's first entry, so every position is safe to index with.
-    """
-    used, positions = np.unique(np.where(table < 0, table[:, :1], table), return_inverse=True)
-    return used, positions.reshape(table.shape)
 
 
 def pad_right(rows: Sequence[list[int]], value: int, device: torch.device) -> Tensor:

@@ -26,14 +26,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from decisiontool.learning.head import Answers, Head, ParameterGroup
-from decisiontool.learning.predictor import Fit, Resources, Support
-from decisiontool.learning.rows import Layout
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.trainer import distributed
-from decisiontool.schema.distinct import deduplicate_fields
-from decisiontool.schema.records import Field, Kind, Option, Record, as_text
-from decisiontool.stats.scores import Ints, deduplicate
 from decisiontool_plugins.heads import lora
-from decisiontool_plugins.heads.batching import deduplicate_rows
 from decisiontool_plugins.heads.embeddings.embedder import (
     BackboneSettings,
     Chunks,
@@ -42,13 +37,18 @@ from decisiontool_plugins.heads.embeddings.embedder import (
     create_embedder,
 )
 from decisiontool_plugins.heads.lora import LoraSettings
-from decisiontool_plugins.heads.option_text import (
+from decisiontool_runtime.arrays import Ints, deduplicate, deduplicate_rows
+from decisiontool_runtime.heads.option_text import (
     OffsetIndex,
     OptionIdentity,
     format_option_text,
     identify_option,
     is_negated_label,
 )
+from decisiontool_runtime.heads.support import Fit, Support
+from decisiontool_runtime.schema.distinct import deduplicate_fields
+from decisiontool_runtime.schema.layout import Layout
+from decisiontool_runtime.schema.records import Field, Kind, Option, Record, as_text
 
 _WEIGHTS = "weights.safetensors"
 _OPTIONS = "options.json"

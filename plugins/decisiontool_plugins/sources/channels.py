@@ -6,9 +6,9 @@ Each data set remains under its owners' licence.
 from collections.abc import Mapping
 from typing import Any
 
-from decisiontool.data import cells
 from decisiontool.data.sources import ChannelSource, Source
 from decisiontool_plugins.sources.bundled import load_recipe
+from decisiontool_runtime.parsing import cells
 
 EMOTIONS = tuple(load_recipe("go_emotions").model_dump()["questions"]["answer"]["criteria"])
 

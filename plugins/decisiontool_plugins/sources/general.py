@@ -17,7 +17,7 @@ from decisiontool.data.recipe import Recipe
 from decisiontool.data.sources import Dataset, Load, Source
 from decisiontool.errors import InputError, join_names
 from decisiontool_plugins.sources import bundled
-from decisiontool_store.names import YES_NO
+from decisiontool_runtime.names import YES_NO
 
 # These skip the bundled recipes' questions and keep the raw labels, since the questions are built
 # here.

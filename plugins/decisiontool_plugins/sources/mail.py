@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-from decisiontool import limits
 from decisiontool.data.datasets.conversion import EXCLUSION_KEY
 from decisiontool.data.datasets.locations import SINGLE_SPLIT
 from decisiontool.data.datasets.near_duplicates import fingerprint_campaign
 from decisiontool.data.sources import Raw
+from decisiontool_runtime import limits
 
 _YEARS = {"2023": "train", "2024": "validation", "2025": "test"}
 

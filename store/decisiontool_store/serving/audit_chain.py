@@ -12,9 +12,9 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from decisiontool_runtime.schema.stored_options import StoredQuestion
 from decisiontool_store import content, interactions
 from decisiontool_store.audit.events import GENESIS_HASH, record_decisions
-from decisiontool_store.content import StoredQuestion
 from decisiontool_store.inbox import InboxDecision, InboxField
 from decisiontool_store.sql import Db, fetch_column, stage_columns
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
-from decisiontool_store import content
+from decisiontool_runtime.schema.stored_options import hash_content
 from decisiontool_store.audit.tables import RowSelection, select_outcomes
 from decisiontool_store.serving import audit_differences
 from decisiontool_store.sql import Db, fetch_scalar, read_records
@@ -30,7 +30,7 @@ def list_outcomes(db: Db, log_id: int, record_id: str) -> list[StoredOutcome]:
 
 def read_erasure_time(db: Db, log_id: int, record_id: str) -> datetime | None:
     query = "SELECT min(erased_at) FROM tombstones WHERE log_id = ? AND scope = 'id' AND digest = ?"
-    time: datetime | None = fetch_scalar(db, query, [log_id, content.hash_content(record_id)])
+    time: datetime | None = fetch_scalar(db, query, [log_id, hash_content(record_id)])
     return time
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from decisiontool_runtime.schema.stored_options import StoredQuestion
 from decisiontool_store import content, outcomes
-from decisiontool_store.content import StoredQuestion
 from decisiontool_store.erasure import ID_DIGEST_SQL
 from decisiontool_store.serving import audit_chain
 from decisiontool_store.sql import Db, convert_arrow_columns, fetch_column, read_records

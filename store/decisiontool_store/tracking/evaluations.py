@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, TypedDict
 
+from decisiontool_runtime.schema.stored_options import StoredQuestion
 from decisiontool_store import content, sql
 from decisiontool_store.audit.events import record_event
 from decisiontool_store.audit.tables import RowSelection
-from decisiontool_store.content import StoredQuestion
 
 LABELLED, OFF_POLICY = KINDS = "labelled", "off-policy"
 

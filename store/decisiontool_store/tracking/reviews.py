@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
+from decisiontool_runtime.schema.stored_options import StoredQuestion
 from decisiontool_store import content, outcomes, sql
 from decisiontool_store.audit.events import record_event
 from decisiontool_store.audit.tables import RowSelection, select_review
-from decisiontool_store.content import StoredQuestion
 from decisiontool_store.outcomes import OutcomeEvent
 from decisiontool_store.sql import Db
 

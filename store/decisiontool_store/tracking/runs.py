@@ -7,10 +7,10 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
+from decisiontool_runtime.schema.stored_options import hash_content
 from decisiontool_store import sql
 from decisiontool_store.audit.events import RUN_ADDED, record_event
 from decisiontool_store.audit.tables import RowSelection
-from decisiontool_store.content import hash_content
 from decisiontool_store.tracking.evaluations import StoredEstimate
 
 

@@ -9,11 +9,11 @@ from scipy.special import softmax
 
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import by_type, storage
 from decisiontool.learning.wrappers.calibration import CalibratedHead, CalibrationSettings
-from decisiontool.schema.questions import build_choice
-from decisiontool.schema.records import Record, build_fields
+from decisiontool_runtime.schema.questions import build_choice
+from decisiontool_runtime.schema.records import Record, build_fields
 
 QUEUES = ["billing", "cards", "fraud"]
 MIXED = {

@@ -7,9 +7,9 @@ import torch
 
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score, profiles
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import by_type, storage
-from decisiontool.schema.questions import build_choice
+from decisiontool_runtime.schema.questions import build_choice
 
 MIXED = {
     "queue": Choice(criteria={"billing": "invoice payment", "cards": None, "fraud": None}),

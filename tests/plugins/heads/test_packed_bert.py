@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel
 from decisiontool import ModelError
 from decisiontool.events import ignore_event
 from decisiontool.learning import backbones
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool_plugins.heads.embeddings import chunking, packed_bert
 from decisiontool_plugins.heads.embeddings.embedder import Embedder
 

@@ -11,7 +11,7 @@ from decisiontool import InputError, ModelError
 from decisiontool.events import ignore_event
 from decisiontool.learning import backbones
 from decisiontool.learning.inference import predict_logits
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import by_type, storage
 from decisiontool_plugins.heads.embeddings import embedder, sentence_modules
 

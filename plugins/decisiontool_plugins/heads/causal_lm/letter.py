@@ -14,9 +14,7 @@ from pydantic import Field as Key
 from decisiontool.errors import ModelError
 from decisiontool.learning.head import Answers, Head, ParameterGroup
 from decisiontool.learning.inference import get_device
-from decisiontool.learning.predictor import Fit, Resources, Support
-from decisiontool.schema.records import Kind, Record
-from decisiontool.stats.scores import Ints
+from decisiontool.learning.resources import Resources
 from decisiontool_plugins.heads import lora, precision
 from decisiontool_plugins.heads.batching import padding_mask
 from decisiontool_plugins.heads.causal_lm.prompts import (
@@ -30,6 +28,9 @@ from decisiontool_plugins.heads.causal_lm.readout import LetterReadout, PromptTr
 from decisiontool_plugins.heads.lora import LoraSettings
 from decisiontool_plugins.heads.precision import Precision
 from decisiontool_plugins.heads.pretrained import PretrainedSettings, pin_backbone
+from decisiontool_runtime.arrays import Ints
+from decisiontool_runtime.heads.support import Fit, Support
+from decisiontool_runtime.schema.records import Kind, Record
 
 
 class LetterSettings(PretrainedSettings):

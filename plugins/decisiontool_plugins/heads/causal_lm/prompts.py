@@ -19,8 +19,8 @@ from string import ascii_uppercase
 from typing import Any, Literal, TypeAlias
 
 from decisiontool.errors import ModelError
-from decisiontool.schema.records import Field, Option, Record, as_text
-from decisiontool_plugins.heads.option_text import format_choice_or_level, format_named_option
+from decisiontool_runtime.heads.option_text import format_choice_or_level, format_named_option
+from decisiontool_runtime.schema.records import Field, Option, Record, as_text
 
 TokenIds: TypeAlias = list[int]
 LetterPosition: TypeAlias = Literal["before", "after"]

@@ -26,13 +26,9 @@ from decisiontool.data.media_files import resolve_media_path
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import InputError, ModelError
 from decisiontool.learning.head import Answers, Head, ParameterGroup
-from decisiontool.learning.predictor import Fit, Resources, Support
-from decisiontool.learning.rows import Layout
-from decisiontool.schema import media
-from decisiontool.schema.records import Kind, Record
-from decisiontool.stats.scores import Ints
+from decisiontool.learning.resources import Resources
 from decisiontool_plugins.heads import precision
-from decisiontool_plugins.heads.batching import compact_table, map_batches, padding_mask
+from decisiontool_plugins.heads.batching import map_batches, padding_mask
 from decisiontool_plugins.heads.cross_attention import queries
 from decisiontool_plugins.heads.cross_attention.media_encoders import (
     MediaEncoder,
@@ -46,6 +42,11 @@ from decisiontool_plugins.heads.cross_attention.token_features import (
 )
 from decisiontool_plugins.heads.embeddings.embedder import EmbeddingSettings, create_embedder
 from decisiontool_plugins.heads.precision import Precision
+from decisiontool_runtime.arrays import Ints, compact_table
+from decisiontool_runtime.heads.support import Fit, Support
+from decisiontool_runtime.schema import media
+from decisiontool_runtime.schema.layout import Layout
+from decisiontool_runtime.schema.records import Kind, Record
 
 _WEIGHTS, _FEATURES = "weights.safetensors", "features.json"
 _STATES_FOR_MOMENTS = 1000

@@ -17,17 +17,18 @@ from pydantic import Field as Key
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
-from decisiontool import extras, limits
+from decisiontool import extras
 from decisiontool.data import media_files
 from decisiontool.errors import InputError, shorten_error
 from decisiontool.events import Progress
 from decisiontool.learning.backbones import Backbone
 from decisiontool.learning.inference import get_device
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool_plugins.heads import precision
 from decisiontool_plugins.heads.caching import load_or_compute
 from decisiontool_plugins.heads.cross_attention.token_features import TokenFeatures
 from decisiontool_plugins.heads.pretrained import PretrainedSettings, pin_backbone
+from decisiontool_runtime import limits
 
 _SECONDS_PER_WINDOW = 30
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")

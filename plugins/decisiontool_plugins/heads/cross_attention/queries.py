@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from decisiontool.errors import InputError
-from decisiontool.learning.predictor import Resources
-from decisiontool.schema.distinct import deduplicate_fields
-from decisiontool.schema.records import Field, Option, Record, as_text
-from decisiontool.stats.scores import Ints, deduplicate
-from decisiontool_plugins.heads import option_text
-from decisiontool_plugins.heads.batching import deduplicate_rows
+from decisiontool.learning.resources import Resources
 from decisiontool_plugins.heads.embeddings.embedder import Embedder, load_frozen_model
+from decisiontool_runtime.arrays import Ints, deduplicate, deduplicate_rows
+from decisiontool_runtime.heads import option_text
+from decisiontool_runtime.schema.distinct import deduplicate_fields
+from decisiontool_runtime.schema.records import Field, Option, Record, as_text
 
 MAX_QUERY_TOKENS, MAX_PADDED_TOKENS, MAX_FIELDS = 512, 16_384, 64
 

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from decisiontool.events import Progress
 from decisiontool.learning.inference import batch_by_length
-from decisiontool.learning.predictor import Resources
+from decisiontool.learning.resources import Resources
 from decisiontool_plugins.heads import precision
 from decisiontool_plugins.heads.caching import load_or_compute
 from decisiontool_plugins.heads.embeddings.embedder import (

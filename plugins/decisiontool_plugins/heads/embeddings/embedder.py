@@ -15,13 +15,13 @@ from decisiontool.errors import ModelError
 from decisiontool.events import Caution, OnEvent, Progress
 from decisiontool.learning.backbones import Backbone, DownloadError
 from decisiontool.learning.inference import batch_by_length, get_device
-from decisiontool.learning.predictor import Resources
-from decisiontool.stats.scores import Ints
+from decisiontool.learning.resources import Resources
 from decisiontool_plugins.heads.batching import pad_right, padding_mask
 from decisiontool_plugins.heads.caching import load_or_compute
 from decisiontool_plugins.heads.embeddings import packed_bert, sentence_modules
 from decisiontool_plugins.heads.embeddings.chunking import load_chunk_tokenizer, rechunk_with_prefix
 from decisiontool_plugins.heads.pretrained import PretrainedSettings, pin_backbone
+from decisiontool_runtime.arrays import Ints
 from decisiontool_store.feature_cache import FeatureCache
 
 Chunks: TypeAlias = list[list[int]]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from decisiontool.schema import claims
-from decisiontool.schema.records import Content, Field, Option, as_text
-from decisiontool_plugins.heads.option_text import format_choice_or_level
+from decisiontool_runtime.heads.option_text import format_choice_or_level
+from decisiontool_runtime.schema import claims
+from decisiontool_runtime.schema.records import Content, Field, Option, as_text
 
 # Matches the yes-or-no questions whose subject can be match without a parser.
 _QUESTION = re.compile(

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from decisiontool.errors import ModelError
 from decisiontool.learning.backbones import Backbone
-from decisiontool.schema import claims
-from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import precision
 from decisiontool_plugins.heads.batching import map_batches, masked_mean, pad_right
 from decisiontool_plugins.heads.nli.claim_pairs import ClaimPair
+from decisiontool_runtime.arrays import Ints
+from decisiontool_runtime.schema import claims
 
 PairTokens = dict[str, list[int]]
 """The tokenizer's output for one pair, such as `input_ids` and `attention_mask`."""

@@ -21,14 +21,9 @@ from decisiontool.events import Progress
 from decisiontool.learning import layerwise_lr
 from decisiontool.learning.head import Answers, Head, ParameterGroup
 from decisiontool.learning.inference import get_device
-from decisiontool.learning.predictor import Fit, Resources, Support
-from decisiontool.learning.rows import Layout
-from decisiontool.schema import claims
+from decisiontool.learning.resources import Resources
 from decisiontool.schema.channels import ChannelRows
-from decisiontool.schema.records import Content, Kind, Record
-from decisiontool.stats.scores import Ints
 from decisiontool_plugins.heads import precision
-from decisiontool_plugins.heads.batching import compact_table, deduplicate_rows
 from decisiontool_plugins.heads.caching import load_or_compute
 from decisiontool_plugins.heads.nli import claim_pairs
 from decisiontool_plugins.heads.nli.claim_pairs import ClaimPair, VerdictColumn
@@ -36,6 +31,11 @@ from decisiontool_plugins.heads.nli.cross_encoder import CrossEncoder, PairToken
 from decisiontool_plugins.heads.nli.probes import ClaimProbes
 from decisiontool_plugins.heads.precision import Precision
 from decisiontool_plugins.heads.pretrained import PretrainedSettings, pin_backbone
+from decisiontool_runtime.arrays import Ints, compact_table, deduplicate_rows
+from decisiontool_runtime.heads.support import Fit, Support
+from decisiontool_runtime.schema import claims
+from decisiontool_runtime.schema.layout import Layout
+from decisiontool_runtime.schema.records import Content, Kind, Record
 from decisiontool_store.feature_cache import KEY_SEPARATOR, FeatureCache
 
 _WEIGHTS, _PROBES, _MANIFEST = "weights.safetensors", "probes.safetensors", "pair.json"

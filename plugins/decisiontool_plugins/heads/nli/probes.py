@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from decisiontool_store.content import hash_content
+from decisiontool_runtime.schema.stored_options import hash_content
 
 _MIN_CASES = 10
 """Claims with fewer training pairs than this all share the probe in slot 0."""

@@ -1,0 +1,1 @@
+"""Answers decision requests with NumPy and onnxruntime."""

@@ -1,0 +1,1 @@
+"""Tokenizes texts, and runs encoders on onnxruntime."""

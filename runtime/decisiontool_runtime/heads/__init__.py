@@ -1,0 +1,1 @@
+"""Loads a saved head, and computes its answers in NumPy."""

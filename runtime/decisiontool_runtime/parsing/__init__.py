@@ -1,0 +1,1 @@
+"""Parses untrusted requests, and the single values that they and log files hold."""

@@ -1,0 +1,1 @@
+"""The types of requests, questions, records and answers."""
