@@ -13,20 +13,17 @@ from typing import Any
 import learners
 import numpy as np
 import torch
+from decisiontool_plugins.heads.embeddings import packed_bert
 from quality import Bench, N
 
 from decisiontool.context import find_log
 from decisiontool.learning import inference
+from decisiontool.learning.encoders.embedder import Embedder
+from decisiontool.learning.encoders.torch_embedding import TOKENS_PER_BATCH, load_frozen_model
 from decisiontool.report.blocks import Column, PageBlock, Table, label
 from decisiontool.runs import heads, run_lookup
-from decisiontool_plugins.heads.embeddings import packed_bert
-from decisiontool_plugins.heads.embeddings.embedder import (
-    TOKENS_PER_BATCH,
-    Chunks,
-    Embedder,
-    load_frozen_model,
-)
 from decisiontool_plugins.heads.encoder import EncoderHead
+from decisiontool_runtime.engine.chunking import Chunks
 from decisiontool_runtime.schema.questions import build_choice
 from decisiontool_runtime.schema.records import Record, build_fields
 

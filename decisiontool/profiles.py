@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import BaseModel, Field, PlainValidator, ValidationError
 
 from decisiontool import flip_spec
 from decisiontool.errors import InputError, build_unknown_error
+from decisiontool_runtime.heads.wrapper_settings import QuestionHeadSettings
 from decisiontool_runtime.schema.records import Kind
 from decisiontool_runtime.settings import Settings as Settings
 
@@ -104,24 +105,6 @@ class ArmSettings(Settings):
     """The share of the sampling distribution that is uniform over the options."""
     kl: float = Field(default=0.02, ge=0)
     """The weight of the penalty KL(p ‖ the starting head), where p is the head being trained."""
-
-
-class QuestionHeadSettings(Settings):
-    """A table such as `[head.noul]`, which gives one question type a head of its own.
-
-    Its other keys are that head's settings.
-    """
-
-    model_config = ConfigDict(extra="allow")
-
-    type: str
-    """The kind of head that answers this type of question."""
-    rate: float = Field(default=1.0, ge=0)
-    """This head's learning rate, as a multiple of `train.learning_rate`."""
-
-    @property
-    def head_settings(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
 
 
 def split_head_settings(

@@ -3,6 +3,7 @@
 import getpass
 import hashlib
 import json
+import os
 import platform
 import shlex
 import subprocess
@@ -13,7 +14,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-_PACKAGES = ("decisiontool", "torch", "transformers", "peft", "accelerate", "numpy", "duckdb")
+_PACKAGES = (
+    "decisiontool",
+    "onnxruntime",
+    "torch",
+    "transformers",
+    "peft",
+    "accelerate",
+    "numpy",
+    "duckdb",
+)
 
 
 def describe_environment(command: str | None) -> dict[str, Any]:
@@ -56,6 +66,12 @@ def _run_git(root: Path, *arguments: str) -> str:
     return subprocess.check_output(
         command, text=True, stderr=subprocess.DEVNULL, timeout=10
     ).strip()
+
+
+def sync_file(path: Path) -> None:
+    """Wait until the file is on disk, so that it survives a power cut."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def hash_file(path: Path) -> str:

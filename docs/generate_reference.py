@@ -18,10 +18,11 @@ from typer.core import TyperGroup
 from decisiontool import profiles, registry
 from decisiontool.cli.help_layout import list_flags_by_heading
 from decisiontool.cli.main import app
+from decisiontool.learning.encoders.settings import LoraSettings
 from decisiontool.profiles import Settings
 from decisiontool.training import refinement
 from decisiontool_plugins.heads.cross_attention.media_encoders import MediaEncoderSettings
-from decisiontool_plugins.heads.lora import LoraSettings
+from decisiontool_runtime.heads.wrapper_settings import QuestionHeadSettings
 
 _NOTICE = "<!-- Made by docs/generate_reference.py. Change the code, and run `make docs`. -->"
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤", "multiple_of": "a multiple of"}
@@ -156,7 +157,7 @@ def settings() -> Iterator[str]:
         "for that type of question. It takes the keys below, and those of its head type. "
         "`noul = false` under `[head]` removes an inherited head."
     )
-    yield _tabulate_settings(profiles.QuestionHeadSettings)
+    yield _tabulate_settings(QuestionHeadSettings)
     learners_by_settings = defaultdict(list)
     for name, learner in registry.load_all("learner").items():
         if learner.settings_type.model_fields and learner.__module__.startswith("decisiontool_"):

@@ -22,6 +22,7 @@ from decisiontool.evaluation.prediction_records import format_question_name
 from decisiontool.labels import labelled_splits
 from decisiontool.labels.labelled_data import NO_DATASET, DatasetSpec, LabelSource
 from decisiontool.labels.labelled_splits import LabelledSplit
+from decisiontool.learning.encoders.settings import RUNTIME_HEADS
 from decisiontool.logs import filters, settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog
@@ -210,6 +211,8 @@ def _find_reference_head(run: Run | None) -> HeadRef | None:
     if run is None or run.kind == RunKind.START:
         return None
     profile = run_lookup.build_run_profile(run)
+    if profile.head_type in RUNTIME_HEADS:  # These have no reference, and their classes need torch.
+        return None
     return HeadRef(profile) if registry.load("head", profile.head_type).has_reference else None
 
 

@@ -21,8 +21,9 @@ from decisiontool.experiments.thread_scheduler import ThreadScheduler
 from decisiontool.learning.head import AnyHead
 from decisiontool.learning.paths import checkpoint_folders
 from decisiontool.learning.trainer import executor, resume
+from decisiontool.learning.trainer.auto import StackTask
 from decisiontool.learning.trainer.executor import FitTask
-from decisiontool.learning.trainer.loop import FitResult
+from decisiontool.learning.trainer.fit_types import FitResult
 from decisiontool_runtime.arrays import FieldLogits
 from decisiontool_runtime.schema.records import Record
 
@@ -60,7 +61,7 @@ class RayExecutor:
         )
         self._remote = ray.remote(num_cpus=cpus, num_gpus=min(self.size["GPU"], 1))(_run_task)
 
-    def fit(self, training: FitTask, folder: Path, on_event: OnEvent) -> FitResult:
+    def fit(self, training: FitTask | StackTask, folder: Path, on_event: OnEvent) -> FitResult:
         output = self._send(ray_tasks.pack_training_task(training), on_event)
         for path in checkpoint_folders(folder):  # An interrupted attempt may have left some.
             shutil.rmtree(path)

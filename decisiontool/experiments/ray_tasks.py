@@ -16,6 +16,7 @@ from decisiontool.learning.head import AnyHead
 from decisiontool.learning.resources import Resources
 from decisiontool.learning.rows import Rows, Split
 from decisiontool.learning.trainer import executor
+from decisiontool.learning.trainer.auto import StackTask
 from decisiontool.learning.trainer.executor import FitTask
 from decisiontool.learning.wrappers import storage
 from decisiontool_runtime.schema.media import map_media_files
@@ -32,7 +33,7 @@ class RayTaskResult:
 
 @dataclass(frozen=True)
 class RayTask:
-    work: FitTask | Sequence[Record]
+    work: FitTask | StackTask | Sequence[Record]
     """A head to train, or records to answer."""
     head: Mapping[str, bytes]
     """The files of the head that answers, or that training starts from."""
@@ -52,11 +53,10 @@ class RayTask:
             run.mkdir()
             result: Any
             try:
-                if isinstance(self.work, FitTask):
-                    training = self.work.with_paths(
-                        cache_folder, head if self.head else None, media
-                    )
-                    result = training.run(run, listen)
+                if isinstance(self.work, FitTask | StackTask):
+                    parent = head if self.head else None
+                    settings = self.work.settings.with_paths(cache_folder, parent, media)
+                    result = replace(self.work, settings=settings).run(run, listen)
                 else:
                     loaded = storage.load_head(head, Resources(cache_folder, listen, media))
                     result = inference.run_inference(loaded, self.work)
@@ -65,16 +65,20 @@ class RayTask:
             return RayTaskResult(result, executor.pack_folder(run, "step-*/**/*"), cautions)
 
 
-def pack_training_task(training: FitTask) -> RayTask:
+def pack_training_task(training: FitTask | StackTask) -> RayTask:
     media, parent = _MediaPacker(training.settings.media), training.settings.parent
-    split = training.rows
+    work = replace(training, settings=training.settings.with_paths(Path(), None, None))
 
     def pack(rows: Rows) -> Rows:
         return replace(rows, records=media.pack(rows.records))
 
-    calibration = None if split.calibration is None else pack(split.calibration)
-    split = Split(pack(split.train), pack(split.held_out), split.labelled, calibration)
-    work = replace(training.with_paths(Path(), None, None), rows=split)
+    if isinstance(work, StackTask):
+        work = replace(work, records=media.pack(work.records))
+    else:
+        split = work.rows
+        calibration = None if split.calibration is None else pack(split.calibration)
+        split = Split(pack(split.train), pack(split.held_out), split.labelled, calibration)
+        work = replace(work, rows=split)
     return RayTask(work, executor.pack_folder(parent) if parent else {}, media.contents)
 
 

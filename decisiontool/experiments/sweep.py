@@ -142,11 +142,11 @@ def _validate_profiles(runner: CellRunner, cells: Sequence[SweepCell]) -> None:
     loaded = {cell: runner.load_profile(cell) for cell in cells}
 
     # These import torch, so they come after the checks that don't need it.
+    from decisiontool.learning.head_files import validate_head_settings
     from decisiontool.learning.trainer import loop
-    from decisiontool.learning.wrappers import storage
 
     for cell, profile in loaded.items():
-        storage.validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
+        validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
         if cell.arm.learner != study_spec.START:
             loop.make_learner(profile)
 

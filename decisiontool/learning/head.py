@@ -7,7 +7,7 @@ options of the widest field.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -19,11 +19,11 @@ from decisiontool.learning.resources import Resources as Resources
 from decisiontool.profiles import Settings
 from decisiontool.schema.channels import ChannelRows
 from decisiontool_runtime.arrays import Floats, Ints
+from decisiontool_runtime.heads.scorer import inline_structured
 from decisiontool_runtime.heads.support import Fit as Fit
 from decisiontool_runtime.heads.support import Support as Support
-from decisiontool_runtime.schema.media import list_media_keys
+from decisiontool_runtime.heads.support import check_record
 from decisiontool_runtime.schema.records import Content, Record
-from decisiontool_runtime.schema.stored_states import inline_fields
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,10 @@ class Head(nn.Module, ABC, Generic[S, Prepared]):
         Only a head that wraps other heads overrides this method.
         """
         return [(self, records)]
+
+    def without_fold(self, fold: int) -> "AnyHead":
+        """Return the head as it was trained without this fold. Only a wrapper overrides this."""
+        return self
 
     def check(self, records: Sequence[Record]) -> None:
         """Raise InputError, naming the record, if a record can't be read, as with a bad file.
@@ -232,9 +236,7 @@ def records_for(head: AnyHead, records: Sequence[Record]) -> Sequence[Record]:
     If the head doesn't read `Record.structured`, those inputs are moved into the state as text.
     Records that need no change are returned as the same object, so a second call does nothing.
     """
-    if not any(record.structured for record in records) or head.supports.structured:
-        return records
-    return [replace(r, state=inline_fields(r.state, r.structured), structured={}) for r in records]
+    return inline_structured(head.supports, records)
 
 
 def check_support(head: AnyHead, records: Sequence[Record]) -> None:
@@ -242,22 +244,5 @@ def check_support(head: AnyHead, records: Sequence[Record]) -> None:
     for part, part_records in head.parts(records_for(head, records)):
         supports = part.supports
         for record in part_records:
-            _check_record(part.name, supports, record)
+            check_record(part.name, supports, record)
         part.check(part_records)
-
-
-def _check_record(name: str, supports: Support, record: Record) -> None:
-    kinds = [f"{f.kind} questions" for f in record.fields if f.kind not in supports.questions]
-    media = [medium for medium in list_media_keys(record.state) if medium not in supports.media]
-    if unsupported := kinds + media:
-        advice = "Choose a profile with another head." if kinds else "Try --profile media."
-        raise InputError(
-            f"The {name} head can't read {unsupported[0]}, which record {record.id!r} has. {advice}"
-        )
-    widest = max(len(f.options) for f in record.fields)
-    if widest > (supports.most_options or widest):
-        raise InputError(
-            f"The {name} head reads at most {supports.most_options} options, and record "
-            f"{record.id!r} offers {widest}. Offer fewer, or use the encoder head "
-            "(--profile default or tuned), which has no limit."
-        )

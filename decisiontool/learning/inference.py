@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from decisiontool.events import OnEvent, Progress, ignore_event
 from decisiontool.learning.head import Answers, AnyHead, check_support, records_for
 from decisiontool.learning.merged_options import OptionMerger
 from decisiontool_runtime.arrays import FieldLogits, Ints, Logits
+from decisiontool_runtime.engine.parallel import before_run
+from decisiontool_runtime.engine.text_encoder import DeviceUsage
 from decisiontool_runtime.schema.layout import Layout
 from decisiontool_runtime.schema.records import Record
 
 _RECORDS_PER_BATCH = 1024
 _TOKENS_PER_BATCH = 2048
+_TORCH_LOCK = RLock()
 
 
 def get_device() -> torch.device:
@@ -25,11 +29,33 @@ def get_device() -> torch.device:
     return torch.device(PartialState().device)
 
 
+def measure_device() -> DeviceUsage:
+    device = get_device().type
+    peak = torch.cuda.max_memory_allocated() / 1e6 if device == "cuda" else None
+    return DeviceUsage(device, torch.get_num_threads(), peak)
+
+
+@contextmanager
+def use_torch() -> Iterator[None]:
+    """Take one turn at running a torch head, since heads and their tokenizers aren't thread-safe.
+
+    The `before_run` hook may wait for other threads, so it is called only outside the lock.
+    """
+    if hook := before_run.get():
+        hook()
+    token = before_run.set(None)
+    try:
+        with _TORCH_LOCK:
+            yield
+    finally:
+        before_run.reset(token)
+
+
 class PreparedInputs:
     """Records that are prepared once, so that a head can answer them many times as it trains."""
 
-    def __init__(self, head: AnyHead, records: Sequence[Record], *, widen: bool = True) -> None:
-        self.merger = OptionMerger(records_for(head, records), widen=widen)
+    def __init__(self, head: AnyHead, records: Sequence[Record]) -> None:
+        self.merger = OptionMerger(records_for(head, records))
         check_support(head, self.merger.records)
         self.prepared: Any = head.prepare(self.merger.records)
         self.layout = Layout(records)
@@ -49,7 +75,8 @@ class PreparedInputs:
         defer, done = np.full(len(logits), -np.inf, dtype=np.float32), 0
         for batch in self.batches:
             fields = self.layout.fields(batch)
-            answers = self.merger.merge_logits(head(self.prepared, batch), fields)
+            with use_torch():
+                answers = self.merger.merge_logits(head(self.prepared, batch), fields)
             values = answers.logits.float().masked_fill(~answers.mask, -torch.inf)[:, : self.width]
             logits[fields, : values.shape[1]] = values.cpu().numpy()
             if answers.defer is not None:
@@ -69,12 +96,13 @@ def fixed_seed(seed: int) -> Iterator[None]:
         yield
 
 
-def run_inference(head: AnyHead, records: Sequence[Record], *, widen: bool = True) -> FieldLogits:
-    """Return the answers to every field. `OptionMerger` explains `widen`."""
-    inputs = PreparedInputs(head, records, widen=widen)
-    # Even with nothing to move, `to` takes a sixth of a request's time.
-    if get_device().type != "cpu":
-        head.to(get_device())
+def run_inference(head: AnyHead, records: Sequence[Record]) -> FieldLogits:
+    """Return the answers to every field."""
+    with use_torch():
+        inputs = PreparedInputs(head, records)
+        # Even with nothing to move, `to` takes a sixth of a request's time.
+        if get_device().type != "cpu":
+            head.to(get_device())
     return inputs.answer(head, head.resources.on_event)
 
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from decisiontool.errors import InputError
 from decisiontool.events import Caution, Note, OnEvent, ignore_event
+from decisiontool_runtime.engine.caching import FeatureCache, FeatureLru, InMemoryFeatureCache
 from decisiontool_runtime.heads.predictor import Predictor
 from decisiontool_runtime.schema.records import Record
-from decisiontool_store.feature_cache import FeatureCache, FeatureLru, InMemoryFeatureCache
+from decisiontool_store.feature_cache import DiskFeatureCache
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Resources:
         """
         if self.recent is not None:
             return InMemoryFeatureCache(self.recent, model)
-        return FeatureCache(self.cache, model)
+        return DiskFeatureCache(self.cache, model)
 
 
 def mask_within_window(

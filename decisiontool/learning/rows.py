@@ -14,6 +14,7 @@ from torch import Tensor
 from decisiontool.stats.outcome_likelihood import Observations
 from decisiontool_runtime.arrays import Ints
 from decisiontool_runtime.schema.layout import Layout as Layout
+from decisiontool_runtime.schema.layout import select_fields
 from decisiontool_runtime.schema.records import Record
 
 NO_CORRECTION = -1
@@ -109,11 +110,7 @@ class Rows:
         """Return the rows where the mask `wanted` is true, dropping records left with no field."""
         if wanted.all():
             return self
-        flags = iter(wanted.tolist())
-        records = {}
-        for index, record in enumerate(self.records):
-            if fields := tuple(f for f in record.fields if next(flags)):
-                records[index] = replace(record, fields=fields)
+        records = select_fields(self.records, wanted.tolist())
         features = None if self.features is None else self.features[list(records)]
         strata = None if self.strata is None else self.strata[list(records)]
         feedback = self.feedback.map(lambda column: column[wanted])

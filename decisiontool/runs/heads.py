@@ -17,7 +17,7 @@ from decisiontool.logs.option_catalog import GroupedRows, R
 from decisiontool.profiles import Profile
 from decisiontool.runs import folders
 from decisiontool.runs.run_lookup import START, HeadRef, find_stored_run, get_run
-from decisiontool_runtime.heads.predictor import Predictor
+from decisiontool_runtime.heads.predictor import Predictor, ScorerPredictor
 from decisiontool_runtime.schema.stored_options import StoredOption
 from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store import content, logs
@@ -45,25 +45,18 @@ def make_resources(context: Context) -> Resources:
 def create_untrained_head(
     context: Context, profile: Profile, resources: Resources | None = None
 ) -> "AnyHead":
-    from decisiontool.learning.inference import fixed_seed
-    from decisiontool.learning.wrappers.by_type import create_head
+    """Create the torch module, for code that changes it. To get answers, use `load_predictor`."""
+    from decisiontool.learning.wrappers.by_type import create_seeded_head
 
     resources = resources or make_resources(context)
-    with fixed_seed(0):
-        return create_head(profile.head_type, profile.head_settings, profile.origin, resources)
+    return create_seeded_head(profile.head_type, profile.head_settings, profile.origin, resources)
 
 
-def load_head(
-    context: Context, run: Run, step: int | None = None, resources: Resources | None = None
-) -> "AnyHead":
+def load_head(context: Context, run: Run) -> "AnyHead":
     """Load the torch module, for code that changes it. To get answers, use `load_predictor`."""
     from decisiontool.learning.wrappers import storage
 
-    if step is None or step == run.selected_step:
-        folder = folders.verify_weights(context, run)
-    else:
-        folder = checkpoint_folder(folders.get_run_folder(context, run.run_id), step)
-    return storage.load_head(folder, resources or make_resources(context))
+    return storage.load_head(folders.verify_weights(context, run), make_resources(context))
 
 
 def has_last_checkpoint(context: Context, run: Run) -> bool:
@@ -110,25 +103,51 @@ def load_predictor(
     If an untrained head is among a log's `starts`, the stored one answers, since the log's policies
     and audit records refer to it.
     """
+    resources = own or make_resources(context)
     if isinstance(head.source, Run):
-        return make_predictor(context, load_head(context, head.source, step, own))
+        return _load_run_predictor(context, head.source, step, resources)
     if (stored := head.find_run(starts)) is None:
-        return make_predictor(context, create_untrained_head(context, head.source, own))
+        return _create_predictor(context, head.source, resources)
     try:
-        model = load_head(context, stored, None, own)
+        return _load_run_predictor(context, stored, None, resources)
     except ModelError as error:
-        model = create_untrained_head(context, head.source, own)
+        predictor = _create_predictor(context, head.source, resources)
         warning = f"The head {stored.name} is made anew, so its answers may differ. {error}"
         context.caution(warning, "start_head_rebuilt")
-    return make_predictor(context, model)
+        return predictor
+
+
+def _load_run_predictor(
+    context: Context, run: Run, step: int | None, resources: Resources
+) -> Predictor:
+    if step is None or step == run.selected_step:
+        folder = folders.verify_weights(context, run)
+    else:
+        folder = checkpoint_folder(folders.get_run_folder(context, run.run_id), step)
+    if context.executor:
+        from decisiontool.learning.wrappers import storage
+
+        return make_predictor(context, storage.load_head(folder, resources))
+    from decisiontool.learning import scorers
+
+    return ScorerPredictor(scorers.load_scorer(folder, resources))
+
+
+def _create_predictor(context: Context, profile: Profile, resources: Resources) -> Predictor:
+    if context.executor:
+        return make_predictor(context, create_untrained_head(context, profile, resources))
+    from decisiontool.learning.scorers import create_scorer
+
+    name, values = profile.head_type, profile.head_settings
+    return ScorerPredictor(create_scorer(name, values, profile.origin, resources))
 
 
 def make_predictor(context: Context, head: "AnyHead") -> Predictor:
     """Wrap a torch head. Its forward pass goes to the context's executor, if there is one."""
-    from decisiontool.learning.torch_predictor import TorchPredictor
+    from decisiontool.learning.torch_scorer import make_torch_predictor
 
     executor = context.executor
-    return TorchPredictor(head, executor.answer) if executor else TorchPredictor(head)
+    return make_torch_predictor(head, executor.answer) if executor else make_torch_predictor(head)
 
 
 def drop_overlong_records(
@@ -221,7 +240,7 @@ def ensure_run(context: Context, log: logs.Log, head: HeadRef) -> Run:
 
 
 def _save_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
-    from decisiontool.learning.wrappers import storage
+    from decisiontool.learning.scorers import save_untrained_head
 
     is_default = Path(log.settings.get("profile") or profiles.DEFAULT).stem == profile.name
     with folders.lock_run_folder(context) as folder:
@@ -235,7 +254,6 @@ def _save_start_run(context: Context, log: logs.Log, profile: Profile) -> Run:
             # Any command may be the first to need this run, and `decide` may contain private text.
             provenance={"command": ""},
         )
-        storage.save_head(
-            create_untrained_head(context, profile), folders.get_weights_folder(context, draft)
-        )
+        weights = folders.get_weights_folder(context, draft)
+        save_untrained_head(profile, weights, make_resources(context))
         return save_run(context, draft)

@@ -34,10 +34,10 @@ def check_profile(context: Context, name: str) -> ProfileSummary:
     profile = profiles.load(name, context.path)
     registry.require("learner", profile.config.train.learner)
 
+    from decisiontool.learning.head_files import validate_head_settings
     from decisiontool.learning.trainer import loop
-    from decisiontool.learning.wrappers import storage
 
-    storage.validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
+    validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
     loop.make_learner(profile)
     return _summarize(profile)
 

@@ -10,8 +10,8 @@ from decisiontool.runs.policy_lookup import describe_policy, parse_rules
 from decisiontool.runs.run_lookup import LIVE, START, HeadRef
 from decisiontool.serving.store import Deployment, ServingStore
 from decisiontool_runtime.deciding.action_selection import DecisionSetup
+from decisiontool_runtime.engine.caching import FeatureLru
 from decisiontool_runtime.heads.predictor import Predictor
-from decisiontool_store.feature_cache import FeatureLru
 from decisiontool_store.tracking.runs import Run
 
 _FEATURE_CACHE_BYTES = 8 << 20

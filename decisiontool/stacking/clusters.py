@@ -13,13 +13,9 @@ from scipy.sparse import csr_array
 from threadpoolctl import threadpool_limits
 
 from decisiontool.stacking.arrays import subsample_rows
-from decisiontool_runtime.arrays import Ints, Matrix
+from decisiontool_runtime.arrays import Ints, Matrix, to_unit_length
 from decisiontool_runtime.schema.records import Record, as_text
-from decisiontool_runtime.stack.familiarity import (
-    StateClusters,
-    project_table,
-    to_unit_length,
-)
+from decisiontool_runtime.stack.familiarity import StateClusters, project_table
 from decisiontool_runtime.stack.features import StateFeatures
 
 MIN_CLUSTER_SIZE = 5

@@ -301,11 +301,8 @@ def _fit_temperature(
 
     The likelihood before the correction uses the flip rates of the run's training.
     """
-    from decisiontool.learning.wrappers.calibration import (
-        CalibratedHead,
-        CalibrationSettings,
-        calibrate_temperature,
-    )
+    from decisiontool.learning.wrappers.calibration import CalibratedHead, calibrate_temperature
+    from decisiontool_runtime.heads.wrapper_settings import CalibrationSettings
 
     logits, observed, channel = data.logits, data.observed, data.flips.channel
     trained_with = FlipRates(run.info.false_right, run.info.false_wrong)
@@ -331,7 +328,8 @@ def _correct_backward(
 
     The correction changes only the top probability, so other rows say nothing about it.
     """
-    from decisiontool.learning.wrappers.calibration import CalibratedHead, CalibrationSettings
+    from decisiontool.learning.wrappers.calibration import CalibratedHead
+    from decisiontool_runtime.heads.wrapper_settings import CalibrationSettings
 
     channel = data.flips.channel
     settings = CalibrationSettings(backward=True, **asdict(channel))

@@ -1,6 +1,6 @@
 """Prepares a log's rows for the learner `auto`, and warns if they may mislead it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +11,7 @@ from decisiontool.logs.option_catalog import GroupedRows
 from decisiontool.logs.overview import warn_if_one_sided
 from decisiontool.stacking.baseline import OutcomeSupport
 from decisiontool.training.fold_assignment import FoldAssignment
+from decisiontool_runtime.arrays import NO_OPTION, Ints
 from decisiontool_runtime.heads.predictor import NO_FOLD
 from decisiontool_store.interactions import Interaction
 
@@ -34,6 +35,7 @@ def plan_stack(
     failures, the returned rows count pending picks as right, and the plan marks those guesses.
     """
     from decisiontool.learning.trainer.auto import StackPlan
+    from decisiontool.stacking.examples import FeedbackArrays
 
     rows = grouped.rows
     outcomes = [row.outcome for row in rows if row.outcome is not None]
@@ -60,12 +62,28 @@ def plan_stack(
             "pending_read_as_right",
         )
         rows = [row._replace(outcome=True) if row.outcome is None else row for row in rows]
-    pairs = zip(grouped.fields, rows, strict=True)
-    picked = [field.keys.index(picks[row.seq]) if row.seq in picks else -1 for field, row in pairs]
-    return GroupedRows(grouped.records, rows), StackPlan(
+    fields = grouped.fields
+
+    def index(keys: Iterable[str | None]) -> Ints:
+        pairs = zip(fields, keys, strict=True)
+        return np.array(
+            [NO_OPTION if key is None else field.keys.index(key) for field, key in pairs]
+        )
+
+    sizes = np.array([len(field.options) for field in fields])
+    weight = np.array([row.weight for row in rows], dtype=np.float64)
+    feedback = FeedbackArrays(
+        offered=np.arange(sizes.max()) < sizes[:, None],
+        action=index(row.action for row in rows),
+        outcome=np.array([row.outcome for row in rows], dtype=np.float32),
+        correction=index(row.correction for row in rows),
+        suggestion=index(picks.get(row.seq) for row in rows),
+        weight=(weight / weight.mean()).astype(np.float32),
         fold=np.array([folds.fold.get(row.seq, NO_FOLD) for row in rows]),
         unit=np.array([folds.unit[row.seq] for row in rows]),
-        suggestion=np.array(picked),
+    )
+    return GroupedRows(grouped.records, rows), StackPlan(
+        feedback,
         propensity=np.array([row.propensity for row in rows], dtype=np.float64),
         timed=folds.timed,
         guessed=guessed,

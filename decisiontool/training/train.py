@@ -24,6 +24,8 @@ from decisiontool.labels.labelled_data import (
     resolve_channel_name,
     resolve_dataset_name,
 )
+from decisiontool.learning.trainer import schedule
+from decisiontool.learning.trainer.fit_types import FitSettings
 from decisiontool.logs import filters, settling
 from decisiontool.logs.assumptions import has_several_right
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
@@ -41,8 +43,9 @@ from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run, RunKind, StoredCheckpoint
 
 if TYPE_CHECKING:
+    from decisiontool.learning.trainer.auto import StackTask
     from decisiontool.learning.trainer.executor import FitTask
-    from decisiontool.learning.trainer.loop import FitResult
+    from decisiontool.learning.trainer.fit_types import FitResult
 
 
 _GRADIENT_KEYS = ("train.epochs", "train.steps", "train.batch_size", "train.learning_rate")
@@ -275,7 +278,7 @@ def _run_job(
         run = heads.save_run(
             context, draft, checkpoints, data.roles, job.name, data.states, data.folds, data.options
         )
-    if fit.gain.value < 0 and data.stack is None:
+    if fit.gain.value < 0 and not job.trains_stack:
         context.caution(
             "Even the best checkpoint explains the held-out outcomes less well than the head "
             "that training started from. Its confidences may be worse, whatever its accuracy.",
@@ -286,25 +289,28 @@ def _run_job(
 
 def _build_task(
     context: Context, profile: profiles.Profile, parent: Run | None, data: TrainingData
-) -> "FitTask":
-    from decisiontool.learning.trainer import loop, schedule
-    from decisiontool.learning.trainer.executor import FitTask
-
-    tuning = profile.config.train.tuning_profile
-    settings = loop.FitSettings(
+) -> "FitTask | StackTask":
+    settings = FitSettings(
         profile,
         context.cache_folder,
         folders.verify_weights(context, parent) if parent else None,
         data.flips.channel,
         auxiliary=data.channels,
         media=context.media_folder,
-        tuning=profiles.load(tuning, context.path) if data.stack and tuning else None,
     )
-    records = len(data.split.train.records)
+    if isinstance(data.rows, tuple):
+        from decisiontool.learning.trainer.auto import StackTask
+
+        name = profile.config.train.tuning_profile
+        tuning = profiles.load(name, context.path) if name else None
+        return StackTask(*data.rows, replace(settings, tuning=tuning))
+    from decisiontool.learning.trainer.executor import FitTask
+
+    records = len(data.rows.train.records)
     if data.field_folds is not None:  # Each member of an ensemble leaves one fold out.
         records = round(records * np.mean(data.field_folds != 0))
     steps = schedule.step_budget(records, profile.config.train)
-    return FitTask(data.split, data.field_folds, settings, steps, data.stack)
+    return FitTask(data.rows, data.field_folds, settings, steps)
 
 
 def _build_run(

@@ -20,23 +20,28 @@ from decisiontool.evaluation.off_policy.label_noise import (
 from decisiontool.labels import labelled_data
 from decisiontool.logs import filters, training_rows
 from decisiontool.logs.assumptions import has_random_outcomes, is_one_right_supported
-from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels, make_gold_labels
+from decisiontool.logs.option_catalog import (
+    GroupedRows,
+    OptionCatalog,
+    hash_gold_labels,
+    make_gold_labels,
+)
 from decisiontool.logs.overview import warn_if_one_sided
 from decisiontool.logs.units import number_copies, number_units
-from decisiontool.profiles import Profile
+from decisiontool.profiles import Profile, Settings, validate
 from decisiontool.runs.run_lookup import HeadRef, find_run, list_start_runs
 from decisiontool.runs.training_stats import is_stack
 from decisiontool.schema.channels import ChannelRows
 from decisiontool.stacking.baseline import OutcomeSupport
 from decisiontool.stats.outcome_likelihood import NO_FLIPS
 from decisiontool.training import source_balancing
-from decisiontool.training.fold_assignment import assign_folds
+from decisiontool.training.fold_assignment import FoldAssignment, assign_folds
 from decisiontool.training.jobs import TrainingJob
 from decisiontool.training.source_balancing import build_balanced_rows, sample_per_source
 from decisiontool.training.stack_plan import measure_missing_share, plan_stack
 from decisiontool_runtime.arrays import Ints
 from decisiontool_runtime.heads.predictor import NO_FOLD
-from decisiontool_runtime.schema.records import DEFAULT_QUESTION, Field, encode_json
+from decisiontool_runtime.schema.records import DEFAULT_QUESTION, Field, Record, encode_json
 from decisiontool_runtime.schema.stored_options import StoredOption
 from decisiontool_store import counts, gold, interactions, logs
 from decisiontool_store.interactions import Interaction
@@ -90,8 +95,9 @@ class TrainingInputs:
 class TrainingData:
     """The rows to fit, and what the run will store about them."""
 
-    split: "Split"
-    """The training and held-out rows. With folds, all rows are in `train`."""
+    rows: "Split | tuple[Sequence[Record], StackPlan]"
+    """A stack's records and plan, or else the training and held-out rows. With folds, all rows are
+    in `train`."""
     n: int
     title: str
     """The part of the run's default name that describes the rows, such as `n400`."""
@@ -105,12 +111,10 @@ class TrainingData:
     folds: dict[int, int] = field(default_factory=dict)
     """Each row's fold, by seq."""
     field_folds: Ints | None = None
-    """The fold of each field in `split.train`, or None if there are no folds."""
+    """The fold of each training field, or None if there are no folds."""
     flips: NoiseModel = _NO_FLIPS
     options: list[StoredOption] = field(default_factory=list)
     """A data set's options, if all its rows ask one choice. Only a log with none uses them."""
-    stack: "StackPlan | None" = None
-    """The plan, if the learner `auto` trains a stack. `split` then holds pending rows too."""
 
 
 def load_training_data(context: Context, job: TrainingJob, inputs: TrainingInputs) -> TrainingData:
@@ -152,12 +156,13 @@ def _build_log_data(
     if job.only is not None:
         rows = [*train, *held]
 
-    from decisiontool.learning.rows import Split
-
-    learner, grouped = _make_learner(context, profile), catalog.group_rows(train)
+    grouped = catalog.group_rows(train)
     description = f"{len(train):,} interactions from the log '{log.name}'"
-    answers, stack, flips = None, None, _NO_FLIPS
+    answers, flips = None, _NO_FLIPS
+    prepared: Split | tuple[Sequence[Record], StackPlan]
     if assignment and stacks:
+        _validate_head(profile)
+        validate(Settings, profile.config.learner, profile.origin, "learner")
         if job.auxiliary:
             raise InputError("--auxiliary needs gradient training. Add --learner caps-log.")
         kind = "periods of time" if assignment.timed else "random folds"
@@ -172,10 +177,12 @@ def _build_log_data(
         )
         grouped, stack = plan_stack(context, grouped, picks, assignment, support)
         rows = train = grouped.rows
+        prepared = grouped.records, stack
         if settings.flip_rate != flip_spec.AUTO:
             flips = NoiseModel.from_rates(settings.flip_rate)
         diagnostics: dict[str, Any] = {"held_out": answered, "pending": pending}
     else:
+        learner = _make_learner(context, profile)
         _check_learner_needs(profile, learner, train)
         answers = _read_gold_if_needed(context, log, train, settings.learner, learner)
         _note_gradient_start(context, profile, description, len(folds or held))
@@ -193,20 +200,13 @@ def _build_log_data(
                 "learner_ignores_flips",
             )
         diagnostics = {"held_out": len(folds or held), **asdict(flips.channel)}
+        several = settings.several_right
+        prepared = _build_split(grouped, catalog.group_rows(held), answers, assignment, several)
     diagnostics["held_out_sha256"] = training_rows.hash_interactions(held or rows)
     if job.scope:
         diagnostics[filters.DIAGNOSTICS_KEY] = job.scope
-    several = settings.several_right
-    train_rows = held_rows = training_rows.build_feedback_rows(grouped, answers, several)
-    if assignment:
-        units = [assignment.unit[row.seq] for row in grouped.rows]
-        train_rows = held_rows = replace(train_rows, units=np.array(units))
-    elif held:
-        held_group = catalog.group_rows(held)
-        held_rows = training_rows.build_feedback_rows(held_group, None, several)
-        held_rows = replace(held_rows, units=np.array(number_units(held_group.rows, 1).numbers))
     return TrainingData(
-        split=Split(train_rows, held_rows),
+        rows=prepared,
         n=len(rows),
         title=f"n{len(rows)}-k{settings.folds}" if folds and not stacks else f"n{len(rows)}",
         data_sha256=training_rows.hash_interactions([*train, *held], answers),
@@ -218,8 +218,26 @@ def _build_log_data(
         folds=folds,
         field_folds=np.array([folds.get(r.seq, NO_FOLD) for r in grouped.rows]) if folds else None,
         flips=flips,
-        stack=stack,
     )
+
+
+def _build_split(
+    train: GroupedRows[Interaction],
+    held: GroupedRows[Interaction],
+    answers: dict[tuple[str, str, str], str] | None,
+    assignment: FoldAssignment | None,
+    several_right: bool,
+) -> "Split":
+    from decisiontool.learning.rows import Split
+
+    train_rows = held_rows = training_rows.build_feedback_rows(train, answers, several_right)
+    if assignment:
+        units = [assignment.unit[row.seq] for row in train.rows]
+        train_rows = held_rows = replace(train_rows, units=np.array(units))
+    elif held.rows:
+        held_rows = training_rows.build_feedback_rows(held, None, several_right)
+        held_rows = replace(held_rows, units=np.array(number_units(held.rows, 1).numbers))
+    return Split(train_rows, held_rows)
 
 
 def _limit_rows(
@@ -360,7 +378,7 @@ def _build_labelled_data(
         )
     held_units = number_copies([row.id for row in held.rows], [row.state for row in held.rows])
     return TrainingData(
-        split=Split(
+        rows=Split(
             build_balanced_rows(train, for_training=True),
             replace(build_balanced_rows(held), units=held_units),
             labelled=True,
@@ -396,12 +414,17 @@ def _find_shared_options(fields: Sequence[Field]) -> list[StoredOption]:
     return options
 
 
+def _validate_head(profile: Profile) -> None:
+    from decisiontool.learning.head_files import validate_head_settings
+
+    validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
+
+
 def _make_learner(context: Context, profile: Profile) -> "Learner":
     """Build the profile's learner. Raise InputError if it or the head rejects the settings."""
     from decisiontool.learning.trainer import loop
-    from decisiontool.learning.wrappers import storage
 
-    storage.validate_head_settings(profile.head_type, profile.head_settings, profile.origin)
+    _validate_head(profile)
     learner = loop.make_learner(profile)
     if learner.caution:
         context.caution(f"{profile.config.train.learner}: {learner.caution}", "learner_caveat")

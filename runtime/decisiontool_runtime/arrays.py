@@ -43,6 +43,16 @@ class FieldLogits(NamedTuple):
     familiarity: Floats
     """[fields]: how like the training states the field's state is, or NaN if the head can't say."""
 
+    @classmethod
+    def create(cls, fields: int, width: int) -> "FieldLogits":
+        """Return a table for `fill` to write into."""
+        logits = np.full((fields, width), -np.inf, np.float32)
+        return cls(logits, np.full(fields, -np.inf, np.float32), np.full(fields, np.nan))
+
+    def fill(self, rows: Ints | Flags, part: "FieldLogits") -> None:
+        self.logits[rows, : part.logits.shape[1]] = part.logits
+        self.defer[rows], self.familiarity[rows] = part.defer, part.familiarity
+
 
 def sigmoid(log_odds: Logits) -> Floats:
     """Return the logistic function in float64, without overflow."""
@@ -106,3 +116,8 @@ def compact_table(table: Ints) -> tuple[Ints, Ints]:
 
 Matrix: TypeAlias = NDArray[np.floating[Any]]
 """A float array. Training uses float32, which halves the time and the memory of float64."""
+
+
+def to_unit_length(vectors: Matrix) -> Matrix:
+    lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return np.asarray(vectors / lengths, dtype=np.float32)

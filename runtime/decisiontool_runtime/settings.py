@@ -13,3 +13,8 @@ class Settings(BaseModel):
 
     legacy_defaults: ClassVar[Mapping[str, Any]] = {}
     """The values of newer keys for a head that was saved before those keys existed."""
+
+    @classmethod
+    def upgrade(cls, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Fill in the keys that an older saved head lacks, so that it answers as it did then."""
+        return {**cls.legacy_defaults, **saved}

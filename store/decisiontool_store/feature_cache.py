@@ -6,21 +6,18 @@ holds hashes of texts, never the texts, and is safe to delete.
 
 import hashlib
 import sqlite3
-from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from decisiontool_runtime.engine.caching import KEY_SEPARATOR
 from decisiontool_store.errors import open_sqlite
-
-KEY_SEPARATOR = "\0"
-"""Joins a state's text to the other inputs of its features, so that erasure can find them."""
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)"
 _KEYS_PER_QUERY = 500
 
 
-class FeatureCache:
+class DiskFeatureCache:
     def __init__(self, folder: Path, model: str) -> None:
         self.path = folder / f"features-{_hash_key(model).hex()}.sqlite"
 
@@ -43,40 +40,6 @@ class FeatureCache:
                 "INSERT OR IGNORE INTO features VALUES (?, ?)",
                 ((_hash_key(text), value) for text, value in features.items()),
             )
-
-
-class FeatureLru:
-    """The features that a process used most recently, up to a total size in bytes."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self._features: OrderedDict[bytes, bytes] = OrderedDict()
-        self._free_bytes = max_bytes
-
-    def get(self, key: bytes) -> bytes | None:
-        if key in self._features:
-            self._features.move_to_end(key)
-        return self._features.get(key)
-
-    def put(self, key: bytes, value: bytes) -> None:
-        self._free_bytes += len(self._features.pop(key, b"")) - len(value)
-        self._features[key] = value
-        while self._free_bytes < 0:
-            self._free_bytes += len(self._features.popitem(last=False)[1])
-
-
-class InMemoryFeatureCache(FeatureCache):
-    """A cache for deciding, where most states come only once and may not be logged at all."""
-
-    def __init__(self, recent: FeatureLru, model: str) -> None:
-        self._recent, self._model = recent, _hash_key(model)
-
-    def get(self, texts: Sequence[str]) -> Iterator[tuple[int, bytes]]:
-        values = (self._recent.get(self._model + _hash_key(text)) for text in texts)
-        return ((i, value) for i, value in enumerate(values) if value is not None)
-
-    def put(self, features: Mapping[str, bytes]) -> None:
-        for text, value in features.items():
-            self._recent.put(self._model + _hash_key(text), value)
 
 
 def delete_features(folder: Path, texts: Collection[str]) -> int:

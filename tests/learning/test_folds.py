@@ -11,7 +11,8 @@ from decisiontool import InputError, Progress, Workspace
 from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import by_type, storage
-from decisiontool.learning.wrappers.ensemble import EnsembleHead, EnsembleSettings
+from decisiontool.learning.wrappers.ensemble import EnsembleHead
+from decisiontool_runtime.heads.wrapper_settings import EnsembleSettings
 from decisiontool_runtime.schema.questions import build_choice
 
 SHORT = {"train.steps": 5}

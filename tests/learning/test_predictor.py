@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from decisiontool.learning.torch_predictor import TorchPredictor
+from decisiontool.learning.torch_scorer import TorchPredictor
 from decisiontool_runtime.arrays import number_keys
 from decisiontool_runtime.heads.predictions import Predictions, pad_rows
 from decisiontool_runtime.heads.predictor import NO_FOLD, Predictor

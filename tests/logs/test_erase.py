@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from decisiontool import InputError, Workspace
+from decisiontool_runtime.engine.caching import KEY_SEPARATOR, FeatureCache
 from decisiontool_store import connection, feature_cache
 
 # This text is too irregular for the store to compress, so a search of the file's bytes finds it.
@@ -127,11 +128,11 @@ def test_a_media_file_is_deleted_with_the_last_state_that_names_it(workspace):
 
 
 def test_a_pairs_cached_features_are_deleted_with_its_evidence(tmp_path):
-    cache = feature_cache.FeatureCache(tmp_path, "model")
+    cache = FeatureCache(tmp_path, "model")
     texts = [
         "mine",
-        feature_cache.KEY_SEPARATOR.join(["mine", "claim"]),
-        feature_cache.KEY_SEPARATOR.join(["other", "mine"]),
+        KEY_SEPARATOR.join(["mine", "claim"]),
+        KEY_SEPARATOR.join(["other", "mine"]),
     ]
     cache.put(dict.fromkeys(texts, SECRET.encode()))
     assert feature_cache.delete_features(tmp_path, ["mine"]) == 2

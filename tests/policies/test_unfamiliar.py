@@ -88,8 +88,13 @@ def test_check_warns_when_unfamiliar_inputs_rise(
 
 
 def test_wrappers_keep_the_score_and_folds_lower_it(trained_workspace, load_head, make_record):
-    from decisiontool.learning.torch_predictor import TorchPredictor
+    from decisiontool.learning.torch_scorer import TorchPredictor
     from decisiontool.learning.wrappers import calibration, ensemble, one_vs_rest
+    from decisiontool_runtime.heads.wrapper_settings import (
+        CalibrationSettings,
+        EnsembleSettings,
+        OneVsRestSettings,
+    )
     from decisiontool_runtime.schema.questions import Choice
 
     head = load_head("first")
@@ -99,9 +104,9 @@ def test_wrappers_keep_the_score_and_folds_lower_it(trained_workspace, load_head
     cosines = np.repeat(vectors @ centres.T, 2, axis=0)
     for wrapped in (
         head,
-        calibration.CalibratedHead(calibration.CalibrationSettings(), head.resources, head),
-        one_vs_rest.OneVsRestHead(one_vs_rest.OneVsRestSettings(centre=0), head.resources, head),
-        ensemble.EnsembleHead(ensemble.EnsembleSettings(members=2), head.resources, [head] * 2),
+        calibration.CalibratedHead(CalibrationSettings(), head.resources, head),
+        one_vs_rest.OneVsRestHead(OneVsRestSettings(centre=0), head.resources, head),
+        ensemble.EnsembleHead(EnsembleSettings(members=2), head.resources, [head] * 2),
     ):
         scores = TorchPredictor(wrapped).predict(records).familiarity
         assert scores == pytest.approx(cosines.max(axis=1), abs=1e-4)

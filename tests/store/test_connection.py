@@ -6,10 +6,10 @@ import duckdb
 import pytest
 
 from decisiontool import Workspace
+from decisiontool_runtime.engine.caching import FeatureCache
 from decisiontool_store import logs, migrator
 from decisiontool_store.connection import transaction
 from decisiontool_store.errors import StoreError
-from decisiontool_store.feature_cache import FeatureCache
 
 
 def add_log(folder, name):

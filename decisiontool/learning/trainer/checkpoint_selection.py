@@ -18,7 +18,8 @@ from decisiontool.learning.head import AnyHead
 from decisiontool.learning.inference import PreparedInputs
 from decisiontool.learning.paths import checkpoint_folder, checkpoint_folders
 from decisiontool.learning.rows import Rows
-from decisiontool.learning.trainer.resume import CheckpointScore, TrainingSnapshot
+from decisiontool.learning.trainer.fit_types import CheckpointScore
+from decisiontool.learning.trainer.resume import TrainingSnapshot
 from decisiontool.learning.wrappers import storage
 from decisiontool.stats import bootstrap
 from decisiontool.stats.outcome_likelihood import FlipRates, log_likelihoods

@@ -14,17 +14,17 @@ from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.paths import checkpoint_folder, fold_folder
 from decisiontool.learning.resources import Resources
 from decisiontool.learning.rows import Rows, Split
-from decisiontool.learning.torch_predictor import TorchPredictor
+from decisiontool.learning.torch_scorer import make_torch_predictor
 from decisiontool.learning.trainer import eta, loop
-from decisiontool.learning.trainer.loop import FitResult, FitSettings
-from decisiontool.learning.trainer.resume import CheckpointScore
+from decisiontool.learning.trainer.fit_types import CheckpointScore, FitResult, FitSettings
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.calibration import calibrate_temperature
-from decisiontool.learning.wrappers.ensemble import EnsembleHead, EnsembleSettings
+from decisiontool.learning.wrappers.ensemble import EnsembleHead
 from decisiontool.stats import bootstrap
 from decisiontool.stats.outcome_likelihood import log_likelihoods
 from decisiontool_runtime.arrays import Ints
 from decisiontool_runtime.heads.predictor import NO_FOLD
+from decisiontool_runtime.heads.wrapper_settings import EnsembleSettings
 
 
 def fit_ensemble(
@@ -45,7 +45,7 @@ def fit_ensemble(
     resources = Resources(settings.cache, listener, settings.media)
     members = [storage.load_head(checkpoint, resources) for checkpoint in checkpoints]
     ensemble = EnsembleHead(EnsembleSettings(members=count), resources, members)
-    scored, predictor = fold != NO_FOLD, TorchPredictor(ensemble)
+    scored, predictor = fold != NO_FOLD, make_torch_predictor(ensemble)
     if not predictor.reads_all(rows.records):
         fits = predictor.fits(rows.records)
         scored &= ~np.repeat([fit.deferred for fit in fits], rows.layout.counts)
@@ -56,7 +56,7 @@ def fit_ensemble(
     fold_steps = [result.selected_step for result in results]
     step, temperature = median_low(fold_steps), head.settings.temperature
     # An interrupted attempt may already have saved this checkpoint.
-    storage.replace_head(head, checkpoint_folder(folder, step))
+    storage.save_head(head, checkpoint_folder(folder, step))
 
     start = loop.match_output_mode(loop.load_starting_head(settings, resources), held_out)
     before = log_likelihoods(predict_logits(start, held_out.records), observed, settings.channel)

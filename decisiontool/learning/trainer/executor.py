@@ -1,52 +1,44 @@
 """Packages training and inference so that they can run on a machine that shares no disk."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from decisiontool.events import OnEvent
 from decisiontool.learning.head import AnyHead
 from decisiontool.learning.rows import Split
-from decisiontool.learning.trainer import auto, cross_fitting, loop
-from decisiontool.learning.trainer.loop import FitResult, FitSettings
-from decisiontool.learning.wrappers.storage import sync_file
+from decisiontool.learning.trainer import cross_fitting, loop
+from decisiontool.learning.trainer.auto import StackTask
+from decisiontool.learning.trainer.fit_types import FitResult, FitSettings
+from decisiontool.provenance import sync_file
 from decisiontool_runtime.arrays import FieldLogits, Ints
 from decisiontool_runtime.schema.records import Record
 
 
 @dataclass(frozen=True)
 class FitTask:
-    """A picklable description of one training."""
+    """A picklable description of one training by gradient."""
 
     rows: Split
     fold: Ints | None
     """The fold of each training field, or None to train a single head."""
     settings: FitSettings
     steps: int
-    stack: auto.StackPlan | None = None
-    """The extra inputs of the learner `auto`, or None for any other learner."""
 
     def run(self, folder: Path, on_event: OnEvent) -> FitResult:
-        """Train a stack, a single head or an ensemble, and leave its checkpoints in `folder`."""
+        """Train a single head or an ensemble, and leave its checkpoints in `folder`."""
         train, settings, steps = self.rows.train, self.settings, self.steps
-        if self.stack is not None:
-            return auto.fit_stacked_head(train, self.stack, settings, folder, on_event)
         if self.fold is None:
             return loop.fit(self.rows, settings, folder, on_event, steps=steps)
         return cross_fitting.fit_ensemble(train, self.fold, settings, folder, on_event, steps=steps)
-
-    def with_paths(self, cache: Path, parent: Path | None, media: Path | None) -> "FitTask":
-        """Return the task with its folders replaced by those of the machine that will run it."""
-        settings = replace(self.settings, cache=cache, parent=parent, media=media)
-        return replace(self, settings=settings)
 
 
 class Executor(Protocol):
     """Runs training and inference somewhere else, such as on a Ray cluster."""
 
-    def fit(self, training: FitTask, folder: Path, on_event: OnEvent) -> FitResult:
-        """Do the work of `FitTask.run`."""
+    def fit(self, training: FitTask | StackTask, folder: Path, on_event: OnEvent) -> FitResult:
+        """Do the work of the task's `run`."""
 
     def answer(self, head: AnyHead, records: Sequence[Record]) -> FieldLogits:
         """Do the work of `inference.run_inference`."""

@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +21,12 @@ from decisiontool.learning.learner import Learner, Need, Solver
 from decisiontool.learning.paths import checkpoint_folder
 from decisiontool.learning.resources import Resources, mask_within_window
 from decisiontool.learning.rows import Rows, Split
-from decisiontool.learning.torch_predictor import TorchPredictor
+from decisiontool.learning.torch_scorer import make_torch_predictor
 from decisiontool.learning.trainer import distributed, eta, schedule
 from decisiontool.learning.trainer.checkpoint_selection import CheckpointSelector
+from decisiontool.learning.trainer.fit_types import CheckpointScore, FitResult, FitSettings
 from decisiontool.learning.trainer.gradient_step import GradientTrainer, compute_loss
-from decisiontool.learning.trainer.resume import CheckpointScore, TrainingSnapshot
+from decisiontool.learning.trainer.resume import TrainingSnapshot
 from decisiontool.learning.trainer.simulated_bandit import SimulatedBandit
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.by_type import create_head
@@ -36,63 +37,11 @@ from decisiontool.learning.wrappers.calibration import (
 )
 from decisiontool.learning.wrappers.ensemble import EnsembleHead
 from decisiontool.learning.wrappers.one_vs_rest import OneVsRestHead
-from decisiontool.profiles import Profile, TrainSettings, validate
-from decisiontool.schema.channels import ChannelRows
-from decisiontool.stats.bootstrap import Estimate
-from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, fit_temperature
+from decisiontool.profiles import Profile, validate
+from decisiontool.stats.outcome_likelihood import fit_temperature
 from decisiontool_runtime.arrays import Flags, log_softmax
 from decisiontool_runtime.schema.layout import Layout
 from decisiontool_runtime.schema.records import Record
-
-
-@dataclass(frozen=True)
-class FitSettings:
-    """Everything that defines a training, other than its rows and its number of steps."""
-
-    profile: Profile
-    cache: Path
-    parent: Path | None = None
-    """A saved head to start from, in place of the profile's untrained one."""
-    channel: FlipRates = NO_FLIPS
-    member: int | None = 0
-    """The member to start from if the parent is an ensemble, or None for the whole ensemble."""
-    auxiliary: Sequence[ChannelRows] = ()
-    media: Path | None = None
-    tuning: Profile | None = None
-    """The profile that `train.tuning_profile` names."""
-
-    @property
-    def train(self) -> TrainSettings:
-        return self.profile.config.train
-
-    def with_train(self, **changes: int) -> "FitSettings":
-        """Return a copy with these keys of the profile's `[train]` table changed."""
-        train = self.train.model_copy(update=changes)
-        config = self.profile.config.model_copy(update={"train": train})
-        return replace(self, profile=replace(self.profile, config=config))
-
-
-@dataclass(frozen=True)
-class FitResult:
-    """The figures of a finished training. A criterion is a mean held-out log-likelihood."""
-
-    steps: int
-    selected_step: int
-    checkpoints: list[CheckpointScore]
-    criterion: float
-    start_criterion: float
-    gain: Estimate
-    rows_trained: int
-    records_trained: int
-    counts: dict[str, int]
-    """The learner's counts, such as `clipped` and `weights`."""
-    temperature: float | None
-    device: str = field(default_factory=lambda: get_device().type)
-    processes: int = field(default_factory=distributed.world_size)
-    fold_steps: list[int] = field(default_factory=list)
-    """The selected step of each member of an ensemble."""
-    facts: dict[str, Any] = field(default_factory=dict)
-    """Further JSON values to store in the run's diagnostics."""
 
 
 class FollowerSetup(NamedTuple):
@@ -172,6 +121,8 @@ def fit(
         records_trained=len(prepared.records),
         counts=dict(counts),
         temperature=head.settings.temperature if isinstance(head, CalibratedHead) else None,
+        device=get_device().type,
+        processes=distributed.world_size(),
     )
 
 
@@ -215,11 +166,15 @@ def load_starting_head(settings: FitSettings, resources: Resources) -> AnyHead:
 def match_output_mode(head: AnyHead, rows: Rows) -> AnyHead:
     """Return the head with one-vs-rest outputs if the rows need them, and otherwise without."""
     if rows.feedback.separate is None:
-        if isinstance(head, EnsembleHead) and head.separate:
-            members = [match_output_mode(strip_calibration(m), rows) for m in head.members]
-            return EnsembleHead(head.settings, head.resources, members)
-        return head.inner if isinstance(head, OneVsRestHead) else head
+        return strip_one_vs_rest(head)
     return head if head.separate else OneVsRestHead.from_rows(head, rows)
+
+
+def strip_one_vs_rest(head: AnyHead) -> AnyHead:
+    if isinstance(head, EnsembleHead) and head.separate:
+        members = [strip_one_vs_rest(strip_calibration(member)) for member in head.members]
+        return EnsembleHead(head.settings, head.resources, members)
+    return head.inner if isinstance(head, OneVsRestHead) else head
 
 
 def _calibrate(checkpoint: Path, rows: Rows, resources: Resources) -> CalibratedHead:
@@ -228,7 +183,7 @@ def _calibrate(checkpoint: Path, rows: Rows, resources: Resources) -> Calibrated
     rows = _drop_deferred(head, rows)
     logits, observed = predict_logits(head, rows.records), rows.feedback.observed()
     calibrated = calibrate_temperature(head, logits, observed, resources.on_event)
-    storage.replace_head(calibrated, checkpoint)
+    storage.save_head(calibrated, checkpoint)
     return calibrated
 
 
@@ -251,7 +206,7 @@ def _supply_needs(rows: Rows, learner: Learner, head: AnyHead) -> Rows:
 def mask_readable(head: AnyHead, records: Sequence[Record]) -> Flags:
     """Mark the fields whose states aren't deferred as too long. Unsupported input is an error."""
     check_support(head, records)
-    fits = mask_within_window(TorchPredictor(head), records, head.resources.on_event)
+    fits = mask_within_window(make_torch_predictor(head), records, head.resources.on_event)
     return np.repeat(fits, Layout(records).counts)
 
 

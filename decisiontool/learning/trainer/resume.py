@@ -1,9 +1,7 @@
 """Stores, in one file, everything that an interrupted training needs to resume exactly."""
 
 import json
-import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
@@ -12,21 +10,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from decisiontool.errors import TrainingError, shorten_error
-from decisiontool.learning.wrappers.storage import sync_file
+from decisiontool.learning.trainer.fit_types import CheckpointScore
+from decisiontool.provenance import sync_file
 
 SNAPSHOT_FILE = "resume.safetensors"
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckpointScore:
-    """A checkpoint's held-out score, with the training figures since the previous checkpoint."""
-
-    step: int
-    loss: float
-    diagnostics: Mapping[str, float] = field(default_factory=dict)
-    counts: Mapping[str, int] = field(default_factory=dict)
-    criterion: float = math.nan
-    """The weighted mean log-likelihood of the held-out outcomes. It is NaN until scored."""
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from decisiontool.learning.wrappers import storage
 from decisiontool.schema.channels import ChannelRows
 from decisiontool_runtime.arrays import Floats
 from decisiontool_runtime.heads.support import Fit, Support
+from decisiontool_runtime.heads.wrapper_settings import INNER
 from decisiontool_runtime.schema.records import Content, Record
-
-INNER = "inner"
 
 
 class WrapperHead(Head[S, Prepared]):
@@ -23,10 +22,6 @@ class WrapperHead(Head[S, Prepared]):
     def __init__(self, settings: S, resources: Resources, inner: AnyHead) -> None:
         super().__init__(settings, resources)
         self.inner = inner
-
-    def without_fold(self, fold: int) -> AnyHead:
-        """Return the head as it was trained without this fold, or itself if it has no folds."""
-        return self
 
     @property
     def supports(self) -> Support:
@@ -74,8 +69,3 @@ class WrapperHead(Head[S, Prepared]):
     @classmethod
     def load(cls, settings: S, folder: Path, resources: Resources) -> Self:
         return cls(settings, resources, storage.load_head(folder / INNER, resources))
-
-
-def select_fold_head(head: AnyHead, fold: int) -> AnyHead:
-    """Return `head.without_fold(fold)` for a wrapper, and any other head unchanged."""
-    return head.without_fold(fold) if isinstance(head, WrapperHead) else head

@@ -4,27 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from pydantic import Field
-
 from decisiontool.events import Caution, OnEvent
 from decisiontool.learning.head import Answers, AnyHead
-from decisiontool.learning.wrappers.base import WrapperHead, select_fold_head
-from decisiontool.profiles import Settings
+from decisiontool.learning.wrappers.base import WrapperHead
 from decisiontool.stats.outcome_likelihood import NO_FLIPS, FlipRates, Observations, fit_temperature
 from decisiontool_runtime.arrays import Floats, Ints, Logits
+from decisiontool_runtime.heads.wrapper_settings import CalibrationSettings
 from decisiontool_runtime.schema.records import Record
-
-
-class CalibrationSettings(Settings):
-    temperature: float = Field(default=1.0, gt=0)
-    false_right: float = Field(default=0.0, ge=0, lt=1)
-    false_wrong: float = Field(default=0.0, ge=0, lt=1)
-    backward: bool = False
-    """Whether to apply the backward correction for the flip rates to the top probability."""
-
-    @property
-    def channel(self) -> FlipRates:
-        return FlipRates(self.false_right, self.false_wrong)
 
 
 class CalibratedHead(WrapperHead[CalibrationSettings, Any]):
@@ -32,7 +18,7 @@ class CalibratedHead(WrapperHead[CalibrationSettings, Any]):
     settings_type = CalibrationSettings
 
     def without_fold(self, fold: int) -> AnyHead:
-        return CalibratedHead(self.settings, self.resources, select_fold_head(self.inner, fold))
+        return CalibratedHead(self.settings, self.resources, self.inner.without_fold(fold))
 
     def prepare(self, records: Sequence[Record]) -> Any:
         return self.inner.prepare(records)
@@ -50,12 +36,11 @@ class CalibratedHead(WrapperHead[CalibrationSettings, Any]):
         return replace(answers, logits=answers.logits / temperature, defer=defer)
 
     def confidence(self, top_probability: Floats) -> Floats:
-        confidence, settings = self.inner.confidence(top_probability), self.settings
-        return settings.channel.correct_backward(confidence) if settings.backward else confidence
+        return self.settings.correct_confidence(self.inner.confidence(top_probability))
 
     @property
     def calibration_status(self) -> str:
-        return "backward" if self.settings.backward else "temperature"
+        return self.settings.status
 
 
 def strip_calibration(head: AnyHead) -> AnyHead:

@@ -5,21 +5,16 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from decisiontool.learning.head import Answers, AnyHead, Head, ParameterGroup
 from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import storage
 from decisiontool.learning.wrappers.base import WrapperHead
-from decisiontool.profiles import Settings
 from decisiontool.schema.channels import ChannelRows
 from decisiontool_runtime.arrays import Floats, Ints
+from decisiontool_runtime.heads.wrapper_settings import EnsembleSettings
 from decisiontool_runtime.schema.records import Content, Record
-
-
-class EnsembleSettings(Settings):
-    members: int = Field(ge=2)
 
 
 class EnsembleHead(WrapperHead[EnsembleSettings, list[Any]]):

@@ -15,21 +15,15 @@ from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.resources import Resources
 from decisiontool.learning.rows import Rows
 from decisiontool.learning.wrappers.base import WrapperHead
-from decisiontool.profiles import Settings
 from decisiontool.stats.outcome_likelihood import fit_platt_scaling
 from decisiontool_runtime.arrays import Flags, Floats, Ints
+from decisiontool_runtime.heads.wrapper_settings import OneVsRestSettings
+from decisiontool_runtime.heads.wrappers import LINE_FILE
 from decisiontool_runtime.schema.layout import Layout
 from decisiontool_runtime.schema.records import Record
 
-_WEIGHTS_FILE = "line.safetensors"
-
 # If the starting logits are uninformative, the best slope is 0, which would block every gradient.
 _MIN_SLOPE = 0.25
-
-
-class OneVsRestSettings(Settings):
-    centre: float
-    """The mean starting logit of the actions that were taken."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +85,10 @@ class OneVsRestHead(WrapperHead[OneVsRestSettings, OneVsRestInputs]):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        save_file({"line": self.line.detach().cpu()}, folder / _WEIGHTS_FILE)
+        save_file({"line": self.line.detach().cpu()}, folder / LINE_FILE)
 
     @classmethod
     def load(cls, settings: OneVsRestSettings, folder: Path, resources: Resources) -> Self:
         head = super().load(settings, folder, resources)
-        head.line.data.copy_(load_file(folder / _WEIGHTS_FILE)["line"])
+        head.line.data.copy_(load_file(folder / LINE_FILE)["line"])
         return head

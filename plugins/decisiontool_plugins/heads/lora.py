@@ -4,31 +4,17 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from decisiontool.errors import InputError, shorten_error
 from decisiontool.learning import layerwise_lr
 from decisiontool.learning.backbones import Backbone
+from decisiontool.learning.encoders.settings import LoraSettings
 from decisiontool.learning.head import ParameterGroup
-from decisiontool.profiles import Settings
 
 _FOLDER = "adapter"
 _WEIGHTS = "adapter_model.safetensors"
-
-
-class LoraSettings(Settings):
-    rank: int = Field(default=16, ge=1)
-    """The adapter's rank."""
-    alpha: int = Field(default=32, ge=1)
-    """The adapter's updates are scaled by `alpha` / `rank`."""
-    dropout: float = Field(default=0.0, ge=0, lt=1)
-    """The dropout rate on the adapter's input."""
-    backbone_dropout: bool = False
-    """Whether the backbone's own dropout runs in training."""
-    targets: str | list[str] = "all-linear"
-    """The modules to adapt, as peft's `target_modules`."""
 
 
 def add_adapter(backbone: Backbone, settings: LoraSettings, auto_class: str = "AutoModel") -> Any:

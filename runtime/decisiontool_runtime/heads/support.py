@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from decisiontool_runtime.schema.records import Kind
+from decisiontool_runtime.errors import InputError
+from decisiontool_runtime.schema.media import list_media_keys
+from decisiontool_runtime.schema.records import Kind, Record
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,20 @@ class Fit:
     @property
     def deferred(self) -> bool:
         return self.overlong == "deferred"
+
+
+def check_record(name: str, supports: Support, record: Record) -> None:
+    kinds = [f"{f.kind} questions" for f in record.fields if f.kind not in supports.questions]
+    media = [medium for medium in list_media_keys(record.state) if medium not in supports.media]
+    if unsupported := kinds + media:
+        advice = "Choose a profile with another head." if kinds else "Try --profile media."
+        raise InputError(
+            f"The {name} head can't read {unsupported[0]}, which record {record.id!r} has. {advice}"
+        )
+    widest = max(len(f.options) for f in record.fields)
+    if widest > (supports.most_options or widest):
+        raise InputError(
+            f"The {name} head reads at most {supports.most_options} options, and record "
+            f"{record.id!r} offers {widest}. Offer fewer, or use the encoder head "
+            "(--profile default or tuned), which has no limit."
+        )

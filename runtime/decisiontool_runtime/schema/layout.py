@@ -1,11 +1,19 @@
 """Maps between records and the flat list of their fields."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from decisiontool_runtime.arrays import Ints
 from decisiontool_runtime.schema.records import Record
+
+
+def select_fields(records: Sequence[Record], wanted: Sequence[bool]) -> dict[int, Record]:
+    """Cut the records down to the wanted fields. Return those that have any left, by index."""
+    flags = iter(wanted)
+    cut = (tuple(field for field in record.fields if next(flags)) for record in records)
+    return {i: replace(records[i], fields=fields) for i, fields in enumerate(cut) if fields}
 
 
 class Layout:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -41,6 +41,19 @@ class Field:
     def keys(self) -> tuple[str, ...]:
         return tuple(option.key for option in self.options)
 
+    @cached_property
+    def absorbers(self) -> tuple[int, ...]:
+        """For each merged option, the index of the option that absorbed it."""
+        return tuple(index for index, option in enumerate(self.options) for _ in option.absorbed)
+
+    @cached_property
+    def unmerged(self) -> "Field":
+        """The field that a head scores, in which merged options follow the others as options."""
+        extra = [old for option in self.options for old in option.absorbed]
+        return replace(
+            self, options=tuple(replace(x, absorbed=()) for x in [*self.options, *extra])
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Record:
@@ -54,6 +67,13 @@ class Record:
 
     The label key is an empty string unless the question is `independent`.
     """
+
+
+def unmerge_options(records: Sequence[Record]) -> Sequence[Record]:
+    """Return the records with `Field.unmerged` fields, or the same object if nothing is merged."""
+    if not any(f.absorbers for record in records for f in record.fields):
+        return records
+    return [replace(r, fields=tuple(f.unmerged for f in r.fields)) for r in records]
 
 
 def build_fields(

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from decisiontool_runtime.arrays import Floats, Ints, Matrix
+from decisiontool_runtime.arrays import Floats, Ints, Matrix, to_unit_length
 
 _ROWS_PER_BATCH = 4096
 _DECIMALS = 4
@@ -51,8 +51,3 @@ def project_table(table: Matrix, mean: Floats, scale: Floats) -> Matrix:
     # Without a constant coordinate, a row and a thousand times that row would share a direction.
     constant = np.full((len(table), 1), 2 * np.sqrt(len(mean)))
     return to_unit_length(np.hstack([standard, constant]))
-
-
-def to_unit_length(vectors: Matrix) -> Matrix:
-    lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    return np.asarray(vectors / lengths, dtype=np.float32)

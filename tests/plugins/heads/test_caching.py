@@ -1,7 +1,6 @@
 import pytest
 
-from decisiontool_plugins.heads.caching import load_or_compute
-from decisiontool_store.feature_cache import FeatureCache
+from decisiontool_runtime.engine.caching import FeatureCache, load_or_compute
 
 
 def test_an_interrupted_computation_keeps_its_results_and_resumes_with_the_rest(tmp_path):

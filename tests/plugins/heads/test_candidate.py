@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score
+from decisiontool.learning.encoders import embedder
 from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.wrappers import storage
 from decisiontool.runs import heads
-from decisiontool_plugins.heads.embeddings import embedder
 
 QUESTIONS = {
     "team": Choice(criteria={"billing": "invoice", "cards": None, "fraud": None}),

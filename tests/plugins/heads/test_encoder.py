@@ -11,7 +11,8 @@ from decisiontool import Choice, Independent, InputError, ModelError, Noul, Scor
 from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import by_type, storage
-from decisiontool.learning.wrappers.calibration import CalibratedHead, CalibrationSettings
+from decisiontool.learning.wrappers.calibration import CalibratedHead
+from decisiontool_runtime.heads.wrapper_settings import CalibrationSettings
 from decisiontool_runtime.schema.questions import build_choice
 from decisiontool_runtime.schema.records import Record, build_fields
 

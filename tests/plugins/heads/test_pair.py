@@ -31,8 +31,8 @@ from decisiontool.learning.trainer.auxiliary import AuxiliaryTask
 from decisiontool.learning.wrappers import storage
 from decisiontool.runs import heads
 from decisiontool.schema.channels import ChannelRows
-from decisiontool_plugins.heads.nli.claim_pairs import ClaimPair, rewrite_as_statement
 from decisiontool_plugins.learners.supervised import FullSft
+from decisiontool_runtime.heads.claim_pairs import ClaimPair, rewrite_as_statement
 from decisiontool_runtime.schema.questions import build_choice
 
 FILLERS = ["my", "the", "please", "help", "today", "again", "why", "now", "about", "need"]

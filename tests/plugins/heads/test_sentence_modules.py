@@ -10,10 +10,10 @@ from transformers import AutoModel, AutoTokenizer
 from decisiontool import InputError, ModelError
 from decisiontool.events import ignore_event
 from decisiontool.learning import backbones
+from decisiontool.learning.encoders import embedder, sentence_modules
 from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import by_type, storage
-from decisiontool_plugins.heads.embeddings import embedder, sentence_modules
 
 library = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")

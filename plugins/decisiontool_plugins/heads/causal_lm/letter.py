@@ -12,11 +12,18 @@ import torch
 from pydantic import Field as Key
 
 from decisiontool.errors import ModelError
+from decisiontool.learning.encoders import precision
+from decisiontool.learning.encoders.batching import padding_mask
+from decisiontool.learning.encoders.settings import (
+    LoraSettings,
+    Precision,
+    PretrainedSettings,
+    pin_backbone,
+)
 from decisiontool.learning.head import Answers, Head, ParameterGroup
 from decisiontool.learning.inference import get_device
 from decisiontool.learning.resources import Resources
-from decisiontool_plugins.heads import lora, precision
-from decisiontool_plugins.heads.batching import padding_mask
+from decisiontool_plugins.heads import lora
 from decisiontool_plugins.heads.causal_lm.prompts import (
     LETTERS,
     LetterPosition,
@@ -25,9 +32,6 @@ from decisiontool_plugins.heads.causal_lm.prompts import (
     QuestionTokens,
 )
 from decisiontool_plugins.heads.causal_lm.readout import LetterReadout, PromptTree
-from decisiontool_plugins.heads.lora import LoraSettings
-from decisiontool_plugins.heads.precision import Precision
-from decisiontool_plugins.heads.pretrained import PretrainedSettings, pin_backbone
 from decisiontool_runtime.arrays import Ints
 from decisiontool_runtime.heads.support import Fit, Support
 from decisiontool_runtime.schema.records import Kind, Record

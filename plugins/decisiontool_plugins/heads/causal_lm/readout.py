@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from decisiontool_plugins.heads.batching import pad_right
+from decisiontool.learning.encoders.batching import pad_right
 from decisiontool_plugins.heads.causal_lm.prompts import TokenIds
 
 # Each token has a segment: the state, padding, or its question's number, counted from 1.

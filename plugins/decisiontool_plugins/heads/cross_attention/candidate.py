@@ -25,10 +25,12 @@ from torch.nn.utils.rnn import pad_sequence
 from decisiontool.data.media_files import resolve_media_path
 from decisiontool.dotted_keys import flatten_keys
 from decisiontool.errors import InputError, ModelError
+from decisiontool.learning.encoders import precision
+from decisiontool.learning.encoders.batching import map_batches, padding_mask
+from decisiontool.learning.encoders.embedder import create_embedder
+from decisiontool.learning.encoders.settings import EmbeddingSettings, Precision
 from decisiontool.learning.head import Answers, Head, ParameterGroup
 from decisiontool.learning.resources import Resources
-from decisiontool_plugins.heads import precision
-from decisiontool_plugins.heads.batching import map_batches, padding_mask
 from decisiontool_plugins.heads.cross_attention import queries
 from decisiontool_plugins.heads.cross_attention.media_encoders import (
     MediaEncoder,
@@ -40,8 +42,6 @@ from decisiontool_plugins.heads.cross_attention.token_features import (
     StateFeatures,
     TextFeatureEncoder,
 )
-from decisiontool_plugins.heads.embeddings.embedder import EmbeddingSettings, create_embedder
-from decisiontool_plugins.heads.precision import Precision
 from decisiontool_runtime.arrays import Ints, compact_table
 from decisiontool_runtime.heads.support import Fit, Support
 from decisiontool_runtime.schema import media
@@ -135,7 +135,7 @@ class CandidateHead(Head[CandidateSettings, CandidateInputs]):
     def fits(self, records: Sequence[Record]) -> list[Fit]:
         limit = self.settings.max_tokens
         texts = [media.extract_text(record.state) for record in records]
-        pairs = zip(texts, self.embedder.iter_chunks(texts), strict=True)
+        pairs = zip(texts, self.embedder.chunker.iter_chunks(texts), strict=True)
         counts = (sum(map(len, chunks)) if text else 0 for text, chunks in pairs)
         return [Fit(min(n, limit + 1), "deferred" if n > limit else None) for n in counts]
 

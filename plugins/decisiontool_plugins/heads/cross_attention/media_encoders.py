@@ -22,13 +22,13 @@ from decisiontool.data import media_files
 from decisiontool.errors import InputError, shorten_error
 from decisiontool.events import Progress
 from decisiontool.learning.backbones import Backbone
+from decisiontool.learning.encoders import precision
+from decisiontool.learning.encoders.settings import PretrainedSettings, pin_backbone
 from decisiontool.learning.inference import get_device
 from decisiontool.learning.resources import Resources
-from decisiontool_plugins.heads import precision
-from decisiontool_plugins.heads.caching import load_or_compute
 from decisiontool_plugins.heads.cross_attention.token_features import TokenFeatures
-from decisiontool_plugins.heads.pretrained import PretrainedSettings, pin_backbone
 from decisiontool_runtime import limits
+from decisiontool_runtime.engine.caching import load_or_compute
 
 _SECONDS_PER_WINDOW = 30
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from decisiontool.errors import InputError
+from decisiontool.learning.encoders.embedder import Embedder
+from decisiontool.learning.encoders.torch_embedding import load_frozen_model
 from decisiontool.learning.resources import Resources
-from decisiontool_plugins.heads.embeddings.embedder import Embedder, load_frozen_model
 from decisiontool_runtime.arrays import Ints, deduplicate, deduplicate_rows
 from decisiontool_runtime.heads import option_text
 from decisiontool_runtime.schema.distinct import deduplicate_fields
@@ -84,7 +85,7 @@ def build_queries(
     tokens = [torch.tensor(_tokenize(embedder, query)) for query in queries]
     vocabulary = load_frozen_model(embedder.backbone).get_input_embeddings().weight.detach()
     texts, text_of = deduplicate(sentences)
-    embedded = embedder.embed_frozen(texts, resources)[text_of]
+    embedded = torch.from_numpy(embedder.build_encoder(resources).embed(texts)[text_of])
     return OptionQueries(field_of, table, tokens, vocabulary, embedded, torch.tensor(blank))
 
 

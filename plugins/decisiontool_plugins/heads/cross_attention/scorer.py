@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from decisiontool_plugins.heads.batching import masked_mean, padding_mask
+from decisiontool.learning.encoders.batching import masked_mean, padding_mask
 from decisiontool_plugins.heads.cross_attention.token_features import StateFeatures, TokenFeatures
 
 _HEADS, _BLOCKS = 4, 2

@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from decisiontool.events import Progress
-from decisiontool.learning.inference import batch_by_length
-from decisiontool.learning.resources import Resources
-from decisiontool_plugins.heads import precision
-from decisiontool_plugins.heads.caching import load_or_compute
-from decisiontool_plugins.heads.embeddings.embedder import (
+from decisiontool.learning.encoders import precision
+from decisiontool.learning.encoders.embedder import Embedder
+from decisiontool.learning.encoders.torch_embedding import (
     TOKENS_PER_BATCH,
-    Embedder,
+    encode_chunks,
     load_frozen_model,
 )
+from decisiontool.learning.inference import batch_by_length
+from decisiontool.learning.resources import Resources
+from decisiontool_runtime.engine.caching import load_or_compute
 
 _TEXTS_PER_PART = 2048
 
@@ -73,14 +74,16 @@ class TextFeatureEncoder:
     def _run_model(self, texts: Sequence[str]) -> Iterator[bytes]:
         """Yield each text's features. Chunks that start after `max_tokens` are not read."""
         model = load_frozen_model(self.embedder.backbone)
-        tokenized = self.embedder.iter_chunks(texts)
+        tokenized = self.embedder.chunker.iter_chunks(texts)
         by_text = [text[: math.ceil(self.max_tokens / len(text[0]))] for text in tokenized]
         chunks = [chunk for text in by_text for chunk in text]
         by_chunk: dict[int, TokenFeatures] = {}
         for batch in batch_by_length(np.array(list(map(len, chunks))), TOKENS_PER_BATCH):
             part = [chunks[i] for i in batch]
             with precision.autocast(self.dtype, model.device):
-                pooled, output = self.embedder.encode_chunks(model, part, output_hidden_states=True)
+                pooled, output = encode_chunks(
+                    self.embedder, model, part, output_hidden_states=True
+                )
             hidden = output.hidden_states[self.depth]
             for i, total, tokens in zip(batch.tolist(), pooled, hidden, strict=True):
                 by_chunk[i] = TokenFeatures.from_tensors(total, tokens[: len(chunks[i])])

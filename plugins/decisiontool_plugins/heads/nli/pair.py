@@ -5,72 +5,48 @@ It can defer when TBD is likeliest, and can train auxiliary heads on the same en
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self, cast, get_args
+from typing import Any, Self, cast, get_args
 
 import numpy as np
 import torch
-from pydantic import Field as Key
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from decisiontool.events import Progress
 from decisiontool.learning import layerwise_lr
+from decisiontool.learning.encoders import precision
+from decisiontool.learning.encoders.cross_encoder import CrossEncoder, PairTokens
+from decisiontool.learning.encoders.pair_model import create_pair_encoder, read_verdicts
+from decisiontool.learning.encoders.settings import (
+    PairSettings,
+)
 from decisiontool.learning.head import Answers, Head, ParameterGroup
 from decisiontool.learning.inference import get_device
 from decisiontool.learning.resources import Resources
 from decisiontool.schema.channels import ChannelRows
-from decisiontool_plugins.heads import precision
-from decisiontool_plugins.heads.caching import load_or_compute
-from decisiontool_plugins.heads.nli import claim_pairs
-from decisiontool_plugins.heads.nli.claim_pairs import ClaimPair, VerdictColumn
-from decisiontool_plugins.heads.nli.cross_encoder import CrossEncoder, PairTokens
 from decisiontool_plugins.heads.nli.probes import ClaimProbes
-from decisiontool_plugins.heads.precision import Precision
-from decisiontool_plugins.heads.pretrained import PretrainedSettings, pin_backbone
-from decisiontool_runtime.arrays import Ints, compact_table, deduplicate_rows
+from decisiontool_runtime.arrays import Ints, compact_table
+from decisiontool_runtime.engine.caching import KEY_SEPARATOR, FeatureCache, load_or_compute
+from decisiontool_runtime.heads.claim_pairs import PairTable, VerdictColumn
+from decisiontool_runtime.heads.pair import MANIFEST_FILE, PROBES_FILE
 from decisiontool_runtime.heads.support import Fit, Support
 from decisiontool_runtime.schema import claims
-from decisiontool_runtime.schema.layout import Layout
 from decisiontool_runtime.schema.records import Content, Kind, Record
-from decisiontool_store.feature_cache import KEY_SEPARATOR, FeatureCache
 
-_WEIGHTS, _PROBES, _MANIFEST = "weights.safetensors", "probes.safetensors", "pair.json"
+_WEIGHTS = "weights.safetensors"
 _PAIRS_PER_COMMIT = 512
-
-
-class PairSettings(PretrainedSettings):
-    backbone: str
-    """A model on the Hub, or a folder. One that classifies into entailment, contradiction and
-    neutral keeps its classifier, and a plain encoder gets a new one."""
-    max_tokens: int = Key(default=256, ge=8)
-    """The window for the evidence and the claim together, in tokens."""
-    overlong: Literal["truncate", "defer"] = "truncate"
-    """What to do with a pair that exceeds the window: truncate its longer text, or defer."""
-    precision: Precision = "auto"
-    """The type that the model computes in. `auto` is bfloat16 on CUDA (float16 if the GPU lacks
-    bfloat16), and float32 elsewhere."""
-    frozen: bool = False
-    """Whether to freeze the model, cache each pair's features, and learn only a linear correction
-    for each claim. Claims with fewer than ten training pairs share one correction."""
-    classifier_rate: float = Key(default=1.0, ge=0)
-    """The classifier learns at this multiple of `learning_rate`."""
-    auxiliary_rate: float = Key(default=30.0, ge=0)
-    """The auxiliary heads, which aren't pretrained, learn at this multiple of `learning_rate`."""
 
 
 @dataclass(frozen=True)
 class PairInputs:
-    layout: Layout
-    pairs: list[ClaimPair]
+    table: PairTable
     tokens: list[PairTokens]
-    pair_of: Ints
-    """[fields, K]: each option's index in `pairs`, padded with -1."""
-    column_of: Ints
-    """[fields, K]: the `VerdictColumn` that holds each option's logit."""
+    """Each pair's tokens, unless the model runs on onnxruntime."""
     frozen: Tensor | None = None
     """[pairs, 3 + hidden]: each pair's verdict logits and features, if the head is frozen."""
 
@@ -80,9 +56,12 @@ class PairHead(Head[PairSettings, PairInputs]):
     settings_type = PairSettings
 
     def __init__(self, settings: PairSettings, resources: Resources) -> None:
-        pinned, backbone = pin_backbone(settings, resources.on_event)
+        pinned, backbone, onnx = create_pair_encoder(settings, resources)
         super().__init__(pinned, resources)
-        self.encoder = CrossEncoder(backbone, settings.max_tokens, self.precision)
+        self._onnx = onnx
+        self.encoder = CrossEncoder(
+            backbone, read_verdicts(backbone), settings.max_tokens, self.precision
+        )
         self._changed = set(self.encoder.new_parameter_names)
         self._labels: dict[str, tuple[str, ...]] = {}
         # The auxiliary heads: one matrix per channel, with a row per label and the bias last.
@@ -96,29 +75,29 @@ class PairHead(Head[PairSettings, PairInputs]):
 
     @property
     def precision(self) -> torch.dtype:
-        return precision.resolve_dtype(self.settings.precision)
+        name = self.settings.precision
+        return precision.resolve_dtype("float32" if name == "int8" else name)
 
     def fits(self, records: Sequence[Record]) -> list[Fit]:
-        inputs, window = self._build_pairs(records, mark_overflow=True), self.encoder.window
-        overlong: Literal["truncated", "deferred"]
-        overlong = "deferred" if self.settings.overlong == "defer" else "truncated"
-        return [
-            Fit(sum(min(n, window) for n in counts), overlong if max(counts) > window else None)
-            for counts in _count_tokens(inputs)
-        ]
+        table = PairTable.from_records(records)
+        tokens = _count_tokens(self.encoder.tokenize(table.pairs, mark_overflow=True))
+        return table.measure_fits(tokens, self.encoder.window, self.settings.overlong)
 
     def adopt(self, records: Sequence[Record]) -> None:
         if self.probes is not None:
             inputs = self.prepare(records)
             assert inputs.frozen is not None
-            texts = [pair.claim for pair in inputs.pairs]
+            texts = [pair.claim for pair in inputs.table.pairs]
             self.probes = self.probes.cpu().with_new_claims(texts, inputs.frozen[:, 3:])
 
     def prepare(self, records: Sequence[Record]) -> PairInputs:
-        inputs, parts = self._build_pairs(records, mark_overflow=False), []
+        table = PairTable.from_records(records)
+        if self._onnx is not None:
+            return PairInputs(table, [], torch.from_numpy(self._onnx.read(table.pairs)))
+        inputs, parts = PairInputs(table, self.encoder.tokenize(table.pairs)), []
         if self.probes is None:
             return inputs
-        order = np.argsort([len(tokens["input_ids"]) for tokens in inputs.tokens], kind="stable")
+        order = np.argsort(_count_tokens(inputs.tokens), kind="stable")
         self.encoder.to(get_device())
         for start in range(0, len(order), _PAIRS_PER_COMMIT):
             part = order[start : start + _PAIRS_PER_COMMIT]
@@ -126,32 +105,26 @@ class PairHead(Head[PairSettings, PairInputs]):
             self.resources.on_event(Progress("Reading pairs", start + len(part), len(order)))
         return replace(inputs, frozen=torch.cat(parts)[np.argsort(order)])
 
-    def _build_pairs(self, records: Sequence[Record], *, mark_overflow: bool) -> PairInputs:
-        fields = [claim_pairs.build_field_pairs(r.state, f) for r in records for f in r.fields]
-        pairs, pair_of = deduplicate_rows([[pair for pair, _ in options] for options in fields])
-        column_of = np.zeros_like(pair_of)
-        column_of[pair_of >= 0] = [column for options in fields for _, column in options]
-        tokens = self.encoder.tokenize(pairs, mark_overflow=mark_overflow)
-        return PairInputs(Layout(records), pairs, tokens, pair_of, column_of)
-
     def lengths(self, prepared: PairInputs) -> Ints | None:
-        return None if self.probes else np.array(list(map(sum, _count_tokens(prepared))))
+        if self.probes is not None:
+            return None
+        by_record = prepared.table.group_by_record(_count_tokens(prepared.tokens))
+        return np.array(list(map(sum, by_record)))
 
     def forward(self, prepared: PairInputs, records: Ints) -> Answers:
-        fields = prepared.layout.fields(records)
-        pair_of, column_of = prepared.pair_of[fields], prepared.column_of[fields]
+        table, fields = prepared.table, prepared.table.layout.fields(records)
+        pair_of, column_of = table.pair_of[fields], table.column_of[fields]
         used, rows = compact_table(pair_of)
-        values = claim_pairs.compute_verdict_columns(self._score_pairs(prepared, used))
-        # Only a yes-or-no field defers on TBD. A three-way field offers TBD as an option.
-        two_way = np.isin(column_of[:, 0], (VerdictColumn.EITHER_YES, VerdictColumn.EITHER_NO))
-        can_defer, mask = (torch.from_numpy(x).to(values.device) for x in (two_way, pair_of >= 0))
+        values = _compute_verdict_columns(self._score_pairs(prepared, used))
+        flags = (table.can_defer[fields], pair_of >= 0)
+        can_defer, mask = (torch.from_numpy(x).to(values.device) for x in flags)
         defer = values[rows[:, 0], int(VerdictColumn.DEFER)].masked_fill(~can_defer, -torch.inf)
         return Answers(values[torch.from_numpy(rows), torch.from_numpy(column_of)], mask, defer)
 
     def _score_pairs(self, prepared: PairInputs, used: Ints) -> Tensor:
         """Return [pairs used, 3]: the logits of YES, NO and TBD."""
         if self.probes is not None and prepared.frozen is not None:
-            slots = self.probes.find_slots([prepared.pairs[i].claim for i in used])
+            slots = self.probes.find_slots([prepared.table.pairs[i].claim for i in used])
             inputs = (prepared.frozen[used, :3], prepared.frozen[used, 3:], slots)
             return cast(Tensor, self.probes(*(x.to(self.probes.centres.device) for x in inputs)))
         if any(parameter.requires_grad for parameter in self.encoder.parameters()):
@@ -169,7 +142,7 @@ class PairHead(Head[PairSettings, PairInputs]):
             rows = run([prepared.tokens[i] for i in used[missing]]).cpu().numpy()
             return zip(missing, (row.tobytes() for row in rows), strict=True)
 
-        keys = [KEY_SEPARATOR.join(prepared.pairs[i]) for i in used]
+        keys = [KEY_SEPARATOR.join(prepared.table.pairs[i]) for i in used]
         stored = sorted(load_or_compute(self._cache, keys, compute))
         return torch.from_numpy(np.stack([np.frombuffer(data, np.float32) for _, data in stored]))
 
@@ -225,13 +198,15 @@ class PairHead(Head[PairSettings, PairInputs]):
         manifest: dict[str, Any] = {"changed": sorted(self._changed), "channels": self._labels}
         if self.probes is not None:
             manifest["claims"] = list(self.probes.slots)
-            save_file({k: v.cpu() for k, v in self.probes.state_dict().items()}, folder / _PROBES)
-        (folder / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+            save_file(
+                {k: v.cpu() for k, v in self.probes.state_dict().items()}, folder / PROBES_FILE
+            )
+        (folder / MANIFEST_FILE).write_text(json.dumps(manifest), encoding="utf-8")
 
     @classmethod
     def load(cls, settings: PairSettings, folder: Path, resources: Resources) -> Self:
         head = cls(settings, resources)
-        manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
+        manifest = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
         weights, named = load_file(folder / _WEIGHTS), dict(head.encoder.model.named_parameters())
         head._changed |= set(manifest["changed"])
         for name in head._changed:
@@ -241,13 +216,17 @@ class PairHead(Head[PairSettings, PairInputs]):
             head.sides.append(weights[f"auxiliary.{index}"])
         if head.probes is not None:
             head.probes = ClaimProbes(head.probes.centres.shape[1], manifest["claims"])
-            head.probes.load_state_dict(load_file(folder / _PROBES))
+            head.probes.load_state_dict(load_file(folder / PROBES_FILE))
         return head
 
 
-def _count_tokens(inputs: PairInputs) -> list[list[int]]:
-    """Return, for each record, the token count of each of its distinct pairs."""
-    return [
-        [len(inputs.tokens[i]["input_ids"]) for i in np.unique(pair_of) if i >= 0]
-        for pair_of in np.split(inputs.pair_of, inputs.layout.starts[1:])
-    ]
+def _count_tokens(pairs: Sequence[PairTokens]) -> list[int]:
+    return [len(tokens["input_ids"]) for tokens in pairs]
+
+
+def _compute_verdict_columns(logits: Tensor) -> Tensor:
+    """Return [pairs, VerdictColumn] from the logits of YES, NO and TBD."""
+    yes, no, tbd = logits.unbind(dim=1)
+    half, holds = tbd - math.log(2), logits.log_softmax(dim=1)[:, 0]
+    columns = [yes, no, tbd, yes.logaddexp(half), no.logaddexp(half), holds, tbd - yes.maximum(no)]
+    return torch.stack(columns, dim=1)

@@ -6,14 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from decisiontool_runtime.heads.pair import PROBE_BIAS_GAIN, PROBE_GAIN
 from decisiontool_runtime.schema.stored_options import hash_content
 
 _MIN_CASES = 10
 """Claims with fewer training pairs than this all share the probe in slot 0."""
-
-# These factors speed up learning. The biases and the scale get the larger one, because a step size
-# that suits the weights would move them too slowly.
-_GAIN, _BIAS_GAIN = 3.0, 5.0
 
 
 class ClaimProbes(nn.Module):
@@ -53,5 +50,7 @@ class ClaimProbes(nn.Module):
         # A transformer's features share one large direction, which centring removes.
         unit = nn.functional.normalize(features - self.centres[slots], dim=1)
         levels, weights = self.levels.index_select(0, slots), self.weights.index_select(0, slots)
-        learned = _GAIN * (weights * unit[:, None]).sum(dim=2) + _BIAS_GAIN * levels[:, :3]
-        return verdicts * (_BIAS_GAIN * levels[:, 3:]).exp() + learned
+        learned = (
+            PROBE_GAIN * (weights * unit[:, None]).sum(dim=2) + PROBE_BIAS_GAIN * levels[:, :3]
+        )
+        return verdicts * (PROBE_BIAS_GAIN * levels[:, 3:]).exp() + learned

@@ -6,12 +6,12 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from decisiontool.errors import ModelError
 from decisiontool.learning.backbones import Backbone
-from decisiontool_plugins.heads import precision
-from decisiontool_plugins.heads.batching import map_batches, masked_mean, pad_right
-from decisiontool_plugins.heads.nli.claim_pairs import ClaimPair
-from decisiontool_runtime.arrays import Ints
+from decisiontool.learning.encoders import precision
+from decisiontool.learning.encoders.batching import map_batches, masked_mean, pad_right
+from decisiontool.learning.encoders.conversion import TraceableModel
+from decisiontool_runtime.arrays import Ints, Matrix
+from decisiontool_runtime.heads.claim_pairs import ClaimPair
 from decisiontool_runtime.schema import claims
 
 PairTokens = dict[str, list[int]]
@@ -23,21 +23,18 @@ _TOKENS_PER_BATCH = 1024
 
 
 class CrossEncoder(nn.Module):
-    def __init__(self, backbone: Backbone, max_tokens: int, dtype: torch.dtype) -> None:
-        """Load the backbone. An NLI model keeps its classifier; a plain encoder gets a new one."""
+    def __init__(
+        self,
+        backbone: Backbone,
+        verdicts: Sequence[str] | None,
+        max_tokens: int,
+        dtype: torch.dtype,
+    ) -> None:
+        """Load the backbone. A plain encoder has no `verdicts`, and gets a new classifier."""
         super().__init__()
         self.tokenizer, self.dtype = backbone.load_tokenizer(), dtype
         self.window = min(max_tokens, self.tokenizer.model_max_length)
-        config = backbone.config
-        labels = {int(index): name for index, name in config.get("id2label", {}).items()}
-        verdicts = claims.parse_verdicts(tuple(labels[index] for index in sorted(labels))) or ()
-        if claims.TBD not in verdicts:
-            if any("SequenceClassification" in name for name in config.get("architectures", [])):
-                raise ModelError(
-                    f"{backbone.name} classifies into something other than entailment, "
-                    "contradiction and neutral. Name an inference model or a plain encoder."
-                )
-            verdicts = claims.VERDICTS
+        verdicts = verdicts or claims.VERDICTS
         self._order = [verdicts.index(verdict) for verdict in claims.VERDICTS]
         self.model, self.new_parameter_names = backbone.load_classifier(len(verdicts))
         self.model.requires_grad_(False)
@@ -73,14 +70,21 @@ class CrossEncoder(nn.Module):
 
         An inner layer's features are less specialised than the last layer's.
         """
+        return self._map(pairs, self._run_with_features)
 
-        def run(inputs: _Batch) -> Tensor:
-            output = self.model(**inputs, output_hidden_states=True)
-            hidden = output.hidden_states[(len(output.hidden_states) - 1) * 2 // 3]
-            features = masked_mean(hidden.float(), inputs["attention_mask"])
-            return torch.cat([output.logits[:, self._order].float(), features], dim=1)
+    def _run_with_features(self, inputs: _Batch) -> Tensor:
+        output = self.model(**inputs, output_hidden_states=True)
+        hidden = output.hidden_states[(len(output.hidden_states) - 1) * 2 // 3].float()
+        mask = inputs.get("attention_mask")
+        features = hidden.mean(dim=1) if mask is None else masked_mean(hidden, mask)
+        return torch.cat([output.logits[:, self._order].float(), features], dim=1)
 
-        return self._map(pairs, run)
+    def make_traceable(self) -> TraceableModel:
+        def split_output(rows: Matrix) -> list[Matrix]:
+            return [rows[:, :3] - rows[:, :3].mean(axis=1, keepdims=True), rows[:, 3:]]
+
+        run = self._run_with_features
+        return TraceableModel(self.model, self.tokenizer, run, split_output, reads_pairs=True)
 
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
         """Return [texts, hidden]: the last layer's mean token state for each text on its own."""

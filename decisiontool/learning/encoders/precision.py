@@ -1,13 +1,11 @@
 """Chooses the floating-point type that a backbone computes in."""
 
 from contextlib import AbstractContextManager
-from typing import Literal, TypeAlias
 
 import torch
 
+from decisiontool.learning.encoders.settings import Precision
 from decisiontool.learning.inference import get_device
-
-Precision: TypeAlias = Literal["auto", "float32", "bfloat16", "float16"]
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

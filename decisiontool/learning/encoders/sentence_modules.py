@@ -1,46 +1,24 @@
-"""Reads a model's sentence-transformers files, and reproduces the modules that they describe.
+"""Reads a model's sentence-transformers files.
 
 The files say how token states are pooled, which Dense layers follow, and which prompt to use.
 """
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor, nn
-from torch.nn.functional import linear, normalize
+from safetensors import SafetensorError, safe_open
 
 from decisiontool.errors import ModelError, shorten_error
 from decisiontool.events import OnEvent
 from decisiontool.learning import backbones
 from decisiontool.learning.backbones import Backbone
-from decisiontool_plugins.heads.batching import masked_mean
 
 Pooling: TypeAlias = Literal[
     "mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"
 ]
 POOLING_MODES = get_args(Pooling)
-
-
-def pool(mode: str, hidden: Tensor, lengths: Tensor, skipped: int) -> Tensor:
-    """Pool [chunks, tokens, size], padded on the right, without the first `skipped` tokens."""
-    positions = torch.arange(hidden.shape[1], device=hidden.device)
-    rows, last = torch.arange(len(hidden), device=hidden.device), lengths - 1
-    first = last.clamp(max=skipped)
-    if mode in ("cls", "lasttoken"):
-        return hidden[rows, first if mode == "cls" else last]
-    mask = (positions >= first[:, None]) & (positions <= last[:, None])
-    if mode == "max":
-        return hidden.masked_fill(~mask[:, :, None], -torch.inf).amax(dim=1)
-    if mode == "mean_sqrt_len_tokens":
-        return (hidden * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True).sqrt()
-    return masked_mean(hidden, mask * (positions + 1) if mode == "weightedmean" else mask)
 
 
 DEFAULT_WINDOW = 256
@@ -60,11 +38,42 @@ _POOLING_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_ACTIVATIONS = {
-    f"{layer.__module__}.{layer.__name__}": layer
-    for layer in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid, nn.SiLU)
+_ACTIVATIONS = {"torch.nn.modules.linear.Identity": "Identity"} | {
+    f"torch.nn.modules.activation.{name}": name
+    for name in ("Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
 }
 _WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Dense:
+    path: Path
+    inputs: int
+    outputs: int
+    activation: str
+    """The name of a class in `torch.nn`."""
+    has_bias: bool
+    has_residual: bool
+
+    def get_output_size(self, inputs: int) -> int:
+        return self.outputs
+
+
+@dataclass(frozen=True)
+class Normalize:
+    def get_output_size(self, inputs: int) -> int:
+        return inputs
+
+
+@dataclass(frozen=True)
+class Truncate:
+    size: int
+
+    def get_output_size(self, inputs: int) -> int:
+        return min(inputs, self.size)
+
+
+Layer: TypeAlias = Dense | Normalize | Truncate
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ class SentenceModules:
     pooling: str = "mean"
     """The pooling mode, or several joined by `+`, whose results are concatenated."""
     include_prompt: bool = True
-    layers: tuple[Callable[[Tensor], Tensor], ...] = ()
+    layers: tuple[Layer, ...] = ()
     """The frozen steps after pooling: Dense and Normalize modules, and `truncate_dim`."""
     prompt: str = ""
     max_seq_length: int = DEFAULT_WINDOW
@@ -126,12 +135,11 @@ def _parse_files(backbone: Backbone, on_event: OnEvent) -> SentenceModules:
     if "message" in encoder.get("modality_config", {}):
         raise ValueError("it reads texts through a chat template, which isn't supported")
     config = _read_json(root / "config_sentence_transformers.json", optional=True)
-    layers = [
-        partial(normalize, dim=-1) if kind == "Normalize" else _load_dense(root / path)
-        for kind, path in after
+    layers: list[Layer] = [
+        Normalize() if kind == "Normalize" else _read_dense(root / path) for kind, path in after
     ]
     if size := int(config.get("truncate_dim") or 0):
-        layers.append(lambda x: x[:, :size])
+        layers.append(Truncate(size))
     pooling = _read_json(root / pooling_path / "config.json")
     window = encoder.get("max_seq_length") or backbone.config.get("max_position_embeddings")
     return SentenceModules(
@@ -166,7 +174,7 @@ def _choose_prompt(config: dict[str, Any]) -> str:
     return str(by_name.get("classification") or by_name.get("query") or "")
 
 
-def _load_dense(folder: Path) -> Callable[[Tensor], Tensor]:
+def _read_dense(folder: Path) -> Dense:
     config = _read_json(folder / "config.json")
     name = config.get("activation_function", "torch.nn.modules.activation.Tanh")
     if name not in _ACTIVATIONS:
@@ -176,16 +184,10 @@ def _load_dense(folder: Path) -> Callable[[Tensor], Tensor]:
         raise ValueError(f"{folder.name} works on something other than the sentence embedding")
     if not (folder / _WEIGHTS).exists():
         raise ValueError(f"{folder.name} has no {_WEIGHTS}, and pickled weights are never loaded")
-    weights = {key: value.float() for key, value in load_file(folder / _WEIGHTS).items()}
-    weight, activation = weights["linear.weight"], _ACTIVATIONS[name]()
-    bias = weights["linear.bias"] if config.get("bias", True) else torch.zeros(len(weight))
-    residual = None
-    if config.get("use_residual"):
-        square = weight.shape[0] == weight.shape[1]
-        residual = torch.eye(len(weight)) if square else weights["residual.weight"]
-
-    def apply(x: Tensor) -> Tensor:
-        out: Tensor = activation(linear(x, weight.to(x.device), bias.to(x.device)))
-        return out if residual is None else out + linear(x, residual.to(x.device))
-
-    return apply
+    has_bias, has_residual = bool(config.get("bias", True)), bool(config.get("use_residual"))
+    with safe_open(folder / _WEIGHTS, "numpy") as weights:
+        outputs, inputs = weights.get_slice("linear.weight").get_shape()
+        needed = {"linear.bias": has_bias, "residual.weight": has_residual and inputs != outputs}
+        if missing := {key for key in needed if needed[key]} - set(weights.keys()):
+            raise KeyError(min(missing))
+    return Dense(folder / _WEIGHTS, inputs, outputs, _ACTIVATIONS[name], has_bias, has_residual)

@@ -1,18 +1,22 @@
-"""Rewrites any field as pairs of evidence and a claim, and turns their verdicts into logits."""
+"""Rewrites any field as pairs of evidence and a claim."""
 
-import math
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from decisiontool_runtime.arrays import Flags, Ints, deduplicate_rows
 from decisiontool_runtime.heads.option_text import format_choice_or_level
+from decisiontool_runtime.heads.support import Fit
 from decisiontool_runtime.schema import claims
-from decisiontool_runtime.schema.records import Content, Field, Option, as_text
+from decisiontool_runtime.schema.layout import Layout
+from decisiontool_runtime.schema.records import Content, Field, Option, Record, as_text
 
-# Matches the yes-or-no questions whose subject can be match without a parser.
+# Matches the yes-or-no questions whose subject can be found without a parser.
 _QUESTION = re.compile(
     r"(?P<verb>is|are|was|were|has|have|had|does|do|did|can|could|may|might|must|should|will|would)"
     r" (?P<subject>(?:the|a|an|any|my|our|your|their|his|her) \S+"
@@ -29,7 +33,7 @@ class ClaimPair(NamedTuple):
 
 
 class VerdictColumn(IntEnum):
-    """A column of `compute_verdict_columns`. Each option takes its logit from one column."""
+    """A value that is derived from a pair's verdicts. Each option's logit is one of them."""
 
     YES = 0
     NO = 1
@@ -51,12 +55,43 @@ _THREE_WAY = {
 _TWO_WAY = {claims.YES: VerdictColumn.EITHER_YES, claims.NO: VerdictColumn.EITHER_NO}
 
 
-def compute_verdict_columns(logits: Tensor) -> Tensor:
-    """Return [pairs, VerdictColumn] from the logits of YES, NO and TBD."""
-    yes, no, tbd = logits.unbind(dim=1)
-    half, holds = tbd - math.log(2), logits.log_softmax(dim=1)[:, 0]
-    columns = [yes, no, tbd, yes.logaddexp(half), no.logaddexp(half), holds, tbd - yes.maximum(no)]
-    return torch.stack(columns, dim=1)
+@dataclass(frozen=True)
+class PairTable:
+    """The distinct pairs that some records need, and where each option finds its logit."""
+
+    layout: Layout
+    pairs: list[ClaimPair]
+    pair_of: Ints
+    """[fields, K]: each option's index in `pairs`, padded with -1."""
+    column_of: Ints
+    """[fields, K]: the `VerdictColumn` that holds each option's logit."""
+
+    @classmethod
+    def from_records(cls, records: Sequence[Record]) -> "PairTable":
+        fields = [build_field_pairs(record.state, f) for record in records for f in record.fields]
+        pairs, pair_of = deduplicate_rows([[pair for pair, _ in options] for options in fields])
+        column_of = np.zeros_like(pair_of)
+        column_of[pair_of >= 0] = [column for options in fields for _, column in options]
+        return cls(Layout(records), pairs, pair_of, column_of)
+
+    @cached_property
+    def can_defer(self) -> Flags:
+        """Only a yes-or-no field defers on TBD. A three-way field offers TBD as an option."""
+        return np.isin(self.column_of[:, 0], list(_TWO_WAY.values()))
+
+    def group_by_record(self, by_pair: Sequence[int]) -> list[list[int]]:
+        """Return, for each record, the values of its distinct pairs."""
+        tables = np.split(self.pair_of, self.layout.starts[1:])
+        return [[by_pair[i] for i in np.unique(table) if i >= 0] for table in tables]
+
+    def measure_fits(self, tokens: Sequence[int], window: int, overlong: str) -> list[Fit]:
+        """`tokens` has each pair's count, which is above `window` if the pair doesn't fit."""
+        handling: Literal["truncated", "deferred"]
+        handling = "deferred" if overlong == "defer" else "truncated"
+        return [
+            Fit(sum(min(n, window) for n in counts), handling if max(counts) > window else None)
+            for counts in self.group_by_record(tokens)
+        ]
 
 
 def build_field_pairs(state: Content, field: Field) -> list[tuple[ClaimPair, VerdictColumn]]:

@@ -1,1 +1,0 @@
-"""Turns texts into vectors, for the `encoder` and `candidate` heads."""
