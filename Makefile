@@ -1,45 +1,61 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-READY := $(VENV)/.installed
+# Each of these files marks one set of packages as installed.
+BASE := $(VENV)/.installed-base
+DEV := $(VENV)/.installed-dev
+BENCH := $(VENV)/.installed-bench
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 # The tests start many processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format install wheel-check bench docs
 
-demo: $(READY)
+demo: $(BASE)
 	@$(BIN)/decisiontool demo
 
-test: $(READY)
+test: $(DEV)
 	$(BIN)/pytest -n 2 --dist worksteal
 
-lint: $(READY)
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: $(READY)
+format: $(DEV)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-wheel-check: $(READY)
+wheel-check: $(DEV)
 	bash .ci/wheel-check $(abspath $(BIN))/python
 
-bench: $(READY)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
+bench: $(BENCH)
 	$(BIN)/python benchmarks/peers.py
 
-docs: $(READY)
+docs: $(DEV)
 	$(BIN)/python docs/generate_reference.py
 
-install: $(READY)
+install: $(DEV)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "decisiontool needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
 
 # Entry points are read at install time, so a change to pyproject.toml installs again.
-$(READY): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "decisiontool needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	@echo "Installing into $(VENV). The first time takes a few minutes."
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+$(BASE) $(DEV) $(BENCH): pyproject.toml constraints.txt | $(BIN)/python
+
+$(BASE):
+	@echo "Installing decisiontool into $(VENV). The first time takes a few minutes."
+	$(INSTALL) .
 	@touch $@
+
+$(DEV):
+	@echo "Installing decisiontool and its development tools into $(VENV)."
+	$(INSTALL) '.[dev]'
+	@touch $@ $(BASE)
+
+$(BENCH):
+	$(INSTALL) '.[bench]'
+	@touch $@ $(DEV) $(BASE)

@@ -20,6 +20,9 @@ from decisiontool import Workspace
 Row = dict[str, Any]
 
 REAL_LOGS = ("llm_banking", "eclipse_jdt", "thunderbird")
+FLOAT32 = str(Path(__file__).with_name("float32.toml"))
+"""The profile of simulated loggers and baselines, so that neither depends on the processor."""
+
 SIMULATED_ROWS = 5000
 
 
@@ -71,7 +74,9 @@ def simulate(
 ) -> Case:
     """Simulate a log in which the untrained head acts, with exploration."""
     workspace = setup.workspace
-    workspace.simulate(dataset, n=SIMULATED_ROWS, options=options, flip=flip, seed=setup.seed)
+    workspace.simulate(
+        dataset, n=SIMULATED_ROWS, options=options, flip=flip, seed=setup.seed, profile=FLOAT32
+    )
     parts = []
     for split in (None, "unlogged" if setup.tuning else "test"):
         workspace.export_log(path := workspace.path.with_name(f"{split}.jsonl"), split=split)

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 from baselines import Texts, run_baselines
-from log_cases import CASES, CaseSetup, Row
+from log_cases import CASES, FLOAT32, CaseSetup, Row
 
 from decisiontool import Workspace, profiles
 from decisiontool.report.blocks import Column, Table, label
@@ -45,7 +45,7 @@ def evaluate(workspace: Workspace, head: str, test: Sequence[Row]) -> tuple[Any,
 
 
 def embed(workspace: Workspace, rows: Sequence[Row]) -> Texts:
-    encoder = heads.create_untrained_head(workspace, profiles.load("encoder", workspace.path))
+    encoder = heads.create_untrained_head(workspace, profiles.load(FLOAT32, workspace.path))
     vectors = encoder.features([Record("", row["state"], ()) for row in rows])
     assert vectors is not None
     return Texts(rows, vectors.numpy())
@@ -62,9 +62,13 @@ def measure(name: str, seed: int, tuning: bool, profile: str | None) -> Figures:
             chosen, picks = run_baselines(*(embed(workspace, x) for x in (case.log, plain)))
             figures["rival"] = labels == picks[chosen]
             figures["best baseline"] = max(np.mean(labels == x) for x in picks)
+            exact = workspace.train(seed=seed, profile=FLOAT32).run
+            figures["float32"] = evaluate(workspace, exact, plain)[0]
         else:
-            figures["rival"] = evaluate(workspace, workspace.train(seed=seed).run, plain)[0]
-        trained = workspace.train(seed=seed, profile=profile)
+            figures["rival"] = evaluate(
+                workspace, workspace.train(seed=seed, profile=profiles.DEFAULT).run, plain
+            )[0]
+        trained = workspace.train(seed=seed, profile=profile or profiles.DEFAULT)
         figures["train"], figures["ECE"] = evaluate(workspace, trained.run, plain)
         figures["seconds"], figures["tuned"] = trained.seconds, trained.tuned
         if "oos" in labels:
@@ -92,7 +96,16 @@ def format_difference(runs: Sequence[Figures], tuning: bool) -> str:
 
 
 def tabulate(results: Mapping[str, Sequence[Figures]], rival: str, tuning: bool) -> Table:
-    keys = ("logger", "untrained", "rival", "best baseline", "train", "ECE", "with suggestion")
+    keys = (
+        "logger",
+        "untrained",
+        "rival",
+        "best baseline",
+        "train",
+        "float32",
+        "ECE",
+        "with suggestion",
+    )
     column_keys = [*keys, "in scope", "tuned", "seconds"]
 
     def cell(runs: Sequence[Figures], key: str) -> str:
@@ -102,9 +115,10 @@ def tabulate(results: Mapping[str, Sequence[Figures]], rival: str, tuning: bool)
         [name, *(cell(x, k) for k in column_keys), format_difference(x, tuning)]
         for name, x in results.items()
     ]
-    means = {
-        key: np.mean([float(cell(x, key)) for x in results.values()]) for key in ("rival", "train")
-    }
+    averaged = [
+        key for key in ("rival", "train", "float32") if key in next(iter(results.values()))[0]
+    ]
+    means = {key: np.mean([float(cell(x, key)) for x in results.values()]) for key in averaged}
     rows.append(["mean", *(f"{means[key]:.3f}" if key in means else "" for key in column_keys), ""])
     columns = (Column(rival if key == "rival" else key) for key in (*column_keys, f"minus {rival}"))
     return Table("", [label("log"), *columns], rows)

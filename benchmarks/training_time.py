@@ -36,7 +36,7 @@ def main() -> None:
     texts, labels = list(labelled), data.labels
     with tempfile.TemporaryDirectory() as folder:
         head = create_encoder(Workspace(folder))
-        vectors = head.embedder.embed_frozen(texts, head.resources).numpy()
+        vectors = head.embedder.build_encoder(head.resources).embed(texts)
         os.environ.pop("DECISIONTOOL_CACHE", None)  # The commands use the workspace's cache.
 
         def build_workspace(count: int) -> str:
@@ -46,9 +46,8 @@ def main() -> None:
             noisy = vectors[drawn] + 0.01 * random.standard_normal((count, len(vectors.T)), "f4")
             noisy /= np.linalg.norm(noisy, axis=1, keepdims=True)
             encoder = create_encoder(workspace)
-            encoder.embedder.embed_frozen(
-                [name.replace("_", " ") for name in labels], encoder.resources
-            )
+            names = [name.replace("_", " ") for name in labels]
+            encoder.embedder.build_encoder(encoder.resources).embed(names)
             encoder.embedder.get_cache(encoder.resources).put(
                 dict(zip(states, map(bytes, noisy), strict=True))
             )

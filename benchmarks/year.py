@@ -71,10 +71,9 @@ def build(folder: Path) -> None:
     workspace = Workspace(folder / "workspace")
     head = heads.create_untrained_head(workspace, profiles.load("encoder", workspace.path))
     assert isinstance(head, EncoderHead)
-    vectors = head.embedder.embed_frozen(
-        texts := sorted({str(e.state) for e in EXAMPLES}), head.resources
-    )
-    by_text = dict(zip(texts, vectors.numpy(), strict=True))
+    texts = sorted({str(e.state) for e in EXAMPLES})
+    vectors = head.embedder.build_encoder(head.resources).embed(texts)
+    by_text = dict(zip(texts, vectors, strict=True))
     recent = range(TOTAL - 31 * PER_DAY, TOTAL - 4 * PER_DAY)
     cached = {make_state(i): by_text[str(EXAMPLES[PICKS[i]].state)].tobytes() for i in recent}
     head.embedder.get_cache(head.resources).put(cached)

@@ -14,6 +14,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from decisiontool_runtime.hashing import hash_file
+
 _PACKAGES = (
     "decisiontool",
     "onnxruntime",
@@ -72,12 +74,6 @@ def sync_file(path: Path) -> None:
     """Wait until the file is on disk, so that it survives a power cut."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())
-
-
-def hash_file(path: Path) -> str:
-    """Return the SHA-256 of a file's bytes. Nothing is cached, so an altered file always shows."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def hash_files(folder: Path, pattern: str = "**/*") -> str:

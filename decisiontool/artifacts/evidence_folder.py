@@ -29,6 +29,7 @@ from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies import policy_versions
 from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
+from decisiontool_runtime.hashing import hash_file
 from decisiontool_store import logs
 from decisiontool_store.audit import events
 from decisiontool_store.serving import promotions
@@ -169,7 +170,7 @@ def _write_card_and_policy(
 def _hash_files(folder: Path) -> dict[str, str]:
     """Hash each file but the manifest and hidden files, which git or a file manager may add."""
     listed = (p for p in sorted(folder.iterdir()) if p.is_file() and not p.name.startswith("."))
-    return {path.name: provenance.hash_file(path) for path in listed if path.name != _MANIFEST}
+    return {path.name: hash_file(path) for path in listed if path.name != _MANIFEST}
 
 
 def _compute_tables(folder: Path) -> dict[str, EvidenceTable]:
@@ -223,5 +224,5 @@ def _build_result(
     problems: list[str],
     tables: dict[str, EvidenceTable],
 ) -> EvidenceResult:
-    sha256, names = provenance.hash_file(folder / _MANIFEST), [_MANIFEST, *_hash_files(folder)]
+    sha256, names = hash_file(folder / _MANIFEST), [_MANIFEST, *_hash_files(folder)]
     return EvidenceResult(str(path), head, split, n, sha256, names, not problems, problems, tables)

@@ -19,7 +19,7 @@ from decisiontool_store.tracking import copies, runs
 from decisiontool_store.tracking.runs import Run, RunKind
 
 FORMAT_VERSION = 1
-_METADATA_FILE, _CARD_FILE = "run.json", "README.md"
+_METADATA_FILE, CARD_FILE = "run.json", "README.md"
 _RUN_FIELDS = ("name", "learner", "profile", "settings", "seed", "n", "steps", "selected_step")
 _OPTION_FIELDS = (
     "question",
@@ -39,13 +39,20 @@ class HeadTransferResult:
     log: str
     path: str
     weights_sha256: str
+    policy: int | None = None
+    """The version of the policy in an export for the runtime."""
+
+
+def find_exported_run(db: Db, log: logs.Log, head: str) -> Run:
+    if (run := run_lookup.find_run(db, log, head)) is None:
+        raise InputError(f"{head} is the untrained head. Any workspace has it already.")
+    return run
 
 
 def export_head(context: Context, head: str, destination: str | Path) -> HeadTransferResult:
     """Write a head and its model card to a new folder. No logged state is copied into it."""
     with context.open_log() as (db, log):
-        if (run := run_lookup.find_run(db, log, head)) is None:
-            raise InputError(f"{head} is the untrained head. Any workspace has it already.")
+        run = find_exported_run(db, log, head)
         trained = run_lookup.get_uncorrected_run(db, run)
         options = content.read_options(db, run.log_id)
         options = [o for o in options if o.usual and (o.merged_into or not o.is_gone)]
@@ -63,7 +70,7 @@ def export_head(context: Context, head: str, destination: str | Path) -> HeadTra
     with files.create_folder_atomically(Path(destination)) as draft:
         shutil.copytree(source, draft, dirs_exist_ok=True)
         write_json(draft / _METADATA_FILE, metadata)
-        (draft / _CARD_FILE).write_text(card, encoding="utf-8")
+        (draft / CARD_FILE).write_text(card, encoding="utf-8")
     with context.begin_write() as db:
         copies.add(db, str(Path(destination).expanduser().absolute()), run.run_id)
     return HeadTransferResult(run.name, run.run_id, log.name, str(destination), run.weights_sha256)
@@ -85,7 +92,7 @@ def import_head(
 
         def list_other_files(parent: str, names: list[str]) -> list[str]:
             """List the metadata, the card, and hidden files from git, the Hub or a file manager."""
-            added = (_METADATA_FILE, _CARD_FILE) if Path(parent) == Path(source) else ()
+            added = (_METADATA_FILE, CARD_FILE) if Path(parent) == Path(source) else ()
             return [entry for entry in names if entry in added or entry.startswith(".")]
 
         shutil.copytree(source, weights, ignore=list_other_files)

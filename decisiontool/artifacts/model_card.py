@@ -17,8 +17,13 @@ from decisiontool_store.tracking.evaluations import LABELLED, OFF_POLICY, list_a
 from decisiontool_store.tracking.runs import Run, RunKind
 
 
-def build_card(db: Db, log_id: int, run: Run, folder: Path | None = None) -> str:
-    """Build a card with the run's results in a log. `folder` holds any exported weights."""
+def build_card(
+    db: Db, log_id: int, run: Run, folder: Path | None = None, runtime_policy: int | None = None
+) -> str:
+    """Build a card with the run's results in a log.
+
+    `folder` holds any exported weights. `runtime_policy` is a runtime export's policy.
+    """
     trained = run_lookup.get_uncorrected_run(db, run)
     options = [option for option in content.read_options(db, run.log_id) if option.usual]
     evaluations = [
@@ -52,6 +57,14 @@ def build_card(db: Db, log_id: int, run: Run, folder: Path | None = None) -> str
         for adapter in folder.rglob("adapter_config.json"):
             where = adapter.parent.relative_to(folder).as_posix()
             lines += ["", f"`{where}` is a PEFT adapter for the backbone."]
+    if runtime_policy is not None:
+        lines += ["", "## Use", "", f"This folder decides under policy {runtime_policy}.", ""]
+        lines += ["```python", "import decisiontool_runtime", ""]
+        lines += ['decisiontool_runtime.load("FOLDER").decide([{"state": "some text"}])', "```"]
+        lines += [
+            "",
+            "`models/` holds converted copies of pretrained models, under their licences.",
+        ]
     lines += ["", "## Results", ""]
     for evaluation in evaluations:
         figures = read_metrics(evaluation)

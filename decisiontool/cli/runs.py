@@ -53,10 +53,17 @@ def export_head(
     cli: Invocation,
     head: Annotated[str, argument("A run's name or id, or latest or live.")],
     destination: DestinationArgument,
+    runtime: Annotated[
+        bool, flag("Add the models and the policy, for decisiontool_runtime.", "--runtime")
+    ] = False,
+    policy: Annotated[
+        str | None, flag("With --runtime, the policy. Default: the head's own.", "POLICY")
+    ] = None,
 ) -> None:
     """Write a head to a folder, with a model card."""
-    result = cli.workspace.export_head(head, destination)
-    cli.show(result, [f"Wrote {result.head} to {result.path}."])
+    result = cli.workspace.export_head(head, destination, runtime=runtime, policy=policy)
+    under = "" if result.policy is None else f", with its models and policy {result.policy},"
+    cli.show(result, [f"Wrote {result.head}{under} to {result.path}."])
 
 
 @command(app, "import")

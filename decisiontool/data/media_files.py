@@ -10,9 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from decisiontool import provenance
 from decisiontool.data import files
-from decisiontool_runtime import limits
+from decisiontool_runtime import hashing, limits
 from decisiontool_runtime.schema import media
 from decisiontool_runtime.schema.records import Content
 
@@ -55,7 +54,7 @@ def hash_file(path: Path) -> str:
 @lru_cache(maxsize=1 << 17)
 def _digest(path: Path, size: int, modified_ns: int) -> str:
     """Return the file's SHA-256. The size and the time are there only to expire the cache."""
-    return provenance.hash_file(path)
+    return hashing.hash_file(path)
 
 
 def identify_file(file: Any) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from decisiontool.context import Context, translate_method_errors
+from decisiontool.errors import InputError
 
 if TYPE_CHECKING:
     from decisiontool.artifacts.evidence_folder import EvidenceResult
@@ -45,10 +46,27 @@ class ArtifactMethods(Context):
 
         return verify_evidence(self, path)
 
-    def export_head(self, head: str, destination: str | Path) -> HeadTransferResult:
-        """Write a head to a new folder, with a model card. No state goes into the folder."""
-        from decisiontool.artifacts.head_export import export_head
+    def export_head(
+        self,
+        head: str,
+        destination: str | Path,
+        *,
+        runtime: bool = False,
+        policy: str | int | None = None,
+    ) -> HeadTransferResult:
+        """Write a head to a new folder, with a model card. No state goes into the folder.
 
+        With `runtime`, the folder also holds the head's models, options and policy, and
+        `decisiontool_runtime.load` answers from it. `policy` defaults to the one that the head acts
+        under or, if the head isn't live, to the newest one that was fitted for it.
+        """
+        from decisiontool.artifacts.head_export import export_head
+        from decisiontool.artifacts.runtime_export import export_runtime
+
+        if runtime:
+            return export_runtime(self, head, destination, policy)
+        if policy is not None:
+            raise InputError("--policy goes with --runtime, which is missing.")
         return export_head(self, head, destination)
 
     def import_head(

@@ -20,9 +20,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from decisiontool.learning.encoders.conversion import TraceableModel
 from decisiontool.learning.encoders.embedder import create_head_embedders
 from decisiontool.learning.encoders.settings import EncoderSettings
-from decisiontool.learning.encoders.torch_embedding import count_tokens, encode
+from decisiontool.learning.encoders.torch_embedding import count_tokens, encode, make_traceable
 from decisiontool.learning.head import Answers, Head, ParameterGroup
 from decisiontool.learning.resources import Resources
 from decisiontool.learning.trainer import distributed
@@ -179,6 +180,10 @@ class EncoderHead(Head[EncoderSettings, EncoderInputs]):
         if self.adapted is not None:
             groups += lora.group_parameters(self.adapted)
         return groups
+
+    def make_traceable(self) -> TraceableModel:
+        """Merge the adapter into the encoder, for an export. The head can't train afterwards."""
+        return make_traceable(self.embedder, self.adapted.merge_and_unload())
 
     def save(self, folder: Path) -> None:
         tensors = (self.offsets, self.projection, self.log_scale)

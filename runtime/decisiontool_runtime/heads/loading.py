@@ -82,13 +82,26 @@ def load_scorer(folder: Path, load_leaf: Callable[[SavedHead], Scorer]) -> Score
                 def load_other(key: str) -> Scorer:
                     if key in routes.made:
                         return load(key)
-                    table = routes.others[key]
-                    return load_leaf(
-                        SavedHead(table.type, table.head_settings, folder / key, False)
-                    )
+                    return load_leaf(_describe_unused(folder, routes, key))
 
                 scorer = ByTypeScorer(load(INNER), routes, load_other)
                 for key in routes.made:  # A damaged part should fail now, and not on some request.
                     scorer.get_scorer(key)
                 return scorer
         return load_leaf(saved)
+
+
+def list_unused_heads(folder: Path) -> list[SavedHead]:
+    """Return the heads, at any depth, of the question types that training never saw."""
+    unused = []
+    for path in sorted(folder.rglob(HEAD_MANIFEST)):
+        if (saved := read_manifest(path.parent)).type == ByTypeScorer.name:
+            routes = wrapper_settings.ByTypeSettings(**saved.settings)
+            keys = [key for key in routes.others if key not in routes.made]
+            unused += [_describe_unused(saved.folder, routes, key) for key in keys]
+    return unused
+
+
+def _describe_unused(folder: Path, routes: wrapper_settings.ByTypeSettings, key: str) -> SavedHead:
+    table = routes.others[key]
+    return SavedHead(table.type, table.head_settings, folder / key, has_weights=False)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from decisiontool.events import Progress
 from decisiontool.learning import layerwise_lr
 from decisiontool.learning.encoders import precision
+from decisiontool.learning.encoders.conversion import TraceableModel
 from decisiontool.learning.encoders.cross_encoder import CrossEncoder, PairTokens
 from decisiontool.learning.encoders.pair_model import create_pair_encoder, read_verdicts
 from decisiontool.learning.encoders.settings import (
@@ -191,6 +192,10 @@ class PairHead(Head[PairSettings, PairInputs]):
         named = dict(self.encoder.model.named_parameters())
         self._changed |= {name for name, weight in named.items() if weight.requires_grad}
         return {name: named[name].detach().cpu().contiguous() for name in self._changed}
+
+    def make_traceable(self) -> TraceableModel:
+        """Return the backbone with its trained weights, for an export."""
+        return self.encoder.make_traceable()
 
     def save(self, folder: Path) -> None:
         sides = {f"auxiliary.{i}": side.detach().cpu() for i, side in enumerate(self.sides)}

@@ -1,0 +1,1 @@
+"""Reads an exported folder, and answers from it."""
