@@ -33,15 +33,21 @@ Figures = dict[str, Any]
 
 
 def evaluate(workspace: Workspace, head: str, test: Sequence[Row]) -> tuple[Any, float]:
-    """Return whether each answer is right, and the ECE, as `eval --data` computes them."""
+    """Return whether each answer is right, and the ECE, as `eval --data` computes them.
+
+    A row whose text trained the head isn't scored, and is NaN.
+    """
     data, answers = (workspace.path.with_name(name) for name in ("data.jsonl", "answers.jsonl"))
-    data.write_text("".join(json.dumps(row) + "\n" for row in test), encoding="utf-8")
+    lines = (json.dumps(row | {"id": str(i)}) + "\n" for i, row in enumerate(test))
+    data.write_text("".join(lines), encoding="utf-8")
     answers.unlink(missing_ok=True)
     result = workspace.evaluate(head, data=data, output=answers)
-    rows = map(json.loads, answers.read_bytes().splitlines())
-    right = [max(r["probabilities"], key=r["probabilities"].get) == r["label"] for r in rows]
-    assert len(right) == len(test)
-    return np.array(right), result.metrics["ece"].value
+    right = np.full(len(test), np.nan)
+    for row in map(json.loads, answers.read_bytes().splitlines()):
+        right[int(row["id"])] = (
+            max(row["probabilities"], key=row["probabilities"].get) == row["label"]
+        )
+    return right, result.metrics["ece"].value
 
 
 def embed(workspace: Workspace, rows: Sequence[Row]) -> Texts:
@@ -61,7 +67,7 @@ def measure(name: str, seed: int, tuning: bool, profile: str | None) -> Figures:
         if profile is None:
             chosen, picks = run_baselines(*(embed(workspace, x) for x in (case.log, plain)))
             figures["rival"] = labels == picks[chosen]
-            figures["best baseline"] = max(np.mean(labels == x) for x in picks)
+            figures["best baseline"] = labels == max(picks, key=lambda x: np.mean(labels == x))
             exact = workspace.train(seed=seed, profile=FLOAT32).run
             figures["float32"] = evaluate(workspace, exact, plain)[0]
         else:
@@ -72,7 +78,7 @@ def measure(name: str, seed: int, tuning: bool, profile: str | None) -> Figures:
         figures["train"], figures["ECE"] = evaluate(workspace, trained.run, plain)
         figures["seconds"], figures["tuned"] = trained.seconds, trained.tuned
         if "oos" in labels:
-            figures["in scope"] = figures["train"][labels != "oos"]
+            figures["in scope"] = np.where(labels == "oos", np.nan, figures["train"])
         if "logger_pick" in case.test[0]:
             picked = [row["logger_pick"] for row in case.test]
             figures["logger"] = labels == picked
@@ -80,7 +86,8 @@ def measure(name: str, seed: int, tuning: bool, profile: str | None) -> Figures:
             figures["with suggestion"] = evaluate(workspace, trained.run, suggested)[0]
         else:
             figures["untrained"] = evaluate(workspace, "start", plain)[0]
-        return figures
+        unscored = np.isnan(figures["train"])
+        return {k: np.where(unscored, np.nan, x) if np.ndim(x) else x for k, x in figures.items()}
 
 
 def format_difference(runs: Sequence[Figures], tuning: bool) -> str:
@@ -89,8 +96,9 @@ def format_difference(runs: Sequence[Figures], tuning: bool) -> str:
     Seeds share the test rows, so they are averaged row by row. Tuning rows differ by seed, so they
     are pooled.
     """
-    by_seed = [run["train"].astype(float) - run["rival"] for run in runs]
+    by_seed = [run["train"] - run["rival"] for run in runs]
     gaps = np.concatenate(by_seed) if tuning else np.mean(by_seed, axis=0)
+    gaps = gaps[~np.isnan(gaps)]
     margin = Z_95 * gaps.std(ddof=1) / np.sqrt(len(gaps))
     return f"{gaps.mean():+.3f} [{gaps.mean() - margin:+.3f}, {gaps.mean() + margin:+.3f}]"
 
@@ -109,7 +117,7 @@ def tabulate(results: Mapping[str, Sequence[Figures]], rival: str, tuning: bool)
     column_keys = [*keys, "in scope", "tuned", "seconds"]
 
     def cell(runs: Sequence[Figures], key: str) -> str:
-        return f"{np.mean([np.mean(run[key]) for run in runs]):.3f}" if key in runs[0] else ""
+        return f"{np.mean([np.nanmean(run[key]) for run in runs]):.3f}" if key in runs[0] else ""
 
     rows = [
         [name, *(cell(x, k) for k in column_keys), format_difference(x, tuning)]

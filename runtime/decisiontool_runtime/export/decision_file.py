@@ -8,6 +8,7 @@ from typing import Any
 
 from decisiontool_runtime.deciding.action_selection import DecisionSetup, RecordDecision
 from decisiontool_runtime.errors import InputError
+from decisiontool_runtime.names import YES_NO
 from decisiontool_runtime.parsing import json_values
 from decisiontool_runtime.schema.api import DecisionRequest
 from decisiontool_runtime.schema.questions import Choice, Question
@@ -55,15 +56,22 @@ def _sync_folder(folder: Path) -> None:
 def build_rows(
     setup: DecisionSetup, request: DecisionRequest, record: Record, decision: RecordDecision
 ) -> Iterator[dict[str, Any]]:
-    """Yield a row for each field. Options are named by id, which no later rename changes."""
+    """Yield a row for each field, with the options named as the request named them."""
     time = datetime.now(UTC).isoformat(timespec="microseconds")
-    for field, taken in zip(record.fields, decision.fields, strict=True):
-        label = field.label.key if field.label else ""
+    asked = (
+        (question, label, YES_NO if label else question.names())
+        for question in request.questions.values()
+        for label in (question.names() if question.type == "independent" else [None])
+    )
+    for field, taken, (question, label, names) in zip(
+        record.fields, decision.fields, asked, strict=True
+    ):
+        suggested = record.suggestions.get((field.question, field.label.key if field.label else ""))
         optional = {
             "fields": record.structured if record.structured or not record.state else None,
             "question_name": None if field.question == DEFAULT_QUESTION else field.question,
-            "label": label or None,
-            "suggestion": record.suggestions.get((field.question, label)),
+            "label": label,
+            "suggestion": suggested and names[field.keys.index(suggested)],
             "group": request.group,
             "subject": request.subject,
             "meta": request.meta,
@@ -71,12 +79,12 @@ def build_rows(
         yield {
             "id": record.id,
             "state": record.state,
-            **_describe_question(request.questions[field.question]),
-            "action": None if taken.action is None else field.keys[taken.action],
+            **_describe_question(question),
+            "action": None if taken.action is None else names[taken.action],
             "propensity": taken.propensity,
             "outcome": None,
             "time": time,
-            "recommendation": field.keys[taken.top],
+            "recommendation": names[taken.top],
             "route": taken.route,
             **{name: value for name, value in optional.items() if value is not None},
             "head": setup.head_name,

@@ -64,7 +64,7 @@ class DecisionRuntime:
                 replies[index] = build_error_reply(value, error)
         if valid:
             records = [record for _, record in valid.values()]
-            fits, rows = setup.predictor.fits(records), []
+            fits, rows = setup.predictor.fits(records), list[dict[str, Any]]()
             decisions = select_actions(setup, records, fits, _NO_EXPLORATION, self._random, False)
             for index, decision, fit in zip(valid, decisions, fits, strict=True):
                 request, record = valid[index]
