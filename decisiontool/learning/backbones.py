@@ -37,6 +37,7 @@ TESTED_REVISIONS = {
 # Pickles are never downloaded. Nor are subfolders, which hold ONNX and other copies of the model.
 _DOWNLOAD_PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.model"]
 _VOCABULARIES = ["tokenizer.json", "vocab.*", "*.model"]
+_COMMIT = re.compile("[0-9a-f]{40}")
 _LARGE_BYTES = 200 << 20
 
 # A config.json may name an attention or experts kernel on the Hub. None overrides it.
@@ -150,7 +151,7 @@ def pin_revision(name: str, revision: str | None) -> tuple[str, str]:
     if (backbone := _find_on_disk(name, revision)) is not None:
         return backbone.name, backbone.revision
     revision = revision or TESTED_REVISIONS.get(name)
-    if revision is not None and re.fullmatch("[0-9a-f]{40}", revision):
+    if revision is not None and _COMMIT.fullmatch(revision):
         return name, revision
     return name, _download(name, revision, ["config.json"]).name
 
@@ -210,15 +211,8 @@ def _hash_folder(folder: Path, pinned: str | None) -> str:
 
 def _find_in_cache(name: str, revision: str | None) -> Path | None:
     """Return the model's folder in the Hub cache, or None if it may be incomplete."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-    except ValueError:
+    if (folder := _find_snapshot(name, revision)) is None:
         return None
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
 
     def has(*patterns: str) -> bool:
         return any(path.is_file() for pattern in patterns for path in folder.glob(pattern))
@@ -229,6 +223,22 @@ def _find_in_cache(name: str, revision: str | None) -> Path | None:
     )
     is_complete = has_processor and has("*.safetensors") and not has("model.safetensors.index.json")
     return folder if is_complete else None
+
+
+def _find_snapshot(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    # The Hub's client takes a tenth of a second to import, and a commit's folder is documented.
+    if revision is not None and _COMMIT.fullmatch(revision):
+        folder = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots", revision)
+        return folder if (folder / "config.json").is_file() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+    except ValueError:
+        return None
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def _download(

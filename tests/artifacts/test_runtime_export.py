@@ -148,7 +148,7 @@ def test_logged_decisions_import_as_the_ones_that_decide_logs(
     runtime = decisiontool_runtime.load("exported", log="decisions.jsonl")
     runtime.decide([*requests[:5], {"state": ""}])
     runtime.decide(requests[5:])
-    trained_workspace.import_log("decisions.jsonl", append=True)
+    Workspace(trained_workspace.path, log="tickets").import_log("decisions.jsonl")
     twin.decider().decide(requests)
 
     def read(workspace, name):
