@@ -54,7 +54,7 @@ def get_change_token(context: Context) -> object:
     """Return a value that changes when the store does, or when decisions reach its inbox."""
     return (
         connection.get_change_token(context.path),
-        connection.get_change_token(context.path, inbox.INBOX_FILE),
+        inbox.get_change_token(context.path),
         inbox.is_recently_written(context.path),
     )
 

@@ -18,6 +18,7 @@ from decisiontool_store import connection, inbox, logs
 from decisiontool_store.connection import transaction
 from decisiontool_store.errors import StoreBusyError, StoreError
 from decisiontool_store.inbox import InboxDecision, InboxOutcome, Receipt
+from decisiontool_store.inbox_file import get_inbox_file
 from decisiontool_store.outcome_matching import OutcomeMatcher
 from decisiontool_store.serving import policies, promotions
 from decisiontool_store.serving.id_index import LogIdIndex
@@ -118,6 +119,7 @@ class WorkspaceStore:
         self._ids = LogIdIndex()
         self._ids_token: object = None
         self._next_lookup_at = 0.0
+        self._inbox_file = get_inbox_file(self._path)  # Holding this keeps the connection open.
         with context.begin_read() as db:
             self.log_name = resolve_log_name(db, context)
             names = [log.name for log in logs.list_all(db)]

@@ -53,17 +53,14 @@ def flush_batch(workspace: Path, limit: int, wait: float) -> bool:
     """Move at most `limit` inbox entries into the store, and return whether there were any."""
     if not inbox.read_last_number(workspace):
         return False
-    import pyarrow
-
-    pyarrow.array([""])  # The first call is slow, so it is made before taking the lock.
     with _locked(workspace, wait), _open(workspace, write=True, flush=False) as db:
         inbox_flush.flush_inbox(db, workspace, through=0, batch_size=limit)
     return True
 
 
-def get_change_token(workspace: Path, name: str = DATABASE_FILE) -> list[tuple[int, int]]:
-    """Return a value that changes with every write to the named file. This takes no lock."""
-    files = sorted(workspace.glob(f"{name}*"))
+def get_change_token(workspace: Path) -> list[tuple[int, int]]:
+    """Return a value that changes with every write to the store. This takes no lock."""
+    files = sorted(workspace.glob(f"{DATABASE_FILE}*"))
     with suppress(FileNotFoundError):
         return [(info.st_mtime_ns, info.st_size) for info in (file.stat() for file in files)]
     return []
@@ -117,7 +114,7 @@ def rewrite_database(workspace: Path) -> None:
                 erasure.clear_rewrite_pending(db)
                 db.execute("CHECKPOINT fresh")
             shutil.copymode(path, draft)
-            draft.replace(path)
+            _replace_durably(draft, path)
         finally:
             _clear_draft(path)
 
@@ -226,4 +223,20 @@ def _create(path: Path, migrations: Sequence[str]) -> None:
     with _connect(str(draft)) as db:
         migrator.upgrade(db, migrations)
         db.execute("CHECKPOINT")
+    _replace_durably(draft, path)
+    _sync_folder(path.parent.parent)  # The workspace itself may be new.
+
+
+def _replace_durably(draft: Path, path: Path) -> None:
+    """Rename a file so that a power cut can't undo it, and with it the commits that follow."""
     draft.replace(path)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some file systems can't sync a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+SQLITE_TIMEOUT_SECONDS = 120
+
 
 class StoreError(Exception):
     """The store can't be opened or written. The message is fit to show to a user."""
@@ -24,9 +26,17 @@ def describe_disk_full(path: object) -> str:
 @contextmanager
 def open_sqlite(path: Path, advice: str) -> Iterator[sqlite3.Connection]:
     """Open a SQLite file, and turn any of its errors into a StoreError that ends with `advice`."""
+    with (
+        translate_sqlite_errors(path, advice),
+        closing(sqlite3.connect(path, timeout=SQLITE_TIMEOUT_SECONDS)) as db,
+    ):
+        yield db
+
+
+@contextmanager
+def translate_sqlite_errors(path: Path, advice: str) -> Iterator[None]:
     try:
-        with closing(sqlite3.connect(path, timeout=120)) as db:
-            yield db
+        yield
     except sqlite3.Error as error:
         if "disk is full" in str(error):
             raise StoreError(describe_disk_full(path)) from error

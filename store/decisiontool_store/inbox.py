@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -13,26 +13,15 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from decisiontool_runtime.schema.stored_options import StoredQuestion
-from decisiontool_store.errors import StoreError, open_sqlite
+from decisiontool_store.errors import SQLITE_TIMEOUT_SECONDS, StoreError
+from decisiontool_store.inbox_file import INBOX_FILE as INBOX_FILE
+from decisiontool_store.inbox_file import WAL_FILE, get_inbox_file
 
-INBOX_FILE = "inbox.sqlite"
 MAX_RECEIPTS = 100_000
 """Only the newest receipts are kept, because retries come soon and a reply can take kilobytes."""
 
 _RECENT_SECONDS = 5
 _CHARACTERS_AT_ONCE = 64 << 20
-
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS entries (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, log_id INTEGER NOT NULL, decision TEXT NOT NULL
-);
-CREATE INDEX IF NOT EXISTS entries_by_id ON entries (json_extract(decision, '$.id'));
-CREATE TABLE IF NOT EXISTS receipts (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, log_id INTEGER NOT NULL, id TEXT NOT NULL,
-    digest TEXT NOT NULL, reply TEXT NOT NULL, UNIQUE (log_id, id)
-);
-CREATE TABLE IF NOT EXISTS removed_logs (log_id INTEGER PRIMARY KEY);
-"""
 
 
 @dataclass(frozen=True)
@@ -109,17 +98,8 @@ _UNREPEATABLE_RECEIPT = Receipt("", None)
 """The receipt of a used id whose reply can't be repeated. No request has this digest."""
 
 
-@contextmanager
-def _open(workspace: Path) -> Iterator[sqlite3.Connection]:
-    advice = "It holds decisions that aren't in the store yet, so don't delete it."
-    with open_sqlite(workspace / INBOX_FILE, advice) as db:
-        db.isolation_level = None
-        # This uses the rollback journal instead of WAL. It needs no shared memory, which a full
-        # disk can't provide, and processes that create the file at once wait for each other.
-        db.execute("PRAGMA synchronous = FULL")
-        db.execute("PRAGMA secure_delete = ON")
-        db.executescript(_SCHEMA)
-        yield db
+def _open(workspace: Path) -> AbstractContextManager[sqlite3.Connection]:
+    return get_inbox_file(workspace).open()
 
 
 @contextmanager
@@ -165,10 +145,11 @@ def append_decisions(
                 values = (log_id, decision.id, receipt.digest, to_json(receipt.reply).decode())
                 db.execute("INSERT INTO receipts VALUES (NULL, ?, ?, ?, ?)", values)
             _add_entry(db, log_id, decision)
-        db.execute(
-            "DELETE FROM receipts WHERE number <= (SELECT max(number) FROM receipts) - ?",
-            (MAX_RECEIPTS,),
-        )
+        if any(receipt for _, receipt in entries):
+            db.execute(
+                "DELETE FROM receipts WHERE number <= (SELECT max(number) FROM receipts) - ?",
+                (MAX_RECEIPTS,),
+            )
     return earlier
 
 
@@ -243,9 +224,17 @@ def _parse_entry(text: str) -> InboxEntry:
     return InboxDecision(**values)
 
 
-def discard(workspace: Path, through: int) -> None:
+def discard(workspace: Path, through: int, last: InboxEntry) -> None:
+    """Delete the entries up to number `through`, which is that of the entry `last`.
+
+    An inbox that was replaced meanwhile has other entries under those numbers, and keeps them.
+    """
     with _open(workspace) as db:
-        db.execute("DELETE FROM entries WHERE number <= ?", (through,))
+        db.execute(
+            "DELETE FROM entries WHERE number <= ?1 AND EXISTS (SELECT 1 FROM entries "
+            "WHERE number = ?1 AND json_extract(decision, '$.time') = ?2)",
+            (through, last.time),
+        )
 
 
 def close_log(workspace: Path, log_id: int) -> None:
@@ -259,20 +248,42 @@ def clear_receipts(workspace: Path, decisions: Sequence[tuple[int, str]]) -> Non
     """Blank the receipts of these decisions, each given by its log id and record id.
 
     The blank receipts stay, to refuse a retry that reaches a server which doesn't yet know that the
-    store has the id.
+    store has the id. Afterwards, the inbox's files hold nothing of these receipts, nor of any entry
+    that was flushed.
     """
-    if decisions and (workspace / INBOX_FILE).exists():
-        with _open(workspace) as db:
-            db.execute("BEGIN IMMEDIATE")
-            query = "UPDATE receipts SET digest = '', reply = 'null' WHERE log_id = ? AND id = ?"
-            db.executemany(query, decisions)
-            db.execute("COMMIT")
+    if not (workspace / INBOX_FILE).exists():
+        return
+    with _open(workspace) as db:
+        db.execute("BEGIN IMMEDIATE")
+        query = "UPDATE receipts SET digest = '', reply = 'null' WHERE log_id = ? AND id = ?"
+        db.executemany(query, decisions)
+        db.execute("COMMIT")
+        # The write-ahead log keeps old versions of pages until it is truncated. Truncating fails at
+        # once while another process runs a checkpoint of its own.
+        deadline = time.monotonic() + SQLITE_TIMEOUT_SECONDS
+        while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"Another program is reading {workspace / INBOX_FILE}, so old texts can't be "
+                    "removed from it. Close that program, then try again."
+                )
+            time.sleep(0.01)
+
+
+def get_change_token(workspace: Path) -> list[tuple[int, int]]:
+    """Return the time in nanoseconds and the size of each of the inbox's files that holds data."""
+    token = []
+    for name in (INBOX_FILE, WAL_FILE):
+        with suppress(FileNotFoundError):
+            # Even a reader creates an empty write-ahead log.
+            if (info := (workspace / name).stat()).st_size:
+                token.append((info.st_mtime_ns, info.st_size))
+    return token
 
 
 def is_recently_written(workspace: Path) -> bool:
     """Return whether the inbox was written in the last few seconds."""
-    path = workspace / INBOX_FILE
-    return path.exists() and time.time() - path.stat().st_mtime < _RECENT_SECONDS
+    return any(time.time() - ns / 1e9 < _RECENT_SECONDS for ns, _ in get_change_token(workspace))
 
 
 def count_entries(workspace: Path) -> int:

@@ -24,8 +24,9 @@ def flush_inbox(
             audit_chain.append(db, log_id, [e for e in in_log if isinstance(e, InboxDecision)])
             _append_outcomes(db, log_id, [e for e in in_log if isinstance(e, InboxOutcome)])
         db.commit()
-        inbox.discard(workspace, entries[-1][0])
-        if entries[-1][0] >= through:
+        number, _, last = entries[-1]
+        inbox.discard(workspace, number, last)
+        if number >= through:
             break
 
 
