@@ -91,10 +91,12 @@ def measure(path: Path, total: int) -> None:
     flush("Flush", 1000)
     append(5000)
     flush("Flush", 5000)
-    append(total - 8000)
-    flush("Flush", total - 8000)
+    for done in range(8000, total, 20_000):
+        append(min(20_000, total - done))
+        with connection.transaction(path):
+            pass
     append(1000)
-    flush("Last flush", 1000)
+    flush(f"With {total:,} stored, a flush", 1000)
     inbox_file.close()
     with report(f"`audit verify` of {total:,}", total):
         result = verify_audit(Context(path), None)

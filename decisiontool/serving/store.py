@@ -20,7 +20,7 @@ from decisiontool_store.errors import StoreBusyError, StoreError
 from decisiontool_store.inbox import InboxDecision, InboxOutcome, Receipt
 from decisiontool_store.inbox_file import get_inbox_file
 from decisiontool_store.outcome_matching import OutcomeMatcher
-from decisiontool_store.serving import policies, promotions
+from decisiontool_store.serving import inbox_flush, policies, promotions
 from decisiontool_store.serving.id_index import LogIdIndex
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db
@@ -120,9 +120,13 @@ class WorkspaceStore:
         self._ids_token: object = None
         self._next_lookup_at = 0.0
         self._inbox_file = get_inbox_file(self._path)  # Holding this keeps the connection open.
-        with context.begin_read() as db:
+        with context.begin_read(flush=False) as db:
             self.log_name = resolve_log_name(db, context)
             names = [log.name for log in logs.list_all(db)]
+            is_flush_due = inbox_flush.is_due_before_deciding(db, self._path)
+        if is_flush_due:
+            with context.begin_read():
+                pass  # Opening the store flushes the inbox.
         if names and self.log_name not in names:
             warning = (
                 f"There is no log {self.log_name!r} yet, so it has no trained head. This "
@@ -168,7 +172,8 @@ class WorkspaceStore:
     def refresh_ids(self, *, wait: bool) -> None:
         token = connection.get_change_token(self._path)
         if wait:
-            with self._context.begin_read() as db:
+            # The inbox itself refuses an id that is still waiting there.
+            with self._context.begin_read(flush=False) as db:
                 self._read_ids(db, token)
         elif token != self._ids_token:
             with suppress(StoreError), transaction(self._path, wait=0, flush=False) as db:

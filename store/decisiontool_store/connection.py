@@ -21,12 +21,15 @@ from filelock import FileLock, Timeout
 from decisiontool_store import erasure, inbox, migrator
 from decisiontool_store.errors import StoreBusyError, StoreError, describe_disk_full
 from decisiontool_store.serving import inbox_flush
-from decisiontool_store.sql import Db, fetch_column, fetch_scalar
+from decisiontool_store.sql import Db, fetch_column
 
 DATABASE_FILE = "store.duckdb"
 LOCK_FILE = "store.lock"
 LOCK_TIMEOUT_SECONDS = 600
 _RESERVE_BYTES = 1 << 20
+_ROWS_PER_GROUP = 16_384
+"""A checkpoint merges small row groups in memory, at 3 kB for a decision with 77 options. With
+DuckDB's default of 122,880 rows, one flush could double a server's memory."""
 
 
 @contextmanager
@@ -108,9 +111,8 @@ def rewrite_database(workspace: Path) -> None:
         try:
             with _open(workspace, write=True) as db:
                 db.execute("CHECKPOINT")
-                name = fetch_scalar(db, "SELECT current_database()")
-                db.execute(f"ATTACH '{_escape_path(draft)}' AS fresh")
-                db.execute(f"COPY FROM DATABASE {name} TO fresh; USE fresh")
+                _attach_writable(db, draft, "fresh")
+                db.execute("COPY FROM DATABASE store TO fresh; USE fresh")
                 erasure.clear_rewrite_pending(db)
                 db.execute("CHECKPOINT fresh")
             shutil.copymode(path, draft)
@@ -196,6 +198,11 @@ def _attach_read_only(path: Path) -> Iterator[Db]:
             engine.close()
 
 
+def _attach_writable(db: Db, path: Path, name: str) -> None:
+    options = f"TYPE duckdb, ROW_GROUP_SIZE {_ROWS_PER_GROUP}"
+    db.execute(f"ATTACH '{_escape_path(path)}' AS {name} ({options})")
+
+
 @contextmanager
 def _open(workspace: Path, write: bool, flush: bool = True) -> Iterator[Db]:
     path, migrations = workspace / DATABASE_FILE, migrator.load_migrations()
@@ -207,7 +214,9 @@ def _open(workspace: Path, write: bool, flush: bool = True) -> Iterator[Db]:
             if not migrator.list_pending(db, migrations):
                 yield db
                 return
-    with _connect(str(path)) as db:
+    with _connect(":memory:", temp_directory=f"{path}.tmp") as db:
+        _attach_writable(db, path, "store")
+        db.execute("USE store")
         migrator.upgrade(db, migrations)
         if last_queued:
             inbox_flush.flush_inbox(db, workspace, through=last_queued)

@@ -21,7 +21,7 @@ MAX_RECEIPTS = 100_000
 """Only the newest receipts are kept, because retries come soon and a reply can take kilobytes."""
 
 _RECENT_SECONDS = 5
-_CHARACTERS_AT_ONCE = 64 << 20
+_CHARACTERS_AT_ONCE = 16 << 20
 
 
 @dataclass(frozen=True)

@@ -95,16 +95,16 @@ def insert_record(db: Db, table: str, record: object, **extra: object) -> None:
 def stage_columns(db: Db, columns: Mapping[str, Sequence[Any]]) -> Iterator[None]:
     """Expose columns to SQL as the view `staged`, with each row's index in `ordinal`.
 
-    One statement over Arrow columns is about twenty times as fast as `executemany`.
+    One statement over columns is about twenty times as fast as `executemany`.
     """
-    # Only writers pay for these imports.
-    import numpy as np
-    import pyarrow as pa
+    from decisiontool_store.staging import convert_columns  # Only writers pay for NumPy's import.
 
-    table = pa.table(dict(columns))
-    db.register("staged", table.append_column("ordinal", pa.array(np.arange(len(table)))))
+    arrays, selected = convert_columns(columns)
+    db.register("staged_arrays", arrays)
+    db.execute(f"CREATE OR REPLACE TEMP VIEW staged AS SELECT {selected} FROM staged_arrays")
     yield
-    db.unregister("staged")
+    db.execute("DROP VIEW staged")
+    db.unregister("staged_arrays")
 
 
 def convert_arrow_columns(tables: Sequence[Any]) -> dict[str, Any]:

@@ -171,6 +171,7 @@ def test_a_running_decider_keeps_up_with_the_store(tickets_log):
 def test_an_id_whose_receipt_has_expired_is_refused(tickets_log, monkeypatch):
     monkeypatch.setattr(inbox, "MAX_RECEIPTS", 1)
     tickets_log.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
+    assert tickets_log.log_stats().interactions == 402
     old, new = tickets_log.decider().decide([ASK | {"id": "old"}, ASK | {"id": "new"}])
     assert "already has" in old["error"]
     assert new["repeated"]

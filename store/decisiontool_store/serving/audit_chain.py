@@ -6,17 +6,18 @@ fields enter only as a salted digest, which reveals nothing once the state and i
 """
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from operator import itemgetter
 from typing import Any
 
 from decisiontool_runtime.schema.stored_options import StoredQuestion
 from decisiontool_store import content, interactions
+from decisiontool_store.audit.encoding import encode_json, encode_probabilities
 from decisiontool_store.audit.events import GENESIS_HASH, record_decisions
 from decisiontool_store.inbox import InboxDecision, InboxField
-from decisiontool_store.sql import Db, fetch_column, stage_columns
+from decisiontool_store.sql import Db, fetch_column, stage_columns, transpose_rows
 
 _HASHED_NAMES = (
     "link token id question label question_id state_digest run_id weights_sha256 policy_version "
@@ -25,6 +26,10 @@ _HASHED_NAMES = (
 )
 HASHED_COLUMNS = tuple(_HASHED_NAMES.split())
 STORED_COLUMNS = (*HASHED_COLUMNS, "suggestion", "hash")
+_get_stored_values = itemgetter(*STORED_COLUMNS)
+_PROBABILITIES_INDEX = HASHED_COLUMNS.index("probabilities")
+_get_earlier_values = itemgetter(*HASHED_COLUMNS[:_PROBABILITIES_INDEX])
+_get_later_values = itemgetter(*HASHED_COLUMNS[_PROBABILITIES_INDEX + 1 :])
 
 
 def _find_stored(db: Db, table: str, column: str, log_id: int, values: Sequence[str]) -> set[str]:
@@ -80,11 +85,12 @@ def _append_links(
 ) -> None:
     salts = content.read_salts(db, {decision.state for decision, _, _ in rows})
     link, previous = read_last_link(db, log_id)
-    columns: dict[str, list[Any]] = {name: [] for name in STORED_COLUMNS}
+    links = []
     for decision, field, asked in rows:
         link += 1
-        values = vars(decision) | vars(field)
-        values |= {
+        values = {
+            **vars(decision),
+            **vars(field),
             "link": link,
             "question_id": asked.question_id,
             "state_digest": _sha256(salts[decision.state] + decision.state),
@@ -92,9 +98,8 @@ def _append_links(
             "previous_hash": previous,
         }
         values["hash"] = previous = hash_link(values)
-        for name, column in columns.items():
-            column.append(values[name])
-    with stage_columns(db, columns):
+        links.append(_get_stored_values(values))
+    with stage_columns(db, transpose_rows(links, STORED_COLUMNS)):
         db.execute(
             "INSERT INTO audit BY NAME SELECT * EXCLUDE (ordinal), ? AS log_id FROM staged",
             [log_id],
@@ -110,11 +115,13 @@ def read_last_link(db: Db, log_id: int) -> tuple[int, str]:
 
 
 def hash_link(link: Mapping[str, Any]) -> str:
-    # Links from format 2 have no `policy_sha256` or `tbd`, which are the last two columns.
-    names = HASHED_COLUMNS[:-2] if link["policy_sha256"] is None else HASHED_COLUMNS
+    later = _get_later_values(link)
+    if link["policy_sha256"] is None:  # Links from format 2 lack the last two columns.
+        later = later[:-2]
     if link.get("suggestion") is not None:
-        names = (*names, "suggestion")
-    return _sha256(json.dumps([link[name] for name in names], separators=(",", ":")))
+        later = (*later, link["suggestion"])
+    before, after = encode_json(_get_earlier_values(link)), encode_json(later)
+    return _sha256(f"{before[:-1]},{encode_probabilities(link['probabilities'])},{after[1:]}")
 
 
 def _sha256(text: str) -> str:

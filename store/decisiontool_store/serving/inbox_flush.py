@@ -8,7 +8,9 @@ from decisiontool_store.inbox import InboxDecision, InboxOutcome
 from decisiontool_store.serving import audit_chain
 from decisiontool_store.sql import Db
 
-_ENTRIES_PER_TRANSACTION = 10_000
+_ENTRIES_PER_TRANSACTION = 2500
+"""A decision with 77 options takes about 20 kB of memory while it is flushed."""
+_MAX_ENTRIES_CHECKED = 200
 
 
 def flush_inbox(
@@ -28,6 +30,27 @@ def flush_inbox(
         inbox.discard(workspace, number, last)
         if number >= through:
             break
+
+
+def is_due_before_deciding(db: Db, workspace: Path) -> bool:
+    """Return whether a new `decide` or `serve` should flush the inbox before it reads the options.
+
+    A flush would be a large part of a single decision's time. Deciding needs one only if a waiting
+    decision offers an option that is new to its log. A long queue is flushed without being checked.
+    """
+    waiting = inbox.count_entries(workspace)
+    if not 0 < waiting <= _MAX_ENTRIES_CHECKED:
+        return waiting > 0
+    entries = inbox.read_oldest(workspace, waiting)
+    asked = {
+        (log_id, field.question, field.stored_question)
+        for _, log_id, entry in entries
+        if isinstance(entry, InboxDecision)
+        for field in entry.fields
+    }
+    known = set(db.execute("SELECT log_id, question, option_id FROM options").fetchall())
+    offered = ((log_id, name, key) for log_id, name, stored in asked for key in stored.option_ids)
+    return len(entries) < waiting or not known.issuperset(offered)
 
 
 def _append_outcomes(db: Db, log_id: int, reports: Sequence[InboxOutcome]) -> None:
