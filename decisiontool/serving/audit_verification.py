@@ -15,10 +15,19 @@ from decisiontool_runtime.schema.stored_options import StoredQuestion
 from decisiontool_store import content, logs
 from decisiontool_store.audit import events
 from decisiontool_store.audit.events import GENESIS_HASH, AuditEvent, ChainHead
-from decisiontool_store.serving import audit_chain, audit_differences, decisions, policies
+from decisiontool_store.serving import (
+    audit_chain,
+    audit_differences,
+    decisions,
+    link_checks,
+    policies,
+)
+from decisiontool_store.serving.link_checks import LinkCheck
 
 # The store's lock is released between pages, so that a long chain blocks no other command.
-_LINKS_PER_PAGE = 10_000
+_LINKS_PER_PAGE = 50_000
+_WHOLE_LINKS_PER_PAGE = 2_000
+"""A page of whole records is shorter, because it holds their probabilities."""
 
 
 @dataclass(frozen=True)
@@ -72,23 +81,55 @@ class _EventCheck:
     problem: str | None = None
 
 
+def _split_pages(last: int, size: int) -> Iterator[tuple[int, int]]:
+    """Yield the number before each page, and the page's last number."""
+    return ((after, min(after + size, last)) for after in range(0, last, size))
+
+
 def _read_chain(
     context: Context, log: logs.Log, last: int
 ) -> Iterator[tuple[dict[str, Any], StoredQuestion | None]]:
     """Yield the records up to number `last`, each with its question if the store still has it."""
-    for after in range(0, last, _LINKS_PER_PAGE):
+    for after, through in _split_pages(last, _WHOLE_LINKS_PER_PAGE):
         with context.begin_read(flush=False) as db:
-            page = decisions.read_links(db, log.log_id, after, min(after + _LINKS_PER_PAGE, last))
+            page = decisions.read_links(db, log.log_id, after, through)
             questions = content.read_questions(db, {link["question_id"] for link in page})
         if not page:
             return
         yield from ((link, questions.get(link["question_id"])) for link in page)
 
 
-def _read_events(context: Context, log: logs.Log, last: int) -> Iterator[AuditEvent]:
-    for after in range(0, last, _LINKS_PER_PAGE):
+def _check_chain(
+    context: Context, log: logs.Log, last: int
+) -> Iterator[tuple[LinkCheck, StoredQuestion | None]]:
+    """Do what `_read_chain` does, but yield the checks of each record instead of its values."""
+    rehashed: dict[int, bool] = {}
+    for after, through in _split_pages(last, _LINKS_PER_PAGE):
         with context.begin_read(flush=False) as db:
-            page = events.read_page(db, log.log_id, after, min(after + _LINKS_PER_PAGE, last))
+            page = link_checks.read_page(db, log.log_id, after, through)
+            questions = content.read_questions(db, {link.question_id for link in page})
+        if not page:
+            return
+        for link in page:
+            if not link.hash_agrees:
+                if link.link not in rehashed:
+                    rehashed = _rehash_page(context, log, link.link - 1)
+                link = link._replace(hash_agrees=rehashed.get(link.link, False))
+            yield link, questions.get(link.question_id)
+
+
+def _rehash_page(context: Context, log: logs.Log, after: int) -> dict[int, bool]:
+    """Return whether each record of a page has the hash that `hash_link` gives, by its number."""
+    with context.begin_read(flush=False) as db:
+        page = decisions.read_links(db, log.log_id, after, after + _WHOLE_LINKS_PER_PAGE)
+    altered = {link["link"] for link in page if audit_chain.hash_link(link) != link["hash"]}
+    return {link["link"]: link["link"] not in altered for link in page}
+
+
+def _read_events(context: Context, log: logs.Log, last: int) -> Iterator[AuditEvent]:
+    for after, through in _split_pages(last, _LINKS_PER_PAGE):
+        with context.begin_read(flush=False) as db:
+            page = events.read_page(db, log.log_id, after, through)
         if not page:
             return
         yield from page
@@ -136,13 +177,13 @@ def verify_audit(context: Context, expect: str | None) -> AuditVerifyResult:
             differences=found,
         )
 
-    for link, question in _read_chain(context, log, last):
-        if link["link"] > number + 1:
+    for link, question in _check_chain(context, log, last):
+        if link.link > number + 1:
             return finish("is missing", number + 1, unaudited_id)
         problem = _find_problem(link, number, previous, question, digests)
         if problem := problem or _compare_with_events(link, checked):
-            return finish(problem, number + 1, link["id"])
-        number, previous = link["link"], link["hash"]
+            return finish(problem, number + 1, link.id)
+        number, previous = link.link, link.hash
         anchored = anchored or anchor.matches(number, previous)
     if number < max(last, checked.head.link, anchor.link or 0) or unaudited_id is not None:
         return finish("is missing", number + 1, unaudited_id)
@@ -187,37 +228,37 @@ def _find_event_problem(event: AuditEvent, head: ChainHead) -> str | None:
     return None if follows else "follows decision records that were inserted or removed"
 
 
-def _compare_with_events(link: Mapping[str, Any], checked: _EventCheck) -> str | None:
-    if checked.link_hashes.get(link["link"], link["hash"]) != link["hash"]:
+def _compare_with_events(link: LinkCheck, checked: _EventCheck) -> str | None:
+    if checked.link_hashes.get(link.link, link.hash) != link.hash:
         return "isn't the one that its event covers: it or an earlier one was rewritten"
-    if link["link"] > checked.head.link and not checked.problem:
+    if link.link > checked.head.link and not checked.problem:
         return "was inserted, or the event that covers it was removed"
     return None
 
 
 def _find_problem(
-    link: Mapping[str, Any],
+    link: LinkCheck,
     number: int,
     previous: str,
     question: StoredQuestion | None,
     digests: Mapping[int, str],
 ) -> str | None:
     """Return what is wrong with a record, given the number and the hash of the one before it."""
-    if link["link"] <= number:
+    if link.link <= number:
         return "is preceded by a repeated record"
     # A record in the oldest format has no `tbd`, so its hash doesn't cover that column.
-    has_unhashed_tbd = link["policy_sha256"] is None and link["tbd"] is not None
-    if audit_chain.hash_link(link) != link["hash"] or has_unhashed_tbd:
+    has_unhashed_tbd = link.policy_sha256 is None and link.tbd is not None
+    if not link.hash_agrees or has_unhashed_tbd:
         return "was altered"
-    if link["previous_hash"] != previous:
+    if link.previous_hash != previous:
         return "doesn't follow the one before it: one of the two was rewritten"
-    if link["policy_sha256"] not in (None, digests.get(link["policy_version"], "")):
-        return f"was decided under policy {link['policy_version']}, which was altered"
-    if question is None or question.question_id != link["question_id"]:
+    if link.policy_sha256 not in (None, digests.get(link.policy_version, "")):
+        return f"was decided under policy {link.policy_version}, which was altered"
+    if question is None or question.question_id != link.question_id:
         return "has a question that was altered"
-    if not link["state_agrees"]:
+    if not link.state_agrees:
         return "has a state that was altered"
-    return None if link["log_agrees"] else "disagrees with its row in the log"
+    return None if link.log_agrees else "disagrees with its row in the log"
 
 
 def export_audit(context: Context, path: str | Path, format: str | None) -> AuditChainExport:

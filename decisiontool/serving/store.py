@@ -10,7 +10,6 @@ from typing import Protocol
 from decisiontool import provenance
 from decisiontool.context import Context, get_or_create_log, resolve_log_name
 from decisiontool.errors import join_names
-from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
@@ -156,8 +155,10 @@ class WorkspaceStore:
                 policy_lookup.require_compatible(db, stored_policy, run)
             owner = policy_lookup.get_head_name(db, stored_policy.run_id)
             catalog = OptionCatalog.load(db, log.log_id if log else None)
-        if validate:
-            rules = policy_lookup.parse_rules(stored_policy)
+        if validate and (rules := policy_lookup.parse_rules(stored_policy)).conditions:
+            # This import brings in the data set loaders, which would slow every start.
+            from decisiontool.evaluation.labelled import channel_validation
+
             channel_validation.check_conditions(self._context, log, rules, run)
         return Deployment(log, ref, run, stored_policy, owner, catalog)
 

@@ -63,10 +63,12 @@ def flush_batch(workspace: Path, limit: int, wait: float) -> bool:
 
 def get_change_token(workspace: Path) -> list[tuple[int, int]]:
     """Return a value that changes with every write to the store. This takes no lock."""
-    files = sorted(workspace.glob(f"{DATABASE_FILE}*"))
-    with suppress(FileNotFoundError):
-        return [(info.st_mtime_ns, info.st_size) for info in (file.stat() for file in files)]
-    return []
+    token = []
+    for name in (DATABASE_FILE, f"{DATABASE_FILE}.wal"):
+        with suppress(FileNotFoundError):
+            info = (workspace / name).stat()
+            token.append((info.st_mtime_ns, info.st_size))
+    return token
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import pytest
 
 from decisiontool import InputError
 from decisiontool.serving.store import WorkspaceStore
+from decisiontool_store import inbox
 from decisiontool_store.connection import transaction
 from decisiontool_store.errors import StoreError
 from decisiontool_store.inbox import InboxDecision, InboxField, InboxOutcome, Receipt
@@ -140,3 +141,14 @@ def test_a_removed_log_takes_nothing_more(store, workspace):
     workspace.remove_log("tickets")
     with pytest.raises(StoreError, match="removed"):
         store.append_decisions(entries)
+
+
+def test_a_new_store_flushes_only_if_a_waiting_decision_offers_a_new_option(open_store, workspace):
+    ((known, _), (new, _)) = make_entries(store := open_store(), ("a", None), ("b", None))
+    store.append_decisions([(known, None)])
+    open_store()
+    assert inbox.count_entries(workspace.path) == 1
+
+    field = replace(FIELD, asked=("choice", "null", ["cards", "Loans"], "[null,null]"))
+    store.append_decisions([(replace(new, fields=[field]), None)])
+    assert read_live(open_store()).catalog.find_option("answer", "loans").option_id == "Loans"

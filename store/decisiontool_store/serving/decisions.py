@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from decisiontool_runtime.schema.stored_options import StoredQuestion
 from decisiontool_store import content, outcomes
-from decisiontool_store.erasure import ID_DIGEST_SQL
 from decisiontool_store.serving import audit_chain
 from decisiontool_store.sql import Db, convert_arrow_columns, fetch_column, read_records
 from decisiontool_store.tracking import reviews
@@ -21,26 +20,10 @@ _WITH_OUTCOMES = f"""
 
 
 def read_links(db: Db, log_id: int, after: int, through: int) -> list[dict[str, Any]]:
-    """Return each link's stored columns, and whether its log row and its state still agree."""
-    columns = ", ".join(f"a.{name}" for name in audit_chain.STORED_COLUMNS)
-    result = db.execute(
-        f"""
-        WITH a AS MATERIALIZED (FROM audit WHERE log_id = $1 AND link > $2 AND link <= $3),
-        i AS MATERIALIZED (FROM interactions WHERE log_id = $1 AND id IN (SELECT id FROM a)),
-        erased AS (SELECT digest FROM tombstones WHERE log_id = $1 AND scope = 'id')
-        SELECT {columns},
-            i.id IS NOT NULL AND (i.action, i.propensity, i.route, i.run_id, i.suggestion)
-                IS NOT DISTINCT FROM (a.action, a.propensity, a.route, a.run_id, a.suggestion)
-                AS log_agrees,
-            coalesce(sha256(salt::TEXT || content) = state_digest,
-                state_id IS NULL AND {ID_DIGEST_SQL} IN (FROM erased)) AS state_agrees
-        FROM a LEFT JOIN i USING (id, question, label)
-        LEFT JOIN (FROM states WHERE state_id IN (SELECT state_id FROM i)) USING (state_id)
-        ORDER BY link
-        """,
-        [log_id, after, through],
-    )
-    names = [column[0] for column in result.description]
+    """Return the stored columns of each link, in the form that `hash_link` takes."""
+    names = audit_chain.STORED_COLUMNS
+    source = "audit WHERE log_id = ? AND link > ? AND link <= ? ORDER BY link"
+    result = db.execute(f"SELECT {', '.join(names)} FROM {source}", [log_id, after, through])
     rows = [dict(zip(names, row, strict=True)) for row in result.fetchall()]
     for row in rows:
         row["decided_at"] = row["decided_at"].isoformat(timespec="microseconds")
