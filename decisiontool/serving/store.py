@@ -10,7 +10,6 @@ from typing import Protocol
 from decisiontool import provenance
 from decisiontool.context import Context, get_or_create_log, resolve_log_name
 from decisiontool.errors import join_names
-from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
@@ -18,8 +17,9 @@ from decisiontool_store import connection, inbox, logs
 from decisiontool_store.connection import transaction
 from decisiontool_store.errors import StoreBusyError, StoreError
 from decisiontool_store.inbox import InboxDecision, InboxOutcome, Receipt
+from decisiontool_store.inbox_file import get_inbox_file
 from decisiontool_store.outcome_matching import OutcomeMatcher
-from decisiontool_store.serving import policies, promotions
+from decisiontool_store.serving import inbox_flush, policies, promotions
 from decisiontool_store.serving.id_index import LogIdIndex
 from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db
@@ -118,9 +118,14 @@ class WorkspaceStore:
         self._ids = LogIdIndex()
         self._ids_token: object = None
         self._next_lookup_at = 0.0
-        with context.begin_read() as db:
+        self._inbox_file = get_inbox_file(self._path)  # Holding this keeps the connection open.
+        with context.begin_read(flush=False) as db:
             self.log_name = resolve_log_name(db, context)
             names = [log.name for log in logs.list_all(db)]
+            is_flush_due = inbox_flush.is_due_before_deciding(db, self._path)
+        if is_flush_due:
+            with context.begin_read():
+                pass  # Opening the store flushes the inbox.
         if names and self.log_name not in names:
             warning = (
                 f"There is no log {self.log_name!r} yet, so it has no trained head. This "
@@ -150,8 +155,10 @@ class WorkspaceStore:
                 policy_lookup.require_compatible(db, stored_policy, run)
             owner = policy_lookup.get_head_name(db, stored_policy.run_id)
             catalog = OptionCatalog.load(db, log.log_id if log else None)
-        if validate:
-            rules = policy_lookup.parse_rules(stored_policy)
+        if validate and (rules := policy_lookup.parse_rules(stored_policy)).conditions:
+            # This import brings in the data set loaders, which would slow every start.
+            from decisiontool.evaluation.labelled import channel_validation
+
             channel_validation.check_conditions(self._context, log, rules, run)
         return Deployment(log, ref, run, stored_policy, owner, catalog)
 
@@ -166,7 +173,8 @@ class WorkspaceStore:
     def refresh_ids(self, *, wait: bool) -> None:
         token = connection.get_change_token(self._path)
         if wait:
-            with self._context.begin_read() as db:
+            # The inbox itself refuses an id that is still waiting there.
+            with self._context.begin_read(flush=False) as db:
                 self._read_ids(db, token)
         elif token != self._ids_token:
             with suppress(StoreError), transaction(self._path, wait=0, flush=False) as db:

@@ -21,12 +21,15 @@ from filelock import FileLock, Timeout
 from decisiontool_store import erasure, inbox, migrator
 from decisiontool_store.errors import StoreBusyError, StoreError, describe_disk_full
 from decisiontool_store.serving import inbox_flush
-from decisiontool_store.sql import Db, fetch_column, fetch_scalar
+from decisiontool_store.sql import Db, fetch_column
 
 DATABASE_FILE = "store.duckdb"
 LOCK_FILE = "store.lock"
 LOCK_TIMEOUT_SECONDS = 600
 _RESERVE_BYTES = 1 << 20
+_ROWS_PER_GROUP = 16_384
+"""A checkpoint merges small row groups in memory, at 3 kB for a decision with 77 options. With
+DuckDB's default of 122,880 rows, one flush could double a server's memory."""
 
 
 @contextmanager
@@ -53,20 +56,19 @@ def flush_batch(workspace: Path, limit: int, wait: float) -> bool:
     """Move at most `limit` inbox entries into the store, and return whether there were any."""
     if not inbox.read_last_number(workspace):
         return False
-    import pyarrow
-
-    pyarrow.array([""])  # The first call is slow, so it is made before taking the lock.
     with _locked(workspace, wait), _open(workspace, write=True, flush=False) as db:
         inbox_flush.flush_inbox(db, workspace, through=0, batch_size=limit)
     return True
 
 
-def get_change_token(workspace: Path, name: str = DATABASE_FILE) -> list[tuple[int, int]]:
-    """Return a value that changes with every write to the named file. This takes no lock."""
-    files = sorted(workspace.glob(f"{name}*"))
-    with suppress(FileNotFoundError):
-        return [(info.st_mtime_ns, info.st_size) for info in (file.stat() for file in files)]
-    return []
+def get_change_token(workspace: Path) -> list[tuple[int, int]]:
+    """Return a value that changes with every write to the store. This takes no lock."""
+    token = []
+    for name in (DATABASE_FILE, f"{DATABASE_FILE}.wal"):
+        with suppress(FileNotFoundError):
+            info = (workspace / name).stat()
+            token.append((info.st_mtime_ns, info.st_size))
+    return token
 
 
 @contextmanager
@@ -111,13 +113,12 @@ def rewrite_database(workspace: Path) -> None:
         try:
             with _open(workspace, write=True) as db:
                 db.execute("CHECKPOINT")
-                name = fetch_scalar(db, "SELECT current_database()")
-                db.execute(f"ATTACH '{_escape_path(draft)}' AS fresh")
-                db.execute(f"COPY FROM DATABASE {name} TO fresh; USE fresh")
+                _attach_writable(db, draft, "fresh")
+                db.execute("COPY FROM DATABASE store TO fresh; USE fresh")
                 erasure.clear_rewrite_pending(db)
                 db.execute("CHECKPOINT fresh")
             shutil.copymode(path, draft)
-            draft.replace(path)
+            _replace_durably(draft, path)
         finally:
             _clear_draft(path)
 
@@ -199,6 +200,11 @@ def _attach_read_only(path: Path) -> Iterator[Db]:
             engine.close()
 
 
+def _attach_writable(db: Db, path: Path, name: str) -> None:
+    options = f"TYPE duckdb, ROW_GROUP_SIZE {_ROWS_PER_GROUP}"
+    db.execute(f"ATTACH '{_escape_path(path)}' AS {name} ({options})")
+
+
 @contextmanager
 def _open(workspace: Path, write: bool, flush: bool = True) -> Iterator[Db]:
     path, migrations = workspace / DATABASE_FILE, migrator.load_migrations()
@@ -210,7 +216,9 @@ def _open(workspace: Path, write: bool, flush: bool = True) -> Iterator[Db]:
             if not migrator.list_pending(db, migrations):
                 yield db
                 return
-    with _connect(str(path)) as db:
+    with _connect(":memory:", temp_directory=f"{path}.tmp") as db:
+        _attach_writable(db, path, "store")
+        db.execute("USE store")
         migrator.upgrade(db, migrations)
         if last_queued:
             inbox_flush.flush_inbox(db, workspace, through=last_queued)
@@ -226,4 +234,20 @@ def _create(path: Path, migrations: Sequence[str]) -> None:
     with _connect(str(draft)) as db:
         migrator.upgrade(db, migrations)
         db.execute("CHECKPOINT")
+    _replace_durably(draft, path)
+    _sync_folder(path.parent.parent)  # The workspace itself may be new.
+
+
+def _replace_durably(draft: Path, path: Path) -> None:
+    """Rename a file so that a power cut can't undo it, and with it the commits that follow."""
     draft.replace(path)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some file systems can't sync a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
