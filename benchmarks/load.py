@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -9,12 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
+
+_TIMEOUT_SECONDS = 300
+_HEADERS = (
+    b"POST %s HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+    b"content-length: %d\r\n\r\n"
+)
+_REQUEST = b'{"model": "jev-latest", "state": %s, "questions": %s}'
 
 
 @dataclass(frozen=True)
@@ -41,25 +48,45 @@ def start_server(workspace: Path, *flags: str) -> Iterator[Server]:
 
 
 class Client:
+    """Sends requests on one connection.
+
+    It writes HTTP by hand, because the clients share the server's cores, and `http.client` spends
+    several times as much processor time on a request.
+    """
+
     def __init__(self, server: Server, options: Sequence[str]) -> None:
-        self._connection = HTTPConnection(server.url.removeprefix("http://"), timeout=60)
-        self._questions = {"answer": {"type": "choice", "criteria": dict.fromkeys(options)}}
+        host, _, port = server.url.removeprefix("http://").rpartition(":")
+        self._socket = socket.create_connection((host, int(port)), timeout=_TIMEOUT_SECONDS)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._replies = self._socket.makefile("rb")
+        questions = {"answer": {"type": "choice", "criteria": dict.fromkeys(options)}}
+        self._questions = json.dumps(questions).encode()
 
     def ask(self, state: str) -> Any:
-        body = {"model": "jev-latest", "state": state, "questions": self._questions}
-        return self.post("/v1/systemone", body)
+        return json.loads(self.ask_unparsed(state))
+
+    def ask_unparsed(self, state: str) -> bytes:
+        body = _REQUEST % (json.dumps(state).encode(), self._questions)
+        return self._exchange("/v1/systemone", body)
 
     def post(self, path: str, body: Any) -> Any:
-        headers = {"content-type": "application/json"}
-        self._connection.request("POST", path, json.dumps(body).encode(), headers)
-        response = self._connection.getresponse()
-        reply = json.loads(response.read())
-        if response.status != 200:
-            raise RuntimeError(f"{response.status}: {reply}")
-        return reply
+        return json.loads(self._exchange(path, json.dumps(body).encode()))
 
     def close(self) -> None:
-        self._connection.close()
+        self._replies.close()
+        self._socket.close()
+
+    def _exchange(self, path: str, body: bytes) -> bytes:
+        self._socket.sendall(_HEADERS % (path.encode(), len(body)) + body)
+        status, length = self._replies.readline(), None
+        while (line := self._replies.readline()).strip():
+            if line.startswith(b"content-length:"):
+                length = int(line.partition(b":")[2])
+        if length is None or len(reply := self._replies.read(length)) < length:
+            raise ConnectionError("The server closed the connection before it had replied.")
+        if not status.startswith(b"HTTP/1.1 200"):
+            raise RuntimeError(f"{status.decode().strip()}: {reply.decode()}")
+        return reply
 
 
 @dataclass(frozen=True)
@@ -74,7 +101,7 @@ def measure_load(
     options: Sequence[str],
     states: Iterable[str],
     clients: int,
-    send: Callable[[Client, str], object] = Client.ask,
+    send: Callable[[Client, str], object] = Client.ask_unparsed,
 ) -> LoadResult:
     """Call `send` once for each state, from `clients` threads, and time the calls."""
     queue, latencies = iter(list(states)), list[float]()

@@ -14,7 +14,7 @@ from decisiontool.cli.console import print_message
 from decisiontool.cli.flags import Keywords, Text, argument, flag
 from decisiontool.errors import InputError
 from decisiontool.report import pages
-from decisiontool_runtime import limits
+from decisiontool.server import limits
 
 if TYPE_CHECKING:
     from decisiontool.server.runner import ServerInfo
@@ -138,22 +138,24 @@ def serve(
             "Allow at most N options in a question.",
             "N",
             min=1,
-            max=limits.SERVED_OPTIONS_PER_REQUEST,
+            max=limits.OPTIONS_PER_REQUEST,
         ),
-    ] = limits.SERVED_OPTIONS,
+    ] = limits.OPTIONS,
     max_tokens: Annotated[
-        int, flag("Let the head read at most N tokens for a request.", "N", min=1)
-    ] = limits.SERVED_TOKENS,
+        int, flag("Allow at most N tokens in a request, with its options.", "N", min=1)
+    ] = limits.TOKENS,
     max_waiting: Annotated[
         int, flag("Hold at most N requests at once. Others get status 429.", "N", min=1)
-    ] = limits.SERVED_QUEUE_LENGTH,
+    ] = limits.QUEUE_LENGTH,
 ) -> None:
     """Answer requests over HTTP, as `decide` would, and accept their outcomes.
 
     Point a System One client's base URL at the server, and send outcomes to /v1/outcomes. The
     server follows every promotion and policy change while it runs. /docs describes the routes.
     """
-    extras.require_extra("serve", "serve", "fastapi", "uvicorn", "python_multipart")
+    extras.require_extra(
+        "serve", "serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client"
+    )
 
     from decisiontool.server import runner
     from decisiontool.serving.pipeline import DecideConfig

@@ -22,7 +22,6 @@ from decisiontool.routing.ground_truth import compute_posterior
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool.stats.inference import review_design
-from decisiontool_runtime import limits
 from decisiontool_runtime.arrays import NO_OPTION, Floats
 from decisiontool_runtime.deciding.prediction_cases import build_cases
 from decisiontool_store.interactions import Interaction
@@ -35,6 +34,7 @@ GENERAL, ACCURACY, POLICY = "general", "accuracy", "policy"
 RECALL = "recall"
 PURPOSES = (ACCURACY, POLICY, RECALL, TRAINING)
 
+_MAX_ROWS = 100_000
 # An option with fewer confirmed rows than this counts as one that the logger hasn't tried.
 _MIN_CONFIRMED = 3
 # A skipped row is offered once more, since the next reviewer may know it.
@@ -53,8 +53,8 @@ class ReviewConfig:
     def check(self) -> None:
         if self.purpose not in (None, *PURPOSES):
             raise build_unknown_error("purpose", str(self.purpose), PURPOSES)
-        if not 1 <= self.n <= limits.REVIEW_ROWS:
-            raise InputError(f"--n is {self.n:,}, but must be from 1 to {limits.REVIEW_ROWS:,}.")
+        if not 1 <= self.n <= _MAX_ROWS:
+            raise InputError(f"--n is {self.n:,}, but must be from 1 to {_MAX_ROWS:,}.")
 
 
 class ListedRow(NamedTuple):

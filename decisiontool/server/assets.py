@@ -11,7 +11,7 @@ from typing import Any
 from decisiontool.errors import InputError
 from decisiontool.server.http_errors import ApiError, InvalidBodyError
 from decisiontool.server.schemas import Asset, SystemOneRequest
-from decisiontool_runtime import limits
+from decisiontool_runtime.limits import FILES_PER_STATE
 from decisiontool_runtime.schema.media import list_media_keys
 from decisiontool_runtime.schema.records import Content
 
@@ -19,8 +19,8 @@ _SUFFIXES = {b"\x89PNG\r\n\x1a\n": ".png", b"\xff\xd8\xff": ".jpg"}
 
 
 def check_image_count(count: int) -> None:
-    if count > limits.FILES_PER_STATE:
-        raise ApiError(f"there are more than {limits.FILES_PER_STATE} images")
+    if count > FILES_PER_STATE:
+        raise ApiError(f"there are more than {FILES_PER_STATE} images")
 
 
 @contextmanager

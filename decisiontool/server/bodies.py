@@ -4,17 +4,18 @@ import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
+from decisiontool.server import limits
 from decisiontool.server.assets import check_image_count
+from decisiontool.server.background import parse_in_background
 from decisiontool.server.http_errors import ApiError, InvalidBodyError, make_too_long_error
 from decisiontool.server.middleware import COUNT_BYTES_KEY
-from decisiontool_runtime import limits
 from decisiontool_runtime.parsing import json_values
 
 if sys.version_info >= (3, 14):
@@ -22,13 +23,22 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+T = TypeVar("T")
+
 _JSON_PART = "request"
 _MAX_ZSTD_FRAMES = 16
 _TOO_LARGE = f"the body is larger than {limits.BODY_BYTES >> 20} MiB"
+_MAX_INLINE_BYTES = 32 << 10
+"""A body up to this size takes a few milliseconds to parse at most, so the event loop does that."""
 
 
-async def read_body(request: Request, max_characters: int) -> tuple[Any, dict[str, bytes]]:
-    """Return the body's JSON value, and the other parts of a multipart body by name."""
+async def read_body(
+    request: Request, max_characters: int, parse: Callable[[Any, dict[str, bytes]], T]
+) -> T:
+    """Return `parse` of the body's JSON value, and of the other parts of a multipart body by name.
+
+    A large body is decompressed and parsed on another thread.
+    """
     content_type = request.headers.get("content-type", "application/json")
     media_type, parameters = parse_options_header(content_type)
     media_type = media_type.lower()
@@ -39,14 +49,19 @@ async def read_body(request: Request, max_characters: int) -> tuple[Any, dict[st
         raise ApiError("the only supported Content-Encoding is zstd", 415)
     body = await _receive(request)
     if encoding == "zstd":
-        body = _decompress(body)
-        request.scope[COUNT_BYTES_KEY](len(body))
-    if media_type == b"application/json":
-        return _parse_json(body, max_characters), {}
-    parts = _split_parts(body, parameters.get(b"boundary", b""))
-    if _JSON_PART not in parts:
-        raise ApiError(f"a multipart body needs its JSON in a part named {_JSON_PART}")
-    return _parse_json(parts.pop(_JSON_PART), max_characters), parts
+        body = await _decompress_within_limit(body, request)
+
+    def parse_body() -> T:
+        if media_type == b"application/json":
+            return parse(_parse_json(body, max_characters), {})
+        parts = _split_parts(body, parameters.get(b"boundary", b""))
+        if _JSON_PART not in parts:
+            raise ApiError(f"a multipart body needs its JSON in a part named {_JSON_PART}")
+        return parse(_parse_json(parts.pop(_JSON_PART), max_characters), parts)
+
+    if len(body) <= _MAX_INLINE_BYTES:
+        return parse_body()
+    return await parse_in_background(parse_body, request)
 
 
 async def _receive(request: Request) -> bytes:
@@ -63,14 +78,25 @@ async def _receive(request: Request) -> bytes:
     raise ApiError(f"the body took more than {limits.BODY_SECONDS} s to arrive", 408)
 
 
-def _decompress(body: bytes) -> bytes:
+async def _decompress_within_limit(body: bytes, request: Request) -> bytes:
+    output = _decompress(body, _MAX_INLINE_BYTES) if len(body) <= _MAX_INLINE_BYTES else None
+    if output is None:
+        output = await parse_in_background(lambda: _decompress(body, limits.BODY_BYTES), request)
+    if output is None:
+        raise ApiError(f"{_TOO_LARGE} once decompressed", 413)
+    request.scope[COUNT_BYTES_KEY](len(output))
+    return output
+
+
+def _decompress(body: bytes, max_bytes: int) -> bytes | None:
+    """Return the decompressed body, or None if it has more than `max_bytes`."""
     output = b""
     with suppress(zstd.ZstdError):
         for _ in range(_MAX_ZSTD_FRAMES):
             frame = zstd.ZstdDecompressor()
-            output += frame.decompress(body, limits.BODY_BYTES + 1 - len(output))
-            if len(output) > limits.BODY_BYTES:
-                raise ApiError(f"{_TOO_LARGE} once decompressed", 413)
+            output += frame.decompress(body, max_bytes + 1 - len(output))
+            if len(output) > max_bytes:
+                return None
             if not frame.eof:
                 break
             if not (body := frame.unused_data):

@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any
 
 from decisiontool.errors import DecisionToolError, InputError
-from decisiontool.serving.pipeline import TokenLimitError
-from decisiontool.serving.service import UnknownModelError
+from decisiontool.serving.request_size import TokenLimitError
+from decisiontool.serving.scheduler import UnknownModelError
 
 USAGE_ERROR = "api_usage_error"
 

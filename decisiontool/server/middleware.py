@@ -4,27 +4,33 @@ import hashlib
 import hmac
 import ipaddress
 import secrets
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic_core import to_json
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from decisiontool.errors import shorten_error
+from decisiontool.server import limits
 from decisiontool.server.http_errors import ApiError, translate_exception
-from decisiontool_runtime import limits
+from decisiontool.server.metrics import CLIENT_GONE_STATUS, ServerMetrics
 
 REQUEST_ID_HEADER = "x-typesafe-request-id"
 COUNT_BYTES_KEY = "decisiontool.count_bytes"
 """The scope's key for a function that counts further bytes that the request holds in memory."""
 PUBLIC_PATHS = ("/health", "/docs", "/openapi.json")
 """These paths reveal nothing about the workspace, so they need no key and are never queued."""
+METRICS_PATH = "/metrics"
+"""This path needs the key. It is never refused for load, which is when it is needed most."""
 
+_REQUEST_ID_BYTES = REQUEST_ID_HEADER.encode()
 _AUTH_ERROR = "authentication_error"
 _RATE_LIMIT_ERROR = "rate_limit_error"
 
@@ -35,6 +41,7 @@ def make_json_response(
     return Response(to_json(content, inf_nan_mode="null"), status, headers, "application/json")
 
 
+@lru_cache(maxsize=16)
 def is_loopback(host: str | None) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host or "").is_loopback
@@ -45,30 +52,41 @@ class AdmissionMiddleware:
     """Refuses a request that has no valid key or would overload the server, and renders errors."""
 
     def __init__(
-        self, app: ASGIApp, key: str | None, max_waiting: int, warn: Callable[[str], None]
+        self,
+        app: ASGIApp,
+        key: str | None,
+        max_waiting: int,
+        metrics: ServerMetrics,
+        warn: Callable[[str], None],
     ) -> None:
-        self._app, self._max_waiting, self._warn = app, max_waiting, warn
+        self._app, self._max_waiting, self._metrics, self._warn = app, max_waiting, metrics, warn
         self._key = None if key is None else _digest(key)
         self._waiting = self._bytes = 0
+        metrics.in_progress.set_function(lambda: self._waiting)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        path, began = scope["path"], time.perf_counter()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).setdefault(REQUEST_ID_HEADER, secrets.token_hex(8))
+                if not any(name == _REQUEST_ID_BYTES for name, _ in message["headers"]):
+                    header = (_REQUEST_ID_BYTES, secrets.token_hex(8).encode())
+                    message["headers"] = [*message["headers"], header]
+                self._metrics.count_request(path, message["status"], time.perf_counter() - began)
             await send(message)
 
         try:
-            if scope["path"] in PUBLIC_PATHS:
+            if path not in PUBLIC_PATHS:
+                self._authenticate(Headers(scope=scope))
+            if path in PUBLIC_PATHS or path == METRICS_PATH:
                 await self._app(scope, receive, send_with_id)
             else:
-                self._authenticate(Headers(scope=scope))
                 await self._run_within_limits(scope, receive, send_with_id)
         except ClientDisconnect:
-            pass
+            self._metrics.count_request(path, CLIENT_GONE_STATUS, time.perf_counter() - began)
         except Exception as error:
             if (refusal := translate_exception(error)).status == 500:
                 self._warn(f"Unexpected {type(error).__name__}: {shorten_error(error)}.")

@@ -1,11 +1,11 @@
 """Builds the OpenAPI document, and a page that shows it without loading anything external."""
 
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.responses import HTMLResponse
-from jinja2 import Environment
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
@@ -61,20 +61,46 @@ def describe_route(
     }
 
 
+def describe_metrics_route() -> dict[str, Any]:
+    errors = {
+        status: {
+            "description": _COMMON_ERRORS[status],
+            "content": {"application/json": {"schema": {"$ref": _SCHEMAS + "Error"}}},
+        }
+        for status in (401, 403)
+    }
+    return {
+        "response_class": PlainTextResponse,
+        "responses": errors,
+        "openapi_extra": {"security": [{"key": []}]},
+    }
+
+
 def publish_docs(app: FastAPI) -> None:
-    """Serve /openapi.json and /docs. Call this after every other route is added."""
-    document = app.openapi()
-    _, bodies = models_json_schema(
-        [(SystemOneRequest, "validation"), (Outcome, "validation")],
-        ref_template=_SCHEMAS + "{model}",
-    )
-    document["components"]["schemas"] |= bodies["$defs"]
-    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    source = (files(__package__) / "docs.html").read_text(encoding="utf-8")
-    page = Environment(autoescape=True).from_string(source).render(document, schemas=_SCHEMAS)
+    """Serve /openapi.json and /docs. Both are built on first use, to keep the start short."""
+    describe_routes = app.openapi
+
+    @cache
+    def build_document() -> dict[str, Any]:
+        document = describe_routes()
+        _, bodies = models_json_schema(
+            [(SystemOneRequest, "validation"), (Outcome, "validation")],
+            ref_template=_SCHEMAS + "{model}",
+        )
+        document["components"]["schemas"] |= bodies["$defs"]
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        return document
+
+    @cache
+    def render_page() -> str:
+        from jinja2 import Environment
+
+        source = (files(__package__) / "docs.html").read_text(encoding="utf-8")
+        template = Environment(autoescape=True).from_string(source)
+        return template.render(build_document(), schemas=_SCHEMAS)
 
     @app.get("/docs", include_in_schema=False)
     async def docs() -> HTMLResponse:
-        return HTMLResponse(page)
+        return HTMLResponse(render_page())
 
-    app.openapi = lambda: document  # type: ignore[method-assign]
+    app.openapi = build_document  # type: ignore[method-assign]

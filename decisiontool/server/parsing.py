@@ -7,10 +7,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, to_json
 
 from decisiontool.logs.outcome_import import parse_outcome_event
-from decisiontool.server import http_errors
+from decisiontool.server import http_errors, limits
 from decisiontool.server.http_errors import ApiError, InvalidBodyError
 from decisiontool.server.schemas import Outcome, SystemOneRequest
-from decisiontool_runtime import limits
 from decisiontool_runtime.parsing import request_parser
 from decisiontool_runtime.schema.api import DecisionRequest
 from decisiontool_store.outcomes import OutcomeEvent
@@ -37,8 +36,8 @@ def validate_request(value: Any, max_options: int, max_characters: int) -> Syste
 
 
 def _check_counts(questions: Mapping[str, Any], max_options: int) -> None:
-    if len(questions) > limits.SERVED_QUESTIONS:
-        raise ApiError(f"there are more than {limits.SERVED_QUESTIONS:,} questions")
+    if len(questions) > limits.QUESTIONS:
+        raise ApiError(f"there are more than {limits.QUESTIONS:,} questions")
     total = 0
     for name, question in questions.items():
         if not name.strip():
@@ -50,8 +49,8 @@ def _check_counts(questions: Mapping[str, Any], max_options: int) -> None:
                 f"{name[:100]} has {count:,} options or levels, and this server takes at most "
                 f"{max_options:,} (--max-options)"
             )
-    if total > limits.SERVED_OPTIONS_PER_REQUEST:
-        limit = limits.SERVED_OPTIONS_PER_REQUEST
+    if total > limits.OPTIONS_PER_REQUEST:
+        limit = limits.OPTIONS_PER_REQUEST
         raise ApiError(f"the questions have more than {limit:,} options between them")
 
 
@@ -84,8 +83,8 @@ def locate_error(value: Any, index: int, *keys: str | int) -> tuple[str | int, .
 def parse_outcomes(value: Any) -> list[OutcomeEvent]:
     """Parse one outcome or a list of them. The error lists the problems of all of them."""
     rows = value if isinstance(value, list) else [value]
-    if len(rows) > limits.SERVED_OUTCOMES:
-        raise ApiError(f"send at most {limits.SERVED_OUTCOMES:,} outcomes at once")
+    if len(rows) > limits.OUTCOMES:
+        raise ApiError(f"send at most {limits.OUTCOMES:,} outcomes at once")
     events, problems = [], []
     for index, row in enumerate(rows):
         try:

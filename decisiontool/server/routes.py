@@ -1,45 +1,50 @@
 """Defines the HTTP routes, which pass requests and outcomes to a `DecisionService`."""
 
-from asyncio import FIRST_COMPLETED, ensure_future, wait, wrap_future
+from asyncio import wrap_future
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from decisiontool.server import assets, bodies, openapi, parsing, schemas
+from decisiontool.server import assets, bodies, limits, openapi, parsing, schemas
+from decisiontool.server.background import await_unless_disconnected
 from decisiontool.server.http_errors import ApiError, InvalidBodyError
-from decisiontool.server.middleware import REQUEST_ID_HEADER, make_json_response
+from decisiontool.server.metrics import ServerMetrics
+from decisiontool.server.middleware import METRICS_PATH, REQUEST_ID_HEADER, make_json_response
 from decisiontool.server.openapi import describe_route
 from decisiontool.serving.outcome_intake import OutcomeMismatchError
-from decisiontool.serving.service import MODEL_ALIASES, DecisionService
-from decisiontool_runtime import limits
+from decisiontool.serving.scheduler import MODEL_ALIASES
+from decisiontool.serving.service import DecisionService
+from decisiontool_runtime.deciding.replies import Reply
+from decisiontool_runtime.limits import STATE_CHARACTERS
 from decisiontool_store.sql import utc_now
 
-T = TypeVar("T")
-
+_DECISION_PATH = "/v1/systemone"
 _LONG_CONTEXT_HEADER = "typesafe-danger-zone-long-context"
 _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
 
 
-async def _await_unless_disconnected(work: "Future[T]", request: Request) -> T:
-    """Await the work, or cancel it if its client disconnects while it is still queued.
+class _DecisionShortcut:
+    """Calls the route for decisions directly, since FastAPI's routing costs more than parsing."""
 
-    A client that times out tries again, so its first request would only add load.
-    """
-    done, disconnect = wrap_future(work), ensure_future(request.receive())
-    futures: list[Any] = [done, disconnect]
-    await wait(futures, return_when=FIRST_COMPLETED)
-    disconnect.cancel()
-    if work.cancel():
-        raise ClientDisconnect
-    return await done
+    def __init__(self, app: ASGIApp, route: Callable[[Request], Awaitable[Response]]) -> None:
+        self._app, self._route = app, route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST" and scope["path"] == _DECISION_PATH:
+            response = await self._route(Request(scope, receive))
+            await response(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
 
-def create_app(service: DecisionService, max_options: int) -> FastAPI:
+def create_app(service: DecisionService, max_options: int, metrics: ServerMetrics) -> FastAPI:
     app = FastAPI(
         title="decisiontool",
         version=version("decisiontool"),
@@ -51,33 +56,40 @@ def create_app(service: DecisionService, max_options: int) -> FastAPI:
         telemetry=_NO_TELEMETRY,
     )
 
-    @app.post("/v1/systemone", **describe_route(schemas.SystemOneResponse, openapi.SYSTEM_ONE_BODY))
+    @app.post(_DECISION_PATH, **describe_route(schemas.SystemOneResponse, openapi.SYSTEM_ONE_BODY))
     async def system_one(request: Request) -> Response:
         """Answer named questions about one state. The reply comes once the decision is on disk."""
         long = request.headers.get(_LONG_CONTEXT_HEADER, "").lower() == "true"
-        max_characters = limits.STATE_CHARACTERS if long else limits.SERVED_CHARACTERS
-        value, parts = await bodies.read_body(request, max_characters)
-        body = parsing.validate_request(value, max_options, max_characters)
-        with assets.attach_images(body, parts) as body:
+        max_characters = STATE_CHARACTERS if long else limits.CHARACTERS
+        with ExitStack() as images:
+
+            def submit(value: Any, parts: Mapping[str, bytes]) -> "Future[Reply]":
+                body = parsing.validate_request(value, max_options, max_characters)
+                body = images.enter_context(assets.attach_images(body, parts))
+                return service.decide(parsing.convert_request(body), body.model)
+
             try:
-                future = service.decide(parsing.convert_request(body), body.model)
-                reply = await _await_unless_disconnected(future, request)
+                future = await bodies.read_body(request, max_characters, submit)
+                reply = await await_unless_disconnected(future, request)
             except ValueError as error:
                 raise ApiError(str(error)) from None
-        assert reply is not None
+        metrics.count_answers(reply)
         return make_json_response(reply, headers={REQUEST_ID_HEADER: reply["id"]})
 
     @app.post("/v1/outcomes", **describe_route(schemas.OutcomesResponse, openapi.OUTCOMES_BODY))
     async def outcomes(request: Request) -> Response:
         """Report the outcome of one decision, or a list of outcomes. All are recorded, or none."""
-        value, _ = await bodies.read_body(request, limits.SERVED_CHARACTERS)
+        value, events = await bodies.read_body(
+            request, limits.CHARACTERS, lambda value, _: (value, parsing.parse_outcomes(value))
+        )
         try:
-            result = await wrap_future(service.record_outcomes(parsing.parse_outcomes(value)))
+            result = await wrap_future(service.record_outcomes(events))
         except OutcomeMismatchError as error:
             raise InvalidBodyError(
                 (parsing.locate_error(value, index, key), message, "value_error")
                 for index, key, message in error.problems
             ) from None
+        metrics.count_outcomes(events)
         return make_json_response(asdict(result))
 
     @app.get("/v1/models", **describe_route(schemas.Models))
@@ -99,10 +111,16 @@ def create_app(service: DecisionService, max_options: int) -> FastAPI:
             return make_json_response({"status": "failing"}, 503)
         return make_json_response({"status": "ok"})
 
+    @app.get(METRICS_PATH, **openapi.describe_metrics_route())
+    async def prometheus_metrics(request: Request) -> Response:
+        """Return the server's requests, latency, deferral share and outcomes, for Prometheus."""
+        return metrics.render(request.headers.get("accept", ""))
+
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}. /docs lists the routes, and a client's base URL has no /v1"
         return make_json_response({"detail": message}, error.status_code, error.headers)
 
+    app.add_middleware(_DecisionShortcut, system_one)
     openapi.publish_docs(app)
     return app

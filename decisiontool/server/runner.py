@@ -3,6 +3,7 @@
 import gc
 import os
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,15 +13,19 @@ import uvicorn
 
 from decisiontool.context import Context
 from decisiontool.errors import DecisionToolError, InputError
+from decisiontool.server import limits
+from decisiontool.server.metrics import ServerMetrics
 from decisiontool.server.middleware import AdmissionMiddleware, is_loopback
 from decisiontool.server.routes import create_app
 from decisiontool.serving.pipeline import DecideConfig
 from decisiontool.serving.service import DecisionService
-from decisiontool_runtime import limits
 
 _MIN_KEY_CHARACTERS = 16
 # This outlasts the idle timeouts of clients and proxies, so none sends on a closing connection.
 _KEEP_ALIVE_SECONDS = 75
+# A request takes the interpreter's lock dozens of times. Beside a thread that is parsing a large
+# body or emptying the inbox, it would wait for Python's default of 5 ms each time.
+_THREAD_SWITCH_SECONDS = 0.0005
 
 
 @dataclass(frozen=True)
@@ -58,9 +63,10 @@ def serve(
         closing(DecisionService(context, decide_config)) as service,
     ):
         server = create_server(context, service, key, max_options, max_waiting)
-        # A full garbage collection would otherwise walk all of torch's objects during a request.
+        # A full garbage collection would otherwise walk every library's objects during a request.
         gc.collect()
         gc.freeze()
+        sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
         listener.listen(server.config.backlog)
         address, port = listener.getsockname()[:2]
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
@@ -73,10 +79,9 @@ def create_server(
     context: Context, service: DecisionService, key: str | None, max_options: int, max_waiting: int
 ) -> uvicorn.Server:
     """Build the server for a service. Run it on a socket that is already bound."""
-    app = create_app(service, max_options)
-    app.add_middleware(
-        AdmissionMiddleware, key, max_waiting, partial(context.caution, code="requests_failing")
-    )
+    metrics, warn = ServerMetrics(), partial(context.caution, code="requests_failing")
+    app = create_app(service, max_options, metrics)
+    app.add_middleware(AdmissionMiddleware, key, max_waiting, metrics, warn)
     config = uvicorn.Config(
         app,
         ws="none",

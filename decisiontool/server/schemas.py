@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from decisiontool_runtime import limits
+from decisiontool.server import limits
 from decisiontool_runtime.schema.questions import Question
 from decisiontool_runtime.schema.records import Content
 

@@ -62,6 +62,8 @@ class Decider:
         self._pipeline.refresh()
         question = self._pipeline.model.deployment.catalog.default_choice
         requests = [_parse_request(value, self._options or question) for value in values]
+        if any(isinstance(each, DecisionRequest) and each.id is not None for each in requests):
+            self._pipeline.refresh_ids()
         return [
             build_error_reply(value, result) if isinstance(result, Exception) else result
             for value, result in zip(values, self._pipeline.answer(requests, question), strict=True)

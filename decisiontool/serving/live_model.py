@@ -1,7 +1,8 @@
 """Keeps the head, the policy and the options of `decide` and `serve` in step with the store."""
 
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from threading import Lock
 
 from decisiontool.context import Context
 from decisiontool.events import Progress
@@ -12,16 +13,37 @@ from decisiontool.serving.store import Deployment, ServingStore
 from decisiontool_runtime.deciding.action_selection import DecisionSetup
 from decisiontool_runtime.engine.caching import FeatureLru
 from decisiontool_runtime.heads.predictor import Predictor
-from decisiontool_store.tracking.runs import Run
 
 _FEATURE_CACHE_BYTES = 8 << 20
 
 
-class LiveModel:
-    """A deployment with its head loaded. A head or policy named other than `live` stays fixed."""
+@dataclass(frozen=True)
+class ModelSnapshot:
+    """A deployment with its head loaded. A request keeps one, whatever is promoted meanwhile."""
 
     deployment: Deployment
     predictor: Predictor
+
+    @property
+    def setup(self) -> DecisionSetup:
+        current = self.deployment
+        return DecisionSetup(
+            self.predictor,
+            current.head_name,
+            current.catalog,
+            parse_rules(current.policy),
+            current.policy.version,
+            current.is_policy_compatible,
+        )
+
+
+class LiveModel:
+    """Holds the current snapshot. A head or policy named other than `live` stays fixed.
+
+    Any thread may call it.
+    """
+
+    snapshot: ModelSnapshot
 
     def __init__(
         self,
@@ -37,38 +59,44 @@ class LiveModel:
         self._head = head or (START if profile else LIVE)
         self._policy = LIVE if policy is None else policy
         self._loaded_id: str | None = None
+        self._lock, self._is_log_open = Lock(), False
         self._features = FeatureLru(_FEATURE_CACHE_BYTES)
         self._stamp = store.read_change_stamp()
         self._load(validate=self._policy != LIVE)
 
     @property
-    def setup(self) -> DecisionSetup:
-        current = self.deployment
-        return DecisionSetup(
-            self.predictor,
-            current.head_name,
-            current.catalog,
-            parse_rules(current.policy),
-            current.policy.version,
-            current.is_policy_compatible,
-        )
+    def deployment(self) -> Deployment:
+        return self.snapshot.deployment
 
-    def refresh(self) -> None:
+    def refresh(self) -> ModelSnapshot:
         """Reload after a change, waiting for the store so that no later request misses it."""
-        if (stamp := self._store.read_change_stamp()) != self._stamp:
-            before = (self._loaded_id, self.deployment.policy.version)
-            self._load(validate=False)
-            self._stamp = stamp
-            name, policy = self.deployment.head_name, self.deployment.policy
-            if before != (self._loaded_id, policy.version):
-                self._context.note(f"Now {name} decides, under {describe_policy(policy)}.")
+        if self._store.read_change_stamp() != self._stamp:
+            with self._lock:
+                self._reload()
+        return self.snapshot
 
-    def open_log(self) -> Run:
-        """Make the log ready for this head's decisions, and return the run that they refer to."""
-        current = self.deployment
-        run = self._store.open_log(HeadRef(current.run) if current.run else current.head)
-        self.deployment = replace(current, run=run)
-        return run
+    def open_log(self, snapshot: ModelSnapshot) -> ModelSnapshot:
+        """Make the log ready for a head's decisions, and return the snapshot with their run."""
+        deployment = snapshot.deployment
+        if self._is_log_open and deployment.run:
+            return snapshot
+        with self._lock:
+            head = HeadRef(deployment.run) if deployment.run else deployment.head
+            deployment = replace(deployment, run=self._store.open_log(head))
+            opened, self._is_log_open = replace(snapshot, deployment=deployment), True
+            if self.snapshot is snapshot:
+                self.snapshot = opened
+        return opened
+
+    def _reload(self) -> None:
+        if (stamp := self._store.read_change_stamp()) == self._stamp:
+            return  # Another thread has just loaded the change.
+        before = (self._loaded_id, self.deployment.policy.version)
+        self._load(validate=False)
+        self._stamp = stamp
+        name, policy = self.deployment.head_name, self.deployment.policy
+        if before != (self._loaded_id, policy.version):
+            self._context.note(f"Now {name} decides, under {describe_policy(policy)}.")
 
     def _load(self, validate: bool) -> None:
         context = self._context
@@ -86,9 +114,10 @@ class LiveModel:
                 heads.make_resources(_hide_progress(context)), recent=self._features
             )
             starts = [new.run] if new.run else []
-            self.predictor = heads.load_predictor(context, new.head, starts, None, resources)
-            self._loaded_id = head_id
-        self.deployment = new
+            predictor = heads.load_predictor(context, new.head, starts, None, resources)
+        else:
+            predictor = self.snapshot.predictor
+        self.snapshot, self._loaded_id = ModelSnapshot(new, predictor), head_id
         if not new.is_policy_compatible:
             warning = (
                 f"The {describe_policy(new.policy)} belongs to {new.policy_owner}, so "

@@ -9,30 +9,24 @@ from threading import Event, Thread
 
 from decisiontool.context import Context, translate_store_errors
 from decisiontool.errors import DecisionToolError, InputError, shorten_error
-from decisiontool.runs import run_lookup
-from decisiontool.serving.batcher import DynamicBatcher
+from decisiontool.serving.batcher import DynamicBatcher, Job
+from decisiontool.serving.live_model import ModelSnapshot
 from decisiontool.serving.outcome_intake import OutcomeIntakeResult, record_outcomes
 from decisiontool.serving.pipeline import DecideConfig, DecisionPipeline
+from decisiontool.serving.scheduler import RequestScheduler
 from decisiontool.serving.store import Deployment
 from decisiontool_runtime.deciding.replies import Reply
 from decisiontool_runtime.schema.api import DecisionRequest
 from decisiontool_runtime.schema.questions import Noul, Score, build_choice
 from decisiontool_runtime.schema.records import Record, build_fields
-from decisiontool_store.errors import StoreBusyError, StoreError
+from decisiontool_store.errors import StoreBusyError
 from decisiontool_store.outcomes import OutcomeEvent
-
-MODEL_ALIASES = ("jev-latest", run_lookup.LIVE)
-"""Model names that mean whichever head answers. So does any name that starts with `jev-`."""
 
 _REQUESTS_PER_BATCH = 64
 _ENTRIES_BETWEEN_FLUSHES = 2000
-_FLUSH_POLL_SECONDS = 1.0
+_POLL_SECONDS = 0.5
 _FAILURE_EXPIRY_SECONDS = 10.0
 _REFRESH_TIMEOUT_SECONDS = 3.0
-
-
-class UnknownModelError(InputError):
-    """A request named a head other than the one that answers."""
 
 
 class DecisionService:
@@ -44,7 +38,7 @@ class DecisionService:
         with translate_store_errors():
             self._pipeline = pipeline = DecisionPipeline(context, config)
             if config.logged:
-                pipeline.model.open_log()
+                pipeline.model.open_log(pipeline.model.snapshot)
         self.log_name = pipeline.store.log_name
         if pipeline.explores:
             warning = (
@@ -54,10 +48,18 @@ class DecisionService:
             context.caution(warning, "exploration_changes_action")
         self._warm_up()
         context.lock_timeout = _REFRESH_TIMEOUT_SECONDS
-        self._decisions = DynamicBatcher(self._decide, _REQUESTS_PER_BATCH, self._preload)
+        self._decisions = RequestScheduler(
+            pipeline, self._refresh, self._track_failures, self._record_failure
+        )
+        self._refreshes = DynamicBatcher(self._refresh_for, _REQUESTS_PER_BATCH)
         self._outcomes = DynamicBatcher(self._record, _REQUESTS_PER_BATCH)
-        self._closing, self._flusher = Event(), Thread(target=self._flush_until_closed, daemon=True)
-        self._flusher.start()
+        self._closing = Event()
+        self._pollers = [
+            Thread(target=poll, daemon=True)
+            for poll in (self._preload_until_closed, self._flush_until_closed)
+        ]
+        for poller in self._pollers:
+            poller.start()
 
     @property
     def deployment(self) -> Deployment:
@@ -72,33 +74,36 @@ class DecisionService:
         is_recent = time.monotonic() - self._failed_at < _FAILURE_EXPIRY_SECONDS
         return self._failure if is_recent else None
 
-    def decide(self, request: DecisionRequest, model: str) -> "Future[Reply | None]":
+    def decide(self, request: DecisionRequest, model: str) -> "Future[Reply]":
         """Queue a request. The future is done once the decision is durable.
 
-        If the request is refused, the future raises `InputError` or `ValueError`.
+        If the request is refused, this call or the future raises `InputError` or `ValueError`.
+        Cancelling the future stops the work and logs nothing. That succeeds until the write begins.
         """
-        return self._decisions.submit((request, model))
+        return self._decisions.submit(request, model)
 
-    def request_refresh(self) -> "Future[Reply | None]":
+    def request_refresh(self) -> "Future[None]":
         """Return a future that is done once `deployment` shows every change made before now."""
-        return self._decisions.submit(None)
+        return self._refreshes.submit(Job(None))
 
     def record_outcomes(self, events: Sequence[OutcomeEvent]) -> "Future[OutcomeIntakeResult]":
         """Queue outcomes. The future is done once they are durable."""
         if not self._pipeline.config.logged:
             raise InputError("This server was started with --no-log, so it takes no outcomes.")
-        return self._outcomes.submit(events)
+        return self._outcomes.submit(Job(events))
 
     def close(self) -> None:
         """Finish the queued work, and stop the threads."""
         self._decisions.close()
+        self._refreshes.close()
         self._outcomes.close()
         self._closing.set()
-        self._flusher.join()
+        for poller in self._pollers:
+            poller.join()
 
     def _warm_up(self) -> None:
         """Load every backbone now, so that no client times out while one loads."""
-        self._warm_head = head = self._pipeline.model.predictor
+        self._warm_head = head = self._pipeline.model.snapshot.predictor
         choice = build_choice(["yes", "no"])
         for q in (choice, Noul(instructions="Is it ready?"), Score(criteria=["low", "high"])):
             fields = build_fields(q.type, q.type, q.instructions, q.options())
@@ -128,7 +133,7 @@ class DecisionService:
             self._context.caution(f"Requests are failing: {failure}.", "requests_failing")
         self._failure, self._failed_at = failure, time.monotonic()
 
-    def _refresh(self) -> None:
+    def _refresh(self) -> ModelSnapshot:
         try:
             self._pipeline.refresh()
         except StoreBusyError:
@@ -142,58 +147,33 @@ class DecisionService:
             self._context.lock_timeout = 0
         else:
             self._context.lock_timeout = _REFRESH_TIMEOUT_SECONDS
+        return self._pipeline.model.snapshot
 
-    def _preload(self) -> None:
-        """Load a newly promoted head while idle, so that no request has to wait for it."""
-        with suppress(Exception), self._track_failures():
-            self._refresh()
-            if self._warm_head is not self._pipeline.model.predictor:
-                self._warm_up()
-
-    def _decide(
-        self, batch: list[tuple[DecisionRequest, str] | None]
-    ) -> list[Reply | Exception | None]:
-        """Answer a batch. An item that is None asks only for the refresh."""
+    def _refresh_for(self, jobs: list[Job[None, None]]) -> None:
         with self._track_failures():
             self._refresh()
-            results = iter(self._answer([self._check_model(*item) for item in batch if item]))
-        return [next(results) if item else None for item in batch]
+        for job in jobs:
+            job.finish(None)
 
-    def _check_model(self, request: DecisionRequest, model: str) -> DecisionRequest | Exception:
-        head = self.deployment.head_name
-        if model.startswith("jev-") or model in (*MODEL_ALIASES, head):
-            return request
-        message = f"no model is called {model[:100]} here. Use {MODEL_ALIASES[0]}, or {head}"
-        return UnknownModelError(message)
-
-    def _answer(self, requests: Sequence[DecisionRequest | Exception]) -> list[Reply | Exception]:
-        """Answer the requests together, or one by one if that fails.
-
-        A request that breaks the head, as a corrupt image does, then fails alone.
-        """
-        try:
-            return self._pipeline.answer(requests)
-        except StoreError:
-            raise
-        except Exception as error:
-            failure = error
-        if len(requests) > 1:
-            return [self._answer([request])[0] for request in requests]
-        if not isinstance(failure, InputError):
-            if isinstance(failure, ValueError):  # Refusals are returned, so this one is a bug.
-                failure = RuntimeError(shorten_error(failure))
-            self._record_failure(failure)
-        return [failure]
-
-    def _record(
-        self, batch: list[Sequence[OutcomeEvent]]
-    ) -> Sequence[OutcomeIntakeResult | Exception]:
+    def _record(self, jobs: list[Job[Sequence[OutcomeEvent], OutcomeIntakeResult]]) -> None:
+        jobs = [job for job in jobs if job.claim()]
         with self._track_failures():
-            return record_outcomes(self._pipeline.store, self.deployment.catalog, batch)
+            batch = [job.item for job in jobs]
+            results = record_outcomes(self._pipeline.store, self.deployment.catalog, batch)
+        for job, result in zip(jobs, results, strict=True):
+            job.finish(result)
+
+    def _preload_until_closed(self) -> None:
+        """Load a newly promoted head and new ids, so that a request seldom has to wait for them."""
+        while not self._closing.wait(_POLL_SECONDS):
+            with suppress(Exception), self._track_failures():
+                if self._refresh().predictor is not self._warm_head:
+                    self._warm_up()
+                self._pipeline.refresh_ids()
 
     def _flush_until_closed(self) -> None:
         last_failure = ""
-        while self._pipeline.config.logged and not self._closing.wait(_FLUSH_POLL_SECONDS):
+        while self._pipeline.config.logged and not self._closing.wait(_POLL_SECONDS):
             try:
                 self._pipeline.store.flush(_ENTRIES_BETWEEN_FLUSHES)
             except Exception as error:  # Requests are still answered, and are safe in the inbox.

@@ -13,24 +13,3 @@ FILES_PER_STATE = 16
 FIELDS_PER_STATE = 1_000
 FIELD_MAGNITUDE = 1e30
 """The largest number that a structured field may hold. It fits in a float32."""
-
-# The server's limits are lower, because the work for one request delays all the others.
-BODY_BYTES = 32 << 20
-"""The largest request body, both as sent and after decompression."""
-BODY_SECONDS = 30
-BODY_BYTES_IN_FLIGHT = 256 << 20
-"""The total size of all request bodies in progress, as sent and as decompressed."""
-PLACEHOLDER_CHARACTERS = 100
-SERVED_CHARACTERS = 256_000
-"""The length of the state and the questions together. The hosted API takes about as much: 64,000
-tokens."""
-SERVED_TOKENS = 16_384
-"""The tokens that the head reads for one request, unless `--max-tokens` is given."""
-SERVED_QUESTIONS = 512
-SERVED_OPTIONS = 255
-"""The options of one question, unless `--max-options` is given."""
-SERVED_OPTIONS_PER_REQUEST = 10_000
-SERVED_OUTCOMES = 1_000
-SERVED_QUEUE_LENGTH = 256
-
-REVIEW_ROWS = 100_000

@@ -1,18 +1,20 @@
 import json
 import socket
+import time
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from threading import Thread
 from types import SimpleNamespace
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from typesafe_sdk import RetryPolicy, TypeSafeClient
 
 from decisiontool import Workspace
+from decisiontool.server import limits
 from decisiontool.server.runner import create_server
 from decisiontool.serving.pipeline import DecideConfig
 from decisiontool.serving.service import DecisionService
-from decisiontool_runtime import limits
 from tests.serving.fake_program import start_program
 
 KEY = "a-key-that-is-long-enough"
@@ -59,12 +61,29 @@ def build_request(state="stolen wallet", **more):
     return {"model": "jev-latest", "state": state, "questions": questions} | more
 
 
+def read_metrics(server):
+    """Return a function that gives a sample's value by its name and labels, or None."""
+    families = text_string_to_metric_families(server.send("/metrics").body)
+    samples = [sample for family in families for sample in family.samples]
+    return lambda name, **labels: next(
+        (x.value for x in samples if (x.name, x.labels) == (name, labels)), None
+    )
+
+
+def wait_for_metric(server, name, labels, value):
+    for _ in range(6000):
+        if read_metrics(server)(name, **labels) == value:
+            return
+        time.sleep(0.01)
+    pytest.fail(f"{name} never became {value}")
+
+
 @contextmanager
-def run_in_thread(workspace, key=None, max_waiting=limits.SERVED_QUEUE_LENGTH, **settings):
+def run_in_thread(workspace, key=None, max_waiting=limits.QUEUE_LENGTH, **settings):
     with ExitStack() as stack:
-        config = DecideConfig(max_tokens=limits.SERVED_TOKENS, **settings)
+        config = DecideConfig(**{"max_tokens": limits.TOKENS} | settings)
         service = stack.enter_context(closing(DecisionService(workspace, config)))
-        server = create_server(workspace, service, key, limits.SERVED_OPTIONS, max_waiting)
+        server = create_server(workspace, service, key, limits.OPTIONS, max_waiting)
         # asyncio turns off Nagle's algorithm only on a socket that names its protocol.
         listener = stack.enter_context(socket.socket(proto=socket.IPPROTO_TCP))
         listener.bind(("127.0.0.1", 0))

@@ -105,7 +105,8 @@ def test_the_docs_need_no_key_and_load_nothing_external(server):
         server.send(path, authorization="") for path in ("/health", "/openapi.json", "/docs")
     )
     assert health.body == {"status": "ok"}
-    assert set(schema.body["paths"]) == {"/v1/systemone", "/v1/outcomes", "/v1/models", "/health"}
+    routes = {"/v1/systemone", "/v1/outcomes", "/v1/models", "/health", "/metrics"}
+    assert set(schema.body["paths"]) == routes
     named = set(re.findall(r'#/components/schemas/([^"]+)', json.dumps(schema.body)))
     assert {"SystemOneRequest", "Outcome"} <= named <= set(schema.body["components"]["schemas"])
     assert all(path in page.body for path in schema.body["paths"])

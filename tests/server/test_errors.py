@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 import typesafe_sdk as sdk
 
-from decisiontool.server import parsing
+from decisiontool.server import limits, parsing
 from decisiontool.server.bodies import zstd
-from decisiontool_runtime import limits
 
 ASK = {"team": sdk.Choice(criteria={"cards": None, "fraud": None})}
 
@@ -39,7 +38,9 @@ def test_a_base_url_that_ends_in_v1_gets_a_hint(server):
         server.sdk(base_url=f"{server.url}/v1").system_one("pin", ASK)
 
 
-@pytest.mark.parametrize("path", ["/v1/systemone", "/v1/outcomes", "/v1/models", "/health/../v1"])
+@pytest.mark.parametrize(
+    "path", ["/v1/systemone", "/v1/outcomes", "/v1/models", "/metrics", "/health/../v1"]
+)
 def test_no_key_is_403_and_a_wrong_one_401(server, path):
     headers = ("", "Bearer", f"Basic {server.key}", f"Bearer {server.key}x", "Bearer é")
     replies = [server.send(path, {}, authorization=header) for header in headers]
@@ -175,6 +176,7 @@ def test_a_server_with_no_key_under_overload_and_failure(serve, fake_predictor, 
         with pytest.raises(sdk.TypeSafeRateLimitError) as raised:
             client.system_one("pin", ASK)
         assert (raised.value.headers["retry-after"], server.send("/health").status) == ("1", 200)
+        assert server.send("/metrics").status == 200
         slow.send(sent)
         assert slow.getresponse().status == 200
     assert server.send("/health").status == 200

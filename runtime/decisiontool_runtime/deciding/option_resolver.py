@@ -24,6 +24,8 @@ from decisiontool_runtime.schema.records import (
 )
 from decisiontool_runtime.schema.stored_options import StoredOption, StoredQuestion
 
+_MAX_CACHED_CHARACTERS = 1_000_000
+
 
 def make_stored_question(
     kind: Kind, instructions: Content | None, options: Sequence[Option]
@@ -52,7 +54,11 @@ class FieldRow(Protocol):
 
 
 class OptionResolver:
-    """Reads questions with the names and descriptions that their options have now."""
+    """Reads questions with the names and descriptions that their options have now.
+
+    Several threads may build requests at once. Each cache is read in one step, since another thread
+    may clear it at any time.
+    """
 
     def __init__(self, options: Iterable[StoredOption] = ()) -> None:
         self._options: Mapping[tuple[str, str], StoredOption] = {
@@ -60,6 +66,7 @@ class OptionResolver:
         }
         self._request_questions: dict[tuple[str, str], StoredQuestion] = {}
         self._fields: dict[tuple[str, str], dict[str, Field]] = {}
+        self._cached_characters = 0
         self._merges = {key: o.merged_into for key, o in self._options.items() if o.merged_into}
 
     @property
@@ -116,16 +123,17 @@ class OptionResolver:
     def encode_request_question(self, name: str, question: Question) -> StoredQuestion:
         """Encode a request's question. The result is cached, since most requests repeat one."""
         key = (name, question.model_dump_json())
-        if key not in self._request_questions:
+        if (stored := self._request_questions.get(key)) is None:
             for folded in map(normalise_name, question.names()):
                 # A head recognises an option under any question, but only by its first spelling.
                 option = self._usual_by_name.get(folded)
                 if option and normalise_name(option.option_id) == folded:
                     self._ids.setdefault((name, folded), option.option_id)
-            self._request_questions[key] = self.encode_question(
+            self._cached_characters += len(name) + len(key[1])
+            stored = self._request_questions[key] = self.encode_question(
                 name, question.type, question.instructions, question.options()
             )
-        return self._request_questions[key]
+        return stored
 
     def find_similar_question(self, name: str, question: Question) -> str | None:
         """If the log has no question `name`, return one that has most of the same options."""
@@ -147,11 +155,13 @@ class OptionResolver:
 
     def trim_caches(self, max_questions: int) -> None:
         """Clear oversized caches, so that a stream of new questions uses bounded memory."""
-        if len(self._fields) > max_questions:
+        is_large = self._cached_characters > _MAX_CACHED_CHARACTERS
+        if is_large or len(self._fields) > max_questions:
+            self._cached_characters = 0
             self._fields.clear()
             self._request_questions.clear()
-        if len(self._ids) > 2 * len(self._options) + 100 * max_questions:
-            del self._ids
+        if is_large or len(self._ids) > 2 * len(self._options) + 100 * max_questions:
+            self._ids = self._index_ids()
 
     def resolve_id(self, question: str, name: str) -> str:
         """Return the id for a name, however it is capitalised. A new option's id is its name."""
@@ -161,6 +171,9 @@ class OptionResolver:
 
     @cached_property
     def _ids(self) -> dict[tuple[str, str], str]:
+        return self._index_ids()
+
+    def _index_ids(self) -> dict[tuple[str, str], str]:
         options = self._options.values()
         folded = {
             (o.question, normalise_name(name)): o.option_id for o in options for name in o.names
@@ -189,15 +202,16 @@ class OptionResolver:
 
     def build_field(self, row: FieldRow) -> Field:
         key = (row.question, row.asked.question_id)
-        if key not in self._fields:
+        if (by_label := self._fields.get(key)) is None:
             fields = build_fields(
                 row.question,
                 cast(Kind, row.asked.kind),
                 json.loads(row.asked.instructions),
                 self.build_options(row.question, row.asked),
             )
-            self._fields[key] = {"" if f.label is None else f.label.key: f for f in fields}
-        return self._fields[key][row.label]
+            by_label = {"" if f.label is None else f.label.key: f for f in fields}
+            self._fields[key] = by_label
+        return by_label[row.label]
 
     def build_record(
         self, rows: Sequence[FieldRow], state: Content, structured: Structured

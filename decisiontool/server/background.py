@@ -1,0 +1,38 @@
+"""Waits for work on other threads, and cancels that work if its client disconnects."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+T = TypeVar("T")
+
+# Parsing holds the interpreter's lock, so a second thread would only slow the short requests.
+_PARSER = ThreadPoolExecutor(1, "decisiontool-parser")
+
+
+async def await_unless_disconnected(work: "Future[T]", request: Request) -> T:
+    """Return the work's result, once the request's whole body has been read.
+
+    If the client disconnects while the work can still be cancelled, raise `ClientDisconnect`.
+    """
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
+    work.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(done.set))
+    disconnect = asyncio.ensure_future(request.receive())
+    disconnect.add_done_callback(lambda _: work.cancel())
+    try:
+        await done.wait()
+    finally:
+        disconnect.cancel()
+        work.cancel()  # This stops the work only if the server gave up on it while shutting down.
+    if work.cancelled():
+        raise ClientDisconnect
+    return work.result()
+
+
+async def parse_in_background(parse: Callable[[], T], request: Request) -> T:
+    """Run a step that would hold up the event loop. Such steps run one at a time, in order."""
+    return await await_unless_disconnected(_PARSER.submit(parse), request)
