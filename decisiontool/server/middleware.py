@@ -41,7 +41,6 @@ def make_json_response(
     return Response(to_json(content, inf_nan_mode="null"), status, headers, "application/json")
 
 
-@lru_cache(maxsize=16)
 def is_loopback(host: str | None) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host or "").is_loopback
@@ -135,6 +134,13 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
+@lru_cache(maxsize=16)
+def _is_loopback_url(url: str) -> bool:
+    with suppress(ValueError):
+        return is_loopback(urlsplit(url).hostname)
+    return False
+
+
 def _require_loopback(headers: Headers) -> None:
     """Refuse a request whose Host or Origin header isn't a loopback name.
 
@@ -142,9 +148,8 @@ def _require_loopback(headers: Headers) -> None:
     with its own Origin, and DNS rebinding with its own Host.
     """
     urls = ["//" + headers.get("host", "localhost"), headers.get("origin", "//localhost")]
-    with suppress(ValueError):
-        if all(is_loopback(urlsplit(url).hostname) for url in urls):
-            return
+    if all(map(_is_loopback_url, urls)):
+        return
     message = (
         "with no API key, this server answers only under a loopback name, and not to web pages "
         "from elsewhere. Start it with DECISIONTOOL_API_KEY set"

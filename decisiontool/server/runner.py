@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -67,6 +68,9 @@ def serve(
         gc.collect()
         gc.freeze()
         sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+        # uvicorn raises a signal again once it has stopped. The default handler would then end the
+        # process before the service is closed.
+        signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen(server.config.backlog)
         address, port = listener.getsockname()[:2]
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
@@ -114,7 +118,8 @@ def _bind(context: Context, host: str, port: int, key: str | None) -> socket.soc
             context.caution(warning, "short_api_key")
     listener = socket.socket(family, kind, protocol)
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if os.name != "nt":  # On Windows, this option would let two servers share a port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:
         listener.close()

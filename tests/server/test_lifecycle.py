@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from http.client import HTTPException
 from pathlib import Path
-from threading import Event
+from threading import Event, Lock
 
 import pytest
 from typesafe_sdk import Choice, RetryPolicy, TypeSafeBadRequestError, TypeSafeClient
@@ -151,7 +152,7 @@ def test_a_request_whose_client_has_left_is_dropped_from_the_queue(server, make_
 
 @pytest.mark.parametrize("stop", ["kill", "terminate"])
 def test_a_stop_under_load_loses_nothing_that_was_acknowledged(serve_process, stop):
-    server, decided, reported = serve_process, [], {}
+    server, decided, reported, once = serve_process, [], {}, Lock()
     assert server.send("/v1/models", authorization="").status == 403
 
     def work(client):
@@ -160,7 +161,7 @@ def test_a_stop_under_load_loses_nothing_that_was_acknowledged(serve_process, st
                 decided.append(record_id := server.ask(f"pin {client} {i}").body["id"])
                 assert server.report({"id": record_id, "outcome": i % 3 == 0}).status == 200
                 reported[record_id] = i % 3 == 0
-                if len(reported) >= 120:
+                if len(reported) >= 120 and once.acquire(blocking=False):
                     getattr(server.process, stop)()
 
     with ThreadPoolExecutor(8) as threads:
@@ -169,7 +170,7 @@ def test_a_stop_under_load_loses_nothing_that_was_acknowledged(serve_process, st
             time.sleep(0.01)
         server.workspace.log_stats()  # So that some are in the store, and some in the inbox.
         list(working)
-    assert server.process.wait(60) < 0
+    assert server.process.wait(60) == (0 if stop == "terminate" else -signal.SIGKILL)
     assert 120 <= len(reported) < 1600
     stored = dict(zip(decided, read_outcomes(server.workspace, *decided), strict=True))
     assert reported.items() <= stored.items()

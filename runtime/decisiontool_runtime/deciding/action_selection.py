@@ -1,5 +1,6 @@
 """Turns a head's predictions into actions: the policy routes each field, then exploration draws."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -55,7 +56,7 @@ def select_actions(
     cases = add_auxiliary_scores(head, cases, [records[i].state for i in record_indices])
     mismatch = None if setup.is_policy_compatible else router.OTHER_HEAD
     retired = [
-        [setup.options.is_gone(s.question, s.label or key) for key in s.options]
+        setup.options.flag_gone(s.question, [s.label] * len(s.options) if s.label else s.options)
         for s in cases.option_sets
     ]
     tops = zip(record_indices, cases.option_set_index.tolist(), cases.top.tolist(), strict=True)
@@ -66,7 +67,7 @@ def select_actions(
     cases = replace(cases, forced=forced)
     routes = router.route(rules, cases)
     acts = routes.acts
-    actions, propensities = _explore(cases, acts, rules, rule, random.random(len(cases)), retired)
+    actions, propensities = _explore(cases, acts, rules, rule, random, retired)
     question_rules = {name: rules.for_question(name) for name in {f.question for f in fields}}
     familiarity = dict(zip(record_indices, cases.familiarity.tolist(), strict=True))
     decisions = [RecordDecision([], {}, _nan_to_none(familiarity[i])) for i in range(len(records))]
@@ -97,7 +98,7 @@ def _explore(
     acts: Flags,
     rules: Rules,
     rule: ExplorationRule,
-    uniforms: Floats,
+    random: np.random.Generator,
     retired: Sequence[list[bool]],
 ) -> tuple[Ints, Floats]:
     """Draw each case's action among the options that may be explored, with its propensity."""
@@ -115,8 +116,8 @@ def _explore(
     # A deferred case's draw is discarded, but it needs an option to draw from.
     allowed[~acts] = offered[~acts]
     mask = None if (allowed == offered).all() else allowed
-    return rule.draw(probabilities, cases.sizes, uniforms, mask)
+    return rule.draw(probabilities, cases.sizes, random.random(len(cases)), mask)
 
 
 def _nan_to_none(value: float) -> float | None:
-    return None if np.isnan(value) else float(value)
+    return None if math.isnan(value) else float(value)

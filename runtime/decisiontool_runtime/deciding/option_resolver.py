@@ -66,6 +66,7 @@ class OptionResolver:
         }
         self._request_questions: dict[tuple[str, str], StoredQuestion] = {}
         self._fields: dict[tuple[str, str], dict[str, Field]] = {}
+        self._last_question: tuple[str, Question, StoredQuestion] | None = None
         self._cached_characters = 0
         self._merges = {key: o.merged_into for key, o in self._options.items() if o.merged_into}
 
@@ -107,6 +108,19 @@ class OptionResolver:
     def is_gone(self, question: str, key: str) -> bool:
         return (question, key) in self._options and self._options[question, key].is_gone
 
+    def flag_gone(self, question: str, keys: Sequence[str]) -> list[bool]:
+        """Return `is_gone` of each key. This is quick for a question that has lost no option."""
+        gone = self._gone_keys.get(question)
+        return [key in gone for key in keys] if gone else [False] * len(keys)
+
+    @cached_property
+    def _gone_keys(self) -> dict[str, set[str]]:
+        gone: dict[str, set[str]] = {}
+        for option in self._options.values():
+            if option.is_gone:
+                gone.setdefault(option.question, set()).add(option.option_id)
+        return gone
+
     def encode_question(
         self, question: str, kind: Kind, instructions: Content | None, options: Sequence[Option]
     ) -> StoredQuestion:
@@ -122,6 +136,9 @@ class OptionResolver:
 
     def encode_request_question(self, name: str, question: Question) -> StoredQuestion:
         """Encode a request's question. The result is cached, since most requests repeat one."""
+        last = self._last_question
+        if last is not None and last[0] == name and last[1] is question:
+            return last[2]  # The requests of a batch often share one object.
         key = (name, question.model_dump_json())
         if (stored := self._request_questions.get(key)) is None:
             for folded in map(normalise_name, question.names()):
@@ -133,6 +150,7 @@ class OptionResolver:
             stored = self._request_questions[key] = self.encode_question(
                 name, question.type, question.instructions, question.options()
             )
+        self._last_question = name, question, stored
         return stored
 
     def find_similar_question(self, name: str, question: Question) -> str | None:

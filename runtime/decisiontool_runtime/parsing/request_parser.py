@@ -1,6 +1,6 @@
 """Parses decision requests, and reads the JSON lines that carry them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from io import BufferedIOBase
 from typing import Any
@@ -40,16 +40,17 @@ def parse_request(value: Any, default: Choice | None) -> DecisionRequest:
     if isinstance(value.get("options"), str):
         raise ValueError('options: it must be a list, as in ["a", "b"]')
     questions = parse_key("questions", _parse_questions)
-    options = parse_key("options", cells.parse_options)
-    if questions and options:
+    choice = parse_key("options", _parse_choice)
+    if questions and choice:
         raise ValueError("give `options` or `questions`, not both")
     if not questions:
-        if (choice := _build_cached_choice(options) if options else default) is None:
+        if (choice := choice or default) is None:
             raise ValueError(
                 "give `options` or `questions`, since the log has no list of options to offer"
             )
         questions = {DEFAULT_QUESTION: choice}
-    parse_key("meta", cells.to_json_text)
+    if value.get("meta") is not None:
+        parse_key("meta", cells.to_json_text)
     names = {key: parse_key(key, cells.parse_text) for key in ("id", "group", "subject")}
     only_fields = value.get("fields") is not None and cells.is_blank(value.get("state"))
     return DecisionRequest(
@@ -62,9 +63,17 @@ def parse_request(value: Any, default: Choice | None) -> DecisionRequest:
     )
 
 
+def _parse_choice(options: Any) -> Choice | None:
+    # Only lists of texts are cached as sent, because 1 and True are equal but give different names.
+    if type(options) is list and set(map(type, options)) == {str}:
+        return _build_cached_choice(tuple(options))
+    names = cells.parse_options(options)
+    return _build_cached_choice(names) if names else None
+
+
 @lru_cache(maxsize=256)
-def _build_cached_choice(options: Sequence[str]) -> Choice:
-    return build_choice(options)
+def _build_cached_choice(options: tuple[str, ...]) -> Choice:
+    return build_choice(cells.parse_options(options) or ())
 
 
 def _parse_questions(value: Any) -> dict[str, Question]:
@@ -80,10 +89,21 @@ def _parse_questions(value: Any) -> dict[str, Question]:
             if cells.parse_name(name) != name:
                 raise ValueError("its name has extra spaces")
             questions[name] = parse_question(question)
-            cells.to_json_text(questions[name].model_dump())
+            _check_contents(questions[name])
         except ValueError as error:
             raise ValueError(f"{name!r}: {error}") from None
     return questions
+
+
+def _check_contents(question: Question) -> None:
+    """Raise ValueError if the instructions or a description can't be stored as JSON."""
+    criteria = question.criteria or []
+    contents = [
+        question.instructions,
+        *(criteria.values() if isinstance(criteria, dict) else criteria),
+    ]
+    if any(contents):
+        cells.to_json_text(contents)
 
 
 def parse_line(line: bytes | None) -> Any:

@@ -100,11 +100,14 @@ def _build_live_answer(question: Question, fields: Sequence[FieldDecision]) -> d
         }
     # The API's clients expect probabilities that sum to 1.
     total = max(sum(first.probabilities), 1e-300) if first.separate else 1.0
+    scaled = (
+        {name: p / total for name, p in probabilities.items()} if first.separate else probabilities
+    )
     return {
         "type": question.type,
         "choice": names[first.top],
         "confidence": _choice_confidence(first.confidence / total, len(names)),
-        "probabilities": {name: p / total for name, p in probabilities.items()},
+        "probabilities": scaled,
         **({"success": probabilities} if first.separate else {}),
         **routing,
         "action": None if first.action is None else names[first.action],
