@@ -5,12 +5,13 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import uvicorn
+from threadpoolctl import threadpool_limits
 
 from decisiontool.context import Context
 from decisiontool.errors import DecisionToolError, InputError
@@ -52,15 +53,12 @@ def serve(
 ) -> None:
     """Serve until SIGINT or SIGTERM, then answer the requests already accepted, and stop."""
     decide_config.validate()
-    if "OMP_WAIT_POLICY" not in os.environ:
-        # torch reads this on import. By default its idle threads spin 30 times as long, which
-        # halves the server's speed while a training runs beside it.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     if key is not None and not (key.isascii() and key.isprintable() and " " not in key):
         raise InputError("An API key must be printable ASCII with no spaces, to fit in a header.")
     # The socket is bound before the head loads, so that a port in use is reported at once.
     with (
         _bind(context, host, port, key) as listener,
+        _limit_library_threads(),
         closing(DecisionService(context, decide_config)) as service,
     ):
         server = create_server(context, service, key, max_options, max_waiting)
@@ -77,6 +75,20 @@ def serve(
         live = service.deployment
         on_ready(ServerInfo(url, service.log_name, live.head_name, live.policy.version))
         server.run([listener])
+
+
+@contextmanager
+def _limit_library_threads() -> Iterator[None]:
+    """Keep libraries' own threads from competing with the server's. Enter this before loading."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # torch reads this on import. By default its idle threads spin 30 times as long, which
+        # halves the server's speed while a training runs beside it.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # All requests would share the tokenizers' pool, where a short text waits behind long ones.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # NumPy's products are small here, and its threads spin after each one.
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 def create_server(
