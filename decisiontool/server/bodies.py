@@ -146,10 +146,19 @@ def _split_parts(body: bytes, boundary: bytes) -> dict[str, bytes]:
 def _parse_json(body: bytes, max_characters: int) -> Any:
     # Each of these characters costs the parser a value. Only base64, which has none of them, can
     # make a valid body this large.
-    if len(body) > max_characters and sum(map(body.count, b",[{")) > max_characters:
+    is_large, digits = len(body) > max_characters, 0
+    if is_large and sum(map(body.count, b",[{")) > max_characters:
         raise make_too_long_error(max_characters)
+
+    def count_digits(number: str) -> str:
+        """Stop early, since converting megabytes of numbers would hold up every other thread."""
+        nonlocal digits
+        if (digits := digits + len(number)) > max_characters:
+            raise make_too_long_error(max_characters)
+        return number
+
     try:
-        return json_values.parse(body.decode("utf-8-sig"))
+        return json_values.parse(body.decode("utf-8-sig"), count_digits if is_large else None)
     except UnicodeDecodeError:
         message = "this isn't UTF-8 text"
     except ValueError as error:

@@ -89,6 +89,8 @@ class AdmissionMiddleware:
         except Exception as error:
             if (refusal := translate_exception(error)).status == 500:
                 self._warn(f"Unexpected {type(error).__name__}: {shorten_error(error)}.")
+            # The traceback's frames hold the body, in a cycle that is seldom collected.
+            error.__traceback__ = error.__context__ = None
             detail = {"detail": refusal.detail}
             response = make_json_response(detail, refusal.status, refusal.headers)
             await response(scope, receive, send_with_id)

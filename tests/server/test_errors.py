@@ -80,6 +80,13 @@ def test_the_long_context_header_lifts_the_limit_on_text(server, make_request):
     assert server.send("/v1/systemone", make_request("a" * 1_000_001), **long).status == 400
 
 
+def test_a_body_of_long_numbers_is_refused_before_they_are_all_converted(server):
+    """The body ends in broken JSON, which would give 422 if the parser reached it."""
+    for number in (b"9" * 4000, b"0." + b"1" * 4000):
+        reply = server.send("/v1/systemone", b"[" + (number + b",") * 100 + b"broken")
+        assert (reply.status, reply.body["detail"]["error_type"]) == (400, "max_tokens_exceeded")
+
+
 def test_a_schema_violation_is_422_with_its_location(server):
     reply = server.ask(questions={"harm": {"type": "score"}})
     (problem,) = reply.body["detail"]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from decisiontool_runtime import limits
@@ -35,10 +35,20 @@ def _escape_controls(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def parse(text: str) -> Any:
-    """Parse JSON. Raise ValueError if it is invalid, nested too deeply, or not valid Unicode."""
+def parse(text: str, on_number: Callable[[str], str] | None = None) -> Any:
+    """Parse JSON. Raise ValueError if it is invalid, nested too deeply, or not valid Unicode.
+
+    Each number's text passes through `on_number` before it is converted.
+    """
     try:
-        value = json.loads(text)
+        if on_number is None:
+            value = json.loads(text)
+        else:
+            value = json.loads(
+                text,
+                parse_int=lambda digits: int(on_number(digits)),
+                parse_float=lambda digits: float(on_number(digits)),
+            )
     except RecursionError:
         raise ValueError(f"nested more than {limits.JSON_NESTING} deep") from None
     if text.count("[") + text.count("{") > limits.JSON_NESTING and _is_too_deep(value):
