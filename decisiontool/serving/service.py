@@ -102,13 +102,18 @@ class DecisionService:
             poller.join()
 
     def _warm_up(self) -> None:
-        """Load every backbone now, so that no client times out while one loads."""
+        """Fetch and convert every backbone now, so that no client times out while that happens.
+
+        Only the model for choices is run. Another graph takes a second to open, but hundreds of
+        megabytes to hold, and many servers are never asked its questions.
+        """
         self._warm_head = head = self._pipeline.model.snapshot.predictor
         choice = build_choice(["yes", "no"])
         for q in (choice, Noul(instructions="Is it ready?"), Score(criteria=["low", "high"])):
             fields = build_fields(q.type, q.type, q.instructions, q.options())
             try:
-                head.predict([Record("warm-up", "Ready.", tuple(fields))])
+                prepare = head.predict if q is choice else head.check
+                prepare([Record("warm-up", "Ready.", tuple(fields))])
             except InputError:
                 continue  # The head doesn't support this type, and says so to any request for it.
             except DecisionToolError as error:

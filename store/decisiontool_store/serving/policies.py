@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 
 from decisiontool_store.audit.events import record_event
 from decisiontool_store.audit.tables import RowSelection
@@ -23,7 +24,7 @@ class Policy:
     reason: str
     created_at: datetime | None = None
 
-    @property
+    @cached_property
     def sha256(self) -> str:
         """The hash that each audit record holds.
 
