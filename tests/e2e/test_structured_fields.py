@@ -209,7 +209,7 @@ def test_a_head_that_cant_read_fields_gets_them_as_text(
 
 
 @pytest.fixture
-def reads_fields(monkeypatch):
+def reads_fields(monkeypatch, torch_heads):
     support = Support(frozenset({"choice", "noul"}), structured=True)
     monkeypatch.setattr(EncoderHead, "supports", support)
 

@@ -4,7 +4,7 @@ from decisiontool_runtime.heads.support import Support
 
 
 def test_each_question_types_head_gets_fields_in_the_form_that_it_reads(
-    workspace, by_type_profile, prepared_records, monkeypatch
+    workspace, by_type_profile, prepared_records, torch_heads, monkeypatch
 ):
     monkeypatch.setattr(EncoderHead, "supports", Support(frozenset({"choice"}), structured=True))
     states, prepare = set(), PairHead.prepare

@@ -4,7 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from decisiontool.learning.torch_scorer import TorchPredictor
+from decisiontool.learning.torch_scorer import make_torch_predictor
+from decisiontool.runs import heads
 from decisiontool_runtime.arrays import number_keys
 from decisiontool_runtime.heads.predictions import Predictions, pad_rows
 from decisiontool_runtime.heads.predictor import NO_FOLD, Predictor
@@ -12,11 +13,14 @@ from decisiontool_runtime.schema.questions import build_choice
 from tests.fixtures.predictors import FakePredictor
 
 
-@pytest.fixture(params=["torch", "fake"])
-def predictor(request, load_head):
+@pytest.fixture(params=["runtime", "torch", "fake"])
+def predictor(request, load_head, workspace):
     if request.param == "fake":
         return FakePredictor()
-    return TorchPredictor(load_head(profile=request.getfixturevalue("tiny_profile")))
+    profile = request.getfixturevalue("tiny_profile")
+    if request.param == "torch":
+        return make_torch_predictor(load_head(profile=profile))
+    return heads.load_predictor(workspace, heads.resolve_head(workspace, None, None, profile))
 
 
 @pytest.fixture
@@ -51,7 +55,7 @@ def test_answers_do_not_depend_on_the_batch_or_on_folds_that_the_head_lacks(pred
 
 
 def test_the_protocol_imports_without_torch():
-    code = "import sys, decisiontool.learning.predictor; sys.exit('torch' in sys.modules)"
+    code = "import sys, decisiontool_runtime.heads.predictor; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -88,7 +88,7 @@ def test_check_warns_when_unfamiliar_inputs_rise(
 
 
 def test_wrappers_keep_the_score_and_folds_lower_it(trained_workspace, load_head, make_record):
-    from decisiontool.learning.torch_scorer import TorchPredictor
+    from decisiontool.learning.torch_scorer import make_torch_predictor
     from decisiontool.learning.wrappers import calibration, ensemble, one_vs_rest
     from decisiontool_runtime.heads.wrapper_settings import (
         CalibrationSettings,
@@ -108,15 +108,15 @@ def test_wrappers_keep_the_score_and_folds_lower_it(trained_workspace, load_head
         one_vs_rest.OneVsRestHead(OneVsRestSettings(centre=0), head.resources, head),
         ensemble.EnsembleHead(EnsembleSettings(members=2), head.resources, [head] * 2),
     ):
-        scores = TorchPredictor(wrapped).predict(records).familiarity
+        scores = make_torch_predictor(wrapped).predict(records).familiarity
         assert scores == pytest.approx(cosines.max(axis=1), abs=1e-4)
     centre_folds = head.bundle.tensors["clusters.folds"]
     folds = centre_folds[cosines.argmax(axis=1)]
     without = np.where(centre_folds == folds[:, None], 0, cosines).max(axis=1)
-    assert TorchPredictor(head).predict(records, folds).familiarity == pytest.approx(
+    assert make_torch_predictor(head).predict(records, folds).familiarity == pytest.approx(
         without, abs=1e-4
     )
-    assert np.isnan(TorchPredictor(head.inner).predict(records).familiarity).all()
+    assert np.isnan(make_torch_predictor(head.inner).predict(records).familiarity).all()
 
 
 def check(scores, **evidence):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from decisiontool.errors import shorten_error
+from decisiontool.errors import ModelError, shorten_error
 from decisiontool.learning.encoders.probe_texts import PROBE_TEXTS
 from decisiontool.learning.inference import fixed_seed
 from decisiontool.provenance import sync_file
@@ -31,6 +32,10 @@ _OPSET = 20
 _MAX_FLOAT32_ERROR = 1e-4
 _MAX_PROBE_TOKENS = 512
 _NO_LIMIT = 2**31
+_MACHINE_ERRORS = (OSError, MemoryError, ImportError)
+"""These say nothing about the model, so they aren't recorded as its failure to convert."""
+_EXPORT_LOCK = Lock()
+"""The exporter keeps its state in globals, so one process converts one model at a time."""
 
 
 @dataclass(frozen=True)
@@ -58,35 +63,43 @@ class _Traced(nn.Module):
 
 def convert(load: Callable[[], TraceableModel], folder: Path, *, quantize: bool = True) -> None:
     """Write the graphs into `folder`, or else a description that says why that is impossible."""
-    draft = folder.with_suffix(".draft")
+    draft = folder.with_name(f"{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         # Loading may initialise unused weights, which must not move a training's random state.
-        with fixed_seed(0), torch.no_grad(), _silence_libraries():
+        with _EXPORT_LOCK, fixed_seed(0), torch.no_grad(), _silence_libraries():
             source = load()
             try:
-                _write_graphs(source, draft, quantize)
-            except (OSError, MemoryError):
+                description = _write_graphs(source, draft, quantize)
+            except _MACHINE_ERRORS:
                 raise
             except Exception as error:
                 for path in draft.iterdir():
                     path.unlink()
-                _write_description(draft, {"failure": shorten_error(error)})
+                description = {"failure": shorten_error(error)}
+        (draft / DESCRIPTION_FILE).unlink(missing_ok=True)
+        sizes = {path.name: path.stat().st_size for path in sorted(draft.iterdir())}
+        _write_description(draft, description | {"file_sizes": sizes})
         for path in draft.iterdir():
             # onnx makes its weight files private, but other users may share the cache.
             shutil.copymode(draft / DESCRIPTION_FILE, path)
             sync_file(path)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
+    except ImportError as error:
+        raise ModelError(
+            f"A library that converts models to ONNX can't be loaded: {shorten_error(error)}. "
+            'Install decisiontool again, or set head.engine = "torch".'
+        ) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_graphs(source: TraceableModel, folder: Path, quantize: bool) -> None:
+def _write_graphs(source: TraceableModel, folder: Path, quantize: bool) -> dict[str, Any]:
+    """Return the description. It has an `int8_error` only if there is an int8 graph."""
     import_onnxruntime()
     import onnx
-    from onnxruntime.quantization import quantize_dynamic
 
     tokenizer = Tokenizer.from_str(source.tokenizer.backend_tokenizer.to_str())
     tokenizer.no_padding()
@@ -99,7 +112,7 @@ def _write_graphs(source: TraceableModel, folder: Path, quantize: bool) -> None:
     source.model.set_attn_implementation("eager")  # This gives the fewest nodes.
     traced, path = _Traced(source, names).eval(), folder / "float32.onnx"
     expected = torch.cat([traced(*tensors) for tensors in inputs]).numpy()
-    description = {
+    description: dict[str, Any] = {
         "size": expected.shape[1],
         "inputs": names,
         "max_length": int(min(source.tokenizer.model_max_length, _NO_LIMIT)),
@@ -128,22 +141,34 @@ def _write_graphs(source: TraceableModel, folder: Path, quantize: bool) -> None:
     difference = abs(Graph(folder, "float32").run(probes) - expected).max(axis=1)
     if not (difference <= _MAX_FLOAT32_ERROR * abs(expected).max(axis=1)).all():
         raise ValueError("its ONNX graph gives other vectors than the model does")
-    if not quantize:
-        return
+    try:
+        if quantize:
+            _quantize(path, folder / "int8.onnx")
+            parts = map(source.split_output, (expected, Graph(folder, "int8").run(probes)))
+            description["int8_error"] = max(map(_measure_error, *parts))
+    except _MACHINE_ERRORS:
+        raise
+    except Exception as error:
+        description["int8_failure"] = shorten_error(error)
+        for leftover in [*folder.glob("int8.*"), *folder.glob("*-inferred.*")]:
+            leftover.unlink()
+    return description
+
+
+def _quantize(source: Path, target: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
     # Without VNNI, a processor adds products in 16 bits, which full 8-bit weights can overflow.
     # Seven-bit weights are safe everywhere, so one graph serves every machine.
     quantize_dynamic(
-        path,
-        folder / "int8.onnx",
+        source,
+        target,
         op_types_to_quantize=["MatMul"],
         per_channel=True,
         reduce_range=True,
         use_external_data_format=True,
     )
-    (folder / "int8.onnx.data").touch()
-    parts = map(source.split_output, (expected, Graph(folder, "int8").run(probes)))
-    error = max(_measure_error(exact, near) for exact, near in zip(*parts, strict=True))
-    _write_description(folder, description | {"int8_error": error})
+    target.with_suffix(".onnx.data").touch()
 
 
 def _tokenize_probes(source: TraceableModel, names: list[str]) -> list[dict[str, list[int]]]:

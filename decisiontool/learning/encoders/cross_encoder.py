@@ -83,7 +83,11 @@ class CrossEncoder(nn.Module):
         def split_output(rows: Matrix) -> list[Matrix]:
             return [rows[:, :3] - rows[:, :3].mean(axis=1, keepdims=True), rows[:, 3:]]
 
-        run = self._run_with_features
+        def run(inputs: _Batch) -> Tensor:
+            if self.new_parameter_names:  # New weights belong to one head, and not to the cache.
+                raise ValueError(f"its files lack the weights {self.new_parameter_names[0]}")
+            return self._run_with_features(inputs)
+
         return TraceableModel(self.model, self.tokenizer, run, split_output, reads_pairs=True)
 
     def embed_texts(self, texts: Sequence[str]) -> Tensor:

@@ -1,15 +1,19 @@
 """Chooses the engine of a frozen model, and converts each model to ONNX once for this machine."""
 
+import atexit
 import json
+import math
 import os
 import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +26,11 @@ from decisiontool_runtime.engine.graph import DESCRIPTION_FILE, Graph, GraphPrec
 if TYPE_CHECKING:
     from decisiontool.learning.encoders.conversion import TraceableModel
 
-_GRAPH_FORMAT = 1
+_GRAPH_FORMAT = 2
 """Part of every key. Raise it when a conversion would give another graph."""
+
+_EXPECTED_FAILURE = 3
+"""The exit code of a converting process whose last line of output is a whole error message."""
 
 MAX_INT8_ERROR = 0.04
 """The largest squared error of int8 outputs, as a share of their variance over the probe texts."""
@@ -42,11 +49,13 @@ class GraphSource:
 
 @cache
 def has_gpu() -> bool:
-    """Whether torch can use a CUDA or ROCm device. Without a driver, torch isn't even imported."""
+    """Whether torch can use a CUDA or ROCm device. torch is imported only if that is likely."""
     has_driver = any(map(shutil.which, ("nvidia-smi", "rocm-smi"))) or any(
         Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd")
     )
-    if not has_driver:
+    if not has_driver or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    if metadata.version("torch").endswith("+cpu"):
         return False
     from decisiontool.learning.inference import get_device
 
@@ -67,14 +76,15 @@ def choose_graph(
         return None
     folder = ensure_converted(source, resources)
     description = _read_description(folder)
-    if (failure := description.get("failure")) and precision == "int8":
+    failure = description.get("failure") or description.get("int8_failure")
+    if failure and precision == "int8":
         raise ModelError(
             f"The head needs {source.name} in int8, but the model can't be converted: {failure}. "
             f"To try again, delete {folder}."
         )
-    if failure:
+    if "failure" in description:
         return None
-    is_close = precision == "auto" and description["int8_error"] <= MAX_INT8_ERROR
+    is_close = precision == "auto" and description.get("int8_error", math.inf) <= MAX_INT8_ERROR
     return _open_graph(folder, "int8" if is_close or precision == "int8" else "float32")
 
 
@@ -90,8 +100,12 @@ def _open_graph(folder: Path, precision: GraphPrecision) -> Graph:
 
 
 def _read_description(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return dict(json.loads((folder / DESCRIPTION_FILE).read_bytes()))
+    """Return the description, or nothing if a file is missing or cut short."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        description = dict(json.loads((folder / DESCRIPTION_FILE).read_bytes()))
+        sizes = dict(description["file_sizes"])
+        if all((folder / name).stat().st_size == size for name, size in sizes.items()):
+            return description
     return {}
 
 
@@ -99,6 +113,7 @@ def ensure_converted(source: GraphSource, resources: Resources) -> Path:
     """Return the model's folder of graphs. Its description says if the conversion failed.
 
     Graphs are kept beside the Hub's cache or, if that is read-only, with the workspace's features.
+    If both are read-only, the graphs last only as long as this process.
     """
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
@@ -108,8 +123,7 @@ def ensure_converted(source: GraphSource, resources: Resources) -> Path:
         return found
     from filelock import FileLock
 
-    folder = folders[0] if _is_writable(folders[0].parent) else folders[1]
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder = next(filter(_is_writable, folders), None) or _get_temporary_folder() / name
     with FileLock(folder.with_suffix(".lock")):
         if not _read_description(folder):
             resources.on_event(Note(f"Converting {source.name} to ONNX, which is done only once."))
@@ -120,35 +134,55 @@ def ensure_converted(source: GraphSource, resources: Resources) -> Path:
 
 
 def _is_writable(folder: Path) -> bool:
+    """Whether this user may replace the folder. In a shared cache, another user may own it."""
     with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return os.access(folder, os.W_OK)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    existing = filter(os.path.exists, (folder, folder.with_suffix(".lock")))
+    paths = (folder.parent, *existing)
+    return os.path.isdir(folder.parent) and all(os.access(path, os.W_OK) for path in paths)  # noqa: PTH112
+
+
+@cache
+def _get_temporary_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="decisiontool-graphs-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def _convert(source: GraphSource, folder: Path) -> None:
     """Convert in another process, so that a server isn't left holding torch's memory."""
     if "torch" in sys.modules:
-        return convert_into(source, folder)
+        return _convert_here(source, folder)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command, job = [sys.executable, "-P", "-m", __name__], pickle.dumps((source, folder))
     result = subprocess.run(command, input=job, capture_output=True, env=environment)
-    if result.returncode:
-        lines = result.stderr.decode(errors="replace").strip().splitlines()
-        raise ModelError(lines[-1] if lines else f"The conversion of {source.name} was killed.")
-    return None
+    if not result.returncode:
+        return None
+    last = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    if result.returncode == _EXPECTED_FAILURE:
+        raise ModelError(last)
+    reason = "the process was killed, perhaps for lack of memory" if result.returncode < 0 else last
+    raise ModelError(
+        f"The conversion of {source.name} to ONNX stopped: {reason.rstrip('.')}. Try again, or set "
+        'head.engine = "torch" for a new head.'
+    )
 
 
-def convert_into(source: GraphSource, folder: Path) -> None:
+def _convert_here(source: GraphSource, folder: Path) -> None:
     from decisiontool.learning.encoders import conversion
 
     try:
         conversion.convert(source.load, folder)
     except OSError as error:
-        raise ModelError(f"Can't write {folder}: {shorten_error(error)}.") from error
+        raise ModelError(
+            f"Can't write the converted {source.name} to {folder}: {shorten_error(error)}. Free "
+            "some space, or set HF_ASSETS_CACHE to another folder."
+        ) from error
 
 
 if __name__ == "__main__":
     try:
-        convert_into(*pickle.load(sys.stdin.buffer))  # Only `_convert` writes this pickle.
+        _convert_here(*pickle.load(sys.stdin.buffer))  # Only `_convert` writes this pickle.
     except DecisionToolError as failure:
-        sys.exit(failure.summary)
+        sys.stderr.write(f"\n{failure.summary}\n")
+        sys.exit(_EXPECTED_FAILURE)

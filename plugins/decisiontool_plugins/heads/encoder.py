@@ -31,11 +31,7 @@ from decisiontool_runtime.arrays import Ints, deduplicate
 from decisiontool_runtime.engine.chunking import Chunks
 from decisiontool_runtime.engine.text_encoder import TextEncoder, embed_jointly
 from decisiontool_runtime.heads.encoder import EncoderWeights, embed_options, measure_fits
-from decisiontool_runtime.heads.option_text import (
-    OffsetIndex,
-    OptionIdentity,
-    identify_option,
-)
+from decisiontool_runtime.heads.option_text import OffsetIndex, OptionIdentity, identify_option
 from decisiontool_runtime.heads.support import Fit, Support
 from decisiontool_runtime.schema.distinct import deduplicate_fields
 from decisiontool_runtime.schema.layout import Layout

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -51,6 +51,10 @@ class Graph:
         self.folder, self.precision = folder, precision
         self._session: Any = None
         self._lock = Lock()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A graph never changes, so the copies of a head share it."""
+        return self
 
     @property
     def files(self) -> list[Path]:

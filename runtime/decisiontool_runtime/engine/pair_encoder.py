@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
+from typing import Self
 
 from tokenizers import Encoding, Tokenizer
 
@@ -45,6 +46,10 @@ class PairTokenizer:
 class PairEncoder:
     def __init__(self, graph: Graph, tokenizer: PairTokenizer, vectors: VectorCache) -> None:
         self.graph, self.tokenizer, self._vectors = graph, tokenizer, vectors
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """The encoder is frozen, so the copies of a head share it and its cache."""
+        return self
 
     def read(self, pairs: Sequence[tuple[str, str]]) -> Matrix:
         """Return [pairs, 3 + hidden] for distinct pairs: the verdicts' logits, and features."""

@@ -122,6 +122,11 @@ class _OptionVectors(NamedTuple):
     """[options, D]: the unit vector of e + d, or d alone for a blank option."""
     bias: Floats
 
+    @property
+    def size(self) -> int:
+        """The number of options, counting an option once for each field that offers it."""
+        return self.columns.size
+
 
 class EncoderScorer(Scorer):
     """Computes in float64, so that the size of a batch doesn't reach the float32 logits."""
@@ -199,11 +204,9 @@ class EncoderScorer(Scorer):
         result = _OptionVectors(
             fields, table.columns, vectors, np.where(is_blank, self._label_cosine or 0.0, 0.0)
         )
-        if len(vectors) <= _MAX_CACHED_OPTIONS:
-            kept = self._options
-            is_full = (
-                sum(len(x.vectors) for x in kept.values()) + len(vectors) > _MAX_CACHED_OPTIONS
-            )
+        if result.size <= _MAX_CACHED_OPTIONS:
+            kept = self._options  # Other threads may be reading it, so it is replaced whole.
+            is_full = sum(x.size for x in kept.values()) + result.size > _MAX_CACHED_OPTIONS
             self._options = ({} if is_full else kept) | {key: result}
         return result
 

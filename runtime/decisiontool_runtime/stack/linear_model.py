@@ -39,8 +39,10 @@ class LinearModel:
             total([model.bias for model in models]),
         )
 
-    def logits(self, features: StateFeatures) -> Matrix:
-        logits: Matrix = features.embeddings[:, : len(self.embeddings)] @ self.embeddings
+    def logits(self, features: StateFeatures, *, by_row: bool = False) -> Matrix:
+        """`by_row` is slower, but keeps the number of rows from changing a logit's last bits."""
+        x, weights = features.embeddings[:, : len(self.embeddings)], self.embeddings
+        logits: Matrix = (x[:, None] @ weights)[:, 0] if by_row else x @ weights
         if len(self.words) == features.words.shape[1]:
             logits += features.words @ self.words
         elif len(self.words):

@@ -53,7 +53,7 @@ class QuestionModel:
         """
         scalars, offered, trained = self.scalars, base > -np.inf, columns != NO_OPTION
         base = np.where(offered, base, 0)
-        learned = self.linear.logits(features)
+        learned = self.linear.logits(features, by_row=True)
         if self.trees is not None:
             learned += self.trees.logits(features.table)
         logits = np.where(

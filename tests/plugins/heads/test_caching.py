@@ -1,10 +1,11 @@
 import pytest
 
-from decisiontool_runtime.engine.caching import FeatureCache, load_or_compute
+from decisiontool_runtime.engine.caching import load_or_compute
+from decisiontool_store.feature_cache import DiskFeatureCache
 
 
 def test_an_interrupted_computation_keeps_its_results_and_resumes_with_the_rest(tmp_path):
-    cache, keys, requests = FeatureCache(tmp_path, "model"), ["a", "b", "c"], []
+    cache, keys, requests = DiskFeatureCache(tmp_path, "model"), ["a", "b", "c"], []
 
     def compute(missing):
         requests.append(missing)

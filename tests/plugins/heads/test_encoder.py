@@ -71,7 +71,8 @@ def test_an_untrained_head_is_the_backbones_own_similarity(make_head, tiny_model
     )
     expected = [7 * torch.cosine_similarity(state, option, dim=0) for option in options]
     single = record("my pin please", answer=build_choice(["billing", "stolen_wallet"]))
-    assert_close(predict_logits(make_head(scale=7.0, lora=lora), [single])[0], expected)
+    head = make_head(scale=7.0, lora=lora, precision="float32")
+    assert_close(predict_logits(head, [single])[0], expected)
 
 
 def test_probabilities_follow_their_options_in_any_order(head):

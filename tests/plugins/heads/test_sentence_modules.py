@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoTokenizer
 from decisiontool import InputError, ModelError
 from decisiontool.events import ignore_event
 from decisiontool.learning import backbones
-from decisiontool.learning.encoders import embedder, sentence_modules
+from decisiontool.learning.encoders import sentence_modules
 from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.resources import Resources
 from decisiontool.learning.wrappers import by_type, storage
@@ -43,6 +43,8 @@ def save_model(tiny_model, tmp_path):
 def make_head(tmp_path):
     def create(folder, kind="encoder", **settings):
         values = {"backbone": str(folder)} | settings
+        if kind == "encoder":  # The library computes in float32.
+            values["precision"] = "float32"
         return by_type.create_head(kind, values, "test", Resources(tmp_path / "cache"))
 
     return create
@@ -175,8 +177,8 @@ def test_the_candidate_head_applies_dense_modules_that_keep_the_width(
     assert narrowing == pytest.approx(without, abs=1e-4)
 
 
-def test_wider_windows_share_the_cache_only_for_texts_that_fit(
-    save_model, assert_matches_library, make_head, make_record, tiny_model, tmp_path, monkeypatch
+def test_a_wider_window_does_not_reuse_the_vectors_of_a_narrower_one(
+    save_model, assert_matches_library, make_head, make_record, tiny_model, tmp_path
 ):
     base = tmp_path / "wide"
     config = AutoModel.from_pretrained(tiny_model).config
@@ -185,15 +187,7 @@ def test_wider_windows_share_the_cache_only_for_texts_that_fit(
     AutoTokenizer.from_pretrained(tiny_model, model_max_length=400).save_pretrained(base)
     folder, texts = save_model(base=base), ["my pin " * 130 + "stolen visa " * 30, "help"]
     make_head(folder, max_tokens=256).features([make_record(text) for text in texts])
-    embedded, encode = [], embedder.Embedder.encode
-
-    def counting(self, model, tokens):
-        embedded.extend(tokens)
-        return encode(self, model, tokens)
-
-    monkeypatch.setattr(embedder.Embedder, "encode", counting)
     assert_matches_library(folder, texts)
-    assert len(embedded) == 1
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,7 @@ from decisiontool.learning import layerwise_lr
 from decisiontool.learning.encoders import precision
 from decisiontool.learning.encoders.cross_encoder import CrossEncoder, PairTokens
 from decisiontool.learning.encoders.pair_model import create_pair_encoder, read_verdicts
-from decisiontool.learning.encoders.settings import (
-    PairSettings,
-)
+from decisiontool.learning.encoders.settings import PairSettings
 from decisiontool.learning.head import Answers, Head, ParameterGroup
 from decisiontool.learning.inference import get_device
 from decisiontool.learning.resources import Resources
