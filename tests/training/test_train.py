@@ -103,7 +103,7 @@ import sys
 from decisiontool.cli.main import app
 
 app(["train", "--name", "stack"], standalone_mode=False)
-assert "torch" in sys.modules
+assert "torch" not in sys.modules, "A stack needs no gradients."
 assert "transformers" not in sys.modules, "Cached features need no backbone."
 app(["train", "--name", "lora", "--learner", "caps-brier", *sys.argv[1:]], standalone_mode=False)
 """
