@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from decisiontool.cli.main import main
-from decisiontool.learning.wrappers import storage
+from decisiontool.learning import head_files
 
 # Importing these takes seconds, so one helper process does it and every command is forked from it.
 PRELOADED = [
@@ -228,7 +228,7 @@ def test_a_disk_that_fills_during_training_leaves_it_resumable(
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "save_head", fail_with_full_disk)
+        patch.setattr(head_files, "write_manifest", fail_with_full_disk)
         assert "The disk is full" in cli("train", "--learner", learner, code=1).stderr
     assert simulated_workspace.list_runs() == []
     assert simulated_workspace.train(resume=True).steps == steps

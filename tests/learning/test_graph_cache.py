@@ -288,7 +288,7 @@ def test_the_default_path_never_imports_torch_and_two_processes_convert_once(
         f"learn log.jsonl --profile {by_type_profile}",
         f"train --profile {by_type_profile} --name second",
         f"eval second --data {tickets}",
-        f"policy fit second --max-risk 0.3",
+        "policy fit second --max-risk 0.3",
         "decide 'stolen wallet' --head second",
     ]
     environment = {"HF_ASSETS_CACHE": str(graphs.parent), "CUDA_VISIBLE_DEVICES": ""}

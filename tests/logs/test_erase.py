@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from decisiontool import InputError, Workspace
-from decisiontool_runtime.engine.caching import KEY_SEPARATOR, FeatureCache
+from decisiontool_runtime.engine.caching import KEY_SEPARATOR
 from decisiontool_store import connection, feature_cache
 
 # This text is too irregular for the store to compress, so a search of the file's bytes finds it.
@@ -128,7 +128,7 @@ def test_a_media_file_is_deleted_with_the_last_state_that_names_it(workspace):
 
 
 def test_a_pairs_cached_features_are_deleted_with_its_evidence(tmp_path):
-    cache = FeatureCache(tmp_path, "model")
+    cache = feature_cache.DiskFeatureCache(tmp_path, "model")
     texts = [
         "mine",
         KEY_SEPARATOR.join(["mine", "claim"]),

@@ -71,10 +71,10 @@ def test_an_invalid_policy_is_refused_and_the_live_one_stays(trained_workspace, 
 def test_a_running_decider_follows_named_policies_without_loading_weights(
     trained_workspace, monkeypatch, logged
 ):
-    from decisiontool.learning.wrappers import storage
+    from decisiontool.learning import scorers
 
     decider = trained_workspace.decider(logged=logged)
-    monkeypatch.setattr(storage, "load_head", None)
+    monkeypatch.setattr(scorers, "load_scorer", None)
     trained_workspace.set_policy(changes={"require_threshold": True}, name="audit-period")
     assert answer(decider) == ("first", 1, "act")
     trained_workspace.activate_policy("audit-period", reason="Auditors are in")

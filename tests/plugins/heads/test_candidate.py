@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from decisiontool import Choice, Independent, InputError, ModelError, Noul, Score
-from decisiontool.learning.encoders import embedder
 from decisiontool.learning.inference import predict_logits
 from decisiontool.learning.wrappers import storage
 from decisiontool.runs import heads
+from decisiontool_plugins.heads.cross_attention import token_features
 
 QUESTIONS = {
     "team": Choice(criteria={"billing": "invoice", "cards": None, "fraud": None}),
@@ -27,7 +27,7 @@ def test_an_untrained_head_is_the_backbones_own_similarity(
     ]
     head = load_head(profile=candidate_profile)
     head.adopt(records)
-    reference = predict_logits(load_head(profile=tiny_profile), records)
+    reference = predict_logits(load_head(profile=tiny_profile, precision="float32"), records)
     assert predict_logits(head, records) == pytest.approx(reference, abs=1e-4)
 
 
@@ -50,16 +50,16 @@ def test_a_state_is_read_once_whatever_is_asked(
     head, read, encode_chunks = (
         load_head(profile=candidate_profile),
         [],
-        embedder.Embedder.encode_chunks,
+        token_features.encode_chunks,
     )
     many = {f"q{i}": Noul(instructions="why " * (i + 1)) for i in range(16)}
     predict_logits(head, [make_record("pin", **many)])
 
-    def counting(self, model, chunks, **options):
+    def counting(embedder, model, chunks, **options):
         read.extend(chunks)
-        return encode_chunks(self, model, chunks, **options)
+        return encode_chunks(embedder, model, chunks, **options)
 
-    monkeypatch.setattr(embedder.Embedder, "encode_chunks", counting)
+    monkeypatch.setattr(token_features, "encode_chunks", counting)
     for _ in range(2):
         predict_logits(head, [make_record("stolen wallet", **many)])
     assert len(read) == 1

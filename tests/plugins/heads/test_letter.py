@@ -215,9 +215,11 @@ def test_half_precision_gives_nearly_the_same_float32_logits(make_head, make_rec
 
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float16)])
 def test_a_gpu_gets_mixed_precision_and_checkpointing(make_head, monkeypatch, native, expected):
-    for module in ("causal_lm.letter", "precision"):
-        target = f"decisiontool_plugins.heads.{module}.get_device"
-        monkeypatch.setattr(target, lambda: torch.device("cuda"))
+    for module in (
+        "decisiontool_plugins.heads.causal_lm.letter",
+        "decisiontool.learning.encoders.precision",
+    ):
+        monkeypatch.setattr(f"{module}.get_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native)
     head = make_head()
     layer = head.readout.model.base_model.model.model.layers[0]

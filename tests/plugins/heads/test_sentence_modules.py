@@ -45,7 +45,9 @@ def make_head(tmp_path):
         values = {"backbone": str(folder)} | settings
         if kind == "encoder":  # The library computes in float32.
             values["precision"] = "float32"
-        return by_type.create_head(kind, values, "test", Resources(tmp_path / "cache"))
+        return by_type.create_head(
+            kind, values, "test", Resources(tmp_path / "cache" / values.get("engine", "auto"))
+        )
 
     return create
 
@@ -57,8 +59,10 @@ def assert_matches_library(make_head, make_record):
     def check(folder, texts=TEXTS, encode=None, **settings):
         model = library.SentenceTransformer(str(folder), device="cpu")
         theirs = model.encode(texts, normalize_embeddings=True, **encode or {})
-        ours = make_head(folder, **settings).features([make_record(text) for text in texts])
+        head = make_head(folder, **settings)
+        ours = head.features([make_record(text) for text in texts])
         torch.testing.assert_close(ours, torch.from_numpy(theirs), atol=1e-5, rtol=0)
+        return head
 
     return check
 
@@ -74,7 +78,9 @@ def test_every_pooling_mode_matches_the_library(
 ):
     dense = modules.Dense(48 if isinstance(mode, str) else 96, 12)  # It shows the pooled length.
     options = PROMPTS | {"default_prompt_name": "query"}
-    assert_matches_library(save_model(dense, mode=mode, include_prompt=include_prompt, **options))
+    folder = save_model(dense, mode=mode, include_prompt=include_prompt, **options)
+    for engine in ("onnx", "torch"):
+        assert assert_matches_library(folder, engine=engine).settings.engine == engine
 
 
 @pytest.mark.parametrize("mode", ["lasttoken", "weightedmean"])
