@@ -182,7 +182,7 @@ def test_a_folder_that_release_0_1_pinned_still_loads_as_it_did(
             "settings": {"others": {"noul": {"type": "encoder", "backbone": str(cls_model)}}},
         },
     )
-    storage.save_head(plain := make_head(tiny_model), tmp_path / "head/inner")
+    storage.save_head(plain := make_head(tiny_model, precision="float32"), tmp_path / "head/inner")
     write(tmp_path / "head/inner/head.json", {"format": 1, "type": "encoder", "settings": settings})
     loaded = storage.load_head(tmp_path / "head", resources)
     for questions in ({}, {"urgent": Noul(instructions="is urgent")}):
@@ -200,12 +200,16 @@ def test_a_new_hidden_file_doesnt_change_a_folder(cls_model):
 
 @pytest.mark.parametrize("removed", ["tokenizer.json", "tokenizer*"])
 def test_missing_tokenizer_files_are_an_error_and_nothing_is_cached(
-    make_head, logits, resources, cls_model, removed
+    make_head, logits, resources, cls_model, removed, tmp_path, monkeypatch
 ):
     for path in cls_model.glob(removed):
         path.unlink()
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "graphs"))
     with pytest.raises(ModelError, match="has no vocabulary"):
-        logits(head := make_head(cls_model))
+        make_head(cls_model, engine="onnx")
+    assert not list((tmp_path / "graphs").rglob("*.json"))
+    with pytest.raises(ModelError, match="has no vocabulary"):
+        logits(head := make_head(cls_model, engine="torch"))
     assert not list(head.embedder.get_cache(resources).get(["why my stolen pin", "my stolen pin"]))
 
 

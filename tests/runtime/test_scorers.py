@@ -268,8 +268,15 @@ def test_a_released_head_answers_as_on_torch_and_its_files_stay(
 def test_training_from_a_released_head_stays_in_float32(
     release, resources, records, monkeypatch, learner
 ):
-    settings = {} if learner == "auto" else {"train.steps": 2}
-    release.train(from_head="start", learner=learner, name="later", settings=settings)
+    rows = [
+        {"state": f"{topic} {word} again", "action": topic, "outcome": i % 3 > 0}
+        | {"options": list(TOPICS), "propensity": 0.25}
+        for topic in TOPICS
+        for i, word in enumerate(FILLERS.split())
+    ]
+    release.import_log(rows)
+    settings = {"train.steps": 2, "train.folds": 2}
+    release.train(from_head="plain", learner=learner, name="later", settings=settings)
     folder = find_folder(release, "later")
     assert "int8" not in {precision for _, precision in list_engines(folder)}
     assert_answers_in_float32(folder, resources, records, monkeypatch)
