@@ -6,10 +6,10 @@ import duckdb
 import pytest
 
 from decisiontool import Workspace
-from decisiontool_runtime.engine.caching import FeatureCache
 from decisiontool_store import logs, migrator
 from decisiontool_store.connection import transaction
 from decisiontool_store.errors import StoreError
+from decisiontool_store.feature_cache import DiskFeatureCache
 
 
 def add_log(folder, name):
@@ -125,9 +125,9 @@ def test_processes_that_share_a_new_workspace_queue_and_lose_nothing(tmp_path):
 
 
 def test_features_are_cached_by_model_and_text_without_the_text(tmp_path):
-    cache = FeatureCache(tmp_path, "model")
+    cache = DiskFeatureCache(tmp_path, "model")
     cache.put({f"secret {i}": bytes([i % 256]) for i in range(1200)})
     texts = ["absent", *(f"secret {i}" for i in range(1200))]
     assert dict(cache.get(texts)) == {i + 1: bytes([i % 256]) for i in range(1200)}
-    assert list(FeatureCache(tmp_path, "another").get(texts)) == []
+    assert list(DiskFeatureCache(tmp_path, "another").get(texts)) == []
     assert b"secret" not in cache.path.read_bytes()
