@@ -132,6 +132,8 @@ app.add_typer(data.app, name="data")
 def main() -> None:
     # With the defaults, the collector takes a fifth of the time that importing torch needs.
     gc.set_threshold(50_000, 20, 100)
+    # By default NumPy's idle threads spin after each product, on the cores that the encoder needs.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     # A terminal that can't show a character should print an escape sequence instead of failing.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

@@ -35,6 +35,7 @@ class Chunker:
 
     def __init__(self, load: Callable[[], LoadedTokenizer], settings: ChunkSettings) -> None:
         self._load, self.settings = load, settings
+        self._recent: dict[str, Chunks] = {}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -52,12 +53,17 @@ class Chunker:
     def iter_chunks(self, texts: Sequence[str]) -> Iterator[Chunks]:
         """Yield all the chunks of each text, whether or not the model reads them."""
         for start in range(0, len(texts), _TEXTS_PER_PART):
-            part = [self.settings.prefix + text for text in texts[start : start + _TEXTS_PER_PART]]
-            for first in self.tokenizer.encode_batch_fast(part):
-                if self.settings.repeats_prefix and first.overflowing:
-                    yield self._rechunk_with_prefix(first)
-                else:
-                    yield [first.ids, *(rest.ids for rest in first.overflowing)]
+            part, known = texts[start : start + _TEXTS_PER_PART], self._recent
+            # A batch's tokens are counted just before it is embedded, so the last part is kept.
+            if not all(text in known for text in part):
+                encoded = self.tokenizer.encode_batch_fast([self.settings.prefix + x for x in part])
+                self._recent = known = dict(zip(part, map(self._split, encoded), strict=True))
+            yield from (known[text] for text in part)
+
+    def _split(self, first: Encoding) -> Chunks:
+        if self.settings.repeats_prefix and first.overflowing:
+            return self._rechunk_with_prefix(first)
+        return [first.ids, *(rest.ids for rest in first.overflowing)]
 
     def tokenize(self, texts: Sequence[str]) -> list[Chunks]:
         """Return the chunks of each text that the model reads: all, or only the first."""
