@@ -41,7 +41,8 @@ COMPARISONS = (
 
 
 def _time_library(library: str, texts: Path, *, offline: bool = True) -> dict[str, float]:
-    command = [sys.executable, Path(__file__).with_name("plain.py"), library, texts, str(SINGLES)]
+    script = Path(__file__).with_name("plain.py")
+    command = [sys.executable, str(script), library, str(texts), str(SINGLES)]
     environment = os.environ | ({"HF_HUB_OFFLINE": "1"} if offline else {})
     began = time.time()
     report = json.loads(subprocess.check_output(command, env=environment))
