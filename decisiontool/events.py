@@ -15,6 +15,8 @@ WarningCode: TypeAlias = Literal[
     "encoder_files_unavailable",
     "exploration_changes_action",
     "exploration_outside_guarantee",
+    "llm_failed",
+    "llm_outside_guarantee",
     "few_distinct_states",
     "field_read_as_category",
     "fields_not_added",

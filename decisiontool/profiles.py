@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -140,6 +140,8 @@ class Profile:
     origin: str
     """Where the profile's keys came from, for use in messages."""
     config: ProfileConfig
+    llm: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The `[llm]` table. No run stores it, so an imported head can't send texts anywhere."""
 
     @property
     def head_type(self) -> str:
@@ -202,10 +204,12 @@ def build(
         tables = _merge(tables, value)
     if overrides:
         origin += " with the settings given"
-    config = validate(ProfileConfig, tables, origin)
+    config = validate(ProfileConfig, {k: v for k, v in tables.items() if k != "llm"}, origin)
+    if not isinstance(llm := tables.get("llm", {}), dict):
+        raise InputError(f"{origin}: llm must be a table, such as [llm] with url and model.")
     if not isinstance(config.head.get("type"), str):
         raise InputError(f'{origin}: head.type is missing. Add, say, type = "encoder" to [head].')
-    profile = Profile(name, origin, config)
+    profile = Profile(name, origin, config, llm)
     # This validates `[labels]` now, instead of when it is first used.
     profile.with_label_settings()
     validate(TrainSettings, config.refine, origin, "refine")

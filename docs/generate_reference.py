@@ -19,6 +19,7 @@ from decisiontool import profiles, registry
 from decisiontool.cli.help_layout import list_flags_by_heading
 from decisiontool.cli.main import app
 from decisiontool.learning.encoders.settings import LoraSettings
+from decisiontool.llm.settings import LlmSettings
 from decisiontool.profiles import Settings
 from decisiontool.training import refinement
 from decisiontool_plugins.heads.cross_attention.media_encoders import MediaEncoderSettings
@@ -143,6 +144,9 @@ def settings() -> Iterator[str]:
     )
     yield from ("## `[arm]`", "These keys apply to a bandit learner under `train --labels`.")
     yield _tabulate_settings(profiles.ArmSettings)
+    yield "## `[llm]`"
+    yield "These keys name a [cascade's](../concepts/cascades.md) language model."
+    yield _tabulate_settings(LlmSettings)
     for name in ("encoder", "pair", "candidate", "letter"):
         yield f'## `[head]`, for `type = "{name}"`'
         yield _tabulate_settings(registry.load("head", name).settings_type)

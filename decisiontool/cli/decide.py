@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable
 from io import BufferedIOBase
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
@@ -47,9 +48,48 @@ def _parse_exploration(
 Exploration = Annotated[Keywords, flags.FlagGroup(_parse_exploration, "Advanced")]
 
 
+def _parse_llm(
+    llm_url: Annotated[
+        Text,
+        flag(
+            "Send deferred cases to this OpenAI-compatible API. Its key is $OPENAI_API_KEY.", "URL"
+        ),
+    ] = None,
+    llm_model: Annotated[Text, flag("Ask this model at that URL.", "NAME")] = None,
+    llm_prompt: Annotated[
+        Path | None, flag("Give it the instructions in this file.", "FILE")
+    ] = None,
+    llm_price: Annotated[
+        Text, flag("Give the dollars for a million input and output tokens.", "IN,OUT")
+    ] = None,
+    llm_budget: Annotated[
+        float | None, flag("Spend at most this much a day, then defer to people.", "DOLLARS")
+    ] = None,
+    llm_timeout: Annotated[
+        float | None, flag("Defer to people after this long. Default: 30.", "SECONDS")
+    ] = None,
+    llm_check_share: Annotated[
+        float | None, flag("Also send this share of the head's cases. Default: 0.05.", "SHARE")
+    ] = None,
+) -> Keywords:
+    """Return the keys of a profile's `[llm]` table."""
+    try:
+        price = llm_price and [float(x.strip().lstrip("$")) for x in llm_price.split(",")]
+    except ValueError:
+        price = []
+    if price is not None and len(price) != 2:
+        raise InputError(f"--llm-price takes two numbers, such as 2.5,10, not {llm_price!r}.")
+    keys: Keywords = {"url": llm_url, "model": llm_model, "prompt": llm_prompt, "price": price}
+    return keys | {"budget": llm_budget, "timeout": llm_timeout, "check_share": llm_check_share}
+
+
+LlmFlags = Annotated[Keywords, flags.FlagGroup(_parse_llm, "Language model")]
+
+
 @command(app)
 def decide(
     cli: Invocation,
+    llm: LlmFlags,
     exploration: Exploration,
     text: Annotated[Text, argument("One state to decide. Default: JSON Lines from stdin.")] = None,
     options: flags.OptionsFlag = None,
@@ -71,12 +111,13 @@ def decide(
     """
     settings: Keywords = {"options": options, "profile": profile, "policy": policy}
     settings |= {"shadow": shadow, "logged": not no_log, **exploration}
+    settings |= {f"llm_{key}": value for key, value in llm.items()}
     if text not in (None, "-"):
         reply = cli.workspace.decide(text, head=head, suggestion=suggestion, **settings)
         cli.show(reply, pages.serving.describe_reply(reply))
         if not no_log:
             (answer,) = reply["answers"].values()
-            outcome = ["right"] if answer["route"] == "act" else ["--correction", "OPTION"]
+            outcome = ["right"] if answer["action"] is not None else ["--correction", "OPTION"]
             outcome = ["right", "--action", "OPTION"] if shadow else outcome
             cli.suggest("log", "outcome", reply["id"], *outcome)
     elif suggestion is not None:
@@ -111,6 +152,7 @@ def _print_replies(batches: "Iterable[list[Reply | ErrorReply]]") -> None:
 @command(app)
 def serve(
     cli: Invocation,
+    llm: LlmFlags,
     exploration: Exploration,
     host: Annotated[
         str, flag("Listen on this address. Any but loopback needs an API key.", "ADDRESS")
@@ -157,6 +199,7 @@ def serve(
         "serve", "serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client"
     )
 
+    from decisiontool.llm.settings import LlmConfig
     from decisiontool.server import runner
     from decisiontool.serving.pipeline import DecideConfig
 
@@ -169,7 +212,18 @@ def serve(
     explore, rule, seed = exploration["explore"], exploration["rule"], exploration["seed"]
     runner.serve(
         cli.workspace,
-        DecideConfig(head, policy, profile, explore, rule, seed, not no_log, shadow, max_tokens),
+        DecideConfig(
+            head,
+            policy,
+            profile,
+            explore,
+            rule,
+            seed,
+            not no_log,
+            shadow,
+            max_tokens,
+            LlmConfig(llm),
+        ),
         host=host,
         port=port,
         key=api_key or None,

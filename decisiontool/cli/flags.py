@@ -194,3 +194,31 @@ def confirm_removal(target: str, yes: bool) -> None:
     if not sys.stdin.isatty():
         raise InputError(f"This would permanently remove {target}. Add --yes to go ahead.")
     typer.confirm(escape_controls(f"Permanently remove {target}?"), abort=True, err=True)
+
+
+def _parse_llm_promise(
+    max_disagreement: Annotated[
+        float | None,
+        flag("Let this share of the head's answers differ from the model's.", "RATE"),
+    ] = None,
+    no_worse_than_llm: Annotated[
+        bool,
+        flag("Keep the cascade as accurate as the model alone.", "--no-worse-than-llm"),
+    ] = False,
+    margin: Annotated[
+        float | None, flag("Rule out a loss of accuracy above this. Default: 0.01.", "RATE")
+    ] = None,
+    cascade: Annotated[
+        bool | None,
+        flag(
+            "Say whether --max-risk covers the model's answers too. Default: if the log's last "
+            "decision had a model.",
+            "--cascade/--head-only",
+        ),
+    ] = None,
+) -> Keywords:
+    keys: Keywords = {"max_disagreement": max_disagreement, "no_worse_than_llm": no_worse_than_llm}
+    return keys | {"margin": margin, "cascade": cascade}
+
+
+LlmPromise = Annotated[Keywords, FlagGroup(_parse_llm_promise, "Language model")]

@@ -71,6 +71,7 @@ def fit(
     rows: flags.RowFilter,
     columns: flags.ColumnMap,
     version: NewVersion,
+    promise: flags.LlmPromise,
     head: Annotated[
         Text, argument("The head to fit for. Default: the newest run, or live with --activate.")
     ] = None,
@@ -90,6 +91,10 @@ def fit(
         Text, flag("Fit on these labelled rows. Default: the log's outcomes.", "FILE|DATASET")
     ] = None,
     *,
+    max_spend: Annotated[
+        float | None, flag("Choose among priced options, at most at this mean price.", "PRICE")
+    ] = None,
+    prices: Annotated[Text, flag("Give each option's price.", "a=1,b=5|FILE")] = None,
     conformal: Annotated[
         float | None,
         flag("Act when a conformal set with this miss rate holds exactly one option.", "RATE"),
@@ -115,6 +120,8 @@ def fit(
         confidence=confidence,
         costs=costs,
         conformal=conformal,
+        max_spend=max_spend,
+        prices=prices,
         min_recall=parse_recall_flags(min_recall or ()),
         per_option=per_option,
         exact=exact,
@@ -125,6 +132,7 @@ def fit(
         columns=columns,
         flip_rate=flip_rate,
         profile=profile,
+        **promise,
         **version,
         **rows,
     )

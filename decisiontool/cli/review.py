@@ -41,7 +41,7 @@ def _parse_choice(
         flag(
             "Choose the rows for one purpose. Default: both accuracy and policy.",
             "--for",
-            "accuracy|policy|recall|training",
+            "accuracy|policy|recall|llm|training",
         ),
     ] = None,
 ) -> Keywords:

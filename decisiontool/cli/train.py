@@ -36,6 +36,7 @@ def learn(
     outcome_values: OutcomeValues,
     reading: FileReading,
     rows: flags.RowFilter,
+    promise: flags.LlmPromise,
     file: Annotated[
         Text, argument("A file of interactions, or - for stdin. Default: use the log as it is.")
     ] = None,
@@ -68,13 +69,15 @@ def learn(
         max_risk=max_risk,
         activate=activate,
         profile=profile,
+        **promise,
         **rows,
         **{key: value for key, value in reading.items() if value},
     )
     if result.imported:
         warn_of_invalid_rows(result.imported)
     cli.show(result, pages.learning.describe_learning(result))
-    for words in pages.learning.list_next_commands(result, flags.format_row_filter(rows), profile):
+    row_flags, head_only = flags.format_row_filter(rows), promise["cascade"] is False
+    for words in pages.learning.list_next_commands(result, row_flags, profile, head_only):
         cli.suggest(*words, log=None if result.current else result.log)
     if not result.passed:
         raise typer.Exit(EXIT_CHECK_FAILED)

@@ -18,6 +18,7 @@ from decisiontool.dashboard.review.recording import RecordingApp
 from decisiontool.dashboard.session import DashboardSession
 from decisiontool.dashboard.view import View, run_in_background, show_notice
 from decisiontool.dashboard.views.audit import AuditView
+from decisiontool.dashboard.views.bill import BillView
 from decisiontool.dashboard.views.calibration import CalibrationView
 from decisiontool.dashboard.views.log import LogView
 from decisiontool.dashboard.views.records import RecordsView
@@ -43,10 +44,13 @@ _VIEW_TYPES: tuple[type[View[Any]], ...] = (
     LogView,
     AuditView,
     ReviewView,
+    BillView,
 )
 VIEWS = {kind.TITLE: kind for kind in _VIEW_TYPES}
 THEMES = {"dark": "textual-dark", "light": "textual-light"}
 
+# All the tabs must fit in 80 columns.
+_SHORT_TITLES = {"Calibration": "ECE"}
 _POLL_SECONDS = 1.0
 _OVERVIEW = "Choose a head in Runs, a threshold in Threshold, and save it there as a policy."
 
@@ -57,7 +61,10 @@ class Dashboard(RecordingApp):
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (140, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
-        *(Binding(str(n), f"show('{name}')", name, show=False) for n, name in enumerate(VIEWS, 1)),
+        *(
+            Binding(str(n % 10), f"show('{name}')", name, show=False)
+            for n, name in enumerate(VIEWS, 1)
+        ),
         Binding("question_mark", "help", "Help"),
         Binding("q", "quit", "Quit"),
         Binding("h", "next_head", "Focus on the next head", show=False),
@@ -76,7 +83,12 @@ class Dashboard(RecordingApp):
 
     def compose(self) -> ComposeResult:
         yield Static(id="title")
-        tabs = Tabs(*(Tab(f"{n} {name}", id=name) for n, name in enumerate(VIEWS, 1)))
+        tabs = Tabs(
+            *(
+                Tab(f"{n % 10} {_SHORT_TITLES.get(name, name)}", id=name)
+                for n, name in enumerate(VIEWS, 1)
+            )
+        )
         tabs.can_focus = False
         yield tabs
         yield Static(id="training")
@@ -177,7 +189,7 @@ class Dashboard(RecordingApp):
     def action_help(self) -> None:
         order = sorted(VIEWS.values(), key=lambda kind: self._tab != kind.TITLE)
         sections = [(kind.TITLE, kind.ABOUT, self._describe_keys(kind.BINDINGS)) for kind in order]
-        shared = [(f"1 to {len(VIEWS)}", "Go to a tab"), ("tab", "Go to the next pane")]
+        shared = [("1 to 9, 0", "Go to a tab"), ("tab", "Go to the next pane")]
         shared += [
             *self._describe_keys(self.BINDINGS[len(VIEWS) :]),
             ("^p", "Open the command palette"),

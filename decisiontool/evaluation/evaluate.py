@@ -26,11 +26,12 @@ from decisiontool.learning.encoders.settings import RUNTIME_HEADS
 from decisiontool.logs import filters, settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.logs.option_catalog import OptionCatalog
-from decisiontool.runs import heads, run_lookup
+from decisiontool.runs import heads, policy_lookup, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
 from decisiontool_runtime.arrays import normalize_probabilities
 from decisiontool_store import counts, gold, logs
 from decisiontool_store.gold import GoldLabel
+from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import evaluations, runs
 from decisiontool_store.tracking.evaluations import Evaluation
@@ -128,7 +129,10 @@ def evaluate(context: Context, config: EvaluateConfig) -> results.EvaluationResu
             judged = label_noise.select_evidence(history.answered, rates)
             made = HeadProvenance.read(db, head, judged, history)
             name = run_lookup.qualify_run_name(db, log, run) if run else None
-            compute = partial(_evaluate_off_policy, context, history, made, name, rates, config)
+            priced = policy_lookup.find_priced_policy(db, log, run)
+            compute = partial(
+                _evaluate_off_policy, context, history, made, name, rates, config, priced
+            )
         else:
             reject_flip_rate(config.flip_rate)
             step = heads.require_last_step(context, run) if config.last else None
@@ -155,11 +159,12 @@ def _evaluate_off_policy(
     name: str | None,
     rates: flip_spec.FlipSpec,
     config: EvaluateConfig,
+    priced: Policy | None,
 ) -> results.EvaluationResult:
     # An estimate on part of the log must not replace the stored estimate on all of it.
     store = (scope := config.rows.scope) is None or not (scope.until or scope.where)
     estimate = partial(estimation.estimate_head, context, history, store=store)
-    result = estimate(made, name, rates, config.by)
+    result = estimate(made, name, rates, config.by, priced=priced)
     if not config.reference or (start := _find_reference_head(made.head.run)) is None:
         return result
     rates = flip_spec.AUTO if config.flip_rate is None else rates

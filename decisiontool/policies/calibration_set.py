@@ -18,7 +18,13 @@ from decisiontool.labels.labelled_splits import LabelledSplit
 from decisiontool.logs import training_rows
 from decisiontool.logs.option_catalog import OptionCatalog, hash_gold_labels
 from decisiontool.logs.units import get_split_unit, number_copies
-from decisiontool.policies.fit_targets import FitTarget, RecallTarget, RiskTarget
+from decisiontool.policies.fit_targets import (
+    FitTarget,
+    NoWorseTarget,
+    RecallTarget,
+    RiskTarget,
+    SpendTarget,
+)
 from decisiontool.routing.ground_truth import GradedCases, grade_logged_cases, is_agreement_random
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
@@ -34,6 +40,8 @@ from decisiontool_runtime.routing.cases import Cases
 from decisiontool_runtime.routing.rules import Rules
 from decisiontool_runtime.schema.stored_states import unpack_state
 from decisiontool_store.interactions import Interaction
+from decisiontool_store.serving import llm_calls
+from decisiontool_store.serving.llm_calls import CascadeField
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import runs
 from decisiontool_store.tracking.runs import Run, RunKind
@@ -43,6 +51,9 @@ _ENOUGH_SHARE, _ENOUGH_ROWS = 0.25, 1000
 
 # Counting up to this share of unknown rows as wrong costs little.
 _MAX_UNKNOWN_SHARE = 0.01
+
+# A head that wins every disagreement can pass any margin on about this many rows.
+_MIN_ROWS_TO_BEAT_LLM = 10
 
 DEPENDENT_REASON = "Some rows share a record or a group, so they aren't independent."
 _IMPORTED_REASON = "The head was made elsewhere, so it may have been trained on these rows."
@@ -64,6 +75,8 @@ class FitProblem:
     @property
     def min_rows(self) -> int:
         """The smallest number of rows with which a threshold could qualify."""
+        if isinstance(self.target, NoWorseTarget):
+            return _MIN_ROWS_TO_BEAT_LLM
         if isinstance(self.target, RiskTarget):
             return risk_control.min_rows_needed(self.target.max_risk, 1 - self.target.confidence)
         return 1
@@ -121,6 +134,7 @@ class LogInputs:
     imported: bool
     deciders: set[str]
     """The ids of the head's uncorrected run and of that run's corrections."""
+    cascade_fields: Sequence[CascadeField]
 
     @classmethod
     def read(
@@ -133,7 +147,15 @@ class LogInputs:
         source = run_lookup.get_uncorrected_run(db, run).run_id
         corrections = (r for r in runs.list_all(db) if r.kind == RunKind.CORRECT)
         deciders = {source, *(r.run_id for r in corrections if r.parent_id == source)}
-        return cls(history, made, rates, seen, _is_imported(db, run), deciders)
+        return cls(
+            history,
+            made,
+            rates,
+            seen,
+            _is_imported(db, run),
+            deciders,
+            llm_calls.list_fields(db, history.log.log_id),
+        )
 
 
 def build_from_labels(
@@ -206,21 +228,37 @@ def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> 
     if problem.exact and reasons:
         raise InputError("No rows of the log allow an exact guarantee.", reasons)
     judged = with_pending = chosen or judged
-    if not isinstance(problem.target, RiskTarget | RecallTarget):
+    if not isinstance(problem.target, RiskTarget | RecallTarget | SpendTarget):
         judged = _drop_unreported(judged, history)
-    head = heads.load_predictor(context, inputs.made.head) if problem.rules.conditions else None
+    sample = _grade_rows(context, problem, judged, f"the outcomes of the log {history.log.name}")
+    graded = sample.graded
+    if chosen or problem.exact:
+        errors = replace(graded.errors, sample=ReviewSample.empty(len(judged)))
+        graded = replace(graded, errors=errors, replay=None)
+    return replace(sample, graded=graded, reasons=reasons, with_pending=with_pending)
+
+
+def build_from_all_rows(
+    context: Context, problem: FitProblem, inputs: LogInputs, judged: JudgedRows, name: str
+) -> CalibrationSet:
+    """Grade the head's answers on all of these rows, even if fewer would be exact."""
+    reasons = _list_inexact_reasons(judged, _find_untouched(judged.rows, inputs)[0])
+    if reasons and inputs.imported:
+        reasons = [_IMPORTED_REASON, *reasons]
+    return replace(_grade_rows(context, problem, judged, name), reasons=reasons)
+
+
+def _grade_rows(
+    context: Context, problem: FitProblem, judged: JudgedRows, name: str
+) -> CalibrationSet:
+    head = heads.load_predictor(context, HeadRef(problem.run)) if problem.rules.conditions else None
     cases = _build_cases(problem, head, judged.predictions, judged.rows)
     graded = grade_logged_cases(
         cases, judged.logged, judged.replay, _is_deferred(judged), judged.noise
     )
     graded = replace(graded, group=number_keys(map(get_split_unit, judged.rows)))
-    if chosen or problem.exact:
-        sample = ReviewSample.empty(len(judged))
-        graded = replace(graded, errors=replace(graded.errors, sample=sample), replay=None)
-    name = f"the outcomes of the log {history.log.name}"
     sha256 = training_rows.hash_interactions(judged.rows)
-    flips = judged.noise_model.channel
-    return CalibrationSet(graded, name, sha256, reasons, flips, judged, with_pending)
+    return CalibrationSet(graded, name, sha256, [], judged.noise_model.channel, judged, judged)
 
 
 def _is_deferred(judged: JudgedRows) -> Flags:

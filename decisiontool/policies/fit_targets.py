@@ -1,13 +1,16 @@
-"""Defines the targets of `policy fit`: an error rate, a cost, conformal sets or a recall."""
+"""Defines the targets of `policy fit`: an error rate, a cost, a cascade's promise and others."""
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from decisiontool.errors import InputError
 
-FitMethod: TypeAlias = Literal["risk", "cost", "conformal", "recall"]
+FitMethod: TypeAlias = Literal[
+    "risk", "cost", "conformal", "recall", "cascade_risk", "disagreement", "no_worse", "spend"
+]
 CostsInput: TypeAlias = str | Path | Mapping[str, Any]
 """A TOML file, `wrong=10,defer=1`, or the table itself."""
 
@@ -25,6 +28,84 @@ class RiskTarget:
     """Whether to use only rows that allow an exact guarantee, however few."""
     costs: CostsInput | None = None
     """Stored with the policy, and used to report its cost."""
+
+
+DEFAULT_MARGIN = 0.01
+RISK_METHODS = ("risk", "cascade_risk")
+"""The methods whose limit is an error rate."""
+
+
+class CascadeTarget(RiskTarget):
+    """A promise that is fitted on a language model's answers. `max_risk` holds its limit."""
+
+
+class CascadeRiskTarget(CascadeTarget):
+    """Limit the error rate of all automated answers, whether the head or the model gave them."""
+
+    method = "cascade_risk"
+
+
+class DisagreementTarget(CascadeTarget):
+    """Limit how often the answers that the head takes differ from the model's."""
+
+    method = "disagreement"
+
+
+class NoWorseTarget(CascadeTarget):
+    """Limit the cascade's error rate, less that of the model alone, to a small margin."""
+
+    method = "no_worse"
+
+
+@dataclass(frozen=True)
+class LimitFlags:
+    """The flags that state a limit, which `policy fit` and `learn` share."""
+
+    max_risk: float | None = None
+    cascade: bool | None = None
+    max_disagreement: float | None = None
+    no_worse_than_llm: bool = False
+    margin: float | None = None
+
+    def parse(self) -> RiskTarget | None:
+        """Return the one target that the flags describe, if any, or raise `InputError`."""
+        limits = {"--max-risk": self.max_risk, "--max-disagreement": self.max_disagreement}
+        check_shares(limits | {"--margin": self.margin})
+        given = [flag for flag, value in limits.items() if value is not None]
+        if self.no_worse_than_llm:
+            given.append("--no-worse-than-llm")
+        if len(given) > 1:
+            raise InputError(f"{given[0]} and {given[1]} are different promises. Give one of them.")
+        if self.margin is not None and not self.no_worse_than_llm:
+            raise InputError("--margin goes with --no-worse-than-llm, which is missing.")
+        if self.cascade is not None and self.max_risk is None:
+            raise InputError("--cascade and --head-only go with --max-risk, which is missing.")
+        if self.max_risk is not None:
+            return (CascadeRiskTarget if self.cascade else RiskTarget)(self.max_risk)
+        if self.max_disagreement is not None:
+            return DisagreementTarget(self.max_disagreement)
+        return NoWorseTarget(self.margin or DEFAULT_MARGIN) if given else None
+
+
+def include_llm(target: "FitTarget", has_llm: bool) -> "FitTarget":
+    """If a language model answers a log's deferrals, make a plain limit on risk cover it too."""
+    if (
+        has_llm
+        and type(target) is RiskTarget
+        and not (target.per_option or target.exact or target.costs)
+    ):
+        return CascadeRiskTarget(target.max_risk, target.confidence)
+    return target
+
+
+def format_limit_flags(method: str, limit: float) -> list[str]:
+    """Return the flags that ask for this limit again."""
+    if method == "no_worse":
+        margin = [] if limit == DEFAULT_MARGIN else ["--margin", f"{limit:g}"]
+        return ["--no-worse-than-llm", *margin]
+    if method == "disagreement":
+        return ["--max-disagreement", f"{limit:g}"]
+    return ["--max-risk", f"{limit:g}", *(["--cascade"] if method == "cascade_risk" else [])]
 
 
 @dataclass(frozen=True)
@@ -62,7 +143,20 @@ class RecallTarget:
     confidence: float = 0.9
 
 
-FitTarget: TypeAlias = RiskTarget | CostTarget | ConformalTarget | RecallTarget
+@dataclass(frozen=True)
+class SpendTarget:
+    """Succeed as often as possible, at a mean price of at most `max_spend` a case."""
+
+    method: ClassVar[FitMethod] = "spend"
+    costs: ClassVar[None] = None
+    confidence: ClassVar[float] = 0.9
+
+    max_spend: float
+    prices: CostsInput | None
+    """None keeps the prices of the policy that the fit starts from."""
+
+
+FitTarget: TypeAlias = RiskTarget | CostTarget | ConformalTarget | RecallTarget | SpendTarget
 
 
 def parse_recall_flags(texts: Iterable[str]) -> dict[str, float]:
@@ -96,21 +190,43 @@ def check_shares(values: Mapping[str, float | None], margin: float = 1e-9) -> No
             raise InputError(f"{flag} is {value:g}, but must lie between 0 and 1, as 0.05 does.")
 
 
+def parse_spend(max_spend: float | None, prices: CostsInput | None) -> SpendTarget | None:
+    if max_spend is None:
+        if prices is not None:
+            raise InputError("--prices goes with --max-spend, which is missing.")
+        return None
+    if not 0 <= max_spend < math.inf:
+        raise InputError(f"--max-spend is {max_spend:g}, but must be a number from 0 up.")
+    return SpendTarget(max_spend, prices)
+
+
 def parse_target(
-    max_risk: float | None,
+    limits: LimitFlags,
     confidence: float,
     costs: CostsInput | None,
     conformal: float | None,
     per_option: bool,
     exact: bool,
-    has_recall: bool = False,
+    has_recall: bool,
+    spend: SpendTarget | None,
 ) -> FitTarget:
     """Return the one target that the flags describe, or raise `InputError`."""
-    check_shares({"--max-risk": max_risk, "--confidence": confidence, "--conformal": conformal})
-    if conformal is not None and (max_risk is not None or per_option):
-        raise InputError("--conformal can't be combined with --max-risk or --per-option.")
-    if max_risk is not None:
-        return RiskTarget(max_risk, confidence, per_option, exact, costs)
+    check_shares({"--confidence": confidence, "--conformal": conformal})
+    limit = limits.parse()
+    if spend is not None:
+        if limit or costs is not None or conformal is not None or per_option or exact or has_recall:
+            raise InputError("--max-spend sets no threshold, so it can't join another target.")
+        return spend
+    if conformal is not None and (limit is not None or per_option):
+        raise InputError("--conformal can't be combined with another limit, or --per-option.")
+    if isinstance(limit, CascadeTarget) and (per_option or exact or costs is not None):
+        raise InputError(
+            "A cascade's promise can't be combined with --per-option, --exact or --costs."
+        )
+    if limit is not None:
+        return replace(
+            limit, confidence=confidence, per_option=per_option, exact=exact, costs=costs
+        )
     target: FitTarget
     if conformal is not None:
         target = ConformalTarget(conformal, costs, confidence)
@@ -122,8 +238,8 @@ def parse_target(
         target = RecallTarget(confidence)
     else:
         raise InputError(
-            "The fit needs a target. Give --max-risk 0.05, --costs, --conformal 0.05 or "
-            "--min-recall OPTION=0.95."
+            "The fit needs a target. Give --max-risk 0.05, --max-disagreement 0.1, "
+            "--no-worse-than-llm, --costs, --conformal 0.05 or --min-recall OPTION=0.95."
         )
     if exact:
         raise InputError("Only --max-risk can have an exact guarantee.")

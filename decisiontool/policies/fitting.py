@@ -3,18 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
-from decisiontool import flip_spec, profiles
+from decisiontool import flip_spec
 from decisiontool.context import Context, find_log
 from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
 from decisiontool.errors import InputError, build_unknown_error
+from decisiontool.evaluation.cascade_bill import CascadePoint
 from decisiontool.evaluation.labelled import channel_validation
 from decisiontool.evaluation.off_policy import holdout
 from decisiontool.evaluation.off_policy.judged_rows import Drift
+from decisiontool.evaluation.off_policy.priced_options import (
+    PricedEvaluation,
+    estimate_priced_policy,
+)
 from decisiontool.labels import labelled_data, labelled_splits
 from decisiontool.labels.labelled_data import NO_DATASET, DatasetSpec, LabelSource
 from decisiontool.logs import settling
@@ -22,16 +26,21 @@ from decisiontool.logs.filters import ALL_ROWS, RowFilter, reject_filter
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies import (
     calibration_set,
+    cost_tables,
     fit_targets,
     new_options,
     policy_versions,
+    price_fitting,
     recall_fitting,
     recall_goals,
     risk_budget,
 )
 from decisiontool.policies.calibration_set import CalibrationSet, FitProblem, LabelInputs, LogInputs
+from decisiontool.policies.cascade import sampling
+from decisiontool.policies.cascade.fitting import CascadeFit, fit_cascade
+from decisiontool.policies.fit_targets import CascadeTarget
 from decisiontool.policies.recall_fitting import RecallFit, RecallResult
-from decisiontool.routing import rule_io, threshold_search
+from decisiontool.routing import threshold_search
 from decisiontool.routing.familiarity import with_familiarity_cutoff
 from decisiontool.routing.threshold_search import ThresholdGroup
 from decisiontool.runs import heads, policy_lookup, run_lookup
@@ -39,6 +48,7 @@ from decisiontool_runtime.routing.router import route
 from decisiontool_runtime.routing.rules import Costs, Rules
 from decisiontool_store import counts
 from decisiontool_store.logs import Log
+from decisiontool_store.serving import llm_calls
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking import risk_tests, runs
 from decisiontool_store.tracking.runs import Run
@@ -46,6 +56,7 @@ from decisiontool_store.tracking.runs import Run
 _INEXACT_METHODS = {
     "cost": "The cheapest threshold on these rows need not be the cheapest on others.",
     "conformal": "Conformal sets don't limit the error rate of automated answers.",
+    "spend": "The mean price on these rows may differ a little from that of new cases.",
 }
 
 
@@ -63,7 +74,11 @@ class PolicyFitResult:
     """The lowest fitted threshold, or the probability needed to enter a conformal set."""
     coverage: float
     risk: float | None
-    """The error rate among the answers that the policy takes, on these rows."""
+    """The error rate among the answers that the policy takes, on these rows.
+
+    For the method `disagreement` it is the share that differ from the language model's, and for
+    `no_worse` it is the cascade's error rate less the model's.
+    """
     cost: float | None
     """The mean cost per case, if the policy has costs."""
     guarantee: Literal["exact", "estimated"]
@@ -91,6 +106,13 @@ class PolicyFitResult:
     drift: Drift | None = None
     recall: list[RecallResult] = field(default_factory=list)
     """The result for each option under `min_recall`. No policy is stored unless all qualify."""
+    limit: float | None = None
+    """The value of `--max-risk`, `--max-disagreement` or `--margin`."""
+    cascade: CascadePoint | None = None
+    """Under a cascade's promise, who would answer these rows, and how well."""
+    curve: list[CascadePoint] = field(default_factory=list)
+    """The same, as the head takes ever more cases."""
+    priced: PricedEvaluation | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +130,8 @@ class PolicyFitConfig:
     reason: str = ""
     activate: bool = False
     min_recall: Mapping[str, float] = field(default_factory=dict)
+    head_only: bool = False
+    """Whether a limit on risk leaves out the language model, even if the log has one."""
 
 
 def fit_policy(
@@ -120,9 +144,14 @@ def fit_policy(
     scope = config.rows.scope
     if data.source is not None or data.split is not None:
         reject_filter(scope, "--split" if data.source is None else "--data")
+    if isinstance(target, CascadeTarget) and (data.source is not None or data.split is not None):
+        raise InputError(
+            "A cascade's promise needs the log's own rows, so it takes no labelled data."
+        )
     if data.lacks_source:
         raise InputError("--options and --map describe --data, which is missing.")
-    with settling.begin_settled_read(context, partial(_uses_outcomes, config)) as (db, deferred):
+    uses_outcomes = partial(_uses_outcomes, config, target)
+    with settling.begin_settled_read(context, uses_outcomes) as (db, deferred):
         log = find_log(db, context)
         head = heads.resolve_head(context, log, _find_run(config, db, log), config.profile)
         if run := run_lookup.find_stored_run(db, log, head):
@@ -133,8 +162,10 @@ def fit_policy(
             names = policy_versions.read_option_names(db, log)
             confirmed = new_options.count_confirmations(db, log)
             catalog = OptionCatalog.load(db, log.log_id)
-            inputs = _read_rows(deferred, db, log, run, config)
+            inputs = _read_rows(deferred, db, log, run, config, uses_outcomes(db, log))
             tests = risk_tests.list_all(db, log.log_id)
+            if isinstance(inputs, LogInputs) and not config.head_only:
+                target = fit_targets.include_llm(target, llm_calls.is_cascade(db, log.log_id))
     if run is None:  # A policy refers to its head, so an untrained head is stored first.
         heads.ensure_run(context, log, head)
         return fit_policy(context, target, config)
@@ -148,13 +179,22 @@ def fit_policy(
     if question is not None and question not in known:
         raise build_unknown_error("question", question, known)
     if target.costs is not None:
-        rules = rules.model_copy(update={"costs": parse_costs(target.costs, names)})
+        rules = rules.model_copy(update={"costs": cost_tables.parse_costs(target.costs, names)})
+    if isinstance(target, fit_targets.SpendTarget):
+        prices = cost_tables.parse_prices(target.prices, policy_lookup.parse_rules(base), names)
+        rules = rules.model_copy(update={"prices": prices})
+    elif policy_lookup.parse_rules(base).prices:
+        context.note("The new policy leaves out the prices, and takes the top option at any price.")
     if labelled and flips is not None:
         raise InputError("Flip rates describe logged outcomes, so they don't apply to labels.")
     problem = FitProblem(run, rules, question, target)
     context.note(f"Fitting for {run.name}, on {labelled.name if labelled else 'logged outcomes'}.")
+    with_llm = None
     if isinstance(inputs, LabelInputs):
         sample = calibration_set.build_from_labels(context, catalog, problem, inputs)
+    elif isinstance(target, CascadeTarget):
+        with_llm = sampling.build_sample(context, problem, inputs)
+        sample = with_llm.calibration
     else:
         sample = calibration_set.build_from_log(context, problem, inputs)
     if drift := sample.judged.drift if sample.judged else None:
@@ -165,8 +205,11 @@ def fit_policy(
     goals = recall_goals.list_goals(rules, config.min_recall, catalog, sample.graded.cases)
     recall = recall_fitting.fit_recall(context, catalog, goals, sample, target, tests)
     rules, budget = recall.apply(rules, catalog, len(known) == 1), recall.budget
-    fit = _fit_thresholds(rules, sample, target, recall)
-    figures = _summarise_fit(fit, sample, target, recall)
+    cascade = None
+    if with_llm and budget and recall.passed and isinstance(target, CascadeTarget):
+        cascade = fit_cascade(rules, with_llm, target, budget.delta)
+    fit = cascade.thresholds if cascade else _fit_thresholds(rules, sample, target, recall)
+    figures = _summarise_fit(fit, sample, target, recall, cascade)
     if problem.exact and figures["reasons"]:
         raise InputError("These rows allow no exact guarantee.", figures["reasons"])
     name, get_name = config.name or base.name, catalog.get_name
@@ -175,7 +218,11 @@ def fit_policy(
         None, name, run.name, head_is_live, False, **figures, parts=parts, drift=drift
     )
     result = replace(result, recall=recall.results, refits=budget.refits if budget else 0)
-    if budget is not None and recall.passed and isinstance(target, fit_targets.RiskTarget):
+    if cascade is not None:
+        result = replace(
+            result, labels_wanted=cascade.labels_wanted, cascade=cascade.chosen, curve=cascade.curve
+        )
+    elif budget is not None and recall.passed and isinstance(target, fit_targets.RiskTarget):
         wanted = risk_budget.count_labels_wanted(
             rules, sample, target, budget.delta, result.coverage
         )
@@ -190,12 +237,22 @@ def fit_policy(
     if len(known) == 1:
         fitted = threshold_search.flatten_single_question(fitted, *known)
         fitted = recall.apply(fitted, catalog, flat=True)
-    evidence = policy_versions.PolicyEvidence(
-        **figures, parts=list(map(asdict, fit.parts)), recall=list(map(asdict, recall.results))
+    evidence = cast(policy_versions.PolicyEvidence, figures)
+    evidence["parts"], evidence["recall"] = (
+        [*map(asdict, fit.parts)],
+        [*map(asdict, recall.results)],
     )
+    if result.cascade is not None:
+        evidence["cascade"], evidence["curve"] = (
+            asdict(result.cascade),
+            [*map(asdict, result.curve)],
+        )
     stored = policy_versions.save_policy(
         context, name, run, fitted, evidence, config.reason, config.activate, test
     )
+    if fitted.prices and sample.judged and sample.judged.answered.any():
+        priced = estimate_priced_policy(sample.judged, fitted, stored.policy)
+        result = replace(result, priced=priced, risk=1 - priced.chosen.success.value)
     return replace(result, policy=stored.policy, live=stored.live)
 
 
@@ -210,6 +267,8 @@ def _fit_thresholds(
             assert recall.budget is not None
             delta = recall.budget.delta
             return threshold_search.fit_for_risk(rules, graded, limit, delta, per_option)
+        case fit_targets.SpendTarget(max_spend):
+            return price_fitting.fit_for_spend(rules, graded, max_spend)
         case fit_targets.RecallTarget():
             return threshold_search.fit_without_threshold(rules, graded)
         case fit_targets.ConformalTarget(miss_rate):
@@ -239,9 +298,13 @@ def _check_live(context: Context, db: Db, log: Log, run: Run, config: PolicyFitC
     return is_live
 
 
-def _uses_outcomes(config: PolicyFitConfig, db: Db, log: Log) -> bool:
+def _uses_outcomes(
+    config: PolicyFitConfig, target: fit_targets.FitTarget, db: Db, log: Log
+) -> bool:
     if config.data.source is not None or config.data.split is not None:
         return False
+    if isinstance(target, CascadeTarget):
+        return True
     if config.rows.scope or not LabelSource.from_run(_find_run(config, db, log)):
         return True
     totals = counts.count_totals(db, log.log_id)
@@ -249,10 +312,10 @@ def _uses_outcomes(config: PolicyFitConfig, db: Db, log: Log) -> bool:
 
 
 def _read_rows(
-    context: Context, db: Db, log: Log, run: Run, config: PolicyFitConfig
+    context: Context, db: Db, log: Log, run: Run, config: PolicyFitConfig, from_log: bool
 ) -> LogInputs | LabelInputs | None:
     """Read the outcomes or the log's named split. None means that `_load_labels` has the rows."""
-    if _uses_outcomes(config, db, log):
+    if from_log:
         history = holdout.read_history(context, db, log, run, config.rows.scope)
         return LogInputs.read(db, history, run, flip_spec.parse_flip_flag(config.flip_rate))
     if config.data.split is None:
@@ -279,29 +342,12 @@ def _load_labels(
         return LabelInputs.read(db, run, rows)
 
 
-def parse_costs(spec: fit_targets.CostsInput, names: policy_versions.OptionNames) -> Costs:
-    """Parse `--costs`, and refer to each option in it by its id."""
-    origin, table = "--costs", spec
-    if isinstance(spec, str) and "=" in spec and not Path(spec).is_file():
-        try:
-            pairs = (pair.split("=") for pair in spec.split(","))
-            table = {key.strip(): float(value) for key, value in pairs}
-        except ValueError:
-            raise InputError(f"--costs takes wrong=10,defer=1 or a file, not {spec!r}.") from None
-    if not isinstance(table, Mapping):
-        origin, table = str(table), profiles.read_toml(Path(table))
-    table = table["costs"] if isinstance(table.get("costs"), dict) else table
-    ids = {option for options in names.known.values() for option in options}
-    rules = Rules(costs=profiles.validate(Costs, table, origin))
-    costs = rule_io.rename_options(rules, names.to_id).costs
-    return rule_io.resolve_cost_names(costs or Costs(), list(ids), origin)
-
-
 def _summarise_fit(
     fit: threshold_search.ThresholdFit,
     sample: CalibrationSet,
     target: fit_targets.FitTarget,
     recall: RecallFit,
+    cascade: CascadeFit | None,
 ) -> policy_versions.FitFigures:
     """Return the fields of `PolicyFitResult` that are also stored as the policy's evidence."""
     graded, reasons = sample.graded, [*sample.reasons, *recall.reasons]
@@ -319,13 +365,18 @@ def _summarise_fit(
     if rules.costs is not None:
         costs = np.where(acts, *graded.expected_costs(rules.costs))
         cost = float(np.average(costs, weights=weight))
-    risk = np.average(graded.wrong[acts], weights=weight[acts]) if acts.any() else None
+    risk = None
+    if acts.any() and not rules.prices:
+        risk = float(np.clip(np.average(graded.wrong[acts], weights=weight[acts]), 0, 1))
+    limit = target.max_risk if isinstance(target, fit_targets.RiskTarget) else None
+    if cascade is not None:
+        risk, reasons = cascade.risk, reasons + cascade.reasons
     needed = [p.rows_needed * len(acts) / p.n for p in fit.parts if p.rows_needed is not None]
     return {
         "method": target.method,
         "threshold": min((p.threshold for p in fit.parts if p.threshold is not None), default=None),
         "coverage": float(np.average(acts, weights=weight)),
-        "risk": None if risk is None else float(np.clip(risk, 0, 1)),
+        "risk": risk,
         "cost": cost,
         "guarantee": "estimated" if reasons else "exact",
         "reasons": reasons,
@@ -336,7 +387,8 @@ def _summarise_fit(
         "false_wrong": sample.flip_rates.false_wrong,
         "rows_needed": round(min(needed)) if needed and fit.rules is None else None,
         "rows_since": _find_start_time(sample),
-        "max_risk": target.max_risk if isinstance(target, fit_targets.RiskTarget) else None,
+        "max_risk": limit if target.method in fit_targets.RISK_METHODS else None,
+        "limit": limit,
         "confidence": target.confidence if recall.budget else None,
     }
 

@@ -131,7 +131,7 @@ def get_starting_rules(board: Leaderboard, entry: LeaderboardEntry) -> Rules:
 def with_threshold(rules: Rules, part: ThresholdKey, value: float | None) -> Rules:
     """Return the rules with one threshold set, or with None, inherited again.
 
-    `max_risk` and `conformal` are removed, because their guarantees no longer hold.
+    The limits and `conformal` are removed, because their guarantees no longer hold.
     """
     if value is not None and not 0 <= value <= 1:
         raise InputError(f"The threshold is {value:g}, but must be from 0 to 1.")
@@ -146,7 +146,7 @@ def with_threshold(rules: Rules, part: ThresholdKey, value: float | None) -> Rul
         target["thresholds"] = {name: x for name, x in thresholds.items() if x is not None}
 
     def prune(limits: dict[str, Any]) -> dict[str, Any]:
-        guarantees = ("max_risk", "conformal")
+        guarantees = ("max_risk", "max_disagreement", "llm_margin", "conformal")
         return {k: v for k, v in limits.items() if k not in guarantees and v not in (None, {})}
 
     table["questions"] = prune({name: prune(x) for name, x in questions.items()})

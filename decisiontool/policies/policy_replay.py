@@ -20,14 +20,21 @@ from decisiontool.logs.assumptions import has_random_outcomes, is_one_right_supp
 from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.logs.settling import begin_log_read, get_settled_before
 from decisiontool.policies import policy_versions
+from decisiontool.policies.cost_tables import parse_costs
 from decisiontool.policies.fit_targets import CostsInput
-from decisiontool.policies.fitting import parse_costs
 from decisiontool.routing.ground_truth import GradedCases, compute_posterior
 from decisiontool.runs import policy_lookup
 from decisiontool.stats.proportions import Share, bound_share
 from decisiontool_runtime.arrays import NO_OPTION, Flags, Floats, Ints, number_keys
 from decisiontool_runtime.routing.cases import Cases
-from decisiontool_runtime.routing.router import OTHER_HEAD, OVERLONG, PASSED, RETIRED, route
+from decisiontool_runtime.routing.router import (
+    OTHER_HEAD,
+    OVERLONG,
+    PASSED,
+    RETIRED,
+    UNTRAINED,
+    route,
+)
 from decisiontool_runtime.routing.rules import ACT, DEFER, Costs, Rules
 from decisiontool_store.serving import decisions, familiarity, policies
 from decisiontool_store.serving.decisions import DecisionColumns
@@ -141,6 +148,10 @@ def _compare(
         parse_costs(cost_spec, names) if cost_spec else next(filter(None, policy_costs), Costs())
     )
     rules = [policy_lookup.parse_rules(policy) for policy in named or versions.values()]
+    if named and any(each.prices for each in rules):
+        raise InputError(
+            "A policy with prices changes actions, so it can't be replayed. Use `eval`."
+        )
     try:
         columns, graded = decided.columns, _grade_decisions(decided, rules, one_right)
     except (ValueError, LookupError) as error:
@@ -161,6 +172,7 @@ def _compare(
         before = route(policy_lookup.parse_rules(old), graded.cases).rule
     if new is None:
         after = _route_by_own_policy(graded.cases, columns["policy_version"], run_ids, versions)
+        after = np.where(before == UNTRAINED, UNTRAINED, after)
     else:
         after = route(policy_lookup.parse_rules(new), graded.cases).rule
     changed = np.flatnonzero(rows & ((before == PASSED) != (after == PASSED)))

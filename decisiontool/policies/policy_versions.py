@@ -42,12 +42,15 @@ class FitFigures(TypedDict, total=False):
     rows_needed: int | None
     rows_since: str | None
     max_risk: float | None
+    limit: float | None
     confidence: float | None
 
 
 class PolicyEvidence(FitFigures, total=False):
     parts: list[dict[str, Any]]
     recall: list[dict[str, Any]]
+    cascade: dict[str, Any]
+    curve: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,8 @@ def fit_recall(
         # A review takes its limit from the newest test, so the record keeps that limit.
         limit = tests[-1].max_risk if tests else review_design.DEFAULT_MAX_RISK
         budget = risk_budget.allocate(tests, sample, RiskTarget(limit, target.confidence))
+        if tests:
+            budget = budget._replace(test=budget.test._replace(method=tests[-1].method))
         miss = 1 - max(goal.recall for goal in goals)
         delta = risk_control.spend_delta(1 - target.confidence, budget.refits, min(sizes), miss)
         budget = budget._replace(delta=delta)

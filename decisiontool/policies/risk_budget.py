@@ -42,7 +42,7 @@ class RiskBudget(NamedTuple):
 
 def allocate(earlier: Sequence[RiskTest], sample: CalibrationSet, target: RiskTarget) -> RiskBudget:
     now, size = utc_now(), len(sample.graded.cases)
-    test = RiskTest(None, sample.sha256, target.max_risk, now)
+    test = RiskTest(None, sample.sha256, target.max_risk, now, target.method)
     keys = list(dict.fromkeys(_get_key(x) for x in earlier if x.created_at > now - WINDOW))
     if sample.judged is not None:
         seqs = np.array([row.seq for row in sample.judged.rows])

@@ -19,6 +19,7 @@ from decisiontool.policies.acted_answers import (
     to_datetime,
 )
 from decisiontool.policies.alarms import Alarm, PartHistory, trace_alarms
+from decisiontool.policies.cascade.monitor import CascadeCheckResult, check_cascade
 from decisiontool.policies.fit_targets import check_shares
 from decisiontool.policies.unfamiliar_share import UnfamiliarShareCheck, check_unfamiliar_share
 from decisiontool.runs import policy_lookup
@@ -95,7 +96,7 @@ def check_policy(
     days: float,
     sampled: bool,
     flip_rate: flip_spec.FlipSpec | None,
-) -> PolicyCheckResult:
+) -> PolicyCheckResult | CascadeCheckResult:
     """Test whether the automated answers of every policy and head keep their error limit."""
     check_shares({"--max-risk": max_risk, "--confidence": confidence}, margin=0)
     if not 0 < days <= 36500:
@@ -106,6 +107,8 @@ def check_policy(
         )
     rates = None if flips is None else FlipRates(*flip_spec.parse_flip_pair(flips))
     with settling.begin_log_read(context) as (db, log):
+        if max_risk is None and (cascade := check_cascade(db, log, confidence, days, sampled)):
+            return cascade
         inputs = MonitorInputs.read(db, log)
         scores = familiarity.list_scores(db, log.log_id, inputs.live.run_id)
     result = check_stream(inputs, CheckConfig(max_risk, confidence, days, sampled, rates))
@@ -120,12 +123,14 @@ def check_policy(
     return replace(result, unfamiliar=unfamiliar)
 
 
-def read_status(db: Db, log: Log) -> PolicyCheckResult | None:
+def read_status(db: Db, log: Log) -> PolicyCheckResult | CascadeCheckResult | None:
     """Return what plain `policy check` would, or None if no live policy has ever had a limit.
 
     The live policy has an uncleared alarm if `passed` is False.
     """
-    return check_stream(MonitorInputs.read(db, log), CheckConfig())
+    config = CheckConfig()
+    cascade = check_cascade(db, log, config.confidence, config.days, config.sampled)
+    return cascade or check_stream(MonitorInputs.read(db, log), config)
 
 
 def check_stream(inputs: MonitorInputs, config: CheckConfig) -> PolicyCheckResult | None:

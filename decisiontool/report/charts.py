@@ -12,6 +12,7 @@ from decisiontool.report import formatting
 from decisiontool.report.blocks import Axis, Chart, Series
 
 if TYPE_CHECKING:
+    from decisiontool.evaluation.cascade_bill import CascadeBill
     from decisiontool.evaluation.comparison.seed_curves import SeedPoint
     from decisiontool.evaluation.inspection import EvaluationCurves
     from decisiontool.logs.activity import LogActivity
@@ -36,6 +37,28 @@ def build_risk_coverage(by_head: Mapping[str, EvaluationCurves]) -> Chart:
     x_axis = Axis("share answered", (0, 1), percent=True)
     y_axis = Axis("error rate", (0, min(1.0, 1.08 * highest or 0.01)), percent=True)
     return Chart("Risk against coverage", x_axis, y_axis, series)
+
+
+def build_cost_curve(bill: CascadeBill) -> Chart:
+    """Plot a cascade's accuracy against its cost, or its agreement if there are no outcomes."""
+    assert bill.chosen is not None
+    has_accuracy, price = bill.chosen.accuracy is not None, 1000 * (bill.cost_per_call or 0)
+    points = [x for x in (*bill.curve, bill.chosen) if x.agreement is not None]
+    x = [point.called * (price or 1) for point in points]
+    y = [(point.accuracy if has_accuracy else point.agreement) or 0.0 for point in points]
+    order = np.argsort(x, kind="stable").tolist()
+    low, high = ([getattr(points[i], end) for i in order] for end in ("low", "high"))
+    ends = (low, high) if has_accuracy else (None, None)
+    series = [
+        Series("other thresholds", [x[i] for i in order], [y[i] for i in order], *ends),
+        Series(f"policy {bill.policy}", x[-1:], y[-1:], marks=True),
+    ]
+    title = "dollars for 1,000 cases" if price else "share sent to the model"
+    x_axis = Axis(title, (0, price or 1), percent=not price)
+    bottom, top = np.floor(20 * min(y) - 0.2) / 20, np.ceil(20 * max(y) + 0.2) / 20
+    measure = "accuracy" if has_accuracy else "agreement with the model"
+    y_axis = Axis(measure, (max(float(bottom), 0), min(float(top), 1)), percent=True)
+    return Chart(f"{measure.capitalize()} against cost", x_axis, y_axis, series)
 
 
 def build_reliability(by_head: Mapping[str, EvaluationCurves]) -> Chart:

@@ -63,6 +63,12 @@ def format_percent(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1%}"
 
 
+def format_dollars(value: float) -> str:
+    """Show cents, or two significant digits of a smaller amount."""
+    decimals = max(2, 1 - math.floor(math.log10(abs(value)))) if value else 2
+    return f"${value:,.{decimals}f}"
+
+
 def format_confidence(value: float | None) -> str:
     """Format a probability with two significant digits of its gap to 1, where thresholds lie."""
     if value is None:

@@ -13,3 +13,7 @@ FLIPS = (
     "evaluate there."
 )
 DECIDE = 'Make a decision with `decisiontool decide "some text"`.'
+CASCADE = (
+    "Send deferred cases to a language model with `decisiontool decide --llm-url URL --llm-model "
+    "NAME`, or fit a policy on its log with `decisiontool learn FILE --max-disagreement 0.1`."
+)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from decisiontool.context import Context
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation import inspection
+from decisiontool.evaluation.cascade_bill import CascadeBill, load_bill
 from decisiontool.evaluation.comparison import leaderboard, seed_curves
 from decisiontool.evaluation.comparison.leaderboard import Leaderboard, LeaderboardEntry
 from decisiontool.evaluation.comparison.seed_curves import SeedPoint
@@ -33,6 +34,7 @@ class ReportData:
     points: list[SeedPoint]
     activity: LogActivity | None
     policies: PolicyHistory | None
+    bill: CascadeBill | None
 
 
 def _select_heads(board: Leaderboard, names: Sequence[str]) -> list[LeaderboardEntry]:
@@ -80,4 +82,5 @@ def collect_report_data(context: Context, split: str | None, names: Sequence[str
         points=seed_curves.load_points(context, board),
         activity=activity.read_activity(context, board.log) if board.log else None,
         policies=policy_versions.list_policies(context) if board.log else None,
+        bill=load_bill(context) if board.log else None,
     )

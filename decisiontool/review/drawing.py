@@ -13,11 +13,13 @@ import numpy as np
 from decisiontool import provenance
 from decisiontool.context import Context, find_log
 from decisiontool.errors import InputError, build_unknown_error
+from decisiontool.evaluation.comparison.holdout_comparison import is_external
 from decisiontool.evaluation.off_policy import holdout, judged_rows, label_noise, option_evidence
 from decisiontool.evaluation.off_policy.holdout import HeadProvenance, OutcomeHistory
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
 from decisiontool.logs import assumptions, settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
+from decisiontool.policies.fit_targets import RISK_METHODS
 from decisiontool.routing.ground_truth import compute_posterior
 from decisiontool.runs import heads, run_lookup
 from decisiontool.runs.run_lookup import HeadRef
@@ -31,8 +33,8 @@ from decisiontool_store.tracking import reviews, risk_tests
 from decisiontool_store.tracking.reviews import TRAINING, Review, ReviewRow
 
 GENERAL, ACCURACY, POLICY = "general", "accuracy", "policy"
-RECALL = "recall"
-PURPOSES = (ACCURACY, POLICY, RECALL, TRAINING)
+RECALL, LLM = "recall", "llm"
+PURPOSES = (ACCURACY, POLICY, RECALL, LLM, TRAINING)
 
 _MAX_ROWS = 100_000
 # An option with fewer confirmed rows than this counts as one that the logger hasn't tried.
@@ -78,6 +80,8 @@ class ReviewDraw:
     listed: Sequence[ListedRow]
     max_risk: float
     """The risk limit that the rows were chosen for."""
+    last_limit: tuple[str, float] = ("risk", review_design.DEFAULT_MAX_RISK)
+    """As from `read_last_limit`."""
 
     @property
     def head_name(self) -> str:
@@ -110,15 +114,17 @@ def draw_review(context: Context, config: ReviewConfig) -> ReviewDraw:
             rates = label_noise.resolve_rates(db, run)
             explored = label_noise.select_evidence(history.answered, rates)
             made = HeadProvenance.read(db, head, explored, history)
-            limit = read_risk_limit(db, log.log_id)
+            limit, last = read_risk_limit(db, log.log_id), read_last_limit(db, log.log_id)
     if interrupted:
         with context.begin_write() as db:
             for number in sorted(interrupted):
                 reviews.record_answers(db, log.log_id, number, watched=True)
         context.note("Recorded the answers of a review that was interrupted.")
         return draw_review(context, config)
+    if config.purpose is None and last[0] == "no_worse":
+        config = replace(config, purpose=LLM)
     judged = judged_rows.judge_head(context, history, made, rates)
-    return choose_rows(history, head, judged, config, earlier, limit)
+    return replace(choose_rows(history, head, judged, config, earlier, limit), last_limit=last)
 
 
 def choose_rows(
@@ -142,11 +148,19 @@ def choose_rows(
 
 def read_risk_limit(db: Db, log_id: int) -> float:
     """Return the risk limit that the log last tested, or that its newest policy was fitted to."""
-    if tests := risk_tests.list_all(db, log_id):
+    if tests := [x for x in risk_tests.list_all(db, log_id) if x.method in RISK_METHODS]:
         return tests[-1].max_risk
     newest_first = sorted(policies.read_by_version(db, log_id).items(), reverse=True)
     fitted = (json.loads(policy.evidence).get("max_risk") for _, policy in newest_first)
     return float(next(filter(None, fitted), review_design.DEFAULT_MAX_RISK))
+
+
+def read_last_limit(db: Db, log_id: int) -> tuple[str, float]:
+    """Return the method and the limit of the log's last fit to any limit."""
+    tests = risk_tests.list_all(db, log_id)
+    return (
+        (tests[-1].method, tests[-1].max_risk) if tests else ("risk", read_risk_limit(db, log_id))
+    )
 
 
 def save_review(context: Context, draw: ReviewDraw) -> int:
@@ -168,6 +182,11 @@ def _prioritise(
         newer = review_design.prioritise_for_accuracy(errors)
     elif purpose == RECALL:
         newer = review_design.prioritise_for_accuracy(option_evidence.find_unknown_answers(recent))
+    elif purpose == LLM:  # Only a row on which the two differ can show which is better.
+        differs = np.array(list(map(is_external, recent.rows))) & ~recent.replay.agrees
+        newer = review_design.prioritise_for_accuracy(
+            replace(errors, weight=errors.weight * differs)
+        )
     elif purpose == POLICY:
         newer = review_design.prioritise_for_policy(errors, confidence, limit, n)
     else:

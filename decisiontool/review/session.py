@@ -39,8 +39,9 @@ class ReviewResult:
     skipped: int
     waiting: int
     """The number of the review's rows that the reviewer didn't reach."""
-    max_risk: float
-    """The log's last risk limit, or the usual one if it has none."""
+    method: str
+    limit: float
+    """With `method`, the limit of the log's last fit, or the usual one if it has none."""
     accuracy: Estimate | None = None
     """The head's accuracy with these labels. A sheet is imported without loading the head."""
 
@@ -172,7 +173,8 @@ class ReviewSession:
             added=labelled,
             skipped=self.skipped,
             waiting=len(self) - self.position,
-            max_risk=self._draw.max_risk,
+            method=self._draw.last_limit[0],
+            limit=self._draw.last_limit[1],
             accuracy=self.estimate_accuracy(),
         )
 

@@ -125,7 +125,7 @@ def import_review(context: Context, path: str | Path, encoding: str | None) -> R
             )
             reviews.record_answers(db, log.log_id, number, watched=False)
         status = [row.status for row in reviews.read_rows(db, log.log_id) if row.number == number]
-        max_risk = drawing.read_risk_limit(db, log.log_id)
+        method, limit = drawing.read_last_limit(db, log.log_id)
     if match.erased:
         context.note(
             f"Left out {format_count(match.erased, 'row')} that the log has erased. "
@@ -138,5 +138,6 @@ def import_review(context: Context, path: str | Path, encoding: str | None) -> R
         added=match.changed,
         skipped=status.count(reviews.SKIPPED),
         waiting=status.count(reviews.WAITING),
-        max_risk=max_risk,
+        method=method,
+        limit=limit,
     )

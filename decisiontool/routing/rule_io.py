@@ -30,7 +30,7 @@ def parse_rules(table: Mapping[str, Any], origin: str) -> Rules:
 
 
 def collect_option_names(rules: Rules) -> set[str]:
-    names: set[str] = set()
+    names = set(rules.prices)
     for table in (rules, *rules.questions.values()):
         names.update(
             table.thresholds, table.always_defer, table.known_options or (), table.min_recall
@@ -68,8 +68,9 @@ def _map_names(rules: Rules, change: Callable[[str, str], str]) -> Rules:
     """Replace each option name with `change(question, name)`. A top-level rule's question is ''."""
     tables = {name: _map_rules(x, partial(change, name)) for name, x in rules.questions.items()}
     costs = rules.costs and _map_costs(rules.costs, partial(change, ""))
+    prices = {change("", name): price for name, price in rules.prices.items()}
     changed = _map_rules(rules, partial(change, ""))
-    return changed.model_copy(update={"questions": tables, "costs": costs})
+    return changed.model_copy(update={"questions": tables, "costs": costs, "prices": prices})
 
 
 def resolve_cost_names(costs: Costs, known: Collection[str], origin: str) -> Costs:

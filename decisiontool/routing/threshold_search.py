@@ -22,6 +22,11 @@ _FITTED = (
     "max_risk",
     "known_options",
     "min_familiarity",
+    "max_disagreement",
+    "llm_margin",
+    "llm_threshold",
+    "price_weight",
+    "prices",
 )
 
 # With fewer rows than this, an option's cheapest threshold overfits its few errors.
@@ -108,7 +113,7 @@ def fit_for_risk(
         parts.append(replace(part, threshold=threshold, rows_needed=needed))
         dependent |= rows.group is not None and len(np.unique(rows.group)) < part.n
         approximate |= threshold != exact
-    rules = _with_thresholds(base, parts)
+    rules = with_thresholds(base, parts)
     rules = rules and rules.model_copy(update={"max_risk": limit})
     return ThresholdFit(rules, parts, dependent, approximate)
 
@@ -145,7 +150,7 @@ def fit_for_cost(base: Rules, graded: GradedCases, costs: Costs, per_option: boo
         separate = per_option and part.n >= _MIN_ROWS_FOR_OWN_COST
         threshold = find_cheapest_threshold(rows, costs) if separate else shared[part.question]
         parts.append(replace(part, threshold=threshold))
-    return ThresholdFit(_with_thresholds(base, parts), parts)
+    return ThresholdFit(with_thresholds(base, parts), parts)
 
 
 def find_cheapest_threshold(graded: GradedCases, costs: Costs) -> float | None:
@@ -160,7 +165,7 @@ def find_cheapest_threshold(graded: GradedCases, costs: Costs) -> float | None:
 def fit_without_threshold(base: Rules, graded: GradedCases) -> ThresholdFit:
     """Take every answer that `base` doesn't defer, in the questions that the rows cover."""
     parts = [replace(part, threshold=0.0) for part, _ in _split_groups(base, graded, False)]
-    return ThresholdFit(_with_thresholds(base, parts), parts)
+    return ThresholdFit(with_thresholds(base, parts), parts)
 
 
 def fit_conformal(base: Rules, graded: GradedCases, miss: float) -> ThresholdFit:
@@ -181,7 +186,7 @@ def fit_conformal(base: Rules, graded: GradedCases, miss: float) -> ThresholdFit
     return ThresholdFit(rules, [replace(part, threshold=cutoff)])
 
 
-def _with_thresholds(base: Rules, parts: Sequence[ThresholdGroup]) -> Rules | None:
+def with_thresholds(base: Rules, parts: Sequence[ThresholdGroup]) -> Rules | None:
     """Add each question's thresholds and defer other questions. Return None if none qualified."""
     tables: dict[str, dict[str, object]] = {}
     fitted = [part for part in parts if part.threshold is not None]
@@ -207,6 +212,7 @@ def with_known_options(base: Rules, options: Mapping[str, Sequence[str]]) -> Rul
 def flatten_single_question(rules: Rules, question: str) -> Rules:
     """Move a question's thresholds to the top level, where they apply under any question name."""
     table = rules.questions[question].model_dump(include=set(_FITTED), exclude_unset=True)
-    table |= {"require_threshold": "thresholds" in table, "max_risk": rules.max_risk}
-    table["min_familiarity"] = rules.min_familiarity
+    table["require_threshold"] = "thresholds" in table
+    shared = {"min_familiarity", *Rules.model_fields.keys() - QuestionRules.model_fields.keys()}
+    table |= {key: getattr(rules, key) for key in _FITTED if key in shared}
     return strip_fitted_rules(rules).model_copy(update=table)

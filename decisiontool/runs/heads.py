@@ -79,9 +79,13 @@ def resolve_head(
     context: Context, log: logs.Log | None, run: Run | None, profile: str | None = None
 ) -> HeadRef:
     """Refer to `run`, or else to the untrained head of the named profile or of the log's."""
+    reject_profile(run, profile)
+    return HeadRef(run or load_log_profile(context, log, profile, {}))
+
+
+def reject_profile(run: Run | None, profile: str | None) -> None:
     if run is not None and profile is not None:
         raise InputError(f"{run.name} has its own profile. --profile goes with the head `start`.")
-    return HeadRef(run or load_log_profile(context, log, profile, {}))
 
 
 def resolve_run(

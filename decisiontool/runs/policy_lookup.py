@@ -81,3 +81,10 @@ def require_compatible(db: Db, policy: Policy, run: Run | None, advice: str = ""
         f"The {describe_policy(policy)} belongs to {owner.name}, and its thresholds "
         f"mean nothing for {run.name if run else run_lookup.START}. {advice}".strip()
     )
+
+
+def find_priced_policy(db: Db, log: Log, run: Run | None) -> Policy | None:
+    """Find the run's policy with prices: the live one, or else the newest."""
+    versions = reversed(policies.read_by_version(db, log.log_id).values())
+    candidates = (promotions.get_live_policy(db, log.log_id), *versions)
+    return next((x for x in candidates if is_compatible(x, run) and parse_rules(x).prices), None)

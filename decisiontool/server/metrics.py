@@ -47,13 +47,22 @@ class ServerMetrics:
             ["route"],
             registry=registry,
         )
-        self._answers = {route: answers.labels(route) for route in ("act", "defer")}
+        self._answers = {route: answers.labels(route) for route in ("act", "llm", "defer")}
         self._answer_count = self._deferred_count = 0
         Gauge(
             "decisiontool_deferral_share",
             "The share of answers that were deferred since the server started.",
             registry=registry,
         ).set_function(self._compute_deferral_share)
+        self._llm_calls = Counter(
+            "decisiontool_llm_calls_total",
+            "Cases that were due to go to the language model, by `answered` or the reason why not.",
+            ["result"],
+            registry=registry,
+        )
+        self._llm_dollars = Counter(
+            "decisiontool_llm_dollars_total", "The cost of those calls.", registry=registry
+        )
         outcomes = Counter(
             "decisiontool_outcomes_total",
             "Recorded outcomes. An unstated outcome has only a correction or an action.",
@@ -76,6 +85,10 @@ class ServerMetrics:
             self._answers[route].inc()
             self._answer_count += 1
             self._deferred_count += route == "defer"
+            if calls := answer.get("llm"):
+                for call in calls.values() if answer["type"] == "independent" else [calls]:
+                    self._llm_calls.labels(call.get("reason", "answered")).inc()
+                    self._llm_dollars.inc(call.get("cost", 0))
 
     def count_outcomes(self, events: Iterable[OutcomeEvent]) -> None:
         for event in events:

@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import uvicorn
@@ -53,6 +53,8 @@ def serve(
 ) -> None:
     """Serve until SIGINT or SIGTERM, then answer the requests already accepted, and stop."""
     decide_config.validate()
+    # A language model that hangs must leave room for the cases that the head answers.
+    decide_config = replace(decide_config, max_llm_waiting=(max_waiting + 1) // 2)
     if key is not None and not (key.isascii() and key.isprintable() and " " not in key):
         raise InputError("An API key must be printable ASCII with no spaces, to fit in a header.")
     # The socket is bound before the head loads, so that a port in use is reported at once.

@@ -85,17 +85,18 @@ class Outcome(_StrictBody):
 
 class Answer(BaseModel):
     type: Literal["choice", "noul", "score", "independent"]
-    choice: str | None = Field(None, description="For a choice: the most probable option.")
+    choice: str | None = Field(None, description="For a choice: the option that was picked.")
     noul: float | None = Field(None, description="For a noul: the probability of yes.")
     score: float | None = Field(None, description="For a score: the mean level, from 0.")
     legend: dict[str, Content] | None = Field(None, description="For a score: its levels.")
     probabilities: dict[str, float] | None = Field(None, description="For all but a noul.")
     confidence: float | None = Field(None, description="From 0 (chance) to 1. Not a probability.")
-    route: Literal["act", "defer", "shadow"]
-    action: Any = Field(description="What to do. Null unless the route is act.")
+    route: Literal["act", "llm", "defer", "shadow"]
+    action: Any = Field(description="What to do. Null unless the route is act or llm.")
     propensity: Any = Field(description="The chance with which that action was taken.")
     rule: Any = Field(None, description="The rule that deferred the case.")
     fallback: str | None = Field(None, description="Where a deferred case should go.")
+    llm: Any = Field(None, description="A language model's answer, tokens and cost, if asked.")
 
 
 class Usage(BaseModel):

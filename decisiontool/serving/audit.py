@@ -65,6 +65,8 @@ class FieldExplanation:
     """The option that a person or another system picked."""
     inferred: bool = False
     """Whether the outcome follows from the log's settling rule, because none was reported."""
+    llm: dict[str, Any] | None = None
+    """In a cascade, the `model` and the `chance` of asking it, and what any call returned."""
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,8 @@ def _explain(
     limits = rules.model_dump(exclude={"questions", "costs"}) if rules else {}
     if protected := limits.get("min_recall"):
         limits["min_recall"] = {name(key): rule for key, rule in protected.items()}
+    if call := json.loads(link["llm"] or "null"):
+        call |= {"answer": name(call["answer"])} if "answer" in call else {}
     return FieldExplanation(
         link=link["link"],
         hash=link["hash"],
@@ -207,6 +211,7 @@ def _explain(
         correction=outcome.correction and name(outcome.correction),
         suggestion=link["suggestion"] and name(link["suggestion"]),
         inferred=bool(outcome.inferred),
+        llm=call,
     )
 
 

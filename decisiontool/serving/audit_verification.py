@@ -266,7 +266,8 @@ def export_audit(context: Context, path: str | Path, format: str | None) -> Audi
     writer = files.find_writer(path, format)
     with context.open_log() as (db, log):
         last, head = audit_chain.read_last_link(db, log.log_id)
-    columns, written = (*audit_chain.HASHED_COLUMNS, "hash", "options", "suggestion"), 0
+    optional = audit_chain.OPTIONAL_COLUMNS
+    columns, written = (*audit_chain.HASHED_COLUMNS, "hash", "options", *optional), 0
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal written
@@ -276,8 +277,8 @@ def export_audit(context: Context, path: str | Path, format: str | None) -> Audi
             )
             link["options"] = offered and list(offered.options)
             written += 1
-            # A record without a suggestion has exactly the values that its hash covers.
-            yield {name: link[name] for name in columns if name != "suggestion" or link[name]}
+            # A record with no optional column has exactly the values that its hash covers.
+            yield {name: link[name] for name in columns if name not in optional or link[name]}
 
     files.write_rows(path, writer, columns, rows())
     return AuditChainExport(log.name, written, f"{last}:{head}")

@@ -16,6 +16,8 @@ from decisiontool_runtime.schema.questions import Choice
 from decisiontool_store.errors import StoreError
 
 _REQUESTS_PER_BATCH = 512
+# Paid answers are lost if a batch is interrupted, so a cascade logs them sooner.
+_REQUESTS_PER_CASCADE_BATCH = 64
 _ENTRIES_BETWEEN_FLUSHES = 5000
 
 
@@ -24,6 +26,7 @@ class Decider:
 
     def __init__(self, pipeline: DecisionPipeline, options: Choice | None) -> None:
         self._pipeline, self._options, self.log = pipeline, options, pipeline.store.log_name
+        self._batch_size = _REQUESTS_PER_CASCADE_BATCH if pipeline.cascade else _REQUESTS_PER_BATCH
 
     @property
     def head(self) -> str:
@@ -40,15 +43,15 @@ class Decider:
         """
         values, replies = list(batch), []
         with translate_store_errors():
-            for start in range(0, len(values), _REQUESTS_PER_BATCH):
-                replies += self._decide_batch(values[start : start + _REQUESTS_PER_BATCH])
+            for start in range(0, len(values), self._batch_size):
+                replies += self._decide_batch(values[start : start + self._batch_size])
         return replies
 
     def stream(self, lines: BufferedIOBase) -> Iterator[list[Reply | ErrorReply]]:
         """Answer JSON Lines, in batches of whatever has arrived. An error also has its `line`."""
         for arrived in request_parser.read_line_batches(lines):
-            for start in range(0, len(arrived), _REQUESTS_PER_BATCH):
-                batch = arrived[start : start + _REQUESTS_PER_BATCH]
+            for start in range(0, len(arrived), self._batch_size):
+                batch = arrived[start : start + self._batch_size]
                 replies = self.decide(_parse_line(line) for _, line in batch)
                 yield [
                     {"line": number, **reply} if "error" in reply else reply

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from functools import cached_property
 
 from decisiontool import provenance
 from decisiontool.serving.store import DecisionEntry, Deployment
@@ -26,7 +27,7 @@ class PreparedRequest:
     uses_log_options: bool
     """Whether the request named no options, and so was offered the log's."""
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """A hash that a request shares with its retry, even if the log's options change between."""
         parts: list[tuple[str, ...]] = [(self.fields[0].state,)]
@@ -78,4 +79,5 @@ def _build_field(stored: RequestField, field: Field, decision: FieldDecision) ->
         route=SHADOW if shadow else decision.route,
         action=None if shadow or decision.action is None else field.keys[decision.action],
         propensity=None if shadow else decision.propensity,
+        llm=decision.llm and encode_json(decision.llm.as_table(field.keys)),
     )

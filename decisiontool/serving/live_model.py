@@ -2,6 +2,7 @@
 
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from threading import Lock
 
 from decisiontool.context import Context
@@ -23,8 +24,9 @@ class ModelSnapshot:
 
     deployment: Deployment
     predictor: Predictor
+    has_llm: bool
 
-    @property
+    @cached_property
     def setup(self) -> DecisionSetup:
         current = self.deployment
         return DecisionSetup(
@@ -34,6 +36,8 @@ class ModelSnapshot:
             parse_rules(current.policy),
             current.policy.version,
             current.is_policy_compatible,
+            self.has_llm,
+            self.has_llm and current.head_name == START and current.policy.version == 1,
         )
 
 
@@ -53,10 +57,13 @@ class LiveModel:
         policy: str | int | None,
         profile: str | None,
         explores: bool,
+        has_llm: bool,
     ) -> None:
         self._context, self._store = context, store
         self._profile, self._explores = profile, explores
-        self._head = head or (START if profile else LIVE)
+        self._has_llm = has_llm
+        # A cascade's profile names its language model, and the head is whichever has gone live.
+        self._head = head or (START if profile and not has_llm else LIVE)
         self._policy = LIVE if policy is None else policy
         self._loaded_id: str | None = None
         self._lock, self._is_log_open = Lock(), False
@@ -103,6 +110,7 @@ class LiveModel:
         new = self._store.read_deployment(
             self._head, self._policy, self._profile, validate=validate
         )
+        heads.reject_profile(new.head.run, None if self._has_llm else self._profile)
         head_id = new.head.run.run_id if new.head.run else START
         # A name such as `latest` must not come to mean something else later.
         if self._policy != LIVE:
@@ -117,7 +125,8 @@ class LiveModel:
             predictor = heads.load_predictor(context, new.head, starts, None, resources)
         else:
             predictor = self.snapshot.predictor
-        self.snapshot, self._loaded_id = ModelSnapshot(new, predictor), head_id
+        self.snapshot, self._loaded_id = ModelSnapshot(new, predictor, self._has_llm), head_id
+        rules = parse_rules(new.policy)
         if not new.is_policy_compatible:
             warning = (
                 f"The {describe_policy(new.policy)} belongs to {new.policy_owner}, so "
@@ -125,12 +134,18 @@ class LiveModel:
                 "no rules, and suits any head."
             )
             context.caution(warning, "incompatible_policy")
-        elif self._explores and (limit := parse_rules(new.policy).max_risk) is not None:
+        elif self._explores and (limit := rules.max_risk) is not None:
             warning = (
                 f"Exploring makes errors on purpose, on top of the {100 * limit:g}% that the "
                 "policy allows. To learn without them, label rows with `decisiontool review`."
             )
             context.caution(warning, "exploration_outside_guarantee")
+        if self._has_llm and rules.max_risk is not None and rules.llm_threshold is None:
+            warning = (
+                f"The policy's limit of {100 * rules.max_risk:g}% errors covers only the head's "
+                "answers. To cover the language model's too, fit it with --cascade."
+            )
+            context.caution(warning, "llm_outside_guarantee")
 
 
 def _hide_progress(context: Context) -> Context:

@@ -2,21 +2,24 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
 
+from decisiontool import profiles
 from decisiontool.context import Context
 from decisiontool.data.media_files import MediaCopier, resolve_state_paths
 from decisiontool.errors import InputError
+from decisiontool.llm.settings import LlmConfig
 from decisiontool.runs.run_lookup import START
+from decisiontool.serving.cascade import Cascade, Escalation
 from decisiontool.serving.decision_log import PreparedRequest, build_entry
 from decisiontool.serving.live_model import LiveModel, ModelSnapshot
 from decisiontool.serving.store import DecisionEntry, ServingStore, WorkspaceStore
-from decisiontool_runtime.deciding.action_selection import select_actions
+from decisiontool_runtime.deciding.action_selection import RecordDecision, select_actions
 from decisiontool_runtime.deciding.replies import Reply, build_reply
 from decisiontool_runtime.deciding.requests import build_request_fields
 from decisiontool_runtime.heads.support import Fit
@@ -44,6 +47,9 @@ class DecideConfig:
     shadow: bool = False
     max_tokens: int | None = None
     """The most tokens in one served request, with its options."""
+    llm: LlmConfig = field(default_factory=LlmConfig)
+    max_llm_waiting: int | None = None
+    """The most served requests that may wait for the language model at once."""
 
     def validate(self) -> ExplorationRule:
         """Raise `InputError` if the settings conflict, and return their exploration rule."""
@@ -77,6 +83,15 @@ class UnloggedDecision(NamedTuple):
     """None if decisions aren't logged."""
 
 
+class PendingDecision(NamedTuple):
+    """A decision that waits for a language model. Pass it to `complete`, and then `release`."""
+
+    request: ValidRequest
+    model: ModelSnapshot
+    fit: Fit
+    escalation: Escalation
+
+
 class DecisionPipeline:
     """Validates, decides and logs batches of requests.
 
@@ -90,8 +105,15 @@ class DecisionPipeline:
         self._ids_lock = Lock()
         self.explores = self._rule.name != NONE
         self.store: ServingStore = WorkspaceStore(context)
+        self.cascade = cascade = self._create_cascade()
         self.model = LiveModel(
-            context, self.store, config.head, config.policy, config.profile, self.explores
+            context,
+            self.store,
+            config.head,
+            config.policy,
+            config.profile,
+            self.explores,
+            has_llm=cascade is not None,
         )
         if config.logged:
             self.store.refresh_ids(wait=True)
@@ -100,6 +122,19 @@ class DecisionPipeline:
         head = f"{name} (untrained)" if name == START else name
         target = f"into the log {self.store.log_name!r}" if config.logged else "without logging"
         context.note(f"{verb} with {head} under policy {version}, {target}.")
+        if cascade is not None:
+            cases = "Every case goes" if self.model.snapshot.setup.is_untrained else "Deferrals go"
+            context.note(f"{cases} to the language model {cascade.settings.model}.")
+
+    def _create_cascade(self) -> Cascade | None:
+        context, config = self._context, self.config
+        profile = profiles.load(config.profile or profiles.DEFAULT, context.path)
+        if (settings := config.llm.resolve({} if config.shadow else profile.llm)) is None:
+            return None
+        if config.shadow:
+            raise InputError("--shadow takes no action, so it can't ask a language model.")
+        ledger, limit = self.store.add_spending, config.max_llm_waiting
+        return Cascade(context, settings, config.llm.function, ledger, config.seed, limit)
 
     def refresh(self) -> ModelSnapshot:
         """Pick up a change of head, policy or options. Call this before each batch."""
@@ -136,8 +171,20 @@ class DecisionPipeline:
                 results[index] = error
         if batch := list(valid.values()):
             fits = model.predictor.fits([request.prepared.record for request in batch])
-            results |= zip(valid, self.log(self.decide(model, batch, fits)), strict=True)
+            results |= zip(valid, self._wait_and_log(self.decide(model, batch, fits)), strict=True)
         return [results[index] for index in range(len(requests))]
+
+    def _wait_and_log(
+        self, decided: Sequence[UnloggedDecision | PendingDecision]
+    ) -> list[Reply | Exception]:
+        replies: list[Reply | Exception] = []
+        try:
+            replies = self.log(list(map(self.complete, decided)))
+        finally:
+            for each in decided:
+                if isinstance(each, PendingDecision):
+                    self.release(each, answered=bool(replies))
+        return replies
 
     def validate(
         self, model: ModelSnapshot, request: DecisionRequest, log_question: Choice | None = None
@@ -163,8 +210,11 @@ class DecisionPipeline:
 
     def decide(
         self, model: ModelSnapshot, batch: Sequence[ValidRequest], fits: Sequence[Fit]
-    ) -> list[UnloggedDecision]:
-        """Run the head and the policy. `fits` is the head's `fits` of the batch's records."""
+    ) -> list[UnloggedDecision | PendingDecision]:
+        """Run the head and the policy, and begin any calls to the language model.
+
+        `fits` is the head's `fits` of the batch's records.
+        """
         if not batch:
             return []
         config, records = self.config, [request.prepared.record for request in batch]
@@ -174,13 +224,45 @@ class DecisionPipeline:
         if config.logged:
             # The log is created only now, so that invalid input creates nothing.
             model = self.model.open_log(model)
-        setup, deployment, results = model.setup, model.deployment, []
-        for request, decision, fit in zip(batch, decisions, fits, strict=True):
-            prepared = request.prepared
-            reply = build_reply(setup, prepared.request, prepared.record, decision, fit)
-            entry = build_entry(prepared, decision, reply, deployment) if config.logged else None
-            results.append(UnloggedDecision(request, reply, entry))
-        return results
+        return [self._escalate(model, *x) for x in zip(batch, decisions, fits, strict=True)]
+
+    def _escalate(
+        self, model: ModelSnapshot, request: ValidRequest, decision: RecordDecision, fit: Fit
+    ) -> UnloggedDecision | PendingDecision:
+        sent = request.prepared.request
+        if self.cascade is None or model.predictor.supports.media & set(
+            list_media_keys(sent.state)
+        ):
+            return self._build(model, request, decision, fit)
+        if self.config.logged and sent.id is not None and self.store.has_receipt(sent.id):
+            return self._build(model, request, decision, fit)  # `log` gives the earlier reply.
+        pending = PendingDecision(
+            request, model, fit, self.cascade.start(request.prepared, decision)
+        )
+        if pending.escalation.futures:
+            return pending
+        self.release(pending, answered=True)
+        return self.complete(pending)
+
+    def complete(self, decided: UnloggedDecision | PendingDecision) -> UnloggedDecision:
+        """Wait for the decision's calls to the language model, if it has any."""
+        if isinstance(decided, UnloggedDecision):
+            return decided
+        assert self.cascade is not None
+        decision = self.cascade.finish(decided.escalation)
+        return self._build(decided.model, decided.request, decision, decided.fit)
+
+    def release(self, pending: PendingDecision, *, answered: bool) -> None:
+        assert self.cascade is not None
+        self.cascade.release(pending.escalation, answered=answered)
+
+    def _build(
+        self, model: ModelSnapshot, request: ValidRequest, decision: RecordDecision, fit: Fit
+    ) -> UnloggedDecision:
+        prepared, logged = request.prepared, self.config.logged
+        reply = build_reply(model.setup, prepared.request, prepared.record, decision, fit)
+        entry = build_entry(prepared, decision, reply, model.deployment) if logged else None
+        return UnloggedDecision(request, reply, entry)
 
     def log(self, batch: Sequence[UnloggedDecision]) -> list[Reply | Exception]:
         """Make all the decisions durable, or none. Return each reply, or why its id is refused."""

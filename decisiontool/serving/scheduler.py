@@ -2,13 +2,14 @@
 
 Each queue has its own threads, and a head works in runs of one chunk, option or pair, outside the
 interpreter's lock. A short request therefore shares the cores with a long one, and never waits for
-it. Between two runs, work that no client waits for is dropped.
+it. Between two runs, work that no client waits for is dropped. A request that waits for a language
+model holds no thread.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from threading import Lock
 from typing import NamedTuple
@@ -18,7 +19,12 @@ from decisiontool.runs import run_lookup
 from decisiontool.serving import request_size
 from decisiontool.serving.batcher import DynamicBatcher, Job
 from decisiontool.serving.live_model import ModelSnapshot
-from decisiontool.serving.pipeline import DecisionPipeline, UnloggedDecision, ValidRequest
+from decisiontool.serving.pipeline import (
+    DecisionPipeline,
+    PendingDecision,
+    UnloggedDecision,
+    ValidRequest,
+)
 from decisiontool.serving.request_size import RequestSize, SizeEstimator
 from decisiontool_runtime.deciding.replies import Reply
 from decisiontool_runtime.engine.parallel import before_run, count_threads
@@ -69,6 +75,8 @@ class RequestScheduler:
             DynamicBatcher(partial(self._work, _MEDIUM), 1, threads=max(2, count_threads())),
             DynamicBatcher(partial(self._work, _LONG), 1),
         ]
+        self._answered = DynamicBatcher(self._log_answered, _REQUESTS_PER_BATCH)
+        self._pending: set[Future[Reply]] = set()
 
     def submit(self, request: DecisionRequest, model: str) -> "Future[Reply]":
         size = self._sizes.estimate(request)
@@ -85,6 +93,10 @@ class RequestScheduler:
         """Finish the queued requests, and stop the threads."""
         for queue in self._queues:  # A request only ever moves to a later queue.
             queue.close()
+        for future in self._pending.copy():
+            with suppress(CancelledError):
+                future.exception()  # This waits, at most until the call's timeout.
+        self._answered.close()
 
     def _work(self, queue: int, jobs: list[_RequestJob]) -> None:
         passed_on: list[tuple[_RequestJob, int]] = []
@@ -95,9 +107,32 @@ class RequestScheduler:
                 self._sizes.clear()
             if any(job.item.request.id is not None for job in jobs):
                 self._pipeline.refresh_ids()
-            self._log(self._decide(model, jobs, queue, passed_on))
+            ready = []
+            for job, decided in self._decide(model, jobs, queue, passed_on):
+                if isinstance(decided, PendingDecision):
+                    self._await_llm(job, decided)
+                else:
+                    ready.append((job, decided))
+            self._log(ready)
         for job, later_queue in passed_on:
             self._queues[later_queue].submit(job)
+
+    def _await_llm(self, job: _RequestJob, pending: PendingDecision) -> None:
+        def release(future: "Future[Reply]") -> None:
+            self._pending.discard(future)
+            is_answered = not future.cancelled() and future.exception() is None
+            self._pipeline.release(pending, answered=is_answered)
+
+        self._pending.add(job.future)
+        job.future.add_done_callback(release)
+        pending.escalation.when_done(
+            partial(self._answered.submit, Job((job, pending), job.future))
+        )
+
+    def _log_answered(self, jobs: list[Job[tuple[_RequestJob, PendingDecision], Reply]]) -> None:
+        with self._track_failures():
+            items = (each.item for each in jobs)
+            self._log([(job, self._pipeline.complete(pending)) for job, pending in items])
 
     def _decide(
         self,
@@ -105,7 +140,7 @@ class RequestScheduler:
         jobs: Sequence[_RequestJob],
         queue: int,
         passed_on: list[tuple[_RequestJob, int]],
-    ) -> list[tuple[_RequestJob, UnloggedDecision]]:
+    ) -> list[tuple[_RequestJob, UnloggedDecision | PendingDecision]]:
         """Decide the jobs together, or one by one if that fails.
 
         A request that breaks the head, as a corrupt image does, then fails alone. A job that proves

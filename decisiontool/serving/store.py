@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from functools import lru_cache
 from typing import Protocol
 
@@ -72,7 +73,8 @@ class ServingStore(Protocol):
     ) -> Deployment:
         """Look up a head and a policy by name, with the log's options.
 
-        With `validate`, raise `InputError` if the head may not act under the policy.
+        `profile` applies only to the untrained head. With `validate`, raise `InputError` if the
+        head may not act under the policy.
         """
 
     def open_log(self, head: HeadRef) -> Run:
@@ -86,6 +88,15 @@ class ServingStore(Protocol):
 
     def is_id_taken(self, record_id: str) -> bool:
         """Return whether the id is known to be in the log, with no receipt to answer a retry."""
+
+    def has_receipt(self, record_id: str) -> bool:
+        """Return whether a request with this id was already answered."""
+
+    def add_spending(self, day: date, dollars: float, cap: float | None) -> bool:
+        """Add to a day's spending on a language model durably, unless that would pass `cap`.
+
+        Any thread may call this, even before `open_log`.
+        """
 
     def append_decisions(self, entries: Sequence[DecisionEntry]) -> list[Receipt | None]:
         """Make all the decisions durable, or none, and return None for each that is new.
@@ -146,9 +157,8 @@ class WorkspaceStore:
     ) -> Deployment:
         with self._context.begin_read(flush=False) as db:
             log = logs.find_by_name(db, self.log_name)
-            ref = heads.resolve_head(
-                self._context, log, run_lookup.find_run(db, log, head), profile
-            )
+            named = run_lookup.find_run(db, log, head)
+            ref = heads.resolve_head(self._context, log, named, None if named else profile)
             run = run_lookup.find_stored_run(db, log, ref)
             stored_policy = policy_lookup.find_policy(db, log, policy, run)
             if validate:
@@ -188,7 +198,14 @@ class WorkspaceStore:
         self._ids_token = token
 
     def is_id_taken(self, record_id: str) -> bool:
-        return record_id in self._ids and not inbox.has_receipt(self._path, self._log_id, record_id)
+        return record_id in self._ids and not self.has_receipt(record_id)
+
+    def has_receipt(self, record_id: str) -> bool:
+        return inbox.has_receipt(self._path, self._log_id, record_id)
+
+    def add_spending(self, day: date, dollars: float, cap: float | None) -> bool:
+        self._path.mkdir(parents=True, exist_ok=True)
+        return inbox.add_spending(self._path, self.log_name, day, dollars, cap)
 
     def append_decisions(self, entries: Sequence[DecisionEntry]) -> list[Receipt | None]:
         return inbox.append_decisions(self._path, self._log_id, entries)

@@ -87,15 +87,17 @@ class OffPolicyRows(RowArrays):
         one_right: Flags | bool = True,
         softmax_fits: bool = True,
         several_right: Flags | bool = False,
+        pick: Ints | None = None,
     ) -> "OffPolicyRows":
         """Pair a head's logits with a log. The reward model is the head, recalibrated out of fold.
 
         `one_right` marks the rows on which bounds may assume that exactly one option is right.
         Without it, an outcome says nothing about the options that weren't taken. Point estimates
         assume it wherever `softmax_fits`. A label rules out the other options, except on rows that
-        are known to have `several_right`.
+        are known to have `several_right`. A `pick` is judged in place of the top option.
         """
-        observed, rows, top = logged.observed, np.arange(len(logits)), logits.argmax(axis=1)
+        observed, rows = logged.observed, np.arange(len(logits))
+        top = logits.argmax(axis=1) if pick is None else pick
         p = to_probabilities(_calibrate(logits, logged, flips), observed.separate)
         q, prior = p[rows, observed.action], p[rows, top]
         softmax_fits = (softmax_fits or not flips.is_clean) and observed.separate is None

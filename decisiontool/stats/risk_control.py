@@ -149,6 +149,23 @@ def find_threshold_on_grid(
     return _scan(thresholds, starts, find_failure, delta)
 
 
+def list_passing_shares(passes: Callable[[float, float], bool], delta: float) -> list[float]:
+    """Scan a grid of shares of the rows, most confident first, and list those that qualify.
+
+    `passes` takes a share and a level. Its risk needn't rise with the share.
+    """
+    shares, passed = np.arange(1, _GRID_POINTS + 1) / _GRID_POINTS, list[float]()
+
+    def find_failure(start: int, end: int, level: float) -> int:
+        reached = next((i for i in range(start, end) if not passes(shares[i], level)), end)
+        passed.extend(shares[start:reached].tolist())
+        return reached
+
+    starts = [_ScanStart(int(np.searchsorted(shares, part)), share) for part, share in _STARTS]
+    _scan(shares, starts, find_failure, delta)
+    return passed
+
+
 def count_extra_rows_needed(curve: RiskCurve, limit: float, delta: float) -> int | None:
     """Return how many more rows like these would let a threshold qualify, or None if none would."""
     rows = int(curve.kept[-1])

@@ -1,7 +1,7 @@
 """Implements `learn`, which goes from a user's file to a judged head and a fitted policy."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 
 from decisiontool import provenance
@@ -33,7 +33,7 @@ _MAX_VERDICT_LABELS = 300
 class LearnConfig:
     """The arguments of `Workspace.learn` other than the file and how to read it."""
 
-    max_risk: float | None = None
+    limits: fit_targets.LimitFlags = field(default_factory=fit_targets.LimitFlags)
     activate: bool = False
     profile: str | None = None
     rows: RowFilter = ALL_ROWS
@@ -84,9 +84,11 @@ def learn(
 
     Each step stores its own result, so the same call can be repeated after a failure.
     """
-    fit_targets.check_shares({"--max-risk": config.max_risk})
-    if config.activate and config.max_risk is None:
-        raise InputError("--activate makes a head live with its policy, so it needs --max-risk.")
+    if (target := config.limits.parse()) is None and config.activate:
+        raise InputError(
+            "--activate makes a head live with its policy, so it needs --max-risk, "
+            "--max-disagreement or --no-worse-than-llm."
+        )
     # The filter and the profile are parsed first, so that a bad one changes nothing.
     rows = config.rows if config.rows.scope else ALL_ROWS
     heads.load_log_profile(context, None, config.profile, {})
@@ -102,9 +104,10 @@ def learn(
     )
     assert isinstance(estimate, OffPolicyEvaluation)
     fit, choice = None, SelectConfig(compare=True, rows=rows)
-    if config.max_risk is not None:
-        target = fit_targets.RiskTarget(config.max_risk)
-        fit = fit_policy(context, target, PolicyFitConfig(head=run, rows=rows, reason="learn"))
+    if target is not None:
+        head_only = config.limits.cascade is False
+        settings = PolicyFitConfig(head=run, rows=rows, reason="learn", head_only=head_only)
+        fit = fit_policy(context, target, settings)
     if config.activate and fit is not None and fit.policy is not None:
         choice = replace(
             choice, promote=True, policy=fit.policy, checks_feedback=True, reason="learn"
@@ -122,6 +125,8 @@ def learn(
     for_figures = max(
         estimate.labels_wanted, for_verdict if for_verdict <= _MAX_VERDICT_LABELS else 0
     )
+    if fit is not None and fit.method == "disagreement":
+        for_figures = 0  # This promise needs no labels.
     return LearnResult(
         log=log.name,
         current=imported.current if imported else True,

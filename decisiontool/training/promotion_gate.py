@@ -38,11 +38,11 @@ class Incumbent:
 
 
 def get_shown_limit(policy: Policy) -> float | None:
-    """Return the error rate that a fit showed the policy to keep within, if one did."""
+    """Return the limit that a fit showed the policy to keep within, if one did."""
     evidence: PolicyEvidence = json.loads(policy.evidence)
     # An estimated fit from release 0.1, which has no `rows_since`, may rest on the head's own word.
     is_valid = "rows_since" in evidence or evidence.get("guarantee") == "exact"
-    return evidence.get("max_risk") if is_valid else None
+    return evidence.get("limit", evidence.get("max_risk")) if is_valid else None
 
 
 def compare_policies(policy: Policy, incumbent: Incumbent, pair: list[HeadScores]) -> str | None:
@@ -54,14 +54,17 @@ def compare_policies(policy: Policy, incumbent: Incumbent, pair: list[HeadScores
     live_limit = get_shown_limit(live)
     if limit is None or live_limit is None or live_limit > limit or incumbent.alarmed:
         return None
+    evidence = [json.loads(each.evidence) for each in (policy, live)]
+    if (method := evidence[0]["method"]) != evidence[1]["method"]:
+        return None  # The user has chosen another promise, which the live policy doesn't make.
     rules = [policy_lookup.parse_rules(each) for each in (policy, live)]
-    ours, theirs = (json.loads(each.evidence)["coverage"] for each in (policy, live))
+    ours, theirs = (each["coverage"] for each in evidence)
     if pair and not any(each.conditions for each in rules):
         acts = [
             route(r, build_cases(s.judged.predictions)).acts
             for r, s in zip(rules, pair, strict=True)
         ]
-        if _is_refuted(pair[1], acts[1], live_limit):
+        if method == "risk" and _is_refuted(pair[1], acts[1], live_limit):
             return None
         ours, theirs = (np.average(each, weights=pair[0].judged.replay.weight) for each in acts)
     if ours > theirs:

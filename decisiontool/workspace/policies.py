@@ -11,6 +11,7 @@ from decisiontool.logs.filters import RowFilter, TimeBound, WhereFilter
 
 if TYPE_CHECKING:
     from decisiontool import flip_spec
+    from decisiontool.policies.cascade.monitor import CascadeCheckResult
     from decisiontool.policies.fit_targets import CostsInput
     from decisiontool.policies.fitting import PolicyFitResult
     from decisiontool.policies.policy_replay import PolicyReplayResult
@@ -25,6 +26,12 @@ class PolicyMethods(Context):
         head: str | None = None,
         *,
         max_risk: float | None = None,
+        cascade: bool | None = None,
+        max_disagreement: float | None = None,
+        no_worse_than_llm: bool = False,
+        margin: float | None = None,
+        max_spend: float | None = None,
+        prices: CostsInput | None = None,
         confidence: float = 0.9,
         costs: CostsInput | None = None,
         conformal: float | None = None,
@@ -54,7 +61,15 @@ class PolicyMethods(Context):
         Args:
             head: The default is the newest run, or with `activate` the live head.
             max_risk: The highest error rate to allow among the answers that are taken.
-            confidence: The probability with which `max_risk` and `min_recall` must hold.
+            cascade: Whether `max_risk` covers a language model's answers too. By default it does
+                if the log's last decision was made with one.
+            max_disagreement: In place of `max_risk`, the highest share of the head's answers that
+                may differ from the language model's. It needs no outcomes.
+            no_worse_than_llm: In place of `max_risk`, keep the cascade's error rate within `margin`
+                of the model's alone. The default margin is 0.01.
+            max_spend: In place of any threshold, choose among options that have `prices`, at no
+                more than this mean price.
+            confidence: The probability with which a limit and `min_recall` must hold.
             costs: A TOML file, text such as `wrong=10,defer=1`, or the table itself.
             conformal: The share of cases in which a conformal set may miss the right option.
             min_recall: For each named option, the lowest share of its cases that must be answered
@@ -71,11 +86,13 @@ class PolicyMethods(Context):
             The fit. If no threshold qualifies, nothing is stored and `policy` is None.
         """
         from decisiontool.labels.labelled_data import DatasetSpec
-        from decisiontool.policies.fit_targets import parse_target
+        from decisiontool.policies.fit_targets import LimitFlags, parse_spend, parse_target
         from decisiontool.policies.fitting import PolicyFitConfig, fit_policy
 
+        limits = LimitFlags(max_risk, cascade, max_disagreement, no_worse_than_llm, margin)
+        spend = parse_spend(max_spend, prices)
         target = parse_target(
-            max_risk, confidence, costs, conformal, per_option, exact, bool(min_recall)
+            limits, confidence, costs, conformal, per_option, exact, bool(min_recall), spend
         )
         config = PolicyFitConfig(
             head=head,
@@ -89,6 +106,7 @@ class PolicyMethods(Context):
             reason=reason,
             activate=activate,
             min_recall=min_recall or {},
+            head_only=cascade is False,
         )
         return fit_policy(self, target, config)
 
@@ -178,7 +196,7 @@ class PolicyMethods(Context):
         days: float = 7.0,
         sampled: bool = False,
         flip_rate: flip_spec.FlipSpec | None = None,
-    ) -> PolicyCheckResult:
+    ) -> PolicyCheckResult | CascadeCheckResult:
         """Test whether automated answers, under every policy and head, keep their error limit.
 
         Args:
@@ -192,7 +210,7 @@ class PolicyMethods(Context):
 
         Returns:
             The check. A failure raises no error: `passed` is False, or None if too few outcomes
-            are known.
+            are known. A promise about a language model is tested on the cascade's checks.
         """
         from decisiontool.policies.risk_monitor import check_policy
 

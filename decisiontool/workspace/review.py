@@ -24,6 +24,10 @@ class ReviewMethods(LogMethods):
         source: LogInput | None = None,
         *,
         max_risk: float | None = None,
+        cascade: bool | None = None,
+        max_disagreement: float | None = None,
+        no_worse_than_llm: bool = False,
+        margin: float | None = None,
         activate: bool = False,
         profile: str | None = None,
         since: TimeBound = None,
@@ -35,17 +39,19 @@ class ReviewMethods(LogMethods):
 
         Args:
             source: A file or an iterable of dicts. Without it, the log is used as it is.
-            max_risk: The error rate to allow among automated answers. Without it, no policy is
-                fitted.
+            max_risk: The error rate to allow among automated answers. `fit_policy` describes it
+                and the four arguments after it. Without a limit, no policy is fitted.
             activate: Make the head and the policy live together, if `select` would promote them.
             reading: The arguments of `import_log`, other than `dry_run`.
         """
+        from decisiontool.policies.fit_targets import LimitFlags
         from decisiontool.training.learn import LearnConfig, learn
 
         if unexpected := [key for key in reading if source is None or key == "dry_run"]:
             raise TypeError(f"learn() can't take {unexpected[0]!r} unless it imports a source.")
         rows = RowFilter(since, until, where)
-        config = LearnConfig(max_risk=max_risk, activate=activate, profile=profile, rows=rows)
+        limits = LimitFlags(max_risk, cascade, max_disagreement, no_worse_than_llm, margin)
+        config = LearnConfig(limits=limits, activate=activate, profile=profile, rows=rows)
         import_file = None if source is None else partial(self.import_log, source, **reading)
         return learn(self, config, import_file)
 
@@ -65,7 +71,8 @@ class ReviewMethods(LogMethods):
 
         Args:
             head: The head whose open questions the labels should settle. The default is the newest.
-            purpose: `accuracy`, `policy`, `recall` or `training`. The default serves the first two.
+            purpose: `accuracy`, `policy`, `recall`, `llm` or `training`. The default serves the
+                first two, or is `llm` if the last fit was for `no_worse_than_llm`.
         """
         from decisiontool.review.drawing import ReviewConfig, draw_review
         from decisiontool.review.session import ReviewSession

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from decisiontool.context import Context, translate_method_errors
 
 if TYPE_CHECKING:
     from decisiontool.data import option_lists
+    from decisiontool.llm.settings import LlmFunction
     from decisiontool.serving.audit import DecisionExplanation
     from decisiontool.serving.audit_verification import AuditChainExport, AuditVerifyResult
     from decisiontool.serving.decider import Decider
@@ -29,6 +31,15 @@ class ServingMethods(Context):
         profile: str | None = None,
         policy: str | int | None = None,
         shadow: bool = False,
+        llm: LlmFunction | None = None,
+        llm_url: str | None = None,
+        llm_model: str | None = None,
+        llm_prompt: str | Path | None = None,
+        llm_price: Sequence[float] | None = None,
+        llm_budget: float | None = None,
+        llm_timeout: float | None = None,
+        llm_check_share: float | None = None,
+        llm_concurrency: int | None = None,
     ) -> Decider:
         """Load a head once, to answer any number of requests.
 
@@ -42,11 +53,33 @@ class ServingMethods(Context):
                 which draws from (1 - explore) p + explore / K for K options.
             logged: Whether to log each decision.
             shadow: Only recommend. Another system acts, and its outcome names the action.
+            llm: A function that answers deferred cases, in place of `llm_url`. It gets the state
+                and the options' names, and returns one name. Several threads may call it at once.
+            llm_url: The base URL of an OpenAI-compatible API that answers deferred cases. This and
+                the other `llm_` arguments override the keys of a profile's `[llm]` table.
+            llm_prompt: Your own instructions, as text or as the `Path` of a file.
+            llm_price: The dollars for a million input tokens, and for a million output tokens.
+            llm_budget: The most dollars to spend in a UTC day.
+            llm_check_share: The random share of the head's own cases that the model gets too.
         """
+        from decisiontool.llm.settings import LlmConfig
         from decisiontool.serving.decider import create_decider
         from decisiontool.serving.pipeline import DecideConfig
 
-        config = DecideConfig(head, policy, profile, explore, rule, seed, logged, shadow)
+        overrides = {
+            "url": llm_url,
+            "model": llm_model,
+            "prompt": llm_prompt,
+            "price": llm_price,
+            "budget": llm_budget,
+            "timeout": llm_timeout,
+            "check_share": llm_check_share,
+            "concurrency": llm_concurrency,
+        }
+        cascade = LlmConfig(overrides, llm)
+        config = DecideConfig(
+            head, policy, profile, explore, rule, seed, logged, shadow, llm=cascade
+        )
         return create_decider(self, config, options)
 
     def decide(self, state: Any = None, *, id: str | None = None, **given: Any) -> Reply:

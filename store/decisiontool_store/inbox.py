@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import date
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -41,6 +42,8 @@ class InboxField:
     threshold: float | None = None
     tbd: float | None = None
     suggestion: str | None = None
+    llm: str | None = None
+    """JSON, if the field was decided in a cascade."""
 
     @property
     def stored_question(self) -> StoredQuestion:
@@ -158,6 +161,21 @@ def append_outcomes(workspace: Path, log_id: int, reports: Sequence[InboxOutcome
     with _begin_append(workspace, log_id) as db:
         for report in reports:
             _add_entry(db, log_id, report)
+
+
+def add_spending(workspace: Path, log: str, day: date, dollars: float, cap: float | None) -> bool:
+    """Add to what a log spent on a language model that day, unless the total would pass `cap`."""
+    with _open(workspace) as db:
+        db.execute("BEGIN IMMEDIATE")
+        ((total,),) = db.execute(
+            "INSERT INTO llm_spending VALUES (?, ?, ?) ON CONFLICT "
+            "DO UPDATE SET dollars = dollars + excluded.dollars RETURNING dollars",
+            (log, day.isoformat(), dollars),
+        ).fetchall()
+        if cap is not None and total > cap:
+            return False
+        db.execute("COMMIT")
+    return True
 
 
 def _read_receipt(db: sqlite3.Connection, log_id: int, record_id: str) -> Receipt | None:

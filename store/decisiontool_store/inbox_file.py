@@ -40,6 +40,9 @@ _SCHEMA = (
         digest TEXT NOT NULL, reply TEXT NOT NULL, UNIQUE (log_id, id)
     )""",
     "CREATE TABLE IF NOT EXISTS removed_logs (log_id INTEGER PRIMARY KEY)",
+    """CREATE TABLE IF NOT EXISTS llm_spending (
+        log TEXT NOT NULL, day TEXT NOT NULL, dollars REAL NOT NULL, PRIMARY KEY (log, day)
+    )""",
 )
 
 

@@ -70,7 +70,7 @@ CONFIDENCE_COLUMNS = ("probability", "prob", "action_prob")
 
 _ID_FIELDS = {"id", "state", "fields", "action", "time", "options", "question", "question_name"}
 
-ROUTES = ("act", "defer", "shadow")
+ROUTES = ("act", "llm", "defer", "shadow")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,7 +272,7 @@ def _parse_route(value: Any) -> str | None:
     route = cells.parse_text(value)
     if route is not None and route not in ROUTES:
         raise ValueError(
-            f"{route!r} isn't act, defer or shadow. Ignore the column with --map route="
+            f"{route!r} isn't act, llm, defer or shadow. Ignore the column with --map route="
         )
     return route
 
@@ -283,7 +283,7 @@ def _reject_contradictions(table: InputTable, parsed: InteractionColumns) -> Non
         if form is None or position in table.outcome_only:
             continue
         if form.action is None:
-            if outcome is not None or (form.correction is None and route in (None, "act")):
+            if outcome is not None or (form.correction is None and route in (None, "act", "llm")):
                 table.reject(position, "action", "it is empty")
             parsed.propensity[position] = None
         elif route == "defer" and propensity is not None:

@@ -211,7 +211,7 @@ def compare_scores(first: HeadScores, second: HeadScores) -> PairedDifference:
 
 def is_external(row: Interaction) -> bool:
     """Whether a person or another system took the row's action, in place of a head here."""
-    return row.action is not None and row.route in (None, "shadow")
+    return row.action is not None and row.route in (None, "shadow", "llm")
 
 
 def compare_with_logger(scores: HeadScores) -> PairedDifference | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from decisiontool.context import Context, find_optional_log
 from decisiontool.errors import build_unknown_error
+from decisiontool.evaluation.cascade_bill import CascadeBill, read_bill
 from decisiontool.evaluation.comparison import paired_metrics
 from decisiontool.evaluation.comparison.log_evaluations import LogEvaluations
 from decisiontool.evaluation.comparison.paired_metrics import SeedSpread
@@ -68,6 +69,7 @@ class EvaluationReport:
     not_evaluated: list[str]
     studies: list[str]
     """The workspace's studies, oldest first. `report_studies` has their tables."""
+    bill: CascadeBill | None = None
 
 
 def build_report(context: Context, split: str | None, baseline: str | None) -> EvaluationReport:
@@ -76,6 +78,7 @@ def build_report(context: Context, split: str | None, baseline: str | None) -> E
         log = find_optional_log(db, context.log)
         stored = LogEvaluations.read(db, log)
         study_names = [study.name for study in studies.list_all(db)]
+        bill = read_bill(db, log) if log else None
     splits = dict.fromkeys(e.split for e in (*stored.labelled, *stored.estimates))
     if split is not None and split not in splits:
         raise build_unknown_error("evaluated split", split, splits)
@@ -107,7 +110,7 @@ def build_report(context: Context, split: str | None, baseline: str | None) -> E
     log_runs = (run for run in stored.runs.values() if log and run.log_id == log.log_id)
     waiting = [r.name for r in log_runs if r.kind != RunKind.START and r.run_id not in evaluated]
     log_name = log.name if log else None
-    return EvaluationReport(log_name, head_rows, estimates, recipe_rows, waiting, study_names)
+    return EvaluationReport(log_name, head_rows, estimates, recipe_rows, waiting, study_names, bill)
 
 
 def _describe(stored: LogEvaluations, evaluation: Evaluation, split: str) -> _RowValues:

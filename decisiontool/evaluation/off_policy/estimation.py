@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, astuple, dataclass, fields, replace
+from dataclasses import asdict, astuple, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,13 @@ from decisiontool.evaluation.labelled.results import EvaluationResult, Evaluatio
 from decisiontool.evaluation.off_policy import judged_rows
 from decisiontool.evaluation.off_policy.holdout import HeadProvenance, OutcomeHistory, RowsUsed
 from decisiontool.evaluation.off_policy.judged_rows import Drift, JudgedRows
+from decisiontool.evaluation.off_policy.priced_options import (
+    PricedEvaluation,
+    estimate_priced_policy,
+)
 from decisiontool.events import Caution
 from decisiontool.logs import training_rows
-from decisiontool.runs import heads
+from decisiontool.runs import heads, policy_lookup
 from decisiontool.stats import off_policy, off_policy_curves
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.exploration import ExplorationForecast, forecast_exploration
@@ -27,13 +31,15 @@ from decisiontool.stats.proportions import Z_95
 from decisiontool.stats.scores import score_fields
 from decisiontool_runtime.arrays import NO_OPTION, Floats
 from decisiontool_store.interactions import Interaction
+from decisiontool_store.serving.policies import Policy
 from decisiontool_store.tracking.evaluations import OFF_POLICY
 
 _MIN_EFFECTIVE_N = 100
 # These fields of a result are left out of its stored summary.
-_NOT_IN_SUMMARY = {field.name for field in fields(EvaluationResult)} - {"metrics"} | {
+_NOT_IN_SUMMARY = {x.name for x in fields(EvaluationResult)} - {"metrics"} | {
     "breakdowns",
     "drift",
+    "priced",
 }
 
 
@@ -99,6 +105,8 @@ class OffPolicyEvaluation(EvaluationResult):
     drift: Drift | None
     labels_wanted: int
     """About how many more labels would narrow the accuracy's interval to a useful width."""
+    priced: PricedEvaluation | None = field(default=None, kw_only=True)
+    """The success and the spend of the head's policy, if that has prices."""
 
 
 def estimate_head(
@@ -110,6 +118,7 @@ def estimate_head(
     by: Sequence[str] = (),
     *,
     store: bool = True,
+    priced: Policy | None = None,
 ) -> OffPolicyEvaluation:
     """Estimate a head on the rows that it wasn't trained on. `store` replaces its last estimate.
 
@@ -119,7 +128,12 @@ def estimate_head(
     run = made.head.find_run(history.starts) or heads.ensure_run(context, history.log, made.head)
     subject = EvaluationSubject(name or run.name, history.log, run)
     context.note(f"Estimating {subject.name} from {len(judged):,} rows that it wasn't trained on.")
-    return estimate_and_store(context, judged.keep_recent(), subject, made.used, by, store=store)
+    judged = judged.keep_recent()
+    result = estimate_and_store(context, judged, subject, made.used, by, store=store)
+    if priced is None or not result.n:
+        return result
+    rules = policy_lookup.parse_rules(priced)
+    return replace(result, priced=estimate_priced_policy(judged, rules, priced.version))
 
 
 def estimate_recent_accuracy(judged: JudgedRows, replay: OffPolicyRows) -> Estimate:
@@ -257,5 +271,5 @@ def _build_columns(judged: JudgedRows) -> dict[str, Any]:
     pairs = zip(predictions.fields, judged.logged.right_option.tolist(), strict=True)
     return results.build_answer_columns(predictions, top, scores) | {
         **{key: [getattr(row, key) for row in judged.rows] for key in logged},
-        "gold": [field.keys[index] if index >= 0 else None for field, index in pairs],
+        "gold": [asked.keys[index] if index >= 0 else None for asked, index in pairs],
     }

@@ -83,6 +83,7 @@ class JudgedRows:
         noise_model: NoiseModel,
         logged: LoggedArrays,
         one_right: bool | None,
+        pick: Ints | None = None,
     ) -> "JudgedRows":
         """`one_right` is what the user or the log's corrections say, or None if neither does."""
         count = off_policy.count_right_options(logged)
@@ -101,6 +102,7 @@ class JudgedRows:
             one_right=assumed | (exclusive & (violation is None)),
             softmax_fits=not (several or violation),
             several_right=several & ~exclusive,
+            pick=pick,
         )
         violation = _SEVERAL_RIGHT if several else violation
         assumed |= bool(exclusive.all()) and violation is None
@@ -140,7 +142,12 @@ class JudgedRows:
         if self.one_right or self.violation:
             return self.replay
         logits, flips = self.predictions.logits, self.noise_model.channel
-        return OffPolicyRows.from_logits(logits, self.logged, flips)
+        return OffPolicyRows.from_logits(logits, self.logged, flips, pick=self.replay.top)
+
+    def judge_picks(self, pick: Ints) -> "JudgedRows":
+        """Judge these options, one for each row, in place of the head's top options."""
+        one_right = False if self.several_right else self.one_right or None
+        return self.grade(self.predictions, self.noise_model, self.logged, one_right, pick)
 
     def take(self, rows: Flags | Ints) -> "JudgedRows":
         indices = np.arange(len(self))[rows]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, Verbose, label
-from decisiontool.report.pages import off_policy
+from decisiontool.report.pages import cascades, off_policy
 from decisiontool.stats.metrics import ENTROPY_SUFFIX
 
 if TYPE_CHECKING:
@@ -203,7 +203,9 @@ def _tabulate_evaluations(
 
 
 def describe_report(result: EvaluationReport) -> Iterator[PageBlock]:
-    if not (result.evaluations or result.estimates):
+    if result.bill is not None:
+        yield from cascades.describe_bill(result.bill)
+    elif not (result.evaluations or result.estimates):
         yield "Nothing has been evaluated yet."
     for split, rows in groupby(result.evaluations, key=lambda row: row.split):
         yield _tabulate_evaluations(list(rows))

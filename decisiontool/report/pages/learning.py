@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count, join_names
+from decisiontool.policies.fit_targets import format_limit_flags
 from decisiontool.report.blocks import PageBlock, Verbose
+from decisiontool.report.pages import cascades
 from decisiontool.report.pages.recall import describe_recall
 
 if TYPE_CHECKING:
@@ -87,8 +89,13 @@ def _describe_comparisons(result: LearnResult) -> Iterator[str]:
 
 def _describe_policy(result: LearnResult) -> str:
     fit = result.policy
-    assert fit is not None and fit.max_risk is not None
-    limit = f"{100 * fit.max_risk:g}%"
+    assert fit is not None and fit.limit is not None
+    if fit.cascade is not None:
+        return f"{cascades.describe_promise(fit)} That is policy {fit.policy}."
+    if fit.curve:
+        remedy = "" if fit.labels_wanted else f" {cascades.suggest_remedy(fit)}"
+        return f"The head isn't shown to earn any case from the language model yet.{remedy}"
+    limit = f"{100 * fit.limit:g}%"
     if fit.policy is not None:
         return (
             f"It can take {fit.coverage:.1%} of cases alone, with about {fit.risk:.1%} of those "
@@ -111,7 +118,7 @@ def _describe_policy(result: LearnResult) -> str:
 
 
 def list_next_commands(
-    result: LearnResult, row_flags: list[str], profile: str | None
+    result: LearnResult, row_flags: list[str], profile: str | None, head_only: bool
 ) -> Iterator[list[str]]:
     """Yield commands that keep the rows and the profile, so that they concern the same head."""
     fit = result.policy
@@ -121,9 +128,10 @@ def list_next_commands(
     if fit is None:
         yield ["learn", "--max-risk", "0.05", *same]
     elif result.activated:
-        yield ["decide", "some text"]
+        yield ["decide", "some text", *(cascades.LLM_FLAGS if fit.cascade else ())]
     elif fit.policy is not None and not result.refused:
-        yield ["learn", "--max-risk", f"{fit.max_risk:g}", "--activate", *same]
+        limit = format_limit_flags(fit.method, fit.limit or 0)
+        yield ["learn", *limit, *(["--head-only"] if head_only else []), "--activate", *same]
 
 
 def describe_review_export(result: ReviewExportResult) -> Iterator[PageBlock]:
@@ -162,4 +170,4 @@ def describe_review(result: ReviewResult) -> Iterator[str]:
 
 
 def get_command_after_review(result: ReviewResult) -> list[str]:
-    return ["learn", "--max-risk", f"{result.max_risk:g}"]
+    return ["learn", *format_limit_flags(result.method, result.limit)]

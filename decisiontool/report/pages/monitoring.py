@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from decisiontool.errors import format_count
+from decisiontool.policies.cascade.monitor import CascadeCheckResult
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, label
+from decisiontool.report.pages import cascades
 
 if TYPE_CHECKING:
     from decisiontool.policies.alarms import Alarm
@@ -17,7 +19,10 @@ _MAX_ROWS = 10
 _MAX_ALARMS = 3
 
 
-def describe_policy_check(result: PolicyCheckResult) -> Iterator[PageBlock]:
+def describe_policy_check(result: PolicyCheckResult | CascadeCheckResult) -> Iterator[PageBlock]:
+    if isinstance(result, CascadeCheckResult):
+        yield from cascades.describe_check(result)
+        return
     if result.parts:
         yield _tabulate_parts(result)
     if result.unfamiliar is not None and result.unfamiliar.expected.of:

@@ -10,6 +10,7 @@ from decisiontool.errors import format_count
 from decisiontool.escaping import truncate_line
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, Verbose, label
+from decisiontool.report.pages import cascades
 from decisiontool_runtime.schema.records import as_text
 
 if TYPE_CHECKING:
@@ -133,6 +134,8 @@ def describe_estimate(result: OffPolicyEvaluation) -> Iterator[PageBlock]:
         rows,
     )
     yield Verbose(table, brief=replace(table, rows=rows[:3]))
+    if result.priced is not None:
+        yield cascades.tabulate_priced(result.priced)
     points: list[list[Cell | str]] = [
         [f"{point.threshold:.4f}", f"{point.coverage:.0%}", fmt.format_estimate(point.risk)]
         for point in result.risk_coverage[-6:]

@@ -11,6 +11,7 @@ from decisiontool.errors import format_count, join_names
 from decisiontool.escaping import escape_controls
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, Verbose, label
+from decisiontool.report.pages import cascades
 from decisiontool.report.pages.off_policy import format_review_advice
 from decisiontool.report.pages.recall import describe_recall
 
@@ -34,6 +35,14 @@ def describe_policy_fit(result: PolicyFitResult) -> Iterator[PageBlock]:
     if result.policy is None:
         yield f"No threshold qualifies for {result.head}, on {rows}. {_suggest_remedy(result)}"
         yield from describe_recall(result)
+        return
+    if result.method == "spend" or result.cascade is not None:
+        state = "live" if result.live else "a draft"
+        yield f"Policy {result.policy} ({result.name}, {state}) is for {result.head}, from {rows}."
+        yield from cascades.describe_fit(result)
+        yield from describe_recall(result)
+        if result.labels_wanted:
+            yield format_review_advice(result.labels_wanted, "let it take more cases")
         return
     threshold = fmt.format_confidence(result.threshold)
     rule = f"when its confidence is at least {threshold}"
@@ -86,6 +95,8 @@ def _describe_thresholds(result: PolicyFitResult) -> Verbose:
 
 
 def _suggest_remedy(result: PolicyFitResult) -> str:
+    if result.curve:
+        return cascades.suggest_remedy(result)
     if result.labels_wanted:
         advice = format_review_advice(result.labels_wanted, "give a threshold")
         fewer = "With `--for policy`, fewer may do."
@@ -108,14 +119,16 @@ def _suggest_remedy(result: PolicyFitResult) -> str:
 
 
 def summarise_rules(rules: Mapping[str, Any]) -> str:
-    nouns = {"thresholds": "option threshold", "questions": "question table"}
+    nouns = {"thresholds": "option threshold", "questions": "question table", "prices": "price"}
     parts = []
     for key, value in rules.items():
         name = key.replace("_", " ")
         if key in (*nouns, "auxiliary"):
             parts.append(format_count(len(value), nouns.get(key, "auxiliary condition")))
-        elif key in ("threshold", "conformal"):
+        elif key in ("threshold", "conformal", "llm_threshold"):
             parts.append(f"{name} {fmt.format_confidence(value)}")
+        elif key == "price_weight":
+            parts.append(f"{name} {value:.3g}")
         elif key == "min_recall":
             parts += [f"{100 * x['recall']:g}% recall of {option}" for option, x in value.items()]
         elif key != "costs" and value is not True:

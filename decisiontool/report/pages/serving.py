@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Column, PageBlock, Table, Verbose, label
+from decisiontool.report.pages.cascades import LLM_FAILURES
 from decisiontool_runtime.schema.records import as_text
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ def list_decision_facts(result: DecisionExplanation) -> list[list[str]]:
         name = f"{field.question}/{field.label}" if field.label else field.question
         rows.append([name, _format_top_options(field.probabilities)])
         rows.append(["", _explain_route(field, result)])
+        if field.llm and ("answer" in field.llm or "reason" in field.llm):
+            rows.append(["", _describe_call(field.llm)])
         if field.suggestion is not None:
             rows.append(["", f"The suggestion was {field.suggestion}."])
         if (field.outcome, field.correction, field.taken) != (None, None, field.action):
@@ -107,20 +110,39 @@ def _format_top_options(probabilities: Mapping[str, float]) -> str:
     return f"{text}, and {others:,} more" if others > 0 else text
 
 
+def _describe_call(call: Mapping[str, Any]) -> str:
+    text: str = call["model"]
+    if "answer" in call:
+        text += f" picked {call['answer']}"
+        text += ", which the policy didn't allow." if "reason" in call else "."
+    else:
+        text += f" gave no answer: {LLM_FAILURES[call['reason']]}."
+    if "input_tokens" in call:
+        cost = f" and cost {fmt.format_dollars(call['cost'])}" if "cost" in call else ""
+        text += f" It used {call['input_tokens'] + call.get('output_tokens', 0):,} tokens{cost}."
+    return text
+
+
 def _explain_route(field: FieldExplanation, decision: DecisionExplanation) -> str:
     limits, option = field.limits, field.label or field.answer
     confidence, threshold = map(fmt.format_confidence, (field.confidence, field.threshold))
     conformal = fmt.format_confidence(limits.get("conformal"))
     if field.route == "shadow" and field.rule == "passed":
         return f"In shadow, it recommended {field.answer}, and would have acted."
+    if field.route == "llm" and field.rule == "passed" and field.llm:
+        chance = fmt.format_percent(field.llm["chance"])
+        return f"Sent to the language model as a random check, with a chance of {chance}."
     if field.route == "act":
         met = f"its probability of {confidence} reached the threshold of {threshold}, and no other"
         reason = f"{met if field.threshold is not None else 'no'} rule deferred it"
-        if field.action != field.answer:
+        if field.rule == "priced":
+            reason = "it had the best chance of success for its price"
+        elif field.action != field.answer or field.rule == "explored":
             reason = f"it was exploring, with a chance of {field.propensity:.3g} for that option"
         return f"Acted on {field.action}: {reason}."
     reasons = {
         "overlong": "the text is longer than the head's window",
+        "untrained": "no head was trained and live yet",
         "other_head": "the policy belongs to another head",
         "retired": f"{option} was retired",
         "unfamiliar": f"the input is unlike those that trained the head (its familiarity of "
@@ -137,6 +159,8 @@ def _explain_route(field: FieldExplanation, decision: DecisionExplanation) -> st
         "conformal": f"not exactly one option reached {conformal}",
     }
     reason = reasons.get(field.rule) or f"the rule {field.rule} fired"
+    if field.route == "llm":
+        return f"Sent to the language model: {reason}."
     opening = "In shadow, it would have deferred" if field.route == "shadow" else "Deferred"
     return f"{opening} to {limits.get('fallback', 'a person')}: {reason}."
 
@@ -191,7 +215,11 @@ def describe_reply(reply: Reply) -> Iterator[PageBlock]:
     title = title or f"Deferred to {answer['fallback']}, by the rule {answer['rule']}"
     if answer["action"] not in (None, answer["choice"]):
         title += f" (exploring; the top option is {answer['choice']})"
+    if answer["route"] == "llm":
+        title += ", from the language model"
     yield Verbose(_tabulate_answer(title, answer), _tabulate_answer(title, answer, _MAX_OPTIONS))
+    if "llm" in answer:
+        yield _describe_call(answer["llm"])
     if "overlong" in reply:
         yield f"The text is longer than the head's window, so it was {reply['overlong']}."
 

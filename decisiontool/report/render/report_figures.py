@@ -44,7 +44,7 @@ def list_figures(data: ReportData) -> list[ReportFigure]:
     recipes = sorted({point.recipe for point in points})
     counts = data.rows.confusions() if data.rows else None
     activity = data.activity if data.activity and data.activity.over_time else None
-    return [
+    figures = [
         ReportFigure(
             "risk-coverage",
             "The error rate when only the most confident answers are taken. Lower is better. A "
@@ -96,6 +96,12 @@ def list_figures(data: ReportData) -> list[ReportFigure]:
             hints.LOG,
         ),
     ]
+    if data.bill and data.bill.curve:
+        caption = "How well the cascade answers as it calls its language model more often."
+        figures.insert(
+            0, ReportFigure("cost", caption, plot(charts.build_cost_curve, data.bill), "")
+        )
+    return figures
 
 
 def save_figures(data: ReportData, folder: Path, kind: str) -> list[Path]:

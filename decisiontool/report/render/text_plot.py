@@ -8,14 +8,20 @@ _ROWS, _MAX_COLUMNS, _MARGIN = 10, 64, 8
 
 
 def render_lines(chart: Chart, width: int) -> list[str]:
-    """Return the chart's lines. Both axes must have limits. The first series is drawn on top."""
+    """Return the chart's lines. Both axes must have limits.
+
+    Marks are drawn on top, and then the first series.
+    """
     assert chart.x.limits and chart.y.limits
     (left, right), (bottom, top) = chart.x.limits, chart.y.limits
     columns = max(10, min(_MAX_COLUMNS, width - _MARGIN - 1))
     grid, x = [[" "] * columns for _ in range(_ROWS)], np.linspace(left, right, columns)
     marked = list(zip(MARKERS, chart.series, strict=False))
-    for marker, series in reversed(marked):
+    for marker, series in sorted(marked[::-1], key=lambda pair: pair[1].marks):
         values = np.interp(x, series.x, series.y, left=np.nan)
+        if series.marks:
+            values = np.full(columns, np.nan)
+            values[np.abs(x[:, None] - series.x).argmin(axis=0)] = series.y
         for column, row in enumerate((top - values) / (top - bottom) * (_ROWS - 1)):
             if row > -0.5 and not (series.dashed and column % 2):
                 grid[round(row)][column] = marker

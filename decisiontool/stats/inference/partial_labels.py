@@ -11,7 +11,7 @@ was skipped keeps its worst case as its label.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -119,6 +119,14 @@ class PartialValues(RowArrays):
             label_high=gap(self.label_high, other.label_low),
             guess=gap(self.guess, other.guess),
         )
+
+    def where(self, rows: Flags, other: "PartialValues") -> "PartialValues":
+        """Return these values on `rows`, and those of `other` elsewhere."""
+        names = ("low", "high", "label_low", "label_high", "guess")
+        mixed: dict[str, Any] = {
+            name: np.where(rows, getattr(self, name), getattr(other, name)) for name in names
+        }
+        return replace(self, **mixed)
 
     @cached_property
     def corrected_guess(self) -> Floats:

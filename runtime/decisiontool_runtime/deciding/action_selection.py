@@ -13,7 +13,7 @@ from decisiontool_runtime.deciding.prediction_cases import add_auxiliary_scores,
 from decisiontool_runtime.heads.predictions import unflatten_rows
 from decisiontool_runtime.heads.predictor import Predictor
 from decisiontool_runtime.heads.support import Fit
-from decisiontool_runtime.routing import router
+from decisiontool_runtime.routing import pricing, router
 from decisiontool_runtime.routing.cases import Cases
 from decisiontool_runtime.routing.exploration import NONE, ExplorationRule
 from decisiontool_runtime.routing.rules import Rules
@@ -38,6 +38,10 @@ class DecisionSetup(NamedTuple):
     policy_version: int
     is_policy_compatible: bool = True
     """False if the policy belongs to another head, in which case every case is deferred."""
+    has_llm: bool = False
+    """Whether a language model may answer the cases that are deferred."""
+    is_untrained: bool = False
+    """Whether the head has yet to earn any case from that model."""
 
 
 def select_actions(
@@ -55,6 +59,7 @@ def select_actions(
     fields, cases = predicted.fields, build_cases(predicted)
     cases = add_auxiliary_scores(head, cases, [records[i].state for i in record_indices])
     mismatch = None if setup.is_policy_compatible else router.OTHER_HEAD
+    mismatch = router.UNTRAINED if setup.is_untrained else mismatch
     retired = [
         setup.options.flag_gone(s.question, [s.label] * len(s.options) if s.label else s.options)
         for s in cases.option_sets
@@ -67,7 +72,9 @@ def select_actions(
     cases = replace(cases, forced=forced)
     routes = router.route(rules, cases)
     acts = routes.acts
-    actions, propensities = _explore(cases, acts, rules, rule, random, retired)
+    best, actions, propensities = _choose(cases, acts, rules, rule, random, retired)
+    taken = np.select([actions != best, best != cases.top], [router.EXPLORED, router.PRICED], "")
+    picks = _list_allowed_picks(rules, cases, retired) if setup.has_llm else None
     question_rules = {name: rules.for_question(name) for name in {f.question for f in fields}}
     familiarity = dict(zip(record_indices, cases.familiarity.tolist(), strict=True))
     decisions = [RecordDecision([], {}, _nan_to_none(familiarity[i])) for i in range(len(records))]
@@ -79,13 +86,16 @@ def select_actions(
             confidence=float(cases.confidence[case]),
             action=int(actions[case]) if acts[case] else None,
             propensity=float(propensities[case]) if acts[case] else None,
-            rule=router.EXPLORED if acts[case] and actions[case] != top else routes.rule[case],
+            rule=str(taken[case]) if acts[case] and taken[case] else routes.rule[case],
             threshold=_nan_to_none(routes.threshold[case]),
             tbd=_nan_to_none(cases.tbd[case]),
             fallback=question_rules[field.question].fallback,
             conformal=question_rules[field.question].conformal,
             separate=predicted.separate is not None and bool(predicted.separate[case]),
             shadow=shadow,
+            priced=int(best[case]) if best[case] != top else None,
+            needs_person=bool(routes.needs_person[case]),
+            allowed_picks=picks[case] if picks else (),
         )
         decisions[i].fields.append(decision)
         for (channel, label), values in cases.auxiliary.items():
@@ -93,17 +103,25 @@ def select_actions(
     return decisions
 
 
-def _explore(
+def _list_allowed_picks(
+    rules: Rules, cases: Cases, retired: Sequence[list[bool]]
+) -> list[list[bool]]:
+    gone = np.concatenate([retired[index] for index in cases.option_set_index])
+    allowed = router.flag_allowed_picks(rules, cases) & ~gone
+    return [part.tolist() for part in np.split(allowed, cases.starts[1:])]
+
+
+def _choose(
     cases: Cases,
     acts: Flags,
     rules: Rules,
     rule: ExplorationRule,
     random: np.random.Generator,
     retired: Sequence[list[bool]],
-) -> tuple[Ints, Floats]:
-    """Draw each case's action among the options that may be explored, with its propensity."""
-    if rule.name == NONE:
-        return cases.top, np.ones(len(cases))
+) -> tuple[Ints, Ints, Floats]:
+    """Return each case's best option, the action that exploring draws, and its propensity."""
+    if rule.name == NONE and not rules.prices:
+        return cases.top, cases.top, np.ones(len(cases))
     offered = np.arange(cases.sizes.max()) < cases.sizes[:, None]
     probabilities, allowed = unflatten_rows(cases.probabilities, cases.sizes), offered.copy()
     explorable = [
@@ -115,8 +133,11 @@ def _explore(
     allowed[protected] = np.arange(offered.shape[1]) == cases.top[protected, None]
     # A deferred case's draw is discarded, but it needs an option to draw from.
     allowed[~acts] = offered[~acts]
-    mask = None if (allowed == offered).all() else allowed
-    return rule.draw(probabilities, cases.sizes, random.random(len(cases)), mask)
+    mask, best = None if (allowed == offered).all() else allowed, cases.top
+    if rules.prices:
+        best = pricing.choose_by_price(rules, cases, allowed)
+        probabilities = 1.0 * (np.arange(offered.shape[1]) == best[:, None])
+    return best, *rule.draw(probabilities, cases.sizes, random.random(len(cases)), mask)
 
 
 def _nan_to_none(value: float) -> float | None:

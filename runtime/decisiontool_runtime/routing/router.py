@@ -16,8 +16,11 @@ from decisiontool_runtime.routing.cases import Cases, OptionSet
 from decisiontool_runtime.routing.rules import QuestionRules, Rules
 from decisiontool_runtime.schema import claims
 
-PASSED, EXPLORED = "passed", "explored"
-OVERLONG, OTHER_HEAD, RETIRED = "overlong", "other_head", "retired"
+PASSED, EXPLORED, PRICED = "passed", "explored", "priced"
+OVERLONG, OTHER_HEAD, RETIRED, UNTRAINED = "overlong", "other_head", "retired", "untrained"
+
+# These rules say that a person must see the case, so a language model can't answer it either.
+_PERSON_RULES = ("always_defer", "auxiliary", "min_recall")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class RoutingResult:
     """The name of the first rule that deferred each case, or PASSED."""
     threshold: Floats
     """The threshold that applied to each case, or NaN if none did."""
+    needs_person: Flags
 
     @property
     def acts(self) -> Flags:
@@ -39,11 +43,14 @@ def route(rules: Rules, cases: Cases) -> RoutingResult:
     pairs = zip(limits, answers, strict=True)
     threshold = _to_floats([get_threshold(rule_set, x.names) for rule_set, x in pairs])[index]
     rule = np.full(len(cases), PASSED, dtype=object)
+    needs_person = np.zeros(len(cases), dtype=np.bool_)
     for name, fires in reversed(list(_apply_rules(rules, cases, limits, threshold))):
         rule[fires] = name
+        if name in _PERSON_RULES:
+            needs_person |= fires
     for case, forced in enumerate(cases.forced):
         rule[case] = forced or rule[case]
-    return RoutingResult(rule, threshold)
+    return RoutingResult(rule, threshold, needs_person)
 
 
 def _apply_rules(
@@ -124,6 +131,22 @@ def list_explorable(rules: Rules, option_set: OptionSet) -> list[bool]:
         and is_known_option(limits, names)
         for index, names in enumerate(map(option_set.rule_names, range(len(option_set.options))))
     ]
+
+
+def flag_allowed_picks(rules: Rules, cases: Cases) -> Flags:
+    """Return whether a language model's pick may be taken, laid out like `cases.probabilities`."""
+    by_set = []
+    for option_set in cases.option_sets:
+        limits, options = rules.for_question(option_set.question), option_set.options
+        tbd = claims.find_tbd_index(options) if limits.defer_tbd else None
+        names = enumerate(map(option_set.rule_names, range(len(options))))
+        by_set.append([i != tbd and not _is_listed(x, limits.always_defer) for i, x in names])
+    allowed = np.concatenate([by_set[index] for index in cases.option_set_index])
+    allowed &= cases.probabilities >= (rules.llm_threshold or 0)
+    # Another pick in place of an answer under `min_recall` could break that goal.
+    overrules = np.repeat(has_protected_answer(rules, cases), cases.sizes)
+    overrules[cases.starts + cases.top] = False
+    return np.asarray(allowed & ~overrules)
 
 
 def _is_listed(names: tuple[str, ...], among: list[str]) -> bool:

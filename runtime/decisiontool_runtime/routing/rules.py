@@ -74,6 +74,16 @@ class QuestionRules(Settings):
 class Rules(QuestionRules):
     max_risk: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The limit on the error rate that `policy check` tests the policy against."""
+    max_disagreement: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The limit on how often the head's answers differ from a language model's."""
+    llm_margin: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The limit on the cascade's error rate, less that of its language model alone."""
+    llm_threshold: Probability | None = None
+    """The probability that the head must give a language model's pick. If this is set, `max_risk`
+    covers the model's answers too."""
+    prices: dict[Name, Annotated[float, Field(ge=0, le=1e12)]] = Field(default_factory=dict)
+    price_weight: Annotated[float, Field(ge=0)] = 0.0
+    """The action is the option with the highest probability less `price_weight` times its price."""
     costs: Costs | None = None
     questions: dict[Name, QuestionRules] = Field(default_factory=dict)
     """Rules for single questions. A key that is set here overrides the top-level key."""

@@ -5,8 +5,9 @@ An answer has the keys of the System One API, plus our own `route`, `action` and
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from decisiontool_runtime.names import YES_NO
 from decisiontool_runtime.schema.questions import Independent, Noul, Question, Score
 from decisiontool_runtime.schema.records import Content, Structured
 
@@ -29,7 +30,29 @@ class DecisionRequest:
     """
 
 
-SHADOW = "shadow"
+SHADOW, LLM = "shadow", "llm"
+
+
+class LlmCall(NamedTuple):
+    """A field's chance of going to a language model, and what came back if it went."""
+
+    model: str
+    chance: float
+    answer: int | None = None
+    reason: str | None = None
+    """Why the call gave no action."""
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+
+    @property
+    def was_made(self) -> bool:
+        return self.answer is not None or self.reason is not None
+
+    def as_table(self, names: Sequence[str]) -> dict[str, Any]:
+        """Return the fields that have a value, with the answer spelled as in `names`."""
+        table = self._asdict() | {"answer": None if self.answer is None else names[self.answer]}
+        return {key: value for key, value in table.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -53,10 +76,25 @@ class FieldDecision:
     """Whether each probability is an option's own chance of success. They needn't sum to 1."""
     shadow: bool = False
     """Whether another system acts. If so, `action` is only what would have been done."""
+    priced: int | None = None
+    """The option that is best for its price, if that isn't the top option."""
+    needs_person: bool = False
+    """Whether a rule keeps the case from a language model."""
+    allowed_picks: Sequence[bool] = ()
+    """In a cascade, whether the policy would take each option from the language model."""
+    llm: LlmCall | None = None
 
     @property
     def route(self) -> str:
-        return "defer" if self.action is None else "act"
+        if self.action is None:
+            return "defer"
+        return LLM if self.llm and self.llm.was_made and self.llm.reason is None else "act"
+
+    @property
+    def choice(self) -> int:
+        """The answer for a client that reads no `action`. Exploring never changes it."""
+        chosen = self.action if self.route == LLM else self.priced
+        return self.top if chosen is None else chosen
 
 
 def build_answer(question: Question, fields: Sequence[FieldDecision]) -> dict[str, Any]:
@@ -76,13 +114,15 @@ def _build_live_answer(question: Question, fields: Sequence[FieldDecision]) -> d
     if isinstance(question, Independent):
         by_label = dict(zip(names, fields, strict=True))
         deferred = {name: f.rule for name, f in by_label.items() if f.action is None}
+        calls = {n: f.llm.as_table(YES_NO) for n, f in by_label.items() if f.llm and f.llm.was_made}
         return {
             "type": question.type,
             "probabilities": {name: f.probabilities[1] for name, f in by_label.items()},
-            "route": "defer" if deferred else "act",
+            "route": "defer" if deferred else LLM if any(f.route == LLM for f in fields) else "act",
             "action": {name: _as_bool(f.action) for name, f in by_label.items()},
             "propensity": {name: f.propensity for name, f in by_label.items()},
             **({"rule": deferred, "fallback": first.fallback} if deferred else {}),
+            **({"llm": calls} if calls else {}),
         }
     routing |= _explain(first, names)
     if isinstance(question, Noul):
@@ -103,10 +143,11 @@ def _build_live_answer(question: Question, fields: Sequence[FieldDecision]) -> d
     scaled = (
         {name: p / total for name, p in probabilities.items()} if first.separate else probabilities
     )
+    chance = first.confidence if first.choice == first.top else first.probabilities[first.choice]
     return {
         "type": question.type,
-        "choice": names[first.top],
-        "confidence": _choice_confidence(first.confidence / total, len(names)),
+        "choice": names[first.choice],
+        "confidence": _choice_confidence(chance / total, len(names)),
         "probabilities": scaled,
         **({"success": probabilities} if first.separate else {}),
         **routing,
@@ -115,13 +156,15 @@ def _build_live_answer(question: Question, fields: Sequence[FieldDecision]) -> d
 
 
 def _explain(decision: FieldDecision, names: Sequence[str]) -> dict[str, Any]:
-    """Return the keys that explain a decision: TBD, the prediction set and any deferral rule."""
+    """Return the keys that explain a decision: TBD, the prediction set, a rule and a call."""
     answer: dict[str, Any] = {} if decision.tbd is None else {"tbd": decision.tbd}
     if decision.conformal is not None:
         pairs = zip(names, decision.probabilities, strict=True)
         answer["set"] = [name for name, p in pairs if p >= decision.conformal]
     if decision.action is None:
         answer |= {"rule": decision.rule, "fallback": decision.fallback}
+    if decision.llm and decision.llm.was_made:
+        answer["llm"] = decision.llm.as_table(names)
     return answer
 
 

@@ -1,7 +1,7 @@
 """Adds decisions to their log and to its hash chain.
 
 A link's hash is the SHA-256 of the JSON list of its HASHED_COLUMNS, in ASCII with no spaces, so it
-covers the previous hash. The list ends with the suggestion, if the link has one. A state and its
+covers the previous hash. OPTIONAL_COLUMNS follow, up to the last that isn't null. A state and its
 fields enter only as a salted digest, which reveals nothing once the state and its salt are erased.
 """
 
@@ -25,7 +25,8 @@ _HASHED_NAMES = (
     "previous_hash policy_sha256 tbd"
 )
 HASHED_COLUMNS = tuple(_HASHED_NAMES.split())
-STORED_COLUMNS = (*HASHED_COLUMNS, "suggestion", "hash")
+OPTIONAL_COLUMNS = ("suggestion", "llm")
+STORED_COLUMNS = (*HASHED_COLUMNS, *OPTIONAL_COLUMNS, "hash")
 _get_stored_values = itemgetter(*STORED_COLUMNS)
 _PROBABILITIES_INDEX = HASHED_COLUMNS.index("probabilities")
 _get_earlier_values = itemgetter(*HASHED_COLUMNS[:_PROBABILITIES_INDEX])
@@ -118,7 +119,9 @@ def hash_link(link: Mapping[str, Any]) -> str:
     later = _get_later_values(link)
     if link["policy_sha256"] is None:  # Links from format 2 lack the last two columns.
         later = later[:-2]
-    if link.get("suggestion") is not None:
+    if link.get("llm") is not None:
+        later = (*later, link.get("suggestion"), link["llm"])
+    elif link.get("suggestion") is not None:
         later = (*later, link["suggestion"])
     before, after = encode_json(_get_earlier_values(link)), encode_json(later)
     return _sha256(f"{before[:-1]},{encode_probabilities(link['probabilities'])},{after[1:]}")

@@ -132,6 +132,8 @@ def read(db: Db, log_id: int, last: int | None, settled_before: datetime) -> Dec
 def read_acted_columns(db: Db, log_id: int) -> Mapping[str, Any]:
     """Return the fields on which a head's top option was taken, under any policy, oldest first.
 
+    A language model's answers are among them if their policy's limit covers those too.
+
     Besides `seq`, `question`, `option` and `policy_version`, the columns are:
 
     - `unit`: the first link of the field's record, or of its group's decisions of one day.
@@ -159,7 +161,10 @@ def read_acted_columns(db: Db, log_id: int) -> Mapping[str, Any]:
             coalesce(chance, 0) AS chance, coalesce(drawn, false) AS drawn
         FROM decided LEFT JOIN sources USING (id, question, label)
         LEFT JOIN {reviews.CHANCES_SQL} USING (seq) LEFT JOIN draws USING (seq)
-        WHERE rule IN ('passed', 'always') AND route = 'act' AND len(probabilities) > 1
+        WHERE len(probabilities) > 1 AND (
+            rule IN ('passed', 'always') AND route = 'act' OR route = 'llm' AND policy_version IN (
+                SELECT version FROM policies
+                WHERE log_id = $log AND json_extract(rules, '$.llm_threshold') IS NOT NULL))
         ORDER BY link
     """
     return db.execute(query, outcomes.bind_log(db, log_id)).fetchnumpy()

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from decisiontool_store.erasure import ID_DIGEST_SQL
-from decisiontool_store.serving.audit_chain import HASHED_COLUMNS
+from decisiontool_store.serving.audit_chain import HASHED_COLUMNS, OPTIONAL_COLUMNS
 from decisiontool_store.sql import Db
 
 _NUMBER_COLUMNS = ("link", "policy_version", "confidence", "threshold", "propensity", "tbd")
-_USER_TEXT_COLUMNS = ("id", "question", "label", "action", "auxiliary", "suggestion")
+_USER_TEXT_COLUMNS = ("id", "question", "label", "action", "auxiliary", "suggestion", "llm")
 
 # Python writes a character outside ASCII as the escapes of its UTF-16 code units.
 _ESCAPED_CHARACTER_SQL = r"""CASE
@@ -59,9 +59,10 @@ def _build_hashed_text_sql() -> str:
         ", ',', ".join(f"coalesce({_build_json_sql(name)}, 'null')" for name in names)
         for names in (HASHED_COLUMNS[:-2], HASHED_COLUMNS[-2:])
     )
+    suggestion, llm = map(_build_json_sql, OPTIONAL_COLUMNS)
     return f"""concat(
         '[', {always}, if(policy_sha256 IS NULL, '', concat(',', {since_format_3})),
-        ',' || {_build_json_sql("suggestion")}, ']'
+        ',' || coalesce({suggestion}, if(llm IS NULL, NULL, 'null')), ',' || {llm}, ']'
     )"""
 
 

@@ -13,6 +13,8 @@ class RiskTest(NamedTuple):
     data_sha256: str
     max_risk: float
     created_at: datetime
+    method: str = "risk"
+    """The kind of limit that `max_risk` holds."""
 
 
 def list_all(db: Db, log_id: int) -> list[RiskTest]:
