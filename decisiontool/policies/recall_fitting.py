@@ -179,7 +179,8 @@ def _keep_recent(
     if judged is None or not judged.has_times:
         return rows
     doubt = np.where(rows.positive.label_low == 1, 1 - rows.score.clip(0, 1), np.nan)
-    if not (start := find_change([ErrorSeries(doubt, rises_only=True)], rows.positive.unit)):
+    series = [ErrorSeries(doubt, rises_only=True)]
+    if not (start := find_change(series, rows.positive.unit, rows.positive.weight)):
         return rows
     is_new, selected = np.arange(len(doubt)) >= start, rows.selected.copy()
     selected[rows.selected] = is_new

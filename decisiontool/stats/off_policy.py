@@ -200,14 +200,15 @@ def find_drift(rows: OffPolicyRows, confidence: Floats) -> int:
     right, answered = rows.right, ~rows.pending | ~rows.right.open
     estimated, worst = (np.where(answered, 1 - x, np.nan) for x in (right.guess, right.low))
     reviewed = right.open & right.sample.drawn & ~right.unknown
+    middle = np.quantile(confidence, 0.5, weights=rows.weight, method="inverted_cdf")
     series = [
         ErrorSeries(estimated),
         ErrorSeries((estimated + rows.top_prior) / 2, rises_only=True),
         ErrorSeries(worst, rises_only=True),
-        ErrorSeries(np.where(confidence >= np.median(confidence), worst, np.nan), rises_only=True),
+        ErrorSeries(np.where(confidence >= middle, worst, np.nan), rises_only=True),
         ErrorSeries(np.where(reviewed, 1 - right.label_low, np.nan)),
     ]
-    return find_change(series, rows.record)
+    return find_change(series, rows.record, rows.weight)
 
 
 def count_right_options(logged: LoggedArrays) -> Interval:

@@ -83,7 +83,7 @@ def test_drift_is_found_where_it_began_and_seldom_where_there_is_none():
     def find(rates, seed, copies=1):
         errors = 1.0 * (np.random.default_rng(seed).random(len(rates)) < rates)
         unit = np.repeat(np.arange(len(rates)), copies)
-        return find_change([ErrorSeries(np.repeat(errors, copies))], unit)
+        return find_change([ErrorSeries(np.repeat(errors, copies))], unit, np.ones(len(unit)))
 
     assert np.mean([find(np.full(500, 0.1), seed, copies=3) > 0 for seed in range(200)]) <= 0.03
     starts = [find(np.repeat([0.1, 0.3], [700, 300]), seed) for seed in range(20)]
@@ -93,4 +93,4 @@ def test_drift_is_found_where_it_began_and_seldom_where_there_is_none():
 def test_three_late_errors_after_none_are_not_drift():
     errors = np.zeros(1000)
     errors[[945, 970, 990]] = 1
-    assert find_change([ErrorSeries(errors, rises_only=True)], np.arange(1000)) == 0
+    assert find_change([ErrorSeries(errors, rises_only=True)], np.arange(1000), np.ones(1000)) == 0

@@ -23,7 +23,8 @@ from decisiontool_runtime.schema.layout import Layout
 from decisiontool_runtime.schema.records import Record
 
 # If the starting logits are uninformative, the best slope is 0, which would block every gradient.
-_MIN_SLOPE = 0.25
+# A higher floor lets the noise in those logits through, and predicted outcomes worse on tuning rows.
+_MIN_SLOPE = 0.1
 
 
 @dataclass(frozen=True)

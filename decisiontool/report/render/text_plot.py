@@ -17,7 +17,7 @@ def render_lines(chart: Chart, width: int) -> list[str]:
     columns = max(10, min(_MAX_COLUMNS, width - _MARGIN - 1))
     grid, x = [[" "] * columns for _ in range(_ROWS)], np.linspace(left, right, columns)
     marked = list(zip(MARKERS, chart.series, strict=False))
-    for marker, series in sorted(marked[::-1], key=lambda pair: pair[1].marks):
+    for marker, series in sorted(marked, key=lambda pair: not pair[1].marks)[::-1]:
         values = np.interp(x, series.x, series.y, left=np.nan)
         if series.marks:
             values = np.full(columns, np.nan)
