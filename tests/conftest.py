@@ -15,6 +15,7 @@ pytest_plugins = [
     "tests.fixtures.history",
     "tests.fixtures.cli",
     "tests.fixtures.reviews",
+    "tests.fixtures.llm",
 ]
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)

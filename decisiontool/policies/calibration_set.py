@@ -215,6 +215,9 @@ def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> 
     rows = [r for r in whole.logged if problem.covers(whole.catalog, r)]
     history = whole if len(rows) == len(whole.logged) else replace(whole, logged=rows)
     judged = judged_rows.judge_head(context, history, inputs.made, inputs.rates).keep_recent()
+    name = f"the outcomes of the log {history.log.name}"
+    if isinstance(problem.target, SpendTarget):
+        return build_from_all_rows(context, problem, inputs, judged, name)
     untouched, decided = _find_untouched(judged.rows, inputs)
     fair = (
         _find_fair_sample(judged.take(mask), problem.exact)
@@ -228,9 +231,9 @@ def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> 
     if problem.exact and reasons:
         raise InputError("No rows of the log allow an exact guarantee.", reasons)
     judged = with_pending = chosen or judged
-    if not isinstance(problem.target, RiskTarget | RecallTarget | SpendTarget):
+    if not isinstance(problem.target, RiskTarget | RecallTarget):
         judged = _drop_unreported(judged, history)
-    sample = _grade_rows(context, problem, judged, f"the outcomes of the log {history.log.name}")
+    sample = _grade_rows(context, problem, judged, name)
     graded = sample.graded
     if chosen or problem.exact:
         errors = replace(graded.errors, sample=ReviewSample.empty(len(judged)))

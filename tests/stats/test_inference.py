@@ -90,6 +90,21 @@ def test_drift_is_found_where_it_began_and_seldom_where_there_is_none():
     assert np.median(np.abs(np.subtract(starts, 700))) < 15
 
 
+def test_a_change_in_how_rows_are_sampled_is_not_drift():
+    """The newer half keeps all hard rows but a tenth of the easy ones, with weights to match."""
+
+    def find(seed, weighted):
+        random = np.random.default_rng(seed)
+        is_easy, is_new = random.random(4000) < 0.7, np.arange(4000) >= 1000
+        chance = np.where(is_easy & is_new, 0.1, 1)
+        kept = random.random(4000) < chance
+        errors = 1.0 * (random.random(4000) < np.where(is_easy, 0.05, 0.4))[kept]
+        weight = 1 / chance[kept] if weighted else np.ones(len(errors))
+        return find_change([ErrorSeries(errors)], np.arange(len(errors)), weight) > 0
+
+    assert np.mean([find(seed, True) for seed in range(100)]) <= 0.03 and find(0, False)
+
+
 def test_three_late_errors_after_none_are_not_drift():
     errors = np.zeros(1000)
     errors[[945, 970, 990]] = 1

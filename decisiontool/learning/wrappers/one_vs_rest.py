@@ -23,7 +23,7 @@ from decisiontool_runtime.schema.layout import Layout
 from decisiontool_runtime.schema.records import Record
 
 # If the starting logits are uninformative, the best slope is 0, which would block every gradient.
-# A higher floor lets the noise in those logits through, and predicted outcomes worse on tuning rows.
+# A higher floor lets the noise in those logits through, and fitted the tuning rows less well.
 _MIN_SLOPE = 0.1
 
 

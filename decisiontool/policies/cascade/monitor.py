@@ -14,7 +14,7 @@ from decisiontool.policies.policy_versions import PolicyEvidence
 from decisiontool.runs import policy_lookup
 from decisiontool.stats import monitoring, risk_control
 from decisiontool.stats.proportions import Share, estimate_share
-from decisiontool_runtime.arrays import number_keys
+from decisiontool_runtime.arrays import Floats, number_keys
 from decisiontool_store.logs import Log
 from decisiontool_store.serving import llm_calls, policies, promotions
 from decisiontool_store.serving.llm_calls import Check
@@ -57,19 +57,18 @@ def check_cascade(
 ) -> CascadeCheckResult | None:
     """Test the live policy's promise about the model, or return None if it makes none.
 
-    The checks of every version with that promise form one stream, which begins with the oldest row
-    that the live policy was fitted on. So only a fit on later rows clears an alarm.
+    The checks of every version with that promise form one stream, so refitting hides nothing. An
+    alarm stands until a policy that was fitted on later rows goes live.
     """
     live = promotions.get_live_policy(db, log.log_id)
     if (promise := get_promise(live)) is None:
         return None
     (method, limit), alpha = promise, 1 - confidence
     evidence: PolicyEvidence = json.loads(live.evidence)
-    start = datetime.fromisoformat(evidence.get("rows_since") or datetime.min.isoformat())
     versions = policies.read_by_version(db, log.log_id)
     same = {number for number, policy in versions.items() if get_promise(policy) == promise}
     every = llm_calls.list_checks(db, log.log_id)
-    checks = [x for x in every if x.policy_version in same and x.decided_at >= start]
+    checks = [x for x in every if x.policy_version in same]
     if method == "disagreement":
         ranges = [(1.0 * (x.answer != x.recommendation),) * 2 for x in checks]
         rate, needed = limit, risk_control.min_rows_needed(limit, alpha)
@@ -83,15 +82,13 @@ def check_cascade(
         rate = (1 + min(limit / evidence.get("coverage", 1.0), 0.5)) / 2
         needed = _MIN_CHECKS_FOR_MARGIN
     low, high = np.reshape(ranges, (-1, 2)).T
-    unit = number_keys(x.id for x in checks)
-    highest, since = 0.0, None
-    if checks:
-        errors, sizes = (np.bincount(unit, x).astype(np.float64) for x in (low, np.ones(len(low))))
-        wealth = monitoring.log_wealth(errors, sizes, rate) / math.log(10)
-        if (highest := float(wealth.max())) >= -math.log10(alpha):
-            rates = (errors / sizes)[: wealth.argmax() + 1]
-            first = monitoring.find_stretch_start(rates, np.full(len(rates), rate))
-            since = checks[int(np.argmax(unit == first))].decided_at
+    highest, since = _find_alarm(checks, low, rate, alpha)
+    for switch in promotions.read_history(db, log.log_id):
+        fitted_since = json.loads(versions[switch.policy_version].evidence).get("rows_since")
+        if since and fitted_since and datetime.fromisoformat(fitted_since) >= since:
+            cleared = sum(x.decided_at < (switch.created_at or since) for x in checks)
+            checks, low, high = checks[cleared:], low[cleared:], high[cleared:]
+            highest, since = _find_alarm(checks, low, rate, alpha)
     first_recent = _find_first_recent(checks, days, needed)
     recent = checks[first_recent:]
     holds = len(recent) >= needed and high[first_recent:].mean() <= rate
@@ -114,6 +111,22 @@ def check_cascade(
         since=since,
         next_command=command,
     )
+
+
+def _find_alarm(
+    checks: Sequence[Check], losses: Floats, limit: float, alpha: float
+) -> tuple[float, datetime | None]:
+    """Return the highest evidence against the limit, and when any alarm's run of checks began."""
+    if not checks:
+        return 0.0, None
+    unit = number_keys(check.id for check in checks)
+    errors, sizes = (np.bincount(unit, x).astype(np.float64) for x in (losses, np.ones(len(unit))))
+    evidence = monitoring.log_wealth(errors, sizes, limit) / math.log(10)
+    if not (broken := evidence >= -math.log10(alpha)).any():
+        return float(evidence.max()), None
+    rates = (errors / sizes)[: broken.argmax() + 1]
+    first = monitoring.find_stretch_start(rates, np.full(len(rates), limit))
+    return float(evidence.max()), checks[int(np.argmax(unit == first))].decided_at
 
 
 def _bound_loss(check: Check) -> tuple[float, float]:
