@@ -8,7 +8,16 @@ from typing import Any, ClassVar
 
 from typer.core import TyperCommand, TyperGroup
 
-_FLAG_HEADINGS = ("Arguments", "Flags", "Rows", "Input file", "New version", "Advanced", "Common")
+_FLAG_HEADINGS = (
+    "Arguments",
+    "Flags",
+    "Rows",
+    "Input file",
+    "New version",
+    "Language model",
+    "Advanced",
+    "Common",
+)
 
 
 def list_flags_by_heading(command: Any, ctx: Any) -> dict[str, list[tuple[str, str]]]:

@@ -14,6 +14,7 @@ from decisiontool.serving.store import Deployment, ServingStore
 from decisiontool_runtime.deciding.action_selection import DecisionSetup
 from decisiontool_runtime.engine.caching import FeatureLru
 from decisiontool_runtime.heads.predictor import Predictor
+from decisiontool_store.tracking.runs import RunKind
 
 _FEATURE_CACHE_BYTES = 8 << 20
 
@@ -28,16 +29,17 @@ class ModelSnapshot:
 
     @cached_property
     def setup(self) -> DecisionSetup:
-        current = self.deployment
+        current, rules = self.deployment, parse_rules(self.deployment.policy)
+        is_start = current.run is None or current.run.kind == RunKind.START
         return DecisionSetup(
             self.predictor,
             current.head_name,
             current.catalog,
-            parse_rules(current.policy),
+            rules,
             current.policy.version,
             current.is_policy_compatible,
             self.has_llm,
-            self.has_llm and current.head_name == START and current.policy.version == 1,
+            self.has_llm and is_start and not rules.limits_confidence,
         )
 
 

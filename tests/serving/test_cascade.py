@@ -52,6 +52,12 @@ def test_on_day_one_the_model_answers_everything_and_its_calls_are_audited(works
     assert workspace.verify_audit().passed and not workspace.replay_policy().changed
 
 
+def test_a_rule_that_is_no_threshold_earns_the_untrained_head_nothing(workspace, ask):
+    ask("x")
+    workspace.set_policy(changes={"always_defer": ["billing"]}, activate=True)
+    assert [x["route"] for x in ask("cards", "billing")] == ["llm", "defer"]
+
+
 def test_an_altered_call_breaks_the_chain(workspace, ask, sql):
     ask("x", {"state": "y", "suggestion": "cards"}, llm_model="gr\u00f6\u00dfer", llm_price=(1, 1))
     assert workspace.verify_audit().passed

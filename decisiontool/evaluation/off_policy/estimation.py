@@ -251,7 +251,7 @@ def _find_warnings(judged: JudgedRows, overlap: off_policy.PolicyOverlap) -> Ite
     if judged.drift is not None:
         yield Caution(judged.drift.describe(), "drift")
     replay, advice = judged.replay, "Rely on the interval rather than the point estimates."
-    if np.isnan(replay.propensity).all():
+    if np.isnan(replay.propensity[~replay.pending]).all():
         return  # Overlap matters only to the weighted estimates.
     if replay.right.unknown.any() and not overlap.agreeing:
         text = "There is no overlap: no outcome is for an answer of this head."

@@ -98,6 +98,14 @@ class Rules(QuestionRules):
     def conditions(self) -> list[AuxiliaryCondition]:
         return [x for limits in (self, *self.questions.values()) for x in limits.auxiliary]
 
+    @property
+    def limits_confidence(self) -> bool:
+        """Whether any rule makes an answer depend on how sure the head is."""
+        return any(
+            x.thresholds or {x.threshold, x.min_margin, x.max_entropy, x.conformal} != {None}
+            for x in (self, *self.questions.values())
+        )
+
     def as_table(self) -> dict[str, Any]:
         """Return the rules as a table, without top-level keys that have their default values."""
         table = self.model_dump(exclude_defaults=True, exclude={"questions", "costs"})
