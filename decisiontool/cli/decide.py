@@ -71,6 +71,9 @@ def _parse_llm(
     llm_check_share: Annotated[
         float | None, flag("Also send this share of the head's cases. Default: 0.05.", "SHARE")
     ] = None,
+    llm_concurrency: Annotated[
+        int | None, flag("Make at most N calls at a time. Default for decide: 8.", "N")
+    ] = None,
 ) -> Keywords:
     """Return the keys of a profile's `[llm]` table."""
     try:
@@ -80,7 +83,8 @@ def _parse_llm(
     if price is not None and len(price) != 2:
         raise InputError(f"--llm-price takes two numbers, such as 2.5,10, not {llm_price!r}.")
     keys: Keywords = {"url": llm_url, "model": llm_model, "prompt": llm_prompt, "price": price}
-    return keys | {"budget": llm_budget, "timeout": llm_timeout, "check_share": llm_check_share}
+    keys |= {"budget": llm_budget, "timeout": llm_timeout, "check_share": llm_check_share}
+    return keys | {"concurrency": llm_concurrency}
 
 
 LlmFlags = Annotated[Keywords, flags.FlagGroup(_parse_llm, "Language model")]

@@ -83,7 +83,7 @@ def read_bill(db: Db, log: Log) -> CascadeBill | None:
             avoided += part.fields
     spent, priced = sum(x.cost for x in totals), sum(x.priced for x in totals)
     return CascadeBill(
-        models=list(dict.fromkeys(part.model for part in totals)),
+        models=list(dict.fromkeys(x.model for x in [x for x in totals if x.answers] or totals)),
         cases=routes.total(),
         by_head=routes["act"],
         by_llm=routes["llm"],

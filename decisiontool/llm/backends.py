@@ -16,6 +16,7 @@ from decisiontool.llm.prompts import LlmQuery
 from decisiontool.llm.settings import LlmFunction, LlmSettings
 
 TIMEOUT, RATE_LIMITED, ERROR = "timeout", "rate_limited", "error"
+TIMEOUT_MESSAGE = "it didn't answer in time. Raise --llm-timeout, or lower --llm-concurrency"
 
 _REFUSED_BODY = (400, 422)
 # Whether to send a schema, and whether to send a temperature. Some models refuse either one.
@@ -23,6 +24,7 @@ _REQUEST_FORMS = ((True, True), (True, False), (False, True), (False, False))
 _ADVICE = {
     401: "Check the API key",
     403: "Check the API key",
+    429: "Lower --llm-concurrency, or check your quota",
     404: "Check --llm-url, which usually ends in /v1, and --llm-model",
 }
 
@@ -69,7 +71,7 @@ class EndpointBackend:
         try:
             response = self._send(query)
         except openai.APITimeoutError:
-            raise LlmCallError(TIMEOUT, "it didn't answer in time") from None
+            raise LlmCallError(TIMEOUT, TIMEOUT_MESSAGE) from None
         except openai.APIStatusError as error:
             status = error.status_code
             message = ". ".join(filter(None, [f"it gave status {status}", _ADVICE.get(status)]))

@@ -47,6 +47,7 @@ class LlmClient:
         function: LlmFunction | None,
         ledger: SpendingLedger,
         warn: Callable[[str], None],
+        concurrency: int,
     ) -> None:
         self._settings, self._ledger, self._warn = settings, ledger, warn
         self._backend: LlmBackend = (
@@ -54,7 +55,7 @@ class LlmClient:
             if function is None
             else backends.FunctionBackend(function)
         )
-        self._pool = ThreadPoolExecutor(settings.concurrency, "decisiontool-llm")
+        self._pool = ThreadPoolExecutor(concurrency, "decisiontool-llm")
         self._most_output_tokens = _RESERVED_OUTPUT_TOKENS
 
     def submit(self, query: LlmQuery) -> "Future[LlmResult]":
@@ -72,7 +73,7 @@ class LlmClient:
             Thread(target=self._call, args=(query, day, reserved, result), daemon=True).start()
             return result.result(settings.timeout)
         except TimeoutError:
-            failure = LlmCallError(TIMEOUT, "it didn't answer in time")
+            failure = LlmCallError(TIMEOUT, backends.TIMEOUT_MESSAGE)
         except LlmCallError as error:
             failure = error
         except (DecisionToolError, StoreError):

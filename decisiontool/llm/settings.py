@@ -36,8 +36,9 @@ class LlmSettings(Settings):
     """The seconds that one call may take."""
     check_share: float = Field(default=0.05, ge=0, le=1)
     """The random share of the head's own cases that goes to the model too."""
-    concurrency: int = Field(default=16, ge=1, le=1000)
-    """The number of calls that one process makes at a time."""
+    concurrency: int | None = Field(default=None, ge=1, le=1000)
+    """The number of calls that one process makes at a time. If it is unset, `decide` makes 8, and
+    a server starts each call at once."""
     api_key_env: str = "OPENAI_API_KEY"
     """The environment variable that holds the API key."""
     parameters: dict[str, Any] = Field(default_factory=dict)

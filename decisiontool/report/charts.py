@@ -56,9 +56,9 @@ def build_cost_curve(bill: CascadeBill) -> Chart:
     title = "dollars for 1,000 cases" if price else "share sent to the model"
     x_axis = Axis(title, (0, price or 1), percent=not price)
     bottom, top = np.floor(20 * min(y) - 0.2) / 20, np.ceil(20 * max(y) + 0.2) / 20
-    measure = "accuracy" if has_accuracy else "agreement with the model"
-    y_axis = Axis(measure, (max(float(bottom), 0), min(float(top), 1)), percent=True)
-    return Chart(f"{measure.capitalize()} against cost", x_axis, y_axis, series)
+    measure, share = ("Accuracy", "right") if has_accuracy else ("Agreement", "like the model's")
+    y_axis = Axis(f"share {share}", (max(float(bottom), 0), min(float(top), 1)), percent=True)
+    return Chart(f"{measure} against cost", x_axis, y_axis, series)
 
 
 def build_reliability(by_head: Mapping[str, EvaluationCurves]) -> Chart:

@@ -22,6 +22,7 @@ BUSY, NOT_ALLOWED = "busy", "not_allowed"
 MAX_CALLS_PER_REQUEST = 64
 
 _REMEMBERED_REQUESTS = 2000
+_BATCH_CONCURRENCY = 8
 
 
 @dataclass
@@ -69,7 +70,9 @@ class Cascade:
     ) -> None:
         """Beyond `max_waiting` requests with calls, further cases get no call."""
         self._context, self.settings, self._max_waiting = context, settings, max_waiting or math.inf
-        self._client = LlmClient(settings, function, ledger, self._warn)
+        # A server's clients set its pace, and one of them must not queue behind another's call.
+        concurrency = settings.concurrency or max_waiting or _BATCH_CONCURRENCY
+        self._client = LlmClient(settings, function, ledger, self._warn, concurrency)
         self._random, self._lock, self._waiting = random.Random(seed), Lock(), 0
         self._by_request = OrderedDict[tuple[str | None, str], _RequestCalls]()
         self._warned: set[str] = set()
@@ -154,8 +157,8 @@ class Cascade:
     def _warn(self, cause: str) -> None:
         if cause not in self._warned:
             self._warned.add(cause)
-            text = f"The language model gave no answer, because {cause}."
-            self._context.caution(f"{text} Such cases are deferred to people.", "llm_failed")
+            text = f"Cases go to people when the language model fails, and {cause}."
+            self._context.caution(text, "llm_failed")
 
 
 def _refuse() -> "Future[LlmResult]":

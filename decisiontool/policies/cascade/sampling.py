@@ -48,9 +48,10 @@ def collect_picks(
     Each such period is scaled to its effective size, so that a month of rare checks can't drown out
     a week in which the model answered everything.
 
-    Another system's logged actions count as the model's, unless the cascade has changed models.
+    Another system's logged actions count as those of the cascade's first model.
     """
-    model = fields[-1].model if fields else None
+    models = [field.model for field in fields if field.answer]
+    model = models[-1] if models else None
     periods = defaultdict[tuple[int, str], list[CascadeField]](list)
     for field in fields:
         if field.model == model:
@@ -62,7 +63,7 @@ def collect_picks(
         if sent := [field for field in period if field.chance]:
             scale = len(sent) / sum(1 / field.chance for field in sent)
             picks |= {x.seq: LlmPick(x.answer, scale / x.chance) for x in sent if x.answer}
-    if all(field.model == model for field in fields):
+    if not models or models[0] == model:
         picks |= {r.seq: LlmPick(r.action, 1.0) for r in rows if r.action and _is_outside_pick(r)}
     return picks
 

@@ -48,9 +48,10 @@ def describe_promise(result: PolicyFitResult) -> str:
             f"{limit:g}% do. This doesn't show that either is right."
         )
     elif result.method == "no_worse":
+        points = "point" if limit == 1 else "points"
         promise = (
             f"The cascade is about {-100 * risk:z.1f} points more accurate than the model alone. "
-            f"{sure}, it is at worst {limit:g} less."
+            f"{sure}, it is at worst {limit:g} {points} less accurate."
         )
     else:
         promise = (
@@ -65,7 +66,7 @@ def _describe_tiers(point: CascadePoint) -> str:
         return f"The head takes {point.head:.1%} of cases, and the language model the rest."
     return (
         f"The head takes {point.head:.1%} of cases, the language model {model:.1%}, and people "
-        f"{point.people:.1%}."
+        f"{point.people:.1%}. The model is called on {point.called:.1%}."
     )
 
 
