@@ -211,8 +211,8 @@ def _parse_llm_promise(
     cascade: Annotated[
         bool | None,
         flag(
-            "Say whether --max-risk covers the model's answers too. Default: if the log's last "
-            "decision had a model.",
+            "Say whether --max-risk covers the model's answers too. Default: if the live "
+            "policy or the last decision involves one.",
             "--cascade/--head-only",
         ),
     ] = None,

@@ -121,7 +121,9 @@ class FunctionBackend:
             self._parameters = set(list(inspect.signature(function).parameters)[2:])
 
     def complete(self, query: LlmQuery) -> Completion:
-        extras = {"question": query.question, "fields": dict(query.structured)}
+        described = {x.name: x.description for x in query.field.options if x.description}
+        question = query.question | ({"descriptions": described} if described else {})
+        extras = {"question": question, "fields": dict(query.structured)}
         extras = {name: value for name, value in extras.items() if name in self._parameters}
         reply = self._function(query.state, query.names, **extras)
         if inspect.iscoroutine(reply):

@@ -1,11 +1,12 @@
 """Makes calls to a language model in the background, within a deadline and a spending cap."""
 
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
-from threading import Thread
+from threading import Lock, Semaphore, Thread
 from typing import Protocol
 
 from decisiontool.errors import DecisionToolError
@@ -55,11 +56,32 @@ class LlmClient:
             if function is None
             else backends.FunctionBackend(function)
         )
-        self._pool = ThreadPoolExecutor(concurrency, "decisiontool-llm")
+        self._queue = deque[tuple[LlmQuery, Future[LlmResult]]]()
+        self._lock, self._idle_workers, self._slots = Lock(), concurrency, Semaphore(concurrency)
         self._most_output_tokens = _RESERVED_OUTPUT_TOKENS
 
     def submit(self, query: LlmQuery) -> "Future[LlmResult]":
-        return self._pool.submit(self._ask, query)
+        future: Future[LlmResult] = Future()
+        with self._lock:
+            self._queue.append((query, future))
+            if self._idle_workers:
+                self._idle_workers -= 1
+                # The threads of a ThreadPoolExecutor would keep the process alive after Ctrl-C.
+                Thread(target=self._work, daemon=True).start()
+        return future
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._idle_workers += 1
+                    return
+                query, future = self._queue.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(self._ask(query))
+                except Exception as error:
+                    future.set_exception(error)
 
     def _ask(self, query: LlmQuery) -> LlmResult:
         settings, day = self._settings, datetime.now(UTC).date()
@@ -67,6 +89,10 @@ class LlmClient:
         try:
             if settings.budget is not None and not self._ledger(day, reserved, settings.budget):
                 raise LlmCallError(BUDGET, f"today's budget of ${settings.budget:g} is spent")
+            # A call that timed out keeps its slot until it really ends.
+            if not self._slots.acquire(timeout=settings.timeout):
+                self._settle(day, -reserved)
+                raise TimeoutError
             result: Future[LlmResult] = Future()
             # The call has a thread of its own, since nothing can interrupt a function or a reply
             # that trickles in.
@@ -86,17 +112,19 @@ class LlmClient:
     ) -> None:
         try:
             outcome = self._read(self._backend.complete(query), query)
-        except LlmCallError as error:
-            if error.reason != TIMEOUT:  # A call that timed out may still be billed.
-                self._settle(day, -reserved)
-            result.set_exception(error)
         except Exception as error:
             reason = TIMEOUT if isinstance(error, TimeoutError) else ERROR
-            result.set_exception(LlmCallError(reason, f"the call raised {type(error).__name__}"))
+            failure = LlmCallError(reason, f"the call raised {type(error).__name__}")
+            failure = error if isinstance(error, LlmCallError) else failure
+            if failure.reason != TIMEOUT:  # A call that timed out may still be billed.
+                self._settle(day, -reserved)
+            result.set_exception(failure)
         else:
             if outcome.cost is not None:
                 self._settle(day, outcome.cost - reserved)
             result.set_result(outcome)
+        finally:
+            self._slots.release()
 
     def _read(self, completion: Completion, query: LlmQuery) -> LlmResult:
         reply, read, written = completion

@@ -8,6 +8,8 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from decisiontool_runtime.names import YES_NO, OptionMismatchError, match_name
 from decisiontool_runtime.schema.records import DEFAULT_QUESTION, Content, Field, Structured
 
@@ -90,6 +92,8 @@ def parse_answer(reply: object, query: LlmQuery) -> str | None:
             value = text if text in names else json.loads(text)
     if isinstance(value, dict):
         value = value.get("answer")
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, bool):
         value = YES_NO[value]
     if not isinstance(value, str | int):

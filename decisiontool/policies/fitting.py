@@ -77,7 +77,8 @@ class PolicyFitResult:
     """The error rate among the answers that the policy takes, on these rows.
 
     For the method `disagreement` it is the share that differ from the language model's, and for
-    `no_worse` it is the cascade's error rate less the model's.
+    `no_worse` it is the cascade's error rate less the model's, or None if the log leaves
+    most of that unknown.
     """
     cost: float | None
     """The mean cost per case, if the policy has costs."""
@@ -165,7 +166,9 @@ def fit_policy(
             inputs = _read_rows(deferred, db, log, run, config, uses_outcomes(db, log))
             tests = risk_tests.list_all(db, log.log_id)
             if isinstance(inputs, LogInputs) and not config.head_only:
-                target = fit_targets.include_llm(target, llm_calls.is_cascade(db, log.log_id))
+                has_llm = policy_lookup.parse_rules(base).expects_llm
+                has_llm = has_llm or llm_calls.is_cascade(db, log.log_id)
+                target = fit_targets.include_llm(target, has_llm)
     if run is None:  # A policy refers to its head, so an untrained head is stored first.
         heads.ensure_run(context, log, head)
         return fit_policy(context, target, config)
@@ -188,7 +191,10 @@ def fit_policy(
     if labelled and flips is not None:
         raise InputError("Flip rates describe logged outcomes, so they don't apply to labels.")
     problem = FitProblem(run, rules, question, target)
-    context.note(f"Fitting for {run.name}, on {labelled.name if labelled else 'logged outcomes'}.")
+    source = (
+        "the language model's answers" if isinstance(target, CascadeTarget) else "logged outcomes"
+    )
+    context.note(f"Fitting for {run.name}, on {labelled.name if labelled else source}.")
     with_llm = None
     if isinstance(inputs, LabelInputs):
         sample = calibration_set.build_from_labels(context, catalog, problem, inputs)
@@ -242,7 +248,8 @@ def fit_policy(
         [*map(asdict, fit.parts)],
         [*map(asdict, recall.results)],
     )
-    if result.cascade is not None:
+    if with_llm is not None and result.cascade is not None:
+        evidence["llm_model"] = with_llm.model
         evidence["cascade"], evidence["curve"] = (
             asdict(result.cascade),
             [*map(asdict, result.curve)],

@@ -50,6 +50,7 @@ class PolicyEvidence(FitFigures, total=False):
     parts: list[dict[str, Any]]
     recall: list[dict[str, Any]]
     cascade: dict[str, Any]
+    llm_model: str | None
     curve: list[dict[str, Any]]
 
 

@@ -47,6 +47,10 @@ class Escalation:
     is_waiting: bool
     """Whether it had calls running when it began."""
 
+    @property
+    def is_done(self) -> bool:
+        return all(future.done() for future in self.futures.values())
+
     def when_done(self, callback: Callable[[], object]) -> None:
         """Call back once, on any thread, when every call has ended."""
         waiting = [future for future in self.futures.values() if not future.done()]
@@ -101,7 +105,9 @@ class Cascade:
             self._waiting += is_waiting
             if prepared.request.id is not None:
                 self._remember(key, calls)
-        if chosen and is_busy:
+        if len(chosen) > MAX_CALLS_PER_REQUEST:
+            self._warn(f"a request needed over {MAX_CALLS_PER_REQUEST} calls")
+        elif chosen and is_busy:
             self._warn("too many calls were waiting for it")
         return Escalation(prepared, decision, chances, calls, futures, is_waiting)
 
@@ -137,7 +143,7 @@ class Cascade:
     def _apply(
         self, decision: FieldDecision, asked: Field, chance: float, result: LlmResult | None
     ) -> FieldDecision:
-        call = LlmCall(self.settings.model or "", chance)
+        call = LlmCall(self.settings.model or "", self.settings.check_share, chance)
         if result is None:
             return replace(decision, llm=call)
         pick = asked.keys.index(result.answer) if result.answer in asked.keys else None
@@ -157,7 +163,7 @@ class Cascade:
     def _warn(self, cause: str) -> None:
         if cause not in self._warned:
             self._warned.add(cause)
-            text = f"Cases go to people when the language model fails, and {cause}."
+            text = f"The language model failed: {cause}. Such cases go to people."
             self._context.caution(text, "llm_failed")
 
 

@@ -16,8 +16,6 @@ from decisiontool_runtime.schema.questions import Choice
 from decisiontool_store.errors import StoreError
 
 _REQUESTS_PER_BATCH = 512
-# Paid answers are lost if a batch is interrupted, so a cascade logs them sooner.
-_REQUESTS_PER_CASCADE_BATCH = 64
 _ENTRIES_BETWEEN_FLUSHES = 5000
 
 
@@ -26,7 +24,6 @@ class Decider:
 
     def __init__(self, pipeline: DecisionPipeline, options: Choice | None) -> None:
         self._pipeline, self._options, self.log = pipeline, options, pipeline.store.log_name
-        self._batch_size = _REQUESTS_PER_CASCADE_BATCH if pipeline.cascade else _REQUESTS_PER_BATCH
 
     @property
     def head(self) -> str:
@@ -41,24 +38,24 @@ class Decider:
 
         An invalid request's reply has `error` and no answers.
         """
-        values, replies = list(batch), []
-        with translate_store_errors():
-            for start in range(0, len(values), self._batch_size):
-                replies += self._decide_batch(values[start : start + self._batch_size])
-        return replies
+        return [reply for replies in self._decide_all(list(batch)) for reply in replies]
 
     def stream(self, lines: BufferedIOBase) -> Iterator[list[Reply | ErrorReply]]:
         """Answer JSON Lines, in batches of whatever has arrived. An error also has its `line`."""
         for arrived in request_parser.read_line_batches(lines):
-            for start in range(0, len(arrived), self._batch_size):
-                batch = arrived[start : start + self._batch_size]
-                replies = self.decide(_parse_line(line) for _, line in batch)
+            numbers = (number for number, _ in arrived)
+            for replies in self._decide_all([_parse_line(line) for _, line in arrived]):
                 yield [
                     {"line": number, **reply} if "error" in reply else reply
-                    for (number, _), reply in zip(batch, replies, strict=True)
+                    for reply, number in zip(replies, numbers, strict=False)
                 ]
 
-    def _decide_batch(self, values: Sequence[Any]) -> list[Reply | ErrorReply]:
+    def _decide_all(self, values: Sequence[Any]) -> Iterator[list[Reply | ErrorReply]]:
+        with translate_store_errors():
+            for start in range(0, len(values), _REQUESTS_PER_BATCH):
+                yield from self._decide_batch(values[start : start + _REQUESTS_PER_BATCH])
+
+    def _decide_batch(self, values: Sequence[Any]) -> Iterator[list[Reply | ErrorReply]]:
         if self._pipeline.config.logged:
             with suppress(StoreError):  # The decisions are safe in the inbox.
                 self._pipeline.store.flush(_ENTRIES_BETWEEN_FLUSHES)
@@ -67,10 +64,12 @@ class Decider:
         requests = [_parse_request(value, self._options or question) for value in values]
         if any(isinstance(each, DecisionRequest) and each.id is not None for each in requests):
             self._pipeline.refresh_ids()
-        return [
-            build_error_reply(value, result) if isinstance(result, Exception) else result
-            for value, result in zip(values, self._pipeline.answer(requests, question), strict=True)
-        ]
+        remaining = iter(values)
+        for results in self._pipeline.answer(requests, question):
+            yield [
+                build_error_reply(value, result) if isinstance(result, Exception) else result
+                for result, value in zip(results, remaining, strict=False)
+            ]
 
 
 def _parse_line(line: bytes | None) -> Any:

@@ -1,5 +1,6 @@
 """Keeps the head, the policy and the options of `decide` and `serve` in step with the store."""
 
+import json
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -59,13 +60,13 @@ class LiveModel:
         policy: str | int | None,
         profile: str | None,
         explores: bool,
-        has_llm: bool,
+        llm_model: str | None,
     ) -> None:
         self._context, self._store = context, store
         self._profile, self._explores = profile, explores
-        self._has_llm = has_llm
+        self._llm_model, self._has_llm = llm_model, llm_model is not None
         # A cascade's profile names its language model, and the head is whichever has gone live.
-        self._head = head or (START if profile and not has_llm else LIVE)
+        self._head = head or (START if profile and not self._has_llm else LIVE)
         self._policy = LIVE if policy is None else policy
         self._loaded_id: str | None = None
         self._lock, self._is_log_open = Lock(), False
@@ -146,6 +147,13 @@ class LiveModel:
             warning = (
                 f"The policy's limit of {100 * rules.max_risk:g}% errors covers only the head's "
                 "answers. To cover the language model's too, fit it with --cascade."
+            )
+            context.caution(warning, "llm_outside_guarantee")
+        fitted_for = json.loads(new.policy.evidence).get("llm_model")
+        if self._has_llm and fitted_for not in (None, self._llm_model):
+            warning = (
+                f"The policy's promise was fitted on the answers of {fitted_for}, so it may not "
+                f"hold for {self._llm_model}."
             )
             context.caution(warning, "llm_outside_guarantee")
 

@@ -1,7 +1,7 @@
 """Turns requests into logged replies. `decide` and `serve` both use this pipeline."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
@@ -92,6 +92,10 @@ class PendingDecision(NamedTuple):
     escalation: Escalation
 
 
+def _is_ready(decided: UnloggedDecision | PendingDecision) -> bool:
+    return isinstance(decided, UnloggedDecision) or decided.escalation.is_done
+
+
 class DecisionPipeline:
     """Validates, decides and logs batches of requests.
 
@@ -113,7 +117,7 @@ class DecisionPipeline:
             config.policy,
             config.profile,
             self.explores,
-            has_llm=cascade is not None,
+            llm_model=cascade.settings.model if cascade else None,
         )
         if config.logged:
             self.store.refresh_ids(wait=True)
@@ -149,42 +153,57 @@ class DecisionPipeline:
 
     def answer(
         self, requests: Sequence[DecisionRequest | Exception], log_question: Choice | None = None
-    ) -> list[Reply | Exception]:
-        """Return each request's reply, or the reason why it is refused.
+    ) -> Iterator[list[Reply | Exception]]:
+        """Yield each request's reply, or the reason why it is refused, in order.
 
-        Logged decisions are durable when this returns. If it raises, none was logged.
+        Each list is durable when it is yielded. There is only one, unless a language model is slow.
 
         Args:
             requests: An exception among them is passed through as that request's result.
             log_question: The question that was given to requests that named no options.
         """
         model = self.model.snapshot
-        results: dict[int, Reply | Exception] = {}
+        refusals: dict[int, Exception] = {}
         valid: dict[int, ValidRequest] = {}
         for index, request in enumerate(requests):
             if isinstance(request, Exception):
-                results[index] = request
+                refusals[index] = request
                 continue
             try:
                 valid[index] = self.validate(model, request, log_question)
             except (ValueError, InputError) as error:
-                results[index] = error
-        if batch := list(valid.values()):
-            fits = model.predictor.fits([request.prepared.record for request in batch])
-            results |= zip(valid, self._wait_and_log(self.decide(model, batch, fits)), strict=True)
-        return [results[index] for index in range(len(requests))]
-
-    def _wait_and_log(
-        self, decided: Sequence[UnloggedDecision | PendingDecision]
-    ) -> list[Reply | Exception]:
-        replies: list[Reply | Exception] = []
+                refusals[index] = error
+        batch = list(valid.values())
+        fits = model.predictor.fits([request.prepared.record for request in batch]) if batch else []
+        waiting, start = dict(zip(valid, self.decide(model, batch, fits), strict=True)), 0
         try:
-            replies = self.log(list(map(self.complete, decided)))
+            while start < len(requests):
+                later = (i for i, each in waiting.items() if i > start and not _is_ready(each))
+                indices = range(start, next(later, len(requests)))
+                results = self._log_some(waiting, [i for i in indices if i in waiting]) | refusals
+                yield [results[index] for index in indices]
+                start = indices.stop
+        except KeyboardInterrupt:
+            # A rerun then gets the answers that were paid for, if their requests have ids.
+            paid = (
+                i for i, x in waiting.items() if isinstance(x, PendingDecision) and _is_ready(x)
+            )
+            self._log_some(waiting, [i for i in paid if valid[i].prepared.request.id is not None])
+            raise
         finally:
-            for each in decided:
+            for each in waiting.values():
                 if isinstance(each, PendingDecision):
-                    self.release(each, answered=bool(replies))
-        return replies
+                    self.release(each, answered=False)
+
+    def _log_some(
+        self, waiting: dict[int, UnloggedDecision | PendingDecision], indices: list[int]
+    ) -> dict[int, Reply | Exception]:
+        """Wait for these decisions, log them, and remove them from `waiting`."""
+        replies = self.log([self.complete(waiting[index]) for index in indices])
+        for index in indices:
+            if isinstance(each := waiting.pop(index), PendingDecision):
+                self.release(each, answered=True)
+        return dict(zip(indices, replies, strict=True))
 
     def validate(
         self, model: ModelSnapshot, request: DecisionRequest, log_question: Choice | None = None

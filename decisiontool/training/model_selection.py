@@ -37,6 +37,8 @@ from decisiontool.training.select_result import (
     SelectionCandidate,
     SelectResult,
 )
+from decisiontool_runtime.deciding.prediction_cases import build_cases
+from decisiontool_runtime.routing.pricing import choose_by_price
 from decisiontool_runtime.schema.media import MEDIA_KEYS
 from decisiontool_store import logs
 from decisiontool_store.serving.policies import Policy
@@ -127,7 +129,10 @@ def select(context: Context, names: Sequence[str], config: SelectConfig) -> Sele
         used = comparer.provenance[live.run_id].used
         corrupted = detect_feedback_drift(context, history, live, used, baseline, recent)
         objection = corrupted or objection
-    return _promote(context, result, best, live, objection, config)
+    result = _promote(context, result, best, live, objection, config)
+    if result.refused is None and (text := promotion_gate.describe_fall(best.policy, incumbent)):
+        context.caution(text, "fewer_cases_automated")
+    return result
 
 
 def _is_same_run(first: Run | None, second: Run | None) -> bool:
@@ -234,7 +239,8 @@ def _compare_with_incumbent(
     refs, pair = _resolve_heads(context, history.log, (best.run, live)), list[HeadScores]()
     faces_logger = _faces_logger(comparer, best, incumbent)
     if live or incumbent.policy.run_id or not faces_logger:
-        pair = comparer.score_heads(refs)
+        scores = zip(comparer.score_heads(refs), (best.policy, incumbent.policy), strict=False)
+        pair = [_apply_prices(*each) for each in scores]
     if pair and (live or not faces_logger):
         result = _add_difference(result, compare_scores(*pair), pair[0])
     if not (pair and pair[0].judged.answered.any()) and best.run and LabelSource.from_run(best.run):
@@ -242,7 +248,7 @@ def _compare_with_incumbent(
         if gap := comparer.compare_on_labels(refs, split):
             result = replace(_add_difference(result, gap), on_labels=True, also_tuned=gap.n)
     if faces_logger and (live is None or result.verdict == "better"):
-        alone = comparer.score_heads(refs[:1])
+        alone = [_apply_prices(x, best.policy) for x in comparer.score_heads(refs[:1])]
         difference = holdout_comparison.compare_with_logger(alone[0]) if alone else None
         if difference is None:
             result = replace(result, against=LOGGER, verdict="unresolved", decided_by=None)
@@ -250,6 +256,14 @@ def _compare_with_incumbent(
         elif live is None or difference.verdict != "better":
             result = replace(_add_difference(result, difference, alone[0]), against=LOGGER)
     return result, pair
+
+
+def _apply_prices(scores: HeadScores, policy: Policy) -> HeadScores:
+    """Judge the options that the policy would take, which prices can make other than the top."""
+    if not (rules := policy_lookup.parse_rules(policy)).prices:
+        return scores
+    pick = choose_by_price(rules, build_cases(scores.judged.predictions))
+    return replace(scores, judged=scores.judged.judge_picks(pick))
 
 
 def _faces_logger(comparer: HeadComparer, best: _Contender, incumbent: Incumbent) -> bool:

@@ -18,6 +18,8 @@ from decisiontool_store.serving.policies import Policy
 from decisiontool_store.sql import Db
 from decisiontool_store.tracking.runs import Run
 
+_NOTABLE_FALL = 0.1
+
 
 @dataclass(frozen=True)
 class Incumbent:
@@ -72,6 +74,17 @@ def compare_policies(policy: Policy, incumbent: Incumbent, pair: list[HeadScores
     return (
         f"its policy takes {ours:.1%} of cases, and the live {policy_lookup.describe_policy(live)} "
         f"takes {theirs:.1%} and still holds"
+    )
+
+
+def describe_fall(policy: Policy, incumbent: Incumbent) -> str | None:
+    """Say so if the head takes far fewer cases under this policy than under the live one."""
+    ours, theirs = (json.loads(x.evidence).get("coverage") for x in (policy, incumbent.policy))
+    if ours is None or theirs is None or ours > theirs - _NOTABLE_FALL:
+        return None
+    return (
+        f"The head now takes {ours:.0%} of cases, down from {theirs:.0%}. "
+        "`decisiontool select --rollback` undoes this."
     )
 
 

@@ -62,7 +62,7 @@ class PolicyMethods(Context):
             head: The default is the newest run, or with `activate` the live head.
             max_risk: The highest error rate to allow among the answers that are taken.
             cascade: Whether `max_risk` covers a language model's answers too. By default it does
-                if the log's last decision was made with one.
+                if the live policy or the log's last decision involves one.
             max_disagreement: In place of `max_risk`, the highest share of the head's answers that
                 may differ from the language model's. It needs no outcomes.
             no_worse_than_llm: In place of `max_risk`, keep the cascade's error rate within `margin`

@@ -284,3 +284,27 @@ async def test_a_poll_that_fires_during_shutdown_reads_no_widget(open_dashboard,
     assert not d.app._frame.children  # So any query for a widget would raise.
     poll()
     assert not d.app.workers
+
+
+async def test_the_bill_shows_the_calls_avoided_and_marks_the_policy(
+    workspace, population, add_head, open_dashboard
+):
+    logits = population.draw_logits(2.5)
+    workspace.import_log(population.log(population.gold, 500))
+    add_head("head", logits)
+    async with open_dashboard() as d:
+        assert "--llm-url" in await d.press("0") and "0 Bill" in d.line("1 Runs")
+    fit = workspace.fit_policy("head", max_disagreement=0.05)
+    decider = workspace.decider(
+        "head",
+        policy=fit.policy,
+        llm=lambda state, options: {"answer": "a", "input_tokens": 10**6},
+        llm_price=(1, 0),
+    )
+    replies = decider.decide({"state": f"case {i}"} for i in range(500, 550))
+    avoided = sum(reply["answers"]["answer"]["route"] == "act" for reply in replies)
+    async with open_dashboard() as d:
+        shown = await d.press("0")
+    words = " ".join(shown.split())
+    assert f"avoided {avoided} calls" in words and f"saved about ${avoided}.00" in words
+    assert "Accuracy against cost" in words and f"\u2605 policy {fit.policy}" in words

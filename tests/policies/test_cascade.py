@@ -31,7 +31,9 @@ class World:
 
     def fit_and_promote(self, **target):
         fit = self.workspace.fit_policy("head", **target)
-        assert self.workspace.select("head", promote=True, policy=fit.policy).promoted
+        assert (
+            fit.policy and self.workspace.select("head", promote=True, policy=fit.policy).promoted
+        )
         return fit
 
     def decide(self, cases, **keywords):
@@ -62,7 +64,8 @@ def world(workspace, population, add_head):
 
 def test_each_period_stands_for_all_traffic_and_counts_as_its_effective_size():
     def field(seq, version, chance, answer, model="new"):
-        return CascadeField(seq, version, "run", chance < 1, model, chance, answer)
+        share = {1: 0.05, 2: 0.25, 3: 0}[version]
+        return CascadeField(seq, min(version, 2), "run", chance < 1, model, share, chance, answer)
 
     fields = [field(0, 1, 1, "a", "old"), field(1, 1, 1, "a"), field(2, 1, 1, None)]
     fields += [field(3, 2, 1, "b"), field(4, 2, 0.25, "c"), field(5, 2, 0.25, None)]
@@ -102,8 +105,9 @@ def test_the_checks_raise_an_alarm_that_only_later_rows_clear(world, workspace, 
     world.picks = np.where(world.p.max(axis=1) < 0.97, (world.top + 1) % 4, world.top)
     world.decide(range(2400, 3000), llm_check_share=1)
     assert "Alarm" in cli("policy", "check", code=3).stdout
-    workspace.set_policy(changes={"fallback": "desk"}, activate=True)
+    workspace.set_policy(changes={"max_disagreement": 0.5}, activate=True)
     assert workspace.check_policy().passed is False
+    workspace.set_policy(changes={"max_disagreement": 0.2}, activate=True)
     cli(*workspace.check_policy().next_command.split()[1:])
     assert workspace.check_policy().passed is None
 
@@ -117,7 +121,7 @@ def test_a_head_that_is_worse_than_the_model_takes_only_its_surest_cases(world, 
 def test_no_worse_uses_labels_where_outcomes_cannot_show_that_the_head_is_right(world, workspace):
     world.start(2.6, 1500, "outcome")
     before = workspace.fit_policy("head", no_worse_than_llm=True)
-    assert before.coverage < 0.8 and 0 < before.labels_wanted <= 200
+    assert before.coverage < 0.8 and 0 < before.labels_wanted <= 200 and before.risk is None
     reviewed = world.population.review(workspace, 500)
     # Only a failure of the model on which the head differs needs a label.
     assert (
@@ -127,6 +131,27 @@ def test_no_worse_uses_labels_where_outcomes_cannot_show_that_the_head_is_right(
     after = workspace.fit_policy("head", no_worse_than_llm=True)
     assert after.coverage == 1 and -after.risk == pytest.approx(world.gain(after), abs=0.03)
     assert after.cascade.low < (world.top == world.gold).mean() < after.cascade.high
+
+
+def test_no_worse_needs_more_than_the_heads_own_word(world, workspace):
+    world.start(3, 1500)
+    fit = workspace.fit_policy("head", no_worse_than_llm=True, margin=0.05)
+    assert fit.policy is None and fit.labels_wanted
+
+
+def test_a_change_of_model_or_a_fall_in_coverage_is_announced(world, workspace, warning_codes):
+    world.start(2.2, 2000, "correction")
+    world.decide(range(2000, 2010))
+    world.fit_and_promote(max_disagreement=0.3)
+    world.fit_and_promote(max_risk=0.03, cascade=False)
+    assert warning_codes()[-1] == "fewer_cases_automated"
+    workspace.rollback()
+    workspace.decide("case 2010")  # One decision with no model doesn't end the cascade.
+    assert workspace.fit_policy("head", max_risk=0.2).method == "cascade_risk"
+    world.decide(range(2011, 2020), llm_model="other", llm_check_share=1)
+    assert warning_codes()[-1] == "llm_outside_guarantee"
+    assert workspace.fit_policy("head", max_disagreement=0.3).n == 9
+    assert warning_codes()[-1] == "llm_changed"
 
 
 def test_no_worse_is_monitored_on_checks_with_outcomes(world, workspace):

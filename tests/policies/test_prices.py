@@ -44,6 +44,13 @@ def test_the_policy_spends_its_budget_where_it_buys_the_most(workspace, chances,
     assert "always c" in cli("eval", "head").stdout
 
 
+def test_promotion_judges_the_priced_choices(workspace, chances):
+    fit = workspace.fit_policy("head", max_spend=1, prices=PRICES)
+    result = workspace.select("head", promote=True, policy=fit.policy)
+    gain = chances[:, 0].mean() - 1 / 3
+    assert result.refused and result.accuracy_gain.value == pytest.approx(gain, abs=0.03)
+
+
 def test_exploring_centres_on_the_priced_choice(workspace, chances):
     fit = workspace.fit_policy("head", max_spend=1, prices=PRICES)
     decider = workspace.decider("head", policy=fit.policy, explore=0.3, seed=0)

@@ -1,6 +1,7 @@
 """Tests `decide` in front of a language model, over the real protocol."""
 
 import json
+from io import BytesIO
 from pathlib import Path
 from threading import Event
 
@@ -8,6 +9,7 @@ import pytest
 
 from benchmarks.stand_in_llm import RawResponse, run_stand_in
 from decisiontool import InputError
+from decisiontool.serving.cascade import Cascade
 from tests.fixtures.llm import answer_with
 
 OPTIONS = ["billing", "cards", "fraud"]
@@ -40,7 +42,13 @@ def test_on_day_one_the_model_answers_everything_and_its_calls_are_audited(works
     (answer,) = ask({"id": "a", "state": "cards"}, llm_price=(2, 10))
     (request,) = llm.requests
     read = sum(len(message["content"]) for message in request.body["messages"]) // 4
-    call = {"model": "big", "chance": 1.0, "answer": "fraud", "input_tokens": read}
+    call = {
+        "model": "big",
+        "check_share": 0,
+        "chance": 1.0,
+        "answer": "fraud",
+        "input_tokens": read,
+    }
     call |= {"output_tokens": 4, "cost": pytest.approx((2 * read + 40) / 1e6)}
     assert (answer["route"], answer["action"], answer["choice"]) == ("llm", "fraud", "fraud")
     assert (answer["propensity"], answer["llm"]) == (None, call)
@@ -112,6 +120,46 @@ def test_a_call_that_hangs_times_out_while_the_others_are_answered(ask, llm):
     slow, quick = ask("slow", "quick", llm_timeout=1)
     done.set()
     assert (slow["route"], slow["llm"]["reason"], quick["route"]) == ("defer", "timeout", "llm")
+
+
+def test_an_interrupt_keeps_the_answers_that_were_paid_for(workspace, llm, monkeypatch):
+    done, lines = Event(), [json.dumps({"id": x, "state": x}) for x in ("a", "slow", "b")]
+    llm.respond = lambda x: answer_with("fraud" if x.case != "slow" or done.wait(60) else "")
+    decider = workspace.decider(options=OPTIONS, **llm.keywords)
+    stream = decider.stream(BytesIO("\n".join([*lines, ""]).encode()))
+    assert [reply["id"] for reply in next(stream)] == ["a"]  # The slow call hasn't ended.
+
+    def interrupt(self, escalation):
+        if escalation.prepared.request.id != "slow":
+            return finish(self, escalation)
+        for (record_id, _), calls in self._by_request.items():
+            assert record_id == "slow" or calls.futures[0].result(60)
+        raise KeyboardInterrupt
+
+    finish = Cascade.finish
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Cascade, "finish", interrupt)
+        next(stream)
+    done.set()
+    workspace.decider(options=OPTIONS, **llm.keywords).decide(map(json.loads, lines))
+    assert sorted(request.case for request in llm.requests) == ["a", "b", "slow", "slow"]
+
+
+def test_a_function_that_timed_out_is_not_called_again_while_it_runs(workspace):
+    done, states = Event(), []
+    keywords = {"options": OPTIONS, "llm_concurrency": 1, "llm_timeout": 0.05}
+    decider = workspace.decider(llm=lambda x, _: states.append(x) or done.wait(60), **keywords)
+    replies = decider.decide({"state": x} for x in "abc")
+    done.set()
+    assert {x["answers"]["answer"]["llm"]["reason"] for x in replies} == {"timeout"}
+    assert states == ["a"]
+
+
+def test_a_function_that_raises_spends_nothing(workspace):
+    keywords = {"llm_price": (10_000, 0), "llm_budget": 1, "llm_concurrency": 1}
+    decider = workspace.decider(options=OPTIONS, llm=lambda state, options: 1 / 0, **keywords)
+    replies = decider.decide({"state": x} for x in "abcd")
+    assert {x["answers"]["answer"]["llm"]["reason"] for x in replies} == {"error"}
 
 
 def test_an_endpoint_without_structured_output_is_asked_in_plain_text(ask, llm):

@@ -27,6 +27,7 @@ from decisiontool_runtime.routing.rules import Rules
 _CURVE_SHARES = np.arange(11) / 10
 # No more labels are asked for once a policy has this share of the coverage of full labels.
 _ENOUGH_COVERAGE = 0.9
+_MAX_GUESSED_SHARE = 0.1
 _MIN_PROBABILITY = 1e-6
 _BOUND_REASON = "The bound on a cascade's errors is a close approximation."
 
@@ -68,13 +69,14 @@ def fit_cascade(
     if isinstance(target, DisagreementTarget):
         fit = fitter.fit_disagreement()
     else:
-        share = fitter.find_share(fitter.errors)
+        share = fitter.find_share(fitter.errors) if sample.head.answered.any() else 0.0
         fit, wanted = fitter.describe_share(share), fitter.count_labels_wanted(share)
         reasons.append(_BOUND_REASON)
     curve = [fitter.measure(fitter.build_rules(share)) for share in _CURVE_SHARES]
     if fit.rules is None:
         return CascadeFit(fit, None, reasons, None, curve, wanted)
-    risk = fitter.estimate_risk(fitter.route(fit.rules))
+    tiers = fitter.route(fit.rules)
+    risk = None if fitter.is_gain_guessed(tiers) else fitter.estimate_risk(tiers)
     return CascadeFit(fit, risk, reasons, fitter.measure(fit.rules), curve, wanted)
 
 
@@ -170,6 +172,14 @@ class _Fitter:
         losses = self._select_losses(tiers, errors or self.errors)
         mean = float(np.average(losses.fill(), weights=losses.weight))
         return round(2 * mean - 1, 12) if isinstance(self._target, NoWorseTarget) else mean
+
+    def is_gain_guessed(self, tiers: _Tiers) -> bool:
+        """Whether the lead over the model would rest on the head's own probabilities."""
+        if not isinstance(self._target, NoWorseTarget):
+            return False
+        losses = self._select_losses(tiers, self.errors)
+        guessed = self._weight @ (losses.unknown & ~losses.sampled)
+        return bool(guessed > _MAX_GUESSED_SHARE * (self._weight @ (tiers.head & ~self._agrees)))
 
     def measure(self, rules: Rules) -> CascadePoint:
         tiers = self.route(rules)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -57,41 +57,38 @@ def check_cascade(
 ) -> CascadeCheckResult | None:
     """Test the live policy's promise about the model, or return None if it makes none.
 
-    The checks of every version with that promise form one stream, so refitting hides nothing. An
-    alarm stands until a policy that was fitted on later rows goes live.
+    The checks of every version with that kind of promise form one stream, each against its own
+    limit. An alarm stands until a policy that was fitted on later rows goes live.
     """
     live = promotions.get_live_policy(db, log.log_id)
     if (promise := get_promise(live)) is None:
         return None
     (method, limit), alpha = promise, 1 - confidence
-    evidence: PolicyEvidence = json.loads(live.evidence)
     versions = policies.read_by_version(db, log.log_id)
-    same = {number for number, policy in versions.items() if get_promise(policy) == promise}
+    rates = {n: rate for n, policy in versions.items() if (rate := _get_rate(policy, method))}
     every = llm_calls.list_checks(db, log.log_id)
-    checks = [x for x in every if x.policy_version in same]
+    checks = [x for x in every if x.policy_version in rates]
     if method == "disagreement":
         ranges = [(1.0 * (x.answer != x.recommendation),) * 2 for x in checks]
-        rate, needed = limit, risk_control.min_rows_needed(limit, alpha)
+        needed = risk_control.min_rows_needed(limit, alpha)
     else:
         settled = settling.get_settled_before(log) or datetime.max
         checks = [x for x in checks if x.decided_at < settled]
         if sampled or assumptions.has_random_outcomes(log):
             checks = [x for x in checks if x.outcome is not None or x.correction is not None]
         ranges = list(map(_bound_loss, checks))
-        # The margin is for all cases, and only the head's can differ from the model alone.
-        rate = (1 + min(limit / evidence.get("coverage", 1.0), 0.5)) / 2
         needed = _MIN_CHECKS_FOR_MARGIN
     low, high = np.reshape(ranges, (-1, 2)).T
-    highest, since = _find_alarm(checks, low, rate, alpha)
+    highest, since = _find_alarm(checks, low, rates, alpha)
     for switch in promotions.read_history(db, log.log_id):
         fitted_since = json.loads(versions[switch.policy_version].evidence).get("rows_since")
         if since and fitted_since and datetime.fromisoformat(fitted_since) >= since:
             cleared = sum(x.decided_at < (switch.created_at or since) for x in checks)
             checks, low, high = checks[cleared:], low[cleared:], high[cleared:]
-            highest, since = _find_alarm(checks, low, rate, alpha)
+            highest, since = _find_alarm(checks, low, rates, alpha)
     first_recent = _find_first_recent(checks, days, needed)
     recent = checks[first_recent:]
-    holds = len(recent) >= needed and high[first_recent:].mean() <= rate
+    holds = len(recent) >= needed and high[first_recent:].mean() <= rates[live.version]
     flags, command = " ".join(format_limit_flags(method, limit)), None
     if since is not None:
         command = (
@@ -113,19 +110,32 @@ def check_cascade(
     )
 
 
+def _get_rate(policy: Policy, method: FitMethod) -> float | None:
+    """Return the mean loss that a policy allows on its checks, if it makes this kind of promise."""
+    if (promise := get_promise(policy)) is None or promise[0] != method:
+        return None
+    if method == "disagreement":
+        return promise[1]
+    evidence: PolicyEvidence = json.loads(policy.evidence)
+    # The margin is for all cases, and only the head's can differ from the model alone.
+    return (1 + min(promise[1] / evidence.get("coverage", 1.0), 0.5)) / 2
+
+
 def _find_alarm(
-    checks: Sequence[Check], losses: Floats, limit: float, alpha: float
+    checks: Sequence[Check], losses: Floats, limits: Mapping[int, float], alpha: float
 ) -> tuple[float, datetime | None]:
     """Return the highest evidence against the limit, and when any alarm's run of checks began."""
     if not checks:
         return 0.0, None
     unit = number_keys(check.id for check in checks)
-    errors, sizes = (np.bincount(unit, x).astype(np.float64) for x in (losses, np.ones(len(unit))))
+    columns = (losses, np.array([limits[x.policy_version] for x in checks]), np.ones(len(unit)))
+    errors, allowed, sizes = (np.bincount(unit, x).astype(np.float64) for x in columns)
+    limit = allowed / sizes
     evidence = monitoring.log_wealth(errors, sizes, limit) / math.log(10)
     if not (broken := evidence >= -math.log10(alpha)).any():
         return float(evidence.max()), None
     rates = (errors / sizes)[: broken.argmax() + 1]
-    first = monitoring.find_stretch_start(rates, np.full(len(rates), limit))
+    first = monitoring.find_stretch_start(rates, limit[: len(rates)])
     return float(evidence.max()), checks[int(np.argmax(unit == first))].decided_at
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decisiontool.context import Context
-from decisiontool.errors import InputError
+from decisiontool.errors import InputError, format_count
 from decisiontool.evaluation.off_policy import judged_rows
 from decisiontool.evaluation.off_policy.holdout import OutcomeHistory
 from decisiontool.evaluation.off_policy.judged_rows import JudgedRows
@@ -32,6 +32,8 @@ class CascadeSample:
     head: JudgedRows
     llm: JudgedRows
     """The same rows, with the model's picks judged in place of the head's."""
+    model: str | None
+    """The model's name, or None if all its answers were imported."""
 
     @property
     def picks(self) -> Ints:
@@ -44,18 +46,18 @@ def collect_picks(
     """Return the newest model's pick on each row that it answered, by seq.
 
     The model sees every deferred case but only a random few of the head's, so each row is weighted
-    by 1 / its chance of being sent. The rows of each policy and head then stand for all traffic.
-    Each such period is scaled to its effective size, so that a month of rare checks can't drown out
-    a week in which the model answered everything.
+    by 1 / its chance of being sent. The rows of each policy, head and check share then stand for
+    all traffic. Each such period is scaled to its effective size, so that a month of rare checks
+    can't drown out a week in which the model answered everything.
 
     Another system's logged actions count as those of the cascade's first model.
     """
-    models = [field.model for field in fields if field.answer]
+    models = _list_models(fields)
     model = models[-1] if models else None
-    periods = defaultdict[tuple[int, str], list[CascadeField]](list)
+    periods = defaultdict[tuple[int, str, float], list[CascadeField]](list)
     for field in fields:
         if field.model == model:
-            periods[field.policy_version, field.run_id].append(field)
+            periods[field.policy_version, field.run_id, field.check_share].append(field)
     picks: dict[int, LlmPick] = {}
     for period in periods.values():
         if any(field.head_acts and not field.chance for field in period):
@@ -66,6 +68,10 @@ def collect_picks(
     if not models or models[0] == model:
         picks |= {r.seq: LlmPick(r.action, 1.0) for r in rows if r.action and _is_outside_pick(r)}
     return picks
+
+
+def _list_models(fields: Sequence[CascadeField]) -> list[str]:
+    return [field.model for field in fields if field.answer]
 
 
 def _is_outside_pick(row: Interaction) -> bool:
@@ -84,6 +90,18 @@ def build_sample(context: Context, problem: FitProblem, inputs: LogInputs) -> Ca
             if picked.action in catalog.build_field(picked).keys:
                 rows.append(row._replace(weight=row.weight * pick.weight))
                 options[row.seq] = picked.action
+    models = _list_models(inputs.cascade_fields)
+    if others := sum(name != models[-1] for name in models):
+        context.caution(
+            f"The log's newest answer is from {models[-1]}, so the fit leaves out "
+            f"{format_count(others, 'answer')} from other models.",
+            "llm_changed",
+        )
+    if not rows and any(row.route == "llm" for row in history.logged):
+        raise InputError(
+            "None of the language model's answers is a fair sample of the traffic, because they "
+            "were exported from another log or were decided with --llm-check-share 0."
+        )
     if not rows:
         raise InputError(
             f"The log {history.log.name} has no answer from a language model. Import the model's "
@@ -99,7 +117,8 @@ def build_sample(context: Context, problem: FitProblem, inputs: LogInputs) -> Ca
     judged = replace(judged.take(kept), drift=recent.drift)
     name = f"the language model in the log {history.log.name}"
     calibration = calibration_set.build_from_all_rows(context, problem, inputs, judged, name)
-    return CascadeSample(calibration, judged, judged.judge_picks(pick_indices[kept]))
+    llm = judged.judge_picks(pick_indices[kept])
+    return CascadeSample(calibration, judged, llm, models[-1] if models else None)
 
 
 def _keep_pending(history: OutcomeHistory) -> OutcomeHistory:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from decisiontool.policies.cascade.monitor import CascadeCheckResult
     from decisiontool.policies.fitting import PolicyFitResult
 
-LLM_FLAGS = ("--llm-url", "URL", "--llm-model", "NAME")
 LLM_FAILURES = {
     "timeout": "it didn't answer in time",
     "rate_limited": "its rate limit was reached",
@@ -50,9 +49,10 @@ def describe_promise(result: PolicyFitResult) -> str:
     elif result.method == "no_worse":
         points = "point" if limit == 1 else "points"
         promise = (
-            f"The cascade is about {-100 * risk:z.1f} points more accurate than the model alone. "
-            f"{sure}, it is at worst {limit:g} {points} less accurate."
+            f"{sure}, the cascade is at worst {limit:g} {points} less accurate than the model."
         )
+        if result.risk is not None:
+            promise += f" It is estimated to be {-100 * risk:z.1f} points more accurate."
     else:
         promise = (
             f"About {risk:.1%} of the automated answers are wrong. {sure}, at most {limit:g}% are."
@@ -115,7 +115,10 @@ def describe_bill(bill: CascadeBill) -> Iterator[str]:
     elif bill.calls:
         yield "To count dollars too, give `decide` or `serve` the model's --llm-price."
     if bill.failures:
-        causes = (f"{n:,} because {LLM_FAILURES[reason]}" for reason, n in bill.failures.items())
+        causes = (
+            f"{format_count(n, 'case')} because {LLM_FAILURES[reason]}"
+            for reason, n in bill.failures.items()
+        )
         yield f"The model gave no action on {'; '.join(causes)}."
     if (point := bill.chosen) is not None:
         quality = f"{fmt.format_percent(point.agreement)} agree with the model"

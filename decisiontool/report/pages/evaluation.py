@@ -121,6 +121,8 @@ def get_command_after_evaluation(result: EvaluationResult) -> list[str]:
 
     if result.run_id is None or not isinstance(result, OffPolicyEvaluation):
         return ["report"]
+    if result.priced is not None:
+        return ["select", result.head, "--promote", "--policy", str(result.priced.policy)]
     if result.labels_wanted:
         return ["review", result.head, "--n", str(result.labels_wanted)]
     return ["policy", "fit", result.head, "--max-risk", "0.05"]

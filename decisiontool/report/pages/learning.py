@@ -128,7 +128,8 @@ def list_next_commands(
     if fit is None:
         yield ["learn", "--max-risk", "0.05", *same]
     elif result.activated:
-        yield ["decide", "some text", *(cascades.LLM_FLAGS if fit.cascade else ())]
+        # Only the user knows the flags or the profile that name a cascade's model.
+        yield ["report"] if fit.cascade else ["decide", "some text"]
     elif fit.policy is not None and not result.refused:
         limit = format_limit_flags(fit.method, fit.limit or 0)
         yield ["learn", *limit, *(["--head-only"] if head_only else []), "--activate", *same]

@@ -99,6 +99,10 @@ class Rules(QuestionRules):
         return [x for limits in (self, *self.questions.values()) for x in limits.auxiliary]
 
     @property
+    def expects_llm(self) -> bool:
+        return {self.max_disagreement, self.llm_margin, self.llm_threshold} != {None}
+
+    @property
     def limits_confidence(self) -> bool:
         """Whether any rule makes an answer depend on how sure the head is."""
         return any(

@@ -37,6 +37,7 @@ class LlmCall(NamedTuple):
     """A field's chance of going to a language model, and what came back if it went."""
 
     model: str
+    check_share: float
     chance: float
     answer: int | None = None
     reason: str | None = None

@@ -7,8 +7,8 @@ from decisiontool_store import outcomes
 from decisiontool_store.sql import Db, fetch_scalar, read_records
 
 _SHAPE = """{
-    "model": "TEXT", "chance": "DOUBLE", "answer": "TEXT", "reason": "TEXT",
-    "input_tokens": "BIGINT", "output_tokens": "BIGINT", "cost": "DOUBLE"
+    "model": "TEXT", "check_share": "DOUBLE", "chance": "DOUBLE", "answer": "TEXT",
+    "reason": "TEXT", "input_tokens": "BIGINT", "output_tokens": "BIGINT", "cost": "DOUBLE"
 }"""
 
 _CALLS = f"""(
@@ -27,6 +27,7 @@ class CascadeField(NamedTuple):
     head_acts: bool
     """Whether the policy let the head answer, so that any call was a check."""
     model: str
+    check_share: float
     chance: float
     answer: str | None
 
