@@ -82,9 +82,11 @@ def describe_fall(policy: Policy, incumbent: Incumbent) -> str | None:
     ours, theirs = (json.loads(x.evidence).get("coverage") for x in (policy, incumbent.policy))
     if ours is None or theirs is None or ours > theirs - _NOTABLE_FALL:
         return None
+    is_same_head = policy.run_id == incumbent.policy.run_id
+    undo = f"policy activate {incumbent.policy.version}" if is_same_head else "select --rollback"
     return (
         f"The head now takes {ours:.0%} of cases, down from {theirs:.0%}. "
-        "`decisiontool select --rollback` undoes this."
+        f"`decisiontool {undo}` undoes this."
     )
 
 

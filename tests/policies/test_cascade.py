@@ -142,10 +142,10 @@ def test_no_worse_needs_more_than_the_heads_own_word(world, workspace):
 def test_a_change_of_model_or_a_fall_in_coverage_is_announced(world, workspace, warning_codes):
     world.start(2.2, 2000, "correction")
     world.decide(range(2000, 2010))
-    world.fit_and_promote(max_disagreement=0.3)
+    first = world.fit_and_promote(max_disagreement=0.3)
     world.fit_and_promote(max_risk=0.03, cascade=False)
     assert warning_codes()[-1] == "fewer_cases_automated"
-    workspace.rollback()
+    workspace.activate_policy(first.policy)
     workspace.decide("case 2010")  # One decision with no model doesn't end the cascade.
     assert workspace.fit_policy("head", max_risk=0.2).method == "cascade_risk"
     world.decide(range(2011, 2020), llm_model="other", llm_check_share=1)
