@@ -17,8 +17,9 @@ from decisiontool.experiments.simulation import UNLOGGED, SimulateConfig, simula
 from decisiontool.labels.labelled_data import DatasetSpec
 from decisiontool.labels.labelled_splits import load_default_split
 from decisiontool.logs.outcome_import import log_outcomes
+from decisiontool.policies.fit_inputs import PolicyFitConfig
 from decisiontool.policies.fit_targets import RiskTarget
-from decisiontool.policies.fitting import PolicyFitConfig, fit_policy
+from decisiontool.policies.fitting import fit_policy
 from decisiontool.profiles import AUTO_LEARNER
 from decisiontool.runs import run_lookup
 from decisiontool.serving.decider import create_decider

@@ -1,29 +1,18 @@
 """Implements `policy fit`, which fits one head's thresholds on rows that didn't train it."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from typing import Literal, cast
 
 import numpy as np
 
-from decisiontool import flip_spec
-from decisiontool.context import Context, find_log
-from decisiontool.data.datasets.locations import CALIBRATION, VALIDATION
-from decisiontool.errors import InputError, build_unknown_error
+from decisiontool.context import Context
+from decisiontool.errors import InputError
 from decisiontool.evaluation.cascade_bill import CascadePoint
-from decisiontool.evaluation.labelled import channel_validation
-from decisiontool.evaluation.off_policy import holdout
 from decisiontool.evaluation.off_policy.judged_rows import Drift
 from decisiontool.evaluation.off_policy.priced_options import (
     PricedEvaluation,
     estimate_priced_policy,
 )
-from decisiontool.labels import labelled_data, labelled_splits
-from decisiontool.labels.labelled_data import NO_DATASET, DatasetSpec, LabelSource
-from decisiontool.logs import settling
-from decisiontool.logs.filters import ALL_ROWS, RowFilter, reject_filter
-from decisiontool.logs.option_catalog import OptionCatalog
 from decisiontool.policies import (
     calibration_set,
     cost_tables,
@@ -35,23 +24,19 @@ from decisiontool.policies import (
     recall_goals,
     risk_budget,
 )
-from decisiontool.policies.calibration_set import CalibrationSet, FitProblem, LabelInputs, LogInputs
+from decisiontool.policies.calibration_set import CalibrationSet, FitProblem, LabelInputs
 from decisiontool.policies.cascade import sampling
 from decisiontool.policies.cascade.fitting import CascadeFit, fit_cascade
+from decisiontool.policies.fit_inputs import FitInputs, PolicyFitConfig, read_fit_inputs
 from decisiontool.policies.fit_targets import CascadeTarget
 from decisiontool.policies.recall_fitting import RecallFit, RecallResult
 from decisiontool.routing import threshold_search
 from decisiontool.routing.familiarity import with_familiarity_cutoff
 from decisiontool.routing.threshold_search import ThresholdGroup
-from decisiontool.runs import heads, policy_lookup, run_lookup
+from decisiontool.runs import policy_lookup
 from decisiontool_runtime.routing.router import route
 from decisiontool_runtime.routing.rules import Costs, Rules
-from decisiontool_store import counts
-from decisiontool_store.logs import Log
-from decisiontool_store.serving import llm_calls
-from decisiontool_store.sql import Db
-from decisiontool_store.tracking import risk_tests, runs
-from decisiontool_store.tracking.runs import Run
+from decisiontool_store.tracking import risk_tests
 
 _INEXACT_METHODS = {
     "cost": "The cheapest threshold on these rows need not be the cheapest on others.",
@@ -116,81 +101,14 @@ class PolicyFitResult:
     priced: PricedEvaluation | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class PolicyFitConfig:
-    """The arguments of `Workspace.fit_policy` other than the target."""
-
-    head: str | None = None
-    profile: str | None = None
-    question: str | None = None
-    data: DatasetSpec = NO_DATASET
-    rows: RowFilter = ALL_ROWS
-    flip_rate: flip_spec.FlipSpec | None = None
-    name: str | None = None
-    from_policy: str | int | None = None
-    reason: str = ""
-    activate: bool = False
-    min_recall: Mapping[str, float] = field(default_factory=dict)
-    head_only: bool = False
-    """Whether a limit on risk leaves out the language model, even if the log has one."""
-
-
 def fit_policy(
     context: Context, target: fit_targets.FitTarget, config: PolicyFitConfig
 ) -> PolicyFitResult:
     """Fit a head's thresholds on rows that didn't train it, and store them as a new policy."""
-    data, question = config.data, config.question
-    flips = flip_spec.parse_flip_flag(config.flip_rate)
-    fit_targets.check_recall_goals(config.min_recall)
-    scope = config.rows.scope
-    if data.source is not None or data.split is not None:
-        reject_filter(scope, "--split" if data.source is None else "--data")
-    if isinstance(target, CascadeTarget) and (data.source is not None or data.split is not None):
-        raise InputError(
-            "A cascade's promise needs the log's own rows, so it takes no labelled data."
-        )
-    if data.lacks_source:
-        raise InputError("--options and --map describe --data, which is missing.")
-    uses_outcomes = partial(_uses_outcomes, config, target)
-    with settling.begin_settled_read(context, uses_outcomes) as (db, deferred):
-        log = find_log(db, context)
-        head = heads.resolve_head(context, log, _find_run(config, db, log), config.profile)
-        if run := run_lookup.find_stored_run(db, log, head):
-            head_is_live = _check_live(deferred, db, log, run, config)
-            base = policy_versions.find_base_policy(db, log, config.name, config.from_policy)
-            rules = threshold_search.strip_fitted_rules(policy_lookup.parse_rules(base))
-            channels = channel_validation.read_evidence(db, log, rules, run)
-            names = policy_versions.read_option_names(db, log)
-            confirmed = new_options.count_confirmations(db, log)
-            catalog = OptionCatalog.load(db, log.log_id)
-            inputs = _read_rows(deferred, db, log, run, config, uses_outcomes(db, log))
-            tests = risk_tests.list_all(db, log.log_id)
-            if isinstance(inputs, LogInputs) and not config.head_only:
-                has_llm = policy_lookup.parse_rules(base).expects_llm
-                has_llm = has_llm or llm_calls.is_cascade(db, log.log_id)
-                target = fit_targets.include_llm(target, has_llm)
-    if run is None:  # A policy refers to its head, so an untrained head is stored first.
-        heads.ensure_run(context, log, head)
-        return fit_policy(context, target, config)
-    channel_validation.check_evidence(context, rules, channels)
-    inputs = inputs or _load_labels(context, log, catalog, run, data)
-    labelled = inputs.labelled if isinstance(inputs, LabelInputs) else None
-    known = names.known
-    for row in labelled.rows if labelled else ():
-        ids = [*known.get(row.question, ()), *row.asked.option_ids]
-        known[row.question] = list(dict.fromkeys(ids))
-    if question is not None and question not in known:
-        raise build_unknown_error("question", question, known)
-    if target.costs is not None:
-        rules = rules.model_copy(update={"costs": cost_tables.parse_costs(target.costs, names)})
-    if isinstance(target, fit_targets.SpendTarget):
-        prices = cost_tables.parse_prices(target.prices, policy_lookup.parse_rules(base), names)
-        rules = rules.model_copy(update={"prices": prices})
-    elif policy_lookup.parse_rules(base).prices:
-        context.note("The new policy leaves out the prices, and takes the top option at any price.")
-    if labelled and flips is not None:
-        raise InputError("Flip rates describe logged outcomes, so they don't apply to labels.")
-    problem = FitProblem(run, rules, question, target)
+    stored = read_fit_inputs(context, target, config)
+    run, target, inputs, catalog = stored.run, stored.target, stored.rows, stored.catalog
+    labelled, rules = stored.labelled, _build_base_rules(context, stored)
+    problem = FitProblem(run, rules, config.question, target)
     source = (
         "the language model's answers" if isinstance(target, CascadeTarget) else "logged outcomes"
     )
@@ -205,12 +123,14 @@ def fit_policy(
         sample = calibration_set.build_from_log(context, problem, inputs)
     if drift := sample.judged.drift if sample.judged else None:
         context.caution(drift.describe(), "drift")
-    usable = new_options.select_known_options(context, catalog, confirmed, sample.graded, labelled)
+    usable = new_options.select_known_options(
+        context, catalog, stored.confirmed, sample.graded, labelled
+    )
     rules = threshold_search.with_known_options(rules, usable)
     rules = with_familiarity_cutoff(rules, sample.graded.cases)
     goals = recall_goals.list_goals(rules, config.min_recall, catalog, sample.graded.cases)
-    recall = recall_fitting.fit_recall(context, catalog, goals, sample, target, tests)
-    rules, budget = recall.apply(rules, catalog, len(known) == 1), recall.budget
+    recall = recall_fitting.fit_recall(context, catalog, goals, sample, target, stored.tests)
+    rules, budget = recall.apply(rules, catalog, len(stored.names.known) == 1), recall.budget
     cascade = None
     if with_llm and budget and recall.passed and isinstance(target, CascadeTarget):
         cascade = fit_cascade(rules, with_llm, target, budget.delta)
@@ -218,10 +138,10 @@ def fit_policy(
     figures = _summarise_fit(fit, sample, target, recall, cascade)
     if problem.exact and figures["reasons"]:
         raise InputError("These rows allow no exact guarantee.", figures["reasons"])
-    name, get_name = config.name or base.name, catalog.get_name
+    name, get_name = config.name or stored.base.name, catalog.get_name
     parts = [replace(p, option=p.option and get_name(p.question, p.option)) for p in fit.parts]
     result = PolicyFitResult(
-        None, name, run.name, head_is_live, False, **figures, parts=parts, drift=drift
+        None, name, run.name, stored.head_is_live, False, **figures, parts=parts, drift=drift
     )
     result = replace(result, recall=recall.results, refits=budget.refits if budget else 0)
     if cascade is not None:
@@ -238,29 +158,37 @@ def fit_policy(
     if (fitted := fit.rules) is None:
         if test is not None:
             with context.begin_write() as db:
-                risk_tests.add(db, log.log_id, test)
+                risk_tests.add(db, stored.log.log_id, test)
         return result
-    if len(known) == 1:
-        fitted = threshold_search.flatten_single_question(fitted, *known)
+    if len(stored.names.known) == 1:
+        fitted = threshold_search.flatten_single_question(fitted, *stored.names.known)
         fitted = recall.apply(fitted, catalog, flat=True)
     evidence = cast(policy_versions.PolicyEvidence, figures)
-    evidence["parts"], evidence["recall"] = (
-        [*map(asdict, fit.parts)],
-        [*map(asdict, recall.results)],
-    )
+    evidence["parts"] = list(map(asdict, fit.parts))
+    evidence["recall"] = list(map(asdict, recall.results))
     if with_llm is not None and result.cascade is not None:
-        evidence["llm_model"] = with_llm.model
-        evidence["cascade"], evidence["curve"] = (
-            asdict(result.cascade),
-            [*map(asdict, result.curve)],
-        )
-    stored = policy_versions.save_policy(
+        evidence["llm_model"], evidence["cascade"] = with_llm.model, asdict(result.cascade)
+        evidence["curve"] = list(map(asdict, result.curve))
+    saved = policy_versions.save_policy(
         context, name, run, fitted, evidence, config.reason, config.activate, test
     )
     if fitted.prices and sample.judged and sample.judged.answered.any():
-        priced = estimate_priced_policy(sample.judged, fitted, stored.policy)
+        priced = estimate_priced_policy(sample.judged, fitted, saved.policy)
         result = replace(result, priced=priced, risk=1 - priced.chosen.success.value)
-    return replace(result, policy=stored.policy, live=stored.live)
+    return replace(result, policy=saved.policy, live=saved.live)
+
+
+def _build_base_rules(context: Context, stored: FitInputs) -> Rules:
+    """Return the rules that the fit keeps, with the target's costs or prices."""
+    target, earlier = stored.target, policy_lookup.parse_rules(stored.base)
+    changes: dict[str, object] = {}
+    if target.costs is not None:
+        changes["costs"] = cost_tables.parse_costs(target.costs, stored.names)
+    if isinstance(target, fit_targets.SpendTarget):
+        changes["prices"] = cost_tables.parse_prices(target.prices, earlier, stored.names)
+    elif earlier.prices:
+        context.note("The new policy leaves out the prices, and takes the top option at any price.")
+    return threshold_search.strip_fitted_rules(earlier).model_copy(update=changes)
 
 
 def _fit_thresholds(
@@ -283,70 +211,6 @@ def _fit_thresholds(
         case fit_targets.CostTarget(per_option=per_option):
             costs = rules.costs or Costs()
             return threshold_search.fit_for_cost(rules, graded, costs, per_option)
-
-
-def _find_run(config: PolicyFitConfig, db: Db, log: Log) -> Run | None:
-    default = run_lookup.LIVE if config.activate and not config.profile else None
-    return run_lookup.find_run_or_default(db, log, config.head or default, config.profile)
-
-
-def _check_live(context: Context, db: Db, log: Log, run: Run, config: PolicyFitConfig) -> bool:
-    """Return whether the run is the live head, which `--activate` requires."""
-    live, activate = policy_lookup.find_acting_run(context, db, log), config.activate
-    newest = run_lookup.find_latest_run(runs.list_all(db, log.log_id))
-    is_live = live is not None and live.run_id == run.run_id
-    if activate and not is_live:
-        raise InputError(
-            f"{run.name} isn't the live head, so --activate can't put its policy to use. Fit a "
-            f"draft, and then run `decisiontool select {run.name} --promote --policy latest`."
-        )
-    if activate and config.head is None and newest is not None and newest.run_id != run.run_id:
-        context.note(f"--activate fits for the live head, {run.name}, and not {newest.name}.")
-    return is_live
-
-
-def _uses_outcomes(
-    config: PolicyFitConfig, target: fit_targets.FitTarget, db: Db, log: Log
-) -> bool:
-    if config.data.source is not None or config.data.split is not None:
-        return False
-    if isinstance(target, CascadeTarget):
-        return True
-    if config.rows.scope or not LabelSource.from_run(_find_run(config, db, log)):
-        return True
-    totals = counts.count_totals(db, log.log_id)
-    return bool(totals.right or totals.wrong)
-
-
-def _read_rows(
-    context: Context, db: Db, log: Log, run: Run, config: PolicyFitConfig, from_log: bool
-) -> LogInputs | LabelInputs | None:
-    """Read the outcomes or the log's named split. None means that `_load_labels` has the rows."""
-    if from_log:
-        history = holdout.read_history(context, db, log, run, config.rows.scope)
-        return LogInputs.read(db, history, run, flip_spec.parse_flip_flag(config.flip_rate))
-    if config.data.split is None:
-        return None
-    labelled = labelled_splits.read_log_split(db, log, run, replace(config.data, sample=None))
-    return LabelInputs.read(db, run, labelled) if labelled else None
-
-
-def _load_labels(
-    context: Context, log: Log, catalog: OptionCatalog, run: Run, data: DatasetSpec
-) -> LabelInputs:
-    """Load the labelled rows of `data` or of the run. A test split is read only if it is named."""
-    if data.source is not None:
-        dataset = labelled_data.load_dataset(context, data.source, data.columns)
-        split = data.split or labelled_splits.choose_calibration_split(dataset, "a threshold")
-        rows = labelled_splits.load_dataset_split(context, dataset, split, data.options, catalog)
-    else:
-        source = LabelSource.from_run(run)
-        assert source is not None
-        splits = () if data.split else labelled_data.reload_splits(context, source).splits
-        split = data.split or (CALIBRATION if CALIBRATION in splits else VALIDATION)
-        rows = labelled_splits.load_default_split(context, log, run, split)
-    with context.begin_read() as db:
-        return LabelInputs.read(db, run, rows)
 
 
 def _summarise_fit(

@@ -15,7 +15,8 @@ from decisiontool.logs import settling
 from decisiontool.logs.filters import ALL_ROWS, RowFilter
 from decisiontool.logs.interaction_import import LogImportResult
 from decisiontool.policies import fit_targets, risk_monitor
-from decisiontool.policies.fitting import PolicyFitConfig, PolicyFitResult, fit_policy
+from decisiontool.policies.fit_inputs import PolicyFitConfig
+from decisiontool.policies.fitting import PolicyFitResult, fit_policy
 from decisiontool.runs import heads, run_lookup
 from decisiontool.stats.bootstrap import Estimate
 from decisiontool.stats.verdicts import BaselineComparison, Verdict

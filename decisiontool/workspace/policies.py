@@ -86,8 +86,9 @@ class PolicyMethods(Context):
             The fit. If no threshold qualifies, nothing is stored and `policy` is None.
         """
         from decisiontool.labels.labelled_data import DatasetSpec
+        from decisiontool.policies.fit_inputs import PolicyFitConfig
         from decisiontool.policies.fit_targets import LimitFlags, parse_spend, parse_target
-        from decisiontool.policies.fitting import PolicyFitConfig, fit_policy
+        from decisiontool.policies.fitting import fit_policy
 
         limits = LimitFlags(max_risk, cascade, max_disagreement, no_worse_than_llm, margin)
         spend = parse_spend(max_spend, prices)
