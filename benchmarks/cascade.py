@@ -47,7 +47,9 @@ class Setup(NamedTuple):
 
 def read_rows(name: str) -> list[dict[str, Any]]:
     path = Path(os.environ["DECISIONTOOL_DATA"], "real_logs", f"{name}.parquet")
-    return list(pq.read_table(path).to_pylist())
+    rows = pq.read_table(path).to_pylist()
+    # A state is stripped before it is sent, and the stand-in looks its answer up by that text.
+    return [row | {"text": row["text"].strip()} if "text" in row else row for row in rows]
 
 
 def load_banking(tuning: bool, seed: int) -> tuple[list[BankingCase], list[BankingCase]]:
@@ -237,7 +239,7 @@ def routing(setup: Setup) -> Iterator[PageBlock]:
                 }
                 figures["estimate"] = fit.priced.chosen.success.value
                 results.setdefault(f"${budget:g}", []).append(figures)
-        print(seed, [round(x[-1].mean(), 3) for x in gaps.values()], file=sys.stderr, flush=True)
+        print(seed, np.round([x[-1].mean() for x in gaps.values()], 3), file=sys.stderr, flush=True)
     yield tabulate(f"{len(setup.seeds)} seeds", results)
     for budget, by_seed in gaps.items():
         gap = np.array(by_seed)
