@@ -122,6 +122,8 @@ def fit_recall(
         # A review takes its limit from the newest test, so the record keeps that limit.
         limit = tests[-1].max_risk if tests else review_design.DEFAULT_MAX_RISK
         budget = risk_budget.allocate(tests, sample, RiskTarget(limit, target.confidence))
+        if tests:
+            budget = budget._replace(test=budget.test._replace(method=tests[-1].method))
         miss = 1 - max(goal.recall for goal in goals)
         delta = risk_control.spend_delta(1 - target.confidence, budget.refits, min(sizes), miss)
         budget = budget._replace(delta=delta)
@@ -177,7 +179,8 @@ def _keep_recent(
     if judged is None or not judged.has_times:
         return rows
     doubt = np.where(rows.positive.label_low == 1, 1 - rows.score.clip(0, 1), np.nan)
-    if not (start := find_change([ErrorSeries(doubt, rises_only=True)], rows.positive.unit)):
+    series = [ErrorSeries(doubt, rises_only=True)]
+    if not (start := find_change(series, rows.positive.unit, rows.positive.weight)):
         return rows
     is_new, selected = np.arange(len(doubt)) >= start, rows.selected.copy()
     selected[rows.selected] = is_new

@@ -1,7 +1,9 @@
 """Keeps the head, the policy and the options of `decide` and `serve` in step with the store."""
 
+import json
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from threading import Lock
 
 from decisiontool.context import Context
@@ -13,6 +15,7 @@ from decisiontool.serving.store import Deployment, ServingStore
 from decisiontool_runtime.deciding.action_selection import DecisionSetup
 from decisiontool_runtime.engine.caching import FeatureLru
 from decisiontool_runtime.heads.predictor import Predictor
+from decisiontool_store.tracking.runs import RunKind
 
 _FEATURE_CACHE_BYTES = 8 << 20
 
@@ -23,17 +26,21 @@ class ModelSnapshot:
 
     deployment: Deployment
     predictor: Predictor
+    has_llm: bool
 
-    @property
+    @cached_property
     def setup(self) -> DecisionSetup:
-        current = self.deployment
+        current, rules = self.deployment, parse_rules(self.deployment.policy)
+        is_start = current.run is None or current.run.kind == RunKind.START
         return DecisionSetup(
             self.predictor,
             current.head_name,
             current.catalog,
-            parse_rules(current.policy),
+            rules,
             current.policy.version,
             current.is_policy_compatible,
+            self.has_llm,
+            self.has_llm and is_start and not rules.limits_confidence,
         )
 
 
@@ -53,10 +60,13 @@ class LiveModel:
         policy: str | int | None,
         profile: str | None,
         explores: bool,
+        llm_model: str | None,
     ) -> None:
         self._context, self._store = context, store
         self._profile, self._explores = profile, explores
-        self._head = head or (START if profile else LIVE)
+        self._llm_model, self._has_llm = llm_model, llm_model is not None
+        # A cascade's profile names its language model, and the head is whichever has gone live.
+        self._head = head or (START if profile and not self._has_llm else LIVE)
         self._policy = LIVE if policy is None else policy
         self._loaded_id: str | None = None
         self._lock, self._is_log_open = Lock(), False
@@ -103,6 +113,7 @@ class LiveModel:
         new = self._store.read_deployment(
             self._head, self._policy, self._profile, validate=validate
         )
+        heads.reject_profile(new.head.run, None if self._has_llm else self._profile)
         head_id = new.head.run.run_id if new.head.run else START
         # A name such as `latest` must not come to mean something else later.
         if self._policy != LIVE:
@@ -117,7 +128,8 @@ class LiveModel:
             predictor = heads.load_predictor(context, new.head, starts, None, resources)
         else:
             predictor = self.snapshot.predictor
-        self.snapshot, self._loaded_id = ModelSnapshot(new, predictor), head_id
+        self.snapshot, self._loaded_id = ModelSnapshot(new, predictor, self._has_llm), head_id
+        rules = parse_rules(new.policy)
         if not new.is_policy_compatible:
             warning = (
                 f"The {describe_policy(new.policy)} belongs to {new.policy_owner}, so "
@@ -125,12 +137,25 @@ class LiveModel:
                 "no rules, and suits any head."
             )
             context.caution(warning, "incompatible_policy")
-        elif self._explores and (limit := parse_rules(new.policy).max_risk) is not None:
+        elif self._explores and (limit := rules.max_risk) is not None:
             warning = (
                 f"Exploring makes errors on purpose, on top of the {100 * limit:g}% that the "
                 "policy allows. To learn without them, label rows with `decisiontool review`."
             )
             context.caution(warning, "exploration_outside_guarantee")
+        if self._has_llm and rules.max_risk is not None and rules.llm_threshold is None:
+            warning = (
+                f"The policy's limit of {100 * rules.max_risk:g}% errors covers only the head's "
+                "answers. To cover the language model's too, fit it with --cascade."
+            )
+            context.caution(warning, "llm_outside_guarantee")
+        fitted_for = json.loads(new.policy.evidence).get("llm_model")
+        if self._has_llm and fitted_for not in (None, self._llm_model):
+            warning = (
+                f"The policy's promise was fitted on the answers of {fitted_for}, so it may not "
+                f"hold for {self._llm_model}."
+            )
+            context.caution(warning, "llm_outside_guarantee")
 
 
 def _hide_progress(context: Context) -> Context:

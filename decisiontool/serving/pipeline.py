@@ -1,22 +1,25 @@
 """Turns requests into logged replies. `decide` and `serve` both use this pipeline."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
 
+from decisiontool import profiles
 from decisiontool.context import Context
 from decisiontool.data.media_files import MediaCopier, resolve_state_paths
 from decisiontool.errors import InputError
+from decisiontool.llm.settings import LlmConfig
 from decisiontool.runs.run_lookup import START
+from decisiontool.serving.cascade import Cascade, Escalation
 from decisiontool.serving.decision_log import PreparedRequest, build_entry
 from decisiontool.serving.live_model import LiveModel, ModelSnapshot
 from decisiontool.serving.store import DecisionEntry, ServingStore, WorkspaceStore
-from decisiontool_runtime.deciding.action_selection import select_actions
+from decisiontool_runtime.deciding.action_selection import RecordDecision, select_actions
 from decisiontool_runtime.deciding.replies import Reply, build_reply
 from decisiontool_runtime.deciding.requests import build_request_fields
 from decisiontool_runtime.heads.support import Fit
@@ -44,6 +47,9 @@ class DecideConfig:
     shadow: bool = False
     max_tokens: int | None = None
     """The most tokens in one served request, with its options."""
+    llm: LlmConfig = field(default_factory=LlmConfig)
+    max_llm_waiting: int | None = None
+    """The most served requests that may wait for the language model at once."""
 
     def validate(self) -> ExplorationRule:
         """Raise `InputError` if the settings conflict, and return their exploration rule."""
@@ -77,6 +83,19 @@ class UnloggedDecision(NamedTuple):
     """None if decisions aren't logged."""
 
 
+class PendingDecision(NamedTuple):
+    """A decision that waits for a language model. Pass it to `complete`, and then `release`."""
+
+    request: ValidRequest
+    model: ModelSnapshot
+    fit: Fit
+    escalation: Escalation
+
+
+def _is_ready(decided: UnloggedDecision | PendingDecision) -> bool:
+    return isinstance(decided, UnloggedDecision) or decided.escalation.is_done
+
+
 class DecisionPipeline:
     """Validates, decides and logs batches of requests.
 
@@ -90,8 +109,15 @@ class DecisionPipeline:
         self._ids_lock = Lock()
         self.explores = self._rule.name != NONE
         self.store: ServingStore = WorkspaceStore(context)
+        self.cascade = cascade = self._create_cascade()
         self.model = LiveModel(
-            context, self.store, config.head, config.policy, config.profile, self.explores
+            context,
+            self.store,
+            config.head,
+            config.policy,
+            config.profile,
+            self.explores,
+            llm_model=cascade.settings.model if cascade else None,
         )
         if config.logged:
             self.store.refresh_ids(wait=True)
@@ -100,6 +126,19 @@ class DecisionPipeline:
         head = f"{name} (untrained)" if name == START else name
         target = f"into the log {self.store.log_name!r}" if config.logged else "without logging"
         context.note(f"{verb} with {head} under policy {version}, {target}.")
+        if cascade is not None:
+            cases = "Every case goes" if self.model.snapshot.setup.is_untrained else "Deferrals go"
+            context.note(f"{cases} to the language model {cascade.settings.model}.")
+
+    def _create_cascade(self) -> Cascade | None:
+        context, config = self._context, self.config
+        profile = profiles.load(config.profile or profiles.DEFAULT, context.path)
+        if (settings := config.llm.resolve({} if config.shadow else profile.llm)) is None:
+            return None
+        if config.shadow:
+            raise InputError("--shadow takes no action, so it can't ask a language model.")
+        ledger, limit = self.store.add_spending, config.max_llm_waiting
+        return Cascade(context, settings, config.llm.function, ledger, config.seed, limit)
 
     def refresh(self) -> ModelSnapshot:
         """Pick up a change of head, policy or options. Call this before each batch."""
@@ -114,30 +153,57 @@ class DecisionPipeline:
 
     def answer(
         self, requests: Sequence[DecisionRequest | Exception], log_question: Choice | None = None
-    ) -> list[Reply | Exception]:
-        """Return each request's reply, or the reason why it is refused.
+    ) -> Iterator[list[Reply | Exception]]:
+        """Yield each request's reply, or the reason why it is refused, in order.
 
-        Logged decisions are durable when this returns. If it raises, none was logged.
+        Each list is durable when it is yielded. There is only one, unless a language model is slow.
 
         Args:
             requests: An exception among them is passed through as that request's result.
             log_question: The question that was given to requests that named no options.
         """
         model = self.model.snapshot
-        results: dict[int, Reply | Exception] = {}
+        refusals: dict[int, Exception] = {}
         valid: dict[int, ValidRequest] = {}
         for index, request in enumerate(requests):
             if isinstance(request, Exception):
-                results[index] = request
+                refusals[index] = request
                 continue
             try:
                 valid[index] = self.validate(model, request, log_question)
             except (ValueError, InputError) as error:
-                results[index] = error
-        if batch := list(valid.values()):
-            fits = model.predictor.fits([request.prepared.record for request in batch])
-            results |= zip(valid, self.log(self.decide(model, batch, fits)), strict=True)
-        return [results[index] for index in range(len(requests))]
+                refusals[index] = error
+        batch = list(valid.values())
+        fits = model.predictor.fits([request.prepared.record for request in batch]) if batch else []
+        waiting, start = dict(zip(valid, self.decide(model, batch, fits), strict=True)), 0
+        try:
+            while start < len(requests):
+                later = (i for i, each in waiting.items() if i > start and not _is_ready(each))
+                indices = range(start, next(later, len(requests)))
+                results = self._log_some(waiting, [i for i in indices if i in waiting]) | refusals
+                yield [results[index] for index in indices]
+                start = indices.stop
+        except KeyboardInterrupt:
+            # A rerun then gets the answers that were paid for, if their requests have ids.
+            paid = (
+                i for i, x in waiting.items() if isinstance(x, PendingDecision) and _is_ready(x)
+            )
+            self._log_some(waiting, [i for i in paid if valid[i].prepared.request.id is not None])
+            raise
+        finally:
+            for each in waiting.values():
+                if isinstance(each, PendingDecision):
+                    self.release(each, answered=False)
+
+    def _log_some(
+        self, waiting: dict[int, UnloggedDecision | PendingDecision], indices: list[int]
+    ) -> dict[int, Reply | Exception]:
+        """Wait for these decisions, log them, and remove them from `waiting`."""
+        replies = self.log([self.complete(waiting[index]) for index in indices])
+        for index in indices:
+            if isinstance(each := waiting.pop(index), PendingDecision):
+                self.release(each, answered=True)
+        return dict(zip(indices, replies, strict=True))
 
     def validate(
         self, model: ModelSnapshot, request: DecisionRequest, log_question: Choice | None = None
@@ -163,8 +229,11 @@ class DecisionPipeline:
 
     def decide(
         self, model: ModelSnapshot, batch: Sequence[ValidRequest], fits: Sequence[Fit]
-    ) -> list[UnloggedDecision]:
-        """Run the head and the policy. `fits` is the head's `fits` of the batch's records."""
+    ) -> list[UnloggedDecision | PendingDecision]:
+        """Run the head and the policy, and begin any calls to the language model.
+
+        `fits` is the head's `fits` of the batch's records.
+        """
         if not batch:
             return []
         config, records = self.config, [request.prepared.record for request in batch]
@@ -174,13 +243,45 @@ class DecisionPipeline:
         if config.logged:
             # The log is created only now, so that invalid input creates nothing.
             model = self.model.open_log(model)
-        setup, deployment, results = model.setup, model.deployment, []
-        for request, decision, fit in zip(batch, decisions, fits, strict=True):
-            prepared = request.prepared
-            reply = build_reply(setup, prepared.request, prepared.record, decision, fit)
-            entry = build_entry(prepared, decision, reply, deployment) if config.logged else None
-            results.append(UnloggedDecision(request, reply, entry))
-        return results
+        return [self._escalate(model, *x) for x in zip(batch, decisions, fits, strict=True)]
+
+    def _escalate(
+        self, model: ModelSnapshot, request: ValidRequest, decision: RecordDecision, fit: Fit
+    ) -> UnloggedDecision | PendingDecision:
+        sent = request.prepared.request
+        if self.cascade is None or model.predictor.supports.media & set(
+            list_media_keys(sent.state)
+        ):
+            return self._build(model, request, decision, fit)
+        if self.config.logged and sent.id is not None and self.store.has_receipt(sent.id):
+            return self._build(model, request, decision, fit)  # `log` gives the earlier reply.
+        pending = PendingDecision(
+            request, model, fit, self.cascade.start(request.prepared, decision)
+        )
+        if pending.escalation.futures:
+            return pending
+        self.release(pending, answered=True)
+        return self.complete(pending)
+
+    def complete(self, decided: UnloggedDecision | PendingDecision) -> UnloggedDecision:
+        """Wait for the decision's calls to the language model, if it has any."""
+        if isinstance(decided, UnloggedDecision):
+            return decided
+        assert self.cascade is not None
+        decision = self.cascade.finish(decided.escalation)
+        return self._build(decided.model, decided.request, decision, decided.fit)
+
+    def release(self, pending: PendingDecision, *, answered: bool) -> None:
+        assert self.cascade is not None
+        self.cascade.release(pending.escalation, answered=answered)
+
+    def _build(
+        self, model: ModelSnapshot, request: ValidRequest, decision: RecordDecision, fit: Fit
+    ) -> UnloggedDecision:
+        prepared, logged = request.prepared, self.config.logged
+        reply = build_reply(model.setup, prepared.request, prepared.record, decision, fit)
+        entry = build_entry(prepared, decision, reply, model.deployment) if logged else None
+        return UnloggedDecision(request, reply, entry)
 
     def log(self, batch: Sequence[UnloggedDecision]) -> list[Reply | Exception]:
         """Make all the decisions durable, or none. Return each reply, or why its id is refused."""

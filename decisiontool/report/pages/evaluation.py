@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from decisiontool.errors import format_count
 from decisiontool.report import formatting as fmt
 from decisiontool.report.blocks import Cell, Column, PageBlock, Table, Verbose, label
-from decisiontool.report.pages import off_policy
+from decisiontool.report.pages import cascades, off_policy
 from decisiontool.stats.metrics import ENTROPY_SUFFIX
 
 if TYPE_CHECKING:
@@ -121,6 +121,8 @@ def get_command_after_evaluation(result: EvaluationResult) -> list[str]:
 
     if result.run_id is None or not isinstance(result, OffPolicyEvaluation):
         return ["report"]
+    if result.priced is not None:
+        return ["select", result.head, "--promote", "--policy", str(result.priced.policy)]
     if result.labels_wanted:
         return ["review", result.head, "--n", str(result.labels_wanted)]
     return ["policy", "fit", result.head, "--max-risk", "0.05"]
@@ -203,7 +205,9 @@ def _tabulate_evaluations(
 
 
 def describe_report(result: EvaluationReport) -> Iterator[PageBlock]:
-    if not (result.evaluations or result.estimates):
+    if result.bill is not None:
+        yield from cascades.describe_bill(result.bill)
+    elif not (result.evaluations or result.estimates):
         yield "Nothing has been evaluated yet."
     for split, rows in groupby(result.evaluations, key=lambda row: row.split):
         yield _tabulate_evaluations(list(rows))
