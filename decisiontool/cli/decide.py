@@ -75,7 +75,7 @@ def _parse_llm(
         int | None, flag("Make at most N calls at a time. Default for decide: 8.", "N")
     ] = None,
 ) -> Keywords:
-    """Return the keys of a profile's `[llm]` table."""
+    """Return the keys of a profile's `[llm]` table that were given."""
     try:
         price = llm_price and [float(x.strip().lstrip("$")) for x in llm_price.split(",")]
     except ValueError:
@@ -84,7 +84,8 @@ def _parse_llm(
         raise InputError(f"--llm-price takes two numbers, such as 2.5,10, not {llm_price!r}.")
     keys: Keywords = {"url": llm_url, "model": llm_model, "prompt": llm_prompt, "price": price}
     keys |= {"budget": llm_budget, "timeout": llm_timeout, "check_share": llm_check_share}
-    return keys | {"concurrency": llm_concurrency}
+    keys["concurrency"] = llm_concurrency
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 LlmFlags = Annotated[Keywords, flags.FlagGroup(_parse_llm, "Language model")]

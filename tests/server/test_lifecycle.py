@@ -192,6 +192,10 @@ def test_the_commands_flags_reach_the_server(cli, monkeypatch):
     assert received["config"] == DecideConfig(max_tokens=16_384)
     assert (received["max_options"], received["max_waiting"], received["key"]) == (255, 256, None)
 
+    cli("serve", "--llm-url", "http://127.0.0.1:1/v1", "--llm-model", "m", "--llm-price", "$1, 2")
+    keys = {"url": "http://127.0.0.1:1/v1", "model": "m", "price": [1, 2]}
+    assert received["config"].llm.overrides == keys
+
 
 def test_the_real_program_serves_a_real_head_with_no_key(workspace, tiny_default_profile):
     command = [sys.executable, "-m", "decisiontool", "serve", "--port", "0", "--max-options", "4"]
