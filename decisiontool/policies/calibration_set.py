@@ -225,9 +225,7 @@ def build_from_log(context: Context, problem: FitProblem, inputs: LogInputs) -> 
     )
     total = int(judged.answered.sum())
     chosen = next((x for x in fair if x and problem.is_enough(int(x.answered.sum()), total)), None)
-    reasons = [] if chosen else _list_inexact_reasons(judged, untouched)
-    if reasons and inputs.imported:
-        reasons = [_IMPORTED_REASON, *reasons]
+    reasons = [] if chosen else _list_inexact_reasons(judged, untouched, inputs.imported)
     if problem.exact and reasons:
         raise InputError("No rows of the log allow an exact guarantee.", reasons)
     judged = with_pending = chosen or judged
@@ -245,9 +243,9 @@ def build_from_all_rows(
     context: Context, problem: FitProblem, inputs: LogInputs, judged: JudgedRows, name: str
 ) -> CalibrationSet:
     """Grade the head's answers on all of these rows, even if fewer would be exact."""
-    reasons = _list_inexact_reasons(judged, _find_untouched(judged.rows, inputs)[0])
-    if reasons and inputs.imported:
-        reasons = [_IMPORTED_REASON, *reasons]
+    reasons = _list_inexact_reasons(
+        judged, _find_untouched(judged.rows, inputs)[0], inputs.imported
+    )
     return replace(_grade_rows(context, problem, judged, name), reasons=reasons)
 
 
@@ -313,7 +311,7 @@ def _find_fair_sample(judged: JudgedRows, required: bool) -> JudgedRows | None:
     return judged if required or costly.mean() <= _MAX_UNKNOWN_SHARE else None
 
 
-def _list_inexact_reasons(judged: JudgedRows, untouched: Flags) -> list[str]:
+def _list_inexact_reasons(judged: JudgedRows, untouched: Flags, imported: bool) -> list[str]:
     """List the reasons why these rows give only an estimated guarantee."""
     reasons = []
     if tuned := int((~untouched).sum()):
@@ -330,4 +328,4 @@ def _list_inexact_reasons(judged: JudgedRows, untouched: Flags) -> list[str]:
         reasons.append("Some outcomes are logged wrongly, which the fit corrects only on average.")
     if np.ptp(judged.replay.weight):
         reasons.append("The rows have unequal weights.")
-    return reasons
+    return [_IMPORTED_REASON, *reasons] if reasons and imported else reasons

@@ -28,7 +28,7 @@ WINDOW = timedelta(days=90)
 # Logged rows count as the same rows while no more than this share of them is newer.
 _MAX_NEW_SHARE = 0.02
 # No more labels are asked for once a policy has this share of the coverage of full labels.
-_ENOUGH_COVERAGE = 0.9
+ENOUGH_COVERAGE = 0.9
 
 
 class RiskBudget(NamedTuple):
@@ -76,7 +76,7 @@ def count_labels_wanted(
             return 0.0
         return float(np.average(route(rules, graded.cases).acts, weights=graded.weight))
 
-    goal = _ENOUGH_COVERAGE * forecast_coverage(errors.plan(np.ones(len(errors))))
+    goal = ENOUGH_COVERAGE * forecast_coverage(errors.plan(np.ones(len(errors))))
     if coverage >= goal:
         return 0 if coverage else None
     if (

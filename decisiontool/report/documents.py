@@ -106,7 +106,7 @@ def build_overview(
     with translate_store_errors():
         if with_figures or file_format is ReportFormat.HTML:
             files.check_target(output)  # Fail before the slow drawing, and before saving figures.
-            data = report_data.collect_report_data(workspace, split, heads)
+            data = report_data.collect_report_data(workspace, split, heads, result.bill)
         if file_format is ReportFormat.TABLE and result.bill and result.bill.curve:
             blocks.append(charts.build_cost_curve(result.bill))
         if file_format is ReportFormat.TABLE and (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decisiontool.context import Context
 from decisiontool.errors import InputError, build_unknown_error
 from decisiontool.evaluation import inspection
-from decisiontool.evaluation.cascade_bill import CascadeBill, load_bill
+from decisiontool.evaluation.cascade_bill import CascadeBill
 from decisiontool.evaluation.comparison import leaderboard, seed_curves
 from decisiontool.evaluation.comparison.leaderboard import Leaderboard, LeaderboardEntry
 from decisiontool.evaluation.comparison.seed_curves import SeedPoint
@@ -62,7 +62,9 @@ def load_risk_curves(
     return _load_curves(context, _select_heads(board, names))
 
 
-def collect_report_data(context: Context, split: str | None, names: Sequence[str]) -> ReportData:
+def collect_report_data(
+    context: Context, split: str | None, names: Sequence[str], bill: CascadeBill | None
+) -> ReportData:
     board = leaderboard.load_leaderboard(context, split, strict=True)
     entries = _select_heads(board, names)
     first = entries[0] if entries else None
@@ -82,5 +84,5 @@ def collect_report_data(context: Context, split: str | None, names: Sequence[str
         points=seed_curves.load_points(context, board),
         activity=activity.read_activity(context, board.log) if board.log else None,
         policies=policy_versions.list_policies(context) if board.log else None,
-        bill=load_bill(context) if board.log else None,
+        bill=bill,
     )

@@ -78,8 +78,6 @@ class ReviewDraw:
     priority: Floats
     """The priority of each row of `judged`."""
     listed: Sequence[ListedRow]
-    max_risk: float
-    """The risk limit that the rows were chosen for."""
     last_limit: tuple[str, float] = ("risk", review_design.DEFAULT_MAX_RISK)
     """As from `read_last_limit`."""
 
@@ -143,7 +141,7 @@ def choose_rows(
     else:
         priority = _prioritise(judged, recent, purpose, limit, config.n)
         listed = _draw(judged, priority, earlier, config.n)
-    return ReviewDraw(history, head, purpose, judged, recent, priority, listed, limit)
+    return ReviewDraw(history, head, purpose, judged, recent, priority, listed)
 
 
 def read_risk_limit(db: Db, log_id: int) -> float:

@@ -14,6 +14,7 @@ from decisiontool.policies.fit_targets import (
     DisagreementTarget,
     NoWorseTarget,
 )
+from decisiontool.policies.risk_budget import ENOUGH_COVERAGE
 from decisiontool.routing import threshold_search
 from decisiontool.routing.ground_truth import GradedCases
 from decisiontool.routing.threshold_search import ThresholdFit, ThresholdGroup
@@ -25,8 +26,6 @@ from decisiontool_runtime.routing import router
 from decisiontool_runtime.routing.rules import Rules
 
 _CURVE_SHARES = np.arange(11) / 10
-# No more labels are asked for once a policy has this share of the coverage of full labels.
-_ENOUGH_COVERAGE = 0.9
 _MAX_GUESSED_SHARE = 0.1
 _MIN_PROBABILITY = 1e-6
 _BOUND_REASON = "The bound on a cascade's errors is a close approximation."
@@ -136,7 +135,7 @@ class _Fitter:
         if sample.head.several_right:
             return 0 if share else None
         errors = _Errors(*(x.reviewable.right.complement() for x in (sample.head, sample.llm)))
-        goal = _ENOUGH_COVERAGE * self.find_share(errors.plan(np.ones(len(self._cases))))
+        goal = ENOUGH_COVERAGE * self.find_share(errors.plan(np.ones(len(self._cases))))
         if share >= goal:
             return 0 if share else None
         unknown = errors.head
